@@ -14,7 +14,8 @@ from stitch.planning.cost import is_tf32
 from stitch.planning.layout import Strided
 from stitch.planning.library_epilogue import LibraryEpilogue, match_library_epilogue
 from stitch.planning.operands import anchor_of, product_operands
-from stitch.planning.options import tiles_by_rows, widest_vector
+from stitch.planning.options.matmul import tiles_by_rows
+from stitch.planning.options.option import widest_vector
 from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import (
     FewRowsMatmul,

@@ -19,7 +19,8 @@ from stitch.planning import planner
 from stitch.planning.cost import peak_bytes
 from stitch.planning.machine import Machine
 from stitch.planning.memory import arena_offsets
-from stitch.planning.options import alternatives, options, safest, tiles_by_rows
+from stitch.planning.options import alternatives, options, safest
+from stitch.planning.options.matmul import tiles_by_rows
 from stitch.planning.plan import Choices, Plan
 from stitch.planning.planner import make_plan, replans, with_strategies
 from stitch.planning.strategies import LibraryMatmul, PersistentMatmul, StreamingMatmul

@@ -1,0 +1,72 @@
+"""The strategies that suit a step, the most promising first."""
+
+from stitch.ir import ops
+from stitch.ir.expr import Size, product
+from stitch.planning.library_epilogue import match_library_epilogue
+from stitch.planning.operands import anchor_of
+from stitch.planning.options.attention import attention_options
+from stitch.planning.options.convolution import convolution_options
+from stitch.planning.options.loops import loop_options, sequential_options
+from stitch.planning.options.matmul import matmul_options
+from stitch.planning.options.option import Option
+from stitch.planning.options.recurrent import recurrent_options
+from stitch.planning.plan import Plan, Step
+from stitch.planning.strategies import (
+    InPyTorch,
+    LibraryMatmul,
+    Loops,
+    Strategy,
+    StreamingMatmul,
+    WarpAttention,
+)
+
+LIBRARY_WORKSPACE = 32 * 2**20
+
+
+def options(plan: Plan, step: Step) -> list[Option]:
+    anchor = plan.anchor(step)
+    if anchor is None:
+        found = loop_options(plan, step)
+    elif isinstance(anchor.op, ops.Matmul):
+        found = matmul_options(plan, step)
+    elif isinstance(anchor.op, ops.Convolution):
+        found = convolution_options(plan, step)
+    elif isinstance(anchor.op, ops.Attention):
+        found = attention_options(plan, step)
+    elif isinstance(anchor.op, ops.Recurrent):
+        found = recurrent_options(plan, step)
+    elif isinstance(anchor.op, ops.Foreign):
+        found = [Option(InPyTorch(), "latency", "the code generator has no kernel for it")]
+    else:
+        found = sequential_options(plan, step)
+    first: dict[Strategy, Option] = {}
+    for option in found:
+        first.setdefault(option.strategy, option)
+    return list(first.values())
+
+
+def alternatives(plan: Plan, step: Step) -> list[Option]:
+    return [option for option in options(plan, step) if option.strategy != step.strategy]
+
+
+def safest(plan: Plan, step: Step) -> Strategy:
+    anchor = plan.anchor(step)
+    if anchor and isinstance(anchor.op, ops.Matmul):
+        return LibraryMatmul()
+    if anchor and isinstance(anchor.op, ops.Convolution):
+        assert step.domain is not None
+        return StreamingMatmul(tile_m=64, tile_n=max(64, step.domain.window), stages=4)
+    if anchor and isinstance(anchor.op, ops.Foreign):
+        return InPyTorch()
+    return WarpAttention() if anchor and isinstance(anchor.op, ops.Attention) else Loops()
+
+
+def workspace_bytes(plan: Plan, step: Step) -> Size:
+    match step.strategy:
+        case LibraryMatmul():
+            is_native = match_library_epilogue(plan, step) is not None
+            return LIBRARY_WORKSPACE + (0 if is_native else anchor_of(plan, step).type.nbytes)
+        case WarpAttention(splits=splits) if splits > 1:
+            *rows, width = anchor_of(plan, step).shape
+            return splits * product(rows) * (width + 2) * 4
+    return 0

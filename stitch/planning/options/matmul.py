@@ -1,0 +1,120 @@
+"""Strategies for matmuls."""
+
+import itertools
+import math
+from dataclasses import replace
+
+from stitch.ir import ops
+from stitch.ir.expr import divides, evaluate, evaluate_shape
+from stitch.planning.cost import is_tf32
+from stitch.planning.library_epilogue import match_library_epilogue
+from stitch.planning.machine import Machine
+from stitch.planning.operands import anchor_of, product_operands
+from stitch.planning.options.option import Option
+from stitch.planning.plan import Plan, Step
+from stitch.planning.strategies import (
+    LibraryMatmul,
+    PersistentMatmul,
+    SlidingConvolution,
+    TiledMatmul,
+)
+from stitch.planning.tiles import (
+    FEW_ROWS,
+    Line,
+    Problem,
+    blocks_an_sm,
+    rank_tiles,
+    small_block_tiles,
+)
+
+_LIBRARY_ALGORITHMS = 6
+_TILES_TRIED = 6
+_MANY_ROWS = 2048
+_MAX_HALO = 64
+_TF32_LIBRARY_LEAD = 0.2
+
+
+def tile_problem(plan: Plan, step: Step) -> Problem | None:
+    """The matmul at the example sizes, if our Hopper kernels can take it."""
+    matmul, (a, b) = anchor_of(plan, step), product_operands(plan, step)
+    if (
+        not plan.machine.is_hopper
+        or not (matmul.dtype.is_half or is_tf32(plan.graph, matmul))
+        or a.shape[0] != 1
+    ):
+        return None
+    for operand in (a, b.transposed):
+        pitch = operand.row_pitch(plan.graph.bounds)
+        if pitch is None or not operand.is_aligned or not divides(16 // operand.itemsize, pitch):
+            return None
+    assert step.domain is not None
+    m, n, k = evaluate_shape((a.shape[1], b.shape[2], a.shape[2]), plan.graph.example_sizes)
+    if not isinstance(matmul.op, ops.Convolution):
+        return Problem(m, n, k, a.itemsize, step.domain.window) if m and n else None
+    kernel = evaluate_shape(plan.graph[matmul.inputs[1]].shape[2:], {})
+    outputs = evaluate(matmul.shape[-1], plan.graph.example_sizes)
+    halo = (kernel[-1] - 1) * matmul.op.dilation[-1]
+    line = Line(outputs, kernel[-1], halo) if matmul.op.stride[-1] == 1 and 0 < halo <= _MAX_HALO else None
+    return Problem(max(m, 1), n, k, a.itemsize, step.domain.window, math.prod(kernel), line)
+
+
+def tiles_by_rows(plan: Plan, step: Step, tuned: TiledMatmul) -> list[tuple[int, TiledMatmul]]:
+    """Kernels for the whole range of a dynamic row count, each with the most rows that it takes.
+
+    `tuned` serves the rows near the example, and the analytical model chooses for the others.
+    """
+    problem = tile_problem(plan, step)
+    assert problem is not None, f"our kernels cannot take {step.name}"
+    low, high = plan.graph.bounds.interval(product_operands(plan, step)[0].shape[1])
+    limits = [FEW_ROWS, max(high, FEW_ROWS + 1)]
+    if problem.m <= tuned.tile_m < FEW_ROWS:
+        limits.insert(0, tuned.tile_m)
+    variants = []
+    for above, limit in itertools.pairwise([0, *limits]):
+        if max(low, above + 1) <= min(high, limit):
+            typical = replace(problem, m=min(high, limit, _MANY_ROWS))
+            variants.append(
+                (limit, tuned if above < problem.m <= limit else rank_tiles(typical, plan.machine)[0])
+            )
+    return variants
+
+
+def matmul_options(plan: Plan, step: Step) -> list[Option]:
+    library = [
+        Option(LibraryMatmul(algorithm=rank), "compute", f"cuBLASLt's suggestion number {rank + 1}")
+        for rank in range(_LIBRARY_ALGORITHMS)
+    ]
+    problem = tile_problem(plan, step)
+    if problem is None:
+        return library
+    own = tile_options(problem, plan.machine)
+    # In TF32 the library's main loop is the faster one, by more than a pass over a deep product costs.
+    second_pass_us = 2e6 * problem.m * problem.n * problem.itemsize / plan.machine.bandwidth
+    is_deep = problem.itemsize == 4 and second_pass_us < _TF32_LIBRARY_LEAD * step.floor_us
+    if problem.m > FEW_ROWS and (is_deep or match_library_epilogue(plan, step)):
+        return [library[0], *own[:3], *library[1:], *own[3:]]
+    small = [
+        Option(tiles, "latency", "small blocks let the next kernel start on its weights sooner")
+        for tiles in small_block_tiles(problem, plan.machine)
+    ]
+    return [*own[:3], *small, library[0], *own[3:], *library[1:3]]
+
+
+def tile_options(problem: Problem, machine: Machine) -> list[Option]:
+    """The model's best. The best of each family comes early, as the model is least sure between them."""
+    ranked = rank_tiles(problem, machine)
+    leaders = {
+        (tiles.name, blocks_an_sm(tiles) > 1, getattr(tiles, "warps", 0)): tiles for tiles in reversed(ranked)
+    }.values()
+    in_order = list(dict.fromkeys([*ranked[:2], *sorted(leaders, key=ranked.index), *ranked]))
+    found = []
+    for tiles in in_order[:_TILES_TRIED]:
+        if isinstance(tiles, PersistentMatmul):
+            found.append(Option(tiles, "compute", "hides each tile's epilogue behind the next tile"))
+        elif isinstance(tiles, SlidingConvolution):
+            found.append(Option(tiles, "memory", "loads each pixel once for the taps along a line"))
+        elif blocks_an_sm(tiles) > 1:
+            found.append(Option(tiles, "memory", "one block's epilogue runs beside another's loads"))
+        else:
+            found.append(Option(tiles, "memory", "splits the work so that every SM streams weights"))
+    return found
