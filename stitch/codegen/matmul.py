@@ -2,6 +2,7 @@
 
 from stitch.codegen.body import Body
 from stitch.codegen.cpp import boolean, indent, literal, storage_type
+from stitch.codegen.tiled_kernels import HEADERS, kernel_type
 from stitch.codegen.values import LANE, Scope, Value, Values
 from stitch.ir import ops
 from stitch.ir.bounds import Bounds
@@ -18,19 +19,10 @@ from stitch.planning.options.matmul import tiles_by_rows
 from stitch.planning.options.option import widest_vector
 from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import (
-    FewRowsMatmul,
     LibraryMatmul,
-    PersistentMatmul,
-    SlidingConvolution,
     TiledMatmul,
 )
 
-_HEADERS = {
-    "persistent": "hopper/persistent_matmul.cuh",
-    "streaming": "hopper/streaming_matmul.cuh",
-    "sliding": "hopper/sliding_convolution.cuh",
-    "few_rows": "few_rows_matmul.cuh",
-}
 _ACTIVATIONS = {"relu": "kRelu", "gelu_tanh": "kGeluTanh"}
 
 
@@ -43,23 +35,11 @@ def matmul_source(plan: Plan, step: Step, strategy: LibraryMatmul | TiledMatmul)
         call = "LibraryMatmul" if native else "LibraryMatmulThenEpilogue"
         return body.source(["library_matmul.cuh"], members, f"{call}<Body, {strategy.algorithm}>")
     variants = tiles_by_rows(plan, step, strategy)
-    step_type = _kernel(variants[-1][1])
+    step_type = kernel_type(variants[-1][1])
     for rows, tiles in variants[-2::-1]:
-        step_type = f"ByRows<Body, {rows},\n    {_kernel(tiles)},\n    {step_type}>"
-    includes = sorted({_HEADERS[tiles.name] for _, tiles in variants})
+        step_type = f"ByRows<Body, {rows},\n    {kernel_type(tiles)},\n    {step_type}>"
+    includes = sorted({HEADERS[tiles.name] for _, tiles in variants})
     return body.source(includes, [*members, *_generated_epilogue(body)], step_type)
-
-
-def _kernel(tiles: TiledMatmul) -> str:
-    if isinstance(tiles, FewRowsMatmul):
-        sizes = (tiles.tile_m, tiles.tile_n, tiles.split, tiles.stages, tiles.prefetch)
-        return f"FewRowsMatmul<Body, {', '.join(map(str, sizes))}>"
-    shared = f"Body, {tiles.tile_m}, {tiles.tile_n}, {tiles.stages}, Share::k{tiles.share.title()}"
-    if isinstance(tiles, PersistentMatmul):
-        return f"hopper::PersistentMatmul<{shared}, {tiles.band}, {tiles.parts}, {tiles.warps}>"
-    if isinstance(tiles, SlidingConvolution):
-        return f"hopper::SlidingConvolution<{shared}, {tiles.warps}>"
-    return f"hopper::StreamingMatmul<{shared}, {tiles.split}, {tiles.prefetch}>"
 
 
 def _matrix(body: Body, view: Strided, *, prefer_transposed: bool = False) -> str:

@@ -1,51 +1,13 @@
-"""Gives every stored value a buffer, and lets short-lived ones share the arena."""
+"""Lets short-lived buffers share the arena."""
 
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Literal
 
-from stitch.ir import ops
 from stitch.ir.expr import Size, evaluate
-from stitch.planning.access import is_source
-from stitch.planning.constants import packing_keys
-from stitch.planning.placement import Placement
-from stitch.planning.plan import Buffer, Plan, Step, Storage
+from stitch.planning.plan import Plan, Step, Storage
 
 ARENA_ALIGNMENT = 256
 Phase = Literal["pack", "run"]
-
-
-def assign_buffers(
-    placement: Placement, packing: Sequence[Step], steps: Sequence[Step]
-) -> tuple[dict[str, Buffer], dict[str, Storage]]:
-    """Arena blocks still lack their lifetimes and ranks, which `arrange_arena` adds."""
-    graph = placement.graph
-    keys = packing_keys(graph, placement.constants)
-    read_per_call = {name for step in steps for name in step.reads}
-    used = {name for step in (*packing, *steps) for name in (*step.reads, *step.writes)}
-    used |= {*graph.mutations, *(node.name for node in (*graph.inputs, *graph.draws))}
-    buffers: dict[str, Buffer] = {}
-    storages: dict[str, Storage] = {}
-    for node in (node for node in graph.nodes if node.name in used):
-        strides, nbytes = placement.layouts.strides(node), node.type.nbytes
-        home = buffers[placement.inside[node.name]].storage if node.name in placement.inside else node.name
-        buffers[node.name] = Buffer(storage=home, strides=strides)
-        if isinstance(node.op, ops.Input | ops.Random):
-            is_input = isinstance(node.op, ops.Input)
-            storages[home] = Storage(
-                kind="input" if is_input else "draw", nbytes=nbytes, position=node.op.position
-            )
-        elif isinstance(node.op, ops.Weight):
-            is_state = node.name in graph.mutations
-            storages[home] = Storage(kind="state" if is_state else "weight", nbytes=nbytes, key=node.op.key)
-        elif node.name in graph.outputs:
-            storages[home] = Storage(kind="output", nbytes=nbytes, position=graph.outputs.index(node.name))
-        elif node.name in placement.constants and node.name in read_per_call:
-            layout = hashlib.sha256(repr(strides).encode()).hexdigest()[:4]
-            storages[home] = Storage(kind="packed", nbytes=nbytes, key=keys[node.name] + layout)
-        elif not is_source(graph[home]):
-            storages.setdefault(home, Storage(kind="arena", nbytes=nbytes))
-    return buffers, storages
 
 
 def arrange_arena(plan: Plan, workspaces: Mapping[str, Size]) -> Plan:

@@ -10,11 +10,13 @@ from stitch.ir.passes import simplify
 from stitch.ir.passes.common_subexpressions import merge_common_subexpressions
 from stitch.ir.passes.dead_code import remove_dead_code
 from stitch.planning.access import is_anchor, is_product, is_source, reach
+from stitch.planning.algebra import remove_work
+from stitch.planning.buffers import assign_buffers
 from stitch.planning.constants import find_constants
 from stitch.planning.cost import roofline
 from stitch.planning.fusion import Group, fuse
 from stitch.planning.machine import Machine
-from stitch.planning.memory import arrange_arena, assign_buffers
+from stitch.planning.memory import arrange_arena
 from stitch.planning.options import options, workspace_bytes
 from stitch.planning.placement import place_values
 from stitch.planning.plan import Choices, Plan, Step
@@ -22,7 +24,6 @@ from stitch.planning.rewrites.convolutions import lower_convolutions
 from stitch.planning.rewrites.generic import lower_untuned_anchors
 from stitch.planning.rewrites.projections import merge_projections
 from stitch.planning.rewrites.reductions import split_reductions
-from stitch.planning.rewrites.sums import sum_before_multiplying
 from stitch.planning.roots import choose_roots
 from stitch.planning.strategies import Loops, Strategy
 
@@ -86,7 +87,7 @@ def replans(plan: Plan) -> list[tuple[Choices, str]]:
 
 
 def _rewrite(graph: Graph, machine: Machine, choices: Choices) -> Graph:
-    graph = lower_convolutions(remove_dead_code(sum_before_multiplying(graph)), machine)
+    graph = lower_convolutions(remove_work(graph, machine), machine)
     graph = merge_common_subexpressions(lower_untuned_anchors(graph, machine))
     if choices.merge_projections:
         graph = merge_projections(remove_dead_code(graph))

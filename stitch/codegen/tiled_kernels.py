@@ -1,0 +1,22 @@
+"""The header and the C++ type of each tiled matmul kernel."""
+
+from stitch.planning.strategies import FewRowsMatmul, PersistentMatmul, SlidingConvolution, TiledMatmul
+
+HEADERS = {
+    "persistent": "hopper/persistent_matmul.cuh",
+    "streaming": "hopper/streaming_matmul.cuh",
+    "sliding": "hopper/sliding_convolution.cuh",
+    "few_rows": "few_rows_matmul.cuh",
+}
+
+
+def kernel_type(tiles: TiledMatmul) -> str:
+    if isinstance(tiles, FewRowsMatmul):
+        sizes = (tiles.tile_m, tiles.tile_n, tiles.split, tiles.stages, tiles.prefetch)
+        return f"FewRowsMatmul<Body, {', '.join(map(str, sizes))}>"
+    shared = f"Body, {tiles.tile_m}, {tiles.tile_n}, {tiles.stages}, Share::k{tiles.share.title()}"
+    if isinstance(tiles, PersistentMatmul):
+        return f"hopper::PersistentMatmul<{shared}, {tiles.band}, {tiles.parts}, {tiles.warps}>"
+    if isinstance(tiles, SlidingConvolution):
+        return f"hopper::SlidingConvolution<{shared}, {tiles.warps}>"
+    return f"hopper::StreamingMatmul<{shared}, {tiles.split}, {tiles.prefetch}>"

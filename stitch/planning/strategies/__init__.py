@@ -1,0 +1,21 @@
+"""The named ways to code a step. Changing a step's strategy never changes what it reads or writes."""
+
+from typing import Annotated, TypeAlias
+
+from pydantic import Field
+
+from stitch.planning.strategies.convolution import SlidingConvolution
+from stitch.planning.strategies.generic import InPyTorch, Loops
+from stitch.planning.strategies.matmul import FewRowsMatmul, LibraryMatmul, PersistentMatmul, StreamingMatmul
+from stitch.planning.strategies.sequences import HopperAttention, ResidentRecurrent, WarpAttention
+
+__all__ = [
+    "FewRowsMatmul", "HopperAttention", "InPyTorch", "LibraryMatmul", "Loops", "PersistentMatmul",
+    "ResidentRecurrent", "SlidingConvolution", "Strategy", "StreamingMatmul", "TiledMatmul", "WarpAttention",
+]  # fmt: skip
+
+TiledMatmul: TypeAlias = PersistentMatmul | StreamingMatmul | SlidingConvolution | FewRowsMatmul
+Strategy: TypeAlias = Annotated[
+    Loops | LibraryMatmul | TiledMatmul | WarpAttention | HopperAttention | ResidentRecurrent | InPyTorch,
+    Field(discriminator="name"),
+]

@@ -1,0 +1,16 @@
+"""Strategies that only convolutions have."""
+
+from typing import Literal
+
+from stitch.planning.strategies.base import BaseStrategy
+
+
+class SlidingConvolution(BaseStrategy):
+    """Hopper: a persistent convolution whose taps along a line share one load of their pixels."""
+
+    name: Literal["sliding"] = "sliding"
+    tile_m: int
+    tile_n: int
+    stages: int
+    share: Literal["none", "b"] = "none"
+    warps: int = 3
