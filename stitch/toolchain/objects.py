@@ -17,6 +17,7 @@ from stitch.toolchain import cache
 from stitch.toolchain.find import tool_environment
 from stitch.toolchain.includes import IncludeScanner
 from stitch.toolchain.recipes import CUDA_ROOT, Recipe
+from stitch.toolchain.shortcuts import unused_headers
 
 TIME_LIMIT_SECONDS = 300
 
@@ -42,6 +43,10 @@ class CompileError(CandidateError):
         return CompileError, (self.source, self.log)
 
 
+class CompileTimeout(CompileError):
+    pass
+
+
 @dataclass(frozen=True)
 class Unit:
     """A file to compile. The compiler starts in `root`, so that messages name it by a short path."""
@@ -51,6 +56,7 @@ class Unit:
     recipe: Recipe
     key: str
     files: tuple[Path, ...]
+    shortcuts: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, source: Path, root: Path, recipe: Recipe, scanner: IncludeScanner | None = None) -> Unit:
@@ -59,7 +65,7 @@ class Unit:
         if recipe.prelude:
             files |= scanner.files_of(recipe.prelude, recipe.search)
         key = cache.key_of(source.name, recipe.identity, *recipe.command, *files.values())
-        return cls(source, root, recipe, key, tuple(files))
+        return cls(source, root, recipe, key, tuple(files), unused_headers(files) if recipe.is_nvcc else ())
 
     def is_current(self) -> bool:
         return Unit.of(self.source, self.root, self.recipe).key == self.key
@@ -81,6 +87,14 @@ class Runner:
         command = list(unit.recipe.command)
         if unit.recipe.prelude:
             command += ["-include", str(self._precompile(unit.recipe.prelude, unit.recipe)), "-x", "c++"]
+        if unit.shortcuts:
+            # What a file needs is only a guess, so only the whole set of headers can find it at fault.
+            try:
+                return self._produce(unit, [*command, *unit.shortcuts, "-c"], entry)
+            except CompileTimeout:
+                raise
+            except CompileError:
+                pass
         return self._produce(unit, [*command, "-c"], entry)
 
     def run(self, command: Sequence[str | Path], blame: str, folder: Path, scratch: Path) -> str:
@@ -103,7 +117,7 @@ class Runner:
         except subprocess.TimeoutExpired:
             _kill(process)
             process.communicate()
-            raise CompileError(blame, f"error: the compiler ran for {TIME_LIMIT_SECONDS} s") from None
+            raise CompileTimeout(blame, f"error: the compiler ran for {TIME_LIMIT_SECONDS} s") from None
         finally:
             with self._lock:
                 self._running.remove(process)

@@ -33,6 +33,7 @@ class Recipe:
     identity: str
     search: tuple[Path, ...]
     prelude: Path | None = None
+    is_nvcc: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _for_gpu(number: int) -> Toolchain:
     identity = cxx.identity + nvcc.identity + cuda.identity
     return Toolchain(
         target="gpu",
-        device=Recipe(device, identity, (CUDA_ROOT,)),
+        device=Recipe(device, identity, (CUDA_ROOT,), is_nvcc=True),
         host=Recipe(host, identity, (CUDA_ROOT,)),
         support=_sources_in(CUDA_ROOT / "runtime"),
         link=_link_command(),

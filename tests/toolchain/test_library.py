@@ -8,7 +8,7 @@ from stitch.errors import HarnessError, UsageError
 from stitch.toolchain import find, objects
 from stitch.toolchain.includes import IncludeScanner
 from stitch.toolchain.library import CompileError, Job, compile_libraries, compile_library
-from stitch.toolchain.recipes import CUDA_ROOT, Recipe
+from stitch.toolchain.recipes import CUDA_ROOT, Recipe, toolchain_for
 from tests.runtime.handmade import tally_plan, tally_steps, write_sources
 
 
@@ -43,6 +43,19 @@ def test_a_gpu_library_is_portable_and_exports_only_its_interface(tmp_path):
         and "cudaMemsetAsync" not in library.step_imports["pack"]
     )
     assert library.not_run == ()
+
+
+@pytest.mark.parametrize(
+    ("code", "runs"),
+    [("auto size = sizeof(float);", 1), ("using namespace std; auto size = string().size();", 2)],
+)
+def test_nvcc_skips_unused_headers_and_reads_them_after_a_wrong_guess(tmp_path, monkeypatch, code, runs):
+    (tmp_path / "step.cu").write_text(f"#include <stitch/loops.cuh>\n{code}\n// {tmp_path}\n")
+    commands, run = [], objects.Runner.run
+    monkeypatch.setattr(objects.Runner, "run", lambda *given: commands.append(given[1]) or run(*given))
+    recipe = toolchain_for("sm_90", "gpu", False).device
+    assert objects.Runner().compile(objects.Unit.of(tmp_path / "step.cu", tmp_path, recipe)).is_file()
+    assert len(commands) == runs and "-DSTITCH_WITHOUT_HALVES" in commands[0]
 
 
 def test_each_failure_is_traced_to_its_step_and_spares_the_other_jobs(tmp_path):

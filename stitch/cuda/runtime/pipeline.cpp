@@ -7,7 +7,9 @@ template <class Action>
 void in_step(const char* name, Action action) {
   try {
     action();
-  } catch (const std::runtime_error& error) {
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
     throw Error(std::string("step ") + name + ": " + error.what());
   }
 }

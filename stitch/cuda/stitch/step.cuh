@@ -1,13 +1,30 @@
 // What a step is to the runtime, and how it launches kernels.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <cstdio>
+#include <exception>
+
+// Parsing these takes longer than compiling a small step, so the toolchain leaves out what a step never
+// names.
+#ifndef STITCH_WITHOUT_STRINGS
 #include <stdexcept>
 #include <string>
+#endif
+
+#ifndef STITCH_WITHOUT_HALVES
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#else
+struct __half;
+struct __nv_bfloat16;
+void __half2float(...) = delete;
+void __float2half_rn(...) = delete;
+void __bfloat162float(...) = delete;
+void __float2bfloat16_rn(...) = delete;
+#endif
 
 namespace stitch {
 
@@ -15,12 +32,25 @@ using bf16 = __nv_bfloat16;
 using fp16 = __half;
 
 // Thrown by host code in a step. The C interface turns it into a status and a message.
-struct Error : std::runtime_error {
-  using std::runtime_error::runtime_error;
+class Error : public std::exception {
+ public:
+  explicit Error(const char* message) { snprintf(message_, sizeof message_, "%s", message); }
+  Error(const char* what, const char* why) { snprintf(message_, sizeof message_, "%s: %s", what, why); }
+  Error(const char* what, int status) {
+    snprintf(message_, sizeof message_, "%s failed with status %d", what, status);
+  }
+  template <class String>
+    requires requires(String message) { message.c_str(); }
+  explicit Error(const String& message) : Error(message.c_str()) {}
+
+  const char* what() const noexcept override { return message_; }
+
+ private:
+  char message_[1024];
 };
 
 inline void check(cudaError_t status, const char* what) {
-  if (status != cudaSuccess) throw Error(std::string(what) + ": " + cudaGetErrorString(status));
+  if (status != cudaSuccess) throw Error(what, cudaGetErrorString(status));
 }
 
 // The sizes and addresses of one call.

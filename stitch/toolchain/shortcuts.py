@@ -1,0 +1,34 @@
+"""Finds the headers that nvcc need not read. It parses each three times, which is most of a step's time."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from stitch.toolchain.recipes import CUDA_ROOT
+
+_COMMENT = re.compile(rb"//[^\n]*")
+_SWITCHES = CUDA_ROOT / "stitch/step.cuh"
+
+# A header's own guard, or a switch in step.cuh, with the sign that a file needs that header.
+_NEEDED_BY_ANY_FILE = {
+    "_GLIBCXX_BITS_SPECFUN_H": rb"\bstd::(min|max|numeric_limits)\b",
+    "__SM_32_INTRINSICS_H__": rb"\b__(ldg|ldc[agsv]|ldlu|stc[gs]|stw[bt]|funnelshift_\w+)\b",
+    "__SM_60_ATOMIC_FUNCTIONS_H__": rb"\batomic\w+_(block|system)\b|\bdouble\*",
+    "__TEXTURE_INDIRECT_FUNCTIONS_H__": rb"\btex(\dD|Cubemap)",
+    "__SURFACE_INDIRECT_FUNCTIONS_H__": rb"\bsurf(\dD|Cubemap)",
+    "STITCH_WITHOUT_STRINGS": rb"\bstd::(string|to_string|\w+_error)\b",
+}
+# The library's templates name the 16-bit types, and use them only where a step does.
+_HALVES_IN_A_STEP = rb"\b(bf16|fp16)\b|__half|__nv_bfloat|__float2\w*(half|bfloat)"
+_HALVES_IN_ANY_FILE = rb"<(cublas\w*|mma|cuda_[bf][fp]16)\.h>"
+
+
+def unused_headers(files: Mapping[Path, bytes]) -> tuple[str, ...]:
+    """Flags that leave out what `files` seem not to use. They only remove declarations, never change code."""
+    code = {path: _COMMENT.sub(b"", text) for path, text in files.items() if path != _SWITCHES}
+    everything = b"\n".join(code.values())
+    step = b"\n".join(text for path, text in code.items() if not path.is_relative_to(CUDA_ROOT))
+    macros = [macro for macro, sign in _NEEDED_BY_ANY_FILE.items() if not re.search(sign, everything)]
+    if not re.search(_HALVES_IN_A_STEP, step) and not re.search(_HALVES_IN_ANY_FILE, everything):
+        macros.append("STITCH_WITHOUT_HALVES")
+    return tuple(f"-D{macro}" for macro in macros)
