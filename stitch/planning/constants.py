@@ -9,16 +9,18 @@ from stitch.planning.access import is_source
 
 
 def find_constants(graph: Graph) -> set[str]:
-    symbols = graph.example_sizes.keys()
     constants: set[str] = set()
     for node in graph.nodes:
-        if is_source(node):
-            fixed = isinstance(node.op, ops.Weight) and node.name not in graph.mutations
-        else:
-            fixed = constants.issuperset(node.inputs) and not _names_used(node) & symbols
-        if fixed:
+        if is_constant(graph, node, constants):
             constants.add(node.name)
     return constants
+
+
+def is_constant(graph: Graph, node: Node, constants: set[str]) -> bool:
+    """`constants` holds those among the node's operands."""
+    if is_source(node):
+        return isinstance(node.op, ops.Weight) and node.name not in graph.mutations
+    return constants.issuperset(node.inputs) and not _names_used(node) & graph.example_sizes.keys()
 
 
 def packing_keys(graph: Graph, constants: set[str]) -> dict[str, str]:

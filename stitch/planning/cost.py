@@ -14,6 +14,8 @@ from stitch.planning.machine import Machine
 from stitch.planning.memory import arena_offsets
 from stitch.planning.plan import Plan
 
+LAUNCH_SECONDS = 2e-6
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -36,6 +38,20 @@ def roofline(
     return Cost(sum(count for count, _ in flops), nbytes, 1e6 * max(compute, nbytes / machine.bandwidth))
 
 
+def product_seconds(graph: Graph, machine: Machine, node: Node, operands: Sequence[Node]) -> float:
+    """A matmul or convolution as a step of its own. It need not be in `graph` yet."""
+    nbytes = sum(evaluate(x.type.nbytes, graph.example_sizes) for x in (node, *operands))
+    compute = _product_flops(graph, node, operands) / matmul_rate(graph, machine, node)
+    return max(compute, nbytes / machine.bandwidth) + LAUNCH_SECONDS
+
+
+def _product_flops(graph: Graph, node: Node, operands: Sequence[Node]) -> int:
+    result, x, weight = (evaluate_shape(y.shape, graph.example_sizes) for y in (node, *operands))
+    if isinstance(node.op, ops.Convolution):
+        return 2 * math.prod(x if node.op.transposed else result) * math.prod(weight[1:])
+    return 2 * math.prod(result) * x[-1]
+
+
 def matmul_rate(graph: Graph, machine: Machine, node: Node) -> float:
     if node.dtype.is_half:
         return machine.half_flops
@@ -52,12 +68,9 @@ def matmul_flops(graph: Graph, node: Node) -> int:
     if not is_anchor(node):
         return 0
     shapes = [evaluate_shape(operand.shape, graph.example_sizes) for operand in graph.operands(node)]
-    results = evaluate(node.type.numel, graph.example_sizes)
     match node.op:
-        case ops.Matmul():
-            return 2 * results * shapes[0][-1]
-        case ops.Convolution():
-            return 2 * results * math.prod(shapes[1][1:])
+        case ops.Matmul() | ops.Convolution():
+            return _product_flops(graph, node, graph.operands(node))
         case ops.Attention(causal=causal):
             (batch, heads, queries, width), keys = shapes[0], shapes[1][2]
             diagonal = min(queries, keys) if causal else 0

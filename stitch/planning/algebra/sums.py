@@ -1,95 +1,134 @@
-"""Sums an operand of a matmul instead of its product, where only scaling and adding lie between the two."""
+"""Moves a sum ahead of a matmul or convolution, where only scaling and adding lie between the two."""
 
 from stitch.ir import ops
-from stitch.ir.builder import Builder, rewrite
-from stitch.ir.expr import evaluate, names_in, product
-from stitch.ir.graph import Graph, Node
-from stitch.ir.index import axes, axis_name, compose, over
+from stitch.ir.expr import product
+from stitch.ir.graph import Node
+from stitch.ir.index import axes, compose, over
 from stitch.ir.types import DType
+from stitch.planning.algebra.pooled_convolutions import pooled_convolution
+from stitch.planning.algebra.rewriting import MAX_DEPTH, WIDE, Identity, dims_named, varying_dims
+from stitch.planning.algebra.windows import find_windows
+from stitch.planning.cost import LAUNCH_SECONDS, product_seconds
 
-_MAX_DEPTH = 16
-
-
-def sum_before_multiplying(graph: Graph) -> Graph:
-    """Not in 16 bits, where the summed operand would have to be rounded, and could overflow."""
-    new_operands: dict[str, list[Node]] = {}
-
-    def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
-        new_operands[node.name] = operands
-        is_wide = node.dtype in (DType.FLOAT32, DType.FLOAT64)
-        if not isinstance(node.op, ops.Reduce) or node.op.function != "sum" or not is_wide:
-            return None
-        return _Summer(graph, builder, new_operands, node.op).summed(graph[node.inputs[0]], 0)
-
-    return rewrite(graph, rule)
+Dims = tuple[int, ...]
 
 
-class _Summer:
-    """Methods take nodes of the old graph. They give the new sum, or None where it would save nothing."""
+class SumFirst(Identity):
+    """Not in 16 bits, where the summed operand would have to be rounded, and could overflow.
 
-    def __init__(
-        self, graph: Graph, builder: Builder, operands: dict[str, list[Node]], op: ops.Reduce
-    ) -> None:
-        self.graph, self.builder, self.operands, self.op = graph, builder, operands, op
+    Methods give the sum of `x` over `dims`, or None where it would save nothing. `private` says that
+    nothing else needs the values passed on the way.
+    """
 
-    def summed(self, node: Node, depth: int, view: Node | None = None) -> Node | None:
-        """The sum of `node`, as `view` shows it if there is one."""
-        if len(self.graph.users[node.name]) != 1 or node.name in self.graph.results or depth > _MAX_DEPTH:
-            return None
-        match node.op:
-            case ops.Matmul() if len(node.shape) == 2:
-                return self._product(node, view)
-            case ops.View(fill=None) if view is None:
-                return self.summed(self.graph[node.inputs[0]], depth + 1, node)
-            case ops.Pointwise(function="add" | "sub" | "mul" | "div"):
-                sides = (0,) if node.op.function == "div" else (0, 1)
-                return next(filter(None, (self._affine(node, side, depth, view) for side in sides)), None)
+    def replace(self, node: Node, operands: list[Node]) -> Node | None:
+        if isinstance(node.op, ops.Reduce) and node.op.function == "sum" and node.dtype in WIDE:
+            return self._summed(operands[0], node.op.dims, self.is_private(operands[0]), 0)
         return None
 
-    def _seen(self, node: Node, view: Node | None) -> Node:
-        return (
-            self.builder.view(node, view.shape, view.op.index)
-            if view and isinstance(view.op, ops.View)
-            else node
-        )
+    def _summed(self, x: Node, dims: Dims, private: bool, depth: int) -> Node | None:
+        base, _ = self.unwrapped(x)
+        if depth > MAX_DEPTH or not set(dims) & varying_dims(x):
+            return None
+        match base.op:
+            case ops.Matmul() if private and len(base.shape) == 2:
+                return self._matmul(x, dims)
+            case ops.Convolution():
+                return self._convolution(x, dims, private)
+            case ops.Pointwise(function="add" | "sub"):
+                return self._terms(x, dims, private, depth)
+            case ops.Pointwise(function="mul" | "div"):
+                return self._scaled(x, dims, private, depth)
+        return None
 
-    def _affine(self, node: Node, side: int, depth: int, view: Node | None) -> Node | None:
-        assert isinstance(node.op, ops.Pointwise)
-        total = self.summed(self.graph[node.inputs[side]], depth + 1, view)
+    def _operand_sum(self, x: Node, side: int, dims: Dims, private: bool, depth: int) -> Node | None:
+        private = private and self.is_private(self.builder.operands(self.unwrapped(x)[0])[side])
+        return self._summed(self.seen_operands(x)[side], dims, private, depth + 1)
+
+    def _plain(self, x: Node, dims: Dims) -> Node:
+        """What repeats is multiplied instead of being summed."""
+        builder, total = self.builder, self.compact(x)
+        if long := tuple(dim for dim in dims if total.shape[dim] != 1):
+            total = builder.reduce(ops.Reduce("sum", long), total)
+        repeats = product(x.shape[dim] for dim in dims if dim not in long)
+        if isinstance(repeats, int):
+            return total if repeats == 1 else builder.pointwise("mul", total, float(repeats))
+        times = builder.add(ops.Iota(repeats), [], total.shape, DType.INT64)
+        return builder.pointwise("mul", total, builder.cast(times, x.dtype))
+
+    def _terms(self, x: Node, dims: Dims, private: bool, depth: int) -> Node | None:
+        op, terms = self.unwrapped(x)[0].op, self.seen_operands(x)
+        assert isinstance(op, ops.Pointwise)
+        if not private and all(set(dims) & varying_dims(term) for term in terms):
+            return None
+        totals = [self._operand_sum(x, side, dims, private, depth) for side in (0, 1)]
+        if not any(totals):
+            return None
+        sums = [total or self._plain(term, dims) for total, term in zip(totals, terms, strict=True)]
+        return self.builder.expand(self.builder.pointwise(op.function, *sums), self.first(x, dims).shape)
+
+    def _scaled(self, x: Node, dims: Dims, private: bool, depth: int) -> Node | None:
+        """The dimensions along which the factor varies are summed afterwards."""
+        op, operands = self.unwrapped(x)[0].op, self.seen_operands(x)
+        assert isinstance(op, ops.Pointwise)
+        side = int(op.function == "mul" and len(varying_dims(operands[1])) > len(varying_dims(operands[0])))
+        factor = operands[1 - side]
+        inner = tuple(dim for dim in dims if dim not in varying_dims(factor))
+        total = self._operand_sum(x, side, inner, private, depth)
         if total is None:
             return None
-        other = self._seen(self.operands[node.name][1 - side], view)
-        if node.op.function in ("add", "sub"):
-            other = self.builder.reduce(self.op, other)
-        elif isinstance(other.op, ops.Full) or (
-            isinstance(other.op, ops.View)
-            and not names_in(*other.op.index) & set(map(axis_name, self.op.dims))
-        ):
-            other = self.builder.view(other, total.shape, axes(total.shape))
-        else:
-            return None
-        return self.builder.pointwise(node.op.function, *((other, total) if side else (total, other)))
+        scaled = self.builder.pointwise(op.function, total, self.first(factor, inner))
+        return self._plain(scaled, tuple(dim for dim in dims if dim not in inner))
 
-    def _product(self, node: Node, view: Node | None) -> Node | None:
-        builder, shape, sizes = self.builder, (view or node).shape, self.graph.example_sizes
-        index = view.op.index if view and isinstance(view.op, ops.View) else axes(shape)
-        row_dims, col_dims = ([d for d in range(len(shape)) if axis_name(d) in names_in(at)] for at in index)
+    def _convolution(self, x: Node, dims: Dims, private: bool) -> Node | None:
+        builder, (convolution, index) = self.builder, self.unwrapped(x)
+        found = find_windows(convolution.shape, x.shape, index, dims, builder.bounds)
+        if found is None:
+            return None
+        windows, places = found
+        # A statistic must come from the very values that it is taken from, so that their errors cancel.
+        if not private and any(window.count == 1 for window in windows.values()):
+            return None
+        pooled = pooled_convolution(builder, convolution, windows)
+        if pooled is None:
+            return None
+        small, result = pooled
+        before = self._read_seconds(convolution) + (
+            self._seconds(convolution) if private else -self._seconds(small)
+        )
+        after = self._seconds(small)
+        source, new_source = (builder.operands(y)[0] for y in (convolution, small))
+        if self.count(new_source.type.numel) != self.count(source.type.numel):
+            after += self._read_seconds(source) + len(windows) * LAUNCH_SECONDS
+        return builder.view(result, self.first(x, dims).shape, places) if after < before else None
+
+    def _read_seconds(self, x: Node) -> float:
+        return self.count(x.type.nbytes) / self.machine.bandwidth + LAUNCH_SECONDS
+
+    def _seconds(self, node: Node) -> float:
+        return product_seconds(self.graph, self.machine, node, self.builder.operands(node))
+
+    def _matmul(self, x: Node, dims: Dims) -> Node | None:
+        builder, (matmul, index), shape = self.builder, self.unwrapped(x), x.shape
+        row_dims, col_dims = (sorted(dims_named(len(shape), at)) for at in index)
         long_dims = [dim for dim, extent in enumerate(shape) if extent != 1]
-        kept = tuple(1 if dim in self.op.dims else extent for dim, extent in enumerate(shape))
-        saves = 2 * evaluate(product(kept), sizes) <= evaluate(node.type.numel, sizes)
+        kept = self.first(x, dims).shape
+        saves = 2 * self.count(product(kept)) <= self.count(matmul.type.numel)
         if sorted(row_dims + col_dims) != long_dims or not saves:
             return None
-        a, b = self.operands[node.name]
+        a, b = builder.operands(matmul)
         sides = []
-        for operand, dims, at in ((a, row_dims, index[0]), (builder.transpose(b), col_dims, index[1])):
-            own = (*(extent if dim in dims else 1 for dim, extent in enumerate(shape)), a.shape[1])
+        for operand, own_dims, at in ((a, row_dims, index[0]), (builder.transpose(b), col_dims, index[1])):
+            own = (*(extent if dim in own_dims else 1 for dim, extent in enumerate(shape)), a.shape[1])
             (line,) = compose([at], axes(own), over(builder.bounds, own))
             lines = builder.view(operand, own, (line, axes(own)[-1]))
-            if summed_dims := tuple(dim for dim in self.op.dims if dim in dims):
+            if summed_dims := tuple(dim for dim in dims if dim in own_dims):
                 lines = builder.reduce(ops.Reduce("sum", summed_dims), lines)
             sides.append(builder.reshape(lines, (product(lines.shape[:-1]), a.shape[1])))
+        if sides[1].shape[0] == 1:
+            # As a loop, a single column shares its pass over the rows with what follows.
+            small = builder.reduce(ops.Reduce("sum", (1,)), builder.pointwise("mul", *sides))
+        else:
+            small = builder.matmul(sides[0], builder.transpose(sides[1]))
         order = [*row_dims, *col_dims, *(dim for dim in range(len(shape)) if dim not in long_dims)]
-        small = builder.reshape(
-            builder.matmul(sides[0], builder.transpose(sides[1])), tuple(kept[d] for d in order)
-        )
+        small = builder.reshape(small, tuple(kept[dim] for dim in order))
         return builder.permute(small, [order.index(dim) for dim in range(len(shape))])
