@@ -37,8 +37,7 @@ SUGGESTIONS = 16
 _UNIT = 64
 # Of the largest result. Sums in float32 stay well inside it, and a dropped tile or term does not.
 _TOLERANCE = 2e-3
-_TUNING_CALLS = 7
-_CALLS = {"offline": 31, "server": 11}
+_TUNING_CALLS, _OFFLINE_CALLS, _SERVER_CALLS = 7, 31, 9
 _SERVER_CALLS_A_SECOND = 100
 
 Side = Literal["library", "own", "first", "stitch"]
@@ -87,16 +86,18 @@ class GemmSuite:
     suggestions: int = SUGGESTIONS
 
     def __post_init__(self) -> None:
-        self._libraries: dict[tuple[int, Strategy], Path] = {}
+        self._builds: dict[tuple[int, Strategy], tuple[Plan, Path]] = {}
+        self._extensions: dict[tuple[int, Strategy], Extension] = {}
         self._random = random.Random(0)
 
     def compile(self, shapes: Sequence[Shape]) -> None:
         """Sizes are dynamic, so that a strategy is compiled once for all the shapes that try it."""
         plans = {}
         for shape in shapes:
-            plan = self._plan(shape)
-            for strategy in self._strategies(plan):
-                plans[_row_class(shape), strategy] = with_strategies(plan, {plan.steps[0].source: strategy})
+            for strategy in self._strategies(shape):
+                if (key := _key(shape, strategy)) not in plans:
+                    plan = self._plan(shape, is_library=isinstance(strategy, LibraryMatmul))
+                    plans[key] = with_strategies(plan, {plan.steps[0].source: strategy})
         target: Target = "gpu" if self.device.type == "cuda" else "host"
         with tempfile.TemporaryDirectory() as scratch:
             folders = [
@@ -109,17 +110,17 @@ class GemmSuite:
         for key, library in zip(plans, built, strict=True):
             if isinstance(library, CompileError):
                 raise library
-            self._libraries[key] = library.path
+            self._builds[key] = plans[key], library.path
 
     def measure(self, shape: Shape) -> Row:
         """Tunes, then times the winners afresh, so that no side keeps a lucky sample."""
-        plan, generator = self._plan(shape), torch.Generator(self.device).manual_seed(0)
+        generator = torch.Generator(self.device).manual_seed(0)
         a, b = (
             torch.randn(rows, shape.k, generator=generator, dtype=torch.float16, device=self.device)
             for rows in shape[:2]
         )
         expected = a.float() @ b.float().T
-        calls = {x: self._checked(plan, x, shape, [a, b], expected) for x in self._strategies(plan)}
+        calls = {x: self._checked(x, shape, [a, b], expected) for x in self._strategies(shape)}
         tuned = self._times(calls, _TUNING_CALLS, idle=False)
         own = [strategy for strategy in calls if not isinstance(strategy, LibraryMatmul)]
         winners: dict[Side, Strategy] = {
@@ -128,19 +129,24 @@ class GemmSuite:
             "first": own[0],
             "stitch": min(tuned, key=tuned.__getitem__),
         }
-        us: dict[Mode, dict[Side, float]] = {}
-        for mode in ("offline", "server"):
-            times = self._times({x: calls[x] for x in winners.values()}, _CALLS[mode], mode == "server")
-            us[mode] = {side: times[strategy] for side, strategy in winners.items()}
+        offline = self._times({x: calls[x] for x in winners.values()}, _OFFLINE_CALLS, idle=False)
+        rivals = (winners["library"], winners["own"])
+        server = self._times({x: calls[x] for x in rivals}, _SERVER_CALLS, idle=True)
+        us: dict[Mode, dict[Side, float]] = {
+            "offline": {side: offline[x] for side, x in winners.items()},
+            "server": {side: server[x] for side, x in winners.items() if side != "first"},
+        }
         return Row(shape=shape, strategies={side: str(x) for side, x in winners.items()}, us=us)
 
-    def _plan(self, shape: Shape) -> Plan:
+    def _plan(self, shape: Shape, *, is_library: bool = False) -> Plan:
+        """For our kernels, few rows are a constant: a dynamic count would bring other kernels along."""
+        fewest_rows = _UNIT if is_library else FEW_ROWS + _UNIT
         symbols = [
             Symbol(name, low // _UNIT, SIZES[-1] // _UNIT, size // _UNIT)
-            for name, size, low in zip("mnk", shape, (FEW_ROWS + _UNIT, _UNIT, _UNIT), strict=True)
+            for name, size, low in zip("mnk", shape, (fewest_rows, _UNIT, _UNIT), strict=True)
             if size >= low
         ]
-        m: Size = _row_class(shape) or var("m") * _UNIT
+        m: Size = shape.m if shape.m < fewest_rows else var("m") * _UNIT
         builder = Builder(symbols)
         a, b = (
             builder.add(ops.Input(position), [], (rows, var("k") * _UNIT), DType.FLOAT16, "ab"[position])
@@ -148,7 +154,8 @@ class GemmSuite:
         )
         return make_plan(builder.finish([builder.matmul(a, builder.transpose(b))]), self.machine)
 
-    def _strategies(self, plan: Plan) -> list[Strategy]:
+    def _strategies(self, shape: Shape) -> list[Strategy]:
+        plan = self._plan(shape)
         (step,) = plan.steps
         own = [x.strategy for x in options(plan, step) if not isinstance(x.strategy, LibraryMatmul)]
         if not own:
@@ -158,11 +165,14 @@ class GemmSuite:
         return [*own, *(LibraryMatmul(algorithm=rank) for rank in range(self.suggestions))]
 
     def _checked(
-        self, plan: Plan, strategy: Strategy, shape: Shape, inputs: list[Tensor], expected: Tensor
+        self, strategy: Strategy, shape: Shape, inputs: list[Tensor], expected: Tensor
     ) -> Callable[[], object]:
-        manifest = describe(plan.graph, Signature.of(inputs, {}, expected), self.machine.arch)
-        extension = Extension(self._libraries[_row_class(shape), strategy], manifest, self.device)
-        extension.set_weights({})
+        if (key := _key(shape, strategy)) not in self._extensions:
+            plan, library = self._builds[key]
+            manifest = describe(plan.graph, Signature.of(inputs, {}, expected), self.machine.arch)
+            self._extensions[key] = Extension(library, manifest, self.device)
+            self._extensions[key].set_weights({})
+        extension = self._extensions[key]
         junk = torch.full_like(expected, torch.nan, dtype=torch.float16)
         (result,) = extension.run(inputs, outputs=[junk])
         if not (result - expected).abs_().max() <= _TOLERANCE * expected.abs().max():
@@ -185,6 +195,7 @@ class GemmSuite:
         return {strategy: statistics.median(times) for strategy, times in samples.items()}
 
 
-def _row_class(shape: Shape) -> int:
-    """Few rows are a constant, since a dynamic count would bring other kernels into the step. 0 is many."""
-    return shape.m if shape.m <= FEW_ROWS else 0
+def _key(shape: Shape, strategy: Strategy) -> tuple[int, Strategy]:
+    """What a library is compiled for: its constant row count, or 0, and its strategy."""
+    is_constant = shape.m <= FEW_ROWS and not isinstance(strategy, LibraryMatmul)
+    return shape.m if is_constant else 0, strategy
