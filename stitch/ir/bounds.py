@@ -135,6 +135,8 @@ class Bounds:
         whole, rest = split_multiples(size, divisor)
         if self.within(rest, divisor):
             return whole, rest
+        if self.within(rest + divisor, divisor):
+            return whole - 1, rest + divisor
         if isinstance(divisor, int):
             low, high = self.interval(rest)
             if low // divisor == high // divisor:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from stitch.ir import arithmetic, interpreter, ops
 from stitch.ir.builder import Builder
-from stitch.ir.expr import evaluate_shape
+from stitch.ir.expr import evaluate, evaluate_shape
 from stitch.ir.passes import simplify
 from stitch.ir.types import DType
 from stitch.ir.validate import validate
@@ -146,7 +146,7 @@ def test_only_the_token_that_is_read_is_computed(token, causal):
         return (x + mlp(norm(x)).relu())[:, token]
 
     model = Chain(block, nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 16))
-    _, after = rewritten(model, 4, 10, 16, dynamic=(0,) if token < 0 else (0, 1))
+    _, after = rewritten(model, 4, 10, 16, dynamic=(0, 1))
     assert flops(after) == 4 * (2 * 2 * 16 * 16 + 2 * 2 * 10 * 16)
 
 
@@ -155,6 +155,51 @@ def test_a_batch_norm_in_eval_mode_is_one_multiply_add(dtype):
     model = nn.Sequential(nn.Conv1d(2, 8, 3), nn.BatchNorm1d(8)).eval()
     _, after = rewritten(Chain(lambda x, f: f(x), model), 4, 2, 9, dtype=dtype)
     assert functions(after, (4, 8, 7)) == ["mul", "add"]
+
+
+def passes(graph, elements):
+    """The dimensions of each reduction that reads at least so many elements."""
+    sums = (node for node in graph.nodes if isinstance(node.op, ops.Reduce))
+    return [
+        x.op.dims for x in sums if evaluate(graph[x.inputs[0]].type.numel, graph.example_sizes) >= elements
+    ]
+
+
+@pytest.mark.parametrize("norm", [nn.GroupNorm(2, 6), nn.BatchNorm1d(6)])
+@pytest.mark.parametrize("dims", [(2,), (1, 2)])
+def test_the_mean_of_a_normalised_value_shares_the_pass_of_its_statistics(norm, dims):
+    _, after = rewritten(Chain(lambda x, f: f(x).mean(dims), norm), 4, 6, 10)
+    assert passes(after, 240) == [(2,), (2,)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_part_of_a_growing_concatenation_has_its_statistics_taken_once(dtype):
+    def dense(x, *norms):
+        for norm in norms:
+            x = torch.cat([x, norm(x)[:, -2:].sin()], 1)
+        return x
+
+    _, after = rewritten(Chain(dense, *map(nn.BatchNorm1d, (2, 4, 6))), 4, 2, 10, dtype=dtype, dynamic=())
+    assert (len(passes(after, 80)), len(passes(after, 81))) == (6, 0)
+
+
+def test_a_second_normalisation_reuses_the_squares_of_the_first():
+    _, after = rewritten(Chain(lambda x: functional.normalize(functional.normalize(x).flatten(1))), 4, 6, 10)
+    assert passes(after, 240) == [(1,)]
+
+
+def test_a_maximum_moves_ahead_of_monotone_functions_but_not_of_a_weight():
+    def pooled(x, f):
+        return functional.max_pool1d(1 - 2 * (x * f.bias[:, None]).tanh(), 2)
+
+    _, after = rewritten(Chain(pooled, nn.Linear(1, 6)), 4, 6, 10)
+    assert functions(after, (4, 6, 10)) == ["mul"]
+
+
+@pytest.mark.parametrize(("limit", "reductions"), [(5, 1), (100, 2)])
+def test_a_softmax_of_small_values_needs_no_maximum(limit, reductions):
+    _, after = rewritten(Chain(lambda x: x.clamp(-limit, 1).softmax(1)), 256, 256)
+    assert len(passes(after, 256 * 256)) == reductions
 
 
 def test_mish_takes_one_exponential():

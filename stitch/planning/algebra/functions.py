@@ -5,6 +5,7 @@ from functools import cached_property
 
 from stitch.ir import ops
 from stitch.ir.graph import Node
+from stitch.ir.index import axes
 from stitch.ir.types import DType
 from stitch.planning.access import is_anchor
 from stitch.planning.algebra.rewriting import WIDE, Identity
@@ -23,6 +24,8 @@ class CheaperFunctions(Identity):
         if node.op == ops.Pointwise("tanh") and (x := self._under_softplus(operands[0])):
             return self._tanh_of_softplus(x)
         if node.op == ops.Pointwise("div") and self.count(node.type.numel) >= _MANY:
+            if bounded := self._bounded_softmax(*operands):
+                return bounded
             reciprocal = self._reciprocal(*operands)
             if reciprocal and node.name not in self._exactly_compared and not self.is_constant(node):
                 return self.builder.pointwise("mul", operands[0], reciprocal)
@@ -68,15 +71,50 @@ class CheaperFunctions(Identity):
                 return any(isinstance(y.op, ops.Full) for y in operands) and all(
                     map(self._is_moderate, operands)
                 )
-            case ops.Reduce(function="sum", dims=dims) if operands[0].op == ops.Pointwise("exp"):
-                (shifted,) = self.builder.operands(operands[0])
-                if shifted.op == ops.Pointwise("sub"):
-                    data, top = (self.unwrapped(y)[0] for y in self.builder.operands(shifted))
-                    return (
-                        top.op == ops.Reduce("max", dims)
-                        and self.unwrapped(*self.builder.operands(top))[0] == data
-                    )
-        return False
+        return self._softmax_input(x) is not None
+
+    def _softmax_input(self, total: Node) -> Node | None:
+        """`x`, if `total` sums `exp(x - max(x))`."""
+        if not isinstance(total.op, ops.Reduce) or total.op.function != "sum":
+            return None
+        operands = self.builder.operands
+        (exponential,) = operands(total)
+        if exponential.op != ops.Pointwise("exp") or operands(exponential)[0].op != ops.Pointwise("sub"):
+            return None
+        x, spread = operands(*operands(exponential))
+        top, index = self.unwrapped(spread)
+        is_top = top.op == ops.Reduce("max", total.op.dims) and index == axes(top.shape)
+        return x if is_top and top.inputs == (x.name,) else None
+
+    def _bounded_softmax(self, dividend: Node, divisor: Node) -> Node | None:
+        """Where the exponentials cannot overflow, no pass is needed to find the maximum."""
+        builder, (total, index) = self.builder, self.unwrapped(divisor)
+        x = self._softmax_input(total)
+        if x is None or total.inputs != (dividend.name,) or index != axes(total.shape):
+            return None
+        assert isinstance(total.op, ops.Reduce)
+        source, places = self.unwrapped(x)
+        if max(map(abs, self._range(source))) > _SATURATED:
+            return None
+        exponential = builder.view(builder.pointwise("exp", source), x.shape, places)
+        return builder.pointwise(
+            "mul", exponential, builder.pointwise("reciprocal", builder.reduce(total.op, exponential))
+        )
+
+    def _range(self, x: Node, depth: int = 4) -> tuple[float, float]:
+        if isinstance(x.op, ops.Full) and math.isfinite(x.op.value):
+            return x.op.value, x.op.value
+        function = x.op.function if isinstance(x.op, ops.Pointwise) and depth else ""
+        if function in ("tanh", "sigmoid"):
+            return -1, 1
+        if function in ("minimum", "maximum", "mul"):
+            a, b = (self._range(operand, depth - 1) for operand in self.builder.operands(x))
+            if function != "mul":
+                pick = min if function == "minimum" else max
+                return pick(a[0], b[0]), pick(a[1], b[1])
+            if all(map(math.isfinite, (*a, *b))):
+                return -(most := max(map(abs, a)) * max(map(abs, b))), most
+        return -math.inf, math.inf
 
     @cached_property
     def _exactly_compared(self) -> set[str]:

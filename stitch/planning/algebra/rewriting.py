@@ -13,6 +13,8 @@ from stitch.ir.types import DType
 from stitch.planning.constants import find_constants, is_constant
 from stitch.planning.machine import Machine
 
+Dims = tuple[int, ...]
+
 WIDE = (DType.FLOAT32, DType.FLOAT64)
 MAX_DEPTH = 24
 
@@ -70,6 +72,11 @@ class Identity:
     def first(self, x: Node, dims: Collection[int]) -> Node:
         shape = tuple(1 if dim in dims else extent for dim, extent in enumerate(x.shape))
         return self.builder.view(x, shape, axes(shape))
+
+    def number(self, size: Size, like: Node) -> Node:
+        if isinstance(size, int):
+            return self.builder.full(float(size), like.shape, like.dtype)
+        return self.builder.cast(self.builder.add(ops.Iota(size), [], like.shape, DType.INT64), like.dtype)
 
     def count(self, size: Size) -> int:
         return evaluate(size, self.graph.example_sizes)

@@ -1,16 +1,15 @@
-"""Moves a sum ahead of a matmul or convolution, where only scaling and adding lie between the two."""
+"""Moves a sum ahead of a matmul, a convolution or a norm, where only scaling and adding lie between."""
 
 from stitch.ir import ops
 from stitch.ir.expr import product
-from stitch.ir.graph import Node
+from stitch.ir.graph import Graph, Node
 from stitch.ir.index import axes, compose, over
-from stitch.ir.types import DType
+from stitch.planning.algebra.moments import find_moments
 from stitch.planning.algebra.pooled_convolutions import pooled_convolution
-from stitch.planning.algebra.rewriting import MAX_DEPTH, WIDE, Identity, dims_named, varying_dims
+from stitch.planning.algebra.rewriting import MAX_DEPTH, WIDE, Dims, Identity, dims_named, varying_dims
 from stitch.planning.algebra.windows import find_windows
 from stitch.planning.cost import LAUNCH_SECONDS, product_seconds
-
-Dims = tuple[int, ...]
+from stitch.planning.machine import Machine
 
 
 class SumFirst(Identity):
@@ -19,6 +18,10 @@ class SumFirst(Identity):
     Methods give the sum of `x` over `dims`, or None where it would save nothing. `private` says that
     nothing else needs the values passed on the way.
     """
+
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        super().__init__(graph, machine)
+        self._deviations = {moments.deviation.name for moments in find_moments(graph)}
 
     def replace(self, node: Node, operands: list[Node]) -> Node | None:
         if isinstance(node.op, ops.Reduce) and node.op.function == "sum" and node.dtype in WIDE:
@@ -34,6 +37,8 @@ class SumFirst(Identity):
                 return self._matmul(x, dims)
             case ops.Convolution():
                 return self._convolution(x, dims, private)
+            case ops.Pointwise(function="sub") if base.name in self._deviations:
+                return self._deviation(x, dims) or self._terms(x, dims, private, depth)
             case ops.Pointwise(function="add" | "sub"):
                 return self._terms(x, dims, private, depth)
             case ops.Pointwise(function="mul" | "div"):
@@ -50,10 +55,7 @@ class SumFirst(Identity):
         if long := tuple(dim for dim in dims if total.shape[dim] != 1):
             total = builder.reduce(ops.Reduce("sum", long), total)
         repeats = product(x.shape[dim] for dim in dims if dim not in long)
-        if isinstance(repeats, int):
-            return total if repeats == 1 else builder.pointwise("mul", total, float(repeats))
-        times = builder.add(ops.Iota(repeats), [], total.shape, DType.INT64)
-        return builder.pointwise("mul", total, builder.cast(times, x.dtype))
+        return total if repeats == 1 else builder.pointwise("mul", total, self.number(repeats, total))
 
     def _terms(self, x: Node, dims: Dims, private: bool, depth: int) -> Node | None:
         op, terms = self.unwrapped(x)[0].op, self.seen_operands(x)
@@ -65,6 +67,21 @@ class SumFirst(Identity):
             return None
         sums = [total or self._plain(term, dims) for total, term in zip(totals, terms, strict=True)]
         return self.builder.expand(self.builder.pointwise(op.function, *sums), self.first(x, dims).shape)
+
+    def _deviation(self, x: Node, dims: Dims) -> Node | None:
+        """A norm's input less its mean. The input's own sums can share a pass with its statistics."""
+        builder, (data, centre) = self.builder, self.seen_operands(x)
+        source, index = self.unwrapped(data)
+        found = find_windows(source.shape, x.shape, index, dims, builder.bounds)
+        if found is None or varying_dims(centre) & set(dims) or self._read_seconds(x) < 2 * LAUNCH_SECONDS:
+            return None
+        windows, places = found
+        if any(window.length != source.shape[dim] for dim, window in windows.items()):
+            return None
+        total = builder.view(
+            builder.reduce(ops.Reduce("sum", tuple(windows)), source), self.first(x, dims).shape, places
+        )
+        return builder.pointwise("sub", total, self._plain(centre, dims))
 
     def _scaled(self, x: Node, dims: Dims, private: bool, depth: int) -> Node | None:
         """The dimensions along which the factor varies are summed afterwards."""
