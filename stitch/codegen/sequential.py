@@ -10,7 +10,8 @@ from stitch.ir.index import Index
 from stitch.planning.layout import Strided, unflatten_dims
 from stitch.planning.operands import anchor_of, anchor_operands, anchor_result
 from stitch.planning.plan import Plan, Step
-from stitch.planning.strategies import Loops, ResidentRecurrent
+from stitch.planning.strategies import Loops, ResidentRecurrent, TensorRecurrent
+from stitch.planning.strategies.sequences import RecurrentStrategy
 
 
 def sequential_source(plan: Plan, step: Step, strategy: Loops) -> str:
@@ -45,11 +46,12 @@ def sequential_source(plan: Plan, step: Step, strategy: Loops) -> str:
     return body.source([header], members, "LoopsStep<Body>")
 
 
-def recurrent_source(plan: Plan, step: Step, strategy: Loops | ResidentRecurrent) -> str:
+def recurrent_source(plan: Plan, step: Step, strategy: Loops | RecurrentStrategy) -> str:
     body, node = Body(plan, step), anchor_of(plan, step)
     op = node.op
     assert isinstance(op, ops.Recurrent)
-    projected, initial, weight, bias = anchor_operands(body.plan, body.step)
+    projected, initial, weight, bias, *between = anchor_operands(plan, step)
+    is_fixed = all(plan.is_weight(view.base) for view in (weight, *between[:1]))
 
     def over(view: Strided, *names: str) -> "_Accessors":
         return _Accessors(body, dict(zip(names, view.shape, strict=True)))
@@ -58,8 +60,8 @@ def recurrent_source(plan: Plan, step: Step, strategy: Loops | ResidentRecurrent
     members = [
         f"using Real = {compute_type(node.dtype)};",
         f"static constexpr Cell kCell = Cell::k{op.cell.title()};",
-        f"static constexpr int kHidden = {weight.shape[1]};",
-        f"static constexpr bool kReverse = {boolean(op.reverse)};",
+        f"static constexpr int kHidden = {weight.shape[1]}, kLayers = {op.layers};",
+        f"static constexpr bool kReverse = {boolean(op.reverse)}, kWeightsAreFixed = {boolean(is_fixed)};",
         f"STITCH_INLINE int steps() const {{ return {body.size(node.shape[0])}; }}",
         f"STITCH_INLINE int batch() const {{ return {body.size(node.shape[1])}; }}",
         over(projected, "step", "sequence", "row").reader("projected", projected),
@@ -68,6 +70,15 @@ def recurrent_source(plan: Plan, step: Step, strategy: Loops | ResidentRecurrent
         over(bias, "row").reader("bias", bias),
         over(result, "step", "sequence", "unit").writer(result, "Real"),
     ]
+    if between:
+        members += [
+            over(between[0], "row", "unit").reader("input_weight", between[0]),
+            over(between[1], "row").reader("input_bias", between[1]),
+            over(result, "step", "sequence", "unit").reader("written", result),
+        ]
+    if isinstance(strategy, TensorRecurrent):
+        settings = f"{strategy.units}, {strategy.sequences}, {strategy.groups}, {strategy.run}"
+        return body.source(["hopper/tensor_recurrent.cuh"], members, f"hopper::TensorRecurrent<Body, {settings}>")
     if isinstance(strategy, ResidentRecurrent):
         kernel = f"hopper::ResidentRecurrent<Body, {strategy.cluster}, {strategy.team}>"
         return body.source(["hopper/resident_recurrent.cuh"], members, kernel)

@@ -16,6 +16,8 @@ from stitch.planning.strategies import (
     ResidentRecurrent,
     SlidingConvolution,
     StreamingMatmul,
+    ShortAttention,
+    TensorRecurrent,
     WarpAttention,
 )
 
@@ -24,7 +26,7 @@ def step_source(plan: Plan, step: Step) -> str:
     match step.strategy:
         case Loops() if plan.anchor(step):
             return sequential_source(plan, step, step.strategy)
-        case ResidentRecurrent():
+        case ResidentRecurrent() | TensorRecurrent():
             return recurrent_source(plan, step, step.strategy)
         case Loops():
             return loops_source(plan, step, step.strategy)
@@ -32,7 +34,7 @@ def step_source(plan: Plan, step: Step) -> str:
             LibraryMatmul() | PersistentMatmul() | StreamingMatmul() | SlidingConvolution() | FewRowsMatmul()
         ):
             return matmul_source(plan, step, step.strategy)
-        case WarpAttention() | HopperAttention():
+        case WarpAttention() | HopperAttention() | ShortAttention():
             return attention_source(plan, step, step.strategy)
         case InPyTorch():
             return fallback_source(plan, step)

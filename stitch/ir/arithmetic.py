@@ -86,22 +86,55 @@ def attention(
         some_k, some_v = (x[some].repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
         for first in range(0, queries, rows):
             chunk = (some, slice(None), slice(first, first + rows))
-            scores = (q[chunk] @ some_k.mT).mul_(op.scale)
-            if mask is not None and mask.dtype == torch.bool:
-                scores.masked_fill_(~mask[chunk], -math.inf)
-            elif mask is not None:
-                scores += mask[chunk]
-            if op.causal:
-                future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(first + 1)
-                scores.masked_fill_(future, -math.inf)
-            weights = scores.softmax(-1)
-            if op.masked_rows == "zero":
-                weights.masked_fill_(scores.isneginf().all(-1, keepdim=True), 0)
+            scores = _apply_terms(op.score, (q[chunk] @ some_k.mT).mul_(op.scale))
+            weights = _weights(op, scores, None if mask is None else mask[chunk], first)
             result[chunk] = rounded(weights) @ some_v
     return result
 
 
+def _apply_terms(terms: tuple[ops.Term, ...], argument: Tensor) -> Tensor:
+    values = [argument]
+    for term in terms:
+        if term.function == "constant":
+            values.append(argument.new_tensor(term.value))
+        else:
+            values.append(pointwise(term.function, *(values[number] for number in term.operands)))
+    return values[-1]
+
+
+def _weights(op: ops.Attention, scores: Tensor, mask: Tensor | None, first_query: int) -> Tensor:
+    """Overwrites `scores`."""
+    hidden = -math.inf if op.softmax else 0
+    if mask is not None and mask.dtype == torch.bool:
+        scores.masked_fill_(~mask, hidden)
+    elif mask is not None:
+        scores = scores.add_(mask) if op.softmax else scores.mul_(mask)
+    if op.causal:
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(first_query + 1)
+        scores.masked_fill_(future, hidden)
+    if not op.softmax:
+        return scores
+    weights = scores.softmax(-1)
+    if op.masked_rows == "zero":
+        weights.masked_fill_(scores.isneginf().all(-1, keepdim=True), 0)
+    return weights
+
+
 def recurrent(
+    op: ops.Recurrent, rounded: Rounding, projected: Tensor, initial: Tensor, *parameters: Tensor
+) -> Tensor:
+    rows, hidden = projected.shape[2], parameters[0].shape[1]
+    weights, biases, *between = (x.split(rows) for x in parameters)
+    results: list[Tensor] = []
+    for layer, state in enumerate(initial.chunk(op.layers, 1)):
+        if layer:
+            weight, bias = (x[layer - 1] for x in between)
+            projected = functional.linear(rounded(results[-1][..., :hidden]), rounded(weight), bias)
+        results.append(_recurrent_layer(op, rounded, projected, state, weights[layer], biases[layer]))
+    return torch.cat(results, 2)
+
+
+def _recurrent_layer(
     op: ops.Recurrent, rounded: Rounding, projected: Tensor, state: Tensor, weight: Tensor, bias: Tensor
 ) -> Tensor:
     steps, hidden = projected.shape[0], weight.shape[1]

@@ -187,17 +187,31 @@ class Convolution:
 
 
 @dataclass(frozen=True)
+class Term:
+    """One line of a function of a scalar. Operand 0 is the argument, and `n` is the `n`-th line's result."""
+
+    function: PointwiseFunction | Literal["constant"]
+    operands: tuple[int, ...] = ()
+    value: Scalar = 0.0
+
+
+@dataclass(frozen=True)
 class Attention:
     """Operands `(q, k, v)` or `(q, k, v, mask)`, each `[batch, heads, length, width]`.
 
     `k` and `v` may have fewer heads, each serving consecutive query heads. The mask is
     `[batch, heads, queries, keys]`: true where a bool one attends, and otherwise added to the scaled scores.
     With `causal`, query `i` sees keys up to `i`. `masked_rows` is the result of a query that sees no key.
+
+    `score` is applied to the scaled scores, before any mask. Without `softmax` those are the weights: hidden
+    ones are zero, and a float mask multiplies them.
     """
 
     scale: float
     causal: bool = False
     masked_rows: Literal["zero", "nan"] = "zero"
+    score: tuple[Term, ...] = ()
+    softmax: bool = True
     kind: Literal["attention"] = field(default="attention", repr=False)
 
 
@@ -208,10 +222,14 @@ class Recurrent:
     `projected` is `[steps, batch, gates * hidden]`: the input projection with its bias, in PyTorch's gate
     order. The state is `h`, or for an LSTM `h` and `c` side by side. `initial` is `[batch, state]`, and the
     result, `[steps, batch, state]`, is the state after each step.
+
+    In a stack of `layers`, each later layer projects the `h` of the one before by two more operands,
+    `weight_ih` and `bias_ih`. The layers' rows of weights and biases, and their states, follow each other.
     """
 
     cell: Literal["tanh", "relu", "gru", "lstm"]
     reverse: bool = False
+    layers: int = 1
     kind: Literal["recurrent"] = field(default="recurrent", repr=False)
 
 

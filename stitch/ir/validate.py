@@ -108,7 +108,7 @@ def _operand_counts(op: ops.Op, given: int) -> tuple[int, ...]:
         case ops.Attention():
             return (3, 4)
         case ops.Recurrent():
-            return (4,)
+            return (4 if op.layers == 1 else 6,)
         case ops.Foreign():
             return (given,)
     return (0,)
@@ -157,7 +157,7 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
         case ops.Convolution():
             return TensorType(_convolution_shape(op, *operands), _float_dtype(operands))
         case ops.Attention():
-            return TensorType(_attention_shape(graph, operands), _float_dtype(operands[:3]))
+            return TensorType(_attention_shape(graph, op, operands), _float_dtype(operands[:3]))
         case ops.Recurrent():
             return TensorType(_recurrent_shape(graph, op, operands), _float_dtype(operands))
     return node.type
@@ -256,7 +256,9 @@ def _convolution_shape(op: ops.Convolution, x: Node, weight: Node) -> Shape:
     return (x.shape[0], given, *extents)
 
 
-def _attention_shape(graph: Graph, operands: list[Node]) -> Shape:
+def _attention_shape(graph: Graph, op: ops.Attention, operands: list[Node]) -> Shape:
+    in_order = all(0 <= n <= line for line, term in enumerate(op.score) for n in term.operands)
+    _require(in_order, "its score function reads a line before that is computed")
     _require(all(len(x.shape) == 4 for x in operands), "its operands must have rank 4")
     q, k, v = (x.shape for x in operands[:3])
     fits = _same_shape(graph, (q[0], q[3], *k[:3]), (k[0], k[3], *v[:3])) and q[1] % k[1] == 0
@@ -268,10 +270,12 @@ def _attention_shape(graph: Graph, operands: list[Node]) -> Shape:
 
 
 def _recurrent_shape(graph: Graph, op: ops.Recurrent, operands: list[Node]) -> Shape:
-    _require([len(x.shape) for x in operands] == [3, 2, 2, 1], "its operands have the wrong ranks")
+    _require([len(x.shape) for x in operands] == [3, 2, 2, 1, 2, 1][: len(operands)], "its operands have the wrong ranks")
     (steps, batch, _), hidden = operands[0].shape, operands[2].shape[1]
     gates, state = _GATES[op.cell] * hidden, hidden * (2 if op.cell == "lstm" else 1)
-    shapes = [(steps, batch, gates), (batch, state), (gates, hidden), (gates,)]
+    state, rows = op.layers * state, op.layers * gates
+    shapes = [(steps, batch, gates), (batch, state), (rows, hidden), (rows,)]
+    shapes += [(rows - gates, hidden), (rows - gates,)] if op.layers > 1 else []
     fits = all(_same_shape(graph, x.shape, shape) for x, shape in zip(operands, shapes, strict=True))
     _require(fits, "the shapes of its operands do not fit")
     return (steps, batch, state)

@@ -23,6 +23,7 @@ from stitch.planning.plan import Choices, Plan, Step
 from stitch.planning.rewrites.convolutions import lower_convolutions
 from stitch.planning.rewrites.generic import lower_untuned_anchors
 from stitch.planning.rewrites.projections import merge_projections
+from stitch.planning.rewrites.recurrences import stack_recurrent_layers
 from stitch.planning.rewrites.reductions import split_reductions
 from stitch.planning.roots import choose_roots
 from stitch.planning.strategies import Loops, Strategy
@@ -87,6 +88,7 @@ def replans(plan: Plan) -> list[tuple[Choices, str]]:
 
 
 def _rewrite(graph: Graph, machine: Machine, choices: Choices) -> Graph:
+    graph = stack_recurrent_layers(graph, machine)
     graph = lower_convolutions(remove_work(graph, machine), machine)
     graph = merge_common_subexpressions(lower_untuned_anchors(graph, machine))
     if choices.merge_projections:

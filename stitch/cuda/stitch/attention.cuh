@@ -4,12 +4,17 @@
 //   using Element;  static Body bind(const Binding&);  Attention<Element> attention() const;
 //   kWidth, kScale, kCausal
 //   kMaskedRowsAreNan    what a query that sees no key gives; otherwise zero
-//   kHasMask             if so, `float mask(batch, head, query, key) const` is added to the scaled score
+//   kShapesScores        if so, `static float score(float)` is applied to each scaled score
+//   kSoftmax             without it, the scores are the weights
+//   kMask                unless kNone, the type of `mask(batch, head, query, key) const`
 #pragma once
 
 #include <stitch/reduce.cuh>
 
 namespace stitch {
+
+// A bool mask is true where a query sees a key. A float one is added before a softmax, and otherwise multiplies.
+enum class Mask { kNone, kBool, kFloat };
 
 // [batch, head, position, width], with the width contiguous and every row on a 16-byte boundary.
 template <class T>
@@ -32,9 +37,39 @@ struct Attention {
   bool is_empty() const { return batch == 0 || queries == 0; }
 };
 
+// The score of a key that a query does not see.
+template <class Body>
+constexpr float kHiddenScore = Body::kSoftmax ? -INFINITY : 0.0f;
+
+template <class Body>
+STITCH_DEVICE float score_of(float product) {
+  if constexpr (Body::kShapesScores)
+    return Body::score(product * Body::kScale);
+  else
+    return product * Body::kScale;
+}
+
+template <class Body>
+STITCH_DEVICE float masked(const Body& body, float score, int batch, int head, int query, int key) {
+  if constexpr (Body::kMask == Mask::kNone)
+    return score;
+  else if constexpr (Body::kMask == Mask::kBool)
+    return body.mask(batch, head, query, key) ? score : kHiddenScore<Body>;
+  else if constexpr (Body::kSoftmax)
+    return score + body.mask(batch, head, query, key);
+  else
+    return score * body.mask(batch, head, query, key);
+}
+
+template <class Body>
+STITCH_DEVICE bool is_visible(const Body& body, int batch, int head, int query, int key) {
+  return masked(body, 1.0f, batch, head, query, key) != kHiddenScore<Body>;
+}
+
 // What a row's weighted sum is multiplied by, given the sum of its weights.
 template <class Body>
 STITCH_DEVICE float normaliser(float weight_sum) {
+  if constexpr (!Body::kSoftmax) return 1.0f;
   return weight_sum == 0 && !Body::kMaskedRowsAreNan ? 0.0f : 1.0f / weight_sum;
 }
 

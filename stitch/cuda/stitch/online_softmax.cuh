@@ -14,9 +14,10 @@ STITCH_DEVICE float fast_exp2(float x) {
 
 template <class Body>
 struct OnlineSoftmax {
-  // Without a mask, scores stay unscaled, and the scale is folded into the exponent's one multiply-add.
-  // With one it cannot be: a finite mask such as the lowest float would overflow there.
-  static constexpr bool kFoldsScale = !Body::kHasMask && Body::kScale > 0;
+  // Where they can, scores stay unscaled, and the scale is folded into the exponent's one multiply-add.
+  // A finite mask such as the lowest float would overflow there.
+  static constexpr bool kFoldsScale =
+      Body::kSoftmax && !Body::kShapesScores && Body::kMask != Mask::kFloat && Body::kScale > 0;
   static constexpr float kToExponent = (kFoldsScale ? Body::kScale : 1.0f) * 1.44269504088896340736f;
 
   float top[2] = {-INFINITY, -INFINITY};
@@ -27,6 +28,14 @@ struct OnlineSoftmax {
     return from == to ? 1.0f : fast_exp2((from - to) * kToExponent);
   }
 
+  template <int N>
+  STITCH_DEVICE static void shape(float (&products)[N]) {
+    if constexpr (!kFoldsScale) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) products[i] = score_of<Body>(products[i]);
+    }
+  }
+
   // `at_edge` says that some key of the tile lies past the end or, if causal, past a query.
   // `heads` and `queries` name the thread's two rows, and must be in range.
   template <int N>
@@ -34,27 +43,22 @@ struct OnlineSoftmax {
                                         const int (&heads)[2], const int (&queries)[2], int first_key,
                                         int keys) {
     const int own_key = first_key + threadIdx.x % 4 * 2;
-    if constexpr (!kFoldsScale) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        scores[i] *= Body::kScale;
-        if constexpr (Body::kHasMask) {
-          const int key = least(own_key + i / 4 * 8 + i % 2, keys - 1);
-          scores[i] += body.mask(batch, heads[i / 2 % 2], queries[i / 2 % 2], key);
-        }
-      }
+    for (int i = 0; i < N; ++i) {
+      const int key = least(own_key + i / 4 * 8 + i % 2, keys - 1);
+      scores[i] = masked(body, scores[i], batch, heads[i / 2 % 2], queries[i / 2 % 2], key);
     }
     if (!at_edge) return;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const int visible = (Body::kCausal ? least(keys, queries[i / 2 % 2] + 1) : keys) - own_key;
-      if (i / 4 * 8 + i % 2 >= visible) scores[i] = -INFINITY;
+      if (i / 4 * 8 + i % 2 >= visible) scores[i] = kHiddenScore<Body>;
     }
   }
 
   // Turns scores into weights, and gives the factor that brings earlier results to the same base.
   template <int N>
-  STITCH_DEVICE void absorb(float (&scores)[N], float (&factor)[2]) {
+  STITCH_DEVICE void absorb(float (&scores)[N], float (&factor)[2]) requires(Body::kSoftmax) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float peak = top[half];
@@ -76,6 +80,11 @@ struct OnlineSoftmax {
         sum[half] += score;
       }
     }
+  }
+
+  template <int N>
+  STITCH_DEVICE void absorb(float (&)[N], float (&factor)[2]) requires(!Body::kSoftmax) {
+    factor[0] = factor[1] = 1;
   }
 
   STITCH_DEVICE void finish() {

@@ -76,7 +76,7 @@ struct WarpAttentionKernel {
                     ? operand<T>(reinterpret_cast<const uint32_t*>(from)[lane % 4])
                     : 0;
     }
-    if constexpr (kFewRows && Body::kHasMask) end = end_of_visible(block, first + kStages - 1, end);
+    if constexpr (kFewRows && Body::kMask != Mask::kNone) end = end_of_visible(block, first + kStages - 1, end);
 
     Softmax softmax;
     float mixed[kWidth / 2] = {};
@@ -89,6 +89,7 @@ struct WarpAttentionKernel {
       multiply_keys(scores, q, stage.k + warp_key);
       const int end_key = (tile + 1) * kTileKeys;
       const bool at_edge = end_key > problem.keys || (Body::kCausal && end_key > query_of(block.first_row));
+      Softmax::shape(scores);
       Softmax::apply_masks(body, scores, at_edge, block.batch, heads, queries, tile * kTileKeys + warp_key,
                            problem.keys);
       softmax.absorb(scores, factor);
@@ -145,7 +146,7 @@ struct WarpAttentionKernel {
       const int key = least(end * kTileKeys, problem.keys) - 1 - int(threadIdx.x);
       bool visible = false;
       for (int row = block.first_row; row < least(rows(), block.first_row + kRows); ++row) {
-        visible |= body.mask(block.batch, head_of(block, row), query_of(row), greatest(key, 0)) != -INFINITY;
+        visible |= is_visible(body, block.batch, head_of(block, row), query_of(row), greatest(key, 0));
       }
       if (__syncthreads_or(visible)) break;
     }

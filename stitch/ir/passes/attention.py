@@ -1,15 +1,16 @@
-"""Finds attention that is written out as matmul, scale, mask, softmax and matmul."""
+"""Finds attention that is written out as matmul, a function of the scores, masks, any softmax, and matmul."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 
 from stitch.ir import ops
 from stitch.ir.builder import Builder, rewrite
-from stitch.ir.expr import Shape, product
+from stitch.ir.expr import Shape, names_in, product
 from stitch.ir.graph import Graph, Node
-from stitch.ir.index import axes, over, reshaped
+from stitch.ir.index import axes, axis_name
 from stitch.ir.passes.causal_masks import hides, is_causal
+from stitch.ir.passes.scores import Condition, is_glue, products_behind, read_score_function
 from stitch.ir.types import DType
 
 # Wider "heads" are two ordinary layers around a softmax, and run faster as such.
@@ -21,12 +22,19 @@ class _Match:
     """`inner` holds the nodes that attention replaces.
 
     Each of `biases` is added with its factor, and each of `conditions` attends where it has the given value.
+    `gains` multiply the weights where there is no softmax, and otherwise the queries.
     """
 
     inner: list[Node] = field(default_factory=list)
     scale: float = 1.0
     biases: list[tuple[Node, float]] = field(default_factory=list)
-    conditions: list[tuple[Node, bool]] = field(default_factory=list)
+    conditions: list[Condition] = field(default_factory=list)
+    gains: list[Node] = field(default_factory=list)
+    score: tuple[ops.Term, ...] = ()
+    softmax: bool = True
+
+    def fork(self) -> "_Match":
+        return replace(self, **{name: [*x] for name, x in vars(self).items() if isinstance(x, list)})
 
 
 def recognise_attention(graph: Graph) -> Graph:
@@ -45,16 +53,34 @@ def _match(graph: Graph, node: Node) -> _Match | None:
     match = _Match()
     weights, v = graph.operands(node)
     scores = _softmax_input(graph, _skip_glue(graph, weights, match), match)
-    if scores is None or not _match_scores(graph, scores, match):
+    if scores is None:
+        match = _Match(softmax=False)
+    if not (_match_scores(graph, scores, match) if scores else _match_weights(graph, weights, match)):
         return None
-    q = graph.operands(match.inner[-1])[0]
+    q, transposed_k = graph.operands(match.inner[-1])
+    if not match.softmax and not _gains_from_fusion(graph, match, transposed_k, v):
+        return None
     widths = (q.shape[-1], v.shape[-1])
     if q.dtype != v.dtype or not all(isinstance(w, int) and w <= MAX_HEAD_WIDTH for w in widths):
         return None
     names = {inner.name for inner in match.inner}
     readers = {user.name for name in names for user in graph.users[name]}
     is_private = readers <= names | {node.name} and names.isdisjoint((*graph.results, v.name))
-    return match if is_private and all(x.name not in names for x, _ in match.biases) else None
+    others = (*(x for x, _ in (*match.biases, *match.conditions)), *match.gains)
+    return match if is_private and all(x.name not in names for x in others) else None
+
+
+def _gains_from_fusion(graph: Graph, match: _Match, transposed_k: Node, v: Node) -> bool:
+    """Two linear layers are not attention, and two bare products are better taken in the other order."""
+    width, keys = transposed_k.shape[-2:]
+    is_bare = not match.conditions and not match.gains and _is_scaling(match.score)
+    sources = (graph[x.inputs[0]] if isinstance(x.op, ops.View) else x for x in (transposed_k, v))
+    is_layer = len(v.shape) == 2 or any(isinstance(x.op, ops.Weight) for x in sources)
+    return not is_bare and not is_layer and width == v.shape[-1] and not graph.bounds.at_most(keys, 8)
+
+
+def _is_scaling(terms: tuple[ops.Term, ...]) -> bool:
+    return not terms or [term.function for term in terms] in (["constant", "mul"], ["constant", "div"])
 
 
 def _is(node: Node, function: str) -> bool:
@@ -62,18 +88,9 @@ def _is(node: Node, function: str) -> bool:
 
 
 def _skip_glue(graph: Graph, node: Node, match: _Match) -> Node:
-    """Looks through casts between floats, and reshapes of the batch dimensions."""
-    while isinstance(node.op, ops.Cast | ops.View):
-        (source,) = graph.operands(node)
-        if not source.dtype.is_float or source.shape[-2:] != node.shape[-2:]:
-            break
-        if isinstance(node.op, ops.View):
-            bounds = over(graph.bounds, node.shape)
-            in_order = node.op.index == reshaped(source.shape, node.shape, bounds)
-            if node.op.fill is not None or source.type.numel != node.type.numel or not in_order:
-                break
+    while is_glue(graph, node):
         match.inner.append(node)
-        node = source
+        node = graph[node.inputs[0]]
     return node
 
 
@@ -122,15 +139,61 @@ def _match_scores(graph: Graph, node: Node, match: _Match) -> bool:
             if isinstance(factor.op, ops.Full) and 0 < factor.op.value < math.inf:
                 match.scale *= factor.op.value if function == "mul" else 1 / factor.op.value
                 return _match_scores(graph, scores, match)
+    if function == "mul":
+        for scores, gain in (operands, operands[::-1]):
+            trial = match.fork()
+            if _is_alike_for_all_keys(gain) and _is_scaled_product(graph, scores, trial):
+                vars(match).update(vars(trial), gains=[*trial.gains, gain])
+                return True
     if function in ("add", "sub") and len(match.biases) < 4:
         for scores, bias in (operands, operands[::-1]) if function == "add" else (operands,):
             factor_of_bias = match.scale if function == "add" else -match.scale
-            trial = _Match(
-                [*match.inner], match.scale, [*match.biases, (bias, factor_of_bias)], [*match.conditions]
-            )
+            trial = match.fork()
+            trial.biases.append((bias, factor_of_bias))
             if _match_scores(graph, scores, trial):
                 vars(match).update(vars(trial))
                 return True
+    found = read_score_function(graph, node)
+    if found is None or found.conditions:
+        return False
+    last = len(found.terms)
+    scaling = (ops.Term("constant", value=match.scale), ops.Term("mul", (last, last + 1)))
+    match.score, match.scale = (*found.terms, *scaling * (match.scale != 1)), 1.0
+    match.inner += found.nodes
+    return True
+
+
+def _is_alike_for_all_keys(node: Node) -> bool:
+    is_view = isinstance(node.op, ops.View) and node.op.fill is None
+    return is_view and axis_name(len(node.shape) - 1) not in names_in(*getattr(node.op, "index", ()))
+
+
+def _is_scaled_product(graph: Graph, node: Node, match: _Match) -> bool:
+    masks = len(match.biases) + len(match.conditions)
+    is_found = _match_scores(graph, node, match)
+    return is_found and not match.score and len(match.biases) + len(match.conditions) == masks
+
+
+def _match_weights(graph: Graph, node: Node, match: _Match) -> bool:
+    """As `_match_scores`, for weights that no softmax has made."""
+    node = _skip_glue(graph, node, match)
+    if found := read_score_function(graph, node):
+        match.score = tuple(found.terms)
+        match.conditions += found.conditions
+        match.inner += found.nodes
+        return True
+    match.inner.append(node)
+    operands = graph.operands(node)
+    if _is(node, "where"):
+        for attends, (weights, fill) in ((True, operands[1:]), (False, operands[:0:-1])):
+            if fill.op == ops.Full(0):
+                match.conditions.append((operands[0], attends))
+                return _match_weights(graph, weights, match)
+    if _is(node, "mul"):
+        for weights, gain in (operands, operands[::-1]):
+            if not products_behind(graph, gain):
+                match.gains.append(gain)
+                return _match_weights(graph, weights, match)
     return False
 
 
@@ -148,6 +211,10 @@ def _build(builder: Builder, graph: Graph, node: Node, match: _Match, new: dict[
 
     q, transposed_k = map(operand, graph.operands(match.inner[-1]))
     v = operand(graph.operands(node)[1])
+    gains = [builder.cast(operand(x), _wide(*(x.dtype for x in match.gains))) for x in match.gains]
+    for gain in gains if match.softmax else ():
+        scaled = builder.pointwise("mul", builder.cast(q, gain.dtype), builder.slice(gain, 3, 0, 1))
+        q = builder.cast(scaled, q.dtype)
     operands = [q, builder.transpose(transposed_k), v]
     conditions = [
         operand(x) if attends else builder.pointwise("bitwise_not", operand(x))
@@ -157,7 +224,10 @@ def _build(builder: Builder, graph: Graph, node: Node, match: _Match, new: dict[
     if match.biases:
         bias = _sum(builder, [(operand(x), factor) for x, factor in match.biases])
         mask = builder.pointwise("where", mask, bias, -math.inf) if mask else bias
-    op = ops.Attention(match.scale, masked_rows="nan")
+    if gains and not match.softmax:
+        gain = reduce(partial(builder.pointwise, "mul"), gains)
+        mask = builder.pointwise("where", mask, gain, 0.0) if mask else gain
+    op = ops.Attention(match.scale, masked_rows="nan", score=match.score, softmax=match.softmax)
     result = builder.add(op, [*operands, mask] if mask else operands, (*q.shape[:3], v.shape[3]), node.dtype)
     return builder.reshape(result, node.shape)
 
@@ -166,10 +236,14 @@ def _two_dims(batch: Shape) -> Shape:
     return (product(batch[:-1]), product(batch[-1:])) if len(batch) > 1 else (product(batch), 1)
 
 
+def _wide(*dtypes: DType) -> DType:
+    return DType.FLOAT64 if DType.FLOAT64 in dtypes else DType.FLOAT32
+
+
 def _sum(builder: Builder, terms: list[tuple[Node, float]]) -> Node:
     if len(terms) == 1 and terms[0][1] == 1:
         return terms[0][0]
-    dtype = DType.FLOAT64 if any(x.dtype == DType.FLOAT64 for x, _ in terms) else DType.FLOAT32
+    dtype = _wide(*(x.dtype for x, _ in terms))
     wide = [(builder.cast(x, dtype), factor) for x, factor in terms]
     scaled = [x if factor == 1 else builder.pointwise("mul", x, factor) for x, factor in wide]
     return reduce(partial(builder.pointwise, "add"), scaled)

@@ -48,10 +48,10 @@ def _recover(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
     parts = _conjuncts(builder, operands[3])
     for part in parts:
         triangle = _triangle_of(builder.nodes, builder.bounds, part)
-        neutral = part.dtype == DType.BOOL
+        neutral = part.dtype == DType.BOOL or not node.op.softmax
         if triangle and triangle.past == neutral and triangle.future == neutral:
             continue
-        if triangle and triangle.past == neutral and (part.dtype == DType.BOOL or hides(triangle.future)):
+        if triangle and triangle.past == neutral and (triangle.future == 0 if neutral else hides(triangle.future)):
             causal = True
         else:
             remaining.append(part)

@@ -4,14 +4,16 @@ from stitch.ir import ops
 from stitch.ir.expr import Size, product
 from stitch.planning.library_epilogue import match_library_epilogue
 from stitch.planning.operands import anchor_of
-from stitch.planning.options.attention import attention_options
+from stitch.planning.options.attention import attention_options, mask_map_bytes
 from stitch.planning.options.convolution import convolution_options
 from stitch.planning.options.loops import loop_options, sequential_options
 from stitch.planning.options.matmul import matmul_options
 from stitch.planning.options.option import Option
-from stitch.planning.options.recurrent import recurrent_options
+from stitch.planning.options.recurrent import recurrent_options, wavefront_bytes
 from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import (
+    HopperAttention,
+    TensorRecurrent,
     InPyTorch,
     LibraryMatmul,
     Loops,
@@ -69,4 +71,8 @@ def workspace_bytes(plan: Plan, step: Step) -> Size:
         case WarpAttention(splits=splits) if splits > 1:
             *rows, width = anchor_of(plan, step).shape
             return splits * product(rows) * (width + 2) * 4
+        case HopperAttention(maps_mask=True):
+            return mask_map_bytes(plan, step, step.strategy)
+        case TensorRecurrent():
+            return wavefront_bytes(plan, step)
     return 0

@@ -2,29 +2,42 @@
 
 import math
 
-from stitch.ir.expr import evaluate_shape
+from stitch.ir import ops
+from stitch.ir.expr import Size, evaluate_shape, product
+from stitch.ir.graph import Graph, Node
+from stitch.planning.cost import is_tf32
+from stitch.planning.machine import Machine
 from stitch.planning.operands import anchor_of, anchor_operands
 from stitch.planning.options.option import Option, power_of_two
 from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import (
     Loops,
     ResidentRecurrent,
+    TensorRecurrent,
 )
 from stitch.planning.tiles import (
     REGISTERS,
 )
 
 _SPARE_REGISTERS = 48
+_MAX_TENSOR_HIDDEN = 256
+# Clusters cannot use every SM, as each has to lie in one group of them.
+_USABLE_SHARE = 0.85
 
 
 def recurrent_options(plan: Plan, step: Step) -> list[Option]:
     anchor, sizes = anchor_of(plan, step), plan.graph.example_sizes
     _, batch, state = evaluate_shape(anchor.shape, sizes)
     rows, hidden = evaluate_shape(anchor_operands(plan, step)[2].shape, sizes)
-    block = min(1024, max(32, power_of_two(4 * state)))
+    assert isinstance(anchor.op, ops.Recurrent)
+    block = min(1024, max(32, power_of_two(4 * state // anchor.op.layers)))
     plain = [Option(Loops(team=team, block=block), "latency", f"{team} threads a row") for team in (8, 32)]
-    if not plan.machine.is_hopper or anchor.dtype.itemsize > 4:
-        return plain
+    tensor = [
+        Option(strategy, "latency", "several sequences share the weights, on the tensor cores")
+        for strategy in tensor_strategies(plan.graph, plan.machine, anchor, anchor.op.layers)
+    ]
+    if not plan.machine.is_hopper or anchor.dtype.itemsize > 4 or anchor.op.layers > 1:
+        return [*tensor, *plain]
 
     def fits(cluster: int, team: int) -> bool:
         units = math.ceil(hidden / cluster)
@@ -42,4 +55,33 @@ def recurrent_options(plan: Plan, step: Step) -> list[Option]:
         for team in (8, 16)
         if fits(cluster, team)
     ]
-    return [*resident[:3], *plain]
+    return [*tensor, *resident[:3], *plain]
+
+
+def tensor_strategies(graph: Graph, machine: Machine, node: Node, layers: int) -> list[TensorRecurrent]:
+    """For a stack of `layers` like `node`. Such a stack has none unless all its clusters run at once."""
+    sizes = graph.example_sizes
+    batch, hidden = evaluate_shape((node.shape[1], graph.operands(node)[2].shape[1]), sizes)
+    if not machine.is_hopper or hidden > _MAX_TENSOR_HIDDEN or not (node.dtype.is_half or is_tf32(graph, node)):
+        return []
+    found = []
+    # Half of the GPU first, which leaves room for a layer that runs the other way.
+    for share in (_USABLE_SHARE / 2, _USABLE_SHARE)[layers > 1 :]:
+        for units in (32, 16):
+            clusters = int(share * machine.sm_count) // (math.ceil(hidden / units) * (2 * layers - 1))
+            each = math.ceil(max(1, batch) / clusters) if clusters else math.inf
+            found += [
+                TensorRecurrent(units=units, sequences=math.ceil(each / groups), groups=groups)
+                for groups in (1, 2)
+                if groups <= each <= 8 * groups
+            ]
+    return found or [TensorRecurrent(groups=2)] * (layers == 1)
+
+
+def wavefront_bytes(plan: Plan, step: Step) -> Size:
+    """The later layers' projections, and a counter for as many blocks as any strategy has."""
+    anchor = anchor_of(plan, step)
+    assert isinstance(anchor.op, ops.Recurrent)
+    projected, layers = plan.graph.operands(anchor)[0], anchor.op.layers
+    counters = 2 * layers * projected.shape[1] * (_MAX_TENSOR_HIDDEN // 16)
+    return 4 * ((layers - 1) * product(projected.shape) + counters) if layers > 1 else 0

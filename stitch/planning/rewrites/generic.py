@@ -66,18 +66,35 @@ def _attention(builder: Builder, op: ops.Attention, operands: list[Node]) -> Nod
     rows = (batch, k.shape[1], heads // k.shape[1] * queries)
     scores = matmul_or_sum(builder, builder.reshape(q, (*rows, q.shape[3])), builder.transpose(k))
     scores = builder.pointwise("mul", builder.reshape(scores, shape), op.scale)
-    for mask in operands[3:]:
-        if mask.dtype == DType.BOOL:
-            scores = builder.pointwise("where", mask, scores, -math.inf)
-        else:
-            scores = builder.pointwise("add", scores, builder.cast(mask, scores.dtype))
-    if op.causal:
-        ahead = builder.add(ops.Iota(axes(shape)[3] - axes(shape)[2]), [], shape, DType.INT64)
-        scores = builder.pointwise("where", builder.pointwise("le", ahead, 0), scores, -math.inf)
-    top = builder.reduce(ops.Reduce("max", (3,)), scores)
-    weights = builder.pointwise("exp", builder.pointwise("sub", scores, top))
-    weights = builder.pointwise("div", weights, builder.reduce(ops.Reduce("sum", (3,)), weights))
-    if op.masked_rows == "zero" and operands[3:]:
-        weights = builder.pointwise("where", builder.pointwise("ne", top, -math.inf), weights, 0.0)
+    weights = _masked(builder, op, _apply_terms(builder, op.score, scores), operands[3:])
+    if op.softmax:
+        top = builder.reduce(ops.Reduce("max", (3,)), weights)
+        weights = builder.pointwise("exp", builder.pointwise("sub", weights, top))
+        weights = builder.pointwise("div", weights, builder.reduce(ops.Reduce("sum", (3,)), weights))
+        if op.masked_rows == "zero" and operands[3:]:
+            weights = builder.pointwise("where", builder.pointwise("ne", top, -math.inf), weights, 0.0)
     mixed = matmul_or_sum(builder, builder.reshape(weights, (*rows, shape[3])), v)
     return builder.cast(builder.reshape(mixed, (batch, heads, queries, v.shape[3])), dtype)
+
+
+def _apply_terms(builder: Builder, terms: tuple[ops.Term, ...], argument: Node) -> Node:
+    values = [argument]
+    for term in terms:
+        if term.function == "constant":
+            values.append(builder.full(term.value, argument.shape, argument.dtype))
+        else:
+            values.append(builder.pointwise(term.function, *(values[number] for number in term.operands)))
+    return values[-1]
+
+
+def _masked(builder: Builder, op: ops.Attention, scores: Node, masks: list[Node]) -> Node:
+    hidden, shape = -math.inf if op.softmax else 0.0, scores.shape
+    for mask in masks:
+        if mask.dtype == DType.BOOL:
+            scores = builder.pointwise("where", mask, scores, hidden)
+        else:
+            scores = builder.pointwise("add" if op.softmax else "mul", scores, builder.cast(mask, scores.dtype))
+    if op.causal:
+        ahead = builder.add(ops.Iota(axes(shape)[3] - axes(shape)[2]), [], shape, DType.INT64)
+        scores = builder.pointwise("where", builder.pointwise("le", ahead, 0), scores, hidden)
+    return scores

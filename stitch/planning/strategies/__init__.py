@@ -7,15 +7,16 @@ from pydantic import Field
 from stitch.planning.strategies.convolution import SlidingConvolution
 from stitch.planning.strategies.generic import InPyTorch, Loops
 from stitch.planning.strategies.matmul import FewRowsMatmul, LibraryMatmul, PersistentMatmul, StreamingMatmul
-from stitch.planning.strategies.sequences import HopperAttention, ResidentRecurrent, WarpAttention
+from stitch.planning.strategies.sequences import AttentionStrategy, HopperAttention, RecurrentStrategy, ResidentRecurrent, ShortAttention, TensorRecurrent, WarpAttention
 
 __all__ = [
     "FewRowsMatmul", "HopperAttention", "InPyTorch", "LibraryMatmul", "Loops", "PersistentMatmul",
     "ResidentRecurrent", "SlidingConvolution", "Strategy", "StreamingMatmul", "TiledMatmul", "WarpAttention",
+    "ShortAttention", "TensorRecurrent",
 ]  # fmt: skip
 
 TiledMatmul: TypeAlias = PersistentMatmul | StreamingMatmul | SlidingConvolution | FewRowsMatmul
 Strategy: TypeAlias = Annotated[
-    Loops | LibraryMatmul | TiledMatmul | WarpAttention | HopperAttention | ResidentRecurrent | InPyTorch,
+    Loops | LibraryMatmul | TiledMatmul | AttentionStrategy | RecurrentStrategy | InPyTorch,
     Field(discriminator="name"),
 ]

@@ -1,6 +1,6 @@
 """Strategies for attention and recurrent layers."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from stitch.planning.strategies.base import BaseStrategy
 
@@ -15,11 +15,21 @@ class WarpAttention(BaseStrategy):
 
 
 class HopperAttention(BaseStrategy):
-    """Hopper: persistent blocks whose warpgroups take 64 queries each, and overlap softmax with matmul."""
+    """Hopper: persistent blocks whose warpgroups take 64 queries each, and overlap softmax with matmul.
+
+    With `maps_mask`, a first kernel turns a bool mask into bits, and tiles that it hides are skipped.
+    """
 
     name: Literal["hopper_attention"] = "hopper_attention"
     tile_queries: int = 128
     tile_keys: int = 128
+    maps_mask: bool = False
+
+
+class ShortAttention(BaseStrategy):
+    """For a handful of keys: a few threads take a query, without tensor cores."""
+
+    name: Literal["short_attention"] = "short_attention"
 
 
 class ResidentRecurrent(BaseStrategy):
@@ -28,3 +38,20 @@ class ResidentRecurrent(BaseStrategy):
     name: Literal["resident_recurrent"] = "resident_recurrent"
     cluster: int
     team: int
+
+
+class TensorRecurrent(BaseStrategy):
+    """Hopper: a cluster takes `groups` of `sequences` on the tensor cores, `units` of the state a block.
+
+    Stacked layers run at once, and tell each other how far they are every `run` steps.
+    """
+
+    name: Literal["tensor_recurrent"] = "tensor_recurrent"
+    units: int = 32
+    sequences: int = 8
+    groups: int = 1
+    run: int = 4
+
+
+AttentionStrategy: TypeAlias = WarpAttention | HopperAttention | ShortAttention
+RecurrentStrategy: TypeAlias = ResidentRecurrent | TensorRecurrent

@@ -18,12 +18,11 @@ void attend_row(const Body& body, int batch, int head, int query) {
     float dot = 0;
 #pragma omp simd reduction(+ : dot)
     for (int i = 0; i < Body::kWidth; ++i) dot += load(q + i) * load(k + i);
-    scores[key] = dot * Body::kScale;
-    if constexpr (Body::kHasMask) scores[key] += body.mask(batch, head, query, key);
+    scores[key] = masked(body, score_of<Body>(dot), batch, head, query, key);
     top = std::fmax(top, scores[key]);
   }
   for (int key = 0; key < int(scores.size()); ++key) {
-    const float weight = std::exp(scores[key] - (top == -INFINITY ? 0 : top));
+    const float weight = Body::kSoftmax ? std::exp(scores[key] - (top == -INFINITY ? 0 : top)) : scores[key];
     const auto* v = problem.v.row(batch, kv_head, key);
     sum += weight;
     for (int i = 0; i < Body::kWidth; ++i) mixed[i] += weight * load(v + i);

@@ -1,38 +1,51 @@
-// Fused attention with the copy engine and wgmma, for many queries.
+// Fused attention with the copy engine and wgmma, for many queries, in 16 bits or TF32.
 //
 // Blocks stay on their SMs and work through tiles of queries. A consumer warpgroup takes 64 of them. It
-// computes one tile's softmax while the tensor cores multiply the tile before by its values, and two
-// consumers take turns, so that one's softmax also hides behind the other's matmuls.
+// computes one tile's softmax while the tensor cores multiply the tile before by its values, and the
+// consumers take turns, so that one's softmax also hides behind another's matmuls.
+//
+// In TF32 the tensor cores want the keys of a tile of values side by side, so three spare warps turn it.
 #pragma once
 
+#include <stitch/hopper/mask_map.cuh>
 #include <stitch/hopper/wgmma.cuh>
 #include <stitch/online_softmax.cuh>
 
 namespace stitch::hopper {
 
-template <class Body, int kTileQueries, int kTileKeys>
+template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask>
 struct AttentionKernel {
   using T = typename Body::Element;
   using Softmax = OnlineSoftmax<Body>;
+  using Map = MaskMap<Body, kTileQueries, kTileKeys>;
   static constexpr int kConsumers = kTileQueries / 64, kThreads = (kConsumers + 1) * kWarpgroup;
-  static constexpr int kSlabs = Body::kWidth / 64, kStages = 2;
+  static constexpr int kSlab = kTileRowElements<T>, kSlabs = ceil_div(Body::kWidth, kSlab);
+  static constexpr int kWidth = kSlabs * kSlab, kDepth = kSlab / 4, kParts = ceil_div(Body::kWidth, kDepth);
+  static constexpr bool kTurnsValues = !kIsHalf<T>;
+  // Queries in registers spare shared memory's bandwidth, and let the next ones arrive early.
+  static constexpr bool kHoldsQueries = kTurnsValues || (kSlabs == 1 && kConsumers < 3);
+  static constexpr int kStages = 2, kValueStages = kTurnsValues && kSlabs == 4 ? 1 : 2, kTurningWarps = 3;
 
   template <int kRows>
-  using Tile = T[kSlabs][kRows][64];
+  using Tile = T[kSlabs][kRows][kSlab];
+  using Turned = float[kTileKeys / 32][kWidth][32];
+  using Outgoing = T[16][64 + 8];
   struct Storage {
     Tile<kTileQueries> q;
-    Tile<kTileKeys> k[kStages], v[kStages];
-    T outgoing[4 * kConsumers][16][64 + 8];
+    Tile<kTileKeys> k[kStages], v[kValueStages];
+    std::conditional_t<kTurnsValues, Turned[kStages], Outgoing[4 * kConsumers]> staged;
     Ring<1> q_ring;
-    Ring<kStages> k_ring, v_ring;
+    Ring<kStages> k_ring, turned_ring;
+    Ring<kValueStages> v_ring;
   };
   struct Work {
-    int batch, head, first_query, key_tiles;
+    int batch, head, first_query, first_tile, last_tile, map_row;
   };
 
   CUtensorMap q_map, k_map, v_map;
   Body body;
   Attention<T> problem;
+  Map mask_map;
   int heads_together;  // how many heads' keys and values fit in L2 at once
 
   STITCH_INLINE int query_tiles() const { return ceil_div(problem.queries, kTileQueries); }
@@ -43,114 +56,180 @@ struct AttentionKernel {
     return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   }
 
+  // The whole warp calls it.
   STITCH_DEVICE Work work_of(int tile) const {
     const int first_head = tile / (heads_together * query_tiles()) * heads_together;
     const int count = least(heads_together, problem.heads * problem.batch - first_head);
     const int inside = tile - first_head * query_tiles(), head = first_head + inside % count;
-    const int first_query = (query_tiles() - 1 - inside / count) * kTileQueries;
+    const int query_tile = query_tiles() - 1 - inside / count, first_query = query_tile * kTileQueries;
     const int keys = Body::kCausal ? least(problem.keys, first_query + kTileQueries) : problem.keys;
-    return {head / problem.heads, head % problem.heads, first_query, ceil_div(keys, kTileKeys)};
+    Work work{head / problem.heads, head % problem.heads, first_query, 0, (keys - 1) / kTileKeys, 0};
+    if constexpr (kMapsMask) {
+      work.map_row = mask_map.row_of(work.batch, work.head, query_tile);
+      const auto span = mask_map.visible_span(work.map_row);
+      work.first_tile = span.first;
+      work.last_tile = span.last;
+    }
+    return work;
   }
 
   STITCH_DEVICE void produce(Storage& shared) const {
     Cursor<1> q_at;
-    Cursor<kStages> k_at, v_at;
+    Cursor<kStages> k_at;
+    Cursor<kValueStages> v_at;
     for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round) {
       const Work work = work_of(tile);
       const int kv_head = work.head / problem.group();
-      // Keys run one tile ahead of values, and both from last to first, as the consumers want them.
-      for (int index = work.key_tiles - 1; index >= -1; --index) {
-        if (index >= 0) fill(shared.k, shared.k_ring, k_at, k_map, index * kTileKeys, kv_head, work.batch);
-        if (index == work.key_tiles - 1)
+      // From last to first, as the consumers want them. Keys run one tile ahead of values that go straight there.
+      constexpr int kLead = !kTurnsValues;
+      if (kHoldsQueries && threadIdx.x % 32 == 0)
+        fill(&shared.q, shared.q_ring, q_at, q_map, work.first_query, work.head, work.batch);
+      for (int index = work.last_tile; threadIdx.x % 32 == 0 && index + kLead >= work.first_tile; --index) {
+        if (index >= work.first_tile)
+          fill(shared.k, shared.k_ring, k_at, k_map, index * kTileKeys, kv_head, work.batch);
+        if (index + kLead <= work.last_tile)
+          fill(shared.v, shared.v_ring, v_at, v_map, (index + kLead) * kTileKeys, kv_head, work.batch);
+        else if (!kHoldsQueries)
           fill(&shared.q, shared.q_ring, q_at, q_map, work.first_query, work.head, work.batch);
-        else
-          fill(shared.v, shared.v_ring, v_at, v_map, (index + 1) * kTileKeys, kv_head, work.batch);
+      }
+      __syncwarp();
+    }
+  }
+
+  STITCH_DEVICE void turn_values(Storage& shared, int warp) const {
+    Cursor<kValueStages> from;
+    Cursor<kStages> to;
+    for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round) {
+      const Work work = work_of(tile);
+      for (int index = work.first_tile; index <= work.last_tile; ++index, from.advance(), to.advance()) {
+        shared.v_ring.await_full(from);
+        shared.turned_ring.await_empty(to);
+#pragma unroll 1
+        for (int piece = warp; piece < kSlabs * kTileKeys / 16; piece += kTurningWarps)
+          turn_piece(shared.v[from.slot], shared.staged[to.slot], piece);
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        arrive_as_warp(shared.turned_ring.full[to.slot]);
+        if (threadIdx.x % 32 == 0) shared.v_ring.empty[from.slot].arrive();
       }
     }
   }
 
   STITCH_DEVICE void consume(Storage& shared, int warp) const {
     const int consumer = warp / 4;
+    auto& v_ring = ring_of_values(shared);
     Cursor<1> q_at;
     Cursor<kStages> k_at, v_at;
-    if (consumer == 1) pass_turn(consumer);
+    if (consumer == kConsumers - 1) pass_turn(consumer);
     for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round, q_at.advance()) {
       const Work work = work_of(tile);
       const int row = work.first_query + 16 * warp + threadIdx.x % 32 / 4;
       const int heads[2] = {work.head, work.head};
       const int queries[2] = {least(row, problem.queries - 1), least(row + 8, problem.queries - 1)};
       Softmax softmax;
-      float scores[kTileKeys / 2], mixed[Body::kWidth / 2] = {}, factor[2];
-      uint32_t weights[kTileKeys / 4];
+      typename Map::Bits visible;
+      float scores[kTileKeys / 2], mixed[kWidth / 2] = {}, factor[2];
+      uint32_t held[kParts][4], weights[4 * kTileKeys / kDepth];
 
-      const auto start_scores = [&] {
+      const auto start_scores = [&](int index) {
         const uint64_t q = tile_descriptor(shared.q[0][64 * consumer]),
                        k = tile_descriptor(shared.k[k_at.slot]);
+        if constexpr (kMapsMask) visible = mask_map.own_bits(work.map_row + index);
         pin(scores);
         begin_wgmma();
 #pragma unroll
-        for (int part = 0; part < 4 * kSlabs; ++part) {
-          wgmma<T>(scores, q + part / 4 * kTileQueries * 8 + part % 4 * 2,
-                   k + part / 4 * kTileKeys * 8 + part % 4 * 2, part > 0);
+        for (int part = 0; part < kParts; ++part) {
+          if constexpr (kHoldsQueries)
+            wgmma_held<T>(scores, held[part], k + offset_of<kTileKeys>(part), part > 0);
+          else
+            wgmma<T>(scores, q + offset_of<kTileQueries>(part), k + offset_of<kTileKeys>(part), part > 0);
         }
         commit_wgmma();
       };
       const auto start_mixing = [&] {
-        const uint64_t v = tile_descriptor(shared.v[v_at.slot], kTileKeys * kTileRowBytes);
-        shared.v_ring.await_full(v_at);
+        v_ring.await_full(v_at);
         pin(mixed);
         pin(weights);
         begin_wgmma();
 #pragma unroll
-        for (int part = 0; part < kTileKeys / 16; ++part)
-          wgmma_from_registers<T>(mixed, weights + 4 * part, v + part * 128, true);
+        for (int part = 0; part < kTileKeys / kDepth; ++part) {
+          if constexpr (kTurnsValues) {
+            const uint64_t v = tile_descriptor(shared.staged[v_at.slot]);
+            wgmma_held<T>(mixed, weights + 4 * part, v + offset_of<kWidth>(part), true);
+          } else {
+            const uint64_t v = tile_descriptor(shared.v[v_at.slot], kTileKeys * kTileRowBytes);
+            wgmma_from_registers<T>(mixed, weights + 4 * part, v + part * 128, true);
+          }
+        }
         commit_wgmma();
       };
       const auto absorb_scores = [&](int index) {
         pin(scores);
         release(shared.k_ring, k_at);
-        if (index == 0 && threadIdx.x % 32 == 0) shared.q_ring.empty[0].arrive();
-        const int end_key = (index + 1) * kTileKeys;
-        const bool at_edge =
-            end_key > problem.keys || (Body::kCausal && end_key > work.first_query + 64 * consumer);
-        Softmax::apply_masks(body, scores, at_edge, work.batch, heads, queries, index * kTileKeys,
-                             problem.keys);
+        if (!kHoldsQueries && index == work.first_tile && threadIdx.x % 32 == 0)
+          shared.q_ring.empty[0].arrive();
+        Softmax::shape(scores);
+        if constexpr (kMapsMask) {
+          Map::hide(scores, visible);
+        } else {
+          const int end_key = (index + 1) * kTileKeys;
+          const bool at_edge =
+              end_key > problem.keys || (Body::kCausal && end_key > work.first_query + 64 * consumer);
+          Softmax::apply_masks(body, scores, at_edge, work.batch, heads, queries, index * kTileKeys,
+                               problem.keys);
+        }
         softmax.absorb(scores, factor);
       };
       const auto end_mixing = [&] {
         await_wgmma<0>();
         pin(mixed);
         pin(weights);
-        release(shared.v_ring, v_at);
+        release(v_ring, v_at);
       };
 
       shared.q_ring.await_full(q_at);
+      if constexpr (kHoldsQueries) take_queries(held, shared, warp);
       shared.k_ring.await_full(k_at);
-      start_scores();
+      start_scores(work.last_tile);
       await_wgmma<0>();
-      absorb_scores(work.key_tiles - 1);
-      pack_fragment<T>(weights, scores);
-      for (int index = work.key_tiles - 2; index >= 0; --index) {
+      absorb_scores(work.last_tile);
+      as_operand(weights, scores);
+      for (int index = work.last_tile - 1; index >= work.first_tile; --index) {
         shared.k_ring.await_full(k_at);
         await_turn(consumer);
-        start_scores();
+        start_scores(index);
         start_mixing();
         pass_turn(consumer);
         await_wgmma<1>();
         absorb_scores(index);
         end_mixing();
-        pack_fragment<T>(weights, scores);
+        as_operand(weights, scores);
         scale_rows(mixed, factor);
       }
       start_mixing();
       softmax.finish();
       end_mixing();
       scale_rows(mixed, {normaliser<Body>(softmax.sum[0]), normaliser<Body>(softmax.sum[1])});
-      write(shared.outgoing[warp], mixed, work, work.first_query + 16 * warp);
+      if constexpr (kTurnsValues)
+        write_floats(mixed, work, row);
+      else
+        write_halves(shared.staged[warp], mixed, work, work.first_query + 16 * warp);
     }
   }
 
  private:
+  STITCH_DEVICE static Ring<kStages>& ring_of_values(Storage& shared) {
+    if constexpr (kTurnsValues)
+      return shared.turned_ring;
+    else
+      return shared.v_ring;
+  }
+
+  // What a descriptor of a tile of `kRows` moves by to reach its `part`-th 32 bytes of depth.
+  template <int kRows>
+  STITCH_DEVICE static int offset_of(int part) {
+    return part / 4 * kRows * 8 + part % 4 * 2;
+  }
+
   template <int kRows, int kSlots>
   STITCH_DEVICE static void fill(Tile<kRows>* tiles, Ring<kSlots>& ring, Cursor<kSlots>& at,
                                  const CUtensorMap& map, int position, int head, int batch) {
@@ -158,7 +237,7 @@ struct AttentionKernel {
     ring.full[at.slot].arrive_expecting(sizeof(Tile<kRows>));
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      load_tile(tiles[at.slot][slab], map, ring.full[at.slot], 64 * slab, position, head, batch);
+      load_tile(tiles[at.slot][slab], map, ring.full[at.slot], kSlab * slab, position, head, batch);
     }
     at.advance();
   }
@@ -169,18 +248,72 @@ struct AttentionKernel {
   }
 
   STITCH_DEVICE static void await_turn(int consumer) {
-    if constexpr (kConsumers == 2) asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
+    if constexpr (kConsumers > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
   }
 
   STITCH_DEVICE static void pass_turn(int consumer) {
-    if constexpr (kConsumers == 2) asm volatile("bar.arrive %0, 256;" ::"r"(2 - consumer) : "memory");
+    if constexpr (kConsumers > 1)
+      asm volatile("bar.arrive %0, 256;" ::"r"(consumer == kConsumers - 1 ? 1 : 2 + consumer) : "memory");
+  }
+
+  STITCH_DEVICE static void take_queries(uint32_t (&held)[kParts][4], Storage& shared, int warp) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const int chunk = (part % 4 * 2 + lane / 16) ^ lane % 8;
+      load_matrices<false>(held[part], &shared.q[part / 4][16 * warp + lane % 16][chunk * kSlab / 8]);
+    }
+    arrive_as_warp(shared.q_ring.empty[0]);
+  }
+
+  // In TF32 a thread holds the weights of two neighbouring keys, where wgmma expects them four apart. The
+  // values are turned into the same order: of eight keys, first the even ones and then the odd ones.
+  template <int N>
+  STITCH_DEVICE static void as_operand(uint32_t (&words)[N], const float (&weights)[kTileKeys / 2]) {
+    if constexpr (kTurnsValues) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) words[i] = round_to_tf32(weights[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+    } else {
+      pack_fragment<T>(words, weights);
+    }
+  }
+
+  // A piece is half of 32 keys by 32 columns, and a thread turns 4 by 4. Eight neighbouring threads meet
+  // eight different banks both as they read and as they write.
+  STITCH_DEVICE static void turn_piece(const Tile<kTileKeys>& from, Turned& to, int piece) {
+    const int lane = threadIdx.x % 32, slab = piece / 2 % kSlabs, key_slab = piece / 2 / kSlabs;
+    const int col_chunk = lane % 8, key_chunk = (col_chunk / 2) ^ (lane / 8 + piece % 2 * 4);
+    Vec<float, 4> rows[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int key = key_chunk % 2 + 2 * i;
+      rows[i] = load<4>(&from[slab][32 * key_slab + key_chunk / 2 * 8 + key][4 * (col_chunk ^ key)]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int col = 4 * col_chunk + i;
+      *reinterpret_cast<float4*>(&to[key_slab][32 * slab + col][4 * (key_chunk ^ col % 8)]) = {
+          rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+    }
+  }
+
+  STITCH_DEVICE void write_floats(const float (&mixed)[kWidth / 2], const Work& work, int row) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (row + 8 * half >= problem.queries) break;
+      T* to = problem.output.row(work.batch, work.head, row + 8 * half) + threadIdx.x % 4 * 2;
+#pragma unroll
+      for (int j = 0; j < Body::kWidth / 8; ++j)
+        *reinterpret_cast<float2*>(to + 8 * j) = {mixed[4 * j + 2 * half], mixed[4 * j + 2 * half + 1]};
+    }
+    __syncwarp();
   }
 
   // A warp's 16 rows go through shared memory, 64 columns at a time, to leave in 16-byte pieces.
-  STITCH_DEVICE void write(T (&outgoing)[16][64 + 8], const float (&mixed)[Body::kWidth / 2],
-                           const Work& work, int first_query) const {
+  STITCH_DEVICE void write_halves(Outgoing& outgoing, const float (&mixed)[kWidth / 2], const Work& work,
+                                  int first_query) const {
     const int lane = threadIdx.x % 32;
-    uint32_t words[Body::kWidth / 4];
+    uint32_t words[kWidth / 4];
     pack_fragment<T>(words, mixed);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -194,7 +327,8 @@ struct AttentionKernel {
         const int row = 4 * turn + lane / 8, col = lane % 8 * 8;
         const uint4 piece = *reinterpret_cast<const uint4*>(&outgoing[row][col]);
         T* to = problem.output.row(work.batch, work.head, first_query + row) + 64 * slab + col;
-        if (first_query + row < problem.queries) *reinterpret_cast<uint4*>(to) = piece;
+        if (first_query + row < problem.queries && 64 * slab + col < Body::kWidth)
+          *reinterpret_cast<uint4*>(to) = piece;
       }
       __syncwarp();
     }
@@ -204,34 +338,41 @@ struct AttentionKernel {
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, 1)
     attention_kernel(const __grid_constant__ Kernel kernel) {
+  constexpr int kConsumers = Kernel::kConsumers;
   auto& shared = shared_storage<typename Kernel::Storage>();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     prefetch_map(kernel.q_map);
     prefetch_map(kernel.k_map);
     prefetch_map(kernel.v_map);
-    shared.q_ring.init(1, 4 * Kernel::kConsumers);
-    shared.k_ring.init(1, 4 * Kernel::kConsumers);
-    shared.v_ring.init(1, 4 * Kernel::kConsumers);
+    shared.q_ring.init(1, 4 * kConsumers);
+    shared.k_ring.init(1, 4 * kConsumers);
+    shared.v_ring.init(1, Kernel::kTurnsValues ? Kernel::kTurningWarps : 4 * kConsumers);
+    if constexpr (Kernel::kTurnsValues) shared.turned_ring.init(Kernel::kTurningWarps, 4 * kConsumers);
   }
   publish_barriers<false>();
   await_inputs();
-  // Two consumers need more registers than an even share, and the producer has them to spare.
-  if (warp >= 4 * Kernel::kConsumers) {
-    if constexpr (Kernel::kConsumers == 2) shrink_registers<40>();
-    if (threadIdx.x == Kernel::kConsumers * kWarpgroup) kernel.produce(shared);
+  // Several consumers need more registers than an even share, and the producer has them to spare.
+  if (warp >= 4 * kConsumers) {
+    if constexpr (kConsumers > 1) shrink_registers<kConsumers == 2 ? 40 : 32>();
+    if (warp == 4 * kConsumers)
+      kernel.produce(shared);
+    else if constexpr (Kernel::kTurnsValues)
+      kernel.turn_values(shared, warp - 4 * kConsumers - 1);
   } else {
-    if constexpr (Kernel::kConsumers == 2) grow_registers<232>();
+    if constexpr (kConsumers > 1) grow_registers<kConsumers == 2 ? 232 : 160>();
     kernel.consume(shared, warp);
   }
 }
 
-// There must be at least one key.
-template <class Body, int kTileQueries, int kTileKeys>
+// There must be at least one key. With `kMapsMask`, a first kernel turns a bool mask into bits in the workspace.
+template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask>
 class TiledAttention : public Step {
-  using Kernel = AttentionKernel<Body, kTileQueries, kTileKeys>;
+  using Kernel = AttentionKernel<Body, kTileQueries, kTileKeys, kMapsMask>;
+  using Map = typename Kernel::Map;
   static constexpr size_t kSharedBytes = sizeof(typename Kernel::Storage);
-  static constexpr int64_t kL2Budget = 24 << 20;
+  static constexpr int64_t kL2Budget = 28 << 20;
+  static_assert(kSharedBytes <= 227 * 1024);
 
  public:
   void prepare(const Binding& binding) override {
@@ -243,24 +384,35 @@ class TiledAttention : public Step {
       return tensor_map(heads.data, {Body::kWidth, length, count, problem.batch},
                         {heads.position_stride, heads.head_stride, heads.batch_stride}, tile_rows);
     };
-    const int64_t kv_bytes = 2 * int64_t(problem.keys) * Body::kWidth * sizeof(typename Body::Element);
-    const int64_t together =
-        least(greatest(kL2Budget / kv_bytes, 1) * problem.group(), problem.heads * problem.batch);
     kernel_ = {map(problem.q, problem.heads, problem.queries, kTileQueries),
                map(problem.k, problem.kv_heads, problem.keys, kTileKeys),
-               map(problem.v, problem.kv_heads, problem.keys, kTileKeys),
-               body,
-               problem,
-               int(together)};
+               map(problem.v, problem.kv_heads, problem.keys, kTileKeys), body, problem};
+    if constexpr (kMapsMask) kernel_.mask_map = Map::over(problem, binding.workspace);
     blocks_ = least(kernel_.tile_count(), binding.sm_count);
+    kernel_.heads_together = heads_together();
     allow_shared_bytes(attention_kernel<Kernel>, kSharedBytes);
   }
 
   void launch(cudaStream_t stream) const override {
+    if constexpr (kMapsMask) {
+      const unsigned tiles = blocks_ ? kernel_.mask_map.tile_count() : 0;
+      launch_early(mask_map_kernel<Map, Body>, {tiles, Map::kThreads}, stream, kernel_.mask_map, kernel_.body);
+    }
     launch_early(attention_kernel<Kernel>, {blocks_, Kernel::kThreads, kSharedBytes}, stream, kernel_);
   }
 
  private:
+  // If it can, a number whose tiles make whole rounds back and forth, so that every block gets the same work.
+  int heads_together() const {
+    const auto& problem = kernel_.problem;
+    const int64_t kv_bytes = 2 * int64_t(problem.keys) * Body::kWidth * sizeof(typename Body::Element);
+    const int64_t most = greatest(kL2Budget / kv_bytes, 1) * problem.group();
+    if (most >= problem.heads * problem.batch) return problem.heads * problem.batch;
+    int even = 1;
+    while (int64_t(even) * kernel_.query_tiles() % (2 * blocks_) != 0) ++even;
+    return int(most >= even ? most / even * even : most);
+  }
+
   Kernel kernel_{};
   unsigned blocks_ = 0;
 };

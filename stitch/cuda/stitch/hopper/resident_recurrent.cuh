@@ -67,7 +67,7 @@ struct ResidentLayer {
         next[gate] = body.projected(step_of(least(count + 1, steps - 1)), sequence, gate * kHidden + unit);
       }
       if (count > 0) {
-        arrived[count % 2].wait_for_cluster((count - 1) / 2 % 2);
+        arrived[count % 2].wait((count - 1) / 2 % 2);
         if (threadIdx.x == 0) arrived[count % 2].arrive_expecting(kHidden * sizeof(float));
       }
 #pragma unroll

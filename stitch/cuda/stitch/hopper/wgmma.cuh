@@ -55,6 +55,7 @@ STITCH_DEVICE void store_matrices(void* row, const uint32_t* words) {
 #define STITCH_SUM_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
 #define STITCH_SUM_16(i) STITCH_SUM_4(i), STITCH_SUM_4(i + 4), STITCH_SUM_4(i + 8), STITCH_SUM_4(i + 12)
 #define STITCH_SUM_32(i) STITCH_SUM_16(i), STITCH_SUM_16(i + 16)
+#define STITCH_SUM_48(i) STITCH_SUM_32(i), STITCH_SUM_16(i + 32)
 #define STITCH_SUM_64(i) STITCH_SUM_32(i), STITCH_SUM_32(i + 32)
 #define STITCH_SUM_96(i) STITCH_SUM_64(i), STITCH_SUM_32(i + 64)
 #define STITCH_SUM_128(i) STITCH_SUM_64(i), STITCH_SUM_64(i + 64)
@@ -68,7 +69,7 @@ STITCH_DEVICE void store_matrices(void* row, const uint32_t* words) {
 
 // `wgmma` takes A [64, depth] and B [N, depth] from shared memory.
 // `wgmma_from_registers` takes A as four words and B as [depth, N]. p0 to p5 number the operands after the
-// sum.
+// sum. `wgmma_held` takes A as four words and B as [N, depth], the only order that TF32 has.
 #define STITCH_DEFINE_WGMMA(n, count, p0, p1, p2, p3, p4, p5)                                                \
   template <class T>                                                                                         \
   STITCH_DEVICE void wgmma(float (&sum)[count], uint64_t a, uint64_t b, bool accumulate) {                   \
@@ -91,10 +92,26 @@ STITCH_DEVICE void store_matrices(void* row, const uint32_t* words) {
       STITCH_WGMMA(n, count, "k16.f32.f16.f16", p0,                                                          \
                    "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 1", "r"(a[0]), "r"(a[1]),   \
                    "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
+  } \
+  template <class T> \
+  STITCH_DEVICE void wgmma_held(float (&sum)[count], const uint32_t* a, uint64_t b, bool accumulate) { \
+    if constexpr (std::is_same_v<T, bf16>) \
+      STITCH_WGMMA(n, count, "k16.f32.bf16.bf16", p0, \
+                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 0", "r"(a[0]), "r"(a[1]), \
+                   "r"(a[2]), "r"(a[3]), "l"(b)); \
+    else if constexpr (std::is_same_v<T, fp16>) \
+      STITCH_WGMMA(n, count, "k16.f32.f16.f16", p0, \
+                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 0", "r"(a[0]), "r"(a[1]), \
+                   "r"(a[2]), "r"(a[3]), "l"(b)); \
+    else \
+      STITCH_WGMMA(n, count, "k8.f32.tf32.tf32", p0, \
+                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1", "r"(a[0]), "r"(a[1]), \
+                   "r"(a[2]), "r"(a[3]), "l"(b)); \
   }
 
 STITCH_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
 STITCH_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
+STITCH_DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53)
 STITCH_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
 STITCH_DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101)
 STITCH_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)

@@ -5,7 +5,7 @@
 
 namespace stitch::hopper {
 
-template <class Body, int kTileQueries, int kTileKeys>
+template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask>
 using TiledAttention = plain::AttentionStep<Body>;
 
 }  // namespace stitch::hopper

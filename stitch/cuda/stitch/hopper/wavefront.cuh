@@ -1,0 +1,71 @@
+// How a block of one cluster follows the block of another through global memory, some steps behind.
+//
+// Two spare warps do the polling and the fences, which would each cost the working warps a whole step.
+#pragma once
+
+#include <stitch/hopper/sync.cuh>
+
+namespace stitch::hopper {
+
+// Progress is published every `kRun` steps.
+template <int kRun>
+class Wavefront {
+ public:
+  using Place = Cursor<4>;
+
+  STITCH_DEVICE void init(int working_warps) {
+    finished_.init(working_warps, 1);
+    available_ = 0;
+  }
+
+  // Waits until the block ahead has written `step`. `known` is how many it had when this thread last looked.
+  // The warp in `follow` bounds the wait.
+  STITCH_DEVICE void await_step(int step, int& known) const {
+    while (known <= step)
+      asm volatile("ld.acquire.cta.shared.s32 %0, [%1];" : "=r"(known) : "r"(shared_address(&available_)) : "memory");
+  }
+
+  // Every working warp calls it after its writes of each step.
+  STITCH_DEVICE void finish_step(int step, int steps, Place& at) {
+    if ((step + 1) % kRun != 0 && step + 1 != steps) return;
+    finished_.await_empty(at);
+    arrive_as_warp(finished_.full[at.slot]);
+    at.advance();
+  }
+
+  STITCH_DEVICE void publish(int* progress, int steps) {
+    Place at;
+    for (int done = 0; done < steps; at.advance()) {
+      finished_.await_full(at);
+      finished_.empty[at.slot].arrive();
+      done = least(done + kRun, steps);
+      asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(progress), "r"(done) : "memory");
+    }
+  }
+
+  STITCH_DEVICE void follow(const int* progress, int steps) {
+    constexpr int64_t kPatience = int64_t(1) << 33;
+    int64_t since = clock64();
+    for (int known = 0, found; known < steps; known = found) {
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(found) : "l"(progress) : "memory");
+      if (found > known) {
+        asm volatile("st.release.cta.shared.s32 [%0], %1;" ::"r"(shared_address(&available_)), "r"(found) : "memory");
+        since = clock64();
+      } else if (clock64() - since > kPatience) {
+        __trap();
+      }
+    }
+  }
+
+ private:
+  Ring<4> finished_;
+  int available_;
+};
+
+template <class Counter>
+__global__ void reset_progress_kernel(Counter* progress, int count) {
+  await_inputs();
+  for (int block = threadIdx.x; block < count; block += blockDim.x) progress[block] = 0;
+}
+
+}  // namespace stitch::hopper
