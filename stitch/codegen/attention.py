@@ -8,11 +8,11 @@ from stitch.ir.expr import evaluate, var
 from stitch.ir.graph import Node
 from stitch.ir.types import DType
 from stitch.planning.operands import anchor_of, anchor_operands, anchor_result
+from stitch.planning.options.attention import mask_extents
+from stitch.planning.options.option import power_of_two
 from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import HopperAttention, ShortAttention
 from stitch.planning.strategies.sequences import AttentionStrategy
-from stitch.planning.options.attention import mask_extents
-from stitch.planning.options.option import power_of_two
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 

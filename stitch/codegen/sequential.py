@@ -78,7 +78,9 @@ def recurrent_source(plan: Plan, step: Step, strategy: Loops | RecurrentStrategy
         ]
     if isinstance(strategy, TensorRecurrent):
         settings = f"{strategy.units}, {strategy.sequences}, {strategy.groups}, {strategy.run}"
-        return body.source(["hopper/tensor_recurrent.cuh"], members, f"hopper::TensorRecurrent<Body, {settings}>")
+        return body.source(
+            ["hopper/tensor_recurrent.cuh"], members, f"hopper::TensorRecurrent<Body, {settings}>"
+        )
     if isinstance(strategy, ResidentRecurrent):
         kernel = f"hopper::ResidentRecurrent<Body, {strategy.cluster}, {strategy.team}>"
         return body.source(["hopper/resident_recurrent.cuh"], members, kernel)

@@ -14,9 +14,9 @@ from stitch.planning.strategies import (
     Loops,
     PersistentMatmul,
     ResidentRecurrent,
+    ShortAttention,
     SlidingConvolution,
     StreamingMatmul,
-    ShortAttention,
     TensorRecurrent,
     WarpAttention,
 )

@@ -270,7 +270,10 @@ def _attention_shape(graph: Graph, op: ops.Attention, operands: list[Node]) -> S
 
 
 def _recurrent_shape(graph: Graph, op: ops.Recurrent, operands: list[Node]) -> Shape:
-    _require([len(x.shape) for x in operands] == [3, 2, 2, 1, 2, 1][: len(operands)], "its operands have the wrong ranks")
+    _require(
+        [len(x.shape) for x in operands] == [3, 2, 2, 1, 2, 1][: len(operands)],
+        "its operands have the wrong ranks",
+    )
     (steps, batch, _), hidden = operands[0].shape, operands[2].shape[1]
     gates, state = _GATES[op.cell] * hidden, hidden * (2 if op.cell == "lstm" else 1)
     state, rows = op.layers * state, op.layers * gates

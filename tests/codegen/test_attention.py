@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
-from stitch.planning.strategies import HopperAttention, WarpAttention
+from stitch.planning.strategies import HopperAttention, ShortAttention, WarpAttention
 from tests.codegen.checks import Function, check, everywhere
 from tests.support import machine_for
 
@@ -23,6 +23,7 @@ CASES = [
             (HopperAttention(), 128),
             (HopperAttention(tile_queries=64, tile_keys=128), 64),
             (HopperAttention(tile_keys=64), 256),
+            (HopperAttention(tile_queries=192), 40),
         ]
     ),
 ]
@@ -87,6 +88,8 @@ def test_written_out_attention_gives_nan_for_a_hidden_row(device, strategy, widt
                 (WarpAttention(), 32),
                 (WarpAttention(stages=3, splits=2), 40),
                 (WarpAttention(few_rows=True), 128),
+                (HopperAttention(tile_queries=192, tile_keys=64), 40),
+                (HopperAttention(tile_keys=64), 128),
             ]
         ),
     ],
@@ -96,11 +99,48 @@ def test_tf32_attention_is_one_kernel(device, strategy, width):
     model = Function(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
     call = [heads(150, width, count, torch.float32) for count in (4, 2, 2)]
     with using_precision(Precision(tf32_matmul=True)):
-        plan = check(model, call, device=device, strategies=everywhere(strategy), tolerance=1e-3)
+        plan = check(model, call, device=device, strategies=forced(device, strategy), tolerance=1e-3)
     assert len(plan.steps) == 1
+
+
+def on_gpu(*case):
+    return pytest.param("cuda", *case, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("device", "strategy", "dtype"),
+    [
+        ("cpu", ShortAttention(), torch.float32),
+        on_gpu(ShortAttention(), torch.float16),
+        on_gpu(WarpAttention(few_rows=True, splits=2), torch.float16),
+        on_gpu(HopperAttention(maps_mask=True), torch.float16),
+        on_gpu(HopperAttention(tile_queries=64, tile_keys=64, maps_mask=True), torch.float32),
+    ],
+    ids=str,
+)
+def test_score_functions_under_a_mask_for_each_sample(device, strategy, dtype):
+    def attend(q, k, v, visible):
+        capped, bare = ((q @ k.mT / 9).tanh() * 4).masked_fill(~visible, -torch.inf), k @ q.mT / 5
+        return capped.softmax(3) @ v, bare.masked_fill(~visible, -torch.inf).relu().tril() @ v
+
+    length = 9 if device == "cpu" else 450
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    visible = torch.stack([distance.abs() < length // 6, torch.rand(length, length) < 0.5])[:, None]
+    visible[0, 0, length // 4 : length * 2 // 3] = False
+    call = [*(heads(length, 24, 3, dtype) for _ in range(3)), visible]
+    with using_precision(Precision(tf32_matmul=True)):
+        plan = check(
+            Function(attend), call, device=device, strategies=forced(device, strategy), tolerance=3e-3
+        )
+    assert [step.strategy for step in plan.steps] == [strategy] * 2
 
 
 def test_float32_attention_is_written_out():
     model = Function(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
     plan = check(model, [heads(9, 10, count, torch.float32) for count in (4, 2, 2)])
     assert [step.strategy.name for step in plan.steps] == ["cublaslt", "loops", "cublaslt"]
+
+
+def test_a_float32_score_function_is_written_out():
+    model = Function(lambda q, k, v, decay: ((q @ k.mT - 1).sigmoid() * decay) @ v)
+    check(model, [*(heads(9, 4, 2, torch.float32) for _ in range(3)), torch.rand(9, 9)])

@@ -3,8 +3,10 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from stitch.ir.graph import Precision
+from stitch.ir.precision import using_precision
 from tests.codegen.checks import Function, check
-from tests.support import DEVICES
+from tests.support import DEVICES, machine_for
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -36,3 +38,22 @@ def test_recurrent_layers(device, layer, hidden):
             device=device,
             dynamic=[{0: Dim("steps", min=2, max=16)}],
         )
+
+
+@pytest.mark.parametrize(
+    ("layer", "hidden", "batch"),
+    [
+        (nn.LSTM, 6, 2),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(nn.GRU, 170, 27), (nn.RNN, 70, 3)]),
+    ],
+)
+def test_stacked_layers_are_one_step(device, layer, hidden, batch):
+    if not machine_for(device).is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    torch.manual_seed(0)
+    calls = [[torch.randn(steps, batch, 8)] for steps in (9, 1, 70)]
+    dynamic = [{0: Dim("steps", min=1, max=100)}]
+    with using_precision(Precision(tf32_matmul=True)):
+        plan = check(layer(8, hidden, num_layers=3), *calls, device=device, dynamic=dynamic, tolerance=2e-3)
+    layers = [plan.anchor(step).op.layers for step in plan.steps if "recurrent" in step.strategy.name]
+    assert layers == [3]

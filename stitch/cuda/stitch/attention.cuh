@@ -13,7 +13,8 @@
 
 namespace stitch {
 
-// A bool mask is true where a query sees a key. A float one is added before a softmax, and otherwise multiplies.
+// A bool mask is true where a query sees a key. A float one is added before a softmax, and otherwise
+// multiplies.
 enum class Mask { kNone, kBool, kFloat };
 
 // [batch, head, position, width], with the width contiguous and every row on a 16-byte boundary.

@@ -58,7 +58,9 @@ struct OnlineSoftmax {
 
   // Turns scores into weights, and gives the factor that brings earlier results to the same base.
   template <int N>
-  STITCH_DEVICE void absorb(float (&scores)[N], float (&factor)[2]) requires(Body::kSoftmax) {
+  STITCH_DEVICE void absorb(float (&scores)[N], float (&factor)[2])
+    requires(Body::kSoftmax)
+  {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float peak = top[half];
@@ -83,7 +85,9 @@ struct OnlineSoftmax {
   }
 
   template <int N>
-  STITCH_DEVICE void absorb(float (&)[N], float (&factor)[2]) requires(!Body::kSoftmax) {
+  STITCH_DEVICE void absorb(float (&)[N], float (&factor)[2])
+    requires(!Body::kSoftmax)
+  {
     factor[0] = factor[1] = 1;
   }
 

@@ -30,7 +30,8 @@ struct ExactSigmoid {
 
 // Moves one unit on by a step. `from_input(gate)` and `from_state(gate)` are its two projections.
 template <Cell kCell, class Real, class FromInput, class FromState, class Sigmoid = ExactSigmoid>
-STITCH_DEVICE void advance_cell(Real& h, Real& c, FromInput from_input, FromState from_state, Sigmoid sigmoid = {}) {
+STITCH_DEVICE void advance_cell(Real& h, Real& c, FromInput from_input, FromState from_state,
+                                Sigmoid sigmoid = {}) {
   const auto both = [&](int gate) -> Real { return from_input(gate) + from_state(gate); };
   if constexpr (kCell == Cell::kLstm) {
     c = sigmoid(both(1)) * c + sigmoid(both(0)) * op::tanh(both(2));
@@ -81,7 +82,8 @@ struct RecurrentBlock {
           return body.input_weight(first_row - kRows + row, unit) *
                  body.written(step, sequence, first_unit - kStateWidth<Body> + unit);
         };
-        if (layer > 0) multiply(projected, term, [&](int row) { return body.input_bias(first_row - kRows + row); });
+        if (layer > 0)
+          multiply(projected, term, [&](int row) { return body.input_bias(first_row - kRows + row); });
       }
       __syncthreads();
       for (int unit = threadIdx.x; unit < kHidden; unit += kBlock) {
@@ -89,7 +91,8 @@ struct RecurrentBlock {
           const int row = gate * kHidden + unit;
           return Body::kLayers > 1 && layer > 0 ? projected[row] : body.projected(step, sequence, row);
         };
-        advance_cell<Body::kCell>(h[unit], c[unit], from_input, [&](int gate) { return recalled[gate * kHidden + unit]; });
+        advance_cell<Body::kCell>(h[unit], c[unit], from_input,
+                                  [&](int gate) { return recalled[gate * kHidden + unit]; });
         body.write(step, sequence, first_unit + unit, h[unit]);
         if constexpr (kHasC) body.write(step, sequence, first_unit + kHidden + unit, c[unit]);
       }
@@ -116,8 +119,8 @@ class RecurrentStep : public Step {
   }
 
   void launch(cudaStream_t stream) const override {
-    launch_early(recurrent_kernel<Body, Block, kBlock>,
-                 {unsigned(body_.batch()), kBlock, sizeof(Block)}, stream, body_);
+    launch_early(recurrent_kernel<Body, Block, kBlock>, {unsigned(body_.batch()), kBlock, sizeof(Block)},
+                 stream, body_);
   }
 
  private:

@@ -76,7 +76,8 @@ struct WarpAttentionKernel {
                     ? operand<T>(reinterpret_cast<const uint32_t*>(from)[lane % 4])
                     : 0;
     }
-    if constexpr (kFewRows && Body::kMask != Mask::kNone) end = end_of_visible(block, first + kStages - 1, end);
+    if constexpr (kFewRows && Body::kMask != Mask::kNone)
+      end = end_of_visible(block, first + kStages - 1, end);
 
     Softmax softmax;
     float mixed[kWidth / 2] = {};

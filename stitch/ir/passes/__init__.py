@@ -11,6 +11,7 @@ from stitch.ir.passes.common_subexpressions import merge_common_subexpressions
 from stitch.ir.passes.constants import fold_constants
 from stitch.ir.passes.dead_code import remove_dead_code
 from stitch.ir.passes.grouped_heads import recover_grouped_heads
+from stitch.ir.passes.recurrences import recognise_recurrences
 from stitch.ir.validate import validate
 
 Pass = Callable[[Graph], Graph]
@@ -19,6 +20,7 @@ PASSES: tuple[Pass, ...] = (
     fold_constants,
     merge_common_subexpressions,
     remove_dead_code,  # Attention is recognised only where nothing else reads its scores.
+    recognise_recurrences,
     recognise_attention,
     recover_grouped_heads,
     recover_causal_masks,

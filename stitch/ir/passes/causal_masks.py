@@ -51,7 +51,11 @@ def _recover(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         neutral = part.dtype == DType.BOOL or not node.op.softmax
         if triangle and triangle.past == neutral and triangle.future == neutral:
             continue
-        if triangle and triangle.past == neutral and (triangle.future == 0 if neutral else hides(triangle.future)):
+        if (
+            triangle
+            and triangle.past == neutral
+            and (triangle.future == 0 if neutral else hides(triangle.future))
+        ):
             causal = True
         else:
             remaining.append(part)

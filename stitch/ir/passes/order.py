@@ -23,5 +23,7 @@ def moved_before(graph: Graph, needed: Iterable[Node], place: Node) -> Graph | N
         return None
     start = graph.nodes.index(place)
     # All sources move, which keeps their order.
-    later = sorted(graph.nodes[start:], key=lambda x: x.name not in early and not isinstance(x.op, ops.Source))
+    later = sorted(
+        graph.nodes[start:], key=lambda x: x.name not in early and not isinstance(x.op, ops.Source)
+    )
     return replace(graph, nodes=(*graph.nodes[:start], *later))

@@ -37,7 +37,7 @@ def products_behind(graph: Graph, node: Node) -> list[Node]:
 
 @dataclass
 class ScoreFunction:
-    """`terms` hold where all `conditions` do, and elsewhere the result is zero. `nodes` ends in the matmul."""
+    """`terms` hold where all `conditions` do, and elsewhere it is zero. `nodes` ends in the matmul."""
 
     terms: list[ops.Term] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)

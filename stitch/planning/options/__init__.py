@@ -13,12 +13,12 @@ from stitch.planning.options.recurrent import recurrent_options, wavefront_bytes
 from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import (
     HopperAttention,
-    TensorRecurrent,
     InPyTorch,
     LibraryMatmul,
     Loops,
     Strategy,
     StreamingMatmul,
+    TensorRecurrent,
     WarpAttention,
 )
 

@@ -62,7 +62,11 @@ def tensor_strategies(graph: Graph, machine: Machine, node: Node, layers: int) -
     """For a stack of `layers` like `node`. Such a stack has none unless all its clusters run at once."""
     sizes = graph.example_sizes
     batch, hidden = evaluate_shape((node.shape[1], graph.operands(node)[2].shape[1]), sizes)
-    if not machine.is_hopper or hidden > _MAX_TENSOR_HIDDEN or not (node.dtype.is_half or is_tf32(graph, node)):
+    if (
+        not machine.is_hopper
+        or hidden > _MAX_TENSOR_HIDDEN
+        or not (node.dtype.is_half or is_tf32(graph, node))
+    ):
         return []
     found = []
     # Half of the GPU first, which leaves room for a layer that runs the other way.

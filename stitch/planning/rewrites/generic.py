@@ -93,7 +93,9 @@ def _masked(builder: Builder, op: ops.Attention, scores: Node, masks: list[Node]
         if mask.dtype == DType.BOOL:
             scores = builder.pointwise("where", mask, scores, hidden)
         else:
-            scores = builder.pointwise("add" if op.softmax else "mul", scores, builder.cast(mask, scores.dtype))
+            scores = builder.pointwise(
+                "add" if op.softmax else "mul", scores, builder.cast(mask, scores.dtype)
+            )
     if op.causal:
         ahead = builder.add(ops.Iota(axes(shape)[3] - axes(shape)[2]), [], shape, DType.INT64)
         scores = builder.pointwise("where", builder.pointwise("le", ahead, 0), scores, hidden)

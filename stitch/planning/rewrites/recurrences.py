@@ -80,7 +80,9 @@ def _stack(graph: Graph, first: Node, links: list[_Link]) -> Graph:
     stack: list[Node] = []
 
     def bias_of(builder: Builder, link: _Link) -> Node:
-        return graph[link.bias.inputs[0]] if link.bias else builder.full(0, link.weight.shape[1:], first.dtype)
+        return (
+            graph[link.bias.inputs[0]] if link.bias else builder.full(0, link.weight.shape[1:], first.dtype)
+        )
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if node.name == first.name:

@@ -7,12 +7,31 @@ from pydantic import Field
 from stitch.planning.strategies.convolution import SlidingConvolution
 from stitch.planning.strategies.generic import InPyTorch, Loops
 from stitch.planning.strategies.matmul import FewRowsMatmul, LibraryMatmul, PersistentMatmul, StreamingMatmul
-from stitch.planning.strategies.sequences import AttentionStrategy, HopperAttention, RecurrentStrategy, ResidentRecurrent, ShortAttention, TensorRecurrent, WarpAttention
+from stitch.planning.strategies.sequences import (
+    AttentionStrategy,
+    HopperAttention,
+    RecurrentStrategy,
+    ResidentRecurrent,
+    ShortAttention,
+    TensorRecurrent,
+    WarpAttention,
+)
 
 __all__ = [
-    "FewRowsMatmul", "HopperAttention", "InPyTorch", "LibraryMatmul", "Loops", "PersistentMatmul",
-    "ResidentRecurrent", "SlidingConvolution", "Strategy", "StreamingMatmul", "TiledMatmul", "WarpAttention",
-    "ShortAttention", "TensorRecurrent",
+    "FewRowsMatmul",
+    "HopperAttention",
+    "InPyTorch",
+    "LibraryMatmul",
+    "Loops",
+    "PersistentMatmul",
+    "ResidentRecurrent",
+    "ShortAttention",
+    "SlidingConvolution",
+    "Strategy",
+    "StreamingMatmul",
+    "TensorRecurrent",
+    "TiledMatmul",
+    "WarpAttention",
 ]  # fmt: skip
 
 TiledMatmul: TypeAlias = PersistentMatmul | StreamingMatmul | SlidingConvolution | FewRowsMatmul

@@ -105,3 +105,31 @@ def test_it_is_recognised_through_casts_and_at_dynamic_sizes():
     for length in (1, 11):
         graph = assert_matches_eager(capture, {"batch": 3, "length": length}, atol=0.03, rtol=0.02)
     assert summary(graph) == [(True, False, 2)]
+
+
+# Each with what it must become: (softmax, causal, has a mask), or None if it must stay written out.
+SCORES = {
+    "soft cap": (
+        lambda s, x: (((s / 3).tanh() * 3).masked_fill(future(s), -INF) * 2).softmax(-1),
+        (True, True, False),
+    ),
+    "a scale for each head": (lambda s, x: (s * x[..., :1, :1] + x).softmax(-1), (True, False, True)),
+    "a scale for each key": (lambda s, x: (s * x[..., :1, :]).softmax(-1), None),
+    "masked, then squared": (lambda s, x: s.masked_fill(x > 0, -INF).relu() ** 2, (False, False, True)),
+    "causal sigmoid": (lambda s, x: (s - 1).sigmoid().tril(), (False, True, False)),
+    "decay": (lambda s, x: (s * x.exp()).masked_fill(x > 1, 0), (False, False, True)),
+    "a mask that leaves a weight": (lambda s, x: s.masked_fill(x > 0, 0).sigmoid(), None),
+    "linear": (lambda s, x: s * 2, None),
+}
+
+
+@pytest.mark.parametrize("form", SCORES)
+def test_a_function_of_the_scores_joins_attention(form):
+    weigh, expected = SCORES[form]
+    torch.manual_seed(0)
+    args = (*torch.randn(3, 2, 2, 9, 8), torch.randn(2, 2, 9, 9))
+    capture = captured(lambda q, k, v, x: weigh(q @ k.mT, x) @ v, *args)
+    found = nodes_of(assert_matches_eager(capture, atol=1e-4, rtol=1e-4), ops.Attention)
+    assert [(x.op.softmax, x.op.causal, len(x.inputs) == 4) for x in found] == (
+        [expected] if expected else []
+    )

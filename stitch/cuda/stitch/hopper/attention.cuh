@@ -80,7 +80,8 @@ struct AttentionKernel {
     for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round) {
       const Work work = work_of(tile);
       const int kv_head = work.head / problem.group();
-      // From last to first, as the consumers want them. Keys run one tile ahead of values that go straight there.
+      // From last to first, as the consumers want them. Keys run one tile ahead of values that go straight
+      // there.
       constexpr int kLead = !kTurnsValues;
       if (kHoldsQueries && threadIdx.x % 32 == 0)
         fill(&shared.q, shared.q_ring, q_at, q_map, work.first_query, work.head, work.batch);
@@ -365,7 +366,8 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   }
 }
 
-// There must be at least one key. With `kMapsMask`, a first kernel turns a bool mask into bits in the workspace.
+// There must be at least one key. With `kMapsMask`, a first kernel turns a bool mask into bits in the
+// workspace.
 template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask>
 class TiledAttention : public Step {
   using Kernel = AttentionKernel<Body, kTileQueries, kTileKeys, kMapsMask>;
@@ -396,7 +398,8 @@ class TiledAttention : public Step {
   void launch(cudaStream_t stream) const override {
     if constexpr (kMapsMask) {
       const unsigned tiles = blocks_ ? kernel_.mask_map.tile_count() : 0;
-      launch_early(mask_map_kernel<Map, Body>, {tiles, Map::kThreads}, stream, kernel_.mask_map, kernel_.body);
+      launch_early(mask_map_kernel<Map, Body>, {tiles, Map::kThreads}, stream, kernel_.mask_map,
+                   kernel_.body);
     }
     launch_early(attention_kernel<Kernel>, {blocks_, Kernel::kThreads, kSharedBytes}, stream, kernel_);
   }

@@ -24,9 +24,9 @@ struct MaskMap {
 
   template <class T>
   static MaskMap over(const Attention<T>& problem, void* workspace) {
-    MaskMap map{static_cast<Bits*>(workspace), nullptr, Body::kMaskByBatch ? problem.batch : 1,
-                Body::kMaskByHead ? problem.heads : 1, ceil_div(problem.queries, kTileQueries),
-                ceil_div(problem.keys, kTileKeys)};
+    MaskMap map{static_cast<Bits*>(workspace),           nullptr,
+                Body::kMaskByBatch ? problem.batch : 1,  Body::kMaskByHead ? problem.heads : 1,
+                ceil_div(problem.queries, kTileQueries), ceil_div(problem.keys, kTileKeys)};
     map.flags = reinterpret_cast<uint8_t*>(map.bits + int64_t(map.tile_count()) * kThreads);
     return map;
   }
@@ -66,7 +66,8 @@ struct MaskMap {
   STITCH_DEVICE void fill(const Body& body) const {
     const auto problem = body.attention();
     const int tile = blockIdx.x, pair = tile / key_tiles / query_tiles;
-    const int row = tile / key_tiles % query_tiles * kTileQueries + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    const int row =
+        tile / key_tiles % query_tiles * kTileQueries + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
     const int own_key = tile % key_tiles * kTileKeys + threadIdx.x % 4 * 2;
     Bits own{};
     bool any = false;

@@ -100,10 +100,11 @@ STITCH_DEVICE void send_to_block(float* to, float value, Barrier& arrived, int r
 }
 
 STITCH_DEVICE void send_to_block(float* to, const uint32_t (&words)[4], Barrier& arrived, int rank) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(
-                   address_in_block(to, rank)),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(address_in_block(&arrived, rank))
-               : "memory");
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(
+          address_in_block(to, rank)),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(address_in_block(&arrived, rank))
+      : "memory");
 }
 
 // Makes barriers that one thread has set up usable by the copy engine and by the whole cluster.

@@ -31,10 +31,11 @@ struct QuickSigmoid {
 template <class Body, int kUnits, int kSequences, int kGroups, int kRun>
 struct TensorRecurrentKernel {
   static constexpr int kHidden = Body::kHidden, kGateCount = kGates<Body::kCell>;
-  static constexpr int kRows = kGateCount * kHidden, kState = kStateWidth<Body>, kStages = 2 * Body::kLayers - 1;
+  static constexpr int kRows = kGateCount * kHidden, kState = kStateWidth<Body>,
+                       kStages = 2 * Body::kLayers - 1;
   static constexpr int kCluster = ceil_div(kHidden, kUnits), kQuarter = ceil_div(kHidden, 64) * 16;
-  static constexpr int kRoleThreads = 8 * kUnits, kCellWarps = ceil_div(kSequences * kUnits, 32);
-  static constexpr int kThreads = 2 * kRoleThreads + (kStages > 1) * kWarpgroup;
+  static constexpr int kProductThreads = 8 * kUnits, kCellWarps = ceil_div(kSequences * kUnits, 32);
+  static constexpr int kThreads = kProductThreads + ceil_div(kCellWarps + (kStages > 1) * 2, 4) * kWarpgroup;
   static constexpr int kStateBytes = kCluster * kUnits * kSequences * sizeof(float);
   static_assert((kUnits == 16 || kUnits == 32) && kSequences <= 8 && kGroups <= 2);
 
@@ -53,12 +54,15 @@ struct TensorRecurrentKernel {
   float* projections;  // [layer after the first, step, sequence, row]
   int* progress;       // [block]
 
-  STITCH_INLINE int blocks_in_stage() const { return ceil_div(body.batch(), kGroups * kSequences) * kCluster; }
+  STITCH_INLINE int blocks_in_stage() const {
+    return ceil_div(body.batch(), kGroups * kSequences) * kCluster;
+  }
   STITCH_DEVICE int stage() const { return kStages > 1 ? blockIdx.x / blocks_in_stage() : 0; }
 
   STITCH_DEVICE static void set_up(Storage& shared) {
     for (Group& group : shared.groups) {
-      for (int i = threadIdx.x; i < sizeof(group.h) / sizeof(float); i += kThreads) (&group.h[0][0][0])[i] = 0;
+      for (int i = threadIdx.x; i < sizeof(group.h) / sizeof(float); i += kThreads)
+        (&group.h[0][0][0])[i] = 0;
       if (threadIdx.x > 0) continue;
       for (Barrier& barrier : group.arrived) {
         barrier.init(1);
@@ -103,16 +107,20 @@ struct TensorRecurrentKernel {
 #pragma unroll
           for (int i = 0; i < 2 * kGateCount; ++i) {
             const int half = i / kGateCount, gate = i % kGateCount;
-            mma<float>(sums[half % kChains][gate], weights[part + half][gate], state[2 * half], state[2 * half + 1]);
+            mma<float>(sums[half % kChains][gate], weights[part + half][gate], state[2 * half],
+                       state[2 * half + 1]);
           }
         }
 #pragma unroll
         for (int i = 0; i < 4 * kGateCount; ++i) {
-          const float sum = kChains == 1 ? sums[0][i / 4][i % 4] : sums[0][0][i % 4] + sums[kChains - 1][0][i % 4];
-          if (i % 2 < sequences_left) (&group.quarters[0][i / 4][0][i / 2 % 2 * 8])[sums_at + i % 2 * (kUnits + 4)] = sum;
+          const float sum =
+              kChains == 1 ? sums[0][i / 4][i % 4] : sums[0][0][i % 4] + sums[kChains - 1][0][i % 4];
+          if (i % 2 < sequences_left)
+            (&group.quarters[0][i / 4][0][i / 2 % 2 * 8])[sums_at + i % 2 * (kUnits + 4)] = sum;
         }
         __syncwarp();
-        asm volatile("bar.arrive %0, %1;" ::"r"(1 + index), "n"(kRoleThreads + 32 * kCellWarps) : "memory");
+        asm volatile("bar.arrive %0, %1;" ::"r"(1 + index), "n"(kProductThreads + 32 * kCellWarps)
+                     : "memory");
         if (sums_at == 0) group.arrived[count % 2].arrive_expecting(kStateBytes);
       }
     }
@@ -121,39 +129,44 @@ struct TensorRecurrentKernel {
   STITCH_DEVICE void run_layer(Storage& shared) const {
     const Seat seat = take_seat();
     const int layer = stage() / 2, steps = body.steps();
-    float bias[kGateCount], h[kGroups], c[kGroups] = {}, projected[kGroups][kGateCount];
+    float bias[kGateCount], h[kGroups], c[kGroups] = {};
     int known = layer == 0 ? steps : 0;
-    const auto fetch = [&](int index, int count) {
-      if (kStages > 1 && index == 0) shared.wavefront.await_step(count, known);
-#pragma unroll
-      for (int gate = 0; gate < kGateCount; ++gate) {
-        const int row = gate * kHidden + seat.unit;
-        projected[index][gate] = layer == 0 ? body.projected(step_of(count), seat.sequences[index], row)
-                                            : projection(layer - 1, count, seat.sequences[index])[row];
-      }
+    const auto fetch = [&](int count) {
+      if constexpr (kStages > 1) shared.wavefront.await_step(count, known);
+      const auto each = [&](auto read) {
+        return per_lane<kGroups * kGateCount>([&](int i) {
+          return read(seat.sequences[i / kGateCount], i % kGateCount * kHidden + seat.unit);
+        });
+      };
+      if (layer > 0)
+        return each([&](int sequence, int row) { return projection(layer - 1, count, sequence)[row]; });
+      return each(
+          [&](int sequence, int row) -> float { return body.projected(step_of(count), sequence, row); });
     };
 #pragma unroll
-    for (int gate = 0; gate < kGateCount; ++gate) bias[gate] = body.bias(layer * kRows + gate * kHidden + seat.unit);
+    for (int gate = 0; gate < kGateCount; ++gate)
+      bias[gate] = body.bias(layer * kRows + gate * kHidden + seat.unit);
 #pragma unroll
     for (int index = 0; index < kGroups; ++index) {
       h[index] = body.initial(seat.sequences[index], layer * kState + seat.unit);
-      if constexpr (kState > kHidden) c[index] = body.initial(seat.sequences[index], layer * kState + kHidden + seat.unit);
+      if constexpr (kState > kHidden)
+        c[index] = body.initial(seat.sequences[index], layer * kState + kHidden + seat.unit);
       send(shared.groups[index], 0, seat, h[index]);
-      fetch(index, 0);
     }
     typename Wavefront<kRun>::Place at;
+    auto next = fetch(0);
 #pragma unroll 1
     for (int count = 0; count < steps; ++count) {
+      // All of a step's loads at once, since a wait for one is a wait for every load under way.
+      const auto projected = next;
+      next = fetch(least(count + 1, steps - 1));
 #pragma unroll
       for (int index = 0; index < kGroups; ++index) {
         const auto recalled = receive(shared, index, seat, bias);
         advance_cell<Body::kCell>(
-            h[index], c[index], [&](int gate) { return projected[index][gate]; },
+            h[index], c[index], [&](int gate) { return projected[index * kGateCount + gate]; },
             [&](int gate) { return recalled[gate]; }, QuickSigmoid());
-        if (count + 1 < steps) {
-          send(shared.groups[index], (count + 1) % 2, seat, h[index]);
-          fetch(index, count + 1);
-        }
+        send(shared.groups[index], (count + 1) % 2, seat, h[index], count + 1 < steps);
         if (!seat.writes[index]) continue;
         body.write(step_of(count), seat.sequences[index], layer * kState + seat.unit, h[index]);
         if constexpr (kState > kHidden)
@@ -166,59 +179,63 @@ struct TensorRecurrentKernel {
   STITCH_DEVICE void run_projection(Storage& shared) const {
     const Seat seat = take_seat();
     const int layer = stage() / 2, steps = body.steps();
-    float bias[kGateCount], below[kGroups];
+    float bias[kGateCount];
     int known = 0;
-    const auto fetch = [&](int index, int count) {
-      if (count >= steps) return;
-      if (index == 0) shared.wavefront.await_step(count, known);
-      below[index] = body.written(step_of(count), seat.sequences[index], layer * kState + seat.unit);
+    const auto fetch = [&](int count) {
+      shared.wavefront.await_step(count, known);
+      return per_lane<kGroups>([&](int index) -> float {
+        return body.written(step_of(count), seat.sequences[index], layer * kState + seat.unit);
+      });
     };
 #pragma unroll
     for (int gate = 0; gate < kGateCount; ++gate)
       bias[gate] = body.input_bias(layer * kRows + gate * kHidden + seat.unit);
+    auto next = fetch(0);
 #pragma unroll
-    for (int index = 0; index < kGroups; ++index) {
-      fetch(index, 0);
-      send(shared.groups[index], 0, seat, below[index]);
-      fetch(index, 1);
-    }
+    for (int index = 0; index < kGroups; ++index) send(shared.groups[index], 0, seat, next[index]);
     typename Wavefront<kRun>::Place at;
+    next = fetch(least(1, steps - 1));
 #pragma unroll 1
     for (int count = 0; count < steps; ++count) {
+      const auto below = next;
+      next = fetch(least(count + 2, steps - 1));
 #pragma unroll
       for (int index = 0; index < kGroups; ++index) {
         const auto sums = receive(shared, index, seat, bias);
         // First, so that the quarters have been read before what is sent lets the next ones in.
 #pragma unroll
         for (int gate = 0; gate < kGateCount; ++gate) {
-          if (seat.writes[index]) projection(layer, count, seat.sequences[index])[gate * kHidden + seat.unit] = sums[gate];
+          if (seat.writes[index])
+            projection(layer, count, seat.sequences[index])[gate * kHidden + seat.unit] = sums[gate];
         }
-        if (count + 1 < steps) send(shared.groups[index], (count + 1) % 2, seat, below[index]);
-        fetch(index, count + 2);
+        send(shared.groups[index], (count + 1) % 2, seat, below[index], count + 1 < steps);
       }
       shared.wavefront.finish_step(count, steps, at);
     }
   }
 
   STITCH_DEVICE void keep_pace(Storage& shared, int warp) const {
-    if (warp == 0 && stage() > 0) shared.wavefront.follow(progress + blockIdx.x - blocks_in_stage(), body.steps());
+    if (warp == 0 && stage() > 0)
+      shared.wavefront.follow(progress + blockIdx.x - blocks_in_stage(), body.steps());
     if (warp == 1 && stage() + 1 < kStages) shared.wavefront.publish(progress + blockIdx.x, body.steps());
   }
 
  private:
-  // A cell thread's unit, and its sequence in each group. One past either's end repeats the last, and writes nothing.
+  // A cell thread's unit, and its sequence in each group. One past either's end repeats the last, and writes
+  // nothing.
   struct Seat {
     int slot, unit, sequences[kGroups];
     bool has_unit, writes[kGroups];
   };
 
   STITCH_DEVICE Seat take_seat() const {
-    const int thread = threadIdx.x - kRoleThreads, unit = cluster_rank() * kUnits + thread % kUnits;
+    const int thread = threadIdx.x - kProductThreads, unit = cluster_rank() * kUnits + thread % kUnits;
     Seat seat{least(thread / kUnits, kSequences - 1), least(unit, kHidden - 1)};
     seat.has_unit = kHidden % kUnits == 0 || unit < kHidden;
 #pragma unroll
     for (int index = 0; index < kGroups; ++index) {
-      const int sequence = (blockIdx.x % blocks_in_stage() / kCluster * kGroups + index) * kSequences + seat.slot;
+      const int sequence =
+          (blockIdx.x % blocks_in_stage() / kCluster * kGroups + index) * kSequences + seat.slot;
       seat.sequences[index] = least(sequence, body.batch() - 1);
       seat.writes[index] = seat.has_unit && thread / kUnits < kSequences && sequence < body.batch();
     }
@@ -232,8 +249,8 @@ struct TensorRecurrentKernel {
   }
 
   template <class Weight>
-  STITCH_DEVICE void load_weights(uint32_t (&words)[kQuarter / 8][kGateCount][4], int first_unit, int first_col,
-                                  Weight weight) const {
+  STITCH_DEVICE void load_weights(uint32_t (&words)[kQuarter / 8][kGateCount][4], int first_unit,
+                                  int first_col, Weight weight) const {
     const int first_row = stage() / 2 * kRows;
 #pragma unroll
     for (int i = 0; i < kGateCount * kQuarter / 2; ++i) {
@@ -247,16 +264,19 @@ struct TensorRecurrentKernel {
   STITCH_DEVICE static Vec<float, kGateCount> receive(const Storage& shared, int index, const Seat& seat,
                                                       const float (&bias)[kGateCount]) {
     __syncwarp();
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + index), "n"(kRoleThreads + 32 * kCellWarps) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + index), "n"(kProductThreads + 32 * kCellWarps) : "memory");
     return per_lane<kGateCount>([&](int gate) {
-      const auto at = [&](int quarter) { return shared.groups[index].quarters[quarter][gate][seat.slot][threadIdx.x % kUnits]; };
+      const auto at = [&](int quarter) {
+        return shared.groups[index].quarters[quarter][gate][seat.slot][threadIdx.x % kUnits];
+      };
       return (at(0) + bias[gate] + at(1)) + (at(2) + at(3));
     });
   }
 
   // A warp's values leave in eight pieces of four, for four blocks at a time.
-  STITCH_DEVICE static void send(Group& group, int buffer, const Seat& seat, float value) {
-    const int lane = threadIdx.x % 32, first = threadIdx.x - kRoleThreads - lane + lane % 8 * 4;
+  STITCH_DEVICE static void send(Group& group, int buffer, const Seat& seat, float value,
+                                 bool is_awaited = true) {
+    const int lane = threadIdx.x % 32, first = threadIdx.x - kProductThreads - lane + lane % 8 * 4;
     const uint32_t word = seat.has_unit ? round_to_tf32(value) : 0;
     uint32_t piece[4];
 #pragma unroll
@@ -266,38 +286,46 @@ struct TensorRecurrentKernel {
 #pragma unroll
     for (int turn = 0; turn < ceil_div(kCluster, 4); ++turn) {
       const int rank = 4 * turn + lane / 8;
-      if ((kCluster % 4 == 0 || rank < kCluster) && (kUnits == 32 || slot < kSequences))
+      if (is_awaited && (kCluster % 4 == 0 || rank < kCluster) && (kUnits == 32 || slot < kSequences))
         send_to_block(to, piece, group.arrived[buffer], rank);
     }
   }
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, 1) tensor_recurrent_kernel(const __grid_constant__ Kernel kernel) {
-  constexpr int kRoleWarps = Kernel::kRoleThreads / 32;
-  constexpr bool kMovesRegisters = Kernel::kThreads >= 512, kIsStack = Kernel::kStages > 1;
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
+    tensor_recurrent_kernel(const __grid_constant__ Kernel kernel) {
+  // Eight product warps need more registers than an even share.
+  constexpr int kProductWarps = Kernel::kProductThreads / 32, kThreads = Kernel::kThreads;
+  constexpr int kMany = kThreads == 384   ? 208
+                        : kThreads == 512 ? 184
+                                          : 168,
+                kFew = kThreads == 384   ? 88
+                       : kThreads == 512 ? 72
+                                         : 48;
   auto& shared = shared_storage<typename Kernel::Storage>();
   const int warp = warp_index();
   release_next_kernel();
   Kernel::set_up(shared);
-  if (warp < kRoleWarps) {
-    if constexpr (kMovesRegisters) grow_registers<168>();
+  if (warp < kProductWarps) {
+    if constexpr (kProductWarps == 8) grow_registers<kMany>();
     kernel.multiply(shared, warp);
     // No block may leave while what it sent is still on its way.
+    __syncwarp();
     cluster_arrive_relaxed();
     cluster_wait();
-  } else if (warp < 2 * kRoleWarps) {
-    if constexpr (kMovesRegisters) shrink_registers<kIsStack ? 56 : 88>();
+  } else {
+    if constexpr (kProductWarps == 8) shrink_registers<kFew>();
     await_previous_kernel();
-    if (warp - kRoleWarps >= Kernel::kCellWarps) return;
-    if (kernel.stage() % 2 == 0)
+    const int spare = warp - kProductWarps - Kernel::kCellWarps;
+    if (spare < 0 && kernel.stage() % 2 == 0) {
       kernel.run_layer(shared);
-    else if constexpr (kIsStack)
-      kernel.run_projection(shared);
-  } else if constexpr (kIsStack) {
-    if constexpr (kMovesRegisters) shrink_registers<32>();
-    await_previous_kernel();
-    if (threadIdx.x % 32 == 0) kernel.keep_pace(shared, warp - 2 * kRoleWarps);
+    } else if constexpr (Kernel::kStages > 1) {
+      if (spare < 0)
+        kernel.run_projection(shared);
+      else if (threadIdx.x % 32 == 0)
+        kernel.keep_pace(shared, spare);
+    }
   }
 }
 
@@ -315,7 +343,8 @@ class TensorRecurrent : public Step {
     kernel_ = {body, projections, reinterpret_cast<int*>(projections + count)};
     allow_shared_bytes(tensor_recurrent_kernel<Kernel>, kSharedBytes);
     if constexpr (Kernel::kCluster > 8) {
-      check(cudaFuncSetAttribute(tensor_recurrent_kernel<Kernel>, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+      check(cudaFuncSetAttribute(tensor_recurrent_kernel<Kernel>,
+                                 cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
             "allowing a large cluster");
     }
   }
@@ -324,8 +353,8 @@ class TensorRecurrent : public Step {
     const unsigned blocks = kernel_.body.steps() ? Kernel::kStages * kernel_.blocks_in_stage() : 0;
     if constexpr (Kernel::kStages > 1)
       launch_early(reset_progress_kernel<int>, {1, 128}, stream, kernel_.progress, int(blocks));
-    launch_early(tensor_recurrent_kernel<Kernel>, {blocks, Kernel::kThreads, kSharedBytes, Kernel::kCluster}, stream,
-                 kernel_);
+    launch_early(tensor_recurrent_kernel<Kernel>, {blocks, Kernel::kThreads, kSharedBytes, Kernel::kCluster},
+                 stream, kernel_);
   }
 
  private:

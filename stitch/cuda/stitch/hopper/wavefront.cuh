@@ -22,7 +22,10 @@ class Wavefront {
   // The warp in `follow` bounds the wait.
   STITCH_DEVICE void await_step(int step, int& known) const {
     while (known <= step)
-      asm volatile("ld.acquire.cta.shared.s32 %0, [%1];" : "=r"(known) : "r"(shared_address(&available_)) : "memory");
+      asm volatile("ld.acquire.cta.shared.s32 %0, [%1];"
+                   : "=r"(known)
+                   : "r"(shared_address(&available_))
+                   : "memory");
   }
 
   // Every working warp calls it after its writes of each step.
@@ -49,7 +52,8 @@ class Wavefront {
     for (int known = 0, found; known < steps; known = found) {
       asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(found) : "l"(progress) : "memory");
       if (found > known) {
-        asm volatile("st.release.cta.shared.s32 [%0], %1;" ::"r"(shared_address(&available_)), "r"(found) : "memory");
+        asm volatile("st.release.cta.shared.s32 [%0], %1;" ::"r"(shared_address(&available_)), "r"(found)
+                     : "memory");
         since = clock64();
       } else if (clock64() - since > kPatience) {
         __trap();

@@ -92,21 +92,21 @@ STITCH_DEVICE void store_matrices(void* row, const uint32_t* words) {
       STITCH_WGMMA(n, count, "k16.f32.f16.f16", p0,                                                          \
                    "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 1", "r"(a[0]), "r"(a[1]),   \
                    "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
-  } \
-  template <class T> \
-  STITCH_DEVICE void wgmma_held(float (&sum)[count], const uint32_t* a, uint64_t b, bool accumulate) { \
-    if constexpr (std::is_same_v<T, bf16>) \
-      STITCH_WGMMA(n, count, "k16.f32.bf16.bf16", p0, \
-                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 0", "r"(a[0]), "r"(a[1]), \
-                   "r"(a[2]), "r"(a[3]), "l"(b)); \
-    else if constexpr (std::is_same_v<T, fp16>) \
-      STITCH_WGMMA(n, count, "k16.f32.f16.f16", p0, \
-                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 0", "r"(a[0]), "r"(a[1]), \
-                   "r"(a[2]), "r"(a[3]), "l"(b)); \
-    else \
-      STITCH_WGMMA(n, count, "k8.f32.tf32.tf32", p0, \
-                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1", "r"(a[0]), "r"(a[1]), \
-                   "r"(a[2]), "r"(a[3]), "l"(b)); \
+  }                                                                                                          \
+  template <class T>                                                                                         \
+  STITCH_DEVICE void wgmma_held(float (&sum)[count], const uint32_t* a, uint64_t b, bool accumulate) {       \
+    if constexpr (std::is_same_v<T, bf16>)                                                                   \
+      STITCH_WGMMA(n, count, "k16.f32.bf16.bf16", p0,                                                        \
+                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 0", "r"(a[0]), "r"(a[1]),   \
+                   "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
+    else if constexpr (std::is_same_v<T, fp16>)                                                              \
+      STITCH_WGMMA(n, count, "k16.f32.f16.f16", p0,                                                          \
+                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 0", "r"(a[0]), "r"(a[1]),   \
+                   "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
+    else                                                                                                     \
+      STITCH_WGMMA(n, count, "k8.f32.tf32.tf32", p0,                                                         \
+                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1", "r"(a[0]), "r"(a[1]),      \
+                   "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
   }
 
 STITCH_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
