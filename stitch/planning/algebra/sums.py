@@ -16,7 +16,8 @@ class SumFirst(Identity):
     """Not in 16 bits, where the summed operand would have to be rounded, and could overflow.
 
     Methods give the sum of `x` over `dims`, or None where it would save nothing. `private` says that
-    nothing else needs the values passed on the way.
+    nothing else needs the values passed on the way. A product that a norm reads too is left alone: the
+    rounding of its weights cancels against the norm's mean only if both come from the same product.
     """
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
@@ -35,10 +36,10 @@ class SumFirst(Identity):
         match base.op:
             case ops.Matmul() if private and len(base.shape) == 2:
                 return self._matmul(x, dims)
-            case ops.Convolution():
-                return self._convolution(x, dims, private)
+            case ops.Convolution() if private:
+                return self._convolution(x, dims)
             case ops.Pointwise(function="sub") if base.name in self._deviations:
-                return self._deviation(x, dims) or self._terms(x, dims, private, depth)
+                return self._deviation(x, dims)
             case ops.Pointwise(function="add" | "sub"):
                 return self._terms(x, dims, private, depth)
             case ops.Pointwise(function="mul" | "div"):
@@ -96,22 +97,17 @@ class SumFirst(Identity):
         scaled = self.builder.pointwise(op.function, total, self.first(factor, inner))
         return self._plain(scaled, tuple(dim for dim in dims if dim not in inner))
 
-    def _convolution(self, x: Node, dims: Dims, private: bool) -> Node | None:
+    def _convolution(self, x: Node, dims: Dims) -> Node | None:
         builder, (convolution, index) = self.builder, self.unwrapped(x)
         found = find_windows(convolution.shape, x.shape, index, dims, builder.bounds)
         if found is None:
             return None
         windows, places = found
-        # A statistic must come from the very values that it is taken from, so that their errors cancel.
-        if not private and any(window.count == 1 for window in windows.values()):
-            return None
         pooled = pooled_convolution(builder, convolution, windows)
         if pooled is None:
             return None
         small, result = pooled
-        before = self._read_seconds(convolution) + (
-            self._seconds(convolution) if private else -self._seconds(small)
-        )
+        before = self._seconds(convolution) + self._read_seconds(convolution)
         after = self._seconds(small)
         source, new_source = (builder.operands(y)[0] for y in (convolution, small))
         if self.count(new_source.type.numel) != self.count(source.type.numel):
