@@ -147,7 +147,6 @@ struct AttentionKernel {
         commit_wgmma();
       };
       const auto start_mixing = [&] {
-        v_ring.await_full(v_at);
         pin(mixed);
         pin(weights);
         begin_wgmma();
@@ -194,6 +193,7 @@ struct AttentionKernel {
       await_wgmma<0>();
       absorb_scores(work.last_tile);
       as_operand(weights, scores);
+      v_ring.await_full(v_at);
       for (int index = work.last_tile - 1; index >= work.first_tile; --index) {
         shared.k_ring.await_full(k_at);
         await_turn(consumer);
@@ -202,6 +202,11 @@ struct AttentionKernel {
         pass_turn(consumer);
         await_wgmma<1>();
         absorb_scores(index);
+        // This wait's branch also keeps the assembler from moving the end of the mixing ahead of the softmax.
+        pin(scores);
+        auto next_values = v_at;
+        next_values.advance();
+        v_ring.await_full(next_values);
         end_mixing();
         as_operand(weights, scores);
         scale_rows(mixed, factor);
