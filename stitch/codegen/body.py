@@ -4,16 +4,23 @@ from collections.abc import Sequence
 
 from stitch.codegen.cpp import Namer, comment, indent, size_expression, storage_type
 from stitch.ir import ops
-from stitch.ir.expr import Size
+from stitch.ir.bounds import Bounds
+from stitch.ir.expr import Call, Size, from_terms, terms_of
 from stitch.planning.layout import Strided
 from stitch.planning.plan import Plan, Step
 
 # Leaves room for the sums that index arithmetic forms on the way to an address.
 _MAX_FOR_INT_INDEX = 2**30
+# Leaves room for a loop's counter to pass its end.
+_MAX_SPELT = 2**31 - 2**16
 
 
 class Body:
-    def __init__(self, plan: Plan, step: Step) -> None:
+    """If the source `spells_every_index`, and no header forms any, those in `spelt` decide their type."""
+
+    def __init__(self, plan: Plan, step: Step, spells_every_index: bool = False) -> None:
+        self._spells_every_index = spells_every_index
+        self.spelt: list[tuple[Size, Bounds]] = []
         self.plan, self.step, self.graph = plan, step, plan.graph
         self.namer = Namer()
         self.pointers = {name: self.namer.fresh(f"{name}_ptr") for name in (*step.reads, *step.writes)}
@@ -84,4 +91,24 @@ class Body:
             x.op.value for x in nodes if isinstance(x.op, ops.Iota)
         ]
         largest = max(abs(end) for size in sizes for end in self.graph.bounds.interval(size))
-        return "int" if largest <= _MAX_FOR_INT_INDEX else "int64_t"
+        return "int" if largest <= _MAX_FOR_INT_INDEX or self._spelt_indices_fit() else "int64_t"
+
+    def _spelt_indices_fit(self) -> bool:
+        domain = self.step.domain
+        if not self._spells_every_index or domain is None:
+            return False
+        extents = [(extent, self.graph.bounds) for extent in (domain.rows, domain.cols)]
+        return all(_magnitude(size, bounds) <= _MAX_SPELT for size, bounds in (*extents, *self.spelt))
+
+
+def _magnitude(size: Size, bounds: Bounds) -> int:
+    """A bound on every value that is formed on the way to `size`."""
+    total, inner = 0, 0
+    for monomial, factor in terms_of(size).items():
+        term = abs(factor)
+        for atom in monomial:
+            term *= max(1, *map(abs, bounds.interval(from_terms({(atom,): 1}))))
+            if isinstance(atom, Call):
+                inner = max(inner, _magnitude(atom.left, bounds), _magnitude(atom.right, bounds))
+        total += term
+    return max(total, inner)

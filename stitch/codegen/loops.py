@@ -1,5 +1,6 @@
 """The generic kernel: pointwise work, and reductions that a team of threads shares."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -10,23 +11,26 @@ from stitch.codegen.values import LANE, Value, Values
 from stitch.ir import ops
 from stitch.ir.expr import divides, evaluate, maximum, product, var
 from stitch.ir.graph import Node
-from stitch.ir.index import flatten
+from stitch.ir.index import Index, flatten
 from stitch.planning.access import COL, ROW, reduced_index, work_shape
 from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import Loops
-from stitch.planning.transposes import transposing_pitch
+from stitch.planning.transposes import transposing_pitch, writes_against_lanes
 
 # Up to this many vectors apart, a warp in plain order already reads whole sectors.
 _COALESCED_PITCH = 4
+_LONG_PITCH, _MANY_LINES = 256, 64
 _UNROLLED_TURNS = 64
+_HELD_TURNS = 16
 
 
 def loops_source(plan: Plan, step: Step, strategy: Loops) -> str:
-    body = Body(plan, step)
+    body = Body(plan, step, spells_every_index=True)
     kernel = _Kernel(body, strategy)
+    is_adjacent = not kernel.across_rows or writes_against_lanes(plan, step)
     members = [
         f"static constexpr int kBlock = {strategy.block};",
-        f"using Threads = Team<kBlock, {strategy.team}, {boolean(not kernel.across_rows)}>;",
+        f"using Threads = Team<kBlock, {strategy.team}, {boolean(is_adjacent)}>;",
         f"STITCH_INLINE int64_t teams() const {{ return {body.size(kernel.teams)}; }}",
         *_pitch(body, strategy),
         "",
@@ -39,10 +43,15 @@ def loops_source(plan: Plan, step: Step, strategy: Loops) -> str:
 
 def _pitch(body: Body, strategy: Loops) -> list[str]:
     pitch = transposing_pitch(body.plan, body.step) if strategy.team == 1 else None
-    if pitch is None or evaluate(pitch, body.graph.example_sizes) <= _COALESCED_PITCH * strategy.vector:
+    teams = 0 if pitch is None else evaluate(pitch, body.graph.example_sizes) // strategy.vector
+    if pitch is None or teams <= _COALESCED_PITCH:
         return []
-    teams = body.size(maximum(pitch // strategy.vector, 1))
-    return [f"STITCH_INLINE int64_t pitch() const {{ return {teams}; }}"]
+    assert body.step.domain is not None
+    lines = evaluate(body.step.domain.rows // pitch, body.graph.example_sizes)
+    return [
+        f"using Tiling = {'LongLines' if teams >= _LONG_PITCH and lines >= _MANY_LINES else 'ShortLines'};",
+        f"STITCH_INLINE int64_t pitch() const {{ return {body.size(maximum(pitch // strategy.vector, 1))}; }}",
+    ]
 
 
 class _Kernel:
@@ -68,13 +77,17 @@ class _Kernel:
         }
         # With a thread for every turn, all passes share one scope, and so the values already in registers.
         self.is_resident = bounds.at_most(1, self.turns) and bounds.at_most(self.turns, strategy.team)
+        # A thread's few turns are unrolled, and the compiler keeps in registers what the passes share.
+        self.own_turns = 0
+        if isinstance(self.turns, int) and strategy.team > 1 and self.turns <= _HELD_TURNS * strategy.team:
+            self.own_turns = math.ceil(self.turns / strategy.team)
 
     def statements(self) -> list[str]:
         values, team = self.values, self.strategy.team
         members = [self.graph[name] for name in self.places]
         if team == 1:
             values.emit("if (!team.live) return;")
-        values.emit(f"[[maybe_unused]] const Index {self.names[ROW]} = team.row;")
+        values.emit(f"[[maybe_unused]] const Index {self.names[ROW]} = natural<Index>(team.row);")
         if self.is_resident and self.turns != 1:
             rank = "team.rank" if self.turns == team else f"least(team.rank, {values.size(self.turns - 1)})"
             values.emit(f"const Index {self.names[COL]} = {rank};")
@@ -106,6 +119,14 @@ class _Kernel:
         col, turns, team = self.names[COL], self.values.size(self.turns), self.strategy.team
         if self.is_resident:
             yield "" if self.turns == team else f"team.rank < {turns}"
+            return
+        if self.own_turns:
+            own, is_even = f"team.rank + turn * {team}", self.turns == self.own_turns * team
+            self.values.emit("#pragma unroll")
+            with self.values.block(f"for (int turn = 0; turn < {self.own_turns}; ++turn) {{"):
+                place = own if is_even else f"least({own}, {self.values.size(self.turns - 1)})"
+                self.values.emit(f"[[maybe_unused]] const Index {col} = {place};")
+                yield "" if is_even else f"{own} < {turns}"
             return
         is_window = team == 1 and isinstance(self.turns, int) and self.turns <= _UNROLLED_TURNS
         self.values.emit("#pragma unroll" if is_window else "#pragma unroll 4")
@@ -143,10 +164,30 @@ class _Kernel:
 
     def _write(self, results: list[Node]) -> None:
         live = ["team.live"] if self.strategy.team > 1 else []
-        self._write_if([x for x in results if self._is_per_row(x)], live and [*live, "team.rank == 0"])
         if per_element := [x for x in results if not self._is_per_row(x)]:
+            held = self._hold(per_element) if self.own_turns and not self.is_resident else {}
             with self._each_turn() as is_real:
+                self.values.scope.known |= held
                 self._write_if(per_element, [*live, *[is_real] * bool(is_real)])
+        self._write_if([x for x in results if self._is_per_row(x)], live and [*live, "team.rank == 0"])
+
+    def _hold(self, results: list[Node]) -> dict[tuple[str, Index], Value]:
+        """Computes every turn's results before the first is stored, after which inputs would be read again."""
+        values = self.values
+        names = {
+            x: self.body.namer.fresh(f"{x.name}_held") for x in results if not isinstance(x.op, ops.Scatter)
+        }
+        for node, name in names.items():
+            values.emit(f"Vec<{compute_type(node.dtype)}, {values.lanes}> {name}[{self.own_turns}];")
+        with self._each_turn():
+            for node, name in names.items():
+                result = values.value(node, self.places[node.name])
+                values.emit(f"{name}[turn] = {result.code};")
+        lane = "[0]" * (values.lanes == 1)
+        return {
+            (node.name, self.places[node.name]): Value(f"{name}[turn]{lane}", values.lanes > 1)
+            for node, name in names.items()
+        }
 
     def _write_if(self, results: list[Node], conditions: list[str]) -> None:
         if not results:

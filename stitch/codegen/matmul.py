@@ -101,6 +101,9 @@ def _generated_epilogue(body: Body) -> list[str]:
     assert domain is not None
     edges = [domain.cols, *(edge for span in domain.spans.values() for edge in span)]
     lanes = widest_vector(edges, 16 // min(matmul.dtype.itemsize, 4))
+    between = _columns_between_rows(body)
+    if between > 1:
+        lanes = min(lanes, between)
     while domain.cropped and not _lanes_are_cropped_alike(body, lanes):
         lanes //= 2
     names = {ROW: body.namer.fresh("row"), COL: body.namer.fresh("chunk")}
@@ -127,7 +130,7 @@ def _generated_epilogue(body: Body) -> list[str]:
     return [
         *sections,
         f"static constexpr int kVector = {lanes}, kRatio = {domain.ratio};",
-        *["static constexpr bool kRowsAdjacent = true;"] * _writes_down_columns(body),
+        *[f"static constexpr int kChunksBetweenRows = {max(1, between // lanes)};"] * bool(between),
         "template <class Visit>",
         "STITCH_DEVICE void sections(Visit visit) const {",
         *indent(visits),
@@ -147,20 +150,23 @@ def _lanes_are_cropped_alike(body: Body, lanes: int) -> bool:
     return True
 
 
-def _writes_down_columns(body: Body) -> bool:
-    """Whether every result lies so that neighbouring rows are closer in memory than neighbouring columns."""
+def _columns_between_rows(body: Body) -> int:
+    """If every result runs down the columns, how many columns lie side by side between two rows. Else 0."""
     assert body.step.domain is not None
+    found = set()
     for name, place in body.step.domain.places.items():
         if isinstance(body.graph[name].op, ops.Scatter):
-            return False
+            return 0
         address = dot(place, body.plan.buffers[name].strides)
-        start, below, beside = (
-            evaluate(address, {**body.graph.example_sizes, ROW: row, COL: col})
-            for row, col in ((0, 0), (1, 0), (0, 1))
-        )
-        if not 0 < abs(below - start) < abs(beside - start):
-            return False
-    return True
+
+        def moved(row: int, col: int, address: Size = address) -> int:
+            origin = {**body.graph.example_sizes, ROW: 0, COL: 0}
+            return abs(evaluate(address, {**origin, ROW: row, COL: col}) - evaluate(address, origin))
+
+        below = moved(1, 0)
+        is_interleaved = below in (2, 4) and moved(0, below - 1) == below - 1
+        found.add(below if is_interleaved else int(0 < below < moved(0, 1)))
+    return min(found)
 
 
 class _EpilogueValues(Values):

@@ -61,6 +61,7 @@ class Values:
         self.scope.lines += lines
 
     def size(self, size: Size) -> str:
+        self.body.spelt.append((size, self.bounds))
         return size_expression(size, self.variables, self.bounds)
 
     @contextmanager

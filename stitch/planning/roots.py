@@ -18,6 +18,7 @@ _CHEAP_FUNCTIONS = ops.COMPARISONS | {
 _COSTLY_FUNCTION = 8
 _MAX_REPEATED_COST = 6
 _MAX_INLINED_NODES = 96
+_BEYOND_CACHE, _COST_OF_STORING = 2**23, 14
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ def _is_root(placement: Placement, node: Node, work: _Inlined) -> bool:
     is_stored = any(_is_statistic(placement, graph[x], size) for x in work.reads) or any(
         isinstance(user.op, ops.Reduce) for user in users
     )
-    return len(large) > 1 or work.cost > _MAX_REPEATED_COST or (any(map(is_product, large)) and not is_stored)
+    if any(map(is_product, large)):
+        return len(large) > 1 or work.cost > _MAX_REPEATED_COST or not is_stored
+    is_cheap_again = large and size >= _BEYOND_CACHE and _use_count(graph, node) == 2
+    return len(large) > 1 or work.cost > (_COST_OF_STORING if is_cheap_again else _MAX_REPEATED_COST)
 
 
 def _is_statistic(placement: Placement, node: Node, size: int) -> bool:

@@ -1,29 +1,59 @@
-"""Finds the pointwise steps that read in one order and write in another."""
+"""Finds the loop nests that read in one order and write in another."""
 
+from stitch.ir import ops
 from stitch.ir.expr import Size, dot, evaluate, names_in
-from stitch.planning.access import ROW, trace
+from stitch.planning.access import COL, ROW, reduced_index, trace
 from stitch.planning.nests import grid_bounds
 from stitch.planning.plan import Plan, Step
 
+# Elements this far apart still share sectors.
+_NEAR = 2
+
 
 def transposing_pitch(plan: Plan, step: Step) -> Size | None:
-    """How many elements apart in the step's order lie those that its largest read holds side by side."""
-    graph, domain, sizes = plan.graph, step.domain, plan.graph.example_sizes
-    if domain is None or domain.cols != 1 or evaluate(domain.rows, sizes) < 2:
+    """How many rows apart lie those that the largest read, or else the largest write, holds side by side."""
+    graph, domain = plan.graph, step.domain
+    if domain is None or domain.lanes != "rows" or evaluate(domain.rows, graph.example_sizes) < 2:
         return None
+    result = graph[step.writes[0]]
+    pitches = [*plan.buffers[result.name].strides, *result.shape]
+    for address in (_read_address(plan, step) if domain.cols == 1 else None, _write_address(plan, step)):
+        if address is not None and _moved(plan, address, ROW, 1) > _NEAR:
+            return next((pitch for pitch in pitches if 0 < _moved(plan, address, ROW, pitch) <= _NEAR), None)
+    return None
+
+
+def writes_against_lanes(plan: Plan, step: Step) -> bool:
+    """Whether a nest that reads along its columns writes along its rows, or the other way round."""
+    domain, address = step.domain, _write_address(plan, step)
+    if domain is None or address is None or domain.lanes == "none" or COL not in names_in(address):
+        return False
+    along, against = (COL, ROW) if domain.lanes == "cols" else (ROW, COL)
+    return 0 < _moved(plan, address, against, 1) <= _NEAR < _moved(plan, address, along, 1)
+
+
+def _moved(plan: Plan, address: Size, index: str, distance: Size) -> int:
+    origin = {**plan.graph.example_sizes, ROW: 0, COL: 0}
+    return abs(evaluate(address, {**origin, index: evaluate(distance, origin)}) - evaluate(address, origin))
+
+
+def _read_address(plan: Plan, step: Step) -> Size | None:
+    graph, domain, sizes = plan.graph, step.domain, plan.graph.example_sizes
+    assert domain is not None
     result, bounds = graph[step.writes[0]], grid_bounds(graph, domain.rows, 1)
     reads = trace(graph, result, domain.places[result.name], bounds, lambda x: x.name in step.reads)
     if not reads:
         return None
     node, index = max(reads, key=lambda read: evaluate(read[0].type.nbytes, sizes))
     address = dot(index, plan.buffers[node.name].strides)
-    if names_in(address) - {ROW, *sizes}:
-        return None
+    return None if names_in(address) - {ROW, *sizes} else address
 
-    def moved(rows: Size) -> int:
-        start, end = (evaluate(address, {**sizes, ROW: row}) for row in (0, evaluate(rows, sizes)))
-        return abs(end - start)
 
-    if moved(1) <= 2:
+def _write_address(plan: Plan, step: Step) -> Size | None:
+    graph = plan.graph
+    node = max((graph[x] for x in step.writes), key=lambda x: evaluate(x.type.nbytes, graph.example_sizes))
+    if step.domain is None or isinstance(node.op, ops.Scatter):
         return None
-    return next((pitch for pitch in plan.buffers[result.name].strides if moved(pitch) in (1, 2)), None)
+    place = step.domain.places[node.name]
+    index = reduced_index(node.op, place) if isinstance(node.op, ops.Reduce) else place
+    return dot(index, plan.buffers[node.name].strides)

@@ -104,7 +104,7 @@ def test_a_residual_block_is_one_copy_and_two_kernels_at_any_size(device, strate
         strategies=lambda plan: {step.source: strategy for step in gathers(plan)},
     )
     assert len(plan.steps) == 3
-    assert ["kRowsAdjacent" in step_source(plan, step) for step in gathers(plan)] == [False, True]
+    assert ["kChunksBetweenRows" in step_source(plan, step) for step in gathers(plan)] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,12 @@ STITCH_INLINE constexpr auto ceil_div(A a, B b) {
   return (a + b - 1) / b;
 }
 
+// Tells the compiler that `value` is not negative, which halves the cost of dividing it.
+template <class Index, class T>
+STITCH_INLINE Index natural(T value) {
+  return Index(std::make_unsigned_t<Index>(value) << 1 >> 1);
+}
+
 // Division and remainder as in Python, for operands that may be negative.
 template <class A, class B>
 STITCH_INLINE constexpr auto floor_div(A a, B b) {

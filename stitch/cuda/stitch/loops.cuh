@@ -4,16 +4,36 @@
 //   int64_t teams() const;                          how many rows, or vectors of rows, there are
 //   __device__ void operator()(const Threads&) const;
 // One that transposes, with teams of one thread, also has:
-//   int64_t pitch() const;                          how many teams apart two lie that read neighbours
+//   int64_t pitch() const;                          how many teams apart two lie that touch neighbours
+//   using Tiling = Tiles<...>;
 #pragma once
 
 #include <stitch/reduce.cuh>
 
 namespace stitch {
 
-// Where a kernel transposes, a warp takes 2 neighbouring teams from each of 16 lines a pitch apart. Its reads
-// and its writes then both fill whole sectors.
-constexpr int kTileLines = 16, kTileWidth = 2;
+// Where a kernel transposes, a warp takes `kWidth` neighbouring teams from each of several lines a pitch
+// apart. Its reads and its writes then both fill whole sectors. `kBand` warps go down the lines before one
+// goes right.
+template <int kWidth, int kBand>
+struct Tiles {
+  static constexpr int kLines = 32 / kWidth;
+
+  static int64_t threads(int64_t teams, int64_t pitch) {
+    return ceil_div(teams, kBand * kLines * pitch) * ceil_div(pitch, kWidth) * kBand * 32;
+  }
+
+  template <class Index, class Team>
+  STITCH_DEVICE static void place(Team& team, int64_t teams, Index pitch) {
+    const Index warp = natural<Index>(int64_t(blockIdx.x) * (Team::kThreads / 32) + threadIdx.x / 32);
+    const Index across = ceil_div(pitch, kWidth), lane = threadIdx.x % 32, band = warp / kBand;
+    const Index at = band % across * kWidth + lane % kWidth;
+    team.row = int64_t((band / across * kBand + warp % kBand) * kLines + lane / kWidth) * pitch + at;
+    team.live = at < pitch && team.row < teams;
+  }
+};
+using ShortLines = Tiles<2, 1>;
+using LongLines = Tiles<4, 8>;
 
 template <class Body>
 constexpr bool kTransposes = requires(Body body) { body.pitch(); };
@@ -22,14 +42,8 @@ template <class Body>
 __global__ void __launch_bounds__(Body::kBlock) loops_kernel(const Body body) {
   await_inputs();
   typename Body::Threads team(body.teams());
-  if constexpr (kTransposes<Body>) {
-    using Index = typename Body::Index;
-    const Index warp = Index(blockIdx.x) * (Body::kBlock / 32) + threadIdx.x / 32;
-    const Index tiles = ceil_div(body.pitch(), kTileWidth), lane = threadIdx.x % 32;
-    const Index place = warp % tiles * kTileWidth + lane % kTileWidth;
-    team.row = int64_t(warp / tiles * kTileLines + lane / kTileWidth) * body.pitch() + place;
-    team.live = place < body.pitch() && team.row < body.teams();
-  }
+  if constexpr (kTransposes<Body>)
+    Body::Tiling::place(team, body.teams(), typename Body::Index(body.pitch()));
   body(team);
 }
 
@@ -40,8 +54,7 @@ class LoopsStep : public Step {
 
   void launch(cudaStream_t stream) const override {
     int64_t teams = body_.teams();
-    if constexpr (kTransposes<Body>)
-      teams = ceil_div(teams, kTileLines * body_.pitch()) * ceil_div(body_.pitch(), kTileWidth) * 32;
+    if constexpr (kTransposes<Body>) teams = Body::Tiling::threads(teams, body_.pitch());
     const int64_t blocks = ceil_div(teams, Body::Threads::kPerBlock);
     if (blocks > INT32_MAX) throw Error("the step needs more blocks than a grid can hold");
     launch_early(loops_kernel<Body>, {unsigned(blocks), Body::kBlock}, stream, body_);

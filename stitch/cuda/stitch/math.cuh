@@ -129,9 +129,32 @@ STITCH_DEVICE T bitwise_not(T x) {
     return ~x;
 }
 
+// The reciprocal is within an ulp, which is less than the exponential's own error, and has no slow path.
 template <class T>
 STITCH_DEVICE T sigmoid(T x) {
-  return T(1) / (T(1) + exp(-x));
+  T result = T(1) + exp(-x);
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, float>)
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
+  else
+#endif
+    result = T(1) / result;
+  return result;
+}
+
+// NaN wins.
+template <bool kLargest, class T>
+STITCH_DEVICE T extreme(T x, T y) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, float>) {
+    if constexpr (kLargest)
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+    else
+      asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+    return x;
+  }
+#endif
+  return (kLargest ? x > y : x < y) || x != x ? x : y;
 }
 
 template <class T>
@@ -149,8 +172,8 @@ STITCH_FROM_LIBM(bitwise_not)
 STITCH_UNARY(neg, -x)
 STITCH_UNARY(sign, (T(0) < x) - (x < T(0)))
 STITCH_UNARY(reciprocal, T(1) / x)
-STITCH_UNARY(relu, x < T(0) ? T(0) : x)
-STITCH_UNARY(silu, x / (T(1) + scalar::exp(-x)))
+STITCH_UNARY(relu, scalar::extreme<true>(x, T(0)))
+STITCH_UNARY(silu, x* scalar::sigmoid(x))
 STITCH_UNARY(gelu, T(0.5) * x * (T(1) + scalar::erf(x * T(0.70710678118654752440))))
 // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
 STITCH_UNARY(gelu_tanh, x* scalar::sigmoid(T(1.59576912160573071176) * (x + T(0.044715) * x * x * x)))
@@ -165,8 +188,8 @@ STITCH_BINARY(fmod, T, scalar::fmod(x, y))
 STITCH_BINARY(pow, T, scalar::pow(x, y))
 STITCH_BINARY(atan2, T, std::atan2(x, y))
 STITCH_BINARY(copysign, T, std::copysign(x, y))
-STITCH_BINARY(maximum, T, x > y || x != x ? x : y)
-STITCH_BINARY(minimum, T, x < y || x != x ? x : y)
+STITCH_BINARY(maximum, T, scalar::extreme<true>(x, y))
+STITCH_BINARY(minimum, T, scalar::extreme<false>(x, y))
 STITCH_BINARY(bitwise_and, T, x& y)
 STITCH_BINARY(bitwise_or, T, x | y)
 STITCH_BINARY(bitwise_xor, T, x ^ y)

@@ -7,8 +7,8 @@
 // `sections` calls `visit(first chunk, end chunk, section)` for each result. `section(row, chunk)` issues the
 // loads that do not depend on the product, and returns a function that takes the product's row and finishes.
 // The two halves let a thread keep several chunks' loads in flight. It may also have:
-//   kRowsAdjacent       the results are contiguous down a column, so neighbouring threads take neighbouring
-//   rows using Window;  Window window() const;      the product is a convolution (see convolution.cuh)
+//   kChunksBetweenRows    the results run down the columns, and that many chunks lie between two rows
+//   using Window;  Window window() const;      the product is a convolution (see convolution.cuh)
 #pragma once
 
 #include <stitch/convolution.cuh>
@@ -45,39 +45,67 @@ struct ProductTile {
   int rows;
 };
 
-template <class Body>
-STITCH_INLINE constexpr bool rows_are_adjacent() {
-  if constexpr (requires { Body::kRowsAdjacent; })
-    return Body::kRowsAdjacent;
-  else
-    return false;
+// Neighbouring threads take neighbouring chunks.
+template <int kInFlight, int kChunks, class Tile, class Index, class Section>
+STITCH_DEVICE void along_rows(const Tile& tile, Index tile_first, Index first, Index end, Section section,
+                              int thread, int threads) {
+  const auto chunk_of = [&](unsigned item) { return tile_first + Index(item % kChunks); };
+  // An item out of range loads what a valid one does, so that no branch separates the loads.
+  const auto start = [&](unsigned item) {
+    const Index row = tile.row + least(int(item / kChunks), tile.rows - 1);
+    return section(natural<Index>(row), natural<Index>(least(greatest(chunk_of(item), first), end - 1)));
+  };
+  const auto finish = [&](unsigned item, const auto& rest) {
+    if (const int row = item / kChunks; row < tile.rows && chunk_of(item) >= first && chunk_of(item) < end)
+      rest(tile.data + row * tile.pitch - tile.col);
+  };
+  for (int item = thread; item < tile.rows * kChunks; item += kInFlight * threads) {
+    [&]<int... kTurn>(std::integer_sequence<int, kTurn...>) {
+      const decltype(start(0)) started[] = {start(item + kTurn * threads)...};
+      (finish(item + kTurn * threads, started[kTurn]), ...);
+    }(std::make_integer_sequence<int, kInFlight>());
+  }
+}
+
+// A warp writes one run of memory. A thread takes `kSpan` chunks of its row, which share their index sums.
+template <int kSpan, int kBetween, int kChunks, class Tile, class Index, class Section>
+STITCH_DEVICE void down_columns(const Tile& tile, Index tile_first, Index first, Index end, Section section,
+                                int thread, int threads) {
+  constexpr unsigned kRun = 32 / kBetween, kGroup = kSpan * kBetween, kGroups = kChunks / kGroup;
+  for (unsigned item = thread; item < ceil_div(greatest(tile.rows, 0), kRun) * kGroups * 32;
+       item += threads) {
+    const int own_row = item / (32 * kGroups) * kRun + item % 32 / kBetween;
+    if (own_row >= tile.rows) continue;
+    const Index row = natural<Index>(tile.row + own_row), phase = item % kBetween;
+    const Index base = natural<Index>((tile_first / Index(kGroup) + item / 32 % kGroups) * kGroup);
+    const auto* product = tile.data + own_row * tile.pitch - tile.col;
+    if (base >= first && base + Index(kGroup) <= end) {
+      [&]<int... kTurn>(std::integer_sequence<int, kTurn...>) {
+        const decltype(section(row, base)) started[] = {section(row, base | kTurn * kBetween | phase)...};
+        (started[kTurn](product), ...);
+      }(std::make_integer_sequence<int, kSpan>());
+    } else if (first % kGroup != 0 || end % kGroup != 0) {
+#pragma unroll 1
+      for (Index chunk = base + phase; chunk < least(base + Index(kGroup), end); chunk += kBetween) {
+        if (chunk >= first) section(row, chunk)(product);
+      }
+    }
+  }
 }
 
 template <int kInFlight, class Body, class T, int kCols, class Index>
 STITCH_DEVICE void run_epilogue(const Body& body, const ProductTile<T, kCols, Index>& tile, int thread,
                                 int threads) {
   constexpr int kChunks = kCols / (Body::kVector * Body::kRatio);
-  const Index tile_first = tile.col / (Body::kVector * Body::kRatio);
-  constexpr int kRun = rows_are_adjacent<Body>() ? 16 : 1;
-  const int items = ceil_div(tile.rows, kRun) * kRun * kChunks;
-  const auto row_of = [](int item) { return item / (kRun * kChunks) * kRun + item % kRun; };
-  const auto chunk_of = [&](int item) { return tile_first + item / kRun % kChunks; };
+  const Index tile_first = natural<Index>(tile.col) / (Body::kVector * Body::kRatio);
   body.sections([&](Index first, Index end, auto section) {
     if (end <= tile_first || first >= tile_first + kChunks) return;
-    // An item out of range loads what a valid one does, so that no branch separates the loads.
-    const auto start = [&](int item) {
-      const Index chunk = least(greatest(chunk_of(item), first), end - 1);
-      return section(tile.row + least(row_of(item), tile.rows - 1), chunk);
-    };
-    const auto finish = [&](int item, const auto& rest) {
-      if (row_of(item) < tile.rows && chunk_of(item) >= first && chunk_of(item) < end)
-        rest(tile.data + row_of(item) * tile.pitch - tile.col);
-    };
-    for (int item = thread; item < items; item += kInFlight * threads) {
-      [&]<int... kTurn>(std::integer_sequence<int, kTurn...>) {
-        const decltype(start(0)) started[] = {start(item + kTurn * threads)...};
-        (finish(item + kTurn * threads, started[kTurn]), ...);
-      }(std::make_integer_sequence<int, kInFlight>());
+    if constexpr (requires { Body::kChunksBetweenRows; }) {
+      constexpr int kEven = kChunks & -kChunks, kBetween = least(Body::kChunksBetweenRows, kEven);
+      constexpr int kSpan = least(least(8, 16 / Body::kVector), kEven / kBetween);
+      down_columns<kSpan, kBetween, kChunks>(tile, tile_first, first, end, section, thread, threads);
+    } else {
+      along_rows<kInFlight, kChunks>(tile, tile_first, first, end, section, thread, threads);
     }
   });
 }

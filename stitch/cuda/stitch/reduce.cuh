@@ -97,23 +97,32 @@ struct Team {
   // Every member gets the same total, bit for bit.
   template <class Combiner, class T>
   STITCH_DEVICE T total(T value) const {
-    constexpr int kInWarp = least(kSize, ceil_div(32, kStride));
-#pragma unroll
-    for (int distance = 1; distance < kInWarp; distance *= 2) {
-      value = Combiner::combine(value, shuffle_xor(value, distance * kStride));
-    }
+    value = in_warp<Combiner>(value);
     if constexpr (kSize > kInWarp) {
-      __shared__ T partial[kBlock];
+      constexpr int kParts = kSize / kInWarp;
+      __shared__ T partial[kParts][kPerBlock];
+      const int own = kAdjacent ? threadIdx.x / kSize : threadIdx.x % kStride;
       __syncthreads();
-      if (rank % kInWarp == 0) partial[threadIdx.x] = value;
+      if (rank % kInWarp == 0) partial[rank / kInWarp][own] = value;
       __syncthreads();
-      const T* first = partial + threadIdx.x - rank * kStride;
-      value = first[0];
+      // Each warp combines all the parts again, in the same order.
+      value = rank % kInWarp < kParts ? partial[rank % kInWarp][own] : Combiner::identity();
 #pragma unroll
-      for (int other = kInWarp; other < kSize; other += kInWarp) {
-        value = Combiner::combine(value, first[other * kStride]);
-      }
+      for (int first = kInWarp; first < kParts; first += kInWarp)
+        value = Combiner::combine(value, partial[first + rank % kInWarp][own]);
+      value = in_warp<Combiner>(value);
     }
+    return value;
+  }
+
+ private:
+  static constexpr int kInWarp = least(kSize, ceil_div(32, kStride));
+
+  template <class Combiner, class T>
+  STITCH_DEVICE static T in_warp(T value) {
+#pragma unroll
+    for (int distance = 1; distance < kInWarp; distance *= 2)
+      value = Combiner::combine(value, shuffle_xor(value, distance * kStride));
     return value;
   }
 };
@@ -128,6 +137,8 @@ struct Partial {
 #pragma unroll
     for (int lane = 0; lane < N; ++lane) lanes[lane] = Combiner::combine(lanes[lane], lane_of(values, lane));
   }
+
+  STITCH_DEVICE static auto identity() { return Partial().lanes; }
 
   STITCH_DEVICE static auto combine(const decltype(lanes)& a, const decltype(lanes)& b) {
     return per_lane<N>([&](int lane) { return Combiner::combine(a[lane], b[lane]); });
@@ -146,7 +157,7 @@ struct Partial {
   template <class Members>
   STITCH_DEVICE auto totals(const Members& team) const {
     // One exchange for all lanes saves barriers, where it fits in shared memory.
-    if constexpr (sizeof(lanes) <= 32 && Members::kThreads <= 256) {
+    if constexpr (sizeof(lanes) <= 32 && Members::kThreads <= 512) {
       const auto all = team.template total<Partial>(lanes);
       return per_lane<N>([&](int lane) { return Combiner::result(all[lane]); });
     } else {

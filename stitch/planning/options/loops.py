@@ -10,6 +10,13 @@ from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import (
     Loops,
 )
+from stitch.planning.transposes import writes_against_lanes
+
+_WARP = 32
+_TURNS = 4
+_HELD_TURNS = 16
+_SECTOR_BYTES = 32
+_LINE_BYTES = 128
 
 
 def loop_options(plan: Plan, step: Step) -> list[Option]:
@@ -20,16 +27,34 @@ def loop_options(plan: Plan, step: Step) -> list[Option]:
     extent = {"rows": domain.rows, "cols": domain.cols, "none": 1}[domain.lanes]
     usual = min(8, 16 // narrowest)
     threads = 1024 * plan.machine.sm_count
+    transposes = writes_against_lanes(plan, step)
 
-    def loops(vector: int, team_scale: float = 1) -> Loops:
-        vector = widest_vector([extent], vector)
-        if domain.lanes == "cols":
-            chunks = math.ceil(cols / vector)
-            team = chunks if chunks <= 1024 else 512
+    def along(vector: int, scale: float) -> Loops:
+        chunks = math.ceil(cols / vector)
+        team: float = chunks if chunks <= 1024 else 512
+        if transposes and chunks <= 8 * _HELD_TURNS:
+            # A warp then has many rows, whose results lie side by side.
+            team = min(chunks, max(2, chunks / _HELD_TURNS * 2))
+        elif chunks <= _WARP * _TURNS:
+            # One warp needs no barrier, and several loads in flight keep memory busy.
+            is_large = rows * chunks >= _TURNS * threads
+            team = min(chunks, max(4, chunks / _TURNS) if is_large else _WARP)
+        team = min(1024, power_of_two(team * scale))
+        return Loops(vector=vector, team=team, block=max(team, 128))
+
+    def across(vector: int, scale: float) -> Loops:
+        is_small = rows * cols <= 2 * _TURNS * threads * vector and cols > _WARP
+        if transposes:
+            team = min(cols, _WARP // 2)
         else:
-            team = min(32, cols // 8, threads * vector // max(rows, 1))
-        team = min(1024 if domain.lanes == "cols" else 64, power_of_two(team * team_scale))
-        return Loops(vector=vector, team=team, block=max(team, 256 if domain.lanes != "cols" else 128))
+            team = min(cols // (2 if is_small else 8), threads * vector // max(rows, 1))
+        # A block's rows lie side by side: whole lines of them where bandwidth counts, and else one sector.
+        width = math.ceil((_SECTOR_BYTES if is_small else _LINE_BYTES) / (vector * narrowest))
+        team = min(power_of_two(team * scale), (512 if is_small else 256) // min(width, 8))
+        return Loops(vector=vector, team=team, block=max(256, team * min(width, 8)))
+
+    def loops(vector: int, scale: float = 1) -> Loops:
+        return (along if domain.lanes == "cols" else across)(widest_vector([extent], vector), scale)
 
     found = [
         Option(loops(usual), "memory", "16-byte accesses"),
@@ -37,10 +62,10 @@ def loop_options(plan: Plan, step: Step) -> list[Option]:
         Option(loops(usual // 2), "latency", "narrower vectors, for more threads"),
     ]
     if cols > 1:
-        found.append(
-            Option(loops(usual, 0.25), "memory", "fewer threads a row, so that more rows are in flight")
-        )
-        found.append(Option(loops(usual, 2), "latency", "more threads a row"))
+        found[1:1] = [
+            Option(loops(usual, 2), "latency", "more threads a row"),
+            Option(loops(usual, 0.25), "memory", "fewer threads a row, so that more rows are in flight"),
+        ]
     return found
 
 

@@ -31,8 +31,9 @@ def lower_convolutions(graph: Graph, machine: Machine) -> Graph:
             return None
         op, (x, weight), precision = node.op, operands, builder.precision
         if _suits_copy_engine(builder, op, x, weight, machine):
-            direct = _transposed if op.transposed else _gathered
-            return direct(builder, op, x, weight, node.shape, machine)
+            if op.transposed:
+                return _transposed(builder, op, x, weight, node.shape, machine, _is_returned(graph, node))
+            return _gathered(builder, op, x, weight, node.shape, machine)
         # A matmul follows the setting for matmuls, which may allow less precision than that for convolutions.
         too_coarse = x.dtype == DType.FLOAT32 and precision.tf32_matmul and not precision.tf32_convolution
         is_thin = builder.bounds.at_most(node.shape[1] // op.groups, _THIN)
@@ -54,6 +55,19 @@ def _suits_copy_engine(
     return max(op.stride) <= _MAX_STRIDE and reach <= _MAX_REACH.get(len(op.stride), -1)
 
 
+def _is_returned(graph: Graph, node: Node) -> bool:
+    """Whether only pointwise work lies between `node` and an output, so that an epilogue writes that."""
+    reached, pending = {node.name}, [node]
+    while pending:
+        for user in graph.users[pending.pop().name]:
+            if not isinstance(user.op, ops.Pointwise | ops.Cast):
+                return False
+            if user.name not in reached:
+                reached.add(user.name)
+                pending.append(user)
+    return True
+
+
 def _sizes(shape: Shape) -> tuple[int, ...]:
     return evaluate_shape(shape, {})
 
@@ -64,9 +78,18 @@ def _channels_second(builder: Builder, x: Node) -> Node:
 
 
 def _transposed(
-    builder: Builder, op: ops.Convolution, x: Node, weight: Node, shape: Shape, machine: Machine
+    builder: Builder,
+    op: ops.Convolution,
+    x: Node,
+    weight: Node,
+    shape: Shape,
+    machine: Machine,
+    row_major: bool,
 ) -> Node:
-    """As a convolution of stride 1 with a set of filters for each phase of the stride, then interleaved."""
+    """As a convolution of stride 1 with a set of filters for each phase of the stride, then interleaved.
+
+    For a `row_major` result, a filter's phases along a line are neighbours, as they will be in memory.
+    """
     rank, (channels, filters, *kernel) = len(op.stride), _sizes(weight.shape)
     phasings = map(_phasing, kernel, op.stride, op.padding, op.dilation)
     shifts, firsts, taps = zip(*phasings, strict=True)
@@ -79,6 +102,8 @@ def _transposed(
         offset -= (index[rank + 2 + dim] + firsts[dim]) * op.stride[dim]
         sources.append(_divided(offset, op.dilation[dim], kernel[dim] + op.stride[dim] * 2))
     bank = builder.view(weight, by_phase, (index[rank + 1], index[rank], *sources), fill=0)
+    if row_major:
+        bank = builder.permute(bank, (*range(rank - 1), rank, rank - 1, *range(rank + 1, len(by_phase))))
     bank = builder.reshape(bank, (math.prod(op.stride) * filters, channels, *taps))
 
     extra = op.output_padding or (0,) * rank
@@ -97,7 +122,10 @@ def _transposed(
     for position, shift, stride in zip(at, shifts, op.stride, strict=True):
         phase = phase * stride + (position + shift) % stride
     coarse = [(position + shift) // s for position, shift, s in zip(at, shifts, op.stride, strict=True)]
-    return builder.view(phases, shape, (image, phase * filters + out, *coarse))
+    inner = op.stride[-1] if row_major else 1
+    inside = ranging_over(builder.bounds, shape)
+    column = (inside.simplify(phase // inner) * filters + out) * inner + inside.simplify(phase % inner)
+    return builder.view(phases, shape, (image, column, *coarse))
 
 
 def _phasing(length: int, stride: int, padding: int, dilation: int) -> tuple[int, int, int]:

@@ -5,6 +5,7 @@ A mean and its variance then share that half, and so one pass over their data.
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
 
 from stitch.ir import ops
 from stitch.ir.builder import Builder, rewrite
@@ -21,6 +22,9 @@ _LONG_ACROSS_MEMORY = 1024
 _RESULTS_PER_BLOCK_ACROSS = 64
 _BLOCKS_PER_SM = 4
 _LONGEST_RUN = 16384
+_SHORT_RUN = 32
+# In a small tensor, one block can hold this many terms of its sums between passes.
+_SMALL, _ON_CHIP_ACROSS = 2**22, 3200
 
 
 def split_reductions(graph: Graph, machine: Machine) -> Graph:
@@ -136,18 +140,21 @@ def _choose_runs(
     """With a variance, a long reduction is split even if it fills the GPU, which saves a pass over memory."""
     order = [dim for dim in layout if shape[dim] > 1]
     length = math.prod(shape[dim] for dim in op.dims)
-    along = bool(order) and order[-1] in op.dims
+    adjacent = list(takewhile(op.dims.__contains__, reversed(order)))
+    width = math.prod(shape[dim] for dim in adjacent)
+    # Where few neighbours are summed, as a group's channels are, they are left to the second stage.
+    outer = adjacent if width < _SHORT_RUN and length // width >= _LONG_ACROSS_MEMORY else []
+    along, length = bool(adjacent) and not outer, length // width if outer else length
     long = _LONG_ALONG_MEMORY if along else _LONG_ACROSS_MEMORY
-    if length < long:
+    if length < (max(long, _ON_CHIP_ACROSS) if math.prod(shape) <= _SMALL and not outer else long):
         return None
     blocks = math.ceil(math.prod(shape) // length / (1 if along else _RESULTS_PER_BLOCK_ACROSS))
-    if blocks == 0 or (blocks >= 2 * machine.sm_count and not has_variance):
+    if blocks == 0 or (blocks >= 2 * machine.sm_count and not has_variance and not outer):
         return None
     parts = min(math.ceil(_BLOCKS_PER_SM * machine.sm_count / blocks), 8 * length // long)
     if has_variance:
         parts = max(parts, 2, length // _LONGEST_RUN)
-    outer: list[int] = []
-    for dim in (dim for dim in order if dim in op.dims):
+    for dim in [dim for dim in order if dim in op.dims and dim not in outer]:
         if shape[dim] >= parts:
             most = shape[dim] // parts
             even = (n for n in range(min(most, _LONGEST_RUN), most // 2, -1) if shape[dim] % n == 0)
