@@ -11,6 +11,7 @@ from stitch.ir import ops
 from stitch.ir.expr import evaluate
 from stitch.ir.graph import Node
 from stitch.planning.access import is_anchor, is_product, is_source, reach, work_shape
+from stitch.planning.assembly import written_parts
 from stitch.planning.epilogues import find_epilogue
 from stitch.planning.nests import find_nest
 from stitch.planning.placement import Placement
@@ -47,13 +48,18 @@ class _Fuser:
         self.position = {node.name: position for position, node in enumerate(self.graph.nodes)}
         self.groups: list[Group] = []
         self.group_of: dict[str, Group] = {}
-        ordered = [node for node in self.graph.nodes if node.name in roots]
+        ordered = [
+            node for node in self.graph.nodes if node.name in roots and node.name not in placement.assembled
+        ]
         self.reads = {x.name: reach(self.graph, x.inputs, self._in_memory)[1] for x in ordered}
+        self.parts = {
+            name: written_parts(self.graph, placement.assembled, name) for name in placement.assembled
+        }
         self.readers: dict[str, list[str]] = {node.name: [] for node in self.graph.nodes}
         for name, reads in self.reads.items():
             for read in reads:
                 self.readers[read].append(name)
-        self.stored = set(self.graph.results)
+        self.stored = {*self.graph.results, *placement.within}
 
     def run(self) -> list[Group]:
         for name in self.reads:
@@ -71,6 +77,7 @@ class _Fuser:
     def _add(self, node: Node) -> None:
         overwritten = self.placement.inside.get(node.name)
         earlier = [*self.reads[node.name], *(self.readers[overwritten] if overwritten else [])]
+        earlier += self._parts_read(node)
         parents = {self.group_of[name] for name in earlier if name in self.group_of}
         group = next((g for g in self._candidates(node, parents) if self._can_join(g, node, parents)), None)
         if group is None:
@@ -86,6 +93,9 @@ class _Fuser:
             for later in self.groups:
                 later.ancestors |= ancestors if later.ancestors >> group.number & 1 else 0
         group.ancestors = ancestors
+
+    def _parts_read(self, node: Node) -> list[str]:
+        return [part for read in self.reads[node.name] for part in self.parts.get(read, ())]
 
     def _candidates(self, node: Node, parents: set[Group]) -> list[Group]:
         if is_anchor(node):
@@ -125,6 +135,8 @@ class _Fuser:
         if overwritten and names & {overwritten, *self.readers[overwritten]}:
             return False
         if any(read in names and read in self.placement.inside for read in self.reads[node.name]):
+            return False
+        if names.intersection(self._parts_read(node)):
             return False
         members = [*group.members, node]
         if len({self.asked[x.name] for x in members if x.name in self.asked}) > 1:

@@ -40,9 +40,13 @@ class Layouts:
         self.sizes = sizes
         self.orders: dict[str, Order] = {}
         self._distinct: dict[str, int] = {}
+        self._borrowed: dict[str, Index] = {}
 
     def strides(self, node: Node) -> Index:
-        return dense_strides(node.shape, self.orders[node.name])
+        return self._borrowed.get(node.name) or dense_strides(node.shape, self.orders[node.name])
+
+    def place_within(self, part: Node, whole: Node) -> None:
+        self.orders[part.name], self._borrowed[part.name] = self.orders[whole.name], self.strides(whole)
 
     def place(self, node: Node, operands: Sequence[Node], order: Order | None = None) -> None:
         """Records `order` for `node`, or else its natural one. Its operands must have been placed."""

@@ -5,11 +5,11 @@ scatter that cannot work in place, and for results that need a buffer of their o
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stitch.ir import ops
 from stitch.ir.builder import Builder
-from stitch.ir.expr import evaluate
+from stitch.ir.expr import Size, evaluate
 from stitch.ir.graph import Graph, Node
 from stitch.ir.index import dense_strides
 from stitch.ir.passes.dead_code import remove_dead_code
@@ -20,13 +20,19 @@ from stitch.planning.layout import Layouts, Order, channels_last, row_major, str
 
 @dataclass(frozen=True)
 class Placement:
-    """`pinned` values are in memory. `inside` maps a value to the one whose storage it takes over."""
+    """`pinned` values are in memory. `inside` maps a value to the one whose storage it takes over.
+
+    `within` gives a concatenation that a value lies in, and its offset there. One that is `assembled` is
+    whole once its parts have been written.
+    """
 
     graph: Graph
     layouts: Layouts
     pinned: set[str]
     inside: dict[str, str]
     constants: set[str]
+    within: dict[str, tuple[str, Size]] = field(default_factory=dict)
+    assembled: set[str] = field(default_factory=set)
 
 
 def place_values(graph: Graph, *, fuse_epilogues: bool) -> Placement:

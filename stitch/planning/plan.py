@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from stitch.ir.expr import Size
 from stitch.ir.graph import Graph, Node
-from stitch.planning.access import is_anchor
+from stitch.planning.access import is_anchor, is_source, reach
 from stitch.planning.machine import Machine
 from stitch.planning.strategies import Strategy
 
@@ -44,7 +44,10 @@ class Storage(Frozen):
 
 
 class Buffer(Frozen):
-    """The layout of one value, in elements. Values share a storage when one updates the other in place."""
+    """The layout of one value, in elements. It starts on a 16-byte boundary.
+
+    Values share a storage when one updates the other in place, or is a part of the other.
+    """
 
     storage: str
     strides: tuple[Size, ...]
@@ -132,6 +135,12 @@ class Plan(Frozen):
             first.setdefault(step.source, step)
         return first
 
+    @cached_property
+    def assembled(self) -> set[str]:
+        """The concatenations that no step writes, since their parts are written into them."""
+        written = {name for step in self.by_name.values() for name in step.writes}
+        return {name for name in self.buffers if name not in written and not is_source(self.graph[name])}
+
     def anchor(self, step: Step) -> Node | None:
         """The op that `step` is built around, unless it is a generic loop nest."""
         return next((self.graph[name] for name in step.nodes if is_anchor(self.graph[name])), None)
@@ -146,7 +155,8 @@ class Plan(Frozen):
         dag.add_nodes_from(self.by_name)
         writers = {value: step.name for step in self.by_name.values() for value in step.writes}
         for step in self.by_name.values():
-            dag.add_edges_from((writers[value], step.name) for value in step.reads if value in writers)
+            values = reach(self.graph, step.reads, lambda x: x not in self.assembled)[1]
+            dag.add_edges_from((writers[value], step.name) for value in values if value in writers)
         return dag
 
     def changed(self, **fields: object) -> Plan:

@@ -11,6 +11,7 @@ from stitch.ir.passes.common_subexpressions import merge_common_subexpressions
 from stitch.ir.passes.dead_code import remove_dead_code
 from stitch.planning.access import is_anchor, is_product, is_source, reach
 from stitch.planning.algebra import remove_work
+from stitch.planning.assembly import assemble_concatenations
 from stitch.planning.buffers import assign_buffers
 from stitch.planning.constants import find_constants
 from stitch.planning.cost import roofline
@@ -40,6 +41,7 @@ def make_plan(graph: Graph, machine: Machine, choices: Choices | None = None) ->
     choices = choices or Choices()
     simple = simplify(graph)
     placement = place_values(_rewrite(simple, machine, choices), fuse_epilogues=choices.fuse_epilogues)
+    placement = assemble_concatenations(placement, choose_roots(placement))
     groups = fuse(placement, choose_roots(placement), choices)
     names: set[str] = set()
     drafts = [_draft(placement.graph, machine, group, names) for group in groups]

@@ -10,6 +10,7 @@ from torch import Tensor
 from stitch.errors import UsageError
 from stitch.ir import ops
 from stitch.ir.expr import evaluate, evaluate_shape
+from stitch.planning.access import reach
 from stitch.planning.plan import Plan, Step
 from stitch.verify import guards
 from stitch.verify.controls import TENFOLD, miss
@@ -43,20 +44,28 @@ class StepWalk:
     def run(self, sources: Values, probe: bool) -> None:
         """Raises Stopped at the first wrong step. Steps that share a source are probed once."""
         steps = list(self._plan.by_name.values())
-        last_reader = {name: step.name for step in steps for name in step.reads}
+        plan = self._plan
+        needs = {s.name: reach(plan.graph, s.reads, lambda x: x not in plan.assembled)[1] for s in steps}
+        last_reader = {name: step.name for step in steps for name in needs[step.name]}
         values = dict(sources)
         self._session.open(self._subject)
         for step in steps:
-            reads = {name: values[name] for name in step.reads}
+            reads = {name: self._whole(name, values) for name in step.reads}
             probed = probe and self._plan.by_source[step.source] is step and step not in self._plan.packing
             try:
                 values |= self._check(step, reads, probed)
             except Stopped as stopped:
                 stopped.check.step = step.name
                 raise
-            for name in step.reads:
+            for name in needs[step.name]:
                 if last_reader[name] == step.name:
                     values.pop(name, None)
+
+    def _whole(self, name: str, values: Values) -> Tensor:
+        node = self._plan.graph[name]
+        if name not in self._plan.assembled or not isinstance(node.op, ops.Concat):
+            return values[name]
+        return torch.cat([self._whole(part, values) for part in node.inputs], node.op.dim)
 
     def _check(self, step: Step, reads: Values, probed: bool) -> dict[str, Tensor]:
         started = time.monotonic()
@@ -142,6 +151,7 @@ def _placed(plan: Plan, name: str, sizes: Mapping[str, int]) -> dict[str, Any]:
         "shape": evaluate_shape(node.shape, sizes),
         "strides": evaluate_shape(buffer.strides, sizes),
         "offset": evaluate(buffer.offset, sizes),
-        "storage": buffer.storage,
+        # Probes change reads one by one, so the parts of a concatenation must not overlap here.
+        "storage": name if buffer.storage in plan.assembled else buffer.storage,
         "nbytes": evaluate(plan.storages[buffer.storage].nbytes, sizes),
     }

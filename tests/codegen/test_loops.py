@@ -55,7 +55,7 @@ def test_reductions_across_memory(device, strategy):
 
 def test_long_reductions_are_split(device):
     model = Function(lambda x, y: (x.square().sum(), y.amax(0)))
-    plan = check(model, [torch.randn(70_001), torch.randn(1500, 12)], device=device)
+    plan = check(model, [torch.randn(70_001), torch.randn(3500, 12)], device=device)
     assert len(plan.steps) == 4
 
 

@@ -159,12 +159,15 @@ def _facts(situation: Situation) -> dict[str, Any]:
     for position, name in enumerate((*step.reads, *step.writes)):
         buffer, is_read = plan.buffers[name], position < len(step.reads)
         use = ("read, a weight" if plan.is_weight(name) else "read") if is_read else "written"
-        if not is_read and buffer.storage in storages[: len(step.reads)]:
+        if (
+            not is_read
+            and buffer.storage in storages[: len(step.reads)]
+            and buffer.storage not in plan.assembled
+        ):
             use += f" in place, in the memory of buffer {storages.index(buffer.storage)}"
-        aligned = (
-            "16-byte aligned" if buffer.offset == 0 else f"{buffer.offset} elements past a 16-byte boundary"
+        buffers.append(
+            f"{name}: {plan.graph[name].type}, strides {list(buffer.strides)}, 16-byte aligned; {use}"
         )
-        buffers.append(f"{name}: {plan.graph[name].type}, strides {list(buffer.strides)}, {aligned}; {use}")
     return {
         "s": situation,
         "step": step,
