@@ -47,10 +47,11 @@ def _pitch(body: Body, strategy: Loops) -> list[str]:
     if pitch is None or teams <= _COALESCED_PITCH:
         return []
     assert body.step.domain is not None
+    apart = body.size(maximum(pitch // strategy.vector, 1))
     lines = evaluate(body.step.domain.rows // pitch, body.graph.example_sizes)
     return [
         f"using Tiling = {'LongLines' if teams >= _LONG_PITCH and lines >= _MANY_LINES else 'ShortLines'};",
-        f"STITCH_INLINE int64_t pitch() const {{ return {body.size(maximum(pitch // strategy.vector, 1))}; }}",
+        f"STITCH_INLINE int64_t pitch() const {{ return {apart}; }}",
     ]
 
 
@@ -172,7 +173,7 @@ class _Kernel:
         self._write_if([x for x in results if self._is_per_row(x)], live and [*live, "team.rank == 0"])
 
     def _hold(self, results: list[Node]) -> dict[tuple[str, Index], Value]:
-        """Computes every turn's results before the first is stored, after which inputs would be read again."""
+        """Computes every turn's results first: after a store, inputs would be read again."""
         values = self.values
         names = {
             x: self.body.namer.fresh(f"{x.name}_held") for x in results if not isinstance(x.op, ops.Scatter)

@@ -1,12 +1,14 @@
 """The source of a step, by its strategy."""
 
 from stitch.codegen.attention import attention_source
+from stitch.codegen.direct import direct_source
 from stitch.codegen.fallback import fallback_source
 from stitch.codegen.loops import loops_source
 from stitch.codegen.matmul import matmul_source
 from stitch.codegen.sequential import recurrent_source, sequential_source
 from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import (
+    DirectConvolution,
     FewRowsMatmul,
     HopperAttention,
     InPyTorch,
@@ -36,5 +38,7 @@ def step_source(plan: Plan, step: Step) -> str:
             return matmul_source(plan, step, step.strategy)
         case WarpAttention() | HopperAttention() | ShortAttention():
             return attention_source(plan, step, step.strategy)
+        case DirectConvolution():
+            return direct_source(plan, step, step.strategy)
         case InPyTorch():
             return fallback_source(plan, step)

@@ -7,7 +7,7 @@ With several lanes, an index that holds `_lane` stands for that many neighbourin
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from stitch.codegen.body import Body
@@ -22,6 +22,7 @@ from stitch.ir.types import DType
 from stitch.planning.access import concat_parts
 
 LANE = "_lane"
+_COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 
@@ -106,6 +107,8 @@ class Values:
                 return self._concat(node, index)
             case ops.Gather():
                 return self._gather(node, index)
+            case ops.Reduce() if self.body.step.domain and self.body.step.domain.pooled:
+                return self._reduced(node, index)
             case ops.Cast():
                 return self._cast(node, operands[0], self.value(operands[0], index))
             case ops.Pointwise(function=function):
@@ -224,12 +227,19 @@ class Values:
     def clamped(self, node: Node, index: Index) -> Index:
         """The nearest place in `node`. All lanes must stray alike."""
         for dim in self._strays(node, index):
-            name, last = self.body.namer.fresh("at"), self.size(node.shape[dim] - 1)
-            self.emit(f"const Index {name} = least(greatest({self.size(index[dim])}, 0), {last});")
-            self.variables[f"_{name}"] = name
-            self.bounds = self.bounds.with_indices({f"_{name}": node.shape[dim]})
-            index = replaced(index, dim, self.bounds.simplify(var(f"_{name}")))
+            nearest = f"least(greatest({self.size(index[dim])}, 0), {self.size(node.shape[dim] - 1)})"
+            index = replaced(index, dim, self.index_variable("at", nearest, node.shape[dim]))
         return index
+
+    def index_variable(self, wish: str, code: str, extent: Size) -> Size:
+        name = self.body.namer.fresh(wish)
+        self.emit(f"[[maybe_unused]] const Index {name} = {code};")
+        return self._ranging(name, name, extent)
+
+    def _ranging(self, name: str, code: str, extent: Size) -> Size:
+        self.variables[f"_{name}"] = code
+        self.bounds = self.bounds.with_indices({f"_{name}": extent})
+        return self.bounds.simplify(var(f"_{name}"))
 
     def _strays(self, node: Node, index: Index) -> list[int]:
         return [dim for dim, at in enumerate(index) if not self.bounds.within(at, node.shape[dim])]
@@ -278,6 +288,27 @@ class Values:
         self.emit("}")
         return result
 
+    def _reduced(self, node: Node, index: Index) -> Value:
+        """A short reduction, in loops of the thread's own."""
+        assert isinstance(node.op, ops.Reduce)
+        operand, combiner = (
+            self.graph[node.inputs[0]],
+            f"{node.op.function.title()}<{compute_type(node.dtype)}>",
+        )
+        total = self._declare(node, index, f"{combiner}::identity()")
+        with ExitStack() as loops:
+            for dim in (dim for dim in node.op.dims if operand.shape[dim] != 1):
+                name = self.body.namer.fresh("term")
+                self.emit("#pragma unroll")
+                loops.enter_context(
+                    self.block(f"for (int {name} = 0; {name} < {operand.shape[dim]}; ++{name}) {{")
+                )
+                index = replaced(index, dim, self._ranging(name, name, operand.shape[dim]))
+            term = self.value(operand, index)
+            self.cite(node)
+            self.emit(f"{total.code} = op::{_COMBINERS[node.op.function]}({total.code}, {term.code});")
+        return total
+
     def _gather(self, node: Node, index: Index) -> Value:
         source, *indices = self.graph.operands(node)
         values = [self.value(x, index) for x in indices]
@@ -300,9 +331,7 @@ class Values:
             name = self.body.namer.fresh("at")
             arguments = f"{values[len(checked)].code}, {self.size(extent)}, fault"
             self.emit(f"const auto {name} = check_index<{boolean(node.op.wrap)}, Index>({arguments});")
-            self.variables[f"_{name}"] = f"{name}.value"
-            self.bounds = self.bounds.with_indices({f"_{name}": extent})
-            place.append(self.bounds.simplify(var(f"_{name}")))
+            place.append(self._ranging(name, f"{name}.value", extent))
             checked.append(name)
         return tuple(place), checked
 

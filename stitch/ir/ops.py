@@ -174,6 +174,7 @@ class Convolution:
     """Operands `(input, weight)`, shaped as for `aten.convolution`. A bias is a separate add.
 
     With `end_padding`, `padding` is for the starts alone, and either may be negative.
+    A `direct` one computes its input where it reads it, in any layout.
     """
 
     stride: tuple[int, ...]
@@ -183,6 +184,7 @@ class Convolution:
     transposed: bool = False
     output_padding: tuple[int, ...] = ()
     end_padding: tuple[int, ...] = ()
+    direct: bool = False
     kind: Literal["convolution"] = field(default="convolution", repr=False)
 
 

@@ -38,9 +38,17 @@ def columns_last(product: Node, sizes: Index) -> Index:
     return (sizes[0], *sizes[2:], sizes[1]) if isinstance(product.op, ops.Convolution) else sizes
 
 
+def is_direct(node: Node) -> bool:
+    return isinstance(node.op, ops.Convolution) and node.op.direct
+
+
+def stored_positions(anchor: Node) -> range:
+    """Operands that are read from memory. A mask, or a direct convolution's input, is computed in place."""
+    return range(int(is_direct(anchor)), 3 if isinstance(anchor.op, ops.Attention) else len(anchor.inputs))
+
+
 def strided_operands(graph: Graph, anchor: Node) -> list[Node]:
-    """The operands that an anchor reads from memory. An attention mask is computed in place."""
-    return graph.operands(anchor)[: 3 if isinstance(anchor.op, ops.Attention) else None]
+    return [graph[anchor.inputs[position]] for position in stored_positions(anchor)]
 
 
 def work_shape(graph: Graph, node: Node) -> Shape:

@@ -10,12 +10,15 @@ import networkx as nx
 from stitch.ir import ops
 from stitch.ir.expr import evaluate
 from stitch.ir.graph import Node
-from stitch.planning.access import is_anchor, is_product, is_source, reach, work_shape
+from stitch.planning.access import is_anchor, is_direct, is_product, is_source, reach, work_shape
 from stitch.planning.assembly import written_parts
+from stitch.planning.boxes import box_problem, rank_boxes
 from stitch.planning.epilogues import find_epilogue
+from stitch.planning.machine import Machine
 from stitch.planning.nests import find_nest
 from stitch.planning.placement import Placement
 from stitch.planning.plan import Choices, Domain
+from stitch.planning.pooling import find_pooling
 
 _MAX_MEMBERS = 12
 _TINY = 1024
@@ -35,13 +38,14 @@ class Group:
     domain: Domain | None = None
 
 
-def fuse(placement: Placement, roots: set[str], choices: Choices) -> list[Group]:
+def fuse(placement: Placement, roots: set[str], choices: Choices, machine: Machine) -> list[Group]:
     """The groups in an order in which they can run."""
-    return _Fuser(placement, roots, choices).run()
+    return _Fuser(placement, roots, choices, machine).run()
 
 
 class _Fuser:
-    def __init__(self, placement: Placement, roots: set[str], choices: Choices) -> None:
+    def __init__(self, placement: Placement, roots: set[str], choices: Choices, machine: Machine) -> None:
+        self.machine = machine
         self.placement, self.graph, self.roots = placement, placement.graph, roots
         self.fuse_epilogues = choices.fuse_epilogues
         self.asked = {name: group for group in choices.groups for name in group}
@@ -155,9 +159,23 @@ class _Fuser:
 
     def _epilogue(self, members: list[Node], results: list[Node]) -> Domain | None:
         names = {member.name for member in members}
-        return find_epilogue(
-            self.graph, members[0], results, lambda x: self._in_memory(x.name) and x.name not in names
-        )
+
+        def is_read(node: Node) -> bool:
+            return self._in_memory(node.name) and node.name not in names
+
+        lead, graph = members[0], self.graph
+        if not any(isinstance(member.op, ops.Reduce) for member in members):
+            domain = find_epilogue(graph, lead, results, is_read)
+        else:
+            domain = (
+                find_pooling(graph, lead, results[0], is_read)
+                if is_direct(lead) and len(results) == 1
+                else None
+            )
+        if domain and is_direct(lead):
+            is_plain = domain.pooled or domain.window == 1
+            return domain if is_plain and rank_boxes(box_problem(graph, lead, domain), self.machine) else None
+        return domain
 
     def _finish(self, group: Group) -> None:
         names = {member.name for member in group.members}

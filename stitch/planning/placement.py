@@ -13,7 +13,7 @@ from stitch.ir.expr import Size, evaluate
 from stitch.ir.graph import Graph, Node
 from stitch.ir.index import dense_strides
 from stitch.ir.passes.dead_code import remove_dead_code
-from stitch.planning.access import is_anchor, is_source, strided_operands
+from stitch.planning.access import is_anchor, is_source, stored_positions
 from stitch.planning.constants import find_constants
 from stitch.planning.layout import Layouts, Order, channels_last, row_major, strided
 
@@ -58,7 +58,7 @@ class _Placer:
             self.builder.origin, self.builder.hint = node.origin, node.name
             operands = [self.builder.nodes[name] for name in node.inputs]
             if is_anchor(node):
-                for position in range(len(strided_operands(self.old, node))):
+                for position in stored_positions(node):
                     operands[position] = self._anchor_operand(node, position, operands[position])
             elif isinstance(node.op, ops.Scatter):
                 operands[0] = self._scatter_base(node, operands[0])

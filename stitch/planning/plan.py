@@ -15,6 +15,8 @@ from stitch.planning.machine import Machine
 from stitch.planning.strategies import Strategy
 
 Lanes = Literal["rows", "cols", "none"]
+# How a window moves along a dimension: its span, its stride and the padding before it.
+Slide = tuple[int, int, int]
 StorageKind = Literal["input", "draw", "output", "weight", "state", "packed", "arena"]
 
 
@@ -64,6 +66,9 @@ class Domain(Frozen):
     In a matmul's epilogue, `ratio` columns of the product make one column of the grid, each result covers
     the columns in `spans`, and all that it reads lies in one aligned `window` of the product's columns.
     If it is `cropped`, every result reads its own column only, and places outside a result are skipped.
+
+    A direct convolution's one result may be `pooled`, and its place is then that of a finished element.
+    For the images and each spatial dimension, that gives the result's dimension and its window of the product.
     """
 
     rows: Size
@@ -74,6 +79,7 @@ class Domain(Frozen):
     ratio: int = 1
     window: int = 1
     cropped: bool = False
+    pooled: tuple[tuple[int | None, Slide], ...] = ()
 
 
 class Step(Frozen):
@@ -105,6 +111,8 @@ class Choices(Frozen):
 
     merge_projections: bool = True
     fuse_epilogues: bool = True
+    algebra: bool = True
+    direct_convolutions: bool = True
     groups: tuple[tuple[str, ...], ...] = ()
 
 

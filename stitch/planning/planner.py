@@ -9,7 +9,7 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.passes import simplify
 from stitch.ir.passes.common_subexpressions import merge_common_subexpressions
 from stitch.ir.passes.dead_code import remove_dead_code
-from stitch.planning.access import is_anchor, is_product, is_source, reach
+from stitch.planning.access import is_anchor, is_direct, is_product, is_source, reach
 from stitch.planning.algebra import remove_work
 from stitch.planning.assembly import assemble_concatenations
 from stitch.planning.buffers import assign_buffers
@@ -42,7 +42,7 @@ def make_plan(graph: Graph, machine: Machine, choices: Choices | None = None) ->
     simple = simplify(graph)
     placement = place_values(_rewrite(simple, machine, choices), fuse_epilogues=choices.fuse_epilogues)
     placement = assemble_concatenations(placement, choose_roots(placement))
-    groups = fuse(placement, choose_roots(placement), choices)
+    groups = fuse(placement, choose_roots(placement), choices, machine)
     names: set[str] = set()
     drafts = [_draft(placement.graph, machine, group, names) for group in groups]
     packing = tuple(step for step in drafts if step.writes[0] in placement.constants)
@@ -86,12 +86,16 @@ def replans(plan: Plan) -> list[tuple[Choices, str]]:
     if choices.fuse_epilogues and any(domain.window > 1 for domain in domains):
         why = "without their epilogues, matmuls are free to use any tile"
         found.append((choices.model_copy(update={"fuse_epilogues": False}), why))
+    if choices.direct_convolutions and any(map(is_direct, plan.graph.nodes)):
+        why = "the copy engine may gather patches faster than a direct convolution does"
+        found.append((choices.model_copy(update={"direct_convolutions": False}), why))
     return found
 
 
 def _rewrite(graph: Graph, machine: Machine, choices: Choices) -> Graph:
     graph = stack_recurrent_layers(graph, machine)
-    graph = lower_convolutions(remove_work(graph, machine), machine)
+    graph = remove_work(graph, machine) if choices.algebra else graph
+    graph = lower_convolutions(graph, machine, choices.direct_convolutions)
     graph = merge_common_subexpressions(lower_untuned_anchors(graph, machine))
     if choices.merge_projections:
         graph = merge_projections(remove_dead_code(graph))

@@ -55,9 +55,22 @@ struct Convolution {
     return place;
   }
 
-  static constexpr int stride(int dim) {
+  STITCH_INLINE static constexpr int stride(int dim) {
     constexpr int kStrides[] = {Slides::kStride...};
     return kStrides[dim];
+  }
+
+  // From a window's first tap to its last.
+  STITCH_INLINE static constexpr int span(int dim) {
+    constexpr int kSpans[] = {(Slides::kTaps - 1) * Slides::kDilation + 1 ...};
+    return kSpans[dim];
+  }
+
+  // Where the window of the output at `place` starts.
+  template <class Index>
+  STITCH_INLINE static constexpr Index start(int dim, Index place) {
+    constexpr int kPaddings[] = {Slides::kPadding...};
+    return place * stride(dim) - kPaddings[dim];
   }
 };
 

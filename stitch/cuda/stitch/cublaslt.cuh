@@ -4,15 +4,32 @@
 #include <cublasLt.h>
 #include <stitch/matmul.cuh>
 
-#include <array>
-#include <memory>
+#include <utility>
 
 namespace stitch {
 
 inline void check(cublasStatus_t status, const char* what) {
-  if (status != CUBLAS_STATUS_SUCCESS)
-    throw Error(std::string(what) + ": " + cublasLtGetStatusString(status));
+  if (status != CUBLAS_STATUS_SUCCESS) throw Error(what, cublasLtGetStatusString(status));
 }
+
+// One of the library's objects. <memory> would double the time that a step takes to compile.
+template <class Handle>
+class Owned {
+ public:
+  Owned(Handle handle, cublasStatus_t (*destroy)(Handle)) : handle_(handle), destroy_(destroy) {}
+  Owned(Owned&& other) : Owned(std::exchange(other.handle_, nullptr), other.destroy_) {}
+  void operator=(Owned&& other) { std::swap(handle_, other.handle_); }
+  ~Owned() { reset(nullptr); }
+
+  Handle get() const { return handle_; }
+  void reset(Handle handle) {
+    if (const Handle old = std::exchange(handle_, handle)) destroy_(old);
+  }
+
+ private:
+  Handle handle_;
+  cublasStatus_t (*destroy_)(Handle);
+};
 
 // The library is column-major, so it is asked for the transposed product: Bᵀ times Aᵀ.
 template <class T>
@@ -64,9 +81,10 @@ class CublasLtCall {
   static constexpr int kSuggestions = 16;
 
   using Scale = Wide<T>;
-  using Shape = std::array<int64_t, 11>;
-  template <class Handle>
-  using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
+  struct Shape {
+    int64_t numbers[11];
+    bool operator==(const Shape&) const = default;
+  };
   using Layout = Owned<cublasLtMatrixLayout_t>;
 
   bool is_empty() const { return matmul_.batch == 0 || matmul_.m == 0 || matmul_.n == 0; }
@@ -116,7 +134,7 @@ class CublasLtCall {
   }
 
   void describe() {
-    if (!handle_) {
+    if (!handle_.get()) {
       cublasLtHandle_t handle;
       check(cublasLtCreate(&handle), "cublasLtCreate");
       handle_.reset(handle);

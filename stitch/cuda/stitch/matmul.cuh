@@ -37,12 +37,18 @@ struct Matmul {
 };
 
 // The part of the product that is at hand: `rows` by `kCols` from (`row`, `col`), with `data` at that corner.
-template <class T, int kCols, class Index>
+template <class T, int kWidth, class Index>
 struct ProductTile {
+  static constexpr int kCols = kWidth;
   const T* data;
   Index pitch;
   Index row, col;
   int rows;
+
+  // These take a row of the tile.
+  STITCH_DEVICE bool has(int own) const { return own < rows; }
+  STITCH_DEVICE Index nearest_row(int own) const { return row + least(own, rows - 1); }
+  STITCH_DEVICE const T* product_of(int own) const { return data + own * pitch - col; }
 };
 
 // Neighbouring threads take neighbouring chunks.
@@ -52,12 +58,12 @@ STITCH_DEVICE void along_rows(const Tile& tile, Index tile_first, Index first, I
   const auto chunk_of = [&](unsigned item) { return tile_first + Index(item % kChunks); };
   // An item out of range loads what a valid one does, so that no branch separates the loads.
   const auto start = [&](unsigned item) {
-    const Index row = tile.row + least(int(item / kChunks), tile.rows - 1);
+    const Index row = tile.nearest_row(item / kChunks);
     return section(natural<Index>(row), natural<Index>(least(greatest(chunk_of(item), first), end - 1)));
   };
   const auto finish = [&](unsigned item, const auto& rest) {
-    if (const int row = item / kChunks; row < tile.rows && chunk_of(item) >= first && chunk_of(item) < end)
-      rest(tile.data + row * tile.pitch - tile.col);
+    if (const int row = item / kChunks; tile.has(row) && chunk_of(item) >= first && chunk_of(item) < end)
+      rest(tile.product_of(row));
   };
   for (int item = thread; item < tile.rows * kChunks; item += kInFlight * threads) {
     [&]<int... kTurn>(std::integer_sequence<int, kTurn...>) {
@@ -75,10 +81,10 @@ STITCH_DEVICE void down_columns(const Tile& tile, Index tile_first, Index first,
   for (unsigned item = thread; item < ceil_div(greatest(tile.rows, 0), kRun) * kGroups * 32;
        item += threads) {
     const int own_row = item / (32 * kGroups) * kRun + item % 32 / kBetween;
-    if (own_row >= tile.rows) continue;
-    const Index row = natural<Index>(tile.row + own_row), phase = item % kBetween;
+    if (!tile.has(own_row)) continue;
+    const Index row = natural<Index>(tile.nearest_row(own_row)), phase = item % kBetween;
     const Index base = natural<Index>((tile_first / Index(kGroup) + item / 32 % kGroups) * kGroup);
-    const auto* product = tile.data + own_row * tile.pitch - tile.col;
+    const auto* product = tile.product_of(own_row);
     if (base >= first && base + Index(kGroup) <= end) {
       [&]<int... kTurn>(std::integer_sequence<int, kTurn...>) {
         const decltype(section(row, base)) started[] = {section(row, base | kTurn * kBetween | phase)...};
@@ -93,10 +99,10 @@ STITCH_DEVICE void down_columns(const Tile& tile, Index tile_first, Index first,
   }
 }
 
-template <int kInFlight, class Body, class T, int kCols, class Index>
-STITCH_DEVICE void run_epilogue(const Body& body, const ProductTile<T, kCols, Index>& tile, int thread,
-                                int threads) {
-  constexpr int kChunks = kCols / (Body::kVector * Body::kRatio);
+template <int kInFlight, class Body, class Tile>
+STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, int threads) {
+  using Index = typename Body::Index;
+  constexpr int kChunks = Tile::kCols / (Body::kVector * Body::kRatio);
   const Index tile_first = natural<Index>(tile.col) / (Body::kVector * Body::kRatio);
   body.sections([&](Index first, Index end, auto section) {
     if (end <= tile_first || first >= tile_first + kChunks) return;

@@ -2,6 +2,7 @@
 
 from stitch.ir import ops
 from stitch.ir.expr import Size, product
+from stitch.planning.access import is_direct
 from stitch.planning.library_epilogue import match_library_epilogue
 from stitch.planning.operands import anchor_of
 from stitch.planning.options.attention import attention_options, mask_map_bytes
@@ -55,6 +56,8 @@ def safest(plan: Plan, step: Step) -> Strategy:
     anchor = plan.anchor(step)
     if anchor and isinstance(anchor.op, ops.Matmul):
         return LibraryMatmul()
+    if anchor and is_direct(anchor):
+        return convolution_options(plan, step)[-1].strategy
     if anchor and isinstance(anchor.op, ops.Convolution):
         assert step.domain is not None
         return StreamingMatmul(tile_m=64, tile_n=max(64, step.domain.window), stages=4)

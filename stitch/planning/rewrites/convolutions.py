@@ -1,10 +1,12 @@
 """Brings each convolution into a form that a kernel takes.
 
-On Hopper a dense one stays whole, as a matmul whose first operand the copy engine gathers. Any other is
-written out: as a plain sum for thin groups, or as a matmul over stored patches.
+A dense one stays whole: direct if it has few channels, and else, on Hopper, as a matmul whose first operand
+the copy engine gathers. Any other is written out: as a plain sum for thin groups, or as a matmul over
+stored patches.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from stitch.ir import ops
@@ -14,26 +16,42 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.index import Index, axes, unflatten
 from stitch.ir.index import over as ranging_over
 from stitch.ir.types import DType
+from stitch.planning.boxes import plain_problem, rank_boxes
 from stitch.planning.layout import ALIGNMENT
 from stitch.planning.machine import Machine
 from stitch.planning.rewrites.generic import matmul_or_sum, wide
 from stitch.planning.tiles import L2_BANDWIDTH, ROW_BYTES
 
 _THIN = 4
+_FEW_CHANNELS = 32
+# Measured times of stacking and gathering, over those of their model.
+_GATHERED_SLOWDOWN, _LAUNCH = 1.5, 4e-6
 _MAX_STRIDE = 8
 # How far the copy engine's window may reach from a pixel, by the number of spatial dimensions.
 _MAX_REACH = {1: 32767, 2: 127, 3: 15}
 
 
-def lower_convolutions(graph: Graph, machine: Machine) -> Graph:
+def lower_convolutions(graph: Graph, machine: Machine, allow_direct: bool = True) -> Graph:
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if not isinstance(node.op, ops.Convolution):
             return None
         op, (x, weight), precision = node.op, operands, builder.precision
-        if _suits_copy_engine(builder, op, x, weight, machine):
-            if op.transposed:
-                return _transposed(builder, op, x, weight, node.shape, machine, _is_returned(graph, node))
-            return _gathered(builder, op, x, weight, node.shape, machine)
+
+        def dense(plain: ops.Convolution, filters: Node, shape: Shape) -> Node | None:
+            kept, seconds = _stacking(plain, x, filters, machine)
+            places = evaluate_shape((shape[0], *shape[2:]), graph.example_sizes)
+            can_gather = _suits_copy_engine(op, weight, machine)
+            rival = _GATHERED_SLOWDOWN * seconds * math.prod(places) + _LAUNCH if can_gather else math.inf
+            if allow_direct and _direct_seconds(plain, filters, places, machine) < rival:
+                direct = replace(plain, end_padding=plain.end_padding or plain.padding, direct=True)
+                return builder.add(direct, [x, filters], shape, x.dtype)
+            return _gathered(builder, plain, x, filters, shape, kept) if can_gather else None
+
+        if _suits_tensor_cores(builder, op, x, weight):
+            if not op.transposed and (found := dense(op, weight, node.shape)):
+                return found
+            if op.transposed and _suits_copy_engine(op, weight, machine):
+                return _transposed(builder, op, x, weight, node.shape, dense, _is_returned(graph, node))
         # A matmul follows the setting for matmuls, which may allow less precision than that for convolutions.
         too_coarse = x.dtype == DType.FLOAT32 and precision.tf32_matmul and not precision.tf32_convolution
         is_thin = builder.bounds.at_most(node.shape[1] // op.groups, _THIN)
@@ -42,17 +60,26 @@ def lower_convolutions(graph: Graph, machine: Machine) -> Graph:
     return rewrite(graph, rule)
 
 
-def _suits_copy_engine(
-    builder: Builder, op: ops.Convolution, x: Node, weight: Node, machine: Machine
-) -> bool:
-    on_tensor_cores = x.dtype.is_half or (x.dtype == DType.FLOAT32 and builder.precision.tf32_convolution)
-    if not machine.is_hopper or not on_tensor_cores or op.groups > 1 or names_in(*weight.shape):
+def _suits_tensor_cores(builder: Builder, op: ops.Convolution, x: Node, weight: Node) -> bool:
+    is_coarse = x.dtype.is_half or (x.dtype == DType.FLOAT32 and builder.precision.tf32_convolution)
+    if not is_coarse or op.groups > 1 or names_in(*weight.shape) or 0 in weight.shape:
         return False
-    if 0 in weight.shape or not all(builder.bounds.at_most(1, extent) for extent in x.shape[2:]):
-        return False
+    return len(op.stride) in _MAX_REACH and all(builder.bounds.at_most(1, extent) for extent in x.shape[2:])
+
+
+def _direct_seconds(op: ops.Convolution, weight: Node, places: tuple[int, ...], machine: Machine) -> float:
+    """Infinite where no direct kernel takes it, or where the copy engine reads its channels as they are."""
+    channels = _sizes(weight.shape)[1]
+    if channels >= _FEW_CHANNELS:
+        return math.inf
+    ranked = rank_boxes(plain_problem(op, _sizes(weight.shape), places), machine)
+    return ranked[0][0] if ranked else math.inf
+
+
+def _suits_copy_engine(op: ops.Convolution, weight: Node, machine: Machine) -> bool:
     spans = [(taps - 1) * gap for taps, gap in zip(_sizes(weight.shape[2:]), op.dilation, strict=True)]
     reach = max(*spans, *op.padding) + max(op.stride)
-    return max(op.stride) <= _MAX_STRIDE and reach <= _MAX_REACH.get(len(op.stride), -1)
+    return machine.is_hopper and max(op.stride) <= _MAX_STRIDE and reach <= _MAX_REACH[len(op.stride)]
 
 
 def _is_returned(graph: Graph, node: Node) -> bool:
@@ -83,7 +110,7 @@ def _transposed(
     x: Node,
     weight: Node,
     shape: Shape,
-    machine: Machine,
+    dense: Callable[[ops.Convolution, Node, Shape], Node | None],
     row_major: bool,
 ) -> Node:
     """As a convolution of stride 1 with a set of filters for each phase of the stride, then interleaved.
@@ -115,7 +142,8 @@ def _transposed(
         ends.append(added + firsts[dim] + taps[dim] - 1)
     ones = (1,) * rank
     plain = ops.Convolution(ones, tuple(-first for first in firsts), ones, end_padding=tuple(ends))
-    phases = _gathered(builder, plain, x, bank, (shape[0], bank.shape[0], *places), machine)
+    phases = dense(plain, bank, (shape[0], bank.shape[0], *places))
+    assert phases is not None
 
     image, out, *at = axes(shape)
     phase: Size = 0
@@ -146,32 +174,40 @@ def _divided(position: Size, step: int, beyond: Size) -> Size:
     return position // step + position % step * beyond
 
 
-def _gathered(
-    builder: Builder, op: ops.Convolution, x: Node, weight: Node, shape: Shape, machine: Machine
-) -> Node:
-    """A tap costs whole stages however few its channels, so the innermost taps may be stored as channels."""
-    rank, (filters, channels, *kernel) = len(op.stride), _sizes(weight.shape)
-    unit = ALIGNMENT // x.dtype.itemsize
-    ends = op.end_padding or op.padding
+def _stacked_depth(weight: Node, kept: int) -> int:
+    (_, channels, *kernel), unit = _sizes(weight.shape), ALIGNMENT // weight.dtype.itemsize
+    return math.ceil(channels * math.prod(kernel[kept:]) / unit) * unit
 
-    def depth(kept: int) -> int:
-        return math.ceil(channels * math.prod(kernel[kept:]) / unit) * unit
 
-    def seconds_a_place(kept: int) -> float:
-        nbytes = depth(kept) * x.dtype.itemsize
+def _stacking(op: ops.Convolution, x: Node, weight: Node, machine: Machine) -> tuple[int, float]:
+    """How many dimensions keep their taps, and the seconds that a place of the output then takes.
+
+    A tap costs whole stages however few its channels, so the innermost taps may be stored as channels.
+    """
+    filters, channels, *kernel = _sizes(weight.shape)
+
+    def seconds(kept: int) -> float:
+        nbytes = _stacked_depth(weight, kept) * x.dtype.itemsize
         stages = math.prod(kernel[:kept]) * math.ceil(nbytes / ROW_BYTES)
         rate = machine.half_flops if x.dtype.is_half else machine.tf32_flops
         stage = max(2 * filters * ROW_BYTES / x.dtype.itemsize / rate, 1.5 * ROW_BYTES / L2_BANDWIDTH)
-        is_stored = kept < rank or channels % unit != 0
-        return stages * stage + is_stored * 2 * nbytes * math.prod(op.stride[:kept]) / machine.bandwidth
+        is_stored = _stacked_depth(weight, kept) != channels
+        stacking = is_stored * 2 * nbytes * math.prod(op.stride[:kept]) / machine.bandwidth
+        return math.hypot(stages * stage, filters * x.dtype.itemsize / machine.bandwidth) + stacking
 
-    kept = min(range(rank, -1, -1), key=seconds_a_place)
-    if kept < rank or channels % unit:
+    kept = min(range(len(kernel), -1, -1), key=seconds)
+    return kept, seconds(kept)
+
+
+def _gathered(builder: Builder, op: ops.Convolution, x: Node, weight: Node, shape: Shape, kept: int) -> Node:
+    rank, (filters, channels, *kernel) = len(op.stride), _sizes(weight.shape)
+    ends, depth = op.end_padding or op.padding, _stacked_depth(weight, kept)
+    if kept < rank or depth != channels:
         grid = (shape[0], *x.shape[2 : 2 + kept], *shape[2 + kept :])
-        x = _with_taps(builder, x, grid, op, kept, kernel, depth(kept))
+        x = _with_taps(builder, x, grid, op, kept, kernel, depth)
         unmoved = ops.Convolution((1,) * rank, (0,) * rank, (1,) * rank)
         grid = (filters, *kernel[:kept], *(1,) * (rank - kept))
-        weight = _with_taps(builder, weight, grid, unmoved, kept, kernel, depth(kept))
+        weight = _with_taps(builder, weight, grid, unmoved, kept, kernel, depth)
 
         def outer(values: tuple[int, ...], rest: int) -> tuple[int, ...]:
             return (*values[:kept], *(rest,) * (rank - kept))

@@ -4,7 +4,7 @@ from typing import Annotated, TypeAlias
 
 from pydantic import Field
 
-from stitch.planning.strategies.convolution import SlidingConvolution
+from stitch.planning.strategies.convolution import DirectConvolution, SlidingConvolution
 from stitch.planning.strategies.generic import InPyTorch, Loops
 from stitch.planning.strategies.matmul import FewRowsMatmul, LibraryMatmul, PersistentMatmul, StreamingMatmul
 from stitch.planning.strategies.sequences import (
@@ -18,6 +18,7 @@ from stitch.planning.strategies.sequences import (
 )
 
 __all__ = [
+    "DirectConvolution",
     "FewRowsMatmul",
     "HopperAttention",
     "InPyTorch",
@@ -36,6 +37,6 @@ __all__ = [
 
 TiledMatmul: TypeAlias = PersistentMatmul | StreamingMatmul | SlidingConvolution | FewRowsMatmul
 Strategy: TypeAlias = Annotated[
-    Loops | LibraryMatmul | TiledMatmul | AttentionStrategy | RecurrentStrategy | InPyTorch,
+    Loops | DirectConvolution | LibraryMatmul | TiledMatmul | AttentionStrategy | RecurrentStrategy | InPyTorch,
     Field(discriminator="name"),
 ]

@@ -14,3 +14,12 @@ class SlidingConvolution(BaseStrategy):
     stages: int
     share: Literal["none", "b"] = "none"
     warps: int = 3
+
+
+class DirectConvolution(BaseStrategy):
+    """A block of `warps` takes `tile_n` filters and a `box` of places: images, then each dimension."""
+
+    name: Literal["direct"] = "direct"
+    box: tuple[int, ...]
+    tile_n: int
+    warps: int

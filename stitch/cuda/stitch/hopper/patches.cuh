@@ -33,8 +33,7 @@ CUtensorMap patch_map(const T* image, const Window& window, int64_t rows, int ti
       encode(&map, kMapType<T>, kRank + 2, const_cast<T*>(image), sizes, pitches, first, last,
              kTileRowElements<T>, tile_rows, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
-    throw Error("cuTensorMapEncodeIm2col failed with status " + std::to_string(status));
+  if (status != CUDA_SUCCESS) throw Error("cuTensorMapEncodeIm2col", status);
   return map;
 }
 

@@ -41,8 +41,7 @@ CUtensorMap tensor_map(const T* data, const int64_t (&extents)[kRank], const int
   const CUresult status = encode(&map, kMapType<T>, kRank, const_cast<T*>(data), sizes, pitches, box, steps,
                                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
-    throw Error("cuTensorMapEncodeTiled failed with status " + std::to_string(status));
+  if (status != CUDA_SUCCESS) throw Error("cuTensorMapEncodeTiled", status);
   return map;
 }
 

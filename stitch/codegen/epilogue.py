@@ -1,0 +1,155 @@
+"""The generated epilogue of a matmul or a convolution."""
+
+from collections.abc import Sequence
+
+from stitch.codegen.body import Body
+from stitch.codegen.cpp import indent
+from stitch.codegen.values import LANE, Scope, Value, Values
+from stitch.ir import ops
+from stitch.ir.bounds import Bounds
+from stitch.ir.builder import replaced
+from stitch.ir.expr import Size, dot, evaluate, names_in, var
+from stitch.ir.graph import Node
+from stitch.ir.index import Index
+from stitch.planning.access import COL, ROW, columns_last
+from stitch.planning.operands import anchor_of
+from stitch.planning.options.option import widest_vector
+
+
+def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[str]:
+    """One that pools needs the `tile_strides` of the product, along the images and each spatial dimension."""
+    domain, matmul = body.step.domain, anchor_of(body.plan, body.step)
+    assert domain is not None
+    edges = [domain.cols, *(edge for span in domain.spans.values() for edge in span)]
+    lanes = widest_vector(edges, 16 // min(matmul.dtype.itemsize, 4))
+    between = _columns_between_rows(body)
+    if between > 1:
+        lanes = min(lanes, between)
+    while domain.cropped and not _lanes_are_cropped_alike(body, lanes):
+        lanes //= 2
+    names = {ROW: body.namer.fresh("row"), COL: body.namer.fresh("chunk")}
+    visits, sections = [], []
+    for name, (start, end) in domain.spans.items():
+        method = body.namer.fresh(f"write_{name}")
+        first = f" - {body.size(start // lanes)}" if start != 0 else ""
+        span = f"{body.size(start // lanes)}, {body.size(end // lanes)}"
+        visits.append(
+            f"visit({span}, [this](Index row, Index chunk) {{ return {method}(row, chunk{first}); }});"
+        )
+        bounds = body.graph.bounds.with_indices({ROW: domain.rows, COL: (end - start) // lanes})
+        values = _EpilogueValues(body, lanes, bounds, names, matmul, tile_strides)
+        widened: dict[str, Size] = {COL: var(COL) * lanes + var(LANE)}
+        lines = values.section(
+            body.graph[name], tuple(values.bounds.simplify(s, widened) for s in domain.places[name])
+        )
+        sections += [
+            f"STITCH_DEVICE auto {method}(Index {names[ROW]}, Index {names[COL]}) const {{",
+            *indent(lines),
+            "}",
+            "",
+        ]
+    return [
+        *sections,
+        f"static constexpr int kVector = {lanes}, kRatio = {domain.ratio};",
+        *[f"static constexpr int kChunksBetweenRows = {max(1, between // lanes)};"] * bool(between),
+        "template <class Visit>",
+        "STITCH_DEVICE void sections(Visit visit) const {",
+        *indent(visits),
+        "}",
+    ]
+
+
+def _lanes_are_cropped_alike(body: Body, lanes: int) -> bool:
+    domain = body.step.domain
+    assert domain is not None
+    bounds = body.graph.bounds.with_indices({ROW: domain.rows, COL: domain.cols // lanes, LANE: lanes})
+    for name, place in domain.places.items():
+        for size, extent in zip(place, body.graph[name].shape, strict=True):
+            at = bounds.simplify(size, {COL: var(COL) * lanes + var(LANE)})
+            if LANE in names_in(at) and not bounds.within(at, extent):
+                return False
+    return True
+
+
+def _columns_between_rows(body: Body) -> int:
+    """If every result runs down the columns, how many columns lie side by side between two rows. Else 0."""
+    assert body.step.domain is not None
+    found = set()
+    for name, place in body.step.domain.places.items():
+        if isinstance(body.graph[name].op, ops.Scatter):
+            return 0
+        address = dot(place, body.plan.buffers[name].strides)
+
+        def moved(row: int, col: int, address: Size = address) -> int:
+            origin = {**body.graph.example_sizes, ROW: 0, COL: 0}
+            return abs(evaluate(address, {**origin, ROW: row, COL: col}) - evaluate(address, origin))
+
+        below = moved(1, 0)
+        is_interleaved = below in (2, 4) and moved(0, below - 1) == below - 1
+        found.add(below if is_interleaved else int(0 < below < moved(0, 1)))
+    return min(found)
+
+
+class _EpilogueValues(Values):
+    """Computes whatever does not need the product ahead of the function that is handed the product."""
+
+    def __init__(
+        self,
+        body: Body,
+        lanes: int,
+        bounds: Bounds,
+        variables: dict[str, str],
+        matmul: Node,
+        tile_strides: Sequence[Size],
+    ) -> None:
+        super().__init__(body, lanes, bounds, variables)
+        self._matmul, self._tile_strides = matmul, tile_strides
+        self._window_start: list[Size] = []
+        self._is_cropped = body.step.domain is not None and body.step.domain.cropped
+        self._early = self.scope
+        self._late: Scope | None = None
+        self._needs_product = {matmul.name}
+        for name in body.step.nodes:
+            if self._needs_product.intersection(self.graph[name].inputs):
+                self._needs_product.add(name)
+
+    def section(self, result: Node, place: Index) -> list[str]:
+        tests, place = [], self._with_named_places(result, place)
+        if self._is_cropped:
+            tests = self.range_tests(result, place)
+            place = self.clamped(result, place)
+        with self.block("return [=, this](const auto* product) {", "};"):
+            self._late = self.scope
+            if tests:
+                self.emit(f"if (!({' && '.join(map(str, tests))})) return;")
+            self.write(result, place)
+        return self.scope.lines
+
+    def _with_named_places(self, result: Node, place: Index) -> Index:
+        """Each pooled dimension gets a variable, which then cancels from places within its window."""
+        assert self.body.step.domain is not None
+        for dim, (_, stride, padding) in self.body.step.domain.pooled:
+            if dim is not None:
+                place = replaced(
+                    place, dim, self.index_variable("at", self.size(place[dim]), result.shape[dim])
+                )
+            self._window_start.append((0 if dim is None else place[dim] * stride) - padding)
+        return place
+
+    def value(self, node: Node, index: Index) -> Value:
+        if self.scope is not self._late or node.name in self._needs_product:
+            return super().value(node, index)
+        late, self.scope = self.scope, self._early
+        found = super().value(node, index)
+        self.scope = late
+        return found
+
+    def compute(self, node: Node, index: Index) -> Value:
+        if node is self._matmul and self._window_start:
+            *at, column = columns_last(node, index)
+            inside = [position - start for position, start in zip(at, self._window_start, strict=True)]
+            return self.load(node, "product", self.bounds.simplify(dot(inside, self._tile_strides) + column))
+        if node is self._matmul:
+            own = self.bounds.simplify(var(COL) * self.lanes + var(LANE))
+            return self.load(node, "product", own if self._is_cropped else columns_last(node, index)[-1])
+        return super().compute(node, index)
