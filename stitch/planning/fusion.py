@@ -21,7 +21,7 @@ from stitch.planning.plan import Choices, Domain
 from stitch.planning.pooling import find_pooling
 
 _MAX_MEMBERS = 12
-_TINY = 1024
+_TINY = 4096
 
 
 @dataclass(eq=False)
@@ -114,9 +114,9 @@ class _Fuser:
                     alike = isinstance(other.op, ops.Reduce) and other.op.dims == node.op.dims
                     if alike and name in self.group_of and self._same_work(node, other):
                         candidates.append(self.group_of[name])
-        elif not parents and self._is_tiny_update(node):
+        elif self._is_tiny_update(node):
             # Counters and the like cost nothing but their launch, so they share one.
-            tiny = (g for g in reversed(self.groups) if not g.parents and self._is_tiny_update(g.members[0]))
+            tiny = (g for g in reversed(self.groups) if self._is_tiny_update(g.members[0]))
             candidates += islice((g for g in tiny if g.members[0].type == node.type), 1)
         return candidates
 

@@ -68,7 +68,7 @@ class Domain(Frozen):
     If it is `cropped`, every result reads its own column only, and places outside a result are skipped.
 
     A direct convolution's one result may be `pooled`, and its place is then that of a finished element.
-    For the images and each spatial dimension, that gives the result's dimension and its window of the product.
+    For the images and each spatial dimension, that gives the result's dimension and the window under it.
     """
 
     rows: Size

@@ -32,7 +32,7 @@ def test_a_growing_concatenation_is_held_once(device):
     plan = check(Growing(), *calls, device=device, dynamic=[{0: Dim("n", min=1, max=40)}])
     assert not concatenating_steps(plan)
     assert len({plan.buffers[name].storage for name in plan.assembled}) == 1
-    assert plan.dag().has_edge("layers_0", plan.steps[-2].name)
+    assert plan.dag().in_degree(plan.steps[-2].name) == 3
 
 
 @pytest.mark.slow
@@ -44,4 +44,4 @@ def test_a_part_may_repeat_or_start_off_a_boundary(device, width):
 
     model = Function(function, a=torch.randn(4, width), b=torch.randn(4, 12))
     plan = check(model, [torch.randn(7, 4), torch.randn(7, 4)], device=device)
-    assert bool(plan.assembled) == (width == 8)
+    assert len(plan.assembled) == (2 if width == 8 else 1)

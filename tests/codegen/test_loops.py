@@ -60,7 +60,7 @@ def test_long_reductions_are_split(device):
 
 
 def test_a_training_batch_norm_reads_its_data_once_for_both_statistics(device):
-    calls = [[torch.randn(rows, 12) + 300] for rows in (2503, 1024, 77)]
+    calls = [[torch.randn(rows, 12) + 300] for rows in (3503, 1024, 77)]
     dynamic = [{0: Dim("rows", min=2, max=4096)}]
     plan = check(torch.nn.BatchNorm1d(12), *calls, device=device, dynamic=dynamic, tolerance=1e-4)
     # The counter, the two stages of the statistics with the running ones, and the result.

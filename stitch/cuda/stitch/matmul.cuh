@@ -99,6 +99,12 @@ STITCH_DEVICE void down_columns(const Tile& tile, Index tile_first, Index first,
   }
 }
 
+template <class Body>
+constexpr int kBetweenRows = 0;
+template <class Body>
+  requires(Body::kChunksBetweenRows > 0)
+constexpr int kBetweenRows<Body> = Body::kChunksBetweenRows;
+
 template <int kInFlight, class Body, class Tile>
 STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, int threads) {
   using Index = typename Body::Index;
@@ -106,8 +112,8 @@ STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, 
   const Index tile_first = natural<Index>(tile.col) / (Body::kVector * Body::kRatio);
   body.sections([&](Index first, Index end, auto section) {
     if (end <= tile_first || first >= tile_first + kChunks) return;
-    if constexpr (requires { Body::kChunksBetweenRows; }) {
-      constexpr int kEven = kChunks & -kChunks, kBetween = least(Body::kChunksBetweenRows, kEven);
+    if constexpr (kBetweenRows<Body> > 0) {
+      constexpr int kEven = kChunks & -kChunks, kBetween = least(greatest(kBetweenRows<Body>, 1), kEven);
       constexpr int kSpan = least(least(8, 16 / Body::kVector), kEven / kBetween);
       down_columns<kSpan, kBetween, kChunks>(tile, tile_first, first, end, section, thread, threads);
     } else {

@@ -32,6 +32,8 @@ _MAX_REACH = {1: 32767, 2: 127, 3: 15}
 
 
 def lower_convolutions(graph: Graph, machine: Machine, allow_direct: bool = True) -> Graph:
+    graph = _transposed_once(graph, machine)
+
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if not isinstance(node.op, ops.Convolution):
             return None
@@ -56,6 +58,40 @@ def lower_convolutions(graph: Graph, machine: Machine, allow_direct: bool = True
         too_coarse = x.dtype == DType.FLOAT32 and precision.tf32_matmul and not precision.tf32_convolution
         is_thin = builder.bounds.at_most(node.shape[1] // op.groups, _THIN)
         return (_as_sum if is_thin or too_coarse else _as_matmul)(builder, op, x, weight, node.shape)
+
+    return rewrite(graph, rule)
+
+
+def _transposed_once(graph: Graph, machine: Machine) -> Graph:
+    """An input that is stored channels last for one convolution is read there by the other windows on it."""
+    copies: dict[str, Node] = {}
+
+    def is_window(node: Node) -> bool:
+        is_pool = (
+            isinstance(node.op, ops.View) and len(node.shape) == 2 * len(graph[node.inputs[0]].shape) - 2
+        )
+        return (is_pool or isinstance(node.op, ops.Convolution)) and isinstance(
+            graph[node.inputs[0]].op, ops.Input
+        )
+
+    def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
+        if not is_window(node):
+            return None
+        x = operands[0]
+        windows = [user for user in graph.users[x.name] if is_window(user) and user.inputs[0] == x.name]
+        if len(windows) < 2 or not machine.is_hopper or not builder.bounds.at_most(_FEW_CHANNELS, x.shape[1]):
+            return None
+        if not any(
+            isinstance(w.op, ops.Convolution) and _suits_tensor_cores(builder, w.op, *graph.operands(w))
+            for w in windows
+        ):
+            return None
+        if x.name not in copies:
+            last = builder.stored(builder.permute(x, (0, *range(2, len(x.shape)), 1)))
+            copies[x.name] = _channels_second(builder, last)
+        if isinstance(node.op, ops.View):
+            return builder.view(copies[x.name], node.shape, node.op.index, node.op.fill)
+        return builder.keep(node, [copies[x.name], *operands[1:]])
 
     return rewrite(graph, rule)
 
