@@ -1,6 +1,7 @@
 """Strategies for convolutions."""
 
 import math
+from dataclasses import replace
 
 from stitch.planning.access import is_direct
 from stitch.planning.boxes import box_problem, rank_boxes
@@ -8,8 +9,10 @@ from stitch.planning.operands import anchor_of
 from stitch.planning.options.matmul import tile_options, tile_problem
 from stitch.planning.options.option import Option
 from stitch.planning.plan import Plan, Step
+from stitch.planning.tiles import rank_tiles
 
 _BOXES_TRIED = 5
+_MANY_WARPS = 11
 
 
 def convolution_options(plan: Plan, step: Step) -> list[Option]:
@@ -22,4 +25,11 @@ def convolution_options(plan: Plan, step: Step) -> list[Option]:
         ]
     tiled = tile_problem(plan, step)
     assert tiled is not None, f"{step.name} was placed where the copy engine cannot read it"
-    return tile_options(tiled, plan.machine)
+    found = tile_options(tiled, plan.machine)
+    # Many epilogue warps are as fast as few where the epilogue is light, and the model cannot see its weight.
+    best = found[0].strategy
+    if getattr(best, "warps", None) and (
+        wider := best.model_copy(update={"warps": _MANY_WARPS})
+    ) in rank_tiles(tiled, plan.machine):
+        found.insert(0, replace(found[0], strategy=wider))
+    return found

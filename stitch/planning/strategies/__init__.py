@@ -37,6 +37,12 @@ __all__ = [
 
 TiledMatmul: TypeAlias = PersistentMatmul | StreamingMatmul | SlidingConvolution | FewRowsMatmul
 Strategy: TypeAlias = Annotated[
-    Loops | DirectConvolution | LibraryMatmul | TiledMatmul | AttentionStrategy | RecurrentStrategy | InPyTorch,
+    Loops
+    | DirectConvolution
+    | LibraryMatmul
+    | TiledMatmul
+    | AttentionStrategy
+    | RecurrentStrategy
+    | InPyTorch,
     Field(discriminator="name"),
 ]
