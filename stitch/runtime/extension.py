@@ -11,7 +11,6 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -264,11 +263,7 @@ class Extension:
         values = self._pack_sizes(sizes)
         arena_bytes = self.library.c.stitch_arena_bytes(values)
         outputs = types(self.manifest.outputs)
-        # Unpacked, a shape is parsed in half the time.
-        allocators: list[Callable[[], Tensor]] = [
-            partial(torch.empty, *(shape or [()]), dtype=dtype, device=self.device)
-            for shape, dtype in outputs
-        ]
+        allocators = [native.allocator(shape, dtype, self.device) for shape, dtype in outputs]
         return _Shapes(values, types(self.manifest.draws), outputs, allocators, max(arena_bytes, 0))
 
     def _pack_sizes(self, sizes: Mapping[str, int]) -> bytes:

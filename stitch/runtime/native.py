@@ -160,6 +160,18 @@ def scratch_memory(nbytes: int, device: torch.device) -> Tensor:
     return padded[start : start + nbytes]
 
 
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """A function that makes an empty, dense tensor."""
+    public = partial(torch.empty, shape, dtype=dtype, device=device)
+    # What Inductor calls. It skips the dispatcher, which is most of the cost, and uses the current GPU.
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if device.type != "cuda" or direct is None:
+        return public
+    strides = torch.empty(shape, device="meta").stride()
+    index, current = device.index, torch._C._cuda_getDevice
+    return lambda: direct(shape, strides, dtype) if current() == index else public()
+
+
 def stream_getter(device: torch.device) -> Callable[[], int]:
     # The public call makes a Stream object, which takes several microseconds.
     return partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else lambda: 0

@@ -47,16 +47,19 @@ def test_later_calls_leave_outputs_alone_through_more_addresses_than_graphs(fast
     calls = []
     for seed in range(40):
         x, index, total = example(7, device, seed)
-        # At 16 bytes past a 32-byte boundary, `multiply` takes two kernels, so the graph cannot be updated.
+        # At 16 bytes past a 32-byte boundary, `multiply` takes two kernels, so a graph cannot move there.
         x = off_by(4, x) if seed % 3 == 0 else x
-        calls.append((x, index, total, fast(x, index, total)))
-    for count, (x, index, _, result) in enumerate(calls, 1):
-        torch.testing.assert_close(result["y"], expected_y(x, index))
-        assert result["calls"] == count
+        given = [torch.rand(4, device=device)], [torch.empty(n, device=device) for n in (x.shape, 1, 4)]
+        fast.extension.run([x, index, total], *given)
+        given[1][0].zero_()
+        calls.append((x, index, total, given, fast.extension.run([x, index, total], *given)))
+    for count, (x, index, _, _, result) in enumerate(calls, 1):
+        torch.testing.assert_close(result[0], expected_y(x, index))
+        assert result[1] == 2 * count
 
 
 def test_sizes_change_over_the_whole_range_and_past_the_graph_cache(fast, device):
-    for rows in (3, 0, 1, *range(70), 5000, 3):
+    for rows in (3, 0, 1, *range(260), 5000, 3):
         for seed in range(3):
             assert_call_is_right(fast, *example(rows, device, seed))
 

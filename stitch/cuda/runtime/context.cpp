@@ -6,23 +6,13 @@
 namespace stitch {
 namespace {
 
-Executable instantiate(const Graph& graph) {
-  cudaGraphExec_t executable;
-  check(cudaGraphInstantiate(&executable, graph.get(), 0), "instantiating a graph");
-  return Executable(executable);
-}
-
-bool update(const Executable& executable, const Graph& graph) {
-  cudaGraphExecUpdateResultInfo result;
-  if (cudaGraphExecUpdate(executable.get(), graph.get(), &result) == cudaSuccess) return true;
-  cudaGetLastError();  // or the caller's next error check would find it
-  return false;
-}
-
-bool is_capturing(cudaStream_t stream) {
-  cudaStreamCaptureStatus status;
-  check(cudaStreamIsCapturing(stream, &status), "asking about the stream");
-  return status != cudaStreamCaptureStatusNone;
+// Gives null if no item matches.
+template <class Item, class Matches>
+Item* bring_to_front(std::list<Item>& items, Matches matches) {
+  const auto found = std::ranges::find_if(items, matches);
+  if (found == items.end()) return nullptr;
+  items.splice(items.begin(), items, found);
+  return &items.front();
 }
 
 struct NvtxRange {
@@ -33,7 +23,7 @@ struct NvtxRange {
 }  // namespace
 
 Context::Context(const stitch_instance& instance)
-    : instance(instance), argument_count_(argument_count()), pipeline_(model::Phase::kRun, instance.device) {
+    : instance(instance), pipeline_(model::Phase::kRun, instance.device, instance.tensors) {
   cudaStream_t stream;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   capture_stream_.reset(stream);
@@ -41,21 +31,26 @@ Context::Context(const stitch_instance& instance)
 }
 
 void Context::run(const Call& call) {
-  const bool is_direct = !uses_graphs_ || is_capturing(call.stream);
-  Replay* replay = is_direct ? nullptr : find(call);
-  if (!replay) {
-    const RelaxedCapture relaxed;
-    bind(call);
-    if (!is_direct) replay = record(call);
-    if (!replay) return pipeline_.launch(call.stream);
+  AtSizes& known = checked(call);
+  const bool is_captured = is_capturing(call.stream), may_replay = uses_graphs_ && !is_captured;
+  const auto matches = [&](const Replay& replay) { return replay.is_for(call.addresses); };
+  if (const Replay* replay = may_replay ? bring_to_front(known.replays, matches) : nullptr) {
+    return replay->launch(call.stream);
   }
-  replay->last_used = ++clock_;
-  check(cudaGraphLaunch(replay->executable.get(), call.stream), "launching the graph");
+  const RelaxedCapture relaxed;
+  if (const Replay* replay = may_replay ? replay_after_miss(known, call.addresses) : nullptr) {
+    return replay->launch(call.stream);
+  }
+  pipeline_.bind(known.layout, call.addresses);
+  if (is_captured && uses_graphs_)
+    launch_in_branches(pipeline_, call.stream);
+  else
+    pipeline_.launch(call.stream);
 }
 
 void Context::run_direct(const Call& call) {
   const RelaxedCapture relaxed;
-  bind(call);
+  pipeline_.bind(checked(call).layout, call.addresses);
   for (const BoundStep& step : pipeline_.steps) {
     const NvtxRange range(step.name);
     step.launch(call.stream);
@@ -64,7 +59,7 @@ void Context::run_direct(const Call& call) {
 
 void Context::time_steps(const Call& call, int repeats, float* microseconds) {
   const RelaxedCapture relaxed;
-  bind(call);
+  pipeline_.bind(checked(call).layout, call.addresses);
   const size_t count = pipeline_.steps.size();
   std::vector<Event> events;
   while (events.size() <= count) {
@@ -80,7 +75,8 @@ void Context::time_steps(const Call& call, int repeats, float* microseconds) {
       if (i < count) pipeline_.steps[i].launch(stream);
     }
   };
-  const Executable timed = uses_graphs_ ? instantiate(capture(launches)) : Executable();
+  const cudaStream_t own = capture_stream_.get();
+  const Executable timed = uses_graphs_ ? instantiate(capture(own, [&] { launches(own); })) : Executable();
   for (int repeat = 0; repeat < repeats; ++repeat) {
     if (timed)
       check(cudaGraphLaunch(timed.get(), call.stream), "launching the graph");
@@ -95,72 +91,50 @@ void Context::time_steps(const Call& call, int repeats, float* microseconds) {
   }
 }
 
-void Context::bind(const Call& call) {
-  if (argument_count_ && !call.arguments) throw Refusal(STITCH_BAD_ARGUMENT, "no arguments were given");
-  std::vector<void*> tensors = instance.tensors;
-  std::copy_n(call.arguments, argument_count_, tensors.begin());
-  pipeline_.bind(checked_sizes(call.sizes), std::move(tensors), call.arena, call.arena_bytes);
-}
-
-bool Context::has_sizes(const Replay& replay, const Call& call) const {
-  return replay.sizes.empty() ||
-         (call.sizes && std::equal(replay.sizes.begin(), replay.sizes.end(), call.sizes));
-}
-
-Context::Replay* Context::find(const Call& call) {
-  for (Replay& replay : replays_) {
-    if (replay.executable && replay.arena == call.arena && replay.arena_bytes <= call.arena_bytes &&
-        has_sizes(replay, call) && call.arguments &&
-        std::equal(replay.arguments.begin(), replay.arguments.end(), call.arguments)) {
-      return &replay;
-    }
+Context::AtSizes& Context::checked(const Call& call) {
+  const auto matches = [&](const AtSizes& known) {
+    const Sizes& sizes = known.layout.sizes;
+    return sizes.empty() || (call.sizes && std::equal(sizes.begin(), sizes.end(), call.sizes));
+  };
+  if (!bring_to_front(known_sizes_, matches)) {
+    known_sizes_.push_front({Layout(checked_sizes(call.sizes), model::Phase::kRun)});
+    if (known_sizes_.size() > kSizes) known_sizes_.pop_back();
   }
-  return nullptr;
+  pipeline_.check(known_sizes_.front().layout, call.addresses, call.arena_bytes);
+  return known_sizes_.front();
 }
 
-// Gives null the first time that sizes are seen: sizes that never come again are not worth a graph.
-Context::Replay* Context::record(const Call& call) {
-  Replay* oldest = nullptr;
+// Gives null where the steps are better launched one by one, as they are at sizes that may never come again.
+Replay* Context::replay_after_miss(AtSizes& known, const Addresses& addresses) {
+  const bool is_first_call = known.misses.empty(), recurs = has_missed_before(known, addresses);
+  if (is_first_call) return nullptr;
+  if (known.replays.empty() || (recurs && has_room_for_a_graph(known))) {
+    return &known.replays.emplace_front(pipeline_, known.layout, addresses, capture_stream_.get());
+  }
+  const std::vector<int> moved = pipeline_.steps_moved(known.replays.back().addresses(), addresses);
+  if (!recurs && pipeline_.steps.size() <= moved.size() + kLaunchesInAMove) return nullptr;
+  // Out of the list until it is whole again.
+  Replay oldest = std::move(known.replays.back());
+  known.replays.pop_back();
+  if (!oldest.move(moved, pipeline_, known.layout, addresses, capture_stream_.get())) return nullptr;
+  return &known.replays.emplace_front(std::move(oldest));
+}
+
+bool Context::has_missed_before(AtSizes& known, const Addresses& addresses) const {
+  uint64_t hash = reinterpret_cast<uintptr_t>(addresses.arena);
+  for (int i = 0; i < pipeline_.argument_count; ++i) {
+    hash = hash * 0x9e3779b97f4a7c15 + reinterpret_cast<uintptr_t>(addresses.arguments[i]);
+  }
+  if (std::ranges::count(known.misses, hash)) return true;
+  known.misses.insert(known.misses.begin(), hash);
+  if (known.misses.size() > kGraphsForEachSize) known.misses.pop_back();
+  return false;
+}
+
+bool Context::has_room_for_a_graph(const AtSizes& known) const {
   size_t count = 0;
-  for (Replay& replay : replays_) {
-    if (!has_sizes(replay, call)) continue;
-    ++count;
-    if (!oldest || replay.last_used < oldest->last_used) oldest = &replay;
-  }
-  if (!oldest) {
-    add(call);
-    return nullptr;
-  }
-
-  const Graph graph = capture([&](cudaStream_t stream) { pipeline_.launch(stream); });
-  Replay& replay = oldest->executable && count < kGraphsForEachSize ? add(call) : *oldest;
-  // A refused update may be half done, so the entry holds no graph until it has the right one.
-  Executable executable = std::move(replay.executable);
-  replay.executable = executable && update(executable, graph) ? std::move(executable) : instantiate(graph);
-  replay.arguments.assign(call.arguments, call.arguments + argument_count_);
-  replay.arena = call.arena;
-  replay.arena_bytes = call.arena_bytes;
-  return &replay;
-}
-
-Context::Replay& Context::add(const Call& call) {
-  if (replays_.size() == kGraphs) replays_.erase(std::ranges::min_element(replays_, {}, &Replay::last_used));
-  return replays_.emplace_back(Replay{.sizes = checked_sizes(call.sizes), .last_used = ++clock_});
-}
-
-template <class Launches>
-Graph Context::capture(Launches launches) {
-  const cudaStream_t stream = capture_stream_.get();
-  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "starting a capture");
-  cudaGraph_t graph = nullptr;
-  try {
-    launches(stream);
-  } catch (...) {
-    if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
-    throw;
-  }
-  check(cudaStreamEndCapture(stream, &graph), "ending a capture");
-  return Graph(graph);
+  for (const AtSizes& each : known_sizes_) count += each.replays.size();
+  return known.replays.size() < kGraphsForEachSize && count < kGraphs;
 }
 
 }  // namespace stitch

@@ -1,7 +1,9 @@
 // Instances, and the contexts that run their calls.
 #pragma once
 
-#include <runtime/pipeline.h>
+#include <runtime/replay.h>
+
+#include <list>
 
 struct stitch_instance {
   std::vector<void*> tensors;
@@ -12,8 +14,7 @@ namespace stitch {
 
 struct Call {
   const int64_t* sizes;
-  void* const* arguments;
-  void* arena;
+  Addresses addresses;
   size_t arena_bytes;
   cudaStream_t stream;
 };
@@ -29,35 +30,32 @@ class Context {
   const stitch_instance& instance;
 
  private:
-  // Allocators hand out a few addresses in turn, and a replay is much cheaper than an update.
+  // Allocators hand out a few addresses in turn, and a replay is cheaper than a move.
   static constexpr size_t kGraphsForEachSize = 8;
+  // Past this many in all, each set of sizes gets only one.
   static constexpr size_t kGraphs = 64;
+  static constexpr size_t kSizes = 256;
+  // Moving a graph costs about as much as launching its moved steps and this many more.
+  static constexpr size_t kLaunchesInAMove = 3;
 
-  // One without an `executable` records that its sizes were seen.
-  struct Replay {
-    Sizes sizes;
-    std::vector<void*> arguments;
-    void* arena = nullptr;
-    size_t arena_bytes = 0;
-    Executable executable;
-    uint64_t last_used = 0;
+  // The lists here and below have the most recently used first.
+  struct AtSizes {
+    Layout layout;
+    std::list<Replay> replays;
+    // Hashes of the last addresses that no graph had.
+    std::vector<uint64_t> misses;
   };
 
-  void bind(const Call& call);
-  bool has_sizes(const Replay& replay, const Call& call) const;
-  Replay* find(const Call& call);
-  Replay* record(const Call& call);
-  Replay& add(const Call& call);
-  template <class Launches>
-  Graph capture(Launches launches);
+  AtSizes& checked(const Call& call);
+  Replay* replay_after_miss(AtSizes& known, const Addresses& addresses);
+  bool has_missed_before(AtSizes& known, const Addresses& addresses) const;
+  bool has_room_for_a_graph(const AtSizes& known) const;
 
-  const int argument_count_;
   Pipeline pipeline_;
   bool uses_graphs_;
   // The caller's stream may be the legacy default one, which cannot be captured.
   Stream capture_stream_;
-  std::vector<Replay> replays_;
-  uint64_t clock_ = 0;
+  std::list<AtSizes> known_sizes_;
 };
 
 }  // namespace stitch

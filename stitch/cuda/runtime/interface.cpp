@@ -110,8 +110,10 @@ stitch_status stitch_pack(const stitch_entry* table, size_t count, void* arena, 
   return guarded(error, [&] {
     const RelaxedCapture relaxed;
     const Device device;
-    Pipeline packing(model::Phase::kPack, device);
-    packing.bind(example_sizes(), look_up(table, count, model::Phase::kPack), arena, arena_bytes);
+    Pipeline packing(model::Phase::kPack, device, look_up(table, count, model::Phase::kPack));
+    const Layout layout(example_sizes(), model::Phase::kPack);
+    packing.check(layout, {nullptr, arena}, arena_bytes);
+    packing.bind(layout, {nullptr, arena});
     packing.launch(cudaStream_t(stream));
     // Kernels that start early read weights without waiting, and the caller may now free the raw ones.
     check(cudaStreamSynchronize(cudaStream_t(stream)), "packing the weights");
@@ -159,13 +161,13 @@ void stitch_context_destroy(stitch_context* context) {
 stitch_status stitch_run(stitch_context* context, const int64_t* sizes, void* const* arguments, void* arena,
                          size_t arena_bytes, void* stream, stitch_error* error) {
   return in_context(context, error,
-                    [&] { context->run({sizes, arguments, arena, arena_bytes, cudaStream_t(stream)}); });
+                    [&] { context->run({sizes, {arguments, arena}, arena_bytes, cudaStream_t(stream)}); });
 }
 
 stitch_status stitch_run_direct(stitch_context* context, const int64_t* sizes, void* const* arguments,
                                 void* arena, size_t arena_bytes, void* stream, stitch_error* error) {
   return in_context(context, error, [&] {
-    context->run_direct({sizes, arguments, arena, arena_bytes, cudaStream_t(stream)});
+    context->run_direct({sizes, {arguments, arena}, arena_bytes, cudaStream_t(stream)});
   });
 }
 
@@ -174,7 +176,8 @@ stitch_status stitch_time_steps(stitch_context* context, const int64_t* sizes, v
                                 float* microseconds, stitch_error* error) {
   return in_context(context, error, [&] {
     require(microseconds, "no place was given for the times");
-    context->time_steps({sizes, arguments, arena, arena_bytes, cudaStream_t(stream)}, repeats, microseconds);
+    context->time_steps({sizes, {arguments, arena}, arena_bytes, cudaStream_t(stream)}, repeats,
+                        microseconds);
   });
 }
 

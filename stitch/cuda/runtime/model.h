@@ -33,6 +33,13 @@ struct StepRow {
   int workspace;
 };
 
+// In a CUDA graph, a step of a call starts after the one before it. One that has rows here starts after the
+// steps that they name instead. Both count from the first step that is not a packing step.
+struct Wait {
+  int step, after;
+};
+constexpr int kStartOfCall = -1;
+
 extern const char kArch[];
 extern const int kPackingStepCount;
 extern const Table<stitch_symbol> kSymbols;
@@ -41,6 +48,7 @@ extern const Table<Block> kBlocks;
 extern const Table<const char*> kStepNames;
 extern const Table<StepRow> kSteps;
 extern const Table<int> kBufferStorages;
+extern const Table<Wait> kWaits;
 
 // The shapes of all tensors, end to end.
 std::vector<int64_t> extents(const int64_t* sizes);

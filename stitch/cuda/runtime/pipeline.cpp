@@ -1,5 +1,7 @@
 #include <runtime/pipeline.h>
 
+#include <algorithm>
+
 namespace stitch {
 namespace {
 
@@ -36,34 +38,66 @@ void BoundStep::launch(cudaStream_t stream) const {
   in_step(name, [&] { step_->launch(stream); });
 }
 
-Pipeline::Pipeline(model::Phase phase, const Device& device) : phase_(phase), device_(device) {
+Pipeline::Pipeline(model::Phase phase, const Device& device, std::vector<void*> tensors)
+    : argument_count(phase == model::Phase::kRun ? stitch::argument_count() : 0),
+      device_(device),
+      tensors_(std::move(tensors)),
+      steps_of_argument_(argument_count) {
   const bool packs = phase == model::Phase::kPack;
   const int end = packs ? model::kPackingStepCount : model::kSteps.size();
-  for (int index = packs ? 0 : model::kPackingStepCount; index < end; ++index) steps.emplace_back(index);
+  for (int index = packs ? 0 : model::kPackingStepCount; index < end; ++index) {
+    const model::StepRow& row = steps.emplace_back(index).row;
+    for (int i = 0; i < row.buffer_count; ++i) {
+      const int storage = model::kBufferStorages.begin()[row.first_buffer + i];
+      if (storage < argument_count) steps_of_argument_[storage].push_back(steps.size() - 1);
+    }
+  }
 }
 
-void Pipeline::bind(const Sizes& sizes, std::vector<void*> storages, void* arena, size_t arena_bytes) {
-  if (!layout_ || layout_->sizes != sizes) layout_.emplace(sizes, phase_);
-  if (arena_bytes < size_t(layout_->arena_bytes)) {
+void Pipeline::check(const Layout& layout, const Addresses& addresses, size_t arena_bytes) const {
+  if (argument_count && !addresses.arguments) throw Refusal(STITCH_BAD_ARGUMENT, "no arguments were given");
+  if (arena_bytes < size_t(layout.arena_bytes)) {
     throw Refusal(STITCH_BAD_ARGUMENT, "the arena has " + std::to_string(arena_bytes) + " bytes, and needs " +
-                                           std::to_string(layout_->arena_bytes));
+                                           std::to_string(layout.arena_bytes));
   }
-  check_address(arena, layout_->arena_bytes, STITCH_ARENA_ALIGNMENT, "the arena");
-  for (int i = 0, count = phase_ == model::Phase::kRun ? argument_count() : 0; i < count; ++i) {
-    check_address(storages[i], layout_->storage_bytes[i], 16, model::kTensors.begin()[i].name);
+  check_address(addresses.arena, layout.arena_bytes, STITCH_ARENA_ALIGNMENT, "the arena");
+  for (int i = 0; i < argument_count; ++i) {
+    check_address(addresses.arguments[i], layout.storage_bytes[i], 16, model::kTensors.begin()[i].name);
   }
+}
 
-  for (const int64_t offset : layout_->block_offsets) storages.push_back(static_cast<char*>(arena) + offset);
-  for (BoundStep& step : steps) {
-    std::vector<void*> buffers(step.row.buffer_count);
-    for (int i = 0; i < step.row.buffer_count; ++i) {
-      const int buffer = step.row.first_buffer + i;
-      void* storage = storages[model::kBufferStorages.begin()[buffer]];
-      buffers[i] = static_cast<char*>(storage) + layout_->buffer_offsets[buffer];
-    }
-    void* workspace = step.row.workspace == model::kNoStorage ? nullptr : storages[step.row.workspace];
-    step.bind(sizes, std::move(buffers), workspace, device_);
+void Pipeline::bind(const Layout& layout, const Addresses& addresses) {
+  for (size_t step = 0; step < steps.size(); ++step) bind(step, layout, addresses);
+}
+
+void Pipeline::bind(int step, const Layout& layout, const Addresses& addresses) {
+  const auto start_of = [&](int storage) {
+    const int block = storage - int(tensors_.size());
+    if (block >= 0) return static_cast<char*>(addresses.arena) + layout.block_offsets[block];
+    return static_cast<char*>(storage < argument_count ? addresses.arguments[storage] : tensors_[storage]);
+  };
+  const model::StepRow& row = steps[step].row;
+  std::vector<void*> buffers(row.buffer_count);
+  for (int i = 0, buffer = row.first_buffer; i < row.buffer_count; ++i, ++buffer) {
+    buffers[i] = start_of(model::kBufferStorages.begin()[buffer]) + layout.buffer_offsets[buffer];
   }
+  void* workspace = row.workspace == model::kNoStorage ? nullptr : start_of(row.workspace);
+  steps[step].bind(layout.sizes, std::move(buffers), workspace, device_);
+}
+
+std::vector<int> Pipeline::steps_moved(const Addresses& from, const Addresses& to) const {
+  std::vector<int> moved;
+  if (from.arena != to.arena) {
+    while (moved.size() < steps.size()) moved.push_back(moved.size());
+    return moved;
+  }
+  for (int i = 0; i < argument_count; ++i) {
+    if (from.arguments[i] == to.arguments[i]) continue;
+    moved.insert(moved.end(), steps_of_argument_[i].begin(), steps_of_argument_[i].end());
+  }
+  std::ranges::sort(moved);
+  moved.erase(std::unique(moved.begin(), moved.end()), moved.end());
+  return moved;
 }
 
 void Pipeline::launch(cudaStream_t stream) const {

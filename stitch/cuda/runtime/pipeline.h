@@ -3,8 +3,6 @@
 
 #include <runtime/device.h>
 
-#include <optional>
-
 namespace stitch {
 
 // One instance of a step. Its errors carry its name.
@@ -28,20 +26,31 @@ class BoundStep {
   void* workspace_ = nullptr;
 };
 
+// The memory that may change from call to call.
+struct Addresses {
+  void* const* arguments;
+  void* arena;
+};
+
 class Pipeline {
  public:
-  Pipeline(model::Phase phase, const Device& device);
+  // `tensors` has an address for each tensor of the model, but for the arguments.
+  Pipeline(model::Phase phase, const Device& device, std::vector<void*> tensors);
 
-  // `storages` has an address for each tensor of the model.
-  void bind(const Sizes& sizes, std::vector<void*> storages, void* arena, size_t arena_bytes);
+  void check(const Layout& layout, const Addresses& addresses, size_t arena_bytes) const;
+  void bind(const Layout& layout, const Addresses& addresses);
+  void bind(int step, const Layout& layout, const Addresses& addresses);
   void launch(cudaStream_t stream) const;
+  // In order, the steps that touch memory whose address differs.
+  std::vector<int> steps_moved(const Addresses& from, const Addresses& to) const;
 
+  const int argument_count;
   std::vector<BoundStep> steps;
 
  private:
-  model::Phase phase_;
   const Device& device_;
-  std::optional<Layout> layout_;
+  const std::vector<void*> tensors_;
+  std::vector<std::vector<int>> steps_of_argument_;
 };
 
 }  // namespace stitch

@@ -5,26 +5,37 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <queue>
 #include <set>
 #include <thread>
 #include <vector>
 
-using Node = std::function<cudaError_t()>;
+using Action = std::function<cudaError_t()>;
+
+struct CUgraphNode_st {
+  Action action;
+  const void* kernel;
+  size_t position;
+  std::vector<cudaGraphNode_t> awaited;
+};
 
 struct CUgraph_st {
-  std::vector<Node> nodes;
+  std::deque<CUgraphNode_st> nodes;
 };
 
 struct CUgraphExec_st {
-  std::vector<Node> nodes;
+  std::vector<Action> actions;
+  std::vector<size_t> order;
 };
 
 struct CUstream_st {
   std::unique_ptr<CUgraph_st> capture;
+  std::vector<cudaGraphNode_t> frontier;
 };
 
 struct CUevent_st {
@@ -47,10 +58,32 @@ cudaError_t refuse(cudaError_t status, const std::string& reason) {
   return status;
 }
 
-cudaError_t add(cudaStream_t stream, Node node) {
-  if (!stream || !stream->capture) return node();
-  stream->capture->nodes.push_back(std::move(node));
+cudaError_t add(cudaStream_t stream, Action action, const void* kernel = nullptr) {
+  if (!stream || !stream->capture) return action();
+  auto& nodes = stream->capture->nodes;
+  nodes.push_back({std::move(action), kernel, nodes.size(), stream->frontier});
+  stream->frontier = {&nodes.back()};
   return cudaSuccess;
+}
+
+// Of the nodes that are ready, the one captured last runs first, so that a missing edge shows.
+std::vector<size_t> most_reordered(const CUgraph_st& graph) {
+  std::vector<std::vector<size_t>> followers(graph.nodes.size());
+  std::vector<size_t> waits, order;
+  std::priority_queue<size_t> ready;
+  for (const CUgraphNode_st& node : graph.nodes) {
+    for (const cudaGraphNode_t earlier : node.awaited) followers[earlier->position].push_back(node.position);
+    waits.push_back(node.awaited.size());
+    if (node.awaited.empty()) ready.push(node.position);
+  }
+  while (!ready.empty()) {
+    order.push_back(ready.top());
+    ready.pop();
+    for (const size_t follower : followers[order.back()]) {
+      if (--waits[follower] == 0) ready.push(follower);
+    }
+  }
+  return order;
 }
 
 std::string text_of(dim3 extent) {
@@ -105,10 +138,17 @@ void submit(cudaStream_t stream, Work work) {
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, Work thread) {
   const std::shared_ptr<void> owner(thread.closure, thread.destroy);
   if (const cudaError_t status = check_limits(config, kernel)) return status;
-  return add(config.stream, [config, thread, owner] {
+  const auto action = [config, thread, owner] {
     const std::string failure = run_grid(config.gridDim, config.blockDim, config.dynamicSmemBytes, thread);
     return failure.empty() ? cudaSuccess : refuse(cudaErrorLaunchFailure, failure);
-  });
+  };
+  return add(config.stream, action, kernel);
+}
+
+bool copy_node(cudaGraphExec_t executable, cudaGraphNode_t target, cudaGraphNode_t source) {
+  if (target->kernel != source->kernel) return false;
+  executable->actions[target->position] = source->action;
+  return true;
 }
 
 cudaError_t set_attribute(const void* kernel, cudaFuncAttribute attribute, int value) {
@@ -202,6 +242,23 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
   if (!stream || stream->capture)
     return refuse(cudaErrorStreamCaptureUnsupported, "this stream cannot be captured");
   stream->capture = std::make_unique<CUgraph_st>();
+  stream->frontier.clear();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                                     unsigned long long*, cudaGraph_t* graph, const cudaGraphNode_t** nodes,
+                                     const cudaGraphEdgeData** edges, size_t* count) {
+  *graph = stream->capture.get();
+  *nodes = stream->frontier.data();
+  *edges = nullptr;
+  *count = stream->frontier.size();
+  return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t cudaStreamUpdateCaptureDependencies(cudaStream_t stream, cudaGraphNode_t* nodes,
+                                                const cudaGraphEdgeData*, size_t count, unsigned) {
+  stream->frontier.assign(nodes, nodes + count);
   return cudaSuccess;
 }
 
@@ -216,16 +273,14 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long) {
-  *executable = new CUgraphExec_st{graph->nodes};
+  *executable = new CUgraphExec_st{.order = most_reordered(*graph)};
+  for (const CUgraphNode_st& node : graph->nodes) (*executable)->actions.push_back(node.action);
   return cudaSuccess;
 }
 
-cudaError_t cudaGraphExecUpdate(cudaGraphExec_t executable, cudaGraph_t graph,
-                                cudaGraphExecUpdateResultInfo*) {
-  if (executable->nodes.size() != graph->nodes.size()) {
-    return refuse(cudaErrorGraphExecUpdateFailure, "the graph's topology changed");
-  }
-  executable->nodes = graph->nodes;
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
+  *count = nodes ? std::min(*count, graph->nodes.size()) : graph->nodes.size();
+  for (size_t i = 0; nodes && i < *count; ++i) nodes[i] = &graph->nodes[i];
   return cudaSuccess;
 }
 
@@ -235,8 +290,8 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
-  for (const Node& node : executable->nodes) {
-    if (const cudaError_t status = add(stream, node)) return status;
+  for (const size_t position : executable->order) {
+    if (const cudaError_t status = add(stream, executable->actions[position])) return status;
   }
   return cudaSuccess;
 }
