@@ -16,7 +16,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from stitch.codegen.host import host_sources
+from stitch.codegen.host import write_sources
 from stitch.codegen.steps import step_source
 from stitch.frontend.capture import Capture, capture
 from stitch.frontend.program import Program, ProgramOptions, load_program
@@ -92,19 +92,16 @@ def verify_all(
     captured: Capture, plan: Plan, edits: Mapping[str, tuple[str, str]]
 ) -> dict[str, Verification]:
     device, arch = captured.program.device, plan.machine.arch
-    steps = {f"steps/{name}.cu": step_source(plan, step) for name, step in plan.by_source.items()}
+    steps = {name: step_source(plan, step) for name, step in plan.by_source.items()}
     with tempfile.TemporaryDirectory() as folder, Bench(captured, device, seed=0) as bench:
         jobs = []
         for number, (name, (pattern, replacement)) in enumerate(edits.items()):
-            found = {file: text for file, text in steps.items() if pattern and re.search(pattern, text)}
+            found = {name: text for name, text in steps.items() if pattern and re.search(pattern, text)}
             assert found or not pattern, f"the generated source has no place for: {name}"
             changed = {
                 f: re.sub(pattern, replacement, x).replace("struct Body {", HELPERS) for f, x in found.items()
             }
-            src = Path(folder, str(number))
-            (src / "steps").mkdir(parents=True)
-            for file, text in (host_sources(plan) | steps | changed).items():
-                (src / file).write_text(text)
+            src = write_sources(plan, steps | changed, Path(folder, str(number)))
             jobs.append(Job(src, None, arch, "gpu" if device.type == "cuda" else "host"))
         manifest, results = describe(captured.graph, captured.signature, arch), {}
         for name, library in zip(edits, compile_libraries(jobs), strict=True):

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from stitch.codegen.host import host_sources
+from stitch.codegen.host import source_files, step_file, write_files
 from stitch.codegen.steps import step_source
 from stitch.frontend.capture import Capture, capture
 from stitch.frontend.program import Program
@@ -144,15 +144,11 @@ class Subject:
         self.captured = captured
         self.plan = make_plan(captured.graph, Machine())
         self.manifest = describe(captured.graph, captured.signature, self.plan.machine.arch)
-        self.steps = {
-            f"steps/{name}.cu": step_source(self.plan, x) for name, x in self.plan.by_source.items()
-        }
+        self.steps = {step_file(name): step_source(self.plan, x) for name, x in self.plan.by_source.items()}
 
     def compile(self, changed: dict[str, str], sanitize: bool = False) -> Candidate:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "steps").mkdir()
-            for name, text in (host_sources(self.plan) | self.steps | changed).items():
-                Path(folder, name).write_text(text)
+            write_files(source_files(self.plan) | changed, Path(folder))
             library = compile_library(Path(folder), None, self.plan.machine.arch, "host", sanitize)
         return Candidate(library.path, self.manifest, self.plan)
 
@@ -160,13 +156,13 @@ class Subject:
         candidate = self.compile({mutant.file: mutant.text})
         verification = bench.verify(candidate)
         if not verification.passed:
-            traced = f"steps/{verification.first_wrong_step}.cu" == mutant.file
+            traced = step_file(verification.first_wrong_step or "") == mutant.file
             return verification.problems[0].id, "traced" if traced else "not traced"
         sanitized = replace(candidate, library=self.compile({mutant.file: mutant.text}, True).library)
         with Sanitizers(CPU, Launch(SERVICE)) as sanitizers:
             check = sanitizers.check(bench.reference, sanitized, bench.seed)
         if check.status == "fail":
-            return check.id, "traced" if f"steps/{check.step}.cu" == mutant.file else "not traced"
+            return check.id, "traced" if step_file(check.step or "") == mutant.file else "not traced"
         difference = self.difference(self.compile({}), candidate)
         if difference == 0:
             return "survived", "same bits"

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from stitch.codegen.host import host_sources
-from stitch.codegen.steps import step_source
+from stitch.codegen.host import source_files, write_files
 from stitch.frontend.capture import capture
 from stitch.frontend.program import Program, ProgramOptions
 from stitch.planning.machine import Machine
@@ -34,18 +33,13 @@ def capture_module(model, args, dynamic_shapes=None, device="cpu", kwargs=None):
 
 
 def sources_of(plan):
-    steps = {f"steps/{source}.cu": step_source(plan, step) for source, step in plan.by_source.items()}
-    return host_sources(plan) | steps
+    return source_files(plan)
 
 
 def compile_sources(sources, arch="sm_90", target="host", sanitize=False):
     """`sources` maps paths under `src/` to their text."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, text in sources.items():
-            path = Path(folder, name)
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(text)
-        return compile_library(Path(folder), None, arch, target, sanitize)
+        return compile_library(write_files(sources, Path(folder)), None, arch, target, sanitize)
 
 
 def build_module(model, args, dynamic_shapes=None, strategies=None, device="cpu", kwargs=None):

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from stitch.codegen.cpp import size_expression
+from stitch.codegen.steps import step_source
 from stitch.ir import ops
 from stitch.ir.expr import Size
 from stitch.ir.graph import Node
 from stitch.ir.types import DType, TensorType
+from stitch.planning.branches import branches_of
 from stitch.planning.plan import Plan, Step
 from stitch.runtime.folder import HEADER
+from stitch.toolchain.batches import is_generated, mark_generated
 from stitch.toolchain.recipes import CUDA_ROOT
 
 _PREAMBLE = """\
@@ -34,12 +37,30 @@ class _Tensor:
     mutated: bool = False
 
 
+def step_file(source: str) -> str:
+    return f"steps/{source}.cu"
+
+
 def write_sources(plan: Plan, steps: Mapping[str, str], src: Path) -> Path:
-    """Writes a whole `src` folder. `steps` has the text of each step's source."""
-    files = host_sources(plan) | {f"steps/{source}.cu": text for source, text in steps.items()}
+    return write_files(source_files(plan, steps), src)
+
+
+def source_files(plan: Plan, steps: Mapping[str, str] | None = None) -> dict[str, str]:
+    """A whole `src` folder. `steps` has texts by source, and the code generator writes any that it lacks."""
+    files, given = host_sources(plan), steps or {}
+    for source, step in plan.by_source.items():
+        text = given.get(source)
+        if text is None or not is_generated(text.encode()):
+            mark_generated(generated := step_source(plan, step))
+            text = generated if text is None else text
+        files[step_file(source)] = text
+    return files
+
+
+def write_files(files: Mapping[str, str], src: Path) -> Path:
     for name, text in files.items():
         (src / name).parent.mkdir(parents=True, exist_ok=True)
-        (src / name).write_text(text, encoding="utf-8")
+        (src / name).write_text(text, encoding="utf-8", errors="replace")
     return src
 
 
@@ -96,6 +117,7 @@ def _model_source(plan: Plan) -> str:
         _table("const char*", "kStepNames", (f"{_quoted(step.name)}," for step in steps)),
         _table("StepRow", "kSteps", step_rows),
         _table("int", "kBufferStorages", storages),
+        _table("Wait", "kWaits", _waits(plan)),
         _function(plan, "extents", (_row(t.type.shape, t.name) for t in tensors if t.type.shape)),
         _function(plan, "storage_bytes", storage_bytes),
         _function(plan, "buffer_offsets", (_row(map(byte_offset, _values(s)), s.name) for s in steps)),
@@ -139,6 +161,14 @@ def _constants(plan: Plan) -> list[_Tensor]:
             kind = storage.kind.upper()
             tensors.append(_Tensor(storage.key, kind, nodes[storage.key].type, name, mutated=kind == "STATE"))
     return tensors
+
+
+def _waits(plan: Plan) -> Iterator[str]:
+    branches = branches_of(plan)
+    for position, step in enumerate(plan.steps):
+        if position and (waits := branches.waits(position)) != [position - 1]:
+            earlier = list(map(str, waits)) or ["kStartOfCall"]
+            yield _labelled(" ".join(f"{{{position}, {other}}}," for other in earlier), step.name)
 
 
 def _values(step: Step) -> tuple[str, ...]:

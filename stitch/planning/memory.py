@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from stitch.ir.expr import Size, evaluate
+from stitch.planning.branches import LINGERING_BYTES, Branches, arena_users, in_sequence, propose_branches
 from stitch.planning.plan import Plan, Step, Storage
 
 ARENA_ALIGNMENT = 256
@@ -13,24 +14,22 @@ Phase = Literal["pack", "run"]
 def arrange_arena(plan: Plan, workspaces: Mapping[str, Size]) -> Plan:
     """Adds each step's workspace, by source, and packs the arena at the example sizes, largest first."""
     storages = {name: storage for name, storage in plan.storages.items() if name in plan.buffers}
-    phases: dict[Phase, list[Step]] = {"pack": list(plan.packing), "run": list(plan.steps)}
-    for phase, steps in phases.items():
-        lives: dict[str, tuple[int, int]] = {}
-        for position, step in enumerate(steps):
-            workspace = f"{step.name}.workspace" if workspaces[step.source] != 0 else None
-            steps[position] = step.model_copy(update={"workspace": workspace})
-            touched = [plan.buffers[value].storage for value in (*step.reads, *step.writes)]
-            if workspace:
-                storages[workspace] = Storage(kind="arena", nbytes=workspaces[step.source])
-                touched.append(workspace)
-            for name in (name for name in touched if storages[name].kind == "arena"):
-                lives[name] = (lives.get(name, (position, position))[0], position)
-        sizes = {name: _aligned(evaluate(storages[name].nbytes, plan.graph.example_sizes)) for name in lives}
-        offsets = _first_fit(lives, sizes, len(steps))
-        for rank, name in enumerate(sorted(lives, key=offsets.__getitem__)):
-            timing = {"phase": phase, "first": lives[name][0], "last": lives[name][1], "rank": rank}
-            storages[name] = storages[name].model_copy(update=timing)
-    return plan.changed(packing=tuple(phases["pack"]), steps=tuple(phases["run"]), storages=storages)
+
+    def with_workspace(step: Step) -> Step:
+        name = f"{step.name}.workspace" if workspaces[step.source] != 0 else None
+        if name:
+            storages[name] = Storage(kind="arena", nbytes=workspaces[step.source])
+        return step.model_copy(update={"workspace": name})
+
+    packing, steps = (tuple(map(with_workspace, phase)) for phase in (plan.packing, plan.steps))
+    plan = plan.changed(packing=packing, steps=steps, storages=storages)
+    packing_blocks, _ = _pack(plan, "pack", in_sequence(len(packing)))
+    blocks, least = _pack(plan, "run", in_sequence(len(steps)))
+    if (branches := propose_branches(plan)) != in_sequence(len(steps)):
+        roomy_blocks, needed = _pack(plan, "run", branches)
+        if needed <= least + max(least // 4, 2 * LINGERING_BYTES):
+            blocks = roomy_blocks
+    return plan.changed(storages=storages | packing_blocks | blocks)
 
 
 def arena_offsets(plan: Plan, sizes: Mapping[str, int]) -> dict[str, tuple[int, int]]:
@@ -44,6 +43,19 @@ def arena_offsets(plan: Plan, sizes: Mapping[str, int]) -> dict[str, tuple[int, 
         spans[name] = start, start + _aligned(evaluate(block.nbytes, sizes))
         tops[alive] = [spans[name][1]] * len(tops[alive])
     return spans
+
+
+def _pack(plan: Plan, phase: Phase, branches: Branches) -> tuple[dict[str, Storage], int]:
+    """The phase's blocks with their lifetimes and ranks, and the bytes that they take."""
+    steps = plan.packing if phase == "pack" else plan.steps
+    lives = branches.lives(arena_users(plan, steps))
+    sizes = {name: _aligned(evaluate(plan.storages[name].nbytes, plan.graph.example_sizes)) for name in lives}
+    offsets = _first_fit(lives, sizes, len(steps))
+    blocks = {}
+    for rank, name in enumerate(sorted(lives, key=offsets.__getitem__)):
+        timing = {"phase": phase, "first": lives[name][0], "last": lives[name][1], "rank": rank}
+        blocks[name] = plan.storages[name].model_copy(update=timing)
+    return blocks, max((offsets[name] + sizes[name] for name in lives), default=0)
 
 
 def _aligned(nbytes: int) -> int:

@@ -11,8 +11,7 @@ from pydantic import TypeAdapter
 
 from stitch.codegen.formula import Formula
 from stitch.codegen.frame import framed, step_formula
-from stitch.codegen.host import host_sources
-from stitch.codegen.steps import step_source
+from stitch.codegen.host import source_files, step_file, write_files
 from stitch.errors import UsageError
 from stitch.frontend.capture import capture
 from stitch.frontend.check import check_capture
@@ -92,13 +91,8 @@ class Loaded:
             home = self.task.build.folder / SOURCES
             files = {str(x.relative_to(home)): read_text(x) for x in home.rglob("*") if x.is_file()}
         else:
-            files = host_sources(plan)
-            files |= {f"steps/{name}.cu": step_source(plan, step) for name, step in plan.by_source.items()}
-        if text is not None:
-            files[f"steps/{self.step.source}.cu"] = text
-        for name, content in files.items():
-            (src / name).parent.mkdir(parents=True, exist_ok=True)
-            (src / name).write_text(content, encoding="utf-8", errors="replace")
+            files = source_files(plan)
+        write_files(files if text is None else files | {step_file(self.step.source): text}, src)
 
 
 def load(task: Task, device: torch.device) -> Loaded:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from stitch.codegen.host import step_file
 from stitch.ir import ops
 from stitch.ir.types import DType
 from stitch.planning.plan import Plan, Step
@@ -140,7 +141,7 @@ def _step_code(loaded: Loaded, step: Step, src: Path, library: Library) -> StepC
         earlier = kernels_of(current, step, plan.machine.arch) if current else []
     return StepCode(
         source=step.source,
-        kernels=compile_kernels(src / "steps" / f"{step.source}.cu", plan.machine.arch),
+        kernels=compile_kernels(src / step_file(step.source), plan.machine.arch),
         imports=list(library.step_imports.get(step.source, ())),
         earlier=earlier,
         needs_float64=has_trigonometry or any(node.dtype == DType.FLOAT64 for node in nodes),

@@ -5,19 +5,23 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeAlias
 
 from stitch.errors import HarnessError, UsageError
-from stitch.toolchain import cache
+from stitch.toolchain import batches, cache
 from stitch.toolchain.includes import IncludeScanner
 from stitch.toolchain.link import link, undefined_symbols
 from stitch.toolchain.objects import CompileError, Runner, Unit
 from stitch.toolchain.recipes import CUDA_ROOT, SHIM_ROOT, Target, Toolchain, toolchain_for
 
 __all__ = ["CompileError", "Job", "Library", "Target", "compile_libraries", "compile_library"]
+
+# For the key of each unit, the results of the batch that it is in.
+_Objects: TypeAlias = dict[str, Future[dict[str, batches.Compiled | CompileError]]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Library:
     """`not_run` names the headers whose device code a host twin replaced.
 
     `imports` are the symbols that the library takes from others. `step_imports` has them for each step's
-    source alone, and so leaves out the runtime's.
+    source, or for the batch of generated steps that it was compiled in, and so leaves out the runtime's.
     """
 
     path: Path
@@ -61,10 +65,10 @@ def compile_libraries(jobs: Sequence[Job]) -> list[Library | CompileError]:
     scanner = IncludeScanner()
     units = [_units_of(job, toolchain, scanner) for job, toolchain in zip(jobs, toolchains, strict=True)]
     runner = Runner()
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    cores = len(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(cores) as pool:
         try:
-            distinct = {unit.key: unit for group in units for unit in group}
-            objects = {key: pool.submit(runner.compile, unit) for key, unit in distinct.items()}
+            objects = _start_compiling(pool, runner, [unit for group in units for unit in group], cores)
             # These queue behind every object, so none waits on work that has no thread.
             libraries = [
                 pool.submit(_finish, runner, job, toolchain, group, objects)
@@ -74,6 +78,15 @@ def compile_libraries(jobs: Sequence[Job]) -> list[Library | CompileError]:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             runner.stop()
+
+
+def _start_compiling(pool: Executor, runner: Runner, units: Sequence[Unit], cores: int) -> _Objects:
+    distinct = {unit.key: unit for unit in units}
+    ready = {key: found for key, unit in distinct.items() if (found := batches.cached(unit))}
+    objects: _Objects = dict.fromkeys(ready, pool.submit(dict, ready))
+    for batch in batches.divide((unit for key, unit in distinct.items() if key not in ready), cores):
+        objects |= dict.fromkeys((u.key for u in batch), pool.submit(batches.compile_batch, runner, batch))
+    return objects
 
 
 def _units_of(job: Job, toolchain: Toolchain, scanner: IncludeScanner) -> list[Unit]:
@@ -88,11 +101,15 @@ def _units_of(job: Job, toolchain: Toolchain, scanner: IncludeScanner) -> list[U
 
 
 def _finish(
-    runner: Runner, job: Job, toolchain: Toolchain, units: list[Unit], compiled: Mapping[str, Future[Path]]
+    runner: Runner, job: Job, toolchain: Toolchain, units: list[Unit], compiled: _Objects
 ) -> Library | CompileError:
+    objects = {}
+    for unit in units:
+        if isinstance(result := compiled[unit.key].result()[unit.key], CompileError):
+            return result
+        objects[unit.source] = result
     try:
-        objects = {unit.source: compiled[unit.key].result() for unit in units}
-        steps = {source.stem: binary for source, binary in objects.items() if source.suffix == ".cu"}
+        steps = {source.stem: each.path for source, each in objects.items() if source.suffix == ".cu"}
         step_imports = {name: undefined_symbols(runner, binary) for name, binary in steps.items()}
         path = link(runner, toolchain, objects, step_imports)
     except CompileError as error:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from stitch.toolchain import cache
+from stitch.toolchain.batches import Compiled
 from stitch.toolchain.objects import CompileError, Runner
 from stitch.toolchain.recipes import CUDA_ROOT, Toolchain
 
@@ -17,11 +18,16 @@ _EXPORTS = CUDA_ROOT / "runtime/exports.map"
 def link(
     runner: Runner,
     toolchain: Toolchain,
-    objects: Mapping[Path, Path],
+    objects: Mapping[Path, Compiled],
     step_imports: Mapping[str, Mapping[str, str]],
 ) -> Path:
     """`objects` maps each source to its object, and `step_imports` each step to its `undefined_symbols`."""
-    command = [*toolchain.link, "-Xlinker", f"--version-script={_EXPORTS}", *map(str, objects.values())]
+    paths = dict.fromkeys(str(each.path) for each in objects.values())
+    command = [*toolchain.link, "-Xlinker", f"--version-script={_EXPORTS}", *paths]
+    for source, each in objects.items():
+        if each.factory:
+            name = f"stitch_make_{source.stem}"
+            command.append(f"-Wl,--defsym=_Z{len(name)}{name}v={each.factory}")
     if toolchain.target == "host":
         # In the shim, `extern __shared__` declares a thread-local array that nothing defines.
         arrays = {
@@ -56,10 +62,10 @@ def undefined_symbols(runner: Runner, binary: Path) -> dict[str, str]:
 
 
 def _blame(
-    log: str, objects: Mapping[Path, Path], step_imports: Mapping[str, Mapping[str, str]]
+    log: str, objects: Mapping[Path, Compiled], step_imports: Mapping[str, Mapping[str, str]]
 ) -> CompileError:
-    for source, binary in objects.items():
-        log = log.replace(str(binary), source.name)
+    for source, each in objects.items():
+        log = log.replace(str(each.path), source.name)
     if factory := re.search(r"undefined reference to `_Z\d+stitch_make_(\w+)v'", log):
         return CompileError(
             factory[1], f"error: steps/{factory[1]}.cu must end with STITCH_STEP({factory[1]}, ...)"

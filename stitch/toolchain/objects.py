@@ -9,7 +9,7 @@ import signal
 import subprocess
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from stitch.errors import CandidateError, HarnessError
@@ -55,6 +55,7 @@ class Unit:
     root: Path
     recipe: Recipe
     key: str
+    text: bytes = field(repr=False)
     files: tuple[Path, ...]
     shortcuts: tuple[str, ...] = ()
 
@@ -65,7 +66,8 @@ class Unit:
         if recipe.prelude:
             files |= scanner.files_of(recipe.prelude, recipe.search)
         key = cache.key_of(source.name, recipe.identity, *recipe.command, *files.values())
-        return cls(source, root, recipe, key, tuple(files), unused_headers(files) if recipe.is_nvcc else ())
+        shortcuts = unused_headers(files) if recipe.is_nvcc else ()
+        return cls(source, root, recipe, key, files[source.resolve()], tuple(files), shortcuts)
 
     def is_current(self) -> bool:
         return Unit.of(self.source, self.root, self.recipe).key == self.key

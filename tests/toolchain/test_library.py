@@ -1,15 +1,18 @@
+import os
 import pickle
 import re
 import subprocess
 
 import pytest
+import torch
 
 from stitch.errors import HarnessError, UsageError
-from stitch.toolchain import find, objects
+from stitch.runtime.extension import Extension
+from stitch.toolchain import batches, find, objects
 from stitch.toolchain.includes import IncludeScanner
 from stitch.toolchain.library import CompileError, Job, compile_libraries, compile_library
 from stitch.toolchain.recipes import CUDA_ROOT, Recipe, toolchain_for
-from tests.runtime.handmade import tally_plan, tally_steps, write_sources
+from tests.runtime.handmade import tally_manifest, tally_plan, tally_steps, write_sources
 
 
 def sources(folder, old="", new=""):
@@ -56,6 +59,36 @@ def test_nvcc_skips_unused_headers_and_reads_them_after_a_wrong_guess(tmp_path, 
     recipe = toolchain_for("sm_90", "gpu", False).device
     assert objects.Runner().compile(objects.Unit.of(tmp_path / "step.cu", tmp_path, recipe)).is_file()
     assert len(commands) == runs and "-DSTITCH_WITHOUT_HALVES" in commands[0]
+
+
+def test_generated_steps_share_a_run_of_the_compiler_and_others_never_join_them(tmp_path, monkeypatch):
+    src = sources(tmp_path / "src")
+    steps = {name: src / f"steps/{name}.cu" for name in ("pack", "multiply", "pick", "finish")}
+    for name, path in steps.items():
+        path.write_text(f"{path.read_text()}// {os.urandom(8).hex()}\n")
+        if name != "pick":
+            batches.mark_generated(path.read_text())
+    compiled, produce = [], objects.Runner._produce
+    monkeypatch.setattr(objects.Runner, "_produce", lambda *x: compiled.append(x[1].source) or produce(*x))
+
+    def compile_steps():
+        compiled.clear()
+        library = compile_library(src, None, "sm_90", "host")
+        return library, sorted(source.stem for source in compiled if source.suffix == ".cu")
+
+    library, names = compile_steps()
+    assert names == ["pick", "steps"] and not any("Memset" in x for x in library.step_imports["pack"])
+    steps["pack"].write_text(steps["pack"].read_text().replace("2 * scale", "3 * scale"))
+    library, names = compile_steps()
+    extension, packed = Extension(library.path, tally_manifest(), "cpu"), torch.empty(8)
+    extension.run_step("pack", [torch.ones(8), packed], {"rows": 1})
+    assert names == ["pack"] and packed.tolist() == [3] * 8
+
+    for name, ending in (("pack", "// again"), ("finish", "mistake")):
+        steps[name].write_text(steps[name].read_text() + ending)
+        batches.mark_generated(steps[name].read_text())
+    with pytest.raises(CompileError, match="`finish` does not compile"):
+        compile_steps()
 
 
 def test_each_failure_is_traced_to_its_step_and_spares_the_other_jobs(tmp_path):
