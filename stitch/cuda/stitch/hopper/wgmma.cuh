@@ -25,13 +25,13 @@ STITCH_DEVICE void await_wgmma() {
 template <int N>
 STITCH_DEVICE void pin(float (&registers)[N]) {
 #pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 template <int N>
 STITCH_DEVICE void pin(uint32_t (&registers)[N]) {
 #pragma unroll
-  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 // The inverse of `load_matrices`.
