@@ -56,7 +56,8 @@ def attention_source(plan: Plan, step: Step, strategy: AttentionStrategy) -> str
     if isinstance(strategy, ShortAttention):
         team = power_of_two(evaluate(q.shape[3], {}) / 4)
         return body.source(["short_attention.cuh"], members, f"ShortAttention<Body, {team}>")
-    kernel = f"WarpAttention<Body, {boolean(strategy.few_rows)}, {strategy.stages}, {strategy.splits}>"
+    splitting = f"{strategy.splits}, {boolean(strategy.clustered)}"
+    kernel = f"WarpAttention<Body, {boolean(strategy.few_rows)}, {strategy.stages}, {splitting}>"
     return body.source(["warp_attention.cuh"], members, kernel)
 
 

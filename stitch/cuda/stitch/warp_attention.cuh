@@ -3,13 +3,15 @@
 // A block takes one head of keys. Its rows are the (query, head) pairs that share those keys, so grouped
 // heads read them once. With `kFewRows`, as in decoding, the four warps share 16 rows and divide each tile's
 // keys. With `kSplits` above 1, that many blocks divide the keys, and a second kernel merges their results.
+// With `kClustered` (sm_90) they are a cluster instead, and each merges the pieces that the others send it.
 #pragma once
 
+#include <stitch/hopper/sync.cuh>
 #include <stitch/online_softmax.cuh>
 
 namespace stitch {
 
-template <class Body, bool kFewRows, int kStages, int kSplits>
+template <class Body, bool kFewRows, int kStages, int kSplits, bool kClustered>
 struct WarpAttentionKernel {
   using T = typename Body::Element;
   using Softmax = OnlineSoftmax<Body>;
@@ -30,7 +32,14 @@ struct WarpAttentionKernel {
     float mixed[Body::kWidth];
     float top, sum;
   };
-  static constexpr size_t kSharedBytes = greatest(kStages * sizeof(Stage), 64 * sizeof(Part));
+  // Four columns of a row's result from each block of the cluster, then that block's `top` and `sum`.
+  struct Inbox {
+    alignas(16) float mixed[kSplits][ceil_div(kRows * kQuads, kSplits)][4];
+    float statistics[kSplits][ceil_div(kRows * kQuads, kSplits)][4];
+    hopper::Barrier arrived;
+  };
+  static constexpr size_t kInboxAt = greatest(kStages * sizeof(Stage), 64 * sizeof(Part));
+  static constexpr size_t kSharedBytes = kInboxAt + kClustered * sizeof(Inbox);
 
   Body body;
   Attention<T> problem;
@@ -60,6 +69,7 @@ struct WarpAttentionKernel {
     int end = ceil_div(keys, kTileKeys) * (block.split + 1) / kSplits;
     if constexpr (kFewRows)
       prefetch(block, first * kTileKeys, least(keys, least(end, first + kStages) * kTileKeys));
+    if constexpr (kClustered) open_inbox(inbox_behind(stages), block);
     await_inputs();
 
     for (int ahead = 0; ahead < kStages - 1; ++ahead) fetch(stages[ahead], block, first + ahead, end);
@@ -101,6 +111,7 @@ struct WarpAttentionKernel {
     __syncthreads();
     softmax.finish();
     finish(reinterpret_cast<Part*>(stages), block, softmax, mixed);
+    if constexpr (kClustered) merge_inbox(inbox_behind(stages), block);
   }
 
   STITCH_DEVICE void merge_splits() const {
@@ -228,6 +239,52 @@ struct WarpAttentionKernel {
     return merged;
   }
 
+  STITCH_DEVICE int items_of(const Block& block) const {
+    return least(kRows, rows() - block.first_row) * kQuads;
+  }
+
+  STITCH_DEVICE static Inbox& inbox_behind(void* stages) {
+    return *reinterpret_cast<Inbox*>(static_cast<char*>(stages) + kInboxAt);
+  }
+
+  // Item `i` goes to block `i % kSplits`.
+  STITCH_DEVICE void open_inbox(Inbox& inbox, const Block& block) const {
+    if (threadIdx.x == 0) {
+      inbox.arrived.init(1);
+      inbox.arrived.arrive_expecting(ceil_div(items_of(block) - block.split, kSplits) * kSplits * 32);
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncwarp();
+    hopper::cluster_arrive_relaxed();
+  }
+
+  STITCH_DEVICE static void send(Inbox& inbox, int split, int item, const Merged& merged) {
+    const auto mixed = per_lane<4>([&](int i) { return __float_as_uint(merged.mixed[i]); });
+    const uint32_t statistics[4] = {__float_as_uint(merged.top), __float_as_uint(merged.sum)};
+    hopper::send_to_block(inbox.mixed[split][item / kSplits], mixed.lanes, inbox.arrived, item % kSplits);
+    hopper::send_to_block(inbox.statistics[split][item / kSplits], statistics, inbox.arrived, item % kSplits);
+  }
+
+  STITCH_DEVICE void merge_inbox(Inbox& inbox, const Block& block) const {
+    inbox.arrived.wait(0);
+    for (int own = threadIdx.x, item; (item = own * kSplits + block.split) < items_of(block);
+         own += kThreads) {
+      Merged merged;
+#pragma unroll
+      for (int split = 0; split < kSplits; ++split)
+        merged.top = fmaxf(merged.top, inbox.statistics[split][own][0]);
+#pragma unroll
+      for (int split = 0; split < kSplits; ++split) {
+        const float factor = Softmax::rebase(inbox.statistics[split][own][0], merged.top);
+        merged.sum += inbox.statistics[split][own][1] * factor;
+        merged.mixed = merged.mixed + load<4>(inbox.mixed[split][own]) * factor;
+      }
+      const int row = block.first_row + item / kQuads;
+      store<4>(problem.output.row(block.batch, head_of(block, row), query_of(row)) + item % kQuads * 4,
+               merged.mixed * normaliser<Body>(merged.sum));
+    }
+  }
+
   // Merges the warps' results through shared memory, and writes the output or this split's part.
   STITCH_DEVICE void finish(Part* staged, const Block& block, const Softmax& softmax,
                             const float (&mixed)[kWidth / 2]) const {
@@ -243,11 +300,14 @@ struct WarpAttentionKernel {
       }
     }
     __syncthreads();
-    for (int item = threadIdx.x; item < least(kRows, rows() - block.first_row) * kQuads; item += kThreads) {
+    if constexpr (kClustered) hopper::cluster_wait();
+    for (int item = threadIdx.x; item < items_of(block); item += kThreads) {
       const int row = block.first_row + item / kQuads, col = item % kQuads * 4;
       const int head = head_of(block, row), query = query_of(row);
       const Merged merged = merge<64 / kRows>(staged + item / kQuads, kRows, col);
-      if constexpr (kSplits == 1) {
+      if constexpr (kClustered) {
+        send(inbox_behind(staged), block.split, item, merged);
+      } else if constexpr (kSplits == 1) {
         store<4>(problem.output.row(block.batch, head, query) + col,
                  merged.mixed * normaliser<Body>(merged.sum));
       } else {
@@ -276,22 +336,23 @@ __global__ void __launch_bounds__(Kernel::kThreads)
   kernel.merge_splits();
 }
 
-template <class Body, bool kFewRows, int kStages, int kSplits>
+template <class Body, bool kFewRows, int kStages, int kSplits, bool kClustered>
 class WarpAttention : public Step {
-  using Kernel = WarpAttentionKernel<Body, kFewRows, kStages, kSplits>;
+  using Kernel = WarpAttentionKernel<Body, kFewRows, kStages, kSplits, kClustered>;
 
  public:
   void prepare(const Binding& binding) override {
     const Body body = Body::bind(binding);
     kernel_ = {body, body.attention(), static_cast<typename Kernel::Part*>(binding.workspace)};
     allow_shared_bytes(warp_attention_kernel<Kernel>, Kernel::kSharedBytes);
+    if constexpr (kClustered) hopper::allow_cluster_of(warp_attention_kernel<Kernel>, kSplits);
   }
 
   void launch(cudaStream_t stream) const override {
     const unsigned blocks = kernel_.problem.batch * kernel_.problem.kv_heads * kernel_.row_tiles() * kSplits;
-    launch_early(warp_attention_kernel<Kernel>, {blocks, Kernel::kThreads, Kernel::kSharedBytes}, stream,
-                 kernel_);
-    if constexpr (kSplits > 1) {
+    launch_early(warp_attention_kernel<Kernel>,
+                 {blocks, Kernel::kThreads, Kernel::kSharedBytes, kClustered ? kSplits : 1}, stream, kernel_);
+    if constexpr (kSplits > 1 && !kClustered) {
       const unsigned merging = ceil_div(kernel_.all_rows() * Kernel::kQuads, Kernel::kThreads);
       launch_early(merge_splits_kernel<Kernel>, {merging, Kernel::kThreads}, stream, kernel_);
     }

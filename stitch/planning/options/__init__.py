@@ -71,7 +71,7 @@ def workspace_bytes(plan: Plan, step: Step) -> Size:
         case LibraryMatmul():
             is_native = match_library_epilogue(plan, step) is not None
             return LIBRARY_WORKSPACE + (0 if is_native else anchor_of(plan, step).type.nbytes)
-        case WarpAttention(splits=splits) if splits > 1:
+        case WarpAttention(splits=splits, clustered=False) if splits > 1:
             *rows, width = anchor_of(plan, step).shape
             return splits * product(rows) * (width + 2) * 4
         case HopperAttention(maps_mask=True):

@@ -6,12 +6,16 @@ from stitch.planning.strategies.base import BaseStrategy
 
 
 class WarpAttention(BaseStrategy):
-    """Four warps take 64 query rows or, with `few_rows`, share 16. `splits` blocks divide the keys."""
+    """Four warps take 64 query rows or, with `few_rows`, share 16. `splits` blocks divide the keys.
+
+    On Hopper up to 16 of those may be `clustered`, which merges their results without a second kernel.
+    """
 
     name: Literal["warp_attention"] = "warp_attention"
     few_rows: bool = False
     stages: int = 2
     splits: int = 1
+    clustered: bool = False
 
 
 class HopperAttention(BaseStrategy):

@@ -5,7 +5,7 @@
 
 namespace stitch {
 
-template <class Body, bool kFewRows, int kStages, int kSplits>
+template <class Body, bool kFewRows, int kStages, int kSplits, bool kClustered>
 using WarpAttention = plain::AttentionStep<Body>;
 
 }  // namespace stitch

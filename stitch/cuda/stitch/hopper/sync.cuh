@@ -21,6 +21,14 @@ STITCH_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relea
 STITCH_DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 STITCH_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
+// Needed once, in `prepare`, by a kernel whose clusters may have more than eight blocks.
+template <class Kernel>
+void allow_cluster_of(Kernel* kernel, int blocks) {
+  if (blocks > 8)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+          "allowing a large cluster");
+}
+
 // Where `pointer` lies in the shared memory of another block of the cluster.
 STITCH_DEVICE uint32_t address_in_block(const void* pointer, int rank) {
   uint32_t address;

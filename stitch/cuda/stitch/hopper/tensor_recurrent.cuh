@@ -342,11 +342,7 @@ class TensorRecurrent : public Step {
     const int64_t count = int64_t(Body::kLayers - 1) * body.steps() * body.batch() * Kernel::kRows;
     kernel_ = {body, projections, reinterpret_cast<int*>(projections + count)};
     allow_shared_bytes(tensor_recurrent_kernel<Kernel>, kSharedBytes);
-    if constexpr (Kernel::kCluster > 8) {
-      check(cudaFuncSetAttribute(tensor_recurrent_kernel<Kernel>,
-                                 cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-            "allowing a large cluster");
-    }
+    allow_cluster_of(tensor_recurrent_kernel<Kernel>, Kernel::kCluster);
   }
 
   void launch(cudaStream_t stream) const override {
