@@ -34,7 +34,13 @@ class _Match:
     softmax: bool = True
 
     def fork(self) -> "_Match":
-        return replace(self, **{name: [*x] for name, x in vars(self).items() if isinstance(x, list)})
+        return replace(
+            self,
+            inner=[*self.inner],
+            biases=[*self.biases],
+            conditions=[*self.conditions],
+            gains=[*self.gains],
+        )
 
 
 def recognise_attention(graph: Graph) -> Graph:
