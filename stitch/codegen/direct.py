@@ -5,6 +5,7 @@ from stitch.codegen.cpp import boolean, indent, storage_type
 from stitch.codegen.epilogue import generated_epilogue
 from stitch.codegen.matmul import window_members
 from stitch.codegen.values import LANE, Values
+from stitch.ir import ops
 from stitch.ir.expr import evaluate, var
 from stitch.ir.graph import Node
 from stitch.ir.index import dense_strides
@@ -19,7 +20,7 @@ _PLACE_NAMES = ("z", "y", "x")
 
 def direct_source(plan: Plan, step: Step, strategy: DirectConvolution) -> str:
     body, conv, (filters,) = Body(plan, step), anchor_of(plan, step), anchor_operands(plan, step)
-    assert step.domain is not None
+    assert step.domain is not None and isinstance(conv.op, ops.Convolution)
     places, pool = pooled_places(plan.graph, conv, step.domain)
     pitch = strategy.tile_n + PITCH_PADDING
     tile_strides = [stride * pitch for stride in dense_strides(tuple(under(strategy.box, pool)))]
@@ -30,22 +31,22 @@ def direct_source(plan: Plan, step: Step, strategy: DirectConvolution) -> str:
         f"using Element = {storage_type(conv.dtype)};",
         *window_members(body),
         f"using Pool = Convolution<1, {slides}>;",
-        f"static constexpr int kFilters = {conv.shape[1]}, kPitch = {pitch};",
+        f"static constexpr int kFilters = {conv.shape[1]}, kGroups = {conv.op.groups}, kPitch = {pitch};",
         f"static constexpr int kResultCols = {step.domain.cols if reads_all_filters else 0};",
         f"static constexpr bool kFiltersAreWeights = {boolean(plan.is_weight(filters.base))};",
         f"STITCH_INLINE const Element* filters() const {{ return {body.address(filters)}; }}",
         f"STITCH_INLINE Index places(int dim) const {{ return {extents} : {body.size(places[-1])}; }}",
         "",
-        *_input(body, plan.graph[conv.inputs[0]]),
+        *_input(body, plan.graph[conv.inputs[0]], conv.op.groups),
         *generated_epilogue(body, tile_strides),
     ]
     sizes = ", ".join(map(str, (strategy.tile_n, strategy.warps, *strategy.box)))
     return body.source(["direct_convolution.cuh"], members, f"DirectConvolution<Body, {sizes}>")
 
 
-def _input(body: Body, x: Node) -> list[str]:
+def _input(body: Body, x: Node, groups: int) -> list[str]:
     channels = evaluate(x.shape[1], {})
-    lanes = widest_vector([channels], 4)
+    lanes = widest_vector([channels // groups], 4)
     wishes = ("chunk", "image", *_PLACE_NAMES[5 - len(x.shape) :])
     names = {f"_{wish}": body.namer.fresh(wish) for wish in wishes}
     extents = dict(zip(names, (channels // lanes, x.shape[0], *x.shape[2:]), strict=True))

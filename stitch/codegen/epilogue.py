@@ -21,6 +21,8 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
     domain, matmul = body.step.domain, anchor_of(body.plan, body.step)
     assert domain is not None
     edges = [domain.cols, *(edge for span in domain.spans.values() for edge in span)]
+    if isinstance(matmul.op, ops.Convolution) and matmul.op.groups > 1:
+        edges.append(matmul.shape[1] // matmul.op.groups)
     lanes = widest_vector(edges, 16 // min(matmul.dtype.itemsize, 4))
     between = _columns_between_rows(body)
     if between > 1:

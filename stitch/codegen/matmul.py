@@ -70,7 +70,7 @@ def window_members(body: Body) -> list[str]:
     slides = ", ".join(f"Slide<{', '.join(map(str, slide))}>" for slide in settings)
     inputs, outputs = (", ".join(map(body.size, sizes[2:])) for sizes in (x.shape, node.shape))
     return [
-        f"using Window = Convolution<{x.shape[1]}, {slides}>;",
+        f"using Window = Convolution<{weight.shape[1]}, {slides}>;",
         "STITCH_INLINE Window window() const {",
         f"  return {{.input = {{{inputs}}}, .output = {{{outputs}}}}};",
         "}",

@@ -27,7 +27,7 @@ _ONE_PLACE: Slide = (1, 1, 0)
 class BoxProblem:
     """`places`, `pool` and `window` run over the images and then the spatial dimensions.
 
-    A slide's first number is its span. A tile has at least `least_width` filters, and a place has
+    A slide's first number is its span. A tile has at least `least_width` filters of one group, and a place has
     `result_bytes` for each of them.
     """
 
@@ -39,6 +39,7 @@ class BoxProblem:
     filters: int
     least_width: int
     result_bytes: float
+    groups: int
 
 
 def pooled_places(graph: Graph, conv: Node, domain: Domain) -> tuple[Shape, tuple[Slide, ...]]:
@@ -71,7 +72,7 @@ def plain_problem(op: ops.Convolution, weight: tuple[int, ...], places: tuple[in
     )
     places = tuple(max(extent, 1) for extent in places)
     return BoxProblem(
-        places, (_ONE_PLACE,) * len(places), window, channels, math.prod(weight[1:]), filters, 1, 4
+        places, (_ONE_PLACE,) * len(places), window, channels, math.prod(weight[1:]), filters, 1, 4, op.groups
     )
 
 
@@ -99,6 +100,9 @@ def rank_boxes(problem: BoxProblem, machine: Machine) -> list[tuple[float, Direc
 
 
 def _widths(problem: BoxProblem) -> set[int]:
+    if problem.groups > 1:
+        own = problem.filters // problem.groups
+        return {math.ceil(own / 16) * 16} if problem.least_width == 1 else set()
     fewest = math.ceil(problem.filters / max(64, problem.least_width))
     widths = {math.ceil(problem.filters / parts / 16) * 16 for parts in (fewest, 2 * fewest)}
     return {width for width in widths if width >= problem.least_width}
@@ -137,10 +141,10 @@ def _seconds(problem: BoxProblem, box: tuple[int, ...], tile_n: int, warps: int,
     a_step = max(4 * row_tiles + tile_n / 4 + 2, _MMA_CYCLES * row_tiles * tile_n / 8)
     # Every line of a box touches sectors that it uses only a part of.
     loading = staged * (0.3 + 0.08 * problem.channels) + 1.5 * problem.channels * staged / inputs[-1]
-    result_bytes = math.prod(box) * tile_n * problem.result_bytes
+    result_bytes = math.prod(box) * min(tile_n, problem.filters / problem.groups) * problem.result_bytes
     storing = 0.1 * pixels * tile_n + 0.25 * result_bytes / box[-1]
     work = steps * math.ceil(pixels / (16 * row_tiles)) * a_step + loading + storing
-    tiles = math.ceil(problem.filters / tile_n)
+    tiles = problem.groups * math.ceil(problem.filters / problem.groups / tile_n)
     tiles *= math.prod(math.ceil(extent / side) for extent, side in zip(problem.places, box, strict=True))
     memory = result_bytes * machine.sm_count / machine.bandwidth * _CLOCK
     # One block alone keeps neither the tensor cores nor memory busy.

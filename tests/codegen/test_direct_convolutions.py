@@ -33,6 +33,7 @@ def assert_one_kernel(model, *shapes, device, dtype=torch.float32, **options):
     [
         (lambda: [nn.Tanh(), nn.Conv2d(3, 70, (3, 4), (2, 1), (1, 2), (2, 1)), nn.GELU()], (2, 3, 21, 38)),
         (lambda: [nn.Conv2d(3, 20, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], (3, 3, 45, 50)),
+        (lambda: [nn.Conv2d(24, 18, 3, 1, 1, groups=3), nn.ReLU()], (2, 24, 17, 19)),
         (lambda: [nn.ConvTranspose3d(3, 8, 3, 2, 1), nn.MaxPool3d(2)], (2, 3, 4, 5, 9)),
         pytest.param(lambda: [nn.ConvTranspose2d(6, 5, 3, 2, 1), nn.ReLU()], (2, 6, 9, 21), marks=slow),
         pytest.param(lambda: [nn.Conv1d(1, 7, 10, 5), nn.SiLU(), nn.AvgPool1d(3)], (3, 1, 1999), marks=slow),

@@ -4,7 +4,8 @@
 // A result's place may pool a window of the product. Its rows, as the epilogue counts them, are those places.
 // Dimensions are the images, then the spatial ones. Besides what matmul.cuh asks for, `Body` has:
 //   using Pool = Convolution<1, Slide<...>...>;    the window of the product under each place
-//   kFilters, kResultCols      the results' columns are the tile's if that is 0, and else read all filters
+//   kFilters, kGroups          a tile has one group's filters, and the window has that group's channels
+//   kResultCols                the results' columns are the tile's if that is 0, and else read all filters
 //   kPitch                     between the tile's rows; a section is handed the first row of its window
 //   kFiltersAreWeights;  const Element* filters() const;
 //    Index places(int dim) const;     how many there are along `dim`
@@ -44,7 +45,8 @@ struct DirectTile {
   using Index = typename Body::Index;
   using Window = typename Body::Window;
   using Pool = typename Body::Pool;
-  static constexpr int kDims = sizeof...(kBox), kThreads = 32 * kWarps, kFilters = kTileN;
+  static constexpr int kDims = sizeof...(kBox), kThreads = 32 * kWarps;
+  static constexpr int kFilters = Body::kGroups > 1 ? Body::kFilters / Body::kGroups : kTileN;
 
   STITCH_INLINE static constexpr Extents<kDims> places() { return {kBox...}; }
   STITCH_INLINE static constexpr Extents<kDims> outputs() { return under<Pool>(places()); }
@@ -77,7 +79,7 @@ struct DirectTile {
   };
 
   // As `ProductTile`, for the epilogue.
-  static constexpr int kCols = Body::kResultCols ? Body::kResultCols : kTileN, rows = places().count();
+  static constexpr int kCols = Body::kResultCols ? Body::kResultCols : kFilters, rows = places().count();
   const Body& body;
   Staged& staged;
   Index col, corner[kDims];
@@ -121,7 +123,7 @@ struct DirectTile {
 #pragma unroll 4
     for (unsigned item = threadIdx.x; item < kTileN * 8 * kSteps; item += kThreads) {
       const int filter = item / (8 * kSteps), k = item % (8 * kSteps);
-      const bool exists = k < kDepth && col + filter < Body::kFilters;
+      const bool exists = k < kDepth && filter < kFilters && col + filter < Body::kFilters;
       Staged::filter_in(staged, filter, k) =
           exists ? as_operand(load(body.filters() + (col + filter) * kDepth + k)) : 0.0f;
     }
@@ -203,7 +205,8 @@ struct DirectTile {
   template <int... kDim>
   STITCH_DEVICE Vec<float, Body::kInputLanes> input(int chunk, const Index* at,
                                                     std::integer_sequence<int, kDim...>) const {
-    return body.input(chunk, natural<Index>(at[kDim])...);
+    const Index first = Body::kGroups > 1 ? Index(blockIdx.y) * (Window::kChannels / Body::kInputLanes) : 0;
+    return body.input(first + chunk, natural<Index>(at[kDim])...);
   }
 };
 
@@ -234,7 +237,7 @@ template <class Body, int kTileN, int kWarps, int... kBox>
 class DirectConvolution : public Step {
   using Tile = DirectTile<Body, kTileN, kWarps, kBox...>;
   static constexpr size_t kSharedBytes = sizeof(typename Tile::Staged);
-  static constexpr unsigned kAcross = ceil_div(Body::kFilters, kTileN);
+  static constexpr unsigned kAcross = ceil_div(Body::kFilters, Tile::kFilters);
 
  public:
   void prepare(const Binding& binding) override {

@@ -1,6 +1,6 @@
 """Brings each convolution into a form that a kernel takes.
 
-A dense one stays whole: direct if it has few channels, and else, on Hopper, as a matmul whose first operand
+One stays whole if it is direct, with few channels to a group. So does a dense one on Hopper, as a matmul whose first operand
 the copy engine gathers. Any other is written out: as a plain sum for thin groups, or as a matmul over
 stored patches.
 """
@@ -23,7 +23,7 @@ from stitch.planning.rewrites.generic import matmul_or_sum, wide
 from stitch.planning.tiles import L2_BANDWIDTH, ROW_BYTES
 
 _THIN = 4
-_FEW_CHANNELS = 32
+_FEW_CHANNELS, _MOST_DIRECT_CHANNELS = 32, 64
 # Measured times of stacking and gathering, over those of their model.
 _GATHERED_SLOWDOWN, _LAUNCH = 1.5, 4e-6
 _MAX_STRIDE = 8
@@ -38,25 +38,28 @@ def lower_convolutions(graph: Graph, machine: Machine, allow_direct: bool = True
         if not isinstance(node.op, ops.Convolution):
             return None
         op, (x, weight), precision = node.op, operands, builder.precision
+        is_thin = builder.bounds.at_most(node.shape[1] // op.groups, _THIN)
 
-        def dense(plain: ops.Convolution, filters: Node, shape: Shape) -> Node | None:
-            kept, seconds = _stacking(plain, x, filters, machine)
-            places = evaluate_shape((shape[0], *shape[2:]), graph.example_sizes)
+        def whole(plain: ops.Convolution, filters: Node, shape: Shape) -> Node | None:
             can_gather = _suits_copy_engine(op, weight, machine)
-            rival = _GATHERED_SLOWDOWN * seconds * math.prod(places) + _LAUNCH if can_gather else math.inf
-            if allow_direct and _direct_seconds(plain, filters, places, machine) < rival:
+            kept, seconds = _stacking(plain, x, filters, machine, can_gather)
+            places = evaluate_shape((shape[0], *shape[2:]), graph.example_sizes)
+            rival = _GATHERED_SLOWDOWN * seconds * math.prod(places) + _LAUNCH
+            is_narrow = _sizes(filters.shape)[1] < (
+                _FEW_CHANNELS if can_gather else _MOST_DIRECT_CHANNELS + 1
+            )
+            if allow_direct and is_narrow and _direct_seconds(plain, filters, places, machine) < rival:
                 direct = replace(plain, end_padding=plain.end_padding or plain.padding, direct=True)
                 return builder.add(direct, [x, filters], shape, x.dtype)
             return _gathered(builder, plain, x, filters, shape, kept) if can_gather else None
 
-        if _suits_tensor_cores(builder, op, x, weight):
-            if not op.transposed and (found := dense(op, weight, node.shape)):
+        if _suits_tensor_cores(builder, op, x, weight) and not (is_thin and op.groups > 1):
+            if not op.transposed and (found := whole(op, weight, node.shape)):
                 return found
             if op.transposed and _suits_copy_engine(op, weight, machine):
-                return _transposed(builder, op, x, weight, node.shape, dense, _is_returned(graph, node))
+                return _transposed(builder, op, x, weight, node.shape, whole, _is_returned(graph, node))
         # A matmul follows the setting for matmuls, which may allow less precision than that for convolutions.
         too_coarse = x.dtype == DType.FLOAT32 and precision.tf32_matmul and not precision.tf32_convolution
-        is_thin = builder.bounds.at_most(node.shape[1] // op.groups, _THIN)
         return (_as_sum if is_thin or too_coarse else _as_matmul)(builder, op, x, weight, node.shape)
 
     return rewrite(graph, rule)
@@ -82,7 +85,9 @@ def _transposed_once(graph: Graph, machine: Machine) -> Graph:
         if len(windows) < 2 or not machine.is_hopper or not builder.bounds.at_most(_FEW_CHANNELS, x.shape[1]):
             return None
         if not any(
-            isinstance(w.op, ops.Convolution) and _suits_tensor_cores(builder, w.op, *graph.operands(w))
+            isinstance(w.op, ops.Convolution)
+            and w.op.groups == 1
+            and _suits_tensor_cores(builder, w.op, *graph.operands(w))
             for w in windows
         ):
             return None
@@ -98,16 +103,12 @@ def _transposed_once(graph: Graph, machine: Machine) -> Graph:
 
 def _suits_tensor_cores(builder: Builder, op: ops.Convolution, x: Node, weight: Node) -> bool:
     is_coarse = x.dtype.is_half or (x.dtype == DType.FLOAT32 and builder.precision.tf32_convolution)
-    if not is_coarse or op.groups > 1 or names_in(*weight.shape) or 0 in weight.shape:
+    if not is_coarse or names_in(*weight.shape) or 0 in weight.shape:
         return False
     return len(op.stride) in _MAX_REACH and all(builder.bounds.at_most(1, extent) for extent in x.shape[2:])
 
 
 def _direct_seconds(op: ops.Convolution, weight: Node, places: tuple[int, ...], machine: Machine) -> float:
-    """Infinite where no direct kernel takes it, or where the copy engine reads its channels as they are."""
-    channels = _sizes(weight.shape)[1]
-    if channels >= _FEW_CHANNELS:
-        return math.inf
     ranked = rank_boxes(plain_problem(op, _sizes(weight.shape), places), machine)
     return ranked[0][0] if ranked else math.inf
 
@@ -115,7 +116,8 @@ def _direct_seconds(op: ops.Convolution, weight: Node, places: tuple[int, ...], 
 def _suits_copy_engine(op: ops.Convolution, weight: Node, machine: Machine) -> bool:
     spans = [(taps - 1) * gap for taps, gap in zip(_sizes(weight.shape[2:]), op.dilation, strict=True)]
     reach = max(*spans, *op.padding) + max(op.stride)
-    return machine.is_hopper and max(op.stride) <= _MAX_STRIDE and reach <= _MAX_REACH[len(op.stride)]
+    is_in_range = max(op.stride) <= _MAX_STRIDE and reach <= _MAX_REACH[len(op.stride)]
+    return machine.is_hopper and op.groups == 1 and is_in_range
 
 
 def _is_returned(graph: Graph, node: Node) -> bool:
@@ -215,7 +217,9 @@ def _stacked_depth(weight: Node, kept: int) -> int:
     return math.ceil(channels * math.prod(kernel[kept:]) / unit) * unit
 
 
-def _stacking(op: ops.Convolution, x: Node, weight: Node, machine: Machine) -> tuple[int, float]:
+def _stacking(
+    op: ops.Convolution, x: Node, weight: Node, machine: Machine, can_gather: bool
+) -> tuple[int, float]:
     """How many dimensions keep their taps, and the seconds that a place of the output then takes.
 
     A tap costs whole stages however few its channels, so the innermost taps may be stored as channels.
@@ -228,10 +232,10 @@ def _stacking(op: ops.Convolution, x: Node, weight: Node, machine: Machine) -> t
         rate = machine.half_flops if x.dtype.is_half else machine.tf32_flops
         stage = max(2 * filters * ROW_BYTES / x.dtype.itemsize / rate, 1.5 * ROW_BYTES / L2_BANDWIDTH)
         is_stored = _stacked_depth(weight, kept) != channels
-        stacking = is_stored * 2 * nbytes * math.prod(op.stride[:kept]) / machine.bandwidth
+        stacking = is_stored * 2 * nbytes * op.groups * math.prod(op.stride[:kept]) / machine.bandwidth
         return math.hypot(stages * stage, filters * x.dtype.itemsize / machine.bandwidth) + stacking
 
-    kept = min(range(len(kernel), -1, -1), key=seconds)
+    kept = min(range(len(kernel), -1, -1), key=seconds) if can_gather else 0
     return kept, seconds(kept)
 
 
