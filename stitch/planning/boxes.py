@@ -27,8 +27,8 @@ _ONE_PLACE: Slide = (1, 1, 0)
 class BoxProblem:
     """`places`, `pool` and `window` run over the images and then the spatial dimensions.
 
-    A slide's first number is its span. A tile has at least `least_width` filters of one group, and a place has
-    `result_bytes` for each of them.
+    A slide's first number is its span. A tile has at least `least_width` filters of one group, and a place
+    has `result_bytes` for each of them.
     """
 
     places: tuple[int, ...]

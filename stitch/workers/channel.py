@@ -3,11 +3,13 @@
 Nothing is unpickled, and the receiver copies each piece out of the window before it looks at it.
 """
 
+import contextlib
 import json
 import math
 import mmap
 import socket
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 
 MAX_TEXT_BYTES = 16 << 20
 SLOWEST_BYTES_PER_SECOND = 2e8
+_ANY_DEVICE = 1  # cudaHostRegisterPortable
 
 _DTYPES = {
     str(dtype): dtype
@@ -40,6 +43,7 @@ class Channel:
         self.deadline: float | None = None
         self._connection = connection
         self._window = torch.frombuffer(window, dtype=torch.uint8)
+        self._may_pin = True
 
     def fileno(self) -> int:
         return self._connection.fileno()
@@ -97,11 +101,28 @@ class Channel:
     def _pieces(self, dense: torch.Tensor) -> Iterator[torch.Tensor]:
         if dense.numel() == 0:
             return
+        if self._may_pin and dense.is_cuda and dense.nbytes > len(self._window):
+            self._pin_window(dense.device)
         for piece in dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).split(len(self._window)):
             started = time.monotonic()
             yield piece
             if self.deadline is not None:
                 self.deadline += min(time.monotonic() - started, len(piece) / SLOWEST_BYTES_PER_SECOND)
+
+    def _pin_window(self, device: torch.device) -> None:
+        """A GPU copies several times faster to and from pinned memory. Some sandboxes refuse to pin."""
+        self._may_pin, runtime = False, torch.cuda.cudart()
+        with torch.cuda.device(device):
+            if int(runtime.cudaHostRegister(self._window.data_ptr(), len(self._window), _ANY_DEVICE)) == 0:
+                # The argument keeps the window mapped until then.
+                unpin = weakref.finalize(
+                    self, lambda x: runtime.cudaHostUnregister(x.data_ptr()), self._window
+                )
+                unpin.atexit = False
+                return
+            # The next launch would report the refusal as its own error.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=device)
 
     def _write(self, data: bytes) -> None:
         self._set_timeout()

@@ -18,6 +18,8 @@ from tests.support import compile_sources, sources_of
 )
 def test_nvcc_builds_the_device_code_that_the_shim_replaces(program, arch):
     library = compile_sources(sources_of(make_plan(graph_of(program), Machine(arch=arch))), arch, "gpu")
-    uses_copy_engine = any("DriverEntryPoint" in name for name in library.imports)
+    uses_copy_engine = any(
+        "DriverEntryPoint" in name for names in library.step_imports.values() for name in names
+    )
     assert uses_copy_engine == (arch == "sm_90")
     assert not any("torch" in name or "c10" in name for name in library.imports)

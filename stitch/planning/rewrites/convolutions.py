@@ -1,8 +1,8 @@
 """Brings each convolution into a form that a kernel takes.
 
-One stays whole if it is direct, with few channels to a group. So does a dense one on Hopper, as a matmul whose first operand
-the copy engine gathers. Any other is written out: as a plain sum for thin groups, or as a matmul over
-stored patches.
+One stays whole if it is direct, with few channels to a group. So does a dense one on Hopper, as a matmul
+whose first operand the copy engine gathers. Any other is written out: as a plain sum for thin groups, or as a
+matmul over stored patches.
 """
 
 import math

@@ -71,6 +71,9 @@ __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
 
   const int first_row = part * kOwnRows, own_rows = least(kOwnRows, rows - first_row);
   if constexpr (kSplit > 1) {
+    // The cluster's barrier implies the block's, but compute-sanitizer orders a block's accesses only by
+    // that.
+    __syncthreads();
     cluster_arrive();
     cluster_wait();
     gather_sums<Loop, kSplit>(sums + first_row, own_rows);
