@@ -16,6 +16,10 @@ from stitch.planning.plan import Plan
 
 LAUNCH_SECONDS = 2e-6
 
+_SINGLE = frozenset({"add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "where"})
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+_FUNCTION_INSTRUCTIONS = 14
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -50,6 +54,16 @@ def _product_flops(graph: Graph, node: Node, operands: Sequence[Node]) -> int:
     if isinstance(node.op, ops.Convolution):
         return 2 * math.prod(x if node.op.transposed else result) * math.prod(weight[1:])
     return 2 * math.prod(result) * x[-1]
+
+
+def pointwise_instructions(graph: Graph, nodes: Sequence[str]) -> int:
+    """Roughly, over all the elements at the example sizes."""
+    return sum(
+        evaluate(node.type.numel, graph.example_sizes)
+        * (1 if node.op.function in _SINGLE | _COMPARISONS else _FUNCTION_INSTRUCTIONS)
+        for node in map(graph.__getitem__, nodes)
+        if isinstance(node.op, ops.Pointwise)
+    )
 
 
 def matmul_rate(graph: Graph, machine: Machine, node: Node) -> float:

@@ -28,9 +28,11 @@ REGISTERS = 65536
 L2_BANDWIDTH = 5.5e12
 _SM_BANDWIDTH = 70e9
 _MEMORY_LATENCY = 1.0e-6
-_EPILOGUE_RATE = 12e9  # elements a second in one block
-# Elements a second for each of a persistent kernel's epilogue warps. A convolution's has more to index.
-_WARP_RATE, _CONVOLUTION_WARP_RATE = 1.33e9, 0.5e9
+# A thread's instructions a second, in a whole block and in one of a persistent kernel's epilogue warps.
+_BLOCK_RATE, _WARP_RATE = 180e9, 28e9
+# What an element costs them apart from its arithmetic. A convolution's has more to index.
+_BLOCK_WORK, _WARP_WORK, _CONVOLUTION_WORK = 15, 21, 56
+_HEAVY_WORK = 8
 _MANY_WARPS = 11
 _CLUSTERED_SHARE = 0.91
 _CLUSTER_SYNC = 0.4e-6
@@ -50,7 +52,10 @@ class Line:
 
 @dataclass(frozen=True)
 class Problem:
-    """A tile's width must be a multiple of `window`. A convolution's depth is `taps` runs of channels."""
+    """A tile's width must be a multiple of `window`. A convolution's depth is `taps` runs of channels.
+
+    The epilogue's arithmetic takes `work` instructions for each element of the product.
+    """
 
     m: int
     n: int
@@ -59,6 +64,7 @@ class Problem:
     window: int
     taps: int = 0
     line: Line | None = None
+    work: int = 0
 
     @property
     def depth_steps(self) -> int:
@@ -70,7 +76,7 @@ class Problem:
 def rank_tiles(problem: Problem, machine: Machine) -> list[HopperMatmul]:
     """Every kernel configuration that fits, the fastest by the model first."""
     found = list(_configurations(problem))
-    if problem.taps:
+    if problem.taps or problem.work >= _HEAVY_WORK:
         # A narrow tile's sums leave registers for more warps. The sort is stable, so a tie goes to fewer.
         narrow = [x for x in found if not isinstance(x, StreamingMatmul) and x.tile_n <= 128]
         found += [tiles.model_copy(update={"warps": _MANY_WARPS}) for tiles in narrow]
@@ -107,16 +113,18 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) ->
     elements = (problem.m / max(problem.taps, 1) + problem.n) * problem.k + problem.m * problem.n
     from_memory = elements * problem.itemsize / machine.bandwidth
 
-    epilogue = min(problem.m, tiles.tile_m) * tiles.tile_n / _EPILOGUE_RATE
+    results = min(problem.m, tiles.tile_m) * tiles.tile_n
+    moving, epilogue = (results * (_BLOCK_WORK + work) / _BLOCK_RATE for work in (0, problem.work))
     if isinstance(tiles, StreamingMatmul):
-        ends = waves * (_MEMORY_LATENCY + epilogue / split + (split > 1) * (_CLUSTER_SYNC + epilogue / 2))
+        ends = waves * (_MEMORY_LATENCY + epilogue / split + (split > 1) * (_CLUSTER_SYNC + moving / 2))
         if resident > 1:
             # While one block starts or ends, the others on its SM multiply.
             return _soft_max(main_loop, from_memory, (main_loop + ends) / resident) + ends / waves
     else:
         ends = _MEMORY_LATENCY + epilogue * (1.1 + 0.15 * (waves - 1))
-        warp_rate = _CONVOLUTION_WARP_RATE if problem.taps else _WARP_RATE
-        main_loop = max(main_loop, (waves - 1) * epilogue * _EPILOGUE_RATE / (warp_rate * tiles.warps))
+        work = problem.work + (_CONVOLUTION_WORK if problem.taps else _WARP_WORK)
+        hidden = max(results * work / (_WARP_RATE * tiles.warps), epilogue)
+        main_loop = max(main_loop, main_loop / waves + (waves - 1) * hidden)
     return _soft_max(main_loop, from_memory) + ends
 
 

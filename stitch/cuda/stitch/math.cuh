@@ -19,6 +19,16 @@ STITCH_OPERATOR(*)
 STITCH_OPERATOR(/)
 #undef STITCH_OPERATOR
 
+// Within two ulps, and zero where the result is subnormal.
+STITCH_DEVICE float fast_exp2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
+}
+
 namespace op {
 
 // In `expression`, the operands are `x` and `y`, both of type `T`.
@@ -142,6 +152,23 @@ STITCH_DEVICE T sigmoid(T x) {
   return result;
 }
 
+// In float, a fit to the logarithm of the normal tail takes half the instructions of erf. It is within 1e-7,
+// and loses fewer digits than 1 + erf does for negative x.
+template <class T>
+STITCH_DEVICE T normal_cdf(T x) {
+  if constexpr (std::is_same_v<T, float>) {
+    constexpr float kFit[] = {1.99298247e-5f,  -9.55613577e-5f, -3.48392932e-4f, 7.32477522e-3f,
+                              -5.26622012e-2f, -0.459160298f,   -1.1511097f,     -1.0f};
+    float logarithm = -1.19767071e-6f;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) logarithm = fmaf(logarithm, abs(x), kFit[i]);
+    const float tail = fast_exp2(logarithm);
+    return x > 0 ? 1 - tail : tail;
+  } else {
+    return T(0.5) * (T(1) + erf(x * T(0.70710678118654752440)));
+  }
+}
+
 // NaN wins.
 template <bool kLargest, class T>
 STITCH_DEVICE T extreme(T x, T y) {
@@ -174,7 +201,7 @@ STITCH_UNARY(sign, (T(0) < x) - (x < T(0)))
 STITCH_UNARY(reciprocal, T(1) / x)
 STITCH_UNARY(relu, scalar::extreme<true>(x, T(0)))
 STITCH_UNARY(silu, x* scalar::sigmoid(x))
-STITCH_UNARY(gelu, T(0.5) * x * (T(1) + scalar::erf(x * T(0.70710678118654752440))))
+STITCH_UNARY(gelu, x* scalar::normal_cdf(x))
 // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
 STITCH_UNARY(gelu_tanh, x* scalar::sigmoid(T(1.59576912160573071176) * (x + T(0.044715) * x * x * x)))
 

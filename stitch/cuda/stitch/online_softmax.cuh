@@ -6,12 +6,6 @@
 
 namespace stitch {
 
-STITCH_DEVICE float fast_exp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
-
 template <class Body>
 struct OnlineSoftmax {
   // Where they can, scores stay unscaled, and the scale is folded into the exponent's one multiply-add.

@@ -20,6 +20,7 @@ FEW_QUERY_ROWS = 16
 _KEYS_PER_STAGE = 64
 _FEW_KEYS = 8
 _MANY_KEYS = 512
+_LARGEST_CLUSTER = 16
 
 
 def attention_options(plan: Plan, step: Step) -> list[Option]:
@@ -76,12 +77,13 @@ def _tensor_core_options(plan: Plan, step: Step) -> list[Option]:
             (splits // 2, deep),
             (splits, 2),
         ]
-        return [
-            Option(
-                WarpAttention(few_rows=True, stages=stages, splits=max(1, count)), "memory", "splits the keys"
-            )
-            for count, stages in tried
+        plain = [WarpAttention(few_rows=True, stages=stages, splits=max(1, count)) for count, stages in tried]
+        clustered = [
+            x.model_copy(update={"clustered": True})
+            for x in plain
+            if plan.machine.is_hopper and 1 < x.splits <= _LARGEST_CLUSTER and x.stages * width <= 512
         ]
+        return [Option(strategy, "memory", "splits the keys") for strategy in (*plain, *clustered)]
     found = [
         Option(WarpAttention(), "latency", "small tiles, for more blocks"),
         Option(WarpAttention(splits=splits), "latency", "splits the keys, for more blocks"),

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from stitch.ir import ops
 from stitch.ir.expr import divides, evaluate, evaluate_shape
-from stitch.planning.cost import is_tf32
+from stitch.planning.cost import is_tf32, pointwise_instructions
 from stitch.planning.library_epilogue import match_library_epilogue
 from stitch.planning.machine import Machine
 from stitch.planning.operands import anchor_of, product_operands
@@ -49,13 +49,14 @@ def tile_problem(plan: Plan, step: Step) -> Problem | None:
             return None
     assert step.domain is not None
     m, n, k = evaluate_shape((a.shape[1], b.shape[2], a.shape[2]), plan.graph.example_sizes)
+    work = pointwise_instructions(plan.graph, step.nodes) // max(m * n, 1)
     if not isinstance(matmul.op, ops.Convolution):
-        return Problem(m, n, k, a.itemsize, step.domain.window) if m and n else None
+        return Problem(m, n, k, a.itemsize, step.domain.window, work=work) if m and n else None
     kernel = evaluate_shape(plan.graph[matmul.inputs[1]].shape[2:], {})
     outputs = evaluate(matmul.shape[-1], plan.graph.example_sizes)
     halo = (kernel[-1] - 1) * matmul.op.dilation[-1]
     line = Line(outputs, kernel[-1], halo) if matmul.op.stride[-1] == 1 and 0 < halo <= _MAX_HALO else None
-    return Problem(max(m, 1), n, k, a.itemsize, step.domain.window, math.prod(kernel), line)
+    return Problem(max(m, 1), n, k, a.itemsize, step.domain.window, math.prod(kernel), line, work)
 
 
 def tiles_by_rows(plan: Plan, step: Step, tuned: TiledMatmul) -> list[tuple[int, TiledMatmul]]:
@@ -91,7 +92,9 @@ def matmul_options(plan: Plan, step: Step) -> list[Option]:
     # In TF32 the library's main loop is the faster one, by more than a pass over a deep product costs.
     second_pass_us = 2e6 * problem.m * problem.n * problem.itemsize / plan.machine.bandwidth
     is_deep = problem.itemsize == 4 and second_pass_us < _TF32_LIBRARY_LEAD * step.floor_us
-    if problem.m > FEW_ROWS and (is_deep or match_library_epilogue(plan, step)):
+    # Where the result's rows are off 16-byte boundaries, the library falls back on kernels for older GPUs.
+    is_aligned = problem.n * problem.itemsize % 16 == 0
+    if problem.m > FEW_ROWS and is_aligned and (is_deep or match_library_epilogue(plan, step)):
         return [library[0], *own[:3], *library[1:], *own[3:]]
     small = [
         Option(tiles, "latency", "small blocks let the next kernel start on its weights sooner")

@@ -64,24 +64,28 @@ class Barrier {
                  : "memory");
   }
 
-  // Traps after three ticks of the clock's upper word, some five seconds, so that a fault cannot hang the
-  // GPU.
+  // Traps after some five seconds, so that a fault cannot hang the GPU. It counts the times that it sees the
+  // clock's top byte change, so a pause by a debugger or a sanitizer counts once.
 #define STITCH_WAIT(scope)                   \
   asm volatile(                              \
       "{\n"                                  \
       ".reg .pred passed;\n"                 \
-      ".reg .b32 start, now;\n"              \
+      ".reg .b32 ticks, before, now;\n"      \
       "mbarrier.try_wait.parity" scope       \
       ".shared::cta.b64 passed, [%0], %1;\n" \
       "@passed bra DONE;\n"                  \
-      "mov.u32 start, %%clock_hi;\n"         \
+      "mov.u32 ticks, 0;\n"                  \
+      "mov.u32 before, 0;\n"                 \
       "AGAIN:\n"                             \
       "mbarrier.try_wait.parity" scope       \
       ".shared::cta.b64 passed, [%0], %1;\n" \
       "@passed bra DONE;\n"                  \
-      "mov.u32 now, %%clock_hi;\n"           \
-      "sub.u32 now, now, start;\n"           \
-      "setp.lt.u32 passed, now, 3;\n"        \
+      "mov.u32 now, %%clock;\n"              \
+      "shr.u32 now, now, 24;\n"              \
+      "setp.ne.u32 passed, now, before;\n"   \
+      "@passed add.u32 ticks, ticks, 1;\n"   \
+      "mov.u32 before, now;\n"               \
+      "setp.lt.u32 passed, ticks, 600;\n"    \
       "@passed bra AGAIN;\n"                 \
       "trap;\n"                              \
       "DONE:\n"                              \
