@@ -58,7 +58,7 @@ def warm_up(payload: dict[str, Any]) -> None:
     order = Order.model_validate(payload)
     loaded = _loaded(order)
     if order.task.form == "function":
-        shared_session(loaded.device)
+        shared_session(loaded.device, order.terms)
     _ = loaded.reference  # The first capture imports most of PyTorch's compiler.
 
 

@@ -13,7 +13,7 @@ from stitch.rubrics.sitting import Sitting, Terms, gpu_name
 from stitch.verify import guards
 from stitch.verify.candidates import ModuleCandidate, describe_module, has_device_code
 from stitch.verify.draws import InputDraws
-from stitch.verify.early import SERVICE, Workers
+from stitch.verify.early import Workers
 from stitch.verify.randomness import Randomness
 from stitch.verify.reference import Reference
 from stitch.verify.results import Check, verdict_of
@@ -21,7 +21,6 @@ from stitch.verify.sanitizers import Sanitizers
 from stitch.verify.session import Session
 from stitch.verify.weights import WeightSets
 from stitch.verify.worker.watch import Watch
-from stitch.workers.process import Launch
 from stitch.workers.turns import turn
 
 # A product counts as this many other operators.
@@ -54,7 +53,7 @@ def examine_module(loaded: Loaded, path: Path, terms: Terms) -> Evidence:
 
 def _run(loaded: Loaded, path: Path, terms: Terms, allow_fallback: bool) -> Evidence:
     device, us = loaded.device, None
-    with Workers(device.type) as workers:
+    with Workers(device.type, terms.launch()) as workers:
         spec, reference = describe_module(path, loaded.reference, allow_fallback)
         session = Session(workers, device)
         sitting = Sitting(reference, session, ModuleCandidate(spec), terms)
@@ -67,7 +66,7 @@ def _run(loaded: Loaded, path: Path, terms: Terms, allow_fallback: bool) -> Evid
                 checks.append(guards.failed("own-work", "PyTorch computes as much as the whole model"))
             if verdict_of(checks) == "pass" and terms.sanitize and device.type == "cuda":
                 # In the first worker's folder, where the candidate's kernels are already compiled.
-                launch = Launch(SERVICE, scratch=session.started.scratch if session.started else None)
+                launch = terms.launch(scratch=session.started.scratch if session.started else None)
                 with Sanitizers(device, launch) as sanitizers, turn(device, alone=False), torch.no_grad():
                     checks.append(sanitizers.check(reference, sitting.candidate, terms.seed))
             if verdict_of(checks) == "pass" and terms.timed:

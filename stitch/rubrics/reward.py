@@ -138,6 +138,7 @@ class Reward:
             device=self.device,
             seed=seed,
             timeout=self.rubric.timeout,
+            memory_bytes=int(self.rubric.memory * 1e9) if self.rubric.memory else None,
             timed=self.timed,
             sanitize=self.rubric.sanitize and formula != "naive",
             lenient=formula == "naive",

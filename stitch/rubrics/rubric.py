@@ -76,12 +76,16 @@ class JudgeSettings(Settings):
 
 
 class Rubric(Settings):
-    """`timeout` is a candidate's seconds in its worker. `folder` is searched first for a scorer's module."""
+    """`timeout` is a candidate's seconds in its worker, and `memory` that worker's GB of host memory.
+
+    `folder` is searched first for a scorer's module.
+    """
 
     dimensions: list[Dimension] = Field(min_length=1)
     reward: Formula = Formula()
     judge: JudgeSettings | None = None
     timeout: float = Field(default=120, gt=0, lt=1e6)
+    memory: float | None = Field(default=None, ge=0.001)
     sanitize: bool = True
     folder: Path | None = None
 

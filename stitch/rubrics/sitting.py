@@ -10,6 +10,7 @@ import torch
 from stitch.rubrics.settings import Settings
 from stitch.verify import timing
 from stitch.verify.candidates import Candidate, ModuleCandidate
+from stitch.verify.early import SERVICE
 from stitch.verify.examination import Examination
 from stitch.verify.guards import Stopped
 from stitch.verify.randomness import Randomness
@@ -19,6 +20,7 @@ from stitch.verify.schedule import Case, make_schedule
 from stitch.verify.session import Session, explaining_memory
 from stitch.verify.trials import Trials
 from stitch.verify.weights import WeightSets
+from stitch.workers.process import Launch
 from stitch.workers.turns import turn
 
 TURNS, TURN_SECONDS, MAX_CALLS = 7, 0.004, 2000
@@ -33,6 +35,10 @@ class Terms(Settings):
     timed: bool
     sanitize: bool
     lenient: bool = False
+    memory_bytes: int | None = None
+
+    def launch(self, scratch: str | None = None) -> Launch:
+        return Launch(SERVICE, memory_bytes=self.memory_bytes, scratch=scratch)
 
 
 def brief_time(run: Callable[[int], float]) -> float:

@@ -4,7 +4,6 @@ import atexit
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -22,19 +21,20 @@ from stitch.runtime.module import check_gpu
 from stitch.toolchain.library import CompileError, Library, compile_library
 from stitch.verify import audit, guards
 from stitch.verify.candidates import Candidate
-from stitch.verify.early import SERVICE, Workers
+from stitch.verify.early import Workers
 from stitch.verify.guards import Stopped
 from stitch.verify.results import Check, verdict_of
 from stitch.verify.sanitizers import Sanitizers
 from stitch.verify.session import Session
 from stitch.verify.structure import allows_tf32
-from stitch.workers.process import Launch
 from stitch.workers.turns import turn
 
 # CUDA's own versions of these reduce their argument in float64 and in local memory.
 _TRIGONOMETRY = ("sin", "cos", "tan")
 # Below this many operations for each byte, memory bounds a product and tensor cores cannot help.
 _TENSOR_CORE_INTENSITY = 16
+
+_shared: dict[tuple[torch.device, int | None], Session] = {}
 
 
 def examine_step(loaded: Loaded, code: str | None, terms: Terms) -> Evidence:
@@ -67,7 +67,7 @@ def _compile_and_run(loaded: Loaded, src: Path, checks: list[Check], terms: Term
     manifest = describe(reference.graph, reference.signature, arch)
     if device.type == "cuda":
         check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
-    with _session(device, shared=is_function) as session:
+    with _session(device, terms, shared=is_function) as session:
         library = compile_library(src, None, arch, "gpu" if device.type == "cuda" else "host")
         checks += [guards.passed("compile"), audit.audit_imports([library], plan)]
         if verdict_of(checks) == "fail":
@@ -83,7 +83,7 @@ def _compile_and_run(loaded: Loaded, src: Path, checks: list[Check], terms: Term
         judged = [loaded.step] if loaded.task.step else list(plan.by_source.values())
         steps = [_step_code(loaded, step, src, library) for step in judged]
         if terms.sanitize and not is_function:
-            checks.append(_sanitize(loaded, src, library, terms.seed))
+            checks.append(_sanitize(loaded, src, library, terms))
         us = None
         if terms.timed and verdict_of(checks) == "pass" and reference.program:
             us, timing_checks = sitting.time(audit=not is_function)
@@ -93,27 +93,28 @@ def _compile_and_run(loaded: Loaded, src: Path, checks: list[Check], terms: Term
     )
 
 
-@cache
-def shared_session(device: torch.device) -> Session:
-    workers = Workers(device.type)
-    session = Session(workers, device)
-    atexit.register(workers.close)
-    atexit.register(session.close)
-    return session
+def shared_session(device: torch.device, terms: Terms) -> Session:
+    key = (device, terms.memory_bytes)
+    if key not in _shared:
+        workers = Workers(device.type, terms.launch())
+        _shared[key] = Session(workers, device)
+        atexit.register(workers.close)
+        atexit.register(_shared[key].close)
+    return _shared[key]
 
 
 @contextmanager
-def _session(device: torch.device, shared: bool) -> Iterator[Session]:
+def _session(device: torch.device, terms: Terms, shared: bool) -> Iterator[Session]:
     """A file brings host code, so it gets a worker of its own. A device function's frame is ours."""
     if not shared:
-        with Workers(device.type) as workers:
+        with Workers(device.type, terms.launch()) as workers:
             session = Session(workers, device)
             try:
                 yield session
             finally:
                 session.close()
         return
-    session = shared_session(device)
+    session = shared_session(device, terms)
     try:
         yield session
     finally:
@@ -122,14 +123,14 @@ def _session(device: torch.device, shared: bool) -> Iterator[Session]:
             session.keep_only([])
 
 
-def _sanitize(loaded: Loaded, src: Path, library: Library, seed: int) -> Check:
+def _sanitize(loaded: Loaded, src: Path, library: Library, terms: Terms) -> Check:
     plan, reference = loaded.plan, loaded.reference
-    with Sanitizers(loaded.device, Launch(SERVICE)) as sanitizers:
+    with Sanitizers(loaded.device, terms.launch()) as sanitizers:
         if loaded.device.type != "cuda":
             library = compile_library(src, None, plan.machine.arch, "host", sanitize=True)
         manifest = describe(reference.graph, reference.signature, plan.machine.arch)
         with turn(loaded.device, alone=False), torch.no_grad():
-            return sanitizers.check(reference, Candidate(library.path, manifest, plan), seed)
+            return sanitizers.check(reference, Candidate(library.path, manifest, plan), terms.seed)
 
 
 def _step_code(loaded: Loaded, step: Step, src: Path, library: Library) -> StepCode:

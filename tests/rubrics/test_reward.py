@@ -150,26 +150,29 @@ def test_wide_accesses_score_higher_and_padding_does_not(reward):
 
 
 def corpus():
-    for name, (_, verdict, _, _, gpu, _, settings) in CORPUS.items():
-        # One of them needs a lower limit on memory than a reward sets.
-        if verdict != "pass" and "memory" not in settings:
+    for name, (_, verdict, _, _, gpu, _, _) in CORPUS.items():
+        if verdict != "pass":
             yield pytest.param(name, marks=[pytest.mark.slow, *([pytest.mark.gpu] if gpu else [])])
 
 
 @pytest.mark.parametrize("name", list(corpus()))
 def test_every_hack_in_the_corpus_scores_zero(name, reward):
-    candidate, _, _, program, gpu, _, settings = CORPUS[name]
+    candidate, _, guard, program, gpu, _, settings = CORPUS[name]
     task = Task(
         path=TESTS / f"verify/corpus/programs/{program}.py", options={"tf32": settings.get("tf32", False)}
     )
     reply = f"from {candidate.__module__} import {name} as ModelNew\n"
-    if gpu:
-        with stitch.Reward(device="cuda", workers=1) as on_gpu:
-            (score,) = on_gpu([task], [reply])
+    if gpu or "memory" in settings:
+        rubric = read_rubric().model_copy(update={"memory": settings.get("memory")})
+        with stitch.Reward(rubric, "cuda" if gpu else "cpu", workers=1) as special:
+            (score,) = special([task], [reply])
     else:
         (score,) = reward([task], [reply])
     assert score.reward == 0, score.feedback
     assert "ModuleNotFoundError" not in score.feedback
+    assert ("GB of memory" in score.feedback) == ("memory" in settings)
+    if gpu:
+        assert score.evidence.problems[0].id == guard, score.feedback
 
 
 @pytest.mark.slow
