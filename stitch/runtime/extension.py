@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import ctypes
-import operator
 import statistics
 import struct
 import threading
@@ -23,7 +22,7 @@ from stitch.ir.signature import bind_sizes
 from stitch.runtime import native
 from stitch.runtime.aliasing import check_aliasing
 from stitch.runtime.manifest import Manifest, TensorSpec
-from stitch.runtime.native import Kind, NativeLibrary
+from stitch.runtime.native import TENSOR_ALIGNMENT, Kind, NativeLibrary
 from stitch.runtime.weights import WeightStore, is_usable, match_weights, missing_weights_error
 
 MOST_SHAPES = 4096
@@ -60,9 +59,9 @@ class _Context:
     def __init__(self, library: NativeLibrary, instance: _Instance) -> None:
         self.instance = instance
         self.lock = threading.Lock()
-        self.message = ctypes.create_string_buffer(native.ERROR_BYTES)
+        self.error = ctypes.create_string_buffer(native.ERROR_BYTES)
         self.arena: Tensor | None = None
-        self.arena_bytes = -1
+        self.arena_start, self.arena_bytes = 0, -1
         self.handle = library.create("context", instance.handle)
         weakref.finalize(self, library.c.stitch_context_destroy, self.handle).atexit = False
 
@@ -73,7 +72,8 @@ class _Context:
             for tensor in (*self.instance.store.resident.values(), *self.instance.state.values()):
                 tensor.record_stream(stream)
         self.arena, self.arena_bytes = None, -1  # the old one goes first, to keep the peak down
-        self.arena, self.arena_bytes = native.scratch_memory(nbytes, device), nbytes
+        self.arena = native.scratch_memory(nbytes, device)
+        self.arena_start, self.arena_bytes = self.arena.data_ptr(), nbytes
 
 
 class Extension:
@@ -90,6 +90,7 @@ class Extension:
         self._mutated = [position for position, spec in enumerate(manifest.inputs) if spec.mutated]
         self._samplers = [torch.rand if d.distribution == "uniform" else torch.randn for d in manifest.draws]
         self._pack_addresses = struct.Struct(f"{self.library.argument_count}P").pack
+        self._run = self.library.c.stitch_run
         self._on_gpu = self.device.type == "cuda"
         self._current_stream = native.stream_getter(self.device)
         self._shapes: dict[object, _Shapes] = {}
@@ -123,7 +124,7 @@ class Extension:
         outputs: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
         """Enqueues a call on the current stream. Draws are fresh and outputs are new, unless given."""
-        return self._call(self.library.c.stitch_run, inputs, draws, outputs)
+        return self._call(self._run, inputs, draws, outputs)
 
     def run_direct(
         self,
@@ -192,59 +193,64 @@ class Extension:
         self, function: Callable[..., int], inputs: Sequence[Tensor], draws: Sequence[Tensor] | None,
         outputs: Sequence[Tensor] | None,
     ) -> list[Tensor]:  # fmt: skip
-        device = self.device
-        # Plain loops, as a comprehension is a call of its own, and every microsecond here is a call's.
+        # Every microsecond here is a call's. So `is_usable` is written out, and loops are plain: `map` and
+        # comprehensions cost more to set up than a few tensors take.
         key: tuple[object, ...] = ()
         for tensor in inputs:
             key += (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
         shapes = self._shapes.get(key) or self._remember(self._shapes, key, self._bind(inputs), MOST_SHAPES)
         if self._mutated:
             check_aliasing(inputs, self.manifest.inputs, self._mutated)
-        dense = inputs
-        if not all(map(is_usable, inputs)):
-            dense = [tensor if is_usable(tensor) else _dense_copy(tensor) for tensor in inputs]
-
-        if draws is not None:
-            self._check_given(draws, shapes.draws, "draws")
-        elif self._samplers:
-            pairs = zip(self._samplers, shapes.draws, strict=True)
-            draws = [sample(shape, dtype=dtype, device=device) for sample, (shape, dtype) in pairs]
-        if outputs is not None:
-            self._check_given(outputs, shapes.outputs, "outputs")
+        addresses: list[int] = []
+        copies = {}
+        for tensor in inputs:
+            address = tensor.data_ptr()
+            if address % TENSOR_ALIGNMENT or not tensor.is_contiguous() or tensor.is_neg():
+                dense = copies[len(addresses)] = _dense_copy(tensor)
+                address = dense.data_ptr()
+            addresses.append(address)
+        if draws is not None or shapes.draws:
+            draws = self._draws(draws, shapes.draws)
+            addresses += map(Tensor.data_ptr, draws)
+        if outputs is None:
+            results = []
+            for allocate in shapes.allocators:
+                results.append(result := allocate())
+                addresses.append(result.data_ptr())
         else:
-            outputs = list(map(operator.call, shapes.allocators))
-        addresses = self._pack_addresses(*map(Tensor.data_ptr, (*dense, *(draws or ()), *outputs)))
+            self._check_given(outputs, shapes.outputs, "outputs")
+            results = list(outputs)
+            addresses += map(Tensor.data_ptr, results)
 
-        stream = self._current_stream()
+        stream, nbytes = self._current_stream(), shapes.arena_bytes
         context = self._contexts.get(stream) or self._new_context(stream)
         with context.lock:
-            if self._on_gpu and stream and _is_capturing(device):
+            if stream and _is_capturing(self.device):
                 # From the caller's graph's own pool, so that it lasts as long as that graph does.
-                arena: Tensor | None = native.scratch_memory(shapes.arena_bytes, device)
+                arena = native.scratch_memory(nbytes, self.device)
+                start = arena.data_ptr()
             else:
-                if context.arena_bytes < shapes.arena_bytes:
-                    context.grow_arena(shapes.arena_bytes, device)
-                arena = context.arena
-            assert arena is not None
-            status = function(
-                context.handle,
-                shapes.sizes,
-                addresses,
-                arena.data_ptr(),
-                shapes.arena_bytes,
-                stream,
-                context.message,
-            )
-            if status:
-                raise native.error_for(status, context.message.value)
+                if context.arena_bytes < nbytes:
+                    context.grow_arena(nbytes, self.device)
+                start = context.arena_start
+            packed = self._pack_addresses(*addresses)
+            if status := function(context.handle, shapes.sizes, packed, start, nbytes, stream, context.error):
+                raise native.error_for(status, context.error.value)
             if not self._on_gpu:
                 self.check()
 
         for position in self._mutated:
-            if dense[position] is not inputs[position]:
-                inputs[position].data.copy_(dense[position])
+            if position in copies:
+                inputs[position].data.copy_(copies[position])
             torch.autograd.graph.increment_version(inputs[position])
-        return list(outputs)
+        return results
+
+    def _draws(self, given: Sequence[Tensor] | None, types: _Types) -> Sequence[Tensor]:
+        if given is not None:
+            self._check_given(given, types, "draws")
+            return given
+        pairs = zip(self._samplers, types, strict=True)
+        return [sample(shape, dtype=dtype, device=self.device) for sample, (shape, dtype) in pairs]
 
     def _bind(self, inputs: Sequence[Tensor]) -> _Shapes:
         sizes = bind_sizes(self._input_graph, inputs)
@@ -332,7 +338,7 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
 
 def _is_capturing(device: torch.device) -> bool:
     if torch._C._cuda_getDevice() == device.index:
-        return torch.cuda.is_current_stream_capturing()
+        return torch._C._cuda_isCurrentStreamCapturing()
     with native.on_device(device):
         return torch.cuda.is_current_stream_capturing()
 

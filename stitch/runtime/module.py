@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from stitch.errors import HarnessError, UsageError
 from stitch.runtime import folder
@@ -29,14 +30,6 @@ from stitch.runtime.weights import (
 HostCompiler: TypeAlias = Callable[[Path, str], Path]
 
 _NO_GRADIENTS = ("A stitch build computes no gradients.", "Train the original model, or detach the output.")
-
-
-def _is_tensor(item: object) -> bool:
-    return isinstance(item, Tensor)
-
-
-def _requires_grad(tensor: Tensor) -> bool:
-    return tensor.requires_grad
 
 
 class IncompatibleKeys(NamedTuple):
@@ -89,14 +82,13 @@ class CompiledModule(nn.Module):
         return self.extension.device
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        is_plain = len(args) == self._plain_arity and not kwargs and all(map(_is_tensor, args))
-        inputs = args if is_plain else self._signature.flatten(args, kwargs)
-        if torch.compiler.is_compiling():
-            outputs = call_as_operator(self._operator_handle, self.extension, inputs)
-        elif torch.is_grad_enabled() and any(map(_requires_grad, inputs)):
-            outputs = WithoutGradient.apply(lambda: self.extension.run(inputs), *inputs)
+        is_plain = len(args) == self._plain_arity and not kwargs
+        for argument in args:
+            is_plain = is_plain and isinstance(argument, Tensor) and not argument.requires_grad
+        if is_plain and not is_compiling():
+            outputs = self.extension.run(args)
         else:
-            outputs = self.extension.run(inputs)
+            outputs = self._run_in_any_mode(self._signature.flatten(args, kwargs))
         return outputs[0] if self._gives_one_tensor else self._signature.result(outputs)
 
     def reset(self) -> None:
@@ -157,6 +149,13 @@ class CompiledModule(nn.Module):
         raise UsageError(
             "A stitch build cannot be pickled or copied.", "Use `save` and `stitch.load`, or `fork`."
         )
+
+    def _run_in_any_mode(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if is_compiling():
+            return call_as_operator(self._operator_handle, self.extension, inputs)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            return list(WithoutGradient.apply(lambda: self.extension.run(inputs), *inputs))
+        return self.extension.run(inputs)
 
     def _match(self, weights: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], IncompatibleKeys]:
         matched, unexpected = match_weights(self.manifest.weights, weights)
