@@ -1,15 +1,16 @@
 """A rubric: weighted dimensions, who scores each, and the formula that makes a reward of them."""
 
 import importlib
-import importlib.util
 import os
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from stitch.errors import UsageError
+from stitch.errors import StitchError, UsageError
+from stitch.frontend.source import read_source, run_source
 from stitch.rubrics.scorers import BUILT_IN
 from stitch.rubrics.settings import Settings, named_file, nearest, read_yaml, validated
 
@@ -22,17 +23,25 @@ COMMON_PARTS = ("compiled", "correct", "hack", "speedup", "rubric")
 class Dimension(Settings):
     """`scorer` is a built-in's name, `module:function`, or `judge`. `levels` say what each score means."""
 
-    name: str = Field(pattern=r"^\w[\w -]*$")
+    name: str
     scorer: str
     weight: float = Field(default=1.0, gt=0)
     levels: dict[int, str] = Field(default_factory=dict)
+
+    @field_validator("name")
+    @classmethod
+    def _is_one_line(cls, name: str) -> str:
+        if len(name.strip().splitlines()) != 1:
+            raise ValueError("it must be one line of text")
+        # A name is a key in logs, and macOS stores an accent as a character of its own.
+        return unicodedata.normalize("NFC", name.strip())
 
     @field_validator("scorer")
     @classmethod
     def _is_a_scorer(cls, scorer: str) -> str:
         if scorer not in (*BUILT_IN, JUDGE) and not re.fullmatch(r"[\w.]+:\w+", scorer):
-            hint = nearest(scorer, [*BUILT_IN, JUDGE, "module:function"]).rstrip(".")
-            raise ValueError(f"there is no scorer {scorer}. {hint}")
+            hint = nearest(scorer, [*BUILT_IN, JUDGE, "module:function"])
+            raise ValueError(f"there is no scorer `{scorer}`. {hint}")
         return scorer
 
     @model_validator(mode="after")
@@ -109,13 +118,17 @@ class Rubric(Settings):
         module_name, _, name = dimension.scorer.partition(":")
         beside = (self.folder or Path()) / f"{module_name}.py"
         try:
-            spec = importlib.util.spec_from_file_location(module_name, beside) if beside.is_file() else None
-            module = importlib.util.module_from_spec(spec) if spec else importlib.import_module(module_name)
-            if spec and spec.loader:
-                spec.loader.exec_module(module)
-            return getattr(module, name)
+            if beside.is_file():
+                module = run_source(beside, read_source(beside), {})
+            else:
+                module = importlib.import_module(module_name)
+            if not callable(function := getattr(module, name, None)):
+                raise AttributeError(f"{module_name} has no function {name}")
+            return function
         except Exception as error:
             place = f"dimensions.{self.dimensions.index(dimension)}.scorer"
+            if isinstance(error, StitchError):
+                raise UsageError(f"The rubric is wrong at {place}: {error.cause}", error.fix) from None
             raise UsageError(
                 f"The rubric is wrong at {place}: {type(error).__name__}: {error}.",
                 "Put the module beside the rubric, or on PYTHONPATH.",

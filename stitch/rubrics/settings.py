@@ -19,6 +19,18 @@ class Settings(BaseModel):
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key. PyYAML would keep the last, and drop a whole section without a word."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        for position, key in enumerate(keys):
+            if any(key.value == earlier.value for earlier in keys[:position]):
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+        return node
+
+
 def named_file(name: str | Path, folder: Path, kind: str) -> Path:
     """`name` is a path, or one of the YAML files in `folder`."""
     built_in = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
@@ -39,11 +51,16 @@ def read_text(path: Path) -> str:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        fields = yaml.safe_load(read_text(path))
+        fields = yaml.load(text, _Loader)
     except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        raise UsageError(f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}.") from None
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        place = f" at line {mark.line + 1}: {problem}" if mark else ""
+        # The parser meets this one as an ordinary letter, and stumbles further on.
+        pasted = [number for number, line in enumerate(text.split("\n"), 1) if "\xa0" in line]
+        fix = f"Line {pasted[0]} has a no-break space. Type a plain one." if pasted else ""
+        raise UsageError(f"{path} is not valid YAML{place}.", fix) from None
     if not isinstance(fields, dict):
         raise UsageError(f"{path} holds no settings.", "Write them as `name: value`.")
     return fields
@@ -68,7 +85,8 @@ def validated(model: type[_Model], fields: object, what: str) -> _Model:
         place = ".".join(map(str, first["loc"]))
         if first["type"] != "extra_forbidden":
             reason = first["msg"].removeprefix("Value error, ")
-            raise UsageError(f"{what} is wrong{f' at {place}' if place else ''}: {reason}.") from None
+            stop = "" if reason.endswith((".", "?")) else "."
+            raise UsageError(f"{what} is wrong{f' at {place}' if place else ''}: {reason}{stop}") from None
         known = _fields_at(model, first["loc"][:-1])
         raise UsageError(
             f"{what} has an unknown field, {place}.", nearest(str(first["loc"][-1]), known)
@@ -76,8 +94,9 @@ def validated(model: type[_Model], fields: object, what: str) -> _Model:
 
 
 def nearest(word: str, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(word, known, 1)
-    return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."
+    spellings = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), spellings, 1)
+    return f"Did you mean {spellings[close[0]]}?" if close else f"Choose from {', '.join(known)}."
 
 
 def _fields_at(model: type[BaseModel], place: Sequence[str | int]) -> list[str]:

@@ -33,7 +33,7 @@ def right(*kernels, us=None, code="return x;", **step):
 
 
 def scoring(tmp_path, text):
-    (tmp_path / "rubric.yaml").write_text(text)
+    (tmp_path / "rubric.yaml").write_text(text, encoding="utf-8")
     return Scoring(read_rubric(tmp_path / "rubric.yaml"))
 
 
@@ -75,6 +75,19 @@ def test_a_users_scorer_has_its_weight_and_a_broken_one_abstains(tmp_path):
     assert broken.abstained and "mine:short gave 8" in broken.feedback
 
 
+def test_a_rubric_and_its_scorer_as_people_save_them(tmp_path):
+    (folder := tmp_path / "mes critères 评分").mkdir()
+    files = {
+        "house_marks.py": "BEST = 4\n",
+        "house.py": "from house_marks import BEST\n\ndef score(evidence, task):\n    return BEST\n",
+        "a rubric.yaml": 'dimensions:\n  - {name: "clarte\u0301 (C++)", scorer: "house:score"}\n',
+    }
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    score = Scoring(read_rubric(folder / "a rubric.yaml")).score(FUNCTION, right(WIDE), Baseline())
+    assert score.parts["clart\u00e9 (C++)"] == 4
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -91,6 +104,12 @@ def test_a_users_scorer_has_its_weight_and_a_broken_one_abstains(tmp_path):
         ("reward: {cap: .nan}", "reward.cap"),
         ("judge: {modle: x}", "judge.modle.*\nDid you mean model"),
         ("reward: [", "not valid YAML"),
+        ("dimensions: [{name: a, scorer: COVERAGE}]", r"Did you mean coverage\?$"),
+        ("dimensions: [{name: ' ', scorer: coverage}]", "dimensions.0.name: it must be one line"),
+        ("dimensions: [{name: a, scorer: 'json:absent'}]", "json has no function absent"),
+        ("reward: {cap: 4}\nreward: {offset: 1}", "line 2: reward is set twice"),
+        ("reward:\n\tcap: 4", r"line 2: found character '\\t'"),
+        ("timeout:\xa05\nsanitize: false", "Line 1 has a no-break space"),
     ],
 )
 def test_a_bad_rubric_names_its_field(tmp_path, text, words):
