@@ -13,10 +13,11 @@ from torch import Tensor
 from stitch.errors import ProgramError
 from stitch.frontend.blame import blaming
 from stitch.frontend.capture import Capture
-from stitch.ir import interpreter, ops
+from stitch.ir import ops, slabs
 from stitch.ir.expr import evaluate_shape
 from stitch.ir.graph import Graph, Precision
 from stitch.ir.precision import using_precision
+from stitch.ir.slabs import Result
 from stitch.ir.types import DType
 
 # Float inputs are scaled by these in turn, so that a result kept from an earlier call shows.
@@ -102,6 +103,7 @@ def _check_calls(capture: Capture, sizes: dict[str, int], scales: Sequence[float
                 )
             # Both go on from the module's state, so that rounding does not pile up.
             weights |= {name: watched[name].clone() for name in state if name in graph.mutations}
+            del inputs, outputs, after, watched
 
 
 def _advice(call: int, at_example: bool) -> str:
@@ -132,9 +134,9 @@ def _first_difference(
             return f"{label} is a {graph[name].dtype}, not a {x.dtype}"
 
     @cache
-    def results(exact: bool) -> Mapping[str, Tensor]:
+    def results(exact: bool) -> Mapping[str, Result]:
         with blaming("running its graph", "Narrow the dynamic shapes, or check the example's indices."):
-            return {**sources, **interpreter.run(graph, sources, sizes, exact=exact)}
+            return {**sources, **slabs.run(graph, sources, sizes, exact=exact)}
 
     floats = {node.dtype for node in graph.nodes if node.dtype.is_float}
     tolerance = max((_TOLERANCES[dtype] for dtype in floats), default=0.0)
@@ -150,22 +152,29 @@ def _first_difference(
     return ""
 
 
-def _is_rounding(eager: Tensor, ours: Tensor, exact: Tensor, tolerance: float) -> bool:
+def _is_rounding(eager: Tensor, ours: Result, exact: Result, tolerance: float) -> bool:
     """If the model amplifies rounding, float64 is about as far from our own result as from eager's."""
     if _error(eager, exact) <= 10 * _error(ours, exact) + tolerance:
         return True
     # Where the true result cancels to zero, ours may be exact and eager's nothing but rounding.
-    return eager.is_floating_point() and bool(1000 * exact.abs().max() <= eager.abs().max() <= tolerance)
+    return eager.is_floating_point() and bool(1000 * _largest(exact) <= _largest(eager) <= tolerance)
 
 
-def _error(result: Tensor, reference: Tensor) -> float:
+def _largest(values: Result) -> Tensor:
+    return torch.stack([piece.abs().max() for piece in slabs.pieces(values)]).max()
+
+
+def _error(result: Result, reference: Result) -> float:
     """The relative RMS error, infinite if NaN or infinity differ. For integers, the share that differ."""
-    if result.equal(reference) or result.numel() == 0:
+    if result.numel() == 0:
         return 0.0
-    if not reference.is_floating_point():
-        return float((result != reference).count_nonzero()) / reference.numel()
+    if isinstance(result, Tensor) and isinstance(reference, Tensor):
+        if result.equal(reference):
+            return 0.0
+        if not reference.is_floating_point():
+            return float((result != reference).count_nonzero()) / reference.numel()
     difference = size = 0.0
-    for ours, theirs in zip(*(x.flatten().split(2**24) for x in (result, reference)), strict=True):
+    for ours, theirs in zip(slabs.pieces(result), slabs.pieces(reference), strict=True):
         ours, theirs = ours.double(), theirs.double()
         alike = (ours == theirs) | (ours.isnan() & theirs.isnan())
         difference += float(

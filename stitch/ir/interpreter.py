@@ -1,6 +1,7 @@
 """Runs a graph, or some of its nodes, with PyTorch: the reference for captures, passes and steps."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -46,18 +47,16 @@ def run_nodes(
     for "truncate". An index out of range raises UsageError.
     """
     kept = dict.fromkeys(wanted)
-    order = _needed(graph, set(nodes), values, kept)
+    order = needed(graph, set(nodes), values, kept)
     last_reader = {name: node.name for node in order for name in node.inputs}
-    devices = [tensor.device for tensor in values.values()]
-    device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-    evaluator = _Evaluator(graph, sizes, device, exact, tf32)
+    evaluator = Evaluator(graph, sizes, device_of(values), exact, tf32)
     live: dict[str, Tensor] = {}
 
     def read(name: str) -> Tensor:
         # Given values are widened at each use, so that a model's weights are never all held in float64.
-        return live[name] if name in live else _convert(values[name], evaluator.dtype(graph[name]))
+        return live[name] if name in live else convert(values[name], evaluator.dtype(graph[name]))
 
-    with torch.no_grad(), using_precision(Precision()):
+    with settings():
         for node in order:
             live[node.name] = evaluator.evaluate(node, [read(name) for name in node.inputs])
             for name in node.inputs:
@@ -66,26 +65,36 @@ def run_nodes(
         return {name: read(name).clone(memory_format=torch.contiguous_format) for name in kept}
 
 
-def _needed(graph: Graph, nodes: set[str], values: Mapping[str, Tensor], wanted: Iterable[str]) -> list[Node]:
-    needed, order = set(wanted), []
+@contextmanager
+def settings() -> Iterator[None]:
+    with torch.no_grad(), using_precision(Precision()):
+        yield
+
+
+def device_of(values: Mapping[str, Tensor]) -> torch.device:
+    return next((x.device for x in values.values() if x.device.type != "cpu"), torch.device("cpu"))
+
+
+def needed(graph: Graph, nodes: set[str], values: Mapping[str, Tensor], wanted: Iterable[str]) -> list[Node]:
+    names, order = set(wanted), []
     for node in reversed(graph.nodes):
         is_free = isinstance(node.op, ops.Full | ops.Iota) and node.name not in values
-        if node.name in needed and (is_free or (node.name in nodes and not isinstance(node.op, ops.Source))):
-            needed.update(node.inputs)
+        if node.name in names and (is_free or (node.name in nodes and not isinstance(node.op, ops.Source))):
+            names.update(node.inputs)
             order.append(node)
     return order[::-1]
 
 
-def _convert(x: Tensor, dtype: torch.dtype) -> Tensor:
+def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else addressing.compact(x).to(dtype).expand(x.shape)
 
 
 def _widen(x: Tensor) -> Tensor:
-    return _convert(x, torch.float32) if x.dtype in (torch.float16, torch.bfloat16) else x
+    return convert(x, torch.float32) if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 @dataclass(frozen=True)
-class _Evaluator:
+class Evaluator:
     graph: Graph
     sizes: Mapping[str, int]
     device: torch.device
@@ -97,7 +106,7 @@ class _Evaluator:
 
     def evaluate(self, node: Node, operands: list[Tensor]) -> Tensor:
         shape = evaluate_shape(node.shape, self.sizes)
-        return _convert(self._compute(node, shape, operands), self.dtype(node)).expand(shape)
+        return convert(self._compute(node, shape, operands), self.dtype(node)).expand(shape)
 
     def _compute(self, node: Node, shape: tuple[int, ...], operands: list[Tensor]) -> Tensor:
         match op := node.op:

@@ -140,8 +140,8 @@ class Bench:
             )
 
     def warm_peers(self) -> None:
-        """Starts `torch.compile` in the background, if there is a GPU and a program file."""
-        if self._rivals and self.device.type == "cuda":
+        """Starts `torch.compile` in the background, if there is a GPU with room, and a program file."""
+        if self._rivals and self.device.type == "cuda" and not self._rivals.are_huge:
             self._rivals.start()
 
     def settle(self) -> None:
@@ -157,7 +157,10 @@ class Bench:
         if self._rivals is None or self.device.type != "cuda":
             return []
         with explaining_memory("profiling the model"):
-            return self._rivals.local.eager_kernels()
+            kernels = self._rivals.local.eager_kernels()
+        if self._rivals.are_huge:
+            self._rivals.close()
+        return kernels
 
     @property
     def _given_weights(self) -> WeightSet:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from stitch.ir import slabs
+from stitch.ir.slabs import Deferred, Result
 from stitch.verify import structure
 from stitch.verify.numerics import Yardstick
 from stitch.verify.oracle import Expected, Oracle, pooled
@@ -36,17 +38,17 @@ class Controls:
         earlier = self._earlier.get(setting, {})
         for label, name in self._results.items():
             exact, yardstick = expected.exact[name], yardsticks.get(label)
-            if not bool(exact.any()):
+            if not any(bool(piece.any()) for piece in slabs.pieces(exact)):
                 continue
             self._ever_nonzero.add(label)
-            wrong = [torch.zeros_like(exact)]
-            if label not in self.ignoring_inputs:
-                if name not in earlier:
-                    continue
-                wrong.append(earlier[name])
-            margins.append(min(miss(answer, exact, yardstick) for answer in wrong))
+            if label in self.ignoring_inputs:
+                margins.append(miss_of_zeros(exact, yardstick))
+            elif name in earlier:
+                margins.append(min(miss_of_zeros(exact, yardstick), miss(earlier[name], exact, yardstick)))
+            else:
+                continue
             self._best[label] = max(self._best[label], margins[-1])
-        self._earlier = {setting: expected.exact}
+        self._earlier = {setting: {name: sample(x) for name, x in expected.exact.items()}}
         return min(margins, default=None)
 
     @property
@@ -64,9 +66,22 @@ class Controls:
         return "; ".join(notes)
 
 
-def miss(answer: Tensor, exact: Tensor, yardstick: Yardstick | None) -> float:
-    """The margin of a wrong answer. Integer results have no yardstick."""
+def sample(result: Result) -> Tensor:
+    """All of a tensor, or the first elements of a deferred one."""
+    return next(slabs.pieces(result)) if isinstance(result, Deferred) else result
+
+
+def miss_of_zeros(exact: Result, yardstick: Yardstick | None) -> float:
+    if yardstick and isinstance(exact, Deferred):
+        return yardstick.margin_of_zeros()
+    return miss(torch.zeros_like(slabs.whole(exact)), exact, yardstick)
+
+
+def miss(answer: Tensor, exact: Result, yardstick: Yardstick | None) -> float:
+    """The margin of a wrong answer, or from a `sample` of it a lower bound. Integers have no yardstick."""
     if yardstick is None:
-        return 0.0 if torch.equal(answer, exact) else math.inf
+        return 0.0 if torch.equal(answer, slabs.whole(exact)) else math.inf
+    if isinstance(exact, Deferred):
+        return yardstick.least_margin(answer)
     pooled_calls = yardstick.shape.numel() // exact.numel()
     return yardstick.margin(pooled([answer] * pooled_calls))

@@ -1,14 +1,15 @@
 """One verification of one candidate: its trials, steps and controls, and the checks that they add up to."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
-from torch import Tensor
+import torch
 
-from stitch.ir import interpreter
+from stitch.ir import slabs
 from stitch.ir.signature import bind_sizes
 from stitch.planning.plan import Plan
 from stitch.verify import guards, own_work, structure
@@ -92,13 +93,18 @@ class Examination:
             with self.stage("trials"):
                 for case in cases:
                     self.trials.run(case, weights)
-                    if self._for_steps is None or (case.draw, name) == ("signed", "he-scaled"):
-                        self._for_steps = self.trials.latest
+                    self._keep_for_steps(case)
                 if name == "given" and thorough:
                     self._run_test_cases(weights)
         if thorough:
             with self.stage("trials"):
                 self._run_bursts(Case("fresh", weights.name, schedule.main), weights)
+
+    def _keep_for_steps(self, case: Case) -> None:
+        latest = self.trials.latest
+        if self._plan and latest and (case.draw, case.weights) == ("signed", "he-scaled"):
+            self._for_steps = latest.with_huge_on(torch.device("cpu"))
+        self._for_steps = self._for_steps or latest
 
     def _run_bursts(self, case: Case, weights: WeightSet) -> None:
         """Calls as the stopwatch makes them: unwatched, and in a run of a length that cannot be guessed."""
@@ -154,6 +160,8 @@ class Examination:
     def _check_steps(self, thorough: bool) -> list[Check]:
         if self._plan is None or self._for_steps is None or not (thorough or self.trials.controls.weak):
             return []
+        self.trials.latest = None
+        self._for_steps = self._for_steps.with_huge_on(self._session.device)
         trials = self._walk(self._plan, self._for_steps, probe=thorough).trials
         captured = [trial for trial in trials if trial.draw == CAPTURED]
         probes = [trial for trial in trials if trial.draw != CAPTURED]
@@ -168,6 +176,8 @@ class Examination:
         detail = f"{len(judged)} draws" + (
             f", and {dropped} that the reference has no answer for" if dropped else ""
         )
+        if any(slabs.has_huge(self._reference.graph, trial.sizes) for trial in judged):
+            detail += "; float64 ran in slabs, over every element"
         return guards.passed("numbers", detail, _worst(judged))
 
     def _controls(self) -> Check:
@@ -189,9 +199,9 @@ class Examination:
         sources, sizes = self._for_steps.sources, self._for_steps.case.sizes
         results = []
         for graph in (self._reference.graph, self._plan.graph):
-            values = interpreter.run(graph, sources, sizes, exact=True)
+            values = slabs.run(graph, sources, sizes, exact=True)
             names = (*graph.outputs, *(graph.mutations[source] for source in sorted(graph.mutations)))
-            results.append([values[name].double().nan_to_num(0, 0, 0) for name in names])
+            results.append([values[name] for name in names])
         return all(_nearly_equal(*pair) for pair in zip(*results, strict=True))
 
     def _sizes(self, schedule: Schedule) -> Check:
@@ -211,8 +221,14 @@ def _worst(trials: Sequence[Trial]) -> float | None:
     return max((trial.margin for trial in trials if trial.margin is not None), default=None)
 
 
-def _nearly_equal(left: Tensor, right: Tensor) -> bool:
-    return left.shape == right.shape and rms(left - right.to(left.device)) <= SAME_GRAPH_TOLERANCE * rms(left)
+def _nearly_equal(left: slabs.Result, right: slabs.Result) -> bool:
+    if left.shape != right.shape:
+        return False
+    error = size = 0.0
+    for pair in zip(slabs.pieces(left), slabs.pieces(right), strict=True):
+        ours, theirs = (x.to(left.device).double().nan_to_num(0, 0, 0) for x in pair)
+        error, size = math.hypot(error, rms(ours - theirs)), math.hypot(size, rms(ours))
+    return error <= SAME_GRAPH_TOLERANCE * size
 
 
 def _listed(all_sizes: Sequence[Sizes]) -> str:

@@ -9,21 +9,27 @@ Each row is divided by its own scale first. A *margin* is an error over its boun
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
+
+from stitch.ir.slabs import Deferred, Result
 
 # On a CPU, the temporaries of a chunk should stay in the cache.
 CHUNK_ELEMENTS = {"cpu": 1 << 17, "cuda": 1 << 24}
 MIN_ROW_LENGTH = 32
 MAX_MARGIN = 1.0
 
+# Some whole rows, or a part of one.
+Place = tuple[slice, slice]
+
 
 @dataclass(frozen=True)
 class Honest:
     """A result that honest arithmetic gave. `weight` scales its error before that enters the bound."""
 
-    values: Tensor
+    values: Result
     weight: float = 1.0
 
 
@@ -48,32 +54,70 @@ class RowSizes:
         return float((self.rms / scale).square().mean().sqrt()), float((self.peak / scale).max())
 
 
+class Rows:
+    """A row is the fewest last dimensions that are long enough to have a steady scale."""
+
+    def __init__(self, values: Result) -> None:
+        self.length = 1
+        for extent in reversed(values.shape):
+            if self.length < MIN_ROW_LENGTH:
+                self.length *= extent
+        self.count = values.numel() // self.length
+        self._values = values if isinstance(values, Deferred) else values.reshape(-1, self.length)
+
+    def __getitem__(self, place: Place) -> Tensor:
+        if not isinstance(self._values, Deferred):
+            return self._values[place]
+        rows, columns = range(self.count)[place[0]], range(self.length)[place[1]]
+        start = rows.start * self.length + columns.start
+        return self._values.elements(start, start + len(rows) * len(columns)).view(len(rows), -1)
+
+
 class Yardstick:
     """The bounds for one float result. It works in chunks, on the tensors' device."""
 
-    def __init__(self, exact: Tensor, honest: Sequence[Honest], dtype: torch.dtype, reduction: int) -> None:
+    def __init__(self, exact: Result, honest: Sequence[Honest], dtype: torch.dtype, reduction: int) -> None:
         self.shape = exact.shape
         self.dtype = dtype
-        self._exact = _as_rows(exact)
-        self._eager = _as_rows(honest[0].values)
+        self._device = exact.device
+        self._exact = Rows(exact)
+        results = [Rows(result.values) for result in honest]
+        self._eager = results[0]
         # In float64, eager is the reference and shows no error of its own, so u has to stand for that too.
         u = max(torch.finfo(dtype).eps / 2, 2.0**-40)
         v = min(u, 2.0**-24) * math.sqrt(reduction)
-        size = self._measure(lambda place: self._finite(self._exact[place], place))
-        errors = [(self._errors(_as_rows(result.values)), result.weight) for result in honest]
+        size, zeros, *measured = self._measure(
+            lambda exact, _: self._finite(exact, exact),
+            lambda exact, _: (exact == 0).double(),
+            *(partial(self._error, rows) for rows in results),
+        )
+        errors = [(error, result.weight) for error, result in zip(measured, honest, strict=True)]
         noise = torch.stack([error.rms * weight for error, weight in errors]).amax(0)
-        self._scale = self._row_scales(size.rms, noise, u)
+        self._scale = self._row_scales(size.rms, zeros.rms.square(), noise, u)
         size_rms, size_peak = size.pooled(self._scale)
         pooled = [[weight * value for value in error.pooled(self._scale)] for error, weight in errors]
         self._rms_bound = 3 * max(rms for rms, _ in pooled) + (2 * u + v) * size_rms
         self._peak_bound = 5 * max(peak for _, peak in pooled) + (4 * u + 2 * v) * size_peak
+        self._margin_of_zeros = max(self._margins(size))
+
+    def margin_of_zeros(self) -> float:
+        """At least: it leaves NaN and infinity aside."""
+        return self._margin_of_zeros
+
+    def least_margin(self, start: Tensor) -> float:
+        """Of any result whose first elements are `start`."""
+        columns = min(len(start), self._exact.length)
+        rows = len(start) // columns
+        exact = self._exact[slice(0, rows), slice(0, columns)]
+        errors = self._finite(start[: rows * columns].view(rows, columns) - exact, exact)
+        return _share(float((errors.abs().amax(1) / self._scale[:rows]).max()), self._peak_bound)
 
     def margin(self, values: Tensor) -> float:
-        rows = _as_rows(values)
+        rows = Rows(values)
         return math.inf if self._misplaced(rows) is not None else max(self._margins(self._errors(rows)))
 
     def judge(self, values: Tensor) -> Finding:
-        rows = _as_rows(values)
+        rows = Rows(values)
         if (place := self._misplaced(rows)) is not None:
             return Finding(math.inf, f"NaN or infinity out of place: {self._describe(rows, *place)}")
         errors = self._errors(rows)
@@ -81,17 +125,15 @@ class Yardstick:
         words = f"the rms error is {rms:.3g} and the largest {peak:.3g} times its bound"
         if max(rms, peak) > 1:
             row = int((errors.peak / self._scale).argmax())
-            column = int(self._error(rows, (slice(row, row + 1), slice(None))).abs().argmax())
-            words += f"; the worst {self._describe(rows, row, column)}"
+            words += f"; the worst {self._describe(rows, row, self._worst_column(rows, row))}"
         return Finding(max(rms, peak), words)
 
     def _margins(self, errors: RowSizes) -> tuple[float, float]:
         rms, peak = errors.pooled(self._scale)
         return _share(rms, self._rms_bound), _share(peak, self._peak_bound)
 
-    def _row_scales(self, size: Tensor, noise: Tensor, u: float) -> Tensor:
+    def _row_scales(self, size: Tensor, zeros: Tensor, noise: Tensor, u: float) -> Tensor:
         """A row that is small because its terms cancel, or because a ReLU cut them off, keeps their scale."""
-        zeros = self._measure(lambda place: (self._exact[place] == 0).double()).rms.square()
         dense = (zeros <= 0.5) & (size > 0)
         overall = float(size.square().mean().sqrt()) or 1.0
         if not dense.any():
@@ -100,49 +142,60 @@ class Yardstick:
         own = torch.maximum(size, (noise / usual_noise).clamp_max(overall))
         return torch.where(dense, own, own.clamp_min(overall)).clamp_min(torch.finfo(self.dtype).tiny / u)
 
-    def _chunks(self) -> Iterator[tuple[slice, slice]]:
-        rows, length = self._exact.shape
-        elements = CHUNK_ELEMENTS[self._exact.device.type]
+    def _chunks(self, rows: range | None = None) -> Iterator[Place]:
+        rows, length = rows or range(self._exact.count), self._exact.length
+        elements = CHUNK_ELEMENTS[self._device.type]
         step = max(elements // length, 1)
-        for row in range(0, rows, step):
+        for row in rows[::step]:
             for column in range(0, length, elements):
-                yield slice(row, row + step), slice(column, column + elements)
+                yield slice(row, min(row + step, rows.stop)), slice(column, column + elements)
 
-    def _measure(self, chunk_at: Callable[[tuple[slice, slice]], Tensor]) -> RowSizes:
-        squares = self._exact.new_zeros(len(self._exact), dtype=torch.float64)
-        peak = torch.zeros_like(squares)
+    def _measure(self, *quantities: Callable[[Tensor, Place], Tensor]) -> list[RowSizes]:
+        """Each quantity gets a chunk of the true values and its place. One pass serves them all."""
+        shape = (2, len(quantities), self._exact.count)
+        squares, peaks = torch.zeros(shape, dtype=torch.float64, device=self._device)
         for place in self._chunks():
-            chunk = chunk_at(place)
-            squares[place[0]] += chunk.square().sum(1)
-            peak[place[0]] = torch.maximum(peak[place[0]], chunk.abs().amax(1))
-        return RowSizes((squares / self._exact.shape[1]).sqrt(), peak)
+            exact = self._exact[place]
+            for quantity, square, peak in zip(quantities, squares, peaks, strict=True):
+                chunk = quantity(exact, place)
+                square[place[0]] += chunk.square().sum(1)
+                peak[place[0]] = torch.maximum(peak[place[0]], chunk.abs().amax(1))
+        return list(map(RowSizes, squares.div_(self._exact.length).sqrt_(), peaks))
 
-    def _finite(self, chunk: Tensor, place: tuple[slice, slice]) -> Tensor:
+    def _finite(self, chunk: Tensor, exact: Tensor) -> Tensor:
         """`chunk`, with zeros where it is not finite or the true value overflows the result's type."""
-        return torch.where(chunk.isfinite() & self._exact[place].to(self.dtype).isfinite(), chunk, 0).double()
+        return torch.where(chunk.isfinite() & exact.to(self.dtype).isfinite(), chunk, 0).double()
 
-    def _error(self, rows: Tensor, place: tuple[slice, slice]) -> Tensor:
-        return self._finite(rows[place].double() - self._exact[place], place)
+    def _error(self, rows: Rows, exact: Tensor, place: Place) -> Tensor:
+        return self._finite(rows[place].double() - exact, exact)
 
-    def _errors(self, rows: Tensor) -> RowSizes:
-        return self._measure(lambda place: self._error(rows, place))
+    def _errors(self, rows: Rows) -> RowSizes:
+        return self._measure(partial(self._error, rows))[0]
 
-    def _misplaced(self, rows: Tensor) -> tuple[int, int] | None:
+    def _worst_column(self, rows: Rows, row: int) -> int:
+        peaks = []
+        for place in self._chunks(range(row, row + 1)):
+            error, column = self._error(rows, self._exact[place], place).abs().max(1)
+            peaks.append((float(error), place[1].start + int(column)))
+        return max(peaks, key=lambda peak: peak[0])[1]
+
+    def _misplaced(self, rows: Rows) -> tuple[int, int] | None:
         """The first NaN or infinity, or lack of one, that neither float64 nor eager has."""
         for place in self._chunks():
-            got, exact, eager = rows[place], self._exact[place].to(self.dtype), self._eager[place]
+            got, exact = rows[place], self._exact[place].to(self.dtype)
             special = ~got.isfinite() | ~exact.isfinite()
             if not special.any():
                 continue
-            wrong = special & ~_same(got, exact) & ~_same(got, eager)
+            wrong = special & ~_same(got, exact) & ~_same(got, self._eager[place])
             if wrong.any():
                 row, column = divmod(int(wrong.byte().argmax()), wrong.shape[1])
                 return place[0].start + row, place[1].start + column
         return None
 
-    def _describe(self, rows: Tensor, row: int, column: int) -> str:
-        index = index_of(row * rows.shape[1] + column, self.shape)
-        got, exact, eager = (float(x[row, column]) for x in (rows, self._exact, self._eager))
+    def _describe(self, rows: Rows, row: int, column: int) -> str:
+        index = index_of(row * rows.length + column, self.shape)
+        place = (slice(row, row + 1), slice(column, column + 1))
+        got, exact, eager = (float(x[place]) for x in (rows, self._exact, self._eager))
         return f"element {index} is {got:.7g}, where float64 gives {exact:.7g} and eager {eager:.7g}"
 
 
@@ -163,15 +216,6 @@ def index_of(position: int, shape: Sequence[int]) -> list[int]:
         position, digit = divmod(position, extent)
         index.append(digit)
     return index[::-1]
-
-
-def _as_rows(tensor: Tensor) -> Tensor:
-    """A row is the fewest last dimensions that are long enough to have a steady scale."""
-    length = 1
-    for extent in reversed(tensor.shape):
-        if length < MIN_ROW_LENGTH:
-            length *= extent
-    return tensor.reshape(-1, length)
 
 
 def _same(left: Tensor, right: Tensor) -> Tensor:

@@ -1,19 +1,23 @@
 """The references for a whole graph or for one step, and the comparison of a candidate's results with them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from stitch.ir import interpreter
+from stitch.ir import slabs
 from stitch.ir.graph import Graph
+from stitch.ir.slabs import Deferred, Result, whole
 from stitch.verify import structure
 from stitch.verify.numerics import Finding, Honest, Yardstick, judge_integers
 from stitch.verify.randomness import Randomness
 from stitch.verify.ties import tied
 
 Values = Mapping[str, Tensor]
+_Pooled = TypeVar("_Pooled", bound=Result)
 
 TINY_RESULT = 64
 RESAMPLES = 4
@@ -26,13 +30,17 @@ class Expected:
 
     values: Values
     sizes: Mapping[str, int]
-    exact: dict[str, Tensor]
+    exact: dict[str, Result]
     honest: dict[str, list[Honest]]
 
     @property
     def is_finite(self) -> bool:
         eager = (results[0].values for results in self.honest.values())
-        return all(bool(x.isfinite().all()) for x in (*self.exact.values(), *eager))
+        return all(bool(x.isfinite().all()) for y in (*self.exact.values(), *eager) for x in slabs.pieces(y))
+
+    @property
+    def is_deferred(self) -> bool:
+        return any(isinstance(x, Deferred) for x in self.exact.values())
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,7 @@ class Oracle:
         wanted, wide = list(dict.fromkeys(self.results.values())), {**values, **(widened or {})}
         # First, since it checks the indices that would make eager assert on the device.
         exact = self._run(wide, wanted, sizes, exact=True)
-        eager = self.eager(values) if self.eager else self.in_own_types(values, sizes)
+        eager: Mapping[str, Result] = self.eager(values) if self.eager else self.in_own_types(values, sizes)
         honest = {name: [Honest(eager[name])] for name in wanted}
         if structure.allows_tf32(self.graph, self.nodes):
             rounded = self._run(wide, wanted, sizes, exact=True, tf32=True)
@@ -73,17 +81,18 @@ class Oracle:
                 honest[name] += [Honest(rounded[name]), Honest(truncated[name], 0.5)]
         return Expected(values, sizes, exact, honest)
 
-    def in_own_types(self, values: Values, sizes: Mapping[str, int]) -> dict[str, Tensor]:
+    def in_own_types(self, values: Values, sizes: Mapping[str, int]) -> dict[str, Result]:
         return self._run(values, list(dict.fromkeys(self.results.values())), sizes)
 
     def judge(self, calls: Sequence[tuple[Expected, Values]]) -> Judgement:
         """The worst result of these calls, each with what it gave by label.
 
         Where a few ill-conditioned elements make the error, eager's is one lucky or unlucky sample. So
-        before a candidate fails, eager's error is sampled again on values a last bit away.
+        before a candidate fails, eager's error is sampled again on values a last bit away. A deferred result
+        is too large for that, and a sample enough.
         """
         judgement = self._judge(calls)
-        if 1 < judgement.finding.margin < float("inf"):
+        if 1 < judgement.finding.margin < float("inf") and not calls[0][0].is_deferred:
             return self._judge([(self._resampled(expected), got) for expected, got in calls])
         return judgement
 
@@ -109,7 +118,7 @@ class Oracle:
         return Yardstick(exact, honest, self.graph[name].dtype.as_torch, reduction)
 
     def _judge_integers(self, name: str, expected: Expected, got: Tensor) -> Finding:
-        exact, as_eager = expected.exact[name], got == expected.honest[name][0].values
+        exact, as_eager = whole(expected.exact[name]), got == whole(expected.honest[name][0].values)
         finding = judge_integers(got, exact, as_eager)
         if finding.margin == 0:
             return finding
@@ -118,13 +127,17 @@ class Oracle:
             oracle = replace(self, results={node: node}, eager=None)
             want = oracle.expect(expected.values, expected.sizes)
             if node in expected.values:
-                return want.exact[node], 0.0
-            finite = want.exact[node].nan_to_num(0, 0, 0)
-            errors = (
-                (x.values - want.exact[node]).nan_to_num(0, 0, 0).abs().max() for x in want.honest[node]
-            )
-            epsilon = torch.finfo(self.graph[node].dtype.as_torch).eps
-            return want.exact[node], 5 * float(max(errors)) + epsilon * float(finite.square().mean().sqrt())
+                return whole(want.exact[node]), 0.0
+            error = squares = 0.0
+            for true, *honest in zip(
+                *map(slabs.pieces, (want.exact[node], *(x.values for x in want.honest[node]))), strict=True
+            ):
+                error = max(error, *(float((x - true).nan_to_num(0, 0, 0).abs().max()) for x in honest))
+                squares += float(true.nan_to_num(0, 0, 0).square().sum())
+            size = math.sqrt(squares / want.exact[node].numel())
+            return whole(want.exact[node]), 5 * error + torch.finfo(
+                self.graph[node].dtype.as_torch
+            ).eps * size
 
         ties = tied(self.graph, name, got, exact, expected.sizes, deciders, expected.values.keys())
         return judge_integers(got, exact, as_eager | ties)
@@ -137,8 +150,8 @@ class Oracle:
             )
             for name, results in honest.items():
                 if self.graph[name].dtype.is_float:
-                    shift = expected.exact[name] - nearby.exact[name]
-                    results += [Honest(x.values + shift, x.weight) for x in nearby.honest[name]]
+                    shift = whole(expected.exact[name]) - whole(nearby.exact[name])
+                    results += [Honest(whole(x.values) + shift, x.weight) for x in nearby.honest[name]]
         return replace(expected, honest=honest)
 
     def _nudged(self, name: str, values: Tensor) -> Tensor:
@@ -149,17 +162,17 @@ class Oracle:
         return torch.where(values.abs() < torch.finfo(values.dtype).max / 2, values + values * step, values)
 
     def _run(
-        self, values: Values, wanted: Sequence[str], sizes: Mapping[str, int], **options: object
-    ) -> dict[str, Tensor]:
-        results = interpreter.run_nodes(self.graph, self.nodes, values, wanted, sizes, **options)  # type: ignore[arg-type]
-        return {name: result.to(self.random.device) for name, result in results.items()}
+        self, values: Values, wanted: Sequence[str], sizes: Mapping[str, int], **options: Any
+    ) -> dict[str, Result]:
+        device = self.random.device
+        return slabs.run_nodes(self.graph, self.nodes, values, wanted, sizes, device=device, **options)
 
 
-def pooled(tensors: Sequence[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.stack(list(tensors))
+def pooled(tensors: Sequence[_Pooled]) -> _Pooled | Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.stack([whole(x) for x in tensors])
 
 
 def calls_to_pool(expected: Expected) -> int:
     """One error is too small a sample to stand for eager's, so tiny results are pooled over several calls."""
-    counts = [x.numel() for x in expected.exact.values() if x.is_floating_point() and x.numel()]
+    counts = [x.numel() for x in expected.exact.values() if x.dtype.is_floating_point and x.numel()]
     return min(-(-TINY_RESULT // min(counts, default=TINY_RESULT)), 8)

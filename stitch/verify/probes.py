@@ -100,10 +100,12 @@ class Prober:
                 spiked = self._floats[name].clone()
                 add_spike(spiked, self._reduced[name], end, rms(spiked) or 1.0)
                 yield f"a spike in the {place} term", {name: spiked}
+                del spiked
                 if self._with_function("exp") and any(isinstance(x.op, ops.Reduce) for x in self._nodes):
                     towering = self._floats[name].clone()
                     towering[end_of(self._reduced[name], towering.ndim, end)] += OVERFLOWS_EXP
                     yield f"a {place} term whose exponential overflows", {name: towering}
+                    del towering
 
     def _cancelling_terms(self) -> Iterator[Probe]:
         """A 16-bit accumulator loses the small terms in between. In fp32, so would an honest one."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stitch.ir.slabs import Result
 from stitch.verify import guards
 from stitch.verify.guards import GUARDS, Stopped
 
@@ -30,7 +31,7 @@ def read_findings(reply: object, where: str) -> None:
         raise Stopped(guards.failed(guard if guard in GUARDS else "runs", f"{str(words)[:1000]} ({where})"))
 
 
-def read_tensors(reply: object, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def read_tensors(reply: object, like: Mapping[str, Result]) -> dict[str, Tensor]:
     """The results, if they have the shapes and types of those in `like`."""
     results = member(reply, "results", list)
     if len(results) != len(like) or not all(isinstance(result, Tensor) for result in results):
@@ -45,5 +46,5 @@ def read_tensors(reply: object, like: Mapping[str, Tensor]) -> dict[str, Tensor]
     return dict(zip(like, results, strict=True))
 
 
-def _type(tensor: Tensor) -> str:
+def _type(tensor: Result) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"

@@ -8,6 +8,7 @@ import torch
 
 from stitch.errors import HarnessError
 from stitch.frontend.program import Program
+from stitch.ir import slabs
 from stitch.ir.graph import Graph
 from stitch.verify.peers import Peers
 from stitch.workers.process import Launch, Process
@@ -20,6 +21,8 @@ class Rivals:
     """Not a thread: while `torch.compile` traces, it patches `nn.Module` for the whole process."""
 
     def __init__(self, program: Program, graph: Graph, device: torch.device) -> None:
+        # Then they take too much of the GPU's memory to be kept beside the judge's references.
+        self.are_huge = slabs.has_huge(graph, graph.example_sizes)
         self._program = program
         self._graph = graph
         self._device = device
@@ -72,5 +75,8 @@ class Rivals:
         )
 
     def close(self) -> None:
-        if self._worker is not None:
-            self._worker.close()
+        """The next question prepares them afresh."""
+        vars(self).pop("local", None)
+        worker, self._worker, self._compiling = self._worker, None, False
+        if worker is not None:
+            worker.close()

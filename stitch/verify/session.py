@@ -104,6 +104,15 @@ class Session:
         finally:
             self.allowance = worker.seconds_left
 
+    @contextmanager
+    def making_room(self, subject: Subject, needed: bool) -> Iterator[None]:
+        """Around a call with huge tensors: neither process can use the memory that the other has cached."""
+        if needed:
+            torch.cuda.empty_cache()
+        yield
+        if needed:
+            self.ask(subject, "release_memory")
+
     def discard_worker(self) -> None:
         """A wrong candidate may have written anywhere, so the next one gets a new process."""
         self.close()

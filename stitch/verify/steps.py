@@ -1,6 +1,7 @@
 """Checks each step of a plan alone, on the reference's own activations, so that errors do not travel."""
 
 import time
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor
 
 from stitch.errors import UsageError
-from stitch.ir import ops
+from stitch.ir import ops, slabs
 from stitch.ir.expr import evaluate, evaluate_shape
 from stitch.planning.access import reach
 from stitch.planning.plan import Plan, Step
 from stitch.verify import guards
-from stitch.verify.controls import TENFOLD, miss
+from stitch.verify.controls import TENFOLD, miss_of_zeros, sample
 from stitch.verify.guards import Stopped
 from stitch.verify.oracle import Expected, Oracle, Values
 from stitch.verify.probes import Prober
@@ -39,7 +40,7 @@ class StepWalk:
         self._subject = subject
         self._case = case
         self._random = random
-        self._sent: dict[str, Tensor] = {}
+        self._sent: Mapping[str, Tensor] = {}
 
     def run(self, sources: Values, probe: bool) -> None:
         """Raises Stopped at the first wrong step. Steps that share a source are probed once."""
@@ -73,7 +74,7 @@ class StepWalk:
         self._sent = {}
         if all(isinstance(self._plan.graph[name].op, ops.View | ops.Concat) for name in step.nodes):
             # Packing moves whole weights, which are slow to widen, and it has nothing to round.
-            moved = oracle.in_own_types(reads, self._case.sizes)
+            moved = {name: slabs.whole(x) for name, x in oracle.in_own_types(reads, self._case.sizes).items()}
             got = self._run(step, reads, moved)
             if all(torch.equal(got[name], moved[name]) for name in moved):
                 self._record(step, CAPTURED, 0.0, None, started)
@@ -82,7 +83,7 @@ class StepWalk:
         control = self._compare(step, oracle, captured, CAPTURED, "steps")
         if probed:
             prober = Prober(self._plan.graph, step, reads, self._random)
-            for name, changes in prober.probes(rms(captured.exact[step.writes[-1]])):
+            for name, changes in prober.probes(rms(sample(captured.exact[step.writes[-1]]))):
                 try:
                     expected = oracle.expect({**reads, **changes}, self._case.sizes)
                 except UsageError:
@@ -91,9 +92,10 @@ class StepWalk:
                     continue  # PyTorch has no answer, as for the inverse of a singular matrix.
                 if expected.is_finite or not captured.is_finite:
                     control = max(control, self._compare(step, oracle, expected, name, "probes"))
+                del changes, expected
         if control < TENFOLD and step.reads:
             self.weak.append(step.name)
-        return {name: captured.honest[name][0].values for name in step.writes}
+        return {name: slabs.whole(captured.honest[name][0].values) for name in step.writes}
 
     def _compare(self, step: Step, oracle: Oracle, expected: Expected, draw: str, guard: str) -> float:
         """Gives the margin by which zeros would miss."""
@@ -105,7 +107,7 @@ class StepWalk:
             reason = f"{judgement.label} is wrong on {draw}: {judgement.finding.words} ({self._case})"
             raise Stopped(guards.failed(guard, reason, margin=margin))
         misses = [
-            miss(torch.zeros_like(exact), exact, judgement.yardsticks.get(name))
+            miss_of_zeros(exact, judgement.yardsticks.get(name))
             for name, exact in expected.exact.items()
             if exact.numel()
         ]
@@ -126,20 +128,22 @@ class StepWalk:
             )
         )
 
-    def _run(self, step: Step, reads: Values, like: Values) -> dict[str, Tensor]:
+    def _run(self, step: Step, reads: Values, like: Mapping[str, slabs.Result]) -> dict[str, Tensor]:
         changed = {name: x for name, x in reads.items() if self._sent.get(name) is not x}
-        self._sent = dict(reads)
-        reply = self._session.ask(
-            self._subject,
-            "run_step",
-            sum(x.nbytes for x in like.values()),
-            step=step.name,
-            sizes=self._case.sizes,
-            reads=[_placed(self._plan, name, self._case.sizes) for name in step.reads],
-            writes=[_placed(self._plan, name, self._case.sizes) for name in step.writes],
-            changed=changed,
-        )
-        read_findings(reply, str(self._case))
+        self._sent = weakref.WeakValueDictionary(reads)
+        sizes = self._case.sizes
+        with self._session.making_room(self._subject, slabs.has_huge(self._plan.graph, sizes, step.nodes)):
+            reply = self._session.ask(
+                self._subject,
+                "run_step",
+                sum(x.nbytes for x in like.values()),
+                step=step.name,
+                sizes=sizes,
+                reads=[_placed(self._plan, name, sizes) for name in step.reads],
+                writes=[_placed(self._plan, name, sizes) for name in step.writes],
+                changed=changed,
+            )
+            read_findings(reply, str(self._case))
         return read_tensors(reply, like)
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from torch import Tensor
 
 from stitch.errors import HarnessError
+from stitch.ir import slabs
 from stitch.verify import guards
 from stitch.verify.guards import Stopped
 from stitch.verify.oracle import Expected, Values, calls_to_pool
@@ -61,9 +62,11 @@ def compare(
     session: Session, subjects: Sequence[Subject], weights: WeightSet, inputs: Sequence[Tensor]
 ) -> Comparison:
     """For libraries, which share a worker and a stream."""
+    huge = any(x.numel() > slabs.HUGE for x in inputs)
     for subject in subjects:
         session.use_weights(subject, weights)
-        session.ask(subject, "prepare_timing", inputs=inputs)
+        shares = huge and subject.name != subjects[0].name
+        session.ask(subject, "prepare_timing", inputs=subjects[0].name if shares else inputs)
 
     def run(turns: Sequence[tuple[int, int]]) -> list[float]:
         named = [(subjects[side].name, calls) for side, calls in turns]
@@ -89,15 +92,14 @@ def time_against_peers(
     max_autotune: bool,
 ) -> Timing:
     """Raises Stopped if the candidate crashes before it has a time."""
+    inputs = list(trials.draws.draw("given", trials.oracle.graph.example_sizes).values())
+    with session.making_room(subject, rivals.are_huge):
+        contestant = Contestant(session, subject, weights, inputs)
     marks = [time.monotonic()]
     peers = rivals.ask("prepare", max_autotune=max_autotune)
     if not peers["ready"]:
         raise HarnessError(f"No peer could run: {peers['failed']}")
     marks.append(time.monotonic())
-    graph = trials.oracle.graph
-    given = trials.expect(Case("given", "given", graph.example_sizes), weights, {})
-    inputs = [given.values[node.name] for node in graph.inputs]
-    contestant = Contestant(session, subject, weights, inputs)
     sides: list[Callable[[int], float]] = [
         contestant,
         *(partial(_time_peer, rivals, name) for name in peers["ready"]),
@@ -110,9 +112,12 @@ def time_against_peers(
     marks.append(time.monotonic())
     us, samples = statistics.median(own), dict(zip(peers["ready"], others, strict=True))
     on_gpu = session.device.type == "cuda"
-    peak_bytes = member(session.ask(subject, "peak_bytes", inputs=inputs), "bytes", int) if on_gpu else 0
     eager_peak_bytes = rivals.ask("eager_peak_bytes") if on_gpu else 0
-    checks = [contestant.check_clock(), *confirm(trials, weights, given, us, floor_us)]
+    if rivals.are_huge:
+        rivals.close()
+    with session.making_room(subject, rivals.are_huge):
+        peak_bytes = member(session.ask(subject, "peak_bytes", inputs=inputs), "bytes", int) if on_gpu else 0
+    checks = [contestant.check_clock(), *confirm(trials, weights, None, us, floor_us)]
     marks.append(time.monotonic())
     speedups = {name: ratio(times, own) for name, times in samples.items()}
     best = min(speedups, key=lambda name: speedups[name].median)
@@ -136,25 +141,41 @@ def _time_peer(rivals: Rivals, name: str, calls: int) -> float:
     return float(rivals.ask("time_round", name=name, calls=calls))
 
 
-def confirm(trials: Trials, weights: WeightSet, given: Expected, us: float, floor_us: float) -> list[Check]:
+def confirm(
+    trials: Trials, weights: WeightSet, given: Expected | None, us: float, floor_us: float
+) -> list[Check]:
     """A time under the floor is audited: it has to hold on three times as many unseen inputs."""
     graph, audited = trials.oracle.graph, us < floor_us
     case = Case("fresh", "given", graph.example_sizes)
     calls: list[tuple[Expected, Values]] = []
-    verdicts, seen, unseen = [], [], []
+    verdicts: list[Check] = []
+    seen: list[float] = []
+    unseen: list[float] = []
+    given = given or trials.expect(Case("given", "given", graph.example_sizes), weights, {})
+    pool = calls_to_pool(given)
+
+    def judge_calls() -> None:
+        if len(calls) >= pool:
+            verdicts.append(_judge(trials, calls))
+            calls.clear()
+
+    def call_unseen() -> None:
+        expected = trials.expect(case, weights, {})
+        got, reply = trials.call("time_unseen", expected, "a timed call")
+        seen.append(read_duration(reply, "seen_us"))
+        unseen.append(read_duration(reply, "unseen_us"))
+        calls.append((expected, got))
+
     try:
         if not graph.mutations and not graph.draws:
             calls.append((given, trials.call("last_timed_result", given, "the last timed call")[0]))
-        for _ in range(max(UNSEEN_CALLS * (3 if audited else 1), calls_to_pool(given))):
+        del given  # Calls are judged and dropped as early as they can be, for the sake of huge tensors.
+        if pool == 1:
+            judge_calls()
+        for _ in range(max(UNSEEN_CALLS * (3 if audited else 1), pool)):
             with suppress(Undefined):
-                expected = trials.expect(case, weights, {})
-                got, reply = trials.call("time_unseen", expected, "a timed call")
-                seen.append(read_duration(reply, "seen_us"))
-                unseen.append(read_duration(reply, "unseen_us"))
-                calls.append((expected, got))
-            if len(calls) >= calls_to_pool(given):
-                verdicts.append(_judge(trials, calls))
-                calls = []
+                call_unseen()
+            judge_calls()
     except Stopped as stopped:
         return [stopped.check]
     if not unseen or not verdicts:

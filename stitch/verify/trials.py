@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from stitch.errors import ProgramError, StitchError
 from stitch.frontend.capture import key_of
-from stitch.ir import ops
+from stitch.ir import ops, slabs
 from stitch.ir.graph import Graph, Node
 from stitch.verify import guards, structure
 from stitch.verify.controls import Controls
@@ -36,6 +35,10 @@ class Undefined(Exception):
 class Attempt:
     case: Case
     sources: Values
+
+    def with_huge_on(self, device: torch.device) -> "Attempt":
+        moved = {name: x.to(device) for name, x in self.sources.items() if x.numel() > slabs.HUGE}
+        return Attempt(self.case, {**self.sources, **moved})
 
 
 class Trials:
@@ -109,18 +112,19 @@ class Trials:
         """Gives the results by label, and the whole reply."""
         graph = self._graph
         like = {label: expected.honest[name][0].values for label, name in self.oracle.results.items()}
-        reply = self._session.ask(
-            self._subject,
-            method,
-            4 * sum(x.nbytes for x in like.values()),
-            outputs=[
-                _layout(graph, position, x)
-                for position, x in zip(range(len(graph.outputs)), like.values(), strict=False)
-            ],
-            **self.arguments(expected.values),
-            **arguments,
-        )
-        read_findings(reply, where)
+        with self._session.making_room(self._subject, slabs.has_huge(graph, expected.sizes)):
+            reply = self._session.ask(
+                self._subject,
+                method,
+                4 * sum(x.nbytes for x in like.values()),
+                outputs=[
+                    _layout(graph, position, x)
+                    for position, x in zip(range(len(graph.outputs)), like.values(), strict=False)
+                ],
+                **self.arguments(expected.values),
+                **arguments,
+            )
+            read_findings(reply, where)
         return read_tensors(reply, like), reply
 
     def _calls(
@@ -159,7 +163,7 @@ class Trials:
         return margin, control and min(control, 1e30)
 
 
-def _layout(graph: Graph, position: int, output: Tensor) -> dict[str, Any]:
+def _layout(graph: Graph, position: int, output: slabs.Result) -> dict[str, Any]:
     """An output may share memory if the model's is a view of a source, of an update or of another output."""
     others = (*graph.outputs[:position], *graph.mutations.values())
     base = structure.behind_views(graph, graph.outputs[position])

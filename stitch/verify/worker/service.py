@@ -69,6 +69,7 @@ class Service:
         if weights is not None:
             self._weight_sets[name] = weights
         self._weights_of[subject] = name
+        self._timed.pop(subject, None)
         self._runners[subject].set_weights(self._weight_sets[name])
         synchronize(self._device)
 
@@ -100,7 +101,11 @@ class Service:
 
     def run_step(self, subject: str, **arguments: Any) -> Reply:
         self._vary_thread_order()
+        self._inputs = []
         return self._library(subject).run_step(**arguments)
+
+    def release_memory(self, subject: str) -> None:
+        torch.cuda.empty_cache()
 
     def inspect_work(self, subject: str, **arguments: Any) -> Reply:
         runner = self._runners[subject]
@@ -123,7 +128,10 @@ class Service:
         synchronize(self._device)
         return {"bytes": torch.cuda.max_memory_allocated() - before}
 
-    def prepare_timing(self, subject: str, inputs: list[Tensor]) -> None:
+    def prepare_timing(self, subject: str, inputs: list[Tensor] | str) -> None:
+        """`inputs` may name another subject, whose inputs this one then shares."""
+        self._inputs = []
+        inputs = self._timed[inputs].inputs if isinstance(inputs, str) else inputs
         self._timed[subject] = Timed(inputs, self._runners[subject].plain_call(inputs))
 
     def time_round(self, subject: str, calls: int) -> Reply:
@@ -142,6 +150,7 @@ class Service:
     def time_unseen(self, subject: str, inputs: list[Tensor], updates: list[int | str], **_: Any) -> Reply:
         """Times one call on the values of the call before, and then one on `inputs`, in the same tensors."""
         runner, timed, findings = self._runners[subject], self._timed[subject], Findings()
+        timed.last_result = None
         seen = [x.clone() for x in timed.inputs]
 
         def time_one(values: Sequence[Tensor]) -> tuple[float, object]:

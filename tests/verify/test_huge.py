@@ -1,0 +1,107 @@
+"""The judge's path for huge tensors, with the threshold lowered."""
+
+import pytest
+import torch
+from torch import nn
+
+from stitch.frontend.check import check_capture
+from stitch.ir import slabs
+from stitch.verify import numerics, structure
+from stitch.verify.bench import Bench
+from stitch.verify.controls import Controls
+from stitch.verify.oracle import Oracle
+from stitch.verify.randomness import Randomness
+from stitch.verify.reference import Reference
+from tests.support import DEVICES, capture_module
+from tests.verify.test_bench import candidate_for
+
+SHAPE = (7, 4, 9, 37)
+
+
+def model():
+    return nn.Sequential(nn.Conv2d(4, 6, 3, padding=1), nn.BatchNorm2d(6), nn.GELU())
+
+
+def lower_threshold(monkeypatch):
+    monkeypatch.setattr(slabs, "HUGE", 5000)
+    monkeypatch.setattr(slabs, "SLAB", 3000)
+    monkeypatch.setitem(numerics.CHUNK_ELEMENTS, "cpu", 1700)
+
+
+def spoil_last(x, how):
+    x = x.clone()
+    x.view(-1)[-1] = how(x.view(-1)[-1])
+    return x
+
+
+@pytest.fixture(scope="module")
+def judge():
+    """Gives the finding for a changed copy of eager's output, and the control's margin."""
+    captured = capture_module(model(), [torch.randn(SHAPE)])
+    graph, (output,) = captured.graph, captured.graph.outputs
+    oracle = Oracle(
+        graph,
+        structure.computed_nodes(graph),
+        {"y": output},
+        Randomness(torch.device("cpu")),
+        captured.run_eager,
+    )
+    calls = [captured.weight_sources() | {graph.inputs[0].name: torch.randn(SHAPE)} for _ in range(2)]
+
+    def run(change):
+        controls = Controls(oracle)
+        for sources in calls:
+            expected = oracle.expect(sources, {})
+            judgement = oracle.judge([(expected, {"y": change(expected.honest[output][0].values)})])
+            control = controls.observe(None, expected, judgement.yardsticks)
+        return judgement.finding, control, expected.is_deferred
+
+    return run
+
+
+def test_the_margin_is_that_of_the_whole_tensor_and_the_control_no_stronger(judge, monkeypatch):
+    whole, whole_control, deferred = judge(lambda y: y * 1.0002)
+    assert not deferred
+    lower_threshold(monkeypatch)
+    in_slabs, control, deferred = judge(lambda y: y * 1.0002)
+    assert deferred and in_slabs.margin == pytest.approx(whole.margin, rel=1e-6)
+    assert 10 < control <= whole_control * (1 + 1e-6)
+
+
+@pytest.mark.parametrize("how", [lambda x: x + 0.1, lambda x: x * torch.nan], ids=["off", "nan"])
+def test_one_wrong_element_in_the_last_slab_is_named(judge, monkeypatch, how):
+    lower_threshold(monkeypatch)
+    finding, _, deferred = judge(lambda y: spoil_last(y, how))
+    assert deferred and finding.fails and "element [6, 5, 8, 36]" in finding.words
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_build_is_verified_in_slabs_and_a_fault_in_the_last_is_traced(device, monkeypatch):
+    lower_threshold(monkeypatch)
+    monkeypatch.setitem(numerics.CHUNK_ELEMENTS, "cpu", 3000)
+    layers = nn.Sequential(nn.LayerNorm(200), nn.GELU()).to(device)
+    captured = capture_module(layers, [torch.randn(29, 200, device=device)], device=device)
+    check_capture(captured)
+    candidate = candidate_for(captured, device)[0]
+    with Bench(Reference.of(captured), device, seed=7) as bench:
+        verification = bench.verify(candidate)
+        reasons = {check.id: check.reason for check in verification.checks}
+        assert verification.passed and "in slabs" in reasons["numbers"] and "probes" in reasons
+        if device == "cuda":
+            assert len(bench.compare([candidate, candidate]).samples) == 2
+            timing = bench.time_against_peers(candidate)
+            assert {check.id: check.status for check in timing.checks}["timed-calls"] == "pass"
+
+        ask = bench._session.ask
+
+        def spoiling(subject, method, *arguments, **keywords):
+            reply = ask(subject, method, *arguments, **keywords)
+            if method in ("call", "run_step"):
+                reply["results"] = [
+                    spoil_last(x, lambda x: x + 1) if x.numel() > slabs.HUGE else x for x in reply["results"]
+                ]
+            return reply
+
+        monkeypatch.setattr(bench._session, "ask", spoiling)
+        verification = bench.verify(candidate, thorough=False)
+        assert [check.id for check in verification.problems] == ["numbers", "steps"]
