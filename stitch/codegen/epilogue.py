@@ -8,12 +8,13 @@ from stitch.codegen.values import LANE, Scope, Value, Values
 from stitch.ir import ops
 from stitch.ir.bounds import Bounds
 from stitch.ir.builder import replaced
-from stitch.ir.expr import Size, dot, evaluate, names_in, var
+from stitch.ir.expr import Size, dot, names_in, var
 from stitch.ir.graph import Node
 from stitch.ir.index import Index
 from stitch.planning.access import COL, ROW, columns_last
 from stitch.planning.operands import anchor_of
 from stitch.planning.options.option import widest_vector
+from stitch.planning.transposes import columns_between_rows
 
 
 def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[str]:
@@ -24,9 +25,8 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
     if isinstance(matmul.op, ops.Convolution) and matmul.op.groups > 1:
         edges.append(matmul.shape[1] // matmul.op.groups)
     lanes = widest_vector(edges, 16 // min(matmul.dtype.itemsize, 4))
-    between = _columns_between_rows(body)
-    if between > 1:
-        lanes = min(lanes, between)
+    between = columns_between_rows(body.plan, body.step)
+    lanes = min([lanes, *(columns for columns in between.values() if columns > 1)])
     while domain.cropped and not _lanes_are_cropped_alike(body, lanes):
         lanes //= 2
     names = {ROW: body.namer.fresh("row"), COL: body.namer.fresh("chunk")}
@@ -35,9 +35,9 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
         method = body.namer.fresh(f"write_{name}")
         first = f" - {body.size(start // lanes)}" if start != 0 else ""
         span = f"{body.size(start // lanes)}, {body.size(end // lanes)}"
-        visits.append(
-            f"visit({span}, [this](Index row, Index chunk) {{ return {method}(row, chunk{first}); }});"
-        )
+        section = f"[this](Index row, Index chunk) {{ return {method}(row, chunk{first}); }}"
+        order = f", DownColumns<{max(1, between[name] // lanes)}>()" if name in between else ""
+        visits.append(f"visit({span}, {section}{order});")
         bounds = body.graph.bounds.with_indices({ROW: domain.rows, COL: (end - start) // lanes})
         values = _EpilogueValues(body, lanes, bounds, names, matmul, tile_strides)
         widened: dict[str, Size] = {COL: var(COL) * lanes + var(LANE)}
@@ -53,7 +53,6 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
     return [
         *sections,
         f"static constexpr int kVector = {lanes}, kRatio = {domain.ratio};",
-        *[f"static constexpr int kChunksBetweenRows = {max(1, between // lanes)};"] * bool(between),
         "template <class Visit>",
         "STITCH_DEVICE void sections(Visit visit) const {",
         *indent(visits),
@@ -71,25 +70,6 @@ def _lanes_are_cropped_alike(body: Body, lanes: int) -> bool:
             if LANE in names_in(at) and not bounds.within(at, extent):
                 return False
     return True
-
-
-def _columns_between_rows(body: Body) -> int:
-    """If every result runs down the columns, how many columns lie side by side between two rows. Else 0."""
-    assert body.step.domain is not None
-    found = set()
-    for name, place in body.step.domain.places.items():
-        if isinstance(body.graph[name].op, ops.Scatter):
-            return 0
-        address = dot(place, body.plan.buffers[name].strides)
-
-        def moved(row: int, col: int, address: Size = address) -> int:
-            origin = {**body.graph.example_sizes, ROW: 0, COL: 0}
-            return abs(evaluate(address, {**origin, ROW: row, COL: col}) - evaluate(address, origin))
-
-        below = moved(1, 0)
-        is_interleaved = below in (2, 4) and moved(0, below - 1) == below - 1
-        found.add(below if is_interleaved else int(0 < below < moved(0, 1)))
-    return min(found)
 
 
 class _EpilogueValues(Values):

@@ -20,6 +20,7 @@ _RESIDENT_WARPS = 16
 _CLOCK = 1.7e9
 _LATENCY = 2500  # cycles of a tile in which its block only waits
 _MMA_CYCLES = 1.6
+_SPLIT_SECTOR_BYTES = 330
 _ONE_PLACE: Slide = (1, 1, 0)
 
 
@@ -28,7 +29,7 @@ class BoxProblem:
     """`places`, `pool` and `window` run over the images and then the spatial dimensions.
 
     A slide's first number is its span. A tile has at least `least_width` filters of one group, and a place
-    has `result_bytes` for each of them.
+    has `result_bytes` for each of them. With `runs_along_lines`, a filter's results lie side by side.
     """
 
     places: tuple[int, ...]
@@ -40,6 +41,7 @@ class BoxProblem:
     least_width: int
     result_bytes: float
     groups: int
+    runs_along_lines: bool = False
 
 
 def pooled_places(graph: Graph, conv: Node, domain: Domain) -> tuple[Shape, tuple[Slide, ...]]:
@@ -129,6 +131,17 @@ def _boxes(problem: BoxProblem) -> Iterator[tuple[int, ...]]:
     return grown(())
 
 
+def _split_sector_share(problem: BoxProblem, box: tuple[int, ...]) -> float:
+    """What the runs of results that end inside a sector add to their cost, as that sector is read first."""
+    run, aligned = 1, True
+    for side, extent in zip(box[:0:-1], problem.places[:0:-1], strict=True):
+        aligned = run * side % 8 == 0 and run * extent % 8 == 0
+        run *= side
+        if side < extent:
+            break
+    return _SPLIT_SECTOR_BYTES / (4 * run) if problem.runs_along_lines and not aligned else 0.0
+
+
 def _seconds(problem: BoxProblem, box: tuple[int, ...], tile_n: int, warps: int, machine: Machine) -> float:
     outputs = under(box, problem.pool)
     inputs = under(outputs, problem.window)
@@ -146,7 +159,8 @@ def _seconds(problem: BoxProblem, box: tuple[int, ...], tile_n: int, warps: int,
     work = steps * math.ceil(pixels / (16 * row_tiles)) * a_step + loading + storing
     tiles = problem.groups * math.ceil(problem.filters / problem.groups / tile_n)
     tiles *= math.prod(math.ceil(extent / side) for extent, side in zip(problem.places, box, strict=True))
-    memory = result_bytes * machine.sm_count / machine.bandwidth * _CLOCK
+    moved = result_bytes * (1 + _split_sector_share(problem, box))
+    memory = moved * machine.sm_count / machine.bandwidth * _CLOCK
     # One block alone keeps neither the tensor cores nor memory busy.
     alone = _LATENCY + work * 12 / warps
     turns = math.ceil(tiles / machine.sm_count)

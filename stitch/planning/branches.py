@@ -13,7 +13,8 @@ LARGE_US = 10.0
 LAUNCH_US = 2.5
 # A recurrent layer is bound by latency, which its floor leaves out.
 RECURRENT_US = 50.0
-LEAST_HEAD_START_US = float("inf")
+# A step that would start less than this much sooner keeps its place, and with it its early launch.
+LEAST_HEAD_START_US = 3.0
 # For each step, blocks of at most this much outlive their last use, or a quarter of the largest block.
 LINGERING_BYTES = 32 << 20
 

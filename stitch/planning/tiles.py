@@ -23,10 +23,11 @@ ROW_BYTES = 128  # the depth of one stage
 _TILE_WIDTHS = (256, 192, 128, 64, 32)
 _MAX_STAGES = 24
 _SHORT_DEPTH = 12
+_TURNED_ROWS = 256
 REGISTERS = 65536
 
-L2_BANDWIDTH = 5.5e12
-_SM_BANDWIDTH = 70e9
+L2_BANDWIDTH = 7.5e12
+_SM_BANDWIDTH = 90e9
 _MEMORY_LATENCY = 1.0e-6
 # A thread's instructions a second, in a whole block and in one of a persistent kernel's epilogue warps.
 _BLOCK_RATE, _WARP_RATE = 180e9, 28e9
@@ -54,7 +55,7 @@ class Line:
 class Problem:
     """A tile's width must be a multiple of `window`. A convolution's depth is `taps` runs of channels.
 
-    The epilogue's arithmetic takes `work` instructions for each element of the product.
+    The epilogue's arithmetic and indexing take `work` instructions for each element of the product.
     """
 
     m: int
@@ -102,8 +103,8 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) ->
 
     rate = (machine.half_flops if problem.itemsize == 2 else machine.tf32_flops) / machine.sm_count
     # A narrow tile is bound by reading its operands from shared memory.
-    width = max(tiles.tile_n, (tiles.tile_n + 64) * 0.62) + 6
-    multiply = 2 * max(tiles.tile_m, 64) * width * (ROW_BYTES / problem.itemsize) / rate
+    height, width = (128, 128) if tiles.tile_m == _TURNED_ROWS else (max(tiles.tile_m, 64), tiles.tile_n)
+    multiply = 2 * height * max(width + 6, 69 + 0.52 * width) * (ROW_BYTES / problem.itemsize) / rate
     loaded_rows = (tiles.tile_m + line.halo) / line.taps if line else tiles.tile_m
     stage_bytes = (loaded_rows + tiles.tile_n) * ROW_BYTES
     shared = {"none": 0, "a": tiles.tile_m, "b": tiles.tile_n}[tiles.share] * ROW_BYTES / 2
@@ -116,7 +117,7 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) ->
     results = min(problem.m, tiles.tile_m) * tiles.tile_n
     moving, epilogue = (results * (_BLOCK_WORK + work) / _BLOCK_RATE for work in (0, problem.work))
     if isinstance(tiles, StreamingMatmul):
-        ends = waves * (_MEMORY_LATENCY + epilogue / split + (split > 1) * (_CLUSTER_SYNC + moving / 2))
+        ends = waves * (_MEMORY_LATENCY + epilogue / split + (split > 1) * (_CLUSTER_SYNC + 1.5 * moving))
         if resident > 1:
             # While one block starts or ends, the others on its SM multiply.
             return _soft_max(main_loop, from_memory, (main_loop + ends) / resident) + ends / waves
@@ -172,6 +173,8 @@ def _configurations(problem: Problem) -> Iterator[HopperMatmul]:
             yield from _co_resident(tile_m, tile_n)
         if problem.line and tile_m == 128:
             yield from _sliding(problem, problem.line, tile_m, tile_n)
+            if tile_n == 64:
+                yield from _sliding(problem, problem.line, _TURNED_ROWS, tile_n)
 
 
 def _sliding(problem: Problem, line: Line, tile_m: int, tile_n: int) -> Iterator[SlidingConvolution]:

@@ -1,4 +1,4 @@
-"""Finds the loop nests that read in one order and write in another."""
+"""Finds the steps that read in one order and write in another."""
 
 from stitch.ir import ops
 from stitch.ir.expr import Size, dot, evaluate, names_in
@@ -30,6 +30,22 @@ def writes_against_lanes(plan: Plan, step: Step) -> bool:
         return False
     along, against = (COL, ROW) if domain.lanes == "cols" else (ROW, COL)
     return 0 < _moved(plan, address, against, 1) <= _NEAR < _moved(plan, address, along, 1)
+
+
+def columns_between_rows(plan: Plan, step: Step) -> dict[str, int]:
+    """For each result of an epilogue that runs down the columns, how many columns lie between two rows."""
+    assert step.domain is not None
+    found = {}
+    for name, place in step.domain.places.items():
+        if isinstance(plan.graph[name].op, ops.Scatter):
+            continue
+        address = dot(place, plan.buffers[name].strides)
+        below = _moved(plan, address, ROW, 1)
+        if below in (2, 4) and _moved(plan, address, COL, below - 1) == below - 1:
+            found[name] = below
+        elif 0 < below < _moved(plan, address, COL, 1):
+            found[name] = 1
+    return found
 
 
 def _moved(plan: Plan, address: Size, index: str, distance: Size) -> int:

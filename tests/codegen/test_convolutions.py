@@ -82,7 +82,8 @@ class Residual(nn.Module):
     "strategy",
     [
         PersistentMatmul(tile_m=128, tile_n=64, stages=4, share="b"),
-        SlidingConvolution(tile_m=128, tile_n=64, stages=5, share="b"),
+        SlidingConvolution(tile_m=256, tile_n=64, stages=5, share="b"),
+        pytest.param(SlidingConvolution(tile_m=128, tile_n=64, stages=5, share="b"), marks=slow),
         pytest.param(SlidingConvolution(tile_m=128, tile_n=32, stages=13, warps=11), marks=slow),
         pytest.param(PersistentMatmul(tile_m=64, tile_n=128, stages=4, warps=11), marks=slow),
         pytest.param(StreamingMatmul(tile_m=64, tile_n=64, stages=3, split=4), marks=slow),
@@ -104,7 +105,7 @@ def test_a_residual_block_is_one_copy_and_two_kernels_at_any_size(device, strate
         strategies=lambda plan: {step.source: strategy for step in gathers(plan)},
     )
     assert len(plan.steps) == 3
-    assert ["kChunksBetweenRows" in step_source(plan, step) for step in gathers(plan)] == [False, True]
+    assert ["DownColumns" in step_source(plan, step) for step in gathers(plan)] == [False, True]
 
 
 @pytest.mark.parametrize(

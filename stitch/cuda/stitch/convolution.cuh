@@ -104,14 +104,15 @@ struct WithHalos : Body {
 
   template <class Visit>
   STITCH_DEVICE void sections(Visit visit) const {
-    Body::sections([&](Index first, Index end, auto section) {
-      visit(first, end, [=, this](Index row, Index chunk) {
+    Body::sections([&](Index first, Index end, auto section, auto... order) {
+      const auto without_halos = [=, this](Index row, Index chunk) {
         const Index at = row % (line() + Window::kHalo);
         const auto rest = section(row / (line() + Window::kHalo) * line() + least(at, line() - 1), chunk);
         return [rest, kept = at < line()](const auto* product) {
           if (kept) rest(product);
         };
-      });
+      };
+      visit(first, end, without_halos, order...);
     });
   }
 };

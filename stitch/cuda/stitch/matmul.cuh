@@ -4,10 +4,10 @@
 //   using Element;  static Body bind(const Binding&);  Matmul<Element> matmul() const;
 //   kVector, kRatio     a chunk is kVector columns of a result, made from kVector * kRatio of the product
 //   template <class Visit> void sections(Visit visit) const;
-// `sections` calls `visit(first chunk, end chunk, section)` for each result. `section(row, chunk)` issues the
-// loads that do not depend on the product, and returns a function that takes the product's row and finishes.
-// The two halves let a thread keep several chunks' loads in flight. It may also have:
-//   kChunksBetweenRows    the results run down the columns, and that many chunks lie between two rows
+// `sections` calls `visit(first chunk, end chunk, section)` for each result, and adds `DownColumns` for one
+// that lies so. `section(row, chunk)` issues the loads that do not depend on the product, and returns a
+// function that takes the product's row and finishes. The two halves let a thread keep several chunks' loads
+// in flight. It may also have:
 //   using Window;  Window window() const;      the product is a convolution (see convolution.cuh)
 #pragma once
 
@@ -99,21 +99,22 @@ STITCH_DEVICE void down_columns(const Tile& tile, Index tile_first, Index first,
   }
 }
 
-template <class Body>
-constexpr int kBetweenRows = 0;
-template <class Body>
-  requires(Body::kChunksBetweenRows > 0)
-constexpr int kBetweenRows<Body> = Body::kChunksBetweenRows;
+// A result runs down the columns, and `kChunks` lie between two of its rows.
+template <int kChunks>
+struct DownColumns {
+  static constexpr int kBetweenRows = kChunks;
+};
 
 template <int kInFlight, class Body, class Tile>
 STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, int threads) {
   using Index = typename Body::Index;
   constexpr int kChunks = Tile::kCols / (Body::kVector * Body::kRatio);
   const Index tile_first = natural<Index>(tile.col) / (Body::kVector * Body::kRatio);
-  body.sections([&](Index first, Index end, auto section) {
+  body.sections([&](Index first, Index end, auto section, auto... order) {
     if (end <= tile_first || first >= tile_first + kChunks) return;
-    if constexpr (kBetweenRows<Body> > 0) {
-      constexpr int kEven = kChunks & -kChunks, kBetween = least(greatest(kBetweenRows<Body>, 1), kEven);
+    if constexpr (sizeof...(order) > 0) {
+      constexpr int kEven = kChunks & -kChunks,
+                    kBetween = least((decltype(order)::kBetweenRows + ...), kEven);
       constexpr int kSpan = least(least(8, 16 / Body::kVector), kEven / kBetween);
       down_columns<kSpan, kBetween, kChunks>(tile, tile_first, first, end, section, thread, threads);
     } else {

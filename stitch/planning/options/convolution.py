@@ -10,6 +10,7 @@ from stitch.planning.options.matmul import tile_options, tile_problem
 from stitch.planning.options.option import Option
 from stitch.planning.plan import Plan, Step
 from stitch.planning.tiles import rank_tiles
+from stitch.planning.transposes import columns_between_rows
 
 _BOXES_TRIED = 5
 _MANY_WARPS = 11
@@ -19,6 +20,7 @@ def convolution_options(plan: Plan, step: Step) -> list[Option]:
     if is_direct(anchor_of(plan, step)):
         assert step.domain is not None
         problem = box_problem(plan.graph, anchor_of(plan, step), step.domain)
+        problem = replace(problem, runs_along_lines=bool(columns_between_rows(plan, step)))
         return [
             Option(strategy, "memory", f"a block takes {math.prod(strategy.box)} places at a time")
             for _, strategy in rank_boxes(problem, plan.machine)[:_BOXES_TRIED]

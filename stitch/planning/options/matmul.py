@@ -26,12 +26,14 @@ from stitch.planning.tiles import (
     rank_tiles,
     small_block_tiles,
 )
+from stitch.planning.transposes import columns_between_rows
 
 _LIBRARY_ALGORITHMS = 6
 _TILES_TRIED = 6
 _MANY_ROWS = 2048
 _MAX_HALO = 64
-_TF32_LIBRARY_LEAD = 0.2
+_TF32_LIBRARY_LEAD = 0.3
+_TRANSPOSING_WORK = 20
 
 
 def tile_problem(plan: Plan, step: Step) -> Problem | None:
@@ -51,6 +53,7 @@ def tile_problem(plan: Plan, step: Step) -> Problem | None:
     m, n, k = evaluate_shape((a.shape[1], b.shape[2], a.shape[2]), plan.graph.example_sizes)
     work = pointwise_instructions(plan.graph, step.nodes) // max(m * n, 1)
     if not isinstance(matmul.op, ops.Convolution):
+        work += _TRANSPOSING_WORK * bool(columns_between_rows(plan, step))
         return Problem(m, n, k, a.itemsize, step.domain.window, work=work) if m and n else None
     kernel = evaluate_shape(plan.graph[matmul.inputs[1]].shape[2:], {})
     outputs = evaluate(matmul.shape[-1], plan.graph.example_sizes)

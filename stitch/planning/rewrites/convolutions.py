@@ -230,7 +230,7 @@ def _stacking(
         nbytes = _stacked_depth(weight, kept) * x.dtype.itemsize
         stages = math.prod(kernel[:kept]) * math.ceil(nbytes / ROW_BYTES)
         rate = machine.half_flops if x.dtype.is_half else machine.tf32_flops
-        stage = max(2 * filters * ROW_BYTES / x.dtype.itemsize / rate, 1.5 * ROW_BYTES / L2_BANDWIDTH)
+        stage = max(2 * filters * ROW_BYTES / x.dtype.itemsize / rate, 2 * ROW_BYTES / L2_BANDWIDTH)
         is_stored = _stacked_depth(weight, kept) != channels
         stacking = is_stored * 2 * nbytes * op.groups * math.prod(op.stride[:kept]) / machine.bandwidth
         return math.hypot(stages * stage, filters * x.dtype.itemsize / machine.bandwidth) + stacking

@@ -16,6 +16,8 @@ struct Work {
 
 // A tile of fewer than 64 rows loads only those. wgmma still reads 64, and the junk rows that result are
 // dropped. A loop that keeps the first operand elsewhere has no `kStagedRows` of it.
+// A tile of 256 rows by 64 is multiplied turned, as 64 by 256. A wgmma that is only 64 wide waits for shared
+// memory, and one that is 128 wide does not.
 template <class T, int kTileM, int kTileN, int kStages, Share kShare, class Window = NoWindow,
           int kStagedRows = kTileM>
 struct MainLoop {
@@ -23,7 +25,9 @@ struct MainLoop {
   static constexpr bool kGathers = Window::kRank > 0;
   static_assert(!kGathers || kShare != Share::kA, "patches are not shared");
   static constexpr int kRows = kTileM, kCols = kTileN;
-  static constexpr int kConsumers = ceil_div(kTileM, 64);
+  static constexpr bool kIsTurned = kTileM == 256;
+  static_assert(!kIsTurned || kTileN == 64);
+  static constexpr int kConsumerRows = kIsTurned ? 128 : 64, kConsumers = ceil_div(kTileM, kConsumerRows);
   // The producer is one warp. The rest of its warpgroup is there only where an epilogue is large.
   static constexpr int kThreads = kConsumers * kWarpgroup + (kTileM < 64 ? 32 : kWarpgroup);
   static constexpr int kPair = kShare == Share::kNone ? 1 : 2;
@@ -47,7 +51,7 @@ struct MainLoop {
     STITCH_DEVICE char* b() { return bytes + kStagedRows * kTileRowBytes; }
   };
   using Position = Cursor<kStages>;
-  using Sum = float[kTileN / 2];
+  using Sum = float[kConsumerRows * kTileN / kWarpgroup];
 
   Stage stages[kStages];
   char read_as_junk_rows[greatest(16, (64 - kTileM - kTileN) * kTileRowBytes)];
@@ -127,8 +131,9 @@ struct MainLoop {
                               FirstOperand first_operand) {
     int previous = 0;
     for (int step = 0; step < steps; ++step, at.advance()) {
-      const uint64_t a = tile_descriptor(first_operand() + consumer * 64 * kTileRowBytes);
-      const uint64_t b = tile_descriptor(stages[at.slot].b());
+      const uint64_t rows = tile_descriptor(first_operand() + consumer * kConsumerRows * kTileRowBytes);
+      const uint64_t cols = tile_descriptor(stages[at.slot].b());
+      const uint64_t a = kIsTurned ? cols : rows, b = kIsTurned ? rows : cols;
       ring.await_full(at);
       pin(sum);
       begin_wgmma();
@@ -156,6 +161,16 @@ struct MainLoop {
       *reinterpret_cast<float2*>(&tile[row][pair / 2 * 8 + lane % 4 * 2]) = {sum[2 * pair],
                                                                              sum[2 * pair + 1]};
     }
+  }
+
+  // A turned tile's warp has 16 columns of its consumer's rows.
+  template <int kPitch>
+  STITCH_DEVICE static void put_turned(T (*tile)[kPitch], const Sum& sum, int warp) {
+    const int lane = threadIdx.x % 32;
+    T* corner = &tile[warp / 4 * kConsumerRows + lane % 4 * 2][warp % 4 * 16 + lane / 4];
+#pragma unroll
+    for (int i = 0; i < kConsumerRows / 2; ++i)
+      store(corner + (i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 8, sum[i]);
   }
 
   // Consumers call this before they reuse the stages, which the other consumer may still be reading.

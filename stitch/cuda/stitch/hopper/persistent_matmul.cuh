@@ -85,16 +85,14 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
     run_epilogue<kEpilogueWarps == 3 ? 4 - kMovesRegisters : 2>(body, tile, thread, threads);
   };
   // Nothing is left to hide the last epilogue behind, so the consumers help with it.
-  // Neither block of a pair may leave while the other can still signal its barriers.
   const auto wind_up = [&] {
-    if constexpr (Loop::kPair == 2) cluster_arrive_relaxed();
     if (warp != kProducerWarp) {
       shared.handover.await_full(handover);
 #pragma unroll 1
       for (int part = 0; part < kParts; ++part)
         finish(part ? shared.spare() : shared.product, last, part, threadIdx.x, 32 * kProducerWarp);
     }
-    if constexpr (Loop::kPair == 2) cluster_wait();
+    if constexpr (Loop::kPair == 2) leave_with_cluster();
   };
 
   if (warp < kConsumerWarps) {
@@ -112,7 +110,9 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
         handover.advance();
       });
       shared.handover.await_empty(handover);
-      if constexpr (kIsHalf<T>) {
+      if constexpr (Loop::kIsTurned) {
+        Loop::put_turned(shared.product, sum, warp);
+      } else if constexpr (kIsHalf<T>) {
         pack_fragment<T>(words, sum);
         Storage::put(shared.product, words, warp);
       } else {

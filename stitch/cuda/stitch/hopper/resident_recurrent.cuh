@@ -105,8 +105,7 @@ __global__ void __launch_bounds__(Layer::kThreads, 1) resident_recurrent_kernel(
   layer.run(body, blockIdx.x / kCluster);
   // No block may leave while what it sent is still on its way.
   __syncwarp();
-  cluster_arrive_relaxed();
-  cluster_wait();
+  leave_with_cluster();
 }
 
 template <class Body, int kCluster, int kTeam>

@@ -71,21 +71,17 @@ __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
 
   const int first_row = part * kOwnRows, own_rows = least(kOwnRows, rows - first_row);
   if constexpr (kSplit > 1) {
-    // The cluster's barrier implies the block's, but compute-sanitizer orders a block's accesses only by
-    // that.
     __syncthreads();
     cluster_arrive();
     cluster_wait();
     gather_sums<Loop, kSplit>(sums + first_row, own_rows);
   }
   __syncthreads();
-  // No block may leave while another can still read its sums or signal its barriers.
-  if constexpr (kCluster > 1) cluster_arrive_relaxed();
   using Tile = ProductTile<float, Loop::kCols, typename Body::Index>;
   constexpr int kInFlight = least(4, ceil_div(kOwnRows * Loop::kCols / Body::kVector, Loop::kThreads));
   run_epilogue<kInFlight>(body, Tile{sums[first_row], kPitch, work.row + first_row, work.col, own_rows},
                           threadIdx.x, Loop::kThreads);
-  if constexpr (kCluster > 1) cluster_wait();
+  if constexpr (kCluster > 1) leave_with_cluster();
 }
 
 template <class Body, int kTileM, int kTileN, int kStages, Share kShare, int kSplit, int kPrefetch>

@@ -312,8 +312,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     kernel.multiply(shared, warp);
     // No block may leave while what it sent is still on its way.
     __syncwarp();
-    cluster_arrive_relaxed();
-    cluster_wait();
+    leave_with_cluster();
   } else {
     if constexpr (kProductWarps == 8) shrink_registers<kFew>();
     await_previous_kernel();
