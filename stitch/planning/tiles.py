@@ -173,7 +173,7 @@ def _configurations(problem: Problem) -> Iterator[HopperMatmul]:
             yield from _co_resident(tile_m, tile_n)
         if problem.line and tile_m == 128:
             yield from _sliding(problem, problem.line, tile_m, tile_n)
-            if tile_n == 64:
+            if tile_n == 64 and problem.n > 32:
                 yield from _sliding(problem, problem.line, _TURNED_ROWS, tile_n)
 
 

@@ -112,6 +112,7 @@ def test_a_residual_block_is_one_copy_and_two_kernels_at_any_size(device, strate
     "layer",
     [
         lambda: nn.Conv2d(12, 12, 3, 2, 1, groups=12),
+        lambda: nn.ConvTranspose2d(12, 18, (3, 5), (2, 3), (1, 2), (1, 0), groups=3, dilation=(2, 1)),
         pytest.param(lambda: nn.ConvTranspose2d(12, 24, 3, 2, 1, groups=12), marks=slow),
         pytest.param(lambda: nn.Conv2d(12, 18, 3, groups=3), marks=slow),
     ],

@@ -120,7 +120,7 @@ def test_batched_transposed_and_sliced_operands(device, dtype):
 @pytest.mark.parametrize(
     ("function", "products"),
     [
-        (lambda x, w, b: (3 - F.linear(x, w, b) / 2).mean(2), 15),
+        (lambda x, w, b: (3 - F.linear(x, w, b) / 2).mean(2), 0),
         (lambda x, w, b: (F.linear(x, w, b) * b).sum(1), 3 * 12),
         pytest.param(lambda x, w, b: F.avg_pool1d(F.linear(x, w, b), 4), 15 * 3, marks=pytest.mark.slow),
         (lambda x, w, b: (F.linear(x, w) * b).sum(2), 15 * 12),

@@ -37,32 +37,45 @@ def lower_convolutions(graph: Graph, machine: Machine, allow_direct: bool = True
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if not isinstance(node.op, ops.Convolution):
             return None
-        op, (x, weight), precision = node.op, operands, builder.precision
+        op, (x, weight) = node.op, operands
         is_thin = builder.bounds.at_most(node.shape[1] // op.groups, _THIN)
+        if not _suits_tensor_cores(builder, op, x, weight) or (is_thin and op.groups > 1):
+            return _written_out(builder, op, x, weight, node.shape, is_thin)
 
-        def whole(plain: ops.Convolution, filters: Node, shape: Shape) -> Node | None:
+        def lowered(plain: ops.Convolution, filters: Node, shape: Shape) -> Node:
             can_gather = _suits_copy_engine(op, weight, machine)
             kept, seconds = _stacking(plain, x, filters, machine, can_gather)
             places = evaluate_shape((shape[0], *shape[2:]), graph.example_sizes)
             rival = _GATHERED_SLOWDOWN * seconds * math.prod(places) + _LAUNCH
-            is_narrow = _sizes(filters.shape)[1] < (
-                _FEW_CHANNELS if can_gather else _MOST_DIRECT_CHANNELS + 1
-            )
-            if allow_direct and is_narrow and _direct_seconds(plain, filters, places, machine) < rival:
+            may_be_direct = allow_direct and _is_narrow(filters, can_gather)
+            if may_be_direct and _direct_seconds(plain, filters, places, machine) < rival:
                 direct = replace(plain, end_padding=plain.end_padding or plain.padding, direct=True)
                 return builder.add(direct, [x, filters], shape, x.dtype)
-            return _gathered(builder, plain, x, filters, shape, kept) if can_gather else None
+            if can_gather:
+                return _gathered(builder, plain, x, filters, shape, kept)
+            return _written_out(builder, plain, x, filters, shape, is_thin)
 
-        if _suits_tensor_cores(builder, op, x, weight) and not (is_thin and op.groups > 1):
-            if not op.transposed and (found := whole(op, weight, node.shape)):
-                return found
-            if op.transposed and _suits_copy_engine(op, weight, machine):
-                return _transposed(builder, op, x, weight, node.shape, whole, _is_returned(graph, node))
-        # A matmul follows the setting for matmuls, which may allow less precision than that for convolutions.
-        too_coarse = x.dtype == DType.FLOAT32 and precision.tf32_matmul and not precision.tf32_convolution
-        return (_as_sum if is_thin or too_coarse else _as_matmul)(builder, op, x, weight, node.shape)
+        if op.transposed:
+            return _transposed(builder, op, x, weight, node.shape, lowered, _is_returned(graph, node))
+        return lowered(op, weight, node.shape)
 
     return rewrite(graph, rule)
+
+
+def _is_narrow(weight: Node, can_gather: bool) -> bool:
+    """Without taps a staged input is used once, so wider groups are better off as a batch of matmuls."""
+    _, channels, *kernel = _sizes(weight.shape)
+    is_reused = math.prod(kernel) > 1
+    return channels < _FEW_CHANNELS or (channels <= _MOST_DIRECT_CHANNELS and is_reused and not can_gather)
+
+
+def _written_out(
+    builder: Builder, op: ops.Convolution, x: Node, weight: Node, shape: Shape, is_thin: bool
+) -> Node:
+    # A matmul follows the setting for matmuls, which may allow less precision than that for convolutions.
+    precision = builder.precision
+    too_coarse = x.dtype == DType.FLOAT32 and precision.tf32_matmul and not precision.tf32_convolution
+    return (_as_sum if is_thin or too_coarse else _as_matmul)(builder, op, x, weight, shape)
 
 
 def _transposed_once(graph: Graph, machine: Machine) -> Graph:
@@ -148,7 +161,7 @@ def _transposed(
     x: Node,
     weight: Node,
     shape: Shape,
-    dense: Callable[[ops.Convolution, Node, Shape], Node | None],
+    dense: Callable[[ops.Convolution, Node, Shape], Node],
     row_major: bool,
 ) -> Node:
     """As a convolution of stride 1 with a set of filters for each phase of the stride, then interleaved.
@@ -159,17 +172,19 @@ def _transposed(
     phasings = map(_phasing, kernel, op.stride, op.padding, op.dilation)
     shifts, firsts, taps = zip(*phasings, strict=True)
 
-    by_phase = (*op.stride, filters, channels, *taps)
-    index = axes(by_phase)
+    channels //= op.groups
+    by_phase = (op.groups, *op.stride, filters, channels, *taps)
+    group, *index = axes(by_phase)
     sources = []
     for dim in range(rank):
         offset = index[dim] + op.padding[dim] - shifts[dim]
         offset -= (index[rank + 2 + dim] + firsts[dim]) * op.stride[dim]
         sources.append(_divided(offset, op.dilation[dim], kernel[dim] + op.stride[dim] * 2))
-    bank = builder.view(weight, by_phase, (index[rank + 1], index[rank], *sources), fill=0)
+    bank = builder.view(weight, by_phase, (group * channels + index[rank + 1], index[rank], *sources), fill=0)
     if row_major:
-        bank = builder.permute(bank, (*range(rank - 1), rank, rank - 1, *range(rank + 1, len(by_phase))))
-    bank = builder.reshape(bank, (math.prod(op.stride) * filters, channels, *taps))
+        bank = builder.permute(bank, (*range(rank), rank + 1, rank, *range(rank + 2, len(by_phase))))
+    group_width = math.prod(op.stride) * filters
+    bank = builder.reshape(bank, (op.groups * group_width, channels, *taps))
 
     extra = op.output_padding or (0,) * rank
     places, ends = [], []
@@ -179,9 +194,8 @@ def _transposed(
         places.append(x.shape[2 + dim] + added)
         ends.append(added + firsts[dim] + taps[dim] - 1)
     ones = (1,) * rank
-    plain = ops.Convolution(ones, tuple(-first for first in firsts), ones, end_padding=tuple(ends))
+    plain = ops.Convolution(ones, tuple(-first for first in firsts), ones, op.groups, end_padding=tuple(ends))
     phases = dense(plain, bank, (shape[0], bank.shape[0], *places))
-    assert phases is not None
 
     image, out, *at = axes(shape)
     phase: Size = 0
@@ -190,7 +204,9 @@ def _transposed(
     coarse = [(position + shift) // s for position, shift, s in zip(at, shifts, op.stride, strict=True)]
     inner = op.stride[-1] if row_major else 1
     inside = ranging_over(builder.bounds, shape)
-    column = (inside.simplify(phase // inner) * filters + out) * inner + inside.simplify(phase % inner)
+    group, own = unflatten(out, (op.groups, filters), inside)
+    column = (inside.simplify(phase // inner) * filters + own) * inner + inside.simplify(phase % inner)
+    column += group * group_width
     return builder.view(phases, shape, (image, column, *coarse))
 
 

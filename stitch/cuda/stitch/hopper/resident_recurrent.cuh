@@ -33,8 +33,7 @@ struct ResidentLayer {
       }
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    cluster_arrive();
-    cluster_wait();
+    sync_cluster();
   }
 
   STITCH_DEVICE void run(const Body& body, int sequence) {

@@ -55,33 +55,34 @@ __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
                                        operands.depth_steps * (part + 1) / kSplit);
   const int rows = least(Loop::kRows, operands.m - work.row);
   Cursor<kStages> stage;
-  if (warp < 4 * Loop::kConsumers) {
+  typename Loop::Sum sum = {};
+  const bool is_consumer = warp < 4 * Loop::kConsumers;
+  if (is_consumer) {
     await_previous_kernel();
-    typename Loop::Sum sum = {};
     if (work.end_step > work.first_step)
       loop.consume(sum, warp / 4, work.end_step - work.first_step, stage, [](int) {});
-    Loop::sync_consumers();
-    Loop::put(sums, sum, warp, rows);
   } else {
     if (threadIdx.x == Loop::kConsumers * kWarpgroup)
       loop.template produce_first<kPrefetch>(operands, work, stage);
     __syncwarp();
     await_previous_kernel();
   }
+  // A barrier of the consumers alone would do, but after one compute-sanitizer overlooks the block's next.
+  __syncthreads();
+  if (is_consumer) Loop::put(sums, sum, warp, rows);
 
   const int first_row = part * kOwnRows, own_rows = least(kOwnRows, rows - first_row);
   if constexpr (kSplit > 1) {
-    __syncthreads();
-    cluster_arrive();
-    cluster_wait();
+    sync_cluster();
     gather_sums<Loop, kSplit>(sums + first_row, own_rows);
   }
+  // No block may leave while another can still read its sums or signal its barriers.
+  if constexpr (kCluster > 1) sync_cluster();
   __syncthreads();
   using Tile = ProductTile<float, Loop::kCols, typename Body::Index>;
   constexpr int kInFlight = least(4, ceil_div(kOwnRows * Loop::kCols / Body::kVector, Loop::kThreads));
   run_epilogue<kInFlight>(body, Tile{sums[first_row], kPitch, work.row + first_row, work.col, own_rows},
                           threadIdx.x, Loop::kThreads);
-  if constexpr (kCluster > 1) leave_with_cluster();
 }
 
 template <class Body, int kTileM, int kTileN, int kStages, Share kShare, int kSplit, int kPrefetch>

@@ -21,10 +21,14 @@ STITCH_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relea
 STITCH_DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 STITCH_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
-// No block may leave while another can still read its memory or signal its barriers. Arriving earlier would
-// do, but compute-sanitizer then reports races in what lies between the arrival and the wait.
+// No block may leave while another can still read its memory or signal its barriers.
 STITCH_DEVICE void leave_with_cluster() {
   cluster_arrive_relaxed();
+  cluster_wait();
+}
+
+STITCH_DEVICE void sync_cluster() {
+  cluster_arrive();
   cluster_wait();
 }
 

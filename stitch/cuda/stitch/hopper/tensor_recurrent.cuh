@@ -72,8 +72,7 @@ struct TensorRecurrentKernel {
     if (threadIdx.x == 0) shared.wavefront.init(kCellWarps);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     __syncwarp();
-    cluster_arrive();
-    cluster_wait();
+    sync_cluster();
   }
 
   STITCH_DEVICE void multiply(Storage& shared, int warp) const {
