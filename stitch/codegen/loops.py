@@ -3,19 +3,19 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from stitch.codegen.body import Body
 from stitch.codegen.cpp import boolean, compute_type, indent
 from stitch.codegen.values import LANE, Value, Values
 from stitch.ir import ops
-from stitch.ir.expr import divides, evaluate, maximum, product, var
+from stitch.ir.expr import Size, divides, evaluate, maximum, product, var
 from stitch.ir.graph import Node
 from stitch.ir.index import Index, flatten
 from stitch.planning.access import COL, ROW, reduced_index, work_shape
 from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import Loops
-from stitch.planning.transposes import transposing_pitch, writes_against_lanes
+from stitch.planning.transposes import overlapping_windows, transposing_pitch, writes_against_lanes
 
 # Up to this many vectors apart, a warp in plain order already reads whole sectors.
 _COALESCED_PITCH = 4
@@ -55,6 +55,14 @@ def _pitch(body: Body, strategy: Loops) -> list[str]:
     ]
 
 
+@dataclass(frozen=True)
+class _Window:
+    """One of a thread's rows, or vectors of rows. The compiler merges the loads that several share."""
+
+    places: dict[str, Index]
+    totals: dict[str, Value] = field(default_factory=dict)
+
+
 class _Kernel:
     """A team walks a row in turns. A vector spans either columns, making a turn a chunk, or rows."""
 
@@ -65,23 +73,46 @@ class _Kernel:
         self.across_rows = domain.lanes != "cols"
         if not divides(lanes, domain.rows if self.across_rows else domain.cols):
             raise ValueError(f"{body.step.name} cannot be divided into vectors of {lanes}")
-        self.teams = domain.rows // lanes if self.across_rows else domain.rows
+        self.teams = domain.rows // (lanes * strategy.windows) if self.across_rows else domain.rows
         self.turns = domain.cols if self.across_rows else domain.cols // lanes
         spanned, plain = (ROW, COL) if self.across_rows else (COL, ROW)
         self.names = {spanned: body.namer.fresh("chunk"), plain: body.namer.fresh(plain.lstrip("_"))}
         bounds = self.graph.bounds.with_indices({ROW: self.teams, COL: self.turns})
         self.values = Values(body, lanes, bounds, self.names, reads_anywhere=True)
-        widened = {spanned: var(spanned) * lanes + var(LANE)}
-        self.places = {
-            name: tuple(self.values.bounds.simplify(size, widened) for size in place)
-            for name, place in domain.places.items()
-        }
+        self.windows = [
+            _Window(
+                {
+                    name: tuple(
+                        self.values.bounds.simplify(size, {spanned: start + var(LANE)}) for size in place
+                    )
+                    for name, place in domain.places.items()
+                }
+            )
+            for start in self._starts(var(spanned))
+        ]
+        self.places = self.windows[0].places
         # With a thread for every turn, all passes share one scope, and so the values already in registers.
         self.is_resident = bounds.at_most(1, self.turns) and bounds.at_most(self.turns, strategy.team)
         # A thread's few turns are unrolled, and the compiler keeps in registers what the passes share.
         self.own_turns = 0
         if isinstance(self.turns, int) and strategy.team > 1 and self.turns <= _HELD_TURNS * strategy.team:
             self.own_turns = math.ceil(self.turns / strategy.team)
+
+    def _starts(self, chunk: Size) -> list[Size]:
+        """Where each of a thread's vectors starts."""
+        lanes, count = self.strategy.vector, self.strategy.windows
+        if count == 1:
+            return [chunk * lanes]
+        pitch, length = overlapping_windows(self.body.plan, self.body.step) or (1, 1)
+        if self.strategy.team > 1 or not self.across_rows or pitch % lanes or length % count:
+            raise ValueError(f"{self.body.step.name} cannot be divided into runs of {count} windows")
+        across = pitch // lanes
+        return [(chunk // across * count + own) * pitch + chunk % across * lanes for own in range(count)]
+
+    def _each_window(self) -> Iterator[int]:
+        for number, window in enumerate(self.windows):
+            self.places, self.values.totals = window.places, window.totals
+            yield number
 
     def statements(self) -> list[str]:
         values, team = self.values, self.strategy.team
@@ -96,10 +127,12 @@ class _Kernel:
         for current in range(max(passes.values()) + 1):
             ready = [node for node in members if passes[node.name] == current]
             self._reduce([node for node in ready if isinstance(node.op, ops.Reduce)])
-            for node in ready:
-                if self._is_per_row(node) and not isinstance(node.op, ops.Reduce | ops.Scatter):
-                    values.value(node, self.places[node.name])
-        self._write([self.graph[name] for name in self.body.step.writes])
+            for _ in self._each_window():
+                for node in ready:
+                    if self._is_per_row(node) and not isinstance(node.op, ops.Reduce | ops.Scatter):
+                        values.value(node, self.places[node.name])
+        for _ in self._each_window():
+            self._write([self.graph[name] for name in self.body.step.writes])
         return values.scope.lines
 
     def _passes(self) -> dict[str, int]:
@@ -138,20 +171,24 @@ class _Kernel:
         if not reductions:
             return
         values, lanes = self.values, self.strategy.vector
-        partials = [self.body.namer.fresh(f"{node.name}_partial") for node in reductions]
-        for node, partial in zip(reductions, partials, strict=True):
+        partials = [
+            {node: self.body.namer.fresh(f"{node.name}_partial") for node in reductions} for _ in self.windows
+        ]
+        for node, partial in (item for own in partials for item in own.items()):
             assert isinstance(node.op, ops.Reduce)
             element = compute_type(self.graph[node.inputs[0]].dtype)
             values.emit(f"Partial<{node.op.function.title()}<{element}>, {lanes}> {partial};")
         with self._each_turn() as is_real:
-            for node, partial in zip(reductions, partials, strict=True):
-                term = self._term(node)
-                values.cite(node)
-                values.emit(f"{is_real and f'if ({is_real}) '}{partial}.add({term});")
-        for node, partial in zip(reductions, partials, strict=True):
-            is_vector = self.across_rows and lanes > 1
-            code = f"{partial}.{'totals' if is_vector else 'total'}(team)"
-            values.totals[node.name] = values.define(node, code, is_vector)
+            for window in self._each_window():
+                for node, partial in partials[window].items():
+                    term = self._term(node)
+                    values.cite(node)
+                    values.emit(f"{is_real and f'if ({is_real}) '}{partial}.add({term});")
+        is_vector = self.across_rows and lanes > 1
+        for window in self._each_window():
+            for node, partial in partials[window].items():
+                code = f"{partial}.{'totals' if is_vector else 'total'}(team)"
+                values.totals[node.name] = values.define(node, code, is_vector)
 
     def _term(self, node: Node) -> str:
         assert isinstance(node.op, ops.Reduce)

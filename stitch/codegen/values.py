@@ -255,14 +255,30 @@ class Values:
             return self._by_lane(node, lambda: self._padded(node, index, inner, fill))
         if self._can_clamp(source, inner):
             # With no branch around them, a window's loads are issued together and share what repeats.
-            inside = self.value(source, self.clamped(source, inner))
-            code = f"{' && '.join(map(str, tests))} ? {inside.code} : {literal(fill, node.dtype)}"
-            return self.define(node, code, inside.is_vector)
+            nearest, is_inside = self.clamped(source, inner), " && ".join(map(str, tests))
+            if str(fill) in ("0", "0.0") and (wide := self._plain_vector(source, nearest)):
+                return self.define(node, f"load{wide}, {is_inside})", True)
+            inside = self.value(source, nearest)
+            return self.define(
+                node, f"{is_inside} ? {inside.code} : {literal(fill, node.dtype)}", inside.is_vector
+            )
         result = self._declare(node, index, literal(fill, node.dtype))
         with self.block(f"if ({' && '.join(map(str, tests))}) {{"):
             inside = self.value(source, inner)
             self.emit(f"{result.code} = {inside.code};")
         return result
+
+    def _plain_vector(self, node: Node, index: Index) -> str | None:
+        """The start of a vector load, if `node` is that and no more."""
+        if node.name in self.body.step.reads:
+            address = self._address(node, index)
+            return (
+                self._wide_access(self.body.pointers[node.name], address) if self._varies(address) else None
+            )
+        if isinstance(node.op, ops.Cast) and node.dtype == DType.FLOAT32:
+            source = self.graph[node.inputs[0]]
+            return self._plain_vector(source, index) if source.dtype.is_half else None
+        return None
 
     def _can_clamp(self, source: Node, index: Index) -> bool:
         """Whether the nearest element may be read in the place of one outside."""

@@ -19,6 +19,9 @@ _COSTLY_FUNCTION = 8
 _MAX_REPEATED_COST = 6
 _MAX_INLINED_NODES = 96
 _BEYOND_CACHE, _COST_OF_STORING = 2**23, 14
+_FEW_REREADS, _MANY_REREADS = 4, 256
+# In cheap functions: a launch, and writing an element and reading it again.
+_COST_OF_A_STEP, _COST_OF_A_PASS = 4e7, 40
 
 
 @dataclass(frozen=True)
@@ -61,21 +64,27 @@ def _is_root(placement: Placement, node: Node, work: _Inlined) -> bool:
     if isinstance(node.op, ops.View) or work.cost == 0:
         return False
     if work.nodes > _MAX_INLINED_NODES:
-        return True
+        # A cast that follows takes its place, and may have fewer bytes to store.
+        return len(users) > 1 or not all(isinstance(user.op, ops.Cast) for user in users)
     size = _numel(graph, node)
     if node.name in placement.constants and _is_used_per_call(placement, node):
         return (
             size <= sum(_numel(graph, graph[name]) for name in work.reads) or work.cost > _MAX_REPEATED_COST
         )
-    if any(_numel(graph, user) > size for user in users if isinstance(user.op, ops.View | ops.Gather)):
-        return work.cost > _MAX_REPEATED_COST
-    if _use_count(graph, node) < 2:
-        return False
     large = [graph[name] for name in work.reads if 2 * _numel(graph, graph[name]) > size]
+    has_statistic = any(_is_statistic(placement, graph[x], size) for x in work.reads)
+    if (spread := _spread(graph, node)) > size:
+        # Under a window, a product's epilogue does the work once and for nothing.
+        is_free = any(map(is_product, large)) and not has_statistic
+        is_window = _FEW_REREADS * size <= spread <= _MANY_REREADS * size
+        repeated = work.cost * spread
+        return work.cost > _MAX_REPEATED_COST or (
+            is_window and (is_free or repeated > _COST_OF_A_STEP + _COST_OF_A_PASS * size)
+        )
+    if _use_count(graph, node) < 2 or (not large and _uses_meet(graph, node)):
+        return False
     # Where a reduction comes before or after, the product is in memory anyway.
-    is_stored = any(_is_statistic(placement, graph[x], size) for x in work.reads) or any(
-        isinstance(user.op, ops.Reduce) for user in users
-    )
+    is_stored = has_statistic or any(isinstance(user.op, ops.Reduce) for user in users)
     if any(map(is_product, large)):
         return len(large) > 1 or work.cost > _MAX_REPEATED_COST or not is_stored
     is_cheap_again = large and size >= _BEYOND_CACHE and _use_count(graph, node) == 2
@@ -97,6 +106,29 @@ def _use_count(graph: Graph, node: Node) -> int:
         max(1, _use_count(graph, user)) if isinstance(user.op, ops.View | ops.Cast) else 1
         for user in graph.users[node.name]
     )
+
+
+def _spread(graph: Graph, node: Node) -> int:
+    """The most elements that a view or a gather makes of `node`, also after it has been padded or widened."""
+    found = 0
+    for user in graph.users[node.name]:
+        if isinstance(user.op, ops.View | ops.Gather):
+            found = max(found, _numel(graph, user))
+        widens = isinstance(user.op, ops.Cast) and user.dtype.itemsize > node.dtype.itemsize
+        if widens or isinstance(user.op, ops.View):
+            found = max(found, _spread(graph, user))
+    return found
+
+
+def _uses_meet(graph: Graph, node: Node) -> bool:
+    """Whether the users lie on one line of pointwise work, as in `a + t * (b - a)`, and so share a thread."""
+    users = graph.users[node.name]
+    line = [users[0]]
+    while len(line) < _MAX_REPEATED_COST and len(after := graph.users[line[-1].name]) == 1:
+        if not isinstance(after[0].op, ops.Pointwise):
+            break
+        line.append(after[0])
+    return isinstance(line[0].op, ops.Pointwise) and all(user in line for user in users)
 
 
 def _is_used_per_call(placement: Placement, node: Node) -> bool:

@@ -1,7 +1,9 @@
-"""Finds the steps that read in one order and write in another."""
+"""How a step moves through memory: where it reads in one order and writes in another, or reads twice."""
 
 from stitch.ir import ops
 from stitch.ir.expr import Size, dot, evaluate, names_in
+from stitch.ir.graph import Node
+from stitch.ir.index import Index
 from stitch.planning.access import COL, ROW, reduced_index, trace
 from stitch.planning.nests import grid_bounds
 from stitch.planning.plan import Plan, Step
@@ -53,16 +55,45 @@ def _moved(plan: Plan, address: Size, index: str, distance: Size) -> int:
     return abs(evaluate(address, {**origin, index: evaluate(distance, origin)}) - evaluate(address, origin))
 
 
+def overlapping_windows(plan: Plan, step: Step) -> tuple[int, int] | None:
+    """How many rows apart lie those whose reductions read the same elements, and how many make a line."""
+    graph, domain = plan.graph, step.domain
+    assert domain is not None
+    reduction = next((graph[name] for name in domain.places if isinstance(graph[name].op, ops.Reduce)), None)
+    if reduction is None or not isinstance(domain.cols, int):
+        return None
+    terms, place = graph[reduction.inputs[0]], domain.places[reduction.name]
+    address = _largest_read(plan, step, terms, place)
+    if address is None:
+        return None
+    taps, pitch = {_moved(plan, address, COL, col) for col in range(1, domain.cols)} - {0}, 1
+    for _ in place:
+        extent = next(
+            (n for at, n in zip(place, terms.shape, strict=True) if _moved(plan, at, ROW, pitch)), None
+        )
+        if not isinstance(extent, int):
+            return None
+        if _moved(plan, address, ROW, pitch) in taps:
+            return pitch, extent
+        pitch *= extent
+    return None
+
+
 def _read_address(plan: Plan, step: Step) -> Size | None:
+    assert step.domain is not None
+    return _largest_read(plan, step, plan.graph[step.writes[0]], step.domain.places[step.writes[0]])
+
+
+def _largest_read(plan: Plan, step: Step, result: Node, place: Index) -> Size | None:
     graph, domain, sizes = plan.graph, step.domain, plan.graph.example_sizes
     assert domain is not None
-    result, bounds = graph[step.writes[0]], grid_bounds(graph, domain.rows, 1)
-    reads = trace(graph, result, domain.places[result.name], bounds, lambda x: x.name in step.reads)
+    bounds = grid_bounds(graph, domain.rows, domain.cols)
+    reads = trace(graph, result, place, bounds, lambda x: x.name in step.reads)
     if not reads:
         return None
     node, index = max(reads, key=lambda read: evaluate(read[0].type.nbytes, sizes))
     address = dot(index, plan.buffers[node.name].strides)
-    return None if names_in(address) - {ROW, *sizes} else address
+    return None if names_in(address) - {ROW, COL, *sizes} else address
 
 
 def _write_address(plan: Plan, step: Step) -> Size | None:

@@ -1,10 +1,12 @@
 import pytest
 import torch
+from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
 from stitch.codegen.steps import step_source
 from stitch.planning.strategies import Loops
+from stitch.planning.transposes import overlapping_windows
 from tests.codegen.checks import Function, check, everywhere
 from tests.support import DEVICES
 
@@ -149,3 +151,50 @@ def test_integer_and_float_division_round_as_in_pytorch(device):
 def test_names_that_cpp_reserves(device):
     model = Function(lambda x, **w: x * w["default"] + w["lane"], default=torch.randn(8), lane=torch.randn(8))
     check(model, [torch.randn(3, 8)], device=device, dynamic=[{0: Dim("row", min=1, max=9)}])
+
+
+class ChannelsLast(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return F.silu(self.layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize(
+    ("layer", "strategy"),
+    [
+        (nn.Conv2d(8, 8, 5, padding=2, groups=8), Loops(vector=4, windows=7)),
+        (nn.MaxPool2d(3, 2, 1), Loops(vector=2, windows=7)),
+    ],
+    ids=["depthwise", "pooling"],
+)
+def test_neighbouring_windows_share_a_thread(device, layer, strategy):
+    calls = [[torch.randn(batch, 5, 14, 8)] for batch in (3, 1)]
+    dynamic = [{0: Dim("batch", min=1, max=8)}]
+    plan = check(
+        ChannelsLast(layer),
+        *calls,
+        device=device,
+        dynamic=dynamic,
+        strategies=everywhere(strategy),
+        tolerance=1e-5,
+    )
+    assert [overlapping_windows(plan, step) for step in plan.steps] == [
+        (8, 14 if layer.stride == (1, 1) else 7)
+    ]
+
+
+def test_what_a_window_rereads_is_computed_once_and_an_interpolation_is_one_step(device):
+    def model(x, w, taps):
+        hidden = (x @ w).clamp(0, 6).permute(0, 3, 1, 2)
+        return F.interpolate(
+            F.conv2d(F.pad(hidden, (1, 1, 1, 1)), taps, groups=8), scale_factor=2, mode="bilinear"
+        )
+
+    weights = {"w": torch.randn(8, 8), "taps": torch.randn(8, 1, 3, 3)}
+    product, window, interpolation = check(
+        Function(model, **weights), [torch.randn(2, 5, 6, 8)], device=device
+    ).steps
+    assert "minimum" in product.reason and "minimum" not in window.reason and "gather" in interpolation.reason

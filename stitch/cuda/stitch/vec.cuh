@@ -115,18 +115,29 @@ STITCH_DEVICE Wide<T> load(const T* address) {
   return widen(*address);
 }
 
-// `address` is a multiple of `kAligned` elements, or of 16 bytes.
+// `address` is a multiple of `kAligned` elements, or of 16 bytes. What is not `kept` is read, and made zero.
 template <int N, int kAligned = N, class T>
-STITCH_DEVICE Vec<Wide<T>, N> load(const T* address) {
+STITCH_DEVICE Vec<Wide<T>, N> load(const T* address, bool kept = true) {
   constexpr int kPiece = least(kAligned, int(16 / sizeof(T)));
   Vec<Wide<T>, N> result;
 #pragma unroll
   for (int first = 0; first < N; first += kPiece) {
     const auto word = *reinterpret_cast<const Word<kPiece * sizeof(T)>*>(address + first);
-    T piece[kPiece];
-    memcpy(static_cast<void*>(piece), &word, sizeof word);
+    if constexpr (std::is_same_v<T, bf16> && kPiece > 1) {
+      // One instruction a lane, where the compiler would first take the halves apart.
+      uint32_t pairs[kPiece / 2];
+      memcpy(pairs, &word, sizeof word);
 #pragma unroll
-    for (int lane = 0; lane < kPiece; ++lane) result[first + lane] = widen(piece[lane]);
+      for (int lane = 0; lane < kPiece; ++lane) {
+        const uint32_t pair = pairs[lane / 2] & -uint32_t(kept);
+        result[first + lane] = __uint_as_float(lane % 2 ? pair & 0xffff0000u : pair << 16);
+      }
+    } else {
+      T piece[kPiece];
+      memcpy(static_cast<void*>(piece), &word, sizeof word);
+#pragma unroll
+      for (int lane = 0; lane < kPiece; ++lane) result[first + lane] = kept ? widen(piece[lane]) : Wide<T>(0);
+    }
   }
   return result;
 }

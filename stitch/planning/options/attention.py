@@ -21,6 +21,8 @@ _KEYS_PER_STAGE = 64
 _FEW_KEYS = 8
 _MANY_KEYS = 512
 _LARGEST_CLUSTER = 16
+# By the queries in a tile. A lone warpgroup has no other to hide its softmax behind.
+_TILE_TIMES = {64: 0.75, 128: 1.0, 192: 1.55}
 
 
 def attention_options(plan: Plan, step: Step) -> list[Option]:
@@ -107,6 +109,13 @@ def _hopper_strategies(plan: Plan, step: Step) -> list[HopperAttention]:
     tiles = [(tall, wide) for tall in ((128, 64) if is_large else (64, 128)) for wide in widths]
     if width <= 64:
         tiles.insert(1, (192, 128 if q.itemsize == 2 else 64))
+    anchor = anchor_of(plan, step)
+    if is_large and isinstance(anchor.op, ops.Attention) and not anchor.op.causal:
+        # Every tile takes as long as the others, so a last round with few of them costs a whole one.
+        def rounds(tall: int) -> int:
+            return math.ceil(batch * heads * math.ceil(queries / tall) / plan.machine.sm_count)
+
+        tiles.sort(key=lambda tile: rounds(tile[0]) * _TILE_TIMES[tile[0]])
     return [
         HopperAttention(tile_queries=tall, tile_keys=wide, maps_mask=maps)
         for maps in _ways_to_mask(plan, step)

@@ -10,13 +10,14 @@ from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import (
     Loops,
 )
-from stitch.planning.transposes import writes_against_lanes
+from stitch.planning.transposes import overlapping_windows, transposing_pitch, writes_against_lanes
 
 _WARP = 32
 _TURNS = 4
 _HELD_TURNS = 16
 _SECTOR_BYTES = 32
 _LINE_BYTES = 128
+_WINDOW_TAPS, _MOST_SUMS, _NARROWEST_PITCH = 64, 32, 8
 
 
 def loop_options(plan: Plan, step: Step) -> list[Option]:
@@ -66,7 +67,33 @@ def loop_options(plan: Plan, step: Step) -> list[Option]:
             Option(loops(usual, 2), "latency", "more threads a row"),
             Option(loops(usual, 0.25), "memory", "fewer threads a row, so that more rows are in flight"),
         ]
+    if 1 < cols <= _WINDOW_TAPS and domain.lanes != "cols":
+        shared = _sharing_windows(plan, step, widest_vector([extent], usual))
+        fills = [x for x in shared if rows >= x.vector * x.windows * threads // 2]
+        few = [x for x in shared if x not in fills]
+        why = "neighbouring windows share their loads"
+        found = [
+            *(Option(x, "compute", why) for x in fills[:2]),
+            *found,
+            *(Option(x, "compute", why) for x in few[-2:]),
+        ]
     return found
+
+
+def _sharing_windows(plan: Plan, step: Step, vector: int) -> list[Loops]:
+    """The ways for a thread to take several windows of a line, the most sharing first."""
+    line = overlapping_windows(plan, step)
+    if line is None or transposing_pitch(plan, step) is not None or writes_against_lanes(plan, step):
+        return []
+    pitch, length = line
+    if pitch < _NARROWEST_PITCH:  # A warp's accesses would no longer fill their sectors.
+        return []
+    return [
+        Loops(vector=lanes, windows=windows)
+        for windows in (4, 7, 5, 3, 2)
+        for lanes in dict.fromkeys((vector, max(1, vector // 2)))
+        if length % windows == 0 and pitch % lanes == 0 and lanes * windows <= _MOST_SUMS
+    ]
 
 
 def sequential_options(plan: Plan, step: Step) -> list[Option]:

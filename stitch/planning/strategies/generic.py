@@ -6,12 +6,16 @@ from stitch.planning.strategies.base import BaseStrategy
 
 
 class Loops(BaseStrategy):
-    """The generic kernel: `team` threads share each reduced row, and take `vector` elements at a time."""
+    """The generic kernel: `team` threads share each reduced row, and take `vector` elements at a time.
+
+    Where rows are overlapping windows, as in a depthwise convolution, a thread may take several `windows`.
+    """
 
     name: Literal["loops"] = "loops"
     vector: int = 1
     team: int = 1
     block: int = 256
+    windows: int = 1
 
 
 class InPyTorch(BaseStrategy):
