@@ -19,7 +19,7 @@ class Settings(BaseModel):
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-class _Loader(yaml.SafeLoader):
+class StrictLoader(yaml.SafeLoader):
     """Refuses a repeated key. PyYAML would keep the last, and drop a whole section without a word."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -53,7 +53,7 @@ def read_text(path: Path) -> str:
 def read_yaml(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
-        fields = yaml.load(text, _Loader)
+        fields = yaml.load(text, StrictLoader)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         place = f" at line {mark.line + 1}: {problem}" if mark else ""

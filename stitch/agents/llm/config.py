@@ -9,6 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from stitch.errors import UsageError
+from stitch.rubrics.settings import StrictLoader
 from stitch.spelling import suggestion
 
 RoleName: TypeAlias = Literal["planner", "coder", "verifier"]
@@ -91,7 +92,7 @@ def read_config(model: str | None, base_url: str | None, path: Path | None) -> L
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        fields = yaml.safe_load(path.read_bytes())
+        fields = yaml.load(path.read_bytes(), StrictLoader)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
     except yaml.YAMLError as error:

@@ -165,6 +165,7 @@ def test_each_role_inherits_the_top_of_the_config(tmp_path):
         (f"model: m\napi_key: {KEY}", "api_key"),
         (f"model: m\napi_key_env: {KEY}", "api_key_env"),
         (f"model: [{KEY}", "not valid YAML"),
+        ("model: m\nbudget: {turns: 1}\nbudget: {}", "not valid YAML at line 3"),
         ("model: m\nbudget: {dollars: 1}", "no prices"),
         ("model: m\ndocuments: [missing]", "does not exist"),
         ("budget: {turns: 1}", "No role has a model"),
