@@ -33,6 +33,12 @@ def unflatten_dims(position: Size, dims: Sequence[int], shape: Shape, bounds: Bo
     return dict(zip(dims, unflatten(position, tuple(shape[dim] for dim in dims), bounds), strict=True))
 
 
+def _keeps_dimensions(index: Sequence[Size | None], gather: Node) -> bool:
+    """Whether a gather only moves along some dimensions, as resampling does."""
+    own = axes(gather.shape)
+    return len(index) == len(own) and all(at in (None, axis) for at, axis in zip(index, own, strict=True))
+
+
 class Layouts:
     """Gives each node the order in which its data already lies, so that a kernel reads as it writes."""
 
@@ -63,6 +69,8 @@ class Layouts:
             case ops.Pointwise() | ops.Cast() | ops.Concat() | ops.Reduce():
                 natural = self.orders[max(operands, key=lambda x: self._distinct[x.name]).name]
             case ops.Scatter():
+                natural = self.orders[operands[0].name]
+            case ops.Gather(index=index) if _keeps_dimensions(index, node):
                 natural = self.orders[operands[0].name]
             case ops.Attention():
                 # Heads side by side, as the projection that follows wants them, and rows as the queries' lie.

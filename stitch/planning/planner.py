@@ -28,6 +28,7 @@ from stitch.planning.rewrites.recurrences import stack_recurrent_layers
 from stitch.planning.rewrites.reductions import split_reductions
 from stitch.planning.roots import choose_roots
 from stitch.planning.strategies import Loops, Strategy
+from stitch.planning.tables import order_tables
 
 MAX_NODES = 200_000
 
@@ -41,7 +42,9 @@ def make_plan(graph: Graph, machine: Machine, choices: Choices | None = None) ->
     choices = choices or Choices()
     simple = simplify(graph)
     placement = place_values(_rewrite(simple, machine, choices), fuse_epilogues=choices.fuse_epilogues)
-    placement = assemble_concatenations(placement, choose_roots(placement))
+    roots = choose_roots(placement)
+    order_tables(placement, roots)
+    placement = assemble_concatenations(placement, roots)
     groups = fuse(placement, choose_roots(placement), choices, machine)
     names: set[str] = set()
     drafts = [_draft(placement.graph, machine, group, names) for group in groups]

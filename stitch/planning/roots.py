@@ -17,6 +17,8 @@ _CHEAP_FUNCTIONS = ops.COMPARISONS | {
 }  # fmt: skip
 _COSTLY_FUNCTION = 8
 _MAX_REPEATED_COST = 6
+# A gather of shorter rows than this pays for its index at nearly every element.
+_SHORT_ROW = 64
 _MAX_INLINED_NODES = 96
 _BEYOND_CACHE, _COST_OF_STORING = 2**23, 14
 _FEW_REREADS, _MANY_REREADS = 4, 256
@@ -40,7 +42,7 @@ def choose_roots(placement: Placement) -> set[str]:
     for node in graph.nodes:
         parts = [inlined[name] for name in dict.fromkeys(node.inputs)]
         work = _Inlined(
-            _own_cost(node) + sum(part.cost for part in parts),
+            _own_cost(graph, node) + sum(part.cost for part in parts),
             1 + sum(part.nodes for part in parts),
             frozenset[str]().union(*(part.reads for part in parts)),
         )
@@ -51,10 +53,14 @@ def choose_roots(placement: Placement) -> set[str]:
     return roots
 
 
-def _own_cost(node: Node) -> int:
+def _own_cost(graph: Graph, node: Node) -> int:
+    if isinstance(node.op, ops.Gather):
+        indices = (graph[x.inputs[0]] if isinstance(x.op, ops.View) else x for x in graph.operands(node)[1:])
+        is_scattered = _SHORT_ROW * max(_numel(graph, x) for x in indices) > _numel(graph, node)
+        return _COSTLY_FUNCTION if is_scattered else 1
     if isinstance(node.op, ops.Pointwise):
         return 1 if node.op.function in _CHEAP_FUNCTIONS else _COSTLY_FUNCTION
-    return int(isinstance(node.op, ops.Gather | ops.Concat))
+    return int(isinstance(node.op, ops.Concat))
 
 
 def _is_root(placement: Placement, node: Node, work: _Inlined) -> bool:

@@ -36,7 +36,7 @@ _BLOCK_WORK, _WARP_WORK, _CONVOLUTION_WORK = 15, 21, 56
 _HEAVY_WORK = 8
 _MANY_WARPS = 11
 _CLUSTERED_SHARE = 0.91
-_CLUSTER_SYNC = 0.4e-6
+_CLUSTER_SYNC, _HANDOVER, _BLOCK_START, _SLICE_SECONDS = 0.4e-6, 0.6e-6, 3e-6, 30e-9
 
 HopperMatmul = PersistentMatmul | StreamingMatmul | SlidingConvolution
 Share = Literal["none", "a", "b"]
@@ -77,7 +77,7 @@ class Problem:
 def rank_tiles(problem: Problem, machine: Machine) -> list[HopperMatmul]:
     """Every kernel configuration that fits, the fastest by the model first."""
     found = list(_configurations(problem))
-    if problem.taps or problem.work >= _HEAVY_WORK:
+    if problem.taps or problem.work >= _HEAVY_WORK or problem.depth_steps <= _SHORT_DEPTH:
         # A narrow tile's sums leave registers for more warps. The sort is stable, so a tie goes to fewer.
         narrow = [x for x in found if not isinstance(x, StreamingMatmul) and x.tile_n <= 128]
         found += [tiles.model_copy(update={"warps": _MANY_WARPS}) for tiles in narrow]
@@ -112,7 +112,9 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) ->
     limits = (multiply, from_l2, stage_bytes / _SM_BANDWIDTH, _MEMORY_LATENCY / (tiles.stages * resident))
     main_loop = waves * stages * _soft_max(*limits)
     elements = (problem.m / max(problem.taps, 1) + problem.n) * problem.k + problem.m * problem.n
-    from_memory = elements * problem.itemsize / machine.bandwidth
+    # Every row of tiles reads the same weights, and so the same slices of L2.
+    from_slices = across_m / (2 if tiles.share == "b" else 1) * _SLICE_SECONDS
+    from_memory = max(elements * problem.itemsize / machine.bandwidth, from_slices)
 
     results = min(problem.m, tiles.tile_m) * tiles.tile_n
     moving, epilogue = (results * (_BLOCK_WORK + work) / _BLOCK_RATE for work in (0, problem.work))
@@ -120,11 +122,12 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) ->
         ends = waves * (_MEMORY_LATENCY + epilogue / split + (split > 1) * (_CLUSTER_SYNC + 1.5 * moving))
         if resident > 1:
             # While one block starts or ends, the others on its SM multiply.
+            ends += waves * _BLOCK_START
             return _soft_max(main_loop, from_memory, (main_loop + ends) / resident) + ends / waves
     else:
         ends = _MEMORY_LATENCY + epilogue * (1.1 + 0.15 * (waves - 1))
         work = problem.work + (_CONVOLUTION_WORK if problem.taps else _WARP_WORK)
-        hidden = max(results * work / (_WARP_RATE * tiles.warps), epilogue)
+        hidden = max(results * work / (_WARP_RATE * tiles.warps), epilogue) + _HANDOVER
         main_loop = max(main_loop, main_loop / waves + (waves - 1) * hidden)
     return _soft_max(main_loop, from_memory) + ends
 

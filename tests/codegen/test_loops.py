@@ -153,6 +153,12 @@ def test_names_that_cpp_reserves(device):
     check(model, [torch.randn(3, 8)], device=device, dynamic=[{0: Dim("row", min=1, max=9)}])
 
 
+def test_a_broadcast_table_lies_as_its_reader_wants_it(device):
+    model = Function(lambda x, angles: x * angles.T.cos(), angles=torch.randn(16, 24))
+    plan = check(model, [torch.randn(3, 24, 16)], device=device)
+    assert [plan.buffers[step.writes[0]].strides for step in plan.packing] == [(16, 1)]
+
+
 class ChannelsLast(nn.Module):
     def __init__(self, layer):
         super().__init__()

@@ -37,14 +37,18 @@ struct OnlineSoftmax {
                                         const int (&heads)[2], const int (&queries)[2], int first_key,
                                         int keys) {
     const int own_key = first_key + threadIdx.x % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const int key = least(own_key + i / 4 * 8 + i % 2, keys - 1);
+    const auto mask = [&](int i, int key) {
       scores[i] = masked(body, scores[i], batch, heads[i / 2 % 2], queries[i / 2 % 2], key);
+    };
+    // Unclamped, the keys lie at constant offsets, and a mask's loads need no arithmetic of their own.
+    if (!at_edge) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) mask(i, natural<int>(own_key) + i / 4 * 8 + i % 2);
+      return;
     }
-    if (!at_edge) return;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
+      mask(i, least(own_key + i / 4 * 8 + i % 2, keys - 1));
       const int visible = (Body::kCausal ? least(keys, queries[i / 2 % 2] + 1) : keys) - own_key;
       if (i / 4 * 8 + i % 2 >= visible) scores[i] = kHiddenScore<Body>;
     }

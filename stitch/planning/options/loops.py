@@ -91,7 +91,7 @@ def _sharing_windows(plan: Plan, step: Step, vector: int) -> list[Loops]:
     return [
         Loops(vector=lanes, windows=windows)
         for windows in (4, 7, 5, 3, 2)
-        for lanes in dict.fromkeys((vector, max(1, vector // 2)))
+        for lanes in dict.fromkeys((min(vector, 4), max(1, min(vector, 4) // 2)))
         if length % windows == 0 and pitch % lanes == 0 and lanes * windows <= _MOST_SUMS
     ]
 

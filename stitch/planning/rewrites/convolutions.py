@@ -23,7 +23,7 @@ from stitch.planning.rewrites.generic import matmul_or_sum, wide
 from stitch.planning.tiles import L2_BANDWIDTH, ROW_BYTES
 
 _THIN = 4
-_FEW_CHANNELS, _MOST_DIRECT_CHANNELS = 32, 64
+_FEW_CHANNELS, _MOST_DIRECT_DEPTH = 32, 320
 # Measured times of stacking and gathering, over those of their model.
 _GATHERED_SLOWDOWN, _LAUNCH = 1.5, 4e-6
 _MAX_STRIDE = 8
@@ -63,10 +63,10 @@ def lower_convolutions(graph: Graph, machine: Machine, allow_direct: bool = True
 
 
 def _is_narrow(weight: Node, can_gather: bool) -> bool:
-    """Without taps a staged input is used once, so wider groups are better off as a batch of matmuls."""
+    """A wider group is better off as a batch of matmuls, unless it has taps and its filters are small."""
     _, channels, *kernel = _sizes(weight.shape)
-    is_reused = math.prod(kernel) > 1
-    return channels < _FEW_CHANNELS or (channels <= _MOST_DIRECT_CHANNELS and is_reused and not can_gather)
+    is_reused = math.prod(kernel) > 1 and channels * math.prod(kernel) <= _MOST_DIRECT_DEPTH
+    return channels < _FEW_CHANNELS or (is_reused and not can_gather)
 
 
 def _written_out(
