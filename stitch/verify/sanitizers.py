@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Self
 import torch
 
 from stitch.errors import HarnessError
+from stitch.planning.cost import peak_bytes
 from stitch.toolchain.find import sanitizer_environment
 from stitch.verify import guards
 from stitch.verify.candidates import Candidate, ModuleCandidate
@@ -21,7 +23,7 @@ from stitch.verify.reference import Reference
 from stitch.verify.results import Check
 from stitch.verify.schedule import Case, Sizes, sanitizer_sizes
 from stitch.verify.session import Session
-from stitch.verify.steps import StepWalk
+from stitch.verify.steps import BlindWalk
 from stitch.verify.trials import Trials
 from stitch.verify.weights import WeightSets
 from stitch.workers.process import Launch
@@ -33,6 +35,7 @@ GPU_TOOLS = {
     ),
     "initcheck": ("--check-api-memory-access", "no"),
 }
+_SMALL_BYTES = 4e9
 START_SECONDS = 60
 RUN_SECONDS = {"cuda": 30, "cpu": 300}
 
@@ -76,9 +79,22 @@ class Sanitizers:
     def check(self, reference: Reference, candidate: Candidate | ModuleCandidate, seed: int) -> Check:
         skipped = [self._missing] if self._missing else []
         small, main = sanitizer_sizes(reference.graph, self._device.type)
-        for tool in self._tools:
+
+        def run(tool: Tool) -> Check:
             all_sizes = [small] if tool.name in ("racecheck", "initcheck") or small == main else [small, main]
-            check = self._run(tool, reference, candidate, all_sizes, seed)
+            with torch.no_grad():
+                return self._run(tool, reference, candidate, all_sizes, seed)
+
+        # A module's calls borrow the model, and each tool's worker holds a copy of what it is sent.
+        side_by_side = (
+            self._device.type == "cuda" and candidate.plan and peak_bytes(candidate.plan) < _SMALL_BYTES
+        )
+        pool = ThreadPoolExecutor(len(GPU_TOOLS))
+        try:
+            checks = list(pool.map(run, self._tools)) if side_by_side else map(run, self._tools)
+        finally:
+            pool.shutdown(wait=False)  # After Ctrl-C, the workers end with this process.
+        for tool, check in zip(self._tools, checks, strict=True):
             if check.status == "fail":
                 return check
             skipped += [f"{tool.name}: {check.reason}"] if check.status != "pass" else []
@@ -156,7 +172,7 @@ def _exercise(
             trials.run(case, weights)
         else:
             sources = weights.values | trials.draws.draw("fresh", sizes) | trials.draws.hidden(sizes)
-            StepWalk(candidate.plan, session, candidate.subject, case, random).run(sources, probe=False)
+            BlindWalk(candidate.plan, session, candidate.subject, case, random).run(sources, probe=False)
 
 
 def _launches(device: torch.device, launch: Launch) -> Iterator[tuple[str, Launch]]:

@@ -147,6 +147,18 @@ class StepWalk:
         return read_tensors(reply, like)
 
 
+class BlindWalk(StepWalk):
+    """For a sanitizer: each step runs on the earlier ones' own results, and no number is judged."""
+
+    def _check(self, step: Step, reads: Values, probed: bool) -> dict[str, Tensor]:
+        nodes, sizes, self._sent = map(self._plan.graph.__getitem__, step.writes), self._case.sizes, {}
+        like = {
+            x.name: torch.empty(evaluate_shape(x.shape, sizes), dtype=x.dtype.as_torch, device="meta")
+            for x in nodes
+        }
+        return self._run(step, reads, like)
+
+
 def _placed(plan: Plan, name: str, sizes: Mapping[str, int]) -> dict[str, Any]:
     node, buffer = plan.graph[name], plan.buffers[name]
     return {

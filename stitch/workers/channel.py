@@ -43,7 +43,7 @@ class Channel:
         self.deadline: float | None = None
         self._connection = connection
         self._window = torch.frombuffer(window, dtype=torch.uint8)
-        self._may_pin = True
+        self.may_pin = True
 
     def fileno(self) -> int:
         return self._connection.fileno()
@@ -101,7 +101,7 @@ class Channel:
     def _pieces(self, dense: torch.Tensor) -> Iterator[torch.Tensor]:
         if dense.numel() == 0:
             return
-        if self._may_pin and dense.is_cuda and dense.nbytes > len(self._window):
+        if self.may_pin and dense.is_cuda and dense.nbytes > len(self._window):
             self._pin_window(dense.device)
         for piece in dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).split(len(self._window)):
             started = time.monotonic()
@@ -111,7 +111,7 @@ class Channel:
 
     def _pin_window(self, device: torch.device) -> None:
         """A GPU copies several times faster to and from pinned memory. Some sandboxes refuse to pin."""
-        self._may_pin, runtime = False, torch.cuda.cudart()
+        self.may_pin, runtime = False, torch.cuda.cudart()
         with torch.cuda.device(device):
             if int(runtime.cudaHostRegister(self._window.data_ptr(), len(self._window), _ANY_DEVICE)) == 0:
                 # The argument keeps the window mapped until then.

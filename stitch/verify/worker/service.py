@@ -47,7 +47,7 @@ class Service:
             self.start("cuda")
 
     def start(self, device: str, bare: bool = False) -> None:
-        self._bare = bare
+        self._bare, self._channel.may_pin = bare, not bare
         self._device = self._channel.device = torch.empty(1, device=device).device
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
