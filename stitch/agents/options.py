@@ -6,7 +6,7 @@ from stitch.agents.llm.config import LlmConfig
 from stitch.errors import UsageError
 from stitch.spelling import suggestion
 
-DEFAULT_BUDGET = 40.0
+DEFAULT_BUDGET = 20.0
 # `stitch.compile` takes these itself.
 _OF_COMPILE = ("kwargs", "dynamic_shapes", "tf32", "base_url", "llm_config", "verbose")
 

@@ -17,6 +17,8 @@ from stitch.planning.strategies import (
 )
 
 FEW_ROWS = 128
+# Tensor cores truncate as they add, so a much longer sum drifts by more than its operands were rounded.
+LONGEST_DEPTH = 2**16
 _SHARED_BYTES = 227 * 1024
 _RESERVED_BYTES = 512  # barriers
 ROW_BYTES = 128  # the depth of one stage

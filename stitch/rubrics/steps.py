@@ -130,7 +130,7 @@ def _sanitize(loaded: Loaded, src: Path, library: Library, terms: Terms) -> Chec
             library = compile_library(src, None, plan.machine.arch, "host", sanitize=True)
         manifest = describe(reference.graph, reference.signature, plan.machine.arch)
         with turn(loaded.device, alone=False), torch.no_grad():
-            return sanitizers.check(reference, Candidate(library.path, manifest, plan), terms.seed)
+            return sanitizers.check(reference, Candidate(library.path, manifest, plan), terms.seed, src)
 
 
 def _step_code(loaded: Loaded, step: Step, src: Path, library: Library) -> StepCode:

@@ -144,6 +144,11 @@ class Bench:
         if self._rivals and self.device.type == "cuda" and not self._rivals.are_huge:
             self._rivals.start()
 
+    @property
+    def peers_are_compiling(self) -> bool:
+        """As far as is known: they may have finished unasked."""
+        return self._rivals is not None and self._rivals.is_compiling
+
     def settle(self) -> None:
         """Returns once the peers are idle, and gives the GPU's memory back."""
         if self._rivals:

@@ -116,7 +116,7 @@ class Gate:
             candidate = Candidate(plain.path, manifest, plan, plain.not_run)
             verification = self._examine(bench, candidate, checks)
             if verification.passed and sanitizers:
-                self._sanitize(sanitizers, replace(candidate, library=sanitized.path), verification)
+                self._sanitize(sanitizers, replace(candidate, library=sanitized.path), verification, copy)
             return self._finish("build", bench, candidate, verification, sanitizers)
 
     def verify_module(self, path: Path) -> Outcome:
@@ -168,11 +168,15 @@ class Gate:
         return verification
 
     def _sanitize(
-        self, sanitizers: Sanitizers, candidate: Candidate | ModuleCandidate, verification: Verification
+        self,
+        sanitizers: Sanitizers,
+        candidate: Candidate | ModuleCandidate,
+        verification: Verification,
+        src: Path | None = None,
     ) -> None:
         started = time.monotonic()
         with self._stage("sanitize"), torch.no_grad():
-            verification.checks.append(sanitizers.check(self._reference, candidate, self._settings.seed))
+            verification.checks.append(sanitizers.check(self._reference, candidate, self._settings.seed, src))
         verification.seconds["sanitizers"] = time.monotonic() - started
 
     def _finish(

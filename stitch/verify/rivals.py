@@ -27,7 +27,7 @@ class Rivals:
         self._graph = graph
         self._device = device
         self._worker: Worker | None = None
-        self._compiling = False
+        self.is_compiling = False
         self._failure: WorkerFailure | None = None
 
     @cached_property
@@ -46,12 +46,12 @@ class Rivals:
                 precision=asdict(self._graph.precision),
                 device=str(self._device),
             )
-            self._compiling = True
+            self.is_compiling = True
 
     def wait(self) -> None:
         """Returns once the peers are idle. A failure is kept for whoever asks for them."""
-        if self._compiling and self._worker is not None:
-            self._compiling = False
+        if self.is_compiling and self._worker is not None:
+            self.is_compiling = False
             try:
                 self._worker.collect(PEER_SECONDS)
             except WorkerFailure as failure:
@@ -77,6 +77,6 @@ class Rivals:
     def close(self) -> None:
         """The next question prepares them afresh."""
         vars(self).pop("local", None)
-        worker, self._worker, self._compiling = self._worker, None, False
+        worker, self._worker, self.is_compiling = self._worker, None, False
         if worker is not None:
             worker.close()

@@ -11,8 +11,12 @@ from typing import Self
 
 import torch
 
+from stitch.codegen.host import step_file
+from stitch.codegen.steps import step_source
 from stitch.errors import HarnessError
 from stitch.planning.cost import peak_bytes
+from stitch.planning.plan import Plan
+from stitch.planning.strategies import LibraryMatmul
 from stitch.toolchain.find import sanitizer_environment
 from stitch.verify import guards
 from stitch.verify.candidates import Candidate, ModuleCandidate
@@ -76,19 +80,25 @@ class Sanitizers:
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
-    def check(self, reference: Reference, candidate: Candidate | ModuleCandidate, seed: int) -> Check:
+    def check(
+        self, reference: Reference, candidate: Candidate | ModuleCandidate, seed: int, src: Path | None = None
+    ) -> Check:
+        """`src` has the sources of a build."""
+        on_gpu = self._device.type == "cuda"
+        library_calls = plain_library_calls(candidate.plan, src) if on_gpu and candidate.plan and src else []
         skipped = [self._missing] if self._missing else []
         small, main = sanitizer_sizes(reference.graph, self._device.type)
 
         def run(tool: Tool) -> Check:
-            all_sizes = [small] if tool.name in ("racecheck", "initcheck") or small == main else [small, main]
+            is_slow = tool.name in ("racecheck", "initcheck")
+            all_sizes = [small] if is_slow or small == main else [small, main]
             with torch.no_grad():
-                return self._run(tool, reference, candidate, all_sizes, seed)
+                return self._run(
+                    tool, reference, candidate, all_sizes, seed, library_calls if is_slow else []
+                )
 
         # A module's calls borrow the model, and each tool's worker holds a copy of what it is sent.
-        side_by_side = (
-            self._device.type == "cuda" and candidate.plan and peak_bytes(candidate.plan) < _SMALL_BYTES
-        )
+        side_by_side = on_gpu and candidate.plan and peak_bytes(candidate.plan) < _SMALL_BYTES
         pool = ThreadPoolExecutor(len(GPU_TOOLS))
         try:
             checks = list(pool.map(run, self._tools)) if side_by_side else map(run, self._tools)
@@ -100,7 +110,8 @@ class Sanitizers:
             skipped += [f"{tool.name}: {check.reason}"] if check.status != "pass" else []
         if skipped:
             return guards.not_run("sanitizer", "; ".join(skipped))
-        return guards.passed("sanitizer", ", ".join(tool.name for tool in self._tools))
+        spared = f"; only memcheck ran the cuBLASLt calls of {', '.join(library_calls)}" * bool(library_calls)
+        return guards.passed("sanitizer", ", ".join(tool.name for tool in self._tools) + spared)
 
     def _run(
         self,
@@ -109,12 +120,13 @@ class Sanitizers:
         candidate: Candidate | ModuleCandidate,
         all_sizes: Sequence[Sizes],
         seed: int,
+        spared: Sequence[str],
     ) -> Check:
         session = Session(tool.workers, self._device, bare=True, start_seconds=START_SECONDS)
         session.allowance = RUN_SECONDS[self._device.type]
         trouble: Check | None = None
         try:
-            _exercise(session, reference, candidate, all_sizes, seed)
+            _exercise(session, reference, candidate, all_sizes, seed, spared)
         except Stopped as stopped:
             trouble = stopped.check
         except HarnessError as error:
@@ -134,6 +146,23 @@ class Sanitizers:
         if self._device.type == "cuda" and not _GPU_SUMMARY.search(output):
             return guards.not_run("sanitizer", f"it gave no summary: {output[-200:]}")
         return guards.passed("sanitizer")
+
+
+def plain_library_calls(plan: Plan, src: Path) -> list[str]:
+    """The sources that call cuBLASLt, and are just as the generator wrote them.
+
+    Some of the library's kernels hang under initcheck, or crash under racecheck although it excludes them.
+    """
+    files = {
+        s: src / step_file(s)
+        for s, step in plan.by_source.items()
+        if isinstance(step.strategy, LibraryMatmul)
+    }
+    return [
+        source
+        for source, file in files.items()
+        if file.read_bytes() == step_source(plan, plan.by_source[source]).encode()
+    ]
 
 
 def first_finding(output: str) -> str:
@@ -161,6 +190,7 @@ def _exercise(
     candidate: Candidate | ModuleCandidate,
     all_sizes: Sequence[Sizes],
     seed: int,
+    spared: Sequence[str],
 ) -> None:
     """A library runs a step at a time, so that each buffer is an allocation of its own."""
     random = Randomness(session.device, seed, "sanitizers")
@@ -172,7 +202,9 @@ def _exercise(
             trials.run(case, weights)
         else:
             sources = weights.values | trials.draws.draw("fresh", sizes) | trials.draws.hidden(sizes)
-            BlindWalk(candidate.plan, session, candidate.subject, case, random).run(sources, probe=False)
+            walk = BlindWalk(candidate.plan, session, candidate.subject, case, random)
+            walk.spared = spared
+            walk.run(sources, probe=False)
 
 
 def _launches(device: torch.device, launch: Launch) -> Iterator[tuple[str, Launch]]:

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -148,7 +148,12 @@ class StepWalk:
 
 
 class BlindWalk(StepWalk):
-    """For a sanitizer: each step runs on the earlier ones' own results, and no number is judged."""
+    """For a sanitizer: each step runs on the earlier ones' own results, and no number is judged.
+
+    Steps of the `spared` sources do not run, and made-up values stand in for their results.
+    """
+
+    spared: Collection[str] = ()
 
     def _check(self, step: Step, reads: Values, probed: bool) -> dict[str, Tensor]:
         nodes, sizes, self._sent = map(self._plan.graph.__getitem__, step.writes), self._case.sizes, {}
@@ -156,7 +161,9 @@ class BlindWalk(StepWalk):
             x.name: torch.empty(evaluate_shape(x.shape, sizes), dtype=x.dtype.as_torch, device="meta")
             for x in nodes
         }
-        return self._run(step, reads, like)
+        if step.source not in self.spared:
+            return self._run(step, reads, like)
+        return {name: self._random.uniform(x.shape, torch.float32).to(x.dtype) for name, x in like.items()}
 
 
 def _placed(plan: Plan, name: str, sizes: Mapping[str, int]) -> dict[str, Any]:

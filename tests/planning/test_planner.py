@@ -165,3 +165,12 @@ def test_attention_fits_the_shared_memory_of_the_gpu():
     assert attention_step(128, "sm_90").strategy.stages == 4
     assert attention_step(128, "sm_89").strategy.stages == 2
     assert attention_step(256, "sm_89") is None
+
+
+def test_a_very_long_sum_stays_off_our_tensor_core_kernels():
+    def strategies(width):
+        model = torch.nn.Linear(2**17, width, bias=False, device="meta").half().to_empty(device="cpu")
+        graph = capture_module(model, [torch.empty(8, 2**17, dtype=torch.float16)]).graph
+        return {step.strategy.name for step in make_plan(graph, Machine()).steps}
+
+    assert (strategies(1), strategies(8)) == ({"loops"}, {"cublaslt"})

@@ -20,6 +20,7 @@ from stitch.planning.strategies import (
 )
 from stitch.planning.tiles import (
     FEW_ROWS,
+    LONGEST_DEPTH,
     Line,
     Problem,
     blocks_an_sm,
@@ -53,6 +54,8 @@ def tile_problem(plan: Plan, step: Step) -> Problem | None:
     m, n, k = evaluate_shape((a.shape[1], b.shape[2], a.shape[2]), plan.graph.example_sizes)
     work = pointwise_instructions(plan.graph, step.nodes) // max(m * n, 1)
     if not isinstance(matmul.op, ops.Convolution):
+        if k > LONGEST_DEPTH:
+            return None
         work += _TRANSPOSING_WORK * bool(columns_between_rows(plan, step))
         return Problem(m, n, k, a.itemsize, step.domain.window, work=work) if m and n else None
     kernel = evaluate_shape(plan.graph[matmul.inputs[1]].shape[2:], {})

@@ -9,6 +9,7 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.index import axes
 from stitch.ir.types import DType
 from stitch.planning.machine import Machine
+from stitch.planning.tiles import LONGEST_DEPTH
 
 MAX_HEAD_BYTES = 512
 
@@ -37,7 +38,9 @@ def _has_fused_kernel(builder: Builder, operands: list[Node], machine: Machine) 
 
 
 def _suits_library(builder: Builder, a: Node, b: Node) -> bool:
-    return a.dtype.is_float and builder.bounds.at_most(1, a.shape[-1]) and a.shape[-1] != 1
+    is_long_vector = b.shape[-1] == 1 and builder.bounds.at_most(LONGEST_DEPTH + 1, a.shape[-1])
+    has_depth = builder.bounds.at_most(1, a.shape[-1]) and a.shape[-1] != 1
+    return a.dtype.is_float and has_depth and not is_long_vector
 
 
 def wide(dtype: DType) -> DType:

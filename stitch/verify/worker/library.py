@@ -102,7 +102,12 @@ class LibraryRunner:
             name = buffer["name"]
             if damage := storages[buffer["storage"]].damage():
                 findings["bounds"] = f"a write {damage} of {name}"
-            if buffer["storage"] not in written and not same_bits(views[name], values[name]):
+            # A sanitizer would spend its time on this comparison, which the plain walk has made.
+            if (
+                not self._bare
+                and buffer["storage"] not in written
+                and not same_bits(views[name], values[name])
+            ):
                 findings["inputs"] = f"{name} was overwritten"
         return {"results": [views[write["name"]] for write in writes], "findings": findings}
 

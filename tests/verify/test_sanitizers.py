@@ -1,0 +1,19 @@
+import torch
+from torch import nn
+
+from stitch.codegen.host import source_files, write_files
+from stitch.planning.machine import Machine
+from stitch.planning.planner import make_plan
+from stitch.verify.sanitizers import plain_library_calls
+from tests.support import capture_module
+
+
+def test_only_an_unedited_library_call_is_spared(tmp_path):
+    graph = capture_module(nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)), [torch.randn(4, 8)]).graph
+    plan = make_plan(graph, Machine())
+    matmul, _ = plan.steps
+    src = write_files(source_files(plan), tmp_path)
+    assert plain_library_calls(plan, src) == [matmul.source]
+    with (src / "steps" / f"{matmul.source}.cu").open("a") as file:
+        file.write("__global__ void racy() {}\n")
+    assert plain_library_calls(plan, src) == []
