@@ -50,7 +50,7 @@ Weights = Annotated[Path | None, typer.Option(metavar="FILE|FOLDER", help="Safet
 Arch = Annotated[str | None, typer.Option(help="The target, such as sm_90. Default: the GPU's, or sm_90.")]
 Budget = Annotated[
     float | None,
-    typer.Option(metavar="SECONDS", help="For profiling and tuning. Default: 40. 0 tunes nothing."),
+    typer.Option(metavar="SECONDS", help="For profiling and tuning. Default: 20. 0 tunes nothing."),
 ]
 Timing = Annotated[bool, typer.Option(help="On a GPU, tune and time. Without, only verify.")]
 MaxAutotune = Annotated[

@@ -63,7 +63,7 @@ def overlapping_windows(plan: Plan, step: Step) -> tuple[int, int] | None:
     if reduction is None or not isinstance(domain.cols, int):
         return None
     terms, place = graph[reduction.inputs[0]], domain.places[reduction.name]
-    address = _largest_read(plan, step, terms, place)
+    address = _largest_read(plan, step, reduction, place)
     if address is None:
         return None
     taps, pitch = {_moved(plan, address, COL, col) for col in range(1, domain.cols)} - {0}, 1

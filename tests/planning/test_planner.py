@@ -15,7 +15,7 @@ from stitch.ir.builder import Builder
 from stitch.ir.expr import evaluate
 from stitch.ir.types import DType
 from stitch.ir.validate import validate
-from stitch.planning import planner
+from stitch.planning import access, planner
 from stitch.planning.cost import peak_bytes
 from stitch.planning.machine import Machine
 from stitch.planning.memory import arena_offsets
@@ -25,6 +25,7 @@ from stitch.planning.plan import Choices, Plan
 from stitch.planning.planner import make_plan, replans, with_strategies
 from stitch.planning.strategies import LibraryMatmul, PersistentMatmul, StreamingMatmul
 from stitch.planning.tiles import Problem, rank_tiles
+from stitch.planning.transposes import overlapping_windows
 from tests.codegen.checks import Function
 from tests.support import capture_module
 
@@ -174,3 +175,17 @@ def test_a_very_long_sum_stays_off_our_tensor_core_kernels():
         return {step.strategy.name for step in make_plan(graph, Machine()).steps}
 
     assert (strategies(1), strategies(8)) == ({"loops"}, {"cublaslt"})
+
+
+def test_looking_for_windows_stays_inside_the_step(monkeypatch):
+    class Model(nn.Module):
+        def forward(self, x):
+            return x.sin().cumsum(0).sum(1)
+
+    plan = make_plan(capture_module(Model(), [torch.randn(4, 3, 16)]).graph, Machine())
+    visited, accesses = set(), access.operand_accesses
+    monkeypatch.setattr(
+        access, "operand_accesses", lambda g, x, *rest: visited.add(x.name) or accesses(g, x, *rest)
+    )
+    assert overlapping_windows(plan, plan.steps[-1]) is None
+    assert visited == set(plan.steps[-1].nodes)
