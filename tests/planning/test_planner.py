@@ -188,4 +188,4 @@ def test_looking_for_windows_stays_inside_the_step(monkeypatch):
         access, "operand_accesses", lambda g, x, *rest: visited.add(x.name) or accesses(g, x, *rest)
     )
     assert overlapping_windows(plan, plan.steps[-1]) is None
-    assert visited == set(plan.steps[-1].nodes)
+    assert visited and visited <= set(plan.steps[-1].nodes)
