@@ -52,7 +52,7 @@ def build(
             llm=read_config(llm, base_url, llm_config),
         )
         # The worker imports PyTorch while this process does.
-        with Workers(device and device.value) as workers:
+        with Workers(device and device.value, timed=timing) as workers:
             with progress.stage("start"), long_lived_imports():
                 import torch._dynamo  # noqa: F401  (export would import it later, with the collector on)
 

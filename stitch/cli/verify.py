@@ -73,8 +73,11 @@ def verify(
         )
         launch = Launch(SERVICE, memory_bytes=int(memory * 1e9) if memory else None)
         # The worker imports PyTorch while this process does.
-        with Workers(device and device.value, launch) as workers:
+        has_program = (program or candidate) is not None
+        with Workers(device and device.value, launch, timing and has_program and not compile_only) as workers:
             with progress.stage("start"), long_lived_imports():
+                if has_program:
+                    import torch._dynamo  # noqa: F401  (export would import it later, with the collector on)
                 from stitch.verify.gate import Settings
             secret = secrets.randbits(48) if seed is None else seed
             settings = Settings(

@@ -56,7 +56,7 @@ class Bench:
         self._session = Session(self._workers, self.device)
         self._weight_sets = WeightSets(self.reference, self.device, self.seed)
         program = self.reference.program
-        self._rivals = Rivals(program, self.reference.graph, self.device) if program else None
+        self._rivals = Rivals(program, self.reference.graph, self.device, self._workers) if program else None
         self._draws_made = 0
 
     def __enter__(self) -> Self:

@@ -1,20 +1,31 @@
 """Starts a worker ahead of need. Imports no torch, so the worker's start-up overlaps the caller's own."""
 
 from dataclasses import replace
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from stitch.workers.process import Launch, Process
 
 SERVICE = "stitch.verify.worker.service"
+PEERS = Launch("stitch.verify.peers", trusted=True)
+DRIVER = Path("/dev/nvidiactl")
 
 
 class Workers:
-    """A source of worker processes. `device` lets the first one set up CUDA while it waits."""
+    """A source of worker processes. `device` lets the first one set up CUDA while it waits.
 
-    def __init__(self, device: str | None = None, launch: Launch | None = None) -> None:
+    If the work will be `timed` on a GPU, the peers' process starts now too.
+    """
+
+    def __init__(self, device: str | None = None, launch: Launch | None = None, timed: bool = False) -> None:
         self.launch = replace(launch or Launch(SERVICE), arguments=(device or "",))
         self._spare: Process | None = Process(self.launch)
+        self._peers = Process(PEERS) if timed and device != "cpu" and DRIVER.exists() else None
+
+    def take_for_peers(self) -> Process:
+        process, self._peers = self._peers or Process(PEERS), None
+        return process
 
     def take(self) -> Process:
         process, self._spare = self._spare or Process(self.launch), None
@@ -26,6 +37,8 @@ class Workers:
     def close(self) -> None:
         if self._spare is not None:
             self.take().stop()
+        if self._peers is not None:
+            self.take_for_peers().stop()
 
     def __enter__(self) -> Self:
         return self

@@ -152,4 +152,6 @@ def _in_graph(name: str) -> str:
 
 
 if __name__ == "__main__":
+    import torch._inductor.compile_fx  # Now, while the judge is still capturing.
+
     serve(PeerService)

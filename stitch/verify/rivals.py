@@ -8,21 +8,34 @@ import torch
 
 from stitch.errors import HarnessError
 from stitch.frontend.program import Program
-from stitch.ir import slabs
+from stitch.ir import ops, slabs
+from stitch.ir.expr import evaluate
 from stitch.ir.graph import Graph
+from stitch.verify.early import PEERS, Workers
 from stitch.verify.peers import Peers
-from stitch.workers.process import Launch, Process
+from stitch.workers.process import Process
 from stitch.workers.rpc import Worker, WorkerFailure
 
 PEER_SECONDS = 3600
+# Of the largest tensor: a rough count for the judge, its worker and the four peers together.
+_COPIES = 32
+
+
+def _has_room(graph: Graph, device: torch.device) -> bool:
+    stored = (x for x in graph.nodes if not isinstance(x.op, ops.View | ops.Full | ops.Iota))
+    largest = max(evaluate(x.type.nbytes, graph.example_sizes) for x in stored)
+    return device.type == "cuda" and _COPIES * largest < torch.cuda.get_device_properties(device).total_memory
 
 
 class Rivals:
     """Not a thread: while `torch.compile` traces, it patches `nn.Module` for the whole process."""
 
-    def __init__(self, program: Program, graph: Graph, device: torch.device) -> None:
+    def __init__(
+        self, program: Program, graph: Graph, device: torch.device, workers: Workers | None = None
+    ) -> None:
         # Then they take too much of the GPU's memory to be kept beside the judge's references.
-        self.are_huge = slabs.has_huge(graph, graph.example_sizes)
+        self.are_huge = slabs.has_huge(graph, graph.example_sizes) and not _has_room(graph, device)
+        self._workers = workers
         self._program = program
         self._graph = graph
         self._device = device
@@ -37,7 +50,8 @@ class Rivals:
     def start(self) -> None:
         program = self._program
         if self._worker is None and program.path is not None:
-            self._worker = Worker(Process(Launch("stitch.verify.peers", trusted=True)), self._device)
+            process = self._workers.take_for_peers() if self._workers else Process(PEERS)
+            self._worker = Worker(process, self._device)
             self._worker.post(
                 "load",
                 PEER_SECONDS,

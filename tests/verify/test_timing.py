@@ -1,13 +1,14 @@
 """The timing protocol. On a CPU it runs only here, so that all but its CUDA calls are tested."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from stitch.frontend.capture import capture
 from stitch.frontend.program import ProgramOptions, load_program
-from stitch.verify import timing
+from stitch.verify import early, timing
 from stitch.verify.candidates import ModuleCandidate, describe_module
 from stitch.verify.early import Workers
 from stitch.verify.randomness import Randomness
@@ -56,3 +57,17 @@ def test_timed_calls_are_checked_and_a_peer_that_fails_is_named(tmp_path, progra
     assert {check.id: check.status for check in result.checks}["timed-calls"] == status
     assert list(result.peers) == ["eager", "torch.compile"]
     assert list(result.failed_peers) == ["eager + CUDA graph", "torch.compile + CUDA graph"]
+
+
+@pytest.mark.parametrize(
+    ("device", "timed", "count"), [(None, True, 1), ("cpu", True, 0), ("cuda", False, 0)]
+)
+def test_the_peers_process_starts_early_only_where_a_gpu_will_time(
+    monkeypatch, tmp_path, device, timed, count
+):
+    started = []
+    monkeypatch.setattr(early, "DRIVER", tmp_path)
+    monkeypatch.setattr(early, "Process", lambda launch: started.append(Mock(launch=launch)) or started[-1])
+    with Workers(device, timed=timed):
+        assert [x.launch for x in started].count(early.PEERS) == count
+    assert all(x.stop.called for x in started)
