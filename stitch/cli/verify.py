@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -30,6 +30,8 @@ Target = Annotated[
     Path,
     typer.Argument(metavar="DIR|PROGRAM", help="A build, or with --candidate a program.", show_default=False),
 ]
+
+_NO_PROGRAM = "Judged against the graph stored in the build, not against a program. CI should pass --program."
 
 
 def verify(
@@ -135,23 +137,26 @@ def _verify_build(
     from stitch.runtime.folder import SOURCES, open_build
     from stitch.verify.gate import Gate
     from stitch.verify.reference import Reference
+    from stitch.verify.sanitizers import Sanitizers
 
     build, device = open_build(folder), resolve_device(options.device)
     plan = read_plan(build.path)
-    if program is None:
-        if len(unset) < 4:
-            raise UsageError("--dtype, --tf32, --mode and --set change a program.", "Pass --program too.")
-        reference = Reference.stored(read_graph(build.path), build, device, options.weights)
-        notes = [
-            "Judged against the graph stored in the build, not against a program. CI should pass --program."
-        ]
-    else:
-        stored = {name: value for name, value in build.manifest.options.items() if name in unset}
-        inherited = {name: value for name, value in stored.items() if value != getattr(options, name)}
-        reference = _captured(program, _with(options, inherited), progress, has_foreign_ops(plan))
-        notes = [f"The program was loaded with the build's own options: {inherited}."] if inherited else []
-    gate = Gate(reference, device, workers, settings, progress.stage)
-    outcome = gate.verify_build(build.path / SOURCES, plan, build.manifest.arch)
+    if program is None and len(unset) < 4:
+        raise UsageError("--dtype, --tf32, --mode and --set change a program.", "Pass --program too.")
+    sanitizes = settings.sanitize and not settings.compile_only
+    with Sanitizers(device, workers.launch) if sanitizes else nullcontext() as sanitizers:
+        if program is None:
+            reference = Reference.stored(read_graph(build.path), build, device, options.weights)
+            notes = [_NO_PROGRAM]
+        else:
+            stored = {name: value for name, value in build.manifest.options.items() if name in unset}
+            inherited = {name: value for name, value in stored.items() if value != getattr(options, name)}
+            reference = _captured(program, _with(options, inherited), progress, has_foreign_ops(plan))
+            notes = (
+                [f"The program was loaded with the build's own options: {inherited}."] if inherited else []
+            )
+        gate = Gate(reference, device, workers, settings, progress.stage)
+        outcome = gate.verify_build(build.path / SOURCES, plan, build.manifest.arch, sanitizers)
     return _report(*outcome, program=program.name if program else "", notes=notes)
 
 

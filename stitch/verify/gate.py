@@ -78,8 +78,11 @@ class Gate:
         self._settings = settings
         self._stage = stage
 
-    def verify_build(self, src: Path, plan: Plan, arch: str) -> Outcome:
-        """Compiles a copy of `src`, for the GPU and, on a CPU, for the shim too."""
+    def verify_build(self, src: Path, plan: Plan, arch: str, sanitizers: Sanitizers | None = None) -> Outcome:
+        """Compiles a copy of `src`, for the GPU and, on a CPU, for the shim too.
+
+        `sanitizers` are slow to start, so the caller may have started them ahead.
+        """
         if not src.is_dir():
             raise UsageError(f"{src} is missing.", "Copy the build again, or rebuild it.")
         if mismatch := _mismatch(plan.graph, self._reference.graph):
@@ -92,7 +95,8 @@ class Gate:
                 return self._without_running("build", checks)
             runs = not self._settings.compile_only
             bench = stack.enter_context(self._bench())
-            sanitizers = stack.enter_context(self._sanitizers()) if runs and self._settings.sanitize else None
+            if sanitizers is None and runs and self._settings.sanitize:
+                sanitizers = stack.enter_context(self._sanitizers())
             jobs = [Job(copy, None, arch, "gpu")]
             if runs and self._device.type == "cpu":
                 jobs += [Job(copy, None, arch, "host", x) for x in ([False, True] if sanitizers else [False])]

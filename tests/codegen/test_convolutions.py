@@ -5,21 +5,12 @@ from torch.export import Dim
 
 from stitch.codegen.steps import step_source
 from stitch.ir import ops
-from stitch.ir.graph import Precision
-from stitch.ir.precision import using_precision
 from stitch.planning.strategies import PersistentMatmul, SlidingConvolution, StreamingMatmul
 from tests.codegen.checks import check
 from tests.support import DEVICES, machine_for
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+pytestmark = [pytest.mark.parametrize("device", DEVICES), pytest.mark.usefixtures("tf32_convolutions")]
 slow = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def tf32():
-    torch.manual_seed(0)
-    with using_precision(Precision(tf32_convolution=True)):
-        yield
 
 
 def gathers(plan):

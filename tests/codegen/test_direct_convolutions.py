@@ -4,21 +4,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from stitch.ir.graph import Precision
-from stitch.ir.precision import using_precision
 from stitch.planning.strategies import DirectConvolution
 from tests.codegen.checks import Function, check
 from tests.support import DEVICES
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+pytestmark = [pytest.mark.parametrize("device", DEVICES), pytest.mark.usefixtures("tf32_convolutions")]
 slow = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def tf32():
-    torch.manual_seed(0)
-    with using_precision(Precision(tf32_convolution=True)):
-        yield
 
 
 def assert_one_kernel(model, *shapes, device, dtype=torch.float32, **options):
