@@ -40,8 +40,9 @@ def test_a_growing_concatenation_is_held_once(device):
 def test_a_part_may_repeat_or_start_off_a_boundary(device, width):
     def function(x, y, a, b):
         left, right = (x @ a).relu(), (y @ b).tanh()
-        return torch.cat([left, right, left], 1), torch.cat([right, left], 1), right.sum(1)
+        return torch.cat([right, left], 1), torch.cat([left, right, left], 1), right.sum(1)
 
     model = Function(function, a=torch.randn(4, width), b=torch.randn(4, 12))
     plan = check(model, [torch.randn(7, 4), torch.randn(7, 4)], device=device)
-    assert len(plan.assembled) == (2 if width == 8 else 1)
+    # A part lies in one whole only. The last gets it, unless a part of that would start off a boundary.
+    assert [len(plan.graph[name].inputs) for name in plan.assembled] == [3 if width == 8 else 2]
