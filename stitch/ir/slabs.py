@@ -30,11 +30,15 @@ _COMBINERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }  # fmt: skip
 
 
+def takes_memory(node: Node) -> bool:
+    return not isinstance(node.op, ops.View | ops.Full | ops.Iota)
+
+
 def has_huge(graph: Graph, sizes: Mapping[str, int], names: Iterable[str] | None = None) -> bool:
     """Whether these nodes, by default all, read or make a huge tensor that takes memory."""
     nodes = graph.nodes if names is None else [graph[name] for name in names]
     return any(
-        evaluate(x.type.numel, sizes) > HUGE and not isinstance(x.op, ops.View | ops.Full | ops.Iota)
+        evaluate(x.type.numel, sizes) > HUGE and takes_memory(x)
         for node in nodes
         for x in (node, *graph.operands(node))
     )

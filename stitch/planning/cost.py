@@ -16,8 +16,7 @@ from stitch.planning.plan import Plan
 
 LAUNCH_SECONDS = 2e-6
 
-_SINGLE = frozenset({"add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "where"})
-_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+ONE_INSTRUCTION = ops.COMPARISONS | {"add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "where"}
 _FUNCTION_INSTRUCTIONS = 14
 
 
@@ -60,7 +59,7 @@ def pointwise_instructions(graph: Graph, nodes: Sequence[str]) -> int:
     """Roughly, over all the elements at the example sizes."""
     return sum(
         evaluate(node.type.numel, graph.example_sizes)
-        * (1 if node.op.function in _SINGLE | _COMPARISONS else _FUNCTION_INSTRUCTIONS)
+        * (1 if node.op.function in ONE_INSTRUCTION else _FUNCTION_INSTRUCTIONS)
         for node in map(graph.__getitem__, nodes)
         if isinstance(node.op, ops.Pointwise)
     )

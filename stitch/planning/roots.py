@@ -9,12 +9,10 @@ from stitch.ir import ops
 from stitch.ir.expr import evaluate
 from stitch.ir.graph import Graph, Node
 from stitch.planning.access import is_anchor, is_product, is_source
+from stitch.planning.cost import ONE_INSTRUCTION
 from stitch.planning.placement import Placement
 
-_CHEAP_FUNCTIONS = ops.COMPARISONS | {
-    "add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "where", "bitwise_and", "bitwise_or",
-    "bitwise_xor", "bitwise_not",
-}  # fmt: skip
+_CHEAP_FUNCTIONS = ONE_INSTRUCTION | {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
 _COSTLY_FUNCTION = 8
 _MAX_REPEATED_COST = 6
 # A gather of shorter rows than this pays for its index at nearly every element.

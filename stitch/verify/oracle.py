@@ -135,9 +135,8 @@ class Oracle:
                 error = max(error, *(float((x - true).nan_to_num(0, 0, 0).abs().max()) for x in honest))
                 squares += float(true.nan_to_num(0, 0, 0).square().sum())
             size = math.sqrt(squares / want.exact[node].numel())
-            return whole(want.exact[node]), 5 * error + torch.finfo(
-                self.graph[node].dtype.as_torch
-            ).eps * size
+            epsilon = torch.finfo(self.graph[node].dtype.as_torch).eps
+            return whole(want.exact[node]), 5 * error + epsilon * size
 
         ties = tied(self.graph, name, got, exact, expected.sizes, deciders, expected.values.keys())
         return judge_integers(got, exact, as_eager | ties)

@@ -8,7 +8,7 @@ import torch
 
 from stitch.errors import HarnessError
 from stitch.frontend.program import Program
-from stitch.ir import ops, slabs
+from stitch.ir import slabs
 from stitch.ir.expr import evaluate
 from stitch.ir.graph import Graph
 from stitch.verify.early import PEERS, Workers
@@ -22,7 +22,7 @@ _COPIES = 32
 
 
 def _has_room(graph: Graph, device: torch.device) -> bool:
-    stored = (x for x in graph.nodes if not isinstance(x.op, ops.View | ops.Full | ops.Iota))
+    stored = filter(slabs.takes_memory, graph.nodes)
     largest = max(evaluate(x.type.nbytes, graph.example_sizes) for x in stored)
     return device.type == "cuda" and _COPIES * largest < torch.cuda.get_device_properties(device).total_memory
 

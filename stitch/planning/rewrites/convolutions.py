@@ -161,7 +161,7 @@ def _transposed(
     x: Node,
     weight: Node,
     shape: Shape,
-    dense: Callable[[ops.Convolution, Node, Shape], Node],
+    lowered: Callable[[ops.Convolution, Node, Shape], Node],
     row_major: bool,
 ) -> Node:
     """As a convolution of stride 1 with a set of filters for each phase of the stride, then interleaved.
@@ -195,7 +195,7 @@ def _transposed(
         ends.append(added + firsts[dim] + taps[dim] - 1)
     ones = (1,) * rank
     plain = ops.Convolution(ones, tuple(-first for first in firsts), ones, op.groups, end_padding=tuple(ends))
-    phases = dense(plain, bank, (shape[0], bank.shape[0], *places))
+    phases = lowered(plain, bank, (shape[0], bank.shape[0], *places))
 
     image, out, *at = axes(shape)
     phase: Size = 0
