@@ -40,6 +40,7 @@ from stitch.verify.early import Workers
 from stitch.verify.results import Timing, verdict_of
 from stitch.verify.schedule import make_schedule
 from stitch.verify.session import explaining_memory
+from stitch.workers.turns import lock_path
 
 
 def build(
@@ -54,18 +55,18 @@ def build(
     if target:
         check_replaceable(target)
     device = resolve_device(program.device)
-    with explaining_memory("building"):
+    with explaining_memory("building"), progress.taking_turns(lock_path(device)):
         with progress.stage("find tools"):
             machine = planning_machine(device, options.arch)
             toolchain_for(machine.arch, "gpu", sanitize=False)
-        with progress.stage("capture"):
+        with progress.stage("capture", gpu="unused"):
             captured = capture(program, options.allows_foreign_ops)
         manifest = _manifest(captured, machine.arch, target)
         if device.type == "cuda":
             check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
         with (
             open_store(build_key(captured.graph, machine, device), progress) as store,
-            Bench(captured, device, workers=workers) as bench,
+            Bench(captured, device, workers=workers, give_way=progress.give_way) as bench,
         ):
             runs_on: Target = "gpu" if device.type == "cuda" else "host"
             workshop = Workshop(captured.graph, manifest, machine, runs_on, store.scratch)
@@ -90,6 +91,8 @@ class Job:
 
     def run(self, target: Path | None) -> Report:
         stored = self.store.find(self.options) if self.options.cache else None
+        if stored is None:
+            self._warm_peers()
         if not (stored and stored.program and stored.program == self.capture.program.sha256):
             with self.progress.stage("check the capture"):
                 check_capture(self.capture, _sizes_to_check(self.capture, self.device))
@@ -103,7 +106,7 @@ class Job:
             raise unwritten_error(report.fallbacks, self.store.failed)
         elif target:
             with staging(target, self.workshop.manifest) as staged:
-                with self.progress.stage("write"):
+                with self.progress.stage("write", gpu="unused"):
                     folder.write_contents(staged, target, self.capture, self.workshop, result.design)
                 report.seconds = self.progress.seconds
                 self._write_reports(staged, result)
@@ -113,7 +116,7 @@ class Job:
         return report
 
     def _checked_again(self, result: Result) -> Result | None:
-        with self.progress.stage("compile", "the stored sources"):
+        with self.progress.stage("compile", "the stored sources", gpu="unused"):
             (candidate,) = self.workshop.candidates([result.design])
         if isinstance(candidate, Candidate):
             with self.progress.stage("verify", "quickly, with these weights"):
@@ -132,11 +135,12 @@ class Job:
 
     def _search(self) -> Result:
         start = BuildState()
-        if self.timed:
-            with self.progress.stage("profile the reference"), warnings.catch_warnings():
+        self._warm_peers()
+        # Only a search or a language model acts on the reference's kernels.
+        if self.timed and (self.options.profile or self.options.budget or self.options.llm):
+            with self.progress.stage("profile the reference", gpu="alone"), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*Profiler clears events")
                 start.reference_kernels = self.bench.profile_reference()
-            self.bench.warm_peers()
         if not self.options.resume:
             self.store.forget_progress()
         elif not self.store.checkpoint(self.options).exists():
@@ -149,6 +153,10 @@ class Job:
         if report.verdict == "pass" and (timing or not self.timed) and self.options.llm is None:
             self.store.keep(self.options, result)
         return result
+
+    def _warm_peers(self) -> None:
+        if self.timed:
+            self.bench.warm_peers(take_turns=True)
 
     def _run_loop(self, start: BuildState) -> BuildState:
         # LangGraph and the OpenAI client take seconds to import, which builds without them can spare.
@@ -193,6 +201,8 @@ class Job:
             return None
         candidate = self.workshop.candidate(state.best)
         try:
+            with self.progress.stage("wait", "torch.compile is preparing the peer", gpu="unused"):
+                self.bench.settle()
             with self.progress.stage("time against the peers", gpu="alone"):
                 timing = self.bench.time_against_peers(candidate, self.options.max_autotune)
             if verdict_of(timing.checks) != "inconclusive":

@@ -14,7 +14,7 @@ class Coder:
     progress: Progress
 
     def __call__(self, state: BuildState) -> None:
-        with self.progress.stage("code", count(len(state.tasks), "file")):
+        with self.progress.stage("code", count(len(state.tasks), "file"), gpu="unused"):
             written = self.workshop.generate(state.draft, state.tasks)
         attempts = [
             Attempt(source=task.source, code=code) for task, code in zip(state.tasks, written, strict=True)

@@ -36,7 +36,7 @@ class Planner:
     def adopt(self, state: BuildState, tuning: Tuning, why: str) -> None:
         """Begins a round whose draft is the plan that `tuning` gives."""
         choices = tuning.choices
-        with self.progress.stage("plan"):
+        with self.progress.stage("plan", gpu="unused"):
             plan = self.workshop.plan(Design(choices=choices))
         state.tasks = [
             Task(source=source, strategy=_inherited(plan, step, tuning), why=step.reason)

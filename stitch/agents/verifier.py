@@ -10,7 +10,6 @@ from stitch.agents.planner import untried_replans
 from stitch.agents.state import Attempt, BuildState, Design, Task
 from stitch.agents.tuning import Tuner, holds_up, record_race
 from stitch.agents.workshop import Workshop, compile_failure
-from stitch.planning.branches import LAUNCH_US
 from stitch.planning.options import safest
 from stitch.planning.plan import Plan
 from stitch.profile.results import Profile
@@ -93,7 +92,7 @@ class Verifier:
 
     def _verify(self, design: Design, thorough: bool) -> Verification:
         try:
-            with self.progress.stage("compile", count(len(design.code), "file")):
+            with self.progress.stage("compile", count(len(design.code), "file"), gpu="unused"):
                 candidate = self.workshop.candidate(design)
         except CompileError as error:
             step = self.workshop.plan(design).by_source.get(error.source)
@@ -126,11 +125,6 @@ class Verifier:
 
     def _measure(self, state: BuildState, best: Design) -> None:
         candidate = self.workshop.candidate(best)
-        if not state.times:
-            with self.progress.stage("wait", "torch.compile is preparing the peer"):
-                if self._may_search(state) and self.bench.peers_are_compiling:
-                    self._precompile_by_floors(state, best, candidate.plan)
-                self.bench.settle()
         with self.progress.stage("time steps", gpu="alone"):
             state.times = self.bench.time_steps(candidate)
         searching = self._may_search(state) and self.seconds_left(state) > 0
@@ -148,14 +142,6 @@ class Verifier:
                 precompile = partial(self.workshop.precompile, best, likely.tasks if likely else [])
                 state.profile = self.profiler(candidate, dominant, precompile)
             state.profile.round = len(state.rounds)
-
-    def _precompile_by_floors(self, state: BuildState, best: Design, plan: Plan) -> None:
-        """Nothing can be timed yet, so floors stand in for times in guessing the first round's files."""
-        guessed = state.model_copy(
-            update={"times": {s.name: 1.5 * s.floor_us + LAUNCH_US for s in plan.steps}}
-        )
-        if likely := diagnose(guessed, plan, files_a_round()):
-            self.workshop.precompile(best, likely.tasks)
 
     def _route_search(self, state: BuildState, best: Design) -> None:
         state.route, state.tasks = "finish", []

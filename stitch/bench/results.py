@@ -11,11 +11,17 @@ from pydantic import BaseModel
 
 from stitch.errors import HarnessError, UsageError
 from stitch.report.model import Report
+from stitch.report.progress import WAITING
 from stitch.verify.results import Check, Interval, Level, Verdict
+
+_MEASURED = {"us", "peers", "best_peer", "speedup", "interval", "peak_bytes", "eager_peak_bytes"}
 
 
 class Entry(BaseModel):
-    """One program's outcome. `source` keys its text and options, and `conditions` how it was measured."""
+    """One program's outcome. `source` keys its text and options, and `conditions` how it was measured.
+
+    `seconds` leaves out its waits for the GPU.
+    """
 
     name: str
     source: str
@@ -30,15 +36,19 @@ class Entry(BaseModel):
     speedup: float | None = None
     interval: Interval | None = None
     floor_us: float | None = None
+    peak_bytes: int | None = None
+    eager_peak_bytes: int | None = None
     seconds: float = 0.0
+    stages: dict[str, float] = {}
     tuning: dict[str, Any] | None = None
 
     def filled(self, report: Report) -> Entry:
         reason = report.error.cause if report.error else "; ".join(map(str, report.problems[:2]))
         fields = {"verdict": report.verdict, "level": report.level, "reason": " ".join(reason.split())[:400]}
-        found: dict[str, Any] = {"floor_us": report.floor_us, "seconds": report.seconds.get("total", 0.0)}
+        seconds = round(report.seconds.get("total", 0.0) - report.seconds.get(WAITING, 0.0), 2)
+        found: dict[str, Any] = {"floor_us": report.floor_us, "seconds": seconds, "stages": report.seconds}
         if report.timing and report.speedup is not None:
-            found |= report.timing.model_dump(include={"us", "peers", "best_peer", "speedup", "interval"})
+            found |= report.timing.model_dump(include=_MEASURED)
             found["tuning"] = report.tuning
         return self.model_copy(update=fields | found)
 

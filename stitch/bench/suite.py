@@ -84,12 +84,8 @@ def run_suite(folder: Path, settings: Settings, progress: Progress) -> SuiteRepo
     with contextlib.closing(open_executor(settings.cluster, jobs)) as executor:
         jobs = settings.jobs or executor.slots
         runner = _Runner(settings, results, executor, end, progress)
-        # While one program is measured the GPU must be idle, and a newcomer would hold it for a minute. So
-        # timed programs start together, and the next ones wait for them all.
-        timed = settings.program.device == "cuda" and settings.build.timing
-        for wave in [due[first : first + jobs] for first in range(0, len(due), jobs)] if timed else [due]:
-            runner.run(wave, jobs)
-            runner.run(runner.take_crowded_out(), jobs=1)
+        runner.run(due, jobs)
+        runner.run(runner.take_crowded_out(), jobs=1)
     finished = [
         (item, entry)
         for item in items

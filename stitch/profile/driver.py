@@ -1,70 +1,139 @@
-"""The small process that a profiler starts: `python -m stitch.profile.driver FOLDER LIBRARY DEVICE MODE`."""
+"""The small process that a profiler starts: `python -m stitch.profile.driver FOLDER MODE`.
 
+It goes through the C interface, since importing PyTorch under a profiler takes longer than all the rest.
+"""
+
+import ctypes
+import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from ctypes import c_size_t, c_void_p
 from pathlib import Path
 
 import nvtx
-import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor
 
-from stitch.profile.nsys import CALL_RANGE
-from stitch.runtime.extension import Extension
-from stitch.runtime.manifest import Manifest, read_manifest
+from stitch.runtime.native import ARENA_ALIGNMENT, NativeLibrary, address_table, pack_integers
 
+JOB, DATA = "job.json", "tensors.bin"
+# Appears once the GPU is free again, while the profiler may still be writing its report.
+FINISHED = "finished"
+# The NVTX range around the call that replays the CUDA graph. No step can have this name.
+CALL_RANGE = "stitch call"
 WARM_UP_CALLS = 3
+_FROM_THE_ADDRESSES = 4  # cudaMemcpyDefault
 
 
-def write_job(
-    folder: Path, manifest: Manifest, weights: Mapping[str, Tensor], inputs: Sequence[Tensor]
-) -> None:
-    (folder / "manifest.json").write_text(manifest.model_dump_json())
-    # Copies, as safetensors refuses tensors that are strided or share memory.
-    for name, tensors in (("weights", weights.items()), ("inputs", enumerate(inputs))):
-        copies = {
-            str(key): tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for key, tensor in tensors
-        }
-        save_file(copies, folder / f"{name}.safetensors")
+class Host:
+    """Memory for a library that was compiled for the shim."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, object] = {}
+
+    def allocate(self, nbytes: int) -> int:
+        block = ctypes.create_string_buffer(nbytes + ARENA_ALIGNMENT)
+        address = ctypes.addressof(block) + -ctypes.addressof(block) % ARENA_ALIGNMENT
+        self._blocks[address] = block
+        return address
+
+    def free(self, address: int) -> None:
+        del self._blocks[address]
+
+    def fill(self, address: int, data: bytes) -> None:
+        ctypes.memmove(address, data, len(data))
+
+    def call(self, function: str, *arguments: object) -> None:
+        """There is no CUDA to call."""
 
 
-def drive(folder: Path, library: Path, device: torch.device, mode: str) -> None:
+class Gpu(Host):
+    def __init__(self, libraries: list[str], index: int) -> None:
+        # A build names its CUDA libraries without a path, and expects them to be loaded.
+        self._runtime, *_ = map(ctypes.CDLL, libraries)
+        self._runtime.cudaGetErrorString.restype = ctypes.c_char_p
+        self.call("cudaSetDevice", index)
+
+    def allocate(self, nbytes: int) -> int:
+        address = c_void_p()
+        self.call("cudaMalloc", ctypes.byref(address), c_size_t(max(nbytes, 1)))
+        return address.value or 0
+
+    def free(self, address: int) -> None:
+        self.call("cudaFree", c_void_p(address))
+
+    def fill(self, address: int, data: bytes) -> None:
+        self.call("cudaMemcpy", c_void_p(address), data, c_size_t(len(data)), _FROM_THE_ADDRESSES)
+
+    def call(self, function: str, *arguments: object) -> None:
+        if status := getattr(self._runtime, function)(*arguments):
+            raise SystemExit(f"{function}: {self._runtime.cudaGetErrorString(status).decode()}")
+
+
+class Call:
+    """The job's library, with its weights packed and its arguments in place."""
+
+    def __init__(self, folder: Path) -> None:
+        job = json.loads((folder / JOB).read_bytes())
+        self.device = Gpu(job["cuda_libraries"], job["gpu"]) if job["cuda_libraries"] else Host()
+        self._library = library = NativeLibrary(Path(job["library"]))
+        self._sizes = pack_integers([job["sizes"][name] for name in library.symbols])
+        keys = [*map(str, range(library.argument_count)), *(constant.key for constant in library.constants)]
+        addresses = []
+        with (folder / DATA).open("rb") as data:
+            for index, key in enumerate(keys):
+                nbytes = library.c.stitch_tensor_bytes(index, self._sizes)
+                addresses.append(self.device.allocate(nbytes))
+                offsets = job["arguments" if index < library.argument_count else "weights"]
+                if key in offsets:
+                    data.seek(offsets[key])
+                    self.device.fill(addresses[-1], data.read(nbytes))
+        self.arguments = addresses[: library.argument_count]
+        table = dict(zip(keys[library.argument_count :], addresses[library.argument_count :], strict=True))
+        self._pack(table)
+        self._context = library.create("context", library.create("instance", *address_table(table)))
+        self._arena_bytes = library.c.stitch_arena_bytes(self._sizes)
+        self._arena = self.device.allocate(self._arena_bytes)
+
+    def __call__(self, function: str) -> None:
+        addresses = pack_integers(self.arguments)
+        self._library.call(function, self._context, self._sizes, addresses, self._arena, self._arena_bytes, 0)
+
+    def _pack(self, table: dict[str, int]) -> None:
+        nbytes = self._library.c.stitch_packing_arena_bytes()
+        arena = self.device.allocate(nbytes)
+        self._library.call("pack", *address_table(table), arena, nbytes, 0)
+        self.device.free(arena)
+        for constant in self._library.constants:
+            if constant.packing_only:
+                self.device.free(table.pop(constant.key))
+
+
+def drive(folder: Path, mode: str) -> Call:
     """Records one call without a graph and, for a `timeline`, one as a user makes it."""
-    extension = Extension(library, read_manifest(folder / "manifest.json"), device)
-    extension.set_weights(load_file(folder / "weights.safetensors", str(device)))
-    stored = load_file(folder / "inputs.safetensors", str(device))
-    inputs = [stored[str(position)] for position in range(len(stored))]
-    extension.run_direct(inputs)
+    call = Call(folder)
+    call("run_direct")
     for _ in range(WARM_UP_CALLS if mode == "timeline" else 0):
-        extension.run(inputs)
-    with _recording(device):
-        extension.run_direct(inputs)
+        call("run")
+    with _recording(call.device, folder):
+        call("run_direct")
         if mode == "timeline":
             # Launching the first graph under the tracer is slow, and is left out of the range.
-            extension.run(inputs)
-            _synchronize(device)
+            call("run")
+            call.device.call("cudaDeviceSynchronize")
             with nvtx.annotate(CALL_RANGE):
-                extension.run(inputs)
-    extension.close()
+                call("run")
+    return call
 
 
 @contextmanager
-def _recording(device: torch.device) -> Iterator[None]:
-    if device.type != "cuda":
-        yield
-        return
-    _synchronize(device)
-    with torch.cuda.device(device), torch.cuda.profiler.profile():
-        yield
-        _synchronize(device)
-
-
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+def _recording(device: Host, folder: Path) -> Iterator[None]:
+    device.call("cudaDeviceSynchronize")
+    device.call("cudaProfilerStart")
+    yield
+    device.call("cudaDeviceSynchronize")
+    (folder / FINISHED).touch()
+    device.call("cudaProfilerStop")
 
 
 if __name__ == "__main__":
-    drive(Path(sys.argv[1]), Path(sys.argv[2]), torch.device(sys.argv[3]), sys.argv[4])
+    drive(Path(sys.argv[1]), sys.argv[2])

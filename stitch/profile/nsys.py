@@ -6,11 +6,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+from stitch.profile.driver import CALL_RANGE
 from stitch.profile.results import Launch, Timeline
 from stitch.profile.tools import ProfilerError, Runner, find_nsys, keep, last_words
-
-# The driver's NVTX range around the call that replays the CUDA graph. No step can have this name.
-CALL_RANGE = "stitch call"
 
 
 class _Event(NamedTuple):

@@ -2,15 +2,17 @@
 
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from stitch.profile import driver, ncu, nsys
-from stitch.profile.results import Profile
+from stitch.profile.job import write_job
+from stitch.profile.results import Counters, Profile, Timeline
 from stitch.profile.tools import ProfilerError, Runner
 from stitch.runtime.manifest import Manifest
 
@@ -28,28 +30,37 @@ def profile_call(
     meanwhile: Callable[[], None] = lambda: None,
 ) -> Profile:
     """Nsys sees all `steps`, and NCU the `dominant` ones. `meanwhile` must keep off the GPU."""
-    with tempfile.TemporaryDirectory(prefix="stitch-profile-") as name, ThreadPoolExecutor(1) as background:
+    with tempfile.TemporaryDirectory(prefix="stitch-profile-") as name, ThreadPoolExecutor(2) as background:
         runner = Runner(Path(name), TIMEOUT_SECONDS)
-        driver.write_job(runner.folder, manifest, weights, inputs)
-        command = [sys.executable, "-P", "-m", driver.__name__, name, str(library), str(device)]
+        command = [sys.executable, "-P", "-m", driver.__name__, name]
+
+        def trace() -> Timeline:
+            write_job(runner.folder, library, manifest, weights, inputs, device)
+            return nsys.trace(runner, [*command, "timeline"], steps)
+
+        def count() -> dict[str, Counters]:
+            # Nsys takes longer to write its report than to trace, and needs no GPU for that.
+            while not wait([timeline], 0.05).done and not (runner.folder / driver.FINISHED).exists():
+                pass
+            return ncu.collect(runner, [*command, "counters"], dominant)
+
+        profile = Profile()
         try:
-            profile = background.submit(_run_both, runner, command, steps, dominant)
+            timeline = background.submit(trace)
+            counters = background.submit(count)
             meanwhile()
-            return profile.result()
+            with _skipping(profile, "Nsys"):
+                profile.timeline = timeline.result()
+            with _skipping(profile, "NCU"):
+                profile.counters = counters.result()
         finally:
             runner.stop.set()
-
-
-def _run_both(
-    runner: Runner, command: list[str], steps: Collection[str], dominant: Collection[str]
-) -> Profile:
-    profile = Profile()
-    try:
-        profile.timeline = nsys.trace(runner, [*command, "timeline"], steps)
-    except ProfilerError as error:
-        profile.skipped["Nsys"] = f"{error.cause} {error.fix}".strip()
-    try:
-        profile.counters = ncu.collect(runner, [*command, "counters"], dominant)
-    except ProfilerError as error:
-        profile.skipped["NCU"] = f"{error.cause} {error.fix}".strip()
     return profile
+
+
+@contextmanager
+def _skipping(profile: Profile, tool: str) -> Iterator[None]:
+    try:
+        yield
+    except ProfilerError as error:
+        profile.skipped[tool] = f"{error.cause} {error.fix}".strip()

@@ -2,17 +2,17 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Literal, TypeAlias
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
 from stitch.report import wording
 from stitch.report.model import Round
+from stitch.workers.turns import GpuNeed, Turns
 
-# What a stage needs of a GPU that other builds use too.
-GpuNeed: TypeAlias = Literal["shared", "alone", "unused"]
+WAITING = "wait for the GPU"
 
 
 class Progress:
@@ -20,21 +20,46 @@ class Progress:
 
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(quiet=True)
+        self._turns: Turns | None = None
+        self._waited = 0.0
         self._start = self.clock()
         self._seconds: dict[str, float] = {}
 
     def clock(self) -> float:
-        """The seconds that stages and budgets are counted in."""
-        return time.monotonic()
+        """The seconds that stages and budgets are counted in. It stops during a wait for the GPU."""
+        return time.monotonic() - self._waited
 
     @property
     def seconds(self) -> dict[str, float]:
-        stages = self._seconds | {"total": self.clock() - self._start}
+        waited = {WAITING: self._waited} if self._turns or self._waited else {}
+        stages = self._seconds | waited | {"total": time.monotonic() - self._start}
         return {name: round(seconds, 2) for name, seconds in stages.items()}
+
+    @contextmanager
+    def taking_turns(self, lock: Path) -> Iterator[None]:
+        """Within it, each stage holds what it needs of a GPU that other processes use too."""
+        before = self._turns
+        with closing(Turns(lock)) as self._turns:
+            try:
+                yield
+            finally:
+                self._turns = before
+
+    def give_way(self) -> None:
+        """For a long stage that shares the GPU: it pauses here while others measure."""
+        if self._turns and self._turns.held == "shared":
+            self._take("shared")
+
+    def _take(self, need: GpuNeed) -> None:
+        if self._turns:
+            began = time.monotonic()
+            self._turns.take(need)
+            self._waited += time.monotonic() - began
 
     @contextmanager
     def stage(self, name: str, detail: str = "", gpu: GpuNeed = "shared") -> Iterator[None]:
         label = f"{name}: {detail}" if detail else name
+        self._take(gpu)
         start = self.clock()
         try:
             if self._console.is_terminal and not self._console.quiet:
@@ -45,6 +70,7 @@ class Progress:
         finally:
             seconds = self.clock() - start
             self._seconds[name] = self._seconds.get(name, 0.0) + seconds
+            self._take("unused")
         self._console.print(Text(f"{seconds:6.1f} s  {label}", style="dim"), soft_wrap=True)
 
     def say(self, text: str) -> None:

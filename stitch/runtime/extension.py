@@ -19,7 +19,7 @@ from torch import Tensor
 from stitch.errors import HarnessError, UsageError
 from stitch.ir.expr import evaluate_shape
 from stitch.ir.signature import bind_sizes
-from stitch.runtime import native
+from stitch.runtime import devices, native
 from stitch.runtime.aliasing import check_aliasing
 from stitch.runtime.manifest import Manifest, TensorSpec
 from stitch.runtime.native import TENSOR_ALIGNMENT, Kind, NativeLibrary
@@ -48,8 +48,8 @@ class _Instance:
     def __init__(self, library: NativeLibrary, store: WeightStore, device: torch.device) -> None:
         self.store = store
         self.state = store.new_state()
-        with native.on_device(device):
-            self.handle = library.create("instance", *native.table_of(store.resident | self.state))
+        with devices.on_device(device):
+            self.handle = library.create("instance", *devices.table_of(store.resident | self.state))
         weakref.finalize(self, library.c.stitch_instance_destroy, self.handle).atexit = False
 
 
@@ -72,7 +72,7 @@ class _Context:
             for tensor in (*self.instance.store.resident.values(), *self.instance.state.values()):
                 tensor.record_stream(stream)
         self.arena, self.arena_bytes = None, -1  # the old one goes first, to keep the peak down
-        self.arena = native.scratch_memory(nbytes, device)
+        self.arena = devices.scratch_memory(nbytes, device)
         self.arena_start, self.arena_bytes = self.arena.data_ptr(), nbytes
 
 
@@ -92,7 +92,7 @@ class Extension:
         self._pack_addresses = struct.Struct(f"{self.library.argument_count}P").pack
         self._run = self.library.c.stitch_run
         self._on_gpu = self.device.type == "cuda"
-        self._current_stream = native.stream_getter(self.device)
+        self._current_stream = devices.stream_getter(self.device)
         self._shapes: dict[object, _Shapes] = {}
         self._tables_lock = threading.Lock()
         self._instance: _Instance | None = None
@@ -158,12 +158,12 @@ class Extension:
             raise UsageError(f"The buffers of {name} must be on {self.device}.")
         index = self.library.step_names.index(name)
         values = self._pack_sizes(sizes)
-        workspace = native.scratch_memory(
+        workspace = devices.scratch_memory(
             max(self.library.c.stitch_workspace_bytes(index, values), 0), self.device
         )
         addresses = native.pack_integers([buffer.data_ptr() for buffer in buffers])
-        with native.on_device(self.device):
-            stream = native.current_stream(self.device)
+        with devices.on_device(self.device):
+            stream = devices.current_stream(self.device)
             self.library.call(
                 "run_step", index, values, addresses, len(buffers), workspace.data_ptr(), stream
             )
@@ -227,7 +227,7 @@ class Extension:
         with context.lock:
             if stream and _is_capturing(self.device):
                 # From the caller's graph's own pool, so that it lasts as long as that graph does.
-                arena = native.scratch_memory(nbytes, self.device)
+                arena = devices.scratch_memory(nbytes, self.device)
                 start = arena.data_ptr()
             else:
                 if context.arena_bytes < nbytes:
@@ -269,7 +269,7 @@ class Extension:
         values = self._pack_sizes(sizes)
         arena_bytes = self.library.c.stitch_arena_bytes(values)
         outputs = types(self.manifest.outputs)
-        allocators = [native.allocator(shape, dtype, self.device) for shape, dtype in outputs]
+        allocators = [devices.allocator(shape, dtype, self.device) for shape, dtype in outputs]
         return _Shapes(values, types(self.manifest.draws), outputs, allocators, max(arena_bytes, 0))
 
     def _pack_sizes(self, sizes: Mapping[str, int]) -> bytes:
@@ -339,7 +339,7 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
 def _is_capturing(device: torch.device) -> bool:
     if torch._C._cuda_getDevice() == device.index:
         return torch._C._cuda_isCurrentStreamCapturing()
-    with native.on_device(device):
+    with devices.on_device(device):
         return torch.cuda.is_current_stream_capturing()
 
 

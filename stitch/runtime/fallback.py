@@ -1,14 +1,14 @@
 """Runs the steps that a build left in PyTorch. The library calls back, so it still links no PyTorch."""
 
+from __future__ import annotations
+
 import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
-from stitch.ir import foreign
+if TYPE_CHECKING:
+    import torch
 
 
 class _View(ctypes.Structure):
@@ -33,12 +33,8 @@ def serve_fallbacks(library: ctypes.CDLL, on_gpu: bool) -> None:
 
 def _callback(on_gpu: bool) -> Any:
     def run(code: bytes, views: Any, count: int, stream: int | None, error: Any) -> int:
-        # The library has made its device current, and was called with that device's current stream.
-        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         try:
-            with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                *operands, result = (_tensor(view, device) for view in views[:count])
-                result.copy_(foreign.run(code.decode(), operands, device))
+            _compute(code.decode(), views[:count], on_gpu)
         except BaseException as failure:  # ctypes would swallow it, and report success.
             error.contents.message = (str(failure) or type(failure).__name__).encode()[:1000]
             return 1
@@ -47,7 +43,22 @@ def _callback(on_gpu: bool) -> Any:
     return _Callback(run)
 
 
-def _tensor(view: _View, device: torch.device) -> Tensor:
+def _compute(code: str, views: list[_View], on_gpu: bool) -> None:
+    # Only now, so that a process which runs a build without fallbacks need not import PyTorch.
+    import torch
+
+    from stitch.ir import foreign
+
+    # The library has made its device current, and was called with that device's current stream.
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        *operands, result = (_tensor(view, device) for view in views)
+        result.copy_(foreign.run(code, operands, device))
+
+
+def _tensor(view: _View, device: torch.device) -> torch.Tensor:
+    import torch
+
     dtype, shape, strides = (
         getattr(torch, view.dtype.decode()),
         view.shape[: view.rank],

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from stitch.errors import HarnessError, UsageError
-from stitch.runtime import native
+from stitch.runtime import devices, native
 from stitch.runtime.manifest import WeightSpec
 from stitch.runtime.native import Kind, NativeLibrary
 
@@ -202,10 +202,10 @@ class WeightStore:
                 table[key] = torch.empty(constant.nbytes, dtype=torch.uint8, device=self._device)
                 if not constant.packing_only:
                     self.resident[key] = table[key]
-        arena = native.scratch_memory(self._library.c.stitch_packing_arena_bytes(), self._device)
-        with native.on_device(self._device):
-            stream = native.current_stream(self._device)
-            self._library.call("pack", *native.table_of(table), arena.data_ptr(), arena.numel(), stream)
+        arena = devices.scratch_memory(self._library.c.stitch_packing_arena_bytes(), self._device)
+        with devices.on_device(self._device):
+            stream = devices.current_stream(self._device)
+            self._library.call("pack", *devices.table_of(table), arena.data_ptr(), arena.numel(), stream)
 
 
 def is_usable(tensor: Tensor) -> bool:

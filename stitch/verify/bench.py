@@ -1,7 +1,7 @@
 """The judge's front door: verifies and times candidates for one captured model."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
@@ -38,6 +38,7 @@ class Bench:
     """Keeps a worker, and the weights in it, from one candidate to the next.
 
     `timeout` is the time that a candidate may spend in the worker during one of these methods.
+    `give_way` is called before each request to the worker, when the GPU is idle.
     """
 
     def __init__(
@@ -47,13 +48,14 @@ class Bench:
         seed: int | None = None,
         workers: Workers | None = None,
         timeout: float | None = None,
+        give_way: Callable[[], None] = lambda: None,
     ) -> None:
         self.reference = capture if isinstance(capture, Reference) else Reference.of(capture)
         self.device = torch.empty(0, device=device).device
         self.seed = secrets.randbits(48) if seed is None else seed
         self._workers = workers or Workers(self.device.type)
         self._timeout = timeout or DEFAULT_TIMEOUT[self.device.type]
-        self._session = Session(self._workers, self.device)
+        self._session = Session(self._workers, self.device, give_way=give_way)
         self._weight_sets = WeightSets(self.reference, self.device, self.seed)
         program = self.reference.program
         self._rivals = Rivals(program, self.reference.graph, self.device, self._workers) if program else None
@@ -100,6 +102,9 @@ class Bench:
                 self.reference, self._session, candidate.subject, candidate.plan, self._weight_sets, random
             )
             checks = examination.run(schedule, thorough)
+            if thorough and self.device.type == "cuda" and verdict_of(checks) != "fail":
+                # Other builds may be waiting for this memory.
+                self._session.ask(candidate.subject, "release_memory")
         if verdict_of(checks) == "fail":
             self._session.discard_worker()
         return Verification(
@@ -133,26 +138,28 @@ class Bench:
         subject, floor_us = candidate.subject, candidate.floor_us
         if self._rivals is None:
             raise UsageError("The peers need the program.", "Pass --program.")
+        self._rivals.wait()
         with self._timing([candidate]):
             trials = Trials(self.reference, self._session, subject, self._fresh_randomness())
             return timing.time_against_peers(
                 self._session, subject, trials, self._given_weights, self._rivals, floor_us, max_autotune
             )
 
-    def warm_peers(self) -> None:
-        """Starts `torch.compile` in the background, if there is a GPU with room, and a program file."""
-        if self._rivals and self.device.type == "cuda" and not self._rivals.are_huge:
-            self._rivals.start()
+    def warm_peers(self, take_turns: bool = False) -> None:
+        """Starts `torch.compile` in the background, if there is a GPU with room, and a program file.
 
-    @property
-    def peers_are_compiling(self) -> bool:
-        """As far as is known: they may have finished unasked."""
-        return self._rivals is not None and self._rivals.is_compiling
+        If the peers `take_turns` on the GPU, the caller must hold none of its lock when it waits for them.
+        """
+        if self._rivals and self.device.type == "cuda" and not self._rivals.are_huge:
+            self._rivals.start(take_turns)
 
     def settle(self) -> None:
-        """Returns once the peers are idle, and gives the GPU's memory back."""
+        """Gives the GPU's memory back, and returns once the peers are idle."""
+        self._release_memory()
         if self._rivals:
             self._rivals.wait()
+
+    def _release_memory(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()
@@ -162,10 +169,7 @@ class Bench:
         if self._rivals is None or self.device.type != "cuda":
             return []
         with explaining_memory("profiling the model"):
-            kernels = self._rivals.local.eager_kernels()
-        if self._rivals.are_huge:
-            self._rivals.close()
-        return kernels
+            return self._rivals.eager_kernels()
 
     @property
     def _given_weights(self) -> WeightSet:
@@ -193,6 +197,6 @@ class Bench:
     def _timing(self, candidates: Sequence[Candidate | ModuleCandidate]) -> Iterator[None]:
         if self.device.type != "cuda":
             raise UsageError("Nothing is timed without a GPU.", "Run with --device cuda.")
-        self.settle()
+        self._release_memory()
         with self._judging(candidates, "timing"):
             yield

@@ -13,6 +13,7 @@ from stitch.ir.expr import evaluate
 from stitch.ir.graph import Graph
 from stitch.verify.early import PEERS, Workers
 from stitch.verify.peers import Peers
+from stitch.verify.results import ReferenceKernel
 from stitch.workers.process import Process
 from stitch.workers.rpc import Worker, WorkerFailure
 
@@ -47,7 +48,14 @@ class Rivals:
     def local(self) -> Peers:
         return Peers(self._program, self._graph.precision, bool(self._graph.mutations), self._device)
 
-    def start(self) -> None:
+    def eager_kernels(self) -> list[ReferenceKernel]:
+        """In this process, so that it need not wait for `torch.compile`."""
+        kernels = self.local.eager_kernels()
+        if self._program.path is not None or self.are_huge:
+            del self.local
+        return kernels
+
+    def start(self, take_turns: bool = False) -> None:
         program = self._program
         if self._worker is None and program.path is not None:
             process = self._workers.take_for_peers() if self._workers else Process(PEERS)
@@ -59,6 +67,7 @@ class Rivals:
                 options=program.options.model_dump_json(),
                 precision=asdict(self._graph.precision),
                 device=str(self._device),
+                take_turns=take_turns,
             )
             self.is_compiling = True
 

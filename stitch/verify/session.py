@@ -1,7 +1,7 @@
 """The judge's end of a worker: what it holds, how long it may take, and whose fault a failure is."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -37,12 +37,18 @@ class Session:
     """
 
     def __init__(
-        self, workers: Workers, device: torch.device, bare: bool = False, start_seconds: float = 300
+        self,
+        workers: Workers,
+        device: torch.device,
+        bare: bool = False,
+        start_seconds: float = 300,
+        give_way: Callable[[], None] = lambda: None,
     ) -> None:
         self.device = device
         self.allowance = math.inf
         self.started: Start | None = None
         self._bare = bare
+        self._give_way = give_way
         self._start_seconds = start_seconds
         self._workers = workers
         self._worker: Worker | None = None
@@ -96,6 +102,7 @@ class Session:
     def ask(self, subject: Subject, method: str, max_bytes: float = 0, /, **arguments: Any) -> Any:
         """Raises Stopped if the candidate is at fault."""
         worker = self.start()
+        self._give_way()
         seconds, limit = min(self.allowance, 1e6), max_bytes + SMALL_REPLY_BYTES
         try:
             return worker.call(method, seconds, limit, subject=subject.name, **arguments)

@@ -21,7 +21,6 @@ class FakeBench:
     noise: float = 0.001
     replan_us: float | None = None
     seed: int = 0
-    peers_are_compiling: bool = True
     verified: list = field(default_factory=list)
 
     def verify(self, candidate, thorough=True):

@@ -1,6 +1,9 @@
 """Whole builds, through the shim."""
 
+import ctypes
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +18,7 @@ from stitch.errors import CandidateError, HarnessError, UsageError
 from stitch.frontend.program import ProgramOptions, load_program
 from stitch.planning.options import safest
 from stitch.profile import driver
+from stitch.profile.job import write_job
 from stitch.report.progress import Progress
 from stitch.toolchain.library import compile_library
 
@@ -149,14 +153,20 @@ def test_compile_names_a_bad_option(program, options, message):
         stitch.compile(program.model, program.args, **options)
 
 
-def test_the_profilers_driver_runs_a_stored_job(built, program, tmp_path, monkeypatch):
-    fast = stitch.load(built[0], device="cpu")
-    driver.write_job(tmp_path, fast.manifest, program.model.state_dict(), program.args)
-    results, run_direct = [], driver.Extension.run_direct
-    monkeypatch.setattr(driver.Extension, "run_direct", lambda *given: results.extend(run_direct(*given)))
+def test_the_profilers_driver_runs_a_stored_job(built, program, tmp_path):
+    manifest = stitch.load(built[0], device="cpu").manifest
     library = compile_library(built[0] / "src", None, "sm_90", "host").path
-    driver.drive(tmp_path, library, torch.device("cpu"), "timeline")
-    torch.testing.assert_close(results[-1], program.model(*program.args))
+    write_job(tmp_path, library, manifest, program.model.state_dict(), program.args, torch.device("cpu"))
+    call, expected = driver.drive(tmp_path, "timeline"), program.model(*program.args)
+    result = torch.frombuffer(
+        bytearray(ctypes.string_at(call.arguments[-1], expected.nbytes)), dtype=expected.dtype
+    )
+    torch.testing.assert_close(result.view_as(expected), expected)
+
+    without_torch = "import sys; sys.modules['torch'] = None; from stitch.profile.driver import *; "
+    subprocess.run(
+        [sys.executable, "-c", f"{without_torch}drive(Path({str(tmp_path)!r}), 'counters')"], check=True
+    )
 
 
 @pytest.mark.gpu

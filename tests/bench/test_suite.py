@@ -1,4 +1,3 @@
-import fcntl
 import json
 import shutil
 from pathlib import Path
@@ -7,7 +6,6 @@ import pytest
 from rich.console import Console
 from typer.testing import CliRunner
 
-from stitch.bench.child import TakingTurns
 from stitch.bench.results import Entry, SuiteReport
 from stitch.bench.suite import find_programs
 from stitch.bench.table import show_suite
@@ -88,21 +86,3 @@ def test_failures_count_against_both_shares_and_stay_out_of_the_mean():
     with console.capture() as captured:
         show_suite(report, console)
     assert "wrong: fail" in captured.get() and "2.000×" in captured.get()
-
-
-def test_measuring_takes_the_whole_gpu_and_compiling_none_of_it(tmp_path):
-    def can_take(how):
-        with (tmp_path / "lock").open("a") as other:
-            try:
-                fcntl.flock(other, how | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return False
-            return True
-
-    with (tmp_path / "lock").open("a") as lock:
-        progress = TakingTurns(lock)
-        with progress.stage("compare", gpu="alone"):
-            assert not can_take(fcntl.LOCK_SH)
-        with progress.stage("compile variants", gpu="unused"):
-            assert can_take(fcntl.LOCK_EX)
-        assert can_take(fcntl.LOCK_SH) and not can_take(fcntl.LOCK_EX)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stitch.errors import UsageError
-from stitch.runtime import folder, native
+from stitch.runtime import devices, folder, native
 from stitch.toolchain.find import find_cuda_libraries, find_nvcc
 from stitch.toolchain.library import compile_library
 from tests.runtime.handmade import Tally, example
@@ -84,7 +84,7 @@ def test_the_library_checks_a_call_itself(fast, device, change, message):
 
 def test_an_instance_names_the_weight_that_it_lacks(fast):
     with pytest.raises(UsageError, match="No memory was given for calls"):
-        fast.extension.library.create("instance", *native.table_of(fast.extension.store.resident))
+        fast.extension.library.create("instance", *devices.table_of(fast.extension.store.resident))
 
 
 def test_a_rebuilt_library_is_loaded_afresh_from_the_same_path(tally_for, tmp_path):

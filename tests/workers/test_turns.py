@@ -1,0 +1,78 @@
+import fcntl
+import threading
+import time
+from contextlib import closing
+
+import pytest
+import torch
+
+from stitch.report.progress import WAITING, Progress
+from stitch.verify import peers
+from stitch.workers.turns import Turns
+
+
+@pytest.fixture
+def lock(tmp_path):
+    return tmp_path / "gpu.lock"
+
+
+def can_take(path, how):
+    with path.open("a") as other:
+        try:
+            fcntl.flock(other, how | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+
+def test_measuring_takes_the_whole_gpu_and_compiling_none_of_it(lock):
+    progress = Progress()
+    with progress.taking_turns(lock):
+        with progress.stage("compare", gpu="alone"):
+            progress.give_way()
+            assert not can_take(lock, fcntl.LOCK_SH)
+        with progress.stage("verify"):
+            assert can_take(lock, fcntl.LOCK_SH) and not can_take(lock, fcntl.LOCK_EX)
+        with progress.stage("compile variants", gpu="unused"):
+            assert can_take(lock, fcntl.LOCK_EX)
+
+
+def test_a_sharer_gives_way_to_one_who_measures_and_its_clock_stops(lock):
+    progress, events = Progress(), []
+
+    def measure():
+        with closing(Turns(lock)) as turns:
+            turns.take("alone")
+            time.sleep(0.5)
+            events.append("measured")
+
+    with progress.taking_turns(lock), progress.stage("verify"):
+        measurer = threading.Thread(target=measure)
+        measurer.start()
+        while can_take(lock.with_suffix(".queue"), fcntl.LOCK_EX):
+            time.sleep(0.01)
+        progress.give_way()
+        events.append("went on")
+    measurer.join()
+    assert events == ["measured", "went on"]
+    seconds = progress.seconds
+    assert seconds[WAITING] >= 0.5 and seconds["verify"] + seconds[WAITING] <= seconds["total"] + 0.02
+
+
+def test_the_peers_leave_the_gpu_only_while_they_compile(lock, monkeypatch):
+    monkeypatch.setattr(peers, "lock_path", lambda device: lock)
+    is_free = {}
+
+    def backend(graph, examples):
+        is_free["compiling"] = can_take(lock, fcntl.LOCK_EX)
+
+        def run(*inputs):
+            is_free["running"] = can_take(lock, fcntl.LOCK_EX)
+            return graph(*inputs)
+
+        return run
+
+    with peers._sharing_unless_compiling(torch.device("cpu")):
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))
+    assert is_free == {"compiling": True, "running": False}
+    assert can_take(lock, fcntl.LOCK_EX)
