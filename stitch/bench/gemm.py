@@ -7,8 +7,9 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 from pydantic import BaseModel
@@ -40,6 +41,7 @@ _TOLERANCE = 2e-3
 _TUNING_CALLS, _OFFLINE_CALLS, _SERVER_CALLS = 7, 31, 9
 _SERVER_CALLS_A_SECOND = 100
 
+Key = TypeVar("Key")
 Side = Literal["library", "own", "first", "stitch"]
 Mode = Literal["offline", "server"]
 # Makes a call, waits for it, and gives the microseconds that both took.
@@ -127,8 +129,17 @@ class GemmSuite:
             "library": min(calls.keys() - own, key=tuned.__getitem__),
             "own": min(own, key=tuned.__getitem__),
             "first": own[0],
-            "stitch": min(tuned, key=tuned.__getitem__),
         }
+        # Our kernels launch without a graph, so the library gets whichever way is the faster for it.
+        library = winners["library"]
+        ways: dict[bool, Callable[[], object]] = {
+            False: calls[library],
+            True: partial(self._extensions[_key(shape, library)].run_direct, [a, b]),
+        }
+        by_way = self._times(ways, _OFFLINE_CALLS, idle=False)
+        calls[library] = ways[by_way[True] < by_way[False]]
+        is_ahead = tuned[winners["own"]] < tuned[library] * min(by_way.values()) / by_way[False]
+        winners["stitch"] = winners["own"] if is_ahead else library
         offline = self._times({x: calls[x] for x in winners.values()}, _OFFLINE_CALLS, idle=False)
         rivals = (winners["library"], winners["own"])
         server = self._times({x: calls[x] for x in rivals}, _SERVER_CALLS, idle=True)
@@ -181,10 +192,8 @@ class GemmSuite:
             )
         return lambda: extension.run(inputs)
 
-    def _times(
-        self, calls: dict[Strategy, Callable[[], object]], repeats: int, idle: bool
-    ) -> dict[Strategy, float]:
-        samples: dict[Strategy, list[float]] = {strategy: [] for strategy in calls}
+    def _times(self, calls: dict[Key, Callable[[], object]], repeats: int, idle: bool) -> dict[Key, float]:
+        samples: dict[Key, list[float]] = {strategy: [] for strategy in calls}
         for call in (*calls.values(), *calls.values()):
             self.clock(call)
         for _ in range(repeats):

@@ -25,6 +25,7 @@ def attention_source(plan: Plan, step: Step, strategy: AttentionStrategy) -> str
     masks = plan.graph.operands(node)[3:]
     batch, heads, queries, kv_heads, keys = (f"int({body.size(n)})" for n in (*q.shape[:3], *k.shape[1:3]))
     mask_kind = "None" if not masks else "Bool" if masks[0].dtype == DType.BOOL else "Float"
+    mask_kind = "Bias" if node.op.is_bias else mask_kind
     members = [
         f"using Element = {storage_type(node.dtype)};",
         f"static constexpr int kWidth = {q.shape[3]};",

@@ -86,8 +86,10 @@ def attention(
         some_k, some_v = (x[some].repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
         for first in range(0, queries, rows):
             chunk = (some, slice(None), slice(first, first + rows))
-            scores = _apply_terms(op.score, (q[chunk] @ some_k.mT).mul_(op.scale))
-            weights = _weights(op, scores, None if mask is None else mask[chunk], first)
+            scores, own_mask = (q[chunk] @ some_k.mT).mul_(op.scale), None if mask is None else mask[chunk]
+            if op.is_bias and own_mask is not None:
+                scores, own_mask = scores.add_(own_mask), None
+            weights = _weights(op, _apply_terms(op.score, scores), own_mask, first)
             result[chunk] = rounded(weights) @ some_v
     return result
 

@@ -206,7 +206,7 @@ class Attention:
     With `causal`, query `i` sees keys up to `i`. `masked_rows` is the result of a query that sees no key.
 
     `score` is applied to the scaled scores, before any mask. Without `softmax` those are the weights: hidden
-    ones are zero, and a float mask multiplies them.
+    ones are zero, and a float mask multiplies them. One that `is_bias` is instead added before `score`.
     """
 
     scale: float
@@ -214,6 +214,7 @@ class Attention:
     masked_rows: Literal["zero", "nan"] = "zero"
     score: tuple[Term, ...] = ()
     softmax: bool = True
+    is_bias: bool = False
     kind: Literal["attention"] = field(default="attention", repr=False)
 
 

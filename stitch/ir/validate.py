@@ -266,6 +266,8 @@ def _attention_shape(graph: Graph, op: ops.Attention, operands: list[Node]) -> S
     for mask in operands[3:]:
         _require(_same_shape(graph, mask.shape, (*q[:3], k[2])), "its mask has the wrong shape")
         _require(mask.dtype.is_float or mask.dtype == DType.BOOL, "its mask must be a bool or a float")
+    has_bias = bool(op.score) and not op.softmax and any(mask.dtype.is_float for mask in operands[3:])
+    _require(has_bias or not op.is_bias, "a bias is a float mask ahead of a score function, with no softmax")
     return (*q[:3], v[3])
 
 

@@ -113,6 +113,7 @@ class Choices(Frozen):
     fuse_epilogues: bool = True
     algebra: bool = True
     direct_convolutions: bool = True
+    fuse_chains: bool = True
     groups: tuple[tuple[str, ...], ...] = ()
 
 

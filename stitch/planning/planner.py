@@ -21,6 +21,7 @@ from stitch.planning.memory import arrange_arena
 from stitch.planning.options import options, workspace_bytes
 from stitch.planning.placement import place_values
 from stitch.planning.plan import Choices, Plan, Step
+from stitch.planning.rewrites.chains import fuse_chains, has_chains
 from stitch.planning.rewrites.convolutions import lower_convolutions
 from stitch.planning.rewrites.generic import lower_untuned_anchors
 from stitch.planning.rewrites.projections import merge_projections
@@ -92,12 +93,16 @@ def replans(plan: Plan) -> list[tuple[Choices, str]]:
     if choices.direct_convolutions and any(map(is_direct, plan.graph.nodes)):
         why = "the copy engine may gather patches faster than a direct convolution does"
         found.append((choices.model_copy(update={"direct_convolutions": False}), why))
+    if choices.fuse_chains and has_chains(plan.graph):
+        why = "two matmuls have more tiles and epilogues to choose from than their chain"
+        found.append((choices.model_copy(update={"fuse_chains": False}), why))
     return found
 
 
 def _rewrite(graph: Graph, machine: Machine, choices: Choices) -> Graph:
     graph = stack_recurrent_layers(graph, machine)
     graph = remove_work(graph, machine) if choices.algebra else graph
+    graph = fuse_chains(graph, machine) if choices.fuse_chains else graph
     graph = lower_convolutions(graph, machine, choices.direct_convolutions)
     graph = merge_common_subexpressions(lower_untuned_anchors(graph, machine))
     if choices.merge_projections:
@@ -153,6 +158,8 @@ def _reason(graph: Graph, group: Group) -> str:
     if is_product(lead):
         return lead.op.kind + (f", with {fused} done while the product is on chip" if fused else "")
     if isinstance(lead.op, ops.Attention):
+        if not lead.op.softmax:
+            return "two matmuls in one kernel, so that what lies between them stays on chip"
         return "attention in one kernel, so that the scores stay on chip"
     if isinstance(lead.op, ops.Foreign):
         return f"{lead.op.function}, which the code generator has no kernel for"

@@ -14,8 +14,8 @@
 namespace stitch {
 
 // A bool mask is true where a query sees a key. A float one is added before a softmax, and otherwise
-// multiplies.
-enum class Mask { kNone, kBool, kFloat };
+// multiplies. A bias is added before the function of the scores.
+enum class Mask { kNone, kBool, kFloat, kBias };
 
 // [batch, head, position, width], with the width contiguous and every row on a 16-byte boundary.
 template <class T>
@@ -44,7 +44,7 @@ constexpr float kHiddenScore = Body::kSoftmax ? -INFINITY : 0.0f;
 
 template <class Body>
 STITCH_DEVICE float score_of(float product) {
-  if constexpr (Body::kShapesScores)
+  if constexpr (Body::kShapesScores && Body::kMask != Mask::kBias)
     return Body::score(product * Body::kScale);
   else
     return product * Body::kScale;
@@ -56,6 +56,8 @@ STITCH_DEVICE float masked(const Body& body, float score, int batch, int head, i
     return score;
   else if constexpr (Body::kMask == Mask::kBool)
     return body.mask(batch, head, query, key) ? score : kHiddenScore<Body>;
+  else if constexpr (Body::kMask == Mask::kBias)
+    return Body::score(score + body.mask(batch, head, query, key));
   else if constexpr (Body::kSoftmax)
     return score + body.mask(batch, head, query, key);
   else
@@ -64,7 +66,7 @@ STITCH_DEVICE float masked(const Body& body, float score, int batch, int head, i
 
 template <class Body>
 STITCH_DEVICE bool is_visible(const Body& body, int batch, int head, int query, int key) {
-  return masked(body, 1.0f, batch, head, query, key) != kHiddenScore<Body>;
+  return Body::kMask == Mask::kBias || masked(body, 1.0f, batch, head, query, key) != kHiddenScore<Body>;
 }
 
 // What a row's weighted sum is multiplied by, given the sum of its weights.

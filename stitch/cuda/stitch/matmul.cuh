@@ -149,6 +149,7 @@ class ByRows : public Step {
     chosen_->prepare(binding);
   }
   void launch(cudaStream_t stream) const override { chosen_->launch(stream); }
+  bool is_one_launch() const override { return few_.is_one_launch() && many_.is_one_launch(); }
 
  private:
   Few few_;

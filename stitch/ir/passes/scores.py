@@ -13,12 +13,12 @@ _MAX_NODES = 48
 Condition = tuple[Node, bool]
 
 
-def is_glue(graph: Graph, node: Node) -> bool:
-    """Whether `node` is a cast between floats, or a reshape of the batch dimensions."""
+def is_glue(graph: Graph, node: Node, kept: int = 2) -> bool:
+    """Whether `node` is a cast between floats, or a reshape of all but the last `kept` dimensions."""
     if not isinstance(node.op, ops.Cast | ops.View):
         return False
     (source,) = graph.operands(node)
-    if not source.dtype.is_float or not node.dtype.is_float or source.shape[-2:] != node.shape[-2:]:
+    if not source.dtype.is_float or not node.dtype.is_float or source.shape[-kept:] != node.shape[-kept:]:
         return False
     if isinstance(node.op, ops.Cast):
         return True
@@ -26,11 +26,13 @@ def is_glue(graph: Graph, node: Node) -> bool:
     return is_whole and node.op.index == reshaped(source.shape, node.shape, over(graph.bounds, node.shape))
 
 
-def products_behind(graph: Graph, node: Node) -> list[Node]:
+def products_behind(graph: Graph, node: Node, kept: int = 2) -> list[Node]:
     """The matmuls of which `node` is a pointwise function, as far back as a score function may reach."""
     seen = [node]
     for current in seen:
-        if len(seen) <= _MAX_NODES and (isinstance(current.op, ops.Pointwise) or is_glue(graph, current)):
+        if len(seen) <= _MAX_NODES and (
+            isinstance(current.op, ops.Pointwise) or is_glue(graph, current, kept)
+        ):
             seen += [x for x in {x.name: x for x in graph.operands(current)}.values() if x not in seen]
     return [x for x in seen if isinstance(x.op, ops.Matmul)]
 
@@ -44,9 +46,14 @@ class ScoreFunction:
     nodes: list[Node] = field(default_factory=list)
 
 
-def read_score_function(graph: Graph, result: Node) -> ScoreFunction | None:
-    """None unless `result` depends on nothing but one matmul, constants, and masks that make it zero."""
-    products = products_behind(graph, result)
+def read_score_function(
+    graph: Graph, result: Node, argument: Node | None = None, kept_dims: int = 2
+) -> ScoreFunction | None:
+    """None unless `result` depends on nothing but one matmul, constants, and masks that make it zero.
+
+    An `argument` takes the matmul's place.
+    """
+    products = [argument] if argument else products_behind(graph, result)
     if len(products) != 1:
         return None
     found, numbers = ScoreFunction(), {products[0].name: 0}
@@ -63,7 +70,7 @@ def read_score_function(graph: Graph, result: Node) -> ScoreFunction | None:
             found.terms.append(ops.Term("constant", value=float(node.op.value)))
             return len(found.terms)
         found.nodes.append(node)
-        if is_glue(graph, node):
+        if is_glue(graph, node, kept_dims):
             return number(graph[node.inputs[0]])
         if masked := _masked(graph, node):
             condition, kept, fill = masked

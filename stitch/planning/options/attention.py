@@ -91,6 +91,9 @@ def _tensor_core_options(plan: Plan, step: Step) -> list[Option]:
         Option(WarpAttention(splits=splits), "latency", "splits the keys, for more blocks"),
         Option(WarpAttention(stages=min(3, deep)), "memory", "more keys in flight"),
     ]
+    if plan.machine.is_hopper and splits > 1 and width * q.itemsize <= 256:
+        in_cluster = WarpAttention(splits=min(splits, _LARGEST_CLUSTER // 2), clustered=True)
+        found.append(Option(in_cluster, "latency", "splits the keys, and merges them on chip"))
     hopper = [Option(x, "compute", "overlaps softmax with matmul") for x in _hopper_strategies(plan, step)]
     # With a single tile of keys there is nothing to overlap, and small blocks hide each other's latency.
     return [found[0], *hopper, *found[1:]] if keys <= _KEYS_PER_STAGE else [*hopper, *found]

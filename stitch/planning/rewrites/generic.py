@@ -17,7 +17,7 @@ MAX_HEAD_BYTES = 512
 def lower_untuned_anchors(graph: Graph, machine: Machine) -> Graph:
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         match node.op:
-            case ops.Attention() if not _has_fused_kernel(builder, operands, machine):
+            case ops.Attention() if not has_fused_attention(builder, operands, machine):
                 return _attention(builder, node.op, operands)
             case ops.Matmul() if not _suits_library(builder, *operands):
                 return _matmul_as_sum(builder, *operands)
@@ -26,7 +26,7 @@ def lower_untuned_anchors(graph: Graph, machine: Machine) -> Graph:
     return rewrite(graph, rule)
 
 
-def _has_fused_kernel(builder: Builder, operands: list[Node], machine: Machine) -> bool:
+def has_fused_attention(builder: Builder, operands: list[Node], machine: Machine) -> bool:
     q, k, v = operands[:3]
     width = q.shape[-1]
     if not isinstance(width, int) or width != v.shape[-1] or names_in(q.shape[1], k.shape[1]):
@@ -69,7 +69,10 @@ def _attention(builder: Builder, op: ops.Attention, operands: list[Node]) -> Nod
     rows = (batch, k.shape[1], heads // k.shape[1] * queries)
     scores = matmul_or_sum(builder, builder.reshape(q, (*rows, q.shape[3])), builder.transpose(k))
     scores = builder.pointwise("mul", builder.reshape(scores, shape), op.scale)
-    weights = _masked(builder, op, _apply_terms(builder, op.score, scores), operands[3:])
+    masks = operands[3:]
+    if op.is_bias:
+        scores = builder.pointwise("add", scores, builder.cast(masks.pop(), scores.dtype))
+    weights = _masked(builder, op, _apply_terms(builder, op.score, scores), masks)
     if op.softmax:
         top = builder.reduce(ops.Reduce("max", (3,)), weights)
         weights = builder.pointwise("exp", builder.pointwise("sub", weights, top))

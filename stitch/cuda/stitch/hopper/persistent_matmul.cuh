@@ -167,6 +167,8 @@ class PersistentStep : public Step {
                  operands_, body_);
   }
 
+  bool is_one_launch() const override { return true; }
+
  private:
   typename Loop::Operands operands_{};
   Body body_{};

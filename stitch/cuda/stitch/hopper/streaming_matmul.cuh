@@ -106,6 +106,8 @@ class StreamingMatmul : public Step {
                  {blocks_, Loop::kThreads, kSharedBytes, kCluster}, stream, operands_, body_);
   }
 
+  bool is_one_launch() const override { return true; }
+
  private:
   typename Loop::Operands operands_{};
   Body body_{};
