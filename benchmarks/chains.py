@@ -34,8 +34,6 @@ SHAPES = [
     (65536, 256, 1024, torch.bfloat16),
     (32768, 96, 384, torch.float32),
     (8192, 128, 512, torch.bfloat16),
-    (1024, 128, 512, torch.bfloat16),
-    (64, 128, 1024, torch.bfloat16),
 ]
 STRATEGIES_A_STEP = 8
 

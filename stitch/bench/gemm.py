@@ -130,7 +130,7 @@ class GemmSuite:
             "own": min(own, key=tuned.__getitem__),
             "first": own[0],
         }
-        # Our kernels launch without a graph, so the library gets whichever way is the faster for it.
+        # Our kernels replay a graph. The library gets that or a plain call, whichever is faster for it.
         library = winners["library"]
         ways: dict[bool, Callable[[], object]] = {
             False: calls[library],
@@ -149,11 +149,11 @@ class GemmSuite:
         }
         return Row(shape=shape, strategies={side: str(x) for side, x in winners.items()}, us=us)
 
-    def _plan(self, shape: Shape, *, is_library: bool = False) -> Plan:
+    def _plan(self, shape: Shape, *, is_library: bool = False, is_largest: bool = False) -> Plan:
         """For our kernels, few rows are a constant: a dynamic count would bring other kernels along."""
         fewest_rows = _UNIT if is_library else FEW_ROWS + _UNIT
         symbols = [
-            Symbol(name, low // _UNIT, SIZES[-1] // _UNIT, size // _UNIT)
+            Symbol(name, low // _UNIT, (size if is_largest else SIZES[-1]) // _UNIT, size // _UNIT)
             for name, size, low in zip("mnk", shape, (fewest_rows, _UNIT, _UNIT), strict=True)
             if size >= low
         ]
@@ -166,7 +166,7 @@ class GemmSuite:
         return make_plan(builder.finish([builder.matmul(a, builder.transpose(b))]), self.machine)
 
     def _strategies(self, shape: Shape) -> list[Strategy]:
-        plan = self._plan(shape)
+        plan = self._plan(shape, is_largest=True)
         (step,) = plan.steps
         own = [x.strategy for x in options(plan, step) if not isinstance(x.strategy, LibraryMatmul)]
         if not own:

@@ -18,6 +18,7 @@ from stitch.planning.strategies import (
     ResidentRecurrent,
     ShortAttention,
     SlidingConvolution,
+    SplitMatmul,
     StreamingMatmul,
     TensorRecurrent,
     WarpAttention,
@@ -33,7 +34,12 @@ def step_source(plan: Plan, step: Step) -> str:
         case Loops():
             return loops_source(plan, step, step.strategy)
         case (
-            LibraryMatmul() | PersistentMatmul() | StreamingMatmul() | SlidingConvolution() | FewRowsMatmul()
+            LibraryMatmul()
+            | PersistentMatmul()
+            | StreamingMatmul()
+            | SplitMatmul()
+            | SlidingConvolution()
+            | FewRowsMatmul()
         ):
             return matmul_source(plan, step, step.strategy)
         case WarpAttention() | HopperAttention() | ShortAttention():

@@ -9,17 +9,16 @@ from typing import Literal
 
 from stitch.planning.machine import Machine
 from stitch.planning.strategies import (
-    FewRowsMatmul,
     PersistentMatmul,
     SlidingConvolution,
+    SplitMatmul,
     StreamingMatmul,
-    TiledMatmul,
 )
 
 FEW_ROWS = 128
 # Tensor cores truncate as they add, so a much longer sum drifts by more than its operands were rounded.
 LONGEST_DEPTH = 2**16
-_SHARED_BYTES = 227 * 1024
+SHARED_BYTES = 227 * 1024
 _RESERVED_BYTES = 512  # barriers
 ROW_BYTES = 128  # the depth of one stage
 _TILE_WIDTHS = (256, 192, 128, 64, 32)
@@ -40,7 +39,10 @@ _MANY_WARPS = 11
 _CLUSTERED_SHARE = 0.91
 _CLUSTER_SYNC, _HANDOVER, _BLOCK_START, _SLICE_SECONDS = 0.4e-6, 0.6e-6, 3e-6, 30e-9
 
-HopperMatmul = PersistentMatmul | StreamingMatmul | SlidingConvolution
+_SECOND_KERNEL = 1.3e-6
+_MOST_PARTS = 16
+
+HopperMatmul = PersistentMatmul | StreamingMatmul | SplitMatmul | SlidingConvolution
 Share = Literal["none", "a", "b"]
 
 
@@ -58,6 +60,7 @@ class Problem:
     """A tile's width must be a multiple of `window`. A convolution's depth is `taps` runs of channels.
 
     The epilogue's arithmetic and indexing take `work` instructions for each element of the product.
+    One that `may_grow` is also run at far larger sizes, where partial sums would take too much memory.
     """
 
     m: int
@@ -68,6 +71,7 @@ class Problem:
     taps: int = 0
     line: Line | None = None
     work: int = 0
+    may_grow: bool = False
 
     @property
     def depth_steps(self) -> int:
@@ -78,23 +82,25 @@ class Problem:
 @cache
 def rank_tiles(problem: Problem, machine: Machine) -> list[HopperMatmul]:
     """Every kernel configuration that fits, the fastest by the model first."""
-    found = list(_configurations(problem))
+    found = list(_configurations(problem, machine))
     if problem.taps or problem.work >= _HEAVY_WORK or problem.depth_steps <= _SHORT_DEPTH:
         # A narrow tile's sums leave registers for more warps. The sort is stable, so a tie goes to fewer.
-        narrow = [x for x in found if not isinstance(x, StreamingMatmul) and x.tile_n <= 128]
+        narrow = [
+            x for x in found if isinstance(x, PersistentMatmul | SlidingConvolution) and x.tile_n <= 128
+        ]
         found += [tiles.model_copy(update={"warps": _MANY_WARPS}) for tiles in narrow]
     return sorted(found, key=lambda tiles: estimate_seconds(problem, tiles, machine))
 
 
 def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) -> float:
-    split = tiles.split if isinstance(tiles, StreamingMatmul) else 1
+    split = tiles.split if isinstance(tiles, StreamingMatmul | SplitMatmul) else 1
     line = problem.line if isinstance(tiles, SlidingConvolution) else None
     rows = problem.m * (1 + line.halo / line.outputs) if line else problem.m
     across_m, across_n = math.ceil(rows / tiles.tile_m), math.ceil(problem.n / tiles.tile_n)
     across_m += across_m % 2 * (tiles.share == "b")
     across_n += across_n % 2 * (tiles.share == "a")
     blocks = across_m * across_n * split
-    cluster = split * (1 if tiles.share == "none" else 2)
+    cluster = (split if isinstance(tiles, StreamingMatmul) else 1) * (1 if tiles.share == "none" else 2)
     # Clusters cannot span GPCs, so large ones leave some SMs unused.
     usable = (
         machine.sm_count if cluster <= 2 else int(_CLUSTERED_SHARE * machine.sm_count) // cluster * cluster
@@ -121,11 +127,14 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) ->
     results = min(problem.m, tiles.tile_m) * tiles.tile_n
     moving, epilogue = (results * (_BLOCK_WORK + work) / _BLOCK_RATE for work in (0, problem.work))
     if isinstance(tiles, StreamingMatmul):
-        ends = waves * (_MEMORY_LATENCY + epilogue / split + (split > 1) * (_CLUSTER_SYNC + 1.5 * moving))
+        ends = waves * (_MEMORY_LATENCY + epilogue / split + (split > 1) * (_CLUSTER_SYNC + 2.3 * moving))
         if resident > 1:
             # While one block starts or ends, the others on its SM multiply.
             ends += waves * _BLOCK_START
             return _soft_max(main_loop, from_memory, (main_loop + ends) / resident) + ends / waves
+    elif isinstance(tiles, SplitMatmul):
+        partials = 2 * 4 * results * blocks / L2_BANDWIDTH
+        ends = _MEMORY_LATENCY + _SECOND_KERNEL + partials + epilogue / split
     else:
         ends = _MEMORY_LATENCY + epilogue * (1.1 + 0.15 * (waves - 1))
         work = problem.work + (_CONVOLUTION_WORK if problem.taps else _WARP_WORK)
@@ -140,7 +149,7 @@ def blocks_an_sm(tiles: HopperMatmul) -> int:
         return 1
     threads = math.ceil(tiles.tile_m / 64) * 128 + (32 if tiles.tile_m < 64 else 128)
     nbytes = tiles.stages * (tiles.tile_m + tiles.tile_n) * ROW_BYTES + _RESERVED_BYTES + 1024
-    return max(1, min((_SHARED_BYTES + 1024) // nbytes, REGISTERS // (threads * (tiles.tile_n // 2 + 32))))
+    return max(1, min((SHARED_BYTES + 1024) // nbytes, REGISTERS // (threads * (tiles.tile_n // 2 + 32))))
 
 
 def _soft_max(*times: float) -> float:
@@ -148,7 +157,7 @@ def _soft_max(*times: float) -> float:
     return float(sum(time**6 for time in times) ** (1 / 6))
 
 
-def _configurations(problem: Problem) -> Iterator[HopperMatmul]:
+def _configurations(problem: Problem, machine: Machine) -> Iterator[HopperMatmul]:
     snug = max(8, 1 << (max(problem.m, 1) - 1).bit_length())
     heights = [snug] if snug <= 64 else [128, 64]
     widths = [width for width in _TILE_WIDTHS if width % problem.window == 0]
@@ -163,17 +172,19 @@ def _configurations(problem: Problem) -> Iterator[HopperMatmul]:
             can_halve = problem.itemsize == 2 and tile_n == 256 and problem.window <= 128
             for parts in (1, 2) if can_halve else (1,):
                 staging = tile_m * (tile_n // parts * problem.itemsize + 16)
-                stages = min((_SHARED_BYTES - _RESERVED_BYTES - staging) // stage_bytes, _MAX_STAGES)
+                stages = min((SHARED_BYTES - _RESERVED_BYTES - staging) // stage_bytes, _MAX_STAGES)
                 if tile_m >= 64 and stages >= 3:
                     yield PersistentMatmul(
                         tile_m=tile_m, tile_n=tile_n, stages=stages, share=share, parts=parts
                     )
-            stages = min((_SHARED_BYTES - _RESERVED_BYTES - 64 * ROW_BYTES) // stage_bytes, _MAX_STAGES)
+            stages = min((SHARED_BYTES - _RESERVED_BYTES - 64 * ROW_BYTES) // stage_bytes, _MAX_STAGES)
             for split in (1, 2, 4) if share != "none" else (1, 2, 4, 8):
                 if split == 1 or problem.depth_steps >= 4 * split:
                     yield StreamingMatmul(
                         tile_m=tile_m, tile_n=tile_n, stages=stages, share=share, split=split
                     )
+            if tile_m >= 64 and tile_n >= 64 and not problem.may_grow:
+                yield from _split_through_memory(problem, machine, tile_m, tile_n, share)
         if problem.m > FEW_ROWS and problem.depth_steps <= _SHORT_DEPTH:
             yield from _co_resident(tile_m, tile_n)
         if problem.line and tile_m == 128:
@@ -182,9 +193,23 @@ def _configurations(problem: Problem) -> Iterator[HopperMatmul]:
                 yield from _sliding(problem, problem.line, _TURNED_ROWS, tile_n)
 
 
+def _split_through_memory(
+    problem: Problem, machine: Machine, tile_m: int, tile_n: int, share: Share
+) -> Iterator[SplitMatmul]:
+    """As many parts as one wave holds. The stages leave room for the second kernel's blocks."""
+    tall, wide = tile_m * (1 + (share == "b")), tile_n * (1 + (share == "a"))
+    tiles = math.ceil(problem.m / tall) * math.ceil(problem.n / wide) * (1 + (share != "none"))
+    split = min(machine.sm_count // tiles, problem.depth_steps // 4, _MOST_PARTS)
+    stages = (SHARED_BYTES - 2 * _RESERVED_BYTES - 2 * (64 * (tile_n + 8) + 1024)) // (
+        (tile_m + tile_n) * ROW_BYTES
+    )
+    if split > 1:
+        yield SplitMatmul(tile_m=tile_m, tile_n=tile_n, stages=stages, share=share, split=split)
+
+
 def _sliding(problem: Problem, line: Line, tile_m: int, tile_n: int) -> Iterator[SlidingConvolution]:
     # The runs start on a boundary of 1024 bytes, and the whole is padded to one.
-    room = _SHARED_BYTES - 2048 - tile_m * (tile_n * problem.itemsize + 16)
+    room = SHARED_BYTES - 2048 - tile_m * (tile_n * problem.itemsize + 16)
     for stages in range(_MAX_STAGES, 3, -1):
         runs = math.ceil((stages + line.taps - 1) / line.taps)
         if (stages * tile_n + runs * (tile_m + math.ceil(line.halo / 8) * 8)) * ROW_BYTES <= room:
@@ -197,24 +222,10 @@ def _co_resident(tile_m: int, tile_n: int) -> Iterator[StreamingMatmul]:
     """Few stages, so that blocks share an SM. All threads run the epilogue, which suits a short depth."""
     stage_bytes = (tile_m + tile_n) * ROW_BYTES
     for blocks in (2, 3, 4):
-        stages = ((_SHARED_BYTES + 1024) // blocks - _RESERVED_BYTES - 1024) // stage_bytes
+        stages = ((SHARED_BYTES + 1024) // blocks - _RESERVED_BYTES - 1024) // stage_bytes
         holds_sums = stages >= 2 and stages * stage_bytes >= tile_m * (tile_n + 8) * 4
         if (
             holds_sums
             and blocks_an_sm(tiles := StreamingMatmul(tile_m=tile_m, tile_n=tile_n, stages=stages)) == blocks
         ):
             yield tiles
-
-
-def small_block_tiles(problem: Problem, machine: Machine) -> list[TiledMatmul]:
-    """For at most 16 rows: several blocks to an SM, so that the next kernel moves in as they finish."""
-    if problem.m > 16 or problem.window > 128:
-        return []
-    tile_m, tile_n = (8 if problem.m <= 8 else 16), max(64, problem.window)
-    wanted = 8 * machine.sm_count / math.ceil(problem.n / tile_n)
-    split = next(s for s in (1, 2, 4, 8) if s >= min(wanted, 8) or 8 * s > problem.depth_steps)
-    stages = (_SHARED_BYTES // 4 - 2048) // ((tile_m + tile_n) * ROW_BYTES)
-    found: list[TiledMatmul] = [StreamingMatmul(tile_m=tile_m, tile_n=tile_n, stages=stages, split=split)]
-    if problem.itemsize == 2 and problem.window <= 16:
-        found.append(FewRowsMatmul(tile_m=tile_m, tile_n=16, split=8, stages=4, prefetch=4))
-    return found

@@ -12,7 +12,7 @@ from stitch.planning.strategies import HopperAttention, WarpAttention
 from tests.codegen.checks import check, everywhere
 from tests.support import capture_module, machine_for
 
-ON_GPU = [HopperAttention(), WarpAttention(), WarpAttention(splits=4, clustered=True)]
+ON_GPU = [HopperAttention(), WarpAttention()]
 
 
 class Mlp(nn.Module):

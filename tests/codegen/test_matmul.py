@@ -7,7 +7,13 @@ from torch.nn import functional as F
 from stitch.codegen.steps import step_source
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
-from stitch.planning.strategies import FewRowsMatmul, LibraryMatmul, PersistentMatmul, StreamingMatmul
+from stitch.planning.strategies import (
+    FewRowsMatmul,
+    LibraryMatmul,
+    PersistentMatmul,
+    SplitMatmul,
+    StreamingMatmul,
+)
 from tests.codegen.checks import Function, check, everywhere
 from tests.support import DEVICES, machine_for
 
@@ -16,13 +22,16 @@ pytestmark = pytest.mark.parametrize("device", DEVICES)
 STRATEGIES = [
     LibraryMatmul(algorithm=2),
     PersistentMatmul(tile_m=128, tile_n=256, stages=4, share="b", band=2, parts=2),
-    FewRowsMatmul(tile_m=8, tile_n=16, split=8, stages=4, prefetch=2),
+    FewRowsMatmul(tile_m=8, tile_n=64, slabs=2, stages=4, split=2, late=True),
+    SplitMatmul(tile_m=128, tile_n=128, stages=4, share="b", split=3),
     StreamingMatmul(tile_m=16, tile_n=64, stages=4, split=2, prefetch=2),
     *(
         pytest.param(strategy, marks=pytest.mark.slow)
         for strategy in [
             PersistentMatmul(tile_m=64, tile_n=192, stages=4, share="a"),
-            FewRowsMatmul(tile_m=16, tile_n=32, split=2, stages=2),
+            FewRowsMatmul(tile_m=16, tile_n=32, slabs=4, stages=2, split=4),
+            FewRowsMatmul(tile_m=16, tile_n=224, stages=2),
+            SplitMatmul(tile_m=64, tile_n=192, stages=4, share="a", split=7),
             PersistentMatmul(tile_m=128, tile_n=256, stages=3, share="b"),
             PersistentMatmul(tile_m=128, tile_n=64, stages=5),
             StreamingMatmul(tile_m=128, tile_n=128, stages=4, share="a", split=4),
@@ -68,6 +77,7 @@ def test_a_gated_mlp_is_two_matmuls_at_any_row_count(device, strategy):
     [
         PersistentMatmul(tile_m=128, tile_n=128, stages=4, share="b"),
         StreamingMatmul(tile_m=64, tile_n=64, stages=4, split=2),
+        FewRowsMatmul(tile_m=16, tile_n=48, slabs=2, stages=2),
     ],
     ids=str,
 )

@@ -23,7 +23,7 @@ from stitch.planning.options import alternatives, options, safest
 from stitch.planning.options.matmul import tiles_by_rows
 from stitch.planning.plan import Choices, Plan
 from stitch.planning.planner import make_plan, replans, with_strategies
-from stitch.planning.strategies import LibraryMatmul, PersistentMatmul, StreamingMatmul
+from stitch.planning.strategies import FewRowsMatmul, LibraryMatmul, PersistentMatmul
 from stitch.planning.tiles import Problem, rank_tiles
 from stitch.planning.transposes import overlapping_windows
 from tests.codegen.checks import Function
@@ -123,7 +123,7 @@ def test_other_gpus_get_no_hopper_kernel():
 def test_our_kernels_always_compete_with_the_library():
     plan = make_plan(graph_of("llama_decode"), Machine())
     step = plan.by_name["gate_up_proj"]
-    assert isinstance(step.strategy, StreamingMatmul)
+    assert isinstance(step.strategy, FewRowsMatmul)
     assert LibraryMatmul() in [option.strategy for option in alternatives(plan, step)]
 
 

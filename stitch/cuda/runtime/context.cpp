@@ -28,13 +28,11 @@ Context::Context(const stitch_instance& instance)
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   capture_stream_.reset(stream);
   uses_graphs_ = std::ranges::all_of(pipeline_.steps, &BoundStep::can_be_replayed);
-  is_one_launch_ = pipeline_.steps.size() == 1 && pipeline_.steps.front().is_one_launch();
 }
 
 void Context::run(const Call& call) {
   AtSizes& known = checked(call);
-  const bool is_captured = is_capturing(call.stream);
-  const bool may_replay = uses_graphs_ && !is_captured && !is_one_launch_;
+  const bool is_captured = is_capturing(call.stream), may_replay = uses_graphs_ && !is_captured;
   const auto matches = [&](const Replay& replay) { return replay.is_for(call.addresses); };
   if (const Replay* replay = may_replay ? bring_to_front(known.replays, matches) : nullptr) {
     return replay->launch(call.stream);

@@ -52,7 +52,7 @@ class Context {
   bool has_room_for_a_graph(const AtSizes& known) const;
 
   Pipeline pipeline_;
-  bool uses_graphs_, is_one_launch_;
+  bool uses_graphs_;
   // The caller's stream may be the legacy default one, which cannot be captured.
   Stream capture_stream_;
   std::list<AtSizes> known_sizes_;

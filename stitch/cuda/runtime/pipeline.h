@@ -14,7 +14,6 @@ class BoundStep {
   void bind(const Sizes& sizes, std::vector<void*> buffers, void* workspace, const Device& device);
   void launch(cudaStream_t stream) const;
   bool can_be_replayed() const { return step_->can_be_replayed(); }
-  bool is_one_launch() const { return step_->is_one_launch(); }
 
   const model::StepRow& row;
   const char* const name;

@@ -60,8 +60,6 @@ class LoopsStep : public Step {
     launch_early(loops_kernel<Body>, {unsigned(blocks), Body::kBlock}, stream, body_);
   }
 
-  bool is_one_launch() const override { return true; }
-
  private:
   Body body_{};
 };

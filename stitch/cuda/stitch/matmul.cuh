@@ -140,6 +140,11 @@ struct LibraryEpilogue {
 // Two blocks of a cluster may load half of one operand each, and share it.
 enum class Share { kNone, kA, kB };
 
+// How the streaming matmul hands its tile to the epilogue. A large one is rounded first, as eager rounds its
+// product, since reading floats back would take longer than the epilogue's own work.
+template <class T, int kTileM, int kSplit>
+using HeldProduct = std::conditional_t<kTileM >= 64 && kSplit == 1, T, float>;
+
 // `Few` while the product has at most `kRows` rows, and `Many` above that.
 template <class Body, int kRows, class Few, class Many>
 class ByRows : public Step {
@@ -149,7 +154,6 @@ class ByRows : public Step {
     chosen_->prepare(binding);
   }
   void launch(cudaStream_t stream) const override { chosen_->launch(stream); }
-  bool is_one_launch() const override { return few_.is_one_launch() && many_.is_one_launch(); }
 
  private:
   Few few_;

@@ -74,8 +74,6 @@ struct Step {
   virtual void prepare(const Binding& binding) = 0;
   virtual void launch(cudaStream_t stream) const = 0;
   virtual bool can_be_replayed() const { return true; }
-  // Whether `launch` is one kernel launch and nothing else, which is cheaper than replaying a graph.
-  virtual bool is_one_launch() const { return false; }
 };
 
 struct LaunchShape {

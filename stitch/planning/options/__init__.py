@@ -8,7 +8,7 @@ from stitch.planning.operands import anchor_of
 from stitch.planning.options.attention import attention_options, mask_map_bytes
 from stitch.planning.options.convolution import convolution_options
 from stitch.planning.options.loops import loop_options, sequential_options
-from stitch.planning.options.matmul import matmul_options
+from stitch.planning.options.matmul import matmul_options, partials_bytes
 from stitch.planning.options.option import Option
 from stitch.planning.options.recurrent import recurrent_options, wavefront_bytes
 from stitch.planning.plan import Plan, Step
@@ -17,6 +17,7 @@ from stitch.planning.strategies import (
     InPyTorch,
     LibraryMatmul,
     Loops,
+    SplitMatmul,
     Strategy,
     StreamingMatmul,
     TensorRecurrent,
@@ -71,6 +72,8 @@ def workspace_bytes(plan: Plan, step: Step) -> Size:
         case LibraryMatmul():
             is_native = match_library_epilogue(plan, step) is not None
             return LIBRARY_WORKSPACE + (0 if is_native else anchor_of(plan, step).type.nbytes)
+        case SplitMatmul():
+            return partials_bytes(plan, step, step.strategy)
         case WarpAttention(splits=splits, clustered=False) if splits > 1:
             *rows, width = anchor_of(plan, step).shape
             return splits * product(rows) * (width + 2) * 4

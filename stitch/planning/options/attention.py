@@ -21,6 +21,7 @@ _KEYS_PER_STAGE = 64
 _FEW_KEYS = 8
 _MANY_KEYS = 512
 _LARGEST_CLUSTER = 16
+_SHORT_SPLIT = 256
 # By the queries in a tile. A lone warpgroup has no other to hide its softmax behind.
 _TILE_TIMES = {64: 0.75, 128: 1.0, 192: 1.55}
 
@@ -85,15 +86,16 @@ def _tensor_core_options(plan: Plan, step: Step) -> list[Option]:
             for x in plain
             if plan.machine.is_hopper and 1 < x.splits <= _LARGEST_CLUSTER and x.stages * width <= 512
         ]
-        return [Option(strategy, "memory", "splits the keys") for strategy in (*plain, *clustered)]
+        # A second kernel's loads would queue behind the weights that the next matmul has asked for.
+        first = [
+            x for x in clustered if x.splits <= _LARGEST_CLUSTER // 2 and keys <= _SHORT_SPLIT * x.splits
+        ][:1]
+        return [Option(strategy, "memory", "splits the keys") for strategy in (*first, *plain, *clustered)]
     found = [
         Option(WarpAttention(), "latency", "small tiles, for more blocks"),
         Option(WarpAttention(splits=splits), "latency", "splits the keys, for more blocks"),
         Option(WarpAttention(stages=min(3, deep)), "memory", "more keys in flight"),
     ]
-    if plan.machine.is_hopper and splits > 1 and width * q.itemsize <= 256:
-        in_cluster = WarpAttention(splits=min(splits, _LARGEST_CLUSTER // 2), clustered=True)
-        found.append(Option(in_cluster, "latency", "splits the keys, and merges them on chip"))
     hopper = [Option(x, "compute", "overlaps softmax with matmul") for x in _hopper_strategies(plan, step)]
     # With a single tile of keys there is nothing to overlap, and small blocks hide each other's latency.
     return [found[0], *hopper, *found[1:]] if keys <= _KEYS_PER_STAGE else [*hopper, *found]

@@ -5,8 +5,9 @@ import math
 from dataclasses import replace
 
 from stitch.ir import ops
-from stitch.ir.expr import divides, evaluate, evaluate_shape
+from stitch.ir.expr import Size, ceil_div, divides, evaluate, evaluate_shape
 from stitch.planning.cost import is_tf32, pointwise_instructions
+from stitch.planning.few_rows import few_rows_tiles
 from stitch.planning.library_epilogue import match_library_epilogue
 from stitch.planning.machine import Machine
 from stitch.planning.operands import anchor_of, product_operands
@@ -16,6 +17,7 @@ from stitch.planning.strategies import (
     LibraryMatmul,
     PersistentMatmul,
     SlidingConvolution,
+    SplitMatmul,
     TiledMatmul,
 )
 from stitch.planning.tiles import (
@@ -25,7 +27,6 @@ from stitch.planning.tiles import (
     Problem,
     blocks_an_sm,
     rank_tiles,
-    small_block_tiles,
 )
 from stitch.planning.transposes import columns_between_rows
 
@@ -33,6 +34,7 @@ _LIBRARY_ALGORITHMS = 6
 _TILES_TRIED = 6
 _MANY_ROWS = 2048
 _MAX_HALO = 64
+_GROWTH = 4
 _TF32_LIBRARY_LEAD = 0.3
 _TRANSPOSING_WORK = 20
 
@@ -53,16 +55,24 @@ def tile_problem(plan: Plan, step: Step) -> Problem | None:
     assert step.domain is not None
     m, n, k = evaluate_shape((a.shape[1], b.shape[2], a.shape[2]), plan.graph.example_sizes)
     work = pointwise_instructions(plan.graph, step.nodes) // max(m * n, 1)
+    most_rows, most_cols = (plan.graph.bounds.interval(size)[1] for size in (a.shape[1], b.shape[2]))
+    if isinstance(matmul.op, ops.Matmul) and m <= FEW_ROWS:
+        most_rows = m  # More than a few go to another kernel.
+    may_grow = most_rows * most_cols > _GROWTH * m * n
     if not isinstance(matmul.op, ops.Convolution):
         if k > LONGEST_DEPTH:
             return None
         work += _TRANSPOSING_WORK * bool(columns_between_rows(plan, step))
-        return Problem(m, n, k, a.itemsize, step.domain.window, work=work) if m and n else None
+        return (
+            Problem(m, n, k, a.itemsize, step.domain.window, work=work, may_grow=may_grow)
+            if m and n
+            else None
+        )
     kernel = evaluate_shape(plan.graph[matmul.inputs[1]].shape[2:], {})
     outputs = evaluate(matmul.shape[-1], plan.graph.example_sizes)
     halo = (kernel[-1] - 1) * matmul.op.dilation[-1]
     line = Line(outputs, kernel[-1], halo) if matmul.op.stride[-1] == 1 and 0 < halo <= _MAX_HALO else None
-    return Problem(max(m, 1), n, k, a.itemsize, step.domain.window, math.prod(kernel), line, work)
+    return Problem(max(m, 1), n, k, a.itemsize, step.domain.window, math.prod(kernel), line, work, may_grow)
 
 
 def tiles_by_rows(plan: Plan, step: Step, tuned: TiledMatmul) -> list[tuple[int, TiledMatmul]]:
@@ -79,7 +89,7 @@ def tiles_by_rows(plan: Plan, step: Step, tuned: TiledMatmul) -> list[tuple[int,
     variants = []
     for above, limit in itertools.pairwise([0, *limits]):
         if max(low, above + 1) <= min(high, limit):
-            typical = replace(problem, m=min(high, limit, _MANY_ROWS))
+            typical = replace(problem, m=min(high, limit, _MANY_ROWS), may_grow=True)
             variants.append(
                 (limit, tuned if above < problem.m <= limit else rank_tiles(typical, plan.machine)[0])
             )
@@ -102,11 +112,25 @@ def matmul_options(plan: Plan, step: Step) -> list[Option]:
     is_aligned = problem.n * problem.itemsize % 16 == 0
     if problem.m > FEW_ROWS and is_aligned and (is_deep or match_library_epilogue(plan, step)):
         return [library[0], *own[:3], *library[1:], *own[3:]]
-    small = [
-        Option(tiles, "latency", "small blocks let the next kernel start on its weights sooner")
-        for tiles in small_block_tiles(problem, plan.machine)
+    few = [
+        Option(tiles, "memory", "streams the weights with short ends")
+        for tiles in few_rows_tiles(problem, plan.machine, late=_feeds_an_anchor(plan, step))
     ]
-    return [*own[:3], *small, library[0], *own[3:], *library[1:3]]
+    return [*few, *own[:3], library[0], *own[3:], *library[1:3]]
+
+
+def partials_bytes(plan: Plan, step: Step, tiles: SplitMatmul) -> Size:
+    (a, b), problem = product_operands(plan, step), tile_problem(plan, step)
+    assert problem is not None
+    takes_only_few = not problem.taps and problem.m <= FEW_ROWS
+    rows = FEW_ROWS if takes_only_few else ceil_div(a.shape[1], 16) * 16
+    return 4 * tiles.split * rows * ceil_div(b.shape[2], tiles.tile_n) * tiles.tile_n
+
+
+def _feeds_an_anchor(plan: Plan, step: Step) -> bool:
+    """A small kernel that came next would have its own loads held up by those of the one after it."""
+    following = plan.steps[plan.steps.index(step) + 1 :][:1] if step in plan.steps else ()
+    return any(map(plan.anchor, following))
 
 
 def tile_options(problem: Problem, machine: Machine) -> list[Option]:
@@ -122,6 +146,8 @@ def tile_options(problem: Problem, machine: Machine) -> list[Option]:
             found.append(Option(tiles, "compute", "hides each tile's epilogue behind the next tile"))
         elif isinstance(tiles, SlidingConvolution):
             found.append(Option(tiles, "memory", "loads each pixel once for the taps along a line"))
+        elif isinstance(tiles, SplitMatmul):
+            found.append(Option(tiles, "memory", "gives every SM a large tile and a part of the depth"))
         elif blocks_an_sm(tiles) > 1:
             found.append(Option(tiles, "memory", "one block's epilogue runs beside another's loads"))
         else:

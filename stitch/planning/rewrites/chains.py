@@ -1,7 +1,7 @@
 """Keeps the hidden layer of a narrow MLP on chip.
 
 `f(x @ w1 + b) @ w2` is attention without a softmax, whose keys are the columns of `w1` and whose values are
-the rows of `w2`. So the attention kernels run it, and a cluster can divide the hidden layer among its blocks.
+the rows of `w2`. So the attention kernels run it.
 """
 
 from collections import Counter
@@ -21,7 +21,8 @@ from stitch.planning.rewrites.generic import has_fused_attention
 _KEPT_DIMS = 1
 # The hidden layer, in rows of the input. A narrower one costs less to store than the result's extra pass.
 _LEAST_EXPANSION = 2
-_LEAST_ROWS = 1
+# Fewer rows leave SMs idle, which two matmuls would use.
+_LEAST_ROWS = 4096
 
 
 def fuse_chains(graph: Graph, machine: Machine) -> Graph:

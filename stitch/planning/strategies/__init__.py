@@ -6,7 +6,13 @@ from pydantic import Field
 
 from stitch.planning.strategies.convolution import DirectConvolution, SlidingConvolution
 from stitch.planning.strategies.generic import InPyTorch, Loops
-from stitch.planning.strategies.matmul import FewRowsMatmul, LibraryMatmul, PersistentMatmul, StreamingMatmul
+from stitch.planning.strategies.matmul import (
+    FewRowsMatmul,
+    LibraryMatmul,
+    PersistentMatmul,
+    SplitMatmul,
+    StreamingMatmul,
+)
 from stitch.planning.strategies.sequences import (
     AttentionStrategy,
     HopperAttention,
@@ -28,6 +34,7 @@ __all__ = [
     "ResidentRecurrent",
     "ShortAttention",
     "SlidingConvolution",
+    "SplitMatmul",
     "Strategy",
     "StreamingMatmul",
     "TensorRecurrent",
@@ -35,7 +42,7 @@ __all__ = [
     "WarpAttention",
 ]  # fmt: skip
 
-TiledMatmul: TypeAlias = PersistentMatmul | StreamingMatmul | SlidingConvolution | FewRowsMatmul
+TiledMatmul: TypeAlias = PersistentMatmul | StreamingMatmul | SplitMatmul | SlidingConvolution | FewRowsMatmul
 Strategy: TypeAlias = Annotated[
     Loops
     | DirectConvolution

@@ -45,12 +45,27 @@ class StreamingMatmul(BaseStrategy):
     prefetch: int = 0
 
 
+class SplitMatmul(BaseStrategy):
+    """Hopper, for few large tiles: `split` blocks divide each tile's depth, and a second kernel adds up."""
+
+    name: Literal["split"] = "split"
+    tile_m: int
+    tile_n: int
+    stages: int
+    share: Literal["none", "a", "b"] = "none"
+    split: int
+
+
 class FewRowsMatmul(BaseStrategy):
-    """Small blocks stream weights into registers, `stages` chunks ahead. `split` warps divide the depth."""
+    """Hopper, for at most 16 rows. A stage is `slabs` tiles deep, and `split` blocks divide the depth.
+
+    If it is `late`, the next kernel starts only when this one has asked for nearly all its weights.
+    """
 
     name: Literal["few_rows"] = "few_rows"
     tile_m: int
     tile_n: int
-    split: int
+    slabs: int = 1
     stages: int
-    prefetch: int = 0
+    split: int = 1
+    late: bool = False

@@ -163,6 +163,24 @@ struct MainLoop {
     }
   }
 
+  // The same, rounded, for all 16 rows.
+  template <int kPitch>
+  STITCH_DEVICE static void put(T (*tile)[kPitch], const Sum& sum, int warp, int)
+    requires kIsHalf<T>
+  {
+    uint32_t words[kTileN / 4];
+    pack_fragment<T>(words, sum);
+    put_words<kTileN>(tile, words, warp);
+  }
+
+  template <int kCount, int kPitch>
+  STITCH_DEVICE static void put_words(T (*tile)[kPitch], const uint32_t* words, int warp) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int col = 0; col < kCount; col += 16)
+      store_matrices(&tile[16 * warp + lane % 16][col + lane / 16 * 8], words + col / 4);
+  }
+
   // A turned tile's warp has 16 columns of its consumer's rows.
   template <int kPitch>
   STITCH_DEVICE static void put_turned(T (*tile)[kPitch], const Sum& sum, int warp) {

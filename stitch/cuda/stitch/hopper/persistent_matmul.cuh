@@ -29,10 +29,7 @@ struct PersistentStorage {
   STITCH_DEVICE Part& spare() { return *reinterpret_cast<Part*>(loop.stages); }
 
   STITCH_DEVICE static void put(Part& part, const uint32_t* words, int warp) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int col = 0; col < kCols; col += 16)
-      store_matrices(&part[16 * warp + lane % 16][col + lane / 16 * 8], words + col / 4);
+    Loop::template put_words<kCols>(part, words, warp);
   }
 };
 
@@ -166,8 +163,6 @@ class PersistentStep : public Step {
                  {blocks_, kPersistentThreads<Loop, kEpilogueWarps>, kSharedBytes, Loop::kPair}, stream,
                  operands_, body_);
   }
-
-  bool is_one_launch() const override { return true; }
 
  private:
   typename Loop::Operands operands_{};

@@ -41,10 +41,11 @@ constexpr int kBlocksPerSm = greatest(
 template <class Body, class Loop, int kStages, int kSplit, int kPrefetch>
 __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
     streaming_matmul_kernel(const __grid_constant__ typename Loop::Operands operands, const Body body) {
+  using Held = HeldProduct<typename Body::Element, Loop::kRows, kSplit>;
   constexpr int kCluster = kSplit * Loop::kPair, kPitch = Loop::kCols + 8, kOwnRows = Loop::kRows / kSplit;
-  static_assert(Loop::kRows * kPitch * sizeof(float) <= sizeof(Loop::stages), "the sums reuse the stages");
+  static_assert(Loop::kRows * kPitch * sizeof(Held) <= sizeof(Loop::stages), "the sums reuse the stages");
   Loop& loop = shared_storage<Loop>();
-  const auto sums = reinterpret_cast<float (*)[kPitch]>(loop.stages);
+  const auto sums = reinterpret_cast<Held(*)[kPitch]>(loop.stages);
   const int warp = warp_index();
   if (threadIdx.x == 0) loop.init(operands);
   publish_barriers<Loop::kPair == 2>();
@@ -79,7 +80,7 @@ __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
   // No block may leave while another can still read its sums or signal its barriers.
   if constexpr (kCluster > 1) sync_cluster();
   __syncthreads();
-  using Tile = ProductTile<float, Loop::kCols, typename Body::Index>;
+  using Tile = ProductTile<Held, Loop::kCols, typename Body::Index>;
   constexpr int kInFlight = least(4, ceil_div(kOwnRows * Loop::kCols / Body::kVector, Loop::kThreads));
   run_epilogue<kInFlight>(body, Tile{sums[first_row], kPitch, work.row + first_row, work.col, own_rows},
                           threadIdx.x, Loop::kThreads);
@@ -105,8 +106,6 @@ class StreamingMatmul : public Step {
     launch_early(streaming_matmul_kernel<Body, Loop, kStages, kSplit, kPrefetch>,
                  {blocks_, Loop::kThreads, kSharedBytes, kCluster}, stream, operands_, body_);
   }
-
-  bool is_one_launch() const override { return true; }
 
  private:
   typename Loop::Operands operands_{};
