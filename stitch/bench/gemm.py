@@ -147,6 +147,9 @@ class GemmSuite:
             "offline": {side: offline[x] for side, x in winners.items()},
             "server": {side: server[x] for side, x in winners.items() if side != "first"},
         }
+        # Every graph that is alive makes a sync slower, until that would hide the kernels.
+        for strategy in calls:
+            self._extensions.pop(_key(shape, strategy)).close()
         return Row(shape=shape, strategies={side: str(x) for side, x in winners.items()}, us=us)
 
     def _plan(self, shape: Shape, *, is_library: bool = False, is_largest: bool = False) -> Plan:

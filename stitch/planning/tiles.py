@@ -41,6 +41,7 @@ _CLUSTER_SYNC, _HANDOVER, _BLOCK_START, _SLICE_SECONDS = 0.4e-6, 0.6e-6, 3e-6, 3
 
 _SECOND_KERNEL = 1.3e-6
 _MOST_PARTS = 16
+_ADDING_BYTES = 19 * 1024
 
 HopperMatmul = PersistentMatmul | StreamingMatmul | SplitMatmul | SlidingConvolution
 Share = Literal["none", "a", "b"]
@@ -133,7 +134,7 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) ->
             ends += waves * _BLOCK_START
             return _soft_max(main_loop, from_memory, (main_loop + ends) / resident) + ends / waves
     elif isinstance(tiles, SplitMatmul):
-        partials = 2 * 4 * results * blocks / L2_BANDWIDTH
+        partials = 3 * 4 * results * blocks / L2_BANDWIDTH
         ends = _MEMORY_LATENCY + _SECOND_KERNEL + partials + epilogue / split
     else:
         ends = _MEMORY_LATENCY + epilogue * (1.1 + 0.15 * (waves - 1))
@@ -200,9 +201,8 @@ def _split_through_memory(
     tall, wide = tile_m * (1 + (share == "b")), tile_n * (1 + (share == "a"))
     tiles = math.ceil(problem.m / tall) * math.ceil(problem.n / wide) * (1 + (share != "none"))
     split = min(machine.sm_count // tiles, problem.depth_steps // 4, _MOST_PARTS)
-    stages = (SHARED_BYTES - 2 * _RESERVED_BYTES - 2 * (64 * (tile_n + 8) + 1024)) // (
-        (tile_m + tile_n) * ROW_BYTES
-    )
+    room = SHARED_BYTES - 2 * _RESERVED_BYTES - _ADDING_BYTES
+    stages = room // ((tile_m + tile_n) * ROW_BYTES)
     if split > 1:
         yield SplitMatmul(tile_m=tile_m, tile_n=tile_n, stages=stages, share=share, split=split)
 

@@ -33,7 +33,7 @@ struct FewRowsKernel {
     Stage stages[kStages];
     alignas(16) float inbox[greatest((kSplit - 1) * kTileM, 1)][kPitch];
     Ring<kStages> ring;
-    Barrier arrived, ready;
+    Barrier met, arrived, ready;
 
     // One for each slab.
     STITCH_DEVICE Sums* sums() { return reinterpret_cast<Sums*>(stages); }
@@ -57,7 +57,8 @@ struct FewRowsKernel {
       prefetch_map(weights_map);
       prefetch_map(rows_map);
       shared.ring.init(1, kConsumerWarps);
-      shared.ready.init(kConsumerWarps);
+      shared.met.init(32 * kConsumerWarps);
+      shared.ready.init(32 * kConsumerWarps);
       shared.arrived.init(1);
       if (part == 0) shared.arrived.arrive_expecting((kSplit - 1) * work.rows * kTileN * sizeof(float));
     }
@@ -138,15 +139,16 @@ struct FewRowsKernel {
     }
   }
 
-  STITCH_DEVICE static void sync_consumers() {
-    asm volatile("bar.sync 1, %0;" ::"n"(32 * kConsumerWarps) : "memory");
+  STITCH_DEVICE static void sync_consumers(Storage& shared, int parity) {
+    shared.met.arrive();
+    shared.met.wait(parity);
   }
 
   // In a fixed order: the slabs, and then the blocks.
   STITCH_DEVICE static void add_up(Storage& shared, const Work& work, const Fragments& sum, int warp) {
     const int lane = threadIdx.x % 32, own_col = warp % kAcross * kGroups * 16 + lane / 4;
     Sums* sums = shared.sums();
-    sync_consumers();
+    sync_consumers(shared, 0);
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
 #pragma unroll
@@ -156,7 +158,7 @@ struct FewRowsKernel {
       }
     }
     if constexpr (kSlabs > 1 || kSplit > 1) {
-      sync_consumers();
+      sync_consumers(shared, 1);
       if (kSplit > 1 && work.part == 0) shared.arrived.wait_for_cluster(0);
       for (int item = threadIdx.x; item < work.rows * kQuads; item += 32 * kConsumerWarps) {
         const int row = item / kQuads, col = item % kQuads * 4;
@@ -174,7 +176,7 @@ struct FewRowsKernel {
         store<4>(&sums[0][row][col], total);
       }
     }
-    arrive_as_warp(shared.ready);
+    shared.ready.arrive();
   }
 };
 

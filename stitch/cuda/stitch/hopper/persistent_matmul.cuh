@@ -65,7 +65,7 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     shared.loop.init(operands);
-    shared.handover.init(kConsumerWarps, kEpilogueWarps);
+    shared.handover.init(32 * kConsumerWarps, 32 * kEpilogueWarps);
   }
   publish_barriers<Loop::kPair == 2>();
 
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
         if (kParts == 1 || index == first || step != operands.depth_steps / 2) return;
         shared.handover.await_empty(handover);
         Storage::put(shared.product, right_half, warp);
-        arrive_as_warp(shared.handover.full[0]);
+        shared.handover.full[0].arrive();
         handover.advance();
       });
       shared.handover.await_empty(handover);
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
         Loop::sync_consumers();
         Storage::put(shared.spare(), right_half, warp);
       }
-      arrive_as_warp(shared.handover.full[0]);
+      shared.handover.full[0].arrive();
       if (index < last) handover.advance();
     }
     wind_up();
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
         shared.handover.await_full(handover);
         finish(shared.product, first + turn / kParts * stride, turn % kParts,
                threadIdx.x - 32 * kConsumerWarps, 32 * kEpilogueWarps);
-        arrive_as_warp(shared.handover.empty[0]);
+        shared.handover.empty[0].arrive();
       }
     } else if (threadIdx.x % 32 == 0) {
       shared.loop.produce_first(operands, tiles[first], stage);

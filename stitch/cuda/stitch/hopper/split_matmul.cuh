@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kAddingThreads + kFinishingThreads)
   constexpr int kPitch = Loop::kCols + 8, kTurns = Loop::kCols / 32, kAtOnce = kSplit <= 4 ? 2 : 1;
   __shared__ __align__(16) float sums[16][kPitch];
   __shared__ Barrier ready;
-  if (threadIdx.x == 0) ready.init(kAddingThreads / 32);
+  if (threadIdx.x == 0) ready.init(kAddingThreads);
   __syncthreads();
   await_inputs();
   const int row = blockIdx.x % partials.down * 16, col = blockIdx.x / partials.down * Loop::kCols;
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kAddingThreads + kFinishingThreads)
     *reinterpret_cast<float2*>(to) = {total[0], total[1]};
     *reinterpret_cast<float2*>(to + 8 * kPitch) = {total[2], total[3]};
   }
-  arrive_as_warp(ready);
+  ready.arrive();
 }
 
 template <class Body, int kTileM, int kTileN, int kStages, Share kShare, int kSplit>

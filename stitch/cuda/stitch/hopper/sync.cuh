@@ -171,7 +171,8 @@ struct Ring {
   STITCH_DEVICE void await_empty(Cursor<kSlots> at) const { empty[at.slot].wait(at.lap ^ 1); }
 };
 
-// One arrival for the warp, after all that its lanes have done.
+// One arrival for the warp, after all that its lanes have done. Racecheck credits it to that lane alone, so
+// where plain stores meet plain loads, every thread arrives.
 STITCH_DEVICE void arrive_as_warp(Barrier& barrier) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) barrier.arrive();
