@@ -10,7 +10,7 @@ from stitch.planning.tiles import ROW_BYTES, SHARED_BYTES, Problem
 MOST_ROWS = 16
 _WIDTHS = (32, 48, 64, 96, 112, 128, 160, 192, 224, 256)
 # Over half an SM's shared memory, so that no SM gets two blocks, and yet with room for a small kernel.
-_USUAL_RING = 140 * 1024
+_USUAL_RING = 152 * 1024
 _LEAST_STEPS_A_BLOCK = 8
 # What one SM can draw from memory when the others leave it room.
 _SM_BANDWIDTH = 40e9
@@ -48,8 +48,8 @@ def _seconds(problem: Problem, machine: Machine, width: int, split: int) -> floa
 def _strategy(problem: Problem, width: int, split: int, nbytes: int, late: bool) -> FewRowsMatmul:
     tile_m = 8 if problem.m <= 8 else 16
     slabs = 4 if width == 32 else 2 if width in (48, 64, 128) else 1
-    inbox = max((split - 1) * tile_m, 1) * (width + 4) * 4
-    stages = (nbytes - inbox - 1024) // (slabs * (width + tile_m) * ROW_BYTES)
+    sums = split * tile_m * (math.ceil(width / 64) * 64 + 4) * 4
+    stages = (nbytes - max(sums, 48 * ROW_BYTES) - 1024) // (slabs * (width + tile_m) * ROW_BYTES)
     # A short depth needs no long ring, and leaves the next kernel its room.
     stages = max(2, min(stages, math.ceil(problem.depth_steps / (split * slabs))))
     return FewRowsMatmul(tile_m=tile_m, tile_n=width, slabs=slabs, stages=stages, split=split, late=late)

@@ -1,46 +1,41 @@
 // A matmul of a few rows with a large weight. Its time is that of reading the weight, and of its two ends.
 //
-// The weights are the tall operand of mma.sync, so no junk rows are multiplied, and a ring that filled while
-// the kernel before was running drains far faster than memory delivers. A stage is `kSlabs` tiles deep, and
-// each has its own warps. The blocks of a cluster divide the depth, and send their sums to the first.
+// The weights are the tall operand of wgmma, so no junk rows are multiplied, and a ring that filled while
+// the kernel before was running drains far faster than memory delivers. A stage is `kSlabs` tiles deep.
+// The blocks of a cluster divide the depth, and send their sums to the first.
 #pragma once
 
 #include <stitch/hopper/awaited_tile.cuh>
-#include <stitch/hopper/tma.cuh>
+#include <stitch/hopper/wgmma.cuh>
 
 namespace stitch::hopper {
-
-constexpr int largest_divisor(int number, int most) {
-  return number % most == 0 ? most : largest_divisor(number, most - 1);
-}
 
 // With `kLate`, the next kernel may start only as the last weights are asked for. Its own then fill the gap
 // between the two, and hold up nothing before that.
 template <class Body, int kTileM, int kTileN, int kSlabs, int kStages, int kSplit, bool kLate>
 struct FewRowsKernel {
   using T = typename Body::Element;
-  static constexpr int kAcross = largest_divisor(kTileN / 16, 8 / kSlabs), kGroups = kTileN / 16 / kAcross;
-  static constexpr int kConsumerWarps = kAcross * kSlabs, kProducerWarp = kConsumerWarps + kTileM / 4;
-  static constexpr int kThreads = 32 * (kProducerWarp + 1), kPitch = kTileN + 4, kQuads = kTileN / 4;
-  static constexpr int kStageDepth = kSlabs * kTileRowElements<T>, kLateLead = 3;
+  static constexpr int kGroups = ceil_div(kTileN, 64), kQuads = kGroups * kTileM / 8, kPitch = kTileN + 4;
+  static constexpr int kEpilogueThreads = 8 * kTileM, kProducer = kWarpgroup + kEpilogueThreads;
+  static constexpr int kThreads = kProducer + 32, kStageDepth = kSlabs * kTileRowElements<T>, kLateLead = 3;
 
   struct Stage {
     char weights[kSlabs][kTileN][kTileRowBytes], rows[kSlabs][kTileM][kTileRowBytes];
   };
-  using Sums = float[kTileM][kPitch];
-  using Fragments = float[kGroups][kTileM / 8][4];
+  using Fragments = float[kGroups][kTileM / 2];
   struct Storage {
     Stage stages[kStages];
-    alignas(16) float inbox[greatest((kSplit - 1) * kTileM, 1)][kPitch];
+    // The last group of 64 may reach past the tile. Its junk columns are dropped.
+    union {
+      char read_as_junk[greatest(16, (64 * kGroups - kTileN) * kTileRowBytes)];
+      alignas(16) float product[kTileM][kPitch];
+    };
+    alignas(16) float inbox[greatest((kSplit - 1) * kQuads, 1)][kSplit > 1 ? kWarpgroup : 1][4];
     Ring<kStages> ring;
-    Barrier met, arrived, ready;
-
-    // One for each slab.
-    STITCH_DEVICE Sums* sums() { return reinterpret_cast<Sums*>(stages); }
+    Barrier arrived, ready;
   };
-  static_assert(kSlabs * sizeof(Sums) <= sizeof(Storage::stages));
   struct Work {
-    int row, col, rows, part, first_step, steps;
+    int row, col, rows, first_step, steps;
   };
 
   CUtensorMap rows_map, weights_map;
@@ -52,31 +47,31 @@ struct FewRowsKernel {
     const int warp = warp_index(), part = blockIdx.x % kSplit, row = blockIdx.y * kTileM;
     const int first_step = depth_steps * part / kSplit,
               steps = depth_steps * (part + 1) / kSplit - first_step;
-    const Work work{row, int(blockIdx.x / kSplit * kTileN), least(kTileM, m - row), part, first_step, steps};
-    if (threadIdx.x == 32 * kProducerWarp) {
+    const Work work{row, int(blockIdx.x / kSplit * kTileN), least(kTileM, m - row), first_step, steps};
+    if (threadIdx.x == kProducer) {
       prefetch_map(weights_map);
       prefetch_map(rows_map);
-      shared.ring.init(1, kConsumerWarps);
-      shared.met.init(32 * kConsumerWarps);
-      shared.ready.init(32 * kConsumerWarps);
+      shared.ring.init(1, kWarpgroup / 32);
+      shared.ready.init(kWarpgroup);
       shared.arrived.init(1);
-      if (part == 0) shared.arrived.arrive_expecting((kSplit - 1) * work.rows * kTileN * sizeof(float));
+      if (kSplit > 1 && part == 0) shared.arrived.arrive_expecting(sizeof(shared.inbox));
     }
-    publish_barriers<false>();
-    if constexpr (kSplit > 1) cluster_arrive_relaxed();
+    publish_barriers<(kSplit > 1)>();
     if constexpr (!kLate) release_next_kernel();
-    if (threadIdx.x == 32 * kProducerWarp) produce(shared, work);
-    __syncwarp();
-    if constexpr (kSplit > 1) cluster_wait();
-    if (warp < kConsumerWarps) {
+    if (warp < kWarpgroup / 32) {
       Fragments sum = {};
-      multiply(sum, shared, steps, warp);
-      add_up(shared, work, sum, warp);
-    } else if (warp < kProducerWarp && part == 0) {
+      multiply(sum, shared, steps);
+      if (kSplit > 1 && part > 0)
+        send(shared, sum, part);
+      else
+        add_up(shared, sum);
+    } else if (warp < kProducer / 32 && part == 0) {
       await_previous_kernel();
       const AwaitedTile<kTileN, typename Body::Index> tile{
-          {shared.sums()[0][0], kPitch, row, work.col, work.rows}, &shared.ready};
-      run_awaited_epilogue<kTileM, 8 * kTileM>(body, tile, threadIdx.x - 32 * kConsumerWarps);
+          {shared.product[0], kPitch, row, work.col, work.rows}, &shared.ready};
+      run_awaited_epilogue<kTileM, kEpilogueThreads>(body, tile, threadIdx.x - kWarpgroup);
+    } else if (threadIdx.x == kProducer) {
+      produce(shared, work);
     }
   }
 
@@ -112,68 +107,55 @@ struct FewRowsKernel {
     }
   }
 
-  STITCH_DEVICE static void multiply(Fragments& sum, Storage& shared, int steps, int warp) {
-    const int lane = threadIdx.x % 32, slab = warp / kAcross, own_col = warp % kAcross * kGroups * 16;
-    const auto swizzled = [&](int chunk) { return 16 * (chunk ^ lane % 8); };
+  STITCH_DEVICE static void multiply(Fragments& sum, Storage& shared, int steps) {
     Cursor<kStages> at;
     for (int step = 0; step < steps; ++step, at.advance()) {
-      shared.ring.await_full(at);
       const Stage& stage = shared.stages[at.slot];
+      const uint64_t weights = tile_descriptor(stage.weights), rows = tile_descriptor(stage.rows);
+      shared.ring.await_full(at);
 #pragma unroll
-      for (int chunk = 0; chunk < 8; chunk += 4) {
-        uint32_t rows[kTileM / 8][4];
+      for (auto& group : sum) pin(group);
+      begin_wgmma();
 #pragma unroll
-        for (int i = 0; i < kTileM / 8; ++i)
-          load_matrices<false>(rows[i], &stage.rows[slab][8 * i + lane % 8][swizzled(chunk + lane / 8)]);
+      for (int part = 0; part < 4 * kSlabs; ++part) {
 #pragma unroll
-        for (int piece = 0; piece < 2 * kGroups; ++piece) {
-          const int group = piece / 2, word = piece % 2 * 2, col = own_col + 16 * group + lane % 16;
-          uint32_t weights[4];
-          load_matrices<false>(weights, &stage.weights[slab][col][swizzled(chunk + word + lane / 16)]);
-#pragma unroll
-          for (int i = 0; i < kTileM / 8; ++i)
-            mma<T>(sum[group][i], weights, rows[i][word], rows[i][word + 1]);
+        for (int group = 0; group < kGroups; ++group) {
+          wgmma<T>(sum[group], weights + (part / 4 * kTileN + 64 * group) * 8 + part % 4 * 2,
+                   rows + part / 4 * kTileM * 8 + part % 4 * 2, true);
         }
       }
-      arrive_as_warp(shared.ring.empty[at.slot]);
+      commit_wgmma();
+      await_wgmma<0>();
+      if (threadIdx.x % 32 == 0) shared.ring.empty[at.slot].arrive();
+    }
+#pragma unroll
+    for (auto& group : sum) pin(group);
+  }
+
+  STITCH_DEVICE static void send(Storage& shared, const Fragments& sum, int part) {
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const float* own = &sum[quad / (kTileM / 8)][quad % (kTileM / 8) * 4];
+      const auto words = per_lane<4>([&](int i) { return __float_as_uint(own[i]); });
+      send_to_block(shared.inbox[(part - 1) * kQuads + quad][threadIdx.x], words.lanes, shared.arrived, 0);
     }
   }
 
-  STITCH_DEVICE static void sync_consumers(Storage& shared, int parity) {
-    shared.met.arrive();
-    shared.met.wait(parity);
-  }
-
-  // In a fixed order: the slabs, and then the blocks.
-  STITCH_DEVICE static void add_up(Storage& shared, const Work& work, const Fragments& sum, int warp) {
-    const int lane = threadIdx.x % 32, own_col = warp % kAcross * kGroups * 16 + lane / 4;
-    Sums* sums = shared.sums();
-    sync_consumers(shared, 0);
+  // In a fixed order.
+  STITCH_DEVICE static void add_up(Storage& shared, const Fragments& sum) {
+    const int lane = threadIdx.x % 32;
+    if constexpr (kSplit > 1) shared.arrived.wait_for_cluster(0);
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const int group = quad / (kTileM / 8), eighth = quad % (kTileM / 8);
+      auto total = per_lane<4>([&](int i) { return sum[group][4 * eighth + i]; });
 #pragma unroll
-      for (int i = 0; i < kTileM / 2; ++i) {
-        const int row = i / 4 * 8 + lane % 4 * 2 + i % 2, col = own_col + 16 * group + i / 2 % 2 * 8;
-        sums[warp / kAcross][row][col] = sum[group][i / 4][i % 4];
-      }
-    }
-    if constexpr (kSlabs > 1 || kSplit > 1) {
-      sync_consumers(shared, 1);
-      if (kSplit > 1 && work.part == 0) shared.arrived.wait_for_cluster(0);
-      for (int item = threadIdx.x; item < work.rows * kQuads; item += 32 * kConsumerWarps) {
-        const int row = item / kQuads, col = item % kQuads * 4;
-        auto total = load<4>(&sums[0][row][col]);
+      for (int other = 1; other < kSplit; ++other)
+        total = total + load<4>(shared.inbox[(other - 1) * kQuads + quad][threadIdx.x]);
+      const int row = 8 * eighth + lane % 4 * 2, col = 64 * group + threadIdx.x / 32 * 16 + lane / 4;
 #pragma unroll
-        for (int slab = 1; slab < kSlabs; ++slab) total = total + load<4>(&sums[slab][row][col]);
-        if (work.part > 0) {
-          const auto words = per_lane<4>([&](int i) { return __float_as_uint(total[i]); });
-          send_to_block(&shared.inbox[(work.part - 1) * kTileM + row][col], words.lanes, shared.arrived, 0);
-          continue;
-        }
-#pragma unroll
-        for (int other = 1; other < kSplit; ++other)
-          total = total + load<4>(&shared.inbox[(other - 1) * kTileM + row][col]);
-        store<4>(&sums[0][row][col], total);
+      for (int i = 0; i < 4; ++i) {
+        if (col < kTileN) shared.product[row + i % 2][col + i / 2 * 8] = total[i];
       }
     }
     shared.ready.arrive();

@@ -65,7 +65,7 @@ struct TensorRecurrentKernel {
         (&group.h[0][0][0])[i] = 0;
       if (threadIdx.x > 0) continue;
       for (Barrier& barrier : group.arrived) {
-        barrier.init(1);
+        barrier.init(1 + 32 * kCellWarps);
         barrier.arrive_expecting(kStateBytes);
       }
     }
@@ -288,6 +288,8 @@ struct TensorRecurrentKernel {
       if (is_awaited && (kCluster % 4 == 0 || rank < kCluster) && (kUnits == 32 || slot < kSequences))
         send_to_block(to, piece, group.arrived[buffer], rank);
     }
+    // What was sent already tells that the quarters have been read, but racecheck sees only an arrival.
+    if (is_awaited) group.arrived[buffer].arrive();
   }
 };
 

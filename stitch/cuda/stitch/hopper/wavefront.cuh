@@ -19,13 +19,19 @@ class Wavefront {
   }
 
   // Waits until the block ahead has written `step`. `known` is how many it had when this thread last looked.
-  // The warp in `follow` bounds the wait.
+  // The whole warp calls it, and the warp in `follow` bounds the wait. Racecheck takes a load that acquires
+  // for a plain one, so both sides use atomics.
   STITCH_DEVICE void await_step(int step, int& known) const {
-    while (known <= step)
-      asm volatile("ld.acquire.cta.shared.s32 %0, [%1];"
-                   : "=r"(known)
-                   : "r"(shared_address(&available_))
-                   : "memory");
+    while (known <= step) {
+      if (threadIdx.x % 32 == 0) {
+        asm volatile("atom.acquire.cta.shared.max.s32 %0, [%1], 0;"
+                     : "=r"(known)
+                     : "r"(shared_address(&available_))
+                     : "memory");
+      }
+      __syncwarp();
+      known = __shfl_sync(0xffffffffu, known, 0);
+    }
   }
 
   // Every working warp calls it after its writes of each step.
@@ -52,7 +58,7 @@ class Wavefront {
     for (int known = 0, found; known < steps; known = found) {
       asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(found) : "l"(progress) : "memory");
       if (found > known) {
-        asm volatile("st.release.cta.shared.s32 [%0], %1;" ::"r"(shared_address(&available_)), "r"(found)
+        asm volatile("red.release.cta.shared.max.s32 [%0], %1;" ::"r"(shared_address(&available_)), "r"(found)
                      : "memory");
         since = clock64();
       } else if (clock64() - since > kPatience) {

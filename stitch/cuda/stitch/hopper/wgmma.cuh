@@ -42,7 +42,9 @@ STITCH_DEVICE void store_matrices(void* row, const uint32_t* words) {
 }
 
 // PTX wants every accumulator register spelled out.
-#define STITCH_SLOTS_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define STITCH_SLOTS_4 "%0,%1,%2,%3"
+#define STITCH_SLOTS_8 STITCH_SLOTS_4 ",%4,%5,%6,%7"
+#define STITCH_SLOTS_16 STITCH_SLOTS_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define STITCH_SLOTS_32 STITCH_SLOTS_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define STITCH_SLOTS_48 STITCH_SLOTS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define STITCH_SLOTS_64 STITCH_SLOTS_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -53,7 +55,8 @@ STITCH_DEVICE void store_matrices(void* row, const uint32_t* words) {
 #define STITCH_SLOTS_128 \
   STITCH_SLOTS_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define STITCH_SUM_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
-#define STITCH_SUM_16(i) STITCH_SUM_4(i), STITCH_SUM_4(i + 4), STITCH_SUM_4(i + 8), STITCH_SUM_4(i + 12)
+#define STITCH_SUM_8(i) STITCH_SUM_4(i), STITCH_SUM_4(i + 4)
+#define STITCH_SUM_16(i) STITCH_SUM_8(i), STITCH_SUM_8(i + 8)
 #define STITCH_SUM_32(i) STITCH_SUM_16(i), STITCH_SUM_16(i + 16)
 #define STITCH_SUM_48(i) STITCH_SUM_32(i), STITCH_SUM_16(i + 32)
 #define STITCH_SUM_64(i) STITCH_SUM_32(i), STITCH_SUM_32(i + 32)
@@ -109,6 +112,8 @@ STITCH_DEVICE void store_matrices(void* row, const uint32_t* words) {
                    "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
   }
 
+STITCH_DEFINE_WGMMA(8, 4, 4, 5, 6, 7, 8, 9)
+STITCH_DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13)
 STITCH_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
 STITCH_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
 STITCH_DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53)
