@@ -5,13 +5,22 @@ from rich.console import Console
 from stitch.bench.results import Entry, SuiteReport
 from stitch.report import wording
 from stitch.report.terminal import say, table
+from stitch.verify.peers import COMPILED
 
 
 def show_suite(report: SuiteReport, console: Console) -> None:
     summary = report.summary
     if summary.timed:
         rows = [[entry.name, entry.verdict, entry.best_peer, *_figures(entry)] for entry in report.programs]
-        figures = ["Peer", "stitch", "Speedup", "95% interval", "Build"]
+        figures = [
+            "Peer",
+            "stitch",
+            "Speedup",
+            "95% interval",
+            "Over torch.compile",
+            "Peak of eager's",
+            "Build",
+        ]
         console.print(table(["Program", "Verdict", "Best peer"], figures, rows))
     elif report.programs:
         rows = [[entry.name, entry.verdict, f"{entry.seconds:.0f} s"] for entry in report.programs]
@@ -39,4 +48,7 @@ def _figures(entry: Entry) -> list[str]:
     ratios = (
         [f"{entry.speedup:.3f}×", "{:.3f} to {:.3f}".format(*entry.interval)] if entry.interval else ["", ""]
     )
+    compiled = entry.peers.get(COMPILED)
+    ratios.append(f"{compiled / entry.us:.2f}×" if compiled and entry.us else "")
+    ratios.append(wording.share(entry.peak_bytes, entry.eager_peak_bytes))
     return [*times, *ratios, f"{entry.seconds:.0f} s"]

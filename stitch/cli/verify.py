@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -78,8 +78,6 @@ def verify(
         has_program = (program or candidate) is not None
         with Workers(device and device.value, launch, timing and has_program and not compile_only) as workers:
             with progress.stage("start"), long_lived_imports():
-                if has_program:
-                    import torch._dynamo  # noqa: F401  (export would import it later, with the collector on)
                 from stitch.verify.gate import Settings
             secret = secrets.randbits(48) if seed is None else seed
             settings = Settings(
@@ -136,15 +134,16 @@ def _verify_build(
     from stitch.runtime.extension import resolve_device
     from stitch.runtime.folder import SOURCES, open_build
     from stitch.verify.gate import Gate
+    from stitch.verify.rebuild import Rebuild
     from stitch.verify.reference import Reference
-    from stitch.verify.sanitizers import Sanitizers
 
     build, device = open_build(folder), resolve_device(options.device)
     plan = read_plan(build.path)
     if program is None and len(unset) < 4:
         raise UsageError("--dtype, --tf32, --mode and --set change a program.", "Pass --program too.")
-    sanitizes = settings.sanitize and not settings.compile_only
-    with Sanitizers(device, workers.launch) if sanitizes else nullcontext() as sanitizers:
+    sanitizing = workers.launch if settings.sanitize else None
+    src, arch = build.path / SOURCES, build.manifest.arch
+    with Rebuild(src, plan, arch, device, not settings.compile_only, sanitizing) as rebuild:
         if program is None:
             reference = Reference.stored(read_graph(build.path), build, device, options.weights)
             notes = [_NO_PROGRAM]
@@ -156,13 +155,15 @@ def _verify_build(
                 [f"The program was loaded with the build's own options: {inherited}."] if inherited else []
             )
         gate = Gate(reference, device, workers, settings, progress.stage)
-        outcome = gate.verify_build(build.path / SOURCES, plan, build.manifest.arch, sanitizers)
+        outcome = gate.verify_build(rebuild)
     return _report(*outcome, program=program.name if program else "", notes=notes)
 
 
 def _captured(
     path: Path, options: ProgramOptions, progress: Progress, allow_foreign: bool = False
 ) -> Reference:
+    with progress.stage("start"), long_lived_imports():
+        import torch._dynamo  # noqa: F401  (export would import it later, with the collector on)
     from stitch.frontend.capture import capture
     from stitch.frontend.check import check_capture
     from stitch.frontend.program import load_program

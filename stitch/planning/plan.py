@@ -48,7 +48,7 @@ class Storage(Frozen):
 class Buffer(Frozen):
     """The layout of one value, in elements. It starts on a 16-byte boundary.
 
-    Values share a storage when one updates the other in place, or is a part of the other.
+    Values share a storage when one updates the other in place, is a part of the other, or borrows an output.
     """
 
     storage: str

@@ -12,6 +12,7 @@ from stitch.ir.passes.dead_code import remove_dead_code
 from stitch.planning.access import is_anchor, is_direct, is_product, is_source, reach
 from stitch.planning.algebra import remove_work
 from stitch.planning.assembly import assemble_concatenations
+from stitch.planning.borrowing import borrow_outputs
 from stitch.planning.buffers import assign_buffers
 from stitch.planning.constants import find_constants
 from stitch.planning.cost import roofline
@@ -62,7 +63,7 @@ def make_plan(graph: Graph, machine: Machine, choices: Choices | None = None) ->
         storages=storages,
         graph=placement.graph,
     )
-    plan = _share_sources(plan)
+    plan = _share_sources(borrow_outputs(plan))
     return with_strategies(plan, {s: options(plan, step)[0].strategy for s, step in plan.by_source.items()})
 
 

@@ -58,13 +58,13 @@ def compile_library(
     return result
 
 
-def compile_libraries(jobs: Sequence[Job]) -> list[Library | CompileError]:
-    """Uses every core, and compiles a file that several jobs share only once."""
+def compile_libraries(jobs: Sequence[Job], runner: Runner | None = None) -> list[Library | CompileError]:
+    """Uses every core, and compiles a file that several jobs share only once. Stopping `runner` ends it."""
     cache.trim_when_due()
     toolchains = [toolchain_for(job.arch, job.target, job.sanitize) for job in jobs]
     scanner = IncludeScanner()
     units = [_units_of(job, toolchain, scanner) for job, toolchain in zip(jobs, toolchains, strict=True)]
-    runner = Runner()
+    runner = runner or Runner()
     cores = len(os.sched_getaffinity(0))
     with ThreadPoolExecutor(cores) as pool:
         try:

@@ -102,7 +102,7 @@ class Bench:
                 self.reference, self._session, candidate.subject, candidate.plan, self._weight_sets, random
             )
             checks = examination.run(schedule, thorough)
-            if thorough and self.device.type == "cuda" and verdict_of(checks) != "fail":
+            if thorough and candidate.plan and self.device.type == "cuda" and verdict_of(checks) == "pass":
                 # Other builds may be waiting for this memory.
                 self._session.ask(candidate.subject, "release_memory")
         if verdict_of(checks) == "fail":

@@ -1,8 +1,6 @@
 """`stitch verify`: every guard, the sanitizers and the timing, for a build's sources or for a `ModelNew`."""
 
 import ast
-import shutil
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -14,15 +12,15 @@ import torch
 from stitch.errors import CandidateError, UsageError
 from stitch.ir.graph import Graph
 from stitch.planning.cost import roofline
-from stitch.planning.plan import Plan
 from stitch.profile.machine import planning_machine
 from stitch.runtime.manifest import describe
 from stitch.runtime.module import check_gpu
-from stitch.toolchain.library import CompileError, Job, Library, compile_libraries
+from stitch.toolchain.library import CompileError, Library
 from stitch.verify import audit, guards, structure
 from stitch.verify.bench import Bench
 from stitch.verify.candidates import Candidate, ModuleCandidate, describe_module, has_device_code
 from stitch.verify.early import Workers
+from stitch.verify.rebuild import Rebuild
 from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Timing, Verification, verdict_of
 from stitch.verify.sanitizers import Sanitizers
@@ -78,30 +76,15 @@ class Gate:
         self._settings = settings
         self._stage = stage
 
-    def verify_build(self, src: Path, plan: Plan, arch: str, sanitizers: Sanitizers | None = None) -> Outcome:
-        """Compiles a copy of `src`, for the GPU and, on a CPU, for the shim too.
-
-        `sanitizers` are slow to start, so the caller may have started them ahead.
-        """
-        if not src.is_dir():
-            raise UsageError(f"{src} is missing.", "Copy the build again, or rebuild it.")
+    def verify_build(self, rebuild: Rebuild) -> Outcome:
+        plan, arch, sanitizers, checks = rebuild.plan, rebuild.arch, rebuild.sanitizers, [rebuild.audit]
         if mismatch := _mismatch(plan.graph, self._reference.graph):
             return self._without_running("build", [guards.failed("structure", mismatch)])
-        with ExitStack() as stack:
-            copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stitch-verify-")), "src")
-            shutil.copytree(src, copy, symlinks=True)
-            checks = [audit.audit_sources(copy, plan)]
-            if verdict_of(checks) == "fail":
-                return self._without_running("build", checks)
-            runs = not self._settings.compile_only
-            bench = stack.enter_context(self._bench())
-            if sanitizers is None and runs and self._settings.sanitize:
-                sanitizers = stack.enter_context(self._sanitizers())
-            jobs = [Job(copy, None, arch, "gpu")]
-            if runs and self._device.type == "cpu":
-                jobs += [Job(copy, None, arch, "host", x) for x in ([False, True] if sanitizers else [False])]
+        if verdict_of(checks) == "fail":
+            return self._without_running("build", checks)
+        with self._bench() as bench:
             with self._stage("compile"):
-                results = compile_libraries(jobs)
+                results = rebuild.libraries()
             libraries = [result for result in results if isinstance(result, Library)]
             if error := next((result for result in results if isinstance(result, CompileError)), None):
                 step = plan.by_source.get(error.source)
@@ -111,7 +94,7 @@ class Gate:
             checks += [guards.passed("compile", f"for {arch}"), imports]
             if imports.id == "fallback" and imports.status == "pass":
                 checks.append(guards.passed("imports"))
-            if not runs or verdict_of(checks) == "fail":
+            if self._settings.compile_only or verdict_of(checks) == "fail":
                 return self._without_running("build", checks)
             manifest = describe(self._reference.graph, self._reference.signature, arch)
             if self._device.type == "cuda":
@@ -120,7 +103,9 @@ class Gate:
             candidate = Candidate(plain.path, manifest, plan, plain.not_run)
             verification = self._examine(bench, candidate, checks)
             if verification.passed and sanitizers:
-                self._sanitize(sanitizers, replace(candidate, library=sanitized.path), verification, copy)
+                self._sanitize(
+                    sanitizers, replace(candidate, library=sanitized.path), verification, rebuild.src
+                )
             return self._finish("build", bench, candidate, verification, sanitizers)
 
     def verify_module(self, path: Path) -> Outcome:
@@ -148,7 +133,8 @@ class Gate:
                 verification.checks.append(guards.not_run("sanitizer", "on a CPU it needs a build's sources"))
             elif verification.passed and self._settings.sanitize:
                 # In the first worker's folder, where the candidate's kernels are already compiled.
-                sanitizers = stack.enter_context(self._sanitizers(bench.worker_start.scratch))
+                launch = replace(self._workers.launch, scratch=bench.worker_start.scratch)
+                sanitizers = stack.enter_context(Sanitizers(self._device, launch))
                 self._sanitize(sanitizers, candidate, verification)
             return self._finish("module", bench, candidate, verification, sanitizers)
 
@@ -159,9 +145,6 @@ class Gate:
         if not self._why_not_timed() and not self._settings.compile_only:
             bench.warm_peers()
         return bench
-
-    def _sanitizers(self, scratch: str | None = None) -> Sanitizers:
-        return Sanitizers(self._device, replace(self._workers.launch, scratch=scratch))
 
     def _examine(
         self, bench: Bench, candidate: Candidate | ModuleCandidate, earlier: list[Check]

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -99,11 +99,7 @@ class Sanitizers:
 
         # A module's calls borrow the model, and each tool's worker holds a copy of what it is sent.
         side_by_side = on_gpu and candidate.plan and peak_bytes(candidate.plan) < _SMALL_BYTES
-        pool = ThreadPoolExecutor(len(GPU_TOOLS))
-        try:
-            checks = list(pool.map(run, self._tools)) if side_by_side else map(run, self._tools)
-        finally:
-            pool.shutdown(wait=False)  # After Ctrl-C, the workers end with this process.
+        checks = _side_by_side(run, self._tools) if side_by_side else map(run, self._tools)
         for tool, check in zip(self._tools, checks, strict=True):
             if check.status == "fail":
                 return check
@@ -146,6 +142,14 @@ class Sanitizers:
         if self._device.type == "cuda" and not _GPU_SUMMARY.search(output):
             return guards.not_run("sanitizer", f"it gave no summary: {output[-200:]}")
         return guards.passed("sanitizer")
+
+
+def _side_by_side(run: Callable[[Tool], Check], tools: Sequence[Tool]) -> list[Check]:
+    pool = ThreadPoolExecutor(len(GPU_TOOLS))
+    try:
+        return list(pool.map(run, tools))
+    finally:
+        pool.shutdown(wait=False)  # After Ctrl-C, the workers end with this process.
 
 
 def plain_library_calls(plan: Plan, src: Path) -> list[str]:

@@ -15,7 +15,7 @@ from stitch.ir.builder import Builder
 from stitch.ir.expr import evaluate
 from stitch.ir.types import DType
 from stitch.ir.validate import validate
-from stitch.planning import access, planner
+from stitch.planning import access, borrowing, planner
 from stitch.planning.cost import peak_bytes
 from stitch.planning.machine import Machine
 from stitch.planning.memory import arena_offsets
@@ -26,8 +26,8 @@ from stitch.planning.planner import make_plan, replans, with_strategies
 from stitch.planning.strategies import FewRowsMatmul, LibraryMatmul, PersistentMatmul
 from stitch.planning.tiles import Problem, rank_tiles
 from stitch.planning.transposes import overlapping_windows
-from tests.codegen.checks import Function
-from tests.support import capture_module
+from tests.codegen.checks import Function, check
+from tests.support import DEVICES, capture_module
 
 PROGRAMS = Path(__file__).parents[2] / "programs"
 SMALL = {"width": 256, "heads": 4, "kv_heads": 2, "mlp_width": 512}
@@ -189,3 +189,21 @@ def test_looking_for_windows_stays_inside_the_step(monkeypatch):
     )
     assert overlapping_windows(plan, plan.steps[-1]) is None
     assert visited and visited <= set(plan.steps[-1].nodes)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_large_value_borrows_an_output_that_is_not_yet_written(device, monkeypatch):
+    def function(x):
+        early = x.cumsum(1)
+        return (early * early.cumsum(0)).cumsum(1).cumsum(0)
+
+    torch.manual_seed(0)
+    model, calls = Function(function), [[torch.randn(rows, 24)] for rows in (30, 7, 7)]
+    dynamic = [{0: torch.export.Dim("rows", min=1, max=64)}]
+    roomy = make_plan(capture_module(model, calls[0], tuple(dynamic)).graph, Machine())
+    monkeypatch.setattr(borrowing, "_LEAST_BYTES", 1024)
+    plan = check(model, *calls, dynamic=dynamic, device=device)
+    (output,) = plan.graph.outputs
+    borrowers = [name for name, buffer in plan.buffers.items() if buffer.storage == output != name]
+    assert borrowers and not set(borrowers) & set(plan.steps[-1].reads)
+    assert borrowing._most_alive(plan) < borrowing._most_alive(roomy)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from stitch.agents.coder import Coder
@@ -17,6 +18,7 @@ from stitch.report.model import BUILT_IN
 from stitch.report.wording import count
 from stitch.verify.early import Workers
 from stitch.verify.gate import Gate, Settings
+from stitch.verify.rebuild import Rebuild
 from stitch.verify.results import Verification, verdict_of
 
 # A candidate's time in the worker. One that hangs holds the build for this long.
@@ -36,8 +38,11 @@ def model_roles(
             settings = Settings(
                 bench.seed, CANDIDATE_SECONDS[bench.device.type], timed=verifier.timed, allow_fallback=True
             )
-            gate = Gate(bench.reference, bench.device, workers, settings, progress.stage)
-            verification, timing = gate.verify_build(src, plan, plan.machine.arch)
+            gate = Gate(
+                bench.reference, bench.device, workers, settings, partial(progress.stage, gpu="alone")
+            )
+            with Rebuild(src, plan, plan.machine.arch, bench.device, True, workers.launch) as rebuild:
+                verification, timing = gate.verify_build(rebuild)
         # Timing has guards of its own, which must not be the first to object at the end of the build.
         checks = verification.checks + (timing.checks if timing else [])
         return verification.model_copy(update={"checks": checks, "verdict": verdict_of(checks)})
