@@ -156,7 +156,7 @@ class Job:
 
     def _warm_peers(self) -> None:
         if self.timed:
-            self.bench.warm_peers(take_turns=True)
+            self.bench.warm_peers(take_turns=True, max_autotune=self.options.max_autotune)
 
     def _run_loop(self, start: BuildState) -> BuildState:
         # LangGraph and the OpenAI client take seconds to import, which builds without them can spare.

@@ -145,13 +145,13 @@ class Bench:
                 self._session, subject, trials, self._given_weights, self._rivals, floor_us, max_autotune
             )
 
-    def warm_peers(self, take_turns: bool = False) -> None:
+    def warm_peers(self, take_turns: bool = False, max_autotune: bool = False) -> None:
         """Starts `torch.compile` in the background, if there is a GPU with room, and a program file.
 
         If the peers `take_turns` on the GPU, the caller must hold none of its lock when it waits for them.
         """
         if self._rivals and self.device.type == "cuda" and not self._rivals.are_huge:
-            self._rivals.start(take_turns)
+            self._rivals.start(take_turns, max_autotune)
 
     def settle(self) -> None:
         """Gives the GPU's memory back, and returns once the peers are idle."""

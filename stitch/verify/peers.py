@@ -6,7 +6,7 @@ As a worker's main module, this serves the peers of a program file, so that they
 import copy
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,11 @@ from stitch.frontend.program import Program, ProgramOptions, load_program
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
 from stitch.verify.clock import synchronize, time_calls
+from stitch.verify.peer_turns import alone_for_benchmarks, sharing_unless_compiling
 from stitch.verify.results import ReferenceKernel
 from stitch.workers.channel import Channel
 from stitch.workers.rpc import serve
-from stitch.workers.turns import Turns, lock_path
+from stitch.workers.turns import lock_path
 
 Call = Callable[[], object]
 
@@ -138,34 +139,28 @@ class PeerService:
         self._peers: Peers
 
     def load(
-        self, path: str, options: str, precision: dict[str, bool], device: str, take_turns: bool
+        self,
+        path: str,
+        options: str,
+        precision: dict[str, bool],
+        device: str,
+        take_turns: bool,
+        max_autotune: bool,
     ) -> None:
         place = torch.device(device)
         if place.type == "cuda":
             torch.cuda.set_device(place)
-        with _sharing_unless_compiling(place) if take_turns else nullcontext():
+        with sharing_unless_compiling(lock_path(place)) if take_turns else nullcontext() as turns:
             program = load_program(Path(path), ProgramOptions.model_validate_json(options))
             self._peers = Peers(program, Precision(**precision), False, place)
             self._peers.prepare(max_autotune=False)
+            if turns and max_autotune:
+                with alone_for_benchmarks(turns):
+                    self._peers.prepare(max_autotune=True)
         torch.cuda.empty_cache()
 
     def __getattr__(self, method: str) -> Any:
         return getattr(self._peers, method)
-
-
-@contextmanager
-def _sharing_unless_compiling(device: torch.device) -> Iterator[None]:
-    """Compiling takes most of the peers' time and hardly touches the GPU, so others may measure meanwhile."""
-    callbacks = torch._dynamo.callback_handler
-    with closing(Turns(lock_path(device))) as turns:
-        leave = callbacks.register_start_callback(lambda _: turns.take("unused"))
-        come_back = callbacks.register_end_callback(lambda _: turns.take("shared"))
-        turns.take("shared")
-        try:
-            yield
-        finally:
-            callbacks.remove_start_callback(leave)
-            callbacks.remove_end_callback(come_back)
 
 
 def _in_graph(name: str) -> str:

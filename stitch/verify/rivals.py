@@ -55,7 +55,7 @@ class Rivals:
             del self.local
         return kernels
 
-    def start(self, take_turns: bool = False) -> None:
+    def start(self, take_turns: bool = False, max_autotune: bool = False) -> None:
         program = self._program
         if self._worker is None and program.path is not None:
             process = self._workers.take_for_peers() if self._workers else Process(PEERS)
@@ -68,6 +68,7 @@ class Rivals:
                 precision=asdict(self._graph.precision),
                 device=str(self._device),
                 take_turns=take_turns,
+                max_autotune=max_autotune,
             )
             self.is_compiling = True
 

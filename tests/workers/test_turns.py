@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stitch.report.progress import WAITING, Progress
-from stitch.verify import peers
+from stitch.verify.peer_turns import alone_for_benchmarks, sharing_unless_compiling
 from stitch.workers.turns import Turns
 
 
@@ -59,8 +59,7 @@ def test_a_sharer_gives_way_to_one_who_measures_and_its_clock_stops(lock):
     assert seconds[WAITING] >= 0.5 and seconds["verify"] + seconds[WAITING] <= seconds["total"] + 0.02
 
 
-def test_the_peers_leave_the_gpu_only_while_they_compile(lock, monkeypatch):
-    monkeypatch.setattr(peers, "lock_path", lambda device: lock)
+def test_the_peers_leave_the_gpu_only_while_they_compile(lock):
     is_free = {}
 
     def backend(graph, examples):
@@ -72,7 +71,16 @@ def test_the_peers_leave_the_gpu_only_while_they_compile(lock, monkeypatch):
 
         return run
 
-    with peers._sharing_unless_compiling(torch.device("cpu")):
+    with sharing_unless_compiling(lock):
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))
     assert is_free == {"compiling": True, "running": False}
     assert can_take(lock, fcntl.LOCK_EX)
+
+
+def test_max_autotune_measures_alone(lock, monkeypatch):
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    monkeypatch.setattr(type(benchmarker), "benchmark_gpu", lambda self, call, **_: call())
+    with sharing_unless_compiling(lock) as turns, alone_for_benchmarks(turns):
+        assert not benchmarker.benchmark(lambda: can_take(lock, fcntl.LOCK_SH), device="cuda")
+        assert turns.held == "shared"
