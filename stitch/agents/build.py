@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from stitch.agents import folder
+from stitch.agents import captures, folder
 from stitch.agents.coder import Coder
 from stitch.agents.fallbacks import unwritten_error
 from stitch.agents.options import BuildOptions
@@ -50,6 +50,7 @@ def build(
     progress: Progress,
     workers: Workers | None = None,
     start: Tuning | None = None,
+    recalled: Capture | None = None,
 ) -> Report:
     """Writes `target`, if there is one, unless the verdict is `fail`. An earlier build stays whole."""
     if target:
@@ -60,7 +61,7 @@ def build(
             machine = planning_machine(device, options.arch)
             toolchain_for(machine.arch, "gpu", sanitize=False)
         with progress.stage("capture", gpu="unused"):
-            captured = capture(program, options.allows_foreign_ops)
+            captured = recalled or capture(program, options.allows_foreign_ops)
         manifest = _manifest(captured, machine.arch, target)
         if device.type == "cuda":
             check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
@@ -71,7 +72,11 @@ def build(
             runs_on: Target = "gpu" if device.type == "cuda" else "host"
             workshop = Workshop(captured.graph, manifest, machine, runs_on, store.scratch)
             job = Job(captured, device, options, progress, store, workshop, bench, start or Tuning())
-            return job.run(target)
+            report = job.run(target)
+            if options.cache and report.verdict == "pass" and recalled is None:
+                with progress.stage("capture", "remember it"):
+                    captures.remember(captured, options.allows_foreign_ops)
+            return report
 
 
 @dataclass

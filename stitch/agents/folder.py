@@ -7,9 +7,9 @@ import jinja2
 import yaml
 from pydantic import TypeAdapter
 
+from stitch.agents.reading import GRAPH, PLAN
 from stitch.agents.state import Design
 from stitch.agents.workshop import Workshop
-from stitch.errors import UsageError
 from stitch.frontend.capture import Capture
 from stitch.ir.graph import Graph
 from stitch.planning.plan import Plan
@@ -19,16 +19,13 @@ from stitch.runtime import folder
 from stitch.runtime.weights import write_weights
 from stitch.toolchain.library import compile_library
 
-GRAPH = "graph.json"
-PLAN = "plan.yaml"
 MODEL_NEW = "model_new.py"
 EXCHANGES = "exchanges.jsonl"
 REPORT = "report.json"
 REPORT_PAGE = "report.html"
 
-# The C versions are ten times as fast, which a plan of thousands of nodes needs.
+# The C version is ten times as fast, which a plan of thousands of nodes needs.
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def write_contents(staged: Path, target: Path, capture: Capture, workshop: Workshop, design: Design) -> None:
@@ -51,25 +48,6 @@ def write_reports(staged: Path, report: Report, plan: Plan, design: Design) -> N
 def plan_yaml(plan: Plan) -> str:
     fields = plan.model_dump(mode="json")
     return yaml.dump(fields, Dumper=_DUMPER, sort_keys=False, default_flow_style=None, width=110)
-
-
-def read_plan(build: Path) -> Plan:
-    try:
-        return Plan.model_validate(yaml.load((build / PLAN).read_bytes(), _LOADER))
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise _unreadable(build / PLAN, error) from None
-
-
-def read_graph(build: Path) -> Graph:
-    try:
-        return TypeAdapter(Graph).validate_json((build / GRAPH).read_bytes())
-    except (OSError, ValueError) as error:
-        raise _unreadable(build / GRAPH, error) from None
-
-
-def _unreadable(path: Path, error: Exception) -> UsageError:
-    reason = " ".join(str(error).split())[:200]
-    return UsageError(f"Cannot read {path}: {reason}", "Copy the build again, or rebuild it.")
 
 
 def _model_new(capture: Capture, target: Path) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from stitch.agents.diagnosis import dominant_steps
-from stitch.agents.folder import read_plan
+from stitch.agents.reading import read_plan
 from stitch.agents.summary import plan_details
 from stitch.agents.verifier import PROFILED_STEPS
 from stitch.errors import HarnessError, UsageError

@@ -5,7 +5,7 @@ import typer
 
 from stitch.cli import options as shared
 from stitch.cli.output import finish, working
-from stitch.cli.startup import long_lived_imports
+from stitch.cli.startup import import_tracer, long_lived_imports
 
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="DIR", help="Default: build/ and the program's name.")
@@ -54,13 +54,17 @@ def build(
         # The worker imports PyTorch while this process does.
         with Workers(device and device.value, timed=timing) as workers:
             with progress.stage("start"), long_lived_imports():
-                import torch._dynamo  # noqa: F401  (export would import it later, with the collector on)
-
                 from stitch.agents import build as builder
+                from stitch.agents import captures
                 from stitch.frontend.program import load_program
             with progress.stage("load", program.name):
                 loaded = load_program(
                     program, shared.program_options(device, dtype, tf32, mode, assignments, weights)
                 )
-            report = builder.build(loaded, output or Path("build") / program.stem, options, progress, workers)
+                recalled = captures.recall(loaded, options.allows_foreign_ops) if cache else None
+            if recalled is None:
+                with progress.stage("start", "the tracer"):
+                    import_tracer()
+            target = output or Path("build") / program.stem
+            report = builder.build(loaded, target, options, progress, workers, recalled=recalled)
     finish(report, as_json)

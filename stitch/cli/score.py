@@ -90,7 +90,7 @@ def _task(
     program: Path | None,
     options: dict[str, Any],
 ) -> Task:
-    from stitch.agents.folder import GRAPH, read_graph, read_plan
+    from stitch.agents.reading import GRAPH, read_graph, read_plan
     from stitch.rubrics.settings import nearest, read_text
     from stitch.rubrics.tasks import StoredBuild, Task
     from stitch.runtime.folder import SOURCES, open_build

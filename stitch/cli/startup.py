@@ -6,6 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+def import_tracer() -> None:
+    """Export would import it later, with the collector on."""
+    with long_lived_imports():
+        import torch._dynamo  # noqa: F401
+
+
 @contextmanager
 def long_lived_imports() -> Iterator[None]:
     """For imports, whose objects last as long as the process does."""

@@ -10,7 +10,7 @@ import typer
 
 from stitch.cli import options as shared
 from stitch.cli.output import finish, working
-from stitch.cli.startup import long_lived_imports
+from stitch.cli.startup import import_tracer, long_lived_imports
 from stitch.errors import StitchError, UsageError
 from stitch.spelling import suggestion
 from stitch.verify.early import SERVICE, Workers
@@ -130,7 +130,7 @@ def _verify_build(
 ) -> Report:
     """Options that no flag has set are the build's own."""
     from stitch.agents.fallbacks import has_foreign_ops
-    from stitch.agents.folder import read_graph, read_plan
+    from stitch.agents.reading import read_graph, read_plan
     from stitch.runtime.extension import resolve_device
     from stitch.runtime.folder import SOURCES, open_build
     from stitch.verify.gate import Gate
@@ -162,8 +162,8 @@ def _verify_build(
 def _captured(
     path: Path, options: ProgramOptions, progress: Progress, allow_foreign: bool = False
 ) -> Reference:
-    with progress.stage("start"), long_lived_imports():
-        import torch._dynamo  # noqa: F401  (export would import it later, with the collector on)
+    with progress.stage("start", "the tracer"):
+        import_tracer()
     from stitch.frontend.capture import capture
     from stitch.frontend.check import check_capture
     from stitch.frontend.program import load_program

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +12,16 @@ from torch import Tensor, nn
 from stitch.errors import ProgramError, UsageError
 from stitch.frontend.draws import replaying
 from stitch.frontend.dynamic import read_dynamic_shapes
-from stitch.frontend.export import export
-from stitch.frontend.guards import Doubt
 from stitch.frontend.program import Program
 from stitch.frontend.state import Held, borrowed, held_tensors
-from stitch.frontend.translate import translate
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.precision import using_precision
 from stitch.ir.signature import Signature, bind_sizes
 from stitch.ir.validate import validate
+
+if TYPE_CHECKING:
+    from stitch.frontend.guards import Doubt
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Capture:
     weights: dict[str, Tensor]
     inputs: list[Tensor]
     program: Program
-    doubts: Sequence[Doubt] = ()
+    doubts: Sequence["Doubt"] = ()
 
     def weight_sources(self) -> dict[str, Tensor]:
         """The weights by the names of their nodes."""
@@ -85,6 +86,10 @@ def capture(program: Program, allow_foreign: bool = False) -> Capture:
 
     With `allow_foreign`, an op that has no lowering becomes a `Foreign` node where it can.
     """
+    # These bring in Dynamo and SymPy, which a capture from the cache can do without.
+    from stitch.frontend.export import export
+    from stitch.frontend.translate import translate
+
     model = program.model
     signature = Signature.of(program.args, program.kwargs, None, _positional_parameters(model))
     examples = signature.flatten(program.args, program.kwargs)

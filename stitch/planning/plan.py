@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import networkx as nx
 from pydantic import BaseModel, ConfigDict
 
 from stitch.ir.expr import Size
@@ -13,6 +12,9 @@ from stitch.ir.graph import Graph, Node
 from stitch.planning.access import is_anchor, is_source, reach
 from stitch.planning.machine import Machine
 from stitch.planning.strategies import Strategy
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 Lanes = Literal["rows", "cols", "none"]
 # How a window moves along a dimension: its span, its stride and the padding before it.
@@ -160,6 +162,8 @@ class Plan(Frozen):
 
     def dag(self) -> nx.DiGraph[str]:
         """The steps by name, with an edge from the writer of each value to its readers."""
+        import networkx as nx  # Slow to import, and verifying needs none of it.
+
         dag: nx.DiGraph[str] = nx.DiGraph()
         dag.add_nodes_from(self.by_name)
         writers = {value: step.name for step in self.by_name.values() for value in step.writes}

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from stitch.agents.folder import EXCHANGES, read_plan
+from stitch.agents.folder import EXCHANGES
 from stitch.agents.llm.chat import Exchange
+from stitch.agents.reading import read_plan
 from stitch.codegen.steps import step_source
 from stitch.errors import UsageError
 from stitch.rubrics.settings import read_jsonl, validated

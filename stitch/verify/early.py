@@ -21,6 +21,8 @@ class Workers:
     def __init__(self, device: str | None = None, launch: Launch | None = None, timed: bool = False) -> None:
         self.launch = replace(launch or Launch(SERVICE), arguments=(device or "",))
         self._spare: Process | None = Process(self.launch)
+        self._latest: Process | None = None
+        self._interrupted = False
         self._peers = Process(PEERS) if timed and device != "cpu" and DRIVER.exists() else None
 
     def take_for_peers(self) -> Process:
@@ -28,8 +30,16 @@ class Workers:
         return process
 
     def take(self) -> Process:
-        process, self._spare = self._spare or Process(self.launch), None
-        return process
+        self._latest, self._spare = self._spare or Process(self.launch), None
+        if self._interrupted:
+            self._latest.interrupt()
+        return self._latest
+
+    def interrupt(self) -> None:
+        """From any thread: ends the worker that is in use, and every later one."""
+        self._interrupted = True
+        if self._latest is not None:
+            self._latest.interrupt()
 
     def prepare(self) -> None:
         self._spare = self._spare or Process(self.launch)

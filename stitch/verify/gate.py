@@ -101,11 +101,12 @@ class Gate:
                 check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(self._device))
             plain, sanitized = libraries[min(1, len(libraries) - 1)], libraries[-1]
             candidate = Candidate(plain.path, manifest, plan, plain.not_run)
+            sanitizing = sanitizers and sanitizers.begin(
+                self._reference, replace(candidate, library=sanitized.path), self._settings.seed, rebuild.src
+            )
             verification = self._examine(bench, candidate, checks)
-            if verification.passed and sanitizers:
-                self._sanitize(
-                    sanitizers, replace(candidate, library=sanitized.path), verification, rebuild.src
-                )
+            if verification.passed and sanitizing:
+                self._sanitize(sanitizing, verification)
             return self._finish("build", bench, candidate, verification, sanitizers)
 
     def verify_module(self, path: Path) -> Outcome:
@@ -135,7 +136,9 @@ class Gate:
                 # In the first worker's folder, where the candidate's kernels are already compiled.
                 launch = replace(self._workers.launch, scratch=bench.worker_start.scratch)
                 sanitizers = stack.enter_context(Sanitizers(self._device, launch))
-                self._sanitize(sanitizers, candidate, verification)
+                self._sanitize(
+                    sanitizers.begin(self._reference, candidate, self._settings.seed), verification
+                )
             return self._finish("module", bench, candidate, verification, sanitizers)
 
     def _bench(self) -> Bench:
@@ -154,16 +157,10 @@ class Gate:
         verification.checks[:0] = earlier
         return verification
 
-    def _sanitize(
-        self,
-        sanitizers: Sanitizers,
-        candidate: Candidate | ModuleCandidate,
-        verification: Verification,
-        src: Path | None = None,
-    ) -> None:
+    def _sanitize(self, sanitizing: Callable[[], Check], verification: Verification) -> None:
         started = time.monotonic()
         with self._stage("sanitize"), torch.no_grad():
-            verification.checks.append(sanitizers.check(self._reference, candidate, self._settings.seed, src))
+            verification.checks.append(sanitizing())
         verification.seconds["sanitizers"] = time.monotonic() - started
 
     def _finish(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -65,6 +66,7 @@ class Sanitizers:
         self.protections: list[Sequence[str]] = []
         self._device = device
         self._stack = ExitStack()
+        self._background = ThreadPoolExecutor(1)
         self._missing = ""
         try:
             launches = dict(_launches(device, launch))
@@ -78,7 +80,22 @@ class Sanitizers:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        for tool in self._tools:
+            tool.workers.interrupt()
+        self._background.shutdown()
         self._stack.close()
+
+    def begin(
+        self, reference: Reference, candidate: Candidate | ModuleCandidate, seed: int, src: Path | None = None
+    ) -> Callable[[], Check]:
+        """As `check`, which runs in the background if the candidate leaves room for that."""
+        check = partial(self.check, reference, candidate, seed, src)
+        return self._background.submit(check).result if self._has_room(candidate) else check
+
+    def _has_room(self, candidate: Candidate | ModuleCandidate) -> bool:
+        """A module's calls borrow the model, and each tool's worker holds a copy of what it is sent."""
+        plan = candidate.plan
+        return self._device.type == "cuda" and plan is not None and peak_bytes(plan) < _SMALL_BYTES
 
     def check(
         self, reference: Reference, candidate: Candidate | ModuleCandidate, seed: int, src: Path | None = None
@@ -97,9 +114,7 @@ class Sanitizers:
                     tool, reference, candidate, all_sizes, seed, library_calls if is_slow else []
                 )
 
-        # A module's calls borrow the model, and each tool's worker holds a copy of what it is sent.
-        side_by_side = on_gpu and candidate.plan and peak_bytes(candidate.plan) < _SMALL_BYTES
-        checks = _side_by_side(run, self._tools) if side_by_side else map(run, self._tools)
+        checks = _side_by_side(run, self._tools) if self._has_room(candidate) else map(run, self._tools)
         for tool, check in zip(self._tools, checks, strict=True):
             if check.status == "fail":
                 return check

@@ -111,6 +111,12 @@ class Process:
             self._ending = self._end(max(patience, self.launch.patience))
         return self._ending
 
+    def interrupt(self) -> None:
+        """Ends the worker at once, from any thread. Whoever uses it finds it gone, and calls `stop`."""
+        assert self._supervisor.stdin is not None
+        with contextlib.suppress(OSError, ValueError):
+            self._supervisor.stdin.write(b".")
+
     def _end(self, patience: float) -> Ending:
         if self.start.scratch is not None:
             # The ending may be more than the pipe holds, so this waits for its first byte, not for the exit.

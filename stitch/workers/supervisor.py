@@ -1,6 +1,6 @@
 """The small process between a caller and its worker. Whatever happens, it leaves no process or file behind.
 
-It runs the worker until the worker ends, passes a limit, or the caller closes standard input, which
+It runs the worker until the worker ends, passes a limit, or the caller writes to or closes standard input, as
 the caller's death also does. Standard output gets two lines of JSON: the start, then the ending.
 """
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import stitch
-from stitch.agents import folder, workshop
+from stitch.agents import folder, reading, workshop
 from stitch.agents.build import build
 from stitch.agents.llm.task import task_text
 from stitch.agents.options import BuildOptions
@@ -67,10 +67,10 @@ def test_the_folder_is_whole_and_computes_the_model(built, program):
         *("manifest.json", "graph.json", "plan.yaml", "src", "libmodel.so", "stitch.h"),
         *("weights.safetensors", "model_new.py", "report.json", "report.html"),
     }
-    plan = folder.read_plan(target)
+    plan = reading.read_plan(target)
     assert [step.name for step in plan.steps] == [row.name for row in report.steps]
     assert {path.stem for path in (target / "src/steps").iterdir()} == set(plan.by_source)
-    assert len(folder.read_graph(target).inputs) == len(plan.steps) == 2
+    assert len(reading.read_graph(target).inputs) == len(plan.steps) == 2
     assert {"capture", "compile", "verify", "total"} <= json.loads((target / "report.json").read_text())[
         "seconds"
     ].keys()

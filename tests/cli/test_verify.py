@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from stitch.cli import app
 from stitch.runtime.folder import sha256_of
+from stitch.verify.sanitizers import RUN_SECONDS, Sanitizers
 from tests.support import DEVICES
 
 CORPUS = Path(__file__).parents[1] / "verify/corpus"
@@ -137,6 +138,22 @@ def test_a_memory_fault_is_caught(edited, device, old, new, guards):
     assert (status, problem(report)["id"] in guards) == (1, True), report["checks"]
     assert "stored in the build" in report["notes"][0]
     assert report["first_wrong_step"] or device == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("new", "guard"),
+    [
+        pytest.param("= x[at] + (x[at + 1] == 12345.678f);", "sanitizer", marks=pytest.mark.slow),
+        ("= x[at]; for (volatile bool again = true; again;) {}", "runs"),
+    ],
+    ids=["finding", "hang"],
+)
+def test_sanitizers_in_the_background_report_and_never_hold_up_a_verdict(edited, monkeypatch, new, guard):
+    monkeypatch.setattr(Sanitizers, "_has_room", lambda *_: True)
+    monkeypatch.setitem(RUN_SECONDS, "cpu", 10_000)
+    timeout = 2 if guard == "runs" else 600
+    status, report = stitch("verify", edited("= x[at];", new), "--device", "cpu", "--timeout", timeout)
+    assert (status, problem(report)["id"]) == (1, guard), report["checks"]
 
 
 @pytest.mark.parametrize(

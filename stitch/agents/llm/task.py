@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from stitch.agents.fallbacks import HOW_TO_WRITE, missing_sources
-from stitch.agents.folder import REPORT, read_plan
+from stitch.agents.folder import REPORT
 from stitch.agents.llm.prompting import Situation, coder_prompts
 from stitch.agents.llm.retrieval import Shelves
+from stitch.agents.reading import read_plan
 from stitch.errors import UsageError
 from stitch.report.model import Report
 from stitch.runtime.folder import SOURCES, open_build
