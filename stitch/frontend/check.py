@@ -4,8 +4,8 @@ This looks for a lost branch, update or alias, all of which are gross. Fine nume
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ from stitch.ir.types import DType
 _SCALES = (1.0, 0.5, 0.75)
 _TOLERANCES = {DType.BFLOAT16: 2e-2, DType.FLOAT16: 3e-3, DType.FLOAT32: 1e-4, DType.FLOAT64: 1e-9}
 _SHARE_OF_TIES = 0.02
+_SAMPLES = 16
+_LARGEST_NUDGED_WEIGHT = 2**20
 
 
 def check_capture(capture: Capture, sizes_to_try: Sequence[Mapping[str, int]] = ()) -> None:
@@ -133,10 +135,24 @@ def _first_difference(
         if x.dtype != graph[name].dtype.as_torch:
             return f"{label} is a {graph[name].dtype}, not a {x.dtype}"
 
-    @cache
-    def results(exact: bool) -> Mapping[str, Result]:
+    def run(given: Mapping[str, Tensor], exact: bool) -> Mapping[str, Result]:
         with blaming("running its graph", "Narrow the dynamic shapes, or check the example's indices."):
-            return {**sources, **slabs.run(graph, sources, sizes, exact=exact)}
+            return {**given, **slabs.run(graph, given, sizes, exact=exact)}
+
+    results = cache(partial(run, sources))
+
+    @cache
+    def errors_nearby(seed: int) -> dict[str, float]:
+        nudged = _nudged(graph, sources, seed)
+        ours, exact = run(nudged, False), run(nudged, True)
+        return {name: _error(ours[name], exact[name]) for _, name, _ in expected}
+
+    def own_errors(name: str) -> Iterator[float]:
+        """An amplified error can be small by luck, so one sample does not settle a difference."""
+        yield _error(results(False)[name], results(True)[name])
+        yield from (
+            errors_nearby(seed)[name] for seed in range(0 if slabs.has_huge(graph, sizes) else _SAMPLES)
+        )
 
     floats = {node.dtype for node in graph.nodes if node.dtype.is_float}
     tolerance = max((_TOLERANCES[dtype] for dtype in floats), default=0.0)
@@ -145,19 +161,38 @@ def _first_difference(
         eager = eager.to(ours.device)
         error = _error(ours, eager)
         if eager.is_floating_point():
-            if error > tolerance and not _is_rounding(eager, ours, results(True)[name], tolerance):
+            if error > tolerance and not _is_rounding(
+                eager, results(True)[name], own_errors(name), tolerance
+            ):
                 return f"{label} is off by {error:.2g} of its magnitude"
-        elif error and not (floats and _is_rounding(eager, ours, results(True)[name], _SHARE_OF_TIES)):
+        elif error and not (
+            floats and _is_rounding(eager, results(True)[name], own_errors(name), _SHARE_OF_TIES)
+        ):
             return f"{label} differs in {error:.0%} of its elements"
     return ""
 
 
-def _is_rounding(eager: Tensor, ours: Result, exact: Result, tolerance: float) -> bool:
-    """If the model amplifies rounding, float64 is about as far from our own result as from eager's."""
-    if _error(eager, exact) <= 10 * _error(ours, exact) + tolerance:
-        return True
+def _is_rounding(eager: Tensor, exact: Result, own_errors: Iterable[float], tolerance: float) -> bool:
+    """If the model amplifies rounding, float64 is about as far from our own results as from eager's."""
     # Where the true result cancels to zero, ours may be exact and eager's nothing but rounding.
-    return eager.is_floating_point() and bool(1000 * _largest(exact) <= _largest(eager) <= tolerance)
+    if eager.is_floating_point() and 1000 * _largest(exact) <= _largest(eager) <= tolerance:
+        return True
+    error = _error(eager, exact)
+    return any(error <= 10 * own + tolerance for own in own_errors)
+
+
+def _nudged(graph: Graph, sources: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:
+    """Floats move in their last places, so that every rounding falls afresh."""
+    nudged = dict(sources)
+    for name, x in sources.items():
+        is_large_weight = isinstance(graph[name].op, ops.Weight) and x.numel() > _LARGEST_NUDGED_WEIGHT
+        if x.is_floating_point() and not is_large_weight:
+            noise = torch.randn(
+                x.shape, generator=torch.Generator(x.device).manual_seed(seed), device=x.device
+            )
+            moved = x + (x * noise * torch.finfo(x.dtype).eps).to(x.dtype)
+            nudged[name] = torch.where(moved.isfinite(), moved, x)
+    return nudged
 
 
 def _largest(values: Result) -> Tensor:

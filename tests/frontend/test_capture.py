@@ -193,6 +193,13 @@ def test_state_that_tracing_cannot_see_is_caught(model, call):
         checked(model, torch.ones(3))
 
 
+def test_a_model_that_amplifies_one_rounding_is_not_refused_by_luck():
+    capture = captured(lambda x: torch.sin(torch.layer_norm(x, (8,))[:1] * 1e5), torch.rand(8))
+    for seed in range(40):
+        capture.inputs[0].uniform_(generator=torch.Generator().manual_seed(seed))
+        check_capture(capture)
+
+
 def test_the_check_catches_a_lost_mutation_and_a_nan():
     capture = captured(lambda x: x.add_(1).log(), torch.tensor([1.0, 2.0]))
     check_capture(capture)
