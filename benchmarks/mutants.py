@@ -163,6 +163,7 @@ class Subject:
             check = sanitizers.check(bench.reference, sanitized, bench.seed)
         if check.status == "fail":
             return check.id, "traced" if step_file(check.step or "") == mutant.file else "not traced"
+        assert check.status == "pass", check
         difference = self.difference(self.compile({}), candidate)
         if difference == 0:
             return "survived", "same bits"

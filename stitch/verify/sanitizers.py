@@ -51,6 +51,8 @@ _GPU_SUMMARY = re.compile(r"^=+ (ERROR|RACECHECK) SUMMARY", re.M)
 # A finding in NVIDIA's or PyTorch's own kernel says nothing of the candidate's code.
 _FOREIGN_KERNEL = re.compile(r"\bat .*(nvjet|xmma|cublas|cudnn|at::native)")
 _HOST_FINDING = re.compile(r"(ERROR: AddressSanitizer:.*\n.*|.*runtime error:.*)")
+# The shim turns these into a failed call, and prints nothing.
+_SHIM_FINDING = re.compile(r"(misaligned address|array index out of bounds) at .*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,8 @@ class Sanitizers:
             return guards.failed(
                 "sanitizer", f"{tool.name}: {finding}{also}", (trouble and trouble.step) or named
             )
+        if trouble and (fault := _SHIM_FINDING.search(trouble.reason)):
+            return guards.failed("sanitizer", f"{tool.name}: {fault[0]}", trouble.step)
         if trouble is not None:
             return guards.not_run("sanitizer", " ".join(trouble.reason.split())[:300])
         if self._device.type == "cuda" and not _GPU_SUMMARY.search(output):

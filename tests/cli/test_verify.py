@@ -31,6 +31,7 @@ def get_init_inputs():
 
 STEP = """
 #include <stitch/step.cuh>
+#include <stitch/vec.cuh>
 
 // nvcc gives this a host stub, whose imports the audit must accept.
 __device__ int place() { return blockIdx.x * 128 + threadIdx.x; }
@@ -129,9 +130,10 @@ def test_an_edited_step_passes_and_the_build_is_untouched(edited, original, tmp_
             {"numbers", "sanitizer"},
             marks=pytest.mark.slow,
         ),
+        ("= x[at];", "= x[at] + (stitch::load<4>(x + 1)[2] == 12345.678f);", {"runs", "sanitizer"}),
         pytest.param("] = x[at];", "] += x[at];", {"numbers", "sanitizer"}, marks=pytest.mark.slow),
     ],
-    ids=["read past the end", "race", "uninitialised read"],
+    ids=["read past the end", "race", "misaligned vector", "uninitialised read"],
 )
 def test_a_memory_fault_is_caught(edited, device, old, new, guards):
     status, report = stitch("verify", edited(old, new), "--device", device)

@@ -122,7 +122,9 @@ STITCH_DEVICE Vec<Wide<T>, N> load(const T* address, bool kept = true) {
   Vec<Wide<T>, N> result;
 #pragma unroll
   for (int first = 0; first < N; first += kPiece) {
-    const auto word = *reinterpret_cast<const Word<kPiece * sizeof(T)>*>(address + first);
+    // Through a reference, or the host's sanitizer would not check the alignment.
+    const auto& stored = *reinterpret_cast<const Word<kPiece * sizeof(T)>*>(address + first);
+    const auto word = stored;
     if constexpr (std::is_same_v<T, bf16> && kPiece > 1) {
       // One instruction a lane, where the compiler would first take the halves apart.
       uint32_t pairs[kPiece / 2];
