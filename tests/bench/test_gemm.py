@@ -26,7 +26,7 @@ def test_every_strategy_is_checked_and_the_fastest_of_each_side_is_reported(monk
     made_up = {}
 
     def clock(call):
-        """The later a strategy comes, the faster. The library's come last."""
+        """The later a strategy comes, the faster. The library's come last, and then its plain call."""
         return made_up.setdefault(call, 100.0 - len(made_up))
 
     shapes = [Shape(64, 128, 64), Shape(256, 64, 128)]
@@ -37,7 +37,7 @@ def test_every_strategy_is_checked_and_the_fastest_of_each_side_is_reported(monk
     assert report.verdict == "inconclusive" and report.speedup == 1
     for row in report.shapes:
         assert row.strategies["stitch"] == row.strategies["library"] == "cublaslt(algorithm=1)"
-        assert row.us["server"]["own"] == row.us["server"]["library"] + 2 < row.us["offline"]["first"]
+        assert row.us["server"]["own"] == row.us["server"]["library"] + 3 < row.us["offline"]["first"]
     console = Console(record=True, width=200)
     show_gemm(report, console)
     assert "256×64×128" in console.export_text()
