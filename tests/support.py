@@ -42,13 +42,13 @@ def compile_sources(sources, arch="sm_90", target="host", sanitize=False):
         return compile_library(write_files(sources, Path(folder)), None, arch, target, sanitize)
 
 
-def build_module(model, args, dynamic_shapes=None, strategies=None, device="cpu", kwargs=None):
+def build_module(model, args, dynamic_shapes=None, strategies=None, device="cpu", kwargs=None, choices=None):
     """`strategies` maps a step's source to a strategy, or is a function from the plan to such a mapping.
 
     The module's `plan` attribute is the plan that it runs.
     """
     captured = capture_module(model, args, dynamic_shapes, device, kwargs)
-    plan = make_plan(captured.graph, machine_for(device))
+    plan = make_plan(captured.graph, machine_for(device), choices)
     if strategies:
         plan = with_strategies(plan, strategies(plan) if callable(strategies) else strategies)
     target = "host" if torch.device(device).type == "cpu" else "gpu"

@@ -1,39 +1,64 @@
 """Matmul steps: the operands, the epilogue, and the library call or main loop that runs them."""
 
+from collections.abc import Callable
+from functools import partial
+
 from stitch.codegen.body import Body
 from stitch.codegen.cpp import boolean, indent, literal, storage_type
 from stitch.codegen.epilogue import generated_epilogue
 from stitch.codegen.tiled_kernels import HEADERS, kernel_type
 from stitch.ir import ops
 from stitch.ir.types import DType
+from stitch.planning.access import is_normed
 from stitch.planning.cost import is_tf32
 from stitch.planning.layout import Strided
 from stitch.planning.library_epilogue import LibraryEpilogue, match_library_epilogue
 from stitch.planning.operands import anchor_of, product_operands
 from stitch.planning.options.matmul import tiles_by_rows
 from stitch.planning.plan import Plan, Step
-from stitch.planning.strategies import (
-    LibraryMatmul,
-    TiledMatmul,
-)
+from stitch.planning.strategies import FewRowsMatmul, LibraryMatmul, TiledMatmul
 
 _ACTIVATIONS = {"relu": "kRelu", "gelu_tanh": "kGeluTanh"}
 
 
 def matmul_source(plan: Plan, step: Step, strategy: LibraryMatmul | TiledMatmul) -> str:
     body = Body(plan, step)
-    members = [*_problem(body), *window_members(body)]
+    members = [*_problem(body), *window_members(body), *_norm(body)]
+    includes = ["normed_rows.cuh"] * is_normed(anchor_of(plan, step))
     if isinstance(strategy, LibraryMatmul):
         native = match_library_epilogue(plan, step)
         members += _library_epilogue(body, native) if native else generated_epilogue(body)
         call = "LibraryMatmul" if native else "LibraryMatmulThenEpilogue"
-        return body.source(["library_matmul.cuh"], members, f"{call}<Body, {strategy.algorithm}>")
+        step_type = _after_norm(body, lambda name: f"{call}<{name}, {strategy.algorithm}>")
+        return body.source(["library_matmul.cuh", *includes], members, step_type)
     variants = tiles_by_rows(plan, step, strategy)
-    step_type = kernel_type(variants[-1][1])
+    step_type = _kernel(body, variants[-1][1])
     for rows, tiles in variants[-2::-1]:
-        step_type = f"ByRows<Body, {rows},\n    {kernel_type(tiles)},\n    {step_type}>"
-    includes = sorted({HEADERS[tiles.name] for _, tiles in variants})
+        step_type = f"ByRows<Body, {rows},\n    {_kernel(body, tiles)},\n    {step_type}>"
+    includes += sorted({HEADERS[tiles.name] for _, tiles in variants})
     return body.source(includes, [*members, *generated_epilogue(body)], step_type)
+
+
+def _kernel(body: Body, tiles: TiledMatmul) -> str:
+    applies_norms = isinstance(tiles, FewRowsMatmul)
+    return kernel_type(tiles) if applies_norms else _after_norm(body, partial(kernel_type, tiles))
+
+
+def _after_norm(body: Body, step_type: Callable[[str], str]) -> str:
+    """`step_type` takes the name of the body's type."""
+    if not is_normed(anchor_of(body.plan, body.step)):
+        return step_type("Body")
+    is_aligned = product_operands(body.plan, body.step)[0].is_aligned
+    return f"NormThen<Body, {boolean(is_aligned)}, {step_type('Normed<Body>')}>"
+
+
+def _norm(body: Body) -> list[str]:
+    node = anchor_of(body.plan, body.step)
+    if not isinstance(node.op, ops.Matmul) or node.op.rms_epsilon is None:
+        return []
+    depth, epsilon = body.graph[node.inputs[0]].shape[-1], literal(node.op.rms_epsilon, DType.FLOAT32)
+    scale = f"op::rsqrt(squares / {body.size(depth)} + {epsilon})"
+    return [f"STITCH_DEVICE static float row_scale(float squares) {{ return {scale}; }}", ""]
 
 
 def _matrix(body: Body, view: Strided, *, prefer_transposed: bool = False) -> str:

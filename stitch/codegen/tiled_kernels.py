@@ -18,11 +18,11 @@ HEADERS = {
 }
 
 
-def kernel_type(tiles: TiledMatmul) -> str:
+def kernel_type(tiles: TiledMatmul, body: str = "Body") -> str:
     if isinstance(tiles, FewRowsMatmul):
         sizes = (tiles.tile_m, tiles.tile_n, tiles.slabs, tiles.stages, tiles.split)
-        return f"hopper::FewRowsMatmul<Body, {', '.join(map(str, sizes))}, {boolean(tiles.late)}>"
-    shared = f"Body, {tiles.tile_m}, {tiles.tile_n}, {tiles.stages}, Share::k{tiles.share.title()}"
+        return f"hopper::FewRowsMatmul<{body}, {', '.join(map(str, sizes))}, {boolean(tiles.late)}>"
+    shared = f"{body}, {tiles.tile_m}, {tiles.tile_n}, {tiles.stages}, Share::k{tiles.share.title()}"
     if isinstance(tiles, PersistentMatmul):
         return f"hopper::PersistentMatmul<{shared}, {tiles.band}, {tiles.parts}, {tiles.warps}>"
     if isinstance(tiles, SlidingConvolution):

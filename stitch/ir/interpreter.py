@@ -144,8 +144,12 @@ class Evaluator:
                 return arithmetic.scan(op, *operands)
             case ops.Argsort():
                 return arithmetic.argsort(op, *operands)
-            case ops.Matmul():
-                return rounded(operands[0]) @ rounded(operands[1])
+            case ops.Matmul(rms_epsilon=epsilon):
+                rows, weight = operands
+                if epsilon is not None:
+                    rows = rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+                    rows = _widen(convert(rows, self.dtype(node)))
+                return rounded(rows) @ rounded(weight)
             case ops.Convolution():
                 return arithmetic.convolution(op, *map(rounded, operands))
             case ops.Attention():

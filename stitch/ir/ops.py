@@ -164,8 +164,12 @@ class Argsort:
 
 @dataclass(frozen=True)
 class Matmul:
-    """`[*batch, m, k] @ [*batch, k, n]`, summed in at least float32."""
+    """`[*batch, m, k] @ [*batch, k, n]`, summed in at least float32.
 
+    With `rms_epsilon`, each row of the first is divided by the root of its mean square plus that.
+    """
+
+    rms_epsilon: float | None = None
     kind: Literal["matmul"] = field(default="matmul", repr=False)
 
 

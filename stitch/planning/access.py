@@ -33,6 +33,10 @@ def is_product(node: Node) -> bool:
     return isinstance(node.op, ops.Matmul | ops.Convolution)
 
 
+def is_normed(node: Node) -> bool:
+    return isinstance(node.op, ops.Matmul) and node.op.rms_epsilon is not None
+
+
 def columns_last(product: Node, sizes: Index) -> Index:
     """A shape of `product`, or an index into it, with the dimensions that make the rows first."""
     return (sizes[0], *sizes[2:], sizes[1]) if isinstance(product.op, ops.Convolution) else sizes

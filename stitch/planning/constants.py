@@ -5,7 +5,7 @@ import hashlib
 from stitch.ir import ops
 from stitch.ir.expr import names_in
 from stitch.ir.graph import Graph, Node
-from stitch.planning.access import is_source
+from stitch.planning.access import is_source, reach
 
 
 def find_constants(graph: Graph) -> set[str]:
@@ -21,6 +21,12 @@ def is_constant(graph: Graph, node: Node, constants: set[str]) -> bool:
     if is_source(node):
         return isinstance(node.op, ops.Weight) and node.name not in graph.mutations
     return constants.issuperset(node.inputs) and not _names_used(node) & graph.example_sizes.keys()
+
+
+def is_private_weight(graph: Graph, name: str) -> bool:
+    """Whether packing it anew frees what it is made of. A weight used twice would be stored twice."""
+    made_of = reach(graph, [name], lambda x: not graph[x].inputs)
+    return all(len(graph.users[x]) == 1 for names in made_of for x in names)
 
 
 def packing_keys(graph: Graph, constants: set[str]) -> dict[str, str]:

@@ -17,7 +17,9 @@ _SM_BANDWIDTH = 40e9
 _BLOCK_SECONDS, _SPLIT_SECONDS = 1.5e-6, 0.5e-6
 
 
-def few_rows_tiles(problem: Problem, machine: Machine, late: bool) -> list[FewRowsMatmul]:
+def few_rows_tiles(
+    problem: Problem, machine: Machine, late: bool, normed: bool = False
+) -> list[FewRowsMatmul]:
     """The model's best, and then variations that only the neighbouring kernels can decide between."""
     widths = [width for width in _WIDTHS if width % problem.window == 0]
     if problem.m > MOST_ROWS or problem.taps or not widths:
@@ -33,7 +35,9 @@ def few_rows_tiles(problem: Problem, machine: Machine, late: bool) -> list[FewRo
         *((tile, _USUAL_RING, late) for tile in others),
         (best, SHARED_BYTES // 2, late),
     ]
-    return list(dict.fromkeys(_strategy(problem, *tile, nbytes, is_late) for tile, nbytes, is_late in found))
+    return list(
+        dict.fromkeys(_strategy(problem, *tile, nbytes, is_late, normed) for tile, nbytes, is_late in found)
+    )
 
 
 def _seconds(problem: Problem, machine: Machine, width: int, split: int) -> float:
@@ -45,10 +49,13 @@ def _seconds(problem: Problem, machine: Machine, width: int, split: int) -> floa
     return waves * (a_block / _SM_BANDWIDTH + _BLOCK_SECONDS) + (split - 1) * _SPLIT_SECONDS
 
 
-def _strategy(problem: Problem, width: int, split: int, nbytes: int, late: bool) -> FewRowsMatmul:
+def _strategy(
+    problem: Problem, width: int, split: int, nbytes: int, late: bool, normed: bool
+) -> FewRowsMatmul:
     tile_m = 8 if problem.m <= 8 else 16
     slabs = 4 if width == 32 else 2 if width in (48, 64, 128) else 1
-    sums = split * tile_m * (math.ceil(width / 64) * 64 + 4) * 4
+    # A norm's sums of squares are one more group of 64 columns.
+    sums = split * tile_m * ((math.ceil(width / 64) + normed) * 64 + 4) * 4
     stages = (nbytes - max(sums, 48 * ROW_BYTES) - 1024) // (slabs * (width + tile_m) * ROW_BYTES)
     # A short depth needs no long ring, and leaves the next kernel its room.
     stages = max(2, min(stages, math.ceil(problem.depth_steps / (split * slabs))))

@@ -116,6 +116,7 @@ class Choices(Frozen):
     algebra: bool = True
     direct_convolutions: bool = True
     fuse_chains: bool = True
+    fuse_norms: bool = False
     groups: tuple[tuple[str, ...], ...] = ()
 
 

@@ -9,7 +9,7 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.passes import simplify
 from stitch.ir.passes.common_subexpressions import merge_common_subexpressions
 from stitch.ir.passes.dead_code import remove_dead_code
-from stitch.planning.access import is_anchor, is_direct, is_product, is_source, reach
+from stitch.planning.access import is_anchor, is_direct, is_normed, is_product, is_source, reach
 from stitch.planning.algebra import remove_work
 from stitch.planning.assembly import assemble_concatenations
 from stitch.planning.borrowing import borrow_outputs
@@ -25,6 +25,7 @@ from stitch.planning.plan import Choices, Plan, Step
 from stitch.planning.rewrites.chains import fuse_chains, has_chains
 from stitch.planning.rewrites.convolutions import lower_convolutions
 from stitch.planning.rewrites.generic import lower_untuned_anchors
+from stitch.planning.rewrites.norms import can_fuse_norms, fuse_norms
 from stitch.planning.rewrites.projections import merge_projections
 from stitch.planning.rewrites.recurrences import stack_recurrent_layers
 from stitch.planning.rewrites.reductions import split_reductions
@@ -83,6 +84,9 @@ def replans(plan: Plan) -> list[tuple[Choices, str]]:
     """Other choices that would give another plan, each with what it might gain."""
     choices, found = plan.choices, []
     domains = [s.domain for s in plan.steps if s.domain and s.domain.spans]
+    if not choices.fuse_norms and can_fuse_norms(plan.graph, plan.machine):
+        why = "a matmul of few rows can apply the norm before it, which saves a kernel"
+        found.append((choices.model_copy(update={"fuse_norms": True}), why))
     if choices.merge_projections and any(
         isinstance(plan.graph[n].op, ops.Concat) for s in plan.packing for n in s.nodes
     ):
@@ -108,6 +112,9 @@ def _rewrite(graph: Graph, machine: Machine, choices: Choices) -> Graph:
     graph = merge_common_subexpressions(lower_untuned_anchors(graph, machine))
     if choices.merge_projections:
         graph = merge_projections(remove_dead_code(graph))
+    if choices.fuse_norms:
+        # No rewrite of matmuls may follow, as none keeps the norm.
+        graph = fuse_norms(remove_dead_code(graph), machine)
     return remove_dead_code(split_reductions(graph, machine))
 
 
@@ -157,7 +164,8 @@ def _reason(graph: Graph, group: Group) -> str:
     shown = (op for op in work if not isinstance(op, ops.View | ops.Full | ops.Iota | ops.Cast))
     fused = ", ".join(dict.fromkeys(getattr(op, "function", op.kind) for op in shown))
     if is_product(lead):
-        return lead.op.kind + (f", with {fused} done while the product is on chip" if fused else "")
+        kind = "RMS norm and matmul" if is_normed(lead) else lead.op.kind
+        return kind + (f", with {fused} done while the product is on chip" if fused else "")
     if isinstance(lead.op, ops.Attention):
         if not lead.op.softmax:
             return "two matmuls in one kernel, so that what lies between them stays on chip"

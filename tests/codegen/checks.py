@@ -38,13 +38,13 @@ def assert_close(actual, expected, tolerance=None):
     torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=bound, equal_nan=True)
 
 
-def check(model, *calls, device="cpu", dynamic=None, strategies=None, tolerance=None):
+def check(model, *calls, device="cpu", dynamic=None, strategies=None, tolerance=None, choices=None):
     """Builds for the first of `calls`, runs them all, and gives the plan."""
     model = model.to(device)
     calls = [[x.to(device) for x in call] for call in calls]
     exact = copy.deepcopy(model).double()
     shapes = dynamic and tuple(dynamic)
-    fast = build_module(model, [x.clone() for x in calls[0]], shapes, strategies, device)
+    fast = build_module(model, [x.clone() for x in calls[0]], shapes, strategies, device, choices=choices)
     with torch.no_grad():
         for call in calls:
             wide = [widened(x) for x in call]

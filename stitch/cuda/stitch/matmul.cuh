@@ -9,6 +9,9 @@
 // function that takes the product's row and finishes. The two halves let a thread keep several chunks' loads
 // in flight. It may also have:
 //   using Window;  Window window() const;      the product is a convolution (see convolution.cuh)
+//   static float row_scale(float squares);     each row of `a` counts times this of its sum of squares. Only
+//                                              FewRowsMatmul applies it; others go in NormThen
+//                                              (normed_rows.cuh)
 #pragma once
 
 #include <stitch/convolution.cuh>
@@ -35,6 +38,9 @@ struct Matmul {
   bool b_is_weight;
   bool allow_tf32;
 };
+
+template <class Body>
+concept HasNorm = requires { &Body::row_scale; };
 
 // The part of the product that is at hand: `rows` by `kCols` from (`row`, `col`), with `data` at that corner.
 template <class T, int kWidth, class Index>

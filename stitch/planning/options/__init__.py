@@ -8,7 +8,7 @@ from stitch.planning.operands import anchor_of
 from stitch.planning.options.attention import attention_options, mask_map_bytes
 from stitch.planning.options.convolution import convolution_options
 from stitch.planning.options.loops import loop_options, sequential_options
-from stitch.planning.options.matmul import matmul_options, partials_bytes
+from stitch.planning.options.matmul import matmul_options, normed_rows_bytes, partials_bytes
 from stitch.planning.options.option import Option
 from stitch.planning.options.recurrent import recurrent_options, wavefront_bytes
 from stitch.planning.plan import Plan, Step
@@ -68,6 +68,10 @@ def safest(plan: Plan, step: Step) -> Strategy:
 
 
 def workspace_bytes(plan: Plan, step: Step) -> Size:
+    return normed_rows_bytes(plan, step) + _strategy_bytes(plan, step)
+
+
+def _strategy_bytes(plan: Plan, step: Step) -> Size:
     match step.strategy:
         case LibraryMatmul():
             is_native = match_library_epilogue(plan, step) is not None

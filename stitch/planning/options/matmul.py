@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from stitch.ir import ops
 from stitch.ir.expr import Size, ceil_div, divides, evaluate, evaluate_shape
+from stitch.planning.access import is_normed
 from stitch.planning.cost import is_tf32, pointwise_instructions
 from stitch.planning.few_rows import few_rows_tiles
 from stitch.planning.library_epilogue import match_library_epilogue
@@ -112,9 +113,10 @@ def matmul_options(plan: Plan, step: Step) -> list[Option]:
     is_aligned = problem.n * problem.itemsize % 16 == 0
     if problem.m > FEW_ROWS and is_aligned and (is_deep or match_library_epilogue(plan, step)):
         return [library[0], *own[:3], *library[1:], *own[3:]]
+    late, normed = _feeds_an_anchor(plan, step), is_normed(anchor_of(plan, step))
     few = [
         Option(tiles, "memory", "streams the weights with short ends")
-        for tiles in few_rows_tiles(problem, plan.machine, late=_feeds_an_anchor(plan, step))
+        for tiles in few_rows_tiles(problem, plan.machine, late, normed)
     ]
     return [*few, *own[:3], library[0], *own[3:], *library[1:3]]
 
@@ -125,6 +127,14 @@ def partials_bytes(plan: Plan, step: Step, tiles: SplitMatmul) -> Size:
     takes_only_few = not problem.taps and problem.m <= FEW_ROWS
     rows = FEW_ROWS if takes_only_few else ceil_div(a.shape[1], 16) * 16
     return 4 * tiles.split * rows * ceil_div(b.shape[2], tiles.tile_n) * tiles.tile_n
+
+
+def normed_rows_bytes(plan: Plan, step: Step) -> Size:
+    """For the kernels that read a fused norm's result from memory."""
+    anchor = plan.anchor(step)
+    if anchor is None or not is_normed(anchor):
+        return 0
+    return ceil_div(plan.graph[anchor.inputs[0]].type.nbytes, 256) * 256
 
 
 def _feeds_an_anchor(plan: Plan, step: Step) -> bool:

@@ -9,8 +9,7 @@ from stitch.ir.builder import Builder, rewrite
 from stitch.ir.expr import Size, divides, names_in
 from stitch.ir.graph import Graph, Node
 from stitch.ir.index import axes
-from stitch.planning.access import reach
-from stitch.planning.constants import find_constants
+from stitch.planning.constants import find_constants, is_private_weight
 
 # The columns of a gated pair alternate in runs of one 16-byte vector, so that every tile holds both.
 _RUN = 8
@@ -21,11 +20,9 @@ def merge_projections(graph: Graph) -> Graph:
     by_input: dict[str, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         is_projection = isinstance(node.op, ops.Matmul) and len(node.shape) == 2
-        if is_projection and node.inputs[1] in constants and node.name not in constants:
-            # A weight used twice would be stored twice.
-            weights = reach(graph, node.inputs[1:], lambda name: not graph[name].inputs)
-            if all(len(graph.users[name]) == 1 for names in weights for name in names):
-                by_input[node.inputs[0]].append(node)
+        has_weight = is_projection and node.inputs[1] in constants and node.name not in constants
+        if has_weight and is_private_weight(graph, node.inputs[1]):
+            by_input[node.inputs[0]].append(node)
     families = {node.name: family for family in by_input.values() if len(family) > 1 for node in family}
     if not families:
         return graph

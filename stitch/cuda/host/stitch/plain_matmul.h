@@ -75,8 +75,19 @@ std::vector<T> patches(const Matmul<T>& matmul, const Window& window) {
   return stored;
 }
 
+template <class Body, class T>
+void scale_rows(std::vector<float>& product, const Matmul<T>& matmul) {
+  std::vector<float> values;
+  for (int64_t row = 0; row < matmul.m; ++row) {
+    widen_rows(values, matmul.a.data, matmul.a.pitch, 1, row, 1, matmul.k);
+    float squares = 0;
+    for (const float value : values) squares += value * value;
+    for (int64_t col = 0; col < matmul.n; ++col) product[row * matmul.n + col] *= Body::row_scale(squares);
+  }
+}
+
 // Runs the generated epilogue on one tile at a time, held as `Held`, so that a read outside the tile shows.
-template <class Body, class Held, int kTileM, int kTileN>
+template <class Body, class Held, int kTileM, int kTileN, bool kAppliesNorm = false>
 class TiledMatmul : public Step {
  public:
   void prepare(const Binding& binding) override { body_ = Body::bind(binding); }
@@ -91,7 +102,8 @@ class TiledMatmul : public Step {
         gathered = patches(matmul, body.window());
         matmul.a.data = gathered.data();
       }
-      const auto product = multiply(matmul, 0);
+      auto product = multiply(matmul, 0);
+      if constexpr (kAppliesNorm) scale_rows<Body>(product, matmul);
       std::vector<Held> held(kTileM * kTileN);
       for (Index row = 0; row < matmul.m; row += kTileM) {
         for (Index col = 0; col < matmul.n; col += kTileN) {

@@ -3,6 +3,9 @@
 // The weights are the tall operand of wgmma, so no junk rows are multiplied, and a ring that filled while
 // the kernel before was running drains far faster than memory delivers. A stage is `kSlabs` tiles deep.
 // The blocks of a cluster divide the depth, and send their sums to the first.
+//
+// For a norm, the rows are also multiplied with themselves, as the end of one more group of 64 columns.
+// Their sums of squares are then on a diagonal, and cost no load of their own.
 #pragma once
 
 #include <stitch/hopper/awaited_tile.cuh>
@@ -15,7 +18,10 @@ namespace stitch::hopper {
 template <class Body, int kTileM, int kTileN, int kSlabs, int kStages, int kSplit, bool kLate>
 struct FewRowsKernel {
   using T = typename Body::Element;
-  static constexpr int kGroups = ceil_div(kTileN, 64), kQuads = kGroups * kTileM / 8, kPitch = kTileN + 4;
+  static constexpr bool kNorm = HasNorm<Body>;
+  static_assert(!kNorm || kSlabs * kTileN + kTileM >= 64, "the norm's group must start inside the stage");
+  static constexpr int kWeightGroups = ceil_div(kTileN, 64), kGroups = kWeightGroups + kNorm;
+  static constexpr int kQuads = kGroups * kTileM / 8, kPitch = kTileN + 4;
   static constexpr int kEpilogueThreads = 8 * kTileM, kProducer = kWarpgroup + kEpilogueThreads;
   static constexpr int kThreads = kProducer + 32, kStageDepth = kSlabs * kTileRowElements<T>, kLateLead = 3;
 
@@ -27,12 +33,13 @@ struct FewRowsKernel {
     Stage stages[kStages];
     // The last group of 64 may reach past the tile. Its junk columns are dropped.
     union {
-      char read_as_junk[greatest(16, (64 * kGroups - kTileN) * kTileRowBytes)];
+      char read_as_junk[greatest(16, (64 * kWeightGroups - kTileN) * kTileRowBytes)];
       alignas(16) float product[kTileM][kPitch];
     };
     alignas(16) float inbox[greatest((kSplit - 1) * kQuads, 1)][kSplit > 1 ? kWarpgroup : 1][4];
     Ring<kStages> ring;
-    Barrier arrived, ready;
+    Barrier arrived, ready, scaled;
+    float scales[kTileM];
   };
   struct Work {
     int row, col, rows, first_step, steps;
@@ -54,6 +61,7 @@ struct FewRowsKernel {
       shared.ring.init(1, kWarpgroup / 32);
       shared.ready.init(kWarpgroup);
       shared.arrived.init(1);
+      if constexpr (kNorm) shared.scaled.init(kWarpgroup);
       if (kSplit > 1 && part == 0) shared.arrived.arrive_expecting(sizeof(shared.inbox));
     }
     publish_barriers<(kSplit > 1)>();
@@ -120,8 +128,10 @@ struct FewRowsKernel {
       for (int part = 0; part < 4 * kSlabs; ++part) {
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
-          wgmma<T>(sum[group], weights + (part / 4 * kTileN + 64 * group) * 8 + part % 4 * 2,
-                   rows + part / 4 * kTileM * 8 + part % 4 * 2, true);
+          const int slab = part / 4, rows_end = kSlabs * kTileN + (slab + 1) * kTileM;
+          const int line = group < kWeightGroups ? slab * kTileN + 64 * group : rows_end - 64;
+          wgmma<T>(sum[group], weights + line * 8 + part % 4 * 2, rows + slab * kTileM * 8 + part % 4 * 2,
+                   true);
         }
       }
       commit_wgmma();
@@ -141,24 +151,45 @@ struct FewRowsKernel {
     }
   }
 
-  // In a fixed order.
+  // In a fixed order, and the norm's group first.
   STITCH_DEVICE static void add_up(Storage& shared, const Fragments& sum) {
+    constexpr int kWeightQuads = kWeightGroups * kTileM / 8;
     const int lane = threadIdx.x % 32;
     if constexpr (kSplit > 1) shared.arrived.wait_for_cluster(0);
 #pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
+    for (int turn = 0; turn < kQuads; ++turn) {
+      const int quad = (turn + kWeightQuads) % kQuads;
       const int group = quad / (kTileM / 8), eighth = quad % (kTileM / 8);
       auto total = per_lane<4>([&](int i) { return sum[group][4 * eighth + i]; });
 #pragma unroll
       for (int other = 1; other < kSplit; ++other)
         total = total + load<4>(shared.inbox[(other - 1) * kQuads + quad][threadIdx.x]);
       const int row = 8 * eighth + lane % 4 * 2, col = 64 * group + threadIdx.x / 32 * 16 + lane / 4;
+      if constexpr (kNorm) {
+        if (quad >= kWeightQuads) {
+          share_scales(shared, total, row, col - (64 * kGroups - kTileM), quad == kQuads - 1);
+          continue;
+        }
+        total = total * per_lane<4>([&](int i) { return shared.scales[row + i % 2]; });
+      }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (col < kTileN) shared.product[row + i % 2][col + i / 2 * 8] = total[i];
       }
     }
     shared.ready.arrive();
+  }
+
+  // `products` are a thread's four of rows with rows, from (`row`, `other`).
+  STITCH_DEVICE static void share_scales(Storage& shared, Vec<float, 4> products, int row, int other,
+                                         bool is_last) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (row + i % 2 == other + i / 2 * 8) shared.scales[row + i % 2] = Body::row_scale(products[i]);
+    }
+    if (!is_last) return;
+    shared.scaled.arrive();
+    shared.scaled.wait(0);
   }
 };
 

@@ -6,6 +6,6 @@
 namespace stitch::hopper {
 
 template <class Body, int kTileM, int kTileN, int kSlabs, int kStages, int kSplit, bool kLate>
-using FewRowsMatmul = plain::TiledMatmul<Body, float, kTileM, kTileN>;
+using FewRowsMatmul = plain::TiledMatmul<Body, float, kTileM, kTileN, HasNorm<Body>>;
 
 }  // namespace stitch::hopper
