@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from stitch.errors import HarnessError, UsageError
 from stitch.report.model import Report
 from stitch.report.progress import WAITING
+from stitch.verify.peers import COMPILED
 from stitch.verify.results import Check, Interval, Level, Verdict
 
 _MEASURED = {"us", "peers", "best_peer", "speedup", "interval", "peak_bytes", "eager_peak_bytes"}
@@ -41,6 +42,11 @@ class Entry(BaseModel):
     seconds: float = 0.0
     stages: dict[str, float] = {}
     tuning: dict[str, Any] | None = None
+
+    @property
+    def over_compile(self) -> float | None:
+        """The speedup over default `torch.compile` without a CUDA graph."""
+        return self.peers[COMPILED] / self.us if self.us and COMPILED in self.peers else None
 
     def filled(self, report: Report) -> Entry:
         reason = report.error.cause if report.error else "; ".join(map(str, report.problems[:2]))
@@ -98,20 +104,25 @@ class Summary(BaseModel):
     share_correct: float | None
     share_faster: float | None
     geometric_mean: float | None
+    geometric_mean_over_compile: float | None = None
+    median_seconds: float | None = None
 
     @classmethod
     def of(cls, entries: list[Entry]) -> Summary:
-        correct = sum(entry.verdict == "pass" for entry in entries)
+        builds = [entry.seconds for entry in entries if entry.verdict == "pass"]
+        over_compile = [entry.over_compile for entry in entries if entry.over_compile]
         speedups = [entry.speedup for entry in entries if entry.speedup is not None]
         faster = sum(entry.interval is not None and entry.interval[0] > 1 for entry in entries)
         return cls(
             finished=len(entries),
-            correct=correct,
+            correct=len(builds),
             timed=len(speedups),
             faster=faster,
-            share_correct=correct / len(entries) if entries else None,
+            share_correct=len(builds) / len(entries) if entries else None,
             share_faster=faster / len(entries) if speedups else None,
             geometric_mean=statistics.geometric_mean(speedups) if speedups else None,
+            geometric_mean_over_compile=statistics.geometric_mean(over_compile) if over_compile else None,
+            median_seconds=statistics.median(builds) if builds else None,
         )
 
 

@@ -118,7 +118,11 @@ def find_programs(folder: Path, only: Sequence[str]) -> dict[str, Path]:
     if not found:
         matching = f" that matches {' or '.join(only)}" if only else ""
         raise UsageError(f"{folder} has no program{matching}.", "A program defines Model and get_inputs().")
-    return dict(sorted(found.items(), key=lambda item: re.sub(r"\d+", lambda n: n[0].zfill(12), item[0])))
+    return dict(sorted(found.items(), key=lambda item: natural_key(item[0])))
+
+
+def natural_key(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
 
 
 def _items(folder: Path, settings: Settings) -> list[Item]:

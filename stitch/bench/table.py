@@ -1,54 +1,58 @@
-"""A suite's report in the terminal."""
+"""A suite's table and closing lines, and how the terminal shows them."""
 
 from rich.console import Console
 
 from stitch.bench.results import Entry, SuiteReport
 from stitch.report import wording
 from stitch.report.terminal import say, table
-from stitch.verify.peers import COMPILED
+
+NAMES = ["Program", "Verdict", "Best peer"]
+FIGURES = ["Peer", "stitch", "Speedup", "95% interval", "Over torch.compile", "Peak of eager's", "Build"]
 
 
 def show_suite(report: SuiteReport, console: Console) -> None:
-    summary = report.summary
-    if summary.timed:
-        rows = [[entry.name, entry.verdict, entry.best_peer, *_figures(entry)] for entry in report.programs]
-        figures = [
-            "Peer",
-            "stitch",
-            "Speedup",
-            "95% interval",
-            "Over torch.compile",
-            "Peak of eager's",
-            "Build",
-        ]
-        console.print(table(["Program", "Verdict", "Best peer"], figures, rows))
+    if report.summary.timed:
+        console.print(table(NAMES, FIGURES, list(map(timed_row, report.programs))))
     elif report.programs:
         rows = [[entry.name, entry.verdict, f"{entry.seconds:.0f} s"] for entry in report.programs]
         console.print(table(["Program", "Verdict"], ["Build"], rows))
-    for entry in report.programs:
-        if entry.verdict != "pass":
-            say(console, f"{entry.name}: {entry.verdict}. {entry.reason}")
-    if report.unfinished:
-        say(console, f"Not finished by the deadline: {', '.join(report.unfinished)}.")
-    if report.programs:
-        correct = f"{summary.correct} of {summary.finished} ({summary.share_correct:.0%})"
-        say(console, f"Correct: {correct}, on {report.programs[0].conditions}.", "bold")
-    if summary.timed:
-        faster = f"{summary.faster} of {summary.finished} ({summary.share_faster:.0%})"
-        say(console, f"Faster than the best peer beyond noise: {faster}.", "bold")
-        say(console, f"Geometric mean of the {summary.timed} timed: {summary.geometric_mean:.3f}×.", "bold")
-    else:
-        say(console, "Nothing was timed.")
+    for line in problems(report):
+        say(console, line)
+    for line in totals(report):
+        say(console, line, "bold")
     for note in report.notes:
         say(console, note)
 
 
-def _figures(entry: Entry) -> list[str]:
+def timed_row(entry: Entry) -> list[str]:
     times = [wording.time(entry.peers.get(entry.best_peer)), wording.time(entry.us)]
     ratios = (
         [f"{entry.speedup:.3f}×", "{:.3f} to {:.3f}".format(*entry.interval)] if entry.interval else ["", ""]
     )
-    compiled = entry.peers.get(COMPILED)
-    ratios.append(f"{compiled / entry.us:.2f}×" if compiled and entry.us else "")
+    ratios.append(f"{entry.over_compile:.2f}×" if entry.over_compile else "")
     ratios.append(wording.share(entry.peak_bytes, entry.eager_peak_bytes))
-    return [*times, *ratios, f"{entry.seconds:.0f} s"]
+    return [entry.name, entry.verdict, entry.best_peer, *times, *ratios, f"{entry.seconds:.0f} s"]
+
+
+def problems(report: SuiteReport) -> list[str]:
+    lines = [f"{x.name}: {x.verdict}. {x.reason}" for x in report.programs if x.verdict != "pass"]
+    if report.unfinished:
+        lines.append(f"Not finished by the deadline: {', '.join(report.unfinished)}.")
+    return lines
+
+
+def totals(report: SuiteReport) -> list[str]:
+    summary, lines = report.summary, []
+    if report.programs:
+        correct = f"{summary.correct} of {summary.finished} ({summary.share_correct:.0%})"
+        lines.append(f"Correct: {correct}, on {report.programs[0].conditions}.")
+    if summary.median_seconds is not None:
+        lines.append(f"The median build of those took {summary.median_seconds:.0f} s.")
+    if not summary.timed:
+        return [*lines, "Nothing was timed."]
+    faster = f"{summary.faster} of {summary.finished} ({summary.share_faster:.0%})"
+    lines.append(f"Faster than the best peer beyond noise: {faster}.")
+    lines.append(f"Geometric mean of the {summary.timed} timed: {summary.geometric_mean:.3f}×.")
+    if summary.geometric_mean_over_compile:
+        lines.append(f"Over torch.compile without a CUDA graph: {summary.geometric_mean_over_compile:.3f}×.")
+    return lines
