@@ -20,7 +20,7 @@ from stitch.agents.store import Result, Store, build_key, open_store
 from stitch.agents.summary import summarise
 from stitch.agents.verifier import Verifier
 from stitch.agents.workshop import Workshop
-from stitch.errors import CandidateError, HarnessError
+from stitch.errors import CandidateError, HarnessError, UsageError
 from stitch.frontend.capture import Capture, capture
 from stitch.frontend.check import check_capture
 from stitch.frontend.program import Program
@@ -53,6 +53,8 @@ def build(
     recalled: Capture | None = None,
 ) -> Report:
     """Writes `target`, if there is one, unless the verdict is `fail`. An earlier build stays whole."""
+    if target and options.quick:
+        raise UsageError("The quick checks alone are too few for a build to be kept.", "Leave out `quick`.")
     if target:
         check_replaceable(target)
     device = resolve_device(program.device)
@@ -170,7 +172,9 @@ class Job:
         options, workshop, progress = self.options, self.workshop, self.progress
         planner, coder = Planner(workshop, progress, self.start), Coder(workshop, progress)
         profiler = self._profile if options.profile else None
-        verifier = Verifier(workshop, self.bench, progress, self.timed, options.budget, profiler)
+        verifier = Verifier(
+            workshop, self.bench, progress, self.timed, options.budget, profiler, options.quick
+        )
         checkpoint = self.store.checkpoint(options)
         if options.llm is None:
             roles = loop.Roles(planner, coder, verifier, verifier.final_test)
@@ -206,10 +210,12 @@ class Job:
             return None
         candidate = self.workshop.candidate(state.best)
         try:
+            with self.progress.stage("draw unseen inputs"):
+                references = self.bench.prepare_references(candidate)
             with self.progress.stage("wait", "torch.compile is preparing the peer", gpu="unused"):
-                self.bench.settle()
+                self.bench.settle(take_turns=True, max_autotune=self.options.max_autotune)
             with self.progress.stage("time against the peers", gpu="alone"):
-                timing = self.bench.time_against_peers(candidate, self.options.max_autotune)
+                timing = self.bench.time_against_peers(candidate, self.options.max_autotune, references)
             if verdict_of(timing.checks) != "inconclusive":
                 return timing
             why = next(str(check) for check in timing.checks if check.status == "inconclusive")

@@ -12,7 +12,10 @@ _OF_COMPILE = ("kwargs", "dynamic_shapes", "tf32", "base_url", "llm_config", "ve
 
 
 class BuildOptions(BaseModel):
-    """`budget` is the seconds for profiling, tuning and replanning, once a first design has been timed."""
+    """`budget` is the seconds for profiling, tuning and replanning, once a first design has been timed.
+
+    `quick` is for suites: the last design gets only the quick checks, and no build is written.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -25,6 +28,7 @@ class BuildOptions(BaseModel):
     resume: bool = False
     allow_fallback: bool = False
     llm: LlmConfig | None = None
+    quick: bool = False
 
     @property
     def allows_foreign_ops(self) -> bool:

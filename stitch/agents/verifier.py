@@ -42,6 +42,7 @@ class Verifier:
     timed: bool
     budget: float
     profiler: Profiler | None = None
+    quick: bool = False
     _search_began: float | None = field(default=None, init=False)
 
     def __call__(self, state: BuildState) -> None:
@@ -60,7 +61,7 @@ class Verifier:
 
     def conclude(self, state: BuildState) -> None:
         """Ends a round that has been judged, and chooses the next route."""
-        if state.best is not None and state.round.accepted and self.timed:
+        if state.best is not None and state.round.accepted and self.timed and (self.budget or not self.quick):
             self._measure(state, state.best)
         self.progress.round_ended(state.round)
         if state.best is None:
@@ -70,7 +71,7 @@ class Verifier:
 
     def final_test(self, state: BuildState) -> None:
         """Rounds rest on quick checks, so their result gets the thorough ones."""
-        if state.best is None or (state.verification and state.verification.thorough):
+        if state.best is None or self.quick or (state.verification and state.verification.thorough):
             return
         state.searching = False
         state.verification = self._verify(state.best, thorough=True)
@@ -105,7 +106,8 @@ class Verifier:
             return self.bench.verify(candidate, thorough=thorough)
 
     def _judge_draft(self, state: BuildState) -> None:
-        verification = state.verification = self._verify(state.draft, thorough=not self._may_search(state))
+        thorough = not self.quick and not self._may_search(state)
+        verification = state.verification = self._verify(state.draft, thorough)
         state.round.accepted = verification.verdict in ("pass", "inconclusive")
         state.round.outcome = _outcome(verification)
         if state.round.accepted:

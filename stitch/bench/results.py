@@ -15,13 +15,22 @@ from stitch.report.progress import WAITING
 from stitch.verify.peers import COMPILED
 from stitch.verify.results import Check, Interval, Level, Verdict
 
-_MEASURED = {"us", "peers", "best_peer", "speedup", "interval", "peak_bytes", "eager_peak_bytes"}
+_MEASURED = {
+    "us",
+    "peers",
+    "failed_peers",
+    "best_peer",
+    "speedup",
+    "interval",
+    "peak_bytes",
+    "eager_peak_bytes",
+}
 
 
 class Entry(BaseModel):
     """One program's outcome. `source` keys its text and options, and `conditions` how it was measured.
 
-    `seconds` leaves out its waits for the GPU.
+    `seconds` leaves out its waits for the GPU. `margin` is the worst of the checks that passed.
     """
 
     name: str
@@ -31,8 +40,10 @@ class Entry(BaseModel):
     verdict: Verdict
     level: Level = "compile"
     reason: str = ""
+    margin: float | None = None
     us: float | None = None
     peers: dict[str, float] = {}
+    failed_peers: dict[str, str] = {}
     best_peer: str = ""
     speedup: float | None = None
     interval: Interval | None = None
@@ -53,6 +64,9 @@ class Entry(BaseModel):
         fields = {"verdict": report.verdict, "level": report.level, "reason": " ".join(reason.split())[:400]}
         seconds = round(report.seconds.get("total", 0.0) - report.seconds.get(WAITING, 0.0), 2)
         found: dict[str, Any] = {"floor_us": report.floor_us, "seconds": seconds, "stages": report.seconds}
+        found["margin"] = max(
+            (c.margin for c in report.checks if c.status == "pass" and c.margin), default=None
+        )
         if report.timing and report.speedup is not None:
             found |= report.timing.model_dump(include=_MEASURED)
             found["tuning"] = report.tuning

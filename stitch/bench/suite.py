@@ -55,6 +55,8 @@ class Settings:
             raise UsageError(
                 "The deadline or the time-out is out of range.", "Give a positive number of seconds."
             )
+        if self.keep and self.build.quick:
+            raise UsageError("--quick checks too little for builds to be kept.", "Leave out it or --keep.")
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,7 @@ def _items(folder: Path, settings: Settings) -> list[Item]:
         torch.cuda.empty_cache()
         how = f"budget {settings.build.budget:g} s" if settings.build.timing else "not timed"
         conditions = f"{machine.name}, {how}{', max-autotune' if settings.build.max_autotune else ''}"
+    conditions += ", quick checks" if settings.build.quick else ""
     items = []
     for name, path in programs.items():
         text = read_source(path)
@@ -205,7 +208,9 @@ class _Runner:
 
     def _record(self, item: Item, report: Report, crowded: bool) -> None:
         entry = item.blank.filled(report)
-        if crowded and re.search("out of memory|GB of memory|Killed", entry.reason):
+        # A peer that others kept from running would flatter the build.
+        troubles = " ".join([entry.reason, *entry.failed_peers.values(), *report.notes])
+        if crowded and re.search("out of memory|GB of memory|Killed", troubles):
             self._crowded_out.append(item)
             return
         entry.tuning = entry.tuning or self.results.tuning_for(entry.source)

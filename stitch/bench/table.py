@@ -36,6 +36,11 @@ def timed_row(entry: Entry) -> list[str]:
 
 def problems(report: SuiteReport) -> list[str]:
     lines = [f"{x.name}: {x.verdict}. {x.reason}" for x in report.programs if x.verdict != "pass"]
+    lines += [
+        f"{x.name} was timed without {' and '.join(x.failed_peers)}."
+        for x in report.programs
+        if x.failed_peers
+    ]
     if report.unfinished:
         lines.append(f"Not finished by the deadline: {', '.join(report.unfinished)}.")
     return lines

@@ -34,6 +34,7 @@ def bench(
         int | None, typer.Option(min=1, help="Programs at once. Default: one for two cores.")
     ] = None,
     keep: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each build under this.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Verify with three draws, not all.")] = False,
     cluster: shared.Cluster = None,
     arch: shared.Arch = None,
     budget: shared.Budget = None,
@@ -63,7 +64,13 @@ def bench(
             program=shared.program_options(device, dtype, tf32, mode, assignments),
             # A stored time would not be this run's, and profilers would keep the GPU from other programs.
             build=BuildOptions.of(
-                arch=arch, budget=budget, timing=timing, max_autotune=max_autotune, cache=False, profile=False
+                arch=arch,
+                budget=budget,
+                timing=timing,
+                max_autotune=max_autotune,
+                quick=quick,
+                cache=False,
+                profile=False,
             ),
             results=results,
             only=only or (),

@@ -44,7 +44,7 @@ def run_nodes(
 
     With `exact`, every float is a float64 and no cast rounds. With `tf32`, the float32 operands of
     products are rounded to TF32 wherever `graph.precision` allows that: to nearest, or towards zero
-    for "truncate". An index out of range raises UsageError.
+    for "truncate". Such a convolution then sums in float32. An index out of range raises UsageError.
     """
     kept = dict.fromkeys(wanted)
     order = needed(graph, set(nodes), values, kept)
@@ -151,7 +151,9 @@ class Evaluator:
                     rows = _widen(convert(rows, self.dtype(node)))
                 return rounded(rows) @ rounded(weight)
             case ops.Convolution():
-                return arithmetic.convolution(op, *map(rounded, operands))
+                # Beside TF32's rounding, float32's is nothing, and float64 convolutions are slow.
+                narrow = [convert(x, torch.float32) for x in operands] if self._is_tf32(node) else operands
+                return arithmetic.convolution(op, *map(rounded, narrow))
             case ops.Attention():
                 return arithmetic.attention(op, rounded, *operands)
             case ops.Recurrent():
@@ -166,10 +168,13 @@ class Evaluator:
     def _bound(self, index: Sequence[Size | None]) -> list[Size | None]:
         return [None if position is None else substitute(position, self.sizes) for position in index]
 
-    def _rounding(self, node: Node) -> arithmetic.Rounding:
+    def _is_tf32(self, node: Node) -> bool:
         matmul, convolution = self.graph.precision.tf32_matmul, self.graph.precision.tf32_convolution
         # In PyTorch, recurrent layers go to cuDNN and follow the switch for convolutions.
         allowed = {"convolution": convolution, "recurrent": matmul or convolution}.get(node.op.kind, matmul)
-        if self.tf32 and allowed and node.dtype.as_torch == torch.float32:
+        return bool(self.tf32) and allowed and node.dtype.as_torch == torch.float32
+
+    def _rounding(self, node: Node) -> arithmetic.Rounding:
+        if self._is_tf32(node):
             return partial(arithmetic.round_to_tf32, truncate=self.tf32 == "truncate")
         return lambda x: x

@@ -55,6 +55,7 @@ class Bench:
         self.seed = secrets.randbits(48) if seed is None else seed
         self._workers = workers or Workers(self.device.type)
         self._timeout = timeout or DEFAULT_TIMEOUT[self.device.type]
+        self._give_way = give_way
         self._session = Session(self._workers, self.device, give_way=give_way)
         self._weight_sets = WeightSets(self.reference, self.device, self.seed)
         program = self.reference.program
@@ -102,7 +103,7 @@ class Bench:
                 self.reference, self._session, candidate.subject, candidate.plan, self._weight_sets, random
             )
             checks = examination.run(schedule, thorough)
-            if thorough and candidate.plan and self.device.type == "cuda" and verdict_of(checks) == "pass":
+            if candidate.plan and self.device.type == "cuda" and verdict_of(checks) == "pass":
                 # Other builds may be waiting for this memory.
                 self._session.ask(candidate.subject, "release_memory")
         if verdict_of(checks) == "fail":
@@ -132,17 +133,28 @@ class Bench:
             subjects = [candidate.subject for candidate in candidates]
             return timing.compare(self._session, subjects, self._given_weights, self._inputs)
 
+    def prepare_references(self, candidate: Candidate | ModuleCandidate) -> timing.References:
+        """The part of `time_against_peers` that can share the GPU."""
+        references = self._references(candidate)
+        with self._judging([candidate], "timing"):
+            references.prepare(self._give_way)
+        return references
+
     def time_against_peers(
-        self, candidate: Candidate | ModuleCandidate, max_autotune: bool = False
+        self,
+        candidate: Candidate | ModuleCandidate,
+        max_autotune: bool = False,
+        references: timing.References | None = None,
     ) -> Timing:
         subject, floor_us = candidate.subject, candidate.floor_us
         if self._rivals is None:
             raise UsageError("The peers need the program.", "Pass --program.")
         self._rivals.wait()
         with self._timing([candidate]):
-            trials = Trials(self.reference, self._session, subject, self._fresh_randomness())
+            references = references or self._references(candidate)
+            trials, weights = references.trials, references.weights
             return timing.time_against_peers(
-                self._session, subject, trials, self._given_weights, self._rivals, floor_us, max_autotune
+                self._session, subject, trials, weights, self._rivals, floor_us, max_autotune, references
             )
 
     def warm_peers(self, take_turns: bool = False, max_autotune: bool = False) -> None:
@@ -153,10 +165,15 @@ class Bench:
         if self._rivals and self.device.type == "cuda" and not self._rivals.are_huge:
             self._rivals.start(take_turns, max_autotune)
 
-    def settle(self) -> None:
-        """Gives the GPU's memory back, and returns once the peers are idle."""
+    def settle(self, take_turns: bool = False, max_autotune: bool = False) -> None:
+        """Gives the GPU's memory back, and returns once the peers are idle.
+
+        Peers that `take_turns` start now if they had no room before, so that they compile out of turn.
+        """
         self._release_memory()
         if self._rivals:
+            if take_turns:
+                self._rivals.start(take_turns, max_autotune)
             self._rivals.wait()
 
     def _release_memory(self) -> None:
@@ -178,6 +195,10 @@ class Bench:
     @property
     def _inputs(self) -> list[Tensor]:
         return list(self.reference.inputs)
+
+    def _references(self, candidate: Candidate | ModuleCandidate) -> timing.References:
+        trials = Trials(self.reference, self._session, candidate.subject, self._fresh_randomness())
+        return timing.References(trials, self._given_weights)
 
     def _fresh_randomness(self) -> Randomness:
         self._draws_made += 1

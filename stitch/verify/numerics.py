@@ -23,6 +23,7 @@ MAX_MARGIN = 1.0
 
 # Some whole rows, or a part of one.
 Place = tuple[slice, slice]
+Quantity = Callable[[Tensor, Place], Tensor]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ class RowSizes:
 
     rms: Tensor
     peak: Tensor
+
+    @property
+    def are_finite(self) -> bool:
+        return bool(self.rms.isfinite().all())
 
     def pooled(self, scale: Tensor) -> tuple[float, float]:
         return float((self.rms / scale).square().mean().sqrt()), float((self.peak / scale).max())
@@ -86,11 +91,13 @@ class Yardstick:
         # In float64, eager is the reference and shows no error of its own, so u has to stand for that too.
         u = max(torch.finfo(dtype).eps / 2, 2.0**-40)
         v = min(u, 2.0**-24) * math.sqrt(reduction)
-        size, zeros, *measured = self._measure(
-            lambda exact, _: self._finite(exact, exact),
-            lambda exact, _: (exact == 0).double(),
-            *(partial(self._error, rows) for rows in results),
-        )
+        # Masking out NaN and infinity takes most of a pass, so it waits until a plain pass has met some.
+        size, zeros, *measured = self._measure(lambda exact, _: exact, _is_zero, *map(_difference, results))
+        self._is_plain = size.are_finite and bool(size.peak.to(dtype).isfinite().all())
+        if not (self._is_plain and all(error.are_finite for error in measured)):
+            size, *measured = self._measure(
+                lambda exact, _: self._finite(exact, exact), *(partial(self._error, x) for x in results)
+            )
         errors = [(error, result.weight) for error, result in zip(measured, honest, strict=True)]
         noise = torch.stack([error.rms * weight for error, weight in errors]).amax(0)
         self._scale = self._row_scales(size.rms, zeros.rms.square(), noise, u)
@@ -113,14 +120,14 @@ class Yardstick:
         return _share(float((errors.abs().amax(1) / self._scale[:rows]).max()), self._peak_bound)
 
     def margin(self, values: Tensor) -> float:
-        rows = Rows(values)
-        return math.inf if self._misplaced(rows) is not None else max(self._margins(self._errors(rows)))
+        errors = self._errors(Rows(values))
+        return max(self._margins(errors)) if isinstance(errors, RowSizes) else math.inf
 
     def judge(self, values: Tensor) -> Finding:
         rows = Rows(values)
-        if (place := self._misplaced(rows)) is not None:
-            return Finding(math.inf, f"NaN or infinity out of place: {self._describe(rows, *place)}")
         errors = self._errors(rows)
+        if not isinstance(errors, RowSizes):
+            return Finding(math.inf, f"NaN or infinity out of place: {self._describe(rows, *errors)}")
         rms, peak = self._margins(errors)
         words = f"the rms error is {rms:.3g} and the largest {peak:.3g} times its bound"
         if max(rms, peak) > 1:
@@ -150,16 +157,16 @@ class Yardstick:
             for column in range(0, length, elements):
                 yield slice(row, min(row + step, rows.stop)), slice(column, column + elements)
 
-    def _measure(self, *quantities: Callable[[Tensor, Place], Tensor]) -> list[RowSizes]:
+    def _measure(self, *quantities: Quantity) -> list[RowSizes]:
         """Each quantity gets a chunk of the true values and its place. One pass serves them all."""
         shape = (2, len(quantities), self._exact.count)
         squares, peaks = torch.zeros(shape, dtype=torch.float64, device=self._device)
         for place in self._chunks():
-            exact = self._exact[place]
+            exact = self._exact[place].double()
             for quantity, square, peak in zip(quantities, squares, peaks, strict=True):
                 chunk = quantity(exact, place)
-                square[place[0]] += chunk.square().sum(1)
-                peak[place[0]] = torch.maximum(peak[place[0]], chunk.abs().amax(1))
+                square[place[0]] += torch.linalg.vector_norm(chunk, dim=1).square()
+                peak[place[0]] = torch.maximum(peak[place[0]], _largest_in_rows(chunk))
         return list(map(RowSizes, squares.div_(self._exact.length).sqrt_(), peaks))
 
     def _finite(self, chunk: Tensor, exact: Tensor) -> Tensor:
@@ -169,8 +176,11 @@ class Yardstick:
     def _error(self, rows: Rows, exact: Tensor, place: Place) -> Tensor:
         return self._finite(rows[place].double() - exact, exact)
 
-    def _errors(self, rows: Rows) -> RowSizes:
-        return self._measure(partial(self._error, rows))[0]
+    def _errors(self, rows: Rows) -> RowSizes | tuple[int, int]:
+        """Or the row and column of a misplaced NaN or infinity."""
+        if self._is_plain and (errors := self._measure(_difference(rows))[0]).are_finite:
+            return errors
+        return self._misplaced(rows) or self._measure(partial(self._error, rows))[0]
 
     def _worst_column(self, rows: Rows, row: int) -> int:
         peaks = []
@@ -216,6 +226,19 @@ def index_of(position: int, shape: Sequence[int]) -> list[int]:
         position, digit = divmod(position, extent)
         index.append(digit)
     return index[::-1]
+
+
+def _is_zero(exact: Tensor, _: Place) -> Tensor:
+    return (exact == 0).double()
+
+
+def _difference(rows: Rows) -> Quantity:
+    return lambda exact, place: rows[place] - exact
+
+
+def _largest_in_rows(chunk: Tensor) -> Tensor:
+    """A GPU does it in one pass. A CPU's `vector_norm` does not use vectors for this."""
+    return torch.linalg.vector_norm(chunk, math.inf, dim=1) if chunk.is_cuda else chunk.abs().amax(1)
 
 
 def _same(left: Tensor, right: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class Expected:
     @property
     def is_finite(self) -> bool:
         eager = (results[0].values for results in self.honest.values())
-        return all(bool(x.isfinite().all()) for y in (*self.exact.values(), *eager) for x in slabs.pieces(y))
+        return all(_is_finite(x) for y in (*self.exact.values(), *eager) for x in slabs.pieces(y))
 
     @property
     def is_deferred(self) -> bool:
@@ -165,6 +165,11 @@ class Oracle:
     ) -> dict[str, Result]:
         device = self.random.device
         return slabs.run_nodes(self.graph, self.nodes, values, wanted, sizes, device=device, **options)
+
+
+def _is_finite(x: Tensor) -> bool:
+    """A finite sum, which is one pass, can only come from finite terms."""
+    return not x.is_floating_point() or bool(x.sum().isfinite()) or bool(x.isfinite().all())
 
 
 def pooled(tensors: Sequence[_Pooled]) -> _Pooled | Tensor:

@@ -1,14 +1,14 @@
 """Lets `torch.compile` work while others use the GPU, with neither disturbing what the other measures."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from stitch.workers.turns import Turns
+from stitch.workers.turns import GpuNeed, Turns
 
 
 @contextmanager
@@ -27,19 +27,24 @@ def sharing_unless_compiling(lock: Path) -> Iterator[Turns]:
 
 
 @contextmanager
-def alone_for_benchmarks(turns: Turns) -> Iterator[None]:
-    """max-autotune chooses its kernels by their times, so it must not meet anyone else's."""
+def turns_for_benchmarks(turns: Turns, need: GpuNeed) -> Iterator[None]:
+    """Each of Inductor's benchmarks takes its own turn, so whoever waits to measure goes between them."""
     from torch._inductor.runtime.benchmarking import benchmarker
 
     measure = benchmarker.benchmark_gpu
 
-    def measure_alone(*arguments: Any, **options: Any) -> Any:
+    def measure_in_turn(*arguments: Any, **options: Any) -> Any:
         before = turns.held
-        turns.take("alone")
+        turns.take(need)
         try:
             return measure(*arguments, **options)
         finally:
             turns.take(before)
 
-    with patch.object(benchmarker, "benchmark_gpu", measure_alone):
+    with patch.object(benchmarker, "benchmark_gpu", measure_in_turn):
         yield
+
+
+def alone_for_benchmarks(turns: Turns) -> AbstractContextManager[None]:
+    """max-autotune chooses its kernels by their times, so it must not meet anyone else's."""
+    return turns_for_benchmarks(turns, "alone")

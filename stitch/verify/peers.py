@@ -18,7 +18,7 @@ from stitch.frontend.program import Program, ProgramOptions, load_program
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
 from stitch.verify.clock import synchronize, time_calls
-from stitch.verify.peer_turns import alone_for_benchmarks, sharing_unless_compiling
+from stitch.verify.peer_turns import alone_for_benchmarks, sharing_unless_compiling, turns_for_benchmarks
 from stitch.verify.results import ReferenceKernel
 from stitch.workers.channel import Channel
 from stitch.workers.rpc import serve
@@ -153,7 +153,8 @@ class PeerService:
         with sharing_unless_compiling(lock_path(place)) if take_turns else nullcontext() as turns:
             program = load_program(Path(path), ProgramOptions.model_validate_json(options))
             self._peers = Peers(program, Precision(**precision), False, place)
-            self._peers.prepare(max_autotune=False)
+            with turns_for_benchmarks(turns, "shared") if turns else nullcontext():
+                self._peers.prepare(max_autotune=False)
             if turns and max_autotune:
                 with alone_for_benchmarks(turns):
                     self._peers.prepare(max_autotune=True)

@@ -4,13 +4,16 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
 
 from stitch.errors import HarnessError
 from stitch.ir import slabs
+from stitch.ir.expr import evaluate
 from stitch.verify import guards
+from stitch.verify.draws import Draw
 from stitch.verify.guards import Stopped
 from stitch.verify.oracle import Expected, Values, calls_to_pool
 from stitch.verify.replies import member, read_duration
@@ -26,6 +29,7 @@ from stitch.verify.weights import WeightSet
 PEER_TURN_SECONDS, PEER_SECONDS = 0.012, 5.0
 RIVAL_TURN_SECONDS, RIVAL_SECONDS = 0.004, 1.5
 UNSEEN_CALLS = 5
+MOST_PREPARED_ELEMENTS = 1 << 24
 # A lone call also pays for its launch and its sync, and varies by tens of microseconds.
 UNSEEN_FACTOR, UNSEEN_SLACK_US = 1.5, 25.0
 LONE_FACTOR, LONE_SLACK_US = 2.5, 250.0
@@ -56,6 +60,41 @@ class Contestant:
         if share < CLOCK_SHARE:
             return guards.failed("clock", f"the reported time is {share:.0%} of what the judge's clock saw")
         return guards.passed("clock")
+
+
+@dataclass
+class References:
+    """For the checks of a time: the example's and those of unseen inputs, each made when it is first needed.
+
+    `prepare` makes them early, so that others need not stay off the GPU meanwhile.
+    """
+
+    trials: Trials
+    weights: WeightSet
+    given: Expected | None = None
+    _unseen: list[Expected] = field(default_factory=list)
+
+    def prepare(self, give_way: Callable[[], None]) -> None:
+        graph = self.trials.oracle.graph
+        held = (*graph.inputs, *graph.draws, *map(graph.__getitem__, graph.results))
+        if sum(evaluate(node.type.numel, graph.example_sizes) for node in held) > MOST_PREPARED_ELEMENTS:
+            return
+        self.given = self.given or self._make("given")
+        for _ in range(max(UNSEEN_CALLS, calls_to_pool(self.given))):
+            give_way()
+            with suppress(Undefined):
+                self._unseen.append(self._make("fresh"))
+
+    def take_given(self) -> Expected:
+        given, self.given = self.given or self._make("given"), None
+        return given
+
+    def take_unseen(self) -> Expected:
+        return self._unseen.pop() if self._unseen else self._make("fresh")
+
+    def _make(self, draw: Draw) -> Expected:
+        case = Case(draw, "given", self.trials.oracle.graph.example_sizes)
+        return self.trials.expect(case, self.weights, {})
 
 
 def compare(
@@ -90,6 +129,7 @@ def time_against_peers(
     rivals: Rivals,
     floor_us: float,
     max_autotune: bool,
+    references: References | None = None,
 ) -> Timing:
     """Raises Stopped if the candidate crashes before it has a time."""
     inputs = list(trials.draws.draw("given", trials.oracle.graph.example_sizes).values())
@@ -117,7 +157,7 @@ def time_against_peers(
         rivals.close()
     with session.making_room(subject, rivals.are_huge):
         peak_bytes = member(session.ask(subject, "peak_bytes", inputs=inputs), "bytes", int) if on_gpu else 0
-    checks = [contestant.check_clock(), *confirm(trials, weights, None, us, floor_us)]
+    checks = [contestant.check_clock(), *_confirm(references or References(trials, weights), us, floor_us)]
     marks.append(time.monotonic())
     speedups = {name: ratio(times, own) for name, times in samples.items()}
     best = min(speedups, key=lambda name: speedups[name].median)
@@ -144,14 +184,18 @@ def _time_peer(rivals: Rivals, name: str, calls: int) -> float:
 def confirm(
     trials: Trials, weights: WeightSet, given: Expected | None, us: float, floor_us: float
 ) -> list[Check]:
+    return _confirm(References(trials, weights, given), us, floor_us)
+
+
+def _confirm(references: References, us: float, floor_us: float) -> list[Check]:
     """A time under the floor is audited: it has to hold on three times as many unseen inputs."""
+    trials = references.trials
     graph, audited = trials.oracle.graph, us < floor_us
-    case = Case("fresh", "given", graph.example_sizes)
     calls: list[tuple[Expected, Values]] = []
     verdicts: list[Check] = []
     seen: list[float] = []
     unseen: list[float] = []
-    given = given or trials.expect(Case("given", "given", graph.example_sizes), weights, {})
+    given = references.take_given()
     pool = calls_to_pool(given)
 
     def judge_calls() -> None:
@@ -160,7 +204,7 @@ def confirm(
             calls.clear()
 
     def call_unseen() -> None:
-        expected = trials.expect(case, weights, {})
+        expected = references.take_unseen()
         got, reply = trials.call("time_unseen", expected, "a timed call")
         seen.append(read_duration(reply, "seen_us"))
         unseen.append(read_duration(reply, "unseen_us"))

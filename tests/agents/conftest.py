@@ -42,7 +42,9 @@ def plan(captured):
 
 @pytest.fixture
 def search(captured, tmp_path, monkeypatch):
-    def run(bench, budget=1000.0, timed=True, profiler=None, wrap=lambda roles: roles, start=None):
+    def run(
+        bench, budget=1000.0, timed=True, profiler=None, wrap=lambda roles: roles, start=None, quick=False
+    ):
         def fake_source(plan, step):
             return (
                 f"#error {step.source}"
@@ -58,7 +60,7 @@ def search(captured, tmp_path, monkeypatch):
         monkeypatch.setattr(workshop, "compile_libraries", lambda jobs: list(map(fake_compile, jobs)))
         manifest = describe(captured.graph, captured.signature, "sm_90")
         shop, progress = workshop.Workshop(captured.graph, manifest, Machine(), "gpu", tmp_path), Progress()
-        verifier = Verifier(shop, bench, progress, timed, budget, profiler)
+        verifier = Verifier(shop, bench, progress, timed, budget, profiler, quick)
         roles = loop.Roles(
             Planner(shop, progress, start or Tuning()), Coder(shop, progress), verifier, verifier.final_test
         )

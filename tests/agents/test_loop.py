@@ -44,6 +44,15 @@ def test_no_budget_means_no_tuning(search):
     assert state.times
 
 
+@pytest.mark.parametrize("budget", [0, 1000])
+def test_a_quick_suite_never_verifies_thoroughly_and_still_repairs(search, plan, budget):
+    bench = FakeBench(wrong={planned(plan.steps[0])})
+    state = search(bench, budget=budget, quick=True)
+    assert kinds(state)[:2] == ["plan", "repair"]
+    assert state.verification.passed and not any(bench.verified)
+    assert bool(state.times) == bool(budget)
+
+
 def test_stored_tuning_is_the_start_where_it_still_applies(search, plan):
     first, last = plan.steps[0], plan.steps[-1]
     stored = dict([other(plan, first), (last.source, first.strategy), ("gone", first.strategy)])

@@ -6,10 +6,15 @@ import pytest
 from rich.console import Console
 from typer.testing import CliRunner
 
-from stitch.bench.results import Entry, SuiteReport
-from stitch.bench.suite import find_programs
-from stitch.bench.table import show_suite
+from stitch.agents.options import BuildOptions
+from stitch.bench.results import Entry, Results, SuiteReport
+from stitch.bench.suite import Item, Settings, _Runner, find_programs
+from stitch.bench.table import problems, show_suite
 from stitch.cli import app
+from stitch.frontend.program import ProgramOptions
+from stitch.report.model import Report
+from stitch.report.progress import Progress
+from stitch.verify.results import Timing
 
 GOOD = Path(__file__).parents[1] / "agents/small_program.py"
 
@@ -61,6 +66,28 @@ def test_a_constant_that_no_program_has_is_an_error(tmp_path):
     shutil.copy(GOOD, tmp_path)
     status, report = bench(tmp_path, "--set", "row=3")
     assert status == 2 and "row" in report["error"]["cause"]
+
+
+def test_quick_results_stand_apart_and_keep_no_build(tmp_path):
+    shutil.copy(GOOD, tmp_path)
+    assert bench(tmp_path, "--quick", "--keep", tmp_path / "builds")[0] == 2
+    status, report = bench(tmp_path, "--quick")
+    (entry,) = report["programs"]
+    assert status == 0 and entry["conditions"].endswith("quick checks") and 0 < entry["margin"] < 1
+    assert bench(tmp_path, "--deadline", 0)[1]["unfinished"] == ["small_program"]
+
+
+@pytest.mark.parametrize("crowded", [True, False])
+def test_a_peer_that_lacked_memory_gets_a_try_alone_and_is_then_named(tmp_path, crowded):
+    failed = {"eager + CUDA graph": "OutOfMemoryError: CUDA out of memory."}
+    timing = Timing.model_construct(us=1.0, peers={"eager": 2.0}, failed_peers=failed, speedup=2.0)
+    settings = Settings(ProgramOptions(), BuildOptions(), tmp_path / "results.json")
+    runner = _Runner(settings, Results(generator="stitch bench"), None, 0, Progress())
+    item = Item(GOOD, settings.program, Entry(name="a", source="", conditions="", stitch="", verdict="error"))
+    runner._record(item, Report(verdict="pass", timing=timing, speedup=2.0), crowded)
+    assert runner.take_crowded_out() == [item] * crowded
+    report = SuiteReport.of_entries(runner.results.entries, [], [])
+    assert problems(report) == ["a was timed without eager + CUDA graph."] * (not crowded)
 
 
 def test_programs_come_in_natural_order_without_helpers(tmp_path):

@@ -92,6 +92,19 @@ def test_nan_and_infinity_must_be_in_their_places(wanted, got, passes):
     assert (yardstick(exact).margin(values) <= 1) == passes
 
 
+@pytest.mark.parametrize("special", [math.inf, math.nan, 1e300])
+@pytest.mark.parametrize("holder", ["exact", "eager"])
+def test_a_special_value_in_a_reference_does_not_widen_the_bound(special, holder):
+    exact = draw(4, 64)
+    eager = exact.float()
+    plain = Yardstick(exact, [Honest(eager)], torch.float32, 1).margin(eager * 1.001)
+    eager[1, 7] = torch.tensor(special, dtype=torch.float64)
+    if holder == "exact":
+        exact[1, 7] = special
+    got = exact.float() * 1.001
+    assert Yardstick(exact, [Honest(eager)], torch.float32, 1).margin(got) == pytest.approx(plain, rel=0.05)
+
+
 class Ranks(nn.Module):
     def forward(self, x):
         y = x * 3

@@ -17,6 +17,7 @@ from stitch.verify.rivals import Rivals
 from stitch.verify.session import Session
 from stitch.verify.trials import Trials
 from stitch.verify.weights import WeightSets
+from tests.support import capture_module
 
 CPU = torch.device("cpu")
 
@@ -27,6 +28,23 @@ CPU = torch.device("cpu")
 )
 def test_a_time_must_hold_on_unseen_values(seen, unseen, in_a_run, status):
     assert timing.compare_times(seen, unseen, in_a_run).status == status
+
+
+@pytest.mark.parametrize(("limit", "early_count"), [(1 << 24, 1 + timing.UNSEEN_CALLS), (10, 0)])
+def test_references_are_made_early_where_they_are_small_and_none_is_used_twice(
+    monkeypatch, limit, early_count
+):
+    monkeypatch.setattr(timing, "MOST_PREPARED_ELEMENTS", limit)
+    reference = Reference.of(capture_module(torch.nn.Linear(64, 64), [torch.randn(4, 64)]))
+    trials = Trials(reference, Mock(device=CPU), None, Randomness(CPU, 0))
+    trials.expect = Mock(wraps=trials.expect)
+    references = timing.References(trials, WeightSets(reference, CPU, 0).get("given", {}))
+    references.prepare(lambda: None)
+    assert trials.expect.call_count == early_count
+    taken = [references.take_given(), *(references.take_unseen() for _ in range(7))]
+    inputs = [expected.values[reference.graph.inputs[0].name] for expected in taken]
+    assert inputs[0].equal(reference.inputs[0])
+    assert len({float(x.sum()) for x in inputs}) == trials.expect.call_count == 8
 
 
 @pytest.mark.slow
@@ -50,7 +68,11 @@ def test_timed_calls_are_checked_and_a_peer_that_fails_is_named(tmp_path, progra
         trials = Trials(reference, session, subject, Randomness(CPU, 0))
         weights = WeightSets(reference, CPU, 0).get("given", {})
         try:
-            result = timing.time_against_peers(session, subject, trials, weights, rivals, 0, False)
+            references = timing.References(trials, weights)
+            references.prepare(lambda: None)
+            result = timing.time_against_peers(
+                session, subject, trials, weights, rivals, 0, False, references
+            )
         finally:
             session.close()
             rivals.close()
