@@ -40,6 +40,7 @@ from stitch.verify.early import Workers
 from stitch.verify.results import Timing, verdict_of
 from stitch.verify.schedule import make_schedule
 from stitch.verify.session import explaining_memory
+from stitch.verify.timing import FULL, QUICK
 from stitch.workers.turns import lock_path
 
 
@@ -210,12 +211,11 @@ class Job:
             return None
         candidate = self.workshop.candidate(state.best)
         try:
-            with self.progress.stage("draw unseen inputs"):
-                references = self.bench.prepare_references(candidate)
             with self.progress.stage("wait", "torch.compile is preparing the peer", gpu="unused"):
                 self.bench.settle(take_turns=True, max_autotune=self.options.max_autotune)
-            with self.progress.stage("time against the peers", gpu="alone"):
-                timing = self.bench.time_against_peers(candidate, self.options.max_autotune, references)
+            with self.progress.stage("time against the peers"):
+                pace, alone = QUICK if self.options.quick else FULL, self.progress.alone
+                timing = self.bench.time_against_peers(candidate, self.options.max_autotune, pace, alone)
             if verdict_of(timing.checks) != "inconclusive":
                 return timing
             why = next(str(check) for check in timing.checks if check.status == "inconclusive")

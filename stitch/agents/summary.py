@@ -10,6 +10,7 @@ from stitch.profile.results import Profile
 from stitch.profile.roofline import locate
 from stitch.report.model import Report, StepRow
 from stitch.verify.results import Timing
+from stitch.verify.structure import ancestors
 
 
 def plan_details(plan: Plan, times: Mapping[str, float], profile: Profile | None = None) -> dict[str, Any]:
@@ -31,13 +32,15 @@ def plan_details(plan: Plan, times: Mapping[str, float], profile: Profile | None
                 step, row.us, plan.machine, profile.current_counters(step.name) if profile else None
             )
         rows.append(row)
-    sizes = plan.graph.example_sizes
+    graph, sizes = plan.graph, plan.graph.example_sizes
     return {
         "steps": rows,
         "fallbacks": fallbacks_of(plan, times),
         "machine": plan.machine,
         "floor_us": plan.floor_us,
         "sizes": sizes,
+        "ignores_inputs": not ancestors(graph, graph.results)
+        & {x.name for x in (*graph.inputs, *graph.draws)},
         "profile": profile,
     }
 

@@ -12,6 +12,7 @@ from stitch.errors import StitchError
 from stitch.report.model import Report
 from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
+from stitch.startup import import_tracer, long_lived_imports
 from stitch.verify.early import Workers
 from stitch.workers.turns import GpuNeed, lock_path
 
@@ -40,9 +41,11 @@ def carry_out(order: Order) -> Report:
         Workers(device, timed=order.build_options.timing) as workers,
         progress.taking_turns(lock_path(resolve_device(device))),
     ):
-        from stitch.agents.build import build
-        from stitch.agents.state import Tuning
-        from stitch.frontend.program import ProgramOptions, load_program
+        with long_lived_imports():
+            from stitch.agents.build import build
+            from stitch.agents.state import Tuning
+            from stitch.frontend.program import ProgramOptions, load_program
+        import_tracer()
 
         try:
             start = Tuning.model_validate(order.tuning or {})

@@ -41,6 +41,7 @@ class Entry(BaseModel):
     level: Level = "compile"
     reason: str = ""
     margin: float | None = None
+    ignores_inputs: bool = False
     us: float | None = None
     peers: dict[str, float] = {}
     failed_peers: dict[str, str] = {}
@@ -67,6 +68,7 @@ class Entry(BaseModel):
         found["margin"] = max(
             (c.margin for c in report.checks if c.status == "pass" and c.margin), default=None
         )
+        found["ignores_inputs"] = report.ignores_inputs
         if report.timing and report.speedup is not None:
             found |= report.timing.model_dump(include=_MEASURED)
             found["tuning"] = report.tuning
@@ -109,7 +111,10 @@ class Results(BaseModel):
 
 
 class Summary(BaseModel):
-    """Shares are of the programs that finished. A program is faster if its whole interval is above 1."""
+    """Shares are of the programs that finished. A program is faster if its whole interval is above 1.
+
+    One whose results ignore its inputs does not count as `timed`, and stays out of the means.
+    """
 
     finished: int
     correct: int
@@ -124,8 +129,9 @@ class Summary(BaseModel):
     @classmethod
     def of(cls, entries: list[Entry]) -> Summary:
         builds = [entry.seconds for entry in entries if entry.verdict == "pass"]
-        over_compile = [entry.over_compile for entry in entries if entry.over_compile]
-        speedups = [entry.speedup for entry in entries if entry.speedup is not None]
+        counted = [entry for entry in entries if not entry.ignores_inputs]
+        over_compile = [entry.over_compile for entry in counted if entry.over_compile]
+        speedups = [entry.speedup for entry in counted if entry.speedup is not None]
         faster = sum(entry.interval is not None and entry.interval[0] > 1 for entry in entries)
         return cls(
             finished=len(entries),

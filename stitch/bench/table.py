@@ -41,6 +41,11 @@ def problems(report: SuiteReport) -> list[str]:
         for x in report.programs
         if x.failed_peers
     ]
+    lines += [
+        f"{x.name} ignores its inputs, so the means leave it out."
+        for x in report.programs
+        if x.ignores_inputs
+    ]
     if report.unfinished:
         lines.append(f"Not finished by the deadline: {', '.join(report.unfinished)}.")
     return lines

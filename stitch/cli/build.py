@@ -5,7 +5,7 @@ import typer
 
 from stitch.cli import options as shared
 from stitch.cli.output import finish, working
-from stitch.cli.startup import import_tracer, long_lived_imports
+from stitch.startup import import_tracer, long_lived_imports
 
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="DIR", help="Default: build/ and the program's name.")

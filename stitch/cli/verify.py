@@ -10,9 +10,9 @@ import typer
 
 from stitch.cli import options as shared
 from stitch.cli.output import finish, working
-from stitch.cli.startup import import_tracer, long_lived_imports
 from stitch.errors import StitchError, UsageError
 from stitch.spelling import suggestion
+from stitch.startup import import_tracer, long_lived_imports
 from stitch.verify.early import SERVICE, Workers
 from stitch.workers.process import Launch
 

@@ -99,6 +99,7 @@ class Report(BaseModel):
     program: str = ""
     folder: str = ""
     stored: bool = False
+    ignores_inputs: bool = False
     notes: list[str] = []
     first_wrong_step: str | None = None
     not_run: list[str] = []

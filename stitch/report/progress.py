@@ -50,6 +50,15 @@ class Progress:
         if self._turns and self._turns.held == "shared":
             self._take("shared")
 
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """For the part of a stage that measures, where the rest shares the GPU."""
+        self._take("alone")
+        try:
+            yield
+        finally:
+            self._take("shared")
+
     def _take(self, need: GpuNeed) -> None:
         if self._turns:
             began = time.monotonic()

@@ -10,6 +10,7 @@ import torch
 from stitch.rubrics.settings import Settings
 from stitch.verify import timing
 from stitch.verify.candidates import Candidate, ModuleCandidate
+from stitch.verify.confirmation import confirm
 from stitch.verify.early import SERVICE
 from stitch.verify.examination import Examination
 from stitch.verify.guards import Stopped
@@ -102,7 +103,7 @@ class Sitting:
                 random = Randomness(self._device, self.terms.seed, "timing")
                 trials = Trials(self.reference, self.session, subject, random)
                 given = trials.expect(Case("given", "given", graph.example_sizes), weights, {})
-                checks = timing.confirm(trials, weights, given, us, self.candidate.floor_us)
+                checks = confirm(trials, weights, given, us, self.candidate.floor_us)
                 return us, [contestant.check_clock(), *checks]
         except Stopped as stopped:
             return None, [stopped.check]

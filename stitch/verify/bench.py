@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import TracebackType
 from typing import Self
 
@@ -55,7 +55,6 @@ class Bench:
         self.seed = secrets.randbits(48) if seed is None else seed
         self._workers = workers or Workers(self.device.type)
         self._timeout = timeout or DEFAULT_TIMEOUT[self.device.type]
-        self._give_way = give_way
         self._session = Session(self._workers, self.device, give_way=give_way)
         self._weight_sets = WeightSets(self.reference, self.device, self.seed)
         program = self.reference.program
@@ -133,28 +132,30 @@ class Bench:
             subjects = [candidate.subject for candidate in candidates]
             return timing.compare(self._session, subjects, self._given_weights, self._inputs)
 
-    def prepare_references(self, candidate: Candidate | ModuleCandidate) -> timing.References:
-        """The part of `time_against_peers` that can share the GPU."""
-        references = self._references(candidate)
-        with self._judging([candidate], "timing"):
-            references.prepare(self._give_way)
-        return references
-
     def time_against_peers(
         self,
         candidate: Candidate | ModuleCandidate,
         max_autotune: bool = False,
-        references: timing.References | None = None,
+        pace: timing.Pace = timing.FULL,
+        alone: timing.Alone = nullcontext,
     ) -> Timing:
+        """A caller that shares the GPU passes `alone`, within which it has the GPU to itself."""
         subject, floor_us = candidate.subject, candidate.floor_us
         if self._rivals is None:
             raise UsageError("The peers need the program.", "Pass --program.")
         self._rivals.wait()
         with self._timing([candidate]):
-            references = references or self._references(candidate)
-            trials, weights = references.trials, references.weights
+            trials = Trials(self.reference, self._session, subject, self._fresh_randomness())
             return timing.time_against_peers(
-                self._session, subject, trials, weights, self._rivals, floor_us, max_autotune, references
+                self._session,
+                subject,
+                trials,
+                self._given_weights,
+                self._rivals,
+                floor_us,
+                max_autotune,
+                pace,
+                alone,
             )
 
     def warm_peers(self, take_turns: bool = False, max_autotune: bool = False) -> None:
@@ -195,10 +196,6 @@ class Bench:
     @property
     def _inputs(self) -> list[Tensor]:
         return list(self.reference.inputs)
-
-    def _references(self, candidate: Candidate | ModuleCandidate) -> timing.References:
-        trials = Trials(self.reference, self._session, candidate.subject, self._fresh_randomness())
-        return timing.References(trials, self._given_weights)
 
     def _fresh_randomness(self) -> Randomness:
         self._draws_made += 1

@@ -72,7 +72,7 @@ def sample(result: Result) -> Tensor:
 
 
 def miss_of_zeros(exact: Result, yardstick: Yardstick | None) -> float:
-    if yardstick and isinstance(exact, Deferred):
+    if yardstick and (yardstick.is_plain or isinstance(exact, Deferred)):
         return yardstick.margin_of_zeros()
     return miss(torch.zeros_like(slabs.whole(exact)), exact, yardstick)
 

@@ -51,12 +51,9 @@ class RowSizes:
     rms: Tensor
     peak: Tensor
 
-    @property
-    def are_finite(self) -> bool:
-        return bool(self.rms.isfinite().all())
-
-    def pooled(self, scale: Tensor) -> tuple[float, float]:
-        return float((self.rms / scale).square().mean().sqrt()), float((self.peak / scale).max())
+    def pooled(self, scale: Tensor) -> Tensor:
+        """Both, over all rows."""
+        return torch.stack([(self.rms / scale).square().mean().sqrt(), (self.peak / scale).max()])
 
 
 class Rows:
@@ -79,7 +76,10 @@ class Rows:
 
 
 class Yardstick:
-    """The bounds for one float result. It works in chunks, on the tensors' device."""
+    """The bounds for one float result. It works in chunks, on the tensors' device.
+
+    It `is_plain` if no reference has a NaN, an infinity or a value beyond the result's type.
+    """
 
     def __init__(self, exact: Result, honest: Sequence[Honest], dtype: torch.dtype, reduction: int) -> None:
         self.shape = exact.shape
@@ -91,24 +91,28 @@ class Yardstick:
         # In float64, eager is the reference and shows no error of its own, so u has to stand for that too.
         u = max(torch.finfo(dtype).eps / 2, 2.0**-40)
         v = min(u, 2.0**-24) * math.sqrt(reduction)
+        weights = [result.weight for result in honest]
         # Masking out NaN and infinity takes most of a pass, so it waits until a plain pass has met some.
-        size, zeros, *measured = self._measure(lambda exact, _: exact, _is_zero, *map(_difference, results))
-        self._is_plain = size.are_finite and bool(size.peak.to(dtype).isfinite().all())
-        if not (self._is_plain and all(error.are_finite for error in measured)):
-            size, *measured = self._measure(
+        size, zeros, *errors = self._measure(lambda exact, _: exact, _is_zero, *map(_difference, results))
+        sums = [size.peak.max().to(dtype).double(), *(each.rms.sum() for each in (size, *errors))]
+        self.is_plain = bool(torch.stack(sums).isfinite().all())
+        if not self.is_plain:
+            size, *errors = self._measure(
                 lambda exact, _: self._finite(exact, exact), *(partial(self._error, x) for x in results)
             )
-        errors = [(error, result.weight) for error, result in zip(measured, honest, strict=True)]
-        noise = torch.stack([error.rms * weight for error, weight in errors]).amax(0)
-        self._scale = self._row_scales(size.rms, zeros.rms.square(), noise, u)
-        size_rms, size_peak = size.pooled(self._scale)
-        pooled = [[weight * value for value in error.pooled(self._scale)] for error, weight in errors]
-        self._rms_bound = 3 * max(rms for rms, _ in pooled) + (2 * u + v) * size_rms
-        self._peak_bound = 5 * max(peak for _, peak in pooled) + (4 * u + 2 * v) * size_peak
-        self._margin_of_zeros = max(self._margins(size))
+        noise = torch.stack([error.rms * weight for error, weight in zip(errors, weights, strict=True)])
+        self._scale = self._row_scales(size.rms, zeros.rms.square(), noise.amax(0), u)
+        pooled = [error.pooled(self._scale) * weight for error, weight in zip(errors, weights, strict=True)]
+        # One transfer: on a GPU that others use too, each wait costs a time slice.
+        (size_rms, size_peak), (rms, peak) = torch.stack(
+            [size.pooled(self._scale), torch.stack(pooled).amax(0)]
+        ).tolist()
+        self._rms_bound = 3 * rms + (2 * u + v) * size_rms
+        self._peak_bound = 5 * peak + (4 * u + 2 * v) * size_peak
+        self._margin_of_zeros = max(_share(size_rms, self._rms_bound), _share(size_peak, self._peak_bound))
 
     def margin_of_zeros(self) -> float:
-        """At least: it leaves NaN and infinity aside."""
+        """Unless the references are plain, a lower bound: it leaves NaN and infinity aside."""
         return self._margin_of_zeros
 
     def least_margin(self, start: Tensor) -> float:
@@ -120,34 +124,40 @@ class Yardstick:
         return _share(float((errors.abs().amax(1) / self._scale[:rows]).max()), self._peak_bound)
 
     def margin(self, values: Tensor) -> float:
-        errors = self._errors(Rows(values))
-        return max(self._margins(errors)) if isinstance(errors, RowSizes) else math.inf
+        return self._judge(Rows(values), name_the_worst=False).margin
 
     def judge(self, values: Tensor) -> Finding:
-        rows = Rows(values)
-        errors = self._errors(rows)
-        if not isinstance(errors, RowSizes):
-            return Finding(math.inf, f"NaN or infinity out of place: {self._describe(rows, *errors)}")
-        rms, peak = self._margins(errors)
+        return self._judge(Rows(values), name_the_worst=True)
+
+    def _judge(self, rows: Rows, name_the_worst: bool) -> Finding:
+        rms = peak = math.inf
+        if self.is_plain:
+            errors, rms, peak = self._margins(_difference(rows))
+        if math.isinf(max(rms, peak)):
+            if (place := self._misplaced(rows)) is not None:
+                return Finding(math.inf, f"NaN or infinity out of place: {self._describe(rows, *place)}")
+            errors, rms, peak = self._margins(partial(self._error, rows))
         words = f"the rms error is {rms:.3g} and the largest {peak:.3g} times its bound"
-        if max(rms, peak) > 1:
+        if max(rms, peak) > 1 and name_the_worst:
             row = int((errors.peak / self._scale).argmax())
             words += f"; the worst {self._describe(rows, row, self._worst_column(rows, row))}"
         return Finding(max(rms, peak), words)
 
-    def _margins(self, errors: RowSizes) -> tuple[float, float]:
-        rms, peak = errors.pooled(self._scale)
-        return _share(rms, self._rms_bound), _share(peak, self._peak_bound)
+    def _margins(self, error: Quantity) -> tuple[RowSizes, float, float]:
+        """An error that is not finite has an infinite margin."""
+        (errors,) = self._measure(error)
+        rms, peak = errors.pooled(self._scale).tolist()
+        return errors, _share(rms, self._rms_bound), _share(peak, self._peak_bound)
 
     def _row_scales(self, size: Tensor, zeros: Tensor, noise: Tensor, u: float) -> Tensor:
         """A row that is small because its terms cancel, or because a ReLU cut them off, keeps their scale."""
         dense = (zeros <= 0.5) & (size > 0)
-        overall = float(size.square().mean().sqrt()) or 1.0
-        if not dense.any():
-            return torch.full_like(size, overall)
-        usual_noise = max(float((noise / size)[dense].median()), u)
-        own = torch.maximum(size, (noise / usual_noise).clamp_max(overall))
-        return torch.where(dense, own, own.clamp_min(overall)).clamp_min(torch.finfo(self.dtype).tiny / u)
+        overall = size.square().mean().sqrt()
+        overall = torch.where(overall == 0, 1.0, overall)
+        usual_noise = torch.where(dense, noise / size, math.nan).nanmedian().clamp_min(u)
+        own = torch.maximum(size, (noise / usual_noise).minimum(overall))
+        scales = torch.where(dense, own, own.maximum(overall)).clamp_min(torch.finfo(self.dtype).tiny / u)
+        return torch.where(dense.any(), scales, overall)
 
     def _chunks(self, rows: range | None = None) -> Iterator[Place]:
         rows, length = rows or range(self._exact.count), self._exact.length
@@ -175,12 +185,6 @@ class Yardstick:
 
     def _error(self, rows: Rows, exact: Tensor, place: Place) -> Tensor:
         return self._finite(rows[place].double() - exact, exact)
-
-    def _errors(self, rows: Rows) -> RowSizes | tuple[int, int]:
-        """Or the row and column of a misplaced NaN or infinity."""
-        if self._is_plain and (errors := self._measure(_difference(rows))[0]).are_finite:
-            return errors
-        return self._misplaced(rows) or self._measure(partial(self._error, rows))[0]
 
     def _worst_column(self, rows: Rows, row: int) -> int:
         peaks = []

@@ -36,7 +36,14 @@ class Expected:
     @property
     def is_finite(self) -> bool:
         eager = (results[0].values for results in self.honest.values())
-        return all(_is_finite(x) for y in (*self.exact.values(), *eager) for x in slabs.pieces(y))
+        floats = [x for x in (*self.exact.values(), *eager) if x.dtype.is_floating_point]
+        # A finite sum can only come from finite terms, and takes one pass and one wait for the device.
+        total = sum(
+            piece.sum(dtype=torch.promote_types(x.dtype, torch.float32))
+            for x in floats
+            for piece in slabs.pieces(x)
+        )
+        return math.isfinite(total) or all(bool(y.isfinite().all()) for x in floats for y in slabs.pieces(x))
 
     @property
     def is_deferred(self) -> bool:
@@ -165,11 +172,6 @@ class Oracle:
     ) -> dict[str, Result]:
         device = self.random.device
         return slabs.run_nodes(self.graph, self.nodes, values, wanted, sizes, device=device, **options)
-
-
-def _is_finite(x: Tensor) -> bool:
-    """A finite sum, which is one pass, can only come from finite terms."""
-    return not x.is_floating_point() or bool(x.sum().isfinite()) or bool(x.isfinite().all())
 
 
 def pooled(tensors: Sequence[_Pooled]) -> _Pooled | Tensor:

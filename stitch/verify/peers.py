@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from stitch.frontend.program import Program, ProgramOptions, load_program
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
+from stitch.startup import long_lived_imports
 from stitch.verify.clock import synchronize, time_calls
 from stitch.verify.peer_turns import alone_for_benchmarks, sharing_unless_compiling, turns_for_benchmarks
 from stitch.verify.results import ReferenceKernel
@@ -169,6 +170,7 @@ def _in_graph(name: str) -> str:
 
 
 if __name__ == "__main__":
-    import torch._inductor.compile_fx  # Now, while the judge is still capturing.
+    with long_lived_imports():
+        import torch._inductor.compile_fx  # Now, while the judge is still capturing.
 
     serve(PeerService)

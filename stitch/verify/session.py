@@ -48,7 +48,7 @@ class Session:
         self.allowance = math.inf
         self.started: Start | None = None
         self._bare = bare
-        self._give_way = give_way
+        self.give_way = give_way
         self._start_seconds = start_seconds
         self._workers = workers
         self._worker: Worker | None = None
@@ -102,7 +102,7 @@ class Session:
     def ask(self, subject: Subject, method: str, max_bytes: float = 0, /, **arguments: Any) -> Any:
         """Raises Stopped if the candidate is at fault."""
         worker = self.start()
-        self._give_way()
+        self.give_way()
         seconds, limit = min(self.allowance, 1e6), max_bytes + SMALL_REPLY_BYTES
         try:
             return worker.call(method, seconds, limit, subject=subject.name, **arguments)

@@ -78,6 +78,7 @@ class Trials:
 
     def expect(self, case: Case, weights: WeightSet, state: Values, inputs: Values | None = None) -> Expected:
         """A draw that leaves the model's domain is tried again within the example's own range of values."""
+        self._session.give_way()
         drawn = inputs if inputs is not None else self.draws.draw(case.draw, case.sizes)
         sources = {**weights.values, **state, **drawn, **self.draws.hidden(case.sizes)}
         is_given = case.draw == "given" and case.sizes == self._graph.example_sizes

@@ -3,18 +3,24 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from rich.console import Console
 from typer.testing import CliRunner
 
 from stitch.agents.options import BuildOptions
+from stitch.agents.summary import plan_details
 from stitch.bench.results import Entry, Results, SuiteReport
 from stitch.bench.suite import Item, Settings, _Runner, find_programs
 from stitch.bench.table import problems, show_suite
 from stitch.cli import app
 from stitch.frontend.program import ProgramOptions
+from stitch.planning.machine import Machine
+from stitch.planning.planner import make_plan
 from stitch.report.model import Report
 from stitch.report.progress import Progress
 from stitch.verify.results import Timing
+from tests.codegen.checks import Function
+from tests.support import capture_module
 
 GOOD = Path(__file__).parents[1] / "agents/small_program.py"
 
@@ -97,6 +103,21 @@ def test_programs_come_in_natural_order_without_helpers(tmp_path):
     (tmp_path / "helpers.py").write_text("x = 1\n")
     assert list(find_programs(tmp_path, [])) == ["level1/9_a", "level1/10_b", "level1/100_c"]
     assert list(find_programs(tmp_path, ["*/9*"])) == ["level1/9_a"]
+
+
+@pytest.mark.parametrize("ignores", [True, False])
+def test_a_program_that_ignores_its_inputs_stays_out_of_the_means(ignores):
+    def forward(x, token):
+        return torch.cat([token, x]).relu()[: 1 if ignores else 2] * 2
+
+    plan = make_plan(
+        capture_module(Function(forward, token=torch.randn(1, 8)), [torch.randn(3, 8)]).graph, Machine()
+    )
+    blank = Entry(name="a", source="", conditions="", stitch="", verdict="pass", speedup=8.0)
+    entry = blank.filled(Report(verdict="pass", **plan_details(plan, {})))
+    report = SuiteReport.of_entries([entry, blank.model_copy(update={"name": "b", "speedup": 2.0})], [], [])
+    assert report.speedup == pytest.approx(2 if ignores else 4)
+    assert problems(report) == ["a ignores its inputs, so the means leave it out."] * ignores
 
 
 def test_failures_count_against_both_shares_and_stay_out_of_the_mean():

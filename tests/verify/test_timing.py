@@ -8,7 +8,7 @@ import torch
 
 from stitch.frontend.capture import capture
 from stitch.frontend.program import ProgramOptions, load_program
-from stitch.verify import early, timing
+from stitch.verify import confirmation, early, timing
 from stitch.verify.candidates import ModuleCandidate, describe_module
 from stitch.verify.early import Workers
 from stitch.verify.randomness import Randomness
@@ -27,24 +27,33 @@ CPU = torch.device("cpu")
     [(1210, 1220, 1200, "pass"), (18, 35, 5, "pass"), (40, 1200, 35, "fail"), (1200, 1200, 35, "fail")],
 )
 def test_a_time_must_hold_on_unseen_values(seen, unseen, in_a_run, status):
-    assert timing.compare_times(seen, unseen, in_a_run).status == status
+    assert confirmation.compare_times(seen, unseen, in_a_run).status == status
 
 
-@pytest.mark.parametrize(("limit", "early_count"), [(1 << 24, 1 + timing.UNSEEN_CALLS), (10, 0)])
-def test_references_are_made_early_where_they_are_small_and_none_is_used_twice(
-    monkeypatch, limit, early_count
+@pytest.mark.parametrize("is_small", [True, False])
+@pytest.mark.parametrize(("rows", "calls"), [(1, 8), (8, 6)], ids=["in pools of 4", "each alone"])
+@pytest.mark.parametrize("wrong_call", [None, 0, 3, 5])
+def test_every_timed_call_is_judged_and_a_small_model_only_calls_while_alone(
+    monkeypatch, is_small, rows, calls, wrong_call
 ):
-    monkeypatch.setattr(timing, "MOST_PREPARED_ELEMENTS", limit)
-    reference = Reference.of(capture_module(torch.nn.Linear(64, 64), [torch.randn(4, 64)]))
+    monkeypatch.setattr(confirmation, "MOST_HELD_ELEMENTS", 10**6 * is_small)
+    model = torch.nn.Linear(64, 16)
+    reference, inputs = Reference.of(capture_module(model, [torch.randn(rows, 64)])), []
+
+    def call(method, expected, where):
+        inputs.append(expected.values[reference.graph.inputs[0].name])
+        result = model(inputs[-1]).detach() + (len(inputs) - 1 == wrong_call)
+        return {"output 0": result}, {"seen_us": 10.0, "unseen_us": 10.0}
+
     trials = Trials(reference, Mock(device=CPU), None, Randomness(CPU, 0))
-    trials.expect = Mock(wraps=trials.expect)
-    references = timing.References(trials, WeightSets(reference, CPU, 0).get("given", {}))
-    references.prepare(lambda: None)
-    assert trials.expect.call_count == early_count
-    taken = [references.take_given(), *(references.take_unseen() for _ in range(7))]
-    inputs = [expected.values[reference.graph.inputs[0].name] for expected in taken]
-    assert inputs[0].equal(reference.inputs[0])
-    assert len({float(x.sum()) for x in inputs}) == trials.expect.call_count == 8
+    trials.call, trials.expect = call, Mock(wraps=trials.expect)
+    confirming = confirmation.Confirmation(trials, WeightSets(reference, CPU, 0).get("given", {}), 5)
+    confirming.prepare()
+    assert trials.expect.call_count == calls * is_small
+    confirming.call(10, 1)
+    assert len({float(x.sum()) for x in inputs}) == trials.expect.call_count == calls
+    statuses = {check.id: check.status for check in confirming.checks(10, 1)}
+    assert statuses == {"timed-calls": "pass" if wrong_call is None else "fail", "unseen": "pass"}
 
 
 @pytest.mark.slow
@@ -68,11 +77,7 @@ def test_timed_calls_are_checked_and_a_peer_that_fails_is_named(tmp_path, progra
         trials = Trials(reference, session, subject, Randomness(CPU, 0))
         weights = WeightSets(reference, CPU, 0).get("given", {})
         try:
-            references = timing.References(trials, weights)
-            references.prepare(lambda: None)
-            result = timing.time_against_peers(
-                session, subject, trials, weights, rivals, 0, False, references
-            )
+            result = timing.time_against_peers(session, subject, trials, weights, rivals, 0, False)
         finally:
             session.close()
             rivals.close()

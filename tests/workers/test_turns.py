@@ -32,6 +32,8 @@ def test_measuring_takes_the_whole_gpu_and_compiling_none_of_it(lock):
             progress.give_way()
             assert not can_take(lock, fcntl.LOCK_SH)
         with progress.stage("verify"):
+            with progress.alone():
+                assert not can_take(lock, fcntl.LOCK_SH)
             assert can_take(lock, fcntl.LOCK_SH) and not can_take(lock, fcntl.LOCK_EX)
         with progress.stage("compile variants", gpu="unused"):
             assert can_take(lock, fcntl.LOCK_EX)
