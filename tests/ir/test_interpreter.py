@@ -12,6 +12,7 @@ from stitch.ir.builder import Builder
 from stitch.ir.expr import var
 from stitch.ir.graph import Precision
 from stitch.ir.types import DType
+from tests.support import DEVICES
 
 
 def run(build, *tensors, precision=None, **options):
@@ -45,6 +46,19 @@ def test_a_constant_meets_16_bit_operands_as_a_float32():
 def test_operands_are_rounded_to_tf32_only_where_it_is_declared(declared, tf32, expected):
     x, one = torch.tensor([[1 + 3 * 2**-12]]), torch.ones(1, 1)
     assert run(Builder.matmul, x, one, precision=Precision(declared, True), tf32=tf32).item() == expected
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_tf32_convolution_keeps_the_error_of_its_operands_and_adds_little(device):
+    def convolve(builder, x, weight):
+        op = ops.Convolution((1, 1), (0, 0), (1, 1))
+        return builder.add(op, [x, weight], (2, 16, 10, 10), DType.FLOAT32)
+
+    x, weight = torch.randn(2, 32, 12, 12, device=device), torch.randn(16, 32, 3, 3, device=device)
+    got = run(convolve, x, weight, precision=Precision(True, True), exact=True, tf32="truncate")
+    truncated = F.conv2d(*(arithmetic.round_to_tf32(y, truncate=True).double() for y in (x, weight)))
+    assert got.dtype == torch.float64
+    assert (got - truncated).norm() < 0.01 * (F.conv2d(x.double(), weight.double()) - truncated).norm()
 
 
 def test_views_read_sources_with_any_strides_and_give_fresh_tensors():
