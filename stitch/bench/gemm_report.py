@@ -13,6 +13,7 @@ from stitch.report.progress import Progress
 from stitch.report.terminal import say, table
 from stitch.runtime.extension import resolve_device
 from stitch.verify.results import Check
+from stitch.workers.turns import lock_path
 
 _RATIOS: dict[str, tuple[Mode, Side, Side]] = {
     "stitch over cuBLASLt, offline": ("offline", "library", "stitch"),
@@ -34,11 +35,12 @@ def run_gemm_suite(count: int, device_name: str | None, deadline: float, progres
         raise UsageError("The GEMM suite only times, and nothing is timed on a CPU.", "Use --device cuda.")
     ends, device, shapes = time.monotonic() + deadline, resolve_device("cuda"), sample_shapes(count)
     suite, rows = GemmSuite(planning_machine(device), device), list[Row]()
-    with progress.stage("compile"):
-        suite.compile(shapes)
-    with progress.stage("time", wording.count(len(shapes), "shape"), gpu="alone"):
-        while len(rows) < len(shapes) and (not rows or time.monotonic() < ends):
-            rows.append(suite.measure(shapes[len(rows)]))
+    with progress.taking_turns(lock_path(device)):
+        with progress.stage("compile"):
+            suite.compile(shapes)
+        with progress.stage("time", wording.count(len(shapes), "shape"), gpu="alone"):
+            while len(rows) < len(shapes) and (not rows or time.monotonic() < ends):
+                rows.append(suite.measure(shapes[len(rows)]))
     return report_of(rows, len(shapes), suite.machine.name)
 
 
