@@ -1,9 +1,10 @@
-"""Keeps the cycle collector from scanning PyTorch's modules, which costs a command a fifth of its time."""
+"""Shortens a command's start, most of which is imports."""
 
 import atexit
 import gc
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 def import_tracer() -> None:
@@ -14,7 +15,7 @@ def import_tracer() -> None:
 
 @contextmanager
 def long_lived_imports() -> Iterator[None]:
-    """For imports, whose objects last as long as the process does."""
+    """Keeps the cycle collector from scanning them, which would cost a command a fifth of its time."""
     gc.disable()
     try:
         yield
@@ -22,3 +23,23 @@ def long_lived_imports() -> Iterator[None]:
         gc.freeze()
         gc.enable()
         atexit.register(gc.freeze)
+
+
+@contextmanager
+def starting_gpu(device: str | None) -> Iterator[None]:
+    """If the command will use a GPU, CUDA and cuBLAS start on another thread meanwhile."""
+    import torch
+
+    def start() -> None:
+        # The command's own first use of the GPU meets the same failure, and explains it.
+        with suppress(Exception):
+            if device != "cpu" and torch.cuda.is_available():
+                ones = torch.ones(64, 64, dtype=torch.bfloat16, device="cuda")
+                (ones @ ones).sum().item()
+
+    thread = threading.Thread(target=start)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()

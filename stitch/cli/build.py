@@ -5,7 +5,7 @@ import typer
 
 from stitch.cli import options as shared
 from stitch.cli.output import finish, working
-from stitch.startup import import_tracer, long_lived_imports
+from stitch.startup import import_tracer, long_lived_imports, starting_gpu
 
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="DIR", help="Default: build/ and the program's name.")
@@ -53,7 +53,7 @@ def build(
         )
         # The worker imports PyTorch while this process does.
         with Workers(device and device.value, timed=timing) as workers:
-            with progress.stage("start"), long_lived_imports():
+            with progress.stage("start"), long_lived_imports(), starting_gpu(device and device.value):
                 from stitch.agents import build as builder
                 from stitch.agents import captures
                 from stitch.frontend.program import load_program

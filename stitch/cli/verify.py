@@ -12,7 +12,7 @@ from stitch.cli import options as shared
 from stitch.cli.output import finish, working
 from stitch.errors import StitchError, UsageError
 from stitch.spelling import suggestion
-from stitch.startup import import_tracer, long_lived_imports
+from stitch.startup import import_tracer, long_lived_imports, starting_gpu
 from stitch.verify.early import SERVICE, Workers
 from stitch.workers.process import Launch
 
@@ -77,7 +77,7 @@ def verify(
         # The worker imports PyTorch while this process does.
         has_program = (program or candidate) is not None
         with Workers(device and device.value, launch, timing and has_program and not compile_only) as workers:
-            with progress.stage("start"), long_lived_imports():
+            with progress.stage("start"), long_lived_imports(), starting_gpu(device and device.value):
                 from stitch.verify.gate import Settings
             secret = secrets.randbits(48) if seed is None else seed
             settings = Settings(

@@ -12,6 +12,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -98,10 +99,14 @@ def staging(target: Path, manifest: Manifest) -> Iterator[Path]:
     check_replaceable(target)
     with _writing(target), _private_folder(target) as staged:
         yield staged
-        hashes = {name: sha256_of(staged / name) for name in _files_in(staged) if name != MANIFEST}
+        with ThreadPoolExecutor(1) as disk:
+            # Large weights take as long to reach the disk as to hash.
+            flushed = disk.map(_flush, list(staged.rglob("*")))
+            hashes = {name: sha256_of(staged / name) for name in _files_in(staged) if name != MANIFEST}
+            list(flushed)
         text = manifest.model_copy(update={"files": hashes}).model_dump_json(indent=2)
         (staged / MANIFEST).write_text(text + "\n", "utf-8")
-        for path in (staged, *staged.rglob("*")):
+        for path in (staged / MANIFEST, staged):
             _flush(path)
         with _locked(target.parent):
             if not target.exists() and _set_aside(target).is_dir():

@@ -1,14 +1,17 @@
+import fcntl
+
 import pytest
 import torch
 from rich.console import Console
 from typer.testing import CliRunner
 
-from stitch.bench import gemm
+from stitch.bench import gemm, gemm_report
 from stitch.bench.gemm import GemmSuite, Shape, sample_shapes
 from stitch.bench.gemm_report import report_of, show_gemm
 from stitch.cli import app
 from stitch.errors import HarnessError
 from stitch.planning.machine import Machine
+from stitch.report.progress import Progress
 
 
 def test_a_sample_is_seeded_and_has_no_shape_twice():
@@ -19,6 +22,19 @@ def test_a_sample_is_seeded_and_has_no_shape_twice():
 @pytest.mark.parametrize("arguments", [[], ["programs", "--gemm", "3"], ["--gemm", "3", "--device", "cpu"]])
 def test_bad_usage(arguments):
     assert CliRunner().invoke(app, ["bench", *arguments]).exit_code == 2
+
+
+def test_the_suite_has_the_gpu_alone_while_it_times(monkeypatch, tmp_path):
+    def share_the_gpu(*_):
+        with (tmp_path / "gpu.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    monkeypatch.setattr(gemm_report, "resolve_device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr(gemm_report, "lock_path", lambda _: tmp_path / "gpu.lock")
+    monkeypatch.setattr(GemmSuite, "compile", lambda *_: None)
+    monkeypatch.setattr(GemmSuite, "measure", share_the_gpu)
+    with pytest.raises(BlockingIOError):
+        gemm_report.run_gemm_suite(1, None, 60, Progress(None))
 
 
 @pytest.mark.slow
