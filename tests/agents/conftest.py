@@ -9,6 +9,7 @@ from stitch.agents.coder import Coder
 from stitch.agents.planner import Planner
 from stitch.agents.state import BuildState, Tuning
 from stitch.agents.verifier import Verifier
+from stitch.codegen import host
 from stitch.frontend.capture import capture
 from stitch.frontend.program import Program, ProgramOptions
 from stitch.planning.machine import Machine
@@ -57,6 +58,7 @@ def search(captured, tmp_path, monkeypatch):
             return CompileError(broken[0], "error: scripted") if broken else Library(job.src_dir)
 
         monkeypatch.setattr(workshop, "step_source", fake_source)
+        monkeypatch.setattr(host, "step_source", fake_source)
         monkeypatch.setattr(workshop, "compile_libraries", lambda jobs: list(map(fake_compile, jobs)))
         manifest = describe(captured.graph, captured.signature, "sm_90")
         shop, progress = workshop.Workshop(captured.graph, manifest, Machine(), "gpu", tmp_path), Progress()
