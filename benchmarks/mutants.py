@@ -1,6 +1,6 @@
 """Mutation testing of the Verifier: plants one small fault at a time in generated steps, on the CPU.
 
-    python benchmarks/mutants.py [--count 320] [--seed 0]
+    python benchmarks/mutants.py [--count 300] [--seed 0]
 
 Prints a line for each mutant. One that survives is run beside the original on inputs that the Verifier
 did not draw, and is reported as giving the same bits or with its largest difference.
