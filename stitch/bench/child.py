@@ -1,9 +1,13 @@
-"""The job that builds one program of a suite, in a process of its own."""
+"""The job that builds one program of a suite."""
 
+import gc
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import BaseModel
 from rich.console import Console
 
@@ -14,7 +18,10 @@ from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
 from stitch.startup import import_tracer, long_lived_imports
 from stitch.verify.early import Workers
-from stitch.workers.turns import GpuNeed, lock_path
+from stitch.workers.turns import lock_path
+
+# cuBLAS keeps some memory for each stream that it has served.
+_MOST_KEPT_BYTES = 256 << 20
 
 
 class Order(BaseModel):
@@ -29,9 +36,11 @@ class Order(BaseModel):
 class Limited(Progress):
     """Waiting for the GPU also stops the alarm that ends a program which takes too long."""
 
-    def _take(self, need: GpuNeed) -> None:
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
         alarm, _ = signal.setitimer(signal.ITIMER_REAL, 0)
-        super()._take(need)
+        with super().waiting():
+            yield
         signal.setitimer(signal.ITIMER_REAL, alarm)
 
 
@@ -42,6 +51,7 @@ def carry_out(order: Order) -> Report:
         progress.taking_turns(lock_path(resolve_device(device))),
     ):
         with long_lived_imports():
+            from stitch.agents import loop  # noqa: F401  Later, it would be imported in a seat on the GPU.
             from stitch.agents.build import build
             from stitch.agents.state import Tuning
             from stitch.frontend.program import ProgramOptions, load_program
@@ -67,3 +77,13 @@ def run(payload: dict[str, Any]) -> str:
     report = carry_out(order)
     signal.setitimer(signal.ITIMER_REAL, 0)
     return report.to_json()
+
+
+def clean_up(_: dict[str, Any]) -> bool:
+    """Whether the next program would find this process as good as new. Raises after a fault on the GPU."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    has_defaults = torch.get_default_dtype() == torch.float32 and torch.get_default_device().type == "cpu"
+    return has_defaults and torch.cuda.memory_allocated() <= _MOST_KEPT_BYTES

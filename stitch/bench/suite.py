@@ -1,4 +1,4 @@
-"""Runs a folder of programs, each in a process of its own, and keeps every result as it comes."""
+"""Runs a folder of programs in other processes, and keeps every result as it comes."""
 
 import contextlib
 import fnmatch
@@ -10,7 +10,7 @@ import symtable
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -202,9 +202,12 @@ class _Runner:
         )
         threads = max(1, len(os.sched_getaffinity(0)) // jobs)
         # The job keeps its own time, which stops while it waits for the GPU.
-        return Job(
+        job = Job(
             f"{child.__name__}:run", order.model_dump(mode="json"), NO_LIMIT_SECONDS, threads, fresh=True
         )
+        if self.settings.build.quick:
+            return replace(job, fresh=False, clean_up=f"{child.__name__}:clean_up")
+        return job
 
     def _record(self, item: Item, report: Report, crowded: bool) -> None:
         entry = item.blank.filled(report)

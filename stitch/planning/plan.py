@@ -116,7 +116,7 @@ class Choices(Frozen):
     algebra: bool = True
     direct_convolutions: bool = True
     fuse_chains: bool = True
-    fuse_norms: bool = False
+    fuse_norms: bool = True
     groups: tuple[tuple[str, ...], ...] = ()
 
 

@@ -25,7 +25,7 @@ from stitch.planning.plan import Choices, Plan, Step
 from stitch.planning.rewrites.chains import fuse_chains, has_chains
 from stitch.planning.rewrites.convolutions import lower_convolutions
 from stitch.planning.rewrites.generic import lower_untuned_anchors
-from stitch.planning.rewrites.norms import can_fuse_norms, fuse_norms
+from stitch.planning.rewrites.norms import fuse_norms
 from stitch.planning.rewrites.projections import merge_projections
 from stitch.planning.rewrites.recurrences import stack_recurrent_layers
 from stitch.planning.rewrites.reductions import split_reductions
@@ -84,9 +84,6 @@ def replans(plan: Plan) -> list[tuple[Choices, str]]:
     """Other choices that would give another plan, each with what it might gain."""
     choices, found = plan.choices, []
     domains = [s.domain for s in plan.steps if s.domain and s.domain.spans]
-    if not choices.fuse_norms and can_fuse_norms(plan.graph, plan.machine):
-        why = "a matmul of few rows can apply the norm before it, which saves a kernel"
-        found.append((choices.model_copy(update={"fuse_norms": True}), why))
     if choices.merge_projections and any(
         isinstance(plan.graph[n].op, ops.Concat) for s in plan.packing for n in s.nodes
     ):
@@ -101,6 +98,9 @@ def replans(plan: Plan) -> list[tuple[Choices, str]]:
     if choices.fuse_chains and has_chains(plan.graph):
         why = "two matmuls have more tiles and epilogues to choose from than their chain"
         found.append((choices.model_copy(update={"fuse_chains": False}), why))
+    if choices.fuse_norms and any(map(is_normed, plan.graph.nodes)):
+        why = "with its norm in a kernel of its own, a matmul rounds as the model does and has less to do"
+        found.append((choices.model_copy(update={"fuse_norms": False}), why))
     return found
 
 

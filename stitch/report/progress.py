@@ -59,11 +59,16 @@ class Progress:
         finally:
             self._take("shared")
 
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._waited += time.monotonic() - began
+
     def _take(self, need: GpuNeed) -> None:
         if self._turns:
-            began = time.monotonic()
-            self._turns.take(need)
-            self._waited += time.monotonic() - began
+            with self.waiting():
+                self._turns.take(need)
 
     @contextmanager
     def stage(self, name: str, detail: str = "", gpu: GpuNeed = "shared") -> Iterator[None]:

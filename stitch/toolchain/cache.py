@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from stitch.errors import HarnessError, UsageError
 DEFAULT_LIMIT_GB = 5.0
 # Another process may be about to read an entry that was used this recently.
 IN_USE_SECONDS = 3600
+MAKING_SECONDS = 60
 
 # Backup tools skip a folder with this tag, and stitch deletes from no folder without it.
 _TAG = "CACHEDIR.TAG"
@@ -89,6 +91,22 @@ def scratch(folder: Path) -> Iterator[Path]:
     """A private folder in a section, from which `publish` can rename. One left by a kill ages out."""
     with writing(), tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
         yield Path(name)
+
+
+@contextlib.contextmanager
+def making(entry: Path, gives_up: Callable[[], bool]) -> Iterator[None]:
+    """First waits for another process that is making `entry`, though not for one that seems stuck."""
+    deadline = time.monotonic() + MAKING_SECONDS
+    with writing(), (section("stamps") / entry.name).open("a") as claim:
+        while time.monotonic() < deadline and not gives_up():
+            try:
+                fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(0.05)
+            except OSError:  # A file system without locks.
+                break
+        yield
 
 
 def publish(finished: Path, entry: Path) -> None:

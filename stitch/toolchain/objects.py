@@ -151,6 +151,13 @@ class Runner:
             return entry.with_suffix("")
 
     def _produce(self, unit: Unit, command: list[str], entry: Path) -> Path:
+        if not unit.source.is_relative_to(CUDA_ROOT):
+            return self._compile_into(unit, command, entry)
+        # Every build needs these, so builds that start together would all compile them.
+        with cache.making(entry, lambda: self._stopped):
+            return entry if cache.use(entry) else self._compile_into(unit, command, entry)
+
+    def _compile_into(self, unit: Unit, command: list[str], entry: Path) -> Path:
         with cache.scratch(entry.parent) as scratch:
             source = f"./{unit.source.relative_to(unit.root)}"
             try:

@@ -74,6 +74,8 @@ class Bench:
         self._workers.close()
         if self._rivals:
             self._rivals.close()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     @property
     def worker_start(self) -> Start:
@@ -166,16 +168,19 @@ class Bench:
         if self._rivals and self.device.type == "cuda" and not self._rivals.are_huge:
             self._rivals.start(take_turns, max_autotune)
 
+    def wait_for_peers(self) -> None:
+        if self._rivals:
+            self._rivals.wait()
+
     def settle(self, take_turns: bool = False, max_autotune: bool = False) -> None:
         """Gives the GPU's memory back, and returns once the peers are idle.
 
         Peers that `take_turns` start now if they had no room before, so that they compile out of turn.
         """
         self._release_memory()
-        if self._rivals:
-            if take_turns:
-                self._rivals.start(take_turns, max_autotune)
-            self._rivals.wait()
+        if self._rivals and take_turns:
+            self._rivals.start(take_turns, max_autotune)
+        self.wait_for_peers()
 
     def _release_memory(self) -> None:
         if self.device.type == "cuda":

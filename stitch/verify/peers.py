@@ -5,7 +5,7 @@ As a worker's main module, this serves the peers of a program file, so that they
 
 import copy
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -45,16 +45,17 @@ class Peers:
 
     def prepare(self, max_autotune: bool) -> dict[str, Any]:
         """The names of the peers that are ready, and why each other one is not."""
-        names = [EAGER, COMPILED, *([AUTOTUNED] if max_autotune else [])]
-        with self._settings():
-            for name in names:
-                if name not in self._calls and name not in self._failures:
-                    self._add(name)
-        asked = [variant for name in names for variant in (name, _in_graph(name))]
+        asked = [variant for name in _plain(max_autotune) for variant in (name, _in_graph(name))]
+        self._add(asked)
         return {
             "ready": [name for name in asked if name in self._calls],
             "failed": {name: self._failures[name] for name in asked if name in self._failures},
         }
+
+    def warm(self, max_autotune: bool) -> None:
+        """Compiles, but captures no graph, which would hold its memory until it is timed."""
+        self._add(_plain(max_autotune))
+        self._failures = {name: why for name, why in self._failures.items() if "out of memory" not in why}
 
     def time_round(self, name: str, calls: int) -> float:
         with self._settings():
@@ -88,19 +89,30 @@ class Peers:
                 kernel.us += event.time_range.elapsed_us()
         return sorted(kernels.values(), key=lambda kernel: -kernel.us)
 
-    def _add(self, name: str) -> None:
-        trying = [name, _in_graph(name)]
-        try:
-            call = self._bind(self._model) if name == EAGER else self._compile(_MODES[name])
-            call()
-            synchronize(self._device)
-            self._calls[trying.pop(0)] = call
-            self._calls[trying[0]] = self._capture(call)
-        except Exception as error:
-            summary = " ".join(str(error).split())[:300]
-            self._failures |= dict.fromkeys(trying, f"{type(error).__name__}: {summary}")
+    def _add(self, names: Sequence[str]) -> None:
+        with self._settings():
+            for name in names:
+                plain = name.removesuffix(_in_graph(""))
+                if plain in self._failures:
+                    self._failures[name] = self._failures[plain]
+                if name in self._calls or name in self._failures:
+                    continue
+                try:
+                    self._calls[name] = (
+                        self._call(name) if name == plain else self._capture(self._calls[plain])
+                    )
+                except Exception as error:
+                    self._failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+    def _call(self, name: str) -> Call:
+        call = self._bind(self._model) if name == EAGER else self._compile(_MODES[name])
+        call()
+        synchronize(self._device)
+        return call
 
     def _compile(self, mode: str | None) -> Call:
+        # Nothing of an earlier peer's stays cached while this one compiles.
+        torch.cuda.empty_cache()
         call = self._bind(torch.compile(self._model, mode=mode, dynamic=False))
         # Past its limit, which earlier models in this process count towards, Dynamo quietly runs eager.
         with torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=4096):
@@ -155,14 +167,18 @@ class PeerService:
             program = load_program(Path(path), ProgramOptions.model_validate_json(options))
             self._peers = Peers(program, Precision(**precision), False, place)
             with turns_for_benchmarks(turns, "shared") if turns else nullcontext():
-                self._peers.prepare(max_autotune=False)
+                (self._peers.warm if turns else self._peers.prepare)(False)
             if turns and max_autotune:
                 with alone_for_benchmarks(turns):
-                    self._peers.prepare(max_autotune=True)
-        torch.cuda.empty_cache()
+                    self._peers.warm(max_autotune=True)
+            torch.cuda.empty_cache()
 
     def __getattr__(self, method: str) -> Any:
         return getattr(self._peers, method)
+
+
+def _plain(max_autotune: bool) -> list[str]:
+    return [EAGER, COMPILED, *([AUTOTUNED] if max_autotune else [])]
 
 
 def _in_graph(name: str) -> str:

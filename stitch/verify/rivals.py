@@ -18,14 +18,23 @@ from stitch.workers.process import Process
 from stitch.workers.rpc import Worker, WorkerFailure
 
 PEER_SECONDS = 3600
-# Of the largest tensor: a rough count for the judge, its worker and the four peers together.
-_COPIES = 32
+# Rough counts for the judge, its worker and the four peers together.
+_COPIES_OF_LARGEST, _COPIES_OF_WEIGHTS = 24, 4
+_USABLE_SHARE = 0.75
+
+
+def bytes_to_judge(graph: Graph) -> int:
+    """About the most GPU memory that verifying and timing take."""
+    stored = filter(slabs.takes_memory, graph.nodes)
+    nbytes = {x.name: evaluate(x.type.nbytes, graph.example_sizes) for x in stored}
+    weights = sum(nbytes[x.name] for x in graph.weights)
+    return _COPIES_OF_LARGEST * max(nbytes.values(), default=0) + _COPIES_OF_WEIGHTS * weights
 
 
 def _has_room(graph: Graph, device: torch.device) -> bool:
-    stored = filter(slabs.takes_memory, graph.nodes)
-    largest = max(evaluate(x.type.nbytes, graph.example_sizes) for x in stored)
-    return device.type == "cuda" and _COPIES * largest < torch.cuda.get_device_properties(device).total_memory
+    if device.type != "cuda":
+        return False
+    return bytes_to_judge(graph) < _USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory
 
 
 class Rivals:

@@ -15,13 +15,15 @@ from stitch.workers.process import Launch, Process
 from stitch.workers.rpc import Worker, WorkerFailure
 
 GRACE_SECONDS = 5
+CLEAN_UP_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Job:
     """Calls `module:function` on `payload`. The payload and the result are JSON values.
 
-    A job gets `threads` for its arithmetic. With `fresh` it has a process to itself.
+    A job gets `threads` for its arithmetic. With `fresh` it has a process to itself. A `clean_up` is
+    another such function, which runs after it and says whether the process can take more jobs.
     """
 
     function: str
@@ -29,6 +31,7 @@ class Job:
     seconds: float = 3600.0
     threads: int = 1
     fresh: bool = False
+    clean_up: str | None = None
 
 
 class JobLost(Exception):
@@ -59,7 +62,13 @@ class Processes:
     def run(self, job: Job) -> Any:
         worker = self._take(job)
         try:
-            return worker.call("run", job.seconds, function=job.function, payload=dict(job.payload))
+            result = worker.call("run", job.seconds, function=job.function, payload=dict(job.payload))
+            with contextlib.suppress(WorkerFailure):
+                if job.clean_up and not worker.call(
+                    "run", CLEAN_UP_SECONDS, function=job.clean_up, payload={}
+                ):
+                    worker.close()
+            return result
         except WorkerFailure as failure:
             last_lines = " ".join(failure.output.strip().splitlines()[-2:])[-400:]
             raise JobLost(f"{failure.kind}: {failure.words}. {last_lines}".strip()) from None

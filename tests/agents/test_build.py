@@ -4,6 +4,7 @@ import ctypes
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,9 @@ from stitch.frontend.program import ProgramOptions, load_program
 from stitch.planning.options import safest
 from stitch.profile import driver
 from stitch.profile.job import write_job
-from stitch.report.progress import Progress
+from stitch.report.progress import WAITING, Progress
 from stitch.toolchain.library import compile_library
+from stitch.workers.seats import SEATS, Seats
 
 PROGRAM = Path(__file__).with_name("small_program.py")
 
@@ -177,3 +179,21 @@ def test_a_build_on_the_gpu_is_tuned_profiled_and_timed(tmp_path):
     assert report.rounds[1].kind == "optimise" and report.rounds[1].measurements
     assert report.profile.timeline or "Nsys" in report.profile.skipped
     assert report.profile.counters or "NCU" in report.profile.skipped
+
+
+def test_a_build_that_must_wait_for_memory_compiles_first(tmp_path, monkeypatch):
+    other, own = Seats(tmp_path / "gpu.lock", 1), Seats(tmp_path / "gpu.lock", SEATS)
+    compile_libraries, compiled = workshop.compile_libraries, []
+
+    def compile_and_make_room(jobs):
+        compiled.append(compile_libraries(jobs))
+        threading.Timer(0.5, other.close).start()
+        return compiled[-1]
+
+    monkeypatch.setattr("stitch.agents.build._seats", lambda *_: own)
+    monkeypatch.setattr(workshop, "compile_libraries", compile_and_make_room)
+    other.take(wait=True)
+    report = run_build(None, cache=False, quick=True)
+    assert report.verdict == "pass" and report.seconds[WAITING] > 0.2 and len(compiled) == 1
+    assert other.take(wait=False)
+    other.close()

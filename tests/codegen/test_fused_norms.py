@@ -165,9 +165,9 @@ def test_a_norm_stays_where_fusing_would_cost_digits_memory_or_time():
     assert not fuses(Function(lambda x, g, w: ((h := norm(x, g)) @ w.T, h), **weights), x)
 
 
-def test_only_a_replan_fuses_the_norm():
+def test_a_replan_takes_the_norm_out_again():
     graph = capture_module(GatedBlock().bfloat16(), [rows_of_all_sizes(4, WIDTH)]).graph
     first = make_plan(graph, Machine())
-    fused = make_plan(graph, Machine(), replans(first)[0][0])
-    assert (len(first.steps), len(fused.steps)) == (2, 1)
-    assert FUSED not in [choices for choices, _ in replans(fused)]
+    apart = make_plan(graph, Machine(), replans(first)[-1][0])
+    assert (len(first.steps), len(apart.steps)) == (1, 2)
+    assert first.choices not in [choices for choices, _ in replans(apart)]

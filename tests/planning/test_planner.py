@@ -13,6 +13,8 @@ from stitch.frontend.program import ProgramOptions, load_program
 from stitch.ir import ops
 from stitch.ir.builder import Builder
 from stitch.ir.expr import evaluate
+from stitch.ir.graph import Precision
+from stitch.ir.precision import using_precision
 from stitch.ir.types import DType
 from stitch.ir.validate import validate
 from stitch.planning import access, borrowing, planner
@@ -44,7 +46,7 @@ def plan_of(model, *args):
 
 @pytest.mark.parametrize("name", ["llama_block", "llama_decode"])
 def test_a_llama_block_is_seven_steps(name):
-    plan = make_plan(graph_of(name), Machine())
+    plan = make_plan(graph_of(name), Machine(), Choices(fuse_norms=False))
     validate(plan.graph)
     assert [step.name for step in plan.steps] == [
         "attention_norm", "q_k_v_proj", "attention", "o_proj", "mlp_norm", "gate_up_proj", "down_proj",
@@ -175,6 +177,16 @@ def test_a_very_long_sum_stays_off_our_tensor_core_kernels():
         return {step.strategy.name for step in make_plan(graph, Machine()).steps}
 
     assert (strategies(1), strategies(8)) == ({"loops"}, {"cublaslt"})
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "library"), [(100, 9000, True), (16, 9000, False), (100, 512, False)]
+)
+def test_the_library_streams_a_huge_float32_weight(rows, width, library):
+    model = torch.nn.Linear(8192, width, device="meta").to_empty(device="cpu")
+    with using_precision(Precision(True, True)):
+        (step,) = plan_of(model, torch.empty(rows, 8192)).steps
+    assert isinstance(step.strategy, LibraryMatmul) == library
 
 
 def test_looking_for_windows_stays_inside_the_step(monkeypatch):

@@ -55,3 +55,14 @@ def test_a_cache_that_cannot_be_written_names_the_setting(root, monkeypatch):
     monkeypatch.setenv("STITCH_CACHE", str(root / "file"))
     with pytest.raises(HarnessError, match="STITCH_CACHE"):
         cache.section("things")
+
+
+def test_a_second_maker_waits_for_the_first_but_not_for_ever(root, monkeypatch):
+    entry, asked = root / "objects/runtime.o", []
+    monkeypatch.setattr(cache, "MAKING_SECONDS", 0.3)
+    with cache.making(entry, lambda: False):
+        began = time.monotonic()
+        with cache.making(entry, lambda: False):
+            assert time.monotonic() - began >= 0.3
+    with cache.making(entry, lambda: asked.append(True)):
+        assert len(asked) == 1

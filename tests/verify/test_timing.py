@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from stitch.frontend.capture import capture
-from stitch.frontend.program import ProgramOptions, load_program
+from stitch.frontend.program import Program, ProgramOptions, load_program
 from stitch.verify import confirmation, early, timing
 from stitch.verify.candidates import ModuleCandidate, describe_module
 from stitch.verify.early import Workers
+from stitch.verify.peers import Peers
 from stitch.verify.randomness import Randomness
 from stitch.verify.reference import Reference
 from stitch.verify.rivals import Rivals
@@ -98,3 +99,18 @@ def test_the_peers_process_starts_early_only_where_a_gpu_will_time(
     with Workers(device, timed=timed):
         assert [x.launch for x in started].count(early.PEERS) == count
     assert all(x.stop.called for x in started)
+
+
+def test_a_peer_that_lacked_memory_while_it_warmed_up_gets_another_try(monkeypatch):
+    program = Program.from_module(torch.nn.ReLU(), torch.ones(3))
+    peers = Peers(program, program.precision, stateful=False, device=CPU)
+    compile_peer = Mock(side_effect=[torch.OutOfMemoryError("CUDA out of memory."), lambda: None])
+    capture_graph = Mock(side_effect=[RuntimeError("it syncs"), lambda: None])
+    monkeypatch.setattr(peers, "_compile", compile_peer)
+    monkeypatch.setattr(peers, "_capture", capture_graph)
+    peers.warm(max_autotune=False)
+    assert not capture_graph.called
+    assert peers.prepare(max_autotune=False) == {
+        "ready": ["eager", "torch.compile", "torch.compile + CUDA graph"],
+        "failed": {"eager + CUDA graph": "RuntimeError: it syncs"},
+    }

@@ -27,3 +27,8 @@ def measure(payload):
         began = time.time()
         time.sleep(0.3)
         return began, time.time()
+
+
+def double_by_default(payload):
+    torch.set_default_dtype(torch.float64)
+    return os.getpid()

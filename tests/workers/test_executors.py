@@ -3,6 +3,7 @@ import shutil
 import threading
 import time
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,18 @@ def test_a_process_is_kept_until_close_ends_its_job():
         sleeping = local.submit(chore("sleep", seconds=600))
         time.sleep(0.5)
     assert isinstance(sleeping.exception(), JobLost) and not Path(f"/proc/{process}").exists()
+
+
+@pytest.mark.slow
+def test_a_process_that_a_job_has_spoilt_takes_no_other():
+    def process_of(name, clean_up="stitch.bench.child:clean_up"):
+        return local.submit(replace(chore(name), clean_up=clean_up)).result()
+
+    with closing(open_executor(None, 1)) as local:
+        first = process_of("whose")
+        assert process_of("double_by_default") == first
+        second = process_of("whose", clean_up="tests.workers.chores:die")
+        assert first != second != process_of("whose")
 
 
 @pytest.mark.slow

@@ -47,10 +47,6 @@ def fuse_norms(graph: Graph, machine: Machine) -> Graph:
     return remove_dead_code(rewrite(graph, rule)) if norms else graph
 
 
-def can_fuse_norms(graph: Graph, machine: Machine) -> bool:
-    return bool(_find_norms(graph, machine))
-
-
 def _with_gains(builder: Builder, weight: Node, gains: tuple[Access, ...]) -> Node:
     if not gains:
         return weight

@@ -1,0 +1,58 @@
+"""Shares a GPU's memory among the builds of one user, so that large ones do not crowd each other out."""
+
+import fcntl
+import time
+from pathlib import Path
+from typing import IO
+
+SEATS = 4
+# The rest is for the inputs and contexts of builds that wait, and for builds too small to need a seat.
+_SEATED_SHARE = 0.65
+_POLL_SECONDS = 0.02
+
+
+def seats_for(nbytes: int, memory_bytes: int) -> int:
+    return min(SEATS, int(SEATS * nbytes / (_SEATED_SHARE * memory_bytes) + 0.25))
+
+
+class Seats:
+    """`count` of the seats beside the lock at `path`. Whoever waits for them must hold no turn on the GPU."""
+
+    def __init__(self, path: Path, count: int) -> None:
+        self._path = path
+        self._count = count
+        self._held: list[IO[str]] = []
+
+    def take(self, wait: bool) -> bool:
+        """Whether they are now held."""
+        if len(self._held) == self._count:
+            return True
+        # Only the head of the queue collects seats, so no two hold a part of what each other needs.
+        with self._path.with_suffix(".seats").open("a") as queue:
+            if _lock(queue, wait):
+                while not self._collect() and wait:
+                    time.sleep(_POLL_SECONDS)
+                if len(self._held) < self._count:
+                    self.close()
+        return bool(self._held)
+
+    def close(self) -> None:
+        while self._held:
+            self._held.pop().close()
+
+    def _collect(self) -> bool:
+        for number in range(SEATS):
+            seat = self._path.with_suffix(f".seat{number}").open("a")
+            if len(self._held) < self._count and _lock(seat, wait=False):
+                self._held.append(seat)
+            else:
+                seat.close()
+        return len(self._held) == self._count
+
+
+def _lock(file: IO[str], wait: bool) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    return True
