@@ -1,7 +1,7 @@
 """What the computing ops mean, in plain PyTorch. The interpreter widens 16-bit operands first."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -32,7 +32,7 @@ def pointwise(function: ops.PointwiseFunction, *operands: Tensor) -> Tensor:
 def round_to_tf32(x: Tensor, truncate: bool = False) -> Tensor:
     """Keeps ten bits of the fraction."""
     rounded = ((x.float().view(torch.int32) + (0 if truncate else 0x1000)) & ~0x1FFF).view(torch.float32)
-    return torch.where(x.isfinite(), rounded.to(x.dtype), x)
+    return torch.where(x.isnan(), x, rounded.to(x.dtype))
 
 
 def reduce(op: ops.Reduce, x: Tensor) -> Tensor:
@@ -139,21 +139,28 @@ def recurrent(
 def _recurrent_layer(
     op: ops.Recurrent, rounded: Rounding, projected: Tensor, state: Tensor, weight: Tensor, bias: Tensor
 ) -> Tensor:
-    steps, hidden = projected.shape[0], weight.shape[1]
-    weight = rounded(weight)
-    states = state.new_empty(steps, *state.shape)
-    for step in reversed(range(steps)) if op.reverse else range(steps):
-        recalled = torch.addmm(bias, rounded(state[:, :hidden]), weight.T)
-        states[step] = state = _next_state(op, projected[step], recalled, state)
-    return states
+    weight, inputs = rounded(weight).T, projected.unbind()
+    states = [state.chunk(2, -1) if op.cell == "lstm" else (state,)]
+    for x in inputs[::-1] if op.reverse else inputs:
+        states.append(_next_state(op, x, torch.addmm(bias, rounded(states[-1][0]), weight), states[-1]))
+    after_each = torch.cat([torch.stack(part) for part in zip(*states, strict=True)], 2)[1:]
+    return after_each.flip(0) if op.reverse else after_each
 
 
-def _next_state(op: ops.Recurrent, projected: Tensor, recalled: Tensor, state: Tensor) -> Tensor:
+def _next_state(
+    op: ops.Recurrent, projected: Tensor, recalled: Tensor, state: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    """On a GPU the time is that of the launches, and PyTorch's own cells take one."""
+    is_fused, aten = projected.is_cuda and projected.numel() > 0, torch.ops.aten
     if op.cell == "gru":
-        return gru_step(projected, recalled, state)
+        if is_fused:
+            return tuple(aten._thnn_fused_gru_cell.default(projected, recalled, state[0])[:1])
+        return (gru_step(projected, recalled, state[0]),)
     if op.cell == "lstm":
-        return torch.cat(lstm_step(projected + recalled, state.chunk(2, -1)[1]), -1)
-    return pointwise(op.cell, projected + recalled)
+        if is_fused:
+            return tuple(aten._thnn_fused_lstm_cell.default(projected, recalled, state[1])[:2])
+        return lstm_step(projected + recalled, state[1])
+    return (pointwise(op.cell, projected + recalled),)
 
 
 def gru_step(projected: Tensor, recalled: Tensor, hidden: Tensor) -> Tensor:

@@ -107,6 +107,7 @@ class Bench:
             if candidate.plan and self.device.type == "cuda" and verdict_of(checks) == "pass":
                 # Other builds may be waiting for this memory.
                 self._session.ask(candidate.subject, "release_memory")
+                self._release_memory()
         if verdict_of(checks) == "fail":
             self._session.discard_worker()
         return Verification(

@@ -64,7 +64,8 @@ class Judgement:
 class Oracle:
     """Computes the `results`, each a label and its node, through `nodes`.
 
-    `eager` is the original module where there is one. Otherwise the nodes run in their own types.
+    `eager` is the original module where there is one. Otherwise the nodes run in their own types. `pause` is
+    called before each pass over the nodes.
     """
 
     graph: Graph
@@ -72,6 +73,7 @@ class Oracle:
     results: Mapping[str, str]
     random: Randomness
     eager: Callable[[Values], Values] | None = None
+    pause: Callable[[], None] = lambda: None
 
     def expect(self, values: Values, sizes: Mapping[str, int], widened: Values | None = None) -> Expected:
         """`widened` has float64 copies of some of `values`."""
@@ -171,6 +173,7 @@ class Oracle:
         self, values: Values, wanted: Sequence[str], sizes: Mapping[str, int], **options: Any
     ) -> dict[str, Result]:
         device = self.random.device
+        self.pause()
         return slabs.run_nodes(self.graph, self.nodes, values, wanted, sizes, device=device, **options)
 
 

@@ -22,6 +22,8 @@ MAX_CALLS = 20_000
 PRECISION = 0.003
 # A side that is surely this much slower than another leaves, and the rest get its time.
 OUTRUN = 1.08
+# One that is this far behind in each of the first few rounds leaves then.
+FAR_OUTRUN, FIRST_ROUNDS = 1.5, 3
 
 
 def interleave(run: Turns, sides: int, turn_seconds: float, seconds: float) -> list[list[float]]:
@@ -51,11 +53,12 @@ def interleave(run: Turns, sides: int, turn_seconds: float, seconds: float) -> l
         seconds -= spent
         for side in active:
             samples[side] += [result[side] for result in rounds]
-        if len(samples[0]) >= MIN_ROUNDS:
+        if (count := len(samples[0])) >= FIRST_ROUNDS:
             ratios = {side: ratio(samples[side], samples[0]) for side in active[1:]}
             best = min((found.interval[1] for found in ratios.values()), default=0.0)
-            active = [0, *(side for side, found in ratios.items() if found.interval[0] <= OUTRUN * best)]
-            if seconds <= 0 or all(_is_precise(ratios[side]) for side in active[1:]):
+            limit = best * (OUTRUN if count >= MIN_ROUNDS else FAR_OUTRUN)
+            active = [0, *(side for side, found in ratios.items() if found.interval[0] <= limit)]
+            if count >= MIN_ROUNDS and (seconds <= 0 or all(_is_precise(ratios[x]) for x in active[1:])):
                 return samples
 
 

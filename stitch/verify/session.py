@@ -10,6 +10,7 @@ import torch
 
 from stitch.errors import HarnessError
 from stitch.verify import guards
+from stitch.verify.clock import synchronize
 from stitch.verify.early import Workers
 from stitch.verify.guards import Stopped
 from stitch.verify.replies import read_findings
@@ -111,6 +112,11 @@ class Session:
         finally:
             self.allowance = worker.seconds_left
 
+    def pause(self) -> None:
+        """Gives way in the middle of the judge's own work."""
+        synchronize(self.device)
+        self.give_way()
+
     @contextmanager
     def making_room(self, subject: Subject, needed: bool) -> Iterator[None]:
         """Around a call with huge tensors: neither process can use the memory that the other has cached."""
@@ -146,7 +152,8 @@ def explaining_memory(doing: str) -> Iterator[None]:
 
 
 def _lacks_memory(failure: WorkerFailure) -> bool:
-    return "out of memory" in failure.words + (failure.output[-1000:] if failure.kind == "crash" else "")
+    last_lines = failure.output.splitlines()[-10:] if failure.kind == "crash" else []
+    return any("out of memory" in line for line in (failure.words, *last_lines))
 
 
 def _blame(subject: Subject, failure: WorkerFailure) -> Exception:

@@ -49,7 +49,9 @@ class Trials:
         results = {f"output {position}": name for position, name in enumerate(graph.outputs)}
         self._updates = {f"the updated {source}": source for source in graph.mutations}
         results |= {label: graph.mutations[source] for label, source in self._updates.items()}
-        self.oracle = Oracle(graph, structure.computed_nodes(graph), results, random, reference.run_eager)
+        self.oracle = Oracle(
+            graph, structure.computed_nodes(graph), results, random, reference.run_eager, session.pause
+        )
         self.draws = InputDraws(graph, [x.to(session.device) for x in reference.inputs], random)
         self.controls = Controls(self.oracle)
         self.records: list[Trial] = []
@@ -78,7 +80,6 @@ class Trials:
 
     def expect(self, case: Case, weights: WeightSet, state: Values, inputs: Values | None = None) -> Expected:
         """A draw that leaves the model's domain is tried again within the example's own range of values."""
-        self._session.give_way()
         drawn = inputs if inputs is not None else self.draws.draw(case.draw, case.sizes)
         sources = {**weights.values, **state, **drawn, **self.draws.hidden(case.sizes)}
         is_given = case.draw == "given" and case.sizes == self._graph.example_sizes

@@ -106,3 +106,23 @@ def test_run_nodes_starts_from_the_given_values():
         graph, [last.name], {middle.name: torch.tensor([5.0, 6.0])}, [last.name], {}
     )
     assert results[last.name].tolist() == [6, 7]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("cell", "layer"), [("lstm", torch.nn.LSTM), ("gru", torch.nn.GRU)])
+def test_a_recurrent_layer_runs_both_ways_as_pytorchs_does(device, cell, layer):
+    model = layer(5, 6, bidirectional=True).double().requires_grad_(False)
+    x, start = torch.randn(7, 3, 5).double(), torch.randn(2, 2, 3, 6).double()
+    expected = model(x, tuple(start) if cell == "lstm" else start[0])[0].chunk(2, -1)
+    for way, (w_in, w_hidden, b_in, b_hidden) in enumerate(model.all_weights):
+        state = torch.cat(list(start[: 1 + (cell == "lstm"), way]), -1)
+        operands = [y.to(device) for y in (F.linear(x, w_in, b_in), state, w_hidden, b_hidden)]
+        got = arithmetic.recurrent(ops.Recurrent(cell, reverse=bool(way)), lambda y: y, *operands)
+        torch.testing.assert_close(got[..., :6].cpu(), expected[way], rtol=0, atol=1e-12)
+
+
+def test_rounding_to_tf32_keeps_nan_and_infinity():
+    all_ones = torch.tensor([0x7FFFFFFF], dtype=torch.int32).view(torch.float32)
+    special = torch.cat([all_ones, torch.tensor([torch.inf, -torch.inf])])
+    for x in (special, special.double()):
+        torch.testing.assert_close(arithmetic.round_to_tf32(x), x, equal_nan=True)

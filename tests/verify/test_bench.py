@@ -1,4 +1,5 @@
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from stitch.errors import HarnessError, UsageError
 from stitch.planning.planner import make_plan
 from stitch.runtime.manifest import describe
 from stitch.verify.bench import Bench, Candidate
-from stitch.verify.session import explaining_memory
+from stitch.verify.session import Subject, _blame, explaining_memory
+from stitch.workers.rpc import MAX_WORDS_LENGTH, WorkerFailure, _answer
 from tests.support import DEVICES, capture_module, compile_sources, machine_for, sources_of
 
 
@@ -111,6 +113,21 @@ def test_running_out_of_gpu_memory_is_the_harnesss_failure():
     ):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
     assert "--set" in caught.value.fix
+
+
+@pytest.mark.parametrize("while_receiving", [True, False])
+def test_a_worker_that_lacks_memory_is_not_the_candidates_fault_however_long_the_message(while_receiving):
+    words = "CUDA out of memory. " + "Process 7 has 1.62 GiB memory in use. " * 99
+    if while_receiving:
+        failure = WorkerFailure(
+            "crash", "exited with status 1", f"Traceback\ntorch.OutOfMemoryError: {words}\n"
+        )
+    else:
+        service = Mock(call=Mock(side_effect=torch.OutOfMemoryError(words)))
+        reply = _answer(service, {"method": "call", "arguments": {}})
+        failure = WorkerFailure(reply["error"], reply["words"][:MAX_WORDS_LENGTH])
+    blamed = _blame(Subject("step", "library"), failure)
+    assert isinstance(blamed, HarnessError) and "ran out of memory" in blamed.cause
 
 
 def test_timing_needs_a_gpu_and_names_every_peer(bench):

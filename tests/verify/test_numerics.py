@@ -159,3 +159,8 @@ def test_rounds_see_through_a_swinging_clock_and_drop_a_slow_side():
     assert 1.004 < low <= 1.01 <= high < 1.016
     assert len(slow) <= len(close) == len(own)
     assert ratio(slow, own).median == pytest.approx(1.5, rel=0.02)
+
+
+def test_a_side_that_is_far_behind_leaves_after_the_first_rounds():
+    own, best, near, far = interleave(swinging_card([1e3, 2e3, 2.4e3, 9e4]), 4, turn_seconds=0.012, seconds=0)
+    assert len(far) == 3 and len(near) == len(best) == len(own) >= 9
