@@ -13,8 +13,6 @@ from stitch.frontend.program import ProgramOptions, load_program
 from stitch.ir import ops
 from stitch.ir.builder import Builder
 from stitch.ir.expr import evaluate
-from stitch.ir.graph import Precision
-from stitch.ir.precision import using_precision
 from stitch.ir.types import DType
 from stitch.ir.validate import validate
 from stitch.planning import access, borrowing, planner
@@ -177,16 +175,6 @@ def test_a_very_long_sum_stays_off_our_tensor_core_kernels():
         return {step.strategy.name for step in make_plan(graph, Machine()).steps}
 
     assert (strategies(1), strategies(8)) == ({"loops"}, {"cublaslt"})
-
-
-@pytest.mark.parametrize(
-    ("rows", "width", "library"), [(100, 9000, True), (16, 9000, False), (100, 512, False)]
-)
-def test_the_library_streams_a_huge_float32_weight(rows, width, library):
-    model = torch.nn.Linear(8192, width, device="meta").to_empty(device="cpu")
-    with using_precision(Precision(True, True)):
-        (step,) = plan_of(model, torch.empty(rows, 8192)).steps
-    assert isinstance(step.strategy, LibraryMatmul) == library
 
 
 def test_looking_for_windows_stays_inside_the_step(monkeypatch):

@@ -38,7 +38,6 @@ _MAX_HALO = 64
 _GROWTH = 4
 _TF32_LIBRARY_LEAD = 0.3
 _TRANSPOSING_WORK = 20
-_HUGE_WEIGHT_BYTES = 256 << 20
 
 
 def tile_problem(plan: Plan, step: Step) -> Problem | None:
@@ -112,11 +111,7 @@ def matmul_options(plan: Plan, step: Step) -> list[Option]:
     is_deep = problem.itemsize == 4 and second_pass_us < _TF32_LIBRARY_LEAD * step.floor_us
     # Where the result's rows are off 16-byte boundaries, the library falls back on kernels for older GPUs.
     is_aligned = problem.n * problem.itemsize % 16 == 0
-    # It also streams a huge float32 weight some 4% faster than our tiles do, unless the rows are very few.
-    weight_bytes = problem.n * problem.k * problem.itemsize
-    streams = is_deep and problem.m > FEW_ROWS // 2 and weight_bytes > _HUGE_WEIGHT_BYTES
-    suits_library = problem.m > FEW_ROWS and (is_deep or match_library_epilogue(plan, step))
-    if is_aligned and (streams or suits_library):
+    if problem.m > FEW_ROWS and is_aligned and (is_deep or match_library_epilogue(plan, step)):
         return [library[0], *own[:3], *library[1:], *own[3:]]
     late, normed = _feeds_an_anchor(plan, step), is_normed(anchor_of(plan, step))
     few = [
