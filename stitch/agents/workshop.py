@@ -15,6 +15,7 @@ from stitch.planning.plan import Choices, Plan
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.strategies import Strategy
 from stitch.runtime.manifest import Manifest
+from stitch.toolchain.batches import mark_generated
 from stitch.toolchain.library import CompileError, Job, Library, Target, compile_libraries
 from stitch.verify.bench import Candidate
 
@@ -49,10 +50,13 @@ class Workshop:
             )
             for k in range(max(places, default=-1) + 1)
         ]
-        return [
+        written = [
             Code(strategy=task.strategy, text=step_source(plans[at], plans[at].by_source[task.source]))
             for task, at in zip(tasks, places, strict=True)
         ]
+        for code in written:
+            mark_generated(code.text)
+        return written
 
     def write_sources(self, design: Design, src: Path) -> Path:
         return write_sources(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, TypeVar, cast
 
 from stitch.ir.expr import (
     Atom,
@@ -28,6 +30,14 @@ from stitch.ir.expr import (
 Interval = tuple[int, int]
 _ANY: Interval = (-(2**63), 2**63)
 
+_Question = TypeVar("_Question", bound=Callable[..., Any])
+_REMEMBERED_ANSWERS = 1 << 16
+
+
+def _remembered(method: _Question) -> _Question:
+    """Planning and coding ask the same few things of equal bounds again and again."""
+    return cast(_Question, lru_cache(_REMEMBERED_ANSWERS, typed=True)(method))
+
 
 class Bounds:
     """Size symbols with inclusive ranges, and loop indices that run from 0 to below an extent."""
@@ -36,10 +46,18 @@ class Bounds:
         self.symbols = symbols
         self.extents = dict(extents or {})
         self._pinned = {name: 0 for name, extent in self.extents.items() if extent == 1}
+        self._key = (frozenset(symbols.items()), frozenset(self.extents.items()))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bounds) and self._key == other._key
 
     def with_indices(self, extents: Mapping[str, Size]) -> Bounds:
         return Bounds(self.symbols, {**self.extents, **extents})
 
+    @_remembered
     def interval(self, size: Size) -> Interval:
         terms = terms_of(size)
         ranges = {atom: self._atom_interval(atom) for monomial in terms for atom in monomial}
@@ -53,6 +71,7 @@ class Bounds:
         other_low, other_high = _interval_of_terms(terms_of(shifted), spans)
         return max(low, other_low), min(high, other_high)
 
+    @_remembered
     def at_most(self, left: Size, right: Size) -> bool:
         """True only if `left <= right` always holds."""
         excess = left - right
@@ -131,6 +150,7 @@ class Bounds:
             return self._divmod(left, right)[function == "%"]
         return apply(function, left, right)
 
+    @_remembered
     def _divmod(self, size: Size, divisor: Size) -> tuple[Size, Size]:
         whole, rest = split_multiples(size, divisor)
         if self.within(rest, divisor):
@@ -162,6 +182,7 @@ class Bounds:
                 return whole + self._divmod(quotient, period // divisor)[1], remainder
         return whole + rest // divisor, rest % divisor
 
+    @_remembered
     def _recombine(self, size: Size) -> Size:
         """Undoes a split into digits: `x // c * c + x % c` is `x`."""
         for monomial, factor in terms_of(size).items():

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -27,6 +27,13 @@ class Call:
     right: Size
 
     def __str__(self) -> str:
+        return self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    @cached_property
+    def _text(self) -> str:
         if self.function in ("min", "max"):
             return f"{self.function}({self.left}, {self.right})"
         return f"({_grouped(self.left)} {self.function} {_grouped(self.right)})"
@@ -41,8 +48,7 @@ class Expr:
     """A polynomial that is not a constant. Equal polynomials print alike, and compare by that text."""
 
     def __init__(self, terms: Terms) -> None:
-        order = sorted(terms, key=lambda monomial: (not monomial, [str(atom) for atom in monomial]))
-        self.terms: Terms = {monomial: terms[monomial] for monomial in order}
+        self.terms: Terms = {monomial: terms[monomial] for monomial in sorted(terms, key=_place_in_sum)}
         self._text = format_terms(self.terms, str)
 
     @cached_property
@@ -61,12 +67,16 @@ class Expr:
         return isinstance(other, Expr) and self._text == other._text
 
     def __add__(self, other: Size) -> Size:
+        if other == 0:
+            return self
         terms = dict(self.terms)
         for monomial, factor in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + factor
         return from_terms(terms)
 
     def __mul__(self, other: Size) -> Size:
+        if other == 1:
+            return self
         terms: Terms = {}
         for left, a in self.terms.items():
             for right, b in terms_of(other).items():
@@ -125,6 +135,11 @@ _ON_INTS: dict[Function, Callable[[int, int], int]] = {
 _ON_ARRAYS: dict[Function, Callable[[Any, Any], Any]] = {**_ON_INTS, "min": np.minimum, "max": np.maximum}
 
 
+def _place_in_sum(monomial: Monomial) -> tuple[bool, list[str]]:
+    return not monomial, list(map(str, monomial))
+
+
+@lru_cache(maxsize=1 << 14)
 def var(name: Atom) -> Expr:
     return Expr({(name,): 1})
 
@@ -219,6 +234,8 @@ def substitute(
     size: Size, values: Mapping[str, Size], call: Callable[[Function, Size, Size], Size] = apply
 ) -> Size:
     """`size` with names replaced, all at once. `call` rebuilds each `//`, `%`, `min` and `max`."""
+    if isinstance(size, int):
+        return size
 
     def replaced(atom: Atom) -> Size:
         if isinstance(atom, str):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 
 from stitch.toolchain.recipes import CUDA_ROOT
@@ -25,10 +26,17 @@ _HALVES_IN_ANY_FILE = rb"<(cublas\w*|mma|cuda_[bf][fp]16)\.h>"
 
 def unused_headers(files: Mapping[Path, bytes]) -> tuple[str, ...]:
     """Flags that leave out what `files` seem not to use. They only remove declarations, never change code."""
-    code = {path: _COMMENT.sub(b"", text) for path, text in files.items() if path != _SWITCHES}
-    everything = b"\n".join(code.values())
-    step = b"\n".join(text for path, text in code.items() if not path.is_relative_to(CUDA_ROOT))
-    macros = [macro for macro, sign in _NEEDED_BY_ANY_FILE.items() if not re.search(sign, everything)]
-    if not re.search(_HALVES_IN_A_STEP, step) and not re.search(_HALVES_IN_ANY_FILE, everything):
+    found = [(path, _signs_in(text)) for path, text in files.items() if path != _SWITCHES]
+    anywhere = {sign for _, signs in found for sign in signs}
+    in_step = {sign for path, signs in found if not path.is_relative_to(CUDA_ROOT) for sign in signs}
+    macros = [macro for macro, sign in _NEEDED_BY_ANY_FILE.items() if sign not in anywhere]
+    if _HALVES_IN_A_STEP not in in_step and _HALVES_IN_ANY_FILE not in anywhere:
         macros.append("STITCH_WITHOUT_HALVES")
     return tuple(f"-D{macro}" for macro in macros)
+
+
+@lru_cache(maxsize=256)
+def _signs_in(text: bytes) -> frozenset[bytes]:
+    code = _COMMENT.sub(b"", text)
+    signs = (*_NEEDED_BY_ANY_FILE.values(), _HALVES_IN_A_STEP, _HALVES_IN_ANY_FILE)
+    return frozenset(sign for sign in signs if re.search(sign, code))

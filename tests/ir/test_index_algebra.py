@@ -157,3 +157,10 @@ def test_linear_form_gives_strides_only_for_linear_addresses():
     assert linear_form(i * N + 2 * j + 7, (4, 5)) == (7, (N, 2))
     assert linear_form(i // 2 + j, (4, 5)) is None
     assert linear_form(i * j, (4, 5)) is None
+
+
+def test_what_one_range_showed_is_not_remembered_for_another():
+    i, n = var("i"), var("n")
+    short, long = (Bounds({"n": (1, most)}, {"i": n}) for most in (8, 9))
+    assert (short.simplify(i % 8), long.simplify(i % 8)) == (i, i % 8)
+    assert short.with_indices({"i": n + 1}).simplify(i % 8) == i % 8
