@@ -95,7 +95,7 @@ def _units_of(job: Job, toolchain: Toolchain, scanner: IncludeScanner) -> list[U
         raise UsageError(f"{root} has no model.cpp.", "Pass the `src` folder of a build.")
     return [
         *(Unit.of(source, root, toolchain.device, scanner) for source in sorted(root.rglob("*.cu"))),
-        *(Unit.of(source, root, toolchain.host, scanner) for source in sorted(root.rglob("*.cpp"))),
+        *(Unit.of(source, root, toolchain.tables, scanner) for source in sorted(root.rglob("*.cpp"))),
         *(Unit.of(source, CUDA_ROOT, toolchain.host, scanner) for source in toolchain.support),
     ]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -38,10 +38,14 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Toolchain:
-    """`device` compiles `.cu` files and `host` compiles `.cpp` files. Every library gets `support`."""
+    """`device` compiles a build's `.cu` files and `tables` its `.cpp` files.
+
+    Every library gets the files of `support`, which `host` compiles.
+    """
 
     target: Target
     device: Recipe
+    tables: Recipe
     host: Recipe
     support: tuple[Path, ...]
     link: tuple[str, ...]
@@ -79,6 +83,7 @@ def _for_gpu(number: int) -> Toolchain:
     return Toolchain(
         target="gpu",
         device=Recipe(device, identity, (CUDA_ROOT,), is_nvcc=True),
+        tables=Recipe(host, identity, (CUDA_ROOT,)),
         host=Recipe(host, identity, (CUDA_ROOT,)),
         support=_sources_in(CUDA_ROOT / "runtime"),
         link=_link_command(),
@@ -90,10 +95,13 @@ def _for_host(number: int, sanitize: bool) -> Toolchain:
     cxx = find_cxx()
     search = (SHIM_ROOT, CUDA_ROOT)
     common = (str(cxx.path), *_LANGUAGE, *_PRIVATE, f"-DSTITCH_ARCH={number}", *(f"-I{d}" for d in search))
-    device = (*common, *_DEVICE_CODE_ON_HOST, *(_SANITIZERS if sanitize else ()))
+    identity = cxx.identity + native_target(cxx.path)
+    plain = Recipe((*common, *_DEVICE_CODE_ON_HOST), identity, search, SHIM_ROOT / "shim/prelude.h")
     return Toolchain(
         target="host",
-        device=Recipe(device, cxx.identity + native_target(cxx.path), search, SHIM_ROOT / "shim/prelude.h"),
+        device=replace(plain, command=(*plain.command, *_SANITIZERS)) if sanitize else plain,
+        # The steps' precompiled headers halve the time that these take.
+        tables=plain,
         # Shadow stacks (`-fcf-protection`) would stop the switch between fibers.
         host=Recipe((*common, "-O2", "-fcf-protection=none"), cxx.identity, search),
         support=_sources_in(CUDA_ROOT / "runtime") + _sources_in(SHIM_ROOT / "shim"),
