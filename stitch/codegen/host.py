@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stitch.codegen.cpp import size_expression
-from stitch.codegen.steps import step_source
+from stitch.codegen.steps import can_generate, step_source
 from stitch.ir import ops
 from stitch.ir.expr import Size
 from stitch.ir.graph import Node
@@ -50,7 +50,7 @@ def source_files(plan: Plan, steps: Mapping[str, str] | None = None) -> dict[str
     files, given = host_sources(plan), steps or {}
     for source, step in plan.by_source.items():
         text = given.get(source)
-        if text is None or not is_generated(text.encode()):
+        if text is None or (can_generate(plan, step) and not is_generated(text.encode())):
             mark_generated(generated := step_source(plan, step))
             text = generated if text is None else text
         files[step_file(source)] = text

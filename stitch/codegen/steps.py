@@ -6,6 +6,7 @@ from stitch.codegen.fallback import fallback_source
 from stitch.codegen.loops import loops_source
 from stitch.codegen.matmul import matmul_source
 from stitch.codegen.sequential import recurrent_source, sequential_source
+from stitch.ir import ops
 from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import (
     DirectConvolution,
@@ -23,6 +24,12 @@ from stitch.planning.strategies import (
     TensorRecurrent,
     WarpAttention,
 )
+
+
+def can_generate(plan: Plan, step: Step) -> bool:
+    """The kernel for an op that has no lowering can come only from a Coder."""
+    anchor = plan.anchor(step)
+    return isinstance(step.strategy, InPyTorch) or not (anchor and isinstance(anchor.op, ops.Foreign))
 
 
 def step_source(plan: Plan, step: Step) -> str:

@@ -10,7 +10,13 @@ from typer.testing import CliRunner
 
 import stitch
 from stitch.cli import app
+from stitch.codegen.host import source_files
 from stitch.errors import CandidateError
+from stitch.frontend.capture import capture
+from stitch.frontend.program import ProgramOptions, load_program
+from stitch.planning.machine import Machine
+from stitch.planning.planner import make_plan, with_strategies
+from stitch.planning.strategies import Loops
 from tests.support import DEVICES
 
 PROGRAM = Path(__file__).with_name("foreign_program.py")
@@ -35,6 +41,12 @@ def test_without_the_flag_every_such_op_is_an_error(tmp_path):
     status, report = run("build", PROGRAM, "-o", tmp_path / "out", "--device", "cpu")
     assert status == 2 and "--allow-fallback" in report["error"]["fix"]
     assert "bessel_j0" in report["error"]["cause"] and "nextafter" in report["error"]["cause"]
+
+
+def test_a_coders_kernel_for_such_an_op_is_written_as_it_is():
+    graph = capture(load_program(PROGRAM, ProgramOptions(device="cpu")), allow_foreign=True).graph
+    plan = with_strategies(make_plan(graph, Machine()), {"bessel_j0": Loops()})
+    assert source_files(plan, {"bessel_j0": "// its own"})["steps/bessel_j0.cu"] == "// its own"
 
 
 def test_each_part_is_named_with_its_line_and_its_cost(built):
