@@ -1,4 +1,4 @@
-"""Checks and times a folder of programs in a fraction of the GPU time that `stitch bench` takes.
+"""Checks and times a folder of programs with fewer checks than `stitch bench --quick`, to spare GPU time.
 
     python benchmarks/brief_suite.py FOLDER results.json --mode as-is --tf32
 
@@ -10,7 +10,6 @@ this suits only stitch's own code. The file of results has the form of `stitch b
 import argparse
 import gc
 import os
-import statistics
 import tempfile
 import time
 from concurrent.futures import as_completed
@@ -45,12 +44,11 @@ from stitch.verify.peer_turns import sharing_unless_compiling, turns_for_benchma
 from stitch.verify.peers import Peers
 from stitch.verify.randomness import Randomness
 from stitch.verify.reference import Reference
-from stitch.verify.rivals import bytes_to_judge
-from stitch.verify.rounds import interleave, ratio
-from stitch.verify.timing import PEER_TURN_SECONDS, QUICK
+from stitch.verify.rivals import seats_to_judge
+from stitch.verify.rounds import interleave
+from stitch.verify.timing import PEER_TURN_SECONDS, QUICK, figures_of_rounds
 from stitch.verify.weights import WeightSets
 from stitch.workers.executors import Job, LocalExecutor
-from stitch.workers.seats import Seats, seats_for
 from stitch.workers.turns import lock_path, turn
 
 _failed_peers: dict[str, str] = {}
@@ -103,16 +101,8 @@ def timed(extension: Extension, captured: Capture, peers: Peers, device: torch.d
         PEER_TURN_SECONDS,
         QUICK.seconds,
     )
-    samples = dict(zip(prepared["ready"], others, strict=True))
-    best = min(samples, key=lambda name: ratio(samples[name], own).median)
-    return {
-        "us": statistics.median(own),
-        "peers": {name: statistics.median(times) for name, times in samples.items()},
-        "failed_peers": prepared["failed"],
-        "best_peer": best,
-        "speedup": ratio(samples[best], own).median,
-        "interval": ratio(samples[best], own).interval,
-    }
+    figures = figures_of_rounds(own, others, prepared)
+    return {name: value for name, value in figures.items() if name in Entry.model_fields}
 
 
 def measure(path: Path, options: ProgramOptions) -> dict[str, object]:
@@ -129,8 +119,7 @@ def measure(path: Path, options: ProgramOptions) -> dict[str, object]:
         peers = Peers(program, program.precision, bool(captured.graph.mutations), device)
         peers.warm(max_autotune=False)
         torch.cuda.empty_cache()
-    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 1
-    with closing(Seats(lock_path(device), seats_for(bytes_to_judge(captured.graph), memory))) as seats:
+    with closing(seats_to_judge(captured.graph, device)) as seats:
         seats.take(wait=True)
         manifest = describe(captured.graph, captured.signature, machine.arch)
         with turn(device, alone=False), torch.no_grad():

@@ -16,7 +16,7 @@ from stitch.agents.coder import Coder
 from stitch.agents.fallbacks import unwritten_error
 from stitch.agents.options import BuildOptions
 from stitch.agents.planner import Planner
-from stitch.agents.state import BuildState, Tuning
+from stitch.agents.state import BuildState, Design, Tuning
 from stitch.agents.store import Result, Store, build_key, open_store
 from stitch.agents.summary import summarise
 from stitch.agents.verifier import Verifier
@@ -39,11 +39,11 @@ from stitch.toolchain.recipes import Target, toolchain_for
 from stitch.verify.bench import Bench, Candidate
 from stitch.verify.early import Workers
 from stitch.verify.results import Timing, verdict_of
-from stitch.verify.rivals import bytes_to_judge
+from stitch.verify.rivals import seats_to_judge
 from stitch.verify.schedule import make_schedule
 from stitch.verify.session import explaining_memory
 from stitch.verify.timing import FULL, QUICK
-from stitch.workers.seats import Seats, seats_for
+from stitch.workers.seats import Seats
 from stitch.workers.turns import lock_path
 
 
@@ -73,7 +73,7 @@ def build(
             check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
         with (
             open_store(build_key(captured.graph, machine, device), progress) as store,
-            closing(_seats(captured, device)) as seats,
+            closing(seats_to_judge(captured.graph, device)) as seats,
             Bench(captured, device, workers=workers, give_way=progress.give_way) as bench,
         ):
             runs_on: Target = "gpu" if device.type == "cuda" else "host"
@@ -106,7 +106,7 @@ class Job:
         stored = self.store.find(self.options) if self.options.cache else None
         if stored is None:
             self._warm_peers()
-        self._take_seats()
+        self._take_seats(stored)
         if not (stored and stored.program and stored.program == self.capture.program.sha256):
             with self.progress.stage("check the capture"):
                 check_capture(self.capture, _sizes_to_check(self.capture, self.device))
@@ -129,18 +129,21 @@ class Job:
         report.seconds = self.progress.seconds
         return report
 
-    def _take_seats(self) -> None:
+    def _take_seats(self, stored: Result | None) -> None:
         """A build that has to wait compiles meanwhile, and so holds its seats for less time."""
         if self.seats.take(wait=False):
             return
-        draft = BuildState()
-        Planner(self.workshop, Progress(), self.start)(draft)
-        Coder(self.workshop, Progress())(draft)
         with self.progress.stage("compile", "while other builds have the GPU's memory", gpu="unused"):
-            self.workshop.candidates([draft.draft])
+            self.workshop.candidates([stored.design if stored else self._first_draft()])
             self.bench.wait_for_peers()
         with self.progress.waiting():
             self.seats.take(wait=True)
+
+    def _first_draft(self) -> Design:
+        state, silent = BuildState(), Progress()
+        Planner(self.workshop, silent, self.start)(state)
+        Coder(self.workshop, silent)(state)
+        return state.draft
 
     def _checked_again(self, result: Result) -> Result | None:
         with self.progress.stage("compile", "the stored sources", gpu="unused"):
@@ -256,13 +259,6 @@ class Job:
             f"No build was written. Its sources and report are in {self.store.failed}."
         )
         self._write_reports(self.store.failed, result)
-
-
-def _seats(captured: Capture, device: torch.device) -> Seats:
-    if device.type != "cuda":
-        return Seats(lock_path(device), 0)
-    memory = torch.cuda.get_device_properties(device).total_memory
-    return Seats(lock_path(device), seats_for(bytes_to_judge(captured.graph), memory))
 
 
 def _sizes_to_check(captured: Capture, device: torch.device) -> list[dict[str, int]]:

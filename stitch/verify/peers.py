@@ -5,8 +5,9 @@ As a worker's main module, this serves the peers of a program file, so that they
 
 import copy
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +46,13 @@ class Peers:
 
     def prepare(self, max_autotune: bool) -> dict[str, Any]:
         """The names of the peers that are ready, and why each other one is not."""
+        for name in _plain(max_autotune):
+            self._add(name, partial(self._call, name))
+            if name in self._calls:
+                self._add(_in_graph(name), partial(self._capture, self._calls[name]))
+            else:
+                self._failures[_in_graph(name)] = self._failures[name]
         asked = [variant for name in _plain(max_autotune) for variant in (name, _in_graph(name))]
-        self._add(asked)
         return {
             "ready": [name for name in asked if name in self._calls],
             "failed": {name: self._failures[name] for name in asked if name in self._failures},
@@ -54,7 +60,8 @@ class Peers:
 
     def warm(self, max_autotune: bool) -> None:
         """Compiles, but captures no graph, which would hold its memory until it is timed."""
-        self._add(_plain(max_autotune))
+        for name in _plain(max_autotune):
+            self._add(name, partial(self._call, name))
         self._failures = {name: why for name, why in self._failures.items() if "out of memory" not in why}
 
     def time_round(self, name: str, calls: int) -> float:
@@ -89,20 +96,14 @@ class Peers:
                 kernel.us += event.time_range.elapsed_us()
         return sorted(kernels.values(), key=lambda kernel: -kernel.us)
 
-    def _add(self, names: Sequence[str]) -> None:
+    def _add(self, name: str, make: Callable[[], Call]) -> None:
+        if name in self._calls or name in self._failures:
+            return
         with self._settings():
-            for name in names:
-                plain = name.removesuffix(_in_graph(""))
-                if plain in self._failures:
-                    self._failures[name] = self._failures[plain]
-                if name in self._calls or name in self._failures:
-                    continue
-                try:
-                    self._calls[name] = (
-                        self._call(name) if name == plain else self._capture(self._calls[plain])
-                    )
-                except Exception as error:
-                    self._failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            try:
+                self._calls[name] = make()
+            except Exception as error:
+                self._failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
     def _call(self, name: str) -> Call:
         call = self._bind(self._model) if name == EAGER else self._compile(_MODES[name])
@@ -166,11 +167,14 @@ class PeerService:
         with sharing_unless_compiling(lock_path(place)) if take_turns else nullcontext() as turns:
             program = load_program(Path(path), ProgramOptions.model_validate_json(options))
             self._peers = Peers(program, Precision(**precision), False, place)
-            with turns_for_benchmarks(turns, "shared") if turns else nullcontext():
-                (self._peers.warm if turns else self._peers.prepare)(False)
-            if turns and max_autotune:
-                with alone_for_benchmarks(turns):
-                    self._peers.warm(max_autotune=True)
+            if turns:
+                with turns_for_benchmarks(turns, "shared"):
+                    self._peers.warm(max_autotune=False)
+                if max_autotune:
+                    with alone_for_benchmarks(turns):
+                        self._peers.warm(max_autotune=True)
+            else:
+                self._peers.prepare(max_autotune=False)
             torch.cuda.empty_cache()
 
     def __getattr__(self, method: str) -> Any:

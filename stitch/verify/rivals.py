@@ -16,6 +16,8 @@ from stitch.verify.peers import Peers
 from stitch.verify.results import ReferenceKernel
 from stitch.workers.process import Process
 from stitch.workers.rpc import Worker, WorkerFailure
+from stitch.workers.seats import Seats, seats_for
+from stitch.workers.turns import lock_path
 
 PEER_SECONDS = 3600
 # Rough counts for the judge, its worker and the four peers together.
@@ -23,7 +25,14 @@ _COPIES_OF_LARGEST, _COPIES_OF_WEIGHTS = 24, 4
 _USABLE_SHARE = 0.75
 
 
-def bytes_to_judge(graph: Graph) -> int:
+def seats_to_judge(graph: Graph, device: torch.device) -> Seats:
+    if device.type != "cuda":
+        return Seats(lock_path(device), 0)
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return Seats(lock_path(device), seats_for(_bytes_to_judge(graph), memory))
+
+
+def _bytes_to_judge(graph: Graph) -> int:
     """About the most GPU memory that verifying and timing take."""
     stored = filter(slabs.takes_memory, graph.nodes)
     nbytes = {x.name: evaluate(x.type.nbytes, graph.example_sizes) for x in stored}
@@ -34,7 +43,7 @@ def bytes_to_judge(graph: Graph) -> int:
 def _has_room(graph: Graph, device: torch.device) -> bool:
     if device.type != "cuda":
         return False
-    return bytes_to_judge(graph) < _USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory
+    return _bytes_to_judge(graph) < _USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory
 
 
 class Rivals:

@@ -190,7 +190,7 @@ def test_a_build_that_must_wait_for_memory_compiles_first(tmp_path, monkeypatch)
         threading.Timer(0.5, other.close).start()
         return compiled[-1]
 
-    monkeypatch.setattr("stitch.agents.build._seats", lambda *_: own)
+    monkeypatch.setattr("stitch.agents.build.seats_to_judge", lambda *_: own)
     monkeypatch.setattr(workshop, "compile_libraries", compile_and_make_room)
     other.take(wait=True)
     report = run_build(None, cache=False, quick=True)

@@ -42,9 +42,16 @@ def plan_of(model, *args):
     return make_plan(capture_module(model, args).graph, Machine())
 
 
-@pytest.mark.parametrize("name", ["llama_block", "llama_decode"])
-def test_a_llama_block_is_seven_steps(name):
-    plan = make_plan(graph_of(name), Machine(), Choices(fuse_norms=False))
+def test_a_decode_block_is_five_steps():
+    names = [step.name for step in make_plan(graph_of("llama_decode"), Machine()).steps]
+    assert names == ["q_k_v_proj", "attention", "o_proj", "gate_up_proj", "down_proj"]
+
+
+@pytest.mark.parametrize(
+    ("name", "choices"), [("llama_block", None), ("llama_decode", Choices(fuse_norms=False))]
+)
+def test_a_llama_block_is_seven_steps(name, choices):
+    plan = make_plan(graph_of(name), Machine(), choices)
     validate(plan.graph)
     assert [step.name for step in plan.steps] == [
         "attention_norm", "q_k_v_proj", "attention", "o_proj", "mlp_norm", "gate_up_proj", "down_proj",
