@@ -1,5 +1,9 @@
 """The errors that a user can act on. Each carries its cause, its fix and the command's exit status."""
 
+OUT_OF_MEMORY_FIX = "Free the GPU of other work, or lower a size with --set NAME=VALUE."
+# As PyTorch's allocator, the driver, cuBLAS and cuDNN say it.
+_OUT_OF_MEMORY_WORDS = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "resource allocation failed")
+
 
 class StitchError(Exception):
     exit_status = 4
@@ -34,6 +38,18 @@ class InconclusiveError(StitchError):
 
 class HarnessError(StitchError):
     """The environment or stitch itself failed. Never a verdict on a candidate."""
+
+
+def tells_of_no_memory(words: str) -> bool:
+    return any(known in words for known in _OUT_OF_MEMORY_WORDS)
+
+
+def memory_error(error: BaseException, doing: str) -> HarnessError | None:
+    """A short error, if this one says that the GPU is full. Only the allocator's has a type of its own."""
+    if not isinstance(error, RuntimeError) or not tells_of_no_memory(str(error)):
+        return None
+    first_sentences = ". ".join(str(error).strip().splitlines()[0].split(". ")[:3]).rstrip(".")
+    return HarnessError(f"The GPU ran out of memory while {doing}: {first_sentences}.", OUT_OF_MEMORY_FIX)
 
 
 def shortened(words: str, limit: int) -> str:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
-from stitch.errors import HarnessError, StitchError
+from stitch.errors import HarnessError, StitchError, memory_error
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -74,6 +74,8 @@ def _explained(error: BaseException, if_interrupted: str) -> StitchError:
         return InterruptedByUser("Interrupted.", if_interrupted)
     if isinstance(error, OSError):
         return HarnessError(str(error), "Check the path, its permissions and the free space on its disk.")
+    if explained := memory_error(error, "the command ran"):
+        return explained
     place = traceback.extract_tb(error.__traceback__)[-1]
     return HarnessError(
         f"{type(error).__name__} at {os.path.basename(place.filename)}:{place.lineno}: {error}",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from stitch.errors import HarnessError, ProgramError, StitchError
+from stitch.errors import HarnessError, ProgramError, StitchError, tells_of_no_memory
 from stitch.ir.graph import Origin
 
 _FRAMEWORKS = tuple(f"{folder}/" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
@@ -56,8 +56,8 @@ def blaming(activity: str, fix: str = "Fix the program so that it runs in plain 
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    messages = ("out of memory", "can't allocate memory")
-    is_reported = isinstance(error, RuntimeError) and any(message in str(error) for message in messages)
+    words = str(error) if isinstance(error, RuntimeError) else ""
+    is_reported = tells_of_no_memory(words) or "can't allocate memory" in words
     return is_reported or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 

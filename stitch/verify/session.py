@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stitch.errors import HarnessError
+from stitch.errors import OUT_OF_MEMORY_FIX, HarnessError, memory_error, tells_of_no_memory
 from stitch.verify import guards
 from stitch.verify.clock import synchronize
 from stitch.verify.early import Workers
@@ -19,7 +19,6 @@ from stitch.workers.process import Start
 from stitch.workers.rpc import Worker, WorkerFailure
 
 SMALL_REPLY_BYTES = 1 << 20
-OUT_OF_MEMORY_FIX = "Free the GPU of other work, or lower a size with --set NAME=VALUE."
 
 
 @dataclass(frozen=True)
@@ -147,16 +146,15 @@ class Session:
 def explaining_memory(doing: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        first_sentences = ". ".join(str(error).split(". ")[:3])
-        raise HarnessError(
-            f"The GPU ran out of memory while {doing}: {first_sentences}.", OUT_OF_MEMORY_FIX
-        ) from None
+    except RuntimeError as error:
+        if explained := memory_error(error, doing):
+            raise explained from None
+        raise
 
 
 def _lacks_memory(failure: WorkerFailure) -> bool:
     last_lines = failure.output.splitlines()[-10:] if failure.kind == "crash" else []
-    return any("out of memory" in line for line in (failure.words, *last_lines))
+    return any(map(tells_of_no_memory, (failure.words, *last_lines)))
 
 
 def _blame(subject: Subject, failure: WorkerFailure) -> Exception:

@@ -2,11 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -135,32 +134,23 @@ def time_against_peers(
         with session.making_room(subject, rivals.are_huge):
             peak_bytes = member(session.ask(subject, "peak_bytes", inputs=inputs), "bytes", int)
     marks.append(time.monotonic())
+    samples = dict(zip(peers["ready"], others, strict=True))
+    speedups = {name: ratio(times, own) for name, times in samples.items()}
+    best = min(speedups, key=lambda name: speedups[name].median)
     return Timing(
-        **figures_of_rounds(own, others, peers),
+        us=us,
+        peers={name: statistics.median(times) for name, times in samples.items()},
+        failed_peers=peers["failed"],
+        best_peer=best,
+        speedup=speedups[best].median,
+        interval=speedups[best].interval,
+        speedups=speedups,
+        rounds=len(own),
         peak_bytes=peak_bytes,
         eager_peak_bytes=eager_peak_bytes,
         checks=checks,
         seconds={name: marks[i + 1] - marks[i] for i, name in enumerate(("peers", "rounds", "checks"))},
     )
-
-
-def figures_of_rounds(
-    own: Sequence[float], others: Sequence[Sequence[float]], peers: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The fields of a `Timing` that the rounds decide. `peers` is the reply of `Peers.prepare`."""
-    samples = dict(zip(peers["ready"], others, strict=True))
-    speedups = {name: ratio(times, own) for name, times in samples.items()}
-    best = min(speedups, key=lambda name: speedups[name].median)
-    return {
-        "us": statistics.median(own),
-        "peers": {name: statistics.median(times) for name, times in samples.items()},
-        "failed_peers": peers["failed"],
-        "best_peer": best,
-        "speedup": speedups[best].median,
-        "interval": speedups[best].interval,
-        "speedups": speedups,
-        "rounds": len(own),
-    }
 
 
 def _time_peer(rivals: Rivals, name: str, calls: int) -> float:

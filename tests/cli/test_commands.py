@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -165,3 +166,20 @@ def test_a_program_as_people_save_it_builds_in_a_locale_without_unicode(tmp_path
     clean = load_program(PROGRAM, ProgramOptions(device="cpu"))
     fast = load(folder / "out", {"échelle": clean.model.scale}, "cpu")
     torch.testing.assert_close(fast(*clean.args), clean.model(*clean.args))
+
+
+@pytest.mark.parametrize("place", ["stitch.agents.build.planning_machine", "stitch.agents.captures.recall"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "CUDA error: out of memory\nSearch for `cudaErrorMemoryAllocation' in the manual.\nMore advice.",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    ],
+)
+def test_a_full_gpu_gets_one_line_whoever_notices_it(tmp_path, monkeypatch, place, words):
+    monkeypatch.setattr(place, Mock(side_effect=RuntimeError(words)))
+    result = stitch("build", PROGRAM, "-o", tmp_path / "out", "--device", "cpu", "--json")
+    error = json.loads(result.stdout)["error"]
+    assert result.exit_code == 4 and "--set" in error["fix"]
+    assert error["cause"].startswith("The GPU ran out of memory") and "\n" not in error["cause"]
