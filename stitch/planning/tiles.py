@@ -28,7 +28,9 @@ _TURNED_ROWS = 256
 REGISTERS = 65536
 
 L2_BANDWIDTH = 7.5e12
-_SM_BANDWIDTH = 90e9
+# Blocks that ask for the same tile at once get more. A convolution's patches differ from block to block.
+_COMMON_L2_BANDWIDTH = 10e12
+_SM_BANDWIDTH = 125e9
 _MEMORY_LATENCY = 1.0e-6
 # A thread's instructions a second, in a whole block and in one of a persistent kernel's epilogue warps.
 _BLOCK_RATE, _WARP_RATE = 180e9, 28e9
@@ -37,9 +39,11 @@ _BLOCK_WORK, _WARP_WORK, _CONVOLUTION_WORK = 15, 21, 56
 _HEAVY_WORK = 8
 _MANY_WARPS = 11
 _CLUSTERED_SHARE = 0.91
-_CLUSTER_SYNC, _HANDOVER, _BLOCK_START, _SLICE_SECONDS = 0.4e-6, 0.6e-6, 3e-6, 30e-9
+_CLUSTER_SYNC, _HANDOVER, _BLOCK_START, _SLICE_SECONDS = 1.2e-6, 0.6e-6, 3e-6, 18e-9
+_PAIR_START = 0.5e-6
 
-_SECOND_KERNEL = 1.3e-6
+# The second kernel of a split depth takes longer for each column of a tile.
+_SECOND_KERNEL, _ADDING_SECONDS = 0.55e-6, 29e-9
 _MOST_PARTS = 16
 _ADDING_BYTES = 19 * 1024
 
@@ -117,7 +121,8 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) ->
     loaded_rows = (tiles.tile_m + line.halo) / line.taps if line else tiles.tile_m
     stage_bytes = (loaded_rows + tiles.tile_n) * ROW_BYTES
     shared = {"none": 0, "a": tiles.tile_m, "b": tiles.tile_n}[tiles.share] * ROW_BYTES / 2
-    from_l2 = (stage_bytes - shared) * active / L2_BANDWIDTH
+    l2_bandwidth = L2_BANDWIDTH if problem.taps else _COMMON_L2_BANDWIDTH
+    from_l2 = (stage_bytes - shared) * active / l2_bandwidth
     limits = (multiply, from_l2, stage_bytes / _SM_BANDWIDTH, _MEMORY_LATENCY / (tiles.stages * resident))
     main_loop = waves * stages * _soft_max(*limits)
     elements = (problem.m / max(problem.taps, 1) + problem.n) * problem.k + problem.m * problem.n
@@ -134,14 +139,14 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) ->
             ends += waves * _BLOCK_START
             return _soft_max(main_loop, from_memory, (main_loop + ends) / resident) + ends / waves
     elif isinstance(tiles, SplitMatmul):
-        partials = 3 * 4 * results * blocks / L2_BANDWIDTH
+        partials = 3 * 4 * results * blocks / l2_bandwidth + _ADDING_SECONDS * tiles.tile_n
         ends = _MEMORY_LATENCY + _SECOND_KERNEL + partials + epilogue / split
     else:
         ends = _MEMORY_LATENCY + epilogue * (1.1 + 0.15 * (waves - 1))
         work = problem.work + (_CONVOLUTION_WORK if problem.taps else _WARP_WORK)
         hidden = max(results * work / (_WARP_RATE * tiles.warps), epilogue) + _HANDOVER
         main_loop = max(main_loop, main_loop / waves + (waves - 1) * hidden)
-    return _soft_max(main_loop, from_memory) + ends
+    return _soft_max(main_loop, from_memory) + ends + (tiles.share != "none") * _PAIR_START
 
 
 def blocks_an_sm(tiles: HopperMatmul) -> int:

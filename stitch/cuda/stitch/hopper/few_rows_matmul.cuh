@@ -78,7 +78,7 @@ struct FewRowsKernel {
       const AwaitedTile<kTileN, typename Body::Index> tile{
           {shared.product[0], kPitch, row, work.col, work.rows}, &shared.ready};
       run_awaited_epilogue<kTileM, kEpilogueThreads>(body, tile, threadIdx.x - kWarpgroup);
-    } else if (threadIdx.x == kProducer) {
+    } else if (warp == kProducer / 32 && is_elected()) {
       produce(shared, work);
     }
   }
@@ -90,7 +90,7 @@ struct FewRowsKernel {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       const int depth = step * kStageDepth + slab * kTileRowElements<T>;
-      load_tile(slabs[slab], map, full, depth, row, cache_policy(read_once));
+      load_tile(slabs[slab], map, full, depth, row, read_once);
     }
   }
 

@@ -1,4 +1,4 @@
-// The one main loop under every Hopper matmul: a producer thread fills a ring of stages through the copy
+// The one main loop under every Hopper matmul: a producer warp fills a ring of stages through the copy
 // engine, and a consumer warpgroup for each 64 rows multiplies them.
 #pragma once
 
@@ -88,34 +88,46 @@ struct MainLoop {
     release_next_kernel();
   }
 
+  // The whole warp produces, so that its loop runs on the uniform registers which the copy engine reads. With
+  // small tiles, that loop sets the pace.
+  //
   // Loads a block's first tile. Weights do not depend on the kernel before, so they are on their way while it
   // finishes: a ring full of them, and `kPrefetch` steps more into L2.
   template <int kPrefetch = 0>
   STITCH_DEVICE void produce_first(const Operands& operands, Work work, Cursor<kStages>& at) {
+    const Loader loader{operands};
     const int early = operands.b_is_weight ? least(kStages, work.end_step - work.first_step) : 0;
+#pragma unroll 1
     for (int slot = 0; slot < early; ++slot) {
+      if (!is_elected()) continue;
       ring.full[slot].arrive_expecting(sizeof(Stage));
-      load_b(operands, work, work.first_step + slot, slot);
+      load_b(loader, work, work.first_step + slot, slot);
     }
     for (int step = work.first_step + early; step < least(work.end_step, work.first_step + early + kPrefetch);
          ++step) {
-      prefetch_tile(operands.b, depth_of(step), work.col + own_rows<kLoadRowsB, kTileN>());
+      if (is_elected())
+        prefetch_tile(operands.b, depth_of(step), work.col + loader.template own_rows<kLoadRowsB, kTileN>());
     }
     const auto corner = corner_of(operands, work);
     await_previous_kernel();
-    for (int slot = 0; slot < early; ++slot, at.advance())
-      load_a(operands, corner, work.first_step + slot, slot);
+#pragma unroll 1
+    for (int slot = 0; slot < early; ++slot, at.advance()) {
+      if (is_elected()) load_a(loader, corner, work.first_step + slot, slot);
+    }
     work.first_step += early;
     produce(operands, work, at);
   }
 
   STITCH_DEVICE void produce(const Operands& operands, const Work& work, Cursor<kStages>& at) {
+    const Loader loader{operands};
     const auto corner = corner_of(operands, work);
-    for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
+#pragma unroll 1
+    for (int step = work.first_step, end = uniform(work.end_step); step < end; ++step, at.advance()) {
       ring.await_empty(at);
+      if (!is_elected()) continue;
       ring.full[at.slot].arrive_expecting(sizeof(Stage));
-      load_b(operands, work, step, at.slot);
-      load_a(operands, corner, step, at.slot);
+      load_b(loader, work, step, at.slot);
+      load_a(loader, corner, step, at.slot);
     }
   }
 
@@ -217,37 +229,45 @@ struct MainLoop {
       return work.row;
   }
 
-  // Where this block's share of an operand's tile starts.
-  template <int kLoaded, int kWhole>
-  STITCH_DEVICE static int own_rows() {
-    return kLoaded < kWhole ? cluster_rank() % 2 * kLoaded : 0;
-  }
+  // What each load needs, worked out ahead of the loop.
+  struct Loader {
+    const Operands& operands;
+    const int rank = kPair == 2 ? uniform(cluster_rank()) : 0;
+    const bool reads_b_once = uniform(operands.m <= kPairRows);
+
+    // Where this block's share of an operand's tile starts.
+    template <int kLoaded, int kWhole>
+    STITCH_DEVICE int own_rows() const {
+      return kLoaded < kWhole ? (rank & 1) * kLoaded : 0;
+    }
+  };
 
   template <int kLoaded, int kWhole>
-  STITCH_DEVICE void load(char* tile, const CUtensorMap& map, int row, int step, int slot, bool read_once) {
-    const int own = own_rows<kLoaded, kWhole>(), depth = depth_of(step);
-    const uint64_t policy = cache_policy(read_once);
+  STITCH_DEVICE void load(const Loader& loader, char* tile, const CUtensorMap& map, int row, int step,
+                          int slot, bool read_once) {
+    const int own = loader.template own_rows<kLoaded, kWhole>(), depth = depth_of(step);
     if constexpr (kLoaded == kWhole) {
-      load_tile(tile, map, ring.full[slot], depth, row, policy);
+      load_tile(tile, map, ring.full[slot], depth, row, read_once);
     } else {
-      const auto pair = uint16_t(3 << (cluster_rank() & ~1));
-      multicast_tile(tile + own * kTileRowBytes, map, ring.full[slot], depth, row + own, policy, pair);
+      const auto pair = uint16_t(3 << (loader.rank & ~1));
+      multicast_tile(tile + own * kTileRowBytes, map, ring.full[slot], depth, row + own, read_once, pair);
     }
   }
 
   template <class Corner>
-  STITCH_DEVICE void load_a(const Operands& operands, const Corner& corner, int step, int slot) {
+  STITCH_DEVICE void load_a(const Loader& loader, const Corner& corner, int step, int slot) {
     if constexpr (kGathers) {
-      load_patches<Window::kRank>(stages[slot].a(), operands.a, ring.full[slot],
+      load_patches<Window::kRank>(stages[slot].a(), loader.operands.a, ring.full[slot],
                                   step % steps_a_tap() * kTileRowElements<T>, corner,
                                   Window::reach(step / steps_a_tap()));
     } else {
-      load<kLoadRowsA, kTileM>(stages[slot].a(), operands.a, corner, step, slot, false);
+      load<kLoadRowsA, kTileM>(loader, stages[slot].a(), loader.operands.a, corner, step, slot, false);
     }
   }
 
-  STITCH_DEVICE void load_b(const Operands& operands, const Work& work, int step, int slot) {
-    load<kLoadRowsB, kTileN>(stages[slot].b(), operands.b, work.col, step, slot, operands.m <= kPairRows);
+  STITCH_DEVICE void load_b(const Loader& loader, const Work& work, int step, int slot) {
+    load<kLoadRowsB, kTileN>(loader, stages[slot].b(), loader.operands.b, work.col, step, slot,
+                             loader.reads_b_once);
   }
 
   // A shared stage is refilled by both blocks, so both must hear that it is free.

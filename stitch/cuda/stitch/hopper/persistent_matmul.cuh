@@ -61,7 +61,7 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
   constexpr int kConsumerWarps = 4 * Loop::kConsumers, kProducerWarp = kConsumerWarps + kEpilogueWarps;
   constexpr bool kMovesRegisters = kParts == 2 && Loop::kConsumers == 2;
   static_assert(kEpilogueWarps % 4 == 3 && (kEpilogueWarps == 3 || !kMovesRegisters));
-  Storage& shared = shared_storage<Storage>();
+  Storage& shared = held_shared_storage<Storage>();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     shared.loop.init(operands);
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
                threadIdx.x - 32 * kConsumerWarps, 32 * kEpilogueWarps);
         shared.handover.empty[0].arrive();
       }
-    } else if (threadIdx.x % 32 == 0) {
+    } else {
       shared.loop.produce_first(operands, tiles[first], stage);
       for (int index = first + stride; index <= last; index += stride)
         shared.loop.produce(operands, tiles[index], stage);

@@ -43,16 +43,19 @@ struct SlidingLoop : MainLoop<T, kTileM, kTileN, kStages, kShare, Window, 0> {
 
   STITCH_DEVICE void produce(const Operands& operands, const Work& work, Position& at) {
     constexpr int kSteps = ceil_div(Window::kChannels, kTileRowElements<T>);
+    const typename Base::Loader loader{operands};
     const auto corner = Base::corner_of(operands, work);
-    for (int step = 0; step < work.end_step; ++step, at.advance()) {
+#pragma unroll 1
+    for (int step = 0, end = uniform(work.end_step); step < end; ++step, at.advance()) {
       const int first_tap = step / Line::kTaps / kSteps * Line::kTaps, part = step / Line::kTaps % kSteps;
       Barrier& full = this->ring.full[at.slot];
       this->ring.await_empty(at);
+      if (!is_elected()) continue;
       full.arrive_expecting(sizeof(typename Base::Stage) + (at.tap == 0 ? sizeof(runs[0]) : 0));
       if (at.tap == 0)
         load_patches<Window::kRank>(runs[at.run], operands.a, full, part * kTileRowElements<T>, corner,
                                     Window::reach(first_tap));
-      this->load_b(operands, work, (first_tap + at.tap) * kSteps + part, at.slot);
+      this->load_b(loader, work, (first_tap + at.tap) * kSteps + part, at.slot);
     }
   }
 

@@ -24,7 +24,7 @@ template <class Loop, int kSplit>
 __global__ void __launch_bounds__(Loop::kThreads, 1)
     partial_matmul_kernel(const __grid_constant__ typename Loop::Operands operands,
                           const Partials<Loop, kSplit> partials) {
-  Loop& loop = shared_storage<Loop>();
+  Loop& loop = held_shared_storage<Loop>();
   const int warp = warp_index();
   if (threadIdx.x == 0) loop.init(operands);
   publish_barriers<Loop::kPair == 2>();
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(Loop::kThreads, 1)
       for (int i = 0; i < Loop::kCols / 2; i += 4) to[8 * i] = {sum[i], sum[i + 1], sum[i + 2], sum[i + 3]};
     }
   } else {
-    if (threadIdx.x == Loop::kConsumers * kWarpgroup) loop.produce_first(operands, work, stage);
+    if (warp == 4 * Loop::kConsumers) loop.produce_first(operands, work, stage);
     __syncwarp();
   }
   if constexpr (Loop::kPair == 2) leave_with_cluster();

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
   using Held = HeldProduct<typename Body::Element, Loop::kRows, kSplit>;
   constexpr int kCluster = kSplit * Loop::kPair, kPitch = Loop::kCols + 8, kOwnRows = Loop::kRows / kSplit;
   static_assert(Loop::kRows * kPitch * sizeof(Held) <= sizeof(Loop::stages), "the sums reuse the stages");
-  Loop& loop = shared_storage<Loop>();
+  Loop& loop = held_shared_storage<Loop>();
   const auto sums = reinterpret_cast<Held(*)[kPitch]>(loop.stages);
   const int warp = warp_index();
   if (threadIdx.x == 0) loop.init(operands);
@@ -63,8 +63,7 @@ __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
     if (work.end_step > work.first_step)
       loop.consume(sum, warp / 4, work.end_step - work.first_step, stage, [](int) {});
   } else {
-    if (threadIdx.x == Loop::kConsumers * kWarpgroup)
-      loop.template produce_first<kPrefetch>(operands, work, stage);
+    if (warp == 4 * Loop::kConsumers) loop.template produce_first<kPrefetch>(operands, work, stage);
     __syncwarp();
     await_previous_kernel();
   }

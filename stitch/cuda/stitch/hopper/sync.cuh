@@ -7,8 +7,18 @@ namespace stitch::hopper {
 
 constexpr int kWarpgroup = 128;
 
-// The same in every lane, and known by the compiler to be so.
-STITCH_DEVICE int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0); }
+// The first lane's value. The compiler knows that a converged warp shares it, and cannot compute it again.
+STITCH_DEVICE int uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }
+
+STITCH_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
+
+// True in one lane of a converged warp. The compiler then knows that the lane is alone. After a test of the
+// lane's number it does not, and wraps each use of the copy engine in a loop over the lanes.
+STITCH_DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));
+  return elected;
+}
 
 STITCH_DEVICE int cluster_rank() {
   uint32_t rank;
@@ -184,6 +194,13 @@ STITCH_DEVICE Storage& shared_storage() {
   extern __shared__ __align__(1024) char dynamic_shared[];
   if (shared_address(dynamic_shared) % 1024 != 0) __trap();
   return *reinterpret_cast<Storage*>(dynamic_shared);
+}
+
+// The same, with its address in a register. Otherwise every turn of a loop reads a slow special one for it.
+template <class Storage>
+STITCH_DEVICE Storage& held_shared_storage() {
+  const uint32_t address = uniform(shared_address(&shared_storage<Storage>()));
+  return *static_cast<Storage*>(__cvta_shared_to_generic(address));
 }
 
 // Moves registers between warpgroups. Every thread of the group calls it, first thing in the group's branch.

@@ -49,35 +49,37 @@ STITCH_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// How L2 keeps what a load brings in. Data that is read once should not push out data that is read again.
-STITCH_DEVICE uint64_t cache_policy(bool read_once) {
+// Data that is read once should not push out of L2 data that is read again.
+STITCH_DEVICE uint64_t evict_first() {
   uint64_t policy;
-  if (read_once)
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  else
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
+// A load that many blocks make gets no policy at all: even `evict_normal` costs L2 an eighth of its speed.
+#define STITCH_LOAD_TILE(modifiers, operands, ...)                                                     \
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers \
+               " [%0], [%1, {%3, %4}], [%2]" operands ";" ::"r"(shared_address(to)),                   \
+               "l"(&map), "r"(full.address()), "r"(col), "r"(row)__VA_OPT__(, ) __VA_ARGS__            \
+               : "memory")
+
 STITCH_DEVICE void load_tile(void* to, const CUtensorMap& map, Barrier& full, int col, int row,
-                             uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(full.address()), "r"(col), "r"(row), "l"(policy)
-      : "memory");
+                             bool read_once) {
+  if (read_once)
+    STITCH_LOAD_TILE(".L2::cache_hint", ", %5", "l"(evict_first()));
+  else
+    STITCH_LOAD_TILE("", "");
 }
 
 // To the same place, and the same barrier, in each block of the cluster that has a bit in `blocks`.
 STITCH_DEVICE void multicast_tile(void* to, const CUtensorMap& map, Barrier& full, int col, int row,
-                                  uint64_t policy, uint16_t blocks) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::"
-      "cache_hint"
-      " [%0], [%1, {%3, %4}], [%2], %5, %6;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(full.address()), "r"(col), "r"(row), "h"(blocks), "l"(policy)
-      : "memory");
+                                  bool read_once, uint16_t blocks) {
+  if (read_once)
+    STITCH_LOAD_TILE(".multicast::cluster.L2::cache_hint", ", %5, %6", "h"(blocks), "l"(evict_first()));
+  else
+    STITCH_LOAD_TILE(".multicast::cluster", ", %5", "h"(blocks));
 }
+#undef STITCH_LOAD_TILE
 
 STITCH_DEVICE void load_tile(void* to, const CUtensorMap& map, Barrier& full, int col, int row, int head,
                              int batch) {
