@@ -29,8 +29,8 @@ REGISTERS = 65536
 
 L2_BANDWIDTH = 7.5e12
 # Blocks that ask for the same tile at once get more. A convolution's patches differ from block to block.
-_COMMON_L2_BANDWIDTH = 10e12
-_SM_BANDWIDTH = 125e9
+_COMMON_L2_BANDWIDTH = 11.8e12
+_SM_BANDWIDTH = 110e9
 _MEMORY_LATENCY = 1.0e-6
 # A thread's instructions a second, in a whole block and in one of a persistent kernel's epilogue warps.
 _BLOCK_RATE, _WARP_RATE = 180e9, 28e9
@@ -39,11 +39,12 @@ _BLOCK_WORK, _WARP_WORK, _CONVOLUTION_WORK = 15, 21, 56
 _HEAVY_WORK = 8
 _MANY_WARPS = 11
 _CLUSTERED_SHARE = 0.91
-_CLUSTER_SYNC, _HANDOVER, _BLOCK_START, _SLICE_SECONDS = 1.2e-6, 0.6e-6, 3e-6, 18e-9
-_PAIR_START = 0.5e-6
+_CLUSTER_SYNC, _HANDOVER, _BLOCK_START, _SLICE_SECONDS = 0.9e-6, 0.6e-6, 3e-6, 18e-9
+# Blocks that share an operand wait for each other, which a matmul's short steps do not hide.
+_PAIR_START, _PAIR_STEP = 0.7e-6, 19e-9
 
 # The second kernel of a split depth takes longer for each column of a tile.
-_SECOND_KERNEL, _ADDING_SECONDS = 0.55e-6, 29e-9
+_SECOND_KERNEL, _ADDING_SECONDS = 0.5e-6, 25e-9
 _MOST_PARTS = 16
 _ADDING_BYTES = 19 * 1024
 
@@ -146,7 +147,9 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) ->
         work = problem.work + (_CONVOLUTION_WORK if problem.taps else _WARP_WORK)
         hidden = max(results * work / (_WARP_RATE * tiles.warps), epilogue) + _HANDOVER
         main_loop = max(main_loop, main_loop / waves + (waves - 1) * hidden)
-    return _soft_max(main_loop, from_memory) + ends + (tiles.share != "none") * _PAIR_START
+    if tiles.share != "none":
+        ends += _PAIR_START + (tiles.tile_m == 64 and not problem.taps) * stages * _PAIR_STEP
+    return _soft_max(main_loop, from_memory) + ends
 
 
 def blocks_an_sm(tiles: HopperMatmul) -> int:

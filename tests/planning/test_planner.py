@@ -9,7 +9,7 @@ from torch import nn
 
 from stitch.errors import ProgramError
 from stitch.frontend.capture import capture
-from stitch.frontend.program import ProgramOptions, load_program
+from stitch.frontend.program import Program, ProgramOptions, load_program
 from stitch.ir import ops
 from stitch.ir.builder import Builder
 from stitch.ir.expr import evaluate
@@ -132,6 +132,17 @@ def test_our_kernels_always_compete_with_the_library():
     step = plan.by_name["gate_up_proj"]
     assert isinstance(step.strategy, FewRowsMatmul)
     assert LibraryMatmul() in [option.strategy for option in alternatives(plan, step)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "is_library"),
+    [(1024, torch.float32, False), (32768, torch.float32, True), (1024, torch.bfloat16, True)],
+)
+def test_in_tf32_the_library_is_the_first_choice_only_for_a_large_result(rows, dtype, is_library):
+    model, x = nn.Linear(256, 512, dtype=dtype), torch.empty(rows, 256, dtype=dtype)
+    graph = capture(Program.from_module(model, (x,), options=ProgramOptions(device="cpu", tf32=True))).graph
+    (step,) = make_plan(graph, Machine()).steps
+    assert isinstance(step.strategy, LibraryMatmul) == is_library
 
 
 def test_a_dynamic_row_count_gets_a_kernel_for_each_range():

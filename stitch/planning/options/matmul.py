@@ -36,7 +36,7 @@ _TILES_TRIED = 6
 _MANY_ROWS = 2048
 _MAX_HALO = 64
 _GROWTH = 4
-_TF32_LIBRARY_LEAD = 0.3
+_TF32_LIBRARY_LEAD, _LARGE_RESULT = 0.3, 2**24
 _TRANSPOSING_WORK = 20
 
 
@@ -106,12 +106,7 @@ def matmul_options(plan: Plan, step: Step) -> list[Option]:
     if problem is None:
         return library
     own = tile_options(problem, plan.machine)
-    # In TF32 the library's main loop is the faster one, by more than a pass over a deep product costs.
-    second_pass_us = 2e6 * problem.m * problem.n * problem.itemsize / plan.machine.bandwidth
-    is_deep = problem.itemsize == 4 and second_pass_us < _TF32_LIBRARY_LEAD * step.floor_us
-    # Where the result's rows are off 16-byte boundaries, the library falls back on kernels for older GPUs.
-    is_aligned = problem.n * problem.itemsize % 16 == 0
-    if problem.m > FEW_ROWS and is_aligned and (is_deep or match_library_epilogue(plan, step)):
+    if _library_leads(plan, step, problem):
         return [library[0], *own[:3], *library[1:], *own[3:]]
     late, normed = _feeds_an_anchor(plan, step), is_normed(anchor_of(plan, step))
     few = [
@@ -119,6 +114,19 @@ def matmul_options(plan: Plan, step: Step) -> list[Option]:
         for tiles in few_rows_tiles(problem, plan.machine, late, normed)
     ]
     return [*few, *own[:3], library[0], *own[3:], *library[1:3]]
+
+
+def _library_leads(plan: Plan, step: Step, problem: Problem) -> bool:
+    # Where the result's rows are off 16-byte boundaries, the library falls back on kernels for older GPUs.
+    if problem.m <= FEW_ROWS or problem.n * problem.itemsize % 16:
+        return False
+    has_epilogue = match_library_epilogue(plan, step) is not None
+    if problem.itemsize == 2:
+        return has_epilogue
+    # In TF32 it leads only over many tiles, and there by more than a pass over a deep product costs.
+    second_pass_us = 2e6 * problem.m * problem.n * problem.itemsize / plan.machine.bandwidth
+    is_deep = second_pass_us < _TF32_LIBRARY_LEAD * step.floor_us
+    return problem.m * problem.n >= _LARGE_RESULT and (has_epilogue or is_deep)
 
 
 def partials_bytes(plan: Plan, step: Step, tiles: SplitMatmul) -> Size:
