@@ -55,6 +55,14 @@ def test_causal_attention_with_grouped_heads(device, strategy, width):
 
 
 @pytest.mark.parametrize(("device", "strategy", "width"), CASES, ids=str)
+def test_huge_scores_pick_the_best_key(device, strategy, width):
+    q, k, v = (heads(n, width, 2) for n in (5, 300, 300))
+    calls = [[q * size, k * size, v] for size in (2.0**13, 2.0**18, 2.0**40)]
+    model = Function(F.scaled_dot_product_attention)
+    assert len(check(model, *calls, device=device, strategies=forced(device, strategy)).steps) == 1
+
+
+@pytest.mark.parametrize(("device", "strategy", "width"), CASES, ids=str)
 def test_a_computed_mask_with_rows_that_see_nothing(device, strategy, width):
     def attend(q, k, v, lengths):
         visible = torch.arange(k.shape[2], device=q.device) < lengths[:, None, :, None]

@@ -6,6 +6,14 @@
 
 namespace stitch {
 
+// Within a factor of √2.
+constexpr float nearest_power_of_two(float value) {
+  float power = 1;
+  while (power < value * 0.7071f) power *= 2;
+  while (power > value * 1.4143f) power /= 2;
+  return power;
+}
+
 template <class Body>
 struct OnlineSoftmax {
   // Where they can, scores stay unscaled, and the scale is folded into the exponent's one multiply-add.
@@ -13,6 +21,9 @@ struct OnlineSoftmax {
   static constexpr bool kFoldsScale =
       Body::kSoftmax && !Body::kShapesScores && Body::kMask != Mask::kFloat && Body::kScale > 0;
   static constexpr float kToExponent = (kFoldsScale ? Body::kScale : 1.0f) * 1.44269504088896340736f;
+  // The folded offset is rounded. Past this size, that error alone could overflow the largest weight, so the
+  // scale becomes a power of two, which is exact. Neighbouring floats there already differ twofold in weight.
+  static constexpr float kHugeScore = 0x1p24f / kToExponent, kExactScale = nearest_power_of_two(kToExponent);
 
   float top[2] = {-INFINITY, -INFINITY};
   float sum[2] = {0, 0};  // this thread's columns only, until `finish`
@@ -71,12 +82,13 @@ struct OnlineSoftmax {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float base = top[half] == -INFINITY ? 0.0f : top[half], offset = -base * kToExponent;
+      const float base = top[half] == -INFINITY ? 0.0f : top[half];
+      const float scale = fabsf(base) < kHugeScore ? kToExponent : kExactScale, offset = -base * scale;
       sum[half] *= factor[half];
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) {
         float& score = scores[i / 2 * 4 + 2 * half + i % 2];
-        score = fast_exp2(kFoldsScale ? fmaf(score, kToExponent, offset) : (score - base) * kToExponent);
+        score = fast_exp2(kFoldsScale ? fmaf(score, scale, offset) : (score - base) * kToExponent);
         sum[half] += score;
       }
     }
