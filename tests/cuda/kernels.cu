@@ -1,4 +1,5 @@
 // Kernels for test_shim.py. Each takes `count` elements from `in` to `out`.
+#include <stitch/online_softmax.cuh>
 #include <stitch/step.cuh>
 
 namespace {
@@ -90,6 +91,29 @@ __global__ void deadlock(const float* in, float* out, int) {
   }
 }
 
+struct Scaled {
+  static constexpr bool kSoftmax = true, kShapesScores = false;
+  static constexpr auto kMask = stitch::Mask::kNone;
+  static constexpr float kScale = 0.1f;
+};
+
+// Four threads hold two rows, in `count` tiles of eight keys.
+__global__ void softmax_by_tiles(const float* in, float* out, int count) {
+  const auto place = [&](int tile, int i) {
+    return ((global_id() / 4 * 2 + i / 2) * count + tile) * 8 + threadIdx.x % 4 * 2 + i % 2;
+  };
+  stitch::OnlineSoftmax<Scaled> softmax;
+  for (int tile = 0; tile < count; ++tile) {
+    float scores[4], factor[2];
+    for (int i = 0; i < 4; ++i) scores[i] = in[place(tile, i)];
+    softmax.absorb(scores, factor);
+    for (int i = 0; i < 4 * tile; ++i) out[place(i / 4, i % 4)] *= factor[i % 4 / 2];
+    for (int i = 0; i < 4; ++i) out[place(tile, i)] = scores[i];
+  }
+  softmax.finish();
+  for (int i = 0; i < 4 * count; ++i) out[place(i / 4, i % 4)] /= softmax.sum[i % 4 / 2];
+}
+
 // Sizes are the blocks, the threads of each, the bytes of dynamic shared memory, and `count`.
 template <auto kernel, bool kAllowShared = false>
 struct Runs : stitch::Step {
@@ -144,5 +168,6 @@ STITCH_STEP(collectives, Runs<collectives>)
 STITCH_STEP(device_math, Runs<device_math>)
 STITCH_STEP(arrival_order, Runs<arrival_order>)
 STITCH_STEP(read_unwritten, Runs<read_unwritten>)
+STITCH_STEP(softmax_by_tiles, Runs<softmax_by_tiles>)
 STITCH_STEP(deadlock, Runs<deadlock>)
 STITCH_STEP(tall_grid, TallGrid)

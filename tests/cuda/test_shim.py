@@ -71,6 +71,13 @@ def every_value(dtype):
     return torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
 
 
+@pytest.mark.parametrize("size", [1.0, 30.0, 1e6, 1e8, 1e11, 1e30])
+def test_attentions_softmax_is_right_at_any_size_of_score(run, size):
+    scores = size * torch.randn(16, 40, generator=torch.Generator().manual_seed(0))
+    weights = run("softmax_by_tiles", scores, torch.empty_like(scores), count=5)
+    torch.testing.assert_close(weights.double(), (0.1 * scores.double()).softmax(1), rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_half_widens_exactly(run, dtype):
     assert_same_bits(convert(run, every_value(dtype), torch.float32), every_value(dtype).float())

@@ -1,8 +1,8 @@
-// Softmax over keys that arrive a tile at a time, on the two rows that a thread holds of an accumulator.
+// Softmax over keys that arrive a tile at a time, on the two rows that a thread holds of an accumulator
+// (see fragments.cuh).
 #pragma once
 
 #include <stitch/attention.cuh>
-#include <stitch/fragments.cuh>
 
 namespace stitch {
 

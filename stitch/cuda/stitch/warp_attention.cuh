@@ -6,6 +6,7 @@
 // With `kClustered` (sm_90) they are a cluster instead, and each merges the pieces that the others send it.
 #pragma once
 
+#include <stitch/fragments.cuh>
 #include <stitch/hopper/sync.cuh>
 #include <stitch/online_softmax.cuh>
 

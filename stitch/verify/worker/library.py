@@ -16,6 +16,9 @@ from stitch.verify.worker.runner import Findings
 
 Placed = Mapping[str, Any]
 
+# A poor strategy can be a thousand times slower than the floor that the repeats were chosen by.
+_MOST_TIMING_US, _FEWEST_REPEATS = 250_000, 3
+
 
 class LibraryRunner:
     def __init__(self, device: torch.device, bare: bool, path: str, manifest: str) -> None:
@@ -71,7 +74,9 @@ class LibraryRunner:
         self._extension.close()
 
     def time_steps(self, inputs: Sequence[Tensor], repeats: int) -> dict[str, float]:
-        return self._extension.time_steps(inputs, repeats)
+        us = sum(self._extension.time_steps(inputs, 1).values())
+        affordable = max(int(_MOST_TIMING_US / max(us, 1)), _FEWEST_REPEATS)
+        return self._extension.time_steps(inputs, min(repeats, affordable))
 
     def run_step(
         self,
