@@ -20,7 +20,7 @@ from stitch.agents.options import BuildOptions
 from stitch.agents.store import own_sources_key
 from stitch.bench import child
 from stitch.bench.results import Entry, Results, SuiteReport
-from stitch.errors import HarnessError, UsageError
+from stitch.errors import HarnessError, UsageError, tells_of_no_memory
 from stitch.frontend.program import ProgramOptions
 from stitch.frontend.source import read_source
 from stitch.profile.machine import planning_machine
@@ -214,7 +214,7 @@ class _Runner:
         cause = report.error.cause if report.error else entry.reason
         # A peer that others kept from running would flatter the build.
         troubles = " ".join([cause, *entry.failed_peers.values(), *report.notes])
-        if crowded and re.search("out of memory|GB of memory|Killed", troubles):
+        if crowded and (tells_of_no_memory(troubles) or re.search("GB of memory|Killed", troubles)):
             self._crowded_out.append(item)
             return
         entry.tuning = entry.tuning or self.results.tuning_for(entry.source)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from stitch.errors import tells_of_no_memory
 from stitch.frontend.program import Program, ProgramOptions, load_program
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
@@ -62,7 +63,7 @@ class Peers:
         """Compiles, but captures no graph, which would hold its memory until it is timed."""
         for name in _plain(max_autotune):
             self._add(name, partial(self._call, name))
-        self._failures = {name: why for name, why in self._failures.items() if "out of memory" not in why}
+        self._failures = {name: why for name, why in self._failures.items() if not tells_of_no_memory(why)}
 
     def time_round(self, name: str, calls: int) -> float:
         with self._settings():
