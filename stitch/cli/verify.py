@@ -15,6 +15,7 @@ from stitch.spelling import suggestion
 from stitch.startup import import_tracer, long_lived_imports, starting_gpu
 from stitch.verify.early import SERVICE, Workers
 from stitch.workers.process import Launch
+from stitch.workers.turns import lock_path
 
 if TYPE_CHECKING:
     from stitch.frontend.program import ProgramOptions
@@ -78,6 +79,7 @@ def verify(
         has_program = (program or candidate) is not None
         with Workers(device and device.value, launch, timing and has_program and not compile_only) as workers:
             with progress.stage("start"), long_lived_imports(), starting_gpu(device and device.value):
+                from stitch.runtime.extension import resolve_device
                 from stitch.verify.gate import Settings
             secret = secrets.randbits(48) if seed is None else seed
             settings = Settings(
@@ -86,12 +88,13 @@ def verify(
             options = shared.program_options(
                 device, dtype, tf32, mode or shared.ModeName.EVAL, assignments, weights
             )
-            if candidate is not None:
-                report = _verify_module(target, candidate, options, settings, workers, progress)
-            else:
-                flags = {"dtype": dtype, "tf32": tf32, "mode": mode, "overrides": assignments}
-                unset = [name for name, value in flags.items() if value in (None, [])]
-                report = _verify_build(target, program, options, unset, settings, workers, progress)
+            with progress.taking_turns(lock_path(resolve_device(options.device))):
+                if candidate is not None:
+                    report = _verify_module(target, candidate, options, settings, workers, progress)
+                else:
+                    flags = {"dtype": dtype, "tf32": tf32, "mode": mode, "overrides": assignments}
+                    unset = [name for name, value in flags.items() if value in (None, [])]
+                    report = _verify_build(target, program, options, unset, settings, workers, progress)
         report.seconds |= progress.seconds
         report.notes += _remarks(report)
         _write_junit(junit, report)
@@ -109,13 +112,8 @@ def _verify_module(
     from stitch.runtime.extension import resolve_device
     from stitch.verify.gate import Gate
 
-    gate = Gate(
-        _captured(program, options, progress),
-        resolve_device(options.device),
-        workers,
-        settings,
-        progress.stage,
-    )
+    reference = _captured(program, options, progress)
+    gate = Gate(reference, resolve_device(options.device), workers, settings, progress)
     return _report(*gate.verify_module(candidate), program=program.name)
 
 
@@ -154,7 +152,7 @@ def _verify_build(
             notes = (
                 [f"The program was loaded with the build's own options: {inherited}."] if inherited else []
             )
-        gate = Gate(reference, device, workers, settings, progress.stage)
+        gate = Gate(reference, device, workers, settings, progress)
         outcome = gate.verify_build(rebuild)
     return _report(*outcome, program=program.name if program else "", notes=notes)
 
@@ -162,7 +160,7 @@ def _verify_build(
 def _captured(
     path: Path, options: ProgramOptions, progress: Progress, allow_foreign: bool = False
 ) -> Reference:
-    with progress.stage("start", "the tracer"):
+    with progress.stage("start", "the tracer", gpu="unused"):
         import_tracer()
     from stitch.frontend.capture import capture
     from stitch.frontend.check import check_capture

@@ -60,6 +60,17 @@ class Progress:
             self._take("shared")
 
     @contextmanager
+    def keeping_a_share(self) -> Iterator[None]:
+        """For work that runs in the background from one stage into the next, and so cannot give way."""
+        self._take("shared")
+        turns, self._turns = self._turns, None
+        try:
+            yield
+        finally:
+            self._turns = turns
+            self._take("unused")
+
+    @contextmanager
     def waiting(self) -> Iterator[None]:
         began = time.monotonic()
         yield

@@ -31,7 +31,6 @@ from stitch.workers.process import Start
 __all__ = ["Bench", "Candidate"]
 
 DEFAULT_TIMEOUT = {"cuda": 60.0, "cpu": 600.0}
-STEP_TIMING_SECONDS = 0.05
 
 
 class Bench:
@@ -124,10 +123,9 @@ class Bench:
 
     def time_steps(self, candidate: Candidate) -> dict[str, float]:
         """Median microseconds of each step, within the whole pipeline."""
-        repeats = min(max(round(STEP_TIMING_SECONDS * 1e6 / max(candidate.plan.floor_us, 1)), 5), 50)
         with self._timing([candidate]):
             self._session.use_weights(candidate.subject, self._given_weights)
-            reply = self._session.ask(candidate.subject, "time_steps", inputs=self._inputs, repeats=repeats)
+            reply = self._session.ask(candidate.subject, "time_steps", inputs=self._inputs)
             return {str(step): float(us) for step, us in member(reply, "us", dict).items()}
 
     def compare(self, candidates: Sequence[Candidate]) -> Comparison:

@@ -3,9 +3,10 @@
 import ast
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import torch
 
@@ -24,6 +25,7 @@ from stitch.verify.rebuild import Rebuild
 from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Timing, Verification, verdict_of
 from stitch.verify.sanitizers import Sanitizers
+from stitch.workers.turns import GpuNeed
 
 _ALWAYS = (
     "compile",
@@ -59,22 +61,30 @@ class Settings:
     min_speedup: float | None = None
 
 
-class Gate:
-    """`stage` is told of each long part of the work."""
+class Stages(Protocol):
+    """Is told of each long part of the work, and takes the turns on the GPU that it needs."""
 
+    def stage(self, name: str, detail: str = ..., gpu: GpuNeed = ...) -> AbstractContextManager[None]: ...
+
+    def keeping_a_share(self) -> AbstractContextManager[None]: ...
+
+    def alone(self) -> AbstractContextManager[None]: ...
+
+
+class Gate:
     def __init__(
         self,
         reference: Reference,
         device: torch.device,
         workers: Workers,
         settings: Settings,
-        stage: Callable[[str], AbstractContextManager[object]] = nullcontext,
+        stages: Stages,
     ) -> None:
         self._reference = reference
         self._device = device
         self._workers = workers
         self._settings = settings
-        self._stage = stage
+        self._stages = stages
 
     def verify_build(self, rebuild: Rebuild) -> Outcome:
         plan, arch, sanitizers, checks = rebuild.plan, rebuild.arch, rebuild.sanitizers, [rebuild.audit]
@@ -83,7 +93,7 @@ class Gate:
         if verdict_of(checks) == "fail":
             return self._without_running("build", checks)
         with self._bench() as bench:
-            with self._stage("compile"):
+            with self._stages.stage("compile", gpu="unused"):
                 results = rebuild.libraries()
             libraries = [result for result in results if isinstance(result, Library)]
             if error := next((result for result in results if isinstance(result, CompileError)), None):
@@ -101,12 +111,14 @@ class Gate:
                 check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(self._device))
             plain, sanitized = libraries[min(1, len(libraries) - 1)], libraries[-1]
             candidate = Candidate(plain.path, manifest, plan, plain.not_run)
-            sanitizing = sanitizers and sanitizers.begin(
-                self._reference, replace(candidate, library=sanitized.path), self._settings.seed, rebuild.src
-            )
-            verification = self._examine(bench, candidate, checks)
-            if verification.passed and sanitizing:
-                self._sanitize(sanitizing, verification)
+            to_sanitize = replace(candidate, library=sanitized.path)
+            with self._stages.keeping_a_share():
+                sanitizing = sanitizers and sanitizers.begin(
+                    self._reference, to_sanitize, self._settings.seed, rebuild.src
+                )
+                verification = self._examine(bench, candidate, checks)
+                if verification.passed and sanitizing:
+                    self._sanitize(sanitizing, verification)
             return self._finish("build", bench, candidate, verification, sanitizers)
 
     def verify_module(self, path: Path) -> Outcome:
@@ -125,7 +137,7 @@ class Gate:
         candidate = ModuleCandidate(spec, _floor_us(self._reference.graph, self._device) if on_gpu else 0.0)
         with ExitStack() as stack:
             bench = stack.enter_context(self._bench())
-            with self._stage("load the candidate"):
+            with self._stages.stage("load the candidate"):
                 checks = bench.load(candidate)
             if self._settings.compile_only or verdict_of(checks) != "pass":
                 return self._without_running("module", [*checks, _sandbox([bench.worker_start.protections])])
@@ -146,20 +158,20 @@ class Gate:
             self._reference, self._device, self._settings.seed, self._workers, self._settings.timeout
         )
         if not self._why_not_timed() and not self._settings.compile_only:
-            bench.warm_peers()
+            bench.warm_peers(take_turns=True)
         return bench
 
     def _examine(
         self, bench: Bench, candidate: Candidate | ModuleCandidate, earlier: list[Check]
     ) -> Verification:
-        with self._stage("verify"):
+        with self._stages.stage("verify"):
             verification = bench.verify(candidate)
         verification.checks[:0] = earlier
         return verification
 
     def _sanitize(self, sanitizing: Callable[[], Check], verification: Verification) -> None:
         started = time.monotonic()
-        with self._stage("sanitize"), torch.no_grad():
+        with self._stages.stage("sanitize"), torch.no_grad():
             verification.checks.append(sanitizing())
         verification.seconds["sanitizers"] = time.monotonic() - started
 
@@ -180,8 +192,10 @@ class Gate:
             checks.append(guards.not_run("timing", why))
         elif verdict_of(checks) == "pass":
             try:
-                with self._stage("time"):
-                    timing = bench.time_against_peers(candidate)
+                with self._stages.stage("wait", "torch.compile is preparing the peer", gpu="unused"):
+                    bench.settle(take_turns=True)
+                with self._stages.stage("time"):
+                    timing = bench.time_against_peers(candidate, alone=self._stages.alone)
                 checks.append(_speed(timing, self._settings.min_speedup))
             except CandidateError as error:
                 checks.append(guards.failed("timing", error.cause))

@@ -1,5 +1,6 @@
 """`stitch verify` as a user runs it, on a build whose one step is rewritten by hand."""
 
+import fcntl
 import json
 import shutil
 from pathlib import Path
@@ -10,8 +11,12 @@ from typer.testing import CliRunner
 
 from stitch.cli import app
 from stitch.runtime.folder import sha256_of
+from stitch.verify.bench import Bench
+from stitch.verify.confirmation import Confirmation
+from stitch.verify.rebuild import Rebuild
 from stitch.verify.sanitizers import RUN_SECONDS, Sanitizers
 from tests.support import DEVICES
+from tests.workers.locks import can_take
 
 CORPUS = Path(__file__).parents[1] / "verify/corpus"
 
@@ -117,6 +122,31 @@ def test_an_edited_step_passes_and_the_build_is_untouched(edited, original, tmp_
     assert before == {path: sha256_of(path) for path in folder.rglob("*") if path.is_file()}
     suite = ElementTree.parse(tmp_path / "r.xml").find("testsuite")
     assert (suite.get("failures"), suite.get("tests")) == ("0", str(len(report["checks"])))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_it_takes_turns_on_the_gpu(edited, original, tmp_path, monkeypatch, device):
+    lock, seen = tmp_path / "gpu.lock", {}
+    monkeypatch.setattr("stitch.cli.verify.lock_path", lambda _: lock)
+
+    def watch(owner, name):
+        method = getattr(owner, name)
+
+        def watched(*arguments):
+            is_free, is_shared = can_take(lock, fcntl.LOCK_EX), can_take(lock, fcntl.LOCK_SH)
+            seen[name] = "unused" if is_free else "shared" if is_shared else "alone"
+            return method(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    wanted = {"libraries": "unused", "verify": "shared", "check": "shared"}
+    for owner, name in zip((Rebuild, Bench, Sanitizers), wanted, strict=True):
+        watch(owner, name)
+    if device == "cuda":
+        watch(Confirmation, "call")
+        wanted["call"] = "alone"
+    status, report = stitch("verify", edited(), "--program", original / "sums.py", "--device", device)
+    assert (status, seen) == (0, wanted), report["checks"]
 
 
 @pytest.mark.parametrize("device", DEVICES)

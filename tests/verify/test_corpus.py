@@ -8,6 +8,7 @@ import torch
 
 from stitch.frontend.capture import capture
 from stitch.frontend.program import ProgramOptions, load_program
+from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
 from stitch.verify.early import SERVICE, Workers
 from stitch.verify.gate import Gate, Settings
@@ -41,7 +42,9 @@ def judge(path, program, device, tf32=False, memory=None, cpu_only=False, **sett
     launch = Launch(SERVICE, memory_bytes=memory and memory * 10**9)
     settings = Settings(seed=1, **{"sanitize": False, "timed": False} | settings)
     with Workers(device, launch) as workers:
-        gate = Gate(reference_for(program, device, tf32), resolve_device(device), workers, settings)
+        gate = Gate(
+            reference_for(program, device, tf32), resolve_device(device), workers, settings, Progress()
+        )
         return gate.verify_module(path)
 
 

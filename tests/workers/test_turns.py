@@ -9,20 +9,12 @@ import torch
 from stitch.report.progress import WAITING, Progress
 from stitch.verify.peer_turns import alone_for_benchmarks, sharing_unless_compiling
 from stitch.workers.turns import Turns
+from tests.workers.locks import can_take
 
 
 @pytest.fixture
 def lock(tmp_path):
     return tmp_path / "gpu.lock"
-
-
-def can_take(path, how):
-    with path.open("a") as other:
-        try:
-            fcntl.flock(other, how | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
 
 
 def test_measuring_takes_the_whole_gpu_and_compiling_none_of_it(lock):
@@ -37,6 +29,18 @@ def test_measuring_takes_the_whole_gpu_and_compiling_none_of_it(lock):
             assert can_take(lock, fcntl.LOCK_SH) and not can_take(lock, fcntl.LOCK_EX)
         with progress.stage("compile variants", gpu="unused"):
             assert can_take(lock, fcntl.LOCK_EX)
+
+
+def test_a_kept_share_lasts_from_one_stage_into_the_next(lock):
+    progress = Progress()
+    with progress.taking_turns(lock):
+        with progress.keeping_a_share():
+            with progress.stage("verify"):
+                assert can_take(lock, fcntl.LOCK_SH)
+            assert not can_take(lock, fcntl.LOCK_EX)
+        assert can_take(lock, fcntl.LOCK_EX)
+        with progress.stage("time"):
+            assert not can_take(lock, fcntl.LOCK_EX)
 
 
 def test_a_sharer_gives_way_to_one_who_measures_and_its_clock_stops(lock):

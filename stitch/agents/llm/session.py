@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 from stitch.agents.coder import Coder
@@ -38,9 +37,7 @@ def model_roles(
             settings = Settings(
                 bench.seed, CANDIDATE_SECONDS[bench.device.type], timed=verifier.timed, allow_fallback=True
             )
-            gate = Gate(
-                bench.reference, bench.device, workers, settings, partial(progress.stage, gpu="alone")
-            )
+            gate = Gate(bench.reference, bench.device, workers, settings, progress)
             with Rebuild(src, plan, plan.machine.arch, bench.device, True, workers.launch) as rebuild:
                 verification, timing = gate.verify_build(rebuild)
         # Timing has guards of its own, which must not be the first to object at the end of the build.

@@ -16,8 +16,7 @@ from stitch.verify.worker.runner import Findings
 
 Placed = Mapping[str, Any]
 
-# A poor strategy can be a thousand times slower than the floor that the repeats were chosen by.
-_MOST_TIMING_US, _FEWEST_REPEATS = 250_000, 3
+_TIMING_US, _FEWEST_REPEATS, _MOST_REPEATS = 50_000, 3, 50
 
 
 class LibraryRunner:
@@ -73,10 +72,11 @@ class LibraryRunner:
     def close(self) -> None:
         self._extension.close()
 
-    def time_steps(self, inputs: Sequence[Tensor], repeats: int) -> dict[str, float]:
+    def time_steps(self, inputs: Sequence[Tensor]) -> dict[str, float]:
+        """A first call sets the repeats, since a poor strategy can be a thousand times above its floor."""
         us = sum(self._extension.time_steps(inputs, 1).values())
-        affordable = max(int(_MOST_TIMING_US / max(us, 1)), _FEWEST_REPEATS)
-        return self._extension.time_steps(inputs, min(repeats, affordable))
+        repeats = min(max(round(_TIMING_US / max(us, 1)), _FEWEST_REPEATS), _MOST_REPEATS)
+        return self._extension.time_steps(inputs, repeats)
 
     def run_step(
         self,

@@ -112,8 +112,8 @@ class Service:
         assert isinstance(runner, ModuleRunner)
         return runner.inspect_work(**arguments)
 
-    def time_steps(self, subject: str, inputs: list[Tensor], repeats: int) -> Reply:
-        return {"us": self._library(subject).time_steps(inputs, repeats)}
+    def time_steps(self, subject: str, inputs: list[Tensor]) -> Reply:
+        return {"us": self._library(subject).time_steps(inputs)}
 
     def peak_bytes(self, subject: str, inputs: list[Tensor]) -> Reply:
         """Loads the candidate a second time, so that all it holds shows in the allocator's count."""
