@@ -264,7 +264,7 @@ def evaluate_over(size: Size, values: Mapping[str, Any]) -> Any:
 
 
 def evaluate_shape(shape: Iterable[Size], values: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(evaluate(size, values) for size in shape)
+    return tuple([size if isinstance(size, int) else evaluate(size, values) for size in shape])
 
 
 def format_terms(terms: Terms, format_atom: Callable[[Atom], str]) -> str:

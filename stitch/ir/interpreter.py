@@ -44,7 +44,7 @@ def run_nodes(
 
     With `exact`, every float is a float64 and no cast rounds. With `tf32`, the float32 operands of
     products are rounded to TF32 wherever `graph.precision` allows that: to nearest, or towards zero
-    for "truncate". On a GPU such a convolution sums in float32. An index out of range raises UsageError.
+    for "truncate". An index out of range raises UsageError.
     """
     kept = dict.fromkeys(wanted)
     order = needed(graph, set(nodes), values, kept)
@@ -155,9 +155,6 @@ class Evaluator:
                     rows = _widen(convert(rows, self.dtype(node)))
                 return rounded(rows) @ rounded(weight)
             case ops.Convolution():
-                # Beside TF32's rounding, float32's is nothing, and cuDNN has no fast float64 kernels.
-                if self._is_tf32(node) and self.device.type == "cuda":
-                    operands = [convert(x, torch.float32) for x in operands]
                 return arithmetic.convolution(op, *map(rounded, operands))
             case ops.Attention():
                 return arithmetic.attention(op, rounded, *operands)

@@ -83,8 +83,9 @@ class Oracle:
         eager: Mapping[str, Result] = self.eager(values) if self.eager else self.in_own_types(values, sizes)
         honest = {name: [Honest(eager[name])] for name in wanted}
         if structure.allows_tf32(self.graph, self.nodes):
-            rounded = self._run(wide, wanted, sizes, exact=True, tf32=True)
-            truncated = self._run(wide, wanted, sizes, exact=True, tf32="truncate")
+            # Not in float64: float32's noise can tip TF32's rounding, so that equal terms no longer cancel.
+            rounded = self._run(values, wanted, sizes, tf32=True)
+            truncated = self._run(values, wanted, sizes, tf32="truncate")
             for name in wanted:
                 # Truncation's error is mostly a bias, which varies little. At full weight, bf16 would pass.
                 honest[name] += [Honest(rounded[name]), Honest(truncated[name], 0.5)]
@@ -108,21 +109,21 @@ class Oracle:
     def _judge(self, calls: Sequence[tuple[Expected, Values]]) -> Judgement:
         yardsticks: dict[str, Yardstick] = {}
         found = [Judgement("", Finding(0.0, "equal"), calls[0][0], yardsticks)]
+        reduction = structure.longest_reduction(self.graph, self.nodes, calls[0][0].sizes)
         for label, name in self.results.items():
             count, is_float = calls[0][0].exact[name].numel(), self.graph[name].dtype.is_float
             for group in [calls] if is_float and count < TINY_RESULT else [[call] for call in calls]:
                 last, got = group[-1][0], pooled([results[label] for _, results in group])
                 if count and is_float:
-                    yardsticks[label] = self._yardstick(name, [expected for expected, _ in group])
+                    yardsticks[label] = self._yardstick(name, [expected for expected, _ in group], reduction)
                     found.append(Judgement(label, yardsticks[label].judge(got), last, yardsticks))
                 elif count:
                     found.append(Judgement(label, self._judge_integers(name, last, got), last, yardsticks))
         return max(found, key=lambda judgement: judgement.finding.margin)
 
-    def _yardstick(self, name: str, group: Sequence[Expected]) -> Yardstick:
+    def _yardstick(self, name: str, group: Sequence[Expected], reduction: int) -> Yardstick:
         alike = zip(*(expected.honest[name] for expected in group), strict=True)
         honest = [Honest(pooled([x.values for x in results]), results[0].weight) for results in alike]
-        reduction = structure.longest_reduction(self.graph, self.nodes, group[0].sizes)
         exact = pooled([expected.exact[name] for expected in group])
         return Yardstick(exact, honest, self.graph[name].dtype.as_torch, reduction)
 
@@ -131,6 +132,7 @@ class Oracle:
         finding = judge_integers(got, exact, as_eager)
         if finding.margin == 0:
             return finding
+        got, exact, as_eager = (x.to(self.random.device) for x in (got, exact, as_eager))
 
         def deciders(node: str) -> tuple[Tensor, float]:
             oracle = replace(self, results={node: node}, eager=None)
@@ -158,8 +160,12 @@ class Oracle:
             )
             for name, results in honest.items():
                 if self.graph[name].dtype.is_float:
-                    shift = whole(expected.exact[name]) - whole(nearby.exact[name])
-                    results += [Honest(whole(x.values) + shift, x.weight) for x in nearby.honest[name]]
+                    exact = whole(expected.exact[name])
+                    shift = exact - whole(nearby.exact[name]).to(exact.device)
+                    results += [
+                        Honest(whole(x.values).to(exact.device) + shift, x.weight)
+                        for x in nearby.honest[name]
+                    ]
         return replace(expected, honest=honest)
 
     def _nudged(self, name: str, values: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from stitch.verify.replies import read_findings, read_tensors
 from stitch.verify.results import Trial
 from stitch.verify.schedule import Case
 from stitch.verify.session import Session, Subject
+from stitch.verify.small_results import on_host
 from stitch.verify.weights import WeightSet
 
 CONSECUTIVE_CALLS = 3
@@ -154,6 +155,7 @@ class Trials:
                 return calls
 
     def _judge(self, case: Case, calls: Sequence[tuple[Expected, Values]]) -> tuple[float, float | None]:
+        calls = [on_host(call, self.oracle.results) for call in calls]
         judgement = self.oracle.judge(calls)
         margin = judgement.finding.margin
         if judgement.finding.fails:

@@ -64,7 +64,7 @@ def test_the_margin_is_that_of_the_whole_tensor_and_the_control_no_stronger(judg
     assert not deferred
     lower_threshold(monkeypatch)
     in_slabs, control, deferred = judge(lambda y: y * 1.0002)
-    # The convolutions of the TF32 references sum in float32, in an order that follows the slab.
+    # The TF32 references sum in float32, in an order that follows the slab.
     assert deferred and in_slabs.margin == pytest.approx(whole.margin, rel=1e-4)
     assert 10 < control <= whole_control * (1 + 1e-6)
 
