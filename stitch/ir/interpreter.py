@@ -14,7 +14,18 @@ from stitch.ir.expr import Size, evaluate_shape, substitute
 from stitch.ir.graph import Graph, Node, Precision
 from stitch.ir.precision import using_precision
 
-Tf32 = bool | Literal["truncate"]
+
+@dataclass(frozen=True)
+class Tf32Grid:
+    """Rounds `x * scale` to nearest, which errs as much as rounding `x`, but differently."""
+
+    scale: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return arithmetic.round_to_tf32(x * self.scale) / self.scale
+
+
+Tf32 = bool | Literal["truncate"] | Tf32Grid
 
 
 def run(
@@ -177,6 +188,8 @@ class Evaluator:
         return bool(self.tf32) and allowed and node.dtype.as_torch == torch.float32
 
     def _rounding(self, node: Node) -> arithmetic.Rounding:
-        if self._is_tf32(node):
-            return partial(arithmetic.round_to_tf32, truncate=self.tf32 == "truncate")
-        return lambda x: x
+        if not self._is_tf32(node):
+            return lambda x: x
+        if isinstance(self.tf32, Tf32Grid):
+            return self.tf32
+        return partial(arithmetic.round_to_tf32, truncate=self.tf32 == "truncate")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from stitch.ir import slabs
 from stitch.ir.graph import Graph
+from stitch.ir.interpreter import Tf32Grid
 from stitch.ir.slabs import Deferred, Result, whole
 from stitch.verify import structure
 from stitch.verify.numerics import Finding, Honest, Yardstick, judge_integers
@@ -21,6 +23,9 @@ _Pooled = TypeVar("_Pooled", bound=Result)
 
 TINY_RESULT = 64
 RESAMPLES = 4
+TF32_GRIDS, TF32_ROUNDS = 8, 4
+# Every grid's result is held at once. Of the margin, honest errors have been seen to reach a fifth.
+MOST_REGRIDDED_ELEMENTS, MOST_REGRIDDED_MARGIN = 1 << 22, 1000
 LARGEST_NUDGED_WEIGHT = 1 << 20
 
 
@@ -75,6 +80,10 @@ class Oracle:
     eager: Callable[[Values], Values] | None = None
     pause: Callable[[], None] = lambda: None
 
+    @cached_property
+    def _allows_tf32(self) -> bool:
+        return structure.allows_tf32(self.graph, self.nodes)
+
     def expect(self, values: Values, sizes: Mapping[str, int], widened: Values | None = None) -> Expected:
         """`widened` has float64 copies of some of `values`."""
         wanted, wide = list(dict.fromkeys(self.results.values())), {**values, **(widened or {})}
@@ -82,7 +91,7 @@ class Oracle:
         exact = self._run(wide, wanted, sizes, exact=True)
         eager: Mapping[str, Result] = self.eager(values) if self.eager else self.in_own_types(values, sizes)
         honest = {name: [Honest(eager[name])] for name in wanted}
-        if structure.allows_tf32(self.graph, self.nodes):
+        if self._allows_tf32:
             # Not in float64: float32's noise can tip TF32's rounding, so that equal terms no longer cancel.
             rounded = self._run(values, wanted, sizes, tf32=True)
             truncated = self._run(values, wanted, sizes, tf32="truncate")
@@ -99,11 +108,20 @@ class Oracle:
 
         Where a few ill-conditioned elements make the error, eager's is one lucky or unlucky sample. So
         before a candidate fails, eager's error is sampled again on values a last bit away. A deferred result
-        is too large for that, and a sample enough.
+        is too large for that, and a sample enough. Such values round to the same TF32, so the error of that
+        rounding is then sampled on other grids.
         """
         judgement = self._judge(calls)
-        if 1 < judgement.finding.margin < float("inf") and not calls[0][0].is_deferred:
-            return self._judge([(self._resampled(expected), got) for expected, got in calls])
+        if not 1 < judgement.finding.margin < math.inf or calls[0][0].is_deferred:
+            return judgement
+        calls = [(self._resampled(expected), got) for expected, got in calls]
+        judgement = self._judge(calls)
+        for _ in range(TF32_ROUNDS if self._allows_tf32 else 0):
+            is_near = 1 < judgement.finding.margin < MOST_REGRIDDED_MARGIN
+            if not is_near or self.results[judgement.label] not in _regridded(judgement.call):
+                break
+            calls = [(self._on_other_grids(expected), got) for expected, got in calls]
+            judgement = self._judge(calls)
         return judgement
 
     def _judge(self, calls: Sequence[tuple[Expected, Values]]) -> Judgement:
@@ -168,6 +186,14 @@ class Oracle:
                     ]
         return replace(expected, honest=honest)
 
+    def _on_other_grids(self, expected: Expected) -> Expected:
+        honest = {name: list(results) for name, results in expected.honest.items()}
+        for scale in self.random.uniform((TF32_GRIDS,), torch.float32, 0.5, 1.0).tolist():
+            rounded = self._run(expected.values, _regridded(expected), expected.sizes, tf32=Tf32Grid(scale))
+            for name, result in rounded.items():
+                honest[name].append(Honest(whole(result).to(expected.exact[name].device)))
+        return replace(expected, honest=honest)
+
     def _nudged(self, name: str, values: Tensor) -> Tensor:
         is_large_weight = self.graph[name].op.kind == "weight" and values.numel() > LARGEST_NUDGED_WEIGHT
         if not values.is_floating_point() or is_large_weight:
@@ -181,6 +207,11 @@ class Oracle:
         device = self.random.device
         self.pause()
         return slabs.run_nodes(self.graph, self.nodes, values, wanted, sizes, device=device, **options)
+
+
+def _regridded(expected: Expected) -> list[str]:
+    floats = {name: x for name, x in expected.exact.items() if x.dtype.is_floating_point}
+    return [name for name, x in floats.items() if x.numel() <= MOST_REGRIDDED_ELEMENTS]
 
 
 def pooled(tensors: Sequence[_Pooled]) -> _Pooled | Tensor:

@@ -146,7 +146,8 @@ def test_it_takes_turns_on_the_gpu(edited, original, tmp_path, monkeypatch, devi
         watch(Confirmation, "call")
         wanted["call"] = "alone"
     status, report = stitch("verify", edited(), "--program", original / "sums.py", "--device", device)
-    assert (status, seen) == (0, wanted), report["checks"]
+    assert seen == wanted
+    assert status == 0, problem(report)
 
 
 @pytest.mark.parametrize("device", DEVICES)
