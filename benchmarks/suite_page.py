@@ -15,14 +15,21 @@ from matplotlib.figure import Figure
 
 from stitch.bench.results import Entry, Results, SuiteReport, Summary
 from stitch.bench.suite import natural_key
-from stitch.bench.table import FIGURES, NAMES, problems, timed_row, totals
+from stitch.bench.table import FIGURES, NAMES, problems, shared_conditions, timed_row, totals
 from stitch.errors import StitchError, UsageError
 
 
-def latest_entries(path: Path) -> list[Entry]:
-    """The last result of each program, among those measured as the file's last one was."""
+def latest_entries(path: Path, mixed: bool = False) -> list[Entry]:
+    """The last result of each program, among those measured as the file's last one was.
+
+    If they may be `mixed`, the same GPU is enough.
+    """
+
+    def kind(entry: Entry) -> str:
+        return entry.gpu if mixed else entry.conditions
+
     entries = Results.read(path).entries
-    latest = {entry.name: entry for entry in entries if entry.conditions == entries[-1].conditions}
+    latest = {entry.name: entry for entry in entries if kind(entry) == kind(entries[-1])}
     if not any(entry.speedup for entry in latest.values()):
         raise UsageError(f"{path} has no timed program.", "Run `stitch bench --results` on a GPU first.")
     return sorted(latest.values(), key=lambda entry: natural_key(entry.name))
@@ -36,8 +43,12 @@ def page(entries: list[Entry], plot_name: str, without: list[str]) -> str:
         lines.append(f"Without {', '.join(without)}: {rest.geometric_mean:.3f}× over {rest.timed} programs.")
     if (versions := len({entry.stitch for entry in entries})) > 1:
         lines.append(f"The rows are from {versions} versions of stitch.")
-    header = [*NAMES, *FIGURES]
-    rows = [header, ["---"] * len(header), *map(timed_row, entries)]
+    header, body = [*NAMES, *FIGURES], list(map(timed_row, entries))
+    if len({entry.conditions for entry in entries}) > 1:
+        header.append("Run with")
+        for row, entry in zip(body, entries, strict=True):
+            row.append(entry.conditions.removeprefix(f"{entry.gpu}, "))
+    rows = [header, ["---"] * len(header), *body]
     parts = [
         "\n".join(f"- {escaped(line)}" for line in lines),
         f"![The speedup of each program]({quote(plot_name)})",
@@ -62,7 +73,7 @@ def plot(entries: list[Entry]) -> Figure:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.set_yticks(places, [entry.name[:48] for entry in timed], fontsize=8, parse_math=False)
-    axes.set(ylim=(-1, len(timed)), xlabel=f"Speedup on {timed[0].conditions}")
+    axes.set(ylim=(-1, len(timed)), xlabel=f"Speedup on {shared_conditions(timed)}")
     axes.grid(axis="x", alpha=0.3)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     return figure
@@ -73,11 +84,13 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("page", type=Path)
     parser.add_argument("--without", action="append", default=[], help="Also give the mean without these.")
+    parser.add_argument("--mixed", action="store_true", help="Take rows of any budget and kind of checks.")
     arguments = parser.parse_args()
     if arguments.page.suffix != ".md":
         parser.error("the page's name must end in .md")
     try:
-        entries, picture = latest_entries(arguments.results), arguments.page.with_suffix(".svg")
+        entries = latest_entries(arguments.results, arguments.mixed)
+        picture = arguments.page.with_suffix(".svg")
         plot(entries).savefig(picture, metadata=dict.fromkeys(["Date", "Creator"]))
         arguments.page.write_text(page(entries, picture.name, arguments.without), encoding="utf-8")
     except (StitchError, OSError) as error:

@@ -56,6 +56,10 @@ class Entry(BaseModel):
     tuning: dict[str, Any] | None = None
 
     @property
+    def gpu(self) -> str:
+        return self.conditions.partition(", ")[0]
+
+    @property
     def over_compile(self) -> float | None:
         """The speedup over default `torch.compile` without a CUDA graph."""
         return self.peers[COMPILED] / self.us if self.us and COMPILED in self.peers else None

@@ -51,11 +51,16 @@ def problems(report: SuiteReport) -> list[str]:
     return lines
 
 
+def shared_conditions(entries: list[Entry]) -> str:
+    first = entries[0]
+    return first.conditions if all(x.conditions == first.conditions for x in entries) else first.gpu
+
+
 def totals(report: SuiteReport) -> list[str]:
     summary, lines = report.summary, []
     if report.programs:
         correct = f"{summary.correct} of {summary.finished} ({summary.share_correct:.0%})"
-        lines.append(f"Correct: {correct}, on {report.programs[0].conditions}.")
+        lines.append(f"Correct: {correct}, on {shared_conditions(report.programs)}.")
     if summary.median_seconds is not None:
         lines.append(f"The median build of those took {summary.median_seconds:.0f} s.")
     if not summary.timed:

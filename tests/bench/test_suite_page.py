@@ -40,6 +40,19 @@ def test_the_page_has_each_program_once_and_means_of_like_with_like(tmp_path):
     assert "10_edited" in (tmp_path / "page.svg").read_text(encoding="utf-8")
 
 
+def test_a_mixed_page_names_the_conditions_of_each_row_and_keeps_to_one_gpu(tmp_path):
+    entries = [
+        made_up("1_elsewhere", 50, conditions="another GPU, budget 0 s"),
+        made_up("2_untuned", 2, conditions="a GPU, budget 0 s, quick checks"),
+        made_up("3_tuned", 8, conditions="a GPU, budget 20 s"),
+    ]
+    assert write_page(tmp_path, entries, "--mixed").returncode == 0
+    text = (tmp_path / "page.md").read_text(encoding="utf-8")
+    last_cells = [line.split(" | ")[-1] for line in text.splitlines() if line.startswith("|")][2:]
+    assert last_cells == ["budget 0 s, quick checks |", "budget 20 s |"]
+    assert "2 timed: 4.000×" in text and "on a GPU." in text
+
+
 def test_results_without_times_give_no_page(tmp_path):
     result = write_page(tmp_path, [made_up("wrong")])
     assert result.returncode == 2 and "no timed program" in result.stderr
