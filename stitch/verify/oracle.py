@@ -198,7 +198,9 @@ class Oracle:
         is_large_weight = self.graph[name].op.kind == "weight" and values.numel() > LARGEST_NUDGED_WEIGHT
         if not values.is_floating_point() or is_large_weight:
             return values
-        step = self.random.uniform(values.shape, values.dtype, -2.0, 2.0) * torch.finfo(values.dtype).eps
+        # Steps of their own average out in a long sum, which would then round as before.
+        own, shared = (self.random.uniform(shape, values.dtype, -2.0, 2.0) for shape in (values.shape, ()))
+        step = (own + shared) * torch.finfo(values.dtype).eps
         return torch.where(values.abs() < torch.finfo(values.dtype).max / 2, values + values * step, values)
 
     def _run(

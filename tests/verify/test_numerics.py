@@ -105,6 +105,20 @@ def test_a_special_value_in_a_reference_does_not_widen_the_bound(special, holder
     assert Yardstick(exact, [Honest(eager)], torch.float32, 1).margin(got) == pytest.approx(plain, rel=0.05)
 
 
+class Centred(nn.Module):
+    def forward(self, x):
+        return x - x.mean()
+
+
+@pytest.mark.parametrize(("last_bits", "fails"), [(0.5, False), (20, True)])
+def test_a_mean_that_eager_gets_exactly_may_still_be_rounded(last_bits, fails):
+    x = 1024 + torch.tensor([0.25, 0.75]).repeat(4096)
+    graph = capture_module(Centred(), [x]).graph
+    oracle = Oracle(graph, structure.computed_nodes(graph), {"y": graph.outputs[0]}, Randomness(CPU, 0))
+    got = x - 1024.5 + last_bits * 2.0**-13
+    assert oracle.judge([(oracle.expect({graph.inputs[0].name: x}, {}), {"y": got})]).finding.fails == fails
+
+
 class Ranks(nn.Module):
     def forward(self, x):
         y = x * 3
