@@ -35,7 +35,8 @@ def stitch(*arguments):
 
 
 def start(*arguments):
-    command = [sys.executable, "-m", "stitch", *map(str, arguments)]
+    # A background job's children would ignore Ctrl-C.
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "stitch", *map(str, arguments)]
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
