@@ -24,7 +24,7 @@ _Pooled = TypeVar("_Pooled", bound=Result)
 TINY_RESULT = 64
 RESAMPLES = 4
 TF32_GRIDS, TF32_ROUNDS = 8, 4
-# Every grid's result is held at once. Of the margin, honest errors have been seen to reach a fifth.
+# Every grid's result is held at once, and honest margins have been seen to reach about 200.
 MOST_REGRIDDED_ELEMENTS, MOST_REGRIDDED_MARGIN = 1 << 22, 1000
 LARGEST_NUDGED_WEIGHT = 1 << 20
 
@@ -107,9 +107,9 @@ class Oracle:
         """The worst result of these calls, each with what it gave by label.
 
         Where a few ill-conditioned elements make the error, eager's is one lucky or unlucky sample. So
-        before a candidate fails, eager's error is sampled again on values a last bit away. A deferred result
-        is too large for that, and a sample enough. Such values round to the same TF32, so the error of that
-        rounding is then sampled on other grids.
+        before a candidate fails, eager's error is sampled again on values a few last bits away. Such values
+        round to the same TF32, so the error of that rounding is then sampled on other grids. A deferred
+        result is too large for either, and a sample enough.
         """
         judgement = self._judge(calls)
         if not 1 < judgement.finding.margin < math.inf or calls[0][0].is_deferred:
