@@ -44,12 +44,18 @@ def tells_of_no_memory(words: str) -> bool:
     return any(known in words for known in _OUT_OF_MEMORY_WORDS)
 
 
+def without_statistics(words: str) -> str:
+    """What was asked for and what was free. PyTorch's allocator goes on for many more sentences."""
+    first_line = next(iter(words.strip().splitlines()), "")
+    return ". ".join(first_line.split(". ")[:3]).rstrip(".") + "."
+
+
 def memory_error(error: BaseException, doing: str) -> HarnessError | None:
     """A short error, if this one says that the GPU is full. Only the allocator's has a type of its own."""
     if not isinstance(error, RuntimeError) or not tells_of_no_memory(str(error)):
         return None
-    first_sentences = ". ".join(str(error).strip().splitlines()[0].split(". ")[:3]).rstrip(".")
-    return HarnessError(f"The GPU ran out of memory while {doing}: {first_sentences}.", OUT_OF_MEMORY_FIX)
+    cause = f"The GPU ran out of memory while {doing}: {without_statistics(str(error))}"
+    return HarnessError(cause, OUT_OF_MEMORY_FIX)
 
 
 def shortened(words: str, limit: int) -> str:

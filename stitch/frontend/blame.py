@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from stitch.errors import HarnessError, ProgramError, StitchError, tells_of_no_memory
+from stitch.errors import HarnessError, ProgramError, StitchError, tells_of_no_memory, without_statistics
 from stitch.ir.graph import Origin
 
 _FRAMEWORKS = tuple(f"{folder}/" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
@@ -46,7 +46,7 @@ def blaming(activity: str, fix: str = "Fix the program so that it runs in plain 
     except (Exception, SystemExit) as error:
         if is_out_of_memory(error):
             raise HarnessError(
-                f"Ran out of memory while {activity}: {summary(error)}",
+                f"Ran out of memory while {activity}: {without_statistics(summary(error))}",
                 "Free the device, or shrink the model with --set NAME=VALUE or --dtype bf16.",
             ) from error
         if isinstance(error, ModuleNotFoundError):

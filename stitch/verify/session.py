@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 
-from stitch.errors import OUT_OF_MEMORY_FIX, HarnessError, memory_error, tells_of_no_memory
+from stitch.errors import (
+    OUT_OF_MEMORY_FIX,
+    HarnessError,
+    memory_error,
+    tells_of_no_memory,
+    without_statistics,
+)
 from stitch.verify import guards
 from stitch.verify.clock import synchronize
 from stitch.verify.early import Workers
@@ -161,7 +167,8 @@ def _blame(subject: Subject, failure: WorkerFailure) -> Exception:
     """A library allocates nothing and runs no Python, so only a module can be at fault for those."""
     if subject.kind == "library" and _lacks_memory(failure):
         return HarnessError(
-            f"The GPU ran out of memory in the worker: {failure.words[:300]}", OUT_OF_MEMORY_FIX
+            f"The GPU ran out of memory in the worker: {without_statistics(failure.words[:300])}",
+            OUT_OF_MEMORY_FIX,
         )
     ended = failure.kind in ("crash", "hang", "memory", "flood", "protocol")
     its_own = (

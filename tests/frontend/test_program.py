@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import save_file
 
 from stitch.errors import HarnessError, ProgramError, UsageError
+from stitch.frontend.blame import blaming
 from stitch.frontend.capture import capture
 from stitch.frontend.program import Program, ProgramOptions, load_program
 from stitch.ir.graph import Precision
@@ -134,6 +135,15 @@ def test_a_missing_file_or_a_folder_is_bad_usage(tmp_path):
     for path in (tmp_path / "absent.py", tmp_path):
         with pytest.raises(UsageError, match="Cannot read the program"):
             load_program(path, ProgramOptions(device="cpu"))
+
+
+def test_a_full_gpu_names_what_was_asked_for_and_leaves_out_the_allocators_statistics():
+    facts = (
+        "CUDA out of memory. Tried to allocate 149.01 GiB. GPU 0 has 79.18 GiB of which 76.10 GiB is free."
+    )
+    with pytest.raises(HarnessError) as caught, blaming("running forward()"):
+        raise torch.OutOfMemoryError(facts + " Process 7 has 1.16 GiB memory in use." * 20)
+    assert caught.value.cause == f"Ran out of memory while running forward(): OutOfMemoryError: {facts}"
 
 
 def test_no_memory_and_no_gpu_are_faults_of_the_environment(load, monkeypatch):

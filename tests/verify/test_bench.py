@@ -128,6 +128,7 @@ def test_a_worker_that_lacks_memory_is_not_the_candidates_fault_however_long_the
         failure = WorkerFailure(reply["error"], reply["words"][:MAX_WORDS_LENGTH])
     blamed = _blame(Subject("step", "library"), failure)
     assert isinstance(blamed, HarnessError) and "ran out of memory" in blamed.cause
+    assert blamed.cause.count("Process 7") <= 2
 
 
 def test_a_worker_that_lacks_memory_to_start_gets_a_short_message(monkeypatch):
