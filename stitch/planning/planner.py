@@ -1,7 +1,9 @@
 """From a captured graph to a Plan."""
 
+import itertools
 import re
-from collections.abc import Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 
 from stitch.errors import ProgramError
 from stitch.ir import ops
@@ -49,7 +51,7 @@ def make_plan(graph: Graph, machine: Machine, choices: Choices | None = None) ->
     order_tables(placement, roots)
     placement = assemble_concatenations(placement, roots)
     groups = fuse(placement, choose_roots(placement), choices, machine)
-    names: set[str] = set()
+    names = _StepNames()
     drafts = [_draft(placement.graph, machine, group, names) for group in groups]
     packing = tuple(step for step in drafts if step.writes[0] in placement.constants)
     steps = tuple(step for step in drafts if step.writes[0] not in placement.constants)
@@ -126,14 +128,26 @@ def _model_floor(graph: Graph, machine: Machine) -> float:
     return roofline(graph, machine, per_call, reads, set(graph.results)).floor_us
 
 
-def _draft(graph: Graph, machine: Machine, group: Group, names: set[str]) -> Step:
+class _StepNames:
+    """They name files too, so they differ in more than case."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        # Searching from 2 each time would take the square of a model's depth.
+        self._suffixes: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))
+
+    def take(self, stem: str) -> str:
+        name = stem
+        while name.lower() in self._taken:
+            name = f"{stem}_{next(self._suffixes[stem])}"
+        self._taken.add(name.lower())
+        return name
+
+
+def _draft(graph: Graph, machine: Machine, group: Group, names: _StepNames) -> Step:
     """The step with its own source file and no strategy chosen yet."""
     lead = group.members[0]
-    stem = _stem(lead if is_anchor(lead) else graph[group.writes[-1]], group)
-    name = next(
-        n for n in (stem, *(f"{stem}_{k}" for k in range(2, len(names) + 3))) if n.lower() not in names
-    )
-    names.add(name.lower())
+    name = names.take(_stem(lead if is_anchor(lead) else graph[group.writes[-1]], group))
     cost = roofline(graph, machine, group.nodes, group.reads, group.writes)
     return Step(
         name=name,

@@ -1,4 +1,6 @@
+import cProfile
 import itertools
+import pstats
 from functools import cache
 from pathlib import Path
 
@@ -104,6 +106,18 @@ def test_identical_layers_share_their_sources():
     layers = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)) for _ in range(6)))
     plan = plan_of(layers, torch.randn(4, 16))
     assert (len(plan.steps), len(plan.by_source)) == (12, 2)
+
+
+def test_the_calls_that_planning_makes_grow_only_in_step_with_the_depth():
+    def calls_to_plan(depth):
+        layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(depth)))
+        graph, profile = capture_module(layers, [torch.randn(4, 8)]).graph, cProfile.Profile()
+        make_plan(graph, Machine())  # Fills the caches.
+        profile.runcall(make_plan, graph, Machine())
+        return pstats.Stats(profile).total_calls
+
+    few, more, most = map(calls_to_plan, (4, 34, 64))
+    assert most - more == pytest.approx(more - few, rel=0.001)
 
 
 def test_the_floor_of_a_matmul():
