@@ -34,9 +34,9 @@ _Question = TypeVar("_Question", bound=Callable[..., Any])
 _REMEMBERED_ANSWERS = 1 << 16
 
 
-def _remembered(method: _Question) -> _Question:
+def remembered(question: _Question) -> _Question:
     """Planning and coding ask the same few things of equal bounds again and again."""
-    return cast(_Question, lru_cache(_REMEMBERED_ANSWERS, typed=True)(method))
+    return cast(_Question, lru_cache(_REMEMBERED_ANSWERS, typed=True)(question))
 
 
 class Bounds:
@@ -57,7 +57,7 @@ class Bounds:
     def with_indices(self, extents: Mapping[str, Size]) -> Bounds:
         return Bounds(self.symbols, {**self.extents, **extents})
 
-    @_remembered
+    @remembered
     def interval(self, size: Size) -> Interval:
         terms = terms_of(size)
         ranges = {atom: self._atom_interval(atom) for monomial in terms for atom in monomial}
@@ -71,7 +71,7 @@ class Bounds:
         other_low, other_high = _interval_of_terms(terms_of(shifted), spans)
         return max(low, other_low), min(high, other_high)
 
-    @_remembered
+    @remembered
     def at_most(self, left: Size, right: Size) -> bool:
         """True only if `left <= right` always holds."""
         excess = left - right
@@ -82,8 +82,12 @@ class Bounds:
 
     def simplify(self, size: Size, values: Mapping[str, Size] | None = None) -> Size:
         """`size` in its simplest known form, after replacing the names in `values`."""
+        return self._simplified(size, tuple(values.items()) if values else ())
+
+    @remembered
+    def _simplified(self, size: Size, values: tuple[tuple[str, Size], ...]) -> Size:
         if values:
-            size = substitute(size, values, self._call)
+            size = substitute(size, dict(values), self._call)
         return self._recombine(substitute(size, self._pinned, self._call))
 
     def _atom_interval(self, atom: Atom) -> Interval:
@@ -150,7 +154,7 @@ class Bounds:
             return self._divmod(left, right)[function == "%"]
         return apply(function, left, right)
 
-    @_remembered
+    @remembered
     def _divmod(self, size: Size, divisor: Size) -> tuple[Size, Size]:
         whole, rest = split_multiples(size, divisor)
         if self.within(rest, divisor):
@@ -182,7 +186,7 @@ class Bounds:
                 return whole + self._divmod(quotient, period // divisor)[1], remainder
         return whole + rest // divisor, rest % divisor
 
-    @_remembered
+    @remembered
     def _recombine(self, size: Size) -> Size:
         """Undoes a split into digits: `x // c * c + x % c` is `x`."""
         for monomial, factor in terms_of(size).items():

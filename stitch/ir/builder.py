@@ -40,7 +40,8 @@ class Builder:
 
     def keep(self, node: Node, inputs: Sequence[Node]) -> Node:
         """Adds a node of another graph under its own name, with new operands."""
-        kept = self.nodes[node.name] = replace(node, inputs=tuple(x.name for x in inputs))
+        names = tuple(x.name for x in inputs)
+        kept = self.nodes[node.name] = node if names == node.inputs else replace(node, inputs=names)
         return kept
 
     def operands(self, node: Node) -> list[Node]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from stitch.ir.bounds import Bounds
+from stitch.ir.bounds import Bounds, remembered
 from stitch.ir.expr import Shape, Size, dot, names_in, product, split_multiples, var
 
 Index = tuple[Size, ...]
@@ -39,6 +39,7 @@ def flatten(index: Index, shape: Shape, bounds: Bounds) -> Size:
     return bounds.simplify(dot(index, dense_strides(shape)))
 
 
+@remembered
 def unflatten(position: Size, shape: Shape, bounds: Bounds) -> Index:
     """The row-major index of `position`, which must lie inside `shape`."""
     if 0 in shape:

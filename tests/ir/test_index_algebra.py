@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from stitch.ir.bounds import Bounds
 from stitch.ir.expr import evaluate, evaluate_shape, maximum, minimum, parse, split_multiples, var
-from stitch.ir.index import axes, compose, linear_form, over, reshaped
+from stitch.ir.index import axes, compose, linear_form, over, reshaped, unflatten
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
@@ -164,3 +164,12 @@ def test_what_one_range_showed_is_not_remembered_for_another():
     short, long = (Bounds({"n": (1, most)}, {"i": n}) for most in (8, 9))
     assert (short.simplify(i % 8), long.simplify(i % 8)) == (i, i % 8)
     assert short.with_indices({"i": n + 1}).simplify(i % 8) == i % 8
+    assert (unflatten(i, (2, 8), short), unflatten(i, (2, 8), long)) == ((0, i), (i // 8, i % 8))
+
+
+def test_what_one_substitution_gave_is_not_remembered_for_another():
+    i, j = var("i"), var("j")
+    bounds, values = Bounds({}, {"i": 8, "j": 4}), {"i": j}
+    assert (bounds.simplify(i % 4), bounds.simplify(i % 4, values)) == (i % 4, j)
+    values["i"] = 6
+    assert bounds.simplify(i % 4, values) == 2
