@@ -112,6 +112,6 @@ def outcome(round_: Round) -> str:
         return round_.outcome
     low, high = round_.speedup.interval
     return (
-        f"{round_.outcome} Whole call: {time(round_.before_us)} → {time(round_.after_us)}, "
-        f"{round_.speedup.median:.3f}× ({low:.3f} to {high:.3f})."
+        f"{round_.outcome} Whole call: {round_.speedup.median:.3f}× ({low:.3f} to {high:.3f}) turn by turn. "
+        f"Median times: {time(round_.before_us)} → {time(round_.after_us)}."
     )
