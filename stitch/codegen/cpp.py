@@ -9,6 +9,7 @@ import numpy as np
 from stitch.ir import ops
 from stitch.ir.bounds import Bounds
 from stitch.ir.expr import Atom, Size, as_atom, format_terms, terms_of
+from stitch.ir.naming import Numbering
 from stitch.ir.types import DType
 
 _FLOAT_TYPES = {
@@ -98,12 +99,10 @@ class Namer:
 
     def __init__(self) -> None:
         self._taken = set(_TAKEN)
+        self._numbering = Numbering()
 
     def fresh(self, wish: str) -> str:
         stem = re.sub(r"_\d+$", "", wish.lower())
-        name, count = stem, 1
-        while name in self._taken:
-            count += 1
-            name = f"{stem}_{count}"
+        name = self._numbering.free(stem, lambda name: name in self._taken)
         self._taken.add(name)
         return name

@@ -1,7 +1,8 @@
 """Names for nodes and symbols. They become identifiers in generated CUDA."""
 
-import re
 from collections.abc import Container
+
+from stitch.ir.naming import Numbering, identifier
 
 _KEYWORDS = """
     alignas alignof and asm auto bitand bitor bool break case catch char class compl concept const constexpr
@@ -16,10 +17,4 @@ RESERVED = frozenset(_KEYWORDS.split()) | {f"i{dim}" for dim in range(100)}
 
 
 def fresh_identifier(wish: str, taken: Container[str]) -> str:
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_") or "size"
-    name = stem = f"n{stem}" if stem[0].isdigit() else stem
-    suffix = 1
-    while name in taken or name in RESERVED:
-        suffix += 1
-        name = f"{stem}_{suffix}"
-    return name
+    return Numbering().free(identifier(wish, "size"), lambda name: name in taken or name in RESERVED)

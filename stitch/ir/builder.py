@@ -11,6 +11,7 @@ from stitch.ir.bounds import Bounds
 from stitch.ir.expr import Shape, Size
 from stitch.ir.graph import Graph, Node, Origin, Precision
 from stitch.ir.index import Index, axes, compose, over, reshaped
+from stitch.ir.naming import Numbering, identifier
 from stitch.ir.types import DType, Symbol, TensorType
 
 
@@ -25,7 +26,7 @@ class Builder:
         self.origin = Origin()
         self.hint = ""
         self.reserved = {symbol.name for symbol in symbols}
-        self._suffixes: dict[str, int] = {}
+        self._numbering = Numbering()
 
     def finish(self, outputs: Sequence[Node], mutations: Mapping[str, Node] | None = None) -> Graph:
         updates = {target: value.name for target, value in (mutations or {}).items()}
@@ -123,12 +124,8 @@ class Builder:
         return self.add(ops.Matmul(), [a, b], (*a.shape[:-1], b.shape[-1]), a.dtype)
 
     def _unique(self, wish: str) -> str:
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_") or "value"
-        name = stem = f"n{stem}" if stem[0].isdigit() else stem
-        while name in self.nodes or name in self.reserved:
-            self._suffixes[stem] = self._suffixes.get(stem, 1) + 1
-            name = f"{stem}_{self._suffixes[stem]}"
-        return name
+        stem = identifier(wish, "value")
+        return self._numbering.free(stem, lambda name: name in self.nodes or name in self.reserved)
 
 
 def replaced(sizes: Index, dim: int, size: Size) -> Index:

@@ -1,13 +1,12 @@
 """From a captured graph to a Plan."""
 
-import itertools
 import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 
 from stitch.errors import ProgramError
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
+from stitch.ir.naming import Numbering
 from stitch.ir.passes import simplify
 from stitch.ir.passes.common_subexpressions import merge_common_subexpressions
 from stitch.ir.passes.dead_code import remove_dead_code
@@ -133,13 +132,10 @@ class _StepNames:
 
     def __init__(self) -> None:
         self._taken: set[str] = set()
-        # Searching from 2 each time would take the square of a model's depth.
-        self._suffixes: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))
+        self._numbering = Numbering()
 
     def take(self, stem: str) -> str:
-        name = stem
-        while name.lower() in self._taken:
-            name = f"{stem}_{next(self._suffixes[stem])}"
+        name = self._numbering.free(stem, lambda name: name.lower() in self._taken)
         self._taken.add(name.lower())
         return name
 
