@@ -32,7 +32,7 @@ _TAKEN = frozenset(
         typedef typeid typename typeof union unsigned using virtual void volatile while xor xor_eq
         errno linux unix stdin stdout stderr assert offsetof bf16 fp16 int8_t int16_t int32_t
         int64_t uint8_t op stitch load store per_lane placed least greatest floor_div floor_mod
-        natural turn input places filters window dim row_scale normed_rows
+        natural turn input places filters window dim row_scale normed_rows hand_across
         check_index bind binding fault lane team teams live product visit sections matmul epilogue
         attention mask length read write slot value steps batch projected initial weight bias""",
     )

@@ -22,6 +22,9 @@ _COALESCED_PITCH = 4
 _LONG_PITCH, _MANY_LINES = 256, 64
 _UNROLLED_TURNS = 64
 _HELD_TURNS = 16
+_WARP, _SECTOR_BYTES = 32, 32
+# With more elements in a block's turn, handing them across could outgrow shared memory.
+_MOST_HANDED = 2048
 
 
 def loops_source(plan: Plan, step: Step, strategy: Loops) -> str:
@@ -148,14 +151,14 @@ class _Kernel:
         return isinstance(node.op, ops.Reduce) or product(work_shape(self.graph, node)) == self.domain.rows
 
     @contextmanager
-    def _each_turn(self) -> Iterator[str]:
+    def _each_turn(self, rank: str = "team.rank") -> Iterator[str]:
         """Gives the condition, if any, under which the thread's turn is a real one."""
         col, turns, team = self.names[COL], self.values.size(self.turns), self.strategy.team
         if self.is_resident:
             yield "" if self.turns == team else f"team.rank < {turns}"
             return
         if self.own_turns:
-            own, is_even = f"team.rank + turn * {team}", self.turns == self.own_turns * team
+            own, is_even = f"{rank} + turn * {team}", self.turns == self.own_turns * team
             self.values.emit("#pragma unroll")
             with self.values.block(f"for (int turn = 0; turn < {self.own_turns}; ++turn) {{"):
                 place = own if is_even else f"least({own}, {self.values.size(self.turns - 1)})"
@@ -202,14 +205,40 @@ class _Kernel:
 
     def _write(self, results: list[Node]) -> None:
         live = ["team.live"] if self.strategy.team > 1 else []
-        if per_element := [x for x in results if not self._is_per_row(x)]:
+        per_element = [x for x in results if not self._is_per_row(x)]
+        if self._is_handed_across(per_element):
+            self._write_across(per_element[0])
+        elif per_element:
             held = self._hold(per_element) if self.own_turns and not self.is_resident else {}
             with self._each_turn() as is_real:
-                self.values.scope.known |= held
+                self._recall(held)
                 self._write_if(per_element, [*live, *[is_real] * bool(is_real)])
         self._write_if([x for x in results if self._is_per_row(x)], live and [*live, "team.rank == 0"])
 
-    def _hold(self, results: list[Node]) -> dict[tuple[str, Index], Value]:
+    def _is_handed_across(self, results: list[Node]) -> bool:
+        """Whether each of a warp's stores would otherwise write runs of a sector or less."""
+        strategy = self.strategy
+        if self.across_rows or self.is_resident or not self.own_turns or len(results) != 1:
+            return False
+        return (
+            not isinstance(results[0].op, ops.Scatter)
+            and writes_against_lanes(self.body.plan, self.body.step)
+            and _WARP // strategy.team * results[0].dtype.itemsize <= _SECTOR_BYTES
+            and strategy.team <= _WARP < strategy.block
+            and strategy.block * strategy.vector <= _MOST_HANDED
+        )
+
+    def _write_across(self, result: Node) -> None:
+        values = self.values
+        held, taker = self._hold([result]), self.body.namer.fresh("taker")
+        values.emit(f"const auto {taker} = hand_across(team, teams(), {held[result]});")
+        with values.block(f"if ({taker}.live) {{"):
+            values.emit(f"[[maybe_unused]] const Index {self.names[ROW]} = natural<Index>({taker}.row);")
+            with self._each_turn(f"{taker}.rank") as is_real:
+                self._recall(held)
+                self._write_if([result], [is_real] * bool(is_real))
+
+    def _hold(self, results: list[Node]) -> dict[Node, str]:
         """Computes every turn's results first: after a store, inputs would be read again."""
         values = self.values
         names = {
@@ -221,11 +250,14 @@ class _Kernel:
             for node, name in names.items():
                 result = values.value(node, self.places[node.name])
                 values.emit(f"{name}[turn] = {result.code};")
-        lane = "[0]" * (values.lanes == 1)
-        return {
-            (node.name, self.places[node.name]): Value(f"{name}[turn]{lane}", values.lanes > 1)
-            for node, name in names.items()
-        }
+        return names
+
+    def _recall(self, held: dict[Node, str]) -> None:
+        """Makes this turn's held results known, from the arrays that `_hold` named."""
+        is_vector = self.values.lanes > 1
+        for node, name in held.items():
+            value = Value(f"{name}[turn]{'' if is_vector else '[0]'}", is_vector)
+            self.values.scope.known[node.name, self.places[node.name]] = value
 
     def _write_if(self, results: list[Node], conditions: list[str]) -> None:
         if not results:

@@ -55,6 +55,24 @@ def test_reductions_across_memory(device, strategy):
     check(model, [torch.randn(3, 37, 20)], device=device, strategies=everywhere(strategy))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "strategy"),
+    [
+        (torch.float32, Loops(vector=4, team=4, block=128)),
+        (torch.float32, Loops(vector=1, team=16, block=64)),
+        (torch.bfloat16, Loops(vector=8, team=2, block=256)),
+        (torch.float64, Loops(vector=4, team=8, block=512)),
+    ],
+    ids=str,
+)
+def test_a_result_that_runs_down_the_rows_is_handed_across_the_block(device, dtype, strategy):
+    model = Function(lambda x: (x.softmax(2).mT.contiguous(), x.amax(2)))
+    calls = [[torch.randn(2, rows, 104).to(dtype)] for rows in (75, 3, 129)]
+    dynamic = [{1: Dim("rows", min=2, max=256)}]
+    plan = check(model, *calls, device=device, dynamic=dynamic, strategies=everywhere(strategy))
+    assert any("hand_across" in step_source(plan, step) for step in plan.steps)
+
+
 def test_long_reductions_are_split(device):
     model = Function(lambda x, y: (x.square().sum(), y.amax(0)))
     plan = check(model, [torch.randn(70_001), torch.randn(3500, 12)], device=device)

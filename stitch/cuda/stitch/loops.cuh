@@ -35,6 +35,33 @@ struct Tiles {
 using ShortLines = Tiles<2, 1>;
 using LongLines = Tiles<4, 8>;
 
+constexpr int kHandedBytes = 8192;
+
+// Gives each turn's value to the thread of the same row and rank in the team that is returned. There,
+// neighbours take neighbouring rows, so a warp writes whole lines of a result that runs down the rows.
+template <int kBlock, int kSize, class T, int N, int kTurns>
+STITCH_DEVICE auto hand_across(const Team<kBlock, kSize, true>& team, int64_t teams,
+                               Vec<T, N> (&held)[kTurns]) {
+  constexpr int kRows = kBlock / kSize;
+  constexpr int kPitch = kRows + ceil_div(32, kSize);  // The padding keeps a warp's ranks in different banks.
+  constexpr int kAtOnce = least(kTurns, int(ceil_div(kHandedBytes, kBlock * sizeof(Vec<T, N>))));
+  __shared__ T stage[kAtOnce][N][kSize][kPitch];
+  const Team<kBlock, kSize, false> taker(teams);
+#pragma unroll
+  for (int first = 0; first < kTurns; first += kAtOnce) {
+    const int count = least(kAtOnce, kTurns - first) * N;
+    if (first > 0) __syncthreads();
+#pragma unroll
+    for (int at = 0; at < count; ++at)
+      stage[at / N][at % N][team.rank][threadIdx.x / kSize] = held[first + at / N][at % N];
+    __syncthreads();
+#pragma unroll
+    for (int at = 0; at < count; ++at)
+      held[first + at / N][at % N] = stage[at / N][at % N][taker.rank][threadIdx.x % kRows];
+  }
+  return taker;
+}
+
 template <class Body>
 constexpr bool kTransposes = requires(Body body) { body.pitch(); };
 
