@@ -20,7 +20,7 @@ from stitch.agents.options import BuildOptions
 from stitch.agents.store import own_sources_key
 from stitch.bench import child
 from stitch.bench.results import Entry, Results, SuiteReport
-from stitch.errors import HarnessError, UsageError, tells_of_no_memory
+from stitch.errors import HarnessError, UsageError, shortened, tells_of_no_memory
 from stitch.frontend.program import ProgramOptions
 from stitch.frontend.source import read_source
 from stitch.profile.machine import planning_machine
@@ -164,6 +164,10 @@ def _constants(source: bytes) -> list[str]:
     return [symbol.get_name() for symbol in symbols if symbol.is_assigned() and not symbol.is_namespace()]
 
 
+def _may_come_of_crowding(trouble: str) -> bool:
+    return tells_of_no_memory(trouble) or bool(re.search("GB of memory|Killed", trouble))
+
+
 @dataclass
 class _Runner:
     settings: Settings
@@ -213,9 +217,11 @@ class _Runner:
         entry = item.blank.filled(report)
         cause = report.error.cause if report.error else entry.reason
         # A peer that others kept from running would flatter the build.
-        troubles = " ".join([cause, *entry.failed_peers.values(), *report.notes])
-        if crowded and (tells_of_no_memory(troubles) or re.search("GB of memory|Killed", troubles)):
+        troubles = [cause, *entry.failed_peers.values(), *report.notes]
+        if crowded and (lack := next(filter(_may_come_of_crowding, troubles), None)):
             self._crowded_out.append(item)
+            words = shortened(" ".join(lack.split()), 400)
+            self.progress.say(f"{entry.name}: lacked memory, so it runs again at the end, alone. {words}")
             return
         entry.tuning = entry.tuning or self.results.tuning_for(entry.source)
         self.results.put(entry)

@@ -102,10 +102,13 @@ def test_a_lack_of_memory_is_found_at_the_end_of_a_long_traceback(tmp_path, crow
     frames = '  File "worker.py", line 1, in start\n' * 40
     error = HarnessError(f"The worker could not start:\n{frames}CUDA error: out of memory")
     settings = Settings(ProgramOptions(), BuildOptions(), tmp_path / "results.json")
-    runner = _Runner(settings, Results(generator="stitch bench"), None, 0, Progress())
+    console = Console(record=True, width=600)
+    runner = _Runner(settings, Results(generator="stitch bench"), None, 0, Progress(console))
     item = Item(GOOD, settings.program, Entry(name="a", source="", conditions="", stitch="", verdict="error"))
     runner._record(item, Report.of_error(error), crowded)
     assert runner.take_crowded_out() == [item] * crowded
+    (line,) = console.export_text().splitlines()
+    assert ("runs again at the end" in line) == crowded and line.endswith("out of memory")
     if not crowded:
         (entry,) = runner.results.entries
         assert entry.reason.startswith("The worker could not start") and len(entry.reason) < 450
