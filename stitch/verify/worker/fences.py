@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 BAND_BYTES = 4096
+# Keeps the alignment of PyTorch's allocator.
+_SHIFT_BYTES = 512
 # As any float type these bytes are NaN, so a stray read spoils the result too.
 JUNK = 0xFF
 
@@ -16,8 +18,8 @@ class Fenced:
 
     def __init__(self, nbytes: int, device: torch.device, bare: bool = False) -> None:
         self._nbytes = nbytes
-        self._band = 0 if bare else BAND_BYTES
-        self._memory = torch.empty(nbytes + 2 * self._band, dtype=torch.uint8, device=device)
+        self._start = 0 if bare else BAND_BYTES
+        self._memory = torch.empty(nbytes + 2 * self._start, dtype=torch.uint8, device=device)
         if not bare:
             self._memory.fill_(JUNK)
 
@@ -26,17 +28,25 @@ class Fenced:
         cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, bare: bool = False
     ) -> tuple["Fenced", Tensor]:
         fenced = cls(math.prod(shape) * dtype.itemsize, device, bare)
+        return fenced, fenced.tensor(shape, dtype)
+
+    def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         strides = [math.prod(shape[dim + 1 :]) or 1 for dim in range(len(shape))]
-        return fenced, torch.empty(0, dtype=dtype, device=device).set_(fenced.storage(), 0, shape, strides)
+        return self._memory.new_empty(0, dtype=dtype).set_(self.storage(), 0, shape, strides)
+
+    def shift(self) -> None:
+        """Starts afresh at another address in the same memory. The buffer must not be bare."""
+        self._start = BAND_BYTES + (_SHIFT_BYTES if self._start == BAND_BYTES else 0)
+        self._memory.fill_(JUNK)
 
     def storage(self) -> torch.UntypedStorage:
         """The memory between the bands, as a storage that starts there."""
-        inner: torch.UntypedStorage = self._memory.untyped_storage()[self._band : self._band + self._nbytes]
+        inner: torch.UntypedStorage = self._memory.untyped_storage()[self._start : self._start + self._nbytes]
         return inner
 
     def elements(self, dtype: torch.dtype) -> Tensor:
         usable = self._nbytes // dtype.itemsize * dtype.itemsize
-        return self._memory[self._band : self._band + usable].view(dtype)
+        return self._memory[self._start : self._start + usable].view(dtype)
 
     def strided(
         self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int
@@ -46,11 +56,11 @@ class Fenced:
 
     def damage(self) -> str:
         """Where a guard band has changed, or nothing."""
-        before = (self._memory[: self._band] != JUNK).nonzero()
-        after = (self._memory[self._band + self._nbytes :] != JUNK).nonzero()
+        before = (self._memory[: self._start] != JUNK).nonzero()
+        after = (self._memory[self._start + self._nbytes :] != JUNK).nonzero()
         if len(after):
             return f"{int(after[0])} bytes past the end"
-        return f"{BAND_BYTES - int(before[-1])} bytes before the start" if len(before) else ""
+        return f"{self._start - int(before[-1])} bytes before the start" if len(before) else ""
 
 
 def same_bits(left: Tensor, right: Tensor) -> bool:

@@ -179,7 +179,15 @@ class Service:
         """Copies the inputs to the last call's addresses, or with `moved` to others."""
         fits = [(x.shape, x.dtype) for _, x in self._inputs] == [(x.shape, x.dtype) for x in inputs]
         if moved or not fits:
-            self._inputs = [Fenced.dense(x.shape, x.dtype, self._device, self._bare) for x in inputs]
+            try:
+                self._inputs = [Fenced.dense(x.shape, x.dtype, self._device, self._bare) for x in inputs]
+            except torch.OutOfMemoryError:
+                if self._bare or not fits:
+                    raise
+                # With the judge's two, the old and the new place would make five copies of the inputs.
+                for fence, _ in self._inputs:
+                    fence.shift()
+                self._inputs = [(fence, fence.tensor(x.shape, x.dtype)) for fence, x in self._inputs]
         for (_, tensor), values in zip(self._inputs, inputs, strict=True):
             tensor.data.copy_(values)
         return [tensor for _, tensor in self._inputs]
