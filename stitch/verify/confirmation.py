@@ -1,14 +1,14 @@
 """Confirms a time: the timed calls must be right, and as fast on inputs that the candidate has never seen."""
 
 import statistics
-from collections.abc import Sequence
 from contextlib import suppress
 
 from stitch.ir.expr import evaluate
 from stitch.verify import guards
 from stitch.verify.draws import Draw
 from stitch.verify.guards import Stopped
-from stitch.verify.oracle import Expected, Values, calls_to_pool
+from stitch.verify.oracle import Call, Expected, calls_to_pool
+from stitch.verify.pool import Pool
 from stitch.verify.replies import read_duration
 from stitch.verify.results import Check
 from stitch.verify.schedule import Case
@@ -35,9 +35,9 @@ class Confirmation:
         held = (*graph.inputs, *graph.draws, *map(graph.__getitem__, graph.results))
         self._is_small = sum(evaluate(x.type.numel, graph.example_sizes) for x in held) <= MOST_HELD_ELEMENTS
         self._repeats_itself = not graph.mutations and not graph.draws
-        self._pool = 1
+        self._pool_size = 1
         self._ready: list[Expected] = []
-        self._calls: list[tuple[Expected, Values]] = []
+        self._pools: list[Pool] = []
         self._verdicts: list[Check] = []
         self._times: list[tuple[float, float]] = []
         self._stopped: Check | None = None
@@ -45,7 +45,7 @@ class Confirmation:
     def prepare(self) -> None:
         if self._is_small:
             self._given = self._given or self._expect("given")
-            self._pool = calls_to_pool(self._given)
+            self._pool_size = calls_to_pool(self._given)
             for _ in range(self._filling_pools(self._count)):
                 with suppress(Undefined):
                     self._ready.append(self._expect("fresh"))
@@ -78,30 +78,35 @@ class Confirmation:
 
     def _filling_pools(self, count: int) -> int:
         """Tiny results are judged in pools, and no call may be left over."""
-        return count + -(count + self._repeats_itself) % self._pool
+        return count + -(count + self._repeats_itself) % self._pool_size
 
     def _expect(self, draw: Draw) -> Expected:
         return self._trials.expect(Case(draw, "given", self._graph.example_sizes), self._weights, {})
 
     def _fetch_last_timed_call(self) -> None:
         given, self._given = self._given or self._expect("given"), None
-        self._pool = calls_to_pool(given)
+        self._pool_size = calls_to_pool(given)
         if self._repeats_itself:
-            self._calls.append(
-                (given, self._trials.call("last_timed_result", given, "the last timed call")[0])
-            )
+            self._keep((given, self._trials.call("last_timed_result", given, "the last timed call")[0]))
 
     def _call_unseen(self) -> None:
         expected = self._ready.pop() if self._ready else self._expect("fresh")
         got, reply = self._trials.call("time_unseen", expected, "a timed call")
         self._times.append((read_duration(reply, "seen_us"), read_duration(reply, "unseen_us")))
-        self._calls.append((expected, got))
+        self._keep((expected, got))
+
+    def _keep(self, call: Call) -> None:
+        if self._graph.draws:
+            self._verdicts.append(guards.not_run("timed-calls", "a timed call makes its own random draws"))
+            return
+        if not self._pools or len(self._pools[-1].calls) == self._pool_size:
+            self._pools.append(Pool(self._trials.oracle))
+        self._pools[-1].add(call)
 
     def _judge_calls(self) -> None:
         """Drops them too, for the sake of huge tensors."""
-        while len(self._calls) >= self._pool:
-            self._verdicts.append(_judge(self._trials, self._calls[: self._pool]))
-            del self._calls[: self._pool]
+        while self._pools and len(self._pools[0].calls) == self._pool_size:
+            self._verdicts.append(_judge(self._pools.pop(0)))
 
 
 def confirm(
@@ -112,10 +117,8 @@ def confirm(
     return confirmation.checks(us, floor_us)
 
 
-def _judge(trials: Trials, calls: Sequence[tuple[Expected, Values]]) -> Check:
-    if trials.oracle.graph.draws:
-        return guards.not_run("timed-calls", "a timed call makes its own random draws")
-    judgement = trials.oracle.judge(calls)
+def _judge(pool: Pool) -> Check:
+    judgement = pool.judge()
     margin = judgement.finding.margin
     if judgement.finding.fails:
         reason = f"{judgement.label} of a timed call is wrong: {judgement.finding.words}"

@@ -1,8 +1,9 @@
 """Fresh inputs for a graph: hard floats, with valid indices and masks."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -32,6 +33,12 @@ class InputDraws:
         self._examples = {node.name: x for node, x in zip(graph.inputs, examples, strict=True)}
         self._reduced = structure.reduced_dims(graph, structure.computed_nodes(graph))
         self._masks = {node.name for node in graph.inputs if self._is_mask(node)}
+
+    def twin(self) -> Self:
+        """Makes the draws that this one would make from here on."""
+        twin = copy.copy(self)
+        twin._random = self._random.twin()
+        return twin
 
     def draw(self, draw: Draw, sizes: Mapping[str, int]) -> dict[str, Tensor]:
         return {node.name: self._input(node, draw, sizes) for node in self._graph.inputs}

@@ -31,12 +31,16 @@ LARGEST_NUDGED_WEIGHT = 1 << 20
 
 @dataclass(frozen=True)
 class Expected:
-    """What a call on `values` should give. The first honest result of each node is eager's."""
+    """What a call on `values` should give. The first honest result of each node is eager's.
+
+    `redraw` gives the inputs and the random draws among `values` once more.
+    """
 
     values: Values
     sizes: Mapping[str, int]
     exact: dict[str, Result]
     honest: dict[str, list[Honest]]
+    redraw: Callable[[], Values] | None = None
 
     @property
     def is_finite(self) -> bool:
@@ -53,6 +57,10 @@ class Expected:
     @property
     def is_deferred(self) -> bool:
         return any(isinstance(x, Deferred) for x in self.exact.values())
+
+
+# With what the candidate gave, by label.
+Call = tuple[Expected, Values]
 
 
 @dataclass(frozen=True)
@@ -103,8 +111,8 @@ class Oracle:
     def in_own_types(self, values: Values, sizes: Mapping[str, int]) -> dict[str, Result]:
         return self._run(values, list(dict.fromkeys(self.results.values())), sizes)
 
-    def judge(self, calls: Sequence[tuple[Expected, Values]]) -> Judgement:
-        """The worst result of these calls, each with what it gave by label.
+    def judge(self, calls: Sequence[Call]) -> Judgement:
+        """The worst result of these calls.
 
         Where a few ill-conditioned elements make the error, eager's is one lucky or unlucky sample. So
         before a candidate fails, eager's error is sampled again on values a few last bits away. Such values
@@ -124,13 +132,13 @@ class Oracle:
             judgement = self._judge(calls)
         return judgement
 
-    def _judge(self, calls: Sequence[tuple[Expected, Values]]) -> Judgement:
+    def _judge(self, calls: Sequence[Call]) -> Judgement:
         yardsticks: dict[str, Yardstick] = {}
         found = [Judgement("", Finding(0.0, "equal"), calls[0][0], yardsticks)]
         reduction = structure.longest_reduction(self.graph, self.nodes, calls[0][0].sizes)
         for label, name in self.results.items():
             count, is_float = calls[0][0].exact[name].numel(), self.graph[name].dtype.is_float
-            for group in [calls] if is_float and count < TINY_RESULT else [[call] for call in calls]:
+            for group in [calls] if is_pooled(calls[0][0].exact[name]) else [[call] for call in calls]:
                 last, got = group[-1][0], pooled([results[label] for _, results in group])
                 if count and is_float:
                     yardsticks[label] = self._yardstick(name, [expected for expected, _ in group], reduction)
@@ -218,6 +226,10 @@ def _regridded(expected: Expected) -> list[str]:
 
 def pooled(tensors: Sequence[_Pooled]) -> _Pooled | Tensor:
     return tensors[0] if len(tensors) == 1 else torch.stack([whole(x) for x in tensors])
+
+
+def is_pooled(exact: Result) -> bool:
+    return exact.dtype.is_floating_point and exact.numel() < TINY_RESULT
 
 
 def calls_to_pool(expected: Expected) -> int:

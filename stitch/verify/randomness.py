@@ -1,8 +1,10 @@
 """Seeded random tensors that leave PyTorch's global generator alone."""
 
+import copy
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -18,6 +20,12 @@ class Randomness:
         self.device = device
         seed = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7])
         self._generator = torch.Generator(device).manual_seed(seed)
+
+    def twin(self) -> Self:
+        """Gives the values that this stream would give from here on."""
+        twin = copy.copy(self)
+        twin._generator = torch.Generator(self.device).set_state(self._generator.get_state())
+        return twin
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype, std: float = 1.0, mean: float = 0.0) -> Tensor:
         def draw(count: int) -> Tensor:

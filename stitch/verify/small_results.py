@@ -12,11 +12,9 @@ from torch import Tensor
 
 from stitch.ir.slabs import Result
 from stitch.verify.numerics import Honest
-from stitch.verify.oracle import Expected, Values
+from stitch.verify.oracle import Call
 
 _MOST_ELEMENTS, _FEWEST_RESULTS = 1 << 13, 4
-
-Call = tuple[Expected, Values]
 
 
 def on_host(call: Call, results: Mapping[str, str]) -> Call:

@@ -1,8 +1,7 @@
 """Calls a whole candidate on one draw after another, and compares each call with the references."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from stitch.verify.controls import Controls
 from stitch.verify.draws import InputDraws
 from stitch.verify.guards import Stopped
 from stitch.verify.oracle import Expected, Oracle, Values, calls_to_pool
+from stitch.verify.pool import Pool
 from stitch.verify.randomness import Randomness
 from stitch.verify.reference import Reference
 from stitch.verify.replies import read_findings, read_tensors
@@ -81,8 +81,8 @@ class Trials:
 
     def expect(self, case: Case, weights: WeightSet, state: Values, inputs: Values | None = None) -> Expected:
         """A draw that leaves the model's domain is tried again within the example's own range of values."""
-        drawn = inputs if inputs is not None else self.draws.draw(case.draw, case.sizes)
-        sources = {**weights.values, **state, **drawn, **self.draws.hidden(case.sizes)}
+        before = self.draws.twin()
+        sources = {**weights.values, **state, **_drawn(self.draws, case, inputs)}
         is_given = case.draw == "given" and case.sizes == self._graph.example_sizes
         try:
             expected = self.oracle.expect(sources, case.sizes, weights.widened)
@@ -100,7 +100,7 @@ class Trials:
                 self.draws.signed = False
                 return self.expect(case, weights, state)
             raise Undefined("the reference is not finite")
-        return expected
+        return replace(expected, redraw=lambda: _drawn(before.twin(), case, inputs))
 
     def arguments(self, sources: Values) -> dict[str, Any]:
         """A call as the worker takes it."""
@@ -130,9 +130,7 @@ class Trials:
             read_findings(reply, where)
         return read_tensors(reply, like), reply
 
-    def _calls(
-        self, case: Case, weights: WeightSet, inputs: Values | None, burst: int | None
-    ) -> list[tuple[Expected, Values]]:
+    def _calls(self, case: Case, weights: WeightSet, inputs: Values | None, burst: int | None) -> Pool:
         """Each call starts from the state that the candidate left, which is checked with the rest."""
         states = {label: name for label, name in self._updates.items() if name in weights.values}
         expected = self.expect(case, weights, {}, inputs)
@@ -140,31 +138,34 @@ class Trials:
         consecutive = CONSECUTIVE_CALLS if states and case.draw in ("given", "signed") else 1
         count = max(calls_to_pool(expected), consecutive)
         later = Case("fresh" if case.draw == "given" else case.draw, case.weights, case.sizes)
-        calls: list[tuple[Expected, Values]] = []
+        pool = Pool(self.oracle)
         while True:
             # Most calls come at the addresses of the one before, and every third at new ones.
-            moved = (len(self.records) + len(calls)) % 3 == 2
+            moved = (len(self.records) + len(pool.calls)) % 3 == 2
             self.latest = Attempt(case, expected.values)
             got, _ = self.call("call", expected, str(case), moved=moved, burst=burst)
-            calls.append((expected, got))
-            if len(calls) == count:
-                return calls
+            pool.add(on_host((expected, got), self.oracle.results))
+            if len(pool.calls) == count:
+                return pool
             try:
                 expected = self.expect(later, weights, {name: got[label] for label, name in states.items()})
             except Undefined:
-                return calls
+                return pool
 
-    def _judge(self, case: Case, calls: Sequence[tuple[Expected, Values]]) -> tuple[float, float | None]:
-        calls = [on_host(call, self.oracle.results) for call in calls]
-        judgement = self.oracle.judge(calls)
+    def _judge(self, case: Case, pool: Pool) -> tuple[float, float | None]:
+        judgement = pool.judge()
         margin = judgement.finding.margin
         if judgement.finding.fails:
             self.latest = Attempt(case, judgement.call.values)
             reason = f"{judgement.label} is wrong: {judgement.finding.words} ({case})"
             raise Stopped(guards.failed("numbers", reason, margin=margin))
         setting = (case.weights, tuple(case.sizes.items()))
-        control = self.controls.observe(setting, calls[-1][0], judgement.yardsticks)
+        control = self.controls.observe(setting, pool.calls[-1][0], judgement.yardsticks)
         return margin, control and min(control, 1e30)
+
+
+def _drawn(draws: InputDraws, case: Case, inputs: Values | None) -> Values:
+    return {**(draws.draw(case.draw, case.sizes) if inputs is None else inputs), **draws.hidden(case.sizes)}
 
 
 def _layout(graph: Graph, position: int, output: slabs.Result) -> dict[str, Any]:

@@ -1,0 +1,144 @@
+"""Tiny results are pooled over calls whose other tensors are too large to hold together."""
+
+import weakref
+from unittest.mock import Mock
+
+import pytest
+import torch
+from torch import nn
+
+from stitch.ir import slabs
+from stitch.verify import confirmation
+from stitch.verify.bench import Bench
+from stitch.verify.guards import Stopped
+from stitch.verify.randomness import Randomness
+from stitch.verify.reference import Reference
+from stitch.verify.schedule import Case
+from stitch.verify.trials import Trials
+from stitch.verify.weights import WeightSets
+from tests.support import DEVICES, capture_module
+from tests.verify.test_bench import candidate_for
+
+# A call is bulky under both, and only under the second is any one tensor huge.
+LIMITS = [5000, 2000]
+SIGNED = Case("signed", "given", {})
+
+
+class Loss(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.dropout = dropout
+
+    def forward(self, x, target):
+        difference = nn.functional.dropout(x, self.dropout) - target
+        return difference.square().mean(), difference, difference[0, :3]
+
+
+class Rig:
+    """Stands in for the worker: gives eager's results, after `change` has had them."""
+
+    def __init__(self, device="cpu", change=lambda number, got: None, dropout=0.0):
+        device = torch.device(device)
+        inputs = [torch.randn(30, 100, device=device) for _ in range(2)]
+        reference = Reference.of(capture_module(Loss(dropout), inputs, device=device))
+        self.weights = WeightSets(reference, device, 0).get("given", {})
+        self.trials = Trials(reference, Mock(device=device), None, Randomness(device, 0))
+        self.trials.call = self.call
+        self.change, self.copies, self.watched, self.most_alive = change, [], [], 0
+
+    def call(self, method, expected, where, **_):
+        results = self.trials.oracle.results
+        eager = [expected.honest[name][0].values for name in results.values()]
+        got = {label: x.clone() for label, x in zip(results, eager, strict=True)}
+        self.change(len(self.copies), got)
+        self.copies.append({name: x.clone() for name, x in expected.values.items()})
+        large = [
+            *eager,
+            got["output 1"],
+            *(expected.values.values() if method != "last_timed_result" else ()),
+        ]
+        self.watched.append([weakref.ref(x.untyped_storage()) for x in large if x.numel() > 100])
+        alive = sum(any(storage() is not None for storage in call) for call in self.watched)
+        self.most_alive = max(self.most_alive, alive)
+        return got, {"seen_us": 10.0, "unseen_us": 10.0}
+
+
+def spoiling(wrong_call, label):
+    return lambda number, got: got[label].mul_(1.01) if number == wrong_call else None
+
+
+@pytest.mark.parametrize("limit, most_alive", [(slabs.HUGE, 8), (5000, 2), (2000, 2)])
+def test_all_eight_calls_are_made_and_two_bulky_ones_are_held(monkeypatch, limit, most_alive):
+    monkeypatch.setattr(slabs, "HUGE", limit)
+    rig = Rig()
+    rig.trials.run(SIGNED, rig.weights)
+    assert (len(rig.copies), rig.most_alive) == (8, most_alive)
+
+
+def test_margins_and_controls_are_those_of_calls_that_are_held_whole(monkeypatch):
+    def figures():
+        torch.manual_seed(0)
+        rig = Rig(change=lambda number, got: got["output 0"].mul_(1 + 2e-7 * number))
+        for _ in range(2):
+            rig.trials.run(SIGNED, rig.weights)
+        return [(record.margin, record.control) for record in rig.trials.records]
+
+    whole = figures()
+    monkeypatch.setattr(slabs, "HUGE", 5000)
+    assert figures() == whole and whole[1][1] > 10
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.parametrize("label", ["output 0", "output 1", "output 2"])
+@pytest.mark.parametrize("wrong_call", [0, 4, 7])
+def test_a_wrong_result_of_any_call_fails(monkeypatch, limit, label, wrong_call):
+    monkeypatch.setattr(slabs, "HUGE", limit)
+    rig = Rig(change=spoiling(wrong_call, label))
+    with pytest.raises(Stopped) as stopped:
+        rig.trials.run(SIGNED, rig.weights)
+    assert stopped.value.check.reason.startswith(f"{label} is wrong")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("draw", ["signed", "fresh", "spikes"])
+def test_the_sources_of_the_call_that_failed_come_back_bit_for_bit(monkeypatch, device, draw):
+    monkeypatch.setattr(slabs, "HUGE", 2000)
+    rig = Rig(device, spoiling(3, "output 1"), dropout=0.5)
+    with pytest.raises(Stopped):
+        rig.trials.run(Case(draw, "given", {}), rig.weights)
+    rig.trials.draws.signed = False
+    sources = rig.trials.latest.sources
+    assert len(sources) == 3 and all(sources[name].equal(x) for name, x in rig.copies[3].items())
+
+
+@pytest.mark.parametrize("label", ["output 0", "output 1"])
+@pytest.mark.parametrize("wrong_call", [None, 0, 4, 7])
+def test_timed_calls_are_all_judged_and_two_are_held(monkeypatch, label, wrong_call):
+    monkeypatch.setattr(slabs, "HUGE", 2000)
+    monkeypatch.setattr(confirmation, "MOST_HELD_ELEMENTS", 100)
+    rig = Rig(change=spoiling(wrong_call, label))
+    timed_calls, _ = confirmation.confirm(rig.trials, rig.weights, None, 10, 1)
+    assert timed_calls.status == ("pass" if wrong_call is None else "fail")
+    assert (len(rig.copies), rig.most_alive) == (8, 2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_fault_in_an_early_call_of_a_build_is_traced_on_its_redrawn_inputs(device, monkeypatch):
+    monkeypatch.setattr(slabs, "HUGE", 2000)
+    inputs = [torch.randn(30, 100, device=device) for _ in range(2)]
+    captured = capture_module(Loss(0.0), inputs, device=device)
+    candidate = candidate_for(captured, device)[0]
+    with Bench(Reference.of(captured), device, seed=7) as bench:
+        assert bench.verify(candidate, thorough=False).passed
+        ask, asked = bench._session.ask, []
+
+        def spoiling_steps_and_the_second_call(subject, method, *arguments, **keywords):
+            reply = ask(subject, method, *arguments, **keywords)
+            asked.append(method)
+            if method == "run_step" or (method == "call" and asked.count("call") == 2):
+                reply["results"] = [x + 1 if x.numel() > 100 else x for x in reply["results"]]
+            return reply
+
+        monkeypatch.setattr(bench._session, "ask", spoiling_steps_and_the_second_call)
+        problems = bench.verify(candidate, thorough=False).problems
+    assert [check.id for check in problems] == ["numbers", "steps"]
