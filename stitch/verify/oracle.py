@@ -111,16 +111,17 @@ class Oracle:
     def in_own_types(self, values: Values, sizes: Mapping[str, int]) -> dict[str, Result]:
         return self._run(values, list(dict.fromkeys(self.results.values())), sizes)
 
-    def judge(self, calls: Sequence[Call]) -> Judgement:
+    def judge(self, calls: Sequence[Call], beside_deferred: bool = False) -> Judgement:
         """The worst result of these calls.
 
         Where a few ill-conditioned elements make the error, eager's is one lucky or unlucky sample. So
         before a candidate fails, eager's error is sampled again on values a few last bits away. Such values
         round to the same TF32, so the error of that rounding is then sampled on other grids. A deferred
-        result is too large for either, and a sample enough.
+        result is too large for either, and a sample enough. Results that are judged apart from a
+        deferred one of their call are `beside_deferred`, and get neither too.
         """
         judgement = self._judge(calls)
-        if not 1 < judgement.finding.margin < math.inf or calls[0][0].is_deferred:
+        if not 1 < judgement.finding.margin < math.inf or beside_deferred or calls[0][0].is_deferred:
             return judgement
         calls = [(self._resampled(expected), got) for expected, got in calls]
         judgement = self._judge(calls)

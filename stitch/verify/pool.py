@@ -32,7 +32,8 @@ class Pool:
         if not self._of_large_results:
             return self._oracle.judge(self.calls)
         of_tiny, of_large = self._split()
-        tiny = of_tiny.judge([_part(call, of_tiny) for call in self.calls])
+        beside_deferred = self.calls[-1][0].is_deferred
+        tiny = of_tiny.judge([_part(call, of_tiny) for call in self.calls], beside_deferred)
         large = of_large.judge([_part(self.calls[-1], of_large)])
         worst = max(tiny, *self._of_large_results, large, key=lambda judgement: judgement.finding.margin)
         return replace(worst, yardsticks=tiny.yardsticks | large.yardsticks)

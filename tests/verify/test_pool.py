@@ -11,6 +11,7 @@ from stitch.ir import slabs
 from stitch.verify import confirmation
 from stitch.verify.bench import Bench
 from stitch.verify.guards import Stopped
+from stitch.verify.oracle import Oracle
 from stitch.verify.randomness import Randomness
 from stitch.verify.reference import Reference
 from stitch.verify.schedule import Case
@@ -142,3 +143,14 @@ def test_a_fault_in_an_early_call_of_a_build_is_traced_on_its_redrawn_inputs(dev
         monkeypatch.setattr(bench._session, "ask", spoiling_steps_and_the_second_call)
         problems = bench.verify(candidate, thorough=False).problems
     assert [check.id for check in problems] == ["numbers", "steps"]
+
+
+@pytest.mark.parametrize("limit, sampled_again", [(5000, True), (2000, False)])
+def test_a_tiny_result_beside_a_huge_one_gets_no_second_sample(monkeypatch, limit, sampled_again):
+    monkeypatch.setattr(slabs, "HUGE", limit)
+    resampled = Mock(side_effect=lambda expected: expected)
+    monkeypatch.setattr(Oracle, "_resampled", resampled)
+    rig = Rig(change=spoiling(4, "output 0"))
+    with pytest.raises(Stopped):
+        rig.trials.run(SIGNED, rig.weights)
+    assert resampled.called == sampled_again
