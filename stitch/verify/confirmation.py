@@ -3,12 +3,11 @@
 import statistics
 from contextlib import suppress
 
-from stitch.ir.expr import evaluate
 from stitch.verify import guards
 from stitch.verify.draws import Draw
 from stitch.verify.guards import Stopped
 from stitch.verify.oracle import Call, Expected, calls_to_pool
-from stitch.verify.pool import Pool
+from stitch.verify.pool import Pool, elements_of_call
 from stitch.verify.replies import read_duration
 from stitch.verify.results import Check
 from stitch.verify.schedule import Case
@@ -32,8 +31,7 @@ class Confirmation:
         self._count = count
         self._given = given
         self._graph = graph = trials.oracle.graph
-        held = (*graph.inputs, *graph.draws, *map(graph.__getitem__, graph.results))
-        self._is_small = sum(evaluate(x.type.numel, graph.example_sizes) for x in held) <= MOST_HELD_ELEMENTS
+        self._is_small = elements_of_call(graph, graph.example_sizes) <= MOST_HELD_ELEMENTS
         self._repeats_itself = not graph.mutations and not graph.draws
         self._pool_size = 1
         self._ready: list[Expected] = []

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stitch.ir import slabs
 from stitch.ir.expr import evaluate
+from stitch.ir.graph import Graph
 from stitch.verify.oracle import Call, Judgement, Oracle, Values, is_pooled
 
 
@@ -19,7 +20,7 @@ class Pool:
         self._of_large_results: list[Judgement] = []
 
     def add(self, call: Call) -> None:
-        if self.calls and self._is_bulky(self.calls[-1]):
+        if self.calls and elements_of_call(self._oracle.graph, self.calls[-1][0].sizes) > slabs.HUGE:
             bulky = self.calls[-1]
             of_tiny, of_large = self._split()
             judgement = of_large.judge([_part(bulky, of_large)])
@@ -37,11 +38,6 @@ class Pool:
         large = of_large.judge([_part(self.calls[-1], of_large)])
         worst = max(tiny, *self._of_large_results, large, key=lambda judgement: judgement.finding.margin)
         return replace(worst, yardsticks=tiny.yardsticks | large.yardsticks)
-
-    def _is_bulky(self, call: Call) -> bool:
-        graph = self._oracle.graph
-        held = (*graph.inputs, *graph.draws, *map(graph.__getitem__, graph.results))
-        return sum(evaluate(node.type.numel, call[0].sizes) for node in held) > slabs.HUGE
 
     def _split(self) -> tuple[Oracle, Oracle]:
         """Oracles for the results that are pooled, and for the others."""
@@ -70,6 +66,12 @@ class _Redrawn(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.names)
+
+
+def elements_of_call(graph: Graph, sizes: Mapping[str, int]) -> int:
+    """In its inputs, random draws and results."""
+    held = (*graph.inputs, *graph.draws, *map(graph.__getitem__, graph.results))
+    return sum(evaluate(node.type.numel, sizes) for node in held)
 
 
 def _part(call: Call, oracle: Oracle) -> Call:
