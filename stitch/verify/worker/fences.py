@@ -64,8 +64,8 @@ class Fenced:
 
 
 def same_bits(left: Tensor, right: Tensor) -> bool:
-    """Unlike `torch.equal`, holds for NaN."""
+    """Unlike `torch.equal`, holds for NaN, and between the host and a GPU."""
     if (left.shape, left.dtype) != (right.shape, right.dtype):
         return False
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[left.dtype.itemsize]
-    return torch.equal(left.view(integers), right.view(integers))
+    return torch.equal(left.view(integers), right.view(integers).to(left.device))
