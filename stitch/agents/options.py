@@ -15,6 +15,7 @@ class BuildOptions(BaseModel):
     """`budget` is the seconds for profiling, tuning and replanning, once a first design has been timed.
 
     `quick` is for suites: the last design gets only the quick checks, and no build is written.
+    Without `freezing`, the weights are live: calls read them as they are, and none is packed.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -27,6 +28,7 @@ class BuildOptions(BaseModel):
     cache: bool = True
     resume: bool = False
     allow_fallback: bool = False
+    freezing: bool = True
     llm: LlmConfig | None = None
     quick: bool = False
 

@@ -1,11 +1,23 @@
 """Finds what depends on weights alone, and so can be computed when they are set."""
 
 import hashlib
+from dataclasses import replace
 
 from stitch.ir import ops
 from stitch.ir.expr import names_in
 from stitch.ir.graph import Graph, Node
 from stitch.planning.access import is_source, reach
+
+
+def with_live_weights(graph: Graph) -> Graph:
+    """Marks every parameter and buffer as live."""
+
+    def marked(node: Node) -> Node:
+        if isinstance(node.op, ops.Weight) and node.op.role != "constant":
+            return replace(node, op=replace(node.op, live=True))
+        return node
+
+    return replace(graph, nodes=tuple(map(marked, graph.nodes)))
 
 
 def find_constants(graph: Graph) -> set[str]:

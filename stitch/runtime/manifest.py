@@ -53,6 +53,18 @@ class ProgramFile(Record):
     sha256: str
 
 
+class Mode(Record):
+    """`training` is the model's own flag. The mode is `mixed` if that of some submodule differs."""
+
+    training: bool = False
+    mixed: bool = False
+
+    @classmethod
+    def of(cls, model: torch.nn.Module) -> Mode:
+        mixed = any(module.training != model.training for module in model.modules())
+        return cls(training=model.training, mixed=mixed)
+
+
 class Manifest(Record):
     """`files` maps a path inside the folder to its SHA-256, and is filled when the build is published."""
 
@@ -66,6 +78,7 @@ class Manifest(Record):
     outputs: tuple[TensorSpec, ...]
     draws: tuple[DrawSpec, ...]
     weights: tuple[WeightSpec, ...]
+    mode: Mode | None = None
     program: ProgramFile | None = None
     options: dict[str, Any] = {}
     files: dict[str, str] = {}
@@ -86,6 +99,7 @@ def describe(
     program: ProgramFile | None = None,
     options: Mapping[str, Any] | None = None,
     state_dict_keys: Collection[str] | None = None,
+    mode: Mode | None = None,
 ) -> Manifest:
     """`graph` is the captured one, so that weights which no step reads keep their names.
 
@@ -118,6 +132,7 @@ def describe(
             if isinstance(node.op, ops.Random)
         ),
         weights=tuple(weight(node, node.op) for node in graph.nodes if isinstance(node.op, ops.Weight)),
+        mode=mode,
         program=program,
         options=dict(options or {}),
     )
