@@ -6,7 +6,7 @@ formulas under eager code, fed with given draws, so that the two can be compared
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stitch.errors import InconclusiveError
+from stitch.frontend.settings import without_cudnn
 
 aten = torch.ops.aten
 
@@ -152,11 +153,7 @@ def replaying(draws: Iterable[Tensor], *, cudnn: bool = True) -> Iterator[None]:
     Fused attention, and cuDNN's recurrent layers, draw inside their kernels. So attention runs unfused, and a
     caller whose recurrent layers have dropout turns `cudnn` off.
     """
-    with ExitStack() as stack:
-        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-        torch.backends.cudnn.enabled = torch.backends.cudnn.enabled and cudnn
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.enter_context(_Replay(iter(draws)))
+    with nullcontext() if cudnn else without_cudnn(), sdpa_kernel(SDPBackend.MATH), _Replay(iter(draws)):
         yield
 
 

@@ -19,6 +19,7 @@ from stitch.frontend.blame import blaming, is_out_of_memory, origin_of_error, po
 from stitch.frontend.decompositions import decompositions
 from stitch.frontend.recurrent import WholeRecurrentLayers
 from stitch.frontend.scalar_indices import ScalarIndices
+from stitch.frontend.settings import without_cudnn
 from stitch.frontend.state import Held, Slot, borrowed, lift_attributes
 from stitch.ir.expr import Expr, Shape, Size, evaluate, evaluate_shape
 from stitch.ir.signature import Signature, Tree
@@ -136,9 +137,8 @@ def _declare_sizes(tensors: Sequence[Tensor], shapes: Sequence[Shape], symbols: 
 @contextmanager
 def _tracing() -> Iterator[None]:
     """Silent, and with no choice of kernel that depends on the device or on a size."""
-    disabled, cudnn = logging.root.manager.disable, torch.backends.cudnn.enabled
+    disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
-    torch.backends.cudnn.enabled = False
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -146,11 +146,11 @@ def _tracing() -> Iterator[None]:
             torch.inference_mode(False),
             torch.no_grad(),
             sdpa_kernel(SDPBackend.MATH),
+            without_cudnn(),
         ):
             yield
     finally:
         logging.disable(disabled)
-        torch.backends.cudnn.enabled = cudnn
 
 
 def _keep_draws(traced: ExportedProgram) -> None:
