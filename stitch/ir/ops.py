@@ -46,11 +46,15 @@ class Input:
 
 @dataclass(frozen=True)
 class Weight:
-    """A parameter, buffer or constant under its `state_dict` name. One that is mutated is *state*."""
+    """A parameter, buffer or constant under its `state_dict` name. One that is mutated is *state*.
+
+    A `live` one may change between any two calls, so nothing is computed from it ahead of a call.
+    """
 
     key: str
     role: Literal["parameter", "buffer", "constant"] = "parameter"
     tied_keys: tuple[str, ...] = ()
+    live: bool = False
     kind: Literal["weight"] = field(default="weight", repr=False)
 
 
@@ -179,6 +183,7 @@ class Convolution:
 
     With `end_padding`, `padding` is for the starts alone, and either may be negative.
     A `direct` one computes its input where it reads it, in any layout.
+    In one that `has_gaps`, a weight of -0.0 stands for no tap: a kernel lets no NaN or infinity through it.
     """
 
     stride: tuple[int, ...]
@@ -189,6 +194,7 @@ class Convolution:
     output_padding: tuple[int, ...] = ()
     end_padding: tuple[int, ...] = ()
     direct: bool = False
+    has_gaps: bool = False
     kind: Literal["convolution"] = field(default="convolution", repr=False)
 
 
