@@ -11,13 +11,13 @@ from pathlib import Path
 
 import torch
 
-from stitch.agents import captures, folder
+from stitch.agents import folder
 from stitch.agents.coder import Coder
 from stitch.agents.fallbacks import unwritten_error
 from stitch.agents.options import BuildOptions
 from stitch.agents.planner import Planner
 from stitch.agents.state import BuildState, Design, Tuning
-from stitch.agents.store import Result, Store, build_key, open_store
+from stitch.agents.store import Result, Store, build_key, keeping_failure, open_store
 from stitch.agents.summary import summarise
 from stitch.agents.verifier import Verifier
 from stitch.agents.workshop import Workshop
@@ -54,7 +54,6 @@ def build(
     progress: Progress,
     workers: Workers | None = None,
     start: Tuning | None = None,
-    recalled: Capture | None = None,
 ) -> Report:
     """Writes `target`, if there is one, unless the verdict is `fail`. An earlier build stays whole."""
     if target and options.quick:
@@ -67,7 +66,7 @@ def build(
             machine = planning_machine(device, options.arch)
             toolchain_for(machine.arch, "gpu", sanitize=False)
         with progress.stage("capture", gpu="unused"):
-            captured = recalled or capture(program, options.allows_foreign_ops)
+            captured = capture(program, options.allows_foreign_ops)
         manifest = _manifest(captured, machine.arch, target)
         if device.type == "cuda":
             check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
@@ -79,11 +78,7 @@ def build(
             runs_on: Target = "gpu" if device.type == "cuda" else "host"
             workshop = Workshop(captured.graph, manifest, machine, runs_on, store.scratch)
             job = Job(captured, device, options, progress, store, workshop, bench, seats, start or Tuning())
-            report = job.run(target)
-            if options.cache and report.verdict == "pass" and recalled is None:
-                with progress.stage("capture", "remember it"):
-                    captures.remember(captured, options.allows_foreign_ops)
-            return report
+            return job.run(target)
 
 
 @dataclass
@@ -107,19 +102,17 @@ class Job:
         if stored is None:
             self._warm_peers()
         self._take_seats(stored)
-        if not (stored and stored.program and stored.program == self.capture.program.sha256):
-            with self.progress.stage("check the capture"):
-                check_capture(self.capture, _sizes_to_check(self.capture, self.device))
+        with self.progress.stage("check the capture"):
+            check_capture(self.capture, _sizes_to_check(self.capture, self.device))
         result = (stored and self._checked_again(stored)) or self._search()
         report = result.report
         report.program = _name_of(self.capture.program)
         if report.verdict == "fail":
             self._keep_for_debugging(result)
         elif report.fallbacks and not self.options.allow_fallback:
-            self._keep_for_debugging(result)
-            raise unwritten_error(report.fallbacks, self.store.failed)
+            raise unwritten_error(report.fallbacks, self._keep_for_debugging(result))
         elif target:
-            with staging(target, self.workshop.manifest) as staged:
+            with staging(target, self.workshop.manifest, report.notes.append) as staged:
                 with self.progress.stage("write", gpu="unused"):
                     folder.write_contents(staged, target, self.capture, self.workshop, result.design)
                 report.seconds = self.progress.seconds
@@ -178,7 +171,7 @@ class Job:
         state = self._run_loop(start)
         timing = self._time_against_peers(state)
         report = summarise(state, self.workshop.plan(state.current), timing)
-        result = Result(design=state.current, report=report, program=self.capture.program.sha256)
+        result = Result(design=state.current, report=report)
         # Whoever names a language model wants it asked, so such a result is never a cache hit.
         if report.verdict == "pass" and (timing or not self.timed) and self.options.llm is None:
             self.store.keep(self.options, result)
@@ -252,13 +245,12 @@ class Job:
         state.notes.append(f"There is no time for the whole call. {why}")
         return None
 
-    def _keep_for_debugging(self, result: Result) -> None:
-        shutil.rmtree(self.store.failed, ignore_errors=True)
-        self.workshop.write_sources(result.design, self.store.failed / SOURCES)
-        result.report.notes.append(
-            f"No build was written. Its sources and report are in {self.store.failed}."
-        )
-        self._write_reports(self.store.failed, result)
+    def _keep_for_debugging(self, result: Result) -> Path:
+        with keeping_failure() as (draft, place):
+            self.workshop.write_sources(result.design, draft / SOURCES)
+            result.report.notes.append(f"No build was written. Its sources and report are in {place}.")
+            self._write_reports(draft, result)
+        return place
 
 
 def _sizes_to_check(captured: Capture, device: torch.device) -> list[dict[str, int]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,11 +25,8 @@ from stitch.toolchain.find import find_cuda_libraries, find_cxx, find_nvcc
 
 
 class Result(BaseModel):
-    """`program` is the hash of the program whose capture was checked, and empty for a module from Python."""
-
     design: Design
     report: Report
-    program: str = ""
 
 
 def build_key(graph: Graph, machine: Machine, device: torch.device) -> str:
@@ -49,7 +47,7 @@ def own_sources_key() -> str:
 
 @dataclass(frozen=True)
 class Store:
-    """One model's entry. A resumed build may have other options, such as a larger budget."""
+    """One model's share of the cache, with its working `folder`. A resumed build may have other options."""
 
     folder: Path
 
@@ -67,16 +65,13 @@ class Store:
     def scratch(self) -> Path:
         return self.folder / "scratch"
 
-    @property
-    def failed(self) -> Path:
-        return self.folder / "failed"
-
     def forget_progress(self) -> None:
         _emptied(self.progress)
 
     def find(self, options: BuildOptions) -> Result | None:
+        entry = self._result_path(options)
         try:
-            return Result.model_validate_json(self._result_path(options).read_bytes())
+            return Result.model_validate_json(entry.read_bytes()) if cache.use(entry) else None
         except (OSError, ValueError):
             return None
 
@@ -87,13 +82,24 @@ class Store:
             cache.publish(draft, self._result_path(options))
 
     def _result_path(self, options: BuildOptions) -> Path:
-        return self.folder / f"{cache.key_of(options.model_dump_json(exclude={'cache', 'resume'}))}.json"
+        key = cache.key_of(self.folder.name, options.model_dump_json(exclude={"cache", "resume"}))
+        return cache.section("builds") / f"{key}.json"
+
+
+@contextlib.contextmanager
+def keeping_failure() -> Iterator[tuple[Path, Path]]:
+    """A folder to write a failed build into, and its place afterwards: a new one, since people edit these."""
+    entry = cache.section("failed") / os.urandom(6).hex()
+    with cache.scratch(entry.parent) as scratch:
+        (draft := scratch / entry.name).mkdir()
+        yield draft, entry
+        cache.publish(draft, entry)
 
 
 @contextlib.contextmanager
 def open_store(key: str, progress: Progress) -> Iterator[Store]:
     """Holds the entry's lock, so a second build of the same model waits and then finds the first's result."""
-    store = Store(cache.section("builds") / key)
+    store = Store(cache.workspace(cache.section("builds")) / key)
     with cache.writing():
         store.progress.mkdir(parents=True, exist_ok=True)
         lock = (store.folder / "lock").open("w")

@@ -55,16 +55,13 @@ def build(
         with Workers(device and device.value, timed=timing) as workers:
             with progress.stage("start"), long_lived_imports(), starting_gpu(device and device.value):
                 from stitch.agents import build as builder
-                from stitch.agents import captures
                 from stitch.frontend.program import load_program
             with progress.stage("load", program.name):
                 loaded = load_program(
                     program, shared.program_options(device, dtype, tf32, mode, assignments, weights)
                 )
-                recalled = captures.recall(loaded, options.allows_foreign_ops) if cache else None
-            if recalled is None:
-                with progress.stage("start", "the tracer"):
-                    import_tracer()
+            with progress.stage("start", "the tracer"):
+                import_tracer()
             target = output or Path("build") / program.stem
-            report = builder.build(loaded, target, options, progress, workers, recalled=recalled)
+            report = builder.build(loaded, target, options, progress, workers)
     finish(report, as_json)

@@ -7,7 +7,7 @@ from stitch.cli.output import console, finish, working
 
 
 def cache(
-    clear: Annotated[bool, typer.Option("--clear", help="Remove every entry.")] = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove what stitch wrote there.")] = False,
     as_json: shared.Json = False,
 ) -> None:
     """Show what the cache holds, or clear it."""

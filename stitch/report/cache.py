@@ -10,6 +10,11 @@ from stitch.verify.results import Check
 
 def cache_report(clear: bool) -> Report:
     notes = [f"Removed {wording.size(cache.clear())}."] if clear else []
+    if clear and (left := cache.foreign_paths()):
+        notes.append(
+            f"Left {wording.count(len(left), 'item')} that stitch has no record of writing, or that changed "
+            f"since, such as {left[0]}."
+        )
     sections: dict[str, list[int]] = defaultdict(list)
     for entry in cache.entries():
         sections[entry.section].append(entry.nbytes)

@@ -8,10 +8,12 @@ import errno
 import fcntl
 import glob
 import hashlib
+import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -57,6 +59,15 @@ class Build:
         return folder
 
 
+@dataclass(frozen=True)
+class _Kept:
+    """The user's files in a build that is replaced: those that stay `in_place`, and those now in `folder`."""
+
+    folder: Path
+    in_place: list[Path]
+    moved: list[Path]
+
+
 def open_build(folder: str | os.PathLike[str]) -> Build:
     path = Path(folder).expanduser().absolute()
     if not path.exists() and _set_aside(path).is_dir():
@@ -89,11 +100,11 @@ def check_replaceable(target: Path) -> None:
 
 
 @contextlib.contextmanager
-def staging(target: Path, manifest: Manifest) -> Iterator[Path]:
+def staging(target: Path, manifest: Manifest, say: Callable[[str], None] | None = None) -> Iterator[Path]:
     """An empty folder to write a build into. If the block ends well, it takes the place of `target`.
 
-    The manifest is added then, with the hash of every file. Files that someone added to the old build,
-    outside its sources, move to the new one.
+    The manifest is added then, with the hash of every file. Whatever someone added to the old build or
+    changed in it goes into the new one, and `say` is told. Without it, a file that had to move is a warning.
     """
     target = Path(target).expanduser().resolve()
     check_replaceable(target)
@@ -112,9 +123,16 @@ def staging(target: Path, manifest: Manifest) -> Iterator[Path]:
             if not target.exists() and _set_aside(target).is_dir():
                 _set_aside(target).rename(target)
             _refuse_foreign(target)
-            _keep_added_files(target, staged)
+            kept = _keep_users_files(target, staged)
             _swap(staged, target)
         _flush(target.parent)
+    if say and kept.in_place:
+        say(f"Kept what was added to {target}: {_listed(kept.in_place)}.")
+    if kept.moved:
+        words = (
+            f"The new build does not use your edits. They are kept in {kept.folder}: {_listed(kept.moved)}."
+        )
+        (say or warnings.warn)(words)
 
 
 def sha256_of(path: Path) -> str:
@@ -185,17 +203,51 @@ def _private_folder(target: Path) -> Iterator[Path]:
         yield staged
 
 
-def _keep_added_files(old: Path, staged: Path) -> None:
+def _keep_users_files(old: Path, staged: Path) -> _Kept:
+    """Copies them to `staged`. Those that would change the new build go to a folder of their own in it."""
+    names = (f"edits-{number}" for number in itertools.count(1))
+    aside = next(name for name in names if not os.path.lexists(old / name))
+    kept = _Kept(old / aside, [], [])
     if not is_build(old):
-        return
-    own = json.loads((old / MANIFEST).read_text("utf-8-sig")).get("files", {})
-    for path in old.rglob("*"):
+        return kept
+    hashes = json.loads((old / MANIFEST).read_text("utf-8-sig")).get("files") or {}
+    written = {path.name for path in staged.iterdir()} | {SOURCES}
+    for path in _leaves(old):
         name = path.relative_to(old)
-        is_file = path.is_symlink() or not path.is_dir()
-        is_added = name.as_posix() not in own and name.parts[0] not in (SOURCES, "__pycache__")
-        if is_file and is_added and not os.path.lexists(staged / name):
-            (staged / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(path, staged / name, follow_symlinks=False)
+        is_listed = name.as_posix() in hashes
+        is_untouched = (
+            is_listed
+            and path.is_file()
+            and not path.is_symlink()
+            and sha256_of(path) == hashes[name.as_posix()]
+        )
+        if is_untouched or name == Path(MANIFEST) or name.match("__pycache__/*.pyc"):
+            continue
+        moves = is_listed or name.parts[0] in written
+        copy = staged / aside / name if moves else staged / name
+        if path.is_dir() and not path.is_symlink():
+            if not moves:
+                copy.mkdir(parents=True)
+            continue
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(path, copy, follow_symlinks=False)
+        if not copy.is_symlink():
+            _flush(copy)
+        (kept.moved if moves else kept.in_place).append(name)
+    return kept
+
+
+def _leaves(folder: Path) -> Iterator[Path]:
+    """Files, links and empty folders. Unlike `rglob`, it raises at a folder that it cannot read."""
+    for path in sorted(folder.iterdir()):
+        if path.is_dir() and not path.is_symlink() and any(path.iterdir()):
+            yield from _leaves(path)
+        else:
+            yield path
+
+
+def _listed(names: list[Path]) -> str:
+    return ", ".join(map(str, names[:5])) + (f" and {len(names) - 5} more" if names[5:] else "")
 
 
 def _swap(staged: Path, target: Path) -> None:

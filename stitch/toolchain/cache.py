@@ -1,4 +1,8 @@
-"""The cache folder: sections of entries, each a file or a folder that appears by rename and never changes."""
+"""The cache folder: sections of entries, each a file or a folder that appears by rename and never changes.
+
+Every entry has a receipt with its hash. stitch uses or deletes an entry only if it matches its receipt, so
+damage is never trusted, and the cache can share a folder with the user's own files.
+"""
 
 from __future__ import annotations
 
@@ -20,20 +24,22 @@ DEFAULT_LIMIT_GB = 5.0
 IN_USE_SECONDS = 3600
 MAKING_SECONDS = 60
 
-# Backup tools skip a folder with this tag, and stitch deletes from no folder without it.
+# Backup tools skip a folder with this tag, so only a section that stitch created gets one.
 _TAG = "CACHEDIR.TAG"
 _TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# A section of stitch's cache.\n"
+_PRIVATE = ".stitch-cache"
+_RECEIPTS, _WORK = f"{_PRIVATE}/receipts", f"{_PRIVATE}/work"
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A published file or folder, or without a `receipt`, one in a section's workspace."""
+
+    section: str
     path: Path
+    receipt: Path | None
     nbytes: int
     last_used: float
-
-    @property
-    def section(self) -> str:
-        return self.path.parent.name
 
 
 def cache_root() -> Path:
@@ -53,11 +59,20 @@ def limit_bytes() -> int:
 def section(name: str) -> Path:
     """A folder whose entries count towards the limit, and are removed by `trim` and `clear`."""
     folder = cache_root() / name
-    if not _is_section(folder):
+    if not (folder / _RECEIPTS).is_dir():
         with writing():
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / _TAG).write_text(_TAG_TEXT)
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir(parents=True)
+                (folder / _TAG).write_text(_TAG_TEXT)
+            (folder / _RECEIPTS).mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def workspace(folder: Path) -> Path:
+    """A section's hidden folder for locks and unfinished work. All that is in it is stitch's to delete."""
+    with writing():
+        (folder / _WORK).mkdir(parents=True, exist_ok=True)
+    return folder / _WORK
 
 
 def key_of(*parts: str | bytes) -> str:
@@ -69,10 +84,10 @@ def key_of(*parts: str | bytes) -> str:
 
 
 def use(entry: Path) -> bool:
-    """Whether `entry` exists. If so, it becomes the most recently used."""
+    """Whether `entry` is there as it was published. If so, it becomes the most recently used."""
     with contextlib.suppress(OSError):
-        os.utime(entry)
-    return entry.exists()
+        os.utime(_receipt_of(entry))
+    return _is_intact(entry)
 
 
 @contextlib.contextmanager
@@ -89,7 +104,7 @@ def writing() -> Iterator[None]:
 @contextlib.contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
     """A private folder in a section, from which `publish` can rename. One left by a kill ages out."""
-    with writing(), tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+    with writing(), tempfile.TemporaryDirectory(prefix="partial-", dir=workspace(folder)) as name:
         yield Path(name)
 
 
@@ -97,7 +112,7 @@ def scratch(folder: Path) -> Iterator[Path]:
 def making(entry: Path, gives_up: Callable[[], bool]) -> Iterator[None]:
     """First waits for another process that is making `entry`, though not for one that seems stuck."""
     deadline = time.monotonic() + MAKING_SECONDS
-    with writing(), (section("stamps") / entry.name).open("a") as claim:
+    with writing(), (workspace(section("stamps")) / entry.name).open("a") as claim:
         while time.monotonic() < deadline and not gives_up():
             try:
                 fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -110,20 +125,31 @@ def making(entry: Path, gives_up: Callable[[], bool]) -> Iterator[None]:
 
 
 def publish(finished: Path, entry: Path) -> None:
-    with finished.open("rb") as file:
-        os.fsync(file.fileno())
+    """Renames a file or a folder to `entry`. A file replaces a damaged one."""
+    if finished.is_file():
+        with finished.open("rb") as file:
+            os.fsync(file.fileno())
+    # Appended, since processes that make one entry at once may each get other bytes, and any may land last.
+    with _receipt_of(entry).open("ab") as receipt:
+        receipt.write(_digest(finished) + b"\n")
     finished.replace(entry)
 
 
 def entries() -> list[Entry]:
     """The least recently used first."""
     found = []
-    for folder in filter(_is_section, cache_root().glob("*")):
-        for path in folder.iterdir():
-            if path.name != _TAG:
-                with contextlib.suppress(FileNotFoundError):
-                    found.append(_measure(path))
+    for folder in _sections():
+        published = [(folder / receipt.name, receipt) for receipt in (folder / _RECEIPTS).glob("*")]
+        for path, receipt in (*published, *((path, None) for path in (folder / _WORK).glob("*"))):
+            with contextlib.suppress(FileNotFoundError):
+                found.append(_measure(folder.name, path, receipt))
     return sorted(found, key=lambda entry: entry.last_used)
+
+
+def foreign_paths() -> list[Path]:
+    """What lies in the sections and has no receipt. stitch neither counts nor deletes it."""
+    paths = (path for folder in _sections() for path in folder.iterdir() if path.name not in (_TAG, _PRIVATE))
+    return sorted(path for path in paths if not _receipt_of(path).exists())
 
 
 def trim(limit: int | None = None) -> int:
@@ -140,7 +166,7 @@ def trim(limit: int | None = None) -> int:
 
 def trim_when_due() -> None:
     """Keeps the walk over the whole cache to once in a few minutes."""
-    stamp = section("stamps") / "trimmed"
+    stamp = workspace(section("stamps")) / "trimmed"
     with writing():
         if not stamp.exists() or stamp.stat().st_mtime < time.time() - 300:
             stamp.touch()
@@ -148,31 +174,56 @@ def trim_when_due() -> None:
 
 
 def clear() -> int:
-    """Removes every entry, and returns the bytes freed."""
+    """Removes every entry that is as stitch wrote it, and returns the bytes freed."""
     with writing():
         return sum(map(_remove, entries()))
 
 
-def _is_section(folder: Path) -> bool:
+def _sections() -> list[Path]:
+    return [private.parent for private in cache_root().glob(f"*/{_PRIVATE}")]
+
+
+def _receipt_of(entry: Path) -> Path:
+    return entry.parent / _RECEIPTS / entry.name
+
+
+def _is_intact(entry: Path) -> bool:
     try:
-        return (folder / _TAG).read_bytes() == _TAG_TEXT.encode()
+        published = _receipt_of(entry).read_bytes()
+        return _digest(entry) in published
     except OSError:
         return False
 
 
-def _measure(path: Path) -> Entry:
-    stats = [path.lstat(), *(inner.lstat() for inner in path.rglob("*"))]
-    return Entry(path, sum(stat.st_size for stat in stats), max(stat.st_mtime for stat in stats))
+def _digest(path: Path) -> bytes:
+    if path.is_symlink():
+        return key_of("link", str(path.readlink())).encode()
+    if path.is_dir():
+        parts = (part for inner in sorted(path.iterdir()) for part in (inner.name, _digest(inner)))
+        return key_of("folder", *parts).encode()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().encode()
+
+
+def _measure(section: str, path: Path, receipt: Path | None) -> Entry:
+    stats = [each.lstat() for each in (path, *path.rglob("*"))] if os.path.lexists(path) else []
+    last_used = receipt.stat().st_mtime if receipt else max((stat.st_mtime for stat in stats), default=0)
+    return Entry(section, path, receipt, sum(stat.st_size for stat in stats), last_used)
 
 
 def _remove(entry: Entry) -> int:
-    with contextlib.suppress(FileNotFoundError):
-        if entry.path.is_symlink() or not entry.path.is_dir():
-            entry.path.unlink()
-        else:
-            # Renamed first, so that a kill leaves no half of an entry under its own name.
-            doomed = entry.path.with_name(f".removed-{os.urandom(8).hex()}")
-            entry.path.rename(doomed)
-            shutil.rmtree(doomed, ignore_errors=True)
-        return entry.nbytes
-    return 0
+    """An entry that was changed loses only its receipt, and is the user's from then on."""
+    freed = 0
+    if entry.receipt is None or _is_intact(entry.path):
+        with contextlib.suppress(FileNotFoundError):
+            if entry.path.is_symlink() or not entry.path.is_dir():
+                entry.path.unlink()
+            else:
+                # Renamed first, so that a kill leaves no half of an entry under its own name.
+                doomed = workspace(cache_root() / entry.section) / f"removed-{os.urandom(8).hex()}"
+                entry.path.rename(doomed)
+                shutil.rmtree(doomed, ignore_errors=True)
+            freed = entry.nbytes
+    if entry.receipt:
+        entry.receipt.unlink(missing_ok=True)
+    return freed

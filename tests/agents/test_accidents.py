@@ -45,7 +45,7 @@ def assert_sound(cache):
         assert (done.returncode, done.stderr) == (0, b""), binary
     for symbols in (*cache.glob("objects/*.json"), *cache.glob("libraries/*.json")):
         json.loads(symbols.read_bytes())
-    for result in cache.glob("builds/*/*.json"):
+    for result in cache.glob("builds/*.json"):
         Result.model_validate_json(result.read_bytes())
 
 

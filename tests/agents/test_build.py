@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ from stitch.agents import folder, reading, workshop
 from stitch.agents.build import build
 from stitch.agents.llm.task import task_text
 from stitch.agents.options import BuildOptions
-from stitch.errors import CandidateError, HarnessError, UsageError
+from stitch.errors import CandidateError, HarnessError, StitchError, UsageError
 from stitch.frontend.program import ProgramOptions, load_program
 from stitch.planning.options import safest
 from stitch.profile import driver
@@ -110,6 +111,15 @@ def test_compile_reuses_the_stored_build_and_checks_its_own_weights(built, progr
     torch.testing.assert_close(fast(*program.args), program.model(*program.args))
 
 
+def test_a_stored_build_does_not_spare_the_capture_its_check(built, program):
+    # The program's text and its graph are as before. Only the eager model shows the change.
+    program.model.register_forward_hook(
+        lambda _, args, out: out if torch.compiler.is_exporting() else out + 1
+    )
+    with pytest.raises(StitchError, match="captured"):
+        run_build(None, program=program)
+
+
 def test_a_planted_bug_is_traced_to_its_step_and_repaired(built, plant, tmp_path):
     guilty = built[1].steps[-1].source
     plant(lambda plan, step: step.strategy != safest(plan, step))
@@ -143,8 +153,13 @@ def test_a_failure_while_writing_leaves_the_previous_build(built, monkeypatch):
 
 def test_compile_raises_unless_verified(program, monkeypatch):
     monkeypatch.setattr(workshop, "step_source", lambda plan, step: "#error planted")
-    with pytest.raises(CandidateError, match="planted"):
-        stitch.compile(program.model, program.args, cache=False)
+    places = set()
+    for _ in range(2):
+        with pytest.raises(CandidateError, match="planted") as caught:
+            stitch.compile(program.model, program.args, cache=False)
+        places.add(Path(re.search(r"report are in (.*)\.", caught.value.fix)[1]))
+    # People debug in that folder, so the next failure leaves it alone.
+    assert len(places) == 2 and all((place / "src/model.cpp").is_file() for place in places)
 
 
 @pytest.mark.parametrize(

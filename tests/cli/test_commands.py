@@ -169,7 +169,9 @@ def test_a_program_as_people_save_it_builds_in_a_locale_without_unicode(tmp_path
     torch.testing.assert_close(fast(*clean.args), clean.model(*clean.args))
 
 
-@pytest.mark.parametrize("place", ["stitch.agents.build.planning_machine", "stitch.agents.captures.recall"])
+@pytest.mark.parametrize(
+    "place", ["stitch.agents.build.planning_machine", "stitch.frontend.program.load_program"]
+)
 @pytest.mark.parametrize(
     "words",
     [

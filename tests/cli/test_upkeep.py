@@ -24,11 +24,13 @@ def checks(result):
 def test_the_cache_is_shown_against_its_limit_and_cleared(tmp_path, monkeypatch):
     monkeypatch.setenv("STITCH_CACHE", str(tmp_path))
     monkeypatch.setenv("STITCH_CACHE_GB", "2")
-    (cache.section("objects") / "a.o").write_bytes(bytes(3_000_000))
-    (tmp_path / "mine.txt").write_text("not an entry")
+    (tmp_path / "a.o").write_bytes(bytes(3_000_000))
+    cache.publish(tmp_path / "a.o", cache.section("objects") / "a.o")
+    (mine := tmp_path / "objects/mine.txt").write_text("not an entry")
     assert stitch("cache").stdout == f"objects: 3.0 MB in 1 item\ntotal: 3.0 MB of 2.00 GB, at {tmp_path}\n"
-    assert "Removed 3.0 MB" in stitch("cache", "--clear").stdout
-    assert list(checks(stitch("cache", "--json"))) == ["total"] and (tmp_path / "mine.txt").exists()
+    said = stitch("cache", "--clear").stdout
+    assert "Removed 3.0 MB" in said and "Left 1 item" in said
+    assert list(checks(stitch("cache", "--json"))) == ["total"] and mine.exists()
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,26 @@ def test_a_new_build_replaces_the_old_one_and_keeps_what_the_user_added(tmp_path
     assert os.listdir(target.parent) == ["build"]
 
 
+def test_edits_that_cannot_stay_in_place_are_set_aside_and_named(tmp_path):
+    target = tmp_path / "build"
+    publish(target, "old")
+    mine = ["new.txt", "old.txt", "src/model.cpp", "src/steps/mine.cu"]
+    (target / "src/steps").mkdir()
+    (target / "empty").mkdir()
+    (target / "src/link").symlink_to("absent")
+    for name in mine:
+        (target / name).write_text(f"my {name}")
+    with pytest.warns(UserWarning, match=r"edits-1: new.txt, old.txt, src/link, src/model.cpp"):
+        publish(target, "new")
+    (target / "src/model.cpp").write_text("my second")
+    with pytest.warns(UserWarning, match=r"edits-2: src/model.cpp\."):
+        publish(target, "new")
+    assert version_in(target) == "new" and os.listdir(target / "src") == ["model.cpp"]
+    assert all((target / "edits-1" / name).read_text() == f"my {name}" for name in mine)
+    assert (target / "edits-2/src/model.cpp").read_text() == "my second"
+    assert (target / "edits-1/src/link").is_symlink() and (target / "empty").is_dir()
+
+
 def test_an_empty_folder_is_taken_and_a_link_is_followed(tmp_path):
     (tmp_path / "real").mkdir()
     (tmp_path / "link").symlink_to("real")

@@ -13,10 +13,13 @@ def root(tmp_path, monkeypatch):
     return tmp_path
 
 
-def add(name, hours_ago):
+def add(name, hours_ago=0):
     path = cache.section("things") / name
-    path.write_bytes(bytes(1000))
-    os.utime(path, (time.time() - hours_ago * 3600,) * 2)
+    with cache.scratch(path.parent) as scratch:
+        (scratch / name).write_bytes(bytes(1000))
+        cache.publish(scratch / name, path)
+    (receipt,) = (entry.receipt for entry in cache.entries() if entry.path == path)
+    os.utime(receipt, (time.time() - hours_ago * 3600,) * 2)
     return path
 
 
@@ -41,13 +44,34 @@ def test_the_limit_comes_from_the_environment(monkeypatch):
         cache.trim()
 
 
-def test_clearing_removes_entries_and_nothing_that_stitch_did_not_write(root):
-    add("a", 0)
-    (cache.section("things") / "folder/inner").mkdir(parents=True)
-    (root / "photos").mkdir()
-    (root / "photos/cat.jpg").write_text("mine")
-    assert cache.clear() >= 1000
-    assert os.listdir(root / "things") == ["CACHEDIR.TAG"] and (root / "photos/cat.jpg").exists()
+@pytest.mark.parametrize("remove", [cache.clear, lambda: cache.trim(limit=0)])
+def test_only_what_stitch_wrote_and_nobody_changed_is_removed(root, monkeypatch, remove):
+    monkeypatch.setattr(cache, "IN_USE_SECONDS", -60)
+    mine = [root / name for name in ("photos/cat.jpg", "things/scans/a.obj", f"things/{'0' * 32}.o")]
+    for path in mine:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    untouched, edited = add("a"), add("b")
+    with cache.scratch(root / "things") as scratch:
+        for name in ("plain", "annotated"):
+            (scratch / name / "src").mkdir(parents=True)
+            cache.publish(scratch / name, root / "things" / name)
+    mine += [edited, root / "things/annotated/src/notes.txt"]
+    for path in mine[-2:]:
+        path.write_text("mine")
+    assert remove() >= 1000
+    assert not untouched.exists() and not (root / "things/plain").exists() and not cache.entries()
+    assert {path.read_text() for path in mine} == {"mine"} and len(cache.foreign_paths()) == 4
+    # The tag would keep the user's files out of their backups.
+    assert not (root / "things/CACHEDIR.TAG").exists() and (cache.section("new") / "CACHEDIR.TAG").exists()
+
+
+@pytest.mark.parametrize("content", [b"", bytes(999), bytes(999) + b"x"], ids=["empty", "cut", "flipped"])
+def test_a_damaged_entry_is_not_used_until_it_is_made_again(content):
+    entry = add("a")
+    entry.write_bytes(content)
+    assert not cache.use(entry)
+    assert cache.use(add("a")) and entry.read_bytes() == bytes(1000)
 
 
 def test_a_cache_that_cannot_be_written_names_the_setting(root, monkeypatch):

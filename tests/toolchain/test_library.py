@@ -171,7 +171,9 @@ def fake_compile(tmp_path, monkeypatch):
 def test_a_full_disk_or_a_kill_is_no_verdict_and_leaves_no_entry(fake_compile, tmp_path, ending):
     with pytest.raises(HarnessError, match=r"No space left|Killed"):
         fake_compile(f'echo half > "$output"; {ending}')
-    assert [path.name for path in (tmp_path / "cache/objects").iterdir()] == ["CACHEDIR.TAG"]
+    assert [path.name for path in (tmp_path / "cache/objects").rglob("*") if path.is_file()] == [
+        "CACHEDIR.TAG"
+    ]
 
 
 def test_an_edit_during_a_compile_is_not_cached_under_the_old_text(fake_compile):
