@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from stitch.ir.graph import Precision
+from stitch.ir.precision import using_precision
 from stitch.planning.machine import Machine
 from stitch.toolchain.cache import cache_root
 
@@ -72,12 +74,8 @@ def _bandwidth(device: torch.device) -> float:
 def _matmul_rate(generator: torch.Generator, dtype: torch.dtype, size: int, tf32: bool = False) -> float:
     # Random operands: on zeros a GPU draws less power, and runs faster than any model would.
     left, right = torch.randn(2, size, size, generator=generator, dtype=dtype, device=generator.device)
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = tf32
-    try:
+    with using_precision(Precision(tf32_matmul=tf32)):
         return 2 * size**3 / _seconds(lambda: left @ right.T)
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def _seconds(work: Callable[[], object], repeats: int = 5) -> float:
