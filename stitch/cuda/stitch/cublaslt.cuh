@@ -31,6 +31,22 @@ class Owned {
   cublasStatus_t (*destroy_)(Handle);
 };
 
+// The current device's handle, which all steps and threads share. It is never destroyed: that would
+// synchronise the device, and so break a graph capture on any other thread.
+inline cublasLtHandle_t cublaslt_handle() {
+  constexpr int kMaxDevices = 256;
+  static cublasLtHandle_t handles[kMaxDevices];
+  int device;
+  check(cudaGetDevice(&device), "finding the current device");
+  if (device >= kMaxDevices) throw Error("the device's index is too large");
+  cublasLtHandle_t handle = __atomic_load_n(&handles[device], __ATOMIC_ACQUIRE);
+  if (!handle) {
+    check(cublasLtCreate(&handle), "cublasLtCreate");
+    __atomic_store_n(&handles[device], handle, __ATOMIC_RELEASE);
+  }
+  return handle;
+}
+
 // The library is column-major, so it is asked for the transposed product: Bᵀ times Aᵀ.
 template <class T>
 class CublasLtCall {
@@ -66,7 +82,7 @@ class CublasLtCall {
     if (is_empty()) return;
     const Scale alpha = epilogue_.scale, beta = epilogue_.residual ? 1 : 0;
     T* output = epilogue_.output.data;
-    check(cublasLtMatmul(handle_.get(), operation_.get(), &alpha, matmul_.b.data, b_.get(), matmul_.a.data,
+    check(cublasLtMatmul(handle_, operation_.get(), &alpha, matmul_.b.data, b_.get(), matmul_.a.data,
                          a_.get(), &beta, epilogue_.residual ? epilogue_.residual : output, output_.get(),
                          output, output_.get(), &algorithm_, workspace_, kLibraryWorkspace, stream),
           "cublasLtMatmul");
@@ -134,11 +150,7 @@ class CublasLtCall {
   }
 
   void describe() {
-    if (!handle_.get()) {
-      cublasLtHandle_t handle;
-      check(cublasLtCreate(&handle), "cublasLtCreate");
-      handle_.reset(handle);
-    }
+    handle_ = cublaslt_handle();
     const bool tf32 = matmul_.allow_tf32 && std::is_same_v<T, float>;
     const cublasComputeType_t compute = kIsDouble ? CUBLAS_COMPUTE_64F
                                         : tf32    ? CUBLAS_COMPUTE_32F_FAST_TF32
@@ -172,7 +184,7 @@ class CublasLtCall {
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(epilogue_.output));
     cublasLtMatmulHeuristicResult_t found[kSuggestions];
     int count = 0;
-    check(cublasLtMatmulAlgoGetHeuristic(handle_.get(), operation_.get(), b_.get(), a_.get(), output_.get(),
+    check(cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), b_.get(), a_.get(), output_.get(),
                                          output_.get(), preference, kSuggestions, found, &count),
           "asking for algorithms");
     if (count == 0) throw Error("cuBLASLt has no algorithm for this matmul");
@@ -183,7 +195,7 @@ class CublasLtCall {
   LibraryEpilogue<T> epilogue_{};
   void* workspace_ = nullptr;
   Shape shape_{};
-  Owned<cublasLtHandle_t> handle_{nullptr, cublasLtDestroy};
+  cublasLtHandle_t handle_ = nullptr;
   Owned<cublasLtMatmulDesc_t> operation_{nullptr, cublasLtMatmulDescDestroy};
   Layout a_{nullptr, cublasLtMatrixLayoutDestroy};
   Layout b_{nullptr, cublasLtMatrixLayoutDestroy};

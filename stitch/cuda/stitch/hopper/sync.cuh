@@ -65,6 +65,9 @@ STITCH_DEVICE Vec<float, 4> load_from_block(const float* pointer, int rank) {
   return value;
 }
 
+// How long a thread waits before it traps, in ticks of 2^24 cycles.
+constexpr int kPatientTicks = 600;
+
 class Barrier {
  public:
   STITCH_DEVICE void init(int arrivals) {
@@ -87,6 +90,8 @@ class Barrier {
 
   // Traps after some five seconds, so that a fault cannot hang the GPU. It counts the times that it sees the
   // clock's top byte change, so a pause by a debugger or a sanitizer counts once.
+  // Under PDL the wait may be for the previous kernel, which can take any time. So after the first few ticks
+  // the thread sleeps until that kernel has finished.
 #define STITCH_WAIT(scope)                   \
   asm volatile(                              \
       "{\n"                                  \
@@ -106,12 +111,15 @@ class Barrier {
       "setp.ne.u32 passed, now, before;\n"   \
       "@passed add.u32 ticks, ticks, 1;\n"   \
       "mov.u32 before, now;\n"               \
-      "setp.lt.u32 passed, ticks, 600;\n"    \
+      "setp.lt.u32 passed, ticks, 8;\n"      \
+      "@passed bra AGAIN;\n"                 \
+      "griddepcontrol.wait;\n"               \
+      "setp.lt.u32 passed, ticks, %2;\n"     \
       "@passed bra AGAIN;\n"                 \
       "trap;\n"                              \
       "DONE:\n"                              \
       "}" ::"r"(address()),                  \
-      "r"(parity)                            \
+      "r"(parity), "n"(kPatientTicks)        \
       : "memory")
   STITCH_DEVICE void wait(int parity) const { STITCH_WAIT(""); }
   // For data that other blocks have sent.

@@ -53,16 +53,17 @@ class Wavefront {
   }
 
   STITCH_DEVICE void follow(const int* progress, int steps) {
-    constexpr int64_t kPatience = int64_t(1) << 33;
-    int64_t since = clock64();
+    // As in `Barrier::wait`, a pause of any length counts as one tick.
+    uint32_t ticks = 0, before = 0;
     for (int known = 0, found; known < steps; known = found) {
       asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(found) : "l"(progress) : "memory");
       if (found > known) {
         asm volatile("red.release.cta.shared.max.s32 [%0], %1;" ::"r"(shared_address(&available_)), "r"(found)
                      : "memory");
-        since = clock64();
-      } else if (clock64() - since > kPatience) {
-        __trap();
+        ticks = 0;
+      } else if (const uint32_t now = uint32_t(clock()) >> 24; now != before) {
+        before = now;
+        if (++ticks == kPatientTicks) __trap();
       }
     }
   }
