@@ -5,15 +5,19 @@
 namespace stitch {
 namespace {
 
-size_t node_count(cudaGraph_t graph) {
+std::vector<cudaGraphNode_t> dependencies_of(cudaGraphNode_t node) {
   size_t count = 0;
-  check(cudaGraphGetNodes(graph, nullptr, &count), "counting a graph's nodes");
-  return count;
+  check(cudaGraphNodeGetDependencies(node, nullptr, nullptr, &count), "counting a node's dependencies");
+  std::vector<cudaGraphNode_t> nodes(count);
+  // CUDA refuses to list a PDL edge without its data.
+  std::vector<cudaGraphEdgeData> edges(count);
+  if (count)
+    check(cudaGraphNodeGetDependencies(node, nodes.data(), edges.data(), &count), "listing dependencies");
+  return nodes;
 }
 
 // The nodes of a capture that its next launch will follow.
 struct Frontier {
-  cudaGraph_t graph = nullptr;
   std::vector<cudaGraphNode_t> nodes;
   std::vector<cudaGraphEdgeData> edges;
 
@@ -23,7 +27,7 @@ struct Frontier {
     const cudaGraphEdgeData* edges = nullptr;
     size_t count = 0;
     Frontier frontier;
-    check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &frontier.graph, &nodes, &edges, &count),
+    check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &edges, &count),
           "asking about the capture");
     for (size_t i = 0; i < count; ++i) frontier.add(nodes[i], edges ? edges[i] : cudaGraphEdgeData{});
     return frontier;
@@ -60,24 +64,26 @@ Executable instantiate(const Graph& graph) {
   return Executable(executable);
 }
 
-size_t nodes_captured(cudaStream_t stream) { return node_count(Frontier::of(stream).graph); }
-
-std::vector<cudaGraphNode_t> nodes_of(const Graph& graph) {
-  size_t count = node_count(graph.get());
-  std::vector<cudaGraphNode_t> nodes(count);
-  if (count) check(cudaGraphGetNodes(graph.get(), nodes.data(), &count), "listing a graph's nodes");
-  return nodes;
+// CUDA promises no order for a graph's list of nodes, so this follows the edges back from the step's end.
+NodeChain capture_step(const BoundStep& step, cudaStream_t stream) {
+  const std::vector<cudaGraphNode_t> earlier = Frontier::of(stream).nodes;
+  const auto is_earlier = [&](cudaGraphNode_t node) { return std::ranges::count(earlier, node) > 0; };
+  step.launch(stream);
+  std::vector<cudaGraphNode_t> chain;
+  for (auto nodes = Frontier::of(stream).nodes; !std::ranges::all_of(nodes, is_earlier);
+       nodes = dependencies_of(nodes[0])) {
+    if (nodes.size() > 1) return std::nullopt;
+    chain.insert(chain.begin(), nodes[0]);
+  }
+  return chain;
 }
 
-void launch_in_branches(const Pipeline& pipeline, cudaStream_t stream, std::vector<size_t>* node_counts) {
+std::vector<NodeChain> launch_in_branches(const Pipeline& pipeline, cudaStream_t stream) {
+  std::vector<NodeChain> chains;
   // Entry 0 is the start of the call, and entry i + 1 the end of step i.
   std::vector<Frontier> ends = {Frontier::of(stream)};
   std::vector<bool> is_followed(pipeline.steps.size() + 1);
   const model::Wait* wait = model::kWaits.begin();
-  const auto count_nodes = [&] {
-    if (node_counts) node_counts->push_back(node_count(ends[0].graph));
-  };
-  count_nodes();
   for (int step = 0; step < int(pipeline.steps.size()); ++step) {
     if (wait == model::kWaits.end() || wait->step != step) {
       is_followed[step] = true;
@@ -89,16 +95,16 @@ void launch_in_branches(const Pipeline& pipeline, cudaStream_t stream, std::vect
       }
       awaited.apply_to(stream);
     }
-    pipeline.steps[step].launch(stream);
+    chains.push_back(capture_step(pipeline.steps[step], stream));
     ends.push_back(Frontier::of(stream));
-    count_nodes();
   }
-  if (model::kWaits.size() == 0) return;
+  if (model::kWaits.size() == 0) return chains;
   Frontier last;
   for (size_t i = 0; i < ends.size(); ++i) {
     if (!is_followed[i]) last.add(ends[i]);
   }
   last.apply_to(stream);
+  return chains;
 }
 
 }  // namespace stitch

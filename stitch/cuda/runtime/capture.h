@@ -3,18 +3,22 @@
 
 #include <runtime/pipeline.h>
 
+#include <optional>
+
 namespace stitch {
 
 bool is_capturing(cudaStream_t stream);
 Executable instantiate(const Graph& graph);
-size_t nodes_captured(cudaStream_t stream);
-// In the order that they were captured.
-std::vector<cudaGraphNode_t> nodes_of(const Graph& graph);
+
+// A step's nodes in a graph, in the order of its launches. It has no value if the step forks.
+using NodeChain = std::optional<std::vector<cudaGraphNode_t>>;
+
+// Launches `step` into the capture on `stream`.
+NodeChain capture_step(const BoundStep& step, cudaStream_t stream);
 
 // Launches the steps into the capture on `stream`, each after only those that `model::kWaits` names. Later
-// work follows them all. `node_counts` gets the graph's size before each step, and at the end.
-void launch_in_branches(const Pipeline& pipeline, cudaStream_t stream,
-                        std::vector<size_t>* node_counts = nullptr);
+// work follows them all. Gives each step's nodes.
+std::vector<NodeChain> launch_in_branches(const Pipeline& pipeline, cudaStream_t stream);
 
 template <class Launches>
 Graph capture(cudaStream_t stream, Launches launches) {

@@ -9,9 +9,8 @@ Replay::Replay(Pipeline& pipeline, const Layout& layout, const Addresses& addres
     : arguments_(addresses.arguments, addresses.arguments + pipeline.argument_count),
       arena_(addresses.arena) {
   pipeline.bind(layout, addresses);
-  graph_ = capture(stream, [&] { launch_in_branches(pipeline, stream, &first_node_of_step_); });
+  graph_ = capture(stream, [&] { nodes_of_step_ = launch_in_branches(pipeline, stream); });
   executable_ = instantiate(graph_);
-  nodes_ = nodes_of(graph_);
 }
 
 bool Replay::is_for(const Addresses& addresses) const {
@@ -21,22 +20,18 @@ bool Replay::is_for(const Addresses& addresses) const {
 bool Replay::move(const std::vector<int>& steps, Pipeline& pipeline, const Layout& layout,
                   const Addresses& addresses, cudaStream_t stream) {
   for (const int step : steps) pipeline.bind(step, layout, addresses);
-  std::vector<cudaGraphNode_t> targets;
-  bool has_same_nodes = true;
+  std::vector<NodeChain> sources;
   const Graph fresh = capture(stream, [&] {
-    for (const int step : steps) {
-      pipeline.steps[step].launch(stream);
-      targets.insert(targets.end(), nodes_.begin() + first_node_of_step_[step],
-                     nodes_.begin() + first_node_of_step_[step + 1]);
-      has_same_nodes &= nodes_captured(stream) == targets.size();
-    }
+    for (const int step : steps) sources.push_back(capture_step(pipeline.steps[step], stream));
   });
-  if (!has_same_nodes) return false;
-  const std::vector<cudaGraphNode_t> sources = nodes_of(fresh);
-  for (size_t i = 0; i < targets.size(); ++i) {
-    if (copy_node(executable_.get(), targets[i], sources[i])) continue;
-    cudaGetLastError();  // or the caller's next error check would find it
-    return false;
+  for (size_t at = 0; at < steps.size(); ++at) {
+    const NodeChain &target = nodes_of_step_[steps[at]], &source = sources[at];
+    if (!target || !source || target->size() != source->size()) return false;
+    for (size_t i = 0; i < target->size(); ++i) {
+      if (copy_node(executable_.get(), (*target)[i], (*source)[i])) continue;
+      cudaGetLastError();  // or the caller's next error check would find it
+      return false;
+    }
   }
   std::copy_n(addresses.arguments, arguments_.size(), arguments_.begin());
   arena_ = addresses.arena;

@@ -22,8 +22,7 @@ class Replay {
   void* arena_;
   Graph graph_;
   Executable executable_;
-  std::vector<cudaGraphNode_t> nodes_;
-  std::vector<size_t> first_node_of_step_;
+  std::vector<NodeChain> nodes_of_step_;
 };
 
 }  // namespace stitch

@@ -116,7 +116,8 @@ inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) {
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph);
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long flags);
-cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count);
+cudaError_t cudaGraphNodeGetDependencies(cudaGraphNode_t node, cudaGraphNode_t* nodes,
+                                         cudaGraphEdgeData* edges, size_t* count);
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable);
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream);
 
@@ -127,8 +128,8 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 
 namespace stitch::shim {
 
-constexpr bool kHasMostSharedMemory = STITCH_ARCH >= 90 && STITCH_ARCH < 120;
-constexpr size_t kMaxSharedBytes = (kHasMostSharedMemory ? 227 : STITCH_ARCH == 80 ? 163 : 99) * 1024;
+// A build for any target but sm_90 also runs on later GPUs, the smallest of which has 99 KB.
+constexpr size_t kMaxSharedBytes = (STITCH_ARCH == 90 ? 227 : 99) * 1024;
 
 // A closure on the heap, owned by whoever it is passed to. <functional> would slow every step's compile.
 struct Work {

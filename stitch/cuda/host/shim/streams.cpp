@@ -249,7 +249,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
                                      unsigned long long*, cudaGraph_t* graph, const cudaGraphNode_t** nodes,
                                      const cudaGraphEdgeData** edges, size_t* count) {
-  *graph = stream->capture.get();
+  if (graph) *graph = stream->capture.get();
   *nodes = stream->frontier.data();
   *edges = nullptr;
   *count = stream->frontier.size();
@@ -278,9 +278,10 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
   return cudaSuccess;
 }
 
-cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
-  *count = nodes ? std::min(*count, graph->nodes.size()) : graph->nodes.size();
-  for (size_t i = 0; nodes && i < *count; ++i) nodes[i] = &graph->nodes[i];
+cudaError_t cudaGraphNodeGetDependencies(cudaGraphNode_t node, cudaGraphNode_t* nodes, cudaGraphEdgeData*,
+                                         size_t* count) {
+  *count = nodes ? std::min(*count, node->awaited.size()) : node->awaited.size();
+  for (size_t i = 0; nodes && i < *count; ++i) nodes[i] = node->awaited[i];
   return cudaSuccess;
 }
 
