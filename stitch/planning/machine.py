@@ -23,10 +23,13 @@ class Machine(BaseModel):
 
     @property
     def shared_bytes(self) -> int:
-        """The most shared memory that one block can have."""
-        kilobytes = {"sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227}
-        return 1024 * kilobytes.get(self.arch.removesuffix("a"), 99)
+        """The most shared memory that a block may use.
 
-    def attention_stages(self, head_bytes: int) -> int:
-        """How many tiles of 64 keys and their values fit in a block of `warp_attention.cuh`."""
-        return self.shared_bytes // (2 * 64 * (head_bytes + 32))
+        A build for any target but sm_90 also runs on later GPUs, so it is held to the smallest of them.
+        """
+        return 1024 * (227 if self.is_hopper else 99)
+
+    def attention_stages(self, head_bytes: int, few_rows: bool) -> int:
+        """How many tiles of keys and their values fit in a block of `warp_attention.cuh`."""
+        tile_keys = 64 if few_rows or head_bytes <= 256 else 32
+        return self.shared_bytes // (2 * tile_keys * (head_bytes + 32))

@@ -1,7 +1,11 @@
 import pytest
+import torch
+from torch import nn
 
 from stitch.planning.machine import Machine
 from stitch.planning.planner import make_plan
+from tests import support
+from tests.codegen.checks import Function, check
 from tests.planning.test_planner import graph_of
 from tests.support import compile_sources, sources_of
 
@@ -23,3 +27,23 @@ def test_nvcc_builds_the_device_code_that_the_shim_replaces(program, arch):
     )
     assert uses_copy_engine == (arch == "sm_90")
     assert not any("torch" in name or "c10" in name for name in library.imports)
+
+
+@pytest.fixture
+def for_sm_80(monkeypatch):
+    """The shim then refuses more than the 99 KB of shared memory that an sm_86 card gives such a build."""
+    monkeypatch.setattr(support, "machine_for", lambda device: Machine(arch="sm_80"))
+
+
+@pytest.mark.parametrize("queries", [1, pytest.param(70, marks=pytest.mark.slow)])
+def test_wide_heads_stay_fused_within_the_smallest_shared_memory(for_sm_80, queries):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, 1, length, 256).bfloat16() for length in (queries, 150, 150))
+    plan = check(Function(nn.functional.scaled_dot_product_attention), [q, k, v])
+    assert [step.strategy.name for step in plan.steps] == ["warp_attention"]
+
+
+@pytest.mark.slow
+def test_a_recurrent_state_beyond_shared_memory_lies_in_the_workspace(for_sm_80):
+    torch.manual_seed(0)
+    check(nn.LSTM(3, 4300), [torch.randn(2, 2, 3)])

@@ -100,31 +100,38 @@ struct RecurrentBlock {
   }
 };
 
+// A state too large for shared memory lies in the workspace, one for each sequence.
+template <class Block>
+constexpr bool kSpillsState = sizeof(Block) > kMaxSharedBytes;
+
 template <class Body, class Block, int kBlock>
-__global__ void __launch_bounds__(kBlock) recurrent_kernel(const Body body) {
+__global__ void __launch_bounds__(kBlock) recurrent_kernel(const Body body, Block* spilled) {
   extern __shared__ double recurrent_state[];
+  Block* block = kSpillsState<Block> ? spilled + blockIdx.x : reinterpret_cast<Block*>(recurrent_state);
   await_inputs();
-  for (int layer = 0; layer < Body::kLayers; ++layer)
-    reinterpret_cast<Block*>(recurrent_state)->run(body, blockIdx.x, layer);
+  for (int layer = 0; layer < Body::kLayers; ++layer) block->run(body, blockIdx.x, layer);
 }
 
 template <class Body, int kBlock, int kTeam>
 class RecurrentStep : public Step {
   using Block = RecurrentBlock<Body, kBlock, kTeam>;
+  static constexpr size_t kSharedBytes = kSpillsState<Block> ? 0 : sizeof(Block);
 
  public:
   void prepare(const Binding& binding) override {
     body_ = Body::bind(binding);
-    allow_shared_bytes(recurrent_kernel<Body, Block, kBlock>, sizeof(Block));
+    spilled_ = static_cast<Block*>(binding.workspace);
+    allow_shared_bytes(recurrent_kernel<Body, Block, kBlock>, kSharedBytes);
   }
 
   void launch(cudaStream_t stream) const override {
-    launch_early(recurrent_kernel<Body, Block, kBlock>, {unsigned(body_.batch()), kBlock, sizeof(Block)},
-                 stream, body_);
+    launch_early(recurrent_kernel<Body, Block, kBlock>, {unsigned(body_.batch()), kBlock, kSharedBytes},
+                 stream, body_, spilled_);
   }
 
  private:
   Body body_{};
+  Block* spilled_ = nullptr;
 };
 
 }  // namespace stitch

@@ -76,6 +76,10 @@ struct Step {
   virtual bool can_be_replayed() const { return true; }
 };
 
+// The most shared memory that a block may use. A build for any target but sm_90 also runs on later GPUs, so
+// it is held to the smallest of them.
+constexpr size_t kMaxSharedBytes = (STITCH_ARCH == 90 ? 227 : 99) * 1024;
+
 struct LaunchShape {
   dim3 grid;
   dim3 block;

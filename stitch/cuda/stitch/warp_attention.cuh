@@ -17,8 +17,8 @@ struct WarpAttentionKernel {
   using T = typename Body::Element;
   using Softmax = OnlineSoftmax<Body>;
   static constexpr int kThreads = 128, kChunk = 16 / sizeof(T);
-  // Wide rows of floats take shorter tiles, so that several blocks still share an SM.
-  static constexpr int kTileKeys = kIsHalf<T> || kFewRows || Body::kWidth <= 32 ? 64 : 32;
+  // Wide rows take shorter tiles, so that several blocks still share an SM.
+  static constexpr int kTileKeys = kFewRows || Body::kWidth <= (kIsHalf<T> ? 128 : 32) ? 64 : 32;
   static constexpr int kRows = kFewRows ? 16 : 64, kWarpKeys = kFewRows ? 16 : kTileKeys;
   static constexpr int kWidth = ceil_div(Body::kWidth, 2 * kChunk) * 2 * kChunk, kQuads = Body::kWidth / 4;
   static constexpr int kChunks = kWidth / kChunk, kPitch = kWidth + kChunk;

@@ -10,7 +10,7 @@ from stitch.planning.options.convolution import convolution_options
 from stitch.planning.options.loops import loop_options, sequential_options
 from stitch.planning.options.matmul import matmul_options, normed_rows_bytes, partials_bytes
 from stitch.planning.options.option import Option
-from stitch.planning.options.recurrent import recurrent_options, wavefront_bytes
+from stitch.planning.options.recurrent import recurrent_options, spilled_state_bytes, wavefront_bytes
 from stitch.planning.plan import Plan, Step
 from stitch.planning.strategies import (
     HopperAttention,
@@ -85,4 +85,6 @@ def _strategy_bytes(plan: Plan, step: Step) -> Size:
             return mask_map_bytes(plan, step, step.strategy)
         case TensorRecurrent():
             return wavefront_bytes(plan, step)
+        case Loops() if (anchor := plan.anchor(step)) and isinstance(anchor.op, ops.Recurrent):
+            return spilled_state_bytes(plan, step)
     return 0

@@ -67,11 +67,11 @@ def _tensor_core_options(plan: Plan, step: Step) -> list[Option]:
     sizes = plan.graph.example_sizes
     (batch, heads, queries, width), (_, kv_heads, keys, _) = (evaluate_shape(x.shape, sizes) for x in (q, k))
     rows = heads // kv_heads * queries
-    few_rows = rows <= FEW_QUERY_ROWS
+    few_rows = rows <= FEW_QUERY_ROWS and plan.machine.attention_stages(width * q.itemsize, True) >= 2
     blocks = max(1, batch * kv_heads * math.ceil(rows / (FEW_QUERY_ROWS if few_rows else 64)))
     most = max(1, keys // (2 * _KEYS_PER_STAGE))
     splits = max(1, min(most, plan.machine.sm_count // blocks))
-    deep = min(4, plan.machine.attention_stages(width * q.itemsize))
+    deep = min(4, plan.machine.attention_stages(width * q.itemsize, few_rows))
     if few_rows:
         tried = [
             (splits, deep),

@@ -89,3 +89,13 @@ def wavefront_bytes(plan: Plan, step: Step) -> Size:
     projected, layers = plan.graph.operands(anchor)[0], anchor.op.layers
     counters = 2 * layers * projected.shape[1] * (_MAX_TENSOR_HIDDEN // 16)
     return 4 * ((layers - 1) * product(projected.shape) + counters) if layers > 1 else 0
+
+
+def spilled_state_bytes(plan: Plan, step: Step) -> Size:
+    """A `RecurrentBlock` of recurrent.cuh for each sequence, if one does not fit in shared memory."""
+    anchor = anchor_of(plan, step)
+    assert isinstance(anchor.op, ops.Recurrent)
+    all_rows, hidden = evaluate_shape(plan.graph.operands(anchor)[2].shape, {})
+    rows = all_rows // anchor.op.layers
+    block = (2 * hidden + rows + (rows if anchor.op.layers > 1 else 1)) * max(4, anchor.dtype.itemsize)
+    return anchor.shape[1] * block if block > plan.machine.shared_bytes else 0

@@ -32,7 +32,7 @@ def has_fused_attention(builder: Builder, operands: list[Node], machine: Machine
     if not isinstance(width, int) or width != v.shape[-1] or names_in(q.shape[1], k.shape[1]):
         return False
     nbytes = width * q.dtype.itemsize
-    fits = 0 < nbytes <= MAX_HEAD_BYTES and machine.attention_stages(nbytes) >= 2
+    fits = 0 < nbytes <= MAX_HEAD_BYTES and machine.attention_stages(nbytes, few_rows=False) >= 2
     on_tensor_cores = q.dtype.is_half or (q.dtype == DType.FLOAT32 and builder.precision.tf32_matmul)
     return on_tensor_cores and width % 8 == 0 and fits
 
