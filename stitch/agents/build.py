@@ -6,7 +6,7 @@ import shutil
 import warnings
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -25,6 +25,7 @@ from stitch.errors import CandidateError, HarnessError, UsageError
 from stitch.frontend.capture import Capture, capture
 from stitch.frontend.check import check_capture
 from stitch.frontend.program import Program
+from stitch.planning.constants import with_live_weights
 from stitch.profile.machine import planning_machine
 from stitch.profile.results import Profile
 from stitch.profile.session import profile_call
@@ -32,7 +33,7 @@ from stitch.report.model import Report
 from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
 from stitch.runtime.folder import SOURCES, check_replaceable, staging
-from stitch.runtime.manifest import Manifest, ProgramFile, describe
+from stitch.runtime.manifest import Manifest, Mode, ProgramFile, describe
 from stitch.runtime.module import check_gpu
 from stitch.toolchain.find import find_nvcc
 from stitch.toolchain.recipes import Target, toolchain_for
@@ -67,6 +68,8 @@ def build(
             toolchain_for(machine.arch, "gpu", sanitize=False)
         with progress.stage("capture", gpu="unused"):
             captured = capture(program, options.allows_foreign_ops)
+        if not options.freezing:
+            captured = replace(captured, graph=with_live_weights(captured.graph))
         manifest = _manifest(captured, machine.arch, target)
         if device.type == "cuda":
             check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
@@ -268,7 +271,7 @@ def _manifest(captured: Capture, arch: str, target: Path | None) -> Manifest:
     # The weights are in the folder, and the device is chosen by whoever loads it.
     options = program.options.model_dump(mode="json", exclude={"weights", "device"})
     keys = program.model.state_dict().keys()
-    manifest = describe(captured.graph, captured.signature, arch, file, options, keys)
+    manifest = describe(captured.graph, captured.signature, arch, file, options, keys, Mode.of(program.model))
     # The compiler's, since a torch for the CPU has none, and the library needs that CUDA all the same.
     return manifest.model_copy(update={"cuda_version": ".".join(find_nvcc().version.split(".")[:2])})
 
