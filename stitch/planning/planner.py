@@ -10,7 +10,7 @@ from stitch.ir.naming import Numbering
 from stitch.ir.passes import simplify
 from stitch.ir.passes.common_subexpressions import merge_common_subexpressions
 from stitch.ir.passes.dead_code import remove_dead_code
-from stitch.planning.access import is_anchor, is_direct, is_normed, is_product, is_source, reach
+from stitch.planning.access import is_anchor, is_direct, is_normed, is_source, reach
 from stitch.planning.algebra import remove_work
 from stitch.planning.assembly import assemble_concatenations
 from stitch.planning.borrowing import borrow_outputs
@@ -23,6 +23,7 @@ from stitch.planning.memory import arrange_arena
 from stitch.planning.options import options, workspace_bytes
 from stitch.planning.placement import place_values
 from stitch.planning.plan import Choices, Plan, Step
+from stitch.planning.reasons import reason_for
 from stitch.planning.rewrites.chains import fuse_chains, has_chains
 from stitch.planning.rewrites.convolutions import lower_convolutions
 from stitch.planning.rewrites.generic import lower_untuned_anchors
@@ -70,10 +71,15 @@ def make_plan(graph: Graph, machine: Machine, choices: Choices | None = None) ->
 
 
 def with_strategies(plan: Plan, strategies: Mapping[str, Strategy]) -> Plan:
-    """`strategies` is by source file. Workspaces and the arena follow."""
+    """`strategies` is by source file. Reasons, workspaces and the arena follow."""
+    updates = {}
+    for source, step in plan.by_source.items():
+        if source in strategies:
+            chosen = step.model_copy(update={"strategy": strategies[source]})
+            updates[source] = {"strategy": chosen.strategy, "reason": reason_for(plan, chosen)}
 
     def changed(steps: tuple[Step, ...]) -> tuple[Step, ...]:
-        return tuple(s.model_copy(update={"strategy": strategies.get(s.source, s.strategy)}) for s in steps)
+        return tuple(step.model_copy(update=updates.get(step.source)) for step in steps)
 
     plan = plan.changed(packing=changed(plan.packing), steps=changed(plan.steps))
     return arrange_arena(
@@ -141,7 +147,7 @@ class _StepNames:
 
 
 def _draft(graph: Graph, machine: Machine, group: Group, names: _StepNames) -> Step:
-    """The step with its own source file and no strategy chosen yet."""
+    """The step with its own source file and no strategy or reason yet."""
     lead = group.members[0]
     name = names.take(_stem(lead if is_anchor(lead) else graph[group.writes[-1]], group))
     cost = roofline(graph, machine, group.nodes, group.reads, group.writes)
@@ -153,7 +159,7 @@ def _draft(graph: Graph, machine: Machine, group: Group, names: _StepNames) -> S
         writes=tuple(group.writes),
         domain=group.domain,
         strategy=Loops(),
-        reason=_reason(graph, group),
+        reason="",
         flops=cost.flops,
         bytes=cost.bytes,
         floor_us=cost.floor_us,
@@ -166,29 +172,6 @@ def _stem(node: Node, group: Group) -> str:
     is_module = len(modules) == 1 and len(group.members) > 1 and not is_anchor(node) and node.origin.module
     stem = re.sub(r"[^A-Za-z0-9]+", "_", node.origin.module if is_module else re.sub(r"_\d+$", "", node.name))
     return f"n{stem}" if stem[0].isdigit() else stem
-
-
-def _reason(graph: Graph, group: Group) -> str:
-    lead = group.members[0]
-    work = [graph[name].op for name in group.nodes if name != lead.name or not is_anchor(lead)]
-    shown = (op for op in work if not isinstance(op, ops.View | ops.Full | ops.Iota | ops.Cast))
-    fused = ", ".join(dict.fromkeys(getattr(op, "function", op.kind) for op in shown))
-    if is_product(lead):
-        kind = "RMS norm and matmul" if is_normed(lead) else lead.op.kind
-        return kind + (f", with {fused} done while the product is on chip" if fused else "")
-    if isinstance(lead.op, ops.Attention):
-        if not lead.op.softmax:
-            return "two matmuls in one kernel, so that what lies between them stays on chip"
-        return "attention in one kernel, so that the scores stay on chip"
-    if isinstance(lead.op, ops.Foreign):
-        return f"{lead.op.function}, which the code generator has no kernel for"
-    if is_anchor(lead):
-        return f"{lead.op.kind} in one launch"
-    return (
-        f"{fused} in one kernel, so that nothing between them is stored"
-        if fused
-        else "a copy into the layout needed"
-    )
 
 
 def _share_sources(plan: Plan) -> Plan:
