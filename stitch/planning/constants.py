@@ -1,4 +1,4 @@
-"""Finds what depends on weights alone, and so can be computed when they are set."""
+"""Finds what depends on frozen weights alone, and so can be computed when they are set."""
 
 import hashlib
 from dataclasses import replace
@@ -21,7 +21,15 @@ def with_live_weights(graph: Graph) -> Graph:
 
 
 def find_constants(graph: Graph) -> set[str]:
-    constants: set[str] = set()
+    return _grown(graph, set())
+
+
+def find_weight_values(graph: Graph) -> set[str]:
+    """The constants, and what would be one if the live weights were frozen."""
+    return _grown(graph, {node.name for node in graph.weights if node.name not in graph.mutations})
+
+
+def _grown(graph: Graph, constants: set[str]) -> set[str]:
     for node in graph.nodes:
         if is_constant(graph, node, constants):
             constants.add(node.name)
@@ -31,7 +39,7 @@ def find_constants(graph: Graph) -> set[str]:
 def is_constant(graph: Graph, node: Node, constants: set[str]) -> bool:
     """`constants` holds those among the node's operands."""
     if is_source(node):
-        return isinstance(node.op, ops.Weight) and node.name not in graph.mutations
+        return isinstance(node.op, ops.Weight) and not node.op.live and node.name not in graph.mutations
     return constants.issuperset(node.inputs) and not _names_used(node) & graph.example_sizes.keys()
 
 

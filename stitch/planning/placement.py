@@ -14,7 +14,7 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.index import dense_strides
 from stitch.ir.passes.dead_code import remove_dead_code
 from stitch.planning.access import is_anchor, is_source, stored_positions
-from stitch.planning.constants import find_constants
+from stitch.planning.constants import find_constants, find_weight_values
 from stitch.planning.layout import Layouts, Order, channels_last, row_major, strided
 
 
@@ -47,6 +47,7 @@ class _Placer:
         self.builder.reserved |= graph.by_name.keys()
         self.layouts = Layouts(graph.example_sizes)
         self.constants = find_constants(graph)
+        self.weight_values = find_weight_values(graph)
         self.pinned: set[str] = set()
         self.inside: dict[str, str] = {}
         self.per_call: set[str] = set()
@@ -93,7 +94,9 @@ class _Placer:
     def _anchor_operand(self, anchor: Node, position: int, operand: Node) -> Node:
         wants_depth_last = self._is_matmul_weight(anchor, position, operand)
         base = self.builder.operands(operand)[0] if isinstance(operand.op, ops.View) else operand
-        if self._readable(anchor, operand, base, wants_depth_last) and not self._is_share(operand, base):
+        # Transposing a weight pays only if it is done once.
+        must_be_depth_last = wants_depth_last and operand.name in self.constants
+        if self._readable(anchor, operand, base, must_be_depth_last) and not self._is_share(operand, base):
             self.pinned.add(base.name)
             # A private view, so that nothing else can put it in memory in another layout.
             return operand if operand is base else self._twin(operand)
@@ -108,7 +111,7 @@ class _Placer:
 
     def _is_matmul_weight(self, anchor: Node, position: int, operand: Node) -> bool:
         is_second = isinstance(anchor.op, ops.Matmul) and position == 1
-        return is_second and len(operand.shape) == 2 and operand.name in self.constants
+        return is_second and len(operand.shape) == 2 and operand.name in self.weight_values
 
     def _readable(self, anchor: Node, operand: Node, base: Node, depth_last: bool) -> bool:
         bounds = self.builder.bounds

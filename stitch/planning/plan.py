@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from stitch.ir import ops
 from stitch.ir.expr import Size
 from stitch.ir.graph import Graph, Node
 from stitch.planning.access import is_anchor, is_source, reach
@@ -158,8 +159,15 @@ class Plan(Frozen):
         return next((self.graph[name] for name in step.nodes if is_anchor(self.graph[name])), None)
 
     def is_weight(self, value: str) -> bool:
-        """Whether no step of a call writes the buffer of `value`, so that it may be read at any time."""
-        return self.storages[self.buffers[value].storage].kind in ("weight", "packed")
+        """Whether the buffer of `value` may be read at any time, even before earlier kernels have ended.
+
+        That excludes a live weight, which the caller's last kernel may still be writing.
+        """
+        storage = self.buffers[value].storage
+        if self.storages[storage].kind != "weight":
+            return self.storages[storage].kind == "packed"
+        op = self.graph[storage].op
+        return isinstance(op, ops.Weight) and not op.live
 
     def dag(self) -> nx.DiGraph[str]:
         """The steps by name, with an edge from the writer of each value to its readers."""

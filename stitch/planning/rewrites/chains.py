@@ -13,7 +13,7 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.index import axis_name
 from stitch.ir.passes.dead_code import remove_dead_code
 from stitch.ir.passes.scores import products_behind, read_score_function
-from stitch.planning.constants import find_constants
+from stitch.planning.constants import find_weight_values
 from stitch.planning.machine import Machine
 from stitch.planning.rewrites.generic import has_fused_attention
 
@@ -26,12 +26,12 @@ _LEAST_ROWS = 4096
 
 
 def fuse_chains(graph: Graph, machine: Machine) -> Graph:
-    constants = find_constants(graph)
+    weights = find_weight_values(graph)
     uses = Counter([*(name for node in graph.nodes for name in set(node.inputs)), *graph.results])
     chains = {
         node.name: chain
         for node in graph.nodes
-        if _is_projection(node, constants) and (chain := _chain(graph, node, constants, uses))
+        if _is_projection(node, weights) and (chain := _chain(graph, node, weights, uses))
     }
     new: dict[str, list[Node]] = {}
 
@@ -54,23 +54,23 @@ def fuse_chains(graph: Graph, machine: Machine) -> Graph:
 
 
 def has_chains(graph: Graph) -> bool:
-    constants = find_constants(graph)
+    weights = find_weight_values(graph)
     plain = (x for x in graph.nodes if isinstance(x.op, ops.Attention) and not x.op.softmax)
-    return any(constants.issuperset(node.inputs[1:3]) for node in plain)
+    return any(weights.issuperset(node.inputs[1:3]) for node in plain)
 
 
-def _is_projection(node: Node, constants: set[str]) -> bool:
+def _is_projection(node: Node, weights: set[str]) -> bool:
     is_matmul = isinstance(node.op, ops.Matmul) and len(node.shape) == 2
-    return is_matmul and node.inputs[1] in constants and node.name not in constants
+    return is_matmul and node.inputs[1] in weights and node.name not in weights
 
 
 def _chain(
-    graph: Graph, second: Node, constants: set[str], uses: Counter[str]
+    graph: Graph, second: Node, weights: set[str], uses: Counter[str]
 ) -> tuple[Node, Node | None, tuple[ops.Term, ...]] | None:
     """The first product, the addition of its bias if it has one, and the function between the two."""
     hidden = graph[second.inputs[0]]
     products = products_behind(graph, hidden, _KEPT_DIMS)
-    if len(products) != 1 or not _is_projection(first := products[0], constants) or not _pays(graph, first):
+    if len(products) != 1 or not _is_projection(first := products[0], weights) or not _pays(graph, first):
         return None
     (user, *others) = graph.users[first.name]
     is_biased = not others and user.op == ops.Pointwise("add") and user.inputs.count(first.name) == 1
