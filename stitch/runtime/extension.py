@@ -45,9 +45,10 @@ class _Shapes:
 
 
 class _Instance:
-    def __init__(self, library: NativeLibrary, store: WeightStore, device: torch.device) -> None:
-        self.store = store
-        self.state = store.new_state()
+    def __init__(
+        self, library: NativeLibrary, store: WeightStore, state: dict[str, Tensor], device: torch.device
+    ) -> None:
+        self.store, self.state = store, state
         with devices.on_device(device):
             self.handle = library.create("instance", *devices.table_of(store.resident | self.state))
         weakref.finalize(self, library.c.stitch_instance_destroy, self.handle).atexit = False
@@ -102,19 +103,32 @@ class Extension:
     def store(self) -> WeightStore:
         return self._loaded().store
 
-    def set_weights(self, weights: Mapping[str, Tensor], *, borrow: bool = True) -> None:
-        """Packs these, and starts from fresh state. With `borrow`, calls read the given tensors."""
+    def set_weights(
+        self, weights: Mapping[str, Tensor], *, borrow: bool = True, share_state: bool = False
+    ) -> None:
+        """Packs these, and starts from fresh state. With `borrow`, calls read the given tensors.
+
+        With `share_state`, calls also update the given state, which a kernel must be able to take as it is.
+        """
         matched, unexpected = match_weights(self.manifest.weights, weights)
         used = {constant.key for constant in self.library.constants}
         needed = [s.key for s in self.manifest.weights if s.key in used or s.mutated or not borrow]
         if missing := [key for key in needed if key not in matched]:
             raise missing_weights_error(missing, unexpected)
         self.close()
-        self.share_weights(WeightStore(self.library, self.manifest.weights, matched, self.device, borrow))
+        state = None
+        if share_state:
+            specs = [spec for spec in self.manifest.weights if spec.mutated]
+            state = {spec.key: matched.pop(spec.key) for spec in specs}
+            types = [(evaluate_shape(spec.shape, {}), spec.dtype.as_torch) for spec in specs]
+            self._check_given(list(state.values()), types, "mutated buffers")
+        store = WeightStore(self.library, self.manifest.weights, matched, self.device, borrow)
+        self.share_weights(store, state)
 
-    def share_weights(self, store: WeightStore) -> None:
-        """Uses the store of another build that packs the same way, and starts from fresh state."""
-        self._instance = _Instance(self.library, store, self.device)
+    def share_weights(self, store: WeightStore, state: dict[str, Tensor] | None = None) -> None:
+        """Uses the store of another build that packs the same way. The state is fresh, unless given."""
+        state = store.new_state() if state is None else state
+        self._instance = _Instance(self.library, store, state, self.device)
         self._contexts = {}
 
     def run(

@@ -17,7 +17,7 @@ from stitch.runtime import folder
 from stitch.runtime.custom_op import call_as_operator, register
 from stitch.runtime.extension import Extension, resolve_device
 from stitch.runtime.folder import Build
-from stitch.runtime.manifest import Manifest
+from stitch.runtime.manifest import Manifest, Mode
 from stitch.runtime.weights import (
     WeightSource,
     match_weights,
@@ -61,7 +61,7 @@ class CompiledModule(nn.Module):
     def __init__(self, extension: Extension, snapshot: Snapshot | None = None) -> None:
         super().__init__()
         self.extension = extension
-        self.training = False
+        self.training = _mode_of(extension.manifest).training
         self._signature = extension.manifest.signature
         # Most calls are a few tensors in and one out, and need no walk through the signature.
         arguments = self._signature.args.children
@@ -137,6 +137,11 @@ class CompiledModule(nn.Module):
         self._update(matched)
         return keys
 
+    def train(self, mode: bool = True) -> Self:
+        """`eval` comes here too. They pass if they would change nothing."""
+        check_mode(_mode_of(self.manifest), mode)
+        return self
+
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         if requires_grad:
             raise UsageError(*_NO_GRADIENTS)
@@ -167,10 +172,12 @@ class CompiledModule(nn.Module):
         store.restore({key: tensor for key, tensor in self.extension.state().items() if key in matched})
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        values = self.extension.store.values() | self.extension.state()
+        """Copies, as a write to a weight would miss its packed form. Only state stays on the device."""
+        weights, state = self.extension.store.values(), self.extension.state()
         for spec in self.manifest.weights:
             if spec.persistent:
-                destination.update({prefix + name: values[spec.key] for name in (spec.key, *spec.tied_keys)})
+                value = state[spec.key].clone() if spec.mutated else weights[spec.key].to("cpu", copy=True)
+                destination.update({prefix + name: value for name in (spec.key, *spec.tied_keys)})
 
     def _load_from_state_dict(
         self, state_dict: Mapping[str, Tensor], prefix: str, local_metadata: object, strict: bool,
@@ -220,6 +227,15 @@ def load(
 ) -> CompiledModule:
     """`stitch.load`, which supplies `compile_for_host` so that this package needs no toolchain."""
     build = folder.open_build(directory)
+    extension = open_extension(build, device, compile_for_host)
+    extension.set_weights(_weights_for(build, weights), borrow=False)
+    return CompiledModule(extension, Snapshot.of(build))
+
+
+def open_extension(
+    build: Build, device: torch.device | str | int | None, compile_for_host: HostCompiler | None
+) -> Extension:
+    """The build's library, with no weights yet."""
     chosen = resolve_device(device)
     if chosen.type == "cuda":
         check_gpu(build.manifest, torch.version.cuda, torch.cuda.get_device_capability(chosen))
@@ -228,9 +244,17 @@ def load(
         raise UsageError("Running a build on the CPU takes the toolchain.", "Call `stitch.load`.")
     else:
         library = compile_for_host(build.checked_sources(), build.manifest.arch)
-    extension = Extension(library, build.manifest, chosen)
-    extension.set_weights(_weights_for(build, weights), borrow=False)
-    return CompiledModule(extension, Snapshot.of(build))
+    return Extension(library, build.manifest, chosen)
+
+
+def check_mode(built: Mode, training: bool) -> None:
+    if built != Mode(training=training):
+        own = "a mix of train and eval" if built.mixed else "train" if built.training else "eval"
+        wanted = "train" if training else "eval"
+        raise UsageError(
+            f"This build is of a model in {own} mode, and cannot change to {wanted} mode.",
+            f"Call `model.{wanted}()`, and then build it again.",
+        )
 
 
 def check_gpu(manifest: Manifest, cuda_version: str | None, capability: tuple[int, int]) -> None:
@@ -252,6 +276,15 @@ def check_gpu(manifest: Manifest, cuda_version: str | None, capability: tuple[in
         )
 
 
+def _mode_of(manifest: Manifest) -> Mode:
+    """Where a manifest has none, dropout's draws or running statistics show a model that was training."""
+    if manifest.mode:
+        return manifest.mode
+    drops = any(draw.distribution == "uniform" for draw in manifest.draws)
+    tracks = any(spec.mutated and spec.key.endswith("running_mean") for spec in manifest.weights)
+    return Mode(training=manifest.options.get("mode") == "as-is" and (drops or tracks))
+
+
 def _missing(manifest: Manifest, matched: Mapping[str, Tensor]) -> list[str]:
     return [spec.key for spec in manifest.weights if spec.persistent and spec.key not in matched]
 
@@ -260,7 +293,7 @@ def _weights_for(build: Build, source: WeightSource | None) -> dict[str, Tensor]
     if source is None:
         return read_weights(build.checked(folder.WEIGHTS))
     matched, unexpected = match_weights(build.manifest.weights, read_weights(source))
-    if missing := _missing(build.manifest, matched):
+    if (missing := _missing(build.manifest, matched)) or unexpected:
         raise missing_weights_error(missing, unexpected)
     if len(matched) == len(build.manifest.weights):
         return matched

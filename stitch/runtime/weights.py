@@ -54,7 +54,11 @@ def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
         tensors[key] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
         storages.add(tensor.untyped_storage().data_ptr())
     try:
+        # safetensors renames a private temporary file into place, whatever the umask.
+        path.touch()
+        mode = path.stat().st_mode
         save_file(tensors, path)
+        path.chmod(mode)
     except (SafetensorError, OSError) as error:
         raise HarnessError(f"Cannot write {path}: {error}.", "Free some space there.") from error
 
@@ -134,6 +138,10 @@ class WeightStore:
         self._require_ownership()
         self._take(weights)
 
+    def reread(self, weights: Mapping[str, Tensor]) -> None:
+        """Takes the tensors that it has borrowed again, all of them, after their values have changed."""
+        self._take({key: weights[key] for key, spec in self._specs.items() if not spec.mutated})
+
     def values(self) -> dict[str, Tensor]:
         """The weights as they were given. For state, that is its initial value."""
         self._require_ownership()
@@ -170,7 +178,8 @@ class WeightStore:
         with torch.inference_mode(False), torch.no_grad():
             for key, weight in weights.items():
                 if key in self.resident:
-                    self.resident[key].copy_(weight)
+                    if not (self._borrows and self.resident[key].data_ptr() == weight.data_ptr()):
+                        self.resident[key].copy_(weight)
                 elif key in self._read_in_calls:
                     self.resident[key] = self._placed(key, weight, self._device, copy=not self._borrows)
                 elif self._specs[key].mutated or not self._borrows:

@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 import stitch
 from stitch.errors import HarnessError, UsageError
 from stitch.runtime import folder
+from stitch.runtime.manifest import Mode
 from stitch.runtime.module import check_gpu
 from tests.runtime.handmade import Tally, example, tally_manifest
 
@@ -78,6 +80,58 @@ def test_a_parent_module_saves_and_loads_through_it(fast):
     parent.load_state_dict(weights)
     torch.testing.assert_close(dict(parent.state_dict()), dict(weights), check_device=False)
     assert_matches(fast, Tally(seed=4))
+
+
+def test_a_write_to_the_state_dict_changes_neither_calls_nor_what_is_saved(fast, tmp_path):
+    weights = fast.state_dict()
+    for key in ("table", "scale", "calls"):
+        weights[key].add_(1)
+    fast.save(tmp_path / "saved")
+    assert_matches(fast, Tally())
+    assert_matches(stitch.load(tmp_path / "saved", device=fast.device), Tally())
+
+
+def test_load_refuses_weights_that_the_build_lacks(build):
+    with pytest.raises(UsageError, match=r"Unexpected weights: deeper\.bias"):
+        stitch.load(build, Tally().state_dict() | {"deeper.bias": torch.ones(8)}, "cpu")
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o002, 0o664), (0o027, 0o640)])
+def test_saved_files_have_the_mode_that_the_umask_gives(build, tmp_path, umask, mode):
+    fast, before = stitch.load(build, device="cpu"), os.umask(umask)
+    try:
+        fast.save(tmp_path / "saved")
+    finally:
+        os.umask(before)
+    files = [path for path in (tmp_path / "saved").rglob("*") if path.is_file()]
+    assert {path.stat().st_mode & 0o777 for path in files} == {mode}
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(False, False), (True, True), (True, False), (False, True)])
+def test_a_build_keeps_the_mode_of_its_model(build, tmp_path, outer, inner):
+    model = torch.nn.Sequential(torch.nn.Dropout()).train(outer)
+    model[0].train(inner)
+    path = build / folder.MANIFEST
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"mode": Mode.of(model).model_dump()}))
+    stitch.load(build, device="cpu").save(tmp_path / "saved")
+    fast = stitch.load(tmp_path / "saved", device="cpu")
+    for mode in (False, True):
+        if mode == outer == inner:
+            assert fast.train(mode) is fast
+        else:
+            with pytest.raises(UsageError, match="cannot change to"):
+                fast.train(mode)
+        assert fast.training == fast.fork().training == outer
+
+
+def test_a_manifest_without_a_mode_shows_training_by_its_draws(build):
+    path = build / folder.MANIFEST
+    fields = json.loads(path.read_text())
+    del fields["mode"]
+    fields["draws"][0]["distribution"] = "uniform"
+    for option, training in (("as-is", True), ("eval", False)):
+        path.write_text(json.dumps(fields | {"options": {"mode": option}}))
+        assert stitch.load(build, device="cpu").training == training
 
 
 def test_load_takes_weights_from_a_dict_a_file_and_shards(build, tmp_path):
