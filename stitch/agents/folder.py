@@ -11,6 +11,7 @@ from stitch.agents.reading import GRAPH, PLAN
 from stitch.agents.state import Design
 from stitch.agents.workshop import Workshop
 from stitch.frontend.capture import Capture
+from stitch.frontend.constructor import record_arguments
 from stitch.ir.graph import Graph
 from stitch.planning.plan import Plan
 from stitch.report import html
@@ -57,4 +58,8 @@ def _model_new(capture: Capture, target: Path) -> str:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    return template.render(folder=repr(str(target.resolve())), has_program=capture.program.path is not None)
+    return template.render(
+        folder=repr(str(target.resolve())),
+        has_program=capture.program.path is not None,
+        arguments=repr(record_arguments(capture.program.init_inputs)),
+    )

@@ -1,0 +1,129 @@
+"""What a build's `model_new.py` derives its `ModelNew` from."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from stitch import _compile_for_host
+from stitch.errors import UsageError
+from stitch.frontend.constructor import check_arguments
+from stitch.frontend.source import read_source, run_source
+from stitch.frontend.state import Held, held_tensors
+from stitch.runtime import folder
+from stitch.runtime.extension import Extension, resolve_device
+from stitch.runtime.live import Binding
+from stitch.runtime.manifest import Mode
+from stitch.runtime.module import CompiledModule, check_mode, open_extension
+from stitch.runtime.weights import is_usable, read_weights
+from stitch.runtime.writes import WriteWatch
+
+
+class BuiltModel(nn.Module):
+    """Makes and holds its weights as the program's `Model` does, so that one seed gives both the same ones.
+
+    All computing is the library's. A call packs the weights again if any was written or replaced.
+    """
+
+    stitch_build: ClassVar[Path]
+    stitch_arguments: ClassVar[str]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        build = folder.open_build(self.stitch_build)
+        manifest = build.manifest
+        assert manifest.program is not None
+        path = build.path / manifest.program.path
+        program = run_source(path, read_source(path), manifest.options["overrides"])
+        model = program.Model(*args, **kwargs)
+        weights = [held.tensor for held in held_tensors(model)]
+        check_arguments(program.Model, self.stitch_arguments, args, kwargs, weights)
+        if manifest.options["mode"] == "eval":
+            model.eval()
+        vars(self).update(vars(model))
+        self._stitch_mode, self._stitch_form = Mode.of(model), _form_of(model)
+        self._stitch_runner: _Runner | None = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        runner = self._stitch_runner
+        if runner is None or not runner.is_current():
+            runner = self._stitch_runner = self._new_runner((*args, *kwargs.values()))
+        return runner.run(args, kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        check_mode(self._stitch_mode, mode)
+        return super().train(mode)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_stitch_runner": None}
+
+    def _new_runner(self, arguments: Sequence[Any]) -> "_Runner":
+        if changed := _form_of(self).items() ^ self._stitch_form.items():
+            raise UsageError(
+                f"The submodule {min(changed)[0]} has another class, size or mode than in the build.",
+                "Only weights can change. Change the program and rebuild.",
+            )
+        given = (*arguments, *self.parameters(), *self.buffers())
+        device = resolve_device(next((x.device for x in given if isinstance(x, Tensor)), None))
+        if (old := self._stitch_runner) and old.template.device == device:
+            return _Runner(self, old.build, old.template)
+        build = folder.open_build(self.stitch_build)
+        return _Runner(self, build, open_extension(build, device, _compile_for_host))
+
+
+class _Runner:
+    """The library, bound to the tensors that `model` holds now."""
+
+    def __init__(self, model: nn.Module, build: folder.Build, template: Extension) -> None:
+        self.build, self.template = build, template
+        specs = {spec.key: spec for spec in build.manifest.weights}
+        # By slot, so that tensors which were tied or untied since the build are found and compared.
+        slots = {slot.key: (held, slot) for held in held_tensors(model) for slot in held.slots}
+        for key in (key for key, spec in specs.items() if spec.mutated and key in slots):
+            _make_usable(slots[key][0], specs[key].dtype.as_torch, template.device)
+        names = [name for spec in specs.values() for name in (spec.key, *spec.tied_keys) if name in slots]
+        tensors = {name: slots[name][1].get() for name in names}
+        constants = {}
+        if absent := {key for key, spec in specs.items() if not spec.persistent} - tensors.keys():
+            stored = read_weights(build.checked(folder.WEIGHTS))
+            constants = {key: stored[key].clone() for key in absent}
+
+        self._binding = Binding(template, tensors, constants)
+        self._module = CompiledModule(self._binding.extension)
+        self._tensors = list(tensors.values())
+        self._read = [x for key, x in tensors.items() if not (key in specs and specs[key].mutated)]
+        self._watch = WriteWatch(self._read)
+        places: list[tuple[dict[str, Any], str]] = []
+        for module in model.modules():
+            places += [(vars(module), "training"), *((module._modules, name) for name in module._modules)]
+        for slot in (slots[name][1] for name in names):
+            owners: list[dict[str, Any]] = [slot.module._parameters, slot.module._buffers, vars(slot.module)]
+            places.append((next(owner for owner in owners if slot.name in owner), slot.name))
+        self._owners, self._names = [owner for owner, _ in places], [name for _, name in places]
+        self._held = [owner[name] for owner, name in places]
+
+    def is_current(self) -> bool:
+        # This is part of every call, so each loop runs in C.
+        held = map(dict.get, self._owners, self._names)
+        return all(map(operator.is_, held, self._held)) and self._binding.is_for(self._tensors)
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._watch.was_written():
+            self._binding.repack()
+            self._watch = WriteWatch(self._read)
+        return self._module.forward(*args, **kwargs)
+
+
+def _form_of(model: nn.Module) -> dict[str, tuple[str, str, bool]]:
+    modules = model.named_modules()
+    return {name: (type(x).__name__, x.extra_repr(), x.training) for name, x in modules if name}
+
+
+def _make_usable(state: Held, dtype: torch.dtype, device: torch.device) -> None:
+    """The library updates state where it lies."""
+    tensor = state.tensor.detach()
+    if not (is_usable(tensor) and (tensor.dtype, tensor.device) == (dtype, device)):
+        state.install(torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor))

@@ -1,0 +1,52 @@
+"""Runs a build on a model's own tensors, which the model's owner may change between calls."""
+
+import copy
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from stitch.runtime.extension import Extension
+from stitch.runtime.weights import match_weights
+
+
+class Binding:
+    """A copy of `template` that reads `tensors`, and updates those that are state, where they lie.
+
+    `constants` are the build's other weights. A weight that is not dense and aligned is read from a copy.
+    """
+
+    def __init__(
+        self, template: Extension, tensors: Mapping[str, Tensor], constants: Mapping[str, Tensor]
+    ) -> None:
+        # An alias keeps its memory and layout when the tensor is given others, as by `weight.data = ...`.
+        aliases = {key: tensor.detach() for key, tensor in tensors.items()}
+        self._aliases, self._weights = list(aliases.values()), {**constants, **aliases}
+        self.extension = copy.copy(template)
+        self.extension.set_weights(self._weights, share_state=True)
+        self._addresses = _addresses_of(self._aliases)
+        self._copies = [
+            (resident, aliases[key])
+            for key, resident in self.extension.store.resident.items()
+            if key in aliases and resident.data_ptr() != aliases[key].data_ptr()
+        ]
+
+    def is_for(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether `tensors`, in the order first given, still have the same memory and layout."""
+        is_same = all(map(Tensor.is_set_to, tensors, self._aliases))
+        return is_same and _addresses_of(tensors) == self._addresses
+
+    def refresh_copies(self) -> None:
+        """Enough before a call of a build whose weights are live. It does not wait for the device."""
+        for resident, tensor in self._copies:
+            resident.copy_(tensor)
+
+    def repack(self) -> None:
+        """For any build, after a weight has been written. It waits for the device."""
+        matched, _ = match_weights(self.extension.manifest.weights, self._weights)
+        self.extension.store.reread(matched)
+
+
+def _addresses_of(tensors: Sequence[Tensor]) -> list[int]:
+    # `data_ptr` asks for the right to write, which a `WriteWatch` would take for a write.
+    return list(map(torch._C._data_address, tensors))  # type: ignore[attr-defined]
