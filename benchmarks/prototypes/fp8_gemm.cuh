@@ -1,0 +1,182 @@
+// A persistent FP8 (E4M3) WGMMA GEMM for sm_90, with scales by row and column or by block.
+//
+// TMA moves bytes, so the 16-bit main loop loads the operands as pairs. Hopper's FP8 accumulator keeps about
+// 14 bits, so partial sums are promoted to float32 after each k-tile of 128, unless accumulation is fast.
+#pragma once
+
+#include <stitch/hopper/persistent_matmul.cuh>
+
+namespace stitch::hopper {
+
+enum class Accumulation { kFast, kPromoted, kBlockScaled };
+
+#define STITCH_DEFINE_FP8_WGMMA(n, count, p0, p1, p2)                                                  \
+  STITCH_DEVICE void wgmma_e4m3(float (&sum)[count], uint64_t a, uint64_t b, bool accumulate) {        \
+    STITCH_WGMMA(n, count, "k32.f32.e4m3.e4m3", p0, "%" #p1 ", %" #p2 ", keep, 1, 1", "l"(a), "l"(b)); \
+  }
+STITCH_DEFINE_FP8_WGMMA(64, 32, 32, 33, 34)
+STITCH_DEFINE_FP8_WGMMA(128, 64, 64, 65, 66)
+STITCH_DEFINE_FP8_WGMMA(192, 96, 96, 97, 98)
+STITCH_DEFINE_FP8_WGMMA(256, 128, 128, 129, 130)
+
+// By row: `a` is [m] and `b` is [n]. By block: `a` is [k / 128, m] and `b` is [n / 128, k / 128].
+struct Fp8Scales {
+  const float *a, *b;
+};
+
+// A tile is 128 rows by `kParts` wgmmas of `kPartN` columns, which take turns in one partial sum.
+template <int kPartN, int kParts, int kStages, Share kShare, Accumulation kMode>
+struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kShare> {
+  static_assert(kMode != Accumulation::kBlockScaled || kPartN == 128);
+  static_assert(kMode != Accumulation::kFast || kParts == 1);
+  using Accumulators = float[kParts][kPartN / 2];
+
+  // Two swizzled slabs of 16 rows by 64 columns for each consumer warp.
+  alignas(1024) char outgoing[8][2][16 * kTileRowBytes];
+
+  STITCH_DEVICE void accumulate(Accumulators& acc, const Work& work, const Fp8Scales& scales, int m, int warp,
+                                Cursor<kStages>& at) {
+    if constexpr (kMode == Accumulation::kFast) {
+      int previous = 0;
+      for (int step = 0; step < work.end_step; ++step, at.advance()) {
+        this->ring.await_full(at);
+        issue(acc[0], at.slot, warp, 0, step > 0);
+        await_wgmma<1>();
+        if (step > 0) this->release(previous);
+        previous = at.slot;
+      }
+      await_wgmma<0>();
+      pin(acc[0]);
+      this->release(previous);
+    } else {
+      const int row = work.row + 16 * warp + threadIdx.x % 32 / 4;
+      for (int step = 0; step < work.end_step; ++step, at.advance()) {
+        float by_row[2] = {1, 1}, by_part[kParts];
+#pragma unroll
+        for (int part = 0; part < kParts; ++part)
+          by_part[part] =
+              kIsBlockScaled ? __ldg(scales.b + (work.col / 128 + part) * work.end_step + step) : 1;
+        if constexpr (kIsBlockScaled) {
+          by_row[0] = scales.a[step * m + least(row, m - 1)];
+          by_row[1] = scales.a[step * m + least(row + 8, m - 1)];
+        }
+        this->ring.await_full(at);
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) {
+          float partial[kPartN / 2];
+          issue(partial, at.slot, warp, part, false);
+          await_wgmma<0>();
+          pin(partial);
+          if (part == kParts - 1) this->release(at.slot);
+          const float factors[2] = {by_row[0] * by_part[part], by_row[1] * by_part[part]};
+#pragma unroll
+          for (int i = 0; i < kPartN / 2; ++i) acc[part][i] += partial[i] * factors[i / 2 % 2];
+        }
+      }
+    }
+  }
+
+  STITCH_DEVICE void write(const Accumulators& acc, const Work& work, const Fp8Scales& scales,
+                           const CUtensorMap& out, int m, int n, int warp, int& buffer) {
+    const int lane = threadIdx.x % 32, row = work.row + 16 * warp;
+    float by_row[2] = {1, 1};
+    if constexpr (!kIsBlockScaled) {
+      by_row[0] = scales.a[least(row + lane / 4, m - 1)];
+      by_row[1] = scales.a[least(row + lane / 4 + 8, m - 1)];
+    }
+#pragma unroll
+    for (int slab = 0; slab < kParts * kPartN / 64; ++slab, buffer ^= 1) {
+      const float* own = acc[slab * 64 / kPartN] + slab * 64 % kPartN / 2;
+      const int col = work.col + 64 * slab;
+      uint32_t words[16];
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const auto* from = reinterpret_cast<const float2*>(scales.b + least(col + i / 2 * 8, n - 8));
+        const float2 by_col = kIsBlockScaled ? float2{1, 1} : __ldg(from + lane % 4);
+        words[i] =
+            pack_pair<bf16>(own[2 * i] * by_row[i % 2] * by_col.x, own[2 * i + 1] * by_row[i % 2] * by_col.y);
+      }
+      char* staged = outgoing[warp][buffer];
+      if (lane == 0) asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        store_matrices(staged + lane % 16 * kTileRowBytes + ((2 * i + lane / 16) ^ lane % 8) * 16,
+                       words + 4 * i);
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      __syncwarp();
+      if (lane == 0)
+        asm volatile(
+            "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];\n"
+            "cp.async.bulk.commit_group;" ::"l"(&out),
+            "r"(shared_address(staged)), "r"(col), "r"(row)
+            : "memory");
+    }
+  }
+
+ private:
+  static constexpr bool kIsBlockScaled = kMode == Accumulation::kBlockScaled;
+
+  STITCH_DEVICE void issue(float (&to)[kPartN / 2], int slot, int warp, int part, bool keeps) {
+    const uint64_t a = tile_descriptor(this->stages[slot].a() + warp / 4 * 64 * kTileRowBytes);
+    const uint64_t b = tile_descriptor(this->stages[slot].b() + part * kPartN * kTileRowBytes);
+    pin(to);
+    begin_wgmma();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) wgmma_e4m3(to, a + 2 * i, b + 2 * i, keeps || i > 0);
+    commit_wgmma();
+  }
+};
+
+template <class Loop>
+__global__ void __launch_bounds__(384, 1)
+    fp8_gemm_kernel(const __grid_constant__ typename Loop::Operands operands,
+                    const __grid_constant__ CUtensorMap out, const Fp8Scales scales) {
+  Loop& loop = held_shared_storage<Loop>();
+  const int warp = warp_index();
+  if (threadIdx.x == 0) loop.init(operands);
+  publish_barriers<Loop::kPair == 2>();
+  const TileOrder<Loop, 16> tiles(operands);
+  const int first = blockIdx.x / Loop::kPair, stride = gridDim.x / Loop::kPair;
+  typename Loop::Position stage;
+  if (warp < 8) {
+    grow_registers<240>();
+    await_previous_kernel();
+    int buffer = 0;
+    for (int index = first; index < tiles.count(); index += stride) {
+      typename Loop::Accumulators acc = {};
+      const Work work = tiles[index];
+      loop.accumulate(acc, work, scales, operands.m, warp, stage);
+      loop.write(acc, work, scales, out, operands.m, operands.n, warp, buffer);
+    }
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  } else {
+    shrink_registers<24>();
+    if (warp == 8) {
+      loop.produce_first(operands, tiles[first], stage);
+      for (int index = first + stride; index < tiles.count(); index += stride)
+        loop.produce(operands, tiles[index], stage);
+    }
+  }
+  __syncwarp();
+  if constexpr (Loop::kPair == 2) leave_with_cluster();
+}
+
+// out[m, n] = a[m, k] @ b[n, k].T, scaled.
+template <class Loop>
+void launch_fp8_gemm(const void* a, const void* b, Fp8Scales scales, bf16* out, int m, int n, int k,
+                     int sm_count, cudaStream_t stream) {
+  const auto operands = Loop::describe({.a = {static_cast<const bf16*>(a), k / 2},
+                                        .b = {static_cast<const bf16*>(b), k / 2},
+                                        .batch = 1,
+                                        .m = m,
+                                        .n = n,
+                                        .k = k / 2,
+                                        .b_is_weight = true});
+  const unsigned blocks = least(TileOrder<Loop, 16>(operands).count(), sm_count / Loop::kPair) * Loop::kPair;
+  allow_shared_bytes(fp8_gemm_kernel<Loop>, sizeof(Loop));
+  launch_early(fp8_gemm_kernel<Loop>, {blocks, 384, sizeof(Loop), Loop::kPair}, stream, operands,
+               tensor_map(out, {int64_t(n), int64_t(m)}, {int64_t(n)}, 16), scales);
+}
+
+}  // namespace stitch::hopper
