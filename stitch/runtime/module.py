@@ -49,10 +49,13 @@ class Snapshot(NamedTuple):
         names = [
             name for name in build.manifest.files if name != folder.WEIGHTS and (build.path / name).exists()
         ]
-        try:
-            return cls(build.path, {name: build.checked(name).read_bytes() for name in names}, None)
-        except UsageError as error:
-            return cls(build.path, {}, error.with_traceback(None))
+        files, damage = {}, None
+        for name in names:
+            try:
+                files[name] = build.checked(name).read_bytes()
+            except UsageError as error:
+                damage = damage or error.with_traceback(None)
+        return cls(build.path, files, damage)
 
 
 class CompiledModule(nn.Module):
@@ -81,6 +84,11 @@ class CompiledModule(nn.Module):
     def device(self) -> torch.device:
         return self.extension.device
 
+    @property
+    def files(self) -> dict[str, bytes]:
+        """The build's intact files but for the weights, by name. Forks share them, and `save` writes them."""
+        return self._snapshot.files if self._snapshot else {}
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         is_plain = len(args) == self._plain_arity and not kwargs
         for argument in args:
@@ -107,7 +115,7 @@ class CompiledModule(nn.Module):
             torch.cuda.synchronize(self.device)
         self.extension.check()
 
-    def save(self, directory: str | os.PathLike[str]) -> None:
+    def save(self, directory: str | os.PathLike[str], extra_files: Mapping[str, bytes] | None = None) -> None:
         """Writes the build with its present weights. Mutated buffers are saved as `reset` leaves them."""
         if self._snapshot is None:
             raise UsageError(
@@ -122,7 +130,7 @@ class CompiledModule(nn.Module):
                 update={"program": manifest.program.model_copy(update={"path": path})}
             )
         with folder.staging(target, manifest) as staged:
-            for name, content in self._snapshot.files.items():
+            for name, content in {**self._snapshot.files, **(extra_files or {})}.items():
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).write_bytes(content)
             write_weights(staged / folder.WEIGHTS, self.extension.store.values())
