@@ -50,16 +50,22 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kShare> {
       this->release(previous);
     } else {
       const int row = work.row + 16 * warp + threadIdx.x % 32 / 4;
+      // Loaded a k-tile ahead, since they come from L2.
+      Vec<float, 2> next_rows;
+      Vec<float, kParts> next_parts;
+      const auto load_scales = [&](int step) {
+        next_rows = per_lane<2>([&](int half) {
+          return kIsBlockScaled ? scales.a[step * m + least(row + 8 * half, m - 1)] : 1.f;
+        });
+        next_parts = per_lane<kParts>([&](int part) {
+          return kIsBlockScaled ? scales.b[(work.col / 128 + part) * work.end_step + step] : 1.f;
+        });
+      };
+      load_scales(0);
       for (int step = 0; step < work.end_step; ++step, at.advance()) {
-        float by_row[2] = {1, 1}, by_part[kParts];
-#pragma unroll
-        for (int part = 0; part < kParts; ++part)
-          by_part[part] =
-              kIsBlockScaled ? __ldg(scales.b + (work.col / 128 + part) * work.end_step + step) : 1;
-        if constexpr (kIsBlockScaled) {
-          by_row[0] = scales.a[step * m + least(row, m - 1)];
-          by_row[1] = scales.a[step * m + least(row + 8, m - 1)];
-        }
+        const auto by_row = next_rows;
+        const auto by_part = next_parts;
+        load_scales(least(step + 1, work.end_step - 1));
         this->ring.await_full(at);
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {

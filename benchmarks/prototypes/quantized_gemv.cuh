@@ -183,23 +183,19 @@ struct QuantizedGemv {
 
  private:
   STITCH_DEVICE static void load_stage(char* to, const char* from, hopper::Barrier& full) {
-    const uint64_t policy = hopper::evict_first();
     if constexpr (kBulk) {
       if (!hopper::is_elected()) return;
       full.arrive_expecting(kStageBytes);
       asm volatile(
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
           " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-          "l"(from), "n"(kStageBytes), "r"(full.address()), "l"(policy)
+          "l"(from), "n"(kStageBytes), "r"(full.address()), "l"(hopper::evict_first())
           : "memory");
     } else {
 #pragma unroll
       for (int line = 0; line < kStageBytes; line += 512) {
         if (const int at = line + threadIdx.x % 32 * 16; at < kStageBytes)
-          asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(
-                           shared_address(to + at)),
-                       "l"(from + at), "l"(policy)
-                       : "memory");
+          copy_async(to + at, from + at, true);
       }
     }
   }
