@@ -29,6 +29,7 @@ from stitch.planning.constants import with_live_weights
 from stitch.profile.machine import planning_machine
 from stitch.profile.results import Profile
 from stitch.profile.session import profile_call
+from stitch.report import wording
 from stitch.report.model import Report
 from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
@@ -110,6 +111,7 @@ class Job:
         result = (stored and self._checked_again(stored)) or self._search()
         report = result.report
         report.program = _name_of(self.capture.program)
+        report.notes += self._sandbox_notes()
         if report.verdict == "fail":
             self._keep_for_debugging(result)
         elif report.fallbacks and not self.options.allow_fallback:
@@ -124,6 +126,12 @@ class Job:
         self.store.forget_progress()
         report.seconds = self.progress.seconds
         return report
+
+    def _sandbox_notes(self) -> list[str]:
+        start = self.bench.worker_start
+        lacking = [name for name in ("files", "network") if start.scratch and name not in start.protections]
+        unprotected = f"The sandbox could not confine {' or '.join(lacking)}: this Linux lacks the means."
+        return wording.sandbox_notes() or ([unprotected] if lacking else [])
 
     def _take_seats(self, stored: Result | None) -> None:
         """A build that has to wait compiles meanwhile, and so holds its seats for less time."""

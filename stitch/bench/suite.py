@@ -26,6 +26,7 @@ from stitch.frontend.source import read_source
 from stitch.profile.machine import planning_machine
 from stitch.report.model import Report
 from stitch.report.progress import Progress
+from stitch.report.wording import sandbox_notes
 from stitch.runtime.extension import resolve_device
 from stitch.toolchain.cache import key_of
 from stitch.toolchain.recipes import toolchain_for
@@ -94,7 +95,7 @@ def run_suite(folder: Path, settings: Settings, progress: Progress) -> SuiteRepo
         if (item not in due or item in runner.done) and (entry := stored(item))
     ]
     entries = [entry.model_copy(update={"name": item.blank.name}) for item, entry in finished]
-    notes = [f"The results are in {settings.results}."]
+    notes = [f"The results are in {settings.results}.", *sandbox_notes()]
     if older := sum(entry.stitch != own_sources_key() for entry in entries):
         notes.append(f"{older} of them are from another version of stitch; --redo all runs them again.")
     return SuiteReport.of_entries(

@@ -45,6 +45,7 @@ def bench(
     tf32: shared.Tf32 = None,
     mode: shared.Mode = shared.ModeName.EVAL,
     assignments: shared.Set = None,
+    no_sandbox: shared.NoSandbox = False,
     as_json: shared.Json = False,
 ) -> None:
     """Build every program in a folder, and compare each with its peers."""

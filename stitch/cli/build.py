@@ -20,6 +20,7 @@ def build(
     budget: shared.Budget = None,
     llm: shared.Llm = None,
     base_url: shared.BaseUrl = None,
+    api_key_env: shared.ApiKeyEnv = None,
     llm_config: shared.LlmConfig = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from an interrupted build.")] = False,
     profile: Annotated[bool, typer.Option(help="Run Nsys and NCU.")] = True,
@@ -32,6 +33,7 @@ def build(
     tf32: shared.Tf32 = None,
     mode: shared.Mode = shared.ModeName.EVAL,
     assignments: shared.Set = None,
+    no_sandbox: shared.NoSandbox = False,
     as_json: shared.Json = False,
 ) -> None:
     """Compile a program into a verified, tuned CUDA extension."""
@@ -49,7 +51,7 @@ def build(
             cache=cache,
             resume=resume,
             allow_fallback=allow_fallback,
-            llm=read_config(llm, base_url, llm_config),
+            llm=read_config(llm, base_url, llm_config, api_key_env),
         )
         # The worker imports PyTorch while this process does.
         with Workers(device and device.value, timed=timing) as workers:

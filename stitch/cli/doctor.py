@@ -9,6 +9,7 @@ from stitch.cli.output import console, finish, working
 def doctor(
     llm: shared.Llm = None,
     base_url: shared.BaseUrl = None,
+    api_key_env: shared.ApiKeyEnv = None,
     llm_config: shared.LlmConfig = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -19,7 +20,7 @@ def doctor(
         from stitch.report.terminal import show_checks
 
         models: dict[str, Look] = {}
-        if config := read_config(llm, base_url, llm_config):
+        if config := read_config(llm, base_url, llm_config, api_key_env):
             from stitch.agents.llm.trial import try_model
 
             models = {role: partial(try_model, config, role) for role in config.roles}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stitch.errors import UsageError
+from stitch.workers.process import NO_SANDBOX
 
 if TYPE_CHECKING:
     from stitch.frontend.program import ProgramOptions
@@ -58,6 +60,12 @@ MaxAutotune = Annotated[
 ]
 Llm = Annotated[str | None, typer.Option(metavar="MODEL", help="A language model for the roles.")]
 BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="Its OpenAI-compatible server.")]
+ApiKeyEnv = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="The variable with that server's key. Only OpenAI gets OPENAI_API_KEY."
+    ),
+]
 LlmConfig = Annotated[
     Path | None, typer.Option(metavar="FILE", help="YAML: a model for each role, budgets, documents.")
 ]
@@ -66,6 +74,22 @@ AllowFallback = Annotated[
 ]
 Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the jobs on this Dask cluster.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only the report, as JSON.")]
+
+
+def _leave_sandbox(context: typer.Context, chosen: bool) -> bool:
+    """Through the environment, which also reaches the processes that start workers of their own."""
+    if chosen and os.environ.get(NO_SANDBOX) != "1":
+        os.environ[NO_SANDBOX] = "1"
+        context.call_on_close(lambda: os.environ.pop(NO_SANDBOX, None))
+    return chosen
+
+
+NoSandbox = Annotated[
+    bool,
+    typer.Option(
+        "--no-sandbox", callback=_leave_sandbox, help="Let candidates write files and reach the network."
+    ),
+]
 
 
 def program_options(

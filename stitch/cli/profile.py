@@ -12,6 +12,7 @@ def profile(
     program: Annotated[
         Path | None, typer.Option(help="Take the inputs from this program. Default: the build's own.")
     ] = None,
+    no_sandbox: shared.NoSandbox = False,
     as_json: shared.Json = False,
 ) -> None:
     """Time a build's steps on the GPU, and show what Nsys and NCU say holds each back."""

@@ -42,10 +42,12 @@ def score(
     allow_fallback: Annotated[
         bool, typer.Option("--allow-fallback", help="Always on here: partial work scores low.")
     ] = False,
+    no_sandbox: shared.NoSandbox = False,
     as_json: shared.Json = False,
 ) -> None:
     """Give a candidate its reward, and each dimension of the rubric with its evidence."""
     with working(as_json):
+        from stitch.report.wording import sandbox_notes
         from stitch.rubrics.report import ScoreReport
         from stitch.rubrics.reward import Reward
         from stitch.rubrics.tasks import read_tasks
@@ -75,7 +77,10 @@ def score(
                 raise
             # So that the report has its `reward` on every exit status.
             report = ScoreReport.of_error(error)
-    sys.stdout.write(report.to_json() if as_json else "".join(f"{line}\n" for line in report.lines()))
+        report.notes += sandbox_notes()
+    sys.stdout.write(
+        report.to_json() if as_json else "".join(f"{line}\n" for line in (*report.lines(), *report.notes))
+    )
     raise typer.Exit(report.exit_status)
 
 

@@ -59,6 +59,7 @@ def data(
     assignments: Set = None,
     seed: Seed = None,
     cluster: shared.Cluster = None,
+    no_sandbox: shared.NoSandbox = False,
     device: shared.Device = None,
     dtype: shared.DType = None,
     tf32: shared.Tf32 = None,
@@ -121,6 +122,7 @@ def grpo(
     seed: Seed = None,
     resume: Resume = False,
     cluster: shared.Cluster = None,
+    no_sandbox: shared.NoSandbox = False,
     device: shared.Device = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -154,6 +156,7 @@ def evaluate(
     rubric: RubricName = None,
     seed: Seed = None,
     cluster: shared.Cluster = None,
+    no_sandbox: shared.NoSandbox = False,
     device: shared.Device = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -223,9 +226,10 @@ def _finish_run(as_json: bool, out: Path, log: list[dict[str, Any]]) -> None:
 
 def _finish(as_json: bool, fields: dict[str, Any], lines: list[str]) -> None:
     from stitch.report.model import Report
+    from stitch.report.wording import sandbox_notes
 
-    report = Report(verdict="pass").model_dump(mode="json", include=_COMMON_FIELDS)
-    typer.echo(json.dumps(report | fields, indent=1) if as_json else "\n".join(lines))
+    report = Report(verdict="pass", notes=sandbox_notes()).model_dump(mode="json", include=_COMMON_FIELDS)
+    typer.echo(json.dumps(report | fields, indent=1) if as_json else "\n".join([*lines, *sandbox_notes()]))
 
 
-_COMMON_FIELDS = {"schema_version", "verdict", "level", "seed", "checks", "speedup"}
+_COMMON_FIELDS = {"schema_version", "verdict", "level", "seed", "checks", "speedup", "notes"}

@@ -63,6 +63,7 @@ def verify(
     tf32: shared.Tf32 = None,
     mode: Annotated[shared.ModeName | None, typer.Option(help="Default: the build's, or eval.")] = None,
     assignments: shared.Set = None,
+    no_sandbox: shared.NoSandbox = False,
     as_json: shared.Json = False,
 ) -> None:
     """Judge a build's sources, or any tool's ModelNew. Changes nothing in DIR."""
@@ -191,6 +192,8 @@ def _report(verification: Verification, timing: Timing | None, **details: Any) -
 
 def _remarks(report: Report) -> list[str]:
     """What a reader of the verdict alone would miss."""
+    from stitch.report.wording import sandbox_notes
+
     telling = ("weights", "fallback", "controls", "sandbox", "floor")
     remarks = [
         f"{x.id}: {x.reason}"
@@ -201,7 +204,7 @@ def _remarks(report: Report) -> list[str]:
     for check in (check for check in report.checks if check.status == "not_run"):
         skipped.setdefault(check.reason, []).append(check.id)
     remarks += [f"Not run: {', '.join(names)} ({reason})." for reason, names in skipped.items()]
-    return [*remarks, f"Repeat these draws with --seed {report.seed}."]
+    return [*sandbox_notes(), *remarks, f"Repeat these draws with --seed {report.seed}."]
 
 
 def _required(text: str) -> frozenset[str]:
@@ -234,6 +237,8 @@ def _check_usage(
 @contextmanager
 def _junit_on_error(path: Path | None) -> Iterator[None]:
     """So that CI never shows an earlier run's results."""
+    if path and path.is_file() and path.stat().st_size and b"<testsuite" not in path.read_bytes():
+        raise UsageError(f"{path} exists, and is not a JUnit report.", "Pass --junit another file.")
     try:
         yield
     except Exception as error:

@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -15,10 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stitch.errors import HarnessError
+from stitch.workers.process import is_secret
 
 KEEP_VARIABLE = "STITCH_KEEP_PROFILES"
 SYSTEM_FOLDERS = ("/opt/nvidia", "/usr/local/cuda*", "/usr/local", "/usr/lib")
-_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
 
 
 class ProfilerError(HarnessError):
@@ -102,7 +101,7 @@ def child_environment() -> dict[str, str]:
 
 def _tool_environment() -> dict[str, str]:
     """Nsys writes the environment into its report. The C locale keeps numbers as the parsers know them."""
-    public = {name: value for name, value in child_environment().items() if not _SECRET.search(name)}
+    public = {name: value for name, value in child_environment().items() if not is_secret(name)}
     return public | {"LC_ALL": "C"}
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 from stitch.profile.results import Timeline
 from stitch.report.model import Change, Fallback, Report, Round
+from stitch.workers.process import NO_SANDBOX, sandbox_is_on
 
 
 def time(us: float | None) -> str:
@@ -35,6 +36,11 @@ def headline(report: Report) -> str:
     if report.verdict == "fail" and report.first_wrong_step:
         return f"Failed. The first wrong step is {report.first_wrong_step}."
     return {"fail": "Failed.", "inconclusive": "Inconclusive.", "error": "Error."}[report.verdict]
+
+
+def sandbox_notes() -> list[str]:
+    """For the report of any command that runs candidates."""
+    return [] if sandbox_is_on() else [f"The sandbox was off, as --no-sandbox or {NO_SANDBOX} asked."]
 
 
 def summary(report: Report) -> list[str]:

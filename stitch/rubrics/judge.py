@@ -7,10 +7,11 @@ import os
 import openai
 from pydantic import BaseModel, Field
 
-from stitch.errors import HarnessError, UsageError
+from stitch.errors import HarnessError
 from stitch.rubrics.evidence import Evidence
 from stitch.rubrics.replies import BadReply, json_in, without_comments, without_reasoning
-from stitch.rubrics.rubric import Dimension, JudgeSettings
+from stitch.rubrics.rubric import Dimension
+from stitch.rubrics.server import Server, ServerSettings
 from stitch.rubrics.tasks import Task
 
 _INSTRUCTIONS = """\
@@ -28,17 +29,10 @@ class _Grade(BaseModel):
 
 
 class Judge:
-    def __init__(self, settings: JudgeSettings) -> None:
-        key = os.environ.get(settings.api_key_env, "").strip()
-        if not key and not settings.base_url:
-            raise UsageError(f"{settings.api_key_env} is not set.", "Set it, or give the judge a base_url.")
-        self._model = settings.model
-        self._client = openai.OpenAI(
-            api_key=key or "none",
-            base_url=settings.base_url,
-            timeout=settings.timeout,
-            max_retries=settings.retries,
-        )
+    def __init__(self, settings: ServerSettings) -> None:
+        self._model, self._server = settings.model, Server.of(settings, os.environ)
+        connection = openai.DefaultHttpxClient(event_hooks={"request": [self._server.screen]})
+        self._client = openai.OpenAI(**self._server.client_arguments, http_client=connection)
 
     def score(self, dimension: Dimension, evidence: Evidence, task: Task) -> tuple[float, str]:
         levels = "\n".join(f"{score}: {words}" for score, words in sorted(dimension.levels.items()))
@@ -58,7 +52,9 @@ class Judge:
             grade = json_in(without_reasoning(reply.choices[0].message.content or ""), _Grade)
         except openai.OpenAIError as error:
             # Its text stays out, since a server may quote the key.
-            raise HarnessError(f"The judge {self._model} did not answer: {type(error).__name__}.") from None
+            cause = f"The judge {self._model} did not answer: {type(error).__name__}."
+            is_refused = getattr(error, "status_code", None) in (401, 403)
+            raise HarnessError(cause, self._server.key_advice if is_refused else "") from None
         except BadReply as error:
             # A candidate may have talked the judge out of answering, which must not beat a low score.
             return 1, f"model-labelled by {self._model}: no grade, as {error}"

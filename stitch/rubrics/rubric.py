@@ -12,6 +12,7 @@ from pydantic import Field, field_validator, model_validator
 from stitch.errors import StitchError, UsageError
 from stitch.frontend.source import read_source, run_source
 from stitch.rubrics.scorers import BUILT_IN
+from stitch.rubrics.server import ServerSettings
 from stitch.rubrics.settings import Settings, named_file, nearest, read_yaml, validated
 
 FOLDER = Path(__file__).parent / "rubrics"
@@ -76,14 +77,6 @@ class Formula(Settings):
         return self.steps[3 if over_compile >= self.margin else 2]
 
 
-class JudgeSettings(Settings):
-    model: str = Field(min_length=1)
-    base_url: str | None = Field(default=None, pattern=r"^https?://\S+$")
-    api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Za-z_]\w*$")
-    timeout: float = Field(default=120, gt=0)
-    retries: int = Field(default=2, ge=0)
-
-
 class Rubric(Settings):
     """`timeout` is a candidate's seconds in its worker, and `memory` that worker's GB of host memory.
 
@@ -92,7 +85,7 @@ class Rubric(Settings):
 
     dimensions: list[Dimension] = Field(min_length=1)
     reward: Formula = Formula()
-    judge: JudgeSettings | None = None
+    judge: ServerSettings | None = None
     timeout: float = Field(default=120, gt=0, lt=1e6)
     memory: float | None = Field(default=None, ge=0.001)
     sanitize: bool = True

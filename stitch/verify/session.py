@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,10 +21,14 @@ from stitch.verify.early import Workers
 from stitch.verify.guards import Stopped
 from stitch.verify.replies import read_findings
 from stitch.verify.weights import WeightSet
-from stitch.workers.process import Start
+from stitch.workers.process import NO_SANDBOX, Start
 from stitch.workers.rpc import Worker, WorkerFailure
 
 SMALL_REPLY_BYTES = 1 << 20
+_SANDBOX_FIX = (
+    "Some drivers need more than the sandbox allows. If you trust the code that is judged, "
+    f"pass --no-sandbox or set {NO_SANDBOX}=1."
+)
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,8 @@ class Session:
             if _lacks_memory(failure):
                 cause = "The GPU ran out of memory while the worker started."
                 raise HarnessError(cause, OUT_OF_MEMORY_FIX) from None
-            may_be_confinement = worker.process.start.protections and self.device.type == "cuda"
-            if may_be_confinement and self.started is None:
-                # Some drivers need more than the sandbox allows. The report then shows that it is off.
-                self._workers.launch = replace(self._workers.launch, confined=False)
-                return self.start()
             cause = f"The worker could not start: {failure.words}\n{failure.output[-2000:]}".strip()
-            raise HarnessError(cause) from None
+            raise HarnessError(cause, _SANDBOX_FIX if worker.process.start.protections else "") from None
         self._worker, self.started = worker, worker.process.start
         return worker
 

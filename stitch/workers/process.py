@@ -17,12 +17,25 @@ from functools import cached_property
 from pathlib import Path
 
 WINDOW_BYTES = 32 << 20
+NO_SANDBOX = "STITCH_NO_SANDBOX"
 
 _PASSED_ON = re.compile(
     r"PATH|LD_LIBRARY_PATH|LANG|LC_\w+|CC|CXX|MAX_JOBS|TORCH_CUDA_ARCH_LIST|TRITON_INTERPRET"
     r"|(CUDA|NVIDIA|PYTORCH|OMP|MKL)_\w+|STITCH_(?!CACHE)\w+"
 )
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL|URL")
+# A URL or a proxy's address can hold a password.
+_SECRET = re.compile(
+    r"KEY|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTH|COOKIE|HEADERS|URL|PROXY", re.IGNORECASE
+)
+
+
+def is_secret(name: str) -> bool:
+    """Whether an environment variable is named like one that holds a secret."""
+    return bool(_SECRET.search(name))
+
+
+def sandbox_is_on() -> bool:
+    return os.environ.get(NO_SANDBOX) != "1"
 
 
 @dataclass(frozen=True)
@@ -37,7 +50,7 @@ class Launch:
     module: str
     arguments: tuple[str, ...] = ()
     trusted: bool = False
-    confined: bool = True
+    confined: bool = field(default_factory=sandbox_is_on)
     memory_bytes: int | None = None
     scratch: str | None = None
     patience: float = 0.0
@@ -134,7 +147,7 @@ def _environment(trusted: bool) -> dict[str, str]:
     environment = {
         name: value
         for name, value in os.environ.items()
-        if trusted or name == "TMPDIR" or (_PASSED_ON.fullmatch(name) and not _SECRET.search(name))
+        if trusted or name == "TMPDIR" or (_PASSED_ON.fullmatch(name) and not is_secret(name))
     }
     root = str(Path(__file__).resolve().parents[2])
     paths = [*(path for path in sys.path if os.path.isabs(path)), root]

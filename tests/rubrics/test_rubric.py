@@ -170,6 +170,7 @@ def grader(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             server.asked.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            assert "made-up" not in str(self.headers)
             self.send_response(200 if server.answer else 500)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
@@ -179,7 +180,8 @@ def grader(monkeypatch):
             pass
 
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "made-up")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.answer, server.url = (
             [],

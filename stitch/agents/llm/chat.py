@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import time
@@ -11,18 +12,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import openai
-from langchain_openai import ChatOpenAI
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel
 
-from stitch.agents.llm.config import Endpoint, LlmConfig, RoleName
+from stitch.agents.llm.config import LlmConfig, RoleName
 from stitch.agents.llm.prompting import Prompt, estimate_tokens
+from stitch.agents.llm.request import complete
 from stitch.agents.state import BuildState
 from stitch.errors import HarnessError, UsageError
 from stitch.report.progress import Progress
 from stitch.rubrics.replies import BadReply, without_reasoning
+from stitch.rubrics.server import OPENAI_KEY, Server
 
 # After this many requests in a row without an answer, a model is not asked again.
 MAX_SILENCES = 2
+# Asked for once a server's own limit has cut a reply off. Some stop at 1024 tokens unless told otherwise.
+ROOMY_TOKENS = 32_768
 
 _TOO_LONG = re.compile(r"context|too long|too large|too many tokens|maximum.{0,30}(length|tokens)", re.I)
 
@@ -48,7 +52,7 @@ class Exchange(BaseModel):
 @contextlib.contextmanager
 def taking_keys(config: LlmConfig) -> Iterator[dict[str, str]]:
     """Takes the keys out of the environment meanwhile, so that no compiler or other child inherits them."""
-    names = {endpoint.api_key_env for endpoint in config.roles.values()}
+    names = {OPENAI_KEY, *filter(None, (endpoint.api_key_env for endpoint in config.roles.values()))}
     keys = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:
         yield {name: key.strip() for name, key in keys.items() if key.strip()}
@@ -65,7 +69,7 @@ class Chat:
 
     def __post_init__(self) -> None:
         self.exchanges = _read_transcript(self.transcript)
-        self._clients = {role: self._client(endpoint) for role, endpoint in self.config.roles.items()}
+        self._servers = {role: Server.of(endpoint, self.keys) for role, endpoint in self.config.roles.items()}
 
     def why_not(self, role: RoleName, state: BuildState) -> str:
         """Why the role's model cannot be asked now. Empty if it can."""
@@ -110,7 +114,7 @@ class Chat:
         return answer
 
     def _request(self, role: RoleName, prompts: Sequence[Prompt], seconds_left: float) -> Exchange:
-        endpoint, began = self.config.roles[role], time.monotonic()
+        endpoint, server, began = self.config.roles[role], self._servers[role], time.monotonic()
         exchange = Exchange(
             number=len(self.exchanges) + 1,
             role=role,
@@ -120,14 +124,16 @@ class Chat:
             messages=[],
             error=f"the shortest prompt is longer than max_prompt_tokens, {endpoint.max_prompt_tokens}",
         )
-        for prompt in (prompt for prompt in prompts if prompt.tokens <= endpoint.max_prompt_tokens):
+        fitting = [prompt for prompt in prompts if prompt.tokens <= endpoint.max_prompt_tokens]
+        for prompt, limit in itertools.product(fitting, self._reply_limits(role)):
             exchange.messages = prompt.messages
             try:
-                timeout = min(endpoint.timeout, max(seconds_left, 1))
-                message = self._clients[role].invoke(prompt.messages, timeout=timeout)
+                seconds = seconds_left - (time.monotonic() - began)
+                message = complete(server, prompt.messages, seconds, limit, endpoint.temperature)
             except Exception as error:  # A server that is not what it claims to be can cause any kind.
-                exchange.error = self._explained(error, endpoint)
-                if getattr(error, "status_code", None) in (400, 413) and _TOO_LONG.search(exchange.error):
+                exchange.error, status = self._explained(error, server), getattr(error, "status_code", None)
+                is_guess = limit != endpoint.max_tokens
+                if status in (400, 413, 422) and (is_guess or _TOO_LONG.search(exchange.error)):
                     continue
                 break
             usage = message.usage_metadata
@@ -141,20 +147,29 @@ class Chat:
         exchange.seconds = time.monotonic() - began
         return exchange
 
-    def _explained(self, error: Exception, endpoint: Endpoint) -> str:
+    def _reply_limits(self, role: RoleName) -> list[int | None]:
+        """The values of max_tokens to try in turn. None is the server's own, which fits its context."""
+        endpoint = self.config.roles[role]
+        was_cut_short = any(
+            x.model == endpoint.model and x.finish_reason == "length" and x.output_tokens < ROOMY_TOKENS
+            for x in self.exchanges
+        )
+        return [ROOMY_TOKENS, None] if was_cut_short and not endpoint.max_tokens else [endpoint.max_tokens]
+
+    def _explained(self, error: Exception, server: Server) -> str:
         """Raises for a fault in the settings, which asking again cannot cure."""
-        words = self._redacted(" ".join(str(error).split()))[:300]
+        endpoint, words = server.settings, self._redacted(" ".join(str(error).split()))[:300]
         status = getattr(error, "status_code", None)
         has_answered = any(x.model == endpoint.model and not x.error for x in self.exchanges)
         if status in (401, 403):
-            raise UsageError(
-                f"The server refused the key: {words}", f"Check {endpoint.api_key_env}."
-            ) from None
+            raise UsageError(f"The server refused the key: {words}", server.key_advice) from None
         if not has_answered and status in (400, 404, 422) and not _TOO_LONG.search(words):
             raise UsageError(
                 f"The server refused a request for the model {endpoint.model}: {words}",
                 "Check the model's name and the base URL, which often ends in /v1.",
             ) from None
+        if isinstance(error, TimeoutError):
+            return f"the budget of {self.config.budget.seconds:g} seconds ran out"
         if isinstance(error, openai.APITimeoutError):
             return "the request timed out"
         if not has_answered and isinstance(error, openai.APIConnectionError):
@@ -163,28 +178,6 @@ class Chat:
                 "Start it, or correct the base URL.",
             ) from None
         return words or type(error).__name__
-
-    def _client(self, endpoint: Endpoint) -> ChatOpenAI:
-        base_url = endpoint.base_url or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
-        key = self.keys.get(endpoint.api_key_env)
-        if key is None and not base_url:
-            raise UsageError(
-                f"{endpoint.api_key_env} is not set.", "Set it, or name a server of your own with --base-url."
-            )
-        if key and not (key.isascii() and key.isprintable()):
-            raise UsageError(f"{endpoint.api_key_env} holds a character that no key has.", "Set it again.")
-        return ChatOpenAI(
-            model=endpoint.model,
-            base_url=base_url,
-            api_key=SecretStr(key or "none"),
-            temperature=endpoint.temperature,
-            # The client waits and tries again after a 429, a 5xx or a time-out, and obeys Retry-After.
-            max_retries=endpoint.retries,
-            use_responses_api=False,
-            # Only OpenAI's own server is sure to know the newer name for the limit.
-            max_completion_tokens=None if base_url else endpoint.max_tokens,
-            extra_body={"max_tokens": endpoint.max_tokens} if base_url else None,
-        )
 
     def _redacted(self, text: str) -> str:
         # A short key is a placeholder for a local server, and would match innocent text.

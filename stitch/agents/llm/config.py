@@ -6,36 +6,31 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from stitch.errors import UsageError
-from stitch.rubrics.settings import StrictLoader
+from stitch.rubrics.server import ServerSettings
+from stitch.rubrics.settings import Settings, StrictLoader
 from stitch.spelling import suggestion
 
 RoleName: TypeAlias = Literal["planner", "coder", "verifier"]
 ROLES: tuple[RoleName, ...] = get_args(RoleName)
 
+_OF_ALL_ROLES = ("budget", "documents", "earlier_winners")
 _FIX = "The page on language models shows a config."
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class Endpoint(Settings):
-    """`api_key_env` names the variable that holds the key. Prices are in dollars for a million tokens.
+class Endpoint(ServerSettings):
+    """A role's model. Prices are in dollars for a million tokens. Without `max_tokens`, the server's applies.
 
     A `compact` Coder is asked only for the device functions of pointwise steps.
     """
 
-    model: str = Field(min_length=1)
-    base_url: str | None = Field(default=None, pattern=r"^https?://\S+$")
-    api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Za-z_]\w*$")
     temperature: float | None = Field(default=None, ge=0)
-    max_tokens: int = Field(default=8192, gt=0)
+    max_tokens: int | None = Field(default=None, gt=0)
     max_prompt_tokens: int = Field(default=24_000, gt=0)
     compact: bool = False
-    timeout: float = Field(default=300, gt=0)
+    timeout: float = Field(default=900, gt=0)
     retries: int = Field(default=3, ge=0)
     input_price: float | None = Field(default=None, ge=0)
     output_price: float | None = Field(default=None, ge=0)
@@ -51,32 +46,43 @@ class Budget(Settings):
 
 
 class LlmConfig(Settings):
-    """A role that `roles` lacks is the built-in one."""
+    """A role that `roles` lacks is the built-in one.
+
+    With `earlier_winners`, prompts may quote steps that models wrote in other builds, of any program.
+    """
 
     roles: dict[RoleName, Endpoint]
     budget: Budget = Budget()
     documents: tuple[Path, ...] = ()
+    earlier_winners: bool = False
 
 
-def read_config(model: str | None, base_url: str | None, path: Path | None) -> LlmConfig | None:
-    """`model` and `base_url` replace those at the top of the file, which every role inherits."""
+def read_config(
+    model: str | None, base_url: str | None, path: Path | None, api_key_env: str | None = None
+) -> LlmConfig | None:
+    """The other arguments replace the settings at the top of the file, which every role inherits."""
+    flags = {"model": model, "base_url": base_url, "api_key_env": api_key_env}
+    given = {name: value for name, value in flags.items() if value is not None}
     if model is None and path is None:
-        if base_url is not None:
-            raise UsageError("--base-url is given without a model.", "Add --llm MODEL.")
+        if given:
+            raise UsageError(
+                f"--{min(given).replace('_', '-')} is given without a model.", "Add --llm MODEL."
+            )
         return None
     shared = _read_yaml(path) if path else {}
-    shared |= {name: value for name, value in (("model", model), ("base_url", base_url)) if value is not None}
-    _check_keys(shared, [*Endpoint.model_fields, *ROLES, "budget", "documents"], "The config")
+    # A file that names a key and no server leaves the server to the command line.
+    shared = _overridden(shared, given) if "base_url" in shared else shared | given
+    _check_keys(shared, [*Endpoint.model_fields, *ROLES, *_OF_ALL_ROLES], "The config")
     _check_keys(shared.get("budget"), list(Budget.model_fields), "The config's budget")
     for name in ROLES:
         _check_keys(shared.get(name), list(Endpoint.model_fields), f"The config's {name}")
-    rest = {name: shared.pop(name) for name in ("budget", "documents") if name in shared}
+    rest = {name: shared.pop(name) for name in _OF_ALL_ROLES if name in shared}
     own = {name: shared.pop(name) for name in ROLES if name in shared}
     roles = {}
     for name in ROLES:
         settings = own.get(name) or {}
         if settings != "built-in" and (name in own or "model" in shared):
-            roles[name] = shared | settings if isinstance(settings, dict) else settings
+            roles[name] = _overridden(shared, settings) if isinstance(settings, dict) else settings
     try:
         config = LlmConfig.model_validate({"roles": roles, **rest})
     except ValidationError as error:
@@ -88,6 +94,13 @@ def read_config(model: str | None, base_url: str | None, path: Path | None) -> L
     config = config.model_copy(update={"documents": tuple(home / d.expanduser() for d in config.documents)})
     _check(config)
     return config
+
+
+def _overridden(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A key belongs to its server, so settings that name another server do not inherit it."""
+    if own.get("base_url", inherited.get("base_url")) != inherited.get("base_url"):
+        return inherited | {"api_key_env": None} | own
+    return inherited | own
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

@@ -28,16 +28,19 @@ def remember_winner(heading: str, text: str) -> None:
 
 
 class Shelves:
-    """Our `notes` on techniques, earlier `winners`, and the user's `documents`."""
+    """Our `notes` on techniques, any program's earlier `winners` on request, and the user's `documents`."""
 
-    def __init__(self, documents: Sequence[Path] = (), winners: bool = True) -> None:
+    def __init__(self, documents: Sequence[Path] = (), winners: bool = False) -> None:
         self._index = sqlite3.connect(":memory:", check_same_thread=False)
         self._index.execute(
             "CREATE VIRTUAL TABLE passages USING fts5(shelf UNINDEXED, title, text, tokenize=porter)"
         )
         rows = [("notes", *part) for part in _passages(Path(__file__).parent / "notes", whole=True)]
         if winners:
-            rows += [("winners", "", text) for _, text in _passages(cache.section("winners"), whole=True)]
+            kept = cache.section("winners")
+            rows += [
+                ("winners", "", text) for name, text in _passages(kept, whole=True) if cache.use(kept / name)
+            ]
         rows += [("documents", *part) for folder in documents for part in _passages(folder, whole=False)]
         self._index.executemany("INSERT INTO passages VALUES (?, ?, ?)", rows)
 

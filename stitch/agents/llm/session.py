@@ -46,7 +46,9 @@ def model_roles(
 
     with taking_keys(config) as keys:
         chat = Chat(config, keys, transcript, progress)
-        yield ModelRoles(chat, Shelves(config.documents), judge, planner, coder, verifier)
+        yield ModelRoles(
+            chat, Shelves(config.documents, config.earlier_winners), judge, planner, coder, verifier
+        )
 
 
 def account(chat: Chat, state: BuildState) -> str:

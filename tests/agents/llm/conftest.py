@@ -24,6 +24,9 @@ class ScriptedServer:
     script: dict = field(default_factory=dict)
     requests: list = field(default_factory=list)
     keys: set = field(default_factory=set)
+    headers: list = field(default_factory=list)
+    limits: list = field(default_factory=list)
+    retry_after_ms: int = 1
 
     def prompts(self, role):
         return [prompt for asked, prompt in self.requests if asked == role]
@@ -32,6 +35,7 @@ class ScriptedServer:
         system, user = (message["content"] for message in body["messages"])
         role = next(role for opening, role in ROLE_BY_OPENING.items() if system.startswith(opening))
         self.requests.append((role, user))
+        self.limits.append(body.get("max_tokens", body.get("max_completion_tokens")))
         reply = self.script[role].pop(0) if self.script.get(role) else "The script has ended."
         reply = reply(user) if callable(reply) else reply
         if isinstance(reply, tuple):
@@ -50,10 +54,11 @@ def server(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             scripted.keys.add(self.headers["Authorization"])
+            scripted.headers.append(str(self.headers))
             status, reply = scripted.answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
-            self.send_header("Retry-After-Ms", "1")
+            self.send_header("Retry-After-Ms", str(scripted.retry_after_ms))
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
 

@@ -1,12 +1,14 @@
 """The client, against a scripted server."""
 
+import asyncio
 import os
 import socket
 import threading
+import time
 
 import pytest
 
-from stitch.agents.llm.chat import Chat, taking_keys
+from stitch.agents.llm.chat import ROOMY_TOKENS, Chat, taking_keys
 from stitch.agents.llm.config import LlmConfig, read_config
 from stitch.agents.llm.prompting import Prompt
 from stitch.agents.llm.retrieval import Shelves, remember_winner
@@ -27,6 +29,7 @@ def chat(server, tmp_path):
         endpoint = {
             "model": "scripted",
             "base_url": server.url,
+            "api_key_env": "OPENAI_API_KEY",
             "input_price": 2,
             "output_price": 10,
         } | settings
@@ -78,6 +81,44 @@ def test_a_time_out_is_a_lost_turn_and_two_end_the_asking(chat):
             ask(client, state)
     released.set()
     assert "did not answer" in client.why_not("coder", state)
+
+
+@pytest.mark.parametrize("is_silent", [False, True], ids=["asks to wait", "never answers"])
+def test_retries_end_with_the_budget(chat, server, is_silent):
+    ask(chat("imports the client"), state := BuildState())
+    released, server.retry_after_ms = threading.Event(), 30_000
+    reply = (lambda prompt: str(released.wait(60))) if is_silent else (429, "slow down")
+    client, began = (
+        chat(*[reply] * 9, retries=8, budget={"seconds": state.model_seconds + 1}),
+        time.monotonic(),
+    )
+    with pytest.raises(BadReply, match="seconds ran out"):
+        ask(client, state)
+    released.set()
+    assert time.monotonic() - began < 10 and len(server.requests) <= 2
+    assert "seconds is spent" in client.why_not("coder", state)
+
+
+def test_a_reply_has_no_limit_of_ours_until_the_servers_own_cuts_one_off(chat, server):
+    cut = {"content": "<think>", "finish_reason": "length"}
+    client, state = chat(cut, "roomy", (400, "out of range"), "fits"), BuildState()
+    with pytest.raises(BadReply, match="cut off"):
+        ask(client, state)
+    assert [ask(client, state), ask(client, state), ask(chat("set", max_tokens=7), state)] == [
+        "roomy",
+        "fits",
+        "set",
+    ]
+    assert server.limits == [None, ROOMY_TOKENS, ROOMY_TOKENS, None, 7] and "short" not in server.prompts(
+        "coder"
+    )
+
+
+def test_a_model_can_be_asked_from_a_notebooks_event_loop(chat):
+    async def cell():
+        return ask(chat("fine"))
+
+    assert asyncio.run(cell()) == "fine"
 
 
 def test_a_context_overflow_brings_the_short_prompt(chat, server):
@@ -186,7 +227,9 @@ def test_retrieval_finds_a_note_a_winner_and_a_document(tmp_path, monkeypatch):
     )
     (tmp_path / "guide/.private.md").write_text("attention secret")
     remember_winner("attention in one kernel", "// the winner")
-    passages = Shelves([tmp_path / "guide"]).search('causal attention "keys" AND (')
+    assert not any("the winner" in passage.text for passage in Shelves().search("attention in one kernel"))
+    assert not read_config("m", None, None).earlier_winners
+    passages = Shelves([tmp_path / "guide"], winners=True).search('causal attention "keys" AND (')
     assert passages[0].title == "attention.txt"
     text = " ".join(passage.text for passage in passages)
     assert "// the winner" in text and "tiles of 96" in text and "secret" not in text
