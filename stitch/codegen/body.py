@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from stitch.codegen.cpp import Namer, comment, indent, size_expression, storage_type
 from stitch.ir import ops
 from stitch.ir.bounds import Bounds
-from stitch.ir.expr import Call, Size, from_terms, terms_of
+from stitch.ir.expr import Size, dot
 from stitch.planning.layout import Strided
 from stitch.planning.plan import Plan, Step
 
 # Leaves room for the sums that index arithmetic forms on the way to an address.
 _MAX_FOR_INT_INDEX = 2**30
 # Leaves room for a loop's counter to pass its end.
-_MAX_SPELT = 2**31 - 2**16
+MAX_SPELT = 2**31 - 2**16
 
 
 class Body:
-    """If the source `spells_every_index`, and no header forms any, those in `spelt` decide their type."""
+    """Indices are 32-bit if all in `spelt` fit, over the whole range of sizes.
+
+    Unless the source `spells_every_index`, so must those that a header may form over the step's tensors.
+    """
 
     def __init__(self, plan: Plan, step: Step, spells_every_index: bool = False) -> None:
         self._spells_every_index = spells_every_index
@@ -25,12 +28,15 @@ class Body:
         self.namer = Namer()
         self.pointers = {name: self.namer.fresh(f"{name}_ptr") for name in (*step.reads, *step.writes)}
         self.variables = {symbol.name: self.namer.fresh(symbol.name) for symbol in self.graph.symbols}
+        anchor = plan.anchor(step)
+        self.has_gaps = bool(anchor and isinstance(anchor.op, ops.Convolution) and anchor.op.has_gaps)
         self.checks_indices = any(
             isinstance(op, ops.Gather | ops.Scatter) and None in op.index
             for op in (self.graph[name].op for name in step.nodes)
         )
 
     def size(self, size: Size) -> str:
+        self.spelt.append((size, self.graph.bounds))
         return size_expression(size, self.variables, self.graph.bounds)
 
     def address(self, view: Strided) -> str:
@@ -42,7 +48,7 @@ class Body:
         lines = [
             comment(f"{step.name}: {step.reason}."),
             comment(f"Strategy: {step.strategy}."),
-            *(f"#include <stitch/{header}>" for header in includes),
+            *(f"#include <stitch/{header}>" for header in (*includes, *["gaps.cuh"] * self.has_gaps)),
             "",
             "namespace {",
             "",
@@ -86,29 +92,17 @@ class Body:
         return [*fields, "", *bind]
 
     def _index_type(self) -> str:
+        bounds, domain = self.graph.bounds, self.step.domain
+        if any(inside.magnitude(size) > MAX_SPELT for size, inside in self.spelt):
+            return "int64_t"
         nodes = [self.graph[name] for name in (*self.step.reads, *self.step.nodes)]
-        sizes = [node.type.numel for node in nodes] + [
-            x.op.value for x in nodes if isinstance(x.op, ops.Iota)
-        ]
-        largest = max(abs(end) for size in sizes for end in self.graph.bounds.interval(size))
-        return "int" if largest <= _MAX_FOR_INT_INDEX or self._spelt_indices_fit() else "int64_t"
-
-    def _spelt_indices_fit(self) -> bool:
-        domain = self.step.domain
+        sizes = [node.type.numel for node in nodes] + [self._span(name) for name in self.pointers]
+        if all(bounds.interval(size)[1] <= _MAX_FOR_INT_INDEX for size in sizes):
+            return "int"
         if not self._spells_every_index or domain is None:
-            return False
-        extents = [(extent, self.graph.bounds) for extent in (domain.rows, domain.cols)]
-        return all(_magnitude(size, bounds) <= _MAX_SPELT for size, bounds in (*extents, *self.spelt))
+            return "int64_t"
+        return "int" if max(map(bounds.magnitude, (domain.rows, domain.cols))) <= MAX_SPELT else "int64_t"
 
-
-def _magnitude(size: Size, bounds: Bounds) -> int:
-    """A bound on every value that is formed on the way to `size`."""
-    total, inner = 0, 0
-    for monomial, factor in terms_of(size).items():
-        term = abs(factor)
-        for atom in monomial:
-            term *= max(1, *map(abs, bounds.interval(from_terms({(atom,): 1}))))
-            if isinstance(atom, Call):
-                inner = max(inner, _magnitude(atom.left, bounds), _magnitude(atom.right, bounds))
-        total += term
-    return max(total, inner)
+    def _span(self, name: str) -> Size:
+        """The last element's offset. A part of a concatenation has the strides of the whole."""
+        return dot((extent - 1 for extent in self.graph[name].shape), self.plan.buffers[name].strides)

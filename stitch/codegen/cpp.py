@@ -18,6 +18,7 @@ _FLOAT_TYPES = {
     DType.FLOAT32: "float",
     DType.FLOAT64: "double",
 }
+_FUNCTIONS = {"//": "floor_div", "%": "floor_mod", "min": "least", "max": "greatest"}
 
 # Keywords, lower-case macros, and the names that generated code uses itself.
 _TAKEN = frozenset(
@@ -32,6 +33,7 @@ _TAKEN = frozenset(
         typedef typeid typename typeof union unsigned using virtual void volatile while xor xor_eq
         errno linux unix stdin stdout stderr assert offsetof bf16 fp16 int8_t int16_t int32_t
         int64_t uint8_t op stitch load store per_lane placed least greatest floor_div floor_mod
+        scale32 scale64 scaled32 scaled64 scaled_centre32 without_gaps is_gap
         natural turn input places filters window dim row_scale normed_rows hand_across
         check_index bind binding fault lane team teams live product visit sections matmul epilogue
         attention mask length read write slot value steps batch projected initial weight bias""",
@@ -78,7 +80,7 @@ def size_expression(size: Size, names: Mapping[str, str] | None = None, bounds: 
         is_division = atom.function in ("//", "%")
         if is_division and bounds and bounds.at_most(0, atom.left) and bounds.at_most(0, atom.right):
             return f"({operand(atom.left)} {atom.function[0]} {operand(atom.right)})"
-        function = {"//": "floor_div", "%": "floor_mod", "min": "least", "max": "greatest"}[atom.function]
+        function = _FUNCTIONS.get(atom.function, atom.function)
         arguments = ", ".join(size_expression(part, names, bounds) for part in (atom.left, atom.right))
         return f"{'' if names is not None else 'stitch::'}{function}({arguments})"
 

@@ -1,6 +1,7 @@
 """The generated epilogue of a matmul or a convolution."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from stitch.codegen.body import Body
 from stitch.codegen.cpp import indent
@@ -127,11 +128,39 @@ class _EpilogueValues(Values):
         return found
 
     def compute(self, node: Node, index: Index) -> Value:
-        if node is self._matmul and self._window_start:
-            *at, column = columns_last(node, index)
+        if node is not self._matmul:
+            return super().compute(node, index)
+        product = self.load(node, "product", self._place_in_tile(index))
+        return self._without_gaps(product, index) if self.body.has_gaps else product
+
+    def _place_in_tile(self, index: Index) -> Size:
+        *at, column = columns_last(self._matmul, index)
+        if self._window_start:
             inside = [position - start for position, start in zip(at, self._window_start, strict=True)]
-            return self.load(node, "product", self.bounds.simplify(dot(inside, self._tile_strides) + column))
-        if node is self._matmul:
-            own = self.bounds.simplify(var(COL) * self.lanes + var(LANE))
-            return self.load(node, "product", own if self._is_cropped else columns_last(node, index)[-1])
-        return super().compute(node, index)
+            return self.bounds.simplify(dot(inside, self._tile_strides) + column)
+        return self.bounds.simplify(var(COL) * self.lanes + var(LANE)) if self._is_cropped else column
+
+    def _without_gaps(self, product: Value, index: Index) -> Value:
+        """Sums a convolution's element again, term by term, if it is a NaN."""
+        node, op = self._matmul, self._matmul.op
+        assert isinstance(op, ops.Convolution)
+        (x, weight), (image, out, *at) = self.graph.operands(node), index
+        name, total = self.body.namer.fresh(node.name), self.body.namer.fresh("sum")
+        lane = "int" if self.scope.by_lane else "[[maybe_unused]] int lane"
+        opening = f"const auto {name} = without_gaps({product.code}, [&]({lane}) {{"
+        with self.block(opening, "});", by_lane=True):
+            self.emit(f"float {total} = 0.0f;")
+            with ExitStack() as loops:
+                taps = [loops.enter_context(self.loop("tap", n, unrolled=False)) for n in weight.shape[2:]]
+                channel = loops.enter_context(self.loop("channel", weight.shape[1], unrolled=False))
+                slides = zip(at, taps, op.stride, op.dilation, op.padding, strict=True)
+                under = [place * stride + tap * gap - padding for place, tap, stride, gap, padding in slides]
+                first = out // (node.shape[1] // op.groups) * weight.shape[1]
+                source = tuple(map(self.bounds.simplify, (image, first + channel, *under)))
+                factor = self.value(weight, (out, channel, *taps)).code
+                tests = [f"!is_gap({factor})", *map(str, self.range_tests(x, source))]
+                with self.block(f"if ({' && '.join(tests)}) {{"):
+                    self.emit(f"{total} += {factor} * {self.value(x, source).code};")
+                    self.emit(f"if ({total} != {total}) return {total};")
+            self.emit(f"return {total};")
+        return Value(name, product.is_vector)

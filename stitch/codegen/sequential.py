@@ -98,6 +98,7 @@ class _Accessors:
 
     def address(self, view: Strided, index: Index | None) -> str:
         offset = self.bounds.simplify(dot(index or map(var, self.names), view.strides))
+        self.body.spelt.append((offset, self.bounds))
         text = size_expression(offset, self.body.variables | self.names, self.bounds)
         return f"{self.body.address(view)} + ({text})"
 

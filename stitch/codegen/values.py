@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from stitch.codegen.body import Body
+from stitch.codegen.body import MAX_SPELT, Body
 from stitch.codegen.cpp import boolean, comment, compute_type, indent, literal, size_expression, storage_type
 from stitch.ir import ops
 from stitch.ir.bounds import Bounds
@@ -63,7 +63,9 @@ class Values:
 
     def size(self, size: Size) -> str:
         self.body.spelt.append((size, self.bounds))
-        return size_expression(size, self.variables, self.bounds)
+        is_wide = self.bounds.magnitude(size) > MAX_SPELT
+        names = {**self.variables, LANE: "Index(lane)"} if is_wide else self.variables
+        return size_expression(size, names, self.bounds)
 
     @contextmanager
     def block(self, opening: str, closing: str = "}", *, by_lane: bool = False) -> Iterator[None]:
@@ -72,6 +74,13 @@ class Values:
         yield
         outer.lines += [opening, *indent(self.scope.lines), *[closing] * bool(closing)]
         self.scope = outer
+
+    @contextmanager
+    def loop(self, wish: str, extent: Size, *, unrolled: bool = True) -> Iterator[Size]:
+        name = self.body.namer.fresh(wish)
+        self.emit("#pragma unroll" if unrolled else "#pragma unroll 1")
+        with self.block(f"for (Index {name} = 0; {name} < {self.size(extent)}; ++{name}) {{"):
+            yield self._ranging(name, name, extent)
 
     def define(self, node: Node, code: str, is_vector: bool) -> Value:
         name = self.body.namer.fresh(node.name)
@@ -314,12 +323,7 @@ class Values:
         total = self._declare(node, index, f"{combiner}::identity()")
         with ExitStack() as loops:
             for dim in (dim for dim in node.op.dims if operand.shape[dim] != 1):
-                name = self.body.namer.fresh("term")
-                self.emit("#pragma unroll")
-                loops.enter_context(
-                    self.block(f"for (int {name} = 0; {name} < {operand.shape[dim]}; ++{name}) {{")
-                )
-                index = replaced(index, dim, self._ranging(name, name, operand.shape[dim]))
+                index = replaced(index, dim, loops.enter_context(self.loop("term", operand.shape[dim])))
             term = self.value(operand, index)
             self.cite(node)
             self.emit(f"{total.code} = op::{_COMBINERS[node.op.function]}({total.code}, {term.code});")

@@ -12,6 +12,7 @@ from stitch.ir import ops
 from stitch.ir.bounds import Bounds
 from stitch.ir.expr import Atom, Function, Size, dot, terms_of
 from stitch.ir.index import axis_name, linear_form, over
+from stitch.ir.rounding import ROUNDED
 
 _ON_TENSORS: dict[Function, Callable[[Tensor, Tensor], Tensor]] = {
     "//": torch.floor_divide,
@@ -39,9 +40,12 @@ def index_values(size: Size, shape: Sequence[int], device: torch.device) -> Tens
 
     def value(atom: Atom) -> Tensor:
         if not isinstance(atom, str):
-            return _ON_TENSORS[atom.function](
-                *(index_values(s, shape, device) for s in (atom.left, atom.right))
-            )
+            left, right = (index_values(side, shape, device) for side in (atom.left, atom.right))
+            if atom.function in ROUNDED:
+                return torch.tensor(ROUNDED[atom.function](left.cpu().numpy(), right.cpu().numpy())).to(
+                    device
+                )
+            return _ON_TENSORS[atom.function](left, right)
         extents = [extent if dim == dims[atom] else 1 for dim, extent in enumerate(shape)]
         return torch.arange(shape[dims[atom]], device=device).view(extents)
 

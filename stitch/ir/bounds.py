@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from stitch.ir.expr import (
     Atom,
     Call,
@@ -17,7 +19,9 @@ from stitch.ir.expr import (
     Terms,
     apply,
     as_atom,
+    calls_in,
     divides,
+    evaluate_over,
     from_terms,
     names_in,
     product,
@@ -26,12 +30,15 @@ from stitch.ir.expr import (
     terms_of,
     var,
 )
+from stitch.ir.rounding import ROUNDED
 
 Interval = tuple[int, int]
 _ANY: Interval = (-(2**63), 2**63)
 
 _Question = TypeVar("_Question", bound=Callable[..., Any])
 _REMEMBERED_ANSWERS = 1 << 16
+# Up to this many values of the names, an expression is evaluated at each.
+_SWEPT, _SWEPT_TO_AGREE = 1 << 16, 1 << 22
 
 
 def remembered(question: _Question) -> _Question:
@@ -60,6 +67,9 @@ class Bounds:
     @remembered
     def interval(self, size: Size) -> Interval:
         terms = terms_of(size)
+        is_of_sizes = any(calls_in(size)) and names_in(size).isdisjoint(self.extents)
+        if is_of_sizes and (values := self._swept(size, _SWEPT)) is not None:
+            return int(values.min()), int(values.max())
         ranges = {atom: self._atom_interval(atom) for monomial in terms for atom in monomial}
         low, high = _interval_of_terms(terms, ranges)
         if all(len(monomial) < 2 for monomial in terms) or len({factor > 0 for factor in terms.values()}) < 2:
@@ -75,7 +85,12 @@ class Bounds:
     def at_most(self, left: Size, right: Size) -> bool:
         """True only if `left <= right` always holds."""
         excess = left - right
-        return self.interval(excess)[1] <= 0 or self.interval(self._highest(excess))[1] <= 0
+        return self.interval(excess)[1] <= 0 or self._is_never_positive(self._highest(excess))
+
+    def agree(self, left: Size, right: Size) -> bool:
+        """True only if the two are always equal. It tries every value, so their names must have few."""
+        gaps = self._swept(left - right, _SWEPT_TO_AGREE)
+        return gaps is not None and not gaps.any()
 
     def within(self, index: Size, extent: Size) -> bool:
         return self.at_most(0, index) and self.at_most(index + 1, extent)
@@ -90,6 +105,48 @@ class Bounds:
             size = substitute(size, dict(values), self._call)
         return self._recombine(substitute(size, self._pinned, self._call))
 
+    def _swept(self, size: Size, limit: int) -> Any:
+        """`size` at every value of its names. None if those are over `limit`, or it could overflow."""
+        ranges = {name: self._atom_interval(name) for name in names_in(size)}
+        if (
+            math.prod(high - low + 1 for low, high in ranges.values()) > limit
+            or self.magnitude(size) >= 2**63
+        ):
+            return None
+        grid = np.ix_(*(np.arange(low, high + 1) for low, high in ranges.values()))
+        with np.errstate(divide="ignore"):
+            return np.asarray(evaluate_over(size, dict(zip(ranges, grid, strict=True))))
+
+    @remembered
+    def magnitude(self, size: Size) -> int:
+        """A bound on every value that is formed on the way to `size`."""
+        total, inner = 0, 0
+        for monomial, factor in terms_of(size).items():
+            term = abs(factor)
+            for atom in monomial:
+                term *= max(1, *map(abs, self._atom_interval(atom)))
+                if isinstance(atom, Call):
+                    inner = max(inner, self.magnitude(atom.left), self.magnitude(atom.right))
+            total += term
+        return max(total, inner)
+
+    @remembered
+    def _is_never_positive(self, size: Size) -> bool:
+        """Opens up calls, so that a size cancels against itself inside one, as in `min(n, 6) - n`."""
+        if self.interval(size)[1] <= 0:
+            return True
+        for monomial, factor in terms_of(size).items():
+            match monomial:
+                case (Call("min" | "max" as function, left, right) as atom,):
+                    cases = (size + factor * (side - var(atom)) for side in (left, right))
+                    needed = any if (function == "min") == (factor > 0) else all
+                    return needed(map(self._is_never_positive, cases))
+                case (Call("//", left, int(divisor)) as atom,) if divisor > 0:
+                    lost = 0 if factor > 0 else divisor - 1
+                    scaled = (size - factor * var(atom)) * divisor + factor * (left - lost)
+                    return self._is_never_positive(scaled - divisor + 1)
+        return False
+
     def _atom_interval(self, atom: Atom) -> Interval:
         if isinstance(atom, str):
             if atom in self.extents:
@@ -101,6 +158,10 @@ class Bounds:
             return pick(left[0], right[0]), pick(left[1], right[1])
         if right[0] < 0:
             return _ANY
+        if atom.function in ROUNDED:
+            # Scales are positive, so each function is monotone in either operand.
+            corners = [int(ROUNDED[atom.function](a, b)) for a in left for b in right]
+            return min(corners), max(corners)
         if atom.function == "%":
             return 0, min(right[1] - 1, left[1]) if left[0] >= 0 else right[1] - 1
         quotients = [a // max(b, 1) for a in left for b in right]
@@ -150,7 +211,7 @@ class Bounds:
             for low, high in ((left, right), (right, left)):
                 if self.at_most(low, high):
                     return low if function == "min" else high
-        elif isinstance(left, Expr) and self.interval(right)[0] >= 0:
+        elif function not in ROUNDED and isinstance(left, Expr) and self.interval(right)[0] >= 0:
             return self._divmod(left, right)[function == "%"]
         return apply(function, left, right)
 

@@ -1,7 +1,8 @@
 """Integer expressions for sizes and indices: polynomials over names, `//`, `%`, `min` and `max`.
 
 A `Size` is an `int` wherever it can be, so static shapes stay plain tuples of numbers. `//` and `%` round
-as in Python. Rewrites that need to know a variable's range are in `bounds.py`.
+as in Python, and the functions of `rounding.py` as PyTorch's floats do. Rewrites that need to know a
+variable's range are in `bounds.py`.
 """
 
 from __future__ import annotations
@@ -9,15 +10,17 @@ from __future__ import annotations
 import ast
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 from pydantic_core import core_schema
 
-Function: TypeAlias = Literal["//", "%", "min", "max"]
+from stitch.ir.rounding import ROUNDED, Rounded
+
+Function: TypeAlias = Literal["//", "%", "min", "max"] | Rounded
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Call:
 
     @cached_property
     def _text(self) -> str:
-        if self.function in ("min", "max"):
+        if self.function not in ("//", "%"):
             return f"{self.function}({self.left}, {self.right})"
         return f"({_grouped(self.left)} {self.function} {_grouped(self.right)})"
 
@@ -126,13 +129,13 @@ class Expr:
 Size: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Size, ...]
 
-_ON_INTS: dict[Function, Callable[[int, int], int]] = {
+_ON_INTS: dict[str, Callable[[int, int], int]] = {
     "//": operator.floordiv,
     "%": operator.mod,
     "min": min,
     "max": max,
 }
-_ON_ARRAYS: dict[Function, Callable[[Any, Any], Any]] = {**_ON_INTS, "min": np.minimum, "max": np.maximum}
+_ON_ARRAYS = {**_ON_INTS, "min": np.minimum, "max": np.maximum, **ROUNDED}
 
 
 def _place_in_sum(monomial: Monomial) -> tuple[bool, list[str]]:
@@ -168,6 +171,14 @@ def names_in(*sizes: Size) -> frozenset[str]:
     return frozenset[str]().union(*(size.names for size in sizes if isinstance(size, Expr)))
 
 
+def calls_in(*sizes: Size) -> Iterator[Call]:
+    """Every call, each ahead of those inside it."""
+    for atom in (atom for size in sizes for monomial in terms_of(size) for atom in monomial):
+        if isinstance(atom, Call):
+            yield atom
+            yield from calls_in(atom.left, atom.right)
+
+
 def product(sizes: Iterable[Size]) -> Size:
     start: Size = 1
     return reduce(operator.mul, sizes, start)
@@ -187,6 +198,20 @@ def minimum(left: Size, right: Size) -> Size:
 
 def maximum(left: Size, right: Size) -> Size:
     return apply("max", left, right)
+
+
+def is_below(left: Size, right: Size) -> Size:
+    """1 where `left < right`, and else 0."""
+    return minimum(maximum(right - left, 0), 1)
+
+
+def is_equal(left: Size, right: Size) -> Size:
+    return minimum(is_below(left, right + 1), is_below(right, left + 1))
+
+
+def chosen(condition: Size, then: Size, otherwise: Size) -> Size:
+    """`condition` is 1 or 0."""
+    return otherwise + condition * (then - otherwise)
 
 
 def split_multiples(size: Size, divisor: Size) -> tuple[Size, Size]:
@@ -214,7 +239,9 @@ def divides(divisor: Size, size: Size) -> bool:
 
 def apply(function: Function, left: Size, right: Size) -> Size:
     if isinstance(left, int) and isinstance(right, int):
-        return _ON_INTS[function](left, right)
+        return int((_ON_INTS.get(function) or ROUNDED[function])(left, right))
+    if function in ROUNDED:
+        return var(Call(function, left, right))
     if function in ("min", "max"):
         gap = left - right
         if isinstance(gap, int):
@@ -233,7 +260,7 @@ def apply(function: Function, left: Size, right: Size) -> Size:
 def substitute(
     size: Size, values: Mapping[str, Size], call: Callable[[Function, Size, Size], Size] = apply
 ) -> Size:
-    """`size` with names replaced, all at once. `call` rebuilds each `//`, `%`, `min` and `max`."""
+    """`size` with names replaced, all at once. `call` rebuilds each call."""
     if isinstance(size, int):
         return size
 
@@ -304,8 +331,8 @@ def parse(text: str) -> Size:
                 return -read(operand)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
                 return _OPERATORS[type(op)](read(left), read(right))
-            case ast.Call(func=ast.Name(id="min" | "max" as name), args=[left, right]):
-                return (minimum if name == "min" else maximum)(read(left), read(right))
+            case ast.Call(func=ast.Name(id=name), args=[left, right]) if name in _ON_ARRAYS:
+                return apply(cast(Function, name), read(left), read(right))
         raise ValueError(f"not a size expression: {text!r}")
 
     try:

@@ -1,6 +1,7 @@
 // Integer helpers for sizes and indices. Plain C++, as the stitched host code uses them too.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
@@ -42,6 +43,32 @@ STITCH_INLINE constexpr auto floor_div(A a, B b) {
 template <class A, class B>
 STITCH_INLINE constexpr auto floor_mod(A a, B b) {
   return a - floor_div(a, b) * b;
+}
+
+// The floating-point steps by which PyTorch scales sizes and positions. A scale is passed as its bits.
+template <class A, class B>
+STITCH_INLINE int32_t scale32(A top, B bottom) {
+  return __builtin_bit_cast(int32_t, float(top) / float(greatest(bottom, 1)));
+}
+
+template <class A, class B>
+STITCH_INLINE int64_t scale64(A top, B bottom) {
+  return __builtin_bit_cast(int64_t, double(top) / double(greatest(bottom, 1)));
+}
+
+template <class A, class B>
+STITCH_INLINE std::common_type_t<A, B> scaled32(A position, B scale) {
+  return floorf(float(position) * __builtin_bit_cast(float, int32_t(scale)));
+}
+
+template <class A, class B>
+STITCH_INLINE int64_t scaled64(A position, B scale) {
+  return floor(double(position) * __builtin_bit_cast(double, int64_t(scale)));
+}
+
+template <class A, class B>
+STITCH_INLINE std::common_type_t<A, B> scaled_centre32(A position, B scale) {
+  return floorf(fmaf(float(position) + 0.5f, __builtin_bit_cast(float, int32_t(scale)), -0.5f) + 0.5f);
 }
 
 // An index that came from a tensor. One out of range raises `fault`, and stands as 0 so that no access

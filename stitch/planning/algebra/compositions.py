@@ -57,14 +57,21 @@ class ComposedWeights(Identity):
         if op.transposed or op.end_padding or names_in(*x.shape[1:]):
             return None
         extents, kernel = (evaluate_shape(y.shape[2:], {}) for y in (x, weight))
+        lines = list(zip(extents, kernel, op.stride, op.padding, op.dilation, strict=True))
+        # An input that no window reads would get a weight of zero, which lets a NaN there through.
+        if not all(_reads_all(*line) for line in lines):
+            return None
         unread = tuple(
             (extent + 2 * padding - (taps - 1) * dilation - 1) % stride
-            for extent, taps, stride, padding, dilation in zip(
-                extents, kernel, op.stride, op.padding, op.dilation, strict=True
-            )
+            for extent, taps, stride, padding, dilation in lines
         )
         columns = second.shape[1]
         images = builder.reshape(builder.transpose(second), (columns, *first.shape[1:]))
         backwards = replace(op, transposed=True, output_padding=unread)
         filters = builder.add(backwards, [images, weight], (columns, *x.shape[1:]), x.dtype)
         return builder.transpose(builder.reshape(filters, (columns, product(x.shape[1:]))))
+
+
+def _reads_all(extent: int, taps: int, stride: int, padding: int, dilation: int) -> bool:
+    starts = range(-padding, extent + padding - (taps - 1) * dilation, stride)
+    return {start + tap * dilation for start in starts for tap in range(taps)} >= set(range(extent))

@@ -171,7 +171,9 @@ def _convolved(
         elif window is None or (line.transposed and window.stride % line.stride):
             return None
         else:
-            weight, first = _composed(builder, weight, dim, line, window)
+            if not (found := _composed(builder, weight, dim, line, window)):
+                return None
+            weight, first = found
             stride = window.stride // line.stride if line.transposed else window.stride * line.stride
             padding, dilation = -first, 1
         span = (weight.shape[dim] - 1) * dilation + 1
@@ -187,12 +189,19 @@ def _convolved(
     return builder.add(plain, [x, weight], shape, x.dtype)
 
 
-def _composed(builder: Builder, weight: Node, dim: int, line: _Line, window: Window) -> tuple[Node, int]:
-    """The weight of each input in the first window's sum, and the first such input."""
+def _composed(
+    builder: Builder, weight: Node, dim: int, line: _Line, window: Window
+) -> tuple[Node, int] | None:
+    """The weight of each input in the first window's sum, and the first such input.
+
+    None if the sum skips an input, since a weight of zero would let a NaN there through.
+    """
     (length,) = evaluate_shape([window.length], {})
-    reached = [at for tap in range(line.taps) for at in line.reach(window.start, length, tap)] or [0]
-    first = min(reached)
-    composed = replaced(weight.shape, dim, max(reached) - first + 1)
+    reached = {at for tap in range(line.taps) for at in line.reach(window.start, length, tap)}
+    first = min(reached, default=0)
+    if not reached or max(reached) - first >= len(reached):
+        return None
+    composed = replaced(weight.shape, dim, len(reached))
     shape = (*composed, line.taps)
     *index, tap = axes(shape)
     is_reached = line.reaches(builder, window.start, length, first + index[dim], tap, shape)

@@ -42,7 +42,7 @@ def lower_convolutions(graph: Graph, machine: Machine, allow_direct: bool = True
         if not _suits_tensor_cores(builder, op, x, weight) or (is_thin and op.groups > 1):
             return _written_out(builder, op, x, weight, node.shape, is_thin)
 
-        def lowered(plain: ops.Convolution, filters: Node, shape: Shape) -> Node:
+        def lowered(plain: ops.Convolution, filters: Node, shape: Shape) -> Node | None:
             can_gather = _suits_copy_engine(op, weight, machine)
             kept, seconds = _stacking(plain, x, filters, machine, can_gather)
             places = evaluate_shape((shape[0], *shape[2:]), graph.example_sizes)
@@ -53,10 +53,11 @@ def lower_convolutions(graph: Graph, machine: Machine, allow_direct: bool = True
                 return builder.add(direct, [x, filters], shape, x.dtype)
             if can_gather:
                 return _gathered(builder, plain, x, filters, shape, kept)
-            return _written_out(builder, plain, x, filters, shape, is_thin)
+            return None if plain.has_gaps else _written_out(builder, plain, x, filters, shape, is_thin)
 
         if op.transposed:
-            return _transposed(builder, op, x, weight, node.shape, lowered, _is_returned(graph, node))
+            by_phase = _transposed(builder, op, x, weight, node.shape, lowered, _is_returned(graph, node))
+            return by_phase or _written_out(builder, op, x, weight, node.shape, is_thin)
         return lowered(op, weight, node.shape)
 
     return rewrite(graph, rule)
@@ -75,7 +76,9 @@ def _written_out(
     # A matmul follows the setting for matmuls, which may allow less precision than that for convolutions.
     precision = builder.precision
     too_coarse = x.dtype == DType.FLOAT32 and precision.tf32_matmul and not precision.tf32_convolution
-    return (_as_sum if is_thin or too_coarse else _as_matmul)(builder, op, x, weight, shape)
+    if is_thin or too_coarse:
+        return _as_sum(builder, op, x, weight, shape)
+    return (_as_overlap_add if op.transposed else _as_matmul)(builder, op, x, weight, shape)
 
 
 def _transposed_once(graph: Graph, machine: Machine) -> Graph:
@@ -83,12 +86,11 @@ def _transposed_once(graph: Graph, machine: Machine) -> Graph:
     copies: dict[str, Node] = {}
 
     def is_window(node: Node) -> bool:
-        is_pool = (
-            isinstance(node.op, ops.View) and len(node.shape) == 2 * len(graph[node.inputs[0]].shape) - 2
-        )
-        return (is_pool or isinstance(node.op, ops.Convolution)) and isinstance(
-            graph[node.inputs[0]].op, ops.Input
-        )
+        if not isinstance(node.op, ops.View | ops.Convolution):
+            return False
+        x = graph[node.inputs[0]]
+        is_pool = len(x.shape) > 2 and len(node.shape) == 2 * len(x.shape) - 2
+        return (is_pool or isinstance(node.op, ops.Convolution)) and isinstance(x.op, ops.Input)
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if not is_window(node):
@@ -161,12 +163,13 @@ def _transposed(
     x: Node,
     weight: Node,
     shape: Shape,
-    lowered: Callable[[ops.Convolution, Node, Shape], Node],
+    lowered: Callable[[ops.Convolution, Node, Shape], Node | None],
     row_major: bool,
-) -> Node:
+) -> Node | None:
     """As a convolution of stride 1 with a set of filters for each phase of the stride, then interleaved.
 
     For a `row_major` result, a filter's phases along a line are neighbours, as they will be in memory.
+    A phase that lacks a tap has a gap there, which only a convolution's own kernels can skip.
     """
     rank, (channels, filters, *kernel) = len(op.stride), _sizes(weight.shape)
     phasings = map(_phasing, kernel, op.stride, op.padding, op.dilation)
@@ -180,7 +183,10 @@ def _transposed(
         offset = index[dim] + op.padding[dim] - shifts[dim]
         offset -= (index[rank + 2 + dim] + firsts[dim]) * op.stride[dim]
         sources.append(_divided(offset, op.dilation[dim], kernel[dim] + op.stride[dim] * 2))
-    bank = builder.view(weight, by_phase, (group * channels + index[rank + 1], index[rank], *sources), fill=0)
+    has_gaps = math.prod(taps) * math.prod(op.stride) != math.prod(kernel)
+    if has_gaps:
+        weight = builder.pointwise("add", weight, 0.0)  # Turns a weight's own -0.0 into 0.0.
+    bank = builder.view(weight, by_phase, (group * channels + index[rank + 1], index[rank], *sources), -0.0)
     if row_major:
         bank = builder.permute(bank, (*range(rank), rank + 1, rank, *range(rank + 2, len(by_phase))))
     group_width = math.prod(op.stride) * filters
@@ -194,8 +200,11 @@ def _transposed(
         places.append(x.shape[2 + dim] + added)
         ends.append(added + firsts[dim] + taps[dim] - 1)
     ones = (1,) * rank
-    plain = ops.Convolution(ones, tuple(-first for first in firsts), ones, op.groups, end_padding=tuple(ends))
+    starts = tuple(-first for first in firsts)
+    plain = ops.Convolution(ones, starts, ones, op.groups, end_padding=tuple(ends), has_gaps=has_gaps)
     phases = lowered(plain, bank, (shape[0], bank.shape[0], *places))
+    if phases is None:
+        return None
 
     image, out, *at = axes(shape)
     phase: Size = 0
@@ -269,9 +278,11 @@ def _gathered(builder: Builder, op: ops.Convolution, x: Node, weight: Node, shap
             return (*values[:kept], *(rest,) * (rank - kept))
 
         ends = outer(ends, 0)
-        op = ops.Convolution(outer(op.stride, 1), outer(op.padding, 0), outer(op.dilation, 1))
+        op = replace(
+            op, stride=outer(op.stride, 1), padding=outer(op.padding, 0), dilation=outer(op.dilation, 1)
+        )
     is_plain = set(weight.shape[2:]) == set(op.stride) == {1} and not any((*op.padding, *ends))
-    if is_plain and (x.dtype.is_half or builder.precision.tf32_matmul):
+    if is_plain and not op.has_gaps and (x.dtype.is_half or builder.precision.tf32_matmul):
         return _as_matmul(builder, op, x, weight, shape)
     return builder.add(replace(op, output_padding=(), end_padding=ends), [x, weight], shape, x.dtype)
 
@@ -305,6 +316,28 @@ def _as_matmul(builder: Builder, op: ops.Convolution, x: Node, weight: Node, sha
     flat = matmul_or_sum(builder, builder.reshape(patches, (*groups, batch * product(space), depth)), right)
     by_group = builder.reshape(flat, (op.groups, batch, *space, filters))
     return builder.reshape(builder.permute(by_group, (1, 0, rank + 2, *range(2, rank + 2))), shape)
+
+
+def _as_overlap_add(builder: Builder, op: ops.Convolution, x: Node, weight: Node, shape: Shape) -> Node:
+    """A transposed one: a matmul gives each input pixel's patch, and a sum adds those over each output."""
+    (batch, _, *space), (_, filters, *kernel) = x.shape, weight.shape
+    rank, channels, groups = len(space), x.shape[1] // op.groups, (op.groups,) * (op.groups > 1)
+    pixels = builder.reshape(x, (batch, op.groups, channels, *space))
+    pixels = builder.permute(pixels, (1, 0, *range(3, rank + 3), 2))
+    bank = _by_tap(builder, op, weight, channels, filters)
+    bank = builder.permute(bank, (0, rank + 1, *range(1, rank + 1), rank + 2))
+    flat = matmul_or_sum(
+        builder,
+        builder.reshape(pixels, (*groups, batch * product(space), channels)),
+        builder.reshape(bank, (*groups, channels, product(kernel) * filters)),
+    )
+    patches = builder.reshape(builder.cast(flat, wide(x.dtype)), (op.groups, batch, *space, *kernel, filters))
+    grid = (batch, op.groups, filters, *shape[2:], *kernel)
+    image, group, out, *moving = axes(grid)
+    under = _under_taps(op, x, tuple(kernel), tuple(moving))
+    terms = builder.view(patches, grid, (group, image, *under, *moving[rank:], out), fill=0)
+    total = builder.reduce(ops.Reduce("sum", tuple(range(3 + rank, len(grid)))), terms)
+    return builder.cast(builder.reshape(total, shape), x.dtype)
 
 
 def _as_sum(builder: Builder, op: ops.Convolution, x: Node, weight: Node, shape: Shape) -> Node:
