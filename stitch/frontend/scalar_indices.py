@@ -36,15 +36,20 @@ def _split(x: Tensor, index: tuple[Any, ...]) -> tuple[int, Tensor, tuple[Any, .
     place = next((place for place, item in enumerate(index) if _is_scalar_index(item)), None)
     if place is None:
         return None
-    from_end = any(item is Ellipsis for item in index[:place])
-    taken = sum(map(_dims_taken, index[place:] if from_end else index[:place]))
-    dim = x.dim() - taken if from_end else taken
+    dim = dim_indexed(x, index, place)
     position = index[place].long().reshape(1).to(x.device)
     return (
         dim,
         torch.where(position < 0, position + x.shape[dim], position),
         (*index[:place], 0, *index[place + 1 :]),
     )
+
+
+def dim_indexed(x: Tensor, index: tuple[Any, ...], place: int) -> int:
+    """The dimension of `x` that `index[place]` applies to."""
+    from_end = any(item is Ellipsis for item in index[:place])
+    taken = sum(map(_dims_taken, index[place:] if from_end else index[:place]))
+    return x.dim() - taken if from_end else taken
 
 
 def _dims_taken(item: object) -> int:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import permutations
 from typing import Any
 
 import sympy
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from stitch.frontend.lowering import Lowering, UnsupportedError
 from stitch.ir.bounds import Bounds
-from stitch.ir.expr import Shape, Size, ceil_div, maximum, minimum, product
+from stitch.ir.expr import Shape, Size, apply, ceil_div, maximum, minimum, product
 from stitch.ir.graph import Node
+from stitch.ir.rounding import bits64
 from stitch.ir.types import DType, TensorType
 
 _ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
@@ -86,12 +88,13 @@ class Symbols:
     def _integer(self, expression: sympy.Expr) -> Size:
         name = type(expression).__name__
         if name in ("FloorToInt", "TruncToInt", "CeilToInt", "floor", "ceiling"):
-            numerator, denominator = self._fraction(expression.args[0])
-            return (
-                ceil_div(numerator, denominator)
-                if name.lower().startswith("ceil")
-                else numerator // denominator
-            )
+            (value,) = expression.args
+            if name.lower().startswith("ceil"):
+                return -self._floor(value, -1)
+            below = self._floor(value, 1)
+            if name != "TruncToInt" or self.bounds.at_most(0, below):
+                return below
+            return maximum(below, 0) + minimum(-self._floor(value, -1), 0)
         if expression.is_Integer:
             return int(expression)
         if expression.is_Symbol:
@@ -101,6 +104,31 @@ class Symbols:
         if name not in _ON_SIZES:
             raise UnsupportedError(f"with a size computed by {name}")
         return reduce(_ON_SIZES[name], map(self._integer, expression.args))
+
+    def _floor(self, expression: sympy.Expr, sign: int) -> Size:
+        """Of `sign * expression`, as Python's floats give it: `int(90 * 0.7)` is 62."""
+        numerator, denominator = self._fraction(expression)
+        exact = sign * numerator // denominator
+        factors = sympy.Mul.make_args(expression)
+        for whole, other in permutations(factors) if len(factors) == 2 else ():
+            count = whole.args[0] if type(whole).__name__ == "ToFloat" else whole
+            if (count.is_integer or (count.is_Number and count % 1 == 0)) and (scale := self._scale(other)):
+                position = int(count) if count.is_Number else self._integer(count)
+                rounded = apply("scaled64", sign * position, scale)
+                is_binary = isinstance(denominator, int) and denominator.bit_count() == 1
+                is_exact = is_binary and other.is_Number and float(other) * denominator % 1 == 0
+                return exact if is_exact or self.bounds.agree(rounded, exact) else rounded
+        return exact
+
+    def _scale(self, expression: sympy.Expr) -> Size | None:
+        """The bits of a positive number, or of a quotient of sizes."""
+        if expression.is_Number:
+            return int(bits64(float(expression))) if expression > 0 else None
+        if type(expression).__name__ != "IntTrueDiv":
+            return None
+        top, bottom = map(self._integer, expression.args)
+        is_positive = self.bounds.at_most(0, top) and self.bounds.at_most(1, bottom)
+        return apply("scale64", top, bottom) if is_positive else None
 
     def _fraction(self, expression: sympy.Expr) -> tuple[Size, Size]:
         """For sizes such as `int(n * 0.5)` and `math.ceil(n / 4)`."""

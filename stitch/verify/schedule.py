@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import cycle
 
+from stitch.ir.boundaries import boundary_sizes
 from stitch.ir.graph import Graph
 from stitch.ir.types import DType
 from stitch.verify.draws import Draw
@@ -61,7 +62,9 @@ def make_schedule(graph: Graph, device_type: str, thorough: bool, key: str) -> S
     if not thorough:
         return Schedule(main, [*cases, *([Case("fresh", "he-scaled", ragged[0])] if graph.symbols else [])])
     ends = _ends(graph)
-    affordable = [sizes for sizes in ends if work(graph, sizes) <= max(limits.usual, work(graph, main))]
+    boundaries = [sizes for sizes in boundary_sizes(graph, main) if sizes not in (main, *ends)]
+    most = max(limits.usual, work(graph, main))
+    affordable = [sizes for sizes in (*ends, *boundaries) if work(graph, sizes) <= most]
     if graph.symbols:
         cases += [Case("fresh", "he-scaled", sizes) for sizes in (ragged[0], *affordable)]
     if work(graph, main) <= limits.few:

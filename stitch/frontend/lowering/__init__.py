@@ -8,6 +8,7 @@ from stitch.frontend.lowering import (
     pointwise,
     products,
     reductions,
+    resizing,
     views,
     windows,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "pointwise",
     "products",
     "reductions",
+    "resizing",
     "views",
     "windows",
 ]

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from stitch.frontend.lowering.context import Lowering, UnsupportedError, aten, dim_of, lowers, prims, static
 from stitch.ir.builder import replaced
-from stitch.ir.expr import Shape, Size, dot, maximum, minimum
+from stitch.ir.expr import Shape, Size, dot, is_below, maximum, minimum
 from stitch.ir.graph import Node
 from stitch.ir.index import Index, axes, over, unflatten
 from stitch.ir.passes.constants import converted
@@ -41,7 +41,7 @@ def broadcast_in_dim(b: Lowering, x: Node, sizes: object, dims: Sequence[int]) -
 
 def from_start(b: Lowering, position: Size, extent: Size) -> Size:
     """A negative position counts from the end."""
-    return position + extent if b.example(position) < 0 else position
+    return position + b.bounds.simplify(is_below(position, 0)) * extent
 
 
 def slice_map(b: Lowering, x: Node, shape: Shape, dim: int, start: Size | None, step: Size) -> Index:

@@ -1,17 +1,14 @@
-"""Pooling, as a padded view of the windows and a reduction over it, and nearest-neighbour resampling."""
+"""Pooling, as a padded view of the windows and a reduction over it."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import partial
 
 import torch
 
 from stitch.frontend.lowering.context import Lowering, aten, for_each_dim, lowers
-from stitch.ir import ops
-from stitch.ir.builder import replaced
-from stitch.ir.expr import Shape, Size, ceil_div, maximum, minimum, product
+from stitch.ir.expr import Size, ceil_div, maximum, minimum, product
 from stitch.ir.graph import Node
 from stitch.ir.index import axes
 
@@ -129,41 +126,8 @@ def adaptive_average_pool(rank: int, b: Lowering, x: Node, sizes: object) -> Nod
     return b.apply("div", _pool(b, "sum", x, windows), product(window.length for window in windows))
 
 
-def nearest(offset: float, b: Lowering, x: Node, sizes: object, factors: Sequence[float] | None) -> Node:
-    """`offset` is 0.5 where the centre of a pixel counts, and 0 where its corner does."""
-    for dim in range(2, len(x.shape)):
-        shape = replaced(x.shape, dim, b.result.shape[dim])
-        x = _resample(b, x, shape, dim, offset, factors[dim - 2] if factors else None)
-    return x
-
-
-def _resample(b: Lowering, x: Node, shape: Shape, dim: int, offset: float, factor: float | None) -> Node:
-    index, extent, count = axes(shape), x.shape[dim], shape[dim]
-    ratio = Fraction(factor).limit_denominator(4096) if factor else None
-    taken, made = (ratio.denominator, ratio.numerator) if ratio else (extent, count)
-    if (
-        isinstance(extent, int)
-        and isinstance(count, int)
-        and isinstance(taken, int)
-        and isinstance(made, int)
-    ):
-        # PyTorch finds the source in float32, which now and then lands beside the exact one.
-        places = torch.arange(count, device="cpu")
-        scale = torch.tensor(1 / factor if factor else extent / count, dtype=torch.float32, device="cpu")
-        table = ((places.float() + offset) * scale).long().clamp(max=extent - 1)
-        if not table.equal(((2 * places + int(2 * offset)) * taken // (2 * made)).clamp(max=extent - 1)):
-            indices = b.expand(b.along(b.constant(table), dim, len(shape)), shape)
-            return b.add(ops.Gather((*index[:dim], None, *index[dim + 1 :])), [x, indices], shape, x.dtype)
-        taken, made = Fraction(taken, made).as_integer_ratio()
-    source = (2 * index[dim] + 1) * taken // (2 * made) if offset else index[dim] * taken // made
-    return b.view(x, shape, replaced(index, dim, minimum(source, extent - 1)))
-
-
 for _rank in (2, 3):
     lowers(getattr(aten, f"max_pool{_rank}d_with_indices"))(partial(max_pool, _rank))
     lowers(getattr(aten, f"avg_pool{_rank}d"))(partial(average_pool, _rank))
     lowers(getattr(aten, f"adaptive_max_pool{_rank}d"))(partial(adaptive_max_pool, _rank))
     lowers(getattr(aten, f"_adaptive_avg_pool{_rank}d"))(partial(adaptive_average_pool, _rank))
-for _rank in (1, 2, 3):
-    lowers(getattr(aten, f"upsample_nearest{_rank}d").vec)(partial(nearest, 0.0))
-    lowers(getattr(aten, f"_upsample_nearest_exact{_rank}d").vec)(partial(nearest, 0.5))
