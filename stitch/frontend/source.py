@@ -5,13 +5,13 @@ import hashlib
 import linecache
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
-import torch
-
 from stitch.errors import ProgramError, UsageError
 from stitch.frontend.blame import blaming
+from stitch.frontend.overrides import read_override
 from stitch.spelling import suggestion
 
 _OVERRIDES = "__stitch_overrides__"
@@ -36,7 +36,7 @@ def run_source(path: Path, source: bytes, overrides: Mapping[str, object]) -> Mo
     tree = _parse(path, source)
     _insert_overrides(tree, overrides, path)
     module = ModuleType(f"stitch_program_{hashlib.sha256(source).hexdigest()[:12]}")
-    vars(module).update({"__file__": str(path), _OVERRIDES: {k: _value(v) for k, v in overrides.items()}})
+    vars(module).update({"__file__": str(path), _OVERRIDES: partial(_override, overrides, vars(module))})
     _enter_folder(path.parent)
     linecache.checkcache()
     sys.modules[module.__name__] = module
@@ -59,20 +59,31 @@ def _parse(path: Path, source: bytes) -> ast.Module:
 
 def _insert_overrides(tree: ast.Module, overrides: Mapping[str, object], path: Path) -> None:
     """Assigns each name again right after the program does, so that constants derived from it follow."""
-    body: list[ast.stmt] = []
-    constants: dict[str, None] = {}
-    for statement in tree.body:
-        body.append(statement)
-        for name in _assigned_names(statement):
-            constants[name] = None
-            if name in overrides:
-                body += ast.parse(f"{name} = {_OVERRIDES}[{name!r}]").body
+    constants = dict.fromkeys(_assigned_names(tree))
     if unknown := sorted(overrides.keys() - constants.keys()):
         raise UsageError(
             f"{path.name} has no module-level constant named {', '.join(unknown)}.",
             suggestion(unknown[0], constants, "--set can change:"),
         )
-    tree.body = body
+    _Reassigner(overrides).visit(tree)
+
+
+class _Reassigner(ast.NodeTransformer):
+    def __init__(self, overrides: Mapping[str, object]) -> None:
+        self._overrides = overrides
+
+    def visit(self, node: ast.AST) -> ast.AST | list[ast.AST]:
+        names = [name for name in _assigned_names(node) if name in self._overrides]
+        if not names:
+            return node
+        self.generic_visit(node)
+        again = "\n".join(f"{name} = {_OVERRIDES}({name!r})" for name in dict.fromkeys(names))
+        return [node, *ast.parse(again).body] if isinstance(node, ast.stmt) else node
+
+
+def _override(overrides: Mapping[str, object], constants: Mapping[str, object], name: str) -> object:
+    given = overrides[name]
+    return read_override(name, given, constants.get(name)) if isinstance(given, str) else given
 
 
 def _assigned_names(node: ast.AST) -> list[str]:
@@ -83,18 +94,6 @@ def _assigned_names(node: ast.AST) -> list[str]:
     ):
         return []
     return [name for child in ast.iter_child_nodes(node) for name in _assigned_names(child)]
-
-
-def _value(given: object) -> object:
-    """Text is read as a Python literal or a dtype such as `torch.float16`, and otherwise stays text."""
-    if not isinstance(given, str):
-        return given
-    if given.startswith("torch.") and isinstance(dtype := vars(torch).get(given[6:]), torch.dtype):
-        return dtype
-    try:
-        return ast.literal_eval(given.strip())
-    except (ValueError, SyntaxError):
-        return given
 
 
 def _enter_folder(folder: Path) -> None:

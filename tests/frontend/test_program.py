@@ -159,3 +159,51 @@ def test_options_change_a_copy_of_a_module_from_python():
     program = Program.from_module(model, torch.ones(2), options=ProgramOptions(dtype="fp16"))
     assert program.model.training and program.model.weight.dtype == program.args[0].dtype == torch.float16
     assert model.weight.dtype == torch.float32
+
+
+def overridden(load, constant, text):
+    source = SOURCE + f"if rows:\n    setting = {constant}\n    Model.derived = [setting]\n"
+    return load(source, overrides={"setting": text}).model.derived[0]
+
+
+@pytest.mark.parametrize(
+    ("constant", "text", "value"),
+    [
+        ("True", "false", False),
+        ("True", "No", False),
+        ("False", "1", True),
+        ("None", "false", False),
+        ("None", "'gelu'", "gelu"),
+        ("8", "1e3", 1000),
+        ("8", "0.5", 0.5),
+        ("8", "None", None),
+        ("0.1", "1", 1.0),
+        ("0.1", "-inf", -torch.inf),
+        ("'relu'", "123", "123"),
+        ("'relu'", "'gelu'", "gelu"),
+        ("(1, 2)", "[3, 4]", (3, 4)),
+        ("[1]", "3,4", [3, 4]),
+        ("torch.float32", "bfloat16", torch.bfloat16),
+        ("torch.float32", "torch.float16", torch.float16),
+    ],
+)
+def test_an_override_is_read_by_the_type_of_its_constant(load, constant, text, value):
+    assert repr(overridden(load, constant, text)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("constant", "text"),
+    [
+        ("True", "flase"),
+        ("True", ""),
+        ("0", "false"),
+        ("8", "2*4"),
+        ("None", "off"),
+        ("(True,)", "(false,)"),
+        ("(1, 2)", "3"),
+        ("torch.float32", "torch.nn"),
+    ],
+)
+def test_an_override_that_cannot_be_read_is_an_error(load, constant, text):
+    with pytest.raises(UsageError, match=r"--set setting=.* cannot be read.*\nGive "):
+        overridden(load, constant, text)
