@@ -26,6 +26,10 @@ def origin_of_error(error: BaseException) -> Origin:
     )
 
 
+def origin_of_call() -> Origin:
+    return _innermost(reversed([(f.f_code.co_filename, line) for f, line in traceback.walk_stack(None)]))
+
+
 def pointing_at(origin: Origin) -> str:
     """A line to end a message with."""
     return f"\n  {origin}" if str(origin) else ""

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from stitch.errors import ProgramError, UsageError
 from stitch.frontend.draws import replaying
 from stitch.frontend.dynamic import read_dynamic_shapes
+from stitch.frontend.encoders import unfused_transformers
 from stitch.frontend.program import Program
 from stitch.frontend.state import Held, borrowed, held_tensors
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.precision import using_precision
 from stitch.ir.signature import Signature, bind_sizes
+from stitch.ir.tensors import dtype_of, require_plain
 from stitch.ir.validate import validate
 
 if TYPE_CHECKING:
@@ -73,7 +75,7 @@ class Capture:
         draws_in_cudnn = any(isinstance(m, nn.RNNBase) and m.training and m.dropout for m in model.modules())
         with (
             torch.no_grad(),
-            _as_written(),
+            unfused_transformers(model),
             replaying(draws, cudnn=not draws_in_cudnn) if draws else nullcontext(),
         ):
             outputs = self.signature.flatten_result(model(*args, **kwargs))
@@ -93,10 +95,13 @@ def capture(program: Program, allow_foreign: bool = False) -> Capture:
     model = program.model
     signature = Signature.of(program.args, program.kwargs, None, _positional_parameters(model))
     examples = signature.flatten(program.args, program.kwargs)
+    held = held_tensors(model)
+    _require_plain_tensors(dict(zip(signature.input_names(), examples, strict=True)), held)
     symbols, shapes = read_dynamic_shapes(program.dynamic_shapes, signature, examples)
     inputs = [x.detach() for x in examples]
-    held = held_tensors(model)
     exported = export(model, held, signature, inputs, shapes, symbols)
+    for dense in exported.signature.dense_inputs:
+        dense.require(examples[dense.position], ProgramError)
     translation = translate(exported, held, shapes, symbols, program.precision, allow_foreign)
     graph = translation.graph
     validate(graph)
@@ -124,6 +129,14 @@ def _positional_parameters(model: nn.Module) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
+def _require_plain_tensors(inputs: Mapping[str, Tensor], held: Sequence[Held]) -> None:
+    for name, tensor in inputs.items():
+        require_plain(tensor, f"The input {name}", ProgramError)
+        dtype_of(tensor, f"The input {name}")
+    for entry in held:
+        require_plain(entry.tensor, f"The tensor {entry.key}", ProgramError)
+
+
 def _refuse_shared_state(graph: Graph, weights: Mapping[str, Tensor]) -> None:
     for key in (key_of(node) for node in graph.weights if node.name in graph.mutations):
         memory = weights[key].untyped_storage().data_ptr()
@@ -140,20 +153,11 @@ def _refuse_shared_state(graph: Graph, weights: Mapping[str, Tensor]) -> None:
 def _check_test_cases(graph: Graph, signature: Signature, program: Program) -> None:
     for number, (args, kwargs) in enumerate(program.test_cases, 1):
         try:
-            bind_sizes(graph, signature.flatten(args, kwargs))
+            bind_sizes(graph, tensors := signature.flatten(args, kwargs))
+            for dense in signature.dense_inputs:
+                dense.require(tensors[dense.position])
         except UsageError as error:
             raise ProgramError(
                 f"Case {number} of get_test_inputs() does not fit: {error.cause}",
                 "Give each case the form of get_inputs(), with sizes that get_dynamic_shapes() allows.",
             ) from None
-
-
-@contextmanager
-def _as_written() -> Iterator[None]:
-    """Turns off the fused path of `nn.Transformer`, which zeroes padded tokens. Export does too."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)

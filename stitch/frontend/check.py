@@ -13,6 +13,8 @@ from torch import Tensor
 from stitch.errors import ProgramError
 from stitch.frontend.blame import blaming
 from stitch.frontend.capture import Capture
+from stitch.frontend.hidden_state import check_hidden_state
+from stitch.frontend.state import Held
 from stitch.ir import ops, slabs
 from stitch.ir.expr import evaluate_shape
 from stitch.ir.graph import Graph, Precision
@@ -38,14 +40,13 @@ def check_capture(capture: Capture, sizes_to_try: Sequence[Mapping[str, int]] = 
     reasons = {_ordered(graph, sizes): "" for sizes in (*sizes_to_try, lowest)}
     reasons |= {_ordered(graph, d.sizes): f" The trace assumes {d.assumption}." for d in capture.doubts}
     cheapest = min(reasons, key=math.prod)
-    for values, reason in reasons.items():
-        sizes = dict(zip(graph.example_sizes, values, strict=True))
-        _check_calls(
-            capture,
-            sizes,
-            _SCALES if graph.mutations or reason or values == cheapest else _SCALES[:1],
-            reason,
-        )
+    # Python values carry over from one size to the next, as they would for the model's user.
+    with capture.holding({}) as held, using_precision(Precision()):
+        for values, reason in reasons.items():
+            sizes = dict(zip(graph.example_sizes, values, strict=True))
+            scales = _SCALES if graph.mutations or reason or values == cheapest else _SCALES[:1]
+            _check_calls(capture, held, sizes, scales, reason)
+    check_hidden_state(capture, list(resized_inputs(capture, lowest).values()))
 
 
 def resized_inputs(capture: Capture, sizes: Mapping[str, int]) -> dict[str, Tensor]:
@@ -75,7 +76,9 @@ def _ordered(graph: Graph, sizes: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(sizes.get(symbol.name, symbol.example) for symbol in graph.symbols)
 
 
-def _check_calls(capture: Capture, sizes: dict[str, int], scales: Sequence[float], reason: str) -> None:
+def _check_calls(
+    capture: Capture, held: Mapping[str, Held], sizes: dict[str, int], scales: Sequence[float], reason: str
+) -> None:
     graph, weights = capture.graph, capture.weight_sources()
     at = f" at {', '.join(f'{name} = {size}' for name, size in sizes.items())}" if sizes else ""
     narrow = (
@@ -87,25 +90,23 @@ def _check_calls(capture: Capture, sizes: dict[str, int], scales: Sequence[float
     state = [
         n.name for n in graph.weights if n.name in graph.mutations or getattr(n.op, "role", "") != "parameter"
     ]
-    with (
-        capture.holding({name: weights[name].clone() for name in state}) as held,
-        using_precision(Precision()),
-    ):
-        for call, scale in enumerate(scales, 1):
-            inputs = {name: x * scale if x.is_floating_point() else x for name, x in examples.items()}
-            draws = fresh_draws(graph, sizes, generator)
-            with blaming(f"running forward(){at}", f"{narrow}Make it run in plain PyTorch, call after call."):
-                outputs, after = capture.call_module(held, {k: x.clone() for k, x in inputs.items()} | draws)
-            watched = {name: after[name] for name in (*inputs, *state) if name in after}
-            difference = _first_difference(graph, weights | inputs | draws, sizes, outputs, watched)
-            if difference:
-                raise ProgramError(
-                    f"The captured graph and the model differ on call {call}{at}: {difference}.{reason}",
-                    _advice(call, sizes == graph.example_sizes),
-                )
-            # Both go on from the module's state, so that rounding does not pile up.
-            weights |= {name: watched[name].clone() for name in state if name in graph.mutations}
-            del inputs, outputs, after, watched
+    for name in held.keys() & state:
+        held[name].install(weights[name].to(held[name].tensor.device, copy=True))
+    for call, scale in enumerate(scales, 1):
+        inputs = {name: x * scale if x.is_floating_point() else x for name, x in examples.items()}
+        draws = fresh_draws(graph, sizes, generator)
+        with blaming(f"running forward(){at}", f"{narrow}Make it run in plain PyTorch, call after call."):
+            outputs, after = capture.call_module(held, {k: x.clone() for k, x in inputs.items()} | draws)
+        watched = {name: after[name] for name in (*inputs, *state) if name in after}
+        difference = _first_difference(graph, weights | inputs | draws, sizes, outputs, watched)
+        if difference:
+            raise ProgramError(
+                f"The captured graph and the model differ on call {call}{at}: {difference}.{reason}",
+                _advice(call, sizes == graph.example_sizes),
+            )
+        # Both go on from the module's state, so that rounding does not pile up.
+        weights |= {name: watched[name].clone() for name in state if name in graph.mutations}
+        del inputs, outputs, after, watched
 
 
 def _advice(call: int, at_example: bool) -> str:

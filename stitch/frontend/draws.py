@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stitch.errors import InconclusiveError
+from stitch.errors import InconclusiveError, ProgramError
+from stitch.frontend.blame import origin_of_call, pointing_at
 from stitch.frontend.settings import without_cudnn
 
 aten = torch.ops.aten
@@ -155,6 +157,28 @@ def replaying(draws: Iterable[Tensor], *, cudnn: bool = True) -> Iterator[None]:
     """
     with nullcontext() if cudnn else without_cudnn(), sdpa_kernel(SDPBackend.MATH), _Replay(iter(draws)):
         yield
+
+
+class DefaultGeneratorOnly(TorchFunctionMode):
+    """A build draws from PyTorch's default generator, so another one's seed would mean nothing."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        defaults = (torch.default_generator, *torch.cuda.default_generators)
+        given = (*args, *(kwargs or {}).values())
+        if any(isinstance(x, torch.Generator) and x not in defaults for x in given):
+            raise ProgramError(
+                "The model draws from a generator of its own, which a build cannot follow."
+                + pointing_at(origin_of_call()),
+                "Leave out `generator=` and seed with torch.manual_seed, or pass the noise in as an input.",
+            )
+        rest = {name: x for name, x in (kwargs or {}).items() if not isinstance(x, torch.Generator)}
+        return func(*args, **rest)
 
 
 class _Replay(TorchDispatchMode):

@@ -17,12 +17,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from stitch.errors import ProgramError, StitchError
 from stitch.frontend.blame import blaming, is_out_of_memory, origin_of_error, pointing_at, summary
 from stitch.frontend.decompositions import decompositions
+from stitch.frontend.draws import DefaultGeneratorOnly
+from stitch.frontend.encoders import unfused_transformers
 from stitch.frontend.recurrent import WholeRecurrentLayers
 from stitch.frontend.scalar_indices import ScalarIndices
 from stitch.frontend.settings import without_cudnn
 from stitch.frontend.state import Held, Slot, borrowed, lift_attributes
+from stitch.frontend.strides import StrideWatch
 from stitch.ir.expr import Expr, Shape, Size, evaluate, evaluate_shape
+from stitch.ir.precision import current_precision, using_precision
 from stitch.ir.signature import Signature, Tree
+from stitch.ir.tensors import DenseInput
 from stitch.ir.types import Symbol
 
 _DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
@@ -59,7 +64,7 @@ def export(
     ]
     seen = _Seen()
     try:
-        with borrowed(model), _tracing():
+        with borrowed(model), unfused_transformers(model), _tracing():
             lift_attributes(held)
             flat = _Flat(model, _caller(held, signature, shapes, symbols, seen))
             traced = torch.export.export(
@@ -71,13 +76,15 @@ def export(
         raise
     except Exception as error:
         raise _explained(error, model, held, signature, inputs) from error
-    return Exported(program, signature.model_copy(update={"output": seen.output}), seen.reassigned, sizes)
+    signature = signature.model_copy(update={"output": seen.output, "dense_inputs": seen.dense_inputs})
+    return Exported(program, signature, seen.reassigned, sizes)
 
 
 class _Seen:
     """What the traced call did. It is kept off the module, whose attributes export restores."""
 
     output: Tree
+    dense_inputs: tuple[DenseInput, ...]
     reassigned: list[Slot]
 
 
@@ -100,11 +107,13 @@ def _caller(
         _declare_sizes(tensors, shapes, symbols)
         before = [(slot, slot.get()) for entry in held for slot in entry.slots]
         args, kwargs = signature.unflatten(tensors)
-        with WholeRecurrentLayers(), ScalarIndices():
+        strides = StrideWatch(tensors, signature.input_names())
+        with WholeRecurrentLayers(), ScalarIndices(), DefaultGeneratorOnly(), strides:
             result = model(*args, **kwargs)
         seen.output = Tree.of(result, "the result")
         outputs: list[Tensor] = []
         seen.output.collect(result, outputs)
+        seen.dense_inputs = strides.dense_inputs([*tensors, *outputs, *(slot.get() for slot, _ in before)])
         # Export follows `self.h = ...` only on the root module, and only while the shape stays.
         changed = [
             (slot, old, new)
@@ -147,6 +156,8 @@ def _tracing() -> Iterator[None]:
             torch.no_grad(),
             sdpa_kernel(SDPBackend.MATH),
             without_cudnn(),
+            # Export reads the TF32 switches in a way that can raise, and does not put them all back.
+            using_precision(current_precision()),
         ):
             yield
     finally:

@@ -24,7 +24,7 @@ from stitch.frontend.source import read_source, run_source
 from stitch.frontend.state import held_tensors
 from stitch.ir.graph import Precision
 from stitch.ir.precision import current_precision, using_precision
-from stitch.ir.types import DType
+from stitch.ir.tensors import dtype_of
 from stitch.runtime.manifest import WeightSpec
 from stitch.runtime.weights import match_weights, missing_weights_error, read_weights
 
@@ -35,7 +35,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 class ProgramOptions(BaseModel):
-    """`overrides` holds module-level constants, as values or as the text of Python literals."""
+    """`overrides` holds module-level constants, as values or as text to read by the constant's type."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -214,7 +214,7 @@ def _load_weights(model: nn.Module, path: Path) -> None:
         WeightSpec(
             name=key,
             shape=tuple(entry.tensor.shape),
-            dtype=DType.of(entry.tensor.dtype),
+            dtype=dtype_of(entry.tensor, f"The tensor {key}"),
             key=key,
             tied_keys=entry.as_weight.tied_keys,
         )

@@ -1,13 +1,15 @@
 """The tensors that a module holds, and ways to run the module on others without changing it."""
 
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from stitch.frontend.objects import holders
 from stitch.ir import ops
 
 
@@ -80,19 +82,13 @@ def held_tensors(model: nn.Module) -> list[Held]:
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """Undoes, on exit, every assignment to a module's attribute, or into a container that is one."""
-    saved = [(module, dict(vars(module))) for module in model.modules()]
-    copies: dict[int, object] = {}
+    """Undoes, on exit, every assignment to the attributes of a module, and of the objects that it holds."""
+    saved = holders(model)
     try:
-        for module, attributes in saved:
-            for name, value in attributes.items():
-                if type(value) in (list, dict, set, OrderedDict):
-                    vars(module)[name] = copies.setdefault(id(value), value.copy())
         yield
     finally:
-        for module, attributes in saved:
-            vars(module).clear()
-            vars(module).update(attributes)
+        for holder in saved:
+            holder.restore()
 
 
 def lift_attributes(held: list[Held]) -> None:
@@ -101,3 +97,14 @@ def lift_attributes(held: list[Held]) -> None:
         if slot.name in vars(slot.module):
             slot.module._buffers[slot.name] = vars(slot.module).pop(slot.name)
             slot.module._non_persistent_buffers_set.add(slot.name)
+
+
+def memory_of(value: object) -> StorageWeakRef | None:
+    """Equal for tensors that share a storage."""
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        return StorageWeakRef(value.untyped_storage())
+    return None
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -27,6 +27,7 @@ from stitch.ir.expr import Expr, Shape
 from stitch.ir.graph import Graph, Node, Origin, Precision
 from stitch.ir.index import axes
 from stitch.ir.passes.dead_code import remove_dead_code
+from stitch.ir.tensors import dtype_of
 from stitch.ir.types import DType, Symbol, TensorType
 
 aten = torch.ops.aten
@@ -103,7 +104,7 @@ class _Translator:
         for position, (call, name, shape) in enumerate(zip(inputs, names, shapes, strict=True)):
             traced = call.meta["val"]
             self._bind_sizes(traced, shape, name)
-            dtype = _dtype_of(traced, f"The input {name}")
+            dtype = dtype_of(traced, f"The input {name}")
             self.values[call] = self.sources[call.name] = self._source(
                 ops.Input(position), shape, dtype, name
             )
@@ -168,7 +169,7 @@ class _Translator:
         self.sources |= {f"model.{slot.key}": node for slot in entry.slots}
 
     def _constant(self, target: Any, call: fx.Node) -> Node:
-        _dtype_of(call.meta["val"], f"The tensor {target.removeprefix('model.')}")
+        dtype_of(call.meta["val"], f"The tensor {target.removeprefix('model.')}")
         self.b.origin = Origin()
         node = self.b.constant(self.program.constants[target])
         self.wishes[node.name] = "constant"
@@ -346,13 +347,6 @@ class _Translator:
 def _is_item(call: fx.Node) -> bool:
     is_read = call.target in (aten._local_scalar_dense.default, aten.item.default)
     return is_read and isinstance(call.meta.get("val"), _NUMBERS)
-
-
-def _dtype_of(tensor: Tensor, subject: str) -> DType:
-    try:
-        return DType.of(tensor.dtype)
-    except ValueError:
-        raise ProgramError(f"{subject} is a {tensor.dtype}.", f"Use one of: {', '.join(DType)}.") from None
 
 
 def _label(node: Node) -> str:

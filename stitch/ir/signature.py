@@ -19,6 +19,7 @@ from torch import Tensor
 from stitch.errors import ProgramError, UsageError
 from stitch.ir.expr import Expr, as_atom, evaluate, names_in, substitute, terms_of
 from stitch.ir.graph import Graph, Node
+from stitch.ir.tensors import DenseInput
 
 # A stored name never makes stitch import anything but these: a build folder is not trusted code.
 _IMPORTABLE = ("collections", "torch", "transformers")
@@ -143,6 +144,7 @@ class Signature(BaseModel):
     """Tensors are numbered through `args`, then `kwargs`. Every other argument is baked into the graph.
 
     `parameters` are the names of the model's positional parameters, so that a call may pass one either way.
+    A call must pass each of `dense_inputs` contiguous.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -151,6 +153,7 @@ class Signature(BaseModel):
     kwargs: Tree
     output: Tree
     parameters: tuple[str, ...] = ()
+    dense_inputs: tuple[DenseInput, ...] = ()
 
     @classmethod
     def of(
