@@ -1,6 +1,5 @@
 """`torch.compile(model, backend="stitch")`. Each graph is built and verified at its first call."""
 
-import copy
 import threading
 import time
 import warnings
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -21,6 +21,7 @@ from stitch.frontend.program import Program
 from stitch.report import wording
 from stitch.report.model import Report
 from stitch.runtime.extension import Extension
+from stitch.runtime.live import Binding
 from stitch.runtime.module import WithoutGradient
 
 MAX_BUILDS = 12
@@ -36,8 +37,16 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are those of `stitch.compile`. `mode` names settings of Inductor, and changes nothing."""
-    return _CompiledGraph(graph, Arguments.of(graph, examples), {"allow_fallback": True, **(options or {})})
+    """`options` are those of `stitch.compile`. `mode` names settings of Inductor, and changes nothing.
+
+    Weights are live unless `freezing` is set. Inductor's own setting counts where Inductor would obey it.
+    """
+    freezing = torch._inductor.config.freezing and not torch.is_grad_enabled()
+    given = {name: value for name, value in (options or {}).items() if value is not None}
+    options = {"allow_fallback": True, "freezing": freezing, **given}
+    graph, lifted = dynamo.lift_tensors(graph)
+    compiled = _CompiledGraph(graph, Arguments.of(graph, examples, lifted), options)
+    return (lambda *args: compiled(*args, *lifted)) if lifted else compiled
 
 
 @dataclass
@@ -47,19 +56,19 @@ class _Build:
     template: Extension
     arguments: Arguments
     constants: dict[str, Tensor]
+    is_live: bool
     bound: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
     def extension_for(self, args: Sequence[Any]) -> Extension:
         weights = [args[at] for at in self.arguments.weights]
-        stamp = [(x.data_ptr(), 0 if x.is_inference() else x._version) for x in weights]
         owner = weights[0] if weights else self.template
-        known, extension = self.bound.get(owner, (None, None))
-        if known != stamp:
-            extension = copy.copy(self.template)
+        binding: Binding | None = self.bound.get(owner)
+        if binding is None or not binding.is_for(weights):
             named = {self.arguments.names[at]: args[at] for at in self.arguments.weights}
-            extension.set_weights(self.constants | named)
-            self.bound[owner] = stamp, extension
-        return extension
+            binding = self.bound[owner] = Binding(self.template, named, self.constants)
+        elif self.is_live:
+            binding.refresh_copies()
+        return binding.extension
 
 
 class _CompiledGraph:
@@ -115,7 +124,7 @@ class _CompiledGraph:
         weights = {arguments.names[at] for at in arguments.weights}
         constants = {key: x for key, x in fast.extension.store.values().items() if key not in weights}
         fast.extension.close()  # Calls borrow the model's own weights, so this copy can go.
-        return _Build(fast.extension, arguments, constants)
+        return _Build(fast.extension, arguments, constants, is_live=not self._options["freezing"])
 
     def _mutated_weights(self, args: Sequence[Any]) -> list[int]:
         """A build would update a copy of its own, so these have to be passed in."""

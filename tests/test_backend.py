@@ -63,6 +63,84 @@ def test_a_compiled_model_follows_its_own_weights_and_updates_its_buffers(builds
     assert weight() is None
 
 
+class Foldable(nn.Module):
+    """With frozen weights, its batch norm is folded and its two projections are merged."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(8, 8), nn.BatchNorm1d(8)
+        self.gate, self.up = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        hidden = self.norm(self.first(x)).relu()
+        return self.gate(hidden) * self.up(hidden)
+
+
+def packs(build):
+    return build.extension.library.packing_step_count > 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_way_to_change_a_weight_reaches_the_next_call(builds, device):
+    model, x = Foldable().to(device).eval(), torch.randn(5, 8, device=device)
+    fast = compiled(model)
+
+    def fused_step():
+        with torch.enable_grad():
+            model(x).sum().backward()
+        torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+
+    def new_statistics():
+        model.norm.train()(3 * x + 1)
+        model.eval()
+
+    def in_inference_mode():
+        with torch.inference_mode():
+            model.up.bias.add_(1)
+
+    changes = [
+        lambda: model.gate.weight.data.mul_(2),
+        fused_step,
+        new_statistics,
+        in_inference_mode,
+        lambda: setattr(model.up.weight, "data", torch.randn(8, 8, device=device)),
+        lambda: setattr(model.up.weight, "data", model.up.weight.data.t()),
+        lambda: model.up.weight.data.add_(1),
+        lambda: setattr(model.gate.bias, "data", torch.randn(9, device=device)[1:]),
+        lambda: model.gate.bias.data.add_(1),
+    ]
+    with torch.no_grad():
+        last = fast(x)
+        for change in changes:
+            change()
+            assert not torch.allclose(model(x), last, atol=1e-2)
+            torch.testing.assert_close(last := fast(x), model(x), atol=1e-4, rtol=1e-4)
+    assert builds and not any(map(packs, builds))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_inductor", [False, True])
+def test_weights_are_packed_when_they_are_declared_frozen(builds, by_inductor):
+    model, x = Foldable().eval(), torch.randn(5, 8)
+    with torch.no_grad(), torch._inductor.config.patch(freezing=by_inductor):
+        fast = compiled(model) if by_inductor else compiled(model, freezing=True)
+        torch.testing.assert_close(fast(x), model(x))
+    assert [packs(build) for build in builds] == [True]
+
+
+@pytest.mark.slow
+def test_tensors_with_static_addresses_are_read_and_updated_in_the_model(builds):
+    model, twin, x = Counting(), Counting(), torch.randn(6, 16)
+    for tensor in (model.scale, model.total):
+        torch._dynamo.mark_static_address(tensor, guard=True)
+    fast = compiled(model)
+    for _ in range(2):
+        model.scale.data.normal_()
+        twin.load_state_dict(model.state_dict())
+        torch.testing.assert_close((fast(x), model.total), (twin(x), twin.total))
+    assert len(builds) == 1
+
+
 @pytest.mark.slow
 def test_sizes_that_vary_share_a_build_up_to_a_power_of_two(builds):
     model = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.GELU()).eval()

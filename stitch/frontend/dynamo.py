@@ -3,6 +3,8 @@
 Dynamo passes a model's weights and its dynamic sizes as arguments, among the real inputs.
 """
 
+import copy
+import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +24,8 @@ SMALLEST_RANGE = 8
 @dataclass(frozen=True)
 class Arguments:
     """What each argument of a graph is, by position. `dims` has the symbol of each dynamic size of an input,
-    `sizes` that of each number that is such a size, and `fixed` the other numbers that the graph reads."""
+    `sizes` that of each number that is such a size, and `fixed` the other numbers that the graph reads.
+    `resized` are the weights whose shapes Dynamo lets change."""
 
     names: list[str]
     inputs: list[int]
@@ -31,13 +34,15 @@ class Arguments:
     sizes: dict[int, str]
     fixed: list[int]
     ranges: dict[str, tuple[int, float]]
+    resized: list[int]
 
     @classmethod
-    def of(cls, graph: fx.GraphModule, examples: Sequence[Any]) -> "Arguments":
+    def of(cls, graph: fx.GraphModule, examples: Sequence[Any], lifted: Sequence[Tensor]) -> "Arguments":
         nodes = graph.graph.find_nodes(op="placeholder")
+        examples, first_lifted = [*examples, *lifted], len(examples)
         traced = [node.meta.get("example_value", x) for node, x in zip(nodes, examples, strict=True)]
         tensors = [at for at, x in enumerate(traced) if isinstance(x, Tensor)]
-        weights = [at for at in tensors if _is_weight(examples[at])]
+        weights = [at for at in tensors if at >= first_lifted or _is_weight(examples[at])]
         inputs = [at for at in tensors if at not in weights]
         of_weights = {_symbol(size) for at in weights for size in traced[at].shape}
         dims, ranges = {}, {}
@@ -57,6 +62,7 @@ class Arguments:
             sizes,
             fixed,
             ranges,
+            [at for at in weights if any(isinstance(size, torch.SymInt) for size in traced[at].shape)],
         )
 
     def static(self) -> "Arguments":
@@ -73,7 +79,7 @@ class Arguments:
             for at in self.inputs
             for dim, size in enumerate(args[at].shape)
         ]
-        return (*extents, *(args[at] for at in self.fixed))
+        return (*extents, *(args[at] for at in self.fixed), *(args[at].shape for at in self.resized))
 
     def dynamic_shapes(self, args: Sequence[Any]) -> Any:
         if not self.dims:
@@ -116,6 +122,30 @@ class GraphAsModule(nn.Module):
             return fx.Interpreter(self.graph).run(*(given.get(at, x) for at, x in enumerate(self.numbers)))
 
 
+def lift_tensors(graph: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor]]:
+    """The graph with the tensors that it holds as its last arguments, and those tensors.
+
+    Dynamo puts a tensor inside the graph if its address is marked static, and under Inductor's `freezing`.
+    """
+    lifted = copy.deepcopy(graph.graph)
+    body = next(node for node in lifted.nodes if node.op != "placeholder")
+    reads = [
+        (node, value)
+        for node in lifted.find_nodes(op="get_attr")
+        if isinstance(value := operator.attrgetter(node.target)(graph), Tensor)
+    ]
+    arguments: dict[Tensor, fx.Node] = {}
+    for node, tensor in reads:
+        if tensor not in arguments:
+            with lifted.inserting_before(body):
+                arguments[tensor] = lifted.placeholder(f"{node.name}_")
+            arguments[tensor].meta = {"example_value": tensor, **node.meta}
+    for node, tensor in reads:
+        node.replace_all_uses_with(arguments[tensor])
+        lifted.erase_node(node)
+    return (fx.GraphModule(graph, lifted) if reads else graph), list(arguments)
+
+
 def traced_outputs(graph: fx.GraphModule) -> list[Tensor]:
     results = tree_leaves(graph.graph.output_node().args)
     values = (node.meta.get("example_value") for node in results if isinstance(node, fx.Node))
@@ -130,6 +160,9 @@ def obstacle(graph: fx.GraphModule) -> str:
         return "It uses several devices."
     if any(x.layout != torch.strided for x in (*inputs, *outputs)):
         return "It has a sparse tensor."
+    called = (graph.get_submodule(node.target) for node in graph.graph.nodes if node.op == "call_module")
+    if any(module.state_dict() for module in called):
+        return "It calls a module that Dynamo does not trace, and a build would not follow its weights."
     taken = {StorageWeakRef(x.untyped_storage()) for x in inputs}
     made = [StorageWeakRef(x.untyped_storage()) for x in outputs]
     if len(set(made) - taken) < len(made):
