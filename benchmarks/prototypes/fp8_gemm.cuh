@@ -19,7 +19,8 @@ STITCH_DEFINE_FP8_WGMMA(128, 64, 64, 65, 66)
 STITCH_DEFINE_FP8_WGMMA(192, 96, 96, 97, 98)
 STITCH_DEFINE_FP8_WGMMA(256, 128, 128, 129, 130)
 
-// By row: `a` is [m] and `b` is [n]. By block: `a` is [k / 128, m] and `b` is [n / 128, k / 128].
+// By row: `a` is [m] and `b` is [n]. By block: `a` is [k / 128, m] and `b` is [n / 128, k / 128], and 4
+// divides m.
 struct Fp8Scales {
   const float *a, *b;
 };
@@ -29,13 +30,36 @@ template <int kPartN, int kParts, int kStages, Share kShare, Accumulation kMode>
 struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kShare> {
   static_assert(kMode != Accumulation::kBlockScaled || kPartN == 128);
   static_assert(kMode != Accumulation::kFast || kParts == 1);
+  static constexpr bool kIsBlockScaled = kMode == Accumulation::kBlockScaled;
   using Accumulators = float[kParts][kPartN / 2];
 
+  float part_scales[kStages][kParts];
   // Two swizzled slabs of 16 rows by 64 columns for each consumer warp.
   alignas(1024) char outgoing[8][2][16 * kTileRowBytes];
+  alignas(16) float row_scales[kIsBlockScaled ? kStages : 1][128];
 
-  STITCH_DEVICE void accumulate(Accumulators& acc, const Work& work, const Fp8Scales& scales, int m, int warp,
-                                Cursor<kStages>& at) {
+  // With block scales, a second producer warp also arrives on each stage, once its copies have landed.
+  STITCH_DEVICE void expect_scales() {
+    for (Barrier& full : this->ring.full) full.init(1 + 32);
+  }
+
+  STITCH_DEVICE void produce_scales(const Work& work, const Fp8Scales& scales, int m, Cursor<kStages>& at) {
+    const int lane = threadIdx.x % 32;
+    for (int step = 0; step < work.end_step; ++step, at.advance()) {
+      this->ring.await_empty(at);
+      copy_async(&row_scales[at.slot][4 * lane], scales.a + step * m + least(work.row + 4 * lane, m - 4),
+                 true);
+      if (lane < kParts)
+        asm volatile(
+            "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&part_scales[at.slot][lane])),
+            "l"(scales.b + (work.col / 128 + lane) * work.end_step + step)
+            : "memory");
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(this->ring.full[at.slot].address())
+                   : "memory");
+    }
+  }
+
+  STITCH_DEVICE void accumulate(Accumulators& acc, const Work& work, int warp, Cursor<kStages>& at) {
     if constexpr (kMode == Accumulation::kFast) {
       int previous = 0;
       for (int step = 0; step < work.end_step; ++step, at.advance()) {
@@ -49,24 +73,13 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kShare> {
       pin(acc[0]);
       this->release(previous);
     } else {
-      const int row = work.row + 16 * warp + threadIdx.x % 32 / 4;
-      // Loaded a k-tile ahead, since they come from L2.
-      Vec<float, 2> next_rows;
-      Vec<float, kParts> next_parts;
-      const auto load_scales = [&](int step) {
-        next_rows = per_lane<2>([&](int half) {
-          return kIsBlockScaled ? scales.a[step * m + least(row + 8 * half, m - 1)] : 1.f;
-        });
-        next_parts = per_lane<kParts>([&](int part) {
-          return kIsBlockScaled ? scales.b[(work.col / 128 + part) * work.end_step + step] : 1.f;
-        });
-      };
-      load_scales(0);
       for (int step = 0; step < work.end_step; ++step, at.advance()) {
-        const auto by_row = next_rows;
-        const auto by_part = next_parts;
-        load_scales(least(step + 1, work.end_step - 1));
         this->ring.await_full(at);
+        const auto by_row = per_lane<2>([&](int half) {
+          return kIsBlockScaled ? row_scales[at.slot][16 * warp + threadIdx.x % 32 / 4 + 8 * half] : 1.f;
+        });
+        const auto by_part =
+            per_lane<kParts>([&](int part) { return kIsBlockScaled ? part_scales[at.slot][part] : 1.f; });
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
           float partial[kPartN / 2];
@@ -121,8 +134,6 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kShare> {
   }
 
  private:
-  static constexpr bool kIsBlockScaled = kMode == Accumulation::kBlockScaled;
-
   STITCH_DEVICE void issue(float (&to)[kPartN / 2], int slot, int warp, int part, bool keeps) {
     const uint64_t a = tile_descriptor(this->stages[slot].a() + warp / 4 * 64 * kTileRowBytes);
     const uint64_t b = tile_descriptor(this->stages[slot].b() + part * kPartN * kTileRowBytes);
@@ -140,28 +151,35 @@ __global__ void __launch_bounds__(384, 1)
                     const __grid_constant__ CUtensorMap out, const Fp8Scales scales) {
   Loop& loop = held_shared_storage<Loop>();
   const int warp = warp_index();
-  if (threadIdx.x == 0) loop.init(operands);
+  if (threadIdx.x == 0) {
+    loop.init(operands);
+    if constexpr (Loop::kIsBlockScaled) loop.expect_scales();
+  }
   publish_barriers<Loop::kPair == 2>();
   const TileOrder<Loop, 16> tiles(operands);
   const int first = blockIdx.x / Loop::kPair, stride = gridDim.x / Loop::kPair;
   typename Loop::Position stage;
   if (warp < 8) {
-    grow_registers<240>();
+    grow_registers<232>();
     await_previous_kernel();
     int buffer = 0;
     for (int index = first; index < tiles.count(); index += stride) {
       typename Loop::Accumulators acc = {};
       const Work work = tiles[index];
-      loop.accumulate(acc, work, scales, operands.m, warp, stage);
+      loop.accumulate(acc, work, warp, stage);
       loop.write(acc, work, scales, out, operands.m, operands.n, warp, buffer);
     }
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   } else {
-    shrink_registers<24>();
+    shrink_registers<40>();
     if (warp == 8) {
       loop.produce_first(operands, tiles[first], stage);
       for (int index = first + stride; index < tiles.count(); index += stride)
         loop.produce(operands, tiles[index], stage);
+    } else if (Loop::kIsBlockScaled && warp == 9) {
+      await_previous_kernel();
+      for (int index = first; index < tiles.count(); index += stride)
+        loop.produce_scales(tiles[index], scales, operands.m, stage);
     }
   }
   __syncwarp();
@@ -179,6 +197,7 @@ void launch_fp8_gemm(const void* a, const void* b, Fp8Scales scales, bf16* out, 
                                         .n = n,
                                         .k = k / 2,
                                         .b_is_weight = true});
+  static_assert(sizeof(Loop) <= kMaxSharedBytes);
   const unsigned blocks = least(TileOrder<Loop, 16>(operands).count(), sm_count / Loop::kPair) * Loop::kPair;
   allow_shared_bytes(fp8_gemm_kernel<Loop>, sizeof(Loop));
   launch_early(fp8_gemm_kernel<Loop>, {blocks, 384, sizeof(Loop), Loop::kPair}, stream, operands,

@@ -11,7 +11,7 @@ CONFIGS = [
     for mode, tiles in {
         "Fast": [(256, 1, 4), (192, 1, 4)],
         "Promoted": [(128, 2, 4), (192, 1, 4), (128, 1, 6), (64, 1, 8)],
-        "BlockScaled": [(128, 2, 4), (128, 1, 6)],
+        "BlockScaled": [(128, 2, 4), (128, 1, 5)],
     }.items()
     for tile in tiles
     for share in ("None", "B")
@@ -54,7 +54,7 @@ def measure(launchers: list[Launcher], m: int, n: int, k: int) -> None:
 
 
 if __name__ == "__main__":
-    compiled = compile_launchers("fp8_gemm.cuh", [statement(*config) for config in CONFIGS])
+    compiled = compile_launchers(["fp8_gemm.cuh"], [statement(*config) for config in CONFIGS])
     for rows in (2048, 128):
         for layer, shape in LLAMA.items():
             print(layer, rows, *shape, flush=True)

@@ -27,15 +27,15 @@ extern "C" __attribute__((visibility("default"))) int entry_{number}(void** p, i
 """
 
 
-def compile_launchers(header: str, statements: Sequence[str]) -> list[Launcher]:
+def compile_launchers(headers: Sequence[str], statements: Sequence[str]) -> list[Launcher]:
     """A function of tensors and integers for each C++ statement, which sees them as `p` and `n`."""
     toolchain, workers = toolchain_for("sm_90", "gpu", sanitize=False), len(os.sched_getaffinity(0))
 
     def compile_share(folder: Path, share: int) -> ctypes.CDLL:
         entries = [_ENTRY.format(number=i, statement=x) for i, x in enumerate(statements)][share::workers]
         source, built, library = (folder / f"{share}{suffix}" for suffix in (".cu", ".o", ".so"))
-        include = f'#include "{Path(__file__).resolve().with_name(header)}"\nusing namespace stitch;\n'
-        source.write_text(include + "".join(entries))
+        include = "".join(f'#include "{Path(__file__).resolve().with_name(x)}"\n' for x in headers)
+        source.write_text(include + "using namespace stitch;\n" + "".join(entries))
         subprocess.run(
             [*toolchain.device.command, "-Xptxas=-warn-spills", "-c", source, "-o", built], check=True
         )

@@ -1,4 +1,4 @@
-"""Checks quantized_gemv.cuh against float64, and times it beside PyTorch's kernels on Llama-3-8B's shapes."""
+"""Checks the quantised GEMV and skinny GEMM against float64, and times them on Llama-3-8B's shapes."""
 
 import itertools
 from collections.abc import Callable
@@ -10,18 +10,30 @@ import torch
 from harness import LLAMA, Launcher, compile_launchers, race, relative_error
 from torch import Tensor
 
+Calls = list[Callable[[], object]]
 STRIP_BYTES = {"Int4Groups": 1088, "Int8Rows": 2048, "Fp8Rows": 2048}
 ROWS = (1, 16)
 # Half of an SM's shared memory, less the barriers and what CUDA reserves.
 PIPELINE_BYTES = 111 * 1024
 # Strips a warp, warps along N, warps along K, blocks along K.
-SHAPES = [
-    (2, 1, 8, 1), (1, 2, 8, 1), (1, 1, 8, 1), (3, 1, 8, 1), (1, 3, 4, 1), (2, 2, 4, 2), (4, 1, 8, 2),
-    (3, 2, 4, 2), (2, 7, 1, 1), (2, 7, 2, 1), (1, 14, 1, 1), (7, 1, 4, 1), (2, 4, 2, 1),
-]  # fmt: skip
+SKINNY_SHAPES = [
+    (2, 1, 8, 1),
+    (1, 1, 8, 1),
+    (3, 1, 8, 1),
+    (2, 2, 4, 2),
+    (4, 1, 8, 2),
+    (2, 7, 1, 1),
+    (7, 1, 4, 1),
+    (2, 4, 2, 1),
+]
+RELEASE_LEADS = (1, 2, 4, 7, 11, 999)
+GEMM = "{p[0], (char*)p[1], (float*)p[2], (float*)p[3], (bf16*)p[4], n[0], n[1], n[2], n[3]}"
+BLOCKS = 6  # Copies of the weights, which together are far more than L2 holds.
 
 
-class Config(NamedTuple):
+class Skinny(NamedTuple):
+    """The template arguments of `QuantizedSkinny`."""
+
     format: str
     tile_m: int
     strips: int
@@ -32,23 +44,41 @@ class Config(NamedTuple):
     bulk: int
 
     def statement(self) -> str:
-        gemm = "{p[0], (char*)p[1], (float*)p[2], (float*)p[3], (bf16*)p[4], n[0], n[1], n[2]}"
-        kernel = f"QuantizedGemv<{', '.join(map(str, self))}>"
-        return f"launch_quantized_gemv<{kernel}>({gemm}, {self.split_k}, stream)"
+        kernel = f"QuantizedSkinny<{', '.join(map(str, self))}>"
+        return f"launch_quantized_skinny<{kernel}>({GEMM}, {self.split_k}, stream)"
 
     def suits(self, m: int, n: int) -> bool:
         tiles, rest = divmod(n, 16 * self.strips * self.warps_n)
         return self.tile_m == max(8, m) and rest == 0 and 120 <= tiles * self.split_k <= 264
 
 
-def configs() -> list[Config]:
-    found = []
-    for format, m, (strips, warps_n, warps_k, split_k), bulk in itertools.product(
-        STRIP_BYTES, ROWS, SHAPES, (0, 1)
-    ):
-        stages = min(16, PIPELINE_BYTES // (warps_n * warps_k * strips * STRIP_BYTES[format]))
-        if stages >= 2 and (m <= 8 or warps_n * warps_k <= 8):
-            found.append(Config(format, max(8, m), strips, warps_n, warps_k, stages, split_k, bulk))
+class Gemv(NamedTuple):
+    """The template arguments of `QuantizedGemv`."""
+
+    format: str
+    warps: int
+    tiles: int
+
+    @property
+    def strips(self) -> int:
+        return 1
+
+    def statement(self) -> str:
+        return f"launch_quantized_gemv<QuantizedGemv<{', '.join(map(str, self))}>>({GEMM}, n[4], stream)"
+
+    def suits(self, m: int, n: int) -> bool:
+        return m == 1
+
+
+def configs() -> list[Skinny | Gemv]:
+    found: list[Skinny | Gemv] = []
+    for format, strip_bytes in STRIP_BYTES.items():
+        for m, (strips, warps_n, warps_k, split_k), bulk in itertools.product(ROWS, SKINNY_SHAPES, (0, 1)):
+            if (stages := PIPELINE_BYTES // (warps_n * warps_k * strips * strip_bytes)) >= 2:
+                found.append(Skinny(format, max(8, m), strips, warps_n, warps_k, stages, split_k, bulk))
+        for warps, tiles in itertools.product((8, 16), (1, 2, 4)):
+            if warps * tiles * strip_bytes <= 36 * 1024:
+                found.append(Gemv(format, warps, tiles))
     return found
 
 
@@ -118,45 +148,57 @@ class Problem:
         )
 
 
-def measure(launchers: dict[Config, Launcher], format: str, m: int) -> None:
-    """Each GEMM in a chain of its own kind, and then the fastest of each in the block's order."""
-    ours, theirs = [], []
-    for layer, (n, k) in LLAMA.items():
-        problem, copies = Problem.draw(format, m, n, k), max(8, 2**29 // (n * k))
-        out = torch.empty(m, n, dtype=torch.bfloat16)
-        packed: dict[int, list[Tensor]] = {}
-        sides = {
-            "PyTorch": [partial(problem.baseline, problem.baseline_weight.clone()) for _ in range(copies)]
-        }
-        for config, launch in launchers.items():
-            if config.format != format or not config.suits(m, n):
-                continue
-            if config.strips not in packed:
-                one = pack(format, problem.codes, problem.scale_and_zero, config.strips)
-                packed[config.strips] = [one.clone() for _ in range(copies)]
-            calls = [
-                partial(launch, [problem.x, w, *problem.scales, out], [m, n, k])
-                for w in packed[config.strips]
-            ]
-            out.fill_(torch.nan)
-            calls[0]()
-            assert (error := relative_error(out, problem.exact)) < 2e-3, (config, error)
-            sides[",".join(map(str, config[2:]))] = calls
-        times = dict(sorted(race(sides).items(), key=lambda item: item[1]))
-        print(f"  {layer}:", *(f"{name} {us:.1f};" for name, us in times.items()))
-        ours.append(sides[next(name for name in times if name != "PyTorch")][:8])
-        theirs.append(sides["PyTorch"][:8])
-    chains = {"ours": ours, "PyTorch": theirs}
-    times = race({name: list(itertools.chain(*zip(*x, strict=True))) for name, x in chains.items()})
+def candidates(
+    launchers: dict[Skinny | Gemv, Launcher], format: str, m: int, n: int, k: int
+) -> dict[str, Calls]:
+    """Each kernel for one GEMM, once checked, as a call for each copy of the weights."""
+    problem, out = Problem.draw(format, m, n, k), torch.empty(m, n, dtype=torch.bfloat16)
+    sm_count = torch.cuda.get_device_properties().multi_processor_count
+    packed: dict[int, list[Tensor]] = {}
+    found: dict[str, Calls] = {
+        "PyTorch": [partial(problem.baseline, problem.baseline_weight.clone()) for _ in range(BLOCKS)]
+    }
+    for (config, launch), lead in itertools.product(launchers.items(), RELEASE_LEADS):
+        if config.format != format or not config.suits(m, n):
+            continue
+        if config.strips not in packed:
+            one = pack(format, problem.codes, problem.scale_and_zero, config.strips)
+            packed[config.strips] = [one.clone() for _ in range(BLOCKS)]
+        calls = found[f"{type(config).__name__}{config[1:]} lead {lead}"] = [
+            partial(launch, [problem.x, weights, *problem.scales, out], [m, n, k, lead, sm_count])
+            for weights in packed[config.strips]
+        ]
+        out.fill_(torch.nan)
+        calls[0]()
+        assert (error := relative_error(out, problem.exact)) < 2e-3, (config, error)
+    return found
+
+
+def measure(launchers: dict[Skinny | Gemv, Launcher], format: str, m: int) -> None:
+    """Times the block's four GEMMs as a chain, and tunes one at a time, since neighbours overlap."""
+    kernels = {layer: candidates(launchers, format, m, *shape) for layer, shape in LLAMA.items()}
+
+    def chain(choice: dict[str, str]) -> Calls:
+        return [kernels[layer][name][copy] for copy in range(BLOCKS) for layer, name in choice.items()]
+
+    best = {layer: list(each)[-1] for layer, each in kernels.items()}
+    for layer in [*LLAMA, *LLAMA]:
+        times = race({name: chain(best | {layer: name}) for name in kernels[layer] if name != "PyTorch"}, 3)
+        best[layer] = min(times, key=times.__getitem__)
+    times = race({"ours": chain(best), "PyTorch": chain(dict.fromkeys(LLAMA, "PyTorch"))}, 21)
     nbytes = sum(n * k for n, k in LLAMA.values()) * STRIP_BYTES[format] / 2048
-    print(f"  all four: {4 * times['ours']:.1f} us, {nbytes / 4e6 / times['ours']:.2f} TB/s;", end=" ")
-    print(f"PyTorch {4 * times['PyTorch']:.1f} us", flush=True)
+    ours, theirs = (len(LLAMA) * us for us in times.values())
+    print(
+        f"{format}, {m} rows: {ours:.1f} us, {nbytes / 1e6 / ours:.2f} TB/s; PyTorch {theirs:.1f} us",
+        flush=True,
+    )
+    print(*(f"  {layer}: {name}" for layer, name in best.items()), sep="\n")
 
 
 if __name__ == "__main__":
     chosen = configs()
-    compiled = compile_launchers("quantized_gemv.cuh", [config.statement() for config in chosen])
+    headers = ["quantized_gemv.cuh", "quantized_skinny.cuh"]
+    compiled = compile_launchers(headers, [config.statement() for config in chosen])
     torch.set_default_device("cuda")
     for name, rows in itertools.product(STRIP_BYTES, ROWS):
-        print(name, rows)
         measure(dict(zip(chosen, compiled, strict=True)), name, rows)
