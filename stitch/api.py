@@ -14,7 +14,8 @@ from stitch.agents.build import build
 from stitch.agents.llm.config import read_config
 from stitch.agents.options import BuildOptions
 from stitch.errors import CandidateError, InconclusiveError, UsageError
-from stitch.frontend.causal_lm import CachedDecoder, check_against_model
+from stitch.frontend.causal_lm import CachedDecoder
+from stitch.frontend.causal_lm_check import check_against_model
 from stitch.frontend.program import Program, ProgramOptions
 from stitch.report import wording
 from stitch.report.progress import Progress
@@ -62,14 +63,17 @@ def compile(
 
 def compile_causal_lm(model: nn.Module, max_batch: int, max_length: int, **options: Any) -> CausalLM:
     """Builds a transformers decoder for generation, tuned for one token a step. `options` are `compile`'s."""
+    from stitch.runtime.generation_settings import CONFIG_FILE, decode_config, encode_config
+
     if max_batch < 1 or max_length < 2:
         raise UsageError("max_batch must be at least 1, and max_length at least 2.")
-    if model.training:
-        raise UsageError("The model is in training mode.", "Call `model.eval()` first.")
+    check_against_model(model, max_length)
+    # A config that cannot be stored or read back is refused before the build, and not after it.
+    decode_config(settings := encode_config(model.generation_config))
     decoder = CachedDecoder(model, max_batch, max_length).eval()
-    check_against_model(decoder, max_batch)
     zeros = torch.zeros(max_batch, dtype=torch.int64, device=decoder.device)
     example = (zeros[:, None] + 1, zeros.new_tensor([max_length // 2]), zeros)
     length = torch.export.Dim("length", min=1, max=max_length)
     module = compile(decoder, example, dynamic_shapes=({1: length}, None, None), **options)
-    return CausalLM(module, getattr(getattr(model, "generation_config", None), "eos_token_id", None))
+    module.files[CONFIG_FILE] = settings
+    return CausalLM(module)

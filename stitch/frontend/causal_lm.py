@@ -7,11 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stitch.errors import ProgramError
+from stitch.errors import ProgramError, UsageError
 
 Update = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
-_FIX = "Use a decoder whose layers are all full attention, or call `stitch.compile` on a module of your own."
+OTHER_MODEL_FIX = (
+    "Use a decoder whose layers are full, sliding or chunked attention, "
+    "or call `stitch.compile` on a module of your own."
+)
+
+_FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+_SPAN_FIELDS = {_SLIDING: "sliding_window", _CHUNKED: "attention_chunk_size"}
 
 
 class CachedDecoder(nn.Module):
@@ -21,18 +27,25 @@ class CachedDecoder(nn.Module):
     Slots wrap around, so that any integers make a valid call for the Verifier to draw.
     """
 
-    def __init__(self, model: nn.Module, batch: int, length: int) -> None:
+    def __init__(self, model: Any, batch: int, length: int) -> None:
         super().__init__()
+        _refuse_other_architectures(model)
+        if model.training:
+            raise UsageError("The model is in training mode.", "Call `model.eval()` first.")
         self.model, self.length = model, length
         parameters = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
         if "position_ids" not in parameters or self._cache_argument not in parameters:
-            raise ProgramError(f"{type(model).__name__} takes no `position_ids`, or no cache.", _FIX)
-        self.device = next(model.parameters()).device
-        self.dtype = next(model.parameters()).dtype
+            raise ProgramError(
+                f"{type(model).__name__} takes no `position_ids`, or no cache.", OTHER_MODEL_FIX
+            )
+        self.device, self.dtype = model.device, model.dtype
+        self._spans = _spans(model.config.get_text_config(decoder=True), length)
+        self.layers: list[int] = []
 
         def allocate(keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+            self.layers.append(layer)
             for name, new in ((f"keys_{layer}", keys), (f"values_{layer}", values)):
                 cache = new.new_zeros(batch, new.shape[1], length, new.shape[3])
                 self.register_buffer(name, cache, persistent=False)
@@ -40,61 +53,100 @@ class CachedDecoder(nn.Module):
 
         zero = torch.zeros(1, 1, dtype=torch.int64, device=self.device)
         with torch.no_grad():
-            self._logits(zero, zero, zero[None, None] == 0, allocate)
+            self.logits(zero, zero, self.additive(zero[None, None] == 0), cache_that_calls(allocate))
+        if not self.layers:
+            raise ProgramError(
+                f"{type(model).__name__} puts no keys or values in its cache.", OTHER_MODEL_FIX
+            )
 
     def forward(self, tokens: Tensor, start: Tensor, padding: Tensor) -> Tensor:
         slots = (start + torch.arange(tokens.shape[1], device=tokens.device)) % self.length
         positions = (slots - padding[:, None]).clamp(0, self.length - 1)
-        key, query = torch.arange(self.length, device=tokens.device), slots[:, None]
-        # A padding token sees itself, so that no row of the attention is empty.
-        visible = ((key <= query) & (key >= padding[:, None, None, None])) | (key == query)
 
         def store(keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-            return (
-                self.get_buffer(f"keys_{layer}").index_copy_(2, slots, keys),
-                self.get_buffer(f"values_{layer}").index_copy_(2, slots, values),
-            )
+            all_keys, all_values = self.cache_of(layer)
+            return all_keys.index_copy_(2, slots, keys), all_values.index_copy_(2, slots, values)
 
-        return self._logits(tokens, positions, visible, store)
+        masks = self._masks(slots, positions, padding)
+        return self.logits(tokens, positions, masks, cache_that_calls(store, slots[0]))
 
-    def _logits(self, tokens: Tensor, positions: Tensor, visible: Tensor, update: Update) -> Tensor:
-        # Every attention implementation reads an additive mask alike, and not so a boolean one.
-        mask = torch.zeros_like(visible, dtype=self.dtype).masked_fill(~visible, -torch.inf)
-        options = {self._cache_argument: _cache_that_calls(update), **self._last_only}
-        result = self.model(tokens, position_ids=positions, attention_mask=mask, use_cache=True, **options)
+    def cache_of(self, layer: int) -> tuple[Tensor, Tensor]:
+        return self.get_buffer(f"keys_{layer}"), self.get_buffer(f"values_{layer}")
+
+    def logits(self, tokens: Tensor, positions: Tensor | None, mask: Any, cache: Any) -> Tensor:
+        """The model's own call, for the last token."""
+        options = {self._cache_argument: cache, "use_cache": cache is not None, **self._last_only}
+        result = self.model(tokens, position_ids=positions, attention_mask=mask, **options)
         logits: Tensor = result.logits[:, -1]
         return logits
 
+    def additive(self, visible: Tensor) -> Tensor:
+        """Every attention implementation reads an additive mask alike, and not so a boolean one."""
+        return torch.zeros_like(visible, dtype=self.dtype).masked_fill(~visible, -torch.inf)
 
-def check_against_model(decoder: CachedDecoder, batch: int) -> None:
-    """Refuses a model that needs more than a full causal cache, such as a window or a recurrent state."""
-    config = decoder.model.config
-    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-    for limit, what in ((window, "window"), (getattr(config, "max_position_embeddings", None), "context")):
-        if limit and decoder.length > limit:
-            raise ProgramError(
-                f"max_length is {decoder.length}, and the model's {what} is {limit}.", "Lower max_length."
-            )
-    count = min(decoder.length, 4)
-    tokens = torch.arange(1, count + 1, device=decoder.device).expand(batch, count)
-    padding = torch.zeros(batch, dtype=torch.int64, device=decoder.device)
-    with torch.no_grad():
-        expected = decoder.model(tokens, use_cache=False).logits[:, -1].float()
-        for slot in range(count):
-            found = decoder(tokens[:, slot : slot + 1], padding.new_tensor([slot]), padding).float()
-        for cache in decoder.buffers(recurse=False):
-            cache.zero_()
-    tolerance = max(16 * torch.finfo(decoder.dtype).eps, 1e-2)
-    if not (found - expected).norm() <= tolerance * expected.norm():
-        name = type(decoder.model).__name__
-        raise ProgramError(f"{name} gives other logits with a static cache than without one.", _FIX)
+    def _masks(self, slots: Tensor, positions: Tensor, padding: Tensor) -> Tensor | dict[str, Tensor]:
+        """One mask, or as transformers takes them, one for each type of layer."""
+        key, query = torch.arange(self.length, device=slots.device), slots[:, None]
+        causal = (key <= query) & (key >= padding[:, None, None, None])
+
+        def mask(layer_type: str) -> Tensor:
+            visible = causal
+            if span := self._spans[layer_type]:
+                # Chunks count from the first token after the padding.
+                behind = positions[:, None, :, None] % span if layer_type == _CHUNKED else span - 1
+                visible = causal & (key >= query - behind)
+            # A padding token sees itself, so that no row of the attention is empty.
+            return self.additive(visible | (key == query))
+
+        if len(self._spans) > 1 and any(self._spans.values()):
+            return {layer_type: mask(layer_type) for layer_type in self._spans}
+        return mask(next(iter(self._spans)))
 
 
-def _cache_that_calls(update: Update) -> Any:
+def cache_that_calls(update: Update, filled: Tensor | int = 0) -> Any:
+    """A transformers cache that leaves the storing to `update`, and says that it holds `filled` tokens."""
     from transformers import DynamicCache
 
     class Cache(DynamicCache):
         def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:
             return update(keys, values, layer)
 
+        def get_seq_length(self, layer_idx: int = 0) -> Tensor | int:
+            return filled
+
     return Cache()
+
+
+def _refuse_other_architectures(model: Any) -> None:
+    from transformers import PreTrainedModel
+
+    name = type(model).__name__
+    if not isinstance(model, PreTrainedModel) or not model.can_generate():
+        raise ProgramError(
+            f"{name} is not a transformers model that generates text.",
+            "Load it with `AutoModelForCausalLM` and merge any adapters, or call `stitch.compile` on it.",
+        )
+    if model.config.is_encoder_decoder:
+        raise ProgramError(f"{name} is an encoder-decoder.", OTHER_MODEL_FIX)
+    layer_types = _layer_types(model.config.get_text_config(decoder=True))
+    others = [kind for kind in layer_types if kind not in (_FULL, _SLIDING, _CHUNKED)]
+    if others or getattr(model, "_is_stateful", False):
+        raise ProgramError(
+            f"{name} has {' and '.join(others) or 'recurrent'} layers, whose state is not a KV cache.",
+            OTHER_MODEL_FIX,
+        )
+
+
+def _layer_types(config: Any) -> list[str]:
+    if listed := getattr(config, "layer_types", None):
+        return sorted(set(listed))
+    return [next((kind for kind, field in _SPAN_FIELDS.items() if getattr(config, field, None)), _FULL)]
+
+
+def _spans(config: Any, length: int) -> dict[str, int | None]:
+    """The window or chunk of each type of layer, where it is shorter than the cache."""
+    spans: dict[str, int | None] = {}
+    for kind in _layer_types(config):
+        span = None if kind == _FULL else getattr(config, _SPAN_FIELDS[kind], None)
+        spans[kind] = span if span and span < length else None
+    return spans
