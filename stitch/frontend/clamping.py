@@ -1,6 +1,7 @@
 """Writes out the clamping of a slice's ends during export, as in `x[-4:]` of fewer than four rows.
 
-Left to itself, the tracer follows the example, and gives that slice four rows at every size.
+Left to itself, the tracer follows the example, and gives that slice four rows at every size. The same goes
+for the last window of a pool.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from stitch.frontend.last_windows import POOLS, pooled
 from stitch.frontend.lowering import UnsupportedError
 from stitch.frontend.scalar_indices import dim_indexed
 from stitch.frontend.symbolic import Symbols
@@ -21,7 +23,7 @@ from stitch.ir.types import Symbol
 Traced = Any  # An int or a SymInt.
 
 
-class ClampedSlices(TorchFunctionMode):
+class Clamping(TorchFunctionMode):
     """`tensors` are the traced inputs, and `shapes` what their sizes stand for."""
 
     def __init__(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], symbols: Sequence[Symbol]) -> None:
@@ -39,6 +41,8 @@ class ClampedSlices(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        if self._symbols.sizes and func in POOLS:
+            return pooled(func, args, kwargs or {})
         if self._symbols.sizes and func in (Tensor.__getitem__, Tensor.__setitem__):
             x, index, *value = args
             items = index if isinstance(index, tuple) else (index,)
