@@ -9,6 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from stitch.errors import ProgramError
+
+# The fused layer reads the weights of these, and calls none of them.
+_PARTS: dict[str, type[nn.Module]] = {
+    "self_attn": nn.MultiheadAttention,
+    "linear1": nn.Linear,
+    "linear2": nn.Linear,
+    "norm1": nn.LayerNorm,
+    "norm2": nn.LayerNorm,
+}
+
 
 @contextmanager
 def unfused_transformers(model: nn.Module) -> Iterator[None]:
@@ -17,9 +28,10 @@ def unfused_transformers(model: nn.Module) -> Iterator[None]:
         if any(isinstance(module, nn.MultiheadAttention) for module in model.modules()):
             stack.enter_context(_Unfused())
         for module in model.modules():
-            if isinstance(module, nn.TransformerEncoder) and not isinstance(module, _DropsPadding):
-                stack.callback(setattr, module, "__class__", type(module))
-                module.__class__ = _dropping_padding(type(module))
+            for stock, stand_in in _STAND_INS.items():
+                if isinstance(module, stock) and not isinstance(module, stand_in):
+                    stack.callback(setattr, module, "__class__", type(module))
+                    module.__class__ = _with_stand_in(type(module), stock)
         yield
 
 
@@ -64,12 +76,69 @@ class _DropsPadding(nn.TransformerEncoder):
         return output if self.norm is None else self.norm(output)
 
     def _packs(self) -> bool:
-        is_allowed = torch.backends.mha.get_fastpath_enabled() and not torch.is_autocast_enabled()
-        return is_allowed and getattr(self, "use_nested_tensor", False) and not self.layers[0].training
+        return _allows_fusion(self.layers[0]) and getattr(self, "use_nested_tensor", False)
+
+
+class _MasksAsBooleans(nn.TransformerEncoderLayer):
+    """In inference, the layer hides every position at which a float mask is not zero."""
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        masks = [src_mask, src_key_padding_mask]
+        if src.dim() == 3 and self._is_fused():
+            self._refuse_skipped_code()
+            masks = [x != 0 if x is not None and x.is_floating_point() else x for x in masks]
+            is_causal = is_causal and src_mask is not None
+        return super().forward(src, masks[0], masks[1], is_causal)
+
+    def _is_fused(self) -> bool:
+        attention = self.self_attn
+        return bool(
+            _allows_fusion(self)
+            and attention.batch_first
+            and attention.in_proj_bias is not None
+            and attention._qkv_same_embed_dim
+            and attention.num_heads % 2 == 0
+            and self.activation_relu_or_gelu
+            and self.norm1.eps == self.norm2.eps
+            and not any(part._forward_hooks or part._forward_pre_hooks for part in self.modules())
+        )
+
+    def _refuse_skipped_code(self) -> None:
+        stock = nn.TransformerEncoderLayer
+        own = [
+            name for name in ("_sa_block", "_ff_block") if getattr(type(self), name) is not vars(stock)[name]
+        ]
+        own += [
+            name for name, kind in _PARTS.items() if type(getattr(self, name)).forward is not kind.forward
+        ]
+        if own:
+            raise ProgramError(
+                f"{type(self).__name__} has its own {own[0]}, which PyTorch skips under torch.no_grad() and "
+                "runs otherwise.",
+                "Call torch.backends.mha.set_fastpath_enabled(False) first, so that it always runs.",
+            )
+
+
+_STAND_INS: dict[type, type] = {
+    nn.TransformerEncoder: _DropsPadding,
+    nn.TransformerEncoderLayer: _MasksAsBooleans,
+}
+
+
+def _allows_fusion(layer: nn.Module) -> bool:
+    return (
+        torch.backends.mha.get_fastpath_enabled() and not torch.is_autocast_enabled() and not layer.training
+    )
 
 
 @cache
-def _dropping_padding(kind: type) -> type:
+def _with_stand_in(kind: type, stock: type) -> type:
     """A subclass keeps its own `forward`, and reaches ours through `super()`."""
-    bases = (_DropsPadding,) if kind is nn.TransformerEncoder else (kind, _DropsPadding)
+    bases = (_STAND_INS[stock],) if kind is stock else (kind, _STAND_INS[stock])
     return type(kind.__name__, bases, {"__module__": kind.__module__})

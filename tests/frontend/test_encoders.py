@@ -5,10 +5,11 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from stitch.errors import ProgramError
 from stitch.frontend.check import check_capture
 from stitch.ir import interpreter
 from stitch.ir.passes import simplify
-from tests.frontend.helpers import captured
+from tests.frontend.helpers import captured, sources_at
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
 
@@ -55,3 +56,24 @@ def test_padding_is_zeroed_exactly_where_pytorch_zeroes_it(options, dtype):
             eager = model(x, padding)
         # Unpacked, a row of nothing but padding has no defined result.
         torch.testing.assert_close(ours[eager.isfinite()], eager[eager.isfinite()])
+
+
+def test_a_layer_reads_a_float_mask_as_its_fused_path_does():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    x, mask = torch.randn(1, 4, 8), torch.full((4, 4), 0.5).triu(1)
+    capture = captured(layer, x, mask)
+    ours = interpreter.run(capture.graph, sources_at(capture, {}), {})[capture.graph.outputs[0]]
+    with torch.no_grad():
+        torch.testing.assert_close(ours, layer(x, mask))
+
+
+def test_code_that_the_fused_path_skips_is_refused_until_that_path_is_off(monkeypatch):
+    class Layer(nn.TransformerEncoderLayer):
+        def _ff_block(self, x):
+            return x.sin()
+
+    layer, x = Layer(8, 2, 8, batch_first=True).eval(), torch.randn(1, 4, 8)
+    with pytest.raises(ProgramError, match="Layer has its own _ff_block"):
+        captured(layer, x)
+    monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", False)
+    assert "sin" in str(captured(layer, x).graph)
