@@ -27,6 +27,7 @@ from stitch.profile.machine import planning_machine
 from stitch.report.model import Report
 from stitch.report.progress import Progress
 from stitch.report.wording import sandbox_notes
+from stitch.rubrics.tasks import imported_files
 from stitch.runtime.extension import resolve_device
 from stitch.toolchain.cache import key_of
 from stitch.toolchain.recipes import toolchain_for
@@ -69,8 +70,8 @@ class Item:
 
 def run_suite(folder: Path, settings: Settings, progress: Progress) -> SuiteReport:
     end = time.monotonic() + settings.deadline
-    results = Results.read(settings.results)
     items = _items(folder, settings)
+    results = Results.read(settings.results)
     results.write(settings.results)
 
     def stored(item: Item) -> Entry | None:
@@ -145,7 +146,7 @@ def _items(folder: Path, settings: Settings) -> list[Item]:
         text = read_source(path)
         overrides = {k: v for k, v in sorted(settings.program.overrides.items()) if k in _constants(text)}
         options = settings.program.model_copy(update={"overrides": overrides})
-        source = key_of(text, options.model_dump_json(exclude={"device"}))
+        source = key_of(text, options.model_dump_json(exclude={"device"}), *_helpers(path))
         blank = Entry(
             name=name, source=source, conditions=conditions, stitch=own_sources_key(), verdict="error"
         )
@@ -155,6 +156,13 @@ def _items(folder: Path, settings: Settings) -> list[Item]:
     }:
         raise UsageError(f"No program has a constant named {min(unknown)}.", "Check the name given to --set.")
     return items
+
+
+def _helpers(program: Path) -> list[bytes]:
+    try:
+        return [read_source(path) for path in imported_files(program)]
+    except UsageError:  # Its own build will say so.
+        return [b"unreadable"]
 
 
 def _constants(source: bytes) -> list[str]:
@@ -225,6 +233,8 @@ class _Runner:
             self.progress.say(f"{entry.name}: lacked memory, so it runs again at the end, alone. {words}")
             return
         entry.tuning = entry.tuning or self.results.tuning_for(entry.source)
+        # Another run may have added to the file meanwhile.
+        self.results.entries = Results.read(self.settings.results).entries
         self.results.put(entry)
         self.results.write(self.settings.results)
         self.done.append(item)

@@ -167,6 +167,13 @@ def evaluate(
         from stitch.training import evaluation
 
         earlier = evaluation.read_results(against) if against else None
+        if out and out.is_file() and out.stat().st_size:
+            try:
+                evaluation.read_results(out)
+            except UsageError:
+                raise UsageError(
+                    f"{out} exists, and is not a file of results.", "Pass -o another file."
+                ) from None
         if out:
             out.parent.mkdir(parents=True, exist_ok=True)
         with _reward(recipe, device, cluster, seed=recipe.seed) as reward:

@@ -110,18 +110,34 @@ def read_tasks(path: Path) -> list[Task]:
 
 def program_files(path: Path) -> tuple[str, dict[str, str]]:
     """A program's text, and the text of each module beside it that it imports, directly or not."""
-    texts: dict[str, str] = {}
-    waiting = [path]
-    while waiting:
-        file = waiting.pop()
-        try:
-            with tokenize.open(file) as opened:
-                texts[file.name] = opened.read()
-            nodes = list(ast.walk(ast.parse(texts[file.name])))
-        except (OSError, SyntaxError, ValueError) as error:
-            raise UsageError(f"Cannot read the program {file}: {error}.") from None
-        modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        modules += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
-        beside = (path.with_name(f"{module}.py") for module in modules if module)
-        waiting += [other for other in beside if other.is_file() and other.name not in texts]
-    return texts.pop(path.name), texts
+    beside = [file for file in imported_files(path) if file.parent == path.parent]
+    return _source_text(path), {file.name: _source_text(file) for file in beside}
+
+
+def imported_files(program: Path) -> list[Path]:
+    """The files in a program's folder and its packages that it imports, directly or not."""
+    found = [program]
+    for file in found:
+        for node in ast.walk(ast.parse(_source_text(file))):
+            if isinstance(node, ast.Import):
+                home, modules = program.parent, [name.name for name in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                home = file.parents[min(node.level, len(file.parents)) - 1] if node.level else program.parent
+                modules = [f"{node.module or ''}.{name.name}" for name in node.names]
+            else:
+                continue
+            for parts in (module.strip(".").split(".") for module in modules):
+                stems = [home.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)]
+                places = [x for stem in stems for x in (stem.with_suffix(".py"), stem / "__init__.py")]
+                found += [place for place in places if place.is_file() and place not in found]
+    return found[1:]
+
+
+def _source_text(file: Path) -> str:
+    try:
+        with tokenize.open(file) as opened:
+            text = opened.read()
+        ast.parse(text)
+    except (OSError, SyntaxError, ValueError) as error:
+        raise UsageError(f"Cannot read the program {file}: {error}.") from None
+    return text

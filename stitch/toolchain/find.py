@@ -15,6 +15,7 @@ import torch
 from cuda import pathfinder
 
 from stitch.errors import HarnessError
+from stitch.workers.process import is_secret
 
 _INSTALL_CUDA = "Run `pip install 'cuda-toolkit[nvcc,crt,nvvm,cccl,cudart,cublas,nvtx]'`"
 
@@ -122,9 +123,10 @@ def sanitizer_environment() -> dict[str, str]:
 
 
 def tool_environment() -> dict[str, str]:
-    """For compilers: English messages, and nothing that changes their output behind the cache's back."""
+    """For compilers: English messages, no secrets, and no flags that the cache cannot see."""
     dropped = ("LD_PRELOAD", "LD_RUN_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-    return {name: value for name, value in os.environ.items() if name not in dropped} | {"LC_ALL": "C"}
+    kept = {name: value for name, value in os.environ.items() if name not in dropped and not is_secret(name)}
+    return kept | {"LC_ALL": "C"}
 
 
 @functools.cache

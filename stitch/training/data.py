@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +53,8 @@ def write_data(
     is_compact = settings.form in ("function", "forward")
     drawn = random_programs(seed, settings.operations, settings.elements, pointwise=is_compact)
     new_ones = (text for text in islice(drawn, DRAWS_A_PROGRAM * settings.random) if add(text, {}, {}))
-    if (count := len(list(islice(new_ones, settings.random)))) < settings.random:
-        say(f"Only {count} random programs differ. A wider range of data.operations gives more.")
+    if (found := len(list(islice(new_ones, settings.random)))) < settings.random:
+        say(f"Only {found} random programs differ. A wider range of data.operations gives more.")
     chosen = [task for task in tasks.values() if chance.random() < settings.feedback_share]
     saved = [task for build in sources.builds for task in tasks_of_build(build)]
     for task in (*_feedback_tasks(chosen, chance, reward), *_with_right_replies_only(saved, reward)):
@@ -70,12 +70,21 @@ def write_data(
     counts = {}
     for name, part in zip((TRAIN, TEST), split(list(tasks.values()), settings.held_out, seed), strict=True):
         chance.shuffle(part)
-        (out / name).write_text("".join(f"{task.to_json()}\n" for task in part), encoding="utf-8")
+        _write_keeping(out / name, "".join(f"{task.to_json()}\n" for task in part).encode(), say)
         kinds = Counter[str](
             kind for task in part for kind in (task.skill, task.label or "without an answer")
         )
         counts[name] = {"tasks": len(part), **dict(sorted(kinds.items()))}
     return counts
+
+
+def _write_keeping(path: Path, content: bytes, say: Callable[[str], None]) -> None:
+    """People curate data sets, so a file with other content is renamed first."""
+    if path.exists() and path.read_bytes() != content:
+        earlier = next(x for n in count(1) if not (x := path.with_stem(f"{path.stem}-{n}")).exists())
+        path.rename(earlier)
+        say(f"The earlier {path.name} is kept as {earlier}.")
+    path.write_bytes(content)
 
 
 def split(tasks: Sequence[Task], held_out: float, seed: int) -> tuple[list[Task], list[Task]]:

@@ -1,6 +1,5 @@
 """Loads a policy by name or path, and saves one that a server can load."""
 
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -48,8 +47,15 @@ def save_merged(recipe: Recipe, out: Path, compact: bool) -> None:
         partial
     )
     tokenizer.save_pretrained(partial)
-    shutil.rmtree(out / MODEL, ignore_errors=True)
-    os.replace(partial, out / MODEL)
+    if not (out / MODEL).exists():
+        partial.rename(out / MODEL)
+    else:
+        # A resumed run changes only the weights. The other files are as the user left them.
+        for file in list(partial.iterdir()):
+            if ".safetensors" in file.suffixes or not (out / MODEL / file.name).exists():
+                file.replace(out / MODEL / file.name)
+        shutil.rmtree(partial)
     coder = {"compact": compact, "max_tokens": recipe.max_reply_tokens}
     config = {"planner": "built-in", "verifier": "built-in", "coder": coder}
-    (out / LLM_CONFIG).write_text(yaml.safe_dump(config), encoding="utf-8")
+    if not (out / LLM_CONFIG).exists():
+        (out / LLM_CONFIG).write_text(yaml.safe_dump(config), encoding="utf-8")

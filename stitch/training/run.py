@@ -16,7 +16,7 @@ from stitch.errors import UsageError
 from stitch.rubrics.settings import read_jsonl
 from stitch.rubrics.tasks import Task, digest
 from stitch.training.plot import plot_log
-from stitch.training.policy import ADAPTER, model_path, save_merged
+from stitch.training.policy import ADAPTER, MODEL, model_path, save_merged
 from stitch.training.recipe import Recipe, Stage
 
 LOG, PLOT, RECIPE = "log.jsonl", "plot.png", "recipe.json"
@@ -112,10 +112,13 @@ class Run:
             raise UsageError(
                 f"The model to start from is inside {self.out}.", "Choose another folder with -o."
             )
-        if (self.out / RECIPE).is_file():
+        if earlier := self._earlier_identity():
             if not self.resume and any(self.out.glob("checkpoint-*")):
                 raise UsageError(f"{self.out} holds a run.", "Add --resume, or choose another folder.")
-            earlier = json.loads((self.out / RECIPE).read_bytes())
+            if not self.checkpoint and (self.out / MODEL).exists():
+                raise UsageError(
+                    f"{self.out} holds a trained model, and no checkpoint.", "Choose another folder."
+                )
             changed = [name for name, value in identity.items() if earlier.get(name) != value]
             if self.checkpoint and changed:
                 raise UsageError(f"The run in {self.out} has another {changed[0]}.", "Resume it as it began.")
@@ -123,6 +126,14 @@ class Run:
             raise UsageError(f"{self.out} holds other files.", "Choose an empty folder.")
         self.out.mkdir(parents=True, exist_ok=True)
         (self.out / RECIPE).write_text(json.dumps(identity, indent=1) + "\n", encoding="utf-8")
+
+    def _earlier_identity(self) -> dict[str, Any]:
+        """What an earlier run wrote in the folder. Empty if it has no recipe of stitch's."""
+        try:
+            earlier = json.loads((self.out / RECIPE).read_bytes())
+        except (OSError, ValueError):
+            return {}
+        return earlier if isinstance(earlier, dict) and {"stage", "tasks", "lora"} <= earlier.keys() else {}
 
     def _last_checkpoint(self) -> Path | None:
         """Only one with its log, which is written last: a kill may have cut another short."""

@@ -16,6 +16,8 @@ from stitch.agents import folder, reading, workshop
 from stitch.agents.build import build
 from stitch.agents.llm.task import task_text
 from stitch.agents.options import BuildOptions
+from stitch.agents.state import Design
+from stitch.agents.store import Result, open_store
 from stitch.errors import CandidateError, HarnessError, StitchError, UsageError
 from stitch.frontend.program import ProgramOptions, load_program
 from stitch.planning.options import safest
@@ -109,6 +111,16 @@ def test_compile_reuses_the_stored_build_and_checks_its_own_weights(built, progr
     assert fast.report["stored"] and fast.report["verdict"] == "pass"
     assert any(check["id"].startswith("again.") for check in fast.report["checks"])
     torch.testing.assert_close(fast(*program.args), program.model(*program.args))
+
+
+def test_a_damaged_result_is_not_found(built, tmp_path, monkeypatch):
+    monkeypatch.setenv("STITCH_CACHE", str(tmp_path))
+    with open_store("key", Progress()) as store:
+        store.keep(BuildOptions(), Result(design=Design(), report=built[1]))
+        assert store.find(BuildOptions()).report.verdict == "pass"
+        (entry,) = tmp_path.glob("builds/*.json")
+        entry.write_text(entry.read_text().replace('"level":"host"', '"level":"gpu"'))
+        assert store.find(BuildOptions()) is None
 
 
 def test_a_stored_build_does_not_spare_the_capture_its_check(built, program):

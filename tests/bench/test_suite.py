@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from stitch.agents.options import BuildOptions
 from stitch.agents.summary import plan_details
 from stitch.bench.results import Entry, Results, SuiteReport
-from stitch.bench.suite import Item, Settings, _Runner, find_programs
+from stitch.bench.suite import Item, Settings, _items, _Runner, find_programs
 from stitch.bench.table import problems, show_suite
 from stitch.cli import app
 from stitch.errors import HarnessError
@@ -54,6 +54,24 @@ def test_a_crash_costs_one_program_and_a_second_run_repeats_nothing(tmp_path):
     (moved / "1_crash.py").write_text(crash + "# edited\n")
     status, report = bench(moved, "--set", "rows=24", "--deadline", 0)
     assert (status, report["unfinished"], report["summary"]["finished"]) == (3, ["1_crash"], 1)
+
+
+def test_a_stored_result_does_not_outlive_a_change_to_an_imported_file(tmp_path):
+    files = {
+        "model.py": "import flat\nfrom layers.top import f\nclass Model: ...\n",
+        "flat.py": "",
+        "layers/__init__.py": "",
+        "layers/top.py": "from . import deep\n",
+        "layers/deep.py": "",
+        "unused.py": "",
+    }
+    (tmp_path / "layers").mkdir()
+    settings, keys = Settings(ProgramOptions(device="cpu"), BuildOptions(), tmp_path / "results.json"), []
+    for changed in (None, *files):
+        for name, text in files.items():
+            (tmp_path / name).write_text(text + ("x = 1\n" if name == changed else ""))
+        keys.append(_items(tmp_path, settings)[0].blank.source)
+    assert len(set(keys)) == len(files) and keys[-1] == keys[0]
 
 
 def test_a_program_that_takes_too_long_is_ended(tmp_path):

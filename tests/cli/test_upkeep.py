@@ -33,6 +33,15 @@ def test_the_cache_is_shown_against_its_limit_and_cleared(tmp_path, monkeypatch)
     assert list(checks(stitch("cache", "--json"))) == ["total"] and mine.exists()
 
 
+def test_junit_replaces_an_earlier_report_and_no_other_file(tmp_path):
+    (mine := tmp_path / "model.py").write_text("mine")
+    assert (
+        "not a JUnit report" in stitch("verify", mine, "--junit", mine).stderr and mine.read_text() == "mine"
+    )
+    (report := tmp_path / "report.xml").write_text("<testsuites/>")
+    assert stitch("verify", mine, "--junit", report).exit_code == 2 and "not a build" in report.read_text()
+
+
 @pytest.mark.parametrize(
     ("admins_only", "rights", "status"),
     [(1, "a80425fb", "not_run"), (1, "1ffffffffff", "pass"), (0, "0", "pass")],

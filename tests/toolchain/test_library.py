@@ -61,6 +61,19 @@ def test_nvcc_skips_unused_headers_and_reads_them_after_a_wrong_guess(tmp_path, 
     assert len(commands) == runs and "-DSTITCH_WITHOUT_HALVES" in commands[0]
 
 
+def test_damaged_objects_libraries_and_symbols_are_made_again(tmp_path):
+    # With text of its own, so that no other test shares the entries that this one damages.
+    src = sources(tmp_path / "src", "#include", f"// {os.urandom(8).hex()}\n#include")
+    good = compile_library(src, None, "sm_90", "host")
+    unit = objects.Unit.of(src / "steps/pack.cu", src, toolchain_for("sm_90", "host", False).device)
+    binaries = [good.path, batches.cached(unit).path]
+    sizes = {path: path.stat().st_size for path in (*binaries, *(x.with_suffix(".json") for x in binaries))}
+    for path, size in sizes.items():
+        os.truncate(path, size // 2)
+    assert compile_library(src, None, "sm_90", "host") == good
+    assert {path: path.stat().st_size for path in sizes} == sizes
+
+
 def test_generated_steps_share_a_run_of_the_compiler_and_others_never_join_them(tmp_path, monkeypatch):
     src = sources(tmp_path / "src")
     steps = {name: src / f"steps/{name}.cu" for name in ("pack", "multiply", "pick", "finish")}

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 import stitch
 from stitch.cli import app
 from stitch.rubrics.tasks import read_tasks
+from stitch.training.data import _write_keeping
 from tests.agents.llm.conftest import ROLE_BY_OPENING
 from tests.rubrics.examples import PROGRAM, RIGHT, WRONG
 
@@ -23,6 +24,17 @@ def run(*arguments):
 def data(out, *flags):
     run("train", "data", "-o", out, "--set", "workers=1", *flags)
     return [[] if not (out / x).read_text() else read_tasks(out / x) for x in ("train.jsonl", "test.jsonl")]
+
+
+def test_a_data_set_that_is_written_again_keeps_the_earlier_files(tmp_path):
+    said = []
+    for content in (b"curated", b"new", b"new", b"newer"):
+        _write_keeping(tmp_path / "train.jsonl", content, said.append)
+    found = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert (
+        found == {"train-1.jsonl": "curated", "train-2.jsonl": "new", "train.jsonl": "newer"}
+        and len(said) == 2
+    )
 
 
 def test_data_is_seeded_portable_split_by_program_and_without_duplicates(tmp_path):

@@ -1,6 +1,7 @@
 """Real trainers and real rewards, on a model of a few thousand weights."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -70,10 +71,23 @@ def test_a_resumed_sft_ends_with_the_weights_of_an_unbroken_one(tiny):
     (tiny / "broken/checkpoint-3").mkdir()  # As a kill in the middle of saving leaves it.
     status, report = train("sft", tiny, "-o", tiny / "broken", "--resume", "--seed", 1)
     assert status == 2 and "seed" in report["error"]["cause"]
+    mine = [tiny / "broken" / name for name in ("model/card.md", "model/generation_config.json", "llm.yaml")]
+    for path in mine:
+        path.write_text('{"max_length": 77}')
     for _ in ("goes on", "has nothing left to do"):
         assert train("sft", tiny, "-o", tiny / "broken", "--resume")[0] == 0
         assert chances(tiny / "broken/model") == pytest.approx(chances(tiny / "whole/model"), abs=1e-6)
     assert chances(tiny / "whole/model")[0] > halfway[0] > chances(tiny / "start")[0]
+    assert all("77" in path.read_text() for path in mine)
+
+
+def test_no_command_writes_over_a_model_or_another_file(tiny):
+    assert train("sft", tiny, "-o", tiny / "run", "--set", "sft.steps=1")[0] == 0
+    shutil.rmtree(tiny / "run/checkpoint-1")
+    assert "holds a trained model" in train("sft", tiny, "-o", tiny / "run")[1]["error"]["cause"]
+    (tiny / "run/recipe.json").write_text('{"flour": 500}')
+    assert "holds other files" in train("sft", tiny, "-o", tiny / "run")[1]["error"]["cause"]
+    assert "not a file of results" in train("eval", tiny, "-o", tiny / "test.jsonl")[1]["error"]["cause"]
 
 
 def test_an_abstention_stays_out_of_its_group_and_idle_rows_change_no_gradient(tiny):

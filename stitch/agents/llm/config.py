@@ -103,16 +103,29 @@ def _overridden(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any
     return inherited | own
 
 
+class _Loader(StrictLoader):
+    """Refuses a blank budget or server, which would lift a limit or send the program to OpenAI."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        for key, value in node.value:
+            if value.value == "" and key.value in ("base_url", *Budget.model_fields):
+                raise UsageError(
+                    f"The config's {key.value} has no value, at line {key.start_mark.line + 1}.",
+                    "Give it one, or remove the line.",
+                )
+        return node
+
+
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        fields = yaml.load(path.read_bytes(), StrictLoader)
+        fields = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
     except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        raise UsageError(
-            f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}.", _FIX
-        ) from None
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        place = f" at line {mark.line + 1}: {problem}" if mark else ""
+        raise UsageError(f"{path} is not valid YAML{place}.", _FIX) from None
     if not isinstance(fields, dict):
         raise UsageError(f"{path} holds no settings.", _FIX)
     return fields

@@ -209,6 +209,8 @@ def test_each_role_inherits_the_top_of_the_config(tmp_path):
         ("model: m\nbudget: {turns: 1}\nbudget: {}", "not valid YAML at line 3"),
         ("model: m\nbudget: {dollars: 1}", "no prices"),
         ("model: m\ndocuments: [missing]", "does not exist"),
+        ("model: m\nbudget:\n  dollars:", "dollars has no value, at line 3"),
+        ("model: m\nbase_url:", "base_url has no value"),
         ("budget: {turns: 1}", "No role has a model"),
     ],
 )
