@@ -18,6 +18,7 @@ from stitch.frontend import dynamo
 from stitch.frontend.capture import capture, key_of
 from stitch.frontend.dynamo import Arguments, GraphAsModule
 from stitch.frontend.program import Program
+from stitch.ir.precision import current_precision
 from stitch.report import wording
 from stitch.report.model import Report
 from stitch.runtime.extension import Extension
@@ -82,10 +83,13 @@ class _CompiledGraph:
         self._orders = [_order(x) for x in dynamo.traced_outputs(graph)]
 
     def __call__(self, *args: Any) -> Any:
-        build = self._builds.get(self._arguments.key(args)) or self._new_build(args)
+        build = self._builds.get(self._key(args)) or self._new_build(args)
         if build is None:
-            return self._in_pytorch(args)
+            return self._in_pytorch(args, self._obstacle)
         extension, inputs = build.extension_for(args), [args[at] for at in build.arguments.inputs]
+        for dense in extension.manifest.signature.dense_inputs:
+            if not dense.fits(inputs[dense.position]):
+                return self._in_pytorch(args, f"It depends on the strides of an input.\n  {dense.place}")
 
         def run() -> list[Tensor]:
             return list(map(_laid_out, extension.run(inputs), self._orders))
@@ -94,9 +98,13 @@ class _CompiledGraph:
         outputs = WithoutGradient.apply(run, *learners) if learners else run()
         return extension.manifest.signature.result(outputs)
 
+    def _key(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        # Dynamo has no guard on cuDNN's TF32 switch.
+        return current_precision(), self._arguments.key(args)
+
     def _new_build(self, args: Sequence[Any]) -> _Build | None:
         with self._building:
-            while not self._obstacle and (key := self._arguments.key(args)) not in self._builds:
+            while not self._obstacle and (key := self._key(args)) not in self._builds:
                 if len(self._builds) == MAX_BUILDS:
                     self._obstacle = f"It has {MAX_BUILDS} builds already, for other sizes or numbers."
                     break
@@ -104,7 +112,7 @@ class _CompiledGraph:
                     self._builds[key] = self._build(args)
                 except (ProgramError, CandidateError, InconclusiveError) as error:
                     self._give_way(error)
-            return self._builds.get(self._arguments.key(args))
+            return self._builds.get(self._key(args))
 
     def _give_way(self, error: StitchError) -> None:
         if self._arguments.dims:
@@ -134,7 +142,7 @@ class _CompiledGraph:
         mutated = {key_of(node) for node in graph.weights if node.name in graph.mutations}
         return [at for at in arguments.weights if arguments.names[at] in mutated]
 
-    def _in_pytorch(self, args: Sequence[Any]) -> Any:
+    def _in_pytorch(self, args: Sequence[Any], why: str) -> Any:
         if self._has_warned:
             return self._graph(*args)
         self._has_warned = True
@@ -143,7 +151,7 @@ class _CompiledGraph:
         us, calls = (_clock() - began) * 1e6, sum(x.op.startswith("call") for x in self._graph.graph.nodes)
         warnings.warn(
             f"Left in PyTorch: a graph of {wording.count(calls, 'op')}, whose first call took "
-            f"{wording.time(us)}, from {dynamo.place_of(self._graph)}\n{self._obstacle}",
+            f"{wording.time(us)}, from {dynamo.place_of(self._graph)}\n{why}",
             FallbackWarning,
             stacklevel=1,
         )

@@ -142,6 +142,15 @@ def test_tensors_with_static_addresses_are_read_and_updated_in_the_model(builds)
 
 
 @pytest.mark.slow
+def test_a_build_is_for_the_tf32_switches_of_its_calls(builds, monkeypatch):
+    fast, x = compiled(lambda x: x.sin()), torch.randn(4)
+    for allowed in (True, False, True):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+        fast(x)
+    assert len(builds) == 2
+
+
+@pytest.mark.slow
 def test_sizes_that_vary_share_a_build_up_to_a_power_of_two(builds):
     model = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.GELU()).eval()
     fast = compiled(lambda x: model(x).view(x.shape[0], 2, 4) / x.shape[0])

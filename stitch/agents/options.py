@@ -8,7 +8,7 @@ from stitch.spelling import suggestion
 
 DEFAULT_BUDGET = 20.0
 # `stitch.compile` takes these itself.
-_OF_COMPILE = ("kwargs", "dynamic_shapes", "tf32", "base_url", "llm_config", "verbose")
+_OF_COMPILE = ("kwargs", "dynamic_shapes", "tf32", "base_url", "api_key_env", "llm_config", "verbose")
 
 
 class BuildOptions(BaseModel):

@@ -19,6 +19,7 @@ from torch import Tensor
 from stitch.errors import HarnessError, UsageError
 from stitch.ir.expr import evaluate_shape
 from stitch.ir.signature import bind_sizes
+from stitch.ir.tensors import require_plain
 from stitch.runtime import devices, native
 from stitch.runtime.aliasing import check_aliasing
 from stitch.runtime.manifest import Manifest, TensorSpec
@@ -89,6 +90,7 @@ class Extension:
 
         self._input_graph = manifest.input_graph()
         self._mutated = [position for position, spec in enumerate(manifest.inputs) if spec.mutated]
+        self._dense_inputs = manifest.signature.dense_inputs
         self._samplers = [torch.rand if d.distribution == "uniform" else torch.randn for d in manifest.draws]
         self._pack_addresses = struct.Struct(f"{self.library.argument_count}P").pack
         self._run = self.library.c.stitch_run
@@ -211,8 +213,10 @@ class Extension:
         # comprehensions cost more to set up than a few tensors take.
         key: tuple[object, ...] = ()
         for tensor in inputs:
-            key += (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
+            key += (tensor.shape, tensor.dtype, tensor.device, tensor.layout, type(tensor))
         shapes = self._shapes.get(key) or self._remember(self._shapes, key, self._bind(inputs), MOST_SHAPES)
+        for dense_input in self._dense_inputs:
+            dense_input.require(inputs[dense_input.position])
         if self._mutated:
             check_aliasing(inputs, self.manifest.inputs, self._mutated)
         addresses: list[int] = []
@@ -274,8 +278,7 @@ class Extension:
                     f"Input {spec.name} is on {tensor.device}, and the model is on {self.device}.",
                     "Move the input, or load the build on its device.",
                 )
-            if tensor.layout != torch.strided:
-                raise UsageError(f"Input {spec.name} is {tensor.layout}.", "Pass `to_dense()` of it.")
+            require_plain(tensor, f"Input {spec.name}")
 
         def types(specs: Sequence[TensorSpec]) -> _Types:
             return [(evaluate_shape(spec.shape, sizes), spec.dtype.as_torch) for spec in specs]

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from stitch.errors import HarnessError, UsageError
+from stitch.ir.tensors import require_plain
 from stitch.runtime import devices, native
 from stitch.runtime.manifest import WeightSpec
 from stitch.runtime.native import Kind, NativeLibrary
@@ -74,7 +75,9 @@ def match_weights(
             tensor = given[name]
             if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.layout != torch.strided:
                 problems.append(f"{name} is not a dense tensor with values")
-            elif (
+                continue
+            require_plain(tensor, f"Weight {name}")
+            if (
                 tensor.shape != spec.shape
                 or tensor.is_floating_point() != spec.dtype.is_float
                 or tensor.is_complex()

@@ -120,7 +120,8 @@ def test_state_belongs_to_an_instance(fast, device):
     assert [call(twin), call(fast)] == [1, 3]
     fast.reset()
     assert [call(fast), call(twin)] == [1, 2]
-    assert twin.state_dict()["table"].data_ptr() == fast.state_dict()["table"].data_ptr()
+    own, shared = (module.extension.store.resident["table"] for module in (fast, twin))
+    assert own.data_ptr() == shared.data_ptr()
 
 
 def test_an_index_out_of_range_is_reported_once(fast, device):
