@@ -32,6 +32,7 @@ def compile(
     tf32: bool | None = None,
     llm: str | None = None,
     base_url: str | None = None,
+    api_key_env: str | None = None,
     llm_config: str | Path | None = None,
     verbose: bool = False,
     **build_options: Any,
@@ -45,7 +46,7 @@ def compile(
     if not isinstance(args, Tensor | tuple | list):
         raise UsageError(f"args is a {type(args).__name__}.", "Pass the positional arguments as a tuple.")
     options = BuildOptions.of(
-        llm=read_config(llm, base_url, Path(llm_config) if llm_config else None), **build_options
+        llm=read_config(llm, base_url, Path(llm_config) if llm_config else None, api_key_env), **build_options
     )
     program = Program.from_module(model, args, kwargs, dynamic_shapes, ProgramOptions(tf32=tf32))
     with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:

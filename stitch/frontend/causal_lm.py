@@ -135,6 +135,11 @@ def _refuse_other_architectures(model: Any) -> None:
             f"{name} has {' and '.join(others) or 'recurrent'} layers, whose state is not a KV cache.",
             OTHER_MODEL_FIX,
         )
+    if any("dynamic" in str(getattr(module, "rope_type", "")) for module in model.modules()):
+        raise ProgramError(
+            f"{name} has dynamic RoPE scaling, which branches on the values of the positions.",
+            'Load it with the rope_type "default", which is the same within its context.',
+        )
 
 
 def _layer_types(config: Any) -> list[str]:

@@ -103,8 +103,7 @@ class _Probes:
         tokens, positions = self._tokens(len(ladder)), self._integers(*ladder)[None]
         with _attention_results(self.attention_layers) as attended:
             at_full_length = self._keys(tokens, positions)
-        # The shortest goes last, which returns a model that rescales its frequencies to its first ones.
-        for count in range(len(ladder) - 1, 0, -1):
+        for count in range(1, len(ladder)):
             with _attention_results(self.attention_layers, attended):
                 shorter = self._keys(tokens, positions.clamp(max=ladder[count - 1]))
             pairs = [(a[:, :, :count], b[:, :, :count]) for a, b in zip(shorter, at_full_length, strict=True)]
@@ -113,7 +112,7 @@ class _Probes:
             if not is_first_same or not all(self._close(*pair) for pair in pairs):
                 raise ProgramError(
                     f"{self.name} changes the keys of earlier tokens as a sequence grows to {last + 1}, as "
-                    "dynamic and longrope RoPE scaling do, so they cannot be cached.",
+                    "longrope scaling does, so they cannot be cached.",
                     "Lower max_length to where the scaling starts, usually original_max_position_embeddings.",
                 )
 

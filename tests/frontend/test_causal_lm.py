@@ -111,6 +111,7 @@ def t5():
         (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "conv layers"),
         (lambda: tiny("mamba"), "not a KV cache"),
         (lambda: tiny("jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1), "not a KV cache"),
+        (lambda: tiny("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic RoPE"),
         (t5, "encoder-decoder"),
         (lambda: tiny("bert"), "not causal|no keys"),
         (lambda: tiny("llama").model, "not a transformers model that generates"),
