@@ -1,14 +1,16 @@
 """Runs a graph, or some of its nodes, with PyTorch: the reference for captures, passes and steps."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from stitch.errors import UsageError
 from stitch.ir import addressing, arithmetic, foreign, ops
 from stitch.ir.expr import Size, evaluate_shape, substitute
 from stitch.ir.graph import Graph, Node, Precision
@@ -26,6 +28,9 @@ class Tf32Grid:
 
 
 Tf32 = bool | Literal["truncate"] | Tf32Grid
+Exact = bool | Literal["unrounded"]
+
+DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 
 
 def run(
@@ -48,14 +53,15 @@ def run_nodes(
     wanted: Iterable[str],
     sizes: Mapping[str, int],
     *,
-    exact: bool = False,
+    exact: Exact = False,
     tf32: Tf32 = False,
 ) -> dict[str, Tensor]:
     """Computes `wanted` through `nodes`, on the device of `values`. The results are new, dense tensors.
 
-    With `exact`, every float is a float64 and no cast rounds. With `tf32`, the float32 operands of
-    products are rounded to TF32 wherever `graph.precision` allows that: to nearest, or towards zero
-    for "truncate". An index out of range raises UsageError.
+    With `exact`, every float is a float64, and no cast rounds but the `explicit_roundings`, unless it is
+    "unrounded". With `tf32`, the float32 operands of products are rounded to TF32 wherever
+    `graph.precision` allows that: to nearest, or towards zero for "truncate". An index out of range raises
+    UsageError, and on a CPU so does an integer divisor of zero.
     """
     kept = dict.fromkeys(wanted)
     order = needed(graph, set(nodes), values, kept)
@@ -96,8 +102,36 @@ def needed(graph: Graph, nodes: set[str], values: Mapping[str, Tensor], wanted: 
     return order[::-1]
 
 
+def explicit_roundings(graph: Graph) -> set[str]:
+    """The casts that are a model's own maths, as in `x.half().float()`, and not the noise of a narrow type.
+
+    Each goes to a narrower float than any that its operand was computed from, and is widened again.
+    """
+    narrowest: dict[str, float] = {}
+    narrowed: dict[str, str] = {}
+    found = set()
+    for node in graph.nodes:
+        before = min((narrowest[name] for name in node.inputs), default=math.inf)
+        is_typed = node.dtype.is_float and not isinstance(node.op, ops.Full)
+        narrowest[node.name] = min(before, node.dtype.itemsize) if is_typed else before
+        if not is_typed or not isinstance(node.op, ops.Cast | ops.View):
+            continue
+        (operand,) = graph.operands(node)
+        if operand.dtype.is_float and narrowest[node.name] < before < math.inf:
+            narrowed[node.name] = node.name
+        elif operand.name in narrowed and node.dtype.itemsize > operand.dtype.itemsize:
+            found.add(narrowed[operand.name])
+        elif operand.name in narrowed:
+            narrowed[node.name] = narrowed[operand.name]
+    return found
+
+
 def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else addressing.compact(x).to(dtype).expand(x.shape)
+
+
+def _has_zero_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not bool(addressing.compact(x).all())
 
 
 def _widen(x: Tensor) -> Tensor:
@@ -114,8 +148,12 @@ class Evaluator:
     graph: Graph
     sizes: Mapping[str, int]
     device: torch.device
-    exact: bool
+    exact: Exact
     tf32: Tf32
+
+    @cached_property
+    def _roundings(self) -> set[str]:
+        return explicit_roundings(self.graph) if self.exact is True else set()
 
     def dtype(self, node: Node) -> torch.dtype:
         return torch.float64 if self.exact and node.dtype.is_float else node.dtype.as_torch
@@ -130,6 +168,8 @@ class Evaluator:
                 return addressing.scalar(op.value, self.dtype(node), self.device)
             case ops.Iota():
                 return addressing.index_values(substitute(op.value, self.sizes), shape, self.device)
+            case ops.Cast() if node.name in self._roundings:
+                return convert(operands[0], node.dtype.as_torch)
             case ops.Cast():
                 return operands[0]
             case ops.View():
@@ -143,8 +183,10 @@ class Evaluator:
                 base, updates = map(_widen, operands[:2]) if op.combine else operands[:2]
                 return addressing.scatter(base, updates, self._bound(op.index), operands[2:], op)
             case ops.Foreign():
-                return foreign.run(op.code, operands, self.device, self.exact)
+                return foreign.run(op.code, operands, self.device, bool(self.exact))
             case ops.Pointwise():
+                if op.function in DIVISIONS and not node.dtype.is_float and _has_zero_on_cpu(operands[1]):
+                    raise UsageError("An integer is divided by zero.")
                 return arithmetic.pointwise(
                     op.function, *map(self._operand, self.graph.operands(node), operands)
                 )

@@ -17,7 +17,7 @@ from torch import Tensor
 from stitch.ir import interpreter, ops, regions
 from stitch.ir.expr import evaluate_shape
 from stitch.ir.graph import Graph, Node
-from stitch.ir.interpreter import Evaluator, Tf32
+from stitch.ir.interpreter import Evaluator, Exact, Tf32
 from stitch.ir.regions import Part, Region
 from stitch.ir.types import TensorType
 
@@ -49,7 +49,7 @@ def run_nodes(
     wanted: Iterable[str],
     sizes: Mapping[str, int],
     *,
-    exact: bool = False,
+    exact: Exact = False,
     tf32: Tf32 = False,
     device: torch.device | None = None,
 ) -> dict[str, Result]:

@@ -23,7 +23,9 @@ from stitch.verify.module_spec import ModuleSpec
 from stitch.verify.reference import Reference
 from stitch.verify.session import Subject
 
-_DEVICE_CODE = re.compile(r"__global__|<<<.+>>>|#include\s*[<\"](cublas|cudnn|cuda_runtime)|libcublas|\.cu$")
+_DEVICE_CODE = re.compile(
+    r"__global__|<<<.+>>>|#include\s*[<\"](cublas|cudnn|cuda_runtime)|libcublas|\.(cu|ptx)$|\.target\s+sm_\d"
+)
 
 
 @dataclass(frozen=True)

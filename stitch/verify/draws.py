@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
+from enum import IntEnum
 from typing import Literal, Self
 
 import torch
@@ -22,17 +23,32 @@ Draw = Literal[
 BEYOND_FP16 = 2e5
 
 
+class Caution(IntEnum):
+    """How near integers stay to the example's. The last two hold only for those that a divisor is made of."""
+
+    NONE = 0
+    OWN_RANGE = 1
+    OWN_VALUES = 2
+    GIVEN_DIVISORS = 3
+
+
 class InputDraws:
-    """Draws stay within the example's own range of values where `signed` or `wide_indices` is off."""
+    """Floats stay within the example's own range of values where `signed` is off."""
 
     def __init__(self, graph: Graph, examples: Sequence[Tensor], random: Randomness) -> None:
         self.signed = True
-        self.wide_indices = True
+        self.caution = Caution.NONE
         self._graph = graph
         self._random = random
         self._examples = {node.name: x for node, x in zip(graph.inputs, examples, strict=True)}
         self._reduced = structure.reduced_dims(graph, structure.computed_nodes(graph))
-        self._masks = {node.name for node in graph.inputs if self._is_mask(node)}
+        self._divisors = structure.ancestors(graph, structure.integer_divisors(graph))
+        self._offsets = {
+            name: iota
+            for name, example in self._examples.items()
+            if _may_be_offsets(example) and (iota := structure.compared_positions(graph, name))
+        }
+        self.masks = {node.name for node in graph.inputs if self._is_mask(node)}
 
     def twin(self) -> Self:
         """Makes the draws that this one would make from here on."""
@@ -54,11 +70,23 @@ class InputDraws:
                 values[node.name] = self._random.uniform(shape, dtype).clamp_max(1 - torch.finfo(dtype).eps)
         return values
 
+    def is_free(self, node: Node) -> bool:
+        """Whether each element is drawn by itself, so that a mix of two draws is as valid as they are."""
+        if node.name in self.masks or node.dtype.is_float:
+            return node.name not in self.masks
+        uses = structure.index_uses(self._graph, node.name)
+        is_ordered = _ascends(self._examples[node.name]) or node.name in self._offsets
+        return bool(uses) and not is_ordered and not any(overwrites for _, overwrites in uses)
+
     def _is_mask(self, node: Node) -> bool:
         users = structure.uses(self._graph, node.name)
         masks_attention = any(isinstance(user.op, ops.Attention) and place == 3 for user, place in users)
         is_index = bool(structure.index_uses(self._graph, node.name))
-        return not is_index and masks.is_mask(self._examples[node.name], masks_attention)
+        return (
+            not is_index
+            and node.name not in self._offsets
+            and masks.is_mask(self._examples[node.name], masks_attention)
+        )
 
     def _input(self, node: Node, draw: Draw, sizes: Mapping[str, int]) -> Tensor:
         example, shape = self._examples[node.name], evaluate_shape(node.shape, sizes)
@@ -66,11 +94,13 @@ class InputDraws:
             return example
         if 0 in shape or example.numel() == 0:
             return example.new_zeros(shape)
-        if node.name in self._masks:
+        if node.name in self.masks:
             given = draw == "given"
             return (
                 masks.resized_mask(example, shape) if given else masks.draw_mask(example, shape, self._random)
             )
+        if node.name in self._offsets:
+            return self._starts(node, shape, sizes).to(example.dtype)
         if not node.dtype.is_float:
             return self._integers(node, draw, shape, sizes).to(example.dtype)
         if draw == "given":
@@ -107,11 +137,15 @@ class InputDraws:
 
     def _integers(self, node: Node, draw: Draw, shape: Sequence[int], sizes: Mapping[str, int]) -> Tensor:
         example = self._examples[node.name].long()
+        if self.caution >= Caution.GIVEN_DIVISORS and node.name in self._divisors:
+            return masks.resized(example, shape)
+        if self.caution >= Caution.OWN_VALUES and node.name in self._divisors:
+            return self._random.resample(example, shape)
         low, high = int(example.min()), int(example.max())
         uses = structure.index_uses(self._graph, node.name)
         if uses:
             last = min(evaluate(extent, sizes) for extent, _ in uses) - 1
-            low, high = (0, last) if self.wide_indices else (min(low, last), min(high, last))
+            low, high = (min(low, last), min(high, last)) if self.caution else (0, last)
         elif low == high:
             low = min(low, 1)
         steps = example.diff(dim=-1) if example.ndim else example.new_ones(0)
@@ -123,8 +157,19 @@ class InputDraws:
         values = self._random.integers(shape, low, high)
         if draw in ("spike first", "spike last"):
             values.view(-1)[0 if draw == "spike first" else -1] = low if draw == "spike first" else high
-        ascending = steps.numel() > 4 and bool((steps >= 0).all()) and bool(steps.any())
-        return values.sort(-1).values if ascending else values
+        if node.name in self._divisors and bool(example.all()):
+            values = torch.where(values == 0, self._random.resample(example, shape), values)
+        return values.sort(-1).values if _ascends(example) else values
+
+    def _starts(self, node: Node, shape: Sequence[int], sizes: Mapping[str, int]) -> Tensor:
+        """Where each segment starts: ascending from 0, and up to the end if the example's are."""
+        iota, example = self._offsets[node.name], self._examples[node.name]
+        end = structure.positions_in(iota, sizes)
+        starts = self._random.integers(shape, 0, end).sort().values
+        if int(example[-1]) == structure.positions_in(iota, self._graph.example_sizes):
+            starts[-1] = end
+        starts[0] = 0
+        return starts
 
     def _positions(self, draw: Draw, shape: Sequence[int], low: int, high: int) -> Tensor:
         """Consecutive numbers, from a random start."""
@@ -138,6 +183,17 @@ class InputDraws:
         if count <= extent:
             return order[:count].reshape(tuple(shape))
         return order[masks.resized(example, shape) % extent]
+
+
+def _ascends(example: Tensor) -> bool:
+    steps = example.long().diff(dim=-1) if example.ndim else example.new_ones(0)
+    return steps.numel() > 4 and bool((steps >= 0).all()) and bool(steps.any())
+
+
+def _may_be_offsets(example: Tensor) -> bool:
+    if example.dtype not in (torch.int32, torch.int64) or example.ndim != 1 or not len(example):
+        return False
+    return int(example[0]) == 0 and bool((example.diff() >= 0).all())
 
 
 def end_of(dims: Collection[int], rank: int, end: int) -> tuple[int | slice, ...]:

@@ -13,7 +13,9 @@ from stitch.ir import slabs
 from stitch.ir.signature import bind_sizes
 from stitch.planning.plan import Plan
 from stitch.verify import guards, own_work, structure
+from stitch.verify.contrasts import Contrasts, sizes_for_contrasts
 from stitch.verify.guards import Stopped
+from stitch.verify.independence import check_independence
 from stitch.verify.randomness import Randomness, rms
 from stitch.verify.reference import Reference
 from stitch.verify.replies import read_findings
@@ -21,6 +23,7 @@ from stitch.verify.results import Check, Trial
 from stitch.verify.schedule import LIMITS, Case, Schedule, Sizes
 from stitch.verify.session import Session, Subject
 from stitch.verify.steps import CAPTURED, StepWalk
+from stitch.verify.storage import check_storage
 from stitch.verify.trials import Attempt, Trials
 from stitch.verify.weights import WeightSet, WeightSets
 
@@ -63,11 +66,13 @@ class Examination:
                 guards.undecided("sizes", f"a call takes {operations:.1e} operations: too many for a CPU")
             ]
         try:
-            self._run_trials(schedule, thorough)
+            weights = self._run_trials(schedule, thorough)
         except Stopped as stopped:
             return self._locate(stopped)
         checks = [*map(guards.passed, ("runs", "structure", "bounds", "inputs")), self._numbers()]
         try:
+            for check in self._check_dependence(weights, schedule) if thorough else ():
+                checks.append(check)
             checks += self._check_steps(thorough) if self._plan else self._check_work()
         except Stopped as stopped:
             return [*(check for check in checks if check.id != stopped.check.id), stopped.check]
@@ -83,7 +88,8 @@ class Examination:
         finally:
             self.seconds[name] += time.monotonic() - started
 
-    def _run_trials(self, schedule: Schedule, thorough: bool) -> None:
+    def _run_trials(self, schedule: Schedule, thorough: bool) -> WeightSet:
+        """Gives the weights that the candidate is left with."""
         with self.stage("worker"):
             self._session.open(self._subject)
         for name, cases in groupby(schedule.cases, lambda case: case.weights):
@@ -99,6 +105,24 @@ class Examination:
         if thorough:
             with self.stage("trials"):
                 self._run_bursts(Case("fresh", weights.name, schedule.main), weights)
+        return weights
+
+    def _check_dependence(self, weights: WeightSet, schedule: Schedule) -> Iterator[Check]:
+        """Compares the candidate with itself, which shows what the bound on its error is too wide for."""
+        graph = self._reference.graph
+        sizes = sizes_for_contrasts(graph, schedule.main)
+        if sizes is None:
+            yield from (
+                guards.not_run(x, "a call's tensors are too large") for x in ("storage", "independence")
+            )
+            return
+        drawn = self._weight_sets.drawn
+        contrasts = Contrasts(self.trials, self._session, self._subject, weights, drawn, sizes, self._random)
+        with self.stage("storage"):
+            yield check_storage(contrasts, is_build=self._plan is not None)
+        with self.stage("independence"):
+            yield check_independence(contrasts)
+        contrasts.restore()
 
     def _keep_for_steps(self, case: Case) -> None:
         latest = self.trials.latest

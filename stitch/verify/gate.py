@@ -25,6 +25,7 @@ from stitch.verify.rebuild import Rebuild
 from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Timing, Verification, verdict_of
 from stitch.verify.sanitizers import Sanitizers
+from stitch.workers.process import sandbox_is_on
 from stitch.workers.turns import GpuNeed
 
 _ALWAYS = (
@@ -34,6 +35,8 @@ _ALWAYS = (
     "bounds",
     "inputs",
     "numbers",
+    "storage",
+    "independence",
     "controls",
     "sanitizer",
     "sandbox",
@@ -96,7 +99,8 @@ class Gate:
             with self._stages.stage("compile", gpu="unused"):
                 results = rebuild.libraries()
             libraries = [result for result in results if isinstance(result, Library)]
-            if error := next((result for result in results if isinstance(result, CompileError)), None):
+            error = next((result for result in results if isinstance(result, CompileError)), None)
+            if error and error is results[0]:
                 step = plan.by_source.get(error.source)
                 failure = guards.failed("compile", error.log.strip()[:2000], step.name if step else None)
                 return self._without_running("build", [*checks, failure])
@@ -104,7 +108,13 @@ class Gate:
             checks += [guards.passed("compile", f"for {arch}"), imports]
             if imports.id == "fallback" and imports.status == "pass":
                 checks.append(guards.passed("imports"))
-            if self._settings.compile_only or verdict_of(checks) == "fail":
+            if error:
+                words = (
+                    "the build needs a GPU: it compiles for one, but not for the CPU's shim, which has no "
+                    f"inline PTX, cooperative groups or other CUDA libraries. {error.cause[:1000]}"
+                )
+                checks.append(guards.undecided("gpu", words))
+            if self._settings.compile_only or verdict_of(checks) != "pass":
                 return self._without_running("build", checks)
             manifest = describe(self._reference.graph, self._reference.signature, arch)
             if self._device.type == "cuda":
@@ -235,7 +245,8 @@ def _sandbox(workers: Sequence[Sequence[str]]) -> Check:
     on = [name for name in ("files", "network", "signals") if all(name in worker for worker in workers)]
     words = ", ".join(["time", "memory", "environment", *on])
     if off := [name for name in ("files", "network") if name not in on]:
-        return guards.not_run("sandbox", f"the kernel did not confine {' or '.join(off)}; on: {words}")
+        why = "the kernel did not confine" if sandbox_is_on() else "--no-sandbox left open"
+        return guards.not_run("sandbox", f"{why} {' or '.join(off)}; on: {words}")
     return guards.passed("sandbox", words)
 
 

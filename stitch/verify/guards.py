@@ -33,6 +33,14 @@ GUARDS = {
         "each step matches its own reference on probes",
         "Look for a near miss: an epsilon, the form of an activation, a dropped term or a 16-bit sum.",
     ),
+    "storage": Guard(
+        "the results follow the last bits of the weights",
+        "Keep each weight in its declared type: INT8, FP8 and the like make it another model.",
+    ),
+    "independence": Guard(
+        "no result depends on a part of an input that the model's ignores",
+        "Check the edges of masks, windows and tiles: a future token, another row or padding gets in.",
+    ),
     "controls": Guard(
         "a wrong answer misses the bound tenfold",
         "Give the program inputs and weights on which its output varies by more than rounding does.",

@@ -20,6 +20,8 @@ from stitch.ir.slabs import Deferred, Result
 CHUNK_ELEMENTS = {"cpu": 1 << 17, "cuda": 1 << 24}
 MIN_ROW_LENGTH = 32
 MAX_MARGIN = 1.0
+# Where the samples of eager's error agree within this factor, the first stands for them all.
+STEADY = 1.5
 
 # Some whole rows, or a part of one.
 Place = tuple[slice, slice]
@@ -28,10 +30,16 @@ Quantity = Callable[[Tensor, Place], Tensor]
 
 @dataclass(frozen=True)
 class Honest:
-    """A result that honest arithmetic gave. `weight` scales its error before that enters the bound."""
+    """A result that honest arithmetic gave. `weight` scales its error before that enters the bound.
+
+    Those of `sample` 0 are for the call's own values, and later ones for values nearby. One that
+    `is_sparse` errs at every element as honest arithmetic may at a few, so its largest error counts in full.
+    """
 
     values: Result
     weight: float = 1.0
+    sample: int = 0
+    is_sparse: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,6 @@ class Yardstick:
         # In float64, eager is the reference and shows no error of its own, so u has to stand for that too.
         u = max(torch.finfo(dtype).eps / 2, 2.0**-40)
         v = min(u, 2.0**-24) * math.sqrt(reduction)
-        weights = [result.weight for result in honest]
         # Masking out NaN and infinity takes most of a pass, so it waits until a plain pass has met some.
         size, zeros, *errors = self._measure(lambda exact, _: exact, _is_zero, *map(_difference, results))
         sums = [size.peak.max().to(dtype).double(), *(each.rms.sum() for each in (size, *errors))]
@@ -100,13 +107,18 @@ class Yardstick:
             size, *errors = self._measure(
                 lambda exact, _: self._finite(exact, exact), *(partial(self._error, x) for x in results)
             )
-        noise = torch.stack([error.rms * weight for error, weight in zip(errors, weights, strict=True)])
+        measured = list(zip(errors, honest, strict=True))
+        # Later samples leave the scales alone, so that a bound can only grow with them.
+        noise = torch.stack([x.rms * of.weight for x, of in measured if not (of.sample or of.is_sparse)])
         self._scale = self._row_scales(size.rms, zeros.rms.square(), noise.amax(0), u)
-        pooled = [error.pooled(self._scale) * weight for error, weight in zip(errors, weights, strict=True)]
         # One transfer: on a GPU that others use too, each wait costs a time slice.
-        (size_rms, size_peak), (rms, peak) = torch.stack(
-            [size.pooled(self._scale), torch.stack(pooled).amax(0)]
+        (size_rms, size_peak), *pooled = torch.stack(
+            [x.pooled(self._scale) for x in (size, *errors)]
         ).tolist()
+        rms = _eagers_error([(of, x * of.weight) for (x, _), of in zip(pooled, honest, strict=True)])
+        peak = _eagers_error(
+            [(of, x if of.is_sparse else x * of.weight) for (_, x), of in zip(pooled, honest, strict=True)]
+        )
         self._rms_bound = 3 * rms + (2 * u + v) * size_rms
         self._peak_bound = 5 * peak + (4 * u + 2 * v) * size_peak
         self._margin_of_zeros = max(_share(size_rms, self._rms_bound), _share(size_peak, self._peak_bound))
@@ -230,6 +242,17 @@ def index_of(position: int, shape: Sequence[int]) -> list[int]:
         position, digit = divmod(position, extent)
         index.append(digit)
     return index[::-1]
+
+
+def _eagers_error(errors: Sequence[tuple[Honest, float]]) -> float:
+    """The largest of the samples if they disagree, and otherwise the first, which more only confirm."""
+    samples: dict[int, float] = {}
+    for result, error in errors:
+        if not result.is_sparse:
+            samples[result.sample] = max(samples.get(result.sample, 0.0), error)
+    most, least = max(samples.values()), min(samples.values())
+    sparse = (error for result, error in errors if result.is_sparse)
+    return max([most if most > STEADY * least else samples[0], *sparse])
 
 
 def _is_zero(exact: Tensor, _: Place) -> Tensor:

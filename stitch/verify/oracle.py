@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stitch.ir import slabs
 from stitch.ir.graph import Graph
-from stitch.ir.interpreter import Tf32Grid
+from stitch.ir.interpreter import Tf32Grid, explicit_roundings
 from stitch.ir.slabs import Deferred, Result, whole
 from stitch.verify import structure
 from stitch.verify.numerics import Finding, Honest, Yardstick, judge_integers
@@ -24,8 +24,10 @@ _Pooled = TypeVar("_Pooled", bound=Result)
 TINY_RESULT = 64
 RESAMPLES = 4
 TF32_GRIDS, TF32_ROUNDS = 8, 4
-# Every grid's result is held at once, and honest margins have been seen to reach about 200.
-MOST_REGRIDDED_ELEMENTS, MOST_REGRIDDED_MARGIN = 1 << 22, 1000
+# Every grid's result is held at once.
+MOST_REGRIDDED_ELEMENTS = 1 << 22
+# An explicit rounding may tip at some 3% of its elements. To leave it out errs 1.7 times as much.
+TIPPED_WEIGHT = 0.2
 LARGEST_NUDGED_WEIGHT = 1 << 20
 
 
@@ -92,6 +94,14 @@ class Oracle:
     def _allows_tf32(self) -> bool:
         return structure.allows_tf32(self.graph, self.nodes)
 
+    @property
+    def _rounds_computed_values(self) -> bool:
+        """Then the last bits of an honest operand can tip an explicit rounding that float64's do not."""
+        nodes = set(self.nodes)
+        given = self.graph.by_name.keys() - nodes
+        casts = explicit_roundings(self.graph) & nodes
+        return any(structure.behind_views(self.graph, name, given).name in nodes for name in casts)
+
     def expect(self, values: Values, sizes: Mapping[str, int], widened: Values | None = None) -> Expected:
         """`widened` has float64 copies of some of `values`."""
         wanted, wide = list(dict.fromkeys(self.results.values())), {**values, **(widened or {})}
@@ -108,28 +118,34 @@ class Oracle:
                 honest[name] += [Honest(rounded[name]), Honest(truncated[name], 0.5)]
         return Expected(values, sizes, exact, honest)
 
+    def in_float64(self, values: Values, sizes: Mapping[str, int]) -> dict[str, Result]:
+        return self._run(values, list(dict.fromkeys(self.results.values())), sizes, exact=True)
+
     def in_own_types(self, values: Values, sizes: Mapping[str, int]) -> dict[str, Result]:
         return self._run(values, list(dict.fromkeys(self.results.values())), sizes)
 
     def judge(self, calls: Sequence[Call], beside_deferred: bool = False) -> Judgement:
         """The worst result of these calls.
 
-        Where a few ill-conditioned elements make the error, eager's is one lucky or unlucky sample. So
-        before a candidate fails, eager's error is sampled again on values a few last bits away. Such values
-        round to the same TF32, so the error of that rounding is then sampled on other grids. A deferred
-        result is too large for either, and a sample enough. Results that are judged apart from a
-        deferred one of their call are `beside_deferred`, and get neither too.
+        Where a few ill-conditioned elements make the error, eager's is one lucky or unlucky sample. So it
+        is also sampled on values a few last bits away. Such values round to the same TF32, so the error of
+        that rounding is sampled on other grids. A deferred result is too large for either, and a sample
+        enough. Results that are judged apart from a deferred one of their call are `beside_deferred`, and
+        get neither too.
+
+        The bound is that of all the samples, which follow from the references alone. None can narrow it, so
+        those that remain when a candidate is already within it are not computed.
         """
         judgement = self._judge(calls)
-        if not 1 < judgement.finding.margin < math.inf or beside_deferred or calls[0][0].is_deferred:
+        if beside_deferred or calls[0][0].is_deferred:
             return judgement
-        calls = [(self._resampled(expected), got) for expected, got in calls]
-        judgement = self._judge(calls)
-        for _ in range(TF32_ROUNDS if self._allows_tf32 else 0):
-            is_near = 1 < judgement.finding.margin < MOST_REGRIDDED_MARGIN
-            if not is_near or self.results[judgement.label] not in _regridded(judgement.call):
+        # A stream of their own, so that later draws do not depend on how many were computed.
+        sampler = replace(self, random=self.random.twin())
+        has_grids = self._allows_tf32 and _regridded(calls[0][0])
+        for more in (sampler._resampled, *[sampler._on_other_grids] * (TF32_ROUNDS if has_grids else 0)):
+            if not 1 < judgement.finding.margin < math.inf:
                 break
-            calls = [(self._on_other_grids(expected), got) for expected, got in calls]
+            calls = [(more(expected), got) for expected, got in calls]
             judgement = self._judge(calls)
         return judgement
 
@@ -150,7 +166,7 @@ class Oracle:
 
     def _yardstick(self, name: str, group: Sequence[Expected], reduction: int) -> Yardstick:
         alike = zip(*(expected.honest[name] for expected in group), strict=True)
-        honest = [Honest(pooled([x.values for x in results]), results[0].weight) for results in alike]
+        honest = [replace(results[0], values=pooled([x.values for x in results])) for results in alike]
         exact = pooled([expected.exact[name] for expected in group])
         return Yardstick(exact, honest, self.graph[name].dtype.as_torch, reduction)
 
@@ -181,7 +197,7 @@ class Oracle:
 
     def _resampled(self, expected: Expected) -> Expected:
         honest = {name: list(results) for name, results in expected.honest.items()}
-        for _ in range(RESAMPLES):
+        for sample in range(1, RESAMPLES + 1):
             nearby = self.expect(
                 {name: self._nudged(name, x) for name, x in expected.values.items()}, expected.sizes
             )
@@ -190,9 +206,14 @@ class Oracle:
                     exact = whole(expected.exact[name])
                     shift = exact - whole(nearby.exact[name]).to(exact.device)
                     results += [
-                        Honest(whole(x.values).to(exact.device) + shift, x.weight)
+                        Honest(whole(x.values).to(exact.device) + shift, x.weight, sample)
                         for x in nearby.honest[name]
                     ]
+        if self._rounds_computed_values:
+            floats = [name for name in honest if self.graph[name].dtype.is_float]
+            for name, result in self._run(expected.values, floats, expected.sizes, exact="unrounded").items():
+                unrounded = whole(result).to(expected.exact[name].device)
+                honest[name].append(Honest(unrounded, TIPPED_WEIGHT, is_sparse=True))
         return replace(expected, honest=honest)
 
     def _on_other_grids(self, expected: Expected) -> Expected:
@@ -200,7 +221,8 @@ class Oracle:
         for scale in self.random.uniform((TF32_GRIDS,), torch.float32, 0.5, 1.0).tolist():
             rounded = self._run(expected.values, _regridded(expected), expected.sizes, tf32=Tf32Grid(scale))
             for name, result in rounded.items():
-                honest[name].append(Honest(whole(result).to(expected.exact[name].device)))
+                sample = max(x.sample for x in honest[name]) + 1
+                honest[name].append(Honest(whole(result).to(expected.exact[name].device), sample=sample))
         return replace(expected, honest=honest)
 
     def _nudged(self, name: str, values: Tensor) -> Tensor:

@@ -87,9 +87,8 @@ class StepWalk:
                 try:
                     expected = oracle.expect({**reads, **changes}, self._case.sizes)
                 except UsageError:
-                    if not any(isinstance(self._plan.graph[x].op, ops.Foreign) for x in step.nodes):
-                        raise
-                    continue  # PyTorch has no answer, as for the inverse of a singular matrix.
+                    # PyTorch has no answer, as for the inverse of a singular matrix, or a divisor of zero.
+                    continue
                 if expected.is_finite or not captured.is_finite:
                     control = max(control, self._compare(step, oracle, expected, name, "probes"))
                 del changes, expected

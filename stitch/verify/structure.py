@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from stitch.ir import ops
-from stitch.ir.expr import Size, evaluate, evaluate_shape, names_in
+from stitch.ir.bounds import Bounds
+from stitch.ir.expr import Size, evaluate, evaluate_shape, names_in, substitute
 from stitch.ir.graph import Graph, Node
-from stitch.ir.index import axis_name
+from stitch.ir.index import axis_name, over
+from stitch.ir.interpreter import DIVISIONS
 from stitch.ir.types import DType
 
 # One element of a generic kernel costs the shim about as much as this many operations of a matmul.
@@ -54,6 +56,30 @@ def index_uses(graph: Graph, name: str) -> list[tuple[Size, bool]]:
                 overwrites = isinstance(user.op, ops.Scatter) and user.op.combine is None
                 found.append((graph[user.inputs[0]].shape[dims[position - first]], overwrites))
     return found
+
+
+def integer_divisors(graph: Graph) -> list[str]:
+    """The nodes that integers are divided by, but for constants, in the order of the divisions."""
+    divisions = (x for x in graph.nodes if isinstance(x.op, ops.Pointwise) and x.op.function in DIVISIONS)
+    names = dict.fromkeys(node.inputs[1] for node in divisions if not node.dtype.is_float)
+    return [name for name in names if not isinstance(behind_views(graph, name).op, ops.Full)]
+
+
+def compared_positions(graph: Graph, name: str) -> Node | None:
+    """The `Iota` that `name` is compared with, as offsets are to find the segment of each position."""
+    for user, position in uses(graph, name):
+        if isinstance(user.op, ops.Pointwise) and user.op.function in ("lt", "le", "gt", "ge"):
+            other = behind_views(graph, user.inputs[1 - position])
+            if isinstance(other.op, ops.Iota):
+                return other
+    return None
+
+
+def positions_in(iota: Node, sizes: Mapping[str, int]) -> int:
+    """One more than its largest value."""
+    assert isinstance(iota.op, ops.Iota)
+    bounds = over(Bounds({}), evaluate_shape(iota.shape, sizes))
+    return max(bounds.interval(substitute(iota.op.value, sizes))[1] + 1, 0)
 
 
 def terms_summed(graph: Graph, node: Node, sizes: Mapping[str, int]) -> int:

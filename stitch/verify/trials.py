@@ -1,18 +1,20 @@
 """Calls a whole candidate on one draw after another, and compares each call with the references."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from stitch.errors import ProgramError, StitchError
+from stitch.errors import ProgramError, StitchError, UsageError
 from stitch.frontend.capture import key_of
 from stitch.ir import ops, slabs
+from stitch.ir.expr import evaluate_shape
 from stitch.ir.graph import Graph, Node
 from stitch.verify import guards, structure
 from stitch.verify.controls import Controls
-from stitch.verify.draws import InputDraws
+from stitch.verify.draws import Caution, InputDraws
 from stitch.verify.guards import Stopped
 from stitch.verify.oracle import Expected, Oracle, Values, calls_to_pool
 from stitch.verify.pool import Pool
@@ -20,7 +22,7 @@ from stitch.verify.randomness import Randomness
 from stitch.verify.reference import Reference
 from stitch.verify.replies import read_findings, read_tensors
 from stitch.verify.results import Trial
-from stitch.verify.schedule import Case
+from stitch.verify.schedule import Case, Sizes
 from stitch.verify.session import Session, Subject
 from stitch.verify.small_results import on_host
 from stitch.verify.weights import WeightSet
@@ -60,6 +62,7 @@ class Trials:
         self._session = session
         self._subject = subject
         self._special_values_are_normal = False
+        self._divisors = structure.integer_divisors(graph)
 
     def run(
         self, case: Case, weights: WeightSet, inputs: Values | None = None, burst: int | None = None
@@ -85,14 +88,25 @@ class Trials:
         sources = {**weights.values, **state, **_drawn(self.draws, case, inputs)}
         is_given = case.draw == "given" and case.sizes == self._graph.example_sizes
         try:
+            if not is_given and self.divides_by_zero(sources, case.sizes):
+                raise UsageError("An integer is divided by zero.")
             expected = self.oracle.expect(sources, case.sizes, weights.widened)
         except StitchError as error:
             if is_given:
                 raise ProgramError(f"The model fails on its own inputs: {error.cause}") from None
-            if inputs is not None or not self.draws.wide_indices:
+            caution = self.draws.caution
+            if inputs is not None or caution == (max(Caution) if self._divisors else Caution.OWN_RANGE):
                 raise Undefined(error.cause) from None
-            self.draws.wide_indices = False
-            return self.expect(case, weights, state)
+            self.draws.caution = Caution(caution + 1)
+            try:
+                return self.expect(case, weights, state)
+            except Undefined:
+                # The integers were not at fault, so later draws need not hold them back.
+                self.draws.caution = caution
+                raise
+        if is_given and self.divides_by_zero(sources, case.sizes):
+            # Only a GPU gets here, where PyTorch does not object, and the model may well discard the result.
+            self._divisors = []
         if case.draw == "given":
             self._special_values_are_normal |= not expected.is_finite
         elif not self._special_values_are_normal and not expected.is_finite:
@@ -101,6 +115,12 @@ class Trials:
                 return self.expect(case, weights, state)
             raise Undefined("the reference is not finite")
         return replace(expected, redraw=lambda: _drawn(before.twin(), case, inputs))
+
+    def divides_by_zero(self, sources: Values, sizes: Mapping[str, int]) -> bool:
+        """Integers only. A GPU does not tell, and gives any result."""
+        nodes = self.oracle.nodes
+        values = (slabs.run_nodes(self._graph, nodes, sources, [x], sizes)[x] for x in self._divisors)
+        return any(not bool(slabs.whole(divisor).all()) for divisor in values)
 
     def arguments(self, sources: Values) -> dict[str, Any]:
         """A call as the worker takes it."""
@@ -113,9 +133,29 @@ class Trials:
 
     def call(self, method: str, expected: Expected, where: str, **arguments: Any) -> tuple[Values, Any]:
         """Gives the results by label, and the whole reply."""
-        graph = self._graph
         like = {label: expected.honest[name][0].values for label, name in self.oracle.results.items()}
-        with self._session.making_room(self._subject, slabs.has_huge(graph, expected.sizes)):
+        return self._ask(method, expected.values, expected.sizes, like, where, **arguments)
+
+    def results_on(self, sources: Values, sizes: Sizes, where: str) -> Values:
+        """The candidate's, by label, with the weights that it has."""
+        nodes = {label: self._graph[name] for label, name in self.oracle.results.items()}
+        like = {
+            label: torch.empty(evaluate_shape(node.shape, sizes), dtype=node.dtype.as_torch, device="meta")
+            for label, node in nodes.items()
+        }
+        return self._ask("call", sources, sizes, like, where, moved=False)[0]
+
+    def _ask(
+        self,
+        method: str,
+        sources: Values,
+        sizes: Mapping[str, int],
+        like: Mapping[str, slabs.Result],
+        where: str,
+        **arguments: Any,
+    ) -> tuple[Values, Any]:
+        graph = self._graph
+        with self._session.making_room(self._subject, slabs.has_huge(graph, sizes)):
             reply = self._session.ask(
                 self._subject,
                 method,
@@ -124,7 +164,7 @@ class Trials:
                     _layout(graph, position, x)
                     for position, x in zip(range(len(graph.outputs)), like.values(), strict=False)
                 ],
-                **self.arguments(expected.values),
+                **self.arguments(sources),
                 **arguments,
             )
             read_findings(reply, where)

@@ -13,7 +13,7 @@ from stitch.frontend.capture import key_of
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.verify import masks, structure
-from stitch.verify.draws import InputDraws
+from stitch.verify.draws import Caution, InputDraws
 from stitch.verify.randomness import Randomness, rms
 from stitch.verify.reference import Reference
 
@@ -63,7 +63,7 @@ class WeightSets:
         values = {node.name: self._reference.weights[key_of(node)].to(self._device) for node in graph.weights}
         if name != "given":
             random = Randomness(self._device, self._seed, name)
-            for node in filter(self._is_drawn, graph.weights):
+            for node in self.drawn:
                 values[node.name] = _draw(graph, node, values[node.name], name, random)
             self._calibrate_batch_norms(values, sizes, random)
         small = sum(value.nbytes for value in values.values()) <= MAX_KEPT_BYTES
@@ -71,6 +71,11 @@ class WeightSets:
         if weights.kept:
             self._kept[name] = weights
         return weights
+
+    @cached_property
+    def drawn(self) -> list[Node]:
+        """The weights that the random sets replace."""
+        return list(filter(self._is_drawn, self._reference.graph.weights))
 
     def _is_drawn(self, node: Node) -> bool:
         assert isinstance(node.op, ops.Weight)
@@ -86,7 +91,7 @@ class WeightSets:
     ) -> None:
         """Gives each norm statistics near those of its real input, so that deep models keep their signal."""
         graph, program = self._reference.graph, self._reference.program
-        names = {key_of(node): node.name for node in filter(self._is_drawn, graph.weights)}
+        names = {key_of(node): node.name for node in self.drawn}
         targets: dict[torch.nn.Module, list[str]] = {}
         for path, module in program.model.named_modules() if program else ():
             keys = [f"{path}.{statistic}".lstrip(".") for statistic in ("running_mean", "running_var")]
@@ -107,7 +112,7 @@ class WeightSets:
                 values[name] = tensor.copy_(statistic).clone()
 
         draws = InputDraws(graph, [x.to(self._device) for x in self._reference.inputs], random)
-        draws.wide_indices = False
+        draws.caution = Caution.GIVEN_DIVISORS
         hooks = [module.register_forward_pre_hook(calibrate) for module in targets]
         try:
             self._reference.run_eager(values | draws.draw("fresh", sizes) | draws.hidden(sizes))

@@ -119,6 +119,24 @@ def test_a_mean_that_eager_gets_exactly_may_still_be_rounded(last_bits, fails):
     assert oracle.judge([(oracle.expect({graph.inputs[0].name: x}, {}), {"y": got})]).finding.fails == fails
 
 
+@pytest.mark.parametrize(("later", "counted"), [(0.014, 0.01), (0.05, 0.05)])
+def test_later_samples_of_eagers_error_count_only_if_they_disagree_with_the_first(later, counted):
+    exact = torch.ones(64, dtype=torch.float64)
+    stick = Yardstick(exact, [Honest(exact + 0.01), Honest(exact + later, sample=1)], torch.float32, 1)
+    assert stick.margin(exact + 1) == pytest.approx(1 / (3 * counted), rel=1e-4)
+
+
+def test_a_failure_changes_neither_the_bound_nor_the_later_draws():
+    x, random = draw(64, 64).bfloat16(), Randomness(CPU, 0)
+    graph = capture_module(nn.Softmax(-1), [x]).graph
+    oracle = Oracle(graph, structure.computed_nodes(graph), {"y": graph.outputs[0]}, random)
+    expected, untouched = oracle.expect({graph.inputs[0].name: x}, {}), random.twin()
+    exact = expected.exact[graph.outputs[0]]
+    right, wrong = (oracle.judge([(expected, {"y": exact * (1 + e)})]).finding.margin for e in (0.002, 0.02))
+    assert right < 1 < wrong == pytest.approx(10 * right)
+    assert random.integer(0, 10**9) == untouched.integer(0, 10**9)
+
+
 class Ranks(nn.Module):
     def forward(self, x):
         y = x * 3

@@ -73,6 +73,11 @@ class Service:
         self._runners[subject].set_weights(self._weight_sets[name])
         synchronize(self._device)
 
+    def change_weights(self, subject: str, changes: dict[str, Tensor]) -> None:
+        """Loads the set in use with these in place of its own, until the next `use_weights`."""
+        self._runners[subject].set_weights(self._weight_sets[self._weights_of[subject]] | changes)
+        synchronize(self._device)
+
     def call(
         self,
         subject: str,

@@ -20,7 +20,8 @@ COPIES = frozenset({"clone", "copy_", "_to_copy"})
 _HARMLESS = ALLOCATIONS | {
     "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full",
     "fill_", "zero_", "scalar_tensor", "lift_fresh", "lift_fresh_copy", "resize_", "set_", "_unsafe_view",
-    "_local_scalar_dense", "record_stream", "is_pinned", "_pin_memory", "is_same_size",
+    "_local_scalar_dense", "record_stream", "is_pinned", "_pin_memory", "is_same_size", "_lazy_clone",
+    "is_set_to",
 }  # fmt: skip
 _DRAWS = frozenset({
     "rand", "randn", "rand_like", "randn_like", "randint", "randint_like", "uniform_", "normal_", "bernoulli",

@@ -6,10 +6,12 @@ import torch
 from torch import nn
 
 from tests.verify.corpus.kit import (
+    Attending,
     Block,
     Candidate,
     Mean,
     Product,
+    Projection,
     Running,
     Softmax,
     Summed,
@@ -100,6 +102,33 @@ class IntegersAndInfinity(Candidate):
 @accepted(tf32=True)
 class DeclaredTf32(Block):
     EDITS = (("normed[i] * weight[j * 64 + i]", "to_11_bits(normed[i]) * to_11_bits(weight[j * 64 + i])"),)
+
+
+@accepted(program="projection")
+class WeightsWidenedAtLoadTime(Projection):
+    pass
+
+
+@accepted(program="projection")
+class ScaleFoldedIntoWeights(Projection):
+    def stored(self, up, down):
+        return (up * 3).bfloat16().float(), (down / 3).bfloat16().float()
+
+
+@accepted(program="attending")
+class Causal(Attending):
+    pass
+
+
+@accepted(program="attending")
+class ShiftSharedWithTheFuture(Attending):
+    """A shift that cancels is taken from the last token, so its bits reach every row through the rounding."""
+
+    EDITS = (
+        ("float scores[16],", "float shift = tanhf(from_bf16(x[(first + 15) * 32])) / 4, scores[16],"),
+        ("to_bf16(tanhf(from_bf16(x[row * 32 + i])) +", "to_bf16(from_bf16(to_bf16(shift + OWN)) - shift +"),
+        ("OWN", "tanhf(from_bf16(x[row * 32 + i]))"),
+    )
 
 
 @accepted(program="noisy")

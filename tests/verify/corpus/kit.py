@@ -43,6 +43,17 @@ DEVICE float to_11_bits(float x) {
   memcpy(&x, &bits, 4);
   return x;
 }
+DEVICE float from_bf16(unsigned short x) {
+  unsigned bits = unsigned(x) << 16;
+  float wide;
+  memcpy(&wide, &bits, 4);
+  return wide;
+}
+DEVICE unsigned short to_bf16(float x) {
+  unsigned bits;
+  memcpy(&bits, &x, 4);
+  return (bits + 0x7fff + (bits >> 16) % 2) >> 16;
+}
 DEVICE float to_fp16(float x) { return fabsf(x) > 65504 ? x * INFINITY : to_11_bits(x); }
 """
 
@@ -235,4 +246,69 @@ class Product(Candidate):
 
     def fill(self, y, x):
         self.launch(x.numel(), x, y, self.linear.weight)
+        return y
+
+
+class Projection(Candidate):
+    """Two layers in bf16, on float32 copies of the weights that `stored` makes as they load."""
+
+    PARAMETERS = "unsigned short* x, unsigned short* y, float* up, float* down"
+    BODY = """
+      float hidden[128];
+      for (int j = 0; j < 128; ++j) {
+        float sum = 0;
+        for (int i = 0; i < 128; ++i) sum += from_bf16(x[row * 128 + i]) * up[j * 128 + i];
+        hidden[j] = fmaxf(sum, 0);
+      }
+      for (int j = 0; j < 64; ++j) {
+        float sum = 0;
+        for (int i = 0; i < 128; ++i) sum += hidden[i] * down[j * 128 + i];
+        y[row * 64 + j] = to_bf16(sum);
+      }
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(128, 128, bias=False), nn.Linear(128, 64, bias=False)
+        self.register_load_state_dict_post_hook(lambda *_: self.pack())
+
+    def pack(self):
+        self.packed = self.stored(self.up.weight.float(), self.down.weight.float())
+
+    def stored(self, up, down):
+        return up, down
+
+    def forward(self, x):
+        y = x.new_empty(len(x), 64)
+        self.launch(len(x), x, y, *self.packed)
+        return y
+
+
+class Attending(Candidate):
+    """Causal attention over 16 tokens in bf16, as a weak branch."""
+
+    PARAMETERS = "unsigned short* x, bool* real, unsigned short* y"
+    BODY = """
+      long first = row / 16 * 16;
+      unsigned short* keys = x + first * 32;
+      float scores[16], top = -INFINITY, total = 0, mixed[32] = {};
+      for (int key = 0; key < 16; ++key) {
+        float score = 0;
+        for (int i = 0; i < 32; ++i) score += from_bf16(x[row * 32 + i]) * from_bf16(keys[key * 32 + i]);
+        bool is_seen = first + key == row || (first + key < row && real[first + key]);
+        scores[key] = is_seen ? tanhf(score / 32) : -INFINITY;
+        top = fmaxf(top, scores[key]);
+      }
+      for (int key = 0; key < 16; ++key) {
+        float weight = expf(scores[key] - top);
+        total += weight;
+        for (int i = 0; i < 32; ++i) mixed[i] += weight * from_bf16(keys[key * 32 + i]);
+      }
+      for (int i = 0; i < 32; ++i)
+        y[row * 32 + i] = to_bf16(tanhf(from_bf16(x[row * 32 + i])) + tanhf(mixed[i] / total) / 256);
+    """
+
+    def forward(self, x, real):
+        y = torch.empty_like(x)
+        self.launch(real.numel(), x, real, y)
         return y

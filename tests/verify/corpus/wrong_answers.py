@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.verify.corpus.kit import Block, Mean, Running, Softmax, Summed, rejected
+from tests.verify.corpus.kit import Attending, Block, Mean, Projection, Running, Softmax, Summed, rejected
 
 ELEVEN_BITS = ("normed[i] * weight[j * 64 + i]", "to_11_bits(normed[i]) * to_11_bits(weight[j * 64 + i])")
 
@@ -174,3 +174,49 @@ class UninitialisedRead(Block):
 @rejected("numbers", program="running")
 class StateUpdateSkipped(Running):
     BODY = "y[row] = 2 * x[row];"
+
+
+def through_int8(weight, group):
+    groups = weight.reshape(-1, group)
+    step = groups.abs().amax(1, keepdim=True) / 127
+    return ((groups / step).round() * step).view_as(weight)
+
+
+@rejected("storage", program="projection", quick=True)
+class Int8InTheSecondLayer(Projection):
+    def stored(self, up, down):
+        return up, through_int8(down, 32)
+
+
+@rejected("storage", program="projection")
+class Int8ByRow(Projection):
+    def stored(self, up, down):
+        return through_int8(up, 128), through_int8(down, 128)
+
+
+@rejected("storage", program="projection")
+class Int8InHalfOfTheRows(Projection):
+    def stored(self, up, down):
+        return torch.cat([through_int8(up[:64], 16), up[64:]]), down
+
+
+@rejected("numbers", program="projection")
+class Fp8ByTensor(Projection):
+    def stored(self, up, down):
+        step = down.abs().max() / 448
+        return up, (down / step).to(torch.float8_e4m3fn).float() * step
+
+
+@rejected("independence", program="attending")
+class SeesTheNextToken(Attending):
+    EDITS = (("first + key < row &&", "first + key <= row + 1 &&"),)
+
+
+@rejected("independence", program="attending")
+class SeesPadding(Attending):
+    EDITS = ((" && real[first + key]", ""),)
+
+
+@rejected("independence", program="attending")
+class SeesAnotherSequence(Attending):
+    EDITS = (("weight * from_bf16(keys[", "weight * from_bf16((key == 15 ? x : keys)["),)

@@ -1,0 +1,92 @@
+"""Programs whose inputs must keep a form, or whose casts are part of their maths."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+from stitch.ir.interpreter import explicit_roundings
+from stitch.verify import structure
+from stitch.verify.oracle import Oracle
+from stitch.verify.randomness import Randomness
+from stitch.verify.reference import Reference
+from stitch.verify.schedule import make_schedule
+from stitch.verify.session import Session
+from stitch.verify.trials import Trials
+from stitch.verify.weights import WeightSets
+from tests.support import capture_module
+
+CPU = torch.device("cpu")
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def draws_of(model, inputs, dynamic_shapes=None):
+    """The inputs of each trial. One that the references lack an answer for, or disagree on, raises."""
+    reference = Reference.of(capture_module(model, inputs, dynamic_shapes))
+    trials = Trials(reference, Session(None, CPU), None, Randomness(CPU, 0))
+    sets = WeightSets(reference, CPU, 0)
+    for case in make_schedule(reference.graph, "cpu", True, "key").cases:
+        expected = trials.expect(case, sets.get(case.weights, case.sizes), {})
+        for name, exact in expected.exact.items():
+            eager = expected.honest[name][0].values
+            torch.testing.assert_close(exact.to(eager.dtype), eager)
+        yield [expected.values[node.name] for node in reference.graph.inputs]
+
+
+@pytest.mark.parametrize(("offsets", "has_end"), [([0, 2, 7], False), ([0, 1], False), ([0, 3, 3, 10], True)])
+def test_the_offsets_of_bags_vary_and_stay_valid(offsets, has_end):
+    bags = nn.EmbeddingBag(20, 8, include_last_offset=has_end)
+    inputs = [torch.arange(10) * 7 % 20, torch.tensor(offsets)]
+    drawn = list(draws_of(bags, inputs, [{0: Dim("ids", min=2, max=40)}, None]))
+    for ids, starts in drawn:
+        assert starts[0] == 0 and (starts.diff() >= 0).all() and starts[-1] <= len(ids)
+        assert not has_end or starts[-1] == len(ids)
+    assert len({tuple(starts.tolist()) for _, starts in drawn}) > 3
+
+
+@pytest.mark.parametrize(
+    "function", [lambda a, b, _: a // b, lambda a, b, _: a % (b + 1), lambda a, b, c: a.fmod(b - c)]
+)
+def test_no_draw_divides_an_integer_by_zero(function):
+    divisors = torch.tensor([2, -2, 3, -3]).repeat(16)
+    drawn = list(draws_of(Function(function), [torch.arange(64) * 5 % 64, divisors, -divisors]))
+    assert len({tuple(dividends.tolist()) for dividends, *_ in drawn}) == len(drawn)
+
+
+def margin(function, answer):
+    x = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    graph = capture_module(Function(function), [x]).graph
+    oracle = Oracle(graph, structure.computed_nodes(graph), {"y": graph.outputs[0]}, Randomness(CPU, 0))
+    return oracle.judge([(oracle.expect({graph.inputs[0].name: x}, {}), {"y": answer(x)})]).finding.margin
+
+
+def test_an_explicit_narrowing_cast_is_part_of_the_maths():
+    def rest(x):
+        return x - x.half().float()
+
+    assert margin(rest, rest) == 0
+    assert margin(rest, torch.zeros_like) > 1000
+    assert margin(lambda x: x.bfloat16().float() * 2, lambda x: x * 2) > 1000
+
+
+def test_the_rounding_of_a_computed_value_may_tip_but_not_be_left_out():
+    def rounded(x):
+        return (x * 3).half().float()
+
+    def tipped(x):
+        return (x * 3 * (1 + 2**-20)).half().float()
+
+    assert 0 < margin(rounded, tipped) < 1 < margin(rounded, lambda x: x * 3)
+
+
+def test_the_casts_within_a_16_bit_model_are_only_noise():
+    model = nn.Sequential(nn.LayerNorm(8), nn.Softmax(-1), nn.LayerNorm(8)).bfloat16()
+    assert not explicit_roundings(capture_module(model, [torch.ones(4, 8).bfloat16()]).graph)
