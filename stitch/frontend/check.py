@@ -16,6 +16,7 @@ from stitch.frontend.capture import Capture
 from stitch.frontend.hidden_state import check_hidden_state
 from stitch.frontend.state import Held
 from stitch.ir import ops, slabs
+from stitch.ir.boundaries import boundary_sizes
 from stitch.ir.expr import evaluate_shape
 from stitch.ir.graph import Graph, Precision
 from stitch.ir.precision import using_precision
@@ -27,17 +28,20 @@ _SCALES = (1.0, 0.5, 0.75)
 _TOLERANCES = {DType.BFLOAT16: 2e-2, DType.FLOAT16: 3e-3, DType.FLOAT32: 1e-4, DType.FLOAT64: 1e-9}
 _SHARE_OF_TIES = 0.02
 _SAMPLES = 16
+_LARGEST_BOUNDARY = 4096
 _LARGEST_NUDGED_WEIGHT = 2**20
 
 
 def check_capture(capture: Capture, sizes_to_try: Sequence[Mapping[str, int]] = ()) -> None:
     """Compares three consecutive calls, then one at each other size. Raises ProgramError on a difference.
 
-    The low end of every range, and the sizes that the capture has doubts about, are always among them.
+    The low end of every range, the sizes where rounding and clamping change, and those that the capture has
+    doubts about, are always among them.
     """
     graph = capture.graph
     lowest = {symbol.name: symbol.low for symbol in graph.symbols}
-    reasons = {_ordered(graph, sizes): "" for sizes in (*sizes_to_try, lowest)}
+    boundaries = [s for s in boundary_sizes(graph, lowest) if math.prod(s.values()) <= _LARGEST_BOUNDARY]
+    reasons = {_ordered(graph, sizes): "" for sizes in (*sizes_to_try, lowest, *boundaries)}
     reasons |= {_ordered(graph, d.sizes): f" The trace assumes {d.assumption}." for d in capture.doubts}
     cheapest = min(reasons, key=math.prod)
     # Python values carry over from one size to the next, as they would for the model's user.

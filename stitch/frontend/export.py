@@ -4,8 +4,8 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass
+from contextlib import contextmanager, redirect_stderr, suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, fx, nn
@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stitch.errors import ProgramError, StitchError
 from stitch.frontend.blame import blaming, is_out_of_memory, origin_of_error, pointing_at, summary
+from stitch.frontend.clamping import Clamping
 from stitch.frontend.decompositions import decompositions
 from stitch.frontend.draws import DefaultGeneratorOnly
 from stitch.frontend.encoders import unfused_transformers
@@ -47,6 +48,34 @@ class Exported:
 
 
 def export(
+    model: nn.Module,
+    held: list[Held],
+    signature: Signature,
+    inputs: Sequence[Tensor],
+    shapes: Sequence[Shape],
+    symbols: Sequence[Symbol],
+) -> Exported:
+    """A slice that has one row at the example can fix a dynamic size, so a larger example is tried too."""
+    exported = _export(model, held, signature, inputs, shapes, symbols)
+    if _fixes_a_size(exported, shapes):
+        larger = [replace(symbol, example=min(symbol.high, symbol.example + 64)) for symbol in symbols]
+        with suppress(StitchError):
+            again = _export(model, held, signature, inputs, shapes, larger)
+            return exported if _fixes_a_size(again, shapes) else again
+    return exported
+
+
+def _fixes_a_size(exported: Exported, shapes: Sequence[Shape]) -> bool:
+    names = exported.program.graph_signature.user_inputs
+    traced = [x.meta["val"] for x in exported.program.graph.find_nodes(op="placeholder") if x.name in names]
+    return any(
+        isinstance(size, Expr) and not (isinstance(extent, torch.SymInt) and extent.node.expr.free_symbols)
+        for x, shape in zip(traced, shapes, strict=True)
+        for extent, size in zip(x.shape, shape, strict=True)
+    )
+
+
+def _export(
     model: nn.Module,
     held: list[Held],
     signature: Signature,
@@ -108,7 +137,13 @@ def _caller(
         before = [(slot, slot.get()) for entry in held for slot in entry.slots]
         args, kwargs = signature.unflatten(tensors)
         strides = StrideWatch(tensors, signature.input_names())
-        with WholeRecurrentLayers(), ScalarIndices(), DefaultGeneratorOnly(), strides:
+        with (
+            WholeRecurrentLayers(),
+            ScalarIndices(),
+            Clamping(tensors, shapes, symbols),
+            DefaultGeneratorOnly(),
+            strides,
+        ):
             result = model(*args, **kwargs)
         seen.output = Tree.of(result, "the result")
         outputs: list[Tensor] = []

@@ -37,6 +37,8 @@ def round_to_tf32(x: Tensor, truncate: bool = False) -> Tensor:
 
 
 def reduce(op: ops.Reduce, x: Tensor) -> Tensor:
+    if x.numel() == 0 and op.function in ("max", "min"):  # PyTorch refuses these; nothing reads the result.
+        return x.sum(op.dims, keepdim=True, dtype=x.dtype)
     if op.dims and op.function == "sum":
         return x.sum(op.dims, keepdim=True, dtype=x.dtype)
     if op.dims and op.function in ("max", "min"):

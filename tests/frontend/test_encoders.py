@@ -30,7 +30,7 @@ class Encoder(nn.TransformerEncoder):
     ("options", "dtype"),
     [
         ({}, torch.bool),
-        ({"mask_check": False, "norm": nn.LayerNorm(8)}, torch.float32),
+        pytest.param({"mask_check": False, "norm": nn.LayerNorm(8)}, torch.float32, marks=pytest.mark.slow),
         pytest.param({"enable_nested_tensor": False}, torch.bool, marks=pytest.mark.slow),
     ],
 )
