@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from stitch.ir.expr import Atom, Size, names_in, terms_of
+from stitch.ir.rounding import float64
 from stitch.runtime.extension import Extension
 
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -21,6 +22,9 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "%": operator.mod,
     "min": torch.sym_min,
     "max": torch.sym_max,
+    "scale64": operator.truediv,
+    # A constant scale is given as its bits.
+    "scaled64": lambda n, scale: math.floor(n * (float(float64(scale)) if type(scale) is int else scale)),
 }
 
 _extensions: weakref.WeakValueDictionary[str, Extension] = weakref.WeakValueDictionary()
