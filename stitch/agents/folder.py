@@ -34,6 +34,8 @@ def write_contents(staged: Path, target: Path, capture: Capture, workshop: Works
     src = workshop.write_sources(design, staged / folder.SOURCES)
     compile_library(src, staged / folder.LIBRARY, workshop.machine.arch, "gpu")
     shutil.copyfile(src / folder.HEADER, staged / folder.HEADER)
+    # The library's mode is from the cache, and so from whatever the umask was then.
+    shutil.copymode(staged / folder.HEADER, staged / folder.LIBRARY)
     write_weights(staged / folder.WEIGHTS, capture.weights)
     (staged / GRAPH).write_bytes(TypeAdapter(Graph).dump_json(capture.graph) + b"\n")
     (staged / PLAN).write_text(plan_yaml(workshop.plan(design)), encoding="utf-8")
