@@ -6,6 +6,7 @@ for the last window of a pool.
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -43,12 +44,22 @@ class Clamping(TorchFunctionMode):
     ) -> Any:
         if self._symbols.sizes and func in POOLS:
             return pooled(func, args, kwargs or {})
+        if self._symbols.sizes and func in (torch.tensor_split, Tensor.tensor_split):
+            return self._split(func, *args, **(kwargs or {}))
         if self._symbols.sizes and func in (Tensor.__getitem__, Tensor.__setitem__):
             x, index, *value = args
             items = index if isinstance(index, tuple) else (index,)
             if any(isinstance(item, slice) for item in items):
                 args = (x, tuple(self._item(x, items, place) for place in range(len(items))), *value)
         return func(*args, **(kwargs or {}))
+
+    def _split(self, split: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("indices", "dim"), args, strict=False)) | kwargs
+        if not isinstance(given.get("indices"), list | tuple):
+            return split(x, *args, **kwargs)
+        before = (slice(None),) * range(x.dim())[given.get("dim", 0)]
+        indices = [(*before, slice(*ends)) for ends in pairwise([None, *given["indices"], None])]
+        return tuple(x[(*before, self._item(x, index, len(before)))] for index in indices)
 
     def _item(self, x: Tensor, items: tuple[Any, ...], place: int) -> Any:
         item, dim = items[place], dim_indexed(x, items, place)

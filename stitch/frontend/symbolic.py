@@ -6,13 +6,14 @@ from functools import reduce
 from itertools import permutations
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch import Tensor
 
 from stitch.frontend.lowering import Lowering, UnsupportedError
 from stitch.ir.bounds import Bounds
-from stitch.ir.expr import Shape, Size, apply, ceil_div, maximum, minimum, product
+from stitch.ir.expr import Shape, Size, apply, ceil_div, evaluate_over, maximum, minimum, names_in, product
 from stitch.ir.graph import Node
 from stitch.ir.rounding import bits64
 from stitch.ir.types import DType, TensorType
@@ -35,6 +36,13 @@ _ON_SCALARS: dict[str, Any] = {
     "TruncToInt": "trunc", "TruncToFloat": "trunc", "RoundToInt": "round",
     **{f"OpaqueUnaryFn_{name}": name for name in ("sqrt", "exp", "log", "log2", "sin", "cos", "tan", "tanh")},
 }  # fmt: skip
+_ON_FLOATS: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "IntTrueDiv": operator.truediv,
+    "FloatTrueDiv": operator.truediv,
+}
+_TRIED = 1 << 16
 
 
 class DataDependentError(UnsupportedError):
@@ -118,7 +126,36 @@ class Symbols:
                 is_binary = isinstance(denominator, int) and denominator.bit_count() == 1
                 is_exact = is_binary and other.is_Number and float(other) * denominator % 1 == 0
                 return exact if is_exact or self.bounds.agree(rounded, exact) else rounded
+        self._require_exact(expression, sign, exact)
         return exact
+
+    def _require_exact(self, expression: sympy.Expr, sign: int, exact: Size) -> None:
+        """Tries the low end of the ranges for a size at which floats give another number than `exact`."""
+        names = sorted(names_in(*(self.sizes[symbol] for symbol in expression.free_symbols)))
+        most = round(_TRIED ** (1 / max(len(names), 1)))
+        ranges = [
+            np.arange(low, min(high + 1, low + most)) for low, high in (self.bounds.symbols[x] for x in names)
+        ]
+        grid = dict(zip(names, np.meshgrid(*ranges), strict=True))
+
+        def in_floats(part: sympy.Expr) -> Any:
+            name = type(part).__name__
+            if name == "ToFloat":
+                return in_floats(part.args[0])
+            if part.is_Number:
+                return float(part)
+            if name not in _ON_FLOATS:
+                return evaluate_over(self._integer(part), grid)
+            return reduce(_ON_FLOATS[name], map(in_floats, part.args))
+
+        with np.errstate(all="ignore"):
+            rounded = np.floor(sign * in_floats(expression))
+            differs = np.isfinite(rounded) & (rounded != evaluate_over(exact, grid))
+        if differs.any():
+            at = ", ".join(f"{name} = {sizes[differs][0]}" for name, sizes in grid.items())
+            raise UnsupportedError(
+                f"with a size that hangs on a float's rounding at {at} (compute it with //)"
+            )
 
     def _scale(self, expression: sympy.Expr) -> Size | None:
         """The bits of a positive number, or of a quotient of sizes."""
