@@ -1,0 +1,122 @@
+// A persistent WGMMA GEMM of bf16 activations and int4 or int8 weights, for many rows on sm_90.
+//
+// The weights are wgmma's A operand (swap-AB), unpacked in registers, so they are never widened in memory.
+// Here K keeps its order in the packed weights, and a strip's rows g and g + 8 are neighbouring columns.
+#pragma once
+
+#include <stitch/hopper/wgmma.cuh>
+
+#include "quantized_formats.cuh"
+
+namespace stitch::hopper {
+
+// `weights` is [n / 128, k / 128, 8] strips. Each of eight consumer warps takes one, for `kTileM` rows.
+template <class Format, int kTileM, int kStages>
+struct MixedInputGemm {
+  static constexpr int kWeightBytes = 8 * Format::kStripBytes;
+
+  struct Storage {
+    char x[kStages][2][kTileM * kTileRowBytes];
+    char weights[kStages][kWeightBytes];
+    Ring<kStages> ring;
+  };
+
+  CUtensorMap x_map;
+  QuantizedGemm gemm;
+
+  STITCH_INLINE int row_tiles() const { return ceil_div(gemm.m, kTileM); }
+  STITCH_INLINE int tiles() const { return row_tiles() * (gemm.n / 128); }
+
+  STITCH_DEVICE void produce(Storage& shared) const {
+    const int k_tiles = gemm.k / kGemvTileK;
+    Cursor<kStages> at;
+    for (int tile = blockIdx.x; tile < tiles(); tile += gridDim.x) {
+      const char* from = gemm.weights + int64_t(tile / row_tiles()) * k_tiles * kWeightBytes;
+#pragma unroll 1
+      for (int step = 0; step < k_tiles; ++step, at.advance()) {
+        shared.ring.await_empty(at);
+        if (!is_elected()) continue;
+        Barrier& full = shared.ring.full[at.slot];
+        full.arrive_expecting(sizeof(shared.x[0]));
+        for (int half = 0; half < 2; ++half)
+          load_tile(shared.x[at.slot][half], x_map, full, 128 * step + 64 * half, tile % row_tiles() * kTileM,
+                    false);
+        stream_bytes(shared.weights[at.slot], from + step * kWeightBytes, kWeightBytes, full);
+      }
+    }
+  }
+
+  // One warpgroup unpacks while the other's wgmmas run.
+  STITCH_DEVICE void consume(Storage& shared, int warp) const {
+    Cursor<kStages> at;
+    for (int tile = blockIdx.x; tile < tiles(); tile += gridDim.x) {
+      float acc[kTileM / 2] = {};
+      for (int step = 0; step < gemm.k / kGemvTileK; ++step, at.advance()) {
+        uint32_t a[32];
+        shared.ring.await_full(at);
+        Format::unpack(shared.weights[at.slot] + warp * Format::kStripBytes,
+                       [&](int i, const uint32_t* words) {
+#pragma unroll
+                         for (int r = 0; r < 4; ++r) a[4 * i + r] = words[r];
+                       });
+        const uint64_t x = tile_descriptor(shared.x[at.slot]);
+        pin(a);
+        pin(acc);
+        begin_wgmma();
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          wgmma_held<bf16>(acc, a + 4 * i, x + i / 4 * kTileM * 8 + i % 4 * 2, true);
+        commit_wgmma();
+        await_wgmma<0>();
+        pin(acc);
+        arrive_as_warp(shared.ring.empty[at.slot]);
+      }
+      write(acc, tile % row_tiles() * kTileM, tile / row_tiles() * 128 + 16 * warp);
+    }
+  }
+
+ private:
+  STITCH_DEVICE void write(const float (&acc)[kTileM / 2], int first_row, int first_col) const {
+    const int lane = threadIdx.x % 32, col = first_col + lane / 4 * 2;
+    const float2 scale =
+        gemm.col_scales ? *reinterpret_cast<const float2*>(gemm.col_scales + col) : float2{1, 1};
+#pragma unroll
+    for (int i = 0; i < kTileM / 4; ++i) {
+      const int row = first_row + i / 2 * 8 + lane % 4 * 2 + i % 2, at = i / 2 * 4 + i % 2;
+      if (row < gemm.m)
+        *reinterpret_cast<uint32_t*>(gemm.out + int64_t(row) * gemm.n + col) =
+            pack_pair<bf16>(acc[at] * scale.x, acc[at + 2] * scale.y);
+    }
+  }
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(384, 1) mixed_input_gemm_kernel(const __grid_constant__ Kernel kernel) {
+  auto& shared = held_shared_storage<typename Kernel::Storage>();
+  const int warp = warp_index();
+  // The activations and the weights each arrive once.
+  if (threadIdx.x == 0) shared.ring.init(2, 8);
+  publish_barriers<false>();
+  await_inputs();
+  if (warp < 8) {
+    grow_registers<232>();
+    kernel.consume(shared, warp);
+  } else {
+    shrink_registers<40>();
+    if (warp == 8) kernel.produce(shared);
+  }
+}
+
+template <class Format, int kTileM, int kStages>
+void launch_mixed_input_gemm(const QuantizedGemm& gemm, int sm_count, cudaStream_t stream) {
+  using Kernel = MixedInputGemm<Format, kTileM, kStages>;
+  constexpr size_t kBytes = sizeof(typename Kernel::Storage);
+  static_assert(kBytes <= kMaxSharedBytes);
+  const int64_t m = gemm.m, k = gemm.k;
+  const Kernel kernel{tensor_map(static_cast<const bf16*>(gemm.x), {k, m}, {k}, kTileM), gemm};
+  allow_shared_bytes(mixed_input_gemm_kernel<Kernel>, kBytes);
+  launch_early(mixed_input_gemm_kernel<Kernel>, {unsigned(least(kernel.tiles(), sm_count)), 384, kBytes},
+               stream, kernel);
+}
+
+}  // namespace stitch::hopper
