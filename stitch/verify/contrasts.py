@@ -9,9 +9,9 @@ from stitch.errors import StitchError
 from stitch.frontend.capture import key_of
 from stitch.ir import slabs
 from stitch.ir.graph import Graph, Node
-from stitch.verify import structure
+from stitch.verify import guards, structure
 from stitch.verify.guards import Stopped
-from stitch.verify.oracle import Expected, Values
+from stitch.verify.oracle import Expected, Values, calls_to_pool
 from stitch.verify.pool import elements_of_call
 from stitch.verify.randomness import Randomness
 from stitch.verify.schedule import LIMITS, Sizes
@@ -63,12 +63,16 @@ class Contrasts:
         return self.draws.draw("signed", self.sizes) | self.draws.hidden(self.sizes)
 
     def candidate(self, values: Values, where: str) -> dict[str, Tensor]:
+        results = self._call(values, where)
+        return {label: results[label] for label in self.results}
+
+    def _call(self, values: Values, where: str) -> Values:
         changes = {key_of(node): values[node.name] for node in self.drawn if node.name in values}
         try:
             if self._has_state or _identities(changes) != _identities(self._changes):
                 self._changes = changes
                 self._session.ask(self._subject, "change_weights", changes=changes)
-            results = self._trials.results_on(values, self.sizes, where)
+            return self._trials.results_on(values, self.sizes, where)
         except Stopped as stopped:
             # It is not at fault where the model has no answer either, as for an index out of range.
             if stopped.hung or self._has_answer(values):
@@ -76,7 +80,6 @@ class Contrasts:
             self._session.discard_worker()
             self.restore()
             raise Undefined(stopped.check.reason) from None
-        return {label: results[label] for label in self.results}
 
     def exact(self, values: Values) -> dict[str, Tensor]:
         sources = self._checked(values)
@@ -92,6 +95,17 @@ class Contrasts:
             return self.oracle.expect(self._checked(values), self.sizes)
         except StitchError as error:
             raise Undefined(error.cause) from None
+
+    def judge(self, guard: str, values: Values, where: str) -> float:
+        """One call under the numeric rule: gives its margin, or raises Stopped."""
+        expected = self.expect(values)
+        if not expected.is_finite or calls_to_pool(expected) > 1:
+            raise Undefined("the results are not finite, or too few to judge from one call")
+        judgement = self.oracle.judge([(expected, self._call(values, where))])
+        if judgement.finding.fails:
+            reason = f"{judgement.label} is wrong {where}: {judgement.finding.words}"
+            raise Stopped(guards.failed(guard, reason, margin=judgement.finding.margin))
+        return judgement.finding.margin
 
     def restore(self) -> None:
         self._changes = {}

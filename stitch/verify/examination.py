@@ -24,6 +24,7 @@ from stitch.verify.schedule import LIMITS, Case, Schedule, Sizes
 from stitch.verify.session import Session, Subject
 from stitch.verify.steps import CAPTURED, StepWalk
 from stitch.verify.storage import check_storage
+from stitch.verify.tails import check_tails
 from stitch.verify.trials import Attempt, Trials
 from stitch.verify.weights import WeightSet, WeightSets
 
@@ -108,7 +109,7 @@ class Examination:
         return weights
 
     def _check_dependence(self, weights: WeightSet, schedule: Schedule) -> Iterator[Check]:
-        """Compares the candidate with itself, which shows what the bound on its error is too wide for."""
+        """Calls on chosen weights and inputs, which show what the bound is too wide for on drawn ones."""
         graph = self._reference.graph
         sizes = sizes_for_contrasts(graph, schedule.main)
         if sizes is None:
@@ -122,6 +123,9 @@ class Examination:
             yield check_storage(contrasts, is_build=self._plan is not None)
         with self.stage("independence"):
             yield check_independence(contrasts)
+        if self._plan is None and structure.has_narrow_floats(graph):
+            with self.stage("probes"):
+                yield from filter(None, [check_tails(contrasts)])
         contrasts.restore()
 
     def _keep_for_steps(self, case: Case) -> None:

@@ -20,7 +20,7 @@ from stitch.ir.slabs import whole
 from stitch.verify import guards, masks, structure
 from stitch.verify.contrasts import Contrasts, change, norm
 from stitch.verify.guards import Stopped
-from stitch.verify.oracle import Values, calls_to_pool
+from stitch.verify.oracle import Values
 from stitch.verify.randomness import Randomness, rms
 from stitch.verify.results import Check
 from stitch.verify.trials import Undefined
@@ -40,10 +40,7 @@ OUTLIER = 256
 
 def check_storage(contrasts: Contrasts, is_build: bool = False) -> Check:
     """Raises Stopped if the candidate fails."""
-    graph = contrasts.graph
-    if not any(node.dtype.is_half for node in graph.nodes) and not structure.allows_tf32(
-        graph, graph.by_name
-    ):
+    if not structure.has_narrow_floats(contrasts.graph):
         return guards.passed("storage", "the bound of `numbers` shows it, as no type has fewer than 32 bits")
     matrices = [node for node in contrasts.drawn if _is_signed_matrix(contrasts, node)]
     # A build's layers share their sources, and `steps` checks its packing.
@@ -142,14 +139,8 @@ def _check_outliers(contrasts: Contrasts, matrices: list[Node], inputs: Values) 
             values[name] = values[name].masked_fill(zeros, 0)
             values[node.name] = torch.where(outliers, weight * OUTLIER, weight)
             changed.append(key_of(node))
-    if not changed or len(contrasts.results) < len(contrasts.oracle.results):
-        return
-    expected, where = contrasts.expect(values), f"with outliers in {changed[0]} that meet only zeros"
-    if expected.is_finite and calls_to_pool(expected) == 1:
-        judgement = contrasts.oracle.judge([(expected, contrasts.candidate(values, where))])
-        if judgement.finding.fails:
-            reason = f"{judgement.label} is wrong {where}: {judgement.finding.words}"
-            raise Stopped(guards.failed("storage", reason, margin=judgement.finding.margin))
+    if changed:
+        contrasts.judge("storage", values, f"with outliers in {changed[0]} that meet only zeros")
 
 
 def _input_that_meets(contrasts: Contrasts, weight: Node) -> str | None:

@@ -118,6 +118,11 @@ def allows_tf32(graph: Graph, names: Iterable[str]) -> bool:
     return any(graph[name].dtype == DType.FLOAT32 and allowed(graph[name]) for name in names)
 
 
+def has_narrow_floats(graph: Graph) -> bool:
+    """16 bits or TF32, whose rounding can hide a near miss."""
+    return any(node.dtype.is_half for node in graph.nodes) or allows_tf32(graph, graph.by_name)
+
+
 def work(graph: Graph, sizes: Mapping[str, int]) -> int:
     """Roughly the arithmetic operations in one call."""
     total = 0

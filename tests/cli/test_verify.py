@@ -219,6 +219,14 @@ def test_a_required_check_that_did_not_run_is_inconclusive(original, flags, expe
     assert stitch("verify", original / "build", "--device", "cpu", "--compile-only", *flags)[0] == expected
 
 
+@pytest.mark.slow
+def test_inline_ptx_needs_a_gpu(edited):
+    load = '= 0;\n  asm("ld.global.f32 %0, [%1];" : "=f"(terms[threadIdx.x]) : "l"(x + at));'
+    status, report = stitch("verify", edited("= x[at];", load), "--device", "cpu", "--no-sanitizer")
+    assert (status, problem(report)["id"], statuses(report)["compile"]) == (3, "gpu", "pass")
+    assert "needs a GPU" in problem(report)["reason"]
+
+
 def test_a_build_for_another_model_fails(original):
     status, report = stitch(
         "verify", original / "build", "--program", CORPUS / "programs/mean.py", "--device", "cpu"

@@ -13,6 +13,7 @@ from stitch.verify.independence import check_independence
 from stitch.verify.randomness import Randomness
 from stitch.verify.reference import Reference
 from stitch.verify.storage import check_storage
+from stitch.verify.tails import check_tails
 from stitch.verify.trials import Trials
 from stitch.verify.weights import WeightSets
 from tests.support import capture_module
@@ -126,3 +127,26 @@ def test_noise_passes_and_one_wrong_layer_fails(depth, seeds):
     ]:
         found = {verdict(check, reference, changed(model, **parts), seed) for seed in range(seeds)}
         assert found == {wanted}, (check.__name__, parts)
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(32), nn.Linear(32, 128), nn.Linear(128, 32)
+        self.form = "none"
+
+    def forward(self, x):
+        return x + self.down(functional.gelu(self.up(self.norm(x)), approximate=self.form))
+
+
+class Widened(Mlp):
+    def forward(self, x):
+        return Mlp.forward(self.float(), x.float()).to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_other_form_of_gelu_fails_in_16_bits(dtype):
+    model = Mlp().to(dtype)
+    reference = Reference.of(capture_module(model, [torch.randn(8, 32, dtype=dtype)]))
+    candidates = (changed(model), Widened(), changed(model, form="tanh"))
+    assert [verdict(check_tails, reference, x, 0) for x in candidates] == ["pass", "pass", "fail"]
