@@ -203,11 +203,19 @@ class Values:
 
     def _pointwise(self, node: Node, function: str, operands: list[Value]) -> Value:
         self.cite(node)
-        if function in _OPERATORS and node.dtype.is_float:
+        if function == "sub" and node.dtype.is_float and self._is_extreme(self.graph[node.inputs[1]]):
+            code = f"op::sub_unfused({', '.join(x.code for x in operands)})"
+        elif function in _OPERATORS and node.dtype.is_float:
             code = f" {_OPERATORS[function]} ".join(x.code for x in operands)
         else:
             code = f"op::{function}({', '.join(x.code for x in operands)})"
         return self.define(node, code, any(x.is_vector for x in operands))
+
+    def _is_extreme(self, node: Node) -> bool:
+        """Whether `node` shows a maximum or a minimum, such as the one that a softmax subtracts."""
+        if isinstance(node.op, ops.View | ops.Cast) or node.op == ops.Pointwise("where"):
+            return any(self._is_extreme(x) for x in self.graph.operands(node) if x.dtype.is_float)
+        return isinstance(node.op, ops.Reduce) and node.op.function in ("max", "min")
 
     def _for_all_lanes(self, left: Size, right: Size) -> str | None:
         """`left < right` as one test, unless the lanes can disagree."""

@@ -68,6 +68,15 @@ constexpr bool kIsFloat = std::is_floating_point_v<T>;
 STITCH_EACH_LIBM(STITCH_SAME_NAME)
 STITCH_LIBM(round, rint)
 
+// Never fused with a product that gave `x`: its unrounded value would not cancel the maximum of rounded ones.
+template <class T>
+STITCH_DEVICE T sub_unfused(T x, T y) {
+  if constexpr (std::is_same_v<T, float>)
+    return __fsub_rn(x, y);
+  else
+    return __dadd_rn(x, -y);
+}
+
 // Integer division by zero gives zero, where the hardware would give junk or a signal.
 template <class T>
 STITCH_DEVICE T fmod(T x, T y) {
@@ -207,6 +216,7 @@ STITCH_UNARY(gelu_tanh, x* scalar::sigmoid(T(1.59576912160573071176) * (x + T(0.
 
 STITCH_BINARY(add, T, x + y)
 STITCH_BINARY(sub, T, x - y)
+STITCH_BINARY(sub_unfused, T, scalar::sub_unfused(x, y))
 STITCH_BINARY(mul, T, x* y)
 STITCH_BINARY(floor_divide, T, scalar::floor_divide(x, y))
 STITCH_BINARY(trunc_divide, T, scalar::trunc_divide(x, y))
