@@ -33,6 +33,7 @@ def complete(
                 model=server.settings.model,
                 http_async_client=connection,
                 openai_proxy=None,
+                http_socket_options=(),
                 temperature=temperature,
                 use_responses_api=False,
                 # Only OpenAI's own service is sure to know the newer name for the limit.
