@@ -1,7 +1,8 @@
 """What a build's `model_new.py` derives its `ModelNew` from."""
 
 import operator
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -19,13 +20,13 @@ from stitch.runtime.live import Binding
 from stitch.runtime.manifest import Mode
 from stitch.runtime.module import CompiledModule, check_mode, open_extension
 from stitch.runtime.weights import is_usable, read_weights
-from stitch.runtime.writes import WriteWatch
 
 
 class BuiltModel(nn.Module):
     """Makes and holds its weights as the program's `Model` does, so that one seed gives both the same ones.
 
-    All computing is the library's. A call packs the weights again if any was written or replaced.
+    All computing is the library's. Nothing shows every write to a tensor, so each call packs the weights
+    again. With `freezing`, that happens only after one is replaced or loaded.
     """
 
     stitch_build: ClassVar[Path]
@@ -46,12 +47,20 @@ class BuiltModel(nn.Module):
         vars(self).update(vars(model))
         self._stitch_mode, self._stitch_form = Mode.of(model), _form_of(model)
         self._stitch_runner: _Runner | None = None
+        self.freezing = os.environ.get("STITCH_FREEZING") == "1"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         runner = self._stitch_runner
         if runner is None or not runner.is_current():
             runner = self._stitch_runner = self._new_runner((*args, *kwargs.values()))
-        return runner.run(args, kwargs)
+        elif runner.is_stale or not self.freezing:
+            runner.reread()
+        return runner.module.forward(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if self._stitch_runner:
+            self._stitch_runner.is_stale = True
+        super()._load_from_state_dict(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Self:
         check_mode(self._stitch_mode, mode)
@@ -92,10 +101,8 @@ class _Runner:
             constants = {key: stored[key].clone() for key in absent}
 
         self._binding = Binding(template, tensors, constants)
-        self._module = CompiledModule(self._binding.extension)
+        self.module, self.is_stale = CompiledModule(self._binding.extension), False
         self._tensors = list(tensors.values())
-        self._read = [x for key, x in tensors.items() if not (key in specs and specs[key].mutated)]
-        self._watch = WriteWatch(self._read)
         places: list[tuple[dict[str, Any], str]] = []
         for module in model.modules():
             places += [(vars(module), "training"), *((module._modules, name) for name in module._modules)]
@@ -110,11 +117,9 @@ class _Runner:
         held = map(dict.get, self._owners, self._names)
         return all(map(operator.is_, held, self._held)) and self._binding.is_for(self._tensors)
 
-    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self._watch.was_written():
-            self._binding.repack()
-            self._watch = WriteWatch(self._read)
-        return self._module.forward(*args, **kwargs)
+    def reread(self) -> None:
+        self._binding.repack()
+        self.is_stale = False
 
 
 def _form_of(model: nn.Module) -> dict[str, tuple[str, str, bool]]:

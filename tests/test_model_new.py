@@ -60,9 +60,8 @@ def built(request, tmp_path_factory):
     return scope["ModelNew"], program
 
 
-def test_it_follows_every_change_of_a_weight_and_packs_only_then(built, monkeypatch):
-    (model_new, program), packings, pack = built, [], WeightStore._pack
-    monkeypatch.setattr(WeightStore, "_pack", lambda *args: packings.append(pack(*args)))
+def test_it_follows_every_change_of_a_weight(built):
+    model_new, program = built
     new, twin, (x,) = model_new(2.0).to(program.device), copy.deepcopy(program.model), program.args
 
     def fused_step():
@@ -73,6 +72,7 @@ def test_it_follows_every_change_of_a_weight_and_packs_only_then(built, monkeypa
         lambda: None,
         lambda: new.scale.data.mul_(0.5),
         fused_step,
+        lambda: torch._foreach_mul_([new.scale.data], 0.5),
         torch.inference_mode()(lambda: new.norm.running_var.add_(1)),
         lambda: setattr(new.scale, "data", torch.randn(16, device=x.device)[::2]),
         lambda: new.scale.data.add_(1),
@@ -81,13 +81,24 @@ def test_it_follows_every_change_of_a_weight_and_packs_only_then(built, monkeypa
         lambda: setattr(new, "total", torch.ones(16, device=x.device)[::2]),
         lambda: new.load_state_dict(program.model.state_dict()),
     ]
-    for count, change in enumerate(changes, 1):
+    for change in changes:
         change()
         twin.load_state_dict(new.state_dict())
         for _ in range(2):
             torch.testing.assert_close((new(x), new.total), (twin(x), twin.total), atol=1e-4, rtol=1e-4)
-        assert len(packings) == count
     torch.testing.assert_close(copy.deepcopy(new)(x), new(x))
+
+
+def test_frozen_weights_are_packed_only_when_loaded(built, monkeypatch):
+    (model_new, program), packings, pack = built, [], WeightStore._pack
+    monkeypatch.setattr(WeightStore, "_pack", lambda *args: packings.append(pack(*args)))
+    monkeypatch.setenv("STITCH_FREEZING", "1")
+    new, twin, (x,) = model_new(2.0).to(program.device), copy.deepcopy(program.model), program.args
+    new(x), new(x)
+    new.load_state_dict(twin.state_dict())
+    for _ in range(2):
+        torch.testing.assert_close(new(x), twin(x), atol=1e-4, rtol=1e-4)
+    assert len(packings) == 2
 
 
 def test_it_refuses_what_is_compiled_in(built):

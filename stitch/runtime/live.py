@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from stitch.errors import UsageError
 from stitch.runtime.extension import Extension
 from stitch.runtime.weights import match_weights
 
@@ -25,6 +26,9 @@ class Binding:
         self.extension = copy.copy(template)
         self.extension.set_weights(self._weights, share_state=True)
         self._addresses = _addresses_of(self._aliases)
+        self._packs = self.extension.store.packs
+        with torch.inference_mode(False):
+            self._fence = torch.empty(1, device=template.device)
         self._copies = [
             (resident, aliases[key])
             for key, resident in self.extension.store.resident.items()
@@ -42,11 +46,22 @@ class Binding:
             resident.copy_(tensor)
 
     def repack(self) -> None:
-        """For any build, after a weight has been written. It waits for the device."""
-        matched, _ = match_weights(self.extension.manifest.weights, self._weights)
-        self.extension.store.reread(matched)
+        """Enough before a call of any build. If that packs weights, this waits for the device."""
+        is_on_gpu = self.extension.device.type == "cuda"
+        if not self._packs:
+            self.refresh_copies()
+            if is_on_gpu and self._aliases:
+                # Our kernels prefetch weights under PDL. An ordinary kernel makes earlier writes end first.
+                self._fence.zero_()
+        elif is_on_gpu and torch.cuda.is_current_stream_capturing():
+            raise UsageError(
+                "The weights may have changed, and cannot be packed inside a CUDA graph.",
+                "If they stay as they are, set `freezing = True` on the model.",
+            )
+        else:
+            matched, _ = match_weights(self.extension.manifest.weights, self._weights)
+            self.extension.store.reread(matched)
 
 
 def _addresses_of(tensors: Sequence[Tensor]) -> list[int]:
-    # `data_ptr` asks for the right to write, which a `WriteWatch` would take for a write.
-    return list(map(torch._C._data_address, tensors))  # type: ignore[attr-defined]
+    return list(map(Tensor.data_ptr, tensors))

@@ -132,6 +132,7 @@ class WeightStore:
         self._read_in_calls = {
             c.key for c in library.constants if c.kind == Kind.WEIGHT and not c.packing_only
         }
+        self.packs = any(c.kind == Kind.PACKED for c in library.constants)
         self.resident: dict[str, Tensor] = {}
         self._on_host: dict[str, Tensor] = {}
         self._take(weights)

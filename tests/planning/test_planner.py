@@ -197,7 +197,8 @@ def test_attention_fits_the_shared_memory_of_the_gpu():
 
     assert attention_step(128, "sm_90").strategy.stages == 4
     assert attention_step(128, "sm_89").strategy.stages == 2
-    assert attention_step(256, "sm_89") is None
+    assert attention_step(128, "sm_80").strategy.stages == 2
+    assert not attention_step(256, "sm_89").strategy.few_rows
 
 
 def test_a_very_long_sum_stays_off_our_tensor_core_kernels():
