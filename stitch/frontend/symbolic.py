@@ -123,8 +123,7 @@ class Symbols:
             if (count.is_integer or (count.is_Number and count % 1 == 0)) and (scale := self._scale(other)):
                 position = int(count) if count.is_Number else self._integer(count)
                 rounded = apply("scaled64", sign * position, scale)
-                is_binary = isinstance(denominator, int) and denominator.bit_count() == 1
-                is_exact = is_binary and other.is_Number and float(other) * denominator % 1 == 0
+                is_exact = other.is_Number and float(other).as_integer_ratio()[1] == denominator
                 return exact if is_exact or self.bounds.agree(rounded, exact) else rounded
         self._require_exact(expression, sign, exact)
         return exact

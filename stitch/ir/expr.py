@@ -135,7 +135,12 @@ _ON_INTS: dict[str, Callable[[int, int], int]] = {
     "min": min,
     "max": max,
 }
-_ON_ARRAYS = {**_ON_INTS, "min": np.minimum, "max": np.maximum, **ROUNDED}
+_ON_ARRAYS: dict[str, Callable[[Any, Any], Any]] = {
+    **_ON_INTS,
+    "min": np.minimum,
+    "max": np.maximum,
+    **ROUNDED,
+}
 
 
 def _place_in_sum(monomial: Monomial) -> tuple[bool, list[str]]:

@@ -72,13 +72,16 @@ def resized(x):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("make", [interpreted, pytest.param(compiled, marks=slow)])
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=slow)])
-def test_nearest_resizing_picks_the_pixels_that_pytorch_picks(make, dtype, device):
+@pytest.mark.parametrize(
+    ("dtype", "high"),
+    [(torch.float32, 92), *(pytest.param(x, 400, marks=slow) for x in (torch.float32, torch.float64))],
+)
+def test_nearest_resizing_picks_the_pixels_that_pytorch_picks(make, dtype, high, device):
     def image(rows):
         return torch.arange(rows * 3, dtype=dtype, device=device).view(1, 1, rows, 3)
 
-    ours = make(plain(resized), image(9), ({2: Dim("n", min=2, max=180)},), device)
-    for rows in range(2, 181):
+    ours = make(plain(resized), image(9), ({2: Dim("n", min=2, max=high)},), device)
+    for rows in range(2, high + 1):
         torch.testing.assert_close(ours(image(rows)), resized(image(rows)), rtol=0, atol=0)
 
 
