@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.index import over, reshaped
+from stitch.ir.interpreter import explicit_roundings
 from stitch.ir.passes.constants import computed
 
 _MAX_NODES = 48
@@ -21,7 +22,8 @@ def is_glue(graph: Graph, node: Node, kept: int = 2) -> bool:
     if not source.dtype.is_float or not node.dtype.is_float or source.shape[-kept:] != node.shape[-kept:]:
         return False
     if isinstance(node.op, ops.Cast):
-        return True
+        # Attention would leave out a rounding that the model asks for.
+        return node.dtype.itemsize >= source.dtype.itemsize or node.name not in explicit_roundings(graph)
     is_whole = node.op.fill is None and source.type.numel == node.type.numel
     return is_whole and node.op.index == reshaped(source.shape, node.shape, over(graph.bounds, node.shape))
 
