@@ -31,7 +31,8 @@ def unfused_transformers(model: nn.Module) -> Iterator[None]:
             for stock, stand_in in _STAND_INS.items():
                 if isinstance(module, stock) and not isinstance(module, stand_in):
                     stack.callback(setattr, module, "__class__", type(module))
-                    module.__class__ = _with_stand_in(type(module), stock)
+                    kind: type = type(module)
+                    module.__class__ = _with_stand_in(kind, stock)
         yield
 
 

@@ -5,7 +5,7 @@ import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from operator import setitem
 from pathlib import Path
 from types import (
@@ -150,7 +150,6 @@ def _set_attribute(item: object, name: str, value: object) -> None:
         vars(item)[name] = value
 
 
-@cache
 def _slots_of(kind: type) -> list[str]:
     bases = (base for base in kind.__mro__ if "__slots__" in vars(base))
     return [name for base in bases for name, x in vars(base).items() if isinstance(x, MemberDescriptorType)]
