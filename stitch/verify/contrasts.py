@@ -24,9 +24,10 @@ _BYTES_LOADED = {"cpu": 1 << 30, "cuda": 1 << 35}
 
 
 def sizes_for_contrasts(graph: Graph, main: Sizes) -> Sizes | None:
-    """Several calls' inputs and results are held at once, so none may be huge."""
-    small = {x.name: max(min(main[x.name], _SMALL_SIZE), x.low) for x in graph.symbols}
-    return next((x for x in (main, small) if elements_of_call(graph, x) <= slabs.HUGE // 2), None)
+    """Several calls' inputs and results are held at once, so none may be huge. A batch gets a second row."""
+    wide = {x.name: max(main[x.name], min(x.high, 2)) for x in graph.symbols}
+    small = {x.name: max(min(wide[x.name], _SMALL_SIZE), x.low) for x in graph.symbols}
+    return next((x for x in (wide, small) if elements_of_call(graph, x) <= slabs.HUGE // 2), None)
 
 
 class Contrasts:

@@ -94,6 +94,8 @@ class InputDraws:
             return example
         if 0 in shape or example.numel() == 0:
             return example.new_zeros(shape)
+        if self.caution == Caution.GIVEN_DIVISORS and node.name in self._divisors and not node.dtype.is_float:
+            return masks.resized(example, shape)
         if node.name in self.masks:
             given = draw == "given"
             return (
@@ -137,8 +139,6 @@ class InputDraws:
 
     def _integers(self, node: Node, draw: Draw, shape: Sequence[int], sizes: Mapping[str, int]) -> Tensor:
         example = self._examples[node.name].long()
-        if self.caution >= Caution.GIVEN_DIVISORS and node.name in self._divisors:
-            return masks.resized(example, shape)
         if self.caution >= Caution.OWN_VALUES and node.name in self._divisors:
             return self._random.resample(example, shape)
         low, high = int(example.min()), int(example.max())

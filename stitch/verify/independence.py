@@ -23,6 +23,7 @@ from stitch.verify.oracle import LARGEST_NUDGED_WEIGHT, Values
 from stitch.verify.randomness import rms
 from stitch.verify.results import Check
 from stitch.verify.trials import Undefined
+from stitch.verify.weights import MAX_KEPT_BYTES
 
 FEWEST_CUTS, MOST_CUTS = 4, 14
 # Noise agrees with the rounds before at most half of the time, so it lasts through all once in a million.
@@ -187,7 +188,8 @@ def _lasting(
             {**x, **{name: _dithered(contrasts, x[name] * scale, INPUT_DITHER) for name in floats}}
             for x in (values, other)
         )
-        chosen = small if done < ROUNDS_WITHOUT_LARGE_WEIGHTS and (floats or small) else weights
+        spares_large = done < ROUNDS_WITHOUT_LARGE_WEIGHTS or contrasts.weights.nbytes > MAX_KEPT_BYTES
+        chosen = small if spares_large and (floats or small) else weights
         first |= {name: _dithered(contrasts, x, WEIGHT_DITHER) for name, x in chosen.items()}
         pair = (first, cut.applied(first, second))
         got = [contrasts.candidate(x, f"around a change of {cut.words}") for x in pair]

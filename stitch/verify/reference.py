@@ -13,7 +13,7 @@ from torch import Tensor
 from stitch.errors import ProgramError, StitchError
 from stitch.frontend.capture import Capture
 from stitch.frontend.program import Program
-from stitch.ir import interpreter
+from stitch.ir import interpreter, ops
 from stitch.ir.expr import evaluate, evaluate_shape
 from stitch.ir.graph import Graph, Node
 from stitch.ir.signature import Signature, bind_sizes
@@ -82,10 +82,22 @@ def _example(graph: Graph, node: Node, random: Randomness) -> Tensor:
     if node.dtype.is_float:
         return random.normal(shape, dtype)
     extents = [evaluate(extent, graph.example_sizes) for extent, _ in structure.index_uses(graph, node.name)]
+    if not extents and _holds_offsets(graph, node):
+        return torch.arange(shape[0], dtype=dtype, device=random.device)
     if not extents:
-        return torch.ones(shape, dtype=dtype, device=random.device)
+        # Each is another number, in case their difference is the divisor.
+        divides = node.name in structure.ancestors(graph, structure.integer_divisors(graph))
+        value = 2 + graph.inputs.index(node) if divides else 1
+        return torch.full(shape, value, device=random.device).to(dtype)
     return (
         (torch.arange(torch.Size(shape).numel(), device=random.device) % min(extents))
         .reshape(shape)
         .to(dtype)
     )
+
+
+def _holds_offsets(graph: Graph, node: Node) -> bool:
+    """Whether it tells the segment that each position is scattered to."""
+    indices = [name for x in graph.nodes if isinstance(x.op, ops.Scatter) for name in x.inputs[2:]]
+    is_compared = len(node.shape) == 1 and structure.compared_positions(graph, node.name) is not None
+    return is_compared and node.name in structure.ancestors(graph, indices)

@@ -9,7 +9,7 @@ from stitch.ir.interpreter import explicit_roundings
 from stitch.verify import structure
 from stitch.verify.oracle import Oracle
 from stitch.verify.randomness import Randomness
-from stitch.verify.reference import Reference
+from stitch.verify.reference import Reference, _example
 from stitch.verify.schedule import make_schedule
 from stitch.verify.session import Session
 from stitch.verify.trials import Trials
@@ -59,6 +59,24 @@ def test_no_draw_divides_an_integer_by_zero(function):
     divisors = torch.tensor([2, -2, 3, -3]).repeat(16)
     drawn = list(draws_of(Function(function), [torch.arange(64) * 5 % 64, divisors, -divisors]))
     assert len({tuple(dividends.tolist()) for dividends, *_ in drawn}) == len(drawn)
+
+
+def test_a_divisor_of_ones_is_not_drawn_as_a_mask():
+    drawn = draws_of(
+        Function(lambda a, b: a // b), [torch.arange(64) * 5 % 64, torch.ones(64, dtype=torch.long)]
+    )
+    assert all(divisors.all() for _, divisors in drawn)
+
+
+def test_made_up_inputs_are_valid_too():
+    class Bags(nn.EmbeddingBag):
+        def forward(self, ids, offsets, a, b):
+            return super().forward(ids, offsets), a // (a - b)
+
+    inputs = [torch.arange(9), torch.tensor([0, 4, 6]), torch.full((5,), 9), torch.full((5,), 2)]
+    graph = capture_module(Bags(20, 8), inputs).graph
+    _, offsets, a, b = (_example(graph, node, Randomness(CPU, 0)) for node in graph.inputs)
+    assert offsets.tolist() == [0, 1, 2] and (a != b).all()
 
 
 def margin(function, answer):

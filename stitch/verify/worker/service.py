@@ -75,7 +75,8 @@ class Service:
 
     def change_weights(self, subject: str, changes: dict[str, Tensor]) -> None:
         """Loads the set in use with these in place of its own, until the next `use_weights`."""
-        self._runners[subject].set_weights(self._weight_sets[self._weights_of[subject]] | changes)
+        weights = self._weight_sets[self._weights_of[subject]]
+        self._runners[subject].set_weights(weights | changes if changes else weights)
         synchronize(self._device)
 
     def call(
