@@ -166,7 +166,7 @@ def _suspects(
         movement, size = change(before[label], after[label]), rms(before[label])
         squares = torch.where(lines, movement.square().mean(dim), 0)
         place = [int(x) for x in torch.unravel_index(squares.argmax(), squares.shape)] if squares.ndim else []
-        line = (*place[:dim], slice(None), *place[dim:]) if movement.ndim else ()
+        line: Index = (*place[:dim], slice(None), *place[dim:]) if movement.ndim else ()
         share = math.sqrt(float(squares.max())) / (size or 1.0)
         if share > max(least, torch.finfo(before[label].dtype).eps / 16):
             yield Suspect(label, line, movement[line].double().clone(), share)
