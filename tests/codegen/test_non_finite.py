@@ -74,5 +74,5 @@ def test_algebra_gives_no_weight_to_an_input_that_the_model_skips(layers):
     graph = remove_work(capture.graph, Machine())
     x[:, :, 5, 5] = math.nan
     sources = capture.weight_sources() | {graph.inputs[0].name: x}
-    assert capture.program.model(x).isfinite().all()
-    assert interpreter.run(graph, sources, {})[graph.outputs[0]].isfinite().all()
+    result = interpreter.run(graph, sources, {})[graph.outputs[0]]
+    torch.testing.assert_close(result, capture.program.model(x), rtol=1e-4, atol=1e-4)

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from stitch.ir import ops
-from stitch.ir.expr import evaluate_shape, names_in, product
+from stitch.ir.expr import evaluate_shape, is_below, minimum, names_in, product
 from stitch.ir.graph import Node
-from stitch.ir.index import over, reshaped
+from stitch.ir.index import axes, over, reshaped
+from stitch.ir.types import DType
 from stitch.planning.access import is_product
 from stitch.planning.algebra.rewriting import WIDE, Identity, varying_dims
 from stitch.planning.cost import product_seconds
@@ -35,7 +36,7 @@ class ComposedWeights(Identity):
         x, weight = builder.operands(first)
         if not self.is_constant(weight) or not (composed := self._composed(first, second)):
             return None
-        rows = builder.reshape(x, (x.shape[0], composed.shape[0]))
+        rows = builder.reshape(self._only_read(first, x), (x.shape[0], composed.shape[0]))
         result = builder.matmul(rows, composed)
         before = self._seconds(first, [x, weight]) + self._seconds(node, operands)
         is_small = self.count(composed.type.numel) <= self.count(weight.type.numel + second.type.numel)
@@ -49,6 +50,25 @@ class ComposedWeights(Identity):
     def _seconds(self, node: Node, operands: list[Node]) -> float:
         return product_seconds(self.graph, self.machine, node, operands)
 
+    def _only_read(self, first: Node, x: Node) -> Node:
+        """`x`, with zeros where no window of a convolution reads it. A weight of zero would pass a NaN on."""
+        if not isinstance(op := first.op, ops.Convolution):
+            return x
+        kernel = evaluate_shape(self.builder.operands(first)[1].shape[2:], {})
+        for dim, (taps, stride, padding, dilation) in enumerate(
+            zip(kernel, op.stride, op.padding, op.dilation, strict=True), 2
+        ):
+            at, reads = axes(x.shape)[dim], []
+            for tap in range(taps):
+                start = at + padding - tap * dilation
+                is_inside = is_below(-1, start) * is_below(start, first.shape[dim] * stride)
+                reads.append(is_inside * is_below(start % stride, 1))
+            count = sum(reads, 0)
+            if not over(self.builder.bounds, x.shape).agree(minimum(count, 1), 1):
+                counts = self.builder.add(ops.Iota(count), [], x.shape, DType.INT64)
+                x = self.builder.pointwise("where", self.builder.pointwise("gt", counts, 0), x, 0.0)
+        return x
+
     def _composed(self, first: Node, second: Node) -> Node | None:
         """Through a convolution, each column of `second` goes backwards, as a gradient would."""
         builder, op, (x, weight) = self.builder, first.op, self.builder.operands(first)
@@ -57,21 +77,14 @@ class ComposedWeights(Identity):
         if op.transposed or op.end_padding or names_in(*x.shape[1:]):
             return None
         extents, kernel = (evaluate_shape(y.shape[2:], {}) for y in (x, weight))
-        lines = list(zip(extents, kernel, op.stride, op.padding, op.dilation, strict=True))
-        # An input that no window reads would get a weight of zero, which lets a NaN there through.
-        if not all(_reads_all(*line) for line in lines):
-            return None
         unread = tuple(
             (extent + 2 * padding - (taps - 1) * dilation - 1) % stride
-            for extent, taps, stride, padding, dilation in lines
+            for extent, taps, stride, padding, dilation in zip(
+                extents, kernel, op.stride, op.padding, op.dilation, strict=True
+            )
         )
         columns = second.shape[1]
         images = builder.reshape(builder.transpose(second), (columns, *first.shape[1:]))
         backwards = replace(op, transposed=True, output_padding=unread)
         filters = builder.add(backwards, [images, weight], (columns, *x.shape[1:]), x.dtype)
         return builder.transpose(builder.reshape(filters, (columns, product(x.shape[1:]))))
-
-
-def _reads_all(extent: int, taps: int, stride: int, padding: int, dilation: int) -> bool:
-    starts = range(-padding, extent + padding - (taps - 1) * dilation, stride)
-    return {start + tap * dilation for start in starts for tap in range(taps)} >= set(range(extent))
