@@ -27,7 +27,7 @@ from stitch.errors import ProgramError
 from stitch.frontend.blame import blaming, origin_of_call, origin_of_error, pointing_at
 from stitch.frontend.capture import Capture
 from stitch.frontend.objects import holders
-from stitch.frontend.state import Held, held_tensors, memory_of, version_of
+from stitch.frontend.state import Held, held_tensors, memory_of
 
 _FIX = (
     "Keep state in a tensor that a module holds from its constructor on, and choose with torch.where. "
@@ -108,7 +108,7 @@ def _summary(value: Any) -> object:
     if isinstance(value, float | complex | np.generic | itertools.count):
         return repr(value)
     if isinstance(value, Tensor):
-        return id(value), version_of(value)
+        return id(value), 0 if value.is_inference() else value._version
     if isinstance(value, np.ndarray):
         return hash(value.tobytes())
     if value is random or (isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)):

@@ -104,7 +104,3 @@ def memory_of(value: object) -> StorageWeakRef | None:
     if isinstance(value, Tensor) and value.layout == torch.strided:
         return StorageWeakRef(value.untyped_storage())
     return None
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stitch.frontend.blame import origin_of_call
-from stitch.frontend.state import memory_of, version_of
+from stitch.frontend.state import memory_of
 from stitch.ir.tensors import DenseInput
 
 # For each op that addresses memory, the place of `storage_offset` among its arguments.
@@ -23,6 +23,8 @@ _ADDRESSING = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_stri
 _READ_OFFSET = {"storage_offset", "set_"}
 _READ_STRIDES = {*_ADDRESSING, *_READ_OFFSET, "stride", "is_contiguous", "dim_order", "resize_", "resize_as_"}
 _VIEW_OR_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
+_OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
+_ASSIGNMENTS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS.split())}
 # The strides of their results do not follow those of their operands.
 _OWN_STRIDES = {"linear", "embedding", "mm", "bmm", "addmm", "new_zeros", "new_ones", "new_full", "new_empty"}
 
@@ -83,14 +85,13 @@ class StrideWatch(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         operands = _tensors((args, kwargs))
-        versions = [version_of(x) for x in operands]
         result = func(*args, **kwargs)
         if not operands:
             return result
         if name in _READ_STRIDES:
             given = (*args[_ADDRESSING.get(name, len(args)) :], kwargs.get("storage_offset"))
             self._expose(operands, name in _READ_OFFSET or any(x is not None for x in given))
-        written = [x for x, version in zip(operands, versions, strict=True) if version_of(x) != version]
+        written = _written(name, operands, kwargs)
         if written or _tensors(result) or name in ("item", "tolist"):
             self._read(operands)
         for tensor in written:
@@ -136,6 +137,15 @@ class StrideWatch(TorchFunctionMode):
 
 def _tensors(nest: object) -> list[Tensor]:
     return [x for x in tree_leaves(nest) if isinstance(x, Tensor)]
+
+
+def _written(name: str, operands: list[Tensor], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """By name, since a tensor made in inference mode has no version counter."""
+    if name.startswith("_foreach") and name.endswith("_"):
+        return operands
+    if name in _ASSIGNMENTS or kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__")):
+        return operands[:1]
+    return _tensors(kwargs.get("out"))
 
 
 def _is_format(argument: object) -> bool:

@@ -1,5 +1,7 @@
 """Models whose results or writes depend on the strides of an input."""
 
+import operator
+
 import pytest
 import torch
 from torch import nn
@@ -29,6 +31,9 @@ DEPENDENT = {
     "a copy in the trace": lambda x: x.T.contiguous().add_(1),
     "to": lambda x: x.to(memory_format=torch.contiguous_format).relu_(),
     "out": lambda x: torch.neg(x, out=x.reshape(3, 4)),
+    "operator": lambda x: operator.imul(x.ravel(), 2),
+    "inplace": lambda x: nn.functional.leaky_relu(x.flatten(), 0.1, True),
+    "inference mode": torch.inference_mode()(write_a_copy_or_view),
     "reshape": write_a_copy_or_view,
     "flatten": write_under_a_view,
     "branch": lambda x: x + 1 if x.is_contiguous() else x - 1,
