@@ -9,6 +9,7 @@ from torch import nn
 from stitch.errors import ProgramError, UsageError
 from stitch.frontend.check import check_capture
 from tests.frontend.helpers import Function, captured
+from tests.support import build_module
 
 
 def write_a_copy_or_view(x):
@@ -70,3 +71,14 @@ def test_an_explicit_offset_needs_an_input_at_the_start_of_its_storage():
     relative.require(torch.ones(7)[1:])
     with pytest.raises(UsageError, match="arg0 starts inside its storage"):
         absolute.require(torch.ones(7)[1:])
+
+
+def test_a_call_checks_only_the_input_whose_strides_matter():
+    x, y = torch.randn(2, 4, 4)
+    model = Function(lambda _, x, y: x.contiguous().add_(1) * y)
+    fast, before = build_module(model, (x.clone(), y.clone())), x.clone()
+    with pytest.raises(UsageError, match="arg0 is not contiguous"):
+        fast(x.T, y)
+    assert x.equal(before)
+    torch.testing.assert_close(fast(x, y.T), model(before, y.T))
+    assert x.equal(before)
