@@ -6,6 +6,8 @@ from torch import nn
 from torch.export import Dim
 
 from stitch.ir.interpreter import explicit_roundings
+from stitch.planning.machine import Machine
+from stitch.planning.planner import make_plan
 from stitch.verify import structure
 from stitch.verify.oracle import Oracle
 from stitch.verify.randomness import Randomness
@@ -108,3 +110,11 @@ def test_the_rounding_of_a_computed_value_may_tip_but_not_be_left_out():
 def test_the_casts_within_a_16_bit_model_are_only_noise():
     model = nn.Sequential(nn.LayerNorm(8), nn.Softmax(-1), nn.LayerNorm(8)).bfloat16()
     assert not explicit_roundings(capture_module(model, [torch.ones(4, 8).bfloat16()]).graph)
+
+
+def test_fused_attention_leaves_no_explicit_rounding_out():
+    def attend(x):
+        return (x @ x.mT / 8).softmax(-1).bfloat16().float() @ x
+
+    graph = capture_module(Function(attend), [torch.ones(2, 2, 8, 64)]).graph
+    assert len(explicit_roundings(make_plan(graph, Machine()).graph)) == 1
