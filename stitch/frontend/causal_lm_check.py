@@ -161,7 +161,7 @@ class _Probes:
         values.copy_(levels.diff(dim=2) * min(2 ** count.bit_length(), torch.finfo(values.dtype).max / 256))
 
     def _keys(self, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        seen = []
+        seen: list[Tensor] = []
 
         def record(keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
             seen.extend((keys, values))
