@@ -15,8 +15,8 @@ FAMILIES = {
         "F.interpolate(x, size=({big}, 3), mode={nearest!r})",
         "F.interpolate(x, scale_factor=({factor}, 1), mode={nearest!r})",
         "F.interpolate(x, size=(m * {step} + {small}, x.shape[3]), mode={nearest!r})",
-        "F.interpolate(x, size=({big}, 2), mode='bilinear', align_corners={flag})",
-        "F.interpolate(x, scale_factor=({factor}, 1), mode='bilinear', align_corners={flag})",
+        "F.interpolate(x, size=({big}, 2), mode={smooth!r}, align_corners={flag})",
+        "F.interpolate(x, scale_factor=({factor}, 1), mode={smooth!r}, align_corners={flag})",
         "F.interpolate(x, size=({small}, 2), mode='area')",
     ],
     "slice": [
@@ -122,6 +122,7 @@ def _line(chance, family):
         other_end=chance.choice([None, *range(-9, 20)]),
         factor=chance.choice([0.3, 0.5, 0.7, 1.1, 1.5, 2, 2.1, 3]),
         nearest=chance.choice(["nearest", "nearest-exact"]),
+        smooth=chance.choice(["bilinear", "bicubic"]),
         edge=chance.choice(["reflect", "circular"]),
         flag=chance.random() < 0.5,
         other_flag=chance.random() < 0.5,

@@ -1,8 +1,8 @@
-"""Nearest and linear resizing. PyTorch finds a source in floats, now and then beside the exact one."""
+"""Resizing. PyTorch finds a source in floats, now and then beside the exact one."""
 
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -19,6 +19,8 @@ from stitch.ir.types import DType
 # Up to this height plus width, or from this many channels stored last, the CPU takes its vectorised kernel.
 _SMALL_IMAGE, _VECTOR_CHANNELS = 128, 4
 _LARGEST_DENOMINATOR = 1 << 20
+# Keys's kernel with a = -0.75, as polynomials in the distance, within one pixel and beyond.
+_CUBIC_NEAR, _CUBIC_FAR = (1.25, -2.25, 0.0, 1.0), (-0.75, 3.75, -6.0, 3.0)
 
 
 def nearest(by_centre: bool, b: Lowering, x: Node, sizes: object, factors: Sequence[float] | None) -> Node:
@@ -31,12 +33,22 @@ def nearest(by_centre: bool, b: Lowering, x: Node, sizes: object, factors: Seque
     return b.view(x, shape, index)
 
 
-def linear(b: Lowering, x: Node, sizes: object, align_corners: bool, factors: Sequence[float] | None) -> Node:
+def interpolated(
+    is_cubic: bool, b: Lowering, x: Node, sizes: object, align_corners: bool, factors: Sequence[float] | None
+) -> Node:
     shape, dtype = b.result.shape, widened(x.dtype) if x.dtype.is_float else DType.FLOAT32
-    lines = [
-        _neighbours(b, x, dim, align_corners, factors[dim - 2] if factors else None, dtype)
-        for dim in range(2, len(shape))
-    ]
+    # Whatever the factor, a GPU copies if no size changes, and the CPU's linear kernel wherever one stays.
+    is_copied = 0 if _is_on_cpu(b) else b.bounds.simplify(_is_unchanged(b, x))
+    if is_copied == 1:
+        return x
+    lines = []
+    for dim in range(2, len(shape)):
+        stays = b.bounds.simplify(is_equal(x.shape[dim], shape[dim])) if _is_on_cpu(b) and not is_cubic else 0
+        at = b.cast(b.positions((shape[dim], *(1,) * (len(shape) - dim - 1)), 0), dtype)
+        place = _place(b, at, x.shape[dim], align_corners, factors[dim - 2] if factors else None)
+        place = b.where(b.tensor(stays, (), DType.BOOL), at, place) if stays != 0 else place
+        last = x.shape[dim] - 1
+        lines.append(_cubic_taps(b, place, last) if is_cubic else _linear_taps(b, place, last, 1 - stays))
 
     def pixels(picked: list[Node]) -> Node:
         gather = ops.Gather((*axes(shape)[:2], *[None] * len(lines)))
@@ -45,38 +57,50 @@ def linear(b: Lowering, x: Node, sizes: object, align_corners: bool, factors: Se
     def blended(picked: list[Node]) -> Node:
         if len(picked) == len(lines):
             return pixels(picked)
-        return b.apply("add", *(b.apply("mul", blended([*picked, at]), w) for at, w in lines[len(picked)]))
+        terms = [b.apply("mul", blended([*picked, at]), weight) for at, weight in lines[len(picked)]]
+        return reduce(partial(b.apply, "add"), terms)
 
     result = blended([])
-    if not _is_on_cpu(b) and (is_copied := b.bounds.simplify(_is_unchanged(b, x))) != 0:
-        # A weight of 0 would turn an infinity into a NaN.
-        result = b.where(b.tensor(is_copied, (), DType.BOOL), pixels([at for (at, _), _ in lines]), result)
-    return result if x.dtype.is_float else b.apply("round", result)
+    if is_copied != 0:
+        result = b.where(b.tensor(is_copied, (), DType.BOOL), b.view(x, shape, axes(shape), 0), result)
+    if x.dtype.is_float:
+        return result
+    limits = torch.iinfo(x.dtype.as_torch)
+    return b.apply("round", b.apply("minimum", b.apply("maximum", result, limits.min), limits.max))
 
 
-def _neighbours(
-    b: Lowering, x: Node, dim: int, align_corners: bool, factor: float | None, dtype: DType
-) -> list[tuple[Node, Node]]:
-    """Along `dim`, the two sources of each pixel, with their weights."""
-    extent, count = x.shape[dim], b.result.shape[dim]
-    line = (count, *(1,) * (len(x.shape) - dim - 1))
-    # Whatever the factor, the CPU copies along a dimension that keeps its size, and a GPU if all do.
-    is_copied = b.bounds.simplify(is_equal(extent, count) if _is_on_cpu(b) else _is_unchanged(b, x))
-    if factor and not align_corners:
-        scale = b.tensor(1 / factor, (), dtype)
-        scale = b.where(b.tensor(is_copied, (), DType.BOOL), 1.0, scale) if is_copied != 0 else scale
-    else:
-        taken, made = extent - align_corners, maximum(count - align_corners, 1)
-        scale = b.apply("div", b.tensor(taken, (), dtype), made)
-    at = b.cast(b.positions(line, 0), dtype)
+def _place(b: Lowering, at: Node, extent: Size, align_corners: bool, factor: float | None) -> Node:
+    """Where in the source the pixels `at` lie."""
+    taken, made = extent - align_corners, maximum(at.shape[0] - align_corners, 1)
+    scale = b.apply("div", b.tensor(taken, (), at.dtype), made)
     if align_corners:
-        source = b.apply("mul", at, scale)
-    else:
-        source = b.apply("maximum", b.apply("sub", b.apply("mul", b.apply("add", at, 0.5), scale), 0.5), 0.0)
-    first = b.apply("minimum", b.cast(source, DType.INT64), extent - 1)
-    second = b.apply("minimum", b.apply("add", first, 1 - is_copied), extent - 1)
-    share = b.apply("minimum", b.apply("sub", source, first), 1.0)
-    return [(first, b.apply("sub", 1.0, share)), (second, share)]
+        return b.apply("mul", at, scale)
+    return b.apply("sub", b.apply("mul", b.apply("add", at, 0.5), 1 / factor if factor else scale), 0.5)
+
+
+def _linear_taps(b: Lowering, place: Node, last: Size, step: Size) -> list[tuple[Node, Node]]:
+    """The sources of each pixel, with their weights."""
+    place = b.apply("maximum", place, 0.0)
+    first = b.apply("minimum", b.cast(place, DType.INT64), last)
+    share = b.apply("minimum", b.apply("sub", place, first), 1.0)
+    return [
+        (first, b.apply("sub", 1.0, share)),
+        (b.apply("minimum", b.apply("add", first, step), last), share),
+    ]
+
+
+def _cubic_taps(b: Lowering, place: Node, last: Size) -> list[tuple[Node, Node]]:
+    below, taps = b.apply("floor", place), []
+    share = b.apply("sub", place, below)
+    for offset in (-1, 0, 1, 2):
+        distance = b.apply("abs", b.apply("sub", share, offset))
+        leading, *rest = _CUBIC_NEAR if offset in (0, 1) else _CUBIC_FAR
+        weight = b.tensor(leading, place.shape, place.dtype)
+        for coefficient in rest:
+            weight = b.apply("add", b.apply("mul", weight, distance), coefficient)
+        source = b.apply("add", b.cast(below, DType.INT64), offset)
+        taps.append((b.apply("minimum", b.apply("maximum", source, 0), last), weight))
+    return taps
 
 
 def _is_on_cpu(b: Lowering) -> bool:
@@ -136,7 +160,9 @@ def _is_vectorised(b: Lowering, x: Node) -> Size:
     return maximum(by_channels, by_size)
 
 
-lowers(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)(linear)
+for _op in (aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d):
+    lowers(_op.vec)(partial(interpolated, False))
+lowers(aten.upsample_bicubic2d.vec)(partial(interpolated, True))
 for _rank in (1, 2, 3):
     lowers(getattr(aten, f"upsample_nearest{_rank}d").vec)(partial(nearest, False))
     lowers(getattr(aten, f"_upsample_nearest_exact{_rank}d").vec)(partial(nearest, True))
