@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test test-all lint format setup
+.PHONY: run test test-all snapshots lint format setup
 
 run: setup
 	$(BIN)/stitch build programs/llama_block.py -o build/llama_block
@@ -12,6 +12,9 @@ test: setup
 
 test-all: setup
 	$(BIN)/pytest -n 2
+
+snapshots: setup
+	STITCH_UPDATE_SNAPSHOTS=1 $(BIN)/pytest -q tests/snapshots/test_snapshots.py
 
 lint: setup
 	$(BIN)/ruff check .

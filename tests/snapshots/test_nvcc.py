@@ -1,0 +1,46 @@
+"""Has nvcc compile every kernel for each of its targets, since on a CPU host twins stand in for most."""
+
+import subprocess
+
+import pytest
+
+from stitch.codegen.steps import step_source
+from stitch.planning.options import options
+from stitch.planning.planner import with_strategies
+from stitch.toolchain.recipes import toolchain_for
+from tests.snapshots.cases import NAMES
+from tests.snapshots.test_snapshots import PORTABLE, plan_of
+
+EVERYWHERE = {"loops", "cublaslt", "direct", "warp_attention", "short_attention"}
+SM_90 = {"persistent", "streaming", "split", "few_rows", "sliding", "hopper_attention"}
+SM_90 |= {"resident_recurrent", "tensor_recurrent"}
+
+
+def one_step_of_each_kernel(arch):
+    found = {}
+    for name in NAMES if arch == "sm_90" else [*PORTABLE, "short_attention", "indexing"]:
+        plan = plan_of(name, arch)
+        for step in plan.by_source.values():
+            kind = getattr(plan.anchor(step), "op", None)
+            for option in options(plan, step):
+                if (key := (option.strategy.name, kind and kind.kind)) not in found:
+                    changed = with_strategies(plan, {step.source: option.strategy})
+                    found[key] = step_source(changed, changed.by_name[step.name])
+    return found
+
+
+@pytest.mark.parametrize(
+    "arch", ["sm_90", "sm_80", *(pytest.param(x, marks=pytest.mark.slow) for x in ("sm_89", "sm_100"))]
+)
+def test_nvcc_compiles_every_kernel(arch, tmp_path):
+    sources = one_step_of_each_kernel(arch)
+    assert {name for name, _ in sources} == EVERYWHERE | (SM_90 if arch == "sm_90" else set())
+    # As one file, so that the headers are read once.
+    lines = [line for text in sources.values() for line in text.splitlines()]
+    parts = [*dict.fromkeys(line for line in lines if line.startswith("#include"))]
+    parts += [f"namespace step_{number} {{\n{text}}}" for number, text in enumerate(sources.values())]
+    (tmp_path / "all.cu").write_text("\n".join(parts))
+    command = [*toolchain_for(arch, "gpu", sanitize=False).device.command, "-c", "all.cu"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Potential Performance Loss" not in done.stderr + done.stdout
