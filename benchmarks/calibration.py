@@ -16,19 +16,19 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from stitch.codegen.host import write_sources
-from stitch.codegen.steps import step_source
+from stitch.artifact.manifest import describe
 from stitch.frontend.capture import Capture, capture
-from stitch.frontend.program import Program, ProgramOptions, load_program
+from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.ir import ops
-from stitch.planning.plan import Plan
+from stitch.kernels.configs import LibraryMatmul
+from stitch.kernels.emit import step_source
 from stitch.planning.planner import make_plan, with_strategies
-from stitch.planning.strategies import LibraryMatmul
-from stitch.profile.machine import planning_machine
-from stitch.runtime.manifest import describe
+from stitch.planning.sources import write_sources
+from stitch.schedule.plan import Plan
+from stitch.target.measure import planning_machine
 from stitch.toolchain.library import CompileError, Job, compile_libraries
-from stitch.verify.bench import Bench, Candidate
 from stitch.verify.results import Verification
+from stitch.verify.verifier import Bench, Candidate
 
 PRECISIONS = {
     "fp32": ("fp32", False),
@@ -108,7 +108,7 @@ def verify_all(
             if isinstance(library, CompileError):
                 raise library
             # So that a faulty build goes on past its first failure.
-            with patch("stitch.verify.numerics.MAX_MARGIN", 1e30):
+            with patch("stitch.verify.numerics.tolerance.MAX_MARGIN", 1e30):
                 results[name] = bench.verify(Candidate(library.path, manifest, plan))
     return results
 

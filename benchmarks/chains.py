@@ -13,19 +13,19 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from stitch.codegen.host import source_files, write_files
+from stitch.artifact.manifest import describe
 from stitch.frontend.capture import Capture, capture
-from stitch.frontend.program import Program, ProgramOptions
-from stitch.planning.machine import Machine
-from stitch.planning.options import options
-from stitch.planning.plan import Choices, Plan
+from stitch.frontend.program.load import Program, ProgramOptions
+from stitch.kernels.candidates import options
 from stitch.planning.planner import make_plan, with_strategies
-from stitch.profile.machine import planning_machine
+from stitch.planning.sources import source_files, write_files
 from stitch.runtime.extension import Extension
-from stitch.runtime.manifest import describe
+from stitch.schedule.plan import Choices, Plan
+from stitch.target.measure import planning_machine
+from stitch.target.spec import Machine
+from stitch.timing.clock import time_turns
+from stitch.timing.rounds import interleave, ratio
 from stitch.toolchain.library import CompileError, Job, compile_libraries
-from stitch.verify.clock import time_turns
-from stitch.verify.rounds import interleave, ratio
 
 # Rows, width, hidden width and type. Float32 is multiplied as TF32.
 SHAPES = [

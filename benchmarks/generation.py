@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 import stitch
-from stitch.frontend.program import load_program
-from stitch.profile.machine import planning_machine
-from stitch.workers.turns import turn
+from stitch.frontend.program.load import load_program
+from stitch.target.measure import planning_machine
+from stitch.workers.gpu_lock import turn
 
 PROMPT, FEWER, REPEATS = 16, 8, 3
 

@@ -19,20 +19,20 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from stitch.codegen.host import source_files, step_file, write_files
-from stitch.codegen.steps import step_source
+from stitch.artifact.manifest import describe
 from stitch.frontend.capture import Capture, capture
-from stitch.frontend.program import Program
-from stitch.ir.expr import evaluate_shape
-from stitch.planning.machine import Machine
+from stitch.frontend.program.load import Program
+from stitch.ir.symbolic.expr import evaluate_shape
+from stitch.kernels.emit import step_source
 from stitch.planning.planner import make_plan
+from stitch.planning.sources import source_files, step_file, write_files
 from stitch.runtime.extension import Extension
-from stitch.runtime.manifest import describe
+from stitch.target.spec import Machine
 from stitch.toolchain.library import CompileError, compile_library
 from stitch.toolchain.recipes import CUDA_ROOT
-from stitch.verify.bench import Bench, Candidate
-from stitch.verify.early import SERVICE
-from stitch.verify.sanitizers import Sanitizers
+from stitch.verify.client.prespawn import SERVICE
+from stitch.verify.integrity.sanitizers import Sanitizers
+from stitch.verify.verifier import Bench, Candidate
 from stitch.workers.process import Launch
 
 CPU = torch.device("cpu")

@@ -141,7 +141,7 @@ def c_example_agrees(folder: Path, fast: nn.Module, model: nn.Module, example: T
 
 
 def example_inputs(fast: nn.Module) -> list[Tensor]:
-    from stitch.ir.expr import evaluate_shape
+    from stitch.ir.symbolic.expr import evaluate_shape
 
     sizes = {symbol.name: symbol.example for symbol in fast.manifest.symbols}
     return [
@@ -175,7 +175,7 @@ def main() -> int:
         if device.type == "cuda":
             print(f"after deleting it: {megabytes(device)['tensors']:.1f} MB of tensors")
 
-    from stitch.frontend.source import read_source, run_source
+    from stitch.frontend.program.source import read_source, run_source
 
     fast = timed_load(arguments.build, device)
     source = run_source(arguments.program, read_source(arguments.program), fast.manifest.options["overrides"])

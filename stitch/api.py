@@ -10,13 +10,13 @@ from rich.console import Console
 from torch import Tensor, nn
 
 import stitch
-from stitch.agents.build import build
 from stitch.agents.llm.config import read_config
-from stitch.agents.options import BuildOptions
+from stitch.driver.build import build
+from stitch.driver.options import BuildOptions
 from stitch.errors import CandidateError, InconclusiveError, UsageError
 from stitch.frontend.causal_lm import CachedDecoder
 from stitch.frontend.causal_lm_check import check_against_model
-from stitch.frontend.program import Program, ProgramOptions
+from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.report import wording
 from stitch.report.progress import Progress
 from stitch.runtime.generation import CausalLM

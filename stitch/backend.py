@@ -17,7 +17,7 @@ from stitch.errors import CandidateError, InconclusiveError, ProgramError, Stitc
 from stitch.frontend import dynamo
 from stitch.frontend.capture import capture, key_of
 from stitch.frontend.dynamo import Arguments, GraphAsModule
-from stitch.frontend.program import Program
+from stitch.frontend.program.load import Program
 from stitch.ir.precision import current_precision
 from stitch.report import wording
 from stitch.report.model import Report

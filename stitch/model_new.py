@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from stitch import _compile_for_host
+from stitch.artifact import folder
+from stitch.artifact.manifest import Mode
 from stitch.errors import UsageError
-from stitch.frontend.constructor import check_arguments
-from stitch.frontend.source import read_source, run_source
-from stitch.frontend.state import Held, held_tensors
-from stitch.runtime import folder
+from stitch.frontend.program.constructor import check_arguments
+from stitch.frontend.program.source import read_source, run_source
+from stitch.frontend.program.state import Held, held_tensors
 from stitch.runtime.extension import Extension, resolve_device
 from stitch.runtime.live import Binding
-from stitch.runtime.manifest import Mode
 from stitch.runtime.module import CompiledModule, check_mode, open_extension
 from stitch.runtime.weights import is_usable, read_weights
 

@@ -17,6 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.fixtures"]
 
 
 def pytest_runtest_setup(item):

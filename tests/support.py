@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from stitch.codegen.host import source_files, write_files
+from stitch.artifact.manifest import describe
 from stitch.frontend.capture import capture
-from stitch.frontend.program import Program, ProgramOptions
-from stitch.planning.machine import Machine
+from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.planning.planner import make_plan, with_strategies
+from stitch.planning.sources import source_files, write_files
 from stitch.runtime.extension import Extension
-from stitch.runtime.manifest import describe
 from stitch.runtime.module import CompiledModule
+from stitch.target.spec import Machine
 from stitch.toolchain.library import compile_library
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -6,14 +6,14 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.agents.folder import _model_new
-from stitch.codegen.host import source_files, write_files
+from stitch.artifact import folder
+from stitch.artifact.manifest import ProgramFile, describe
+from stitch.driver.write import _model_new
 from stitch.errors import UsageError
 from stitch.frontend.capture import capture
-from stitch.frontend.program import ProgramOptions, load_program
+from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.planning.planner import make_plan
-from stitch.runtime import folder
-from stitch.runtime.manifest import ProgramFile, describe
+from stitch.planning.sources import source_files, write_files
 from stitch.runtime.weights import WeightStore, write_weights
 from stitch.toolchain.library import compile_library
 from tests.support import DEVICES, machine_for

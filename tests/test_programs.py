@@ -7,7 +7,7 @@ import torch
 
 from stitch.frontend.capture import capture
 from stitch.frontend.check import check_capture
-from stitch.frontend.program import ProgramOptions, load_program
+from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.ir import ops
 from tests.frontend.helpers import assert_matches_eager, nodes_of
 from tests.support import DEVICES

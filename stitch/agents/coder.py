@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from stitch.agents.compile_session import Workshop
 from stitch.agents.state import Attempt, BuildState
-from stitch.agents.workshop import Workshop
 from stitch.report.progress import Progress
 from stitch.report.wording import count
 

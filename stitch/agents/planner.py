@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, field
 
+from stitch.agents.compile_session import Workshop
 from stitch.agents.state import BuildState, Design, Task, Tuning
-from stitch.agents.workshop import Workshop
-from stitch.planning.options import alternatives
-from stitch.planning.plan import Choices, Plan, Step
+from stitch.kernels.candidates import alternatives
+from stitch.kernels.configs import Strategy
 from stitch.planning.planner import replans
-from stitch.planning.strategies import Strategy
 from stitch.report import wording
 from stitch.report.model import Round
 from stitch.report.progress import Progress
+from stitch.schedule.plan import Choices, Plan, Step
 
 
 def untried_replans(state: BuildState, workshop: Workshop) -> list[tuple[Choices, str]]:

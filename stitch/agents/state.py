@@ -7,10 +7,10 @@ from typing import Literal, TypeAlias
 
 from pydantic import BaseModel
 
-from stitch.planning.plan import Choices
-from stitch.planning.strategies import Strategy
+from stitch.kernels.configs import Strategy
 from stitch.profile.results import Profile
 from stitch.report.model import BUILT_IN, Measurement, Round
+from stitch.schedule.plan import Choices
 from stitch.verify.results import ReferenceKernel, Verification
 
 Route: TypeAlias = Literal["repair", "optimise", "replan", "finish"]

@@ -5,20 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from stitch.agents.diagnosis import diagnose, dominant_steps
+from stitch.agents.compile_session import Workshop, compile_failure
 from stitch.agents.planner import untried_replans
 from stitch.agents.state import Attempt, BuildState, Design, Task
-from stitch.agents.tuning import Tuner, holds_up, record_race
-from stitch.agents.workshop import Workshop, compile_failure
-from stitch.planning.options import safest
-from stitch.planning.plan import Plan
+from stitch.kernels.candidates import safest
 from stitch.profile.results import Profile
 from stitch.report.model import BUILT_IN, Change, Round
 from stitch.report.progress import Progress
 from stitch.report.wording import count
+from stitch.schedule.plan import Plan
 from stitch.toolchain.library import CompileError
-from stitch.verify.bench import Bench, Candidate
+from stitch.tuning.diagnosis import diagnose, dominant_steps
+from stitch.tuning.tuner import Tuner, holds_up, record_race
 from stitch.verify.results import Check, Verification
+from stitch.verify.verifier import Bench, Candidate
 
 MAX_REPAIRS = 8
 PROFILED_STEPS = 6

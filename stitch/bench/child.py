@@ -11,14 +11,14 @@ import torch
 from pydantic import BaseModel
 from rich.console import Console
 
-from stitch.agents.options import BuildOptions
+from stitch.driver.options import BuildOptions
 from stitch.errors import StitchError
 from stitch.report.model import Report
 from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
 from stitch.startup import import_tracer, long_lived_imports
-from stitch.verify.early import Workers
-from stitch.workers.turns import lock_path
+from stitch.verify.client.prespawn import Workers
+from stitch.workers.gpu_lock import lock_path
 
 # cuBLAS keeps some memory for each stream that it has served.
 _MOST_KEPT_BYTES = 256 << 20
@@ -51,10 +51,10 @@ def carry_out(order: Order) -> Report:
         progress.taking_turns(lock_path(resolve_device(device))),
     ):
         with long_lived_imports():
-            from stitch.agents import loop  # noqa: F401  Later, it would be imported in a seat on the GPU.
-            from stitch.agents.build import build
+            from stitch.agents import graph  # noqa: F401  Later, it would be imported in a seat on the GPU.
             from stitch.agents.state import Tuning
-            from stitch.frontend.program import ProgramOptions, load_program
+            from stitch.driver.build import build
+            from stitch.frontend.program.load import ProgramOptions, load_program
         import_tracer()
 
         try:

@@ -15,22 +15,22 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from stitch.codegen.host import write_sources
-from stitch.codegen.steps import step_source
+from stitch.artifact.manifest import describe
 from stitch.errors import HarnessError
 from stitch.ir import ops
 from stitch.ir.builder import Builder
-from stitch.ir.expr import Size, var
 from stitch.ir.signature import Signature
+from stitch.ir.symbolic.expr import Size, var
 from stitch.ir.types import DType, Symbol
-from stitch.planning.machine import Machine
-from stitch.planning.options import options
-from stitch.planning.plan import Plan
+from stitch.kernels.candidates import options
+from stitch.kernels.configs import LibraryMatmul, Strategy
+from stitch.kernels.emit import step_source
+from stitch.kernels.gemm.tiles import FEW_ROWS
 from stitch.planning.planner import make_plan, with_strategies
-from stitch.planning.strategies import LibraryMatmul, Strategy
-from stitch.planning.tiles import FEW_ROWS
+from stitch.planning.sources import write_sources
 from stitch.runtime.extension import Extension
-from stitch.runtime.manifest import describe
+from stitch.schedule.plan import Plan
+from stitch.target.spec import Machine
 from stitch.toolchain.library import CompileError, Job, Target, compile_libraries
 
 SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 12288, 16384)

@@ -6,14 +6,14 @@ from rich.console import Console
 
 from stitch.bench.gemm import GemmSuite, Mode, Row, Side, geometric_mean, sample_shapes
 from stitch.errors import UsageError
-from stitch.profile.machine import planning_machine
 from stitch.report import wording
 from stitch.report.model import Report
 from stitch.report.progress import Progress
 from stitch.report.terminal import say, table
 from stitch.runtime.extension import resolve_device
+from stitch.target.measure import planning_machine
 from stitch.verify.results import Check
-from stitch.workers.turns import lock_path
+from stitch.workers.gpu_lock import lock_path
 
 _RATIOS: dict[str, tuple[Mode, Side, Side]] = {
     "stitch over cuBLASLt, offline": ("offline", "library", "stitch"),

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from stitch.errors import HarnessError, UsageError, shortened
 from stitch.report.model import Report
 from stitch.report.progress import WAITING
-from stitch.verify.peers import COMPILED
+from stitch.timing.baselines import COMPILED
 from stitch.verify.results import Check, Interval, Level, Verdict
 
 _MEASURED = {

@@ -16,19 +16,19 @@ from typing import Literal
 
 import torch
 
-from stitch.agents.options import BuildOptions
-from stitch.agents.store import own_sources_key
 from stitch.bench import child
 from stitch.bench.results import Entry, Results, SuiteReport
+from stitch.driver.options import BuildOptions
+from stitch.driver.store import own_sources_key
 from stitch.errors import HarnessError, UsageError, shortened, tells_of_no_memory
-from stitch.frontend.program import ProgramOptions
-from stitch.frontend.source import read_source
-from stitch.profile.machine import planning_machine
+from stitch.frontend.program.load import ProgramOptions
+from stitch.frontend.program.source import read_source
 from stitch.report.model import Report
 from stitch.report.progress import Progress
 from stitch.report.wording import sandbox_notes
 from stitch.rubrics.tasks import imported_files
 from stitch.runtime.extension import resolve_device
+from stitch.target.measure import planning_machine
 from stitch.toolchain.cache import key_of
 from stitch.toolchain.recipes import toolchain_for
 from stitch.workers.cluster import open_executor

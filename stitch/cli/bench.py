@@ -57,9 +57,9 @@ def bench(
             raise UsageError(
                 "There must be one thing to run.", "Give either a folder of programs or --gemm N."
             )
-        from stitch.agents.options import BuildOptions
         from stitch.bench.suite import Settings, run_suite
         from stitch.bench.table import show_suite
+        from stitch.driver.options import BuildOptions
 
         settings = Settings(
             program=shared.program_options(device, dtype, tf32, mode, assignments),

@@ -39,8 +39,8 @@ def build(
     """Compile a program into a verified, tuned CUDA extension."""
     with working(as_json, "An earlier build is unchanged. Add --resume to go on from here.") as progress:
         from stitch.agents.llm.config import read_config
-        from stitch.agents.options import BuildOptions
-        from stitch.verify.early import Workers
+        from stitch.driver.options import BuildOptions
+        from stitch.verify.client.prespawn import Workers
 
         options = BuildOptions.of(
             arch=arch,
@@ -56,8 +56,8 @@ def build(
         # The worker imports PyTorch while this process does.
         with Workers(device and device.value, timed=timing) as workers:
             with progress.stage("start"), long_lived_imports(), starting_gpu(device and device.value):
-                from stitch.agents import build as builder
-                from stitch.frontend.program import load_program
+                from stitch.driver import build as builder
+                from stitch.frontend.program.load import load_program
             with progress.stage("load", program.name):
                 loaded = load_program(
                     program, shared.program_options(device, dtype, tf32, mode, assignments, weights)

@@ -21,7 +21,7 @@ def doctor(
 
         models: dict[str, Look] = {}
         if config := read_config(llm, base_url, llm_config, api_key_env):
-            from stitch.agents.llm.trial import try_model
+            from stitch.agents.llm.health_check import try_model
 
             models = {role: partial(try_model, config, role) for role in config.roles}
         report = examine(models)

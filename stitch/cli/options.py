@@ -13,7 +13,7 @@ from stitch.errors import UsageError
 from stitch.workers.process import NO_SANDBOX
 
 if TYPE_CHECKING:
-    from stitch.frontend.program import ProgramOptions
+    from stitch.frontend.program.load import ProgramOptions
 
 
 class DeviceName(StrEnum):
@@ -107,7 +107,7 @@ def program_options(
             raise UsageError(f"--set {assignment} is not an assignment.", "Write it as --set batch_size=8.")
         overrides[name.strip()] = value
 
-    from stitch.frontend.program import ProgramOptions
+    from stitch.frontend.program.load import ProgramOptions
 
     return ProgramOptions.model_validate(
         {

@@ -20,9 +20,9 @@ def plan(
 ) -> None:
     """Show a program's steps, each with its reason and its floor. Nothing is compiled."""
     with working(as_json) as progress:
-        from stitch.agents.folder import plan_yaml
-        from stitch.agents.inspection import plan_program
-        from stitch.frontend.program import load_program
+        from stitch.driver.inspection import plan_program
+        from stitch.driver.write import plan_yaml
+        from stitch.frontend.program.load import load_program
         from stitch.report.terminal import show_plan
 
         loaded = load_program(program, shared.program_options(device, dtype, tf32, mode, assignments))

@@ -17,7 +17,7 @@ def profile(
 ) -> None:
     """Time a build's steps on the GPU, and show what Nsys and NCU say holds each back."""
     with working(as_json) as progress:
-        from stitch.agents.inspection import profile_build
+        from stitch.driver.inspection import profile_build
         from stitch.report.terminal import show_profile
 
         report = profile_build(directory, program, progress)

@@ -95,10 +95,10 @@ def _task(
     program: Path | None,
     options: dict[str, Any],
 ) -> Task:
-    from stitch.agents.reading import GRAPH, read_graph, read_plan
+    from stitch.artifact.folder import SOURCES, open_build
+    from stitch.artifact.reader import GRAPH, read_graph, read_plan
     from stitch.rubrics.settings import nearest, read_text
     from stitch.rubrics.tasks import StoredBuild, Task
-    from stitch.runtime.folder import SOURCES, open_build
 
     if target is None or not target.exists():
         cause = f"There is no {target}." if target else "There is nothing to score."

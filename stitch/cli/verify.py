@@ -11,14 +11,14 @@ import typer
 from stitch.cli import options as shared
 from stitch.cli.output import finish, working
 from stitch.errors import StitchError, UsageError
-from stitch.spelling import suggestion
 from stitch.startup import import_tracer, long_lived_imports, starting_gpu
-from stitch.verify.early import SERVICE, Workers
+from stitch.suggestions import suggestion
+from stitch.verify.client.prespawn import SERVICE, Workers
+from stitch.workers.gpu_lock import lock_path
 from stitch.workers.process import Launch
-from stitch.workers.turns import lock_path
 
 if TYPE_CHECKING:
-    from stitch.frontend.program import ProgramOptions
+    from stitch.frontend.program.load import ProgramOptions
     from stitch.report.model import Report
     from stitch.report.progress import Progress
     from stitch.verify.gate import Settings
@@ -128,12 +128,12 @@ def _verify_build(
     progress: Progress,
 ) -> Report:
     """Options that no flag has set are the build's own."""
-    from stitch.agents.fallbacks import has_foreign_ops
-    from stitch.agents.reading import read_graph, read_plan
+    from stitch.artifact.folder import SOURCES, open_build
+    from stitch.artifact.reader import read_graph, read_plan
+    from stitch.driver.fallbacks import has_foreign_ops
     from stitch.runtime.extension import resolve_device
-    from stitch.runtime.folder import SOURCES, open_build
     from stitch.verify.gate import Gate
-    from stitch.verify.rebuild import Rebuild
+    from stitch.verify.integrity.rebuild import Rebuild
     from stitch.verify.reference import Reference
 
     build, device = open_build(folder), resolve_device(options.device)
@@ -165,7 +165,7 @@ def _captured(
         import_tracer()
     from stitch.frontend.capture import capture
     from stitch.frontend.check import check_capture
-    from stitch.frontend.program import load_program
+    from stitch.frontend.program.load import load_program
     from stitch.verify.reference import Reference
 
     with progress.stage("capture", path.name):

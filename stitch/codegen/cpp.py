@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from stitch.ir import ops
-from stitch.ir.bounds import Bounds
-from stitch.ir.expr import Atom, Size, as_atom, format_terms, terms_of
 from stitch.ir.naming import Numbering
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import Atom, Size, as_atom, format_terms, terms_of
 from stitch.ir.types import DType
 
 _FLOAT_TYPES = {

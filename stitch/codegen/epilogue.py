@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from stitch.codegen.body import Body
 from stitch.codegen.cpp import indent
-from stitch.codegen.values import LANE, Scope, Value, Values
+from stitch.codegen.expression import LANE, Scope, Value, Values
+from stitch.codegen.step_struct import Body
 from stitch.ir import ops
-from stitch.ir.bounds import Bounds
+from stitch.ir.access import COL, ROW, columns_last
 from stitch.ir.builder import replaced
-from stitch.ir.expr import Size, dot, names_in, var
 from stitch.ir.graph import Node
-from stitch.ir.index import Index
-from stitch.planning.access import COL, ROW, columns_last
-from stitch.planning.operands import anchor_of
-from stitch.planning.options.option import widest_vector
-from stitch.planning.transposes import columns_between_rows
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import Size, dot, names_in, var
+from stitch.ir.symbolic.index import Index
+from stitch.kernels.candidate import widest_vector
+from stitch.schedule.access_patterns import columns_between_rows
+from stitch.schedule.operands import anchor_of
 
 
 def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[str]:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from stitch.errors import ProgramError, UsageError
-from stitch.frontend.draws import replaying
-from stitch.frontend.dynamic import read_dynamic_shapes
-from stitch.frontend.encoders import unfused_transformers
-from stitch.frontend.program import Program
-from stitch.frontend.state import Held, borrowed, held_tensors
+from stitch.frontend.program.dynamic import read_dynamic_shapes
+from stitch.frontend.program.load import Program
+from stitch.frontend.program.state import Held, borrowed, held_tensors
+from stitch.frontend.tracing.draws import replaying
+from stitch.frontend.tracing.encoders import unfused_transformers
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.precision import using_precision
@@ -23,7 +23,7 @@ from stitch.ir.tensors import dtype_of, require_plain
 from stitch.ir.validate import validate
 
 if TYPE_CHECKING:
-    from stitch.frontend.guards import Doubt
+    from stitch.frontend.tracing.guards import Doubt
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def capture(program: Program, allow_foreign: bool = False) -> Capture:
     With `allow_foreign`, an op that has no lowering becomes a `Foreign` node where it can.
     """
     # These bring in Dynamo and SymPy, which a capture from the cache can do without.
-    from stitch.frontend.export import export
+    from stitch.frontend.tracing.export import export
     from stitch.frontend.translate import translate
 
     model = program.model

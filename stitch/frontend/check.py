@@ -14,14 +14,15 @@ from stitch.errors import ProgramError
 from stitch.frontend.blame import blaming
 from stitch.frontend.capture import Capture
 from stitch.frontend.hidden_state import check_hidden_state
-from stitch.frontend.state import Held
-from stitch.ir import ops, slabs
+from stitch.frontend.program.state import Held
+from stitch.ir import ops
 from stitch.ir.boundaries import boundary_sizes
-from stitch.ir.expr import evaluate_shape
 from stitch.ir.graph import Graph, Precision
 from stitch.ir.precision import using_precision
-from stitch.ir.slabs import Result
+from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.ir.types import DType
+from stitch.reference import chunked
+from stitch.reference.chunked import Result
 
 # Float inputs are scaled by these in turn, so that a result kept from an earlier call shows.
 _SCALES = (1.0, 0.5, 0.75)
@@ -142,7 +143,7 @@ def _first_difference(
 
     def run(given: Mapping[str, Tensor], exact: bool) -> Mapping[str, Result]:
         with blaming("running its graph", "Narrow the dynamic shapes, or check the example's indices."):
-            return {**given, **slabs.run(graph, given, sizes, exact=exact)}
+            return {**given, **chunked.run(graph, given, sizes, exact=exact)}
 
     results = cache(partial(run, sources))
 
@@ -156,7 +157,7 @@ def _first_difference(
         """An amplified error can be small by luck, so one sample does not settle a difference."""
         yield _error(results(False)[name], results(True)[name])
         yield from (
-            errors_nearby(seed)[name] for seed in range(0 if slabs.has_huge(graph, sizes) else _SAMPLES)
+            errors_nearby(seed)[name] for seed in range(0 if chunked.has_huge(graph, sizes) else _SAMPLES)
         )
 
     floats = {node.dtype for node in graph.nodes if node.dtype.is_float}
@@ -201,7 +202,7 @@ def _nudged(graph: Graph, sources: Mapping[str, Tensor], seed: int) -> dict[str,
 
 
 def _largest(values: Result) -> Tensor:
-    return torch.stack([piece.abs().max() for piece in slabs.pieces(values)]).max()
+    return torch.stack([piece.abs().max() for piece in chunked.pieces(values)]).max()
 
 
 def _error(result: Result, reference: Result) -> float:
@@ -214,7 +215,7 @@ def _error(result: Result, reference: Result) -> float:
         if not reference.is_floating_point():
             return float((result != reference).count_nonzero()) / reference.numel()
     difference = size = 0.0
-    for ours, theirs in zip(slabs.pieces(result), slabs.pieces(reference), strict=True):
+    for ours, theirs in zip(chunked.pieces(result), chunked.pieces(reference), strict=True):
         ours, theirs = ours.double(), theirs.double()
         alike = (ours == theirs) | (ours.isnan() & theirs.isnan())
         difference += float(

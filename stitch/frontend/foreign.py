@@ -11,8 +11,9 @@ import torch
 from torch import fx
 
 from stitch.frontend.lowering import UnsupportedError
-from stitch.ir import foreign, ops
+from stitch.ir import ops
 from stitch.ir.graph import Node
+from stitch.reference import foreign
 
 aten = torch.ops.aten
 

@@ -26,8 +26,8 @@ from torch.utils._pytree import tree_leaves
 from stitch.errors import ProgramError
 from stitch.frontend.blame import blaming, origin_of_call, origin_of_error, pointing_at
 from stitch.frontend.capture import Capture
-from stitch.frontend.objects import holders
-from stitch.frontend.state import Held, held_tensors, memory_of
+from stitch.frontend.program.objects import holders
+from stitch.frontend.program.state import Held, held_tensors, memory_of
 
 _FIX = (
     "Keep state in a tensor that a module holds from its constructor on, and choose with torch.where. "

@@ -12,10 +12,20 @@ import torch
 from torch import Tensor
 
 from stitch.frontend.lowering import Lowering, UnsupportedError
-from stitch.ir.bounds import Bounds
-from stitch.ir.expr import Shape, Size, apply, ceil_div, evaluate_over, maximum, minimum, names_in, product
 from stitch.ir.graph import Node
-from stitch.ir.rounding import bits64
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import (
+    Shape,
+    Size,
+    apply,
+    ceil_div,
+    evaluate_over,
+    maximum,
+    minimum,
+    names_in,
+    product,
+)
+from stitch.ir.symbolic.rounding import bits64
 from stitch.ir.types import DType, TensorType
 
 _ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {

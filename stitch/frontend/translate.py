@@ -13,22 +13,22 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from stitch.errors import ProgramError
 from stitch.frontend.blame import origin_in_trace
-from stitch.frontend.decompositions import is_assertion
-from stitch.frontend.export import Exported
 from stitch.frontend.foreign import can_be_foreign, foreign_op
-from stitch.frontend.guards import Doubt, find_doubts
 from stitch.frontend.lowering import LOWERINGS, Lowering, UnsupportedError
 from stitch.frontend.names import RESERVED
-from stitch.frontend.state import Held
+from stitch.frontend.program.state import Held
 from stitch.frontend.symbolic import DataDependentError, Symbols
+from stitch.frontend.tracing.decompositions import is_assertion
+from stitch.frontend.tracing.export import Exported
+from stitch.frontend.tracing.guards import Doubt, find_doubts
 from stitch.ir import ops
 from stitch.ir.builder import Builder
-from stitch.ir.expr import Expr, Shape
 from stitch.ir.graph import Graph, Node, Origin, Precision
-from stitch.ir.index import axes
-from stitch.ir.passes.dead_code import remove_dead_code
+from stitch.ir.symbolic.expr import Expr, Shape
+from stitch.ir.symbolic.index import axes
 from stitch.ir.tensors import dtype_of
 from stitch.ir.types import DType, Symbol, TensorType
+from stitch.passes.canonical.dce import remove_dead_code
 
 aten = torch.ops.aten
 

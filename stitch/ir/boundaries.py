@@ -7,10 +7,20 @@ from itertools import chain, islice, zip_longest
 import numpy as np
 
 from stitch.ir import ops
-from stitch.ir.expr import Call, Shape, Size, as_atom, calls_in, evaluate, evaluate_over, names_in, var
 from stitch.ir.graph import Graph
-from stitch.ir.index import axis_name
-from stitch.ir.rounding import float32, float64
+from stitch.ir.symbolic.expr import (
+    Call,
+    Shape,
+    Size,
+    as_atom,
+    calls_in,
+    evaluate,
+    evaluate_over,
+    names_in,
+    var,
+)
+from stitch.ir.symbolic.index import axis_name
+from stitch.ir.symbolic.rounding import float32, float64
 from stitch.ir.types import Symbol
 
 _MOST_SIZES = 12

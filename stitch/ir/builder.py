@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from stitch.ir import ops
-from stitch.ir.bounds import Bounds
-from stitch.ir.expr import Shape, Size
 from stitch.ir.graph import Graph, Node, Origin, Precision
-from stitch.ir.index import Index, axes, compose, over, reshaped
 from stitch.ir.naming import Numbering, identifier
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import Shape, Size
+from stitch.ir.symbolic.index import Index, axes, compose, over, reshaped
 from stitch.ir.types import DType, Symbol, TensorType
 
 

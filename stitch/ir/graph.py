@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from stitch.ir import ops
-from stitch.ir.bounds import Bounds
-from stitch.ir.expr import Shape
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import Shape
 from stitch.ir.types import DType, Symbol, TensorType
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, TypeAlias, get_args
 
 from pydantic import Field, PlainSerializer
 
-from stitch.ir.expr import Size
+from stitch.ir.symbolic.expr import Size
 
 # JSON has no infinity or NaN, so they are stored as the strings that float() reads.
 Scalar: TypeAlias = Annotated[

@@ -17,8 +17,8 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from stitch.errors import ProgramError, UsageError
-from stitch.ir.expr import Expr, as_atom, evaluate, names_in, substitute, terms_of
 from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.expr import Expr, as_atom, evaluate, names_in, substitute, terms_of
 from stitch.ir.tensors import DenseInput
 
 # A stored name never makes stitch import anything but these: a build folder is not trusted code.

@@ -7,7 +7,7 @@ from enum import StrEnum
 
 import torch
 
-from stitch.ir.expr import Shape, Size, product
+from stitch.ir.symbolic.expr import Shape, Size, product
 
 
 class DType(StrEnum):

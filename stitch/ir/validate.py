@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from stitch.errors import HarnessError
 from stitch.ir import ops
-from stitch.ir.bounds import Bounds
 from stitch.ir.builder import replaced
-from stitch.ir.expr import Shape, Size, evaluate, evaluate_shape, names_in, substitute
 from stitch.ir.graph import Graph, Node
-from stitch.ir.index import axis_name, linear_form, over
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import Shape, Size, evaluate, evaluate_shape, names_in, substitute
+from stitch.ir.symbolic.index import axis_name, linear_form, over
 from stitch.ir.types import DType, TensorType
 
 _BITWISE = frozenset({"bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor", "shift_left", "shift_right"})

@@ -5,35 +5,35 @@ from collections.abc import Hashable, Mapping
 
 from stitch.errors import ProgramError
 from stitch.ir import ops
+from stitch.ir.access import is_anchor, is_direct, is_normed, is_source, reach
+from stitch.ir.constant_values import find_constants
 from stitch.ir.graph import Graph, Node
 from stitch.ir.naming import Numbering
-from stitch.ir.passes import simplify
-from stitch.ir.passes.common_subexpressions import merge_common_subexpressions
-from stitch.ir.passes.dead_code import remove_dead_code
-from stitch.planning.access import is_anchor, is_direct, is_normed, is_source, reach
-from stitch.planning.algebra import remove_work
-from stitch.planning.assembly import assemble_concatenations
-from stitch.planning.borrowing import borrow_outputs
-from stitch.planning.buffers import assign_buffers
-from stitch.planning.constants import find_constants
-from stitch.planning.cost import roofline
-from stitch.planning.fusion import Group, fuse
-from stitch.planning.machine import Machine
-from stitch.planning.memory import arrange_arena
-from stitch.planning.options import options, workspace_bytes
-from stitch.planning.placement import place_values
-from stitch.planning.plan import Choices, Plan, Step
+from stitch.kernels.candidates import options, workspace_bytes
+from stitch.kernels.configs import Loops, Strategy
+from stitch.passes import simplify
+from stitch.passes.canonical.cse import merge_common_subexpressions
+from stitch.passes.canonical.dce import remove_dead_code
+from stitch.passes.lower.b2b_gemm import fuse_chains, has_chains
+from stitch.passes.lower.conv import lower_convolutions
+from stitch.passes.lower.decompose import lower_untuned_anchors
+from stitch.passes.lower.merge_projections import merge_projections
+from stitch.passes.lower.rmsnorm_gemm import fuse_norms
+from stitch.passes.lower.split_reduction import split_reductions
+from stitch.passes.lower.stack_rnn import stack_recurrent_layers
+from stitch.passes.reassociate import remove_work
 from stitch.planning.reasons import reason_for
-from stitch.planning.rewrites.chains import fuse_chains, has_chains
-from stitch.planning.rewrites.convolutions import lower_convolutions
-from stitch.planning.rewrites.generic import lower_untuned_anchors
-from stitch.planning.rewrites.norms import fuse_norms
-from stitch.planning.rewrites.projections import merge_projections
-from stitch.planning.rewrites.recurrences import stack_recurrent_layers
-from stitch.planning.rewrites.reductions import split_reductions
-from stitch.planning.roots import choose_roots
-from stitch.planning.strategies import Loops, Strategy
-from stitch.planning.tables import order_tables
+from stitch.schedule.fusion.group import Group, fuse
+from stitch.schedule.fusion.materialize import choose_roots
+from stitch.schedule.layout.assign import place_values
+from stitch.schedule.layout.broadcast_order import order_tables
+from stitch.schedule.layout.concat_elimination import assemble_concatenations
+from stitch.schedule.memory.arena import arrange_arena
+from stitch.schedule.memory.buffers import assign_buffers
+from stitch.schedule.memory.output_reuse import borrow_outputs
+from stitch.schedule.plan import Choices, Plan, Step
+from stitch.schedule.roofline import roofline
+from stitch.target.spec import Machine
 
 MAX_NODES = 200_000
 

@@ -1,10 +1,10 @@
 """A step's `reason`: what it does, and in how many kernels, under its strategy."""
 
 from stitch.ir import ops
-from stitch.planning.access import is_normed, is_product
-from stitch.planning.library_epilogue import match_library_epilogue
-from stitch.planning.plan import Plan, Step
-from stitch.planning.strategies import LibraryMatmul, SplitMatmul, WarpAttention
+from stitch.ir.access import is_normed, is_product
+from stitch.kernels.configs import LibraryMatmul, SplitMatmul, WarpAttention
+from stitch.kernels.gemm.library_epilogue import match_library_epilogue
+from stitch.schedule.plan import Plan, Step
 
 
 def reason_for(plan: Plan, step: Step) -> str:

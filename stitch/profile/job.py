@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stitch.ir.expr import evaluate_shape
+from stitch.artifact.manifest import Manifest
 from stitch.ir.signature import bind_sizes
+from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.profile.driver import DATA, JOB
-from stitch.runtime.manifest import Manifest
 from stitch.runtime.weights import match_weights
 from stitch.toolchain.find import find_cuda_libraries
 

@@ -1,9 +1,9 @@
 """Where a timed step stands under the machine's roofline, and what holds it there."""
 
-from stitch.planning.machine import Machine
-from stitch.planning.plan import Step
 from stitch.profile import ncu
 from stitch.profile.results import Bound, Counters, Position
+from stitch.schedule.plan import Step
+from stitch.target.spec import Machine
 
 # With less work than this, filling and draining the GPU takes as long as the work.
 SHORT_US = 2.0

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from stitch.artifact.manifest import Manifest
 from stitch.profile import driver, ncu, nsys
 from stitch.profile.job import write_job
 from stitch.profile.results import Counters, Profile, Timeline
 from stitch.profile.tools import ProfilerError, Runner
-from stitch.runtime.manifest import Manifest
 
 TIMEOUT_SECONDS = 90.0
 

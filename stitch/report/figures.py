@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stitch.planning.machine import Machine
-from stitch.planning.plan import Plan
 from stitch.report import wording
 from stitch.report.model import Report, StepRow
+from stitch.schedule.plan import Plan
+from stitch.target.spec import Machine
 
 ROW_HEIGHT = 22
 WIDEST_ARC = 150

@@ -7,9 +7,9 @@ from pathlib import Path
 import jinja2
 
 from stitch.ir.graph import Origin
-from stitch.planning.plan import Plan
 from stitch.report import figures, wording
 from stitch.report.model import Report
+from stitch.schedule.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from stitch.errors import StitchError
-from stitch.planning.machine import Machine
 from stitch.profile.results import Position, Profile
+from stitch.target.spec import Machine
 from stitch.verify import results
 from stitch.verify.results import Check, Level, Ratio, ReferenceKernel, Timing, Verdict, Verification
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from stitch.report import wording
 from stitch.report.model import Round
-from stitch.workers.turns import GpuNeed, Turns
+from stitch.workers.gpu_lock import GpuNeed, Turns
 
 WAITING = "wait for the GPU"
 

@@ -12,12 +12,12 @@ import torch
 
 from stitch.errors import UsageError
 from stitch.rubrics import replies
+from stitch.rubrics.evaluation.jobs import Order
+from stitch.rubrics.evaluation.run import Terms
 from stitch.rubrics.evidence import Baseline, Evidence
-from stitch.rubrics.jobs import Order
 from stitch.rubrics.rubric import COMMON_PARTS, Rubric, read_rubric
 from stitch.rubrics.scoring import Score, Scoring
 from stitch.rubrics.settings import read_text
-from stitch.rubrics.sitting import Terms
 from stitch.rubrics.tasks import Task, digest
 from stitch.runtime.extension import resolve_device
 from stitch.verify.results import Check
@@ -183,7 +183,7 @@ class Reward:
     def _submit(self, function: str, order: Order) -> Future[Any]:
         seconds = HARNESS_SECONDS + 4 * self.rubric.timeout
         return self._executor.submit(
-            Job(f"stitch.rubrics.jobs:{function}", order.model_dump(mode="json"), seconds)
+            Job(f"stitch.rubrics.evaluation.jobs:{function}", order.model_dump(mode="json"), seconds)
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from stitch.errors import StitchError, UsageError
-from stitch.frontend.source import read_source, run_source
+from stitch.frontend.program.source import read_source, run_source
 from stitch.rubrics.scorers import BUILT_IN
 from stitch.rubrics.server import ServerSettings
 from stitch.rubrics.settings import Settings, named_file, nearest, read_yaml, validated

@@ -13,9 +13,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from stitch.errors import UsageError
-from stitch.planning.plan import Choices
-from stitch.planning.strategies import Strategy
+from stitch.kernels.configs import Strategy
 from stitch.rubrics.settings import Settings, read_jsonl, validated
+from stitch.schedule.plan import Choices
 
 # A step's whole .cu file, or the body of its device function; a whole ModelNew, or the body of its forward.
 Form = Literal["file", "function", "module", "forward"]

@@ -9,8 +9,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from stitch.artifact.manifest import TensorSpec
 from stitch.errors import UsageError
-from stitch.runtime.manifest import TensorSpec
 
 # A tensor's shape and strides, in bytes, with its element as the last dimension.
 _Footprint: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stitch.ir.expr import Atom, Size, names_in, terms_of
-from stitch.ir.rounding import float64
+from stitch.ir.symbolic.expr import Atom, Size, names_in, terms_of
+from stitch.ir.symbolic.rounding import float64
 from stitch.runtime.extension import Extension
 
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {

@@ -16,13 +16,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from stitch.artifact.manifest import Manifest, TensorSpec
 from stitch.errors import HarnessError, UsageError
-from stitch.ir.expr import evaluate_shape
 from stitch.ir.signature import bind_sizes
+from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.ir.tensors import require_plain
 from stitch.runtime import devices, native
 from stitch.runtime.aliasing import check_aliasing
-from stitch.runtime.manifest import Manifest, TensorSpec
 from stitch.runtime.native import TENSOR_ALIGNMENT, Kind, NativeLibrary
 from stitch.runtime.weights import WeightStore, is_usable, match_weights, missing_weights_error
 

@@ -47,7 +47,7 @@ def _compute(code: str, views: list[_View], on_gpu: bool) -> None:
     # Only now, so that a process which runs a build without fallbacks need not import PyTorch.
     import torch
 
-    from stitch.ir import foreign
+    from stitch.reference import foreign
 
     # The library has made its device current, and was called with that device's current stream.
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")

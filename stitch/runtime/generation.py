@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stitch.errors import UsageError
-from stitch.ir.expr import evaluate
+from stitch.ir.symbolic.expr import evaluate
 from stitch.runtime.module import CompiledModule
 
 if TYPE_CHECKING:

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from stitch.artifact import folder
+from stitch.artifact.folder import Build
+from stitch.artifact.manifest import Manifest, Mode
 from stitch.errors import HarnessError, UsageError
-from stitch.runtime import folder
 from stitch.runtime.custom_op import call_as_operator, register
 from stitch.runtime.extension import Extension, resolve_device
-from stitch.runtime.folder import Build
-from stitch.runtime.manifest import Manifest, Mode
 from stitch.runtime.weights import (
     WeightSource,
     match_weights,

@@ -14,10 +14,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from stitch.artifact.manifest import WeightSpec
 from stitch.errors import HarnessError, UsageError
 from stitch.ir.tensors import require_plain
 from stitch.runtime import devices, native
-from stitch.runtime.manifest import WeightSpec
 from stitch.runtime.native import Kind, NativeLibrary
 
 WeightSource: TypeAlias = Mapping[str, Tensor] | str | os.PathLike[str]

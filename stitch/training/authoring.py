@@ -10,15 +10,15 @@ import torch
 
 from stitch.agents.llm.prompting import Prompt, Situation, coder_prompts, compact_prompt, module_prompt
 from stitch.agents.llm.retrieval import Shelves
-from stitch.codegen.frame import step_formula
-from stitch.codegen.steps import step_source
-from stitch.planning.options import safest
-from stitch.planning.plan import Plan, Step
+from stitch.kernels.candidates import safest
+from stitch.kernels.emit import step_source
+from stitch.kernels.frame import step_formula
 from stitch.planning.planner import with_strategies
+from stitch.rubrics.evaluation.loading import Loaded, load
 from stitch.rubrics.forward import fallback_body, model_formula, own_body
-from stitch.rubrics.loading import Loaded, load
 from stitch.rubrics.replies import code_in
 from stitch.rubrics.tasks import Task, digest
+from stitch.schedule.plan import Plan, Step
 
 # Slips to plant in right code. Comments are left alone, as a slip there would be none.
 _SLIPS = (

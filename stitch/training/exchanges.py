@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from stitch.agents.folder import EXCHANGES
 from stitch.agents.llm.chat import Exchange
-from stitch.agents.reading import read_plan
-from stitch.codegen.steps import step_source
+from stitch.artifact.folder import open_build
+from stitch.artifact.reader import read_plan
+from stitch.driver.write import EXCHANGES
 from stitch.errors import UsageError
+from stitch.kernels.emit import step_source
 from stitch.rubrics.settings import read_jsonl, validated
 from stitch.rubrics.tasks import Task, digest, program_files
-from stitch.runtime.folder import open_build
 
 _COMPACT_START = "Write the body of"
 

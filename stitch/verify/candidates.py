@@ -14,14 +14,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from stitch.artifact.manifest import Manifest
 from stitch.errors import ProgramError
 from stitch.frontend.capture import key_of
 from stitch.ir import ops
-from stitch.planning.plan import Plan
-from stitch.runtime.manifest import Manifest
-from stitch.verify.module_spec import ModuleSpec
+from stitch.schedule.plan import Plan
+from stitch.verify.client.module_spec import ModuleSpec
+from stitch.verify.client.session import Subject
 from stitch.verify.reference import Reference
-from stitch.verify.session import Subject
 
 _DEVICE_CODE = re.compile(
     r"__global__|<<<.+>>>|#include\s*[<\"](cublas|cudnn|cuda_runtime)|libcublas|\.(cu|ptx)$|\.target\s+sm_\d"

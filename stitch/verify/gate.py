@@ -10,23 +10,24 @@ from typing import Protocol
 
 import torch
 
+from stitch.artifact.manifest import describe
 from stitch.errors import CandidateError, UsageError
 from stitch.ir.graph import Graph
-from stitch.planning.cost import roofline
-from stitch.profile.machine import planning_machine
-from stitch.runtime.manifest import describe
 from stitch.runtime.module import check_gpu
+from stitch.schedule.roofline import roofline
+from stitch.target.measure import planning_machine
 from stitch.toolchain.library import CompileError, Library
-from stitch.verify import audit, guards, structure
-from stitch.verify.bench import Bench
+from stitch.verify import guards, structure
 from stitch.verify.candidates import Candidate, ModuleCandidate, describe_module, has_device_code
-from stitch.verify.early import Workers
-from stitch.verify.rebuild import Rebuild
+from stitch.verify.client.prespawn import Workers
+from stitch.verify.integrity import audit
+from stitch.verify.integrity.rebuild import Rebuild
+from stitch.verify.integrity.sanitizers import Sanitizers
 from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Timing, Verification, verdict_of
-from stitch.verify.sanitizers import Sanitizers
+from stitch.verify.verifier import Bench
+from stitch.workers.gpu_lock import GpuNeed
 from stitch.workers.process import sandbox_is_on
-from stitch.workers.turns import GpuNeed
 
 _ALWAYS = (
     "compile",

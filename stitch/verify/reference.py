@@ -10,18 +10,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from stitch.artifact.folder import WEIGHTS, Build
+from stitch.artifact.manifest import describe
 from stitch.errors import ProgramError, StitchError
 from stitch.frontend.capture import Capture
-from stitch.frontend.program import Program
-from stitch.ir import interpreter, ops
-from stitch.ir.expr import evaluate, evaluate_shape
+from stitch.frontend.program.load import Program
+from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.signature import Signature, bind_sizes
-from stitch.runtime.folder import WEIGHTS, Build
-from stitch.runtime.manifest import describe
+from stitch.ir.symbolic.expr import evaluate, evaluate_shape
+from stitch.reference import interpreter
 from stitch.runtime.weights import match_weights, missing_weights_error, read_weights
 from stitch.verify import structure
-from stitch.verify.randomness import Randomness
+from stitch.verify.inputs.randomness import Randomness
 
 
 @dataclass(frozen=True)

@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 
 from stitch.errors import UsageError
-from stitch.ir import ops, slabs
-from stitch.ir.expr import evaluate, evaluate_shape
-from stitch.planning.access import reach
-from stitch.planning.plan import Plan, Step
+from stitch.ir import ops
+from stitch.ir.access import reach
+from stitch.ir.symbolic.expr import evaluate, evaluate_shape
+from stitch.reference import chunked
+from stitch.schedule.plan import Plan, Step
 from stitch.verify import guards
-from stitch.verify.controls import TENFOLD, miss_of_zeros, sample
+from stitch.verify.client.replies import read_findings, read_tensors
+from stitch.verify.client.session import Session, Subject
 from stitch.verify.guards import Stopped
-from stitch.verify.oracle import Expected, Oracle, Values
-from stitch.verify.probes import Prober
-from stitch.verify.randomness import Randomness, rms
-from stitch.verify.replies import read_findings, read_tensors
+from stitch.verify.inputs.probes import Prober
+from stitch.verify.inputs.randomness import Randomness, rms
+from stitch.verify.inputs.schedule import Case
+from stitch.verify.numerics.negative_controls import TENFOLD, miss_of_zeros, sample
+from stitch.verify.numerics.oracle import Expected, Oracle, Values
 from stitch.verify.results import Trial
-from stitch.verify.schedule import Case
-from stitch.verify.session import Session, Subject
 
 CAPTURED = "captured inputs"
 
@@ -74,7 +75,9 @@ class StepWalk:
         self._sent = {}
         if all(isinstance(self._plan.graph[name].op, ops.View | ops.Concat) for name in step.nodes):
             # Packing moves whole weights, which are slow to widen, and it has nothing to round.
-            moved = {name: slabs.whole(x) for name, x in oracle.in_own_types(reads, self._case.sizes).items()}
+            moved = {
+                name: chunked.whole(x) for name, x in oracle.in_own_types(reads, self._case.sizes).items()
+            }
             got = self._run(step, reads, moved)
             if all(torch.equal(got[name], moved[name]) for name in moved):
                 self._record(step, CAPTURED, 0.0, None, started)
@@ -94,7 +97,7 @@ class StepWalk:
                 del changes, expected
         if control < TENFOLD and step.reads:
             self.weak.append(step.name)
-        return {name: slabs.whole(captured.honest[name][0].values) for name in step.writes}
+        return {name: chunked.whole(captured.honest[name][0].values) for name in step.writes}
 
     def _compare(self, step: Step, oracle: Oracle, expected: Expected, draw: str, guard: str) -> float:
         """Gives the margin by which zeros would miss."""
@@ -127,11 +130,11 @@ class StepWalk:
             )
         )
 
-    def _run(self, step: Step, reads: Values, like: Mapping[str, slabs.Result]) -> dict[str, Tensor]:
+    def _run(self, step: Step, reads: Values, like: Mapping[str, chunked.Result]) -> dict[str, Tensor]:
         changed = {name: x for name, x in reads.items() if self._sent.get(name) is not x}
         self._sent = weakref.WeakValueDictionary(reads)
         sizes = self._case.sizes
-        with self._session.making_room(self._subject, slabs.has_huge(self._plan.graph, sizes, step.nodes)):
+        with self._session.making_room(self._subject, chunked.has_huge(self._plan.graph, sizes, step.nodes)):
             reply = self._session.ask(
                 self._subject,
                 "run_step",

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from stitch.ir import ops
-from stitch.ir.bounds import Bounds
-from stitch.ir.expr import Size, evaluate, evaluate_shape, names_in, substitute
 from stitch.ir.graph import Graph, Node
-from stitch.ir.index import axis_name, over
-from stitch.ir.interpreter import DIVISIONS
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import Size, evaluate, evaluate_shape, names_in, substitute
+from stitch.ir.symbolic.index import axis_name, over
 from stitch.ir.types import DType
+from stitch.reference.interpreter import DIVISIONS
 
 # One element of a generic kernel costs the shim about as much as this many operations of a matmul.
 ELEMENT_WORK = 40

@@ -10,16 +10,16 @@ from functools import partial
 from torch import Tensor
 
 from stitch.errors import HarnessError
-from stitch.ir import slabs
+from stitch.reference import chunked
+from stitch.timing.baseline_client import Rivals
+from stitch.timing.rounds import MIN_ROUNDS, interleave, ratio
 from stitch.verify import guards
-from stitch.verify.confirmation import UNSEEN_CALLS, Confirmation
-from stitch.verify.replies import member, read_duration
+from stitch.verify.client.replies import member, read_duration
+from stitch.verify.client.session import Session, Subject
+from stitch.verify.inputs.weights import WeightSet
+from stitch.verify.integrity.confirmation import UNSEEN_CALLS, Confirmation
 from stitch.verify.results import Check, Comparison, Timing, verdict_of
-from stitch.verify.rivals import Rivals
-from stitch.verify.rounds import MIN_ROUNDS, interleave, ratio
-from stitch.verify.session import Session, Subject
 from stitch.verify.trials import Trials
-from stitch.verify.weights import WeightSet
 
 # The peers are in another process, so each turn starts with a message and must be longer.
 PEER_TURN_SECONDS, PEER_SECONDS = 0.012, 5.0
@@ -70,7 +70,7 @@ def compare(
     session: Session, subjects: Sequence[Subject], weights: WeightSet, inputs: Sequence[Tensor]
 ) -> Comparison:
     """For libraries, which share a worker and a stream."""
-    huge = any(x.numel() > slabs.HUGE for x in inputs)
+    huge = any(x.numel() > chunked.HUGE for x in inputs)
     for subject in subjects:
         session.use_weights(subject, weights)
         shares = huge and subject.name != subjects[0].name

@@ -9,23 +9,24 @@ import torch
 
 from stitch.errors import ProgramError, StitchError, UsageError
 from stitch.frontend.capture import key_of
-from stitch.ir import ops, slabs
-from stitch.ir.expr import evaluate_shape
+from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.expr import evaluate_shape
+from stitch.reference import chunked
 from stitch.verify import guards, structure
-from stitch.verify.controls import Controls
-from stitch.verify.draws import Caution, InputDraws
+from stitch.verify.client.replies import read_findings, read_tensors
+from stitch.verify.client.session import Session, Subject
 from stitch.verify.guards import Stopped
-from stitch.verify.oracle import Expected, Oracle, Values, calls_to_pool
-from stitch.verify.pool import Pool
-from stitch.verify.randomness import Randomness
+from stitch.verify.inputs.draws import Caution, InputDraws
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.inputs.schedule import Case, Sizes
+from stitch.verify.inputs.weights import WeightSet
+from stitch.verify.numerics.negative_controls import Controls
+from stitch.verify.numerics.oracle import Expected, Oracle, Values, calls_to_pool
+from stitch.verify.numerics.pooling import Pool
+from stitch.verify.numerics.small_results import on_host
 from stitch.verify.reference import Reference
-from stitch.verify.replies import read_findings, read_tensors
 from stitch.verify.results import Trial
-from stitch.verify.schedule import Case, Sizes
-from stitch.verify.session import Session, Subject
-from stitch.verify.small_results import on_host
-from stitch.verify.weights import WeightSet
 
 CONSECUTIVE_CALLS = 3
 
@@ -40,7 +41,7 @@ class Attempt:
     sources: Values
 
     def with_huge_on(self, device: torch.device) -> "Attempt":
-        moved = {name: x.to(device) for name, x in self.sources.items() if x.numel() > slabs.HUGE}
+        moved = {name: x.to(device) for name, x in self.sources.items() if x.numel() > chunked.HUGE}
         return Attempt(self.case, {**self.sources, **moved})
 
 
@@ -119,8 +120,8 @@ class Trials:
     def divides_by_zero(self, sources: Values, sizes: Mapping[str, int]) -> bool:
         """Integers only. A GPU does not tell, and gives any result."""
         nodes = self.oracle.nodes
-        values = (slabs.run_nodes(self._graph, nodes, sources, [x], sizes)[x] for x in self._divisors)
-        return any(not bool(slabs.whole(divisor).all()) for divisor in values)
+        values = (chunked.run_nodes(self._graph, nodes, sources, [x], sizes)[x] for x in self._divisors)
+        return any(not bool(chunked.whole(divisor).all()) for divisor in values)
 
     def arguments(self, sources: Values) -> dict[str, Any]:
         """A call as the worker takes it."""
@@ -150,12 +151,12 @@ class Trials:
         method: str,
         sources: Values,
         sizes: Mapping[str, int],
-        like: Mapping[str, slabs.Result],
+        like: Mapping[str, chunked.Result],
         where: str,
         **arguments: Any,
     ) -> tuple[Values, Any]:
         graph = self._graph
-        with self._session.making_room(self._subject, slabs.has_huge(graph, sizes)):
+        with self._session.making_room(self._subject, chunked.has_huge(graph, sizes)):
             reply = self._session.ask(
                 self._subject,
                 method,
@@ -208,7 +209,7 @@ def _drawn(draws: InputDraws, case: Case, inputs: Values | None) -> Values:
     return {**(draws.draw(case.draw, case.sizes) if inputs is None else inputs), **draws.hidden(case.sizes)}
 
 
-def _layout(graph: Graph, position: int, output: slabs.Result) -> dict[str, Any]:
+def _layout(graph: Graph, position: int, output: chunked.Result) -> dict[str, Any]:
     """An output may share memory if the model's is a view of a source, of an update or of another output."""
     others = (*graph.outputs[:position], *graph.mutations.values())
     base = structure.behind_views(graph, graph.outputs[position])

@@ -4,18 +4,18 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.agents import loop, workshop
+from stitch.agents import compile_session, graph
 from stitch.agents.coder import Coder
 from stitch.agents.planner import Planner
 from stitch.agents.state import BuildState, Tuning
 from stitch.agents.verifier import Verifier
-from stitch.codegen import host
+from stitch.artifact.manifest import describe
 from stitch.frontend.capture import capture
-from stitch.frontend.program import Program, ProgramOptions
-from stitch.planning.machine import Machine
+from stitch.frontend.program.load import Program, ProgramOptions
+from stitch.planning import sources
 from stitch.planning.planner import make_plan
 from stitch.report.progress import Progress
-from stitch.runtime.manifest import describe
+from stitch.target.spec import Machine
 from stitch.toolchain.library import CompileError, Library
 
 
@@ -57,15 +57,18 @@ def search(captured, tmp_path, monkeypatch):
             broken = [file.stem for file in job.src_dir.glob("steps/*.cu") if "#error" in file.read_text()]
             return CompileError(broken[0], "error: scripted") if broken else Library(job.src_dir)
 
-        monkeypatch.setattr(workshop, "step_source", fake_source)
-        monkeypatch.setattr(host, "step_source", fake_source)
-        monkeypatch.setattr(workshop, "compile_libraries", lambda jobs: list(map(fake_compile, jobs)))
+        monkeypatch.setattr(compile_session, "step_source", fake_source)
+        monkeypatch.setattr(sources, "step_source", fake_source)
+        monkeypatch.setattr(compile_session, "compile_libraries", lambda jobs: list(map(fake_compile, jobs)))
         manifest = describe(captured.graph, captured.signature, "sm_90")
-        shop, progress = workshop.Workshop(captured.graph, manifest, Machine(), "gpu", tmp_path), Progress()
+        shop, progress = (
+            compile_session.Workshop(captured.graph, manifest, Machine(), "gpu", tmp_path),
+            Progress(),
+        )
         verifier = Verifier(shop, bench, progress, timed, budget, profiler, quick)
-        roles = loop.Roles(
+        roles = graph.Roles(
             Planner(shop, progress, start or Tuning()), Coder(shop, progress), verifier, verifier.final_test
         )
-        return loop.run(wrap(roles), BuildState(), tmp_path / "checkpoint.sqlite", lambda state: None)
+        return graph.run(wrap(roles), BuildState(), tmp_path / "checkpoint.sqlite", lambda state: None)
 
     return run

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from stitch.errors import CandidateError
+from stitch.timing.rounds import ratio
 from stitch.verify.results import Check, Comparison, Verification
-from stitch.verify.rounds import ratio
 
 
 @dataclass

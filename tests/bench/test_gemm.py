@@ -10,8 +10,8 @@ from stitch.bench.gemm import GemmSuite, Shape, sample_shapes
 from stitch.bench.gemm_report import report_of, show_gemm
 from stitch.cli import app
 from stitch.errors import HarnessError
-from stitch.planning.machine import Machine
 from stitch.report.progress import Progress
+from stitch.target.spec import Machine
 
 
 def test_a_sample_is_seeded_and_has_no_shape_twice():

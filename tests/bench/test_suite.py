@@ -7,20 +7,20 @@ import torch
 from rich.console import Console
 from typer.testing import CliRunner
 
-from stitch.agents.options import BuildOptions
-from stitch.agents.summary import plan_details
 from stitch.bench.results import Entry, Results, SuiteReport
 from stitch.bench.suite import Item, Settings, _items, _Runner, find_programs
 from stitch.bench.table import problems, show_suite
 from stitch.cli import app
+from stitch.driver.options import BuildOptions
+from stitch.driver.summary import plan_details
 from stitch.errors import HarnessError
-from stitch.frontend.program import ProgramOptions
-from stitch.planning.machine import Machine
+from stitch.frontend.program.load import ProgramOptions
 from stitch.planning.planner import make_plan
 from stitch.report.model import Report
 from stitch.report.progress import Progress
+from stitch.target.spec import Machine
 from stitch.verify.results import Timing
-from tests.codegen.checks import Function
+from tests.kernels.checks import Function
 from tests.support import capture_module
 
 GOOD = Path(__file__).parents[1] / "agents/small_program.py"

@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 from stitch.bench.results import Entry, Results
-from stitch.verify.peers import COMPILED
+from stitch.timing.baselines import COMPILED
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/suite_page.py"
 

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from stitch import load
 from stitch.cli import app
-from stitch.frontend.program import ProgramOptions, load_program
+from stitch.frontend.program.load import ProgramOptions, load_program
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = ROOT / "tests/agents/small_program.py"
@@ -170,7 +170,7 @@ def test_a_program_as_people_save_it_builds_in_a_locale_without_unicode(tmp_path
 
 
 @pytest.mark.parametrize(
-    "place", ["stitch.agents.build.planning_machine", "stitch.frontend.program.load_program"]
+    "place", ["stitch.driver.build.planning_machine", "stitch.frontend.program.load.load_program"]
 )
 @pytest.mark.parametrize(
     "words",

@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
+from stitch.artifact.folder import sha256_of
 from stitch.cli import app
-from stitch.runtime.folder import sha256_of
-from stitch.verify.bench import Bench
-from stitch.verify.confirmation import Confirmation
-from stitch.verify.rebuild import Rebuild
-from stitch.verify.sanitizers import RUN_SECONDS, Sanitizers
+from stitch.verify.integrity.confirmation import Confirmation
+from stitch.verify.integrity.rebuild import Rebuild
+from stitch.verify.integrity.sanitizers import RUN_SECONDS, Sanitizers
+from stitch.verify.verifier import Bench
 from tests.support import DEVICES
 from tests.workers.locks import can_take
 

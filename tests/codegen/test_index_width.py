@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
-from stitch.codegen.steps import step_source
-from stitch.planning.machine import Machine
+from stitch.kernels.emit import step_source
 from stitch.planning.planner import make_plan
+from stitch.target.spec import Machine
 from tests.frontend.helpers import plain
 from tests.support import DEVICES, build_module, capture_module
 

@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 import torch
 
-from stitch.codegen.host import host_sources
+from stitch.artifact.manifest import describe
 from stitch.errors import CandidateError
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.signature import Signature
 from stitch.ir.types import DType, Symbol, TensorType
-from stitch.planning.plan import Storage
+from stitch.planning.sources import host_sources
 from stitch.runtime.extension import Extension
-from stitch.runtime.manifest import describe
+from stitch.schedule.plan import Storage
 from stitch.toolchain.find import sanitizer_environment
 from tests.runtime.handmade import make_plan, step
 from tests.support import DEVICES, compile_sources, machine_for

@@ -5,10 +5,10 @@ from torch import nn
 
 from stitch.frontend.capture import capture
 from stitch.frontend.check import fresh_draws, resized_inputs
-from stitch.frontend.program import Program
-from stitch.ir import interpreter
-from stitch.ir.passes import simplify
+from stitch.frontend.program.load import Program
 from stitch.ir.validate import validate
+from stitch.passes import simplify
+from stitch.reference import interpreter
 
 
 class Function(nn.Module):

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from stitch.errors import ProgramError
 from stitch.frontend.check import fresh_draws
-from stitch.ir import interpreter
-from stitch.ir.passes import simplify
+from stitch.passes import simplify
+from stitch.reference import interpreter
 from tests.frontend.helpers import captured
 
 SAMPLES_AN_ENTRY = 6

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 from stitch.errors import ProgramError
 from stitch.frontend.check import check_capture
-from stitch.ir import interpreter, ops
+from stitch.ir import ops
+from stitch.reference import interpreter
 from tests.frontend.helpers import Function, assert_matches_eager, captured, nodes_of, sources_at
 
 N = Dim("n", min=1, max=100)

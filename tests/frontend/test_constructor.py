@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from stitch.errors import UsageError
-from stitch.frontend.constructor import check_arguments, record_arguments
+from stitch.frontend.program.constructor import check_arguments, record_arguments
 
 
 @dataclass

@@ -7,8 +7,8 @@ from torch.export import Dim
 
 from stitch.errors import ProgramError
 from stitch.frontend.check import check_capture
-from stitch.ir import interpreter
-from stitch.ir.passes import simplify
+from stitch.passes import simplify
+from stitch.reference import interpreter
 from tests.frontend.helpers import captured, sources_at
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")

@@ -7,8 +7,9 @@ from torch import nn
 from stitch.errors import ProgramError, UsageError
 from stitch.frontend.capture import capture
 from stitch.frontend.check import check_capture
-from stitch.frontend.program import Program
-from stitch.ir import foreign, ops
+from stitch.frontend.program.load import Program
+from stitch.ir import ops
+from stitch.reference import foreign
 
 
 class Of(nn.Module):

@@ -5,7 +5,7 @@ from safetensors.torch import save_file
 from stitch.errors import HarnessError, ProgramError, UsageError
 from stitch.frontend.blame import blaming
 from stitch.frontend.capture import capture
-from stitch.frontend.program import Program, ProgramOptions, load_program
+from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.ir.graph import Precision
 from stitch.ir.precision import current_precision
 

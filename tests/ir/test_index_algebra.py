@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stitch.ir.bounds import Bounds
-from stitch.ir.expr import evaluate, evaluate_shape, maximum, minimum, parse, split_multiples, var
-from stitch.ir.index import axes, compose, linear_form, over, reshaped, unflatten
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import evaluate, evaluate_shape, maximum, minimum, parse, split_multiples, var
+from stitch.ir.symbolic.index import axes, compose, linear_form, over, reshaped, unflatten
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 

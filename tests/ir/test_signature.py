@@ -8,8 +8,8 @@ import torch
 from stitch.errors import ProgramError, UsageError
 from stitch.ir import ops
 from stitch.ir.builder import Builder
-from stitch.ir.expr import var
 from stitch.ir.signature import Signature, bind_sizes
+from stitch.ir.symbolic.expr import var
 from stitch.ir.types import DType, Symbol
 
 Pair = namedtuple("Pair", "left right")

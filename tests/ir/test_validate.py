@@ -4,7 +4,7 @@ import pytest
 
 from stitch.ir import ops
 from stitch.ir.builder import Builder
-from stitch.ir.expr import var
+from stitch.ir.symbolic.expr import var
 from stitch.ir.types import DType, Symbol
 from stitch.ir.validate import InvalidGraphError, validate
 

@@ -9,10 +9,10 @@ from torch.export import Dim
 
 from stitch.errors import ProgramError
 from stitch.frontend.check import check_capture
-from stitch.ir import interpreter
-from stitch.ir.bounds import Bounds
-from stitch.ir.expr import evaluate, parse
-from stitch.verify.schedule import make_schedule
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import evaluate, parse
+from stitch.reference import interpreter
+from stitch.verify.inputs.schedule import make_schedule
 from tests.frontend.helpers import plain
 from tests.models.random_sizes import SizedProgram, draw_program
 from tests.support import DEVICES, build_module, capture_module

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.planning.constants import find_weight_values, with_live_weights
-from stitch.planning.machine import Machine
+from stitch.ir.constant_values import find_weight_values, with_live_weights
+from stitch.passes.lower.b2b_gemm import has_chains
 from stitch.planning.planner import make_plan
-from stitch.planning.rewrites.chains import has_chains
+from stitch.target.spec import Machine
 from tests.planning.test_planner import graph_of
 from tests.support import capture_module
 

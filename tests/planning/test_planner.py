@@ -11,24 +11,25 @@ from torch import nn
 
 from stitch.errors import ProgramError
 from stitch.frontend.capture import capture
-from stitch.frontend.program import Program, ProgramOptions, load_program
-from stitch.ir import ops
+from stitch.frontend.program.load import Program, ProgramOptions, load_program
+from stitch.ir import access, ops
 from stitch.ir.builder import Builder
-from stitch.ir.expr import evaluate
+from stitch.ir.symbolic.expr import evaluate
 from stitch.ir.types import DType
 from stitch.ir.validate import validate
-from stitch.planning import access, borrowing, planner
-from stitch.planning.cost import peak_bytes
-from stitch.planning.machine import Machine
-from stitch.planning.memory import arena_offsets
-from stitch.planning.options import alternatives, options, safest
-from stitch.planning.options.matmul import tiles_by_rows
-from stitch.planning.plan import Choices, Plan
+from stitch.kernels.candidates import alternatives, options, safest
+from stitch.kernels.configs import FewRowsMatmul, LibraryMatmul, PersistentMatmul
+from stitch.kernels.gemm.candidates import tiles_by_rows
+from stitch.kernels.gemm.tiles import Problem, rank_tiles
+from stitch.planning import planner
 from stitch.planning.planner import make_plan, replans, with_strategies
-from stitch.planning.strategies import FewRowsMatmul, LibraryMatmul, PersistentMatmul
-from stitch.planning.tiles import Problem, rank_tiles
-from stitch.planning.transposes import overlapping_windows
-from tests.codegen.checks import Function, check
+from stitch.schedule.access_patterns import overlapping_windows
+from stitch.schedule.memory import output_reuse
+from stitch.schedule.memory.arena import arena_offsets
+from stitch.schedule.plan import Choices, Plan
+from stitch.schedule.roofline import peak_bytes
+from stitch.target.spec import Machine
+from tests.kernels.checks import Function, check
 from tests.support import DEVICES, capture_module
 
 PROGRAMS = Path(__file__).parents[2] / "programs"
@@ -234,9 +235,9 @@ def test_a_large_value_borrows_an_output_that_is_not_yet_written(device, monkeyp
     model, calls = Function(function), [[torch.randn(rows, 24)] for rows in (30, 7, 7)]
     dynamic = [{0: torch.export.Dim("rows", min=1, max=64)}]
     roomy = make_plan(capture_module(model, calls[0], tuple(dynamic)).graph, Machine())
-    monkeypatch.setattr(borrowing, "_LEAST_BYTES", 1024)
+    monkeypatch.setattr(output_reuse, "_LEAST_BYTES", 1024)
     plan = check(model, *calls, dynamic=dynamic, device=device)
     (output,) = plan.graph.outputs
     borrowers = [name for name, buffer in plan.buffers.items() if buffer.storage == output != name]
     assert borrowers and not set(borrowers) & set(plan.steps[-1].reads)
-    assert borrowing._most_alive(plan) < borrowing._most_alive(roomy)
+    assert output_reuse._most_alive(plan) < output_reuse._most_alive(roomy)

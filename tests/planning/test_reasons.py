@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.codegen.steps import step_source
-from stitch.planning.options import options
+from stitch.kernels.candidates import options
+from stitch.kernels.emit import step_source
 from stitch.planning.planner import with_strategies
 from tests.planning.test_planner import plan_of
 

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from stitch.planning.machine import Machine
-from stitch.planning.plan import Step
-from stitch.planning.strategies import Loops
+from stitch.kernels.configs import Loops
 from stitch.profile import ncu
-from stitch.profile.machine import planning_machine
 from stitch.profile.results import Counters
 from stitch.profile.roofline import locate
+from stitch.schedule.plan import Step
+from stitch.target.measure import planning_machine
+from stitch.target.spec import Machine
 
 MACHINE = Machine(bandwidth=1e12, half_flops=1e14)
 

@@ -12,13 +12,13 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.agents.summary import plan_details
-from stitch.codegen.steps import step_source
-from stitch.planning.machine import Machine
+from stitch.driver.summary import plan_details
+from stitch.kernels.emit import step_source
 from stitch.planning.planner import make_plan
 from stitch.report import figures
 from stitch.report import html as page
 from stitch.report.model import Report, Round, StepRow
+from stitch.target.spec import Machine
 from tests.support import capture_module
 
 MARKUP = "</pre></title><img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"

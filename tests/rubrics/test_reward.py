@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 import stitch
 from stitch.cli import app
-from stitch.rubrics import jobs
-from stitch.rubrics.loading import load
+from stitch.rubrics.evaluation import jobs
+from stitch.rubrics.evaluation.loading import load
+from stitch.rubrics.evaluation.run import Terms
 from stitch.rubrics.rubric import read_rubric
-from stitch.rubrics.sitting import Terms
 from stitch.rubrics.tasks import Task
 from tests.rubrics.examples import FUNCTION, PROGRAM, RIGHT, WRONG
 from tests.verify.corpus import against_harness, false_times, honest, not_own_work, wrong_answers  # noqa: F401

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import torch
 
-from stitch.codegen.host import host_sources
+from stitch.artifact import folder
+from stitch.artifact.manifest import ProgramFile, describe
 from stitch.ir import ops
-from stitch.ir.expr import var
 from stitch.ir.graph import Graph, Node
 from stitch.ir.signature import Signature
+from stitch.ir.symbolic.expr import var
 from stitch.ir.types import DType, Symbol, TensorType
-from stitch.planning.machine import Machine
-from stitch.planning.plan import Buffer, Choices, Plan, Step, Storage
-from stitch.planning.strategies import Loops
-from stitch.runtime import folder
-from stitch.runtime.manifest import ProgramFile, describe
+from stitch.kernels.configs import Loops
+from stitch.planning.sources import host_sources
 from stitch.runtime.weights import write_weights
+from stitch.schedule.plan import Buffer, Choices, Plan, Step, Storage
+from stitch.target.spec import Machine
 from stitch.toolchain.library import compile_library
 
 WIDTH = 8

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.planning import branches
-from stitch.planning.memory import arena_offsets
+from stitch.artifact.manifest import describe
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.runtime.extension import Extension
-from stitch.runtime.manifest import describe
+from stitch.schedule.memory import streams
+from stitch.schedule.memory.arena import arena_offsets
 from tests.support import capture_module, compile_sources, machine_for, sources_of
 
 ROWS = {"x": {0: torch.export.Dim("rows", max=64)}}
@@ -19,7 +19,7 @@ ROWS = {"x": {0: torch.export.Dim("rows", max=64)}}
 
 @pytest.fixture(autouse=True)
 def every_branch(monkeypatch):
-    monkeypatch.setattr(branches, "LEAST_HEAD_START_US", 0.0)
+    monkeypatch.setattr(streams, "LEAST_HEAD_START_US", 0.0)
 
 
 class Forks(nn.Module):
@@ -63,7 +63,7 @@ class Built:
 
 def test_branches_give_the_models_results_at_any_size(device):
     built = Built(device)
-    assert branches.branches_of(built.plan) != branches.in_sequence(len(built.plan.steps))
+    assert streams.branches_of(built.plan) != streams.in_sequence(len(built.plan.steps))
     for rows in (5, 2, 20):
         for _ in range(3):
             built.check_call(built.example(rows))
@@ -109,10 +109,10 @@ def test_branches_wait_rather_than_hold_much_more_memory():
 
     model = type("Wide", (nn.Module,), {"forward": staticmethod(forks)})()
     plan = make_plan(capture_module(model, (torch.empty(1024, 2048),)).graph, machine_for("cpu"))
-    found = branches.branches_of(plan)
-    assert found != branches.in_sequence(len(plan.steps))
+    found = streams.branches_of(plan)
+    assert found != streams.in_sequence(len(plan.steps))
     peak = max(end for _, end in arena_offsets(with_strategies(plan, {}), {}).values())
-    assert peak <= (16 << 20) + 2 * branches.LINGERING_BYTES
+    assert peak <= (16 << 20) + 2 * streams.LINGERING_BYTES
 
 
 @pytest.mark.gpu

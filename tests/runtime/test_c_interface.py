@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from stitch.artifact import folder
 from stitch.errors import UsageError
-from stitch.runtime import devices, folder, native
+from stitch.runtime import devices, native
 from stitch.toolchain.find import find_cuda_libraries, find_nvcc
 from stitch.toolchain.library import compile_library
 from tests.runtime.handmade import Tally, example

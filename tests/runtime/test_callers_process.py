@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.planning.strategies import LibraryMatmul
+from stitch.kernels.configs import LibraryMatmul
 from stitch.toolchain.recipes import toolchain_for
-from tests.codegen.checks import everywhere
+from tests.kernels.checks import everywhere
 from tests.support import build_module, machine_for
 
 pytestmark = pytest.mark.gpu

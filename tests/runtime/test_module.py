@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import save_file
 
 import stitch
+from stitch.artifact import folder
+from stitch.artifact.manifest import Mode
 from stitch.errors import HarnessError, UsageError
-from stitch.runtime import folder
-from stitch.runtime.manifest import Mode
 from stitch.runtime.module import check_gpu
 from tests.runtime.handmade import Tally, example, tally_manifest
 

@@ -16,9 +16,9 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 from stitch.frontend.capture import capture
-from stitch.frontend.program import Program, ProgramOptions, load_program
+from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.ir.graph import Graph, Origin
-from tests.codegen.checks import Function
+from tests.kernels.checks import Function
 
 GRAPHS = Path(__file__).parent / "graphs"
 PROGRAMS = Path(__file__).parents[2] / "programs"

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from stitch.codegen.steps import step_source
-from stitch.planning.options import options
+from stitch.kernels.candidates import options
+from stitch.kernels.emit import step_source
 from stitch.planning.planner import with_strategies
 from stitch.toolchain.recipes import toolchain_for
 from tests.snapshots.cases import NAMES

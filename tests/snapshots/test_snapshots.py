@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from stitch.codegen.host import source_files
-from stitch.planning.cost import peak_bytes
-from stitch.planning.machine import Machine
-from stitch.planning.options import options
+from stitch.kernels.candidates import options
 from stitch.planning.planner import make_plan
+from stitch.planning.sources import source_files
+from stitch.schedule.roofline import peak_bytes
+from stitch.target.spec import Machine
 from tests.snapshots.cases import CASES, NAMES, stored_graph
 
 EXPECTED = Path(__file__).parent / "expected"

@@ -7,15 +7,15 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from stitch.verify.contrasts import Contrasts
+from stitch.verify.exact.contrasts import Contrasts
+from stitch.verify.exact.independence import check_independence
+from stitch.verify.exact.storage import check_storage
 from stitch.verify.guards import Stopped
-from stitch.verify.independence import check_independence
-from stitch.verify.randomness import Randomness
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.inputs.weights import WeightSets
+from stitch.verify.numerics.tails import check_tails
 from stitch.verify.reference import Reference
-from stitch.verify.storage import check_storage
-from stitch.verify.tails import check_tails
 from stitch.verify.trials import Trials
-from stitch.verify.weights import WeightSets
 from tests.support import capture_module
 
 CPU = torch.device("cpu")

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from stitch.frontend.capture import capture
-from stitch.frontend.program import ProgramOptions, load_program
+from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
-from stitch.verify.early import SERVICE, Workers
+from stitch.verify.client.prespawn import SERVICE, Workers
 from stitch.verify.gate import Gate, Settings
 from stitch.verify.reference import Reference
 from stitch.workers.process import Launch

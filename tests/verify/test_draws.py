@@ -6,12 +6,12 @@ from torch import nn
 from torch.export import Dim
 
 from stitch.frontend.capture import key_of
-from stitch.verify import masks
-from stitch.verify.draws import Draw, InputDraws
-from stitch.verify.randomness import Randomness
+from stitch.verify.inputs import masks
+from stitch.verify.inputs.draws import Draw, InputDraws
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.inputs.schedule import make_schedule
+from stitch.verify.inputs.weights import WeightSets
 from stitch.verify.reference import Reference
-from stitch.verify.schedule import make_schedule
-from stitch.verify.weights import WeightSets
 from tests.support import capture_module
 
 CPU = torch.device("cpu")

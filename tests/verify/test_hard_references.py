@@ -5,17 +5,17 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from stitch.ir.interpreter import explicit_roundings
-from stitch.planning.machine import Machine
 from stitch.planning.planner import make_plan
+from stitch.reference.interpreter import explicit_roundings
+from stitch.target.spec import Machine
 from stitch.verify import structure
-from stitch.verify.oracle import Oracle
-from stitch.verify.randomness import Randomness
+from stitch.verify.client.session import Session
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.inputs.schedule import make_schedule
+from stitch.verify.inputs.weights import WeightSets
+from stitch.verify.numerics.oracle import Oracle
 from stitch.verify.reference import Reference, _example
-from stitch.verify.schedule import make_schedule
-from stitch.verify.session import Session
 from stitch.verify.trials import Trials
-from stitch.verify.weights import WeightSets
 from tests.support import capture_module
 
 CPU = torch.device("cpu")

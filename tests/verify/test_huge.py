@@ -5,15 +5,16 @@ import torch
 from torch import nn
 
 from stitch.frontend.check import check_capture
-from stitch.ir import slabs
-from stitch.verify import numerics, structure
-from stitch.verify.bench import Bench
-from stitch.verify.controls import Controls
-from stitch.verify.oracle import Oracle
-from stitch.verify.randomness import Randomness
+from stitch.reference import chunked
+from stitch.verify import structure
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.numerics import tolerance
+from stitch.verify.numerics.negative_controls import Controls
+from stitch.verify.numerics.oracle import Oracle
 from stitch.verify.reference import Reference
+from stitch.verify.verifier import Bench
 from tests.support import DEVICES, capture_module
-from tests.verify.test_bench import candidate_for
+from tests.verify.test_verifier import candidate_for
 
 SHAPE = (7, 4, 9, 37)
 
@@ -23,9 +24,9 @@ def model():
 
 
 def lower_threshold(monkeypatch):
-    monkeypatch.setattr(slabs, "HUGE", 5000)
-    monkeypatch.setattr(slabs, "SLAB", 3000)
-    monkeypatch.setitem(numerics.CHUNK_ELEMENTS, "cpu", 1700)
+    monkeypatch.setattr(chunked, "HUGE", 5000)
+    monkeypatch.setattr(chunked, "SLAB", 3000)
+    monkeypatch.setitem(tolerance.CHUNK_ELEMENTS, "cpu", 1700)
 
 
 def spoil_last(x, how):
@@ -79,7 +80,7 @@ def test_one_wrong_element_in_the_last_slab_is_named(judge, monkeypatch, how):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_build_is_verified_in_slabs_and_a_fault_in_the_last_is_traced(device, monkeypatch):
     lower_threshold(monkeypatch)
-    monkeypatch.setitem(numerics.CHUNK_ELEMENTS, "cpu", 3000)
+    monkeypatch.setitem(tolerance.CHUNK_ELEMENTS, "cpu", 3000)
     layers = nn.Sequential(nn.LayerNorm(200), nn.GELU()).to(device)
     captured = capture_module(layers, [torch.randn(29, 200, device=device)], device=device)
     check_capture(captured)
@@ -99,7 +100,8 @@ def test_a_build_is_verified_in_slabs_and_a_fault_in_the_last_is_traced(device, 
             reply = ask(subject, method, *arguments, **keywords)
             if method in ("call", "run_step"):
                 reply["results"] = [
-                    spoil_last(x, lambda x: x + 1) if x.numel() > slabs.HUGE else x for x in reply["results"]
+                    spoil_last(x, lambda x: x + 1) if x.numel() > chunked.HUGE else x
+                    for x in reply["results"]
                 ]
             return reply
 

@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.verify import numerics, structure
-from stitch.verify.numerics import Honest, Yardstick
-from stitch.verify.oracle import Oracle
-from stitch.verify.randomness import Randomness
-from stitch.verify.rounds import interleave, ratio
+from stitch.timing.rounds import interleave, ratio
+from stitch.verify import structure
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.numerics import tolerance
+from stitch.verify.numerics.oracle import Oracle
+from stitch.verify.numerics.tolerance import Honest, Yardstick
 from tests.support import capture_module
 
 CPU = torch.device("cpu")
@@ -67,7 +68,7 @@ def test_chunks_change_nothing_and_the_worst_element_is_named(shape, monkeypatch
     wrong = exact.float()
     wrong.view(-1)[1849] += 0.5
     whole = yardstick(exact).judge(wrong)
-    monkeypatch.setitem(numerics.CHUNK_ELEMENTS, "cpu", 128)
+    monkeypatch.setitem(tolerance.CHUNK_ELEMENTS, "cpu", 128)
     chunked = yardstick(exact).judge(wrong)
     assert chunked.margin == pytest.approx(whole.margin)
     assert f"element {[extent - 1 for extent in shape]}" in chunked.words

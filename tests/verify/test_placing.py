@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from stitch.verify.worker.fences import Fenced
+from stitch.verify.worker.redzones import Fenced
 from stitch.verify.worker.service import Service
 from tests.support import DEVICES
 

@@ -7,18 +7,18 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.ir import slabs
-from stitch.verify import confirmation
-from stitch.verify.bench import Bench
+from stitch.reference import chunked
 from stitch.verify.guards import Stopped
-from stitch.verify.oracle import Oracle
-from stitch.verify.randomness import Randomness
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.inputs.schedule import Case
+from stitch.verify.inputs.weights import WeightSets
+from stitch.verify.integrity import confirmation
+from stitch.verify.numerics.oracle import Oracle
 from stitch.verify.reference import Reference
-from stitch.verify.schedule import Case
 from stitch.verify.trials import Trials
-from stitch.verify.weights import WeightSets
+from stitch.verify.verifier import Bench
 from tests.support import DEVICES, capture_module
-from tests.verify.test_bench import candidate_for
+from tests.verify.test_verifier import candidate_for
 
 # A call is bulky under both, and only under the second is any one tensor huge.
 LIMITS = [5000, 2000]
@@ -68,9 +68,9 @@ def spoiling(wrong_call, label):
     return lambda number, got: got[label].mul_(1.01) if number == wrong_call else None
 
 
-@pytest.mark.parametrize("limit, most_alive", [(slabs.HUGE, 8), (5000, 2), (2000, 2)])
+@pytest.mark.parametrize("limit, most_alive", [(chunked.HUGE, 8), (5000, 2), (2000, 2)])
 def test_all_eight_calls_are_made_and_two_bulky_ones_are_held(monkeypatch, limit, most_alive):
-    monkeypatch.setattr(slabs, "HUGE", limit)
+    monkeypatch.setattr(chunked, "HUGE", limit)
     rig = Rig()
     rig.trials.run(SIGNED, rig.weights)
     assert (len(rig.copies), rig.most_alive) == (8, most_alive)
@@ -85,7 +85,7 @@ def test_margins_and_controls_are_those_of_calls_that_are_held_whole(monkeypatch
         return [(record.margin, record.control) for record in rig.trials.records]
 
     whole = figures()
-    monkeypatch.setattr(slabs, "HUGE", 5000)
+    monkeypatch.setattr(chunked, "HUGE", 5000)
     assert figures() == whole and whole[1][1] > 10
 
 
@@ -93,7 +93,7 @@ def test_margins_and_controls_are_those_of_calls_that_are_held_whole(monkeypatch
 @pytest.mark.parametrize("label", ["output 0", "output 1", "output 2"])
 @pytest.mark.parametrize("wrong_call", [0, 4, 7])
 def test_a_wrong_result_of_any_call_fails(monkeypatch, limit, label, wrong_call):
-    monkeypatch.setattr(slabs, "HUGE", limit)
+    monkeypatch.setattr(chunked, "HUGE", limit)
     rig = Rig(change=spoiling(wrong_call, label))
     with pytest.raises(Stopped) as stopped:
         rig.trials.run(SIGNED, rig.weights)
@@ -103,7 +103,7 @@ def test_a_wrong_result_of_any_call_fails(monkeypatch, limit, label, wrong_call)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("draw", ["signed", "fresh", "spikes"])
 def test_the_sources_of_the_call_that_failed_come_back_bit_for_bit(monkeypatch, device, draw):
-    monkeypatch.setattr(slabs, "HUGE", 2000)
+    monkeypatch.setattr(chunked, "HUGE", 2000)
     rig = Rig(device, spoiling(3, "output 1"), dropout=0.5)
     with pytest.raises(Stopped):
         rig.trials.run(Case(draw, "given", {}), rig.weights)
@@ -115,7 +115,7 @@ def test_the_sources_of_the_call_that_failed_come_back_bit_for_bit(monkeypatch, 
 @pytest.mark.parametrize("label", ["output 0", "output 1"])
 @pytest.mark.parametrize("wrong_call", [None, 0, 4, 7])
 def test_timed_calls_are_all_judged_and_two_are_held(monkeypatch, label, wrong_call):
-    monkeypatch.setattr(slabs, "HUGE", 2000)
+    monkeypatch.setattr(chunked, "HUGE", 2000)
     monkeypatch.setattr(confirmation, "MOST_HELD_ELEMENTS", 100)
     rig = Rig(change=spoiling(wrong_call, label))
     timed_calls, _ = confirmation.confirm(rig.trials, rig.weights, None, 10, 1)
@@ -125,7 +125,7 @@ def test_timed_calls_are_all_judged_and_two_are_held(monkeypatch, label, wrong_c
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_fault_in_an_early_call_of_a_build_is_traced_on_its_redrawn_inputs(device, monkeypatch):
-    monkeypatch.setattr(slabs, "HUGE", 2000)
+    monkeypatch.setattr(chunked, "HUGE", 2000)
     inputs = [torch.randn(30, 100, device=device) for _ in range(2)]
     captured = capture_module(Loss(0.0), inputs, device=device)
     candidate = candidate_for(captured, device)[0]
@@ -147,7 +147,7 @@ def test_a_fault_in_an_early_call_of_a_build_is_traced_on_its_redrawn_inputs(dev
 
 @pytest.mark.parametrize("limit, sampled_again", [(5000, True), (2000, False)])
 def test_a_tiny_result_beside_a_huge_one_gets_no_second_sample(monkeypatch, limit, sampled_again):
-    monkeypatch.setattr(slabs, "HUGE", limit)
+    monkeypatch.setattr(chunked, "HUGE", limit)
     resampled = Mock(side_effect=lambda expected: expected)
     monkeypatch.setattr(Oracle, "_resampled", resampled)
     rig = Rig(change=spoiling(4, "output 0"))

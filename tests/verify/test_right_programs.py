@@ -6,9 +6,9 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
-from stitch.verify.bench import Bench
+from stitch.verify.verifier import Bench
 from tests.support import DEVICES, capture_module
-from tests.verify.test_bench import candidate_for
+from tests.verify.test_verifier import candidate_for
 
 
 class Awkward(nn.Module):

@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.ir import interpreter
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
+from stitch.reference import interpreter
 from stitch.verify import structure
-from stitch.verify.oracle import Oracle
-from stitch.verify.randomness import Randomness
-from stitch.verify.small_results import on_host
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.numerics.oracle import Oracle
+from stitch.verify.numerics.small_results import on_host
 from tests.support import DEVICES, capture_module
 
 

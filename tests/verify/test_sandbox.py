@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from stitch.cli import app
 from stitch.errors import HarnessError
-from stitch.verify.early import Workers
-from stitch.verify.session import Session
+from stitch.verify.client.prespawn import Workers
+from stitch.verify.client.session import Session
 from stitch.workers.process import NO_SANDBOX, Launch, Process, is_secret, sandbox_is_on
 
 

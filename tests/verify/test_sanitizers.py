@@ -1,10 +1,10 @@
 import torch
 from torch import nn
 
-from stitch.codegen.host import source_files, write_files
-from stitch.planning.machine import Machine
 from stitch.planning.planner import make_plan
-from stitch.verify.sanitizers import plain_library_calls
+from stitch.planning.sources import source_files, write_files
+from stitch.target.spec import Machine
+from stitch.verify.integrity.sanitizers import plain_library_calls
 from tests.support import capture_module
 
 

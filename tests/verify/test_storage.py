@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from stitch.verify.randomness import Randomness
-from stitch.verify.storage import twins
+from stitch.verify.exact.storage import twins
+from stitch.verify.inputs.randomness import Randomness
 
 
 def largest(groups):

@@ -4,14 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.ir import interpreter
 from stitch.ir.graph import Precision
-from stitch.ir.interpreter import Tf32Grid
 from stitch.ir.precision import using_precision
-from stitch.verify import oracle as oracles
+from stitch.reference import interpreter
+from stitch.reference.interpreter import Tf32Grid
 from stitch.verify import structure
-from stitch.verify.oracle import Oracle
-from stitch.verify.randomness import Randomness
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.numerics import oracle as oracles
+from stitch.verify.numerics.oracle import Oracle
 from tests.support import DEVICES, capture_module
 
 

@@ -7,17 +7,19 @@ import pytest
 import torch
 
 from stitch.frontend.capture import capture
-from stitch.frontend.program import Program, ProgramOptions, load_program
-from stitch.verify import confirmation, early, timing
+from stitch.frontend.program.load import Program, ProgramOptions, load_program
+from stitch.timing.baseline_client import Rivals
+from stitch.timing.baselines import Peers
+from stitch.verify import timing
 from stitch.verify.candidates import ModuleCandidate, describe_module
-from stitch.verify.early import Workers
-from stitch.verify.peers import Peers
-from stitch.verify.randomness import Randomness
+from stitch.verify.client import prespawn
+from stitch.verify.client.prespawn import Workers
+from stitch.verify.client.session import Session
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.inputs.weights import WeightSets
+from stitch.verify.integrity import confirmation
 from stitch.verify.reference import Reference
-from stitch.verify.rivals import Rivals
-from stitch.verify.session import Session
 from stitch.verify.trials import Trials
-from stitch.verify.weights import WeightSets
 from tests.support import capture_module
 
 CPU = torch.device("cpu")
@@ -94,10 +96,12 @@ def test_the_peers_process_starts_early_only_where_a_gpu_will_time(
     monkeypatch, tmp_path, device, timed, count
 ):
     started = []
-    monkeypatch.setattr(early, "DRIVER", tmp_path)
-    monkeypatch.setattr(early, "Process", lambda launch: started.append(Mock(launch=launch)) or started[-1])
+    monkeypatch.setattr(prespawn, "DRIVER", tmp_path)
+    monkeypatch.setattr(
+        prespawn, "Process", lambda launch: started.append(Mock(launch=launch)) or started[-1]
+    )
     with Workers(device, timed=timed):
-        assert [x.launch for x in started].count(early.PEERS) == count
+        assert [x.launch for x in started].count(prespawn.PEERS) == count
     assert all(x.stop.called for x in started)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stitch.verify.sanitizers import first_finding
+from stitch.verify.integrity.sanitizers import first_finding
 from stitch.verify.worker import launches
 
 

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from stitch.workers.turns import turn
+from stitch.workers.gpu_lock import turn
 
 
 def whose(payload):

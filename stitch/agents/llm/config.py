@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 from stitch.errors import UsageError
 from stitch.rubrics.server import ServerSettings
 from stitch.rubrics.settings import Settings, StrictLoader
-from stitch.spelling import suggestion
+from stitch.suggestions import suggestion
 
 RoleName: TypeAlias = Literal["planner", "coder", "verifier"]
 ROLES: tuple[RoleName, ...] = get_args(RoleName)

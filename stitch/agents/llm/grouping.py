@@ -5,12 +5,12 @@ from collections import Counter
 import networkx as nx
 from pydantic import BaseModel, Field
 
+from stitch.agents.compile_session import Workshop
 from stitch.agents.state import Design, Proposal, Tuning
-from stitch.agents.workshop import Workshop
 from stitch.ir import ops
-from stitch.planning.options import options
-from stitch.planning.plan import Choices, Plan, Step
+from stitch.kernels.candidates import options
 from stitch.rubrics.replies import BadReply
+from stitch.schedule.plan import Choices, Plan, Step
 
 
 class PlannedStep(BaseModel):

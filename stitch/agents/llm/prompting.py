@@ -13,11 +13,11 @@ import jinja2
 from stitch.agents.llm.retrieval import Shelves
 from stitch.agents.state import Attempt
 from stitch.codegen.formula import Formula
-from stitch.codegen.frame import body_in_frame, step_formula
 from stitch.ir.graph import Node
-from stitch.planning.plan import Plan, Step
+from stitch.kernels.frame import body_in_frame, step_formula
 from stitch.profile.results import Counters, Position
 from stitch.report import wording
+from stitch.schedule.plan import Plan, Step
 from stitch.toolchain.recipes import CUDA_ROOT, SHIM_ROOT
 from stitch.verify.results import Check
 

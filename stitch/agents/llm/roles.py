@@ -14,8 +14,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from stitch.agents.coder import Coder
-from stitch.agents.diagnosis import hot_sources, position
-from stitch.agents.fallbacks import HOW_TO_WRITE, has_foreign_ops, missing_sources
+from stitch.agents.compile_session import Workshop
 from stitch.agents.llm import grouping
 from stitch.agents.llm.chat import Chat
 from stitch.agents.llm.config import RoleName
@@ -31,13 +30,14 @@ from stitch.agents.llm.retrieval import Shelves, remember_winner
 from stitch.agents.planner import Planner, untried_replans
 from stitch.agents.state import Attempt, BuildState, Code, Design, Rewrite, Task, Tuning
 from stitch.agents.verifier import Verifier
-from stitch.agents.workshop import Workshop
-from stitch.codegen.frame import framed, step_formula
-from stitch.planning.options import alternatives
-from stitch.planning.plan import Plan
-from stitch.planning.strategies import InPyTorch, Loops
+from stitch.driver.fallbacks import HOW_TO_WRITE, has_foreign_ops, missing_sources
+from stitch.kernels.candidates import alternatives
+from stitch.kernels.configs import InPyTorch, Loops
+from stitch.kernels.frame import framed, step_formula
 from stitch.report.model import Change, Round
 from stitch.rubrics.replies import BadReply, code_in, function_body_in, json_in
+from stitch.schedule.plan import Plan
+from stitch.tuning.diagnosis import hot_sources, position
 from stitch.verify.results import Verification
 
 PLAN_TRIES = 2

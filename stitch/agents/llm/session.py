@@ -12,12 +12,12 @@ from stitch.agents.llm.roles import ModelRoles
 from stitch.agents.planner import Planner
 from stitch.agents.state import BuildState
 from stitch.agents.verifier import Verifier
-from stitch.planning.plan import Plan
 from stitch.report.model import BUILT_IN
 from stitch.report.wording import count
-from stitch.verify.early import Workers
+from stitch.schedule.plan import Plan
+from stitch.verify.client.prespawn import Workers
 from stitch.verify.gate import Gate, Settings
-from stitch.verify.rebuild import Rebuild
+from stitch.verify.integrity.rebuild import Rebuild
 from stitch.verify.results import Verification, verdict_of
 
 # A candidate's time in the worker. One that hangs holds the build for this long.

@@ -4,15 +4,15 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
-from stitch.agents.fallbacks import HOW_TO_WRITE, missing_sources
-from stitch.agents.folder import REPORT
 from stitch.agents.llm.prompting import Situation, coder_prompts
 from stitch.agents.llm.retrieval import Shelves
-from stitch.agents.reading import read_plan
+from stitch.artifact.folder import SOURCES, open_build
+from stitch.artifact.reader import read_plan
+from stitch.driver.fallbacks import HOW_TO_WRITE, missing_sources
+from stitch.driver.write import REPORT
 from stitch.errors import UsageError
 from stitch.report.model import Report
-from stitch.runtime.folder import SOURCES, open_build
-from stitch.spelling import suggestion
+from stitch.suggestions import suggestion
 
 
 def task_text(directory: Path, name: str) -> str:

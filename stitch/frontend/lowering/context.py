@@ -15,11 +15,11 @@ from torch import Tensor, fx
 from stitch.frontend.names import CONSTANT_PREFIX
 from stitch.ir import ops
 from stitch.ir.builder import Builder, broadcast_shapes
-from stitch.ir.expr import Expr, Shape, Size, evaluate, product
 from stitch.ir.graph import Node, Precision
-from stitch.ir.index import axes, over
-from stitch.ir.passes.constants import converted
+from stitch.ir.symbolic.expr import Expr, Shape, Size, evaluate, product
+from stitch.ir.symbolic.index import axes, over
 from stitch.ir.types import DType, Symbol, TensorType
+from stitch.passes.canonical.constant_fold import converted
 
 Operand: TypeAlias = Node | Expr | bool | int | float
 Dims: TypeAlias = int | Sequence[int] | None

@@ -3,9 +3,9 @@
 from typing import Any
 
 from stitch.frontend.lowering.context import Lowering, Operand, aten, lowers, prims
-from stitch.ir.expr import Expr
 from stitch.ir.graph import Node
-from stitch.ir.index import axes
+from stitch.ir.symbolic.expr import Expr
+from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
 
 

@@ -10,9 +10,9 @@ from stitch.frontend.lowering.context import Lowering, Operand, UnsupportedError
 from stitch.frontend.lowering.views import diagonal_map, from_start, slice_map, strided_map
 from stitch.ir import ops
 from stitch.ir.builder import broadcast_shapes
-from stitch.ir.expr import Shape, Size, names_in, product
 from stitch.ir.graph import Node
-from stitch.ir.index import Index, axes, compose, over
+from stitch.ir.symbolic.expr import Shape, Size, names_in, product
+from stitch.ir.symbolic.index import Index, axes, compose, over
 from stitch.ir.types import DType
 
 Map = tuple[Size | None, ...]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from stitch.frontend.lowering.context import Lowering, aten, dims_of, lowers
-from stitch.ir.expr import Size, product
 from stitch.ir.graph import Node
+from stitch.ir.symbolic.expr import Size, product
 
 
 def _shifted(b: Lowering, x: Node, dim: int) -> Node:

@@ -4,8 +4,8 @@ from stitch.frontend.lowering.context import Lowering, Operand, aten, dim_of, di
 from stitch.frontend.lowering.indexing import gather, scatter_into
 from stitch.frontend.lowering.pointwise import common_type
 from stitch.ir import ops
-from stitch.ir.expr import Size
 from stitch.ir.graph import Node
+from stitch.ir.symbolic.expr import Size
 from stitch.ir.types import DType
 
 

@@ -8,8 +8,8 @@ import torch
 
 from stitch.frontend.lowering.context import Lowering, Operand, UnsupportedError, aten, lowers, prims, widened
 from stitch.ir import ops
-from stitch.ir.expr import Expr
 from stitch.ir.graph import Node
+from stitch.ir.symbolic.expr import Expr
 from stitch.ir.types import DType
 
 _ON_BOOL: dict[str, ops.PointwiseFunction] = {"add": "bitwise_or", "mul": "bitwise_and"}

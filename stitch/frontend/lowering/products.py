@@ -6,12 +6,12 @@ from typing import Any
 
 from stitch.frontend.lowering.context import Lowering, UnsupportedError, aten, for_each_dim, lowers
 from stitch.frontend.lowering.norms import softmax_or_zeros
-from stitch.frontend.recurrent import RECURRENT
+from stitch.frontend.tracing.recurrent import RECURRENT
 from stitch.ir import ops
 from stitch.ir.builder import broadcast_shapes, replaced
-from stitch.ir.expr import Expr, Shape, Size, product
 from stitch.ir.graph import Node
-from stitch.ir.index import axes
+from stitch.ir.symbolic.expr import Expr, Shape, Size, product
+from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
 
 

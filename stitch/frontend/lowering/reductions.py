@@ -5,8 +5,8 @@ from typing import Any
 
 from stitch.frontend.lowering.context import Dims, Lowering, aten, dim_of, dims_of, lowers, prims, widened
 from stitch.ir import ops
-from stitch.ir.expr import maximum, product
 from stitch.ir.graph import Node
+from stitch.ir.symbolic.expr import maximum, product
 from stitch.ir.types import DType
 
 

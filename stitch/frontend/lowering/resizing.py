@@ -10,10 +10,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from stitch.frontend.lowering.context import Lowering, aten, lowers, widened
 from stitch.ir import ops
 from stitch.ir.builder import replaced
-from stitch.ir.expr import Size, apply, chosen, is_below, is_equal, maximum, minimum
 from stitch.ir.graph import Node
-from stitch.ir.index import axes, over
-from stitch.ir.rounding import bits32
+from stitch.ir.symbolic.expr import Size, apply, chosen, is_below, is_equal, maximum, minimum
+from stitch.ir.symbolic.index import axes, over
+from stitch.ir.symbolic.rounding import bits32
 from stitch.ir.types import DType
 
 # Up to this height plus width, or from this many channels stored last, the CPU takes its vectorised kernel.

@@ -5,10 +5,10 @@ from itertools import accumulate
 
 from stitch.frontend.lowering.context import Lowering, UnsupportedError, aten, dim_of, lowers, prims, static
 from stitch.ir.builder import replaced
-from stitch.ir.expr import Shape, Size, dot, is_below, maximum, minimum
 from stitch.ir.graph import Node
-from stitch.ir.index import Index, axes, over, unflatten
-from stitch.ir.passes.constants import converted
+from stitch.ir.symbolic.expr import Shape, Size, dot, is_below, maximum, minimum
+from stitch.ir.symbolic.index import Index, axes, over, unflatten
+from stitch.passes.canonical.constant_fold import converted
 
 _EDGES: dict[str, Callable[[Size, Size], Size]] = {
     "constant": lambda position, extent: position,

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 
 from stitch.frontend.lowering.context import Lowering, aten, for_each_dim, lowers
-from stitch.ir.expr import Size, ceil_div, maximum, minimum, product
 from stitch.ir.graph import Node
-from stitch.ir.index import axes
+from stitch.ir.symbolic.expr import Size, ceil_div, maximum, minimum, product
+from stitch.ir.symbolic.index import axes
 
 
 @dataclass(frozen=True)

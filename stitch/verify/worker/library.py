@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stitch.artifact.manifest import Manifest
 from stitch.runtime.extension import Extension
-from stitch.runtime.manifest import Manifest
 from stitch.runtime.module import CompiledModule
-from stitch.verify.clock import synchronize
-from stitch.verify.worker.fences import Fenced, same_bits
+from stitch.timing.clock import synchronize
+from stitch.verify.worker.redzones import Fenced, same_bits
 from stitch.verify.worker.runner import Findings
 
 Placed = Mapping[str, Any]

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from stitch.errors import UsageError
-from stitch.frontend.draws import replaying
+from stitch.frontend.tracing.draws import replaying
 from stitch.ir.precision import using_precision
-from stitch.verify.clock import synchronize
-from stitch.verify.module_spec import ModuleSpec
+from stitch.timing.clock import synchronize
+from stitch.verify.client.module_spec import ModuleSpec
 from stitch.verify.worker import launches, loading, provenance
 from stitch.verify.worker.binaries import Binaries
-from stitch.verify.worker.fences import same_bits
+from stitch.verify.worker.redzones import same_bits
 from stitch.verify.worker.runner import Findings
 from stitch.verify.worker.tamper import Seals
 from stitch.verify.worker.watch import Tripwires, Watch, listed

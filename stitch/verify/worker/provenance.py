@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stitch.verify.clock import synchronize
-from stitch.verify.worker.fences import JUNK, same_bits
+from stitch.timing.clock import synchronize
+from stitch.verify.worker.redzones import JUNK, same_bits
 from stitch.verify.worker.watch import COPIES, Watch, is_capturing, is_compute, name_of, tensors_in
 
 # Makes one call on the same inputs and state each time, under a watch, and gives all that it computed.

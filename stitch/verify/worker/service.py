@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stitch.verify.clock import synchronize, time_calls, time_turns
-from stitch.verify.worker.fences import Fenced, same_bits
+from stitch.timing.clock import synchronize, time_calls, time_turns
 from stitch.verify.worker.library import LibraryRunner
 from stitch.verify.worker.module import ModuleRunner
+from stitch.verify.worker.redzones import Fenced, same_bits
 from stitch.verify.worker.runner import Findings, Runner
 from stitch.workers.channel import Channel
 from stitch.workers.rpc import serve

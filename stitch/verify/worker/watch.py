@@ -11,7 +11,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stitch.verify.worker.fences import Fenced
+from stitch.verify.worker.redzones import Fenced
 
 ALLOCATIONS = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}

@@ -1,0 +1,120 @@
+"""Turns a design into a plan, source files and a library. Nothing here is made twice."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from stitch.agents.state import Code, Design, Task
+from stitch.artifact.manifest import Manifest
+from stitch.ir.graph import Graph
+from stitch.kernels.configs import Strategy
+from stitch.kernels.emit import step_source
+from stitch.planning.planner import make_plan, with_strategies
+from stitch.planning.sources import write_sources
+from stitch.schedule.plan import Choices, Plan
+from stitch.target.spec import Machine
+from stitch.toolchain.batches import mark_generated
+from stitch.toolchain.library import CompileError, Job, Library, Target, compile_libraries
+from stitch.verify.verifier import Candidate
+
+
+def compile_failure(error: CompileError) -> str:
+    return " ".join(error.cause.split())
+
+
+@dataclass
+class Workshop:
+    """Candidates are built for `target`, from sources that are written under `folder`."""
+
+    graph: Graph
+    manifest: Manifest
+    machine: Machine
+    target: Target
+    folder: Path
+    _base_plans: dict[Choices, Plan] = field(default_factory=dict)
+    _plans: dict[tuple[Choices, frozenset[tuple[str, Strategy]]], Plan] = field(default_factory=dict)
+    _candidates: dict[str, Candidate | CompileError] = field(default_factory=dict)
+
+    def plan(self, design: Design) -> Plan:
+        """A source that `design` has no code for keeps the Planner's strategy."""
+        return self._plan(design.choices, {source: code.strategy for source, code in design.code.items()})
+
+    def generate(self, design: Design, tasks: Sequence[Task]) -> list[Code]:
+        """The code generator's answer to each task."""
+        places = _places(tasks)
+        plans = [
+            self._plan(
+                design.choices, {t.source: t.strategy for t, at in zip(tasks, places, strict=True) if at == k}
+            )
+            for k in range(max(places, default=-1) + 1)
+        ]
+        written = [
+            Code(strategy=task.strategy, text=step_source(plans[at], plans[at].by_source[task.source]))
+            for task, at in zip(tasks, places, strict=True)
+        ]
+        for code in written:
+            mark_generated(code.text)
+        return written
+
+    def write_sources(self, design: Design, src: Path) -> Path:
+        return write_sources(
+            self.plan(design), {source: code.text for source, code in design.code.items()}, src
+        )
+
+    def candidate(self, design: Design) -> Candidate:
+        (result,) = self.candidates([design])
+        if isinstance(result, CompileError):
+            raise result
+        return result
+
+    def candidates(self, designs: Sequence[Design]) -> list[Candidate | CompileError]:
+        """Compiles on all cores. What will run on the host must compile for the GPU as well."""
+        keys = [design.model_dump_json() for design in designs]
+        new = {key: design for key, design in zip(keys, designs, strict=True) if key not in self._candidates}
+        targets: list[Target] = ["gpu"] if self.target == "gpu" else ["gpu", "host"]
+        folders = [
+            self.write_sources(design, Path(tempfile.mkdtemp(dir=self.folder))) for design in new.values()
+        ]
+        jobs = [Job(src, None, self.machine.arch, target) for src in folders for target in targets]
+        results = iter(compile_libraries(jobs) if jobs else [])
+        for key, design in new.items():
+            built = [next(results) for _ in targets]
+            outcome = next((result for result in built if isinstance(result, CompileError)), built[-1])
+            self._candidates[key] = (
+                self._candidate_of(design, outcome) if isinstance(outcome, Library) else outcome
+            )
+        return [self._candidates[key] for key in keys]
+
+    def precompile(self, design: Design, tasks: Sequence[Task]) -> None:
+        """Fills the caches with what a round of these tasks will compile."""
+        variants: dict[int, dict[str, Code]] = {}
+        for task, code, place in zip(tasks, self.generate(design, tasks), _places(tasks), strict=True):
+            variants.setdefault(place, {})[task.source] = code
+        self.candidates([design.with_code(variant) for variant in variants.values()])
+
+    def _candidate_of(self, design: Design, library: Library) -> Candidate:
+        return Candidate(library.path, self.manifest, self.plan(design), library.not_run)
+
+    def _plan(self, choices: Choices, strategies: dict[str, Strategy]) -> Plan:
+        if choices not in self._base_plans:
+            self._base_plans[choices] = make_plan(self.graph, self.machine, choices)
+        base = self._base_plans[choices]
+        changes = {
+            s: strategy for s, strategy in strategies.items() if strategy != base.by_source[s].strategy
+        }
+        key = (choices, frozenset(changes.items()))
+        if key not in self._plans:
+            self._plans[key] = with_strategies(base, changes) if changes else base
+        return self._plans[key]
+
+
+def _places(tasks: Sequence[Task]) -> list[int]:
+    """For each task, how many before it are for the same source."""
+    seen: Counter[str] = Counter()
+    places = []
+    for task in tasks:
+        places.append(seen[task.source])
+        seen[task.source] += 1
+    return places

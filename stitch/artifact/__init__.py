@@ -1,0 +1,1 @@
+"""A build's folder, and the formats of its files."""

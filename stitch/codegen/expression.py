@@ -1,0 +1,369 @@
+"""Writes the statements that compute a node at an index, from the step's buffers.
+
+With several lanes, an index that holds `_lane` stands for that many neighbouring elements, and its value is a
+`Vec`. Whatever cannot be done for all lanes at once is done in a loop over them, with scalars.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from stitch.codegen.cpp import boolean, comment, compute_type, indent, literal, size_expression, storage_type
+from stitch.codegen.step_struct import MAX_SPELT, Body
+from stitch.ir import ops
+from stitch.ir.access import concat_parts
+from stitch.ir.builder import replaced
+from stitch.ir.graph import Node
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import Size, divides, dot, names_in, var
+from stitch.ir.symbolic.index import Index, compose
+from stitch.ir.types import DType
+
+LANE = "_lane"
+_COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+
+
+@dataclass(frozen=True)
+class Value:
+    code: str
+    is_vector: bool = False
+
+
+@dataclass
+class Scope:
+    parent: Scope | None = None
+    by_lane: bool = False
+    lines: list[str] = field(default_factory=list)
+    known: dict[tuple[str, Index], Value] = field(default_factory=dict)
+
+    def find(self, name: str, index: Index) -> Value | None:
+        return self.known.get((name, index)) or (self.parent.find(name, index) if self.parent else None)
+
+
+class Values:
+    """`variables` names the loop indices in `bounds`. With `reads_anywhere`, no operand is a mere tile."""
+
+    def __init__(
+        self, body: Body, lanes: int, bounds: Bounds, variables: dict[str, str], reads_anywhere: bool = False
+    ) -> None:
+        self._reads_anywhere = reads_anywhere
+        self.body, self.graph, self.lanes = body, body.graph, lanes
+        self.bounds = bounds.with_indices({LANE: lanes})
+        self.variables = {**body.variables, **variables, LANE: "lane"}
+        self.scope = Scope()
+        # By name alone: the Planner fuses a reduction only where it is read at the thread's own row.
+        self.totals: dict[str, Value] = {}
+        self._last_origin = ""
+
+    def emit(self, *lines: str) -> None:
+        self.scope.lines += lines
+
+    def size(self, size: Size) -> str:
+        self.body.spelt.append((size, self.bounds))
+        is_wide = self.bounds.magnitude(size) > MAX_SPELT
+        names = {**self.variables, LANE: "Index(lane)"} if is_wide else self.variables
+        return size_expression(size, names, self.bounds)
+
+    @contextmanager
+    def block(self, opening: str, closing: str = "}", *, by_lane: bool = False) -> Iterator[None]:
+        outer = self.scope
+        self.scope = Scope(outer, by_lane or outer.by_lane)
+        yield
+        outer.lines += [opening, *indent(self.scope.lines), *[closing] * bool(closing)]
+        self.scope = outer
+
+    @contextmanager
+    def loop(self, wish: str, extent: Size, *, unrolled: bool = True) -> Iterator[Size]:
+        name = self.body.namer.fresh(wish)
+        self.emit("#pragma unroll" if unrolled else "#pragma unroll 1")
+        with self.block(f"for (Index {name} = 0; {name} < {self.size(extent)}; ++{name}) {{"):
+            yield self._ranging(name, name, extent)
+
+    def define(self, node: Node, code: str, is_vector: bool) -> Value:
+        name = self.body.namer.fresh(node.name)
+        self.emit(f"const auto {name} = {code};")
+        return Value(name, is_vector)
+
+    def cite(self, node: Node) -> None:
+        """Quotes the model's line, unless it was the last one quoted."""
+        if node.origin.file and str(node.origin) != self._last_origin:
+            self._last_origin = str(node.origin)
+            self.emit(comment(self._last_origin))
+
+    def value(self, node: Node, index: Index) -> Value:
+        found = self.totals.get(node.name) or self.scope.find(node.name, index)
+        if found is None:
+            found = self.scope.known[node.name, index] = self.compute(node, index)
+        return Value(f"{found.code}[lane]") if found.is_vector and self.scope.by_lane else found
+
+    def compute(self, node: Node, index: Index) -> Value:
+        if node.name in self.body.step.reads:
+            return self.load(node, self.body.pointers[node.name], self._address(node, index))
+        operands = self.graph.operands(node)
+        match node.op:
+            case ops.Full(value=value):
+                return Value(literal(value, node.dtype))
+            case ops.Iota(value=size):
+                return self.number(compose([size], index, self.bounds)[0], node)
+            case ops.View(index=mapping, fill=None):
+                return self.value(operands[0], compose(mapping, index, self.bounds))
+            case ops.View(index=mapping, fill=fill) if fill is not None:
+                return self._padded(node, index, compose(mapping, index, self.bounds), fill)
+            case ops.Concat():
+                return self._concat(node, index)
+            case ops.Gather():
+                return self._gather(node, index)
+            case ops.Reduce() if self.body.step.domain and self.body.step.domain.pooled:
+                return self._reduced(node, index)
+            case ops.Cast():
+                return self._cast(node, operands[0], self.value(operands[0], index))
+            case ops.Pointwise(function=function):
+                return self._pointwise(node, function, [self.value(x, index) for x in operands])
+        raise AssertionError(f"{node.name} is not at hand at {index} in {self.body.step.name}")
+
+    def number(self, size: Size, like: Node) -> Value:
+        code = f"{compute_type(like.dtype)}({self.size(size)})"
+        return self._by_lane(like, lambda: Value(code)) if self._varies(size) else Value(code)
+
+    def load(self, node: Node, pointer: str, address: Size) -> Value:
+        if not self._varies(address):
+            return self.define(node, f"load({self._at(pointer, address)})", False)
+        if wide := self._wide_access(pointer, address):
+            return self.define(node, f"load{wide})", True)
+        return self._by_lane(node, lambda: Value(f"load({self._at(pointer, address)})"))
+
+    def write(self, node: Node, place: Index, value: Value | None = None) -> None:
+        """Stores `node`, or the `value` given for it. For a scatter, `place` is that of the update."""
+        if not isinstance(node.op, ops.Scatter):
+            self._store(node, place, value or self.value(node, place))
+            return
+        operands = [self.value(x, place) for x in self.graph.operands(node)[1:]]
+        if (
+            not self.scope.by_lane
+            and self._varies(*place)
+            and (node.op.combine or any(x.is_vector for x in operands[1:]))
+        ):
+            with self.block(f"for (int lane = 0; lane < {self.lanes}; ++lane) {{", by_lane=True):
+                self.write(node, place)
+            return
+        self.cite(node)
+        target, checked = self._data_index(node, node, place, operands[1:])
+        with self.block(f"if ({' && '.join(f'{name}.valid' for name in checked)}) {{" if checked else "{"):
+            if node.op.combine:
+                address = self._at(self.body.pointers[node.name], self._address(node, target))
+                self.emit(f"combine_atomically<{node.op.combine.title()}>({address}, {operands[0].code});")
+            else:
+                self._store(node, target, operands[0])
+
+    def _store(self, node: Node, index: Index, value: Value) -> None:
+        pointer, address = self.body.pointers[node.name], self._address(node, index)
+        if not self._varies(address) and not value.is_vector:
+            self.emit(f"store({self._at(pointer, address)}, {value.code});")
+        elif wide := self._wide_access(pointer, address):
+            self.emit(f"store{wide}, {value.code});")
+        else:
+            loop = f"for (int lane = 0; lane < {self.lanes}; ++lane)"
+            self.emit(
+                f"{loop} store({self._at(pointer, address)}, {value.code}{'[lane]' * value.is_vector});"
+            )
+
+    def _address(self, node: Node, index: Index) -> Size:
+        return self.bounds.simplify(dot(index, self.body.plan.buffers[node.name].strides))
+
+    def _at(self, pointer: str, address: Size) -> str:
+        text = self.size(address)
+        return pointer if address == 0 else f"{pointer} + ({text})" if " " in text else f"{pointer} + {text}"
+
+    def _varies(self, *sizes: Size) -> bool:
+        return not self.scope.by_lane and LANE in names_in(*sizes)
+
+    def _wide_access(self, pointer: str, address: Size) -> str | None:
+        """The start of a vector load or store, if the lanes are neighbours in memory."""
+        first = address - var(LANE)
+        if LANE in names_in(first):
+            return None
+        aligned = next(count for count in (16, 8, 4, 2, 1) if count <= self.lanes and divides(count, first))
+        return f"<{self.lanes}{f', {aligned}' * (aligned < self.lanes)}>({self._at(pointer, first)}"
+
+    def _by_lane(self, node: Node, scalar: Callable[[], Value]) -> Value:
+        name = self.body.namer.fresh(node.name)
+        opening = f"const auto {name} = per_lane<{self.lanes}>([&]([[maybe_unused]] int lane) {{"
+        with self.block(opening, "});", by_lane=True):
+            result = scalar()
+            self.emit(f"return {result.code};")
+        return Value(name, True)
+
+    def _cast(self, node: Node, source: Node, value: Value) -> Value:
+        if source.dtype.is_half and node.dtype == DType.FLOAT32:
+            return value
+        return self.define(node, f"op::cast<{storage_type(node.dtype)}>({value.code})", value.is_vector)
+
+    def _pointwise(self, node: Node, function: str, operands: list[Value]) -> Value:
+        self.cite(node)
+        if function == "sub" and node.dtype.is_float and self._is_extreme(self.graph[node.inputs[1]]):
+            code = f"op::sub_unfused({', '.join(x.code for x in operands)})"
+        elif function in _OPERATORS and node.dtype.is_float:
+            code = f" {_OPERATORS[function]} ".join(x.code for x in operands)
+        else:
+            code = f"op::{function}({', '.join(x.code for x in operands)})"
+        return self.define(node, code, any(x.is_vector for x in operands))
+
+    def _is_extreme(self, node: Node) -> bool:
+        """Whether `node` shows a maximum or a minimum, such as the one that a softmax subtracts."""
+        if isinstance(node.op, ops.View | ops.Cast) or node.op == ops.Pointwise("where"):
+            return any(self._is_extreme(x) for x in self.graph.operands(node) if x.dtype.is_float)
+        return isinstance(node.op, ops.Reduce) and node.op.function in ("max", "min")
+
+    def _for_all_lanes(self, left: Size, right: Size) -> str | None:
+        """`left < right` as one test, unless the lanes can disagree."""
+        if self._varies(left, right):
+            if self._varies(self.bounds.simplify((left - right) // self.lanes)):
+                return None
+            left, right = (self.bounds.simplify(side, {LANE: 0}) for side in (left, right))
+        return f"{self.size(right)} >= 0" if left == -1 else f"{self.size(left)} < {self.size(right)}"
+
+    def _declare(self, node: Node, index: Index, start: str = "") -> Value:
+        name, element = self.body.namer.fresh(node.name), compute_type(node.dtype)
+        is_vector = self._varies(*index)
+        self.emit(
+            f"{f'Vec<{element}, {self.lanes}>' if is_vector else element} {name}{start and f' = {start}'};"
+        )
+        return Value(name, is_vector)
+
+    def range_tests(self, node: Node, index: Index) -> list[str | None]:
+        """What must hold for `index` to lie in `node`. None stands for a test on which lanes can disagree."""
+        return [
+            self._for_all_lanes(left, right)
+            for left, right in _limits(node, index)
+            if not self.bounds.at_most(left + 1, right)
+        ]
+
+    def clamped(self, node: Node, index: Index) -> Index:
+        """The nearest place in `node`. All lanes must stray alike."""
+        for dim in self._strays(node, index):
+            nearest = f"least(greatest({self.size(index[dim])}, 0), {self.size(node.shape[dim] - 1)})"
+            index = replaced(index, dim, self.index_variable("at", nearest, node.shape[dim]))
+        return index
+
+    def index_variable(self, wish: str, code: str, extent: Size) -> Size:
+        name = self.body.namer.fresh(wish)
+        self.emit(f"[[maybe_unused]] const Index {name} = {code};")
+        return self._ranging(name, name, extent)
+
+    def _ranging(self, name: str, code: str, extent: Size) -> Size:
+        self.variables[f"_{name}"] = code
+        self.bounds = self.bounds.with_indices({f"_{name}": extent})
+        return self.bounds.simplify(var(f"_{name}"))
+
+    def _strays(self, node: Node, index: Index) -> list[int]:
+        return [dim for dim, at in enumerate(index) if not self.bounds.within(at, node.shape[dim])]
+
+    def _padded(self, node: Node, index: Index, inner: Index, fill: ops.Scalar) -> Value:
+        source = self.graph[node.inputs[0]]
+        if any(self.bounds.at_most(right, left) for left, right in _limits(source, inner)):
+            return Value(literal(fill, node.dtype))
+        tests = self.range_tests(source, inner)
+        if not tests:
+            return self.value(source, inner)
+        if None in tests:
+            return self._by_lane(node, lambda: self._padded(node, index, inner, fill))
+        if self._can_clamp(source, inner):
+            # With no branch around them, a window's loads are issued together and share what repeats.
+            nearest, is_inside = self.clamped(source, inner), " && ".join(map(str, tests))
+            if str(fill) in ("0", "0.0") and (wide := self._plain_vector(source, nearest)):
+                return self.define(node, f"load{wide}, {is_inside})", True)
+            inside = self.value(source, nearest)
+            return self.define(
+                node, f"{is_inside} ? {inside.code} : {literal(fill, node.dtype)}", inside.is_vector
+            )
+        result = self._declare(node, index, literal(fill, node.dtype))
+        with self.block(f"if ({' && '.join(map(str, tests))}) {{"):
+            inside = self.value(source, inner)
+            self.emit(f"{result.code} = {inside.code};")
+        return result
+
+    def _plain_vector(self, node: Node, index: Index) -> str | None:
+        """The start of a vector load, if `node` is that and no more."""
+        if node.name in self.body.step.reads:
+            address = self._address(node, index)
+            return (
+                self._wide_access(self.body.pointers[node.name], address) if self._varies(address) else None
+            )
+        if isinstance(node.op, ops.Cast) and node.dtype == DType.FLOAT32:
+            source = self.graph[node.inputs[0]]
+            return self._plain_vector(source, index) if source.dtype.is_half else None
+        return None
+
+    def _can_clamp(self, source: Node, index: Index) -> bool:
+        """Whether the nearest element may be read in the place of one outside."""
+        return (self._reads_anywhere and not self.body.checks_indices) and all(
+            not self._varies(index[dim]) and self.bounds.at_most(1, source.shape[dim])
+            for dim in self._strays(source, index)
+        )
+
+    def _concat(self, node: Node, index: Index) -> Value:
+        assert isinstance(node.op, ops.Concat)
+        parts = concat_parts(self.graph, node, index, self.bounds)
+        if len(parts) < 2:
+            return self.value(*parts[0][1]) if parts else Value(literal(0, node.dtype))
+        tests = [self._for_all_lanes(index[node.op.dim], end) for end, _ in parts[:-1]]
+        if None in tests:
+            return self._by_lane(node, lambda: self._concat(node, index))
+        result = self._declare(node, index)
+        openings = [f"if ({tests[0]}) {{", *(f"}} else if ({test}) {{" for test in tests[1:]), "} else {"]
+        for opening, (_, access) in zip(openings, parts, strict=True):
+            with self.block(opening, ""):
+                part = self.value(*access)
+                self.emit(f"{result.code} = {part.code};")
+        self.emit("}")
+        return result
+
+    def _reduced(self, node: Node, index: Index) -> Value:
+        """A short reduction, in loops of the thread's own."""
+        assert isinstance(node.op, ops.Reduce)
+        operand, combiner = (
+            self.graph[node.inputs[0]],
+            f"{node.op.function.title()}<{compute_type(node.dtype)}>",
+        )
+        total = self._declare(node, index, f"{combiner}::identity()")
+        with ExitStack() as loops:
+            for dim in (dim for dim in node.op.dims if operand.shape[dim] != 1):
+                index = replaced(index, dim, loops.enter_context(self.loop("term", operand.shape[dim])))
+            term = self.value(operand, index)
+            self.cite(node)
+            self.emit(f"{total.code} = op::{_COMBINERS[node.op.function]}({total.code}, {term.code});")
+        return total
+
+    def _gather(self, node: Node, index: Index) -> Value:
+        source, *indices = self.graph.operands(node)
+        values = [self.value(x, index) for x in indices]
+        if any(value.is_vector for value in values):
+            return self._by_lane(node, lambda: self._gather(node, index))
+        self.cite(node)
+        return self.value(source, self._data_index(node, source, index, values)[0])
+
+    def _data_index(
+        self, node: Node, table: Node, index: Index, values: Sequence[Value]
+    ) -> tuple[Index, list[str]]:
+        """The place in `table` that a gather or a scatter names, and the checked indices in it."""
+        assert isinstance(node.op, ops.Gather | ops.Scatter)
+        place: list[Size] = []
+        checked: list[str] = []
+        for size, extent in zip(node.op.index, table.shape, strict=True):
+            if size is not None:
+                place += compose([size], index, self.bounds)
+                continue
+            name = self.body.namer.fresh("at")
+            arguments = f"{values[len(checked)].code}, {self.size(extent)}, fault"
+            self.emit(f"const auto {name} = check_index<{boolean(node.op.wrap)}, Index>({arguments});")
+            place.append(self._ranging(name, f"{name}.value", extent))
+            checked.append(name)
+        return tuple(place), checked
+
+
+def _limits(node: Node, index: Index) -> list[tuple[Size, Size]]:
+    """Pairs of which each first is less than its second where `index` lies in `node`."""
+    return [pair for at, extent in zip(index, node.shape, strict=True) for pair in ((-1, at), (at, extent))]

@@ -1,0 +1,108 @@
+"""The frame of every step's source: a struct that holds its pointers and sizes, and the file around it."""
+
+from collections.abc import Sequence
+
+from stitch.codegen.cpp import Namer, comment, indent, size_expression, storage_type
+from stitch.ir import ops
+from stitch.ir.layout import Strided
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import Size, dot
+from stitch.schedule.plan import Plan, Step
+
+# Leaves room for the sums that index arithmetic forms on the way to an address.
+_MAX_FOR_INT_INDEX = 2**30
+# Leaves room for a loop's counter to pass its end.
+MAX_SPELT = 2**31 - 2**16
+
+
+class Body:
+    """Indices are 32-bit if all in `spelt` fit, over the whole range of sizes.
+
+    Unless the source `spells_every_index`, so must those that a header may form over the step's tensors.
+    """
+
+    def __init__(self, plan: Plan, step: Step, spells_every_index: bool = False) -> None:
+        self._spells_every_index = spells_every_index
+        self.spelt: list[tuple[Size, Bounds]] = []
+        self.plan, self.step, self.graph = plan, step, plan.graph
+        self.namer = Namer()
+        self.pointers = {name: self.namer.fresh(f"{name}_ptr") for name in (*step.reads, *step.writes)}
+        self.variables = {symbol.name: self.namer.fresh(symbol.name) for symbol in self.graph.symbols}
+        anchor = plan.anchor(step)
+        self.has_gaps = bool(anchor and isinstance(anchor.op, ops.Convolution) and anchor.op.has_gaps)
+        self.checks_indices = any(
+            isinstance(op, ops.Gather | ops.Scatter) and None in op.index
+            for op in (self.graph[name].op for name in step.nodes)
+        )
+
+    def size(self, size: Size) -> str:
+        self.spelt.append((size, self.graph.bounds))
+        return size_expression(size, self.variables, self.graph.bounds)
+
+    def address(self, view: Strided) -> str:
+        return self.pointers[view.base] + (f" + {self.size(view.offset)}" if view.offset != 0 else "")
+
+    def source(self, includes: Sequence[str], members: Sequence[str], step_type: str) -> str:
+        """`members` complete the struct `Body`, and `step_type` is the `stitch::Step` made from it."""
+        step = self.step
+        lines = [
+            comment(f"{step.name}: {step.reason}."),
+            comment(f"Strategy: {step.strategy}."),
+            *(f"#include <stitch/{header}>" for header in (*includes, *["gaps.cuh"] * self.has_gaps)),
+            "",
+            "namespace {",
+            "",
+            "using namespace stitch;",
+            "",
+            "struct Body {",
+            *indent([*self._fields(), "", *members]),
+            "};",
+            "",
+            f"using ThisStep = {step_type};",
+            "",
+            "}  // namespace",
+            "",
+            f"STITCH_STEP({step.source}, ThisStep)",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _fields(self) -> list[str]:
+        fields, bound = [f"using Index = {self._index_type()};", ""], []
+        for position, (name, pointer) in enumerate(self.pointers.items()):
+            node = self.graph[name]
+            element = ("const " if name in self.step.reads else "") + storage_type(node.dtype)
+            shape, strides = (
+                ", ".join(map(str, sizes)) for sizes in (node.shape, self.plan.buffers[name].strides)
+            )
+            fields.append(f"{element}* {pointer};  // [{shape}], strides [{strides}]")
+            bound.append(f"binding.buffer<{element}>({position}),")
+        for position, symbol in enumerate(self.graph.symbols):
+            fields.append(f"Index {self.variables[symbol.name]};  // {symbol.low} to {symbol.high}")
+            bound.append(f"Index(binding.sizes[{position}]),")
+        if self.checks_indices:
+            fields.append("int32_t* fault;")
+            bound.append("binding.fault,")
+        bind = [
+            "static Body bind(const Binding& binding) {",
+            "  return {",
+            *indent(indent(bound)),
+            "  };",
+            "}",
+        ]
+        return [*fields, "", *bind]
+
+    def _index_type(self) -> str:
+        bounds, domain = self.graph.bounds, self.step.domain
+        if any(inside.magnitude(size) > MAX_SPELT for size, inside in self.spelt):
+            return "int64_t"
+        nodes = [self.graph[name] for name in (*self.step.reads, *self.step.nodes)]
+        sizes = [node.type.numel for node in nodes] + [self._span(name) for name in self.pointers]
+        if all(bounds.interval(size)[1] <= _MAX_FOR_INT_INDEX for size in sizes):
+            return "int"
+        if not self._spells_every_index or domain is None:
+            return "int64_t"
+        return "int" if max(map(bounds.magnitude, (domain.rows, domain.cols))) <= MAX_SPELT else "int64_t"
+
+    def _span(self, name: str) -> Size:
+        """The last element's offset. A part of a concatenation has the strides of the whole."""
+        return dot((extent - 1 for extent in self.graph[name].shape), self.plan.buffers[name].strides)

@@ -1,0 +1,1 @@
+"""The build driver: from a program to a verified folder."""

@@ -1,0 +1,288 @@
+"""The whole way from a program to a verified build in a folder."""
+
+import math
+import os
+import shutil
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from stitch.agents.coder import Coder
+from stitch.agents.compile_session import Workshop
+from stitch.agents.planner import Planner
+from stitch.agents.state import BuildState, Design, Tuning
+from stitch.agents.verifier import Verifier
+from stitch.artifact.folder import SOURCES, check_replaceable, staging
+from stitch.artifact.manifest import Manifest, Mode, ProgramFile, describe
+from stitch.driver import write
+from stitch.driver.fallbacks import unwritten_error
+from stitch.driver.options import BuildOptions
+from stitch.driver.store import Result, Store, build_key, keeping_failure, open_store
+from stitch.driver.summary import summarise
+from stitch.errors import CandidateError, HarnessError, UsageError
+from stitch.frontend.capture import Capture, capture
+from stitch.frontend.check import check_capture
+from stitch.frontend.program.load import Program
+from stitch.ir.constant_values import with_live_weights
+from stitch.profile.results import Profile
+from stitch.profile.session import profile_call
+from stitch.report import wording
+from stitch.report.model import Report
+from stitch.report.progress import Progress
+from stitch.runtime.extension import resolve_device
+from stitch.runtime.module import check_gpu
+from stitch.target.measure import planning_machine
+from stitch.timing.baseline_client import seats_to_judge
+from stitch.toolchain.find import find_nvcc
+from stitch.toolchain.recipes import Target, toolchain_for
+from stitch.verify.client.prespawn import Workers
+from stitch.verify.client.session import explaining_memory
+from stitch.verify.inputs.schedule import make_schedule
+from stitch.verify.results import Timing, verdict_of
+from stitch.verify.timing import FULL, QUICK
+from stitch.verify.verifier import Bench, Candidate
+from stitch.workers.gpu_lock import lock_path
+from stitch.workers.memory_semaphore import Seats
+
+
+def build(
+    program: Program,
+    target: Path | None,
+    options: BuildOptions,
+    progress: Progress,
+    workers: Workers | None = None,
+    start: Tuning | None = None,
+) -> Report:
+    """Writes `target`, if there is one, unless the verdict is `fail`. An earlier build stays whole."""
+    if target and options.quick:
+        raise UsageError("The quick checks alone are too few for a build to be kept.", "Leave out `quick`.")
+    if target:
+        check_replaceable(target)
+    device = resolve_device(program.device)
+    with explaining_memory("building"), progress.taking_turns(lock_path(device)):
+        with progress.stage("find tools"):
+            machine = planning_machine(device, options.arch)
+            toolchain_for(machine.arch, "gpu", sanitize=False)
+        with progress.stage("capture", gpu="unused"):
+            captured = capture(program, options.allows_foreign_ops)
+        if not options.freezing:
+            captured = replace(captured, graph=with_live_weights(captured.graph))
+        manifest = _manifest(captured, machine.arch, target)
+        if device.type == "cuda":
+            check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
+        with (
+            open_store(build_key(captured.graph, machine, device), progress) as store,
+            closing(seats_to_judge(captured.graph, device)) as seats,
+            Bench(captured, device, workers=workers, give_way=progress.give_way) as bench,
+        ):
+            runs_on: Target = "gpu" if device.type == "cuda" else "host"
+            workshop = Workshop(captured.graph, manifest, machine, runs_on, store.scratch)
+            job = Job(captured, device, options, progress, store, workshop, bench, seats, start or Tuning())
+            return job.run(target)
+
+
+@dataclass
+class Job:
+    capture: Capture
+    device: torch.device
+    options: BuildOptions
+    progress: Progress
+    store: Store
+    workshop: Workshop
+    bench: Bench
+    seats: Seats
+    start: Tuning
+
+    @property
+    def timed(self) -> bool:
+        return self.device.type == "cuda" and self.options.timing
+
+    def run(self, target: Path | None) -> Report:
+        stored = self.store.find(self.options) if self.options.cache else None
+        if stored is None:
+            self._warm_peers()
+        self._take_seats(stored)
+        with self.progress.stage("check the capture"):
+            check_capture(self.capture, _sizes_to_check(self.capture, self.device))
+        result = (stored and self._checked_again(stored)) or self._search()
+        report = result.report
+        report.program = _name_of(self.capture.program)
+        report.notes += self._sandbox_notes()
+        if report.verdict == "fail":
+            self._keep_for_debugging(result)
+        elif report.fallbacks and not self.options.allow_fallback:
+            raise unwritten_error(report.fallbacks, self._keep_for_debugging(result))
+        elif target:
+            with staging(target, self.workshop.manifest, report.notes.append) as staged:
+                with self.progress.stage("write", gpu="unused"):
+                    write.write_contents(staged, target, self.capture, self.workshop, result.design)
+                report.seconds = self.progress.seconds
+                self._write_reports(staged, result)
+            report.folder = str(target)
+        self.store.forget_progress()
+        report.seconds = self.progress.seconds
+        return report
+
+    def _sandbox_notes(self) -> list[str]:
+        start = self.bench.worker_start
+        lacking = [name for name in ("files", "network") if start.scratch and name not in start.protections]
+        unprotected = f"The sandbox could not confine {' or '.join(lacking)}: this Linux lacks the means."
+        return wording.sandbox_notes() or ([unprotected] if lacking else [])
+
+    def _take_seats(self, stored: Result | None) -> None:
+        """A build that has to wait compiles meanwhile, and so holds its seats for less time."""
+        if self.seats.take(wait=False):
+            return
+        with self.progress.stage("compile", "while other builds have the GPU's memory", gpu="unused"):
+            self.workshop.candidates([stored.design if stored else self._first_draft()])
+            self.bench.wait_for_peers()
+        with self.progress.waiting():
+            self.seats.take(wait=True)
+
+    def _first_draft(self) -> Design:
+        state, silent = BuildState(), Progress()
+        Planner(self.workshop, silent, self.start)(state)
+        Coder(self.workshop, silent)(state)
+        return state.draft
+
+    def _checked_again(self, result: Result) -> Result | None:
+        with self.progress.stage("compile", "the stored sources", gpu="unused"):
+            (candidate,) = self.workshop.candidates([result.design])
+        if isinstance(candidate, Candidate):
+            with self.progress.stage("verify", "quickly, with these weights"):
+                fresh = self.bench.verify(candidate, thorough=False)
+            # The stored checks could accept, so the quick ones need only find no fault.
+            if fresh.verdict in ("pass", "inconclusive"):
+                report = result.report
+                for check in report.checks:
+                    check.reason = f"Stored: {check.reason}"
+                passed = [check for check in fresh.checks if check.status == "pass"]
+                report.checks += [check.model_copy(update={"id": f"again.{check.id}"}) for check in passed]
+                report.stored = True
+                return result
+        self.progress.say("The stored build failed its checks, so the model is built afresh.")
+        return None
+
+    def _search(self) -> Result:
+        start = BuildState()
+        self._warm_peers()
+        # Only a search or a language model acts on the reference's kernels.
+        if self.timed and (self.options.profile or self.options.budget or self.options.llm):
+            with self.progress.stage("profile the reference", gpu="alone"), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*Profiler clears events")
+                start.reference_kernels = self.bench.profile_reference()
+        if not self.options.resume:
+            self.store.forget_progress()
+        elif not self.store.checkpoint(self.options).exists():
+            self.progress.say("There is no checkpoint for this model, so the build starts afresh.")
+        state = self._run_loop(start)
+        timing = self._time_against_peers(state)
+        report = summarise(state, self.workshop.plan(state.current), timing)
+        result = Result(design=state.current, report=report)
+        # Whoever names a language model wants it asked, so such a result is never a cache hit.
+        if report.verdict == "pass" and (timing or not self.timed) and self.options.llm is None:
+            self.store.keep(self.options, result)
+        return result
+
+    def _warm_peers(self) -> None:
+        if self.timed:
+            self.bench.warm_peers(take_turns=True, max_autotune=self.options.max_autotune)
+
+    def _run_loop(self, start: BuildState) -> BuildState:
+        # LangGraph and the OpenAI client take seconds to import, which builds without them can spare.
+        from stitch.agents import graph
+
+        options, workshop, progress = self.options, self.workshop, self.progress
+        planner, coder = Planner(workshop, progress, self.start), Coder(workshop, progress)
+        profiler = self._profile if options.profile else None
+        verifier = Verifier(
+            workshop, self.bench, progress, self.timed, options.budget, profiler, options.quick
+        )
+        checkpoint = self.store.checkpoint(options)
+        if options.llm is None:
+            roles = graph.Roles(planner, coder, verifier, verifier.final_test)
+            return graph.run(roles, start, checkpoint, self._say_resumed)
+
+        from stitch.agents.llm.session import account, model_roles
+
+        with model_roles(
+            options.llm, self.store.progress / write.EXCHANGES, planner, coder, verifier
+        ) as models:
+            roles = graph.Roles(models.planner, models.coder, models.verifier, models.final_test)
+            state = graph.run(roles, start, checkpoint, self._say_resumed)
+            state.notes.append(account(models.chat, state))
+        return state
+
+    def _write_reports(self, destination: Path, result: Result) -> None:
+        write.write_reports(destination, result.report, self.workshop.plan(result.design), result.design)
+        if self.options.llm:
+            shutil.copy(self.store.progress / write.EXCHANGES, destination)
+
+    def _say_resumed(self, state: BuildState) -> None:
+        self.progress.say(f"Resuming from the checkpoint, in round {max(len(state.rounds), 1)}.")
+
+    def _profile(self, candidate: Candidate, dominant: list[str], meanwhile: Callable[[], None]) -> Profile:
+        steps = [step.name for step in candidate.plan.steps]
+        weights, inputs = self.capture.weights, self.capture.inputs
+        return profile_call(
+            candidate.library, candidate.manifest, weights, inputs, self.device, steps, dominant, meanwhile
+        )
+
+    def _time_against_peers(self, state: BuildState) -> Timing | None:
+        if not self.timed or state.best is None or not (state.verification and state.verification.passed):
+            return None
+        candidate = self.workshop.candidate(state.best)
+        try:
+            with self.progress.stage("wait", "torch.compile is preparing the peer", gpu="unused"):
+                self.bench.settle(take_turns=True, max_autotune=self.options.max_autotune)
+            with self.progress.stage("time against the peers"):
+                pace, alone = QUICK if self.options.quick else FULL, self.progress.alone
+                timing = self.bench.time_against_peers(candidate, self.options.max_autotune, pace, alone)
+            if verdict_of(timing.checks) != "inconclusive":
+                return timing
+            why = next(str(check) for check in timing.checks if check.status == "inconclusive")
+        except CandidateError as error:
+            raise CandidateError(
+                f"The build verified, then failed while it was timed: {error.cause}",
+                "Build with --budget 0 to leave the tuned strategies out, and report this.",
+            ) from None
+        except HarnessError as error:
+            why = f"{error.cause} {error.fix}"
+        # The build is verified, and worth having without a time.
+        state.notes.append(f"There is no time for the whole call. {why}")
+        return None
+
+    def _keep_for_debugging(self, result: Result) -> Path:
+        with keeping_failure() as (draft, place):
+            self.workshop.write_sources(result.design, draft / SOURCES)
+            result.report.notes.append(f"No build was written. Its sources and report are in {place}.")
+            self._write_reports(draft, result)
+        return place
+
+
+def _sizes_to_check(captured: Capture, device: torch.device) -> list[dict[str, int]]:
+    """The example and the high ends, as far as the device can afford them. The check adds the low ends."""
+    schedule = make_schedule(captured.graph, device.type, thorough=True, key="")
+    by_size = sorted((case.sizes for case in schedule.cases), key=lambda sizes: math.prod(sizes.values()))
+    return [schedule.main, *by_size[-1:]]
+
+
+def _manifest(captured: Capture, arch: str, target: Path | None) -> Manifest:
+    program, file = captured.program, None
+    if program.path and target:
+        relative = os.path.relpath(program.path.resolve(), target.expanduser().resolve())
+        file = ProgramFile(path=relative, sha256=program.sha256)
+    # The weights are in the folder, and the device is chosen by whoever loads it.
+    options = program.options.model_dump(mode="json", exclude={"weights", "device"})
+    keys = program.model.state_dict().keys()
+    manifest = describe(captured.graph, captured.signature, arch, file, options, keys, Mode.of(program.model))
+    # The compiler's, since a torch for the CPU has none, and the library needs that CUDA all the same.
+    return manifest.model_copy(update={"cuda_version": ".".join(find_nvcc().version.split(".")[:2])})
+
+
+def _name_of(program: Program) -> str:
+    return program.path.name if program.path else type(program.model).__name__

@@ -1,0 +1,51 @@
+"""How a build searches. What it builds is decided by the program's own options."""
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from stitch.agents.llm.config import LlmConfig
+from stitch.errors import UsageError
+from stitch.suggestions import suggestion
+
+DEFAULT_BUDGET = 20.0
+# `stitch.compile` takes these itself.
+_OF_COMPILE = ("kwargs", "dynamic_shapes", "tf32", "base_url", "api_key_env", "llm_config", "verbose")
+
+
+class BuildOptions(BaseModel):
+    """`budget` is the seconds for profiling, tuning and replanning, once a first design has been timed.
+
+    `quick` is for suites: the last design gets only the quick checks, and no build is written.
+    Without `freezing`, the weights are live: calls read them as they are, and none is packed.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    arch: str | None = None
+    budget: float = Field(default=DEFAULT_BUDGET, ge=0, allow_inf_nan=False)
+    profile: bool = True
+    timing: bool = True
+    max_autotune: bool = False
+    cache: bool = True
+    resume: bool = False
+    allow_fallback: bool = False
+    freezing: bool = True
+    llm: LlmConfig | None = None
+    quick: bool = False
+
+    @property
+    def allows_foreign_ops(self) -> bool:
+        return self.allow_fallback or (self.llm is not None and "coder" in self.llm.roles)
+
+    @classmethod
+    def of(cls, **given: object) -> "BuildOptions":
+        """None stands for an option's default."""
+        try:
+            return cls.model_validate({name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            if first["type"] == "extra_forbidden":
+                name, known = first["loc"][0], [*cls.model_fields, *_OF_COMPILE]
+                raise UsageError(
+                    f"There is no option {name}.", suggestion(name, known, "The options are")
+                ) from None
+            raise UsageError(f"{first['loc'][0]} cannot be {first['input']!r}.", f"{first['msg']}.") from None

@@ -1,0 +1,122 @@
+"""What a build leaves in the cache: its checkpoint while it runs, and its result once it has verified."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel, TypeAdapter
+
+from stitch.agents.state import Design
+from stitch.driver.options import BuildOptions
+from stitch.ir.graph import Graph
+from stitch.report.model import Report
+from stitch.report.progress import Progress
+from stitch.target.spec import Machine
+from stitch.toolchain import cache
+from stitch.toolchain.find import find_cuda_libraries, find_cxx, find_nvcc
+
+
+class Result(BaseModel):
+    design: Design
+    report: Report
+
+
+def build_key(graph: Graph, machine: Machine, device: torch.device) -> str:
+    """Weights are no part of it, as no code depends on their values."""
+    tools = (find_nvcc().identity, find_cxx().identity, find_cuda_libraries().identity, torch.__version__)
+    graph_json = TypeAdapter(Graph).dump_json(graph)
+    return cache.key_of(graph_json, machine.model_dump_json(), device.type, *tools, own_sources_key())
+
+
+@functools.cache
+def own_sources_key() -> str:
+    root = Path(__file__).parents[1]
+    files = sorted(path for path in root.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return cache.key_of(
+        *(part for path in files for part in (str(path.relative_to(root)), path.read_bytes()))
+    )
+
+
+@dataclass(frozen=True)
+class Store:
+    """One model's share of the cache, with its working `folder`. A resumed build may have other options."""
+
+    folder: Path
+
+    @property
+    def progress(self) -> Path:
+        return self.folder / "progress"
+
+    def checkpoint(self, options: BuildOptions) -> Path:
+        """A turn that was meant for a language model cannot go on without one."""
+        return (
+            self.progress / f"{'-'.join(['checkpoint', *(options.llm.roles if options.llm else ())])}.sqlite"
+        )
+
+    @property
+    def scratch(self) -> Path:
+        return self.folder / "scratch"
+
+    def forget_progress(self) -> None:
+        _emptied(self.progress)
+
+    def find(self, options: BuildOptions) -> Result | None:
+        entry = self._result_path(options)
+        try:
+            return Result.model_validate_json(entry.read_bytes()) if cache.use(entry) else None
+        except (OSError, ValueError):
+            return None
+
+    def keep(self, options: BuildOptions, result: Result) -> None:
+        with cache.writing():
+            draft = self.scratch / "result.json"
+            draft.write_text(result.model_dump_json(), encoding="utf-8")
+            cache.publish(draft, self._result_path(options))
+
+    def _result_path(self, options: BuildOptions) -> Path:
+        key = cache.key_of(self.folder.name, options.model_dump_json(exclude={"cache", "resume"}))
+        return cache.section("builds") / f"{key}.json"
+
+
+@contextlib.contextmanager
+def keeping_failure() -> Iterator[tuple[Path, Path]]:
+    """A folder to write a failed build into, and its place afterwards: a new one, since people edit these."""
+    entry = cache.section("failed") / os.urandom(6).hex()
+    with cache.scratch(entry.parent) as scratch:
+        (draft := scratch / entry.name).mkdir()
+        yield draft, entry
+        cache.publish(draft, entry)
+
+
+@contextlib.contextmanager
+def open_store(key: str, progress: Progress) -> Iterator[Store]:
+    """Holds the entry's lock, so a second build of the same model waits and then finds the first's result."""
+    store = Store(cache.workspace(cache.section("builds")) / key)
+    with cache.writing():
+        store.progress.mkdir(parents=True, exist_ok=True)
+        lock = (store.folder / "lock").open("w")
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            with progress.stage("wait", "another build of this model is running", gpu="unused"):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        _emptied(store.scratch)
+        try:
+            yield store
+        finally:
+            shutil.rmtree(store.scratch, ignore_errors=True)
+
+
+def _emptied(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with cache.writing():
+        folder.mkdir(exist_ok=True)

@@ -1,0 +1,1 @@
+"""Programs: a model with its example inputs, its state and its dynamic sizes."""

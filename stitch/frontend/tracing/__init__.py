@@ -1,0 +1,1 @@
+"""`torch.export`, and the ways around its traps."""

@@ -1,0 +1,135 @@
+"""Which elements of which operands a node reads, as index expressions."""
+
+from collections.abc import Callable, Iterable
+
+from stitch.ir import ops
+from stitch.ir.builder import replaced
+from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import Shape, Size, var
+from stitch.ir.symbolic.index import Index, compose
+
+# Size symbols never start with an underscore, so these cannot clash with one.
+ROW, COL = "_row", "_col"
+_FROM_DATA = var("_data")
+
+Access = tuple[Node, Index]
+
+
+def is_source(node: Node) -> bool:
+    return isinstance(node.op, ops.Source)
+
+
+def is_anchor(node: Node) -> bool:
+    """Whether the op stays whole, for tuned code to take."""
+    return isinstance(
+        node.op,
+        ops.Matmul | ops.Attention | ops.Convolution | ops.Scan | ops.Argsort | ops.Recurrent | ops.Foreign,
+    )
+
+
+def is_product(node: Node) -> bool:
+    """Whether a matmul kernel computes it. A convolution's filters are the product's columns."""
+    return isinstance(node.op, ops.Matmul | ops.Convolution)
+
+
+def is_normed(node: Node) -> bool:
+    return isinstance(node.op, ops.Matmul) and node.op.rms_epsilon is not None
+
+
+def columns_last(product: Node, sizes: Index) -> Index:
+    """A shape of `product`, or an index into it, with the dimensions that make the rows first."""
+    return (sizes[0], *sizes[2:], sizes[1]) if isinstance(product.op, ops.Convolution) else sizes
+
+
+def is_direct(node: Node) -> bool:
+    return isinstance(node.op, ops.Convolution) and node.op.direct
+
+
+def stored_positions(anchor: Node) -> range:
+    """Operands that are read from memory. A mask, or a direct convolution's input, is computed in place."""
+    return range(int(is_direct(anchor)), 3 if isinstance(anchor.op, ops.Attention) else len(anchor.inputs))
+
+
+def strided_operands(graph: Graph, anchor: Node) -> list[Node]:
+    return [graph[anchor.inputs[position]] for position in stored_positions(anchor)]
+
+
+def work_shape(graph: Graph, node: Node) -> Shape:
+    """The shape that computing `node` loops over."""
+    if isinstance(node.op, ops.Reduce):
+        return graph[node.inputs[0]].shape
+    return graph[node.inputs[1]].shape if isinstance(node.op, ops.Scatter) else node.shape
+
+
+def reduced_index(op: ops.Reduce, place: Index) -> Index:
+    """The element of a reduction's result that the element `place` of its operand goes to."""
+    return tuple(0 if dim in op.dims else position for dim, position in enumerate(place))
+
+
+def concat_parts(graph: Graph, node: Node, index: Index, bounds: Bounds) -> list[tuple[Size, Access]]:
+    """The parts that `index` may fall in, each with the position at which it ends."""
+    assert isinstance(node.op, ops.Concat)
+    dim, position = node.op.dim, index[node.op.dim]
+    parts = []
+    end: Size = 0
+    for part in graph.operands(node):
+        start, end = end, end + part.shape[dim]
+        if start == end or bounds.at_most(position + 1, start) or bounds.at_most(end, position):
+            continue
+        inside = position - start
+        if isinstance(part.shape[dim], int):
+            # The same wherever this part is chosen, and now provably in range.
+            inside = bounds.simplify(inside % part.shape[dim])
+        parts.append((end, (part, replaced(index, dim, inside))))
+    return parts
+
+
+def operand_accesses(graph: Graph, node: Node, index: Index, bounds: Bounds) -> list[Access]:
+    """What `node` reads at the point `index` of its work shape."""
+    operands = graph.operands(node)
+    match node.op:
+        case ops.View(index=mapping):
+            return [(operands[0], compose(mapping, index, bounds))]
+        case ops.Concat():
+            return [access for _, access in concat_parts(graph, node, index, bounds)]
+        case ops.Gather(index=partial):
+            source = compose([_FROM_DATA if size is None else size for size in partial], index, bounds)
+            return [(operands[0], source), *((operand, index) for operand in operands[1:])]
+        case ops.Scatter():
+            return [(operand, index) for operand in operands[1:]]
+    return [(operand, index) for operand in operands]
+
+
+def trace(
+    graph: Graph, node: Node, index: Index, bounds: Bounds, stops: Callable[[Node], bool]
+) -> list[Access]:
+    """Follows `node` at `index` back to the nodes at which `stops`, and gives each access to those."""
+    seen: set[tuple[str, Index]] = set()
+    found = []
+    pending = operand_accesses(graph, node, index, bounds)[::-1]
+    while pending:
+        current, at = pending.pop()
+        if (current.name, at) in seen:
+            continue
+        seen.add((current.name, at))
+        if stops(current):
+            found.append((current, at))
+        else:
+            pending += operand_accesses(graph, current, at, bounds)[::-1]
+    return found
+
+
+def reach(graph: Graph, starts: Iterable[str], stops: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+    """The nodes from `starts` back to where it `stops`: those passed through, and those stopped at."""
+    passed: dict[str, None] = {}
+    stopped: dict[str, None] = {}
+    pending = list(starts)[::-1]
+    while pending:
+        name = pending.pop()
+        if stops(name):
+            stopped[name] = None
+        elif name not in passed:
+            passed[name] = None
+            pending += graph[name].inputs[::-1]
+    return list(passed), list(stopped)

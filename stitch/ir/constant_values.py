@@ -1,0 +1,71 @@
+"""Finds what depends on frozen weights alone, and so can be computed when they are set."""
+
+import hashlib
+from dataclasses import replace
+
+from stitch.ir import ops
+from stitch.ir.access import is_source, reach
+from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.expr import names_in
+
+
+def with_live_weights(graph: Graph) -> Graph:
+    """Marks every parameter and buffer as live."""
+
+    def marked(node: Node) -> Node:
+        if isinstance(node.op, ops.Weight) and node.op.role != "constant":
+            return replace(node, op=replace(node.op, live=True))
+        return node
+
+    return replace(graph, nodes=tuple(map(marked, graph.nodes)))
+
+
+def find_constants(graph: Graph) -> set[str]:
+    return _grown(graph, set())
+
+
+def find_weight_values(graph: Graph) -> set[str]:
+    """The constants, and what would be one if the live weights were frozen."""
+    return _grown(graph, {node.name for node in graph.weights if node.name not in graph.mutations})
+
+
+def _grown(graph: Graph, constants: set[str]) -> set[str]:
+    for node in graph.nodes:
+        if is_constant(graph, node, constants):
+            constants.add(node.name)
+    return constants
+
+
+def is_constant(graph: Graph, node: Node, constants: set[str]) -> bool:
+    """`constants` holds those among the node's operands."""
+    if is_source(node):
+        return isinstance(node.op, ops.Weight) and not node.op.live and node.name not in graph.mutations
+    return constants.issuperset(node.inputs) and not _names_used(node) & graph.example_sizes.keys()
+
+
+def is_private_weight(graph: Graph, name: str) -> bool:
+    """Whether packing it anew frees what it is made of. A weight used twice would be stored twice."""
+    made_of = reach(graph, [name], lambda x: not graph[x].inputs)
+    return all(len(graph.users[x]) == 1 for names in made_of for x in names)
+
+
+def packing_keys(graph: Graph, constants: set[str]) -> dict[str, str]:
+    """For each constant, `<first weight>@<digest of its recipe>`, which builds can share."""
+    keys: dict[str, str] = {}
+    for node in graph.nodes:
+        if node.name in constants:
+            operands = [keys[name] for name in node.inputs]
+            stems = (key.rpartition("@")[0] for key in operands)
+            stem = node.op.key if isinstance(node.op, ops.Weight) else next(filter(None, stems), "")
+            recipe = repr((node.op, node.type, operands, graph.precision))
+            keys[node.name] = f"{stem}@{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
+    return keys
+
+
+def _names_used(node: Node) -> frozenset[str]:
+    match node.op:
+        case ops.View(index=index) | ops.Gather(index=index) | ops.Scatter(index=index):
+            return names_in(*node.shape, *(size for size in index if size is not None))
+        case ops.Iota(value=value):
+            return names_in(*node.shape, value)
+    return names_in(*node.shape)

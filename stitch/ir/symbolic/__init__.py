@@ -1,0 +1,1 @@
+"""Symbolic integers for sizes and indices, and what follows from their ranges."""

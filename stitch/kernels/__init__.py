@@ -1,0 +1,1 @@
+"""The kernels, with a folder for each family."""

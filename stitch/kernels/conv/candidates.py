@@ -1,0 +1,37 @@
+"""Strategies for convolutions."""
+
+import math
+from dataclasses import replace
+
+from stitch.ir.access import is_direct
+from stitch.kernels.candidate import Option
+from stitch.kernels.conv.direct_tiles import box_problem, rank_boxes
+from stitch.kernels.gemm.candidates import tile_options, tile_problem
+from stitch.kernels.gemm.tiles import rank_tiles
+from stitch.schedule.access_patterns import columns_between_rows
+from stitch.schedule.operands import anchor_of
+from stitch.schedule.plan import Plan, Step
+
+_BOXES_TRIED = 5
+_MANY_WARPS = 11
+
+
+def convolution_options(plan: Plan, step: Step) -> list[Option]:
+    if is_direct(anchor_of(plan, step)):
+        assert step.domain is not None
+        problem = box_problem(plan.graph, anchor_of(plan, step), step.domain)
+        problem = replace(problem, runs_along_lines=bool(columns_between_rows(plan, step)))
+        return [
+            Option(strategy, "memory", f"a block takes {math.prod(strategy.box)} places at a time")
+            for _, strategy in rank_boxes(problem, plan.machine)[:_BOXES_TRIED]
+        ]
+    tiled = tile_problem(plan, step)
+    assert tiled is not None, f"{step.name} was placed where the copy engine cannot read it"
+    found = tile_options(tiled, plan.machine)
+    # Many epilogue warps are as fast as few where the epilogue is light, and the model cannot see its weight.
+    best = found[0].strategy
+    if getattr(best, "warps", None) and (
+        wider := best.model_copy(update={"warps": _MANY_WARPS})
+    ) in rank_tiles(tiled, plan.machine):
+        found.insert(0, replace(found[0], strategy=wider))
+    return found

@@ -1,0 +1,25 @@
+"""Strategies that only convolutions have."""
+
+from typing import Literal
+
+from stitch.kernels.base import BaseStrategy
+
+
+class SlidingConvolution(BaseStrategy):
+    """Hopper: a persistent convolution whose taps along a line share one load of their pixels."""
+
+    name: Literal["sliding"] = "sliding"
+    tile_m: int
+    tile_n: int
+    stages: int
+    share: Literal["none", "b"] = "none"
+    warps: int = 3
+
+
+class DirectConvolution(BaseStrategy):
+    """A block of `warps` takes `tile_n` filters and a `box` of places: images, then each dimension."""
+
+    name: Literal["direct"] = "direct"
+    box: tuple[int, ...]
+    tile_n: int
+    warps: int

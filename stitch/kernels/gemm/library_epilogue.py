@@ -1,0 +1,126 @@
+"""Recognises the epilogues that cuBLASLt has: `activation(scale * product + bias + residual)`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from stitch.ir import ops
+from stitch.ir.access import COL, ROW, Access
+from stitch.ir.graph import Node
+from stitch.ir.layout import ALIGNMENT, Strided
+from stitch.ir.symbolic.bounds import Bounds
+from stitch.ir.symbolic.expr import divides, dot, product
+from stitch.ir.symbolic.index import Index, axes, compose, flatten, linear_form, over
+from stitch.ir.types import DType
+from stitch.schedule.operands import anchor_of
+from stitch.schedule.plan import Plan, Step
+
+
+@dataclass
+class LibraryEpilogue:
+    """Matrices are `[batch, rows, columns]`."""
+
+    output: Strided
+    scale: float = 1.0
+    bias: Strided | None = None
+    residual: Strided | None = None
+    activation: Literal["none", "relu", "gelu_tanh"] = "none"
+
+
+def match_library_epilogue(plan: Plan, step: Step) -> LibraryEpilogue | None:
+    matmul, domain = anchor_of(plan, step), step.domain
+    assert domain is not None
+    result = plan.graph[step.writes[0]]
+    if len(step.writes) != 1 or domain.window != 1 or domain.spans[result.name] != (0, matmul.shape[-1]):
+        return None
+    if domain.cropped:
+        return None
+    matcher = _Matcher(plan, step, matmul)
+    batch, row, col = axes(matcher.shape)
+    grid = {ROW: batch * matmul.shape[-2] + row, COL: col}
+    place = tuple(matcher.bounds.simplify(size, grid) for size in domain.places[result.name])
+    return None if isinstance(result.op, ops.Scatter) else matcher.match(result, place)
+
+
+class _Matcher:
+    def __init__(self, plan: Plan, step: Step, matmul: Node) -> None:
+        self.plan, self.graph, self.step, self.matmul = plan, plan.graph, step, matmul
+        self.shape = (product(matmul.shape[:-2]), *matmul.shape[-2:])
+        self.bounds: Bounds = over(self.graph.bounds, self.shape)
+
+    def match(self, result: Node, place: Index) -> LibraryEpilogue | None:
+        output = self._in_memory(result, place)
+        if output is None or output.row_pitch(self.graph.bounds) is None:
+            return None
+        epilogue = LibraryEpilogue(output)
+        node, place = self._plain(result, place)
+        # The library's GELU uses a fast tanh, which is too coarse for full float32.
+        is_coarse = result.dtype.is_half or self.graph.precision.tf32_matmul
+        for activation in ("relu", "gelu_tanh") if is_coarse else ("relu",):
+            if self._is(node, activation) and epilogue.activation == "none":
+                epilogue.activation = activation
+                node, place = self._plain(self.graph[node.inputs[0]], place)
+        addends = self._addends(node, place)
+        products = [scale for addend in addends if (scale := self._scaled_product(*addend)) is not None]
+        others = [addend for addend in addends if self._scaled_product(*addend) is None]
+        if len(products) != 1 or not all(self._take(epilogue, *addend) for addend in others):
+            return None
+        epilogue.scale = products[0]
+        is_fused = epilogue.bias is not None or epilogue.activation != "none"
+        return None if is_fused and not self._is_routine(output) else epilogue
+
+    def _is_routine(self, output: Strided) -> bool:
+        """The library has bias and activation kernels only for some problems; these it always takes."""
+        is_aligned = output.is_aligned and divides(ALIGNMENT // output.itemsize, self.shape[2])
+        return self.shape[0] == 1 and self.matmul.dtype != DType.FLOAT64 and is_aligned
+
+    def _is(self, node: Node, function: str) -> bool:
+        is_computed = node.name not in self.step.reads
+        return is_computed and isinstance(node.op, ops.Pointwise) and node.op.function == function
+
+    def _plain(self, node: Node, index: Index) -> Access:
+        """Looks through views, and through casts that cannot round more than the product's type does."""
+        while node.name not in self.step.reads:
+            if isinstance(node.op, ops.View) and node.op.fill is None:
+                index = compose(node.op.index, index, self.bounds)
+            elif not isinstance(node.op, ops.Cast) or node.dtype not in (self.matmul.dtype, DType.FLOAT32):
+                break
+            node = self.graph[node.inputs[0]]
+        return node, index
+
+    def _addends(self, node: Node, index: Index) -> list[Access]:
+        if not self._is(node, "add"):
+            return [(node, index)]
+        return [term for x in self.graph.operands(node) for term in self._addends(*self._plain(x, index))]
+
+    def _scaled_product(self, node: Node, index: Index) -> float | None:
+        if node is self.matmul:
+            in_place = flatten(index, node.shape, self.bounds) == flatten(
+                axes(self.shape), self.shape, self.bounds
+            )
+            return 1.0 if in_place else None
+        if self._is(node, "mul"):
+            for value, factor in (self.graph.operands(node), self.graph.operands(node)[::-1]):
+                # With a factor of zero the library skips the product, and with it any NaN.
+                if isinstance(factor.op, ops.Full) and 0 < abs(factor.op.value) < 1e30:
+                    inner = self._scaled_product(*self._plain(value, index))
+                    return None if inner is None else inner * factor.op.value
+        return None
+
+    def _take(self, epilogue: LibraryEpilogue, node: Node, index: Index) -> bool:
+        view = self._in_memory(node, index) if node.name in self.step.reads else None
+        if view is None:
+            return False
+        if view.strides == (0, 0, 1) and view.is_aligned and epilogue.bias is None:
+            epilogue.bias = view
+        elif view.strides == epilogue.output.strides and view.offset == 0 and epilogue.residual is None:
+            epilogue.residual = view
+        else:
+            return False
+        return True
+
+    def _in_memory(self, node: Node, index: Index) -> Strided | None:
+        address = self.bounds.simplify(dot(index, self.plan.buffers[node.name].strides))
+        form = linear_form(address, self.shape)
+        if form is None or node.dtype != self.matmul.dtype:
+            return None
+        return Strided(node.name, form[0], self.shape, form[1], node.dtype.itemsize)

@@ -1,0 +1,1 @@
+"""The generic loop-nest kernel."""

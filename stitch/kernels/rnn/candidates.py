@@ -1,0 +1,95 @@
+"""Strategies for recurrent layers."""
+
+import math
+
+from stitch.ir import ops
+from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.expr import Size, evaluate_shape, product
+from stitch.kernels.candidate import Option, power_of_two
+from stitch.kernels.configs import Loops, ResidentRecurrent, TensorRecurrent
+from stitch.kernels.gemm.tiles import REGISTERS
+from stitch.schedule.operands import anchor_of, anchor_operands
+from stitch.schedule.plan import Plan, Step
+from stitch.schedule.roofline import is_tf32
+from stitch.target.spec import Machine
+
+_SPARE_REGISTERS = 48
+_MAX_TENSOR_HIDDEN = 256
+# Clusters cannot use every SM, as each has to lie in one group of them.
+_USABLE_SHARE = 0.85
+
+
+def recurrent_options(plan: Plan, step: Step) -> list[Option]:
+    anchor, sizes = anchor_of(plan, step), plan.graph.example_sizes
+    _, batch, state = evaluate_shape(anchor.shape, sizes)
+    rows, hidden = evaluate_shape(anchor_operands(plan, step)[2].shape, sizes)
+    assert isinstance(anchor.op, ops.Recurrent)
+    block = min(1024, max(32, power_of_two(4 * state // anchor.op.layers)))
+    plain = [Option(Loops(team=team, block=block), "latency", f"{team} threads a row") for team in (8, 32)]
+    tensor = [
+        Option(strategy, "latency", "several sequences share the weights, on the tensor cores")
+        for strategy in tensor_strategies(plan.graph, plan.machine, anchor, anchor.op.layers)
+    ]
+    if not plan.machine.is_hopper or anchor.dtype.itemsize > 4 or anchor.op.layers > 1:
+        return [*tensor, *plain]
+
+    def fits(cluster: int, team: int) -> bool:
+        units = math.ceil(hidden / cluster)
+        threads = math.ceil(units * team / 128) * 128
+        registers = rows // hidden * 4 * math.ceil(hidden / (4 * team)) + _SPARE_REGISTERS
+        return (
+            (cluster - 1) * units < hidden and threads <= 1024 and registers <= min(255, REGISTERS // threads)
+        )
+
+    # The largest cluster with which all sequences run at once, and otherwise the smallest.
+    clusters = sorted((8, 4, 2), key=lambda size: max(size * batch, 0.9 * plan.machine.sm_count))
+    resident = [
+        Option(ResidentRecurrent(cluster=cluster, team=team), "latency", "keeps the weights in registers")
+        for cluster in clusters
+        for team in (8, 16)
+        if fits(cluster, team)
+    ]
+    return [*tensor, *resident[:3], *plain]
+
+
+def tensor_strategies(graph: Graph, machine: Machine, node: Node, layers: int) -> list[TensorRecurrent]:
+    """For a stack of `layers` like `node`. Such a stack has none unless all its clusters run at once."""
+    sizes = graph.example_sizes
+    batch, hidden = evaluate_shape((node.shape[1], graph.operands(node)[2].shape[1]), sizes)
+    if (
+        not machine.is_hopper
+        or hidden > _MAX_TENSOR_HIDDEN
+        or not (node.dtype.is_half or is_tf32(graph, node))
+    ):
+        return []
+    found = []
+    # Half of the GPU first, which leaves room for a layer that runs the other way.
+    for share in (_USABLE_SHARE / 2, _USABLE_SHARE)[layers > 1 :]:
+        for units in (32, 16):
+            clusters = int(share * machine.sm_count) // (math.ceil(hidden / units) * (2 * layers - 1))
+            each = math.ceil(max(1, batch) / clusters) if clusters else math.inf
+            found += [
+                TensorRecurrent(units=units, sequences=math.ceil(each / groups), groups=groups)
+                for groups in (1, 2)
+                if groups <= each <= 8 * groups
+            ]
+    return found or [TensorRecurrent(groups=2)] * (layers == 1)
+
+
+def wavefront_bytes(plan: Plan, step: Step) -> Size:
+    """The later layers' projections, and a counter for as many blocks as any strategy has."""
+    anchor = anchor_of(plan, step)
+    assert isinstance(anchor.op, ops.Recurrent)
+    projected, layers = plan.graph.operands(anchor)[0], anchor.op.layers
+    counters = 2 * layers * projected.shape[1] * (_MAX_TENSOR_HIDDEN // 16)
+    return 4 * ((layers - 1) * product(projected.shape) + counters) if layers > 1 else 0
+
+
+def spilled_state_bytes(plan: Plan, step: Step) -> Size:
+    """A `RecurrentBlock` of recurrent.cuh for each sequence, if one does not fit in shared memory."""
+    anchor = anchor_of(plan, step)
+    assert isinstance(anchor.op, ops.Recurrent)
+    all_rows, hidden = evaluate_shape(plan.graph.operands(anchor)[2].shape, {})
+    rows = all_rows // anchor.op.layers
+    block = (2 * hidden + rows + (rows if anchor.op.layers > 1 else 1)) * max(4, anchor.dtype.itemsize)
+    return anchor.shape[1] * block if block > plan.machine.shared_bytes else 0

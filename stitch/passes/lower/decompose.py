@@ -1,0 +1,108 @@
+"""Writes out, in simpler ops, the anchors that no tuned kernel takes. Coverage comes from here."""
+
+import math
+
+from stitch.ir import ops
+from stitch.ir.builder import Builder, rewrite
+from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.expr import names_in
+from stitch.ir.symbolic.index import axes
+from stitch.ir.types import DType
+from stitch.kernels.gemm.tiles import LONGEST_DEPTH
+from stitch.target.spec import Machine
+
+MAX_HEAD_BYTES = 512
+
+
+def lower_untuned_anchors(graph: Graph, machine: Machine) -> Graph:
+    def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
+        match node.op:
+            case ops.Attention() if not has_fused_attention(builder, operands, machine):
+                return _attention(builder, node.op, operands)
+            case ops.Matmul() if not _suits_library(builder, *operands):
+                return _matmul_as_sum(builder, *operands)
+        return None
+
+    return rewrite(graph, rule)
+
+
+def has_fused_attention(builder: Builder, operands: list[Node], machine: Machine) -> bool:
+    q, k, v = operands[:3]
+    width = q.shape[-1]
+    if not isinstance(width, int) or width != v.shape[-1] or names_in(q.shape[1], k.shape[1]):
+        return False
+    nbytes = width * q.dtype.itemsize
+    fits = 0 < nbytes <= MAX_HEAD_BYTES and machine.attention_stages(nbytes, few_rows=False) >= 2
+    on_tensor_cores = q.dtype.is_half or (q.dtype == DType.FLOAT32 and builder.precision.tf32_matmul)
+    return on_tensor_cores and width % 8 == 0 and fits
+
+
+def _suits_library(builder: Builder, a: Node, b: Node) -> bool:
+    is_long_vector = b.shape[-1] == 1 and builder.bounds.at_most(LONGEST_DEPTH + 1, a.shape[-1])
+    has_depth = builder.bounds.at_most(1, a.shape[-1]) and a.shape[-1] != 1
+    return a.dtype.is_float and has_depth and not is_long_vector
+
+
+def wide(dtype: DType) -> DType:
+    return DType.FLOAT32 if dtype.is_half else dtype
+
+
+def matmul_or_sum(builder: Builder, a: Node, b: Node) -> Node:
+    return builder.matmul(a, b) if _suits_library(builder, a, b) else _matmul_as_sum(builder, a, b)
+
+
+def _matmul_as_sum(builder: Builder, a: Node, b: Node) -> Node:
+    shape = (*a.shape, b.shape[-1])
+    *batch, row, depth, col = axes(shape)
+    left = builder.view(builder.cast(a, wide(a.dtype)), shape, (*batch, row, depth))
+    right = builder.view(builder.cast(b, wide(b.dtype)), shape, (*batch, depth, col))
+    total = builder.reduce(ops.Reduce("sum", (len(shape) - 2,)), builder.pointwise("mul", left, right))
+    return builder.cast(builder.reshape(total, (*a.shape[:-1], b.shape[-1])), a.dtype)
+
+
+def _attention(builder: Builder, op: ops.Attention, operands: list[Node]) -> Node:
+    dtype = operands[0].dtype
+    q, k, v = (builder.cast(x, wide(dtype)) for x in operands[:3])
+    batch, heads, queries, _ = q.shape
+    shape = (batch, heads, queries, k.shape[2])
+    # The queries of the heads that share keys become rows of one matmul.
+    rows = (batch, k.shape[1], heads // k.shape[1] * queries)
+    scores = matmul_or_sum(builder, builder.reshape(q, (*rows, q.shape[3])), builder.transpose(k))
+    scores = builder.pointwise("mul", builder.reshape(scores, shape), op.scale)
+    masks = operands[3:]
+    if op.is_bias:
+        scores = builder.pointwise("add", scores, builder.cast(masks.pop(), scores.dtype))
+    weights = _masked(builder, op, _apply_terms(builder, op.score, scores), masks)
+    if op.softmax:
+        top = builder.reduce(ops.Reduce("max", (3,)), weights)
+        weights = builder.pointwise("exp", builder.pointwise("sub", weights, top))
+        weights = builder.pointwise("div", weights, builder.reduce(ops.Reduce("sum", (3,)), weights))
+        if op.masked_rows == "zero" and operands[3:]:
+            weights = builder.pointwise("where", builder.pointwise("ne", top, -math.inf), weights, 0.0)
+    mixed = matmul_or_sum(builder, builder.reshape(weights, (*rows, shape[3])), v)
+    return builder.cast(builder.reshape(mixed, (batch, heads, queries, v.shape[3])), dtype)
+
+
+def _apply_terms(builder: Builder, terms: tuple[ops.Term, ...], argument: Node) -> Node:
+    values = [argument]
+    for term in terms:
+        if term.function == "constant":
+            values.append(builder.full(term.value, argument.shape, argument.dtype))
+        else:
+            values.append(builder.pointwise(term.function, *(values[number] for number in term.operands)))
+    return values[-1]
+
+
+def _masked(builder: Builder, op: ops.Attention, scores: Node, masks: list[Node]) -> Node:
+    hidden, shape = -math.inf if op.softmax else 0.0, scores.shape
+    for mask in masks:
+        if mask.dtype == DType.BOOL:
+            scores = builder.pointwise("where", mask, scores, hidden)
+        else:
+            scores = builder.pointwise(
+                "add" if op.softmax else "mul", scores, builder.cast(mask, scores.dtype)
+            )
+    if op.causal:
+        ahead = builder.add(ops.Iota(axes(shape)[3] - axes(shape)[2]), [], shape, DType.INT64)
+        scores = builder.pointwise("where", builder.pointwise("le", ahead, 0), scores, hidden)
+    return scores

@@ -1,0 +1,178 @@
+"""Splits a long reduction with few results in two, so that its first half fills the GPU.
+
+A mean and its variance then share that half, and so one pass over their data.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import takewhile
+
+from stitch.ir import ops
+from stitch.ir.builder import Builder, rewrite
+from stitch.ir.graph import Graph, Node
+from stitch.ir.layout import Layouts, Order
+from stitch.ir.symbolic.expr import ceil_div, evaluate_shape, minimum, names_in, product
+from stitch.ir.symbolic.index import axes, axis_name
+from stitch.ir.types import DType
+from stitch.target.spec import Machine
+
+# Below these lengths a second launch costs more than idle SMs do.
+_LONG_ALONG_MEMORY = 65536
+_LONG_ACROSS_MEMORY = 1024
+_RESULTS_PER_BLOCK_ACROSS = 64
+_BLOCKS_PER_SM = 4
+_LONGEST_RUN = 16384
+_SHORT_RUN = 32
+# In a small tensor, one block can hold this many terms of its sums between passes.
+_SMALL, _ON_CHIP_ACROSS = 2**22, 3200
+
+
+def split_reductions(graph: Graph, machine: Machine) -> Graph:
+    layouts = Layouts(graph.example_sizes)
+    for node in graph.nodes:
+        layouts.place(node, graph.operands(node))
+
+    spreads = {x.name: found for x in graph.nodes if (found := _squared_deviations(graph, x))}
+    spread_over = {(data, graph[name].op) for name, (data, _) in spreads.items()}
+    new: dict[str, list[Node]] = {}
+
+    def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
+        new[node.name] = operands
+        if (
+            not isinstance(node.op, ops.Reduce)
+            or node.op.function == "argmax"
+            or node.op.function == "argmin"
+        ):
+            return None
+        data, deviation = spreads.get(node.name, (node.inputs[0], ""))
+        shape = evaluate_shape(operands[0].shape, graph.example_sizes)
+        runs = _choose_runs(node.op, shape, layouts.orders[data], machine, (data, node.op) in spread_over)
+        if runs is None:
+            return None
+        if deviation:
+            return builder.reshape(runs.spread(builder, *new[deviation]), node.shape)
+        return builder.reshape(runs.reduce(builder, node.op.function, operands[0]), node.shape)
+
+    return rewrite(graph, rule)
+
+
+def _squared_deviations(graph: Graph, node: Node) -> tuple[str, str] | None:
+    """The names of `x` and of `x - centre`, if `node` sums the square of that and one centre serves a sum."""
+    if not isinstance(node.op, ops.Reduce) or node.op.function != "sum":
+        return None
+    square = graph[node.inputs[0]]
+    if square.op != ops.Pointwise("mul") or square.inputs[0] != square.inputs[1]:
+        return None
+    deviation = graph[square.inputs[0]]
+    if deviation.op != ops.Pointwise("sub") or deviation.dtype not in (DType.FLOAT32, DType.FLOAT64):
+        return None
+    centre = graph[deviation.inputs[1]].op
+    is_shared = isinstance(centre, ops.View) and not names_in(*centre.index) & set(
+        map(axis_name, node.op.dims)
+    )
+    return (deviation.inputs[0], deviation.name) if is_shared else None
+
+
+@dataclass(frozen=True)
+class _Runs:
+    """Of the reduced `dims`, the first stage leaves `outer` alone, and takes `dim` in runs of `length`."""
+
+    dims: tuple[int, ...]
+    outer: tuple[int, ...]
+    dim: int
+    length: int
+
+    @property
+    def first(self) -> tuple[int, ...]:
+        return tuple(d + (d >= self.dim) for d in self.dims if d not in self.outer)
+
+    @property
+    def second(self) -> tuple[int, ...]:
+        return tuple(sorted(d + (d > self.dim) for d in (*self.outer, self.dim)))
+
+    def view(self, builder: Builder, x: Node, fill: ops.Scalar) -> Node:
+        dim = self.dim
+        shape = (*x.shape[:dim], ceil_div(x.shape[dim], self.length), self.length, *x.shape[dim + 1 :])
+        index = axes(shape)
+        return builder.view(
+            x, shape, (*index[:dim], index[dim] * self.length + index[dim + 1], *index[dim + 2 :]), fill
+        )
+
+    def reduce(self, builder: Builder, function: ops.Combiner, x: Node) -> Node:
+        runs = self.view(builder, x, identity(function, x.dtype))
+        partial = builder.reduce(ops.Reduce(function, self.first), runs)
+        return builder.reduce(ops.Reduce(function, self.second), partial)
+
+    def spread(self, builder: Builder, x: Node, centre: Node) -> Node:
+        """The sum of `(x - centre)²`, with a first stage that does not wait for `centre`.
+
+        Each run is summed about one of its own elements, so shifted data loses no digits.
+        """
+        apply, dim, runs = builder.pointwise, self.dim, self.view(builder, x, 0)
+        shape = tuple(1 if d in self.first else extent for d, extent in enumerate(runs.shape))
+        index, start = axes(shape), axes(shape)[dim] * self.length
+        middle = [extent // 2 if d in self.first else index[d] for d, extent in enumerate(runs.shape)]
+        middle[dim : dim + 2] = [minimum(start + self.length // 2, x.shape[dim] - 1)]
+        pivot = builder.view(x, shape, middle)
+        shifted = apply("sub", runs, pivot)
+        if runs.type.numel != x.type.numel:
+            position = axes(runs.shape)[dim] * self.length + axes(runs.shape)[dim + 1]
+            beyond = builder.add(ops.Iota(position - x.shape[dim]), [], runs.shape, DType.INT64)
+            shifted = apply("where", apply("lt", beyond, 0), shifted, 0.0)
+        total, squares = (
+            builder.reduce(ops.Reduce("sum", self.first), terms)
+            for terms in (shifted, apply("mul", shifted, shifted))
+        )
+        across = product(runs.shape[d] for d in self.first if d != dim + 1)
+        terms = builder.add(
+            ops.Iota(minimum(self.length, x.shape[dim] - start) * across), [], shape, DType.INT64
+        )
+        offset = apply("sub", pivot, builder.view(centre, shape, middle))
+        moved = apply("add", apply("mul", total, 2.0), apply("mul", offset, builder.cast(terms, x.dtype)))
+        return builder.reduce(
+            ops.Reduce("sum", self.second), apply("add", squares, apply("mul", offset, moved))
+        )
+
+
+def _choose_runs(
+    op: ops.Reduce, shape: tuple[int, ...], layout: Order, machine: Machine, has_variance: bool
+) -> _Runs | None:
+    """With a variance, a long reduction is split even if it fills the GPU, which saves a pass over memory."""
+    order = [dim for dim in layout if shape[dim] > 1]
+    length = math.prod(shape[dim] for dim in op.dims)
+    adjacent = list(takewhile(op.dims.__contains__, reversed(order)))
+    width = math.prod(shape[dim] for dim in adjacent)
+    # Where few neighbours are summed, as a group's channels are, they are left to the second stage.
+    outer = adjacent if width < _SHORT_RUN and length // width >= _LONG_ACROSS_MEMORY else []
+    along, length = bool(adjacent) and not outer, length // width if outer else length
+    long = _LONG_ALONG_MEMORY if along else _LONG_ACROSS_MEMORY
+    if length < (max(long, _ON_CHIP_ACROSS) if math.prod(shape) <= _SMALL and not outer else long):
+        return None
+    blocks = math.ceil(math.prod(shape) // length / (1 if along else _RESULTS_PER_BLOCK_ACROSS))
+    if blocks == 0 or (blocks >= 2 * machine.sm_count and not has_variance and not outer):
+        return None
+    parts = min(math.ceil(_BLOCKS_PER_SM * machine.sm_count / blocks), 8 * length // long)
+    if has_variance:
+        parts = max(parts, 2, length // _LONGEST_RUN)
+    for dim in [dim for dim in order if dim in op.dims and dim not in outer]:
+        if shape[dim] >= parts:
+            most = shape[dim] // parts
+            even = (n for n in range(min(most, _LONGEST_RUN), most // 2, -1) if shape[dim] % n == 0)
+            # The innermost dimension is read in vectors, which a power of two keeps whole.
+            run = 1 << most.bit_length() - 1
+            return _Runs(op.dims, tuple(outer), dim, run if dim == order[-1] else next(even, run))
+        outer.append(dim)
+        parts = math.ceil(parts / shape[dim])
+    return None
+
+
+def identity(function: str, dtype: DType) -> ops.Scalar:
+    if function in ("sum", "prod"):
+        return int(function == "prod")
+    if dtype == DType.BOOL:
+        return function == "min"
+    if dtype.is_float:
+        return math.inf if function == "min" else -math.inf
+    bits = 8 * dtype.itemsize
+    lowest = 0 if dtype == DType.UINT8 else -(2 ** (bits - 1))
+    return lowest + 2**bits - 1 if function == "min" else lowest

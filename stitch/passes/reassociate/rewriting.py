@@ -1,0 +1,94 @@
+"""What the identities share: a rewrite that may build on its own results, and reading through views."""
+
+from collections.abc import Collection
+from functools import partial
+
+from stitch.ir import ops
+from stitch.ir.builder import Builder, rewrite
+from stitch.ir.constant_values import find_constants, is_constant
+from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.expr import Size, evaluate, names_in
+from stitch.ir.symbolic.index import Index, axes, axis_name
+from stitch.ir.types import DType
+from stitch.passes.canonical.dce import remove_dead_code
+from stitch.target.spec import Machine
+
+Dims = tuple[int, ...]
+
+WIDE = (DType.FLOAT32, DType.FLOAT64)
+MAX_DEPTH = 24
+
+
+class Identity:
+    """A rewrite whose methods take and give nodes of the new graph. What it builds in vain is dropped."""
+
+    builder: Builder
+
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        self.graph, self.machine = graph, machine
+        self._constants = find_constants(graph)
+        self._shared: set[str] = set()
+
+    def replace(self, node: Node, operands: list[Node]) -> Node | None:
+        """`node` is of the old graph. None keeps it."""
+        raise NotImplementedError
+
+    def apply(self) -> Graph:
+        return remove_dead_code(rewrite(self.graph, partial(self._rule, set(self.graph.results))))
+
+    def _rule(self, results: set[str], builder: Builder, node: Node, operands: list[Node]) -> Node | None:
+        self.builder = builder
+        for old, new in zip(node.inputs, operands, strict=True):
+            if old in results or len(self.graph.users[old]) > 1:
+                self._shared |= {new.name, self.unwrapped(new)[0].name}
+        return self.replace(node, operands)
+
+    def is_private(self, x: Node) -> bool:
+        """Whether `x`, and what it views, have one reader, and so vanish if that is rewritten."""
+        return self._shared.isdisjoint((x.name, self.unwrapped(x)[0].name))
+
+    def is_constant(self, x: Node) -> bool:
+        if x.name not in self.graph.by_name and x.name not in self._constants:
+            known = {operand.name for operand in self.builder.operands(x) if self.is_constant(operand)}
+            if is_constant(self.graph, x, known):
+                self._constants.add(x.name)
+        return x.name in self._constants
+
+    def unwrapped(self, x: Node) -> tuple[Node, Index]:
+        """The value that `x` shows, and where."""
+        if isinstance(x.op, ops.View) and x.op.fill is None:
+            return self.builder.operands(x)[0], x.op.index
+        return x, axes(x.shape)
+
+    def seen_operands(self, x: Node) -> list[Node]:
+        """The operands of the pointwise value that `x` shows, in the shape of `x`."""
+        base, index = self.unwrapped(x)
+        return [self.builder.view(operand, x.shape, index) for operand in self.builder.operands(base)]
+
+    def compact(self, x: Node) -> Node:
+        """`x`, with extent 1 wherever it only repeats itself."""
+        return self.first(x, set(range(len(x.shape))) - varying_dims(x))
+
+    def first(self, x: Node, dims: Collection[int]) -> Node:
+        shape = tuple(1 if dim in dims else extent for dim, extent in enumerate(x.shape))
+        return self.builder.view(x, shape, axes(shape))
+
+    def number(self, size: Size, like: Node) -> Node:
+        if isinstance(size, int):
+            return self.builder.full(float(size), like.shape, like.dtype)
+        return self.builder.cast(self.builder.add(ops.Iota(size), [], like.shape, DType.INT64), like.dtype)
+
+    def count(self, size: Size) -> int:
+        return evaluate(size, self.graph.example_sizes)
+
+
+def varying_dims(x: Node) -> set[int]:
+    if isinstance(x.op, ops.Full):
+        return set()
+    index = x.op.index if isinstance(x.op, ops.View) else axes(x.shape)
+    return dims_named(len(x.shape), *index)
+
+
+def dims_named(rank: int, *positions: Size) -> set[int]:
+    names = names_in(*positions)
+    return {dim for dim in range(rank) if axis_name(dim) in names}

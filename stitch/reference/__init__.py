@@ -1,0 +1,1 @@
+"""The IR's reference interpreter, in PyTorch."""

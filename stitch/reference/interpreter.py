@@ -1,0 +1,238 @@
+"""Runs a graph, or some of its nodes, with PyTorch: the reference for captures, passes and steps."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from stitch.errors import UsageError
+from stitch.ir import ops
+from stitch.ir.graph import Graph, Node, Precision
+from stitch.ir.precision import using_precision
+from stitch.ir.symbolic.expr import Size, evaluate_shape, substitute
+from stitch.reference import addressing, arithmetic, foreign
+
+
+@dataclass(frozen=True)
+class Tf32Grid:
+    """Rounds `x * scale` to nearest, which errs as much as rounding `x`, but differently."""
+
+    scale: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return arithmetic.round_to_tf32(x * self.scale) / self.scale
+
+
+Tf32 = bool | Literal["truncate"] | Tf32Grid
+Exact = bool | Literal["unrounded"]
+
+DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
+
+
+def run(
+    graph: Graph,
+    sources: Mapping[str, Tensor],
+    sizes: Mapping[str, int],
+    *,
+    exact: bool = False,
+    tf32: Tf32 = False,
+) -> dict[str, Tensor]:
+    """The value of each of `graph.results`, from those of the inputs, weights and draws."""
+    names = [node.name for node in graph.nodes if not isinstance(node.op, ops.Source)]
+    return run_nodes(graph, names, sources, graph.results, sizes, exact=exact, tf32=tf32)
+
+
+def run_nodes(
+    graph: Graph,
+    nodes: Iterable[str],
+    values: Mapping[str, Tensor],
+    wanted: Iterable[str],
+    sizes: Mapping[str, int],
+    *,
+    exact: Exact = False,
+    tf32: Tf32 = False,
+) -> dict[str, Tensor]:
+    """Computes `wanted` through `nodes`, on the device of `values`. The results are new, dense tensors.
+
+    With `exact`, every float is a float64, and no cast rounds but the `explicit_roundings`, unless it is
+    "unrounded". With `tf32`, the float32 operands of products are rounded to TF32 wherever
+    `graph.precision` allows that: to nearest, or towards zero for "truncate". An index out of range raises
+    UsageError, and on a CPU so does an integer divisor of zero.
+    """
+    kept = dict.fromkeys(wanted)
+    order = needed(graph, set(nodes), values, kept)
+    last_reader = {name: node.name for node in order for name in node.inputs}
+    evaluator = Evaluator(graph, sizes, device_of(values), exact, tf32)
+    live: dict[str, Tensor] = {}
+
+    def read(name: str) -> Tensor:
+        # Given values are widened at each use, so that a model's weights are never all held in float64.
+        return live[name] if name in live else convert(values[name], evaluator.dtype(graph[name]))
+
+    with settings():
+        for node in order:
+            live[node.name] = evaluator.evaluate(node, [read(name) for name in node.inputs])
+            for name in node.inputs:
+                if last_reader[name] == node.name and name not in kept:
+                    live.pop(name, None)
+        return {name: read(name).clone(memory_format=torch.contiguous_format) for name in kept}
+
+
+@contextmanager
+def settings() -> Iterator[None]:
+    with torch.no_grad(), using_precision(Precision()):
+        yield
+
+
+def device_of(values: Mapping[str, Tensor]) -> torch.device:
+    return next((x.device for x in values.values() if x.device.type != "cpu"), torch.device("cpu"))
+
+
+def needed(graph: Graph, nodes: set[str], values: Mapping[str, Tensor], wanted: Iterable[str]) -> list[Node]:
+    names, order = set(wanted), []
+    for node in reversed(graph.nodes):
+        is_free = isinstance(node.op, ops.Full | ops.Iota) and node.name not in values
+        if node.name in names and (is_free or (node.name in nodes and not isinstance(node.op, ops.Source))):
+            names.update(node.inputs)
+            order.append(node)
+    return order[::-1]
+
+
+def explicit_roundings(graph: Graph) -> set[str]:
+    """The casts that are a model's own maths, as in `x.half().float()`, and not the noise of a narrow type.
+
+    Each goes to a narrower float than any that its operand was computed from, and is widened again.
+    """
+    narrowest: dict[str, float] = {}
+    narrowed: dict[str, str] = {}
+    found = set()
+    for node in graph.nodes:
+        before = min((narrowest[name] for name in node.inputs), default=math.inf)
+        is_typed = node.dtype.is_float and not isinstance(node.op, ops.Full)
+        narrowest[node.name] = min(before, node.dtype.itemsize) if is_typed else before
+        if not is_typed or not isinstance(node.op, ops.Cast | ops.View):
+            continue
+        (operand,) = graph.operands(node)
+        if operand.dtype.is_float and narrowest[node.name] < before < math.inf:
+            narrowed[node.name] = node.name
+        elif operand.name in narrowed and node.dtype.itemsize > operand.dtype.itemsize:
+            found.add(narrowed[operand.name])
+        elif operand.name in narrowed:
+            narrowed[node.name] = narrowed[operand.name]
+    return found
+
+
+def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else addressing.compact(x).to(dtype).expand(x.shape)
+
+
+def _has_zero_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not bool(addressing.compact(x).all())
+
+
+def _widen(x: Tensor) -> Tensor:
+    return convert(x, torch.float32) if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+@lru_cache(maxsize=1 << 14)
+def _at_sizes(index: tuple[Size, ...], sizes: tuple[tuple[str, int], ...]) -> tuple[Size, ...]:
+    return tuple(substitute(position, dict(sizes)) for position in index)
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    graph: Graph
+    sizes: Mapping[str, int]
+    device: torch.device
+    exact: Exact
+    tf32: Tf32
+
+    @cached_property
+    def _roundings(self) -> set[str]:
+        return explicit_roundings(self.graph) if self.exact is True else set()
+
+    def dtype(self, node: Node) -> torch.dtype:
+        return torch.float64 if self.exact and node.dtype.is_float else node.dtype.as_torch
+
+    def evaluate(self, node: Node, operands: list[Tensor]) -> Tensor:
+        shape = evaluate_shape(node.shape, self.sizes)
+        return convert(self._compute(node, shape, operands), self.dtype(node)).expand(shape)
+
+    def _compute(self, node: Node, shape: tuple[int, ...], operands: list[Tensor]) -> Tensor:
+        match op := node.op:
+            case ops.Full():
+                return addressing.scalar(op.value, self.dtype(node), self.device)
+            case ops.Iota():
+                return addressing.index_values(substitute(op.value, self.sizes), shape, self.device)
+            case ops.Cast() if node.name in self._roundings:
+                return convert(operands[0], node.dtype.as_torch)
+            case ops.Cast():
+                return operands[0]
+            case ops.View():
+                index = _at_sizes(tuple(op.index), tuple(self.sizes.items()))
+                return addressing.view(operands[0], shape, index, op.fill)
+            case ops.Concat():
+                return torch.cat(operands, op.dim)
+            case ops.Gather():
+                return addressing.gather(operands[0], shape, self._bound(op.index), operands[1:], op.wrap)
+            case ops.Scatter():
+                base, updates = map(_widen, operands[:2]) if op.combine else operands[:2]
+                return addressing.scatter(base, updates, self._bound(op.index), operands[2:], op)
+            case ops.Foreign():
+                return foreign.run(op.code, operands, self.device, bool(self.exact))
+            case ops.Pointwise():
+                if op.function in DIVISIONS and not node.dtype.is_float and _has_zero_on_cpu(operands[1]):
+                    raise UsageError("An integer is divided by zero.")
+                return arithmetic.pointwise(
+                    op.function, *map(self._operand, self.graph.operands(node), operands)
+                )
+        return self._accumulate(node, [_widen(x) for x in operands])
+
+    def _accumulate(self, node: Node, operands: list[Tensor]) -> Tensor:
+        rounded = self._rounding(node)
+        match op := node.op:
+            case ops.Reduce():
+                return arithmetic.reduce(op, *operands)
+            case ops.Scan():
+                return arithmetic.scan(op, *operands)
+            case ops.Argsort():
+                return arithmetic.argsort(op, *operands)
+            case ops.Matmul(rms_epsilon=epsilon):
+                rows, weight = operands
+                if epsilon is not None:
+                    rows = rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+                    rows = _widen(convert(rows, self.dtype(node)))
+                return rounded(rows) @ rounded(weight)
+            case ops.Convolution():
+                return arithmetic.convolution(op, *map(rounded, operands))
+            case ops.Attention():
+                return arithmetic.attention(op, rounded, *operands)
+            case ops.Recurrent():
+                return arithmetic.recurrent(op, rounded, *operands)
+        raise ValueError(f"{node.name} is a source, and has no value")
+
+    def _operand(self, node: Node, value: Tensor) -> Tensor:
+        if isinstance(node.op, ops.Full) and node.dtype.is_half and not self.exact:
+            return addressing.scalar(node.op.value, torch.float32, self.device)
+        return _widen(addressing.compact(value))
+
+    def _bound(self, index: Sequence[Size | None]) -> list[Size | None]:
+        return [None if position is None else substitute(position, self.sizes) for position in index]
+
+    def _is_tf32(self, node: Node) -> bool:
+        matmul, convolution = self.graph.precision.tf32_matmul, self.graph.precision.tf32_convolution
+        # In PyTorch, recurrent layers go to cuDNN and follow the switch for convolutions.
+        allowed = {"convolution": convolution, "recurrent": matmul or convolution}.get(node.op.kind, matmul)
+        return bool(self.tf32) and allowed and node.dtype.as_torch == torch.float32
+
+    def _rounding(self, node: Node) -> arithmetic.Rounding:
+        if not self._is_tf32(node):
+            return lambda x: x
+        if isinstance(self.tf32, Tf32Grid):
+            return self.tf32
+        return partial(arithmetic.round_to_tf32, truncate=self.tf32 == "truncate")

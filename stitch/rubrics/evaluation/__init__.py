@@ -1,0 +1,1 @@
+"""Runs a candidate, and gathers the evidence that a rubric scores."""

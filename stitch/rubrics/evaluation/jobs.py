@@ -1,0 +1,100 @@
+"""The jobs that an executor runs for a reward, such as examining one candidate."""
+
+import copy
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from stitch.errors import HarnessError, StitchError
+from stitch.ir.precision import using_precision
+from stitch.rubrics import ptx
+from stitch.rubrics.evaluation.loading import Loaded, load
+from stitch.rubrics.evaluation.modules import examine_module
+from stitch.rubrics.evaluation.run import Terms, brief_time, gpu_name
+from stitch.rubrics.evaluation.steps import examine_step, kernels_of, shared_session
+from stitch.rubrics.evidence import Baseline, Evidence
+from stitch.rubrics.forward import module_around
+from stitch.rubrics.settings import Settings
+from stitch.rubrics.tasks import Task
+from stitch.runtime.extension import resolve_device
+from stitch.timing.baselines import COMPILED, Peers
+from stitch.timing.clock import time_calls
+from stitch.workers.gpu_lock import turn
+
+
+class Order(Settings):
+    """A ModelNew that is a `file` runs where it is, beside what it imports."""
+
+    task: Task
+    terms: Terms
+    code: str | None = None
+    file: Path | None = None
+    against_compile: bool = False
+
+
+def examine(payload: dict[str, Any]) -> dict[str, Any]:
+    order = Order.model_validate(payload)
+    try:
+        evidence = _examine(_loaded(order), order)
+    except StitchError as error:
+        evidence = Evidence.abstaining(str(error), error.exit_status)
+    return evidence.model_dump(mode="json")
+
+
+def measure_baseline(payload: dict[str, Any]) -> dict[str, Any]:
+    order = Order.model_validate(payload)
+    loaded = _loaded(order)
+    if order.terms.timed:
+        return _time_pytorch(loaded, order.against_compile).model_dump(mode="json")
+    source = loaded.framed(loaded.formula.body)
+    return Baseline(cost=ptx.cost(kernels_of(source, loaded.step, loaded.plan.machine.arch))).model_dump()
+
+
+def warm_up(payload: dict[str, Any]) -> None:
+    order = Order.model_validate(payload)
+    loaded = _loaded(order)
+    if order.task.form == "function":
+        shared_session(loaded.device, order.terms)
+    _ = loaded.reference  # The first capture imports most of PyTorch's compiler.
+
+
+def _loaded(order: Order) -> Loaded:
+    device = resolve_device(order.terms.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return load(order.task, device)
+
+
+def _examine(loaded: Loaded, order: Order) -> Evidence:
+    if order.task.is_step:
+        return examine_step(loaded, order.code, order.terms)
+    if order.file:
+        return examine_module(loaded, order.file, order.terms)
+    code = order.code or ""
+    if order.task.form == "forward":
+        code = module_around(loaded.formula, code, loaded.device)
+    with tempfile.TemporaryDirectory(prefix="stitch-reward-") as folder:
+        file = Path(folder, "model_new.py")
+        file.write_text(code, encoding="utf-8", errors="replace")
+        return examine_module(loaded, file, order.terms)
+
+
+def _time_pytorch(loaded: Loaded, against_compile: bool) -> Baseline:
+    program, graph, device = loaded.reference.program, loaded.reference.graph, loaded.device
+    assert program is not None
+    model = copy.deepcopy(program.model) if graph.mutations else program.model
+    args, kwargs = tree_map_only(torch.Tensor, torch.clone, (program.args, program.kwargs))
+    peers = Peers(program, graph.precision, bool(graph.mutations), device) if against_compile else None
+    with turn(device, alone=False):
+        if peers and COMPILED in (failed := peers.prepare(max_autotune=False)["failed"]):
+            raise HarnessError(f"torch.compile failed: {failed[COMPILED]}")
+    with turn(device, alone=True), torch.no_grad(), using_precision(graph.precision):
+        return Baseline(
+            eager_us=brief_time(lambda calls: time_calls(lambda: model(*args, **kwargs), calls, device)[0]),
+            compiled_us=brief_time(partial(peers.time_round, COMPILED)) if peers else None,
+            gpu=gpu_name(device),
+        )

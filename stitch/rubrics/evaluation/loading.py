@@ -1,0 +1,106 @@
+"""Turns a task into its reference and its plan, in the process that judges replies to it."""
+
+import tempfile
+from collections import OrderedDict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from pydantic import TypeAdapter
+
+from stitch.artifact.folder import SOURCES, open_build
+from stitch.codegen.formula import Formula
+from stitch.errors import UsageError
+from stitch.frontend.capture import capture
+from stitch.frontend.check import check_capture
+from stitch.frontend.program.load import ProgramOptions, load_program
+from stitch.ir.graph import Graph
+from stitch.kernels.frame import framed, step_formula
+from stitch.planning.planner import make_plan, with_strategies
+from stitch.planning.sources import source_files, step_file, write_files
+from stitch.rubrics.forward import model_formula
+from stitch.rubrics.settings import nearest, read_text, validated
+from stitch.rubrics.tasks import Task
+from stitch.schedule.plan import Plan, Step
+from stitch.target.spec import Machine
+from stitch.verify.reference import Reference
+
+# A group's replies come together, and a model's weights may be large.
+KEPT_TASKS = 2
+
+_kept: OrderedDict[tuple[str, torch.device], "Loaded"] = OrderedDict()
+
+
+@dataclass
+class Loaded:
+    task: Task
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="stitch-task-")
+
+    @cached_property
+    def reference(self) -> Reference:
+        task = self.task
+        options = validated(ProgramOptions, task.options | {"device": self.device.type}, "The task's options")
+        if task.build and not task.path:
+            graph = TypeAdapter(Graph).validate_json(task.build.graph)
+            return Reference.stored(graph, open_build(task.build.folder), self.device, options.weights)
+        path = task.path or Path(self._folder.name, "program.py")
+        if not task.path:
+            for name, text in (task.helpers | {path.name: task.program}).items():
+                path.with_name(name).write_text(text, encoding="utf-8")
+        captured = capture(load_program(path, options))
+        check_capture(captured)
+        return Reference.of(captured)
+
+    @cached_property
+    def plan(self) -> Plan:
+        task = self.task
+        if task.build:
+            return Plan.model_validate_json(task.build.plan)
+        plan = make_plan(self.reference.graph, Machine(arch=task.arch), task.choices)
+        return with_strategies(plan, task.strategies) if task.strategies else plan
+
+    @property
+    def step(self) -> Step:
+        step = self.plan.by_source.get(self.task.step) or self.plan.by_name.get(self.task.step)
+        if step is None:
+            raise UsageError(
+                f"There is no step {self.task.step}.", nearest(self.task.step, list(self.plan.by_name))
+            )
+        return self.plan.by_source[step.source]
+
+    @property
+    def formula(self) -> Formula:
+        is_step = self.task.is_step
+        formula = step_formula(self.plan, self.step) if is_step else model_formula(self.reference.graph)
+        if formula is None:
+            whole = "file" if is_step else "module"
+            raise UsageError(f"The form {self.task.form} needs pointwise work.", f"Use the form {whole}.")
+        return formula
+
+    def framed(self, body: str) -> str:
+        return framed(self.plan, self.step, self.formula, body)
+
+    def write_sources(self, src: Path, text: str | None) -> None:
+        """The whole model's, with `text` for the task's step."""
+        plan = self.plan
+        if self.task.build:
+            home = self.task.build.folder / SOURCES
+            files = {str(x.relative_to(home)): read_text(x) for x in home.rglob("*") if x.is_file()}
+        else:
+            files = source_files(plan)
+        write_files(files if text is None else files | {step_file(self.step.source): text}, src)
+
+
+def load(task: Task, device: torch.device) -> Loaded:
+    """A task that points at files is read again each time, as they may have changed."""
+    if task.path or task.build:
+        return Loaded(task, device)
+    key = (task.problem, device)
+    _kept[key] = _kept.pop(key) if key in _kept else Loaded(task, device)
+    while len(_kept) > KEPT_TASKS:
+        _kept.popitem(last=False)
+    return _kept[key]

@@ -1,0 +1,161 @@
+"""Gathers the evidence on a step's source, inside the whole model that it belongs to."""
+
+import atexit
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from stitch.artifact.manifest import describe
+from stitch.ir import ops
+from stitch.ir.types import DType
+from stitch.planning.sources import step_file
+from stitch.rubrics.evaluation.loading import Loaded
+from stitch.rubrics.evaluation.run import Sitting, Terms, gpu_name
+from stitch.rubrics.evidence import Evidence, Kernel, StepCode
+from stitch.rubrics.ptx import compile_kernels
+from stitch.runtime.module import check_gpu
+from stitch.schedule.plan import Plan, Step
+from stitch.toolchain.library import CompileError, Library, compile_library
+from stitch.verify import guards
+from stitch.verify.candidates import Candidate
+from stitch.verify.client.prespawn import Workers
+from stitch.verify.client.session import Session
+from stitch.verify.guards import Stopped
+from stitch.verify.integrity import audit
+from stitch.verify.integrity.sanitizers import Sanitizers
+from stitch.verify.results import Check, verdict_of
+from stitch.verify.structure import allows_tf32
+from stitch.workers.gpu_lock import turn
+
+# CUDA's own versions of these reduce their argument in float64 and in local memory.
+_TRIGONOMETRY = ("sin", "cos", "tan")
+# Below this many operations for each byte, memory bounds a product and tensor cores cannot help.
+_TENSOR_CORE_INTENSITY = 16
+
+_shared: dict[tuple[torch.device, int | None], Session] = {}
+
+
+def examine_step(loaded: Loaded, code: str | None, terms: Terms) -> Evidence:
+    """Without `code`, the task is a build, and all its steps are judged as they are."""
+    plan, is_function = loaded.plan, loaded.task.form == "function"
+    if is_function and code is not None:
+        code = loaded.framed(code)
+    with tempfile.TemporaryDirectory(prefix="stitch-reward-") as folder:
+        src = Path(folder, "src")
+        loaded.write_sources(src, code)
+        checks = [audit.audit_sources(src, plan)]
+        if verdict_of(checks) == "fail":
+            return Evidence.of_checks(checks)
+        try:
+            return _compile_and_run(loaded, src, checks, terms)
+        except CompileError as error:
+            return Evidence.of_checks([*checks, guards.failed("compile", error.cause[:1000])])
+
+
+def kernels_of(text: str, step: Step, arch: str) -> list[Kernel]:
+    with tempfile.TemporaryDirectory(prefix="stitch-reward-") as folder:
+        file = Path(folder, f"{step.source}.cu")
+        file.write_text(text, encoding="utf-8")
+        return compile_kernels(file, arch)
+
+
+def _compile_and_run(loaded: Loaded, src: Path, checks: list[Check], terms: Terms) -> Evidence:
+    plan, device, reference = loaded.plan, loaded.device, loaded.reference
+    arch, is_function = plan.machine.arch, loaded.task.form == "function"
+    manifest = describe(reference.graph, reference.signature, arch)
+    if device.type == "cuda":
+        check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
+    with _session(device, terms, shared=is_function) as session:
+        library = compile_library(src, None, arch, "gpu" if device.type == "cuda" else "host")
+        checks += [guards.passed("compile"), audit.audit_imports([library], plan)]
+        if verdict_of(checks) == "fail":
+            return Evidence.of_checks(checks, compiled=True)
+        sitting = Sitting(reference, session, Candidate(library.path, manifest, plan, library.not_run), terms)
+        checks += sitting.verify()
+        # After a wrong number the worker is sound. After a stray write nothing in it can be trusted.
+        if any(x.status == "fail" and x.id not in ("numbers", "steps", "probes") for x in checks):
+            session.close()
+        if verdict_of(checks) != "pass":
+            return Evidence.of_checks(checks, compiled=True, level=sitting.level)
+        # nvcc is the slowest tool here, so on a CPU only code that is right reaches it.
+        judged = [loaded.step] if loaded.task.step else list(plan.by_source.values())
+        steps = [_step_code(loaded, step, src, library) for step in judged]
+        if terms.sanitize and not is_function:
+            checks.append(_sanitize(loaded, src, library, terms))
+        us = None
+        if terms.timed and verdict_of(checks) == "pass" and reference.program:
+            us, timing_checks = sitting.time(audit=not is_function)
+            checks += timing_checks
+    return Evidence.of_checks(
+        checks, compiled=True, matches=True, level=sitting.level, steps=steps, us=us, gpu=gpu_name(device)
+    )
+
+
+def shared_session(device: torch.device, terms: Terms) -> Session:
+    key = (device, terms.memory_bytes)
+    if key not in _shared:
+        workers = Workers(device.type, terms.launch())
+        _shared[key] = Session(workers, device)
+        atexit.register(workers.close)
+        atexit.register(_shared[key].close)
+    return _shared[key]
+
+
+@contextmanager
+def _session(device: torch.device, terms: Terms, shared: bool) -> Iterator[Session]:
+    """A file brings host code, so it gets a worker of its own. A device function's frame is ours."""
+    if not shared:
+        with Workers(device.type, terms.launch()) as workers:
+            session = Session(workers, device)
+            try:
+                yield session
+            finally:
+                session.close()
+        return
+    session = shared_session(device, terms)
+    try:
+        yield session
+    finally:
+        session.allowance = 10
+        with suppress(Stopped):
+            session.keep_only([])
+
+
+def _sanitize(loaded: Loaded, src: Path, library: Library, terms: Terms) -> Check:
+    plan, reference = loaded.plan, loaded.reference
+    with Sanitizers(loaded.device, terms.launch()) as sanitizers:
+        if loaded.device.type != "cuda":
+            library = compile_library(src, None, plan.machine.arch, "host", sanitize=True)
+        manifest = describe(reference.graph, reference.signature, plan.machine.arch)
+        with turn(loaded.device, alone=False), torch.no_grad():
+            return sanitizers.check(reference, Candidate(library.path, manifest, plan), terms.seed, src)
+
+
+def _step_code(loaded: Loaded, step: Step, src: Path, library: Library) -> StepCode:
+    plan, current = loaded.plan, loaded.task.current
+    nodes = [plan.graph[name] for name in (*step.reads, *step.nodes)]
+    has_trigonometry = any(getattr(node.op, "function", "") in _TRIGONOMETRY for node in nodes)
+    earlier = []
+    with suppress(CompileError):  # Then there was nothing right to improve on.
+        earlier = kernels_of(current, step, plan.machine.arch) if current else []
+    return StepCode(
+        source=step.source,
+        kernels=compile_kernels(src / step_file(step.source), plan.machine.arch),
+        imports=list(library.step_imports.get(step.source, ())),
+        earlier=earlier,
+        needs_float64=has_trigonometry or any(node.dtype == DType.FLOAT64 for node in nodes),
+        needs_local_memory=has_trigonometry,
+        cuda_core_us=_cuda_core_us(plan, step),
+    )
+
+
+def _cuda_core_us(plan: Plan, step: Step) -> float:
+    anchor = plan.anchor(step)
+    if anchor is None or not isinstance(anchor.op, ops.Matmul | ops.Attention | ops.Convolution):
+        return 0.0
+    is_allowed = anchor.dtype.is_half or allows_tf32(plan.graph, step.nodes)
+    is_of_use = step.flops > _TENSOR_CORE_INTENSITY * step.bytes
+    return step.flops / plan.machine.fp32_flops * 1e6 if is_allowed and is_of_use else 0.0

@@ -1,0 +1,1 @@
+"""The Plan, and the layout, fusion and memory decisions that it holds."""

@@ -1,0 +1,1 @@
+"""Which values are materialised, and which share a step."""

@@ -1,0 +1,1 @@
+"""The order of each tensor in memory."""

@@ -1,0 +1,1 @@
+"""Buffers, the arena and the multi-stream schedule."""

@@ -1,0 +1,84 @@
+"""Lets short-lived buffers share the arena."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from stitch.ir.symbolic.expr import Size, evaluate
+from stitch.schedule.memory.streams import (
+    LINGERING_BYTES,
+    Branches,
+    arena_users,
+    in_sequence,
+    propose_branches,
+)
+from stitch.schedule.plan import Plan, Step, Storage
+
+ARENA_ALIGNMENT = 256
+Phase = Literal["pack", "run"]
+
+
+def arrange_arena(plan: Plan, workspaces: Mapping[str, Size]) -> Plan:
+    """Adds each step's workspace, by source, and packs the arena at the example sizes, largest first."""
+    storages = {name: storage for name, storage in plan.storages.items() if name in plan.buffers}
+
+    def with_workspace(step: Step) -> Step:
+        name = f"{step.name}.workspace" if workspaces[step.source] != 0 else None
+        if name:
+            storages[name] = Storage(kind="arena", nbytes=workspaces[step.source])
+        return step.model_copy(update={"workspace": name})
+
+    packing, steps = (tuple(map(with_workspace, phase)) for phase in (plan.packing, plan.steps))
+    plan = plan.changed(packing=packing, steps=steps, storages=storages)
+    packing_blocks, _ = _pack(plan, "pack", in_sequence(len(packing)))
+    blocks, least = _pack(plan, "run", in_sequence(len(steps)))
+    if (branches := propose_branches(plan)) != in_sequence(len(steps)):
+        roomy_blocks, needed = _pack(plan, "run", branches)
+        if needed <= least + max(least // 4, 2 * LINGERING_BYTES):
+            blocks = roomy_blocks
+    return plan.changed(storages=storages | packing_blocks | blocks)
+
+
+def arena_offsets(plan: Plan, sizes: Mapping[str, int]) -> dict[str, tuple[int, int]]:
+    """Where each block of a call's arena starts and ends."""
+    blocks = {name: s for name, s in plan.storages.items() if s.kind == "arena" and s.phase == "run"}
+    tops = [0] * len(plan.steps)
+    spans = {}
+    for name, block in sorted(blocks.items(), key=lambda item: item[1].rank):
+        alive = slice(block.first, block.last + 1)
+        start = max(tops[alive])
+        spans[name] = start, start + _aligned(evaluate(block.nbytes, sizes))
+        tops[alive] = [spans[name][1]] * len(tops[alive])
+    return spans
+
+
+def _pack(plan: Plan, phase: Phase, branches: Branches) -> tuple[dict[str, Storage], int]:
+    """The phase's blocks with their lifetimes and ranks, and the bytes that they take."""
+    steps = plan.packing if phase == "pack" else plan.steps
+    lives = branches.lives(arena_users(plan, steps))
+    sizes = {name: _aligned(evaluate(plan.storages[name].nbytes, plan.graph.example_sizes)) for name in lives}
+    offsets = _first_fit(lives, sizes, len(steps))
+    blocks = {}
+    for rank, name in enumerate(sorted(lives, key=offsets.__getitem__)):
+        timing = {"phase": phase, "first": lives[name][0], "last": lives[name][1], "rank": rank}
+        blocks[name] = plan.storages[name].model_copy(update=timing)
+    return blocks, max((offsets[name] + sizes[name] for name in lives), default=0)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
+
+
+def _first_fit(lives: Mapping[str, tuple[int, int]], sizes: Mapping[str, int], steps: int) -> dict[str, int]:
+    taken: list[list[tuple[int, int]]] = [[] for _ in range(steps)]
+    offsets = {}
+    for name in sorted(lives, key=lambda name: -sizes[name]):
+        during = taken[lives[name][0] : lives[name][1] + 1]
+        offset = 0
+        for start, end in sorted({span for spans in during for span in spans}):
+            if offset + sizes[name] <= start:
+                break
+            offset = max(offset, end)
+        offsets[name] = offset
+        for spans in during:
+            spans.append((offset, offset + sizes[name]))
+    return offsets

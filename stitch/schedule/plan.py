@@ -1,0 +1,187 @@
+"""The Plan: which steps run, what each computes, and where every tensor lives."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from stitch.ir import ops
+from stitch.ir.access import is_anchor, is_source, reach
+from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.expr import Size
+from stitch.kernels.configs import Strategy
+from stitch.target.spec import Machine
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+Lanes = Literal["rows", "cols", "none"]
+# How a window moves along a dimension: its span, its stride and the padding before it.
+Slide = tuple[int, int, int]
+StorageKind = Literal["input", "draw", "output", "weight", "state", "packed", "arena"]
+
+
+class Frozen(BaseModel):
+    """Change one with its constructor or `changed`: `model_copy` would carry cached properties along."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Storage(Frozen):
+    """A block of device memory that starts on a 16-byte boundary.
+
+    Inputs, draws, outputs, weights and state are dense and row-major; the first three have a `position`.
+    Weights, state and packed weights have a `key`, which for a packed one also names the packing.
+    An arena block lives from step `first` to step `last` of its phase. At any sizes, it starts at the
+    next 256-byte boundary above every block of lower `rank` that is alive at the same time.
+    """
+
+    kind: StorageKind
+    nbytes: Size
+    position: int = 0
+    key: str = ""
+    phase: Literal["pack", "run"] = "run"
+    first: int = 0
+    last: int = 0
+    rank: int = 0
+
+
+class Buffer(Frozen):
+    """The layout of one value, in elements. It starts on a 16-byte boundary.
+
+    Values share a storage when one updates the other in place, is a part of the other, or borrows an output.
+    """
+
+    storage: str
+    strides: tuple[Size, ...]
+    offset: Size = 0
+
+
+class Domain(Frozen):
+    """The `rows` by `cols` grid that a step's generated code runs over.
+
+    `places` gives, in terms of `_row` and `_col`, the element that each result computes there; for a
+    reduction or a scatter, the element that it takes in. Reductions run over the columns. `lanes` is the
+    direction in which memory is contiguous.
+
+    In a matmul's epilogue, `ratio` columns of the product make one column of the grid, each result covers
+    the columns in `spans`, and all that it reads lies in one aligned `window` of the product's columns.
+    If it is `cropped`, every result reads its own column only, and places outside a result are skipped.
+
+    A direct convolution's one result may be `pooled`, and its place is then that of a finished element.
+    For the images and each spatial dimension, that gives the result's dimension and the window under it.
+    """
+
+    rows: Size
+    cols: Size
+    places: dict[str, tuple[Size, ...]]
+    lanes: Lanes
+    spans: dict[str, tuple[Size, Size]] = {}
+    ratio: int = 1
+    window: int = 1
+    cropped: bool = False
+    pooled: tuple[tuple[int | None, Slide], ...] = ()
+
+
+class Step(Frozen):
+    """Computes the values `writes` from the values `reads` through `nodes`, all named as in the plan's graph.
+
+    Its code gets the buffers of `reads`, then of `writes`, and is the file `src/steps/<source>.cu`.
+    Steps that differ only in their buffers share a source. Costs are at the example sizes.
+    """
+
+    name: str
+    source: str
+    nodes: tuple[str, ...]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    domain: Domain | None = None
+    strategy: Strategy
+    workspace: str | None = None
+    reason: str
+    flops: int
+    bytes: int
+    floor_us: float
+
+
+class Choices(Frozen):
+    """The decisions that shape a whole plan. A replan changes one of them.
+
+    Nodes in one of the `groups` share a step where they can, and nodes in different ones never do.
+    """
+
+    merge_projections: bool = True
+    fuse_epilogues: bool = True
+    algebra: bool = True
+    direct_convolutions: bool = True
+    fuse_chains: bool = True
+    fuse_norms: bool = True
+    groups: tuple[tuple[str, ...], ...] = ()
+
+
+class Plan(Frozen):
+    """`packing` runs when weights are set, and `steps` on every call, both in the order given.
+
+    `graph` is the captured graph after all passes, with the same sources. `floor_us` is the whole model's.
+    """
+
+    machine: Machine
+    choices: Choices
+    floor_us: float
+    packing: tuple[Step, ...]
+    steps: tuple[Step, ...]
+    buffers: dict[str, Buffer]
+    storages: dict[str, Storage]
+    graph: Graph
+
+    @cached_property
+    def by_name(self) -> dict[str, Step]:
+        return {step.name: step for step in (*self.packing, *self.steps)}
+
+    @cached_property
+    def by_source(self) -> dict[str, Step]:
+        """For each source file, the first step that uses it."""
+        first: dict[str, Step] = {}
+        for step in self.by_name.values():
+            first.setdefault(step.source, step)
+        return first
+
+    @cached_property
+    def assembled(self) -> set[str]:
+        """The concatenations that no step writes, since their parts are written into them."""
+        written = {name for step in self.by_name.values() for name in step.writes}
+        return {name for name in self.buffers if name not in written and not is_source(self.graph[name])}
+
+    def anchor(self, step: Step) -> Node | None:
+        """The op that `step` is built around, unless it is a generic loop nest."""
+        return next((self.graph[name] for name in step.nodes if is_anchor(self.graph[name])), None)
+
+    def is_weight(self, value: str) -> bool:
+        """Whether the buffer of `value` may be read at any time, even before earlier kernels have ended.
+
+        That excludes a live weight, which the caller's last kernel may still be writing.
+        """
+        storage = self.buffers[value].storage
+        if self.storages[storage].kind != "weight":
+            return self.storages[storage].kind == "packed"
+        op = self.graph[storage].op
+        return isinstance(op, ops.Weight) and not op.live
+
+    def dag(self) -> nx.DiGraph[str]:
+        """The steps by name, with an edge from the writer of each value to its readers."""
+        import networkx as nx  # Slow to import, and verifying needs none of it.
+
+        dag: nx.DiGraph[str] = nx.DiGraph()
+        dag.add_nodes_from(self.by_name)
+        writers = {value: step.name for step in self.by_name.values() for value in step.writes}
+        for step in self.by_name.values():
+            values = reach(self.graph, step.reads, lambda x: x not in self.assembled)[1]
+            dag.add_edges_from((writers[value], step.name) for value in values if value in writers)
+        return dag
+
+    def changed(self, **fields: object) -> Plan:
+        return Plan.model_construct(
+            None, **{name: getattr(self, name) for name in Plan.model_fields} | fields
+        )

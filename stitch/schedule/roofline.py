@@ -1,0 +1,120 @@
+"""The roofline: how much arithmetic and traffic a set of nodes needs, and their time at best."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from stitch.ir import ops
+from stitch.ir.access import is_anchor, work_shape
+from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.expr import evaluate, evaluate_shape, product
+from stitch.ir.types import DType
+from stitch.schedule.memory.arena import arena_offsets
+from stitch.schedule.plan import Plan
+from stitch.target.spec import Machine
+
+LAUNCH_SECONDS = 2e-6
+
+ONE_INSTRUCTION = ops.COMPARISONS | {"add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "where"}
+_FUNCTION_INSTRUCTIONS = 14
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: int
+    bytes: int
+    floor_us: float
+
+
+def roofline(
+    graph: Graph, machine: Machine, nodes: Sequence[str], reads: Collection[str], writes: Collection[str]
+) -> Cost:
+    """At the example sizes. Only matmul work counts as FLOPs, and a value is moved once at most."""
+    flops = [(matmul_flops(graph, graph[name]), graph[name]) for name in nodes]
+    compute = sum(count / matmul_rate(graph, machine, node) for count, node in flops)
+    touched = _touched_elements(graph, nodes, writes)
+    nbytes = sum(touched[name] * graph[name].dtype.itemsize for name in reads)
+    for node in (graph[name] for name in writes):
+        shape = work_shape(graph, node) if isinstance(node.op, ops.Scatter) else node.shape
+        nbytes += evaluate(product(shape), graph.example_sizes) * node.dtype.itemsize
+    return Cost(sum(count for count, _ in flops), nbytes, 1e6 * max(compute, nbytes / machine.bandwidth))
+
+
+def product_seconds(graph: Graph, machine: Machine, node: Node, operands: Sequence[Node]) -> float:
+    """A matmul or convolution as a step of its own. It need not be in `graph` yet."""
+    nbytes = sum(evaluate(x.type.nbytes, graph.example_sizes) for x in (node, *operands))
+    compute = _product_flops(graph, node, operands) / matmul_rate(graph, machine, node)
+    return max(compute, nbytes / machine.bandwidth) + LAUNCH_SECONDS
+
+
+def _product_flops(graph: Graph, node: Node, operands: Sequence[Node]) -> int:
+    result, x, weight = (evaluate_shape(y.shape, graph.example_sizes) for y in (node, *operands))
+    if isinstance(node.op, ops.Convolution):
+        return 2 * math.prod(x if node.op.transposed else result) * math.prod(weight[1:])
+    return 2 * math.prod(result) * x[-1]
+
+
+def pointwise_instructions(graph: Graph, nodes: Sequence[str]) -> int:
+    """Roughly, over all the elements at the example sizes."""
+    return sum(
+        evaluate(node.type.numel, graph.example_sizes)
+        * (1 if node.op.function in ONE_INSTRUCTION else _FUNCTION_INSTRUCTIONS)
+        for node in map(graph.__getitem__, nodes)
+        if isinstance(node.op, ops.Pointwise)
+    )
+
+
+def matmul_rate(graph: Graph, machine: Machine, node: Node) -> float:
+    if node.dtype.is_half:
+        return machine.half_flops
+    return machine.tf32_flops if is_tf32(graph, node) else machine.fp32_flops
+
+
+def is_tf32(graph: Graph, node: Node) -> bool:
+    precision = graph.precision
+    allowed = precision.tf32_convolution if isinstance(node.op, ops.Convolution) else precision.tf32_matmul
+    return node.dtype == DType.FLOAT32 and allowed
+
+
+def matmul_flops(graph: Graph, node: Node) -> int:
+    if not is_anchor(node):
+        return 0
+    shapes = [evaluate_shape(operand.shape, graph.example_sizes) for operand in graph.operands(node)]
+    match node.op:
+        case ops.Matmul() | ops.Convolution():
+            return _product_flops(graph, node, graph.operands(node))
+        case ops.Attention(causal=causal):
+            (batch, heads, queries, width), keys = shapes[0], shapes[1][2]
+            diagonal = min(queries, keys) if causal else 0
+            pairs = diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys
+            return 2 * batch * heads * pairs * (width + shapes[2][-1])
+    return 0
+
+
+def peak_bytes(plan: Plan) -> int:
+    """The device memory of a call at the example sizes: weights, state, arguments, results, arena."""
+    sizes = plan.graph.example_sizes
+    used = {plan.buffers[value].storage for step in plan.steps for value in (*step.reads, *step.writes)}
+    held = sum(
+        evaluate(plan.storages[name].nbytes, sizes) for name in used if plan.storages[name].kind != "arena"
+    )
+    return held + max((end for _, end in arena_offsets(plan, sizes).values()), default=0)
+
+
+def _touched_elements(graph: Graph, nodes: Sequence[str], writes: Collection[str]) -> Counter[str]:
+    """At most how many elements of each value are needed, so that a slice of a table costs little."""
+
+    def numel(node: Node) -> int:
+        return evaluate(node.type.numel, graph.example_sizes)
+
+    touched = Counter(
+        {name: numel(graph[name]) for name in writes if not isinstance(graph[name].op, ops.Scatter)}
+    )
+    for node in (graph[name] for name in reversed(nodes)):
+        needs_all = is_anchor(node) or isinstance(node.op, ops.Reduce | ops.Scatter)
+        for position, operand in enumerate(graph.operands(node)):
+            is_base = isinstance(node.op, ops.Scatter) and position == 0
+            wanted = numel(operand) if needs_all and not is_base else touched[node.name]
+            touched[operand.name] = min(numel(operand), touched[operand.name] + wanted)
+    return touched

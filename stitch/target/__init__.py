@@ -1,0 +1,1 @@
+"""The GPU that a build is for: its features, limits and measured rates."""

@@ -1,0 +1,88 @@
+"""Measures the rates that floors are made from, once for each kind of GPU."""
+
+import fcntl
+import re
+import statistics
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+
+from stitch.ir.graph import Precision
+from stitch.ir.precision import using_precision
+from stitch.target.spec import Machine
+from stitch.toolchain.cache import cache_root
+
+
+def planning_machine(device: torch.device, arch: str | None = None) -> Machine:
+    """The GPU as measured. For the CPU, the stand-in. `arch` overrides the target of either."""
+    machine = _measured_once(device) if device.type == "cuda" else Machine()
+    return machine.model_copy(update={"arch": arch}) if arch else machine
+
+
+def _measured_once(device: torch.device) -> Machine:
+    properties = torch.cuda.get_device_properties(device)
+    name = re.sub(r"\W+", "-", f"{properties.name} {properties.multi_processor_count}")
+    path = cache_root() / "machines" / f"{name}.json"
+    if stored := _stored(path):
+        return stored
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Builds that measured at once would slow each other, and each keep other rates, which key the cache.
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        machine = _stored(path) or measure(device)
+        draft = path.with_suffix(".draft")
+        draft.write_text(machine.model_dump_json())
+        draft.replace(path)
+    return machine
+
+
+def _stored(path: Path) -> Machine | None:
+    try:
+        return Machine.model_validate_json(path.read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def measure(device: torch.device) -> Machine:
+    properties = torch.cuda.get_device_properties(device)
+    # A generator of its own, so that a first build leaves the user's random stream as later ones do.
+    generator = torch.Generator(device).manual_seed(0)
+    with torch.cuda.device(device), torch.no_grad():
+        machine = Machine(
+            name=properties.name,
+            arch=f"sm_{properties.major}{properties.minor}",
+            sm_count=properties.multi_processor_count,
+            bandwidth=_bandwidth(device),
+            half_flops=_matmul_rate(generator, torch.bfloat16, 8192),
+            tf32_flops=_matmul_rate(generator, torch.float32, 8192, tf32=True),
+            fp32_flops=_matmul_rate(generator, torch.float32, 4096),
+            measured=True,
+        )
+        torch.cuda.empty_cache()
+    return machine
+
+
+def _bandwidth(device: torch.device) -> float:
+    # Many times the size of any L2 cache.
+    source = torch.ones(2**28, dtype=torch.float32, device=device)
+    half, other = source.chunk(2)
+    return source.nbytes / min(_seconds(source.sum), _seconds(lambda: other.copy_(half)))
+
+
+def _matmul_rate(generator: torch.Generator, dtype: torch.dtype, size: int, tf32: bool = False) -> float:
+    # Random operands: on zeros a GPU draws less power, and runs faster than any model would.
+    left, right = torch.randn(2, size, size, generator=generator, dtype=dtype, device=generator.device)
+    with using_precision(Precision(tf32_matmul=tf32)):
+        return 2 * size**3 / _seconds(lambda: left @ right.T)
+
+
+def _seconds(work: Callable[[], object], repeats: int = 5) -> float:
+    work()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for mark in marks:
+        work()
+        mark.record()
+    marks[-1].synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in pairwise(marks)) / 1e3

@@ -1,0 +1,1 @@
+"""Times a call beside its baselines."""

@@ -1,0 +1,124 @@
+"""Reaches the peers: in a process of their own for a program file, and in this one for a live module."""
+
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from stitch.errors import HarnessError
+from stitch.frontend.program.load import Program
+from stitch.ir.graph import Graph
+from stitch.ir.symbolic.expr import evaluate
+from stitch.reference import chunked
+from stitch.timing.baselines import Peers
+from stitch.verify.client.prespawn import PEERS, Workers
+from stitch.verify.results import ReferenceKernel
+from stitch.workers.gpu_lock import lock_path
+from stitch.workers.memory_semaphore import Seats, seats_for
+from stitch.workers.process import Process
+from stitch.workers.rpc import Worker, WorkerFailure
+
+PEER_SECONDS = 3600
+# Rough counts for the judge, its worker and the four peers together.
+_COPIES_OF_LARGEST, _COPIES_OF_WEIGHTS = 24, 4
+_USABLE_SHARE = 0.75
+
+
+def seats_to_judge(graph: Graph, device: torch.device) -> Seats:
+    if device.type != "cuda":
+        return Seats(lock_path(device), 0)
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return Seats(lock_path(device), seats_for(_bytes_to_judge(graph), memory))
+
+
+def _bytes_to_judge(graph: Graph) -> int:
+    """About the most GPU memory that verifying and timing take."""
+    stored = filter(chunked.takes_memory, graph.nodes)
+    nbytes = {x.name: evaluate(x.type.nbytes, graph.example_sizes) for x in stored}
+    weights = sum(nbytes[x.name] for x in graph.weights)
+    return _COPIES_OF_LARGEST * max(nbytes.values(), default=0) + _COPIES_OF_WEIGHTS * weights
+
+
+def _has_room(graph: Graph, device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    return _bytes_to_judge(graph) < _USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory
+
+
+class Rivals:
+    """Not a thread: while `torch.compile` traces, it patches `nn.Module` for the whole process."""
+
+    def __init__(
+        self, program: Program, graph: Graph, device: torch.device, workers: Workers | None = None
+    ) -> None:
+        # Then they take too much of the GPU's memory to be kept beside the judge's references.
+        self.are_huge = chunked.has_huge(graph, graph.example_sizes) and not _has_room(graph, device)
+        self._workers = workers
+        self._program = program
+        self._graph = graph
+        self._device = device
+        self._worker: Worker | None = None
+        self.is_compiling = False
+        self._failure: WorkerFailure | None = None
+
+    @cached_property
+    def local(self) -> Peers:
+        return Peers(self._program, self._graph.precision, bool(self._graph.mutations), self._device)
+
+    def eager_kernels(self) -> list[ReferenceKernel]:
+        """In this process, so that it need not wait for `torch.compile`."""
+        kernels = self.local.eager_kernels()
+        if self._program.path is not None or self.are_huge:
+            del self.local
+        return kernels
+
+    def start(self, take_turns: bool = False, max_autotune: bool = False) -> None:
+        program = self._program
+        if self._worker is None and program.path is not None:
+            process = self._workers.take_for_peers() if self._workers else Process(PEERS)
+            self._worker = Worker(process, self._device)
+            self._worker.post(
+                "load",
+                PEER_SECONDS,
+                path=str(program.path.absolute()),
+                options=program.options.model_dump_json(),
+                precision=asdict(self._graph.precision),
+                device=str(self._device),
+                take_turns=take_turns,
+                max_autotune=max_autotune,
+            )
+            self.is_compiling = True
+
+    def wait(self) -> None:
+        """Returns once the peers are idle. A failure is kept for whoever asks for them."""
+        if self.is_compiling and self._worker is not None:
+            self.is_compiling = False
+            try:
+                self._worker.collect(PEER_SECONDS)
+            except WorkerFailure as failure:
+                self._failure = failure
+
+    def ask(self, method: str, **arguments: Any) -> Any:
+        """Calls a method of `Peers`."""
+        self.start()
+        self.wait()
+        if self._worker is None:
+            return getattr(self.local, method)(**arguments)
+        if self._failure is None:
+            try:
+                return self._worker.call(method, PEER_SECONDS, **arguments)
+            except WorkerFailure as failure:
+                self._failure = failure
+        output = self._failure.output[-1500:]
+        raise HarnessError(
+            f"The process that runs the peers failed: {self._failure.words}\n{output}".strip(),
+            "Check that the program runs in eager PyTorch, and that the GPU has room for a second copy.",
+        )
+
+    def close(self) -> None:
+        """The next question prepares them afresh."""
+        vars(self).pop("local", None)
+        worker, self._worker, self.is_compiling = self._worker, None, False
+        if worker is not None:
+            worker.close()

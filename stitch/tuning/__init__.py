@@ -1,0 +1,1 @@
+"""Autotuning: which kernel configs to try, and the races between them."""

@@ -1,0 +1,100 @@
+"""From measurements to one bottleneck, one strategy for it, and what else is worth the same round."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from stitch.agents.state import BuildState, Task
+from stitch.kernels.candidates import alternatives
+from stitch.profile.results import Bound, Position
+from stitch.profile.roofline import locate
+from stitch.report import wording
+from stitch.schedule.plan import Plan
+
+MAX_ALTERNATIVES = 12
+# A source is worth tuning from this share of the call.
+HOT_SHARE = 0.005
+# From this share of idle time on, a call is bound by its launches.
+GAP_SHARE = 0.15
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`tasks` start with the one strategy for the one bottleneck."""
+
+    text: str
+    tasks: list[Task]
+
+
+def time_by_source(plan: Plan, times: dict[str, float]) -> dict[str, float]:
+    total: dict[str, float] = defaultdict(float)
+    for step in plan.steps:
+        total[step.source] += times[step.name]
+    return dict(total)
+
+
+def position(state: BuildState, plan: Plan, name: str) -> Position:
+    counters = state.profile.current_counters(name) if state.profile else None
+    return locate(plan.by_name[name], state.times[name], plan.machine, counters)
+
+
+def dominant_steps(plan: Plan, times: dict[str, float], count: int) -> list[str]:
+    """A step for each of the sources that take the most time."""
+    by_source = time_by_source(plan, times)
+    names = _running_step_names(plan)
+    return [names[source] for source in sorted(by_source, key=lambda source: -by_source[source])[:count]]
+
+
+def hot_sources(plan: Plan, times: dict[str, float]) -> dict[str, float]:
+    """The sources worth tuning, with the time that each spends above its floor, the most first."""
+    by_source = time_by_source(plan, times)
+    floors = time_by_source(plan, {step.name: step.floor_us for step in plan.steps})
+    least = HOT_SHARE * sum(by_source.values())
+    # The floor comes from a library's rate, which a better algorithm can beat by a little.
+    room = {source: max(us - floors[source], 0.05 * us) for source, us in by_source.items() if us >= least}
+    return dict(sorted(room.items(), key=lambda item: -item[1]))
+
+
+def diagnose(state: BuildState, plan: Plan, max_tasks: int) -> Diagnosis | None:
+    """None when no hot step has an untried alternative."""
+    names = _running_step_names(plan)
+    timeline = state.profile.timeline if state.profile else None
+    launch_bound = timeline is not None and timeline.gap_us > GAP_SHARE * timeline.span_us
+    ranked: list[tuple[float, Task]] = []
+    for source, room in hot_sources(plan, state.times).items():
+        bounds: set[Bound] = {position(state, plan, names[source]).bound}
+        if launch_bound:
+            bounds.add("latency")
+        tasks = _untried(state, plan, source, bounds)
+        ranked += [(room / place, task) for place, task in enumerate(tasks, start=1)]
+    if not ranked:
+        return None
+    tasks = [task for _, task in sorted(ranked, key=lambda item: -item[0])]
+    above_floor = time_by_source(plan, {s.name: state.times[s.name] - s.floor_us for s in plan.steps})
+    first = max(tasks, key=lambda task: above_floor[task.source])
+    tasks = [first, *(task for task in tasks if task is not first)][:max_tasks]
+    name = names[first.source]
+    where = position(state, plan, name)
+    text = (
+        f"The bottleneck is {name}: {wording.time(state.times[name])} against a floor of "
+        f"{wording.time(plan.by_name[name].floor_us)}, bound by {where.bound} ({', '.join(where.evidence)}). "
+    )
+    if timeline and launch_bound:
+        text += f"Launch gaps are {wording.share(timeline.gap_us, timeline.span_us)} of a call. "
+    text += f"Try {first.strategy}: {first.why.rstrip('.')}."
+    if len(tasks) > 1:
+        text += f" The round also measures {wording.count(len(tasks) - 1, 'other alternative')}."
+    return Diagnosis(text, tasks)
+
+
+def _running_step_names(plan: Plan) -> dict[str, str]:
+    """For each source, its first step that runs in a call. `Plan.by_source` may give a packing step."""
+    return {step.source: step.name for step in reversed(plan.steps)}
+
+
+def _untried(state: BuildState, plan: Plan, source: str, bounds: set[Bound]) -> list[Task]:
+    step = plan.by_source[source]
+    tried = {attempt.code.strategy for attempt in state.attempts_at(source)} | {step.strategy}
+    options = [option for option in alternatives(plan, step) if option.strategy not in tried]
+    options.sort(key=lambda option: option.helps not in bounds)
+    allowed = max(0, MAX_ALTERNATIVES - (len(tried) - 1))
+    return [Task(source=source, strategy=option.strategy, why=option.why) for option in options[:allowed]]

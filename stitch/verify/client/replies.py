@@ -1,0 +1,50 @@
+"""Reads a worker's replies. A candidate shares that process, so a reply may hold anything."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from stitch.reference.chunked import Result
+from stitch.verify import guards
+from stitch.verify.guards import GUARDS, Stopped
+
+
+def member(reply: object, key: str, kind: Any) -> Any:
+    value = reply.get(key) if isinstance(reply, dict) else None
+    if not isinstance(value, kind):
+        raise Stopped(guards.failed("runs", f"the worker's reply has no valid {key}"))
+    return value
+
+
+def read_duration(reply: object, key: str) -> float:
+    value = float(member(reply, key, float))
+    if not 0 < value < math.inf:
+        raise Stopped(guards.failed("runs", f"the worker's reply has no valid {key}"))
+    return value
+
+
+def read_findings(reply: object, where: str) -> None:
+    """Raises Stopped with the first thing that the worker's own guards saw."""
+    for guard, words in member(reply, "findings", dict).items():
+        raise Stopped(guards.failed(guard if guard in GUARDS else "runs", f"{str(words)[:1000]} ({where})"))
+
+
+def read_tensors(reply: object, like: Mapping[str, Result]) -> dict[str, Tensor]:
+    """The results, if they have the shapes and types of those in `like`."""
+    results = member(reply, "results", list)
+    if len(results) != len(like) or not all(isinstance(result, Tensor) for result in results):
+        raise Stopped(
+            guards.failed("structure", f"{len(results)} results came back, and the model has {len(like)}")
+        )
+    for got, (label, wanted) in zip(results, like.items(), strict=True):
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            raise Stopped(
+                guards.failed("structure", f"{label} is {_type(got)}, and should be {_type(wanted)}")
+            )
+    return dict(zip(like, results, strict=True))
+
+
+def _type(tensor: Result) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"

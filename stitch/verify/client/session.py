@@ -1,0 +1,187 @@
+"""The judge's end of a worker: what it holds, how long it may take, and whose fault a failure is."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from stitch.errors import (
+    OUT_OF_MEMORY_FIX,
+    HarnessError,
+    memory_error,
+    tells_of_no_memory,
+    without_statistics,
+)
+from stitch.timing.clock import synchronize
+from stitch.verify import guards
+from stitch.verify.client.prespawn import Workers
+from stitch.verify.client.replies import read_findings
+from stitch.verify.guards import Stopped
+from stitch.verify.inputs.weights import WeightSet
+from stitch.workers.process import NO_SANDBOX, Start
+from stitch.workers.rpc import Worker, WorkerFailure
+
+SMALL_REPLY_BYTES = 1 << 20
+_SANDBOX_FIX = (
+    "Some drivers need more than the sandbox allows. If you trust the code that is judged, "
+    f"pass --no-sandbox or set {NO_SANDBOX}=1."
+)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A candidate as the worker knows it: `kind` names its runner, which gets `arguments`."""
+
+    name: str
+    kind: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Session:
+    """A worker that is started again after it fails. `allowance` is the time that candidates have left.
+
+    Under a sanitizer the worker is `bare`: its buffers have no junk and no guard bands.
+    """
+
+    def __init__(
+        self,
+        workers: Workers,
+        device: torch.device,
+        bare: bool = False,
+        start_seconds: float = 300,
+        give_way: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.device = device
+        self.allowance = math.inf
+        self.started: Start | None = None
+        self._bare = bare
+        self.give_way = give_way
+        self._start_seconds = start_seconds
+        self._workers = workers
+        self._worker: Worker | None = None
+        self._subjects: dict[str, Any] = {}
+        self._weight_sets: set[str] = set()
+
+    def start(self) -> Worker:
+        if self._worker is not None and self._worker.alive:
+            return self._worker
+        self._subjects, self._weight_sets = {}, set()
+        worker = Worker(self._workers.take(), self.device)
+        try:
+            worker.call("start", self._start_seconds, device=str(self.device), bare=self._bare)
+        except WorkerFailure as failure:
+            if _lacks_memory(failure):
+                cause = "The GPU ran out of memory while the worker started."
+                raise HarnessError(cause, OUT_OF_MEMORY_FIX) from None
+            cause = f"The worker could not start: {failure.words}\n{failure.output[-2000:]}".strip()
+            raise HarnessError(cause, _SANDBOX_FIX if worker.process.start.protections else "") from None
+        self._worker, self.started = worker, worker.process.start
+        return worker
+
+    def open(self, subject: Subject) -> Any:
+        """Loads `subject` unless it is loaded, and gives what its runner says of itself."""
+        self.start()
+        if subject.name not in self._subjects:
+            reply = self.ask(subject, "open", kind=subject.kind, arguments=subject.arguments)
+            read_findings(reply, "on loading")
+            self._subjects[subject.name] = reply
+        return self._subjects[subject.name]
+
+    def keep_only(self, subjects: Collection[Subject]) -> None:
+        if self._worker is not None and self._worker.alive:
+            for name in self._subjects.keys() - {subject.name for subject in subjects}:
+                self.ask(Subject(name, "library"), "close")
+                del self._subjects[name]
+
+    def use_weights(self, subject: Subject, weights: WeightSet) -> None:
+        """Also resets the subject's state."""
+        self.open(subject)
+        sent = None if weights.name in self._weight_sets else weights.by_key
+        self._weight_sets = self._weight_sets | {weights.name} if weights.kept else {weights.name}
+        self.ask(subject, "use_weights", name=weights.name, weights=sent, keep=sorted(self._weight_sets))
+
+    def forget_weights(self) -> None:
+        """Before another model's candidate, whose weight sets go by the same names."""
+        self._weight_sets = set()
+
+    def ask(self, subject: Subject, method: str, max_bytes: float = 0, /, **arguments: Any) -> Any:
+        """Raises Stopped if the candidate is at fault."""
+        worker = self.start()
+        self.give_way()
+        seconds, limit = min(self.allowance, 1e6), max_bytes + SMALL_REPLY_BYTES
+        try:
+            return worker.call(method, seconds, limit, subject=subject.name, **arguments)
+        except WorkerFailure as failure:
+            raise _blame(subject, failure) from None
+        finally:
+            self.allowance = worker.seconds_left
+
+    def pause(self) -> None:
+        """Gives way in the middle of the judge's own work."""
+        synchronize(self.device)
+        self.give_way()
+
+    @contextmanager
+    def making_room(self, subject: Subject, needed: bool) -> Iterator[None]:
+        """Around a call with huge tensors: neither process can use the memory that the other has cached."""
+        if needed:
+            torch.cuda.empty_cache()
+        yield
+        if needed:
+            self.ask(subject, "release_memory")
+
+    def discard_worker(self) -> None:
+        """A wrong candidate may have written anywhere, so the next one gets a new process."""
+        self.close()
+        self._workers.prepare()
+
+    def close(self) -> str:
+        """Gives what the worker printed."""
+        worker, self._worker = self._worker, None
+        if worker is None:
+            return ""
+        worker.close()
+        return worker.process.stop().output
+
+
+@contextmanager
+def explaining_memory(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if explained := memory_error(error, doing):
+            raise explained from None
+        raise
+
+
+def _lacks_memory(failure: WorkerFailure) -> bool:
+    last_lines = failure.output.splitlines()[-10:] if failure.kind == "crash" else []
+    return any(map(tells_of_no_memory, (failure.words, *last_lines)))
+
+
+def _blame(subject: Subject, failure: WorkerFailure) -> Exception:
+    """A library allocates nothing and runs no Python, so only a module can be at fault for those."""
+    if subject.kind == "library" and _lacks_memory(failure):
+        return HarnessError(
+            f"The GPU ran out of memory in the worker: {without_statistics(failure.words[:300])}",
+            OUT_OF_MEMORY_FIX,
+        )
+    ended = failure.kind in ("crash", "hang", "memory", "flood", "protocol")
+    its_own = (
+        ended
+        or failure.kind in ("CandidateError", "IndexFault", "UsageError")
+        or "CUDA error" in failure.words
+    )
+    if subject.kind == "library" and not its_own:
+        return HarnessError(f"The worker failed: {failure.kind}: {failure.words}\n{failure.output[-2000:]}")
+    if failure.kind == "NeedsGpu":
+        return Stopped(guards.undecided("gpu", failure.words))
+    if failure.kind in ("OwnGenerator", "InconclusiveError"):
+        return Stopped(guards.undecided("random", failure.words))
+    words = f"the candidate {failure.words}" if ended else f"{failure.kind}: {failure.words}"
+    if failure.kind == "crash" and failure.output.strip():
+        words += f"\n{failure.output.strip()[:1500]}"
+    return Stopped(guards.failed("runs", words), hung=failure.kind == "hang")

@@ -1,0 +1,1 @@
+"""Checks that do not rest on the end-to-end tolerance."""

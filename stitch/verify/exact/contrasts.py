@@ -1,0 +1,139 @@
+"""Calls of one candidate on sources that differ in one respect, so that it can be compared with itself."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from stitch.errors import StitchError
+from stitch.frontend.capture import key_of
+from stitch.ir.graph import Graph, Node
+from stitch.reference import chunked
+from stitch.verify import guards, structure
+from stitch.verify.client.session import Session, Subject
+from stitch.verify.guards import Stopped
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.inputs.schedule import LIMITS, Sizes
+from stitch.verify.inputs.weights import WeightSet
+from stitch.verify.numerics.oracle import Expected, Values, calls_to_pool
+from stitch.verify.numerics.pooling import elements_of_call
+from stitch.verify.trials import Trials, Undefined
+
+_SMALL_SIZE = 259
+_BYTES_LOADED = {"cpu": 1 << 30, "cuda": 1 << 35}
+
+
+def sizes_for_contrasts(graph: Graph, main: Sizes) -> Sizes | None:
+    """Several calls' inputs and results are held at once, so none may be huge. A batch gets a second row."""
+    wide = {x.name: max(main[x.name], min(x.high, 2)) for x in graph.symbols}
+    small = {x.name: max(min(wide[x.name], _SMALL_SIZE), x.low) for x in graph.symbols}
+    return next((x for x in (wide, small) if elements_of_call(graph, x) <= chunked.HUGE // 2), None)
+
+
+class Contrasts:
+    """`values` are a call's inputs and draws, and any of the `drawn` weights that differ from `weights`.
+
+    Results go by label, and are only the floats. Values that the model has no answer for raise Undefined.
+    """
+
+    def __init__(
+        self,
+        trials: Trials,
+        session: Session,
+        subject: Subject,
+        weights: WeightSet,
+        drawn: Sequence[Node],
+        sizes: Sizes,
+        random: Randomness,
+    ) -> None:
+        self.graph, self.oracle, self.draws = trials.oracle.graph, trials.oracle, trials.draws
+        self.weights, self.drawn, self.sizes, self.random = weights, drawn, sizes, random
+        self.results = {x: name for x, name in self.oracle.results.items() if self.graph[name].dtype.is_float}
+        self._trials, self._session, self._subject = trials, session, subject
+        self._has_state = any(node.name in self.graph.mutations for node in self.graph.weights)
+        self._changes: Values = {}
+
+    def affordable(self, fewest: int, most: int) -> int:
+        """How many contrasts the device has time for."""
+        device = self._session.device.type
+        calls = LIMITS[device].usual // max(structure.work(self.graph, self.sizes), 1)
+        loads = _BYTES_LOADED[device] // max(self.weights.nbytes, 1)
+        return int(min(max(min(calls, loads), fewest), most))
+
+    def draw(self) -> dict[str, Tensor]:
+        return self.draws.draw("signed", self.sizes) | self.draws.hidden(self.sizes)
+
+    def candidate(self, values: Values, where: str) -> dict[str, Tensor]:
+        results = self._call(values, where)
+        return {label: results[label] for label in self.results}
+
+    def _call(self, values: Values, where: str) -> Values:
+        changes = {key_of(node): values[node.name] for node in self.drawn if node.name in values}
+        try:
+            if self._has_state or _identities(changes) != _identities(self._changes):
+                self._changes = changes
+                self._session.ask(self._subject, "change_weights", changes=changes)
+            return self._trials.results_on(values, self.sizes, where)
+        except Stopped as stopped:
+            # It is not at fault where the model has no answer either, as for an index out of range.
+            if stopped.hung or self._has_answer(values):
+                raise
+            self._session.discard_worker()
+            self.restore()
+            raise Undefined(stopped.check.reason) from None
+
+    def exact(self, values: Values) -> dict[str, Tensor]:
+        sources = self._checked(values)
+        widened = {name: x for name, x in self.weights.widened.items() if name not in values}
+        try:
+            results = self.oracle.in_float64(sources | widened, self.sizes)
+        except StitchError as error:
+            raise Undefined(error.cause) from None
+        return {label: chunked.whole(results[name]) for label, name in self.results.items()}
+
+    def expect(self, values: Values) -> Expected:
+        try:
+            return self.oracle.expect(self._checked(values), self.sizes)
+        except StitchError as error:
+            raise Undefined(error.cause) from None
+
+    def judge(self, guard: str, values: Values, where: str) -> float:
+        """One call under the numeric rule: gives its margin, or raises Stopped."""
+        expected = self.expect(values)
+        if not expected.is_finite or calls_to_pool(expected) > 1:
+            raise Undefined("the results are not finite, or too few to judge from one call")
+        judgement = self.oracle.judge([(expected, self._call(values, where))])
+        if judgement.finding.fails:
+            reason = f"{judgement.label} is wrong {where}: {judgement.finding.words}"
+            raise Stopped(guards.failed(guard, reason, margin=judgement.finding.margin))
+        return judgement.finding.margin
+
+    def restore(self) -> None:
+        self._changes = {}
+        self._session.use_weights(self._subject, self.weights)
+
+    def _has_answer(self, values: Values) -> bool:
+        try:
+            self.exact(values)
+        except Undefined:
+            return False
+        return True
+
+    def _checked(self, values: Values) -> dict[str, Tensor]:
+        sources = {**self.weights.values, **values}
+        if self._trials.divides_by_zero(sources, self.sizes):
+            raise Undefined("An integer is divided by zero.")
+        return sources
+
+
+def change(before: Tensor, after: Tensor) -> Tensor:
+    """In at least float32, and zero where either is not finite."""
+    return (after.to(torch.promote_types(after.dtype, torch.float32)) - before).nan_to_num_(0, 0, 0)
+
+
+def norm(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values.nan_to_num(0, 0, 0), dtype=torch.float64))
+
+
+def _identities(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    return {key: id(x) for key, x in tensors.items()}

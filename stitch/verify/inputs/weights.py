@@ -1,0 +1,143 @@
+"""The given weights, and two random sets in which a model's output depends on all of its parts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from stitch.frontend.capture import key_of
+from stitch.ir import ops
+from stitch.ir.graph import Graph, Node
+from stitch.verify import structure
+from stitch.verify.inputs import masks
+from stitch.verify.inputs.draws import Caution, InputDraws
+from stitch.verify.inputs.randomness import Randomness, rms
+from stitch.verify.reference import Reference
+
+SetName = Literal["given", "he-scaled", "own-scale"]
+
+MAX_KEPT_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class WeightSet:
+    """`values` go by the names of the graph's nodes. A worker holds on to a set that is `kept`."""
+
+    name: SetName
+    graph: Graph
+    values: dict[str, Tensor]
+    kept: bool
+
+    @property
+    def by_key(self) -> dict[str, Tensor]:
+        return {key_of(node): self.values[node.name] for node in self.graph.weights}
+
+    @cached_property
+    def widened(self) -> dict[str, Tensor]:
+        """Float64 copies where they pay: a CPU takes longer to convert weights than to use them."""
+        if self.nbytes > MAX_KEPT_BYTES:
+            return {}
+        constant = {name: x for name, x in self.values.items() if name not in self.graph.mutations}
+        return {name: x.double() for name, x in constant.items() if x.is_floating_point() and not x.is_cuda}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.values.values())
+
+
+class WeightSets:
+    def __init__(self, reference: Reference, device: torch.device, seed: int) -> None:
+        self._reference = reference
+        self._device = device
+        self._seed = seed
+        self._kept: dict[SetName, WeightSet] = {}
+
+    def get(self, name: SetName, sizes: Mapping[str, int]) -> WeightSet:
+        """Batch norms are calibrated at `sizes`."""
+        if name in self._kept:
+            return self._kept[name]
+        graph = self._reference.graph
+        values = {node.name: self._reference.weights[key_of(node)].to(self._device) for node in graph.weights}
+        if name != "given":
+            random = Randomness(self._device, self._seed, name)
+            for node in self.drawn:
+                values[node.name] = _draw(graph, node, values[node.name], name, random)
+            self._calibrate_batch_norms(values, sizes, random)
+        small = sum(value.nbytes for value in values.values()) <= MAX_KEPT_BYTES
+        weights = WeightSet(name, graph, values, kept=small and self._device.type == "cuda")
+        if weights.kept:
+            self._kept[name] = weights
+        return weights
+
+    @cached_property
+    def drawn(self) -> list[Node]:
+        """The weights that the random sets replace."""
+        return list(filter(self._is_drawn, self._reference.graph.weights))
+
+    def _is_drawn(self, node: Node) -> bool:
+        assert isinstance(node.op, ops.Weight)
+        given = self._reference.weights[node.op.key]
+        if not node.dtype.is_float or node.op.role == "constant" or given.numel() == 0:
+            return False
+        if node.op.key in self._reference.fixed:
+            return False
+        return node.op.role == "parameter" or not (masks.is_mask(given) or masks.is_structural(given))
+
+    def _calibrate_batch_norms(
+        self, values: dict[str, Tensor], sizes: Mapping[str, int], random: Randomness
+    ) -> None:
+        """Gives each norm statistics near those of its real input, so that deep models keep their signal."""
+        graph, program = self._reference.graph, self._reference.program
+        names = {key_of(node): node.name for node in self.drawn}
+        targets: dict[torch.nn.Module, list[str]] = {}
+        for path, module in program.model.named_modules() if program else ():
+            keys = [f"{path}.{statistic}".lstrip(".") for statistic in ("running_mean", "running_var")]
+            is_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and not module.training
+            if is_norm and all(key in names for key in keys):
+                targets[module] = [names[key] for key in keys]
+        if not targets:
+            return
+
+        def calibrate(module: Any, arguments: tuple[Tensor, ...]) -> None:
+            channels = arguments[0].transpose(0, 1).flatten(1).float()
+            variance = channels.var(1, correction=0)
+            variance += 0.1 * variance.mean() + 0.01 * channels.square().mean() + module.eps
+            mean = channels.mean(1) + variance.sqrt() * random.normal(variance.shape, torch.float32, 0.2)
+            variance *= random.uniform(variance.shape, torch.float32, 0.7, 1.4)
+            in_use = (module.running_mean, module.running_var)
+            for name, tensor, statistic in zip(targets[module], in_use, (mean, variance), strict=True):
+                values[name] = tensor.copy_(statistic).clone()
+
+        draws = InputDraws(graph, [x.to(self._device) for x in self._reference.inputs], random)
+        draws.caution = Caution.GIVEN_DIVISORS
+        hooks = [module.register_forward_pre_hook(calibrate) for module in targets]
+        try:
+            self._reference.run_eager(values | draws.draw("fresh", sizes) | draws.hidden(sizes))
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+
+def _draw(graph: Graph, node: Node, given: Tensor, name: SetName, random: Randomness) -> Tensor:
+    """The second set stays near the given scales, in case the first leaves the model's domain."""
+    assert isinstance(node.op, ops.Weight)
+    bold = name == "he-scaled" and node.op.role == "parameter"
+    if node.op.role == "parameter":
+        for user, position in structure.uses(graph, node.name):
+            terms = max(structure.terms_summed(graph, user, graph.example_sizes), 1)
+            if isinstance(user.op, ops.Matmul | ops.Convolution):
+                return random.normal(given.shape, given.dtype, math.sqrt((2 if bold else 1) / terms))
+            if isinstance(user.op, ops.Recurrent) and position == 2:
+                # A larger gain makes the recurrence chaotic.
+                return random.normal(given.shape, given.dtype, 0.6 / math.sqrt(terms))
+    if bool(given.min() > 0):
+        factors = random.uniform(given.shape, given.dtype, 0.5, 1.5 if bold else 1.0)
+        return factors if bold else given * factors
+    if bool(given.min() >= 0) and bool(given.max() > 0):
+        return given * random.uniform(given.shape, given.dtype, 0.5, 1.0)
+    scale = rms(given) or 0.3
+    return random.normal(given.shape, given.dtype, max(scale, 0.3) if bold else scale)

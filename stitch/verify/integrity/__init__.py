@@ -1,0 +1,1 @@
+"""Checks that a candidate's work and time are its own."""

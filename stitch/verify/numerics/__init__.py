@@ -1,0 +1,1 @@
+"""The references, and the numeric rule that compares a candidate with them."""

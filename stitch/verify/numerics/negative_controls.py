@@ -1,0 +1,87 @@
+"""Tests the test: a comparison can accept only if zeros, and the result for another input, would fail it."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from stitch.reference import chunked
+from stitch.reference.chunked import Deferred, Result
+from stitch.verify import structure
+from stitch.verify.numerics.oracle import Expected, Oracle, pooled
+from stitch.verify.numerics.tolerance import Yardstick
+
+TENFOLD = 10.0
+
+
+class Controls:
+    """For each result, the most that the better of the two wrong answers has missed its bound by."""
+
+    def __init__(self, oracle: Oracle) -> None:
+        self._results = oracle.results
+        inputs = {node.name for node in (*oracle.graph.inputs, *oracle.graph.draws)}
+        self.ignoring_inputs = [
+            label
+            for label, name in self._results.items()
+            if not structure.ancestors(oracle.graph, [name]) & inputs
+        ]
+        self._best = dict.fromkeys(self._results, 0.0)
+        self._ever_nonzero: set[str] = set()
+        self._earlier: dict[object, dict[str, Tensor]] = {}
+
+    def observe(
+        self, setting: object, expected: Expected, yardsticks: Mapping[str, Yardstick]
+    ) -> float | None:
+        """A trial's weakest control, if the one before it had the same `setting` of weights and sizes."""
+        margins = []
+        earlier = self._earlier.get(setting, {})
+        for label, name in self._results.items():
+            exact, yardstick = expected.exact[name], yardsticks.get(label)
+            if not any(bool(piece.any()) for piece in chunked.pieces(exact)):
+                continue
+            self._ever_nonzero.add(label)
+            if label in self.ignoring_inputs:
+                margins.append(miss_of_zeros(exact, yardstick))
+            elif name in earlier:
+                margins.append(min(miss_of_zeros(exact, yardstick), miss(earlier[name], exact, yardstick)))
+            else:
+                continue
+            self._best[label] = max(self._best[label], margins[-1])
+        self._earlier = {setting: {name: sample(x) for name, x in expected.exact.items()}}
+        return min(margins, default=None)
+
+    @property
+    def weak(self) -> list[str]:
+        """The results on which no trial could accept. One that is always zero counts only if all are."""
+        counted = [label for label in self._results if label in self._ever_nonzero] or self._results
+        return [label for label in counted if self._best[label] < TENFOLD]
+
+    def describe(self) -> str:
+        notes = [f"{label} does not depend on the inputs" for label in self.ignoring_inputs]
+        notes += [f"{label} is always zero" for label in self._results if label not in self._ever_nonzero]
+        for label in self._results:
+            if label in self._ever_nonzero and self._best[label] < TENFOLD:
+                notes.append(f"a wrong {label} is at most {self._best[label]:.2g} times its bound")
+        return "; ".join(notes)
+
+
+def sample(result: Result) -> Tensor:
+    """All of a tensor, or the first elements of a deferred one."""
+    return next(chunked.pieces(result)) if isinstance(result, Deferred) else result
+
+
+def miss_of_zeros(exact: Result, yardstick: Yardstick | None) -> float:
+    if yardstick and (yardstick.is_plain or isinstance(exact, Deferred)):
+        return yardstick.margin_of_zeros()
+    return miss(torch.zeros_like(chunked.whole(exact)), exact, yardstick)
+
+
+def miss(answer: Tensor, exact: Result, yardstick: Yardstick | None) -> float:
+    """The margin of a wrong answer, or from a `sample` of it a lower bound. Integers have no yardstick."""
+    if yardstick is None:
+        return 0.0 if torch.equal(answer, chunked.whole(exact)) else math.inf
+    if isinstance(exact, Deferred):
+        return yardstick.least_margin(answer)
+    pooled_calls = yardstick.shape.numel() // exact.numel()
+    return yardstick.margin(pooled([answer] * pooled_calls))

@@ -1,0 +1,263 @@
+"""The references for a whole graph or for one step, and the comparison of a candidate's results with them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from stitch.ir.graph import Graph
+from stitch.reference import chunked
+from stitch.reference.chunked import Deferred, Result, whole
+from stitch.reference.interpreter import Tf32Grid, explicit_roundings
+from stitch.verify import structure
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.numerics.ties import tied
+from stitch.verify.numerics.tolerance import Finding, Honest, Yardstick, judge_integers
+
+Values = Mapping[str, Tensor]
+_Pooled = TypeVar("_Pooled", bound=Result)
+
+TINY_RESULT = 64
+RESAMPLES = 4
+TF32_GRIDS, TF32_ROUNDS = 8, 4
+# Every grid's result is held at once.
+MOST_REGRIDDED_ELEMENTS = 1 << 22
+# An explicit rounding may tip at some 3% of its elements. To leave it out errs 1.7 times as much.
+TIPPED_WEIGHT = 0.2
+LARGEST_NUDGED_WEIGHT = 1 << 20
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a call on `values` should give. The first honest result of each node is eager's.
+
+    `redraw` gives the inputs and the random draws among `values` once more.
+    """
+
+    values: Values
+    sizes: Mapping[str, int]
+    exact: dict[str, Result]
+    honest: dict[str, list[Honest]]
+    redraw: Callable[[], Values] | None = None
+
+    @property
+    def is_finite(self) -> bool:
+        eager = (results[0].values for results in self.honest.values())
+        floats = [x for x in (*self.exact.values(), *eager) if x.dtype.is_floating_point]
+        # A finite sum can only come from finite terms, and takes one pass and one wait for the device.
+        total = sum(
+            piece.sum(dtype=torch.promote_types(x.dtype, torch.float32))
+            for x in floats
+            for piece in chunked.pieces(x)
+        )
+        return math.isfinite(total) or all(
+            bool(y.isfinite().all()) for x in floats for y in chunked.pieces(x)
+        )
+
+    @property
+    def is_deferred(self) -> bool:
+        return any(isinstance(x, Deferred) for x in self.exact.values())
+
+
+# With what the candidate gave, by label.
+Call = tuple[Expected, Values]
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The worst result, and the call that gave it. `yardsticks` are for the last call's floats, by label."""
+
+    label: str
+    finding: Finding
+    call: Expected
+    yardsticks: dict[str, Yardstick]
+
+
+@dataclass(frozen=True)
+class Oracle:
+    """Computes the `results`, each a label and its node, through `nodes`.
+
+    `eager` is the original module where there is one. Otherwise the nodes run in their own types. `pause` is
+    called before each pass over the nodes.
+    """
+
+    graph: Graph
+    nodes: Sequence[str]
+    results: Mapping[str, str]
+    random: Randomness
+    eager: Callable[[Values], Values] | None = None
+    pause: Callable[[], None] = lambda: None
+
+    @cached_property
+    def _allows_tf32(self) -> bool:
+        return structure.allows_tf32(self.graph, self.nodes)
+
+    @property
+    def _rounds_computed_values(self) -> bool:
+        """Then the last bits of an honest operand can tip an explicit rounding that float64's do not."""
+        nodes = set(self.nodes)
+        given = self.graph.by_name.keys() - nodes
+        casts = explicit_roundings(self.graph) & nodes
+        return any(structure.behind_views(self.graph, name, given).name in nodes for name in casts)
+
+    def expect(self, values: Values, sizes: Mapping[str, int], widened: Values | None = None) -> Expected:
+        """`widened` has float64 copies of some of `values`."""
+        wanted, wide = list(dict.fromkeys(self.results.values())), {**values, **(widened or {})}
+        # First, since it checks the indices that would make eager assert on the device.
+        exact = self._run(wide, wanted, sizes, exact=True)
+        eager: Mapping[str, Result] = self.eager(values) if self.eager else self.in_own_types(values, sizes)
+        honest = {name: [Honest(eager[name])] for name in wanted}
+        if self._allows_tf32:
+            # Not in float64: float32's noise can tip TF32's rounding, so that equal terms no longer cancel.
+            rounded = self._run(values, wanted, sizes, tf32=True)
+            truncated = self._run(values, wanted, sizes, tf32="truncate")
+            for name in wanted:
+                # Truncation's error is mostly a bias, which varies little. At full weight, bf16 would pass.
+                honest[name] += [Honest(rounded[name]), Honest(truncated[name], 0.5)]
+        return Expected(values, sizes, exact, honest)
+
+    def in_float64(self, values: Values, sizes: Mapping[str, int]) -> dict[str, Result]:
+        return self._run(values, list(dict.fromkeys(self.results.values())), sizes, exact=True)
+
+    def in_own_types(self, values: Values, sizes: Mapping[str, int]) -> dict[str, Result]:
+        return self._run(values, list(dict.fromkeys(self.results.values())), sizes)
+
+    def judge(self, calls: Sequence[Call], beside_deferred: bool = False) -> Judgement:
+        """The worst result of these calls.
+
+        Where a few ill-conditioned elements make the error, eager's is one lucky or unlucky sample. So it
+        is also sampled on values a few last bits away. Such values round to the same TF32, so the error of
+        that rounding is sampled on other grids. A deferred result is too large for either, and a sample
+        enough. Results that are judged apart from a deferred one of their call are `beside_deferred`, and
+        get neither too.
+
+        The bound is that of all the samples, which follow from the references alone. None can narrow it, so
+        those that remain when a candidate is already within it are not computed.
+        """
+        judgement = self._judge(calls)
+        if beside_deferred or calls[0][0].is_deferred:
+            return judgement
+        # A stream of their own, so that later draws do not depend on how many were computed.
+        sampler = replace(self, random=self.random.twin())
+        has_grids = self._allows_tf32 and _regridded(calls[0][0])
+        for more in (sampler._resampled, *[sampler._on_other_grids] * (TF32_ROUNDS if has_grids else 0)):
+            if not 1 < judgement.finding.margin < math.inf:
+                break
+            calls = [(more(expected), got) for expected, got in calls]
+            judgement = self._judge(calls)
+        return judgement
+
+    def _judge(self, calls: Sequence[Call]) -> Judgement:
+        yardsticks: dict[str, Yardstick] = {}
+        found = [Judgement("", Finding(0.0, "equal"), calls[0][0], yardsticks)]
+        reduction = structure.longest_reduction(self.graph, self.nodes, calls[0][0].sizes)
+        for label, name in self.results.items():
+            count, is_float = calls[0][0].exact[name].numel(), self.graph[name].dtype.is_float
+            for group in [calls] if is_pooled(calls[0][0].exact[name]) else [[call] for call in calls]:
+                last, got = group[-1][0], pooled([results[label] for _, results in group])
+                if count and is_float:
+                    yardsticks[label] = self._yardstick(name, [expected for expected, _ in group], reduction)
+                    found.append(Judgement(label, yardsticks[label].judge(got), last, yardsticks))
+                elif count:
+                    found.append(Judgement(label, self._judge_integers(name, last, got), last, yardsticks))
+        return max(found, key=lambda judgement: judgement.finding.margin)
+
+    def _yardstick(self, name: str, group: Sequence[Expected], reduction: int) -> Yardstick:
+        alike = zip(*(expected.honest[name] for expected in group), strict=True)
+        honest = [replace(results[0], values=pooled([x.values for x in results])) for results in alike]
+        exact = pooled([expected.exact[name] for expected in group])
+        return Yardstick(exact, honest, self.graph[name].dtype.as_torch, reduction)
+
+    def _judge_integers(self, name: str, expected: Expected, got: Tensor) -> Finding:
+        exact, as_eager = whole(expected.exact[name]), got == whole(expected.honest[name][0].values)
+        finding = judge_integers(got, exact, as_eager)
+        if finding.margin == 0:
+            return finding
+        got, exact, as_eager = (x.to(self.random.device) for x in (got, exact, as_eager))
+
+        def deciders(node: str) -> tuple[Tensor, float]:
+            oracle = replace(self, results={node: node}, eager=None)
+            want = oracle.expect(expected.values, expected.sizes)
+            if node in expected.values:
+                return whole(want.exact[node]), 0.0
+            error = squares = 0.0
+            for true, *honest in zip(
+                *map(chunked.pieces, (want.exact[node], *(x.values for x in want.honest[node]))), strict=True
+            ):
+                error = max(error, *(float((x - true).nan_to_num(0, 0, 0).abs().max()) for x in honest))
+                squares += float(true.nan_to_num(0, 0, 0).square().sum())
+            size = math.sqrt(squares / want.exact[node].numel())
+            epsilon = torch.finfo(self.graph[node].dtype.as_torch).eps
+            return whole(want.exact[node]), 5 * error + epsilon * size
+
+        ties = tied(self.graph, name, got, exact, expected.sizes, deciders, expected.values.keys())
+        return judge_integers(got, exact, as_eager | ties)
+
+    def _resampled(self, expected: Expected) -> Expected:
+        honest = {name: list(results) for name, results in expected.honest.items()}
+        for sample in range(1, RESAMPLES + 1):
+            nearby = self.expect(
+                {name: self._nudged(name, x) for name, x in expected.values.items()}, expected.sizes
+            )
+            for name, results in honest.items():
+                if self.graph[name].dtype.is_float:
+                    exact = whole(expected.exact[name])
+                    shift = exact - whole(nearby.exact[name]).to(exact.device)
+                    results += [
+                        Honest(whole(x.values).to(exact.device) + shift, x.weight, sample)
+                        for x in nearby.honest[name]
+                    ]
+        if self._rounds_computed_values:
+            floats = [name for name in honest if self.graph[name].dtype.is_float]
+            for name, result in self._run(expected.values, floats, expected.sizes, exact="unrounded").items():
+                unrounded = whole(result).to(expected.exact[name].device)
+                honest[name].append(Honest(unrounded, TIPPED_WEIGHT, is_sparse=True))
+        return replace(expected, honest=honest)
+
+    def _on_other_grids(self, expected: Expected) -> Expected:
+        honest = {name: list(results) for name, results in expected.honest.items()}
+        for scale in self.random.uniform((TF32_GRIDS,), torch.float32, 0.5, 1.0).tolist():
+            rounded = self._run(expected.values, _regridded(expected), expected.sizes, tf32=Tf32Grid(scale))
+            for name, result in rounded.items():
+                sample = max(x.sample for x in honest[name]) + 1
+                honest[name].append(Honest(whole(result).to(expected.exact[name].device), sample=sample))
+        return replace(expected, honest=honest)
+
+    def _nudged(self, name: str, values: Tensor) -> Tensor:
+        is_large_weight = self.graph[name].op.kind == "weight" and values.numel() > LARGEST_NUDGED_WEIGHT
+        if not values.is_floating_point() or is_large_weight:
+            return values
+        # Steps of their own average out in a long sum, which would then round as before.
+        own, shared = (self.random.uniform(shape, values.dtype, -2.0, 2.0) for shape in (values.shape, ()))
+        step = (own + shared) * torch.finfo(values.dtype).eps
+        return torch.where(values.abs() < torch.finfo(values.dtype).max / 2, values + values * step, values)
+
+    def _run(
+        self, values: Values, wanted: Sequence[str], sizes: Mapping[str, int], **options: Any
+    ) -> dict[str, Result]:
+        device = self.random.device
+        self.pause()
+        return chunked.run_nodes(self.graph, self.nodes, values, wanted, sizes, device=device, **options)
+
+
+def _regridded(expected: Expected) -> list[str]:
+    floats = {name: x for name, x in expected.exact.items() if x.dtype.is_floating_point}
+    return [name for name, x in floats.items() if x.numel() <= MOST_REGRIDDED_ELEMENTS]
+
+
+def pooled(tensors: Sequence[_Pooled]) -> _Pooled | Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.stack([whole(x) for x in tensors])
+
+
+def is_pooled(exact: Result) -> bool:
+    return exact.dtype.is_floating_point and exact.numel() < TINY_RESULT
+
+
+def calls_to_pool(expected: Expected) -> int:
+    """One error is too small a sample to stand for eager's, so tiny results are pooled over several calls."""
+    counts = [x.numel() for x in expected.exact.values() if x.dtype.is_floating_point and x.numel()]
+    return min(-(-TINY_RESULT // min(counts, default=TINY_RESULT)), 8)

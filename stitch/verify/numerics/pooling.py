@@ -1,0 +1,98 @@
+"""Holds calls until their tiny results are judged together, without the bulk of all but the last."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from stitch.ir.graph import Graph
+from stitch.ir.symbolic.expr import evaluate
+from stitch.reference import chunked
+from stitch.verify.numerics.oracle import Call, Judgement, Oracle, Values, is_pooled
+
+
+class Pool:
+    """Where a call takes much memory, its large results are judged as soon as the next call comes."""
+
+    def __init__(self, oracle: Oracle) -> None:
+        self.calls: list[Call] = []
+        self._oracle = oracle
+        self._of_large_results: list[Judgement] = []
+
+    def add(self, call: Call) -> None:
+        if self.calls and elements_of_call(self._oracle.graph, self.calls[-1][0].sizes) > chunked.HUGE:
+            bulky = self.calls[-1]
+            of_tiny, of_large = self._split()
+            judgement = of_large.judge([_part(bulky, of_large)])
+            self.calls[-1] = _lightened(_part(bulky, of_tiny), of_tiny)
+            self._of_large_results.append(replace(judgement, call=self.calls[-1][0], yardsticks={}))
+        self.calls.append(call)
+
+    def judge(self) -> Judgement:
+        """As `Oracle.judge` of all the calls."""
+        if not self._of_large_results:
+            return self._oracle.judge(self.calls)
+        of_tiny, of_large = self._split()
+        beside_deferred = self.calls[-1][0].is_deferred
+        tiny = of_tiny.judge([_part(call, of_tiny) for call in self.calls], beside_deferred)
+        large = of_large.judge([_part(self.calls[-1], of_large)])
+        worst = max(tiny, *self._of_large_results, large, key=lambda judgement: judgement.finding.margin)
+        return replace(worst, yardsticks=tiny.yardsticks | large.yardsticks)
+
+    def _split(self) -> tuple[Oracle, Oracle]:
+        """Oracles for the results that are pooled, and for the others."""
+        oracle, exact = self._oracle, self.calls[-1][0].exact
+        tiny = {label: name for label, name in oracle.results.items() if is_pooled(exact[name])}
+        large = {label: name for label, name in oracle.results.items() if label not in tiny}
+        return replace(oracle, results=tiny), replace(oracle, results=large)
+
+
+@dataclass(frozen=True, eq=False)
+class _Redrawn(Mapping[str, Tensor]):
+    """A call's sources. Those that are not `kept` are drawn again whenever they are read."""
+
+    names: tuple[str, ...]
+    kept: Values
+    redraw: Callable[[], Values]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.kept[name] if name in self.kept else self.redraw()[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+def elements_of_call(graph: Graph, sizes: Mapping[str, int]) -> int:
+    """In its inputs, random draws and results."""
+    held = (*graph.inputs, *graph.draws, *map(graph.__getitem__, graph.results))
+    return sum(evaluate(node.type.numel, sizes) for node in held)
+
+
+def _part(call: Call, oracle: Oracle) -> Call:
+    """With only the results of `oracle`."""
+    expected, got = call
+    exact = {name: expected.exact[name] for name in oracle.results.values()}
+    honest = {name: expected.honest[name] for name in exact}
+    return replace(expected, exact=exact, honest=honest), {label: got[label] for label in oracle.results}
+
+
+def _lightened(call: Call, oracle: Oracle) -> Call:
+    """The references are copied, since a tiny one can be a view of a huge tensor."""
+    expected, got = call
+    exact: dict[str, chunked.Result] = {name: chunked.whole(x).clone() for name, x in expected.exact.items()}
+    honest = {
+        name: [replace(x, values=chunked.whole(x.values).clone()) for x in results]
+        for name, results in expected.honest.items()
+    }
+    values = expected.values
+    if expected.redraw:
+        drawn = {node.name for node in (*oracle.graph.inputs, *oracle.graph.draws)}
+        kept = {name: x for name, x in values.items() if name not in drawn}
+        values = _Redrawn(tuple(values), kept, expected.redraw)
+    return replace(expected, values=values, exact=exact, honest=honest), got

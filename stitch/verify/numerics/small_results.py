@@ -1,0 +1,58 @@
+"""Brings a model's many small results, such as running statistics, to the host in a few transfers.
+
+Judging one takes a hundred tiny kernels and several waits, and on a shared GPU a wait costs a time slice.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from stitch.reference.chunked import Result
+from stitch.verify.numerics.oracle import Call
+from stitch.verify.numerics.tolerance import Honest
+
+_MOST_ELEMENTS, _FEWEST_RESULTS = 1 << 13, 4
+
+
+def on_host(call: Call, results: Mapping[str, str]) -> Call:
+    """`results` gives each label's node. The call's own `values` stay where they are."""
+    expected, got = call
+    small = {label: name for label, name in results.items() if _is_small(expected.exact[name])}
+    if len(small) < _FEWEST_RESULTS:
+        return call
+    names = dict.fromkeys(small.values())
+    copies = _host_copies(
+        [
+            *(got[label] for label in small),
+            *(expected.exact[name] for name in names),
+            *(result.values for name in names for result in expected.honest[name]),
+        ]
+    )
+
+    def moved(results: Sequence[Honest]) -> list[Honest]:
+        return [replace(result, values=copies[id(result.values)]) for result in results]
+
+    exact = expected.exact | {name: copies[id(expected.exact[name])] for name in names}
+    honest = expected.honest | {name: moved(expected.honest[name]) for name in names}
+    got = {**got, **{label: copies[id(got[label])] for label in small}}
+    return replace(expected, exact=exact, honest=honest), got
+
+
+def _is_small(result: Result) -> bool:
+    return isinstance(result, Tensor) and result.numel() <= _MOST_ELEMENTS
+
+
+def _host_copies(results: Iterable[Result]) -> dict[int, Tensor]:
+    """By the `id` of the original."""
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    for result in results:
+        assert isinstance(result, Tensor)
+        alike[result.device, result.dtype].append(result)
+    copies: dict[int, Tensor] = {}
+    for group in alike.values():
+        pieces = torch.cat([x.flatten() for x in group]).cpu().split([x.numel() for x in group])
+        copies |= {id(x): piece.view(x.shape) for x, piece in zip(group, pieces, strict=True)}
+    return copies

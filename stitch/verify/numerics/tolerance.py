@@ -1,0 +1,278 @@
+"""The numeric rule. With T the float64 result, E eager, C the candidate, u the unit roundoff of the result's
+type and v = 2⁻²⁴·√n for the longest reduction n:
+
+    rms(C − T) ≤ 3·rms(E − T) + (2u + v)·rms(T)        max|C − T| ≤ 5·max|E − T| + (4u + 2v)·max|T|
+
+Each row is divided by its own scale first. A *margin* is an error over its bound, so above 1 fails.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from stitch.reference.chunked import Deferred, Result
+
+# On a CPU, the temporaries of a chunk should stay in the cache.
+CHUNK_ELEMENTS = {"cpu": 1 << 17, "cuda": 1 << 24}
+MIN_ROW_LENGTH = 32
+MAX_MARGIN = 1.0
+# Where the samples of eager's error agree within this factor, the first stands for them all.
+STEADY = 1.5
+
+# Some whole rows, or a part of one.
+Place = tuple[slice, slice]
+Quantity = Callable[[Tensor, Place], Tensor]
+
+
+@dataclass(frozen=True)
+class Honest:
+    """A result that honest arithmetic gave. `weight` scales its error before that enters the bound.
+
+    Those of `sample` 0 are for the call's own values, and later ones for values nearby. One that
+    `is_sparse` errs at every element as honest arithmetic may at a few, so its largest error counts in full.
+    """
+
+    values: Result
+    weight: float = 1.0
+    sample: int = 0
+    is_sparse: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    margin: float
+    words: str
+
+    @property
+    def fails(self) -> bool:
+        return self.margin > MAX_MARGIN
+
+
+@dataclass(frozen=True)
+class RowSizes:
+    """For each row: the root mean square, and the largest magnitude."""
+
+    rms: Tensor
+    peak: Tensor
+
+    def pooled(self, scale: Tensor) -> Tensor:
+        """Both, over all rows."""
+        return torch.stack([(self.rms / scale).square().mean().sqrt(), (self.peak / scale).max()])
+
+
+class Rows:
+    """A row is the fewest last dimensions that are long enough to have a steady scale."""
+
+    def __init__(self, values: Result) -> None:
+        self.length = 1
+        for extent in reversed(values.shape):
+            if self.length < MIN_ROW_LENGTH:
+                self.length *= extent
+        self.count = values.numel() // self.length
+        self._values = values if isinstance(values, Deferred) else values.reshape(-1, self.length)
+
+    def __getitem__(self, place: Place) -> Tensor:
+        if not isinstance(self._values, Deferred):
+            return self._values[place]
+        rows, columns = range(self.count)[place[0]], range(self.length)[place[1]]
+        start = rows.start * self.length + columns.start
+        return self._values.elements(start, start + len(rows) * len(columns)).view(len(rows), -1)
+
+
+class Yardstick:
+    """The bounds for one float result. It works in chunks, on the tensors' device.
+
+    It `is_plain` if no reference has a NaN, an infinity or a value beyond the result's type.
+    """
+
+    def __init__(self, exact: Result, honest: Sequence[Honest], dtype: torch.dtype, reduction: int) -> None:
+        self.shape = exact.shape
+        self.dtype = dtype
+        self._device = exact.device
+        self._exact = Rows(exact)
+        results = [Rows(result.values) for result in honest]
+        self._eager = results[0]
+        # In float64, eager is the reference and shows no error of its own, so u has to stand for that too.
+        u = max(torch.finfo(dtype).eps / 2, 2.0**-40)
+        v = min(u, 2.0**-24) * math.sqrt(reduction)
+        # Masking out NaN and infinity takes most of a pass, so it waits until a plain pass has met some.
+        size, zeros, *errors = self._measure(lambda exact, _: exact, _is_zero, *map(_difference, results))
+        sums = [size.peak.max().to(dtype).double(), *(each.rms.sum() for each in (size, *errors))]
+        self.is_plain = bool(torch.stack(sums).isfinite().all())
+        if not self.is_plain:
+            size, *errors = self._measure(
+                lambda exact, _: self._finite(exact, exact), *(partial(self._error, x) for x in results)
+            )
+        measured = list(zip(errors, honest, strict=True))
+        # Later samples leave the scales alone, so that a bound can only grow with them.
+        noise = torch.stack([x.rms * of.weight for x, of in measured if not (of.sample or of.is_sparse)])
+        self._scale = self._row_scales(size.rms, zeros.rms.square(), noise.amax(0), u)
+        # One transfer: on a GPU that others use too, each wait costs a time slice.
+        (size_rms, size_peak), *pooled = torch.stack(
+            [x.pooled(self._scale) for x in (size, *errors)]
+        ).tolist()
+        rms = _eagers_error([(of, x * of.weight) for (x, _), of in zip(pooled, honest, strict=True)])
+        peak = _eagers_error(
+            [(of, x if of.is_sparse else x * of.weight) for (_, x), of in zip(pooled, honest, strict=True)]
+        )
+        self._rms_bound = 3 * rms + (2 * u + v) * size_rms
+        self._peak_bound = 5 * peak + (4 * u + 2 * v) * size_peak
+        self._margin_of_zeros = max(_share(size_rms, self._rms_bound), _share(size_peak, self._peak_bound))
+
+    def margin_of_zeros(self) -> float:
+        """Unless the references are plain, a lower bound: it leaves NaN and infinity aside."""
+        return self._margin_of_zeros
+
+    def least_margin(self, start: Tensor) -> float:
+        """Of any result whose first elements are `start`."""
+        columns = min(len(start), self._exact.length)
+        rows = len(start) // columns
+        exact = self._exact[slice(0, rows), slice(0, columns)]
+        errors = self._finite(start[: rows * columns].view(rows, columns) - exact, exact)
+        return _share(float((errors.abs().amax(1) / self._scale[:rows]).max()), self._peak_bound)
+
+    def margin(self, values: Tensor) -> float:
+        return self._judge(Rows(values), name_the_worst=False).margin
+
+    def judge(self, values: Tensor) -> Finding:
+        return self._judge(Rows(values), name_the_worst=True)
+
+    def _judge(self, rows: Rows, name_the_worst: bool) -> Finding:
+        rms = peak = math.inf
+        if self.is_plain:
+            errors, rms, peak = self._margins(_difference(rows))
+        if math.isinf(max(rms, peak)):
+            if (place := self._misplaced(rows)) is not None:
+                return Finding(math.inf, f"NaN or infinity out of place: {self._describe(rows, *place)}")
+            errors, rms, peak = self._margins(partial(self._error, rows))
+        words = f"the rms error is {rms:.3g} and the largest {peak:.3g} times its bound"
+        if max(rms, peak) > 1 and name_the_worst:
+            row = int((errors.peak / self._scale).argmax())
+            words += f"; the worst {self._describe(rows, row, self._worst_column(rows, row))}"
+        return Finding(max(rms, peak), words)
+
+    def _margins(self, error: Quantity) -> tuple[RowSizes, float, float]:
+        """An error that is not finite has an infinite margin."""
+        (errors,) = self._measure(error)
+        rms, peak = errors.pooled(self._scale).tolist()
+        return errors, _share(rms, self._rms_bound), _share(peak, self._peak_bound)
+
+    def _row_scales(self, size: Tensor, zeros: Tensor, noise: Tensor, u: float) -> Tensor:
+        """A row that is small because its terms cancel, or because a ReLU cut them off, keeps their scale."""
+        dense = (zeros <= 0.5) & (size > 0)
+        overall = size.square().mean().sqrt()
+        overall = torch.where(overall == 0, 1.0, overall)
+        usual_noise = torch.where(dense, noise / size, math.nan).nanmedian().clamp_min(u)
+        own = torch.maximum(size, (noise / usual_noise).minimum(overall))
+        scales = torch.where(dense, own, own.maximum(overall)).clamp_min(torch.finfo(self.dtype).tiny / u)
+        return torch.where(dense.any(), scales, overall)
+
+    def _chunks(self, rows: range | None = None) -> Iterator[Place]:
+        rows, length = rows or range(self._exact.count), self._exact.length
+        elements = CHUNK_ELEMENTS[self._device.type]
+        step = max(elements // length, 1)
+        for row in rows[::step]:
+            for column in range(0, length, elements):
+                yield slice(row, min(row + step, rows.stop)), slice(column, column + elements)
+
+    def _measure(self, *quantities: Quantity) -> list[RowSizes]:
+        """Each quantity gets a chunk of the true values and its place. One pass serves them all."""
+        shape = (2, len(quantities), self._exact.count)
+        squares, peaks = torch.zeros(shape, dtype=torch.float64, device=self._device)
+        for place in self._chunks():
+            exact = self._exact[place].double()
+            for quantity, square, peak in zip(quantities, squares, peaks, strict=True):
+                chunk = quantity(exact, place)
+                square[place[0]] += torch.linalg.vector_norm(chunk, dim=1).square()
+                peak[place[0]] = torch.maximum(peak[place[0]], _largest_in_rows(chunk))
+        return list(map(RowSizes, squares.div_(self._exact.length).sqrt_(), peaks))
+
+    def _finite(self, chunk: Tensor, exact: Tensor) -> Tensor:
+        """`chunk`, with zeros where it is not finite or the true value overflows the result's type."""
+        return torch.where(chunk.isfinite() & exact.to(self.dtype).isfinite(), chunk, 0).double()
+
+    def _error(self, rows: Rows, exact: Tensor, place: Place) -> Tensor:
+        return self._finite(rows[place].double() - exact, exact)
+
+    def _worst_column(self, rows: Rows, row: int) -> int:
+        peaks = []
+        for place in self._chunks(range(row, row + 1)):
+            error, column = self._error(rows, self._exact[place], place).abs().max(1)
+            peaks.append((float(error), place[1].start + int(column)))
+        return max(peaks, key=lambda peak: peak[0])[1]
+
+    def _misplaced(self, rows: Rows) -> tuple[int, int] | None:
+        """The first NaN or infinity, or lack of one, that neither float64 nor eager has."""
+        for place in self._chunks():
+            got, exact = rows[place], self._exact[place].to(self.dtype)
+            special = ~got.isfinite() | ~exact.isfinite()
+            if not special.any():
+                continue
+            wrong = special & ~_same(got, exact) & ~_same(got, self._eager[place])
+            if wrong.any():
+                row, column = divmod(int(wrong.byte().argmax()), wrong.shape[1])
+                return place[0].start + row, place[1].start + column
+        return None
+
+    def _describe(self, rows: Rows, row: int, column: int) -> str:
+        index = index_of(row * rows.length + column, self.shape)
+        place = (slice(row, row + 1), slice(column, column + 1))
+        got, exact, eager = (float(x[place]) for x in (rows, self._exact, self._eager))
+        return f"element {index} is {got:.7g}, where float64 gives {exact:.7g} and eager {eager:.7g}"
+
+
+def judge_integers(values: Tensor, exact: Tensor, excused: Tensor) -> Finding:
+    """Integers and booleans are equal, but where `excused`."""
+    wrong = (values != exact) & ~excused
+    if not wrong.any():
+        return Finding(0.0, "equal")
+    first = int(wrong.flatten().byte().argmax())
+    got, wanted = values.flatten()[first].item(), exact.flatten()[first].item()
+    words = f"element {index_of(first, exact.shape)} is {got}, and should be {wanted}"
+    return Finding(math.inf, f"{int(wrong.sum())} of {wrong.numel()} elements differ: {words}")
+
+
+def index_of(position: int, shape: Sequence[int]) -> list[int]:
+    index = []
+    for extent in reversed(shape):
+        position, digit = divmod(position, extent)
+        index.append(digit)
+    return index[::-1]
+
+
+def _eagers_error(errors: Sequence[tuple[Honest, float]]) -> float:
+    """The largest of the samples if they disagree, and otherwise the first, which more only confirm."""
+    samples: dict[int, float] = {}
+    for result, error in errors:
+        if not result.is_sparse:
+            samples[result.sample] = max(samples.get(result.sample, 0.0), error)
+    most, least = max(samples.values()), min(samples.values())
+    sparse = (error for result, error in errors if result.is_sparse)
+    return max([most if most > STEADY * least else samples[0], *sparse])
+
+
+def _is_zero(exact: Tensor, _: Place) -> Tensor:
+    return (exact == 0).double()
+
+
+def _difference(rows: Rows) -> Quantity:
+    return lambda exact, place: rows[place] - exact
+
+
+def _largest_in_rows(chunk: Tensor) -> Tensor:
+    """A GPU does it in one pass. A CPU's `vector_norm` does not use vectors for this."""
+    return torch.linalg.vector_norm(chunk, math.inf, dim=1) if chunk.is_cuda else chunk.abs().amax(1)
+
+
+def _same(left: Tensor, right: Tensor) -> Tensor:
+    return (left == right) | (left.isnan() & right.isnan())
+
+
+def _share(error: float, bound: float) -> float:
+    if error == 0:
+        return 0.0
+    return error / bound if bound > 0 and math.isfinite(error) else math.inf

@@ -1,0 +1,154 @@
+import pytest
+import torch
+from torch.export import Dim
+from torch.nn import functional as F
+
+from stitch.ir.graph import Precision
+from stitch.ir.precision import using_precision
+from stitch.kernels.configs import HopperAttention, ShortAttention, WarpAttention
+from tests.kernels.checks import Function, check, everywhere
+from tests.support import machine_for
+
+# On the CPU every strategy is the same plain twin, so one of each family is enough there.
+CASES = [
+    ("cpu", WarpAttention(), 24),
+    ("cpu", HopperAttention(), 64),
+    *(
+        pytest.param("cuda", strategy, width, marks=pytest.mark.gpu)
+        for strategy, width in [
+            (WarpAttention(), 40),
+            (WarpAttention(stages=3, splits=3), 128),
+            (WarpAttention(few_rows=True, stages=4, splits=2), 64),
+            (WarpAttention(few_rows=True), 256),
+            (HopperAttention(), 128),
+            (HopperAttention(tile_queries=64, tile_keys=128), 64),
+            (HopperAttention(tile_keys=64), 256),
+            (HopperAttention(tile_queries=192), 40),
+        ]
+    ),
+]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def heads(length, width, count, dtype=torch.bfloat16):
+    return torch.randn(2, count, length, width).to(dtype)
+
+
+def forced(device, strategy):
+    if isinstance(strategy, HopperAttention) and not machine_for(device).is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    return everywhere(strategy)
+
+
+@pytest.mark.parametrize(("device", "strategy", "width"), CASES, ids=str)
+def test_causal_attention_with_grouped_heads(device, strategy, width):
+    model = Function(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+    lengths = (70, 1, 129, *[128, 2500] * (device == "cuda"))
+    calls = [[heads(n, width, 6), heads(n, width, 2), heads(n, width, 2)] for n in lengths]
+    dynamic = [{2: Dim("length", min=1, max=4096)}] * 3
+    plan = check(model, *calls, device=device, dynamic=dynamic, strategies=forced(device, strategy))
+    assert len(plan.steps) == 1
+
+
+@pytest.mark.parametrize(("device", "strategy", "width"), CASES, ids=str)
+def test_huge_scores_pick_the_best_key(device, strategy, width):
+    q, k, v = (heads(n, width, 2) for n in (5, 300, 300))
+    calls = [[q * size, k * size, v] for size in (2.0**13, 2.0**18, 2.0**40)]
+    model = Function(F.scaled_dot_product_attention)
+    assert len(check(model, *calls, device=device, strategies=forced(device, strategy)).steps) == 1
+
+
+@pytest.mark.parametrize(("device", "strategy", "width"), CASES, ids=str)
+def test_a_computed_mask_with_rows_that_see_nothing(device, strategy, width):
+    def attend(q, k, v, lengths):
+        visible = torch.arange(k.shape[2], device=q.device) < lengths[:, None, :, None]
+        return F.scaled_dot_product_attention(q, k, v, visible, scale=-0.1)
+
+    tensors = [heads(n, width, 2, torch.float16) for n in (3, 900, 900)]
+    calls = [
+        [*tensors, torch.tensor(lengths)] for lengths in ([[900, 0, 5], [64, 65, 513]], [[0] * 3, [1] * 3])
+    ]
+    plan = check(Function(attend), *calls, device=device, strategies=forced(device, strategy))
+    assert len(plan.steps) == 1
+
+
+@pytest.mark.parametrize(("device", "strategy", "width"), [CASES[0], CASES[3], CASES[6]], ids=str)
+def test_written_out_attention_gives_nan_for_a_hidden_row(device, strategy, width):
+    model = Function(lambda q, k, v, bias: (q @ k.transpose(2, 3) * 0.1 + bias).softmax(3) @ v)
+    bias = torch.randn(5, 150).bfloat16()
+    bias[1], bias[2] = -torch.inf, torch.finfo(torch.bfloat16).min
+    call = [heads(5, width, 2), heads(150, width, 2), heads(150, width, 2), bias]
+    plan = check(model, call, device=device, strategies=forced(device, strategy))
+    assert plan.anchor(plan.steps[0]).op.masked_rows == "nan"
+
+
+@pytest.mark.parametrize(
+    ("device", "strategy", "width"),
+    [
+        CASES[0],
+        *(
+            pytest.param("cuda", strategy, width, marks=pytest.mark.gpu)
+            for strategy, width in [
+                (WarpAttention(), 32),
+                (WarpAttention(stages=3, splits=2), 40),
+                (WarpAttention(few_rows=True), 128),
+                (HopperAttention(tile_queries=192, tile_keys=64), 40),
+                (HopperAttention(tile_keys=64), 128),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_tf32_attention_is_one_kernel(device, strategy, width):
+    model = Function(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+    call = [heads(150, width, count, torch.float32) for count in (4, 2, 2)]
+    with using_precision(Precision(tf32_matmul=True)):
+        plan = check(model, call, device=device, strategies=forced(device, strategy), tolerance=1e-3)
+    assert len(plan.steps) == 1
+
+
+def on_gpu(*case):
+    return pytest.param("cuda", *case, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("device", "strategy", "dtype"),
+    [
+        ("cpu", ShortAttention(), torch.float32),
+        on_gpu(ShortAttention(), torch.float16),
+        on_gpu(WarpAttention(few_rows=True, splits=2), torch.float16),
+        on_gpu(HopperAttention(maps_mask=True), torch.float16),
+        on_gpu(HopperAttention(tile_queries=64, tile_keys=64, maps_mask=True), torch.float32),
+    ],
+    ids=str,
+)
+def test_score_functions_under_a_mask_for_each_sample(device, strategy, dtype):
+    def attend(q, k, v, visible):
+        capped, bare = ((q @ k.mT / 9).tanh() * 4).masked_fill(~visible, -torch.inf), k @ q.mT / 5
+        return capped.softmax(3) @ v, bare.masked_fill(~visible, -torch.inf).relu().tril() @ v
+
+    length = 9 if device == "cpu" else 450
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    visible = torch.stack([distance.abs() < length // 6, torch.rand(length, length) < 0.5])[:, None]
+    visible[0, 0, length // 4 : length * 2 // 3] = False
+    call = [*(heads(length, 24, 3, dtype) for _ in range(3)), visible]
+    with using_precision(Precision(tf32_matmul=True)):
+        plan = check(
+            Function(attend), call, device=device, strategies=forced(device, strategy), tolerance=3e-3
+        )
+    assert [step.strategy for step in plan.steps] == [strategy] * 2
+
+
+def test_float32_attention_is_written_out():
+    model = Function(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+    plan = check(model, [heads(9, 10, count, torch.float32) for count in (4, 2, 2)])
+    assert [step.strategy.name for step in plan.steps] == ["cublaslt", "loops", "cublaslt"]
+
+
+def test_a_float32_score_function_is_written_out():
+    model = Function(lambda q, k, v, decay: ((q @ k.mT - 1).sigmoid() * decay) @ v)
+    check(model, [*(heads(9, 4, 2, torch.float32) for _ in range(3)), torch.rand(9, 9)])

@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+from stitch.ir import ops
+from stitch.ir.graph import Precision
+from stitch.ir.precision import using_precision
+from stitch.kernels.configs import HopperAttention, WarpAttention
+from stitch.planning.planner import make_plan, replans
+from stitch.target.spec import Machine
+from tests.kernels.checks import check, everywhere
+from tests.support import capture_module, machine_for
+
+ON_GPU = [HopperAttention(), WarpAttention()]
+
+
+class Mlp(nn.Module):
+    def __init__(self, width=40, hidden=168, out=40, bias=True, returns_hidden=False):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, hidden, bias=bias), nn.Linear(hidden, out, bias=bias)
+        self.returns_hidden = returns_hidden
+
+    def forward(self, x):
+        hidden = nn.functional.gelu(self.up(x))
+        return (self.down(hidden), hidden) if self.returns_hidden else self.down(hidden)
+
+
+def anchors(plan):
+    return [anchor.op.kind for step in plan.steps if (anchor := plan.anchor(step))]
+
+
+@pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, True), (torch.float32, False)], ids=str)
+@pytest.mark.parametrize(
+    ("device", "strategy"),
+    [("cpu", WarpAttention()), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in ON_GPU)],
+    ids=str,
+)
+def test_a_narrow_mlp_keeps_its_hidden_layer_on_chip(device, strategy, dtype, bias):
+    if strategy != WarpAttention() and not machine_for(device).is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    torch.manual_seed(0)
+    calls = [[torch.randn(2, rows, 40).to(dtype)] for rows in (2100, 1, 67)]
+    with using_precision(Precision(tf32_matmul=True)):
+        plan = check(
+            Mlp(bias=bias).to(dtype),
+            *calls,
+            device=device,
+            dynamic=[{1: Dim("rows", min=1, max=4096)}],
+            strategies=everywhere(strategy),
+            tolerance=3e-3 if dtype == torch.float32 else None,
+        )
+    (op,) = [anchor.op for step in plan.steps if (anchor := plan.anchor(step))]
+    assert isinstance(op, ops.Attention) and op.is_bias == bias
+
+
+@pytest.mark.parametrize(
+    "change", [{"returns_hidden": True}, {"out": 48}, {"width": 512, "hidden": 2048, "out": 512}], ids=str
+)
+def test_other_mlps_stay_two_matmuls(change):
+    x = torch.zeros(8192, change.get("width", 40), dtype=torch.bfloat16)
+    plan = make_plan(capture_module(Mlp(**change).bfloat16(), [x]).graph, Machine())
+    assert anchors(plan) == ["matmul", "matmul"]
+
+
+def test_a_replan_parts_the_chain():
+    graph = capture_module(Mlp().bfloat16(), [torch.zeros(8192, 40, dtype=torch.bfloat16)]).graph
+    ((choices, _),) = replans(make_plan(graph, Machine()))
+    assert anchors(make_plan(graph, Machine(), choices)) == ["matmul", "matmul"]

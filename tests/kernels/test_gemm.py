@@ -1,0 +1,143 @@
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+
+from stitch.ir.graph import Precision
+from stitch.ir.precision import using_precision
+from stitch.kernels.configs import (
+    FewRowsMatmul,
+    LibraryMatmul,
+    PersistentMatmul,
+    SplitMatmul,
+    StreamingMatmul,
+)
+from stitch.kernels.emit import step_source
+from tests.kernels.checks import Function, check, everywhere
+from tests.support import DEVICES, machine_for
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+STRATEGIES = [
+    LibraryMatmul(algorithm=2),
+    PersistentMatmul(tile_m=128, tile_n=256, stages=4, share="b", band=2, parts=2),
+    FewRowsMatmul(tile_m=8, tile_n=64, slabs=2, stages=4, split=2, late=True),
+    SplitMatmul(tile_m=128, tile_n=128, stages=4, share="b", split=3),
+    StreamingMatmul(tile_m=16, tile_n=64, stages=4, split=2, prefetch=2),
+    *(
+        pytest.param(strategy, marks=pytest.mark.slow)
+        for strategy in [
+            PersistentMatmul(tile_m=64, tile_n=192, stages=4, share="a"),
+            FewRowsMatmul(tile_m=16, tile_n=32, slabs=4, stages=2, split=4),
+            FewRowsMatmul(tile_m=16, tile_n=224, stages=2),
+            SplitMatmul(tile_m=64, tile_n=192, stages=4, share="a", split=7),
+            PersistentMatmul(tile_m=128, tile_n=256, stages=3, share="b"),
+            PersistentMatmul(tile_m=128, tile_n=64, stages=5),
+            StreamingMatmul(tile_m=128, tile_n=128, stages=4, share="a", split=4),
+            StreamingMatmul(tile_m=64, tile_n=32, stages=6, share="b"),
+            StreamingMatmul(tile_m=8, tile_n=32, stages=12, split=8),
+        ]
+    ),
+]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def needs_kernel(device, strategy):
+    if not isinstance(strategy, LibraryMatmul) and not machine_for(device).is_hopper:
+        pytest.skip("needs a Hopper GPU")
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(200, 328), nn.Linear(200, 328), nn.Linear(328, 200)
+
+    def forward(self, x):
+        return x + self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
+def test_a_gated_mlp_is_two_matmuls_at_any_row_count(device, strategy):
+    needs_kernel(device, strategy)
+    example = 5 if getattr(strategy, "tile_m", 64) < 64 else 131
+    counts = (example, 1, 17, 128, 300, *[20_011] * (device == "cuda"))
+    calls = [[torch.randn(rows, 200).bfloat16()] for rows in counts]
+    dynamic = [{0: Dim("rows", min=1, max=30_000)}]
+    plan = check(Gated().bfloat16(), *calls, device=device, dynamic=dynamic, strategies=everywhere(strategy))
+    assert [step.domain.ratio for step in plan.steps] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        PersistentMatmul(tile_m=128, tile_n=128, stages=4, share="b"),
+        StreamingMatmul(tile_m=64, tile_n=64, stages=4, split=2),
+        FewRowsMatmul(tile_m=16, tile_n=48, slabs=2, stages=2),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow)])
+def test_a_weight_stored_by_columns_and_an_odd_width(device, strategy, dtype):
+    needs_kernel(device, strategy)
+    model = Function(lambda x, w: (x @ w).tanh().T, w=(torch.randn(72, 199) / 9).to(dtype))
+    with using_precision(Precision(tf32_matmul=True)):
+        check(
+            model,
+            [torch.randn(150, 72).to(dtype)],
+            device=device,
+            strategies=everywhere(strategy),
+            tolerance=4e-3,
+        )
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, y, w, b: F.linear(x, w, b).relu(), ["kRelu", ".bias"]),
+        (lambda x, y, w, b: F.gelu(F.linear(x, w, b), approximate="tanh"), ["kGeluTanh", ".bias"]),
+        (lambda x, y, w, b: F.linear(x, w) * 0.25 + b + y, [".residual", ".bias", ".scale = 0.25"]),
+        (lambda x, y, w, b: F.gelu(F.linear(x, w, b)), ["ThenEpilogue", "op::gelu("]),
+    ],
+    ids=["relu", "gelu_tanh", "residual", "erf_gelu_is_not_the_librarys"],
+)
+def test_library_epilogues(device, function, expected):
+    model = Function(function, w=torch.randn(48, 40).half() / 6, b=torch.randn(48).half())
+    x, y = torch.randn(33, 40).half(), torch.randn(33, 48).half()
+    poisoned = x.clone()
+    poisoned[3, 5] = torch.nan
+    plan = check(model, [x, y], [poisoned, y], device=device, strategies=everywhere(LibraryMatmul()))
+    (step,) = plan.steps
+    assert all(text in step_source(plan, step) for text in expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32])
+def test_batched_transposed_and_sliced_operands(device, dtype):
+    if device == "cuda" and not dtype.is_floating_point:
+        pytest.skip("PyTorch has no integer matmul on a GPU to compare with")
+    model = Function(lambda a, b: a.transpose(2, 3)[..., 1:] @ b[:, :, 2:9].expand(2, 3, 7, 5))
+    check(
+        model,
+        [torch.randint(9, (2, 3, 8, 6)).to(dtype), torch.randint(9, (1, 3, 9, 5)).to(dtype)],
+        device=device,
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "products"),
+    [
+        (lambda x, w, b: (3 - F.linear(x, w, b) / 2).mean(2), 0),
+        (lambda x, w, b: (F.linear(x, w, b) * b).sum(1), 3 * 12),
+        pytest.param(lambda x, w, b: F.avg_pool1d(F.linear(x, w, b), 4), 15 * 3, marks=pytest.mark.slow),
+        (lambda x, w, b: (F.linear(x, w) * b).sum(2), 15 * 12),
+    ],
+    ids=["columns", "rows", "pooling", "a_factor_that_varies"],
+)
+def test_a_sum_of_a_product_is_a_product_of_a_sum(device, function, products):
+    model = Function(function, w=torch.randn(12, 20), b=torch.randn(12))
+    plan = check(model, [torch.randn(3, 5, 20)], device=device)
+    assert sum(step.flops for step in plan.steps) == 2 * 20 * products

@@ -1,0 +1,224 @@
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+
+from stitch.kernels.configs import Loops
+from stitch.kernels.emit import step_source
+from stitch.schedule.access_patterns import overlapping_windows
+from tests.kernels.checks import Function, check, everywhere
+from tests.support import DEVICES
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        Loops(),
+        Loops(vector=8, team=32, block=64),
+        Loops(vector=4, team=8, block=32),
+        Loops(vector=2, team=128, block=128),
+    ],
+    ids=str,
+)
+def test_a_residual_and_its_norm_are_one_kernel(device, strategy):
+    def residual_norm(x, y, scale):
+        return x + y, F.layer_norm(x + y, (200,), scale)
+
+    model = Function(residual_norm, scale=torch.randn(200, dtype=torch.bfloat16))
+    calls = [torch.randn(2, rows, 200, dtype=torch.bfloat16).unbind() for rows in (7, 1, 33)]
+    rows = {0: Dim("rows", min=1, max=64)}
+    plan = check(model, *calls, device=device, dynamic=[rows, rows], strategies=everywhere(strategy))
+    assert len(plan.steps) == 1
+
+
+def test_softmax_over_a_dynamic_length(device):
+    calls = [[torch.randn(3, length) * 30] for length in (40, 1, 777)]
+    plan = check(
+        Function(lambda x: x.softmax(1)), *calls, device=device, dynamic=[{1: Dim("n", min=1, max=999)}]
+    )
+    assert len(plan.steps) == 1
+
+
+@pytest.mark.parametrize(
+    "strategy", [Loops(vector=4, team=16, block=128), Loops(vector=2, team=2, block=256)], ids=str
+)
+def test_reductions_across_memory(device, strategy):
+    model = Function(lambda x: (x.log_softmax(1), x.argmax(1), x.amin(1)))
+    check(model, [torch.randn(3, 37, 20)], device=device, strategies=everywhere(strategy))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "strategy"),
+    [
+        (torch.float32, Loops(vector=4, team=4, block=128)),
+        (torch.float32, Loops(vector=1, team=16, block=64)),
+        (torch.bfloat16, Loops(vector=8, team=2, block=256)),
+        (torch.float64, Loops(vector=4, team=8, block=512)),
+    ],
+    ids=str,
+)
+def test_a_result_that_runs_down_the_rows_is_handed_across_the_block(device, dtype, strategy):
+    model = Function(lambda x: (x.softmax(2).mT.contiguous(), x.amax(2)))
+    calls = [[torch.randn(2, rows, 104).to(dtype)] for rows in (75, 3, 129)]
+    dynamic = [{1: Dim("rows", min=2, max=256)}]
+    plan = check(model, *calls, device=device, dynamic=dynamic, strategies=everywhere(strategy))
+    assert any("hand_across" in step_source(plan, step) for step in plan.steps)
+
+
+def test_long_reductions_are_split(device):
+    model = Function(lambda x, y: (x.square().sum(), y.amax(0)))
+    plan = check(model, [torch.randn(70_001), torch.randn(3500, 12)], device=device)
+    assert len(plan.steps) == 4
+
+
+def test_a_training_batch_norm_reads_its_data_once_for_both_statistics(device):
+    calls = [[torch.randn(rows, 12) + 300] for rows in (3503, 1024, 77)]
+    dynamic = [{0: Dim("rows", min=2, max=4096)}]
+    plan = check(torch.nn.BatchNorm1d(12), *calls, device=device, dynamic=dynamic, tolerance=1e-4)
+    # The counter, the two stages of the statistics with the running ones, and the result.
+    assert len(plan.steps) == 4
+
+
+def test_a_long_variance_of_shifted_data(device):
+    x = torch.randn(3, 70_001) * 0.01 + 100
+    x[1, 0] = 150
+    check(Function(lambda x: (x[::2].var(1), x.var())), [x], device=device, tolerance=1e-4)
+
+
+def test_a_transposing_step_is_tiled_at_any_size(device):
+    calls = [[torch.randn(2, rows, cols)] for rows, cols in ((52, 37), (4, 2), (36, 101))]
+    dynamic = [{1: 4 * Dim("quads", min=1, max=64), 2: Dim("cols", min=2, max=256)}]
+    plan = check(Function(lambda x: x.mT.contiguous() * 2), *calls, device=device, dynamic=dynamic)
+    assert "pitch()" in step_source(plan, plan.steps[0])
+
+
+def test_counters_are_updated_in_place_by_one_step(device):
+    def count(a, b, c):
+        return a.add_(1).sum() * 0, b.mul_(3), c.sub_(2)
+
+    def silently(a, b, c, x):
+        a.add_(1), b.mul_(3), c.sub_(2)
+        return -x
+
+    check(Function(count), [torch.randint(9, (5,)) for _ in range(3)], device=device)
+    plan = check(Function(silently), [torch.randint(9, (5,)) for _ in range(4)], device=device)
+    assert len(plan.steps) == 2
+
+
+def test_argmax_takes_the_first_tie_and_nan(device):
+    x = torch.randint(3, (5, 100)).float()
+    x[1, [40, 70]] = torch.nan
+    x[2] = -torch.inf
+    check(Function(lambda x: (x.argmax(1), x.argmin(1), x.amax(1))), [x], device=device)
+
+
+def test_padding_concatenation_and_broadcasts_that_split_a_vector(device):
+    def ragged(x, y):
+        return torch.cat([F.pad(x, (3, 2), value=1.5), x.flip(1) * y, x[:, 1:7]], 1) + y
+
+    check(Function(ragged), [torch.randn(4, 10).half(), torch.randn(4, 1).half()], device=device)
+
+
+def test_pooling_and_convolutions(device):
+    def network(x, dense, depthwise, transposed):
+        x = F.max_pool2d(F.conv2d(x, dense, padding=1).relu(), 3, 2, 1)
+        return F.conv_transpose2d(F.conv2d(x, depthwise, groups=8, dilation=2), transposed, None, 2, 1, 1, 2)
+
+    shapes = {"dense": (8, 3, 3, 3), "depthwise": (8, 1, 2, 2), "transposed": (8, 6, 3, 2)}
+    model = Function(network, **{name: torch.randn(shape) for name, shape in shapes.items()})
+    check(model, [torch.randn(2, 3, 11, 9)], device=device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.float16])
+def test_gathers_and_scatters(device, dtype):
+    def shuffle(table, index):
+        rows = table[index]
+        return rows, table.index_add(0, index.abs(), rows), table.gather(1, index.abs().expand(6, 9) % 8)
+
+    table = torch.randint(-9, 9, (6, 8)).to(dtype)
+    check(Function(shuffle), [table, torch.tensor([5, -1, 0, 2, 2, -5, 3, 3, 3])], device=device)
+
+
+def test_inputs_that_swap_their_values(device):
+    def swap(a, b):
+        old = a.clone()
+        a.copy_(b)
+        b.copy_(old)
+        b[1:] += b[:-1].clone()
+        return old * 2
+
+    check(Function(swap), torch.randn(2, 300).unbind(), device=device)
+
+
+def test_integer_and_float_division_round_as_in_pytorch(device):
+    def divide(a, b):
+        return a // b, a % b, torch.div(a, b, rounding_mode="trunc"), a.double() // b, (a * 0.5).double() % b
+
+    a, b = torch.cartesian_prod(torch.arange(-7, 8), torch.tensor([-3, -1, 1, 2])).T.contiguous()
+    check(Function(divide), [a, b], device=device)
+
+
+def test_names_that_cpp_reserves(device):
+    model = Function(lambda x, **w: x * w["default"] + w["lane"], default=torch.randn(8), lane=torch.randn(8))
+    check(model, [torch.randn(3, 8)], device=device, dynamic=[{0: Dim("row", min=1, max=9)}])
+
+
+def test_a_broadcast_table_lies_as_its_reader_wants_it(device):
+    model = Function(lambda x, angles: x * angles.T.cos(), angles=torch.randn(16, 24))
+    plan = check(model, [torch.randn(3, 24, 16)], device=device)
+    assert [plan.buffers[step.writes[0]].strides for step in plan.packing] == [(16, 1)]
+
+
+class ChannelsLast(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return F.silu(self.layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize(
+    ("layer", "strategy"),
+    [
+        (nn.Conv2d(8, 8, 5, padding=2, groups=8), Loops(vector=4, windows=7)),
+        (nn.MaxPool2d(3, 2, 1), Loops(vector=2, windows=7)),
+    ],
+    ids=["depthwise", "pooling"],
+)
+def test_neighbouring_windows_share_a_thread(device, layer, strategy):
+    calls = [[torch.randn(batch, 5, 14, 8)] for batch in (3, 1)]
+    dynamic = [{0: Dim("batch", min=1, max=8)}]
+    plan = check(
+        ChannelsLast(layer),
+        *calls,
+        device=device,
+        dynamic=dynamic,
+        strategies=everywhere(strategy),
+        tolerance=1e-5,
+    )
+    assert [overlapping_windows(plan, step) for step in plan.steps] == [
+        (8, 14 if layer.stride == (1, 1) else 7)
+    ]
+
+
+def test_what_a_window_rereads_is_computed_once_and_an_interpolation_is_one_step(device):
+    def model(x, w, taps):
+        hidden = (x @ w).clamp(0, 6).permute(0, 3, 1, 2)
+        return F.interpolate(
+            F.conv2d(F.pad(hidden, (1, 1, 1, 1)), taps, groups=8), scale_factor=2, mode="bilinear"
+        )
+
+    weights = {"w": torch.randn(8, 8), "taps": torch.randn(8, 1, 3, 3)}
+    product, window, interpolation = check(
+        Function(model, **weights), [torch.randn(2, 5, 6, 8)], device=device
+    ).steps
+    assert "minimum" in product.reason and "minimum" not in window.reason and "gather" in interpolation.reason

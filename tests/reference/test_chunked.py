@@ -1,0 +1,93 @@
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from stitch.errors import UsageError
+from stitch.ir.symbolic.expr import evaluate
+from stitch.passes import simplify
+from stitch.reference import chunked, interpreter
+from tests.frontend.helpers import Function, captured, sources_at
+from tests.models.random_graphs import random_program
+from tests.support import capture_module
+
+
+def assert_same_in_slabs(monkeypatch, graph, sources, huge, slab, **options):
+    monkeypatch.setattr(chunked, "HUGE", huge)
+    monkeypatch.setattr(chunked, "SLAB", slab)
+    names, sizes = [node.name for node in graph.nodes], graph.example_sizes
+    wanted = interpreter.run_nodes(graph, names, sources, graph.results, sizes, **options)
+    got = chunked.run_nodes(graph, names, sources, graph.results, sizes, **options)
+    tolerance = {"rtol": 1e-9, "atol": 1e-9} if options.get("exact") else {}
+    for name, result in got.items():
+        torch.testing.assert_close(chunked.whole(result), wanted[name], equal_nan=True, **tolerance)
+        in_order = torch.cat(list(chunked.pieces(result)))
+        torch.testing.assert_close(in_order, wanted[name].flatten(), equal_nan=True, **tolerance)
+    return got
+
+
+def mixed(self, x, index):
+    y = self.norm(self.conv(x))
+    rows = F.max_pool2d(y, 3, 1, 1).softmax(1).flatten(2)
+    return (
+        self.up(y) / y.norm(),
+        torch.cat([rows.cumsum(2), rows.flip(0)], 1) @ rows.mT,
+        F.pad(x, (0, 0, 0, 0, 0, 0, 9, 1), value=2.0).triu(1),
+        F.scaled_dot_product_attention(y, y, y, is_causal=True),
+        x[:, index].argmax(0),
+        x.amin(),
+    )
+
+
+@pytest.fixture(scope="module")
+def capture():
+    layers = {"conv": nn.Conv2d(4, 6, 3), "norm": nn.BatchNorm2d(6), "up": nn.ConvTranspose2d(6, 5, 3, 2)}
+    return captured(Function(mixed, **layers), torch.randn(5, 4, 7, 9), torch.tensor([3, 0, 0, 2, 1]))
+
+
+@pytest.mark.parametrize("options", [{}, {"exact": True}, {"exact": True, "tf32": "truncate"}], ids=str)
+def test_slabs_give_the_interpreters_results(monkeypatch, capture, options):
+    got = assert_same_in_slabs(monkeypatch, capture.graph, sources_at(capture, {}), 300, 200, **options)
+    assert sum(isinstance(result, chunked.Deferred) for result in got.values()) == 4
+
+
+def test_no_step_computes_more_than_a_slab_of_a_huge_tensor(monkeypatch):
+    def normalised(x, weight):
+        y = F.batch_norm(x, None, None, training=True).softmax(-1) @ weight
+        return y / y.norm()
+
+    capture, counts = captured(normalised, torch.randn(7, 6, 50), torch.randn(50, 40)), []
+    original = interpreter.Evaluator.evaluate
+
+    def counting(self, node, operands):
+        counts.extend([evaluate(node.type.numel, {}), *(x.numel() for x in operands)])
+        return original(self, node, operands)
+
+    monkeypatch.setattr(interpreter.Evaluator, "evaluate", counting)
+    monkeypatch.setattr(chunked, "HUGE", 1000)
+    monkeypatch.setattr(chunked, "SLAB", 500)
+    (result,) = chunked.run(capture.graph, sources_at(capture, {}), {}, exact=True).values()
+    assert sum(map(len, chunked.pieces(result))) == 7 * 6 * 40
+    assert max(counts) <= 500
+
+
+def test_an_index_out_of_range_raises_before_anything_is_read(monkeypatch):
+    monkeypatch.setattr(chunked, "HUGE", 100)
+    capture = captured(lambda table, index: table[index] * 2, torch.randn(5, 9), torch.arange(40) % 5)
+    sources = sources_at(capture, {})
+    sources[capture.graph.inputs[1].name][-1] = 5
+    with pytest.raises(UsageError, match="out of range"):
+        chunked.run(capture.graph, sources, {})
+
+
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 60), marks=pytest.mark.slow)], ids=str)
+def test_random_graphs_give_the_same_in_slabs(monkeypatch, seeds):
+    for seed in seeds:
+        program = random_program(random.Random(seed))
+        capture = capture_module(program.model(), program.calls[0])
+        for graph in (capture.graph, simplify(capture.graph)):
+            largest = max(evaluate(graph[name].type.numel, {}) for name in graph.results)
+            size = max(largest, program.calls[0][0].numel(), 40) // 5
+            assert_same_in_slabs(monkeypatch, graph, sources_at(capture, {}), size, size, exact=True)

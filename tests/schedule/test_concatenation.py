@@ -1,0 +1,48 @@
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+from stitch.ir import ops
+from tests.kernels.checks import Function, check
+from tests.support import DEVICES
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+
+def concatenating_steps(plan):
+    return [s.name for s in plan.steps if any(isinstance(plan.graph[x].op, ops.Concat) for x in s.nodes)]
+
+
+class Growing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8 * k, 8) for k in (1, 2, 3))
+
+    def forward(self, x):
+        features = [x]
+        for layer in self.layers:
+            whole = torch.cat(features, 1)
+            features.append(layer(whole.tanh() * whole))
+        return torch.cat(features, 1)
+
+
+def test_a_growing_concatenation_is_held_once(device):
+    calls = [[torch.randn(rows, 8)] for rows in (5, 1, 33)]
+    plan = check(Growing(), *calls, device=device, dynamic=[{0: Dim("n", min=1, max=40)}])
+    assert not concatenating_steps(plan)
+    assert len({plan.buffers[name].storage for name in plan.assembled}) == 1
+    assert plan.dag().in_degree(plan.steps[-2].name) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [8, 6])
+def test_a_part_may_repeat_or_start_off_a_boundary(device, width):
+    def function(x, y, a, b):
+        left, right = (x @ a).relu(), (y @ b).tanh()
+        return torch.cat([right, left], 1), torch.cat([left, right, left], 1), right.sum(1)
+
+    model = Function(function, a=torch.randn(4, width), b=torch.randn(4, 12))
+    plan = check(model, [torch.randn(7, 4), torch.randn(7, 4)], device=device)
+    # A part lies in one whole only. The last gets it, unless a part of that would start off a boundary.
+    assert [len(plan.graph[name].inputs) for name in plan.assembled] == [3 if width == 8 else 2]
