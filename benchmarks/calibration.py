@@ -20,15 +20,15 @@ from stitch.artifact.manifest import describe
 from stitch.frontend.capture import Capture, capture
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.ir import ops
-from stitch.kernels.configs import LibraryMatmul
+from stitch.kernels.configs import CublasLtGemm
 from stitch.kernels.emit import step_source
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import write_sources
 from stitch.schedule.plan import Plan
-from stitch.target.measure import planning_machine
-from stitch.toolchain.library import CompileError, Job, compile_libraries
+from stitch.target.measure import planning_target
+from stitch.toolchain.library import CompileError, LibraryJob, compile_libraries
 from stitch.verify.results import Verification
-from stitch.verify.verifier import Bench, Candidate
+from stitch.verify.verifier import Candidate, Judge
 
 PRECISIONS = {
     "fp32": ("fp32", False),
@@ -93,7 +93,7 @@ def verify_all(
 ) -> dict[str, Verification]:
     device, arch = captured.program.device, plan.machine.arch
     steps = {name: step_source(plan, step) for name, step in plan.by_source.items()}
-    with tempfile.TemporaryDirectory() as folder, Bench(captured, device, seed=0) as bench:
+    with tempfile.TemporaryDirectory() as folder, Judge(captured, device, seed=0) as bench:
         jobs = []
         for number, (name, (pattern, replacement)) in enumerate(edits.items()):
             found = {name: text for name, text in steps.items() if pattern and re.search(pattern, text)}
@@ -102,7 +102,7 @@ def verify_all(
                 f: re.sub(pattern, replacement, x).replace("struct Body {", HELPERS) for f, x in found.items()
             }
             src = write_sources(plan, steps | changed, Path(folder, str(number)))
-            jobs.append(Job(src, None, arch, "gpu" if device.type == "cuda" else "host"))
+            jobs.append(LibraryJob(src, None, arch, "gpu" if device.type == "cuda" else "host"))
         manifest, results = describe(captured.graph, captured.signature, arch), {}
         for name, library in zip(edits, compile_libraries(jobs), strict=True):
             if isinstance(library, CompileError):
@@ -125,18 +125,20 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=list(PRECISIONS), nargs="+", default=list(PRECISIONS))
     arguments = parser.parse_args()
-    machine = planning_machine(torch.device(arguments.device))
+    machine = planning_target(torch.device(arguments.device))
     for precision in arguments.precision:
         dtype, tf32 = PRECISIONS[precision]
         options = ProgramOptions(device=arguments.device, dtype=dtype, tf32=tf32)
         torch.manual_seed(0)
         captured = capture(Program.from_module(Block(), [torch.randn(48, 1024)], options=options))
         plan = make_plan(captured.graph, machine)
-        anchors = {source: plan.anchor(step) for source, step in plan.by_source.items()}
+        heavy_ops = {source: plan.heavy_op(step) for source, step in plan.by_source.items()}
         matmuls = [
-            source for source, anchor in anchors.items() if anchor and isinstance(anchor.op, ops.Matmul)
+            source
+            for source, heavy_op in heavy_ops.items()
+            if heavy_op and isinstance(heavy_op.op, ops.Matmul)
         ]
-        plan = with_strategies(plan, dict.fromkeys(matmuls, LibraryMatmul()))
+        plan = with_strategies(plan, dict.fromkeys(matmuls, CublasLtGemm()))
         results = verify_all(captured, plan, {"honest block": ("", ""), **faults(precision)})
         for name, overrides in PROGRAMS.items():
             path = Path(__file__).parents[1] / f"programs/{name}.py"

@@ -16,16 +16,16 @@ from torch import Tensor, nn
 from stitch.artifact.manifest import describe
 from stitch.frontend.capture import Capture, capture
 from stitch.frontend.program.load import Program, ProgramOptions
-from stitch.kernels.candidates import options
+from stitch.kernels.candidates import candidates
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import source_files, write_files
 from stitch.runtime.extension import Extension
-from stitch.schedule.plan import Choices, Plan
-from stitch.target.measure import planning_machine
-from stitch.target.spec import Machine
+from stitch.schedule.plan import PassOptions, Plan
+from stitch.target.measure import planning_target
+from stitch.target.spec import Target
 from stitch.timing.clock import time_turns
 from stitch.timing.rounds import interleave, ratio
-from stitch.toolchain.library import CompileError, Job, compile_libraries
+from stitch.toolchain.library import CompileError, LibraryJob, compile_libraries
 
 # Rows, width, hidden width and type. Float32 is multiplied as TF32.
 SHAPES = [
@@ -55,13 +55,13 @@ class Side:
 
 def captured_mlp(rows: int, width: int, hidden: int, dtype: torch.dtype, device: str) -> Capture:
     model, x = Mlp(width, hidden).to(device, dtype), torch.randn(rows, width, device=device, dtype=dtype)
-    return capture(Program.from_module(model, (x,), options=ProgramOptions(tf32=True)))
+    return capture(Program.from_module(model, (x,), candidates=ProgramOptions(tf32=True)))
 
 
-def variants(captured: Capture, machine: Machine, fused: bool) -> list[Plan]:
+def variants(captured: Capture, machine: Target, fused: bool) -> list[Plan]:
     """Variant k has the k-th strategy of every step that has so many."""
-    plan = make_plan(captured.graph, machine, Choices(fuse_chains=fused))
-    choices = {step.source: options(plan, step) for step in plan.steps}
+    plan = make_plan(captured.graph, machine, PassOptions(fuse_chains=fused))
+    choices = {step.source: candidates(plan, step) for step in plan.steps}
     return [
         with_strategies(plan, {source: found[k % len(found)].strategy for source, found in choices.items()})
         for k in range(STRATEGIES_A_STEP)
@@ -71,7 +71,7 @@ def variants(captured: Capture, machine: Machine, fused: bool) -> list[Plan]:
 def compiled(plans: list[Plan]) -> list[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         folders = [write_files(source_files(plan), Path(scratch, str(k))) for k, plan in enumerate(plans)]
-        built = compile_libraries([Job(src, None, plans[0].machine.arch, "gpu") for src in folders])
+        built = compile_libraries([LibraryJob(src, None, plans[0].machine.arch, "gpu") for src in folders])
     for library in built:
         if isinstance(library, CompileError):
             raise library
@@ -94,7 +94,7 @@ def checked(captured: Capture, plans: list[Plan]) -> list[Side]:
     return sides
 
 
-def tuned(captured: Capture, machine: Machine, fused: bool) -> Side:
+def tuned(captured: Capture, machine: Target, fused: bool) -> Side:
     sides = checked(captured, variants(captured, machine, fused))
     times = [(side.plan, side.extension.time_steps(captured.inputs)) for side in sides]
     first = sides[0].plan
@@ -102,7 +102,7 @@ def tuned(captured: Capture, machine: Machine, fused: bool) -> Side:
     return checked(captured, [with_strategies(first, best)])[0]
 
 
-def compare(captured: Capture, machine: Machine) -> str:
+def compare(captured: Capture, machine: Target) -> str:
     sides = [tuned(captured, machine, fused) for fused in (True, False)]
     calls = [lambda side=side: side.extension.run(captured.inputs) for side in sides]
     chain, apart = interleave(lambda turns: time_turns([(calls[i], n) for i, n in turns]), 2, 0.002, 0.3)
@@ -111,7 +111,7 @@ def compare(captured: Capture, machine: Machine) -> str:
 
 
 def main() -> None:
-    machine = planning_machine(torch.device("cuda"))
+    machine = planning_target(torch.device("cuda"))
     for shape in SHAPES:
         print(*shape, compare(captured_mlp(*shape, "cuda"), machine), flush=True)
 

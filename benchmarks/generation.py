@@ -14,7 +14,7 @@ import torch
 
 import stitch
 from stitch.frontend.program.load import load_program
-from stitch.target.measure import planning_machine
+from stitch.target.measure import planning_target
 from stitch.workers.gpu_lock import turn
 
 PROMPT, FEWER, REPEATS = 16, 8, 3
@@ -45,7 +45,7 @@ def main() -> None:
             seconds(lm, prompt, arguments.tokens) - seconds(lm, prompt, FEWER) for _ in range(REPEATS + 1)
         ]
     a_token = statistics.median(runs[1:]) / (arguments.tokens - FEWER)
-    rate, bandwidth = sum(x.nbytes for x in model.parameters()) / a_token, planning_machine(device).bandwidth
+    rate, bandwidth = sum(x.nbytes for x in model.parameters()) / a_token, planning_target(device).bandwidth
     print(f"{a_token * 1e6:.0f} µs a token: {rate / 1e12:.2f} TB/s, {rate / bandwidth:.0%} of the bandwidth")
 
 

@@ -27,12 +27,12 @@ from stitch.kernels.emit import step_source
 from stitch.planning.planner import make_plan
 from stitch.planning.sources import source_files, step_file, write_files
 from stitch.runtime.extension import Extension
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from stitch.toolchain.library import CompileError, compile_library
 from stitch.toolchain.recipes import CUDA_ROOT
 from stitch.verify.client.prespawn import SERVICE
 from stitch.verify.integrity.sanitizers import Sanitizers
-from stitch.verify.verifier import Bench, Candidate
+from stitch.verify.verifier import Candidate, Judge
 from stitch.workers.process import Launch
 
 CPU = torch.device("cpu")
@@ -129,7 +129,9 @@ def mutants_of(model: str, file: str, source: str) -> Iterator[Mutant]:
                 text = "\n".join([*lines[:number], changed, *lines[number + 1 :]])
                 yield Mutant(model, file, kind, f"line {number + 1}: {changed.strip()}", text)
     team = re.search(r"Team<\w+, (\d+)", source)
-    headers = ["scan.cuh"] if "scan.cuh" in source else ["reduce.cuh"] if team and int(team[1]) > 32 else []
+    headers = (
+        ["scan.cuh"] if "scan.cuh" in source else ["common/reduce.cuh"] if team and int(team[1]) > 32 else []
+    )
     for header in headers:
         for number, line in enumerate((CUDA_ROOT / "stitch" / header).read_text().splitlines(), 1):
             if "__syncthreads();" in line:
@@ -142,7 +144,7 @@ class Subject:
 
     def __init__(self, captured: Capture) -> None:
         self.captured = captured
-        self.plan = make_plan(captured.graph, Machine())
+        self.plan = make_plan(captured.graph, Target())
         self.manifest = describe(captured.graph, captured.signature, self.plan.machine.arch)
         self.steps = {step_file(name): step_source(self.plan, x) for name, x in self.plan.by_source.items()}
 
@@ -152,7 +154,7 @@ class Subject:
             library = compile_library(Path(folder), None, self.plan.machine.arch, "host", sanitize)
         return Candidate(library.path, self.manifest, self.plan)
 
-    def outcome(self, bench: Bench, mutant: Mutant) -> tuple[str, str]:
+    def outcome(self, bench: Judge, mutant: Mutant) -> tuple[str, str]:
         candidate = self.compile({mutant.file: mutant.text})
         verification = bench.verify(candidate)
         if not verification.passed:
@@ -198,7 +200,7 @@ def main() -> None:
     ]
     random.Random(options.seed).shuffle(mutants)
     mutants.sort(key=lambda mutant: mutant.kind not in ("barrier", "constant"))
-    benches = {name: Bench(x.captured, CPU, options.seed, timeout=30) for name, x in subjects.items()}
+    benches = {name: Judge(x.captured, CPU, options.seed, timeout=30) for name, x in subjects.items()}
     tally: Counter[tuple[str, str]] = Counter()
     try:
         for name, subject in subjects.items():

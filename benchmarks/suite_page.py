@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from matplotlib.figure import Figure
 
-from stitch.bench.results import Entry, Results, SuiteReport, Summary
+from stitch.bench.results import Entry, SuiteReport, SuiteResults, Summary
 from stitch.bench.suite import natural_key
 from stitch.bench.table import FIGURES, NAMES, problems, shared_conditions, timed_row, totals
 from stitch.errors import StitchError, UsageError
@@ -28,7 +28,7 @@ def latest_entries(path: Path, mixed: bool = False) -> list[Entry]:
     def kind(entry: Entry) -> str:
         return entry.gpu if mixed else entry.conditions
 
-    entries = Results.read(path).entries
+    entries = SuiteResults.read(path).entries
     latest = {entry.name: entry for entry in entries if kind(entry) == kind(entries[-1])}
     if not any(entry.speedup for entry in latest.values()):
         raise UsageError(f"{path} has no timed program.", "Run `stitch bench --results` on a GPU first.")

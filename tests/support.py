@@ -13,17 +13,17 @@ from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import source_files, write_files
 from stitch.runtime.extension import Extension
 from stitch.runtime.module import CompiledModule
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from stitch.toolchain.library import compile_library
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def machine_for(device):
+def target_for(device):
     if torch.device(device).type == "cpu":
-        return Machine()
+        return Target()
     gpu = torch.cuda.get_device_properties(device)
-    return Machine(name=gpu.name, arch=f"sm_{gpu.major}{gpu.minor}", sm_count=gpu.multi_processor_count)
+    return Target(name=gpu.name, arch=f"sm_{gpu.major}{gpu.minor}", sm_count=gpu.multi_processor_count)
 
 
 def capture_module(model, args, dynamic_shapes=None, device="cpu", kwargs=None):
@@ -48,7 +48,7 @@ def build_module(model, args, dynamic_shapes=None, strategies=None, device="cpu"
     The module's `plan` attribute is the plan that it runs.
     """
     captured = capture_module(model, args, dynamic_shapes, device, kwargs)
-    plan = make_plan(captured.graph, machine_for(device), choices)
+    plan = make_plan(captured.graph, target_for(device), choices)
     if strategies:
         plan = with_strategies(plan, strategies(plan) if callable(strategies) else strategies)
     target = "host" if torch.device(device).type == "cpu" else "gpu"

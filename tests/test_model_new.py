@@ -16,7 +16,7 @@ from stitch.planning.planner import make_plan
 from stitch.planning.sources import source_files, write_files
 from stitch.runtime.weights import WeightStore, write_weights
 from stitch.toolchain.library import compile_library
-from tests.support import DEVICES, machine_for
+from tests.support import DEVICES, target_for
 
 PROGRAM = """
 import torch
@@ -46,7 +46,7 @@ def built(request, tmp_path_factory):
     path, device = tmp_path_factory.mktemp("model_new") / "program.py", request.param
     path.write_text(PROGRAM)
     captured = capture(program := load_program(path, ProgramOptions(device=device)))
-    plan, target = make_plan(captured.graph, machine_for(device)), path.with_name("build")
+    plan, target = make_plan(captured.graph, target_for(device)), path.with_name("build")
     assert plan.packing
     file, options = ProgramFile(path="../program.py", sha256=""), {"mode": "eval", "overrides": {}}
     manifest = describe(captured.graph, captured.signature, plan.machine.arch, file, options)

@@ -7,9 +7,9 @@
 
 #include "fp8_gemm.cuh"
 
-#include <stitch/math.cuh>
+#include <stitch/common/math.cuh>
 
-namespace stitch::hopper {
+namespace stitch::sm90 {
 
 STITCH_DEVICE void wgmma_e4m3(float (&sum)[64], const uint32_t* a, uint64_t b) {
   constexpr bool accumulate = true;
@@ -40,7 +40,7 @@ struct Fp8Attention {
   struct Storage {
     char q[kTileQueries * kTileRowBytes], k[kStages][kTileKeys * kTileRowBytes];
     char v[kStages][kTileKeys / 128][128 * kTileRowBytes];
-    Ring<kStages> k_ring, v_ring;
+    Pipeline<kStages> k_pipeline, v_pipeline;
     Barrier has_q;
   };
 
@@ -55,23 +55,23 @@ struct Fp8Attention {
     return (ceil_div(length, kTileQueries) - 1 - blockIdx.x / heads) * kTileQueries;
   }
   STITCH_DEVICE int key_tiles() const {
-    return ceil_div(kCausal ? least(length, first_query() + kTileQueries) : length, kTileKeys);
+    return ceil_div(kCausal ? min_of(length, first_query() + kTileQueries) : length, kTileKeys);
   }
 
   STITCH_DEVICE void produce(Storage& shared) const {
-    shared.has_q.arrive_expecting(sizeof(shared.q));
-    load_tile(shared.q, q_map, shared.has_q, 0, head() * length + first_query(), false);
-    Cursor<kStages> at;
+    shared.has_q.arrive_expect_tx(sizeof(shared.q));
+    tma_load(shared.q, q_map, shared.has_q, 0, head() * length + first_query(), false);
+    PipelineState<kStages> at;
     for (int tile = 0; tile < key_tiles(); ++tile, at.advance()) {
-      Barrier &k_full = shared.k_ring.full[at.slot], &v_full = shared.v_ring.full[at.slot];
-      shared.k_ring.await_empty(at);
-      k_full.arrive_expecting(sizeof(shared.k[0]));
-      load_tile(shared.k[at.slot], k_map, k_full, 0, head() / group * length + tile * kTileKeys, false);
-      shared.v_ring.await_empty(at);
-      v_full.arrive_expecting(sizeof(shared.v[0]));
+      Barrier &k_full = shared.k_pipeline.full[at.slot], &v_full = shared.v_pipeline.full[at.slot];
+      shared.k_pipeline.producer_acquire(at);
+      k_full.arrive_expect_tx(sizeof(shared.k[0]));
+      tma_load(shared.k[at.slot], k_map, k_full, 0, head() / group * length + tile * kTileKeys, false);
+      shared.v_pipeline.producer_acquire(at);
+      v_full.arrive_expect_tx(sizeof(shared.v[0]));
       for (int slab = 0; slab < kTileKeys / 128; ++slab)
-        load_tile(shared.v[at.slot][slab], v_map, v_full, tile * kTileKeys / 2 + 64 * slab,
-                  head() / group * 128, false);
+        tma_load(shared.v[at.slot][slab], v_map, v_full, tile * kTileKeys / 2 + 64 * slab,
+                 head() / group * 128, false);
     }
   }
 
@@ -80,39 +80,39 @@ struct Fp8Attention {
     float scores[kTileKeys / 2], mixed[64] = {}, base[2] = {-INFINITY, -INFINITY}, sum[2] = {}, factor[2];
     uint32_t weights[kTileKeys / 8];
     bool has_moved;
-    Cursor<kStages> k_at, v_at;
-    const auto release = [&](Ring<kStages>& ring, Cursor<kStages>& at) {
-      if (lane == 0) ring.empty[at.slot].arrive();
+    PipelineState<kStages> k_at, v_at;
+    const auto release = [&](Pipeline<kStages>& pipeline, PipelineState<kStages>& at) {
+      if (lane == 0) pipeline.empty[at.slot].arrive();
       at.advance();
     };
     const auto start_scores = [&] {
       const uint64_t q = tile_descriptor(shared.q + consumer * 64 * kTileRowBytes),
                      k = tile_descriptor(shared.k[k_at.slot]);
-      pin(scores);
-      begin_wgmma();
+      fence_operands(scores);
+      wgmma_fence();
 #pragma unroll
       for (int i = 0; i < 4; ++i) wgmma_e4m3(scores, q + 2 * i, k + 2 * i, i > 0);
-      commit_wgmma();
+      wgmma_commit();
     };
     const auto start_mixing = [&] {
       const uint64_t v = tile_descriptor(shared.v[v_at.slot]);
-      pin(mixed);
-      pin(weights);
-      begin_wgmma();
+      fence_operands(mixed);
+      fence_operands(weights);
+      wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kTileKeys / 32; ++i)
         wgmma_e4m3(mixed, weights + 4 * i, v + i / 4 * 1024 + i % 4 * 2);
-      commit_wgmma();
+      wgmma_commit();
     };
     const auto end_mixing = [&] {
-      await_wgmma<0>();
-      pin(mixed);
-      pin(weights);
-      release(shared.v_ring, v_at);
+      wgmma_wait<0>();
+      fence_operands(mixed);
+      fence_operands(weights);
+      release(shared.v_pipeline, v_at);
     };
     const auto softmax = [&](int tile) {
-      pin(scores);
-      release(shared.k_ring, k_at);
+      fence_operands(scores);
+      release(shared.k_pipeline, k_at);
       if (kCausal && (tile + 1) * kTileKeys > first_query() + 64 * consumer) {
 #pragma unroll
         for (int i = 0; i < kTileKeys / 2; ++i) {
@@ -151,12 +151,12 @@ struct Fp8Attention {
       for (int i = 0; i < 64; ++i) mixed[i] *= factor[i / 2 % 2];
     };
     const auto score_alone = [&](int tile) {
-      shared.k_ring.await_full(k_at);
+      shared.k_pipeline.consumer_wait(k_at);
       start_scores();
-      await_wgmma<0>();
+      wgmma_wait<0>();
       softmax(tile);
       hand_over();
-      shared.v_ring.await_full(v_at);
+      shared.v_pipeline.consumer_wait(v_at);
     };
     const auto pass_turn = [&] {
       asm volatile("bar.arrive %0, 256;" ::"r"(1 + (consumer + 1) % kConsumers) : "memory");
@@ -167,18 +167,18 @@ struct Fp8Attention {
     score_alone(0);
     for (int tile = 1, end = key_tiles(); tile < end; ++tile) {
       if constexpr (kOverlap) {
-        shared.k_ring.await_full(k_at);
+        shared.k_pipeline.consumer_wait(k_at);
         asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
         start_scores();
         start_mixing();
         pass_turn();
-        await_wgmma<1>();
+        wgmma_wait<1>();
         softmax(tile);
         // This wait's branch also keeps the assembler from moving the end of the mixing ahead of the softmax.
-        pin(scores);
+        fence_operands(scores);
         auto next = v_at;
         next.advance();
-        shared.v_ring.await_full(next);
+        shared.v_pipeline.consumer_wait(next);
         end_mixing();
         hand_over();
       } else {
@@ -211,18 +211,18 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   auto& shared = held_shared_storage<typename Kernel::Storage>();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
-    shared.k_ring.init(1, kWarps);
-    shared.v_ring.init(1, kWarps);
+    shared.k_pipeline.init(1, kWarps);
+    shared.v_pipeline.init(1, kWarps);
     shared.has_q.init(1);
   }
   publish_barriers<false>();
-  await_inputs();
+  pdl_launch_dependents_and_wait();
   if (warp < kWarps) {
     grow_registers<kWarps == 8 ? 232 : 160>();
     kernel.consume(shared, warp);
   } else {
     shrink_registers<kWarps == 8 ? 40 : 32>();
-    if (warp == kWarps && is_elected()) kernel.produce(shared);
+    if (warp == kWarps && elect_one()) kernel.produce(shared);
   }
 }
 
@@ -245,9 +245,9 @@ void launch_fp8_attention(const void* q, const void* k, const void* v, bf16* out
                       v_scale};
   constexpr size_t kBytes = sizeof(typename Kernel::Storage);
   allow_shared_bytes(fp8_attention_kernel<Kernel>, kBytes);
-  launch_early(fp8_attention_kernel<Kernel>,
-               {unsigned(heads * ceil_div(length, Kernel::kTileQueries)), Kernel::kThreads, kBytes}, stream,
-               kernel);
+  launch_pdl(fp8_attention_kernel<Kernel>,
+             {unsigned(heads * ceil_div(length, Kernel::kTileQueries)), Kernel::kThreads, kBytes}, stream,
+             kernel);
 }
 
-}  // namespace stitch::hopper
+}  // namespace stitch::sm90

@@ -14,9 +14,9 @@ CONFIGS = [(2, 128, 1), (3, 128, 0), (2, 256, 0)]
 
 
 def statement(config: tuple[int, int, int], causal: bool) -> str:
-    kernel = f"hopper::Fp8Attention<{', '.join(map(str, config))}, {int(causal)}>"
+    kernel = f"sm90::Fp8Attention<{', '.join(map(str, config))}, {int(causal)}>"
     arguments = f"p[0], p[1], p[2], (bf16*)p[3], n[0], n[1], n[2], {128**-0.5}f, 1, stream"
-    return f"hopper::launch_fp8_attention<{kernel}>({arguments})"
+    return f"sm90::launch_fp8_attention<{kernel}>({arguments})"
 
 
 def measure(launchers: list[Launcher], length: int, causal: bool) -> None:

@@ -4,9 +4,9 @@
 // 14 bits, so partial sums are promoted to float32 after each k-tile of 128, unless accumulation is fast.
 #pragma once
 
-#include <stitch/hopper/persistent_matmul.cuh>
+#include <stitch/gemm/sm90_persistent.cuh>
 
-namespace stitch::hopper {
+namespace stitch::sm90 {
 
 enum class Accumulation { kFast, kPromoted, kBlockScaled };
 
@@ -26,8 +26,8 @@ struct Fp8Scales {
 };
 
 // A tile is 128 rows by `kParts` wgmmas of `kPartN` columns, which take turns in one partial sum.
-template <int kPartN, int kParts, int kStages, Share kShare, Accumulation kMode>
-struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kShare> {
+template <int kPartN, int kParts, int kStages, Multicast kMulticast, Accumulation kMode>
+struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticast> {
   static_assert(kMode != Accumulation::kBlockScaled || kPartN == 128);
   static_assert(kMode != Accumulation::kFast || kParts == 1);
   static constexpr bool kIsBlockScaled = kMode == Accumulation::kBlockScaled;
@@ -40,41 +40,43 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kShare> {
 
   // With block scales, a second producer warp also arrives on each stage, once its copies have landed.
   STITCH_DEVICE void expect_scales() {
-    for (Barrier& full : this->ring.full) full.init(1 + 32);
+    for (Barrier& full : this->pipeline.full) full.init(1 + 32);
   }
 
-  STITCH_DEVICE void produce_scales(const Work& work, const Fp8Scales& scales, int m, Cursor<kStages>& at) {
+  STITCH_DEVICE void produce_scales(const Work& work, const Fp8Scales& scales, int m,
+                                    PipelineState<kStages>& at) {
     const int lane = threadIdx.x % 32;
     for (int step = 0; step < work.end_step; ++step, at.advance()) {
-      this->ring.await_empty(at);
-      copy_async(&row_scales[at.slot][4 * lane], scales.a + step * m + least(work.row + 4 * lane, m - 4),
-                 true);
+      this->pipeline.producer_acquire(at);
+      cp_async(&row_scales[at.slot][4 * lane], scales.a + step * m + min_of(work.row + 4 * lane, m - 4),
+               true);
       if (lane < kParts)
         asm volatile(
             "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&part_scales[at.slot][lane])),
             "l"(scales.b + (work.col / 128 + lane) * work.end_step + step)
             : "memory");
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(this->ring.full[at.slot].address())
-                   : "memory");
+      asm volatile(
+          "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(this->pipeline.full[at.slot].address())
+          : "memory");
     }
   }
 
-  STITCH_DEVICE void accumulate(Accumulators& acc, const Work& work, int warp, Cursor<kStages>& at) {
+  STITCH_DEVICE void accumulate(Accumulators& acc, const Work& work, int warp, PipelineState<kStages>& at) {
     if constexpr (kMode == Accumulation::kFast) {
       int previous = 0;
       for (int step = 0; step < work.end_step; ++step, at.advance()) {
-        this->ring.await_full(at);
+        this->pipeline.consumer_wait(at);
         issue(acc[0], at.slot, warp, 0, step > 0);
-        await_wgmma<1>();
+        wgmma_wait<1>();
         if (step > 0) this->release(previous);
         previous = at.slot;
       }
-      await_wgmma<0>();
-      pin(acc[0]);
+      wgmma_wait<0>();
+      fence_operands(acc[0]);
       this->release(previous);
     } else {
       for (int step = 0; step < work.end_step; ++step, at.advance()) {
-        this->ring.await_full(at);
+        this->pipeline.consumer_wait(at);
         const auto by_row = per_lane<2>([&](int half) {
           return kIsBlockScaled ? row_scales[at.slot][16 * warp + threadIdx.x % 32 / 4 + 8 * half] : 1.f;
         });
@@ -84,8 +86,8 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kShare> {
         for (int part = 0; part < kParts; ++part) {
           float partial[kPartN / 2];
           issue(partial, at.slot, warp, part, false);
-          await_wgmma<0>();
-          pin(partial);
+          wgmma_wait<0>();
+          fence_operands(partial);
           if (part == kParts - 1) this->release(at.slot);
           const float factors[2] = {by_row[0] * by_part[part], by_row[1] * by_part[part]};
 #pragma unroll
@@ -100,8 +102,8 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kShare> {
     const int lane = threadIdx.x % 32, row = work.row + 16 * warp;
     float by_row[2] = {1, 1};
     if constexpr (!kIsBlockScaled) {
-      by_row[0] = scales.a[least(row + lane / 4, m - 1)];
-      by_row[1] = scales.a[least(row + lane / 4 + 8, m - 1)];
+      by_row[0] = scales.a[min_of(row + lane / 4, m - 1)];
+      by_row[1] = scales.a[min_of(row + lane / 4 + 8, m - 1)];
     }
 #pragma unroll
     for (int slab = 0; slab < kParts * kPartN / 64; ++slab, buffer ^= 1) {
@@ -110,7 +112,7 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kShare> {
       uint32_t words[16];
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        const auto* from = reinterpret_cast<const float2*>(scales.b + least(col + i / 2 * 8, n - 8));
+        const auto* from = reinterpret_cast<const float2*>(scales.b + min_of(col + i / 2 * 8, n - 8));
         const float2 by_col = kIsBlockScaled ? float2{1, 1} : __ldg(from + lane % 4);
         words[i] =
             pack_pair<bf16>(own[2 * i] * by_row[i % 2] * by_col.x, own[2 * i + 1] * by_row[i % 2] * by_col.y);
@@ -120,8 +122,8 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kShare> {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        store_matrices(staged + lane % 16 * kTileRowBytes + ((2 * i + lane / 16) ^ lane % 8) * 16,
-                       words + 4 * i);
+        stmatrix_x4(staged + lane % 16 * kTileRowBytes + ((2 * i + lane / 16) ^ lane % 8) * 16,
+                    words + 4 * i);
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
       __syncwarp();
       if (lane == 0)
@@ -137,11 +139,11 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kShare> {
   STITCH_DEVICE void issue(float (&to)[kPartN / 2], int slot, int warp, int part, bool keeps) {
     const uint64_t a = tile_descriptor(this->stages[slot].a() + warp / 4 * 64 * kTileRowBytes);
     const uint64_t b = tile_descriptor(this->stages[slot].b() + part * kPartN * kTileRowBytes);
-    pin(to);
-    begin_wgmma();
+    fence_operands(to);
+    wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 4; ++i) wgmma_e4m3(to, a + 2 * i, b + 2 * i, keeps || i > 0);
-    commit_wgmma();
+    wgmma_commit();
   }
 };
 
@@ -161,7 +163,7 @@ __global__ void __launch_bounds__(384, 1)
   typename Loop::Position stage;
   if (warp < 8) {
     grow_registers<232>();
-    await_previous_kernel();
+    pdl_wait();
     int buffer = 0;
     for (int index = first; index < tiles.count(); index += stride) {
       typename Loop::Accumulators acc = {};
@@ -177,7 +179,7 @@ __global__ void __launch_bounds__(384, 1)
       for (int index = first + stride; index < tiles.count(); index += stride)
         loop.produce(operands, tiles[index], stage);
     } else if (Loop::kIsBlockScaled && warp == 9) {
-      await_previous_kernel();
+      pdl_wait();
       for (int index = first; index < tiles.count(); index += stride)
         loop.produce_scales(tiles[index], scales, operands.m, stage);
     }
@@ -198,10 +200,10 @@ void launch_fp8_gemm(const void* a, const void* b, Fp8Scales scales, bf16* out, 
                                         .k = k / 2,
                                         .b_is_weight = true});
   static_assert(sizeof(Loop) <= kMaxSharedBytes);
-  const unsigned blocks = least(TileOrder<Loop, 16>(operands).count(), sm_count / Loop::kPair) * Loop::kPair;
+  const unsigned blocks = min_of(TileOrder<Loop, 16>(operands).count(), sm_count / Loop::kPair) * Loop::kPair;
   allow_shared_bytes(fp8_gemm_kernel<Loop>, sizeof(Loop));
-  launch_early(fp8_gemm_kernel<Loop>, {blocks, 384, sizeof(Loop), Loop::kPair}, stream, operands,
-               tensor_map(out, {int64_t(n), int64_t(m)}, {int64_t(n)}, 16), scales);
+  launch_pdl(fp8_gemm_kernel<Loop>, {blocks, 384, sizeof(Loop), Loop::kPair}, stream, operands,
+             tensor_map(out, {int64_t(n), int64_t(m)}, {int64_t(n)}, 16), scales);
 }
 
-}  // namespace stitch::hopper
+}  // namespace stitch::sm90

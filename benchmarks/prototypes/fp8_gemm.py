@@ -19,9 +19,9 @@ CONFIGS = [
 
 
 def statement(part_n: int, parts: int, stages: int, share: str, mode: str) -> str:
-    loop = f"hopper::Fp8Loop<{part_n}, {parts}, {stages}, Share::k{share}, hopper::Accumulation::k{mode}>"
+    loop = f"sm90::Fp8Loop<{part_n}, {parts}, {stages}, Multicast::k{share}, sm90::Accumulation::k{mode}>"
     arguments = "p[0], p[1], {(float*)p[2], (float*)p[3]}, (bf16*)p[4], n[0], n[1], n[2], n[3], stream"
-    return f"hopper::launch_fp8_gemm<{loop}>({arguments})"
+    return f"sm90::launch_fp8_gemm<{loop}>({arguments})"
 
 
 def measure(launchers: list[Launcher], m: int, n: int, k: int) -> None:

@@ -4,11 +4,11 @@
 // Here K keeps its order in the packed weights, and a strip's rows g and g + 8 are neighbouring columns.
 #pragma once
 
-#include <stitch/hopper/wgmma.cuh>
+#include <stitch/ptx/wgmma.cuh>
 
 #include "quantized_formats.cuh"
 
-namespace stitch::hopper {
+namespace stitch::sm90 {
 
 // `weights` is [n / 128, k / 128, 8] strips. Each of eight consumer warps takes one, for `kTileM` rows.
 template <class Format, int kTileM, int kStages>
@@ -18,7 +18,7 @@ struct MixedInputGemm {
   struct Storage {
     char x[kStages][2][kTileM * kTileRowBytes];
     char weights[kStages][kWeightBytes];
-    Ring<kStages> ring;
+    Pipeline<kStages> pipeline;
   };
 
   CUtensorMap x_map;
@@ -29,18 +29,18 @@ struct MixedInputGemm {
 
   STITCH_DEVICE void produce(Storage& shared) const {
     const int k_tiles = gemm.k / kGemvTileK;
-    Cursor<kStages> at;
+    PipelineState<kStages> at;
     for (int tile = blockIdx.x; tile < tiles(); tile += gridDim.x) {
       const char* from = gemm.weights + int64_t(tile / row_tiles()) * k_tiles * kWeightBytes;
 #pragma unroll 1
       for (int step = 0; step < k_tiles; ++step, at.advance()) {
-        shared.ring.await_empty(at);
-        if (!is_elected()) continue;
-        Barrier& full = shared.ring.full[at.slot];
-        full.arrive_expecting(sizeof(shared.x[0]));
+        shared.pipeline.producer_acquire(at);
+        if (!elect_one()) continue;
+        Barrier& full = shared.pipeline.full[at.slot];
+        full.arrive_expect_tx(sizeof(shared.x[0]));
         for (int half = 0; half < 2; ++half)
-          load_tile(shared.x[at.slot][half], x_map, full, 128 * step + 64 * half, tile % row_tiles() * kTileM,
-                    false);
+          tma_load(shared.x[at.slot][half], x_map, full, 128 * step + 64 * half, tile % row_tiles() * kTileM,
+                   false);
         stream_bytes(shared.weights[at.slot], from + step * kWeightBytes, kWeightBytes, full);
       }
     }
@@ -48,28 +48,28 @@ struct MixedInputGemm {
 
   // One warpgroup unpacks while the other's wgmmas run.
   STITCH_DEVICE void consume(Storage& shared, int warp) const {
-    Cursor<kStages> at;
+    PipelineState<kStages> at;
     for (int tile = blockIdx.x; tile < tiles(); tile += gridDim.x) {
       float acc[kTileM / 2] = {};
       for (int step = 0; step < gemm.k / kGemvTileK; ++step, at.advance()) {
         uint32_t a[32];
-        shared.ring.await_full(at);
+        shared.pipeline.consumer_wait(at);
         Format::unpack(shared.weights[at.slot] + warp * Format::kStripBytes,
                        [&](int i, const uint32_t* words) {
 #pragma unroll
                          for (int r = 0; r < 4; ++r) a[4 * i + r] = words[r];
                        });
         const uint64_t x = tile_descriptor(shared.x[at.slot]);
-        pin(a);
-        pin(acc);
-        begin_wgmma();
+        fence_operands(a);
+        fence_operands(acc);
+        wgmma_fence();
 #pragma unroll
         for (int i = 0; i < 8; ++i)
           wgmma_held<bf16>(acc, a + 4 * i, x + i / 4 * kTileM * 8 + i % 4 * 2, true);
-        commit_wgmma();
-        await_wgmma<0>();
-        pin(acc);
-        arrive_as_warp(shared.ring.empty[at.slot]);
+        wgmma_commit();
+        wgmma_wait<0>();
+        fence_operands(acc);
+        arrive_as_warp(shared.pipeline.empty[at.slot]);
       }
       write(acc, tile % row_tiles() * kTileM, tile / row_tiles() * 128 + 16 * warp);
     }
@@ -95,9 +95,9 @@ __global__ void __launch_bounds__(384, 1) mixed_input_gemm_kernel(const __grid_c
   auto& shared = held_shared_storage<typename Kernel::Storage>();
   const int warp = warp_index();
   // The activations and the weights each arrive once.
-  if (threadIdx.x == 0) shared.ring.init(2, 8);
+  if (threadIdx.x == 0) shared.pipeline.init(2, 8);
   publish_barriers<false>();
-  await_inputs();
+  pdl_launch_dependents_and_wait();
   if (warp < 8) {
     grow_registers<232>();
     kernel.consume(shared, warp);
@@ -115,8 +115,8 @@ void launch_mixed_input_gemm(const QuantizedGemm& gemm, int sm_count, cudaStream
   const int64_t m = gemm.m, k = gemm.k;
   const Kernel kernel{tensor_map(static_cast<const bf16*>(gemm.x), {k, m}, {k}, kTileM), gemm};
   allow_shared_bytes(mixed_input_gemm_kernel<Kernel>, kBytes);
-  launch_early(mixed_input_gemm_kernel<Kernel>, {unsigned(least(kernel.tiles(), sm_count)), 384, kBytes},
-               stream, kernel);
+  launch_pdl(mixed_input_gemm_kernel<Kernel>, {unsigned(min_of(kernel.tiles(), sm_count)), 384, kBytes},
+             stream, kernel);
 }
 
-}  // namespace stitch::hopper
+}  // namespace stitch::sm90

@@ -45,7 +45,7 @@ if __name__ == "__main__":
     torch.set_default_device("cuda")
     for name, tiles in TILES.items():
         statements = [
-            f"hopper::launch_mixed_input_gemm<{name}, {m}, {s}>({GEMM}, n[4], stream)" for m, s in tiles
+            f"sm90::launch_mixed_input_gemm<{name}, {m}, {s}>({GEMM}, n[4], stream)" for m, s in tiles
         ]
         compiled = dict(zip(tiles, compile_launchers(["mixed_input_gemm.cuh"], statements), strict=True))
         for rows, (layer, shape) in itertools.product((2048, 128), LLAMA.items()):

@@ -4,8 +4,8 @@
 // lane's B fragments are 16 contiguous bytes of x.
 #pragma once
 
-#include <stitch/hopper/tma.cuh>
-#include <stitch/math.cuh>
+#include <stitch/common/math.cuh>
+#include <stitch/ptx/tma.cuh>
 
 namespace stitch {
 
@@ -115,12 +115,12 @@ STITCH_DEVICE void multiply_fragment(float* acc, const uint32_t* a, uint4 b, int
 }
 
 // A TMA copy of contiguous bytes that are read once.
-STITCH_DEVICE void stream_bytes(void* to, const void* from, int bytes, hopper::Barrier& full) {
-  full.arrive_expecting(bytes);
+STITCH_DEVICE void stream_bytes(void* to, const void* from, int bytes, sm90::Barrier& full) {
+  full.arrive_expect_tx(bytes);
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(full.address()), "l"(hopper::evict_first())
+      "l"(from), "r"(bytes), "r"(full.address()), "l"(sm90::evict_first())
       : "memory");
 }
 

@@ -18,11 +18,11 @@ struct QuantizedGemv {
 
   // The row of x follows, and then the warps' stages.
   struct alignas(128) Header {
-    hopper::Barrier full[kWarps][kMaxStages], has_x;
+    sm90::Barrier full[kWarps][kMaxStages], has_x;
   };
 
   STITCH_DEVICE static void run(const QuantizedGemm& gemm, Header& shared) {
-    const int warp = hopper::warp_index(), lane = threadIdx.x % 32;
+    const int warp = sm90::warp_index(), lane = threadIdx.x % 32;
     const int first_strip = gemm.n / 16 * blockIdx.x / gridDim.x;
     const int strips = gemm.n / 16 * (blockIdx.x + 1) / gridDim.x - first_strip;
     const int chunks_a_strip = gemm.k / kGemvTileK / kTiles, x_bytes = gemm.k * sizeof(X);
@@ -31,7 +31,7 @@ struct QuantizedGemv {
     const auto partials = reinterpret_cast<float (*)[kWarps][16]>(x + x_bytes);
     char* all_stages = reinterpret_cast<char*>(partials + strips);
     const int room = kSharedBytes - (all_stages - reinterpret_cast<char*>(&shared));
-    const int stages = least(kMaxStages, room / (kWarps * kChunkBytes));
+    const int stages = min_of(kMaxStages, room / (kWarps * kChunkBytes));
     char* own = all_stages + warp * stages * kChunkBytes;
     const char* stream = gemm.weights + (int64_t(first_strip) * chunks_a_strip + warp) * kChunkBytes;
     const auto fetch = [&](int turn, int stage) {
@@ -42,14 +42,14 @@ struct QuantizedGemv {
     if (lane < stages) shared.full[warp][lane].init(1);
     if (threadIdx.x == 0) shared.has_x.init(1);
     for (int i = threadIdx.x; i < strips * kWarps * 16; i += kThreads) (&partials[0][0][0])[i] = 0;
-    hopper::publish_barriers<false>();
-    for (int stage = 0; stage < least(stages, count); ++stage) {
-      if (hopper::is_elected()) fetch(stage, stage);
+    sm90::publish_barriers<false>();
+    for (int stage = 0; stage < min_of(stages, count); ++stage) {
+      if (sm90::elect_one()) fetch(stage, stage);
     }
-    if (count < gemm.release_lead) release_next_kernel();
-    await_previous_kernel();
+    if (count < gemm.release_lead) pdl_launch_dependents();
+    pdl_wait();
     if (threadIdx.x == 0) {
-      shared.has_x.arrive_expecting(x_bytes);
+      shared.has_x.arrive_expect_tx(x_bytes);
       asm volatile(
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
               shared_address(x)),
@@ -60,11 +60,11 @@ struct QuantizedGemv {
 
     int strip = warp / chunks_a_strip, chunk = warp % chunks_a_strip;
     for (int turn = 0, stage = 0, phase = 0; turn < count; ++turn) {
-      if (count - turn == gemm.release_lead) release_next_kernel();
+      if (count - turn == gemm.release_lead) pdl_launch_dependents();
       shared.full[warp][stage].wait(phase);
       multiply(partials[strip][warp], own + stage * kChunkBytes, x + chunk * kTiles * kGemvTileK * sizeof(X));
       __syncwarp();
-      if (turn + stages < count && hopper::is_elected()) fetch(turn + stages, stage);
+      if (turn + stages < count && sm90::elect_one()) fetch(turn + stages, stage);
       if (++stage == stages) stage = 0, phase ^= 1;
       for (chunk += kWarps; chunk >= chunks_a_strip; chunk -= chunks_a_strip) ++strip;
     }
@@ -108,8 +108,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 2) quantized_gemv_kernel(con
 template <class Kernel>
 void launch_quantized_gemv(const QuantizedGemm& gemm, unsigned sm_count, cudaStream_t stream) {
   allow_shared_bytes(quantized_gemv_kernel<Kernel>, Kernel::kSharedBytes);
-  launch_early(quantized_gemv_kernel<Kernel>, {sm_count, Kernel::kThreads, Kernel::kSharedBytes}, stream,
-               gemm);
+  launch_pdl(quantized_gemv_kernel<Kernel>, {sm_count, Kernel::kThreads, Kernel::kSharedBytes}, stream, gemm);
 }
 
 }  // namespace stitch

@@ -27,11 +27,11 @@ struct QuantizedSkinny {
       alignas(16) char stages[kWarps][kStages][kStageBytes];
       float partials[kWarpsK][kTileM][kPitch];
     };
-    hopper::Barrier full[kWarps][kStages];
+    sm90::Barrier full[kWarps][kStages];
   };
 
   STITCH_DEVICE static void run(const QuantizedGemm& gemm, Storage& shared) {
-    const int warp = hopper::warp_index(), warp_n = warp % kWarpsN, warp_k = warp / kWarpsN;
+    const int warp = sm90::warp_index(), warp_n = warp % kWarpsN, warp_k = warp / kWarpsN;
     const int k_tiles = gemm.k / kGemvTileK, part = blockIdx.x % kSplitK * kWarpsK + warp_k;
     const int first = k_tiles * part / (kSplitK * kWarpsK), end = k_tiles * (part + 1) / (kSplitK * kWarpsK);
     const char* stream =
@@ -39,7 +39,7 @@ struct QuantizedSkinny {
     const auto fetch = [&](int tile, int stage) {
       if (tile < end)
         load_stage(shared.stages[warp][stage], stream + tile * kStageBytes, shared.full[warp][stage]);
-      if constexpr (!kBulk) commit_copies();
+      if constexpr (!kBulk) cp_async_commit();
     };
     if constexpr (kBulk) {
       if (threadIdx.x % 32 < kStages) shared.full[warp][threadIdx.x % 32].init(1);
@@ -47,19 +47,19 @@ struct QuantizedSkinny {
       __syncwarp();
     }
     for (int stage = 0; stage < kStages; ++stage) fetch(first + stage, stage);
-    if (end - first < gemm.release_lead) release_next_kernel();
-    await_previous_kernel();
+    if (end - first < gemm.release_lead) pdl_launch_dependents();
+    pdl_wait();
 
     Accumulators acc = {};
     Activations even = {}, odd = {};
-    hopper::Cursor<kStages> at;
+    sm90::PipelineState<kStages> at;
     const auto step = [&](int tile, const Activations& x, Activations& next) {
-      if (end - tile == gemm.release_lead) release_next_kernel();
+      if (end - tile == gemm.release_lead) pdl_launch_dependents();
       if (tile + 1 < end) load_activations(next, gemm, tile + 1);
       if constexpr (kBulk)
-        shared.full[warp][at.slot].wait(at.lap);
+        shared.full[warp][at.slot].wait(at.phase);
       else
-        await_copies<kStages - 1>();
+        cp_async_wait<kStages - 1>();
       __syncwarp();
       multiply(acc, shared.stages[warp][at.slot], x);
       __syncwarp();
@@ -77,14 +77,13 @@ struct QuantizedSkinny {
   }
 
  private:
-  STITCH_DEVICE static void load_stage(char* to, const char* from, hopper::Barrier& full) {
+  STITCH_DEVICE static void load_stage(char* to, const char* from, sm90::Barrier& full) {
     if constexpr (kBulk) {
-      if (hopper::is_elected()) stream_bytes(to, from, kStageBytes, full);
+      if (sm90::elect_one()) stream_bytes(to, from, kStageBytes, full);
     } else {
 #pragma unroll
       for (int line = 0; line < kStageBytes; line += 512) {
-        if (const int at = line + threadIdx.x % 32 * 16; at < kStageBytes)
-          copy_async(to + at, from + at, true);
+        if (const int at = line + threadIdx.x % 32 * 16; at < kStageBytes) cp_async(to + at, from + at, true);
       }
     }
   }
@@ -144,16 +143,15 @@ struct QuantizedSkinny {
         store<4>(quad(0, item), total);
     }
     if constexpr (kSplitK > 1) {
-      hopper::sync_cluster();
+      sm90::sync_cluster();
       for (int item = threadIdx.x * kSplitK + blockIdx.x % kSplitK; item < gemm.m * kQuads;
            item += kThreads * kSplitK) {
-        auto total = hopper::load_from_block(quad(0, item), 0);
+        auto total = sm90::load_from_block(quad(0, item), 0);
 #pragma unroll
-        for (int rank = 1; rank < kSplitK; ++rank)
-          total = total + hopper::load_from_block(quad(0, item), rank);
+        for (int rank = 1; rank < kSplitK; ++rank) total = total + sm90::load_from_block(quad(0, item), rank);
         write(item, total);
       }
-      hopper::leave_with_cluster();
+      sm90::leave_with_cluster();
     }
   }
 };
@@ -169,8 +167,8 @@ template <class Kernel>
 void launch_quantized_skinny(const QuantizedGemm& gemm, unsigned split_k, cudaStream_t stream) {
   constexpr size_t kBytes = sizeof(typename Kernel::Storage);
   allow_shared_bytes(quantized_skinny_kernel<Kernel>, kBytes);
-  launch_early(quantized_skinny_kernel<Kernel>,
-               {gemm.n / Kernel::kTileN * split_k, Kernel::kThreads, kBytes, split_k}, stream, gemm);
+  launch_pdl(quantized_skinny_kernel<Kernel>,
+             {gemm.n / Kernel::kTileN * split_k, Kernel::kThreads, kBytes, split_k}, stream, gemm);
 }
 
 }  // namespace stitch

@@ -1,5 +1,5 @@
 // Strategy: 64 by 64 tiles through shared memory
-#include <stitch/vec.cuh>
+#include <stitch/common/vec.cuh>
 
 namespace {
 

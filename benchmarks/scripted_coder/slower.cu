@@ -1,5 +1,5 @@
 // Strategy: a thread an element, with scattered writes
-#include <stitch/vec.cuh>
+#include <stitch/common/vec.cuh>
 
 namespace {
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stitch.agents.compile_session import Workshop
+from stitch.agents.compile_session import CompileSession
 from stitch.agents.state import Attempt, BuildState
 from stitch.report.progress import Progress
 from stitch.report.wording import count
@@ -10,12 +10,12 @@ from stitch.report.wording import count
 
 @dataclass
 class Coder:
-    workshop: Workshop
+    compiler: CompileSession
     progress: Progress
 
     def __call__(self, state: BuildState) -> None:
         with self.progress.stage("code", count(len(state.tasks), "file"), gpu="unused"):
-            written = self.workshop.generate(state.draft, state.tasks)
+            written = self.compiler.generate(state.draft, state.tasks)
         attempts = [
             Attempt(source=task.source, code=code) for task, code in zip(state.tasks, written, strict=True)
         ]

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stitch.agents.state import Code, Design, Task
+from stitch.agents.state import Code, CodingTask, Design
 from stitch.artifact.manifest import Manifest
 from stitch.ir.graph import Graph
 from stitch.kernels.configs import Strategy
 from stitch.kernels.emit import step_source
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import write_sources
-from stitch.schedule.plan import Choices, Plan
-from stitch.target.spec import Machine
+from stitch.schedule.plan import PassOptions, Plan
+from stitch.target.spec import Target
 from stitch.toolchain.batches import mark_generated
-from stitch.toolchain.library import CompileError, Job, Library, Target, compile_libraries
+from stitch.toolchain.library import CompileError, Library, LibraryJob, Platform, compile_libraries
 from stitch.verify.verifier import Candidate
 
 
@@ -25,23 +25,23 @@ def compile_failure(error: CompileError) -> str:
 
 
 @dataclass
-class Workshop:
+class CompileSession:
     """Candidates are built for `target`, from sources that are written under `folder`."""
 
     graph: Graph
     manifest: Manifest
-    machine: Machine
-    target: Target
+    machine: Target
+    target: Platform
     folder: Path
-    _base_plans: dict[Choices, Plan] = field(default_factory=dict)
-    _plans: dict[tuple[Choices, frozenset[tuple[str, Strategy]]], Plan] = field(default_factory=dict)
+    _base_plans: dict[PassOptions, Plan] = field(default_factory=dict)
+    _plans: dict[tuple[PassOptions, frozenset[tuple[str, Strategy]]], Plan] = field(default_factory=dict)
     _candidates: dict[str, Candidate | CompileError] = field(default_factory=dict)
 
     def plan(self, design: Design) -> Plan:
         """A source that `design` has no code for keeps the Planner's strategy."""
         return self._plan(design.choices, {source: code.strategy for source, code in design.code.items()})
 
-    def generate(self, design: Design, tasks: Sequence[Task]) -> list[Code]:
+    def generate(self, design: Design, tasks: Sequence[CodingTask]) -> list[Code]:
         """The code generator's answer to each task."""
         places = _places(tasks)
         plans = [
@@ -73,11 +73,11 @@ class Workshop:
         """Compiles on all cores. What will run on the host must compile for the GPU as well."""
         keys = [design.model_dump_json() for design in designs]
         new = {key: design for key, design in zip(keys, designs, strict=True) if key not in self._candidates}
-        targets: list[Target] = ["gpu"] if self.target == "gpu" else ["gpu", "host"]
+        targets: list[Platform] = ["gpu"] if self.target == "gpu" else ["gpu", "host"]
         folders = [
             self.write_sources(design, Path(tempfile.mkdtemp(dir=self.folder))) for design in new.values()
         ]
-        jobs = [Job(src, None, self.machine.arch, target) for src in folders for target in targets]
+        jobs = [LibraryJob(src, None, self.machine.arch, target) for src in folders for target in targets]
         results = iter(compile_libraries(jobs) if jobs else [])
         for key, design in new.items():
             built = [next(results) for _ in targets]
@@ -87,7 +87,7 @@ class Workshop:
             )
         return [self._candidates[key] for key in keys]
 
-    def precompile(self, design: Design, tasks: Sequence[Task]) -> None:
+    def precompile(self, design: Design, tasks: Sequence[CodingTask]) -> None:
         """Fills the caches with what a round of these tasks will compile."""
         variants: dict[int, dict[str, Code]] = {}
         for task, code, place in zip(tasks, self.generate(design, tasks), _places(tasks), strict=True):
@@ -97,7 +97,7 @@ class Workshop:
     def _candidate_of(self, design: Design, library: Library) -> Candidate:
         return Candidate(library.path, self.manifest, self.plan(design), library.not_run)
 
-    def _plan(self, choices: Choices, strategies: dict[str, Strategy]) -> Plan:
+    def _plan(self, choices: PassOptions, strategies: dict[str, Strategy]) -> Plan:
         if choices not in self._base_plans:
             self._base_plans[choices] = make_plan(self.graph, self.machine, choices)
         base = self._base_plans[choices]
@@ -110,7 +110,7 @@ class Workshop:
         return self._plans[key]
 
 
-def _places(tasks: Sequence[Task]) -> list[int]:
+def _places(tasks: Sequence[CodingTask]) -> list[int]:
     """For each task, how many before it are for the same source."""
     seen: Counter[str] = Counter()
     places = []

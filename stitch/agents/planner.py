@@ -2,25 +2,25 @@
 
 from dataclasses import dataclass, field
 
-from stitch.agents.compile_session import Workshop
-from stitch.agents.state import BuildState, Design, Task, Tuning
+from stitch.agents.compile_session import CompileSession
+from stitch.agents.state import BuildState, CodingTask, Design, Tuning
 from stitch.kernels.candidates import alternatives
 from stitch.kernels.configs import Strategy
 from stitch.planning.planner import replans
 from stitch.report import wording
 from stitch.report.model import Round
 from stitch.report.progress import Progress
-from stitch.schedule.plan import Choices, Plan, Step
+from stitch.schedule.plan import PassOptions, Plan, Step
 
 
-def untried_replans(state: BuildState, workshop: Workshop) -> list[tuple[Choices, str]]:
-    plan = workshop.plan(state.current)
+def untried_replans(state: BuildState, compiler: CompileSession) -> list[tuple[PassOptions, str]]:
+    plan = compiler.plan(state.current)
     return [(choices, why) for choices, why in replans(plan) if choices not in state.tried_choices]
 
 
 @dataclass
 class Planner:
-    workshop: Workshop
+    compiler: CompileSession
     progress: Progress
     start: Tuning = field(default_factory=Tuning)
 
@@ -28,7 +28,7 @@ class Planner:
         if not state.rounds:
             self.adopt(state, self.start, "")
             return
-        choices, why = untried_replans(state, self.workshop)[0]
+        choices, why = untried_replans(state, self.compiler)[0]
         self.adopt(
             state, Tuning(choices=choices, strategies=state.best.tuning.strategies if state.best else {}), why
         )
@@ -37,9 +37,9 @@ class Planner:
         """Begins a round whose draft is the plan that `tuning` gives."""
         choices = tuning.choices
         with self.progress.stage("plan", gpu="unused"):
-            plan = self.workshop.plan(Design(choices=choices))
+            plan = self.compiler.plan(Design(choices=choices))
         state.tasks = [
-            Task(source=source, strategy=_inherited(plan, step, tuning), why=step.reason)
+            CodingTask(source=source, strategy=_inherited(plan, step, tuning), why=step.reason)
             for source, step in plan.by_source.items()
         ]
         state.draft = Design(choices=choices)

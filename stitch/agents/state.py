@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from stitch.kernels.configs import Strategy
 from stitch.profile.results import Profile
 from stitch.report.model import BUILT_IN, Measurement, Round
-from stitch.schedule.plan import Choices
+from stitch.schedule.plan import PassOptions
 from stitch.verify.results import ReferenceKernel, Verification
 
 Route: TypeAlias = Literal["repair", "optimise", "replan", "finish"]
@@ -32,14 +32,14 @@ class Code(BaseModel):
 class Tuning(BaseModel):
     """The decisions in a design without its code, so that another build can start from them."""
 
-    choices: Choices = Choices()
+    choices: PassOptions = PassOptions()
     strategies: dict[str, Strategy] = {}
 
 
 class Design(BaseModel):
     """A whole build: the choices that its plan is made from, and its code by source name."""
 
-    choices: Choices = Choices()
+    choices: PassOptions = PassOptions()
     code: dict[str, Code] = {}
 
     @property
@@ -52,7 +52,7 @@ class Design(BaseModel):
         return Design(choices=self.choices, code=self.code | dict(code))
 
 
-class Task(BaseModel):
+class CodingTask(BaseModel):
     """Asks the Coder for one source file."""
 
     source: str
@@ -102,7 +102,7 @@ class Rewrite(BaseModel):
 class BuildState(BaseModel):
     # From the Verifier or the Planner to the Coder.
     route: Route = "replan"
-    tasks: list[Task] = []
+    tasks: list[CodingTask] = []
 
     # From the Coder to the Verifier: a whole design, or in an `optimise` round rivals for single files.
     draft: Design = Design()
@@ -117,7 +117,7 @@ class BuildState(BaseModel):
     # The history. `attempts` are those for the current plan.
     reference_kernels: list[ReferenceKernel] = []
     attempts: list[Attempt] = []
-    tried_choices: list[Choices] = []
+    tried_choices: list[PassOptions] = []
     rounds: list[Round] = []
     notes: list[str] = []
     searching: bool = True

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from stitch.agents.compile_session import Workshop, compile_failure
+from stitch.agents.compile_session import CompileSession, compile_failure
 from stitch.agents.planner import untried_replans
-from stitch.agents.state import Attempt, BuildState, Design, Task
+from stitch.agents.state import Attempt, BuildState, CodingTask, Design
 from stitch.kernels.candidates import safest
 from stitch.profile.results import Profile
 from stitch.report.model import BUILT_IN, Change, Round
@@ -18,7 +18,7 @@ from stitch.toolchain.library import CompileError
 from stitch.tuning.diagnosis import diagnose, dominant_steps
 from stitch.tuning.tuner import Tuner, holds_up, record_race
 from stitch.verify.results import Check, Verification
-from stitch.verify.verifier import Bench, Candidate
+from stitch.verify.verifier import Candidate, Judge
 
 MAX_REPAIRS = 8
 PROFILED_STEPS = 6
@@ -36,8 +36,8 @@ def files_a_round() -> int:
 class Verifier:
     """With `timed` false nothing is measured, so the first design that verifies is the last."""
 
-    workshop: Workshop
-    bench: Bench
+    compiler: CompileSession
+    bench: Judge
     progress: Progress
     timed: bool
     budget: float
@@ -56,7 +56,7 @@ class Verifier:
 
     def tune(self, state: BuildState) -> None:
         began = self.progress.clock()
-        Tuner(self.workshop, self.bench, self.progress, lambda: self.seconds_left(state) <= 0)(state)
+        Tuner(self.compiler, self.bench, self.progress, lambda: self.seconds_left(state) <= 0)(state)
         state.last_round_seconds = self.progress.clock() - began
 
     def conclude(self, state: BuildState) -> None:
@@ -94,9 +94,9 @@ class Verifier:
     def _verify(self, design: Design, thorough: bool) -> Verification:
         try:
             with self.progress.stage("compile", count(len(design.code), "file"), gpu="unused"):
-                candidate = self.workshop.candidate(design)
+                candidate = self.compiler.candidate(design)
         except CompileError as error:
-            step = self.workshop.plan(design).by_source.get(error.source)
+            step = self.compiler.plan(design).by_source.get(error.source)
             name = step.name if step else None
             check = Check(id="compile", status="fail", reason=compile_failure(error), step=name)
             return Verification(
@@ -118,7 +118,7 @@ class Verifier:
         round_.outcome = _outcome(verification)
         if holds_up(verification, state.verification):
             with self.progress.stage("compare", gpu="alone"):
-                record_race(round_, self.bench, *map(self.workshop.candidate, (best, state.draft)))
+                record_race(round_, self.bench, *map(self.compiler.candidate, (best, state.draft)))
         if round_.accepted:
             state.best, state.verification = state.draft, verification
             state.attempts = []
@@ -126,7 +126,7 @@ class Verifier:
             state.draft = best
 
     def _measure(self, state: BuildState, best: Design) -> None:
-        candidate = self.workshop.candidate(best)
+        candidate = self.compiler.candidate(best)
         with self.progress.stage("time steps", gpu="alone"):
             state.times = self.bench.time_steps(candidate)
         searching = self._may_search(state) and self.seconds_left(state) > 0
@@ -141,7 +141,7 @@ class Verifier:
             dominant = dominant_steps(candidate.plan, state.times, PROFILED_STEPS)
             with self.progress.stage("profile", "Nsys and NCU", gpu="alone"):
                 # The profilers leave the cores idle, so the next round's likely files compile meanwhile.
-                precompile = partial(self.workshop.precompile, best, likely.tasks if likely else [])
+                precompile = partial(self.compiler.precompile, best, likely.tasks if likely else [])
                 state.profile = self.profiler(candidate, dominant, precompile)
             state.profile.round = len(state.rounds)
 
@@ -154,13 +154,13 @@ class Verifier:
         if self.seconds_left(state) < state.last_round_seconds / 2 and tuned:
             state.notes.append(f"The search stopped at its budget of {self.budget:g} s.")
             return
-        replans = untried_replans(state, self.workshop)
+        replans = untried_replans(state, self.compiler)
         stalled = state.round.kind != "plan" and not state.round.accepted
         behind_eager = 0 < sum(kernel.us for kernel in state.reference_kernels) < sum(state.times.values())
         if replans and tuned and (stalled or behind_eager):
             state.route = "replan"
         elif not _gave_up_tuning(state) and (
-            found := diagnose(state, self.workshop.plan(best), files_a_round())
+            found := diagnose(state, self.compiler.plan(best), files_a_round())
         ):
             state.route, state.tasks = "optimise", found.tasks
             self.begin(state, Round(kind="optimise", diagnosis=found.text))
@@ -169,11 +169,11 @@ class Verifier:
 
     def _route_failure(self, state: BuildState) -> None:
         assert state.verification is not None
-        plan, finding = self.workshop.plan(state.draft), _outcome(state.verification)
+        plan, finding = self.compiler.plan(state.draft), _outcome(state.verification)
         repairs = sum(round_.kind == "repair" for round_ in state.rounds)
         state.tasks = self._repairs(state, plan, finding) if repairs < MAX_REPAIRS else []
         if not state.tasks:
-            state.route = "replan" if untried_replans(state, self.workshop) else "finish"
+            state.route = "replan" if untried_replans(state, self.compiler) else "finish"
             return
         state.route = "repair"
         changes = [
@@ -184,10 +184,10 @@ class Verifier:
             state, Round(kind="repair", diagnosis=f"{finding} Fall back to plainer code.", changes=changes)
         )
 
-    def _repairs(self, state: BuildState, plan: Plan, finding: str) -> list[Task]:
+    def _repairs(self, state: BuildState, plan: Plan, finding: str) -> list[CodingTask]:
         """For each suspect, the Planner's own strategy and then the safest, whichever has not failed yet."""
         assert state.verification is not None
-        planned = self.workshop.plan(Design(choices=state.draft.choices)).by_source
+        planned = self.compiler.plan(Design(choices=state.draft.choices)).by_source
         if culprit := plan.by_name.get(state.verification.first_wrong_step or ""):
             suspects = [culprit.source]
         else:
@@ -205,7 +205,7 @@ class Verifier:
             ]
             fallbacks = (planned[source].strategy, safest(plan, plan.by_source[source]))
             if strategy := next((strategy for strategy in fallbacks if strategy not in failed), None):
-                tasks.append(Task(source=source, strategy=strategy, why=finding))
+                tasks.append(CodingTask(source=source, strategy=strategy, why=finding))
         return tasks
 
     def begin(self, state: BuildState, round_: Round) -> None:

@@ -24,7 +24,7 @@ from stitch.workers.gpu_lock import lock_path
 _MOST_KEPT_BYTES = 256 << 20
 
 
-class Order(BaseModel):
+class BuildOrder(BaseModel):
     program: Path
     program_options: dict[str, Any]
     build_options: BuildOptions
@@ -44,7 +44,7 @@ class Limited(Progress):
         signal.setitimer(signal.ITIMER_REAL, alarm)
 
 
-def carry_out(order: Order) -> Report:
+def carry_out(order: BuildOrder) -> Report:
     device, progress = order.program_options["device"], Limited(Console(stderr=True))
     with (
         Workers(device, timed=order.build_options.timing) as workers,
@@ -71,7 +71,7 @@ def carry_out(order: Order) -> Report:
 
 def run(payload: dict[str, Any]) -> str:
     """Gives the report as JSON."""
-    order = Order.model_validate(payload)
+    order = BuildOrder.model_validate(payload)
     # Unhandled, the alarm ends the process even where it is stuck outside Python.
     signal.setitimer(signal.ITIMER_REAL, order.timeout)
     report = carry_out(order)

@@ -22,16 +22,16 @@ from stitch.ir.builder import Builder
 from stitch.ir.signature import Signature
 from stitch.ir.symbolic.expr import Size, var
 from stitch.ir.types import DType, Symbol
-from stitch.kernels.candidates import options
-from stitch.kernels.configs import LibraryMatmul, Strategy
+from stitch.kernels.candidates import candidates
+from stitch.kernels.configs import CublasLtGemm, Strategy
 from stitch.kernels.emit import step_source
 from stitch.kernels.gemm.tiles import FEW_ROWS
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import write_sources
 from stitch.runtime.extension import Extension
 from stitch.schedule.plan import Plan
-from stitch.target.spec import Machine
-from stitch.toolchain.library import CompileError, Job, Target, compile_libraries
+from stitch.target.spec import Target
+from stitch.toolchain.library import CompileError, LibraryJob, Platform, compile_libraries
 
 SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 12288, 16384)
 SUGGESTIONS = 16
@@ -82,7 +82,7 @@ def synchronised(call: Callable[[], object]) -> float:
 
 @dataclass
 class GemmSuite:
-    machine: Machine
+    machine: Target
     device: torch.device
     clock: Clock = synchronised
     suggestions: int = SUGGESTIONS
@@ -98,9 +98,9 @@ class GemmSuite:
         for shape in shapes:
             for strategy in self._strategies(shape):
                 if (key := _key(shape, strategy)) not in plans:
-                    plan = self._plan(shape, is_library=isinstance(strategy, LibraryMatmul))
+                    plan = self._plan(shape, is_library=isinstance(strategy, CublasLtGemm))
                     plans[key] = with_strategies(plan, {plan.steps[0].source: strategy})
-        target: Target = "gpu" if self.device.type == "cuda" else "host"
+        target: Platform = "gpu" if self.device.type == "cuda" else "host"
         with tempfile.TemporaryDirectory() as scratch:
             folders = [
                 write_sources(
@@ -108,7 +108,7 @@ class GemmSuite:
                 )
                 for at, plan in enumerate(plans.values())
             ]
-            built = compile_libraries([Job(src, None, self.machine.arch, target) for src in folders])
+            built = compile_libraries([LibraryJob(src, None, self.machine.arch, target) for src in folders])
         for key, library in zip(plans, built, strict=True):
             if isinstance(library, CompileError):
                 raise library
@@ -124,7 +124,7 @@ class GemmSuite:
         expected = a.float() @ b.float().T
         calls = {x: self._checked(x, shape, [a, b], expected) for x in self._strategies(shape)}
         tuned = self._times(calls, _TUNING_CALLS, idle=False)
-        own = [strategy for strategy in calls if not isinstance(strategy, LibraryMatmul)]
+        own = [strategy for strategy in calls if not isinstance(strategy, CublasLtGemm)]
         winners: dict[Side, Strategy] = {
             "library": min(calls.keys() - own, key=tuned.__getitem__),
             "own": min(own, key=tuned.__getitem__),
@@ -171,12 +171,12 @@ class GemmSuite:
     def _strategies(self, shape: Shape) -> list[Strategy]:
         plan = self._plan(shape, is_largest=True)
         (step,) = plan.steps
-        own = [x.strategy for x in options(plan, step) if not isinstance(x.strategy, LibraryMatmul)]
+        own = [x.strategy for x in candidates(plan, step) if not isinstance(x.strategy, CublasLtGemm)]
         if not own:
             raise HarnessError(
                 f"stitch has no matmul of its own for {self.machine.arch}.", "Use an sm_90 GPU."
             )
-        return [*own, *(LibraryMatmul(algorithm=rank) for rank in range(self.suggestions))]
+        return [*own, *(CublasLtGemm(algorithm=rank) for rank in range(self.suggestions))]
 
     def _checked(
         self, strategy: Strategy, shape: Shape, inputs: list[Tensor], expected: Tensor
@@ -209,5 +209,5 @@ class GemmSuite:
 
 def _key(shape: Shape, strategy: Strategy) -> tuple[int, Strategy]:
     """What a library is compiled for: its constant row count, or 0, and its strategy."""
-    is_constant = shape.m <= FEW_ROWS and not isinstance(strategy, LibraryMatmul)
+    is_constant = shape.m <= FEW_ROWS and not isinstance(strategy, CublasLtGemm)
     return shape.m if is_constant else 0, strategy

@@ -11,7 +11,7 @@ from stitch.report.model import Report
 from stitch.report.progress import Progress
 from stitch.report.terminal import say, table
 from stitch.runtime.extension import resolve_device
-from stitch.target.measure import planning_machine
+from stitch.target.measure import planning_target
 from stitch.verify.results import Check
 from stitch.workers.gpu_lock import lock_path
 
@@ -34,7 +34,7 @@ def run_gemm_suite(count: int, device_name: str | None, deadline: float, progres
     if device_name == "cpu":
         raise UsageError("The GEMM suite only times, and nothing is timed on a CPU.", "Use --device cuda.")
     ends, device, shapes = time.monotonic() + deadline, resolve_device("cuda"), sample_shapes(count)
-    suite, rows = GemmSuite(planning_machine(device), device), list[Row]()
+    suite, rows = GemmSuite(planning_target(device), device), list[Row]()
     with progress.taking_turns(lock_path(device)):
         with progress.stage("compile"):
             suite.compile(shapes)

@@ -80,12 +80,12 @@ class Entry(BaseModel):
         return self.model_copy(update=fields | found)
 
 
-class Results(BaseModel):
+class SuiteResults(BaseModel):
     generator: Literal["stitch bench"]
     entries: list[Entry] = []
 
     @classmethod
-    def read(cls, path: Path) -> Results:
+    def read(cls, path: Path) -> SuiteResults:
         try:
             return cls.model_validate_json(path.read_bytes())
         except FileNotFoundError:

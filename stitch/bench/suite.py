@@ -17,7 +17,7 @@ from typing import Literal
 import torch
 
 from stitch.bench import child
-from stitch.bench.results import Entry, Results, SuiteReport
+from stitch.bench.results import Entry, SuiteReport, SuiteResults
 from stitch.driver.options import BuildOptions
 from stitch.driver.store import own_sources_key
 from stitch.errors import HarnessError, UsageError, shortened, tells_of_no_memory
@@ -28,7 +28,7 @@ from stitch.report.progress import Progress
 from stitch.report.wording import sandbox_notes
 from stitch.rubrics.tasks import imported_files
 from stitch.runtime.extension import resolve_device
-from stitch.target.measure import planning_machine
+from stitch.target.measure import planning_target
 from stitch.toolchain.cache import key_of
 from stitch.toolchain.recipes import toolchain_for
 from stitch.workers.cluster import open_executor
@@ -38,7 +38,7 @@ NO_LIMIT_SECONDS = 1e7
 
 
 @dataclass(frozen=True)
-class Settings:
+class SuiteSettings:
     """`deadline` is for the whole run, and `timeout` for one program's own work."""
 
     program: ProgramOptions
@@ -68,10 +68,10 @@ class Item:
     blank: Entry
 
 
-def run_suite(folder: Path, settings: Settings, progress: Progress) -> SuiteReport:
+def run_suite(folder: Path, settings: SuiteSettings, progress: Progress) -> SuiteReport:
     end = time.monotonic() + settings.deadline
     items = _items(folder, settings)
-    results = Results.read(settings.results)
+    results = SuiteResults.read(settings.results)
     results.write(settings.results)
 
     def stored(item: Item) -> Entry | None:
@@ -129,11 +129,11 @@ def natural_key(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
 
 
-def _items(folder: Path, settings: Settings) -> list[Item]:
+def _items(folder: Path, settings: SuiteSettings) -> list[Item]:
     programs = find_programs(folder, settings.only)
     device = resolve_device(settings.program.device)
     # A missing compiler is one error, not one for each program.
-    machine = planning_machine(device, settings.build.arch)
+    machine = planning_target(device, settings.build.arch)
     toolchain_for(machine.arch, "gpu", sanitize=False)
     conditions = f"the CPU, {machine.arch}"
     if device.type == "cuda":
@@ -179,8 +179,8 @@ def _may_come_of_crowding(trouble: str) -> bool:
 
 @dataclass
 class _Runner:
-    settings: Settings
-    results: Results
+    settings: SuiteSettings
+    results: SuiteResults
     executor: Executor
     end: float
     progress: Progress
@@ -204,7 +204,7 @@ class _Runner:
 
     def _job(self, item: Item, jobs: int) -> Job:
         keep, weights = self.settings.keep, item.options.weights
-        order = child.Order(
+        order = child.BuildOrder(
             program=item.path.absolute(),
             program_options=item.options.model_dump(mode="json")
             | {"weights": weights and str(weights.absolute())},
@@ -234,7 +234,7 @@ class _Runner:
             return
         entry.tuning = entry.tuning or self.results.tuning_for(entry.source)
         # Another run may have added to the file meanwhile.
-        self.results.entries = Results.read(self.settings.results).entries
+        self.results.entries = SuiteResults.read(self.settings.results).entries
         self.results.put(entry)
         self.results.write(self.settings.results)
         self.done.append(item)

@@ -57,11 +57,11 @@ def bench(
             raise UsageError(
                 "There must be one thing to run.", "Give either a folder of programs or --gemm N."
             )
-        from stitch.bench.suite import Settings, run_suite
+        from stitch.bench.suite import SuiteSettings, run_suite
         from stitch.bench.table import show_suite
         from stitch.driver.options import BuildOptions
 
-        settings = Settings(
+        settings = SuiteSettings(
             program=shared.program_options(device, dtype, tf32, mode, assignments),
             # A stored time would not be this run's, and profilers would keep the GPU from other programs.
             build=BuildOptions.of(

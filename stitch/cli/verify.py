@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from stitch.frontend.program.load import ProgramOptions
     from stitch.report.model import Report
     from stitch.report.progress import Progress
-    from stitch.verify.gate import Settings
+    from stitch.verify.gate import GateSettings
     from stitch.verify.reference import Reference
     from stitch.verify.results import Timing, Verification
 
@@ -81,9 +81,9 @@ def verify(
         with Workers(device and device.value, launch, timing and has_program and not compile_only) as workers:
             with progress.stage("start"), long_lived_imports(), starting_gpu(device and device.value):
                 from stitch.runtime.extension import resolve_device
-                from stitch.verify.gate import Settings
+                from stitch.verify.gate import GateSettings
             secret = secrets.randbits(48) if seed is None else seed
-            settings = Settings(
+            settings = GateSettings(
                 secret, timeout, compile_only, sanitizer, timing, allow_fallback, required, min_speedup
             )
             options = shared.program_options(
@@ -106,7 +106,7 @@ def _verify_module(
     program: Path,
     candidate: Path,
     options: ProgramOptions,
-    settings: Settings,
+    settings: GateSettings,
     workers: Workers,
     progress: Progress,
 ) -> Report:
@@ -123,7 +123,7 @@ def _verify_build(
     program: Path | None,
     options: ProgramOptions,
     unset: list[str],
-    settings: Settings,
+    settings: GateSettings,
     workers: Workers,
     progress: Progress,
 ) -> Report:

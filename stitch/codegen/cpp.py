@@ -18,7 +18,7 @@ _FLOAT_TYPES = {
     DType.FLOAT32: "float",
     DType.FLOAT64: "double",
 }
-_FUNCTIONS = {"//": "floor_div", "%": "floor_mod", "min": "least", "max": "greatest"}
+_FUNCTIONS = {"//": "floor_div", "%": "floor_mod", "min": "min_of", "max": "max_of"}
 
 # Keywords, lower-case macros, and the names that generated code uses itself.
 _TAKEN = frozenset(
@@ -32,9 +32,9 @@ _TAKEN = frozenset(
         static static_assert static_cast struct switch template this thread_local throw true try
         typedef typeid typename typeof union unsigned using virtual void volatile while xor xor_eq
         errno linux unix stdin stdout stderr assert offsetof bf16 fp16 int8_t int16_t int32_t
-        int64_t uint8_t op stitch load store per_lane placed least greatest floor_div floor_mod
+        int64_t uint8_t op stitch sm90 load store per_lane placed min_of max_of floor_div floor_mod
         scale32 scale64 scaled32 scaled64 scaled_centre32 without_gaps is_gap
-        natural turn input places filters window dim row_scale normed_rows hand_across
+        assume_nonnegative turn input places filters window dim row_scale normed_rows hand_across
         check_index bind binding fault lane team teams live product visit sections matmul epilogue
         attention mask length read write slot value steps batch projected initial weight bias""",
     )

@@ -15,12 +15,12 @@ from stitch.ir.symbolic.expr import Size, dot, names_in, var
 from stitch.ir.symbolic.index import Index
 from stitch.kernels.candidate import widest_vector
 from stitch.schedule.access_patterns import columns_between_rows
-from stitch.schedule.operands import anchor_of
+from stitch.schedule.operands import heavy_op_of
 
 
 def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[str]:
     """One that pools needs the `tile_strides` of the product, along the images and each spatial dimension."""
-    domain, matmul = body.step.domain, anchor_of(body.plan, body.step)
+    domain, matmul = body.step.domain, heavy_op_of(body.plan, body.step)
     assert domain is not None
     edges = [domain.cols, *(edge for span in domain.spans.values() for edge in span)]
     if isinstance(matmul.op, ops.Convolution) and matmul.op.groups > 1:

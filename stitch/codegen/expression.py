@@ -244,7 +244,7 @@ class Values:
     def clamped(self, node: Node, index: Index) -> Index:
         """The nearest place in `node`. All lanes must stray alike."""
         for dim in self._strays(node, index):
-            nearest = f"least(greatest({self.size(index[dim])}, 0), {self.size(node.shape[dim] - 1)})"
+            nearest = f"min_of(max_of({self.size(index[dim])}, 0), {self.size(node.shape[dim] - 1)})"
             index = replaced(index, dim, self.index_variable("at", nearest, node.shape[dim]))
         return index
 

@@ -28,8 +28,8 @@ class Body:
         self.namer = Namer()
         self.pointers = {name: self.namer.fresh(f"{name}_ptr") for name in (*step.reads, *step.writes)}
         self.variables = {symbol.name: self.namer.fresh(symbol.name) for symbol in self.graph.symbols}
-        anchor = plan.anchor(step)
-        self.has_gaps = bool(anchor and isinstance(anchor.op, ops.Convolution) and anchor.op.has_gaps)
+        heavy_op = plan.heavy_op(step)
+        self.has_gaps = bool(heavy_op and isinstance(heavy_op.op, ops.Convolution) and heavy_op.op.has_gaps)
         self.checks_indices = any(
             isinstance(op, ops.Gather | ops.Scatter) and None in op.index
             for op in (self.graph[name].op for name in step.nodes)
@@ -48,7 +48,7 @@ class Body:
         lines = [
             comment(f"{step.name}: {step.reason}."),
             comment(f"Strategy: {step.strategy}."),
-            *(f"#include <stitch/{header}>" for header in (*includes, *["gaps.cuh"] * self.has_gaps)),
+            *(f"#include <stitch/{header}>" for header in (*includes, *["conv/gaps.cuh"] * self.has_gaps)),
             "",
             "namespace {",
             "",

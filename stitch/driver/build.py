@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from stitch.agents.coder import Coder
-from stitch.agents.compile_session import Workshop
+from stitch.agents.compile_session import CompileSession
 from stitch.agents.planner import Planner
 from stitch.agents.state import BuildState, Design, Tuning
 from stitch.agents.verifier import Verifier
@@ -21,7 +21,7 @@ from stitch.artifact.manifest import Manifest, Mode, ProgramFile, describe
 from stitch.driver import write
 from stitch.driver.fallbacks import unwritten_error
 from stitch.driver.options import BuildOptions
-from stitch.driver.store import Result, Store, build_key, keeping_failure, open_store
+from stitch.driver.store import Store, StoredResult, build_key, keeping_failure, open_store
 from stitch.driver.summary import summarise
 from stitch.errors import CandidateError, HarnessError, UsageError
 from stitch.frontend.capture import Capture, capture
@@ -35,18 +35,18 @@ from stitch.report.model import Report
 from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
 from stitch.runtime.module import check_gpu
-from stitch.target.measure import planning_machine
+from stitch.target.measure import planning_target
 from stitch.timing.baseline_client import seats_to_judge
 from stitch.toolchain.find import find_nvcc
-from stitch.toolchain.recipes import Target, toolchain_for
+from stitch.toolchain.recipes import Platform, toolchain_for
 from stitch.verify.client.prespawn import Workers
 from stitch.verify.client.session import explaining_memory
 from stitch.verify.inputs.schedule import make_schedule
 from stitch.verify.results import Timing, verdict_of
 from stitch.verify.timing import FULL, QUICK
-from stitch.verify.verifier import Bench, Candidate
+from stitch.verify.verifier import Candidate, Judge
 from stitch.workers.gpu_lock import lock_path
-from stitch.workers.memory_semaphore import Seats
+from stitch.workers.memory_semaphore import MemorySemaphore
 
 
 def build(
@@ -65,7 +65,7 @@ def build(
     device = resolve_device(program.device)
     with explaining_memory("building"), progress.taking_turns(lock_path(device)):
         with progress.stage("find tools"):
-            machine = planning_machine(device, options.arch)
+            machine = planning_target(device, options.arch)
             toolchain_for(machine.arch, "gpu", sanitize=False)
         with progress.stage("capture", gpu="unused"):
             captured = capture(program, options.allows_foreign_ops)
@@ -77,24 +77,26 @@ def build(
         with (
             open_store(build_key(captured.graph, machine, device), progress) as store,
             closing(seats_to_judge(captured.graph, device)) as seats,
-            Bench(captured, device, workers=workers, give_way=progress.give_way) as bench,
+            Judge(captured, device, workers=workers, give_way=progress.give_way) as bench,
         ):
-            runs_on: Target = "gpu" if device.type == "cuda" else "host"
-            workshop = Workshop(captured.graph, manifest, machine, runs_on, store.scratch)
-            job = Job(captured, device, options, progress, store, workshop, bench, seats, start or Tuning())
+            runs_on: Platform = "gpu" if device.type == "cuda" else "host"
+            compiler = CompileSession(captured.graph, manifest, machine, runs_on, store.scratch)
+            job = BuildJob(
+                captured, device, options, progress, store, compiler, bench, seats, start or Tuning()
+            )
             return job.run(target)
 
 
 @dataclass
-class Job:
+class BuildJob:
     capture: Capture
     device: torch.device
     options: BuildOptions
     progress: Progress
     store: Store
-    workshop: Workshop
-    bench: Bench
-    seats: Seats
+    compiler: CompileSession
+    bench: Judge
+    seats: MemorySemaphore
     start: Tuning
 
     @property
@@ -117,9 +119,9 @@ class Job:
         elif report.fallbacks and not self.options.allow_fallback:
             raise unwritten_error(report.fallbacks, self._keep_for_debugging(result))
         elif target:
-            with staging(target, self.workshop.manifest, report.notes.append) as staged:
+            with staging(target, self.compiler.manifest, report.notes.append) as staged:
                 with self.progress.stage("write", gpu="unused"):
-                    write.write_contents(staged, target, self.capture, self.workshop, result.design)
+                    write.write_contents(staged, target, self.capture, self.compiler, result.design)
                 report.seconds = self.progress.seconds
                 self._write_reports(staged, result)
             report.folder = str(target)
@@ -133,25 +135,25 @@ class Job:
         unprotected = f"The sandbox could not confine {' or '.join(lacking)}: this Linux lacks the means."
         return wording.sandbox_notes() or ([unprotected] if lacking else [])
 
-    def _take_seats(self, stored: Result | None) -> None:
+    def _take_seats(self, stored: StoredResult | None) -> None:
         """A build that has to wait compiles meanwhile, and so holds its seats for less time."""
         if self.seats.take(wait=False):
             return
         with self.progress.stage("compile", "while other builds have the GPU's memory", gpu="unused"):
-            self.workshop.candidates([stored.design if stored else self._first_draft()])
+            self.compiler.candidates([stored.design if stored else self._first_draft()])
             self.bench.wait_for_peers()
         with self.progress.waiting():
             self.seats.take(wait=True)
 
     def _first_draft(self) -> Design:
         state, silent = BuildState(), Progress()
-        Planner(self.workshop, silent, self.start)(state)
-        Coder(self.workshop, silent)(state)
+        Planner(self.compiler, silent, self.start)(state)
+        Coder(self.compiler, silent)(state)
         return state.draft
 
-    def _checked_again(self, result: Result) -> Result | None:
+    def _checked_again(self, result: StoredResult) -> StoredResult | None:
         with self.progress.stage("compile", "the stored sources", gpu="unused"):
-            (candidate,) = self.workshop.candidates([result.design])
+            (candidate,) = self.compiler.candidates([result.design])
         if isinstance(candidate, Candidate):
             with self.progress.stage("verify", "quickly, with these weights"):
                 fresh = self.bench.verify(candidate, thorough=False)
@@ -167,7 +169,7 @@ class Job:
         self.progress.say("The stored build failed its checks, so the model is built afresh.")
         return None
 
-    def _search(self) -> Result:
+    def _search(self) -> StoredResult:
         start = BuildState()
         self._warm_peers()
         # Only a search or a language model acts on the reference's kernels.
@@ -181,8 +183,8 @@ class Job:
             self.progress.say("There is no checkpoint for this model, so the build starts afresh.")
         state = self._run_loop(start)
         timing = self._time_against_peers(state)
-        report = summarise(state, self.workshop.plan(state.current), timing)
-        result = Result(design=state.current, report=report)
+        report = summarise(state, self.compiler.plan(state.current), timing)
+        result = StoredResult(design=state.current, report=report)
         # Whoever names a language model wants it asked, so such a result is never a cache hit.
         if report.verdict == "pass" and (timing or not self.timed) and self.options.llm is None:
             self.store.keep(self.options, result)
@@ -196,11 +198,11 @@ class Job:
         # LangGraph and the OpenAI client take seconds to import, which builds without them can spare.
         from stitch.agents import graph
 
-        options, workshop, progress = self.options, self.workshop, self.progress
-        planner, coder = Planner(workshop, progress, self.start), Coder(workshop, progress)
+        options, compiler, progress = self.options, self.compiler, self.progress
+        planner, coder = Planner(compiler, progress, self.start), Coder(compiler, progress)
         profiler = self._profile if options.profile else None
         verifier = Verifier(
-            workshop, self.bench, progress, self.timed, options.budget, profiler, options.quick
+            compiler, self.bench, progress, self.timed, options.budget, profiler, options.quick
         )
         checkpoint = self.store.checkpoint(options)
         if options.llm is None:
@@ -217,8 +219,8 @@ class Job:
             state.notes.append(account(models.chat, state))
         return state
 
-    def _write_reports(self, destination: Path, result: Result) -> None:
-        write.write_reports(destination, result.report, self.workshop.plan(result.design), result.design)
+    def _write_reports(self, destination: Path, result: StoredResult) -> None:
+        write.write_reports(destination, result.report, self.compiler.plan(result.design), result.design)
         if self.options.llm:
             shutil.copy(self.store.progress / write.EXCHANGES, destination)
 
@@ -235,7 +237,7 @@ class Job:
     def _time_against_peers(self, state: BuildState) -> Timing | None:
         if not self.timed or state.best is None or not (state.verification and state.verification.passed):
             return None
-        candidate = self.workshop.candidate(state.best)
+        candidate = self.compiler.candidate(state.best)
         try:
             with self.progress.stage("wait", "torch.compile is preparing the peer", gpu="unused"):
                 self.bench.settle(take_turns=True, max_autotune=self.options.max_autotune)
@@ -256,9 +258,9 @@ class Job:
         state.notes.append(f"There is no time for the whole call. {why}")
         return None
 
-    def _keep_for_debugging(self, result: Result) -> Path:
+    def _keep_for_debugging(self, result: StoredResult) -> Path:
         with keeping_failure() as (draft, place):
-            self.workshop.write_sources(result.design, draft / SOURCES)
+            self.compiler.write_sources(result.design, draft / SOURCES)
             result.report.notes.append(f"No build was written. Its sources and report are in {place}.")
             self._write_reports(draft, result)
         return place

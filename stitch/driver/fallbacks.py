@@ -6,7 +6,7 @@ from stitch.errors import ProgramError
 from stitch.ir import ops
 from stitch.kernels.configs import InPyTorch
 from stitch.report.model import Fallback
-from stitch.schedule.operands import anchor_of
+from stitch.schedule.operands import heavy_op_of
 from stitch.schedule.plan import Plan
 
 HOW_TO_WRITE = (
@@ -27,7 +27,7 @@ def has_foreign_ops(plan: Plan) -> bool:
 def fallbacks_of(plan: Plan, times: Mapping[str, float]) -> list[Fallback]:
     found = []
     for step in (step for step in plan.by_name.values() if step.strategy == InPyTorch()):
-        node = anchor_of(plan, step)
+        node = heavy_op_of(plan, step)
         assert isinstance(node.op, ops.Foreign)
         found.append(
             Fallback(

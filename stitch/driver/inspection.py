@@ -20,7 +20,7 @@ from stitch.runtime.extension import resolve_device
 from stitch.runtime.module import load
 from stitch.schedule.plan import Plan
 from stitch.schedule.roofline import peak_bytes
-from stitch.target.measure import planning_machine
+from stitch.target.measure import planning_target
 from stitch.toolchain.recipes import arch_number
 from stitch.tuning.diagnosis import dominant_steps
 from stitch.verify.client.session import explaining_memory
@@ -30,7 +30,7 @@ from stitch.verify.results import Check
 def plan_program(
     program: Program, arch: str | None, progress: Progress, allow_fallback: bool = False
 ) -> tuple[Plan, Report]:
-    machine = planning_machine(resolve_device(program.device), arch)
+    machine = planning_target(resolve_device(program.device), arch)
     arch_number(machine.arch)
     with progress.stage("capture"), explaining_memory("capturing"):
         graph = capture(program, allow_fallback).graph

@@ -19,17 +19,17 @@ from stitch.driver.options import BuildOptions
 from stitch.ir.graph import Graph
 from stitch.report.model import Report
 from stitch.report.progress import Progress
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from stitch.toolchain import cache
 from stitch.toolchain.find import find_cuda_libraries, find_cxx, find_nvcc
 
 
-class Result(BaseModel):
+class StoredResult(BaseModel):
     design: Design
     report: Report
 
 
-def build_key(graph: Graph, machine: Machine, device: torch.device) -> str:
+def build_key(graph: Graph, machine: Target, device: torch.device) -> str:
     """Weights are no part of it, as no code depends on their values."""
     tools = (find_nvcc().identity, find_cxx().identity, find_cuda_libraries().identity, torch.__version__)
     graph_json = TypeAdapter(Graph).dump_json(graph)
@@ -68,14 +68,14 @@ class Store:
     def forget_progress(self) -> None:
         _emptied(self.progress)
 
-    def find(self, options: BuildOptions) -> Result | None:
+    def find(self, options: BuildOptions) -> StoredResult | None:
         entry = self._result_path(options)
         try:
-            return Result.model_validate_json(entry.read_bytes()) if cache.use(entry) else None
+            return StoredResult.model_validate_json(entry.read_bytes()) if cache.use(entry) else None
         except (OSError, ValueError):
             return None
 
-    def keep(self, options: BuildOptions, result: Result) -> None:
+    def keep(self, options: BuildOptions, result: StoredResult) -> None:
         with cache.writing():
             draft = self.scratch / "result.json"
             draft.write_text(result.model_dump_json(), encoding="utf-8")

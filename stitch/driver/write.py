@@ -7,7 +7,7 @@ import jinja2
 import yaml
 from pydantic import TypeAdapter
 
-from stitch.agents.compile_session import Workshop
+from stitch.agents.compile_session import CompileSession
 from stitch.agents.state import Design
 from stitch.artifact import folder
 from stitch.artifact.reader import GRAPH, PLAN
@@ -29,16 +29,18 @@ REPORT_PAGE = "report.html"
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
-def write_contents(staged: Path, target: Path, capture: Capture, workshop: Workshop, design: Design) -> None:
+def write_contents(
+    staged: Path, target: Path, capture: Capture, compiler: CompileSession, design: Design
+) -> None:
     """Everything but the reports, for a folder that will be renamed to `target`."""
-    src = workshop.write_sources(design, staged / folder.SOURCES)
-    compile_library(src, staged / folder.LIBRARY, workshop.machine.arch, "gpu")
+    src = compiler.write_sources(design, staged / folder.SOURCES)
+    compile_library(src, staged / folder.LIBRARY, compiler.machine.arch, "gpu")
     shutil.copyfile(src / folder.HEADER, staged / folder.HEADER)
     # The library's mode is from the cache, and so from whatever the umask was then.
     shutil.copymode(staged / folder.HEADER, staged / folder.LIBRARY)
     write_weights(staged / folder.WEIGHTS, capture.weights)
     (staged / GRAPH).write_bytes(TypeAdapter(Graph).dump_json(capture.graph) + b"\n")
-    (staged / PLAN).write_text(plan_yaml(workshop.plan(design)), encoding="utf-8")
+    (staged / PLAN).write_text(plan_yaml(compiler.plan(design)), encoding="utf-8")
     (staged / MODEL_NEW).write_text(_model_new(capture, target), encoding="utf-8")
 
 

@@ -20,7 +20,7 @@ def is_source(node: Node) -> bool:
     return isinstance(node.op, ops.Source)
 
 
-def is_anchor(node: Node) -> bool:
+def is_heavy_op(node: Node) -> bool:
     """Whether the op stays whole, for tuned code to take."""
     return isinstance(
         node.op,
@@ -46,13 +46,15 @@ def is_direct(node: Node) -> bool:
     return isinstance(node.op, ops.Convolution) and node.op.direct
 
 
-def stored_positions(anchor: Node) -> range:
+def stored_positions(heavy_op: Node) -> range:
     """Operands that are read from memory. A mask, or a direct convolution's input, is computed in place."""
-    return range(int(is_direct(anchor)), 3 if isinstance(anchor.op, ops.Attention) else len(anchor.inputs))
+    return range(
+        int(is_direct(heavy_op)), 3 if isinstance(heavy_op.op, ops.Attention) else len(heavy_op.inputs)
+    )
 
 
-def strided_operands(graph: Graph, anchor: Node) -> list[Node]:
-    return [graph[anchor.inputs[position]] for position in stored_positions(anchor)]
+def strided_operands(graph: Graph, heavy_op: Node) -> list[Node]:
+    return [graph[heavy_op.inputs[position]] for position in stored_positions(heavy_op)]
 
 
 def work_shape(graph: Graph, node: Node) -> Shape:

@@ -9,7 +9,7 @@ import numpy as np
 from stitch.ir import ops
 from stitch.ir.graph import Graph
 from stitch.ir.symbolic.expr import (
-    Call,
+    Application,
     Shape,
     Size,
     as_atom,
@@ -39,7 +39,7 @@ def boundary_sizes(graph: Graph, others: Mapping[str, int]) -> list[dict[str, in
     return list(islice(distinct.values(), _MOST_SIZES))
 
 
-def _calls(graph: Graph) -> Iterator[tuple[Call, Shape]]:
+def _calls(graph: Graph) -> Iterator[tuple[Application, Shape]]:
     """Those of sizes alone, and those that scale a position, with the shape that it ranges over."""
     for node in graph.nodes:
         sizes, shape = list(node.shape), node.shape
@@ -56,7 +56,7 @@ def _calls(graph: Graph) -> Iterator[tuple[Call, Shape]]:
                 yield call, shape
 
 
-def _boundaries(call: Call, shape: Shape, symbol: Symbol, others: Mapping[str, int]) -> list[int]:
+def _boundaries(call: Application, shape: Shape, symbol: Symbol, others: Mapping[str, int]) -> list[int]:
     sizes = np.arange(symbol.low, min(symbol.high, symbol.low + _SWEPT_SIZES) + 1)
     if call.function.startswith("scaled"):
         rounded = (
@@ -74,10 +74,10 @@ def _boundaries(call: Call, shape: Shape, symbol: Symbol, others: Mapping[str, i
     return list(dict.fromkeys(int(size) for at in changes for size in sizes[at : at + 2]))
 
 
-def _is_rounded(call: Call, shape: Shape, sizes: Mapping[str, int]) -> bool:
+def _is_rounded(call: Application, shape: Shape, sizes: Mapping[str, int]) -> bool:
     """Whether floating point moves a position off the one that exact arithmetic gives."""
     scale = as_atom(call.right)
-    if isinstance(scale, Call) and scale.function in ("scale32", "scale64"):
+    if isinstance(scale, Application) and scale.function in ("scale32", "scale64"):
         top, bottom = evaluate(scale.left, sizes), max(evaluate(scale.right, sizes), 1)
     else:
         value = (float64 if call.function == "scaled64" else float32)(evaluate(call.right, sizes))

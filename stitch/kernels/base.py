@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ConfigDict
 
 
-class BaseStrategy(BaseModel):
+class KernelConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ from stitch.kernels.configs import Strategy
 
 
 @dataclass(frozen=True)
-class Option:
+class KernelCandidate:
     strategy: Strategy
     helps: Literal["memory", "compute", "latency"]
     why: str

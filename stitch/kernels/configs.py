@@ -6,50 +6,44 @@ from pydantic import Field
 
 from stitch.kernels.conv.configs import DirectConvolution, SlidingConvolution
 from stitch.kernels.gemm.configs import (
-    FewRowsMatmul,
-    LibraryMatmul,
-    PersistentMatmul,
-    SplitMatmul,
-    StreamingMatmul,
+    ClusterSplitKGemm,
+    CublasLtGemm,
+    PersistentGemm,
+    SkinnyGemm,
+    SplitKGemm,
 )
 from stitch.kernels.generic_configs import InPyTorch, Loops
 from stitch.kernels.sequence_configs import (
     AttentionStrategy,
-    HopperAttention,
     RecurrentStrategy,
     ResidentRecurrent,
     ShortAttention,
+    Sm80FlashAttention,
+    Sm90FlashAttention,
     TensorRecurrent,
-    WarpAttention,
 )
 
 __all__ = [
+    "ClusterSplitKGemm",
+    "CublasLtGemm",
     "DirectConvolution",
-    "FewRowsMatmul",
-    "HopperAttention",
     "InPyTorch",
-    "LibraryMatmul",
     "Loops",
-    "PersistentMatmul",
+    "PersistentGemm",
     "ResidentRecurrent",
     "ShortAttention",
+    "SkinnyGemm",
     "SlidingConvolution",
-    "SplitMatmul",
+    "Sm80FlashAttention",
+    "Sm90FlashAttention",
+    "SplitKGemm",
     "Strategy",
-    "StreamingMatmul",
     "TensorRecurrent",
-    "TiledMatmul",
-    "WarpAttention",
+    "TiledGemm",
 ]  # fmt: skip
 
-TiledMatmul: TypeAlias = PersistentMatmul | StreamingMatmul | SplitMatmul | SlidingConvolution | FewRowsMatmul
+TiledGemm: TypeAlias = PersistentGemm | ClusterSplitKGemm | SplitKGemm | SlidingConvolution | SkinnyGemm
 Strategy: TypeAlias = Annotated[
-    Loops
-    | DirectConvolution
-    | LibraryMatmul
-    | TiledMatmul
-    | AttentionStrategy
-    | RecurrentStrategy
-    | InPyTorch,
+    Loops | DirectConvolution | CublasLtGemm | TiledGemm | AttentionStrategy | RecurrentStrategy | InPyTorch,
     Field(discriminator="name"),
 ]

@@ -3,20 +3,20 @@
 from stitch.ir import ops
 from stitch.kernels.attention.emit import attention_source
 from stitch.kernels.configs import (
+    ClusterSplitKGemm,
+    CublasLtGemm,
     DirectConvolution,
-    FewRowsMatmul,
-    HopperAttention,
     InPyTorch,
-    LibraryMatmul,
     Loops,
-    PersistentMatmul,
+    PersistentGemm,
     ResidentRecurrent,
     ShortAttention,
+    SkinnyGemm,
     SlidingConvolution,
-    SplitMatmul,
-    StreamingMatmul,
+    Sm80FlashAttention,
+    Sm90FlashAttention,
+    SplitKGemm,
     TensorRecurrent,
-    WarpAttention,
 )
 from stitch.kernels.conv.direct import direct_source
 from stitch.kernels.fallback import fallback_source
@@ -28,28 +28,28 @@ from stitch.schedule.plan import Plan, Step
 
 def can_generate(plan: Plan, step: Step) -> bool:
     """The kernel for an op that has no lowering can come only from a Coder."""
-    anchor = plan.anchor(step)
-    return isinstance(step.strategy, InPyTorch) or not (anchor and isinstance(anchor.op, ops.Foreign))
+    heavy_op = plan.heavy_op(step)
+    return isinstance(step.strategy, InPyTorch) or not (heavy_op and isinstance(heavy_op.op, ops.Foreign))
 
 
 def step_source(plan: Plan, step: Step) -> str:
     match step.strategy:
-        case Loops() if plan.anchor(step):
+        case Loops() if plan.heavy_op(step):
             return sequential_source(plan, step, step.strategy)
         case ResidentRecurrent() | TensorRecurrent():
             return recurrent_source(plan, step, step.strategy)
         case Loops():
             return loops_source(plan, step, step.strategy)
         case (
-            LibraryMatmul()
-            | PersistentMatmul()
-            | StreamingMatmul()
-            | SplitMatmul()
+            CublasLtGemm()
+            | PersistentGemm()
+            | ClusterSplitKGemm()
+            | SplitKGemm()
             | SlidingConvolution()
-            | FewRowsMatmul()
+            | SkinnyGemm()
         ):
             return matmul_source(plan, step, step.strategy)
-        case WarpAttention() | HopperAttention() | ShortAttention():
+        case Sm80FlashAttention() | Sm90FlashAttention() | ShortAttention():
             return attention_source(plan, step, step.strategy)
         case DirectConvolution():
             return direct_source(plan, step, step.strategy)

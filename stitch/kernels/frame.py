@@ -34,7 +34,7 @@ _BODY = re.compile(r"^// The Coder's function\.\n(.*)\n// The end of the Coder's
 
 def step_formula(plan: Plan, step: Step) -> Formula | None:
     """None for a step that is not one pointwise function."""
-    if not isinstance(step.strategy, Loops) or plan.anchor(step) or len(step.writes) != 1:
+    if not isinstance(step.strategy, Loops) or plan.heavy_op(step) or len(step.writes) != 1:
         return None
     return Formula.of(plan.graph, step.nodes, step.writes[0])
 

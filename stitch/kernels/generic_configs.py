@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from stitch.kernels.base import BaseStrategy
+from stitch.kernels.base import KernelConfig
 
 
-class Loops(BaseStrategy):
+class Loops(KernelConfig):
     """The generic kernel: `team` threads share each reduced row, and take `vector` elements at a time.
 
     Where rows are overlapping windows, as in a depthwise convolution, a thread may take several `windows`.
@@ -18,7 +18,7 @@ class Loops(BaseStrategy):
     windows: int = 1
 
 
-class InPyTorch(BaseStrategy):
+class InPyTorch(KernelConfig):
     """For a foreign op: the step calls back into PyTorch."""
 
     name: Literal["pytorch"] = "pytorch"

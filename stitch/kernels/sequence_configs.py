@@ -2,10 +2,10 @@
 
 from typing import Literal, TypeAlias
 
-from stitch.kernels.base import BaseStrategy
+from stitch.kernels.base import KernelConfig
 
 
-class WarpAttention(BaseStrategy):
+class Sm80FlashAttention(KernelConfig):
     """Four warps take 64 query rows or, with `few_rows`, share 16. `splits` blocks divide the keys.
 
     On Hopper up to 16 of those may be `clustered`, which merges their results without a second kernel.
@@ -18,7 +18,7 @@ class WarpAttention(BaseStrategy):
     clustered: bool = False
 
 
-class HopperAttention(BaseStrategy):
+class Sm90FlashAttention(KernelConfig):
     """Hopper: persistent blocks whose warpgroups take 64 queries each, and overlap softmax with matmul.
 
     With `maps_mask`, a first kernel turns a bool mask into bits, and tiles that it hides are skipped.
@@ -30,13 +30,13 @@ class HopperAttention(BaseStrategy):
     maps_mask: bool = False
 
 
-class ShortAttention(BaseStrategy):
+class ShortAttention(KernelConfig):
     """For a handful of keys: a few threads take a query, without tensor cores."""
 
     name: Literal["short_attention"] = "short_attention"
 
 
-class ResidentRecurrent(BaseStrategy):
+class ResidentRecurrent(KernelConfig):
     """Hopper: `cluster` blocks hold a recurrent layer's weights in registers, `team` threads a unit."""
 
     name: Literal["resident_recurrent"] = "resident_recurrent"
@@ -44,7 +44,7 @@ class ResidentRecurrent(BaseStrategy):
     team: int
 
 
-class TensorRecurrent(BaseStrategy):
+class TensorRecurrent(KernelConfig):
     """Hopper: a cluster takes `groups` of `sequences` on the tensor cores, `units` of the state a block.
 
     Stacked layers run at once, and tell each other how far they are every `run` steps.
@@ -57,5 +57,5 @@ class TensorRecurrent(BaseStrategy):
     run: int = 4
 
 
-AttentionStrategy: TypeAlias = WarpAttention | HopperAttention | ShortAttention
+AttentionStrategy: TypeAlias = Sm80FlashAttention | Sm90FlashAttention | ShortAttention
 RecurrentStrategy: TypeAlias = ResidentRecurrent | TensorRecurrent

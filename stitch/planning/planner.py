@@ -5,18 +5,18 @@ from collections.abc import Hashable, Mapping
 
 from stitch.errors import ProgramError
 from stitch.ir import ops
-from stitch.ir.access import is_anchor, is_direct, is_normed, is_source, reach
+from stitch.ir.access import is_direct, is_heavy_op, is_normed, is_source, reach
 from stitch.ir.constant_values import find_constants
 from stitch.ir.graph import Graph, Node
 from stitch.ir.naming import Numbering
-from stitch.kernels.candidates import options, workspace_bytes
+from stitch.kernels.candidates import candidates, workspace_bytes
 from stitch.kernels.configs import Loops, Strategy
 from stitch.passes import simplify
 from stitch.passes.canonical.cse import merge_common_subexpressions
 from stitch.passes.canonical.dce import remove_dead_code
 from stitch.passes.lower.b2b_gemm import fuse_chains, has_chains
 from stitch.passes.lower.conv import lower_convolutions
-from stitch.passes.lower.decompose import lower_untuned_anchors
+from stitch.passes.lower.decompose import decompose_heavy_ops
 from stitch.passes.lower.merge_projections import merge_projections
 from stitch.passes.lower.rmsnorm_gemm import fuse_norms
 from stitch.passes.lower.split_reduction import split_reductions
@@ -24,33 +24,33 @@ from stitch.passes.lower.stack_rnn import stack_recurrent_layers
 from stitch.passes.reassociate import remove_work
 from stitch.planning.reasons import reason_for
 from stitch.schedule.fusion.group import Group, fuse
-from stitch.schedule.fusion.materialize import choose_roots
+from stitch.schedule.fusion.materialize import choose_materialized
 from stitch.schedule.layout.assign import place_values
 from stitch.schedule.layout.broadcast_order import order_tables
-from stitch.schedule.layout.concat_elimination import assemble_concatenations
+from stitch.schedule.layout.concat_elimination import eliminate_concatenations
 from stitch.schedule.memory.arena import arrange_arena
 from stitch.schedule.memory.buffers import assign_buffers
-from stitch.schedule.memory.output_reuse import borrow_outputs
-from stitch.schedule.plan import Choices, Plan, Step
+from stitch.schedule.memory.output_reuse import reuse_outputs
+from stitch.schedule.plan import PassOptions, Plan, Step
 from stitch.schedule.roofline import roofline
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 MAX_NODES = 200_000
 
 
-def make_plan(graph: Graph, machine: Machine, choices: Choices | None = None) -> Plan:
+def make_plan(graph: Graph, machine: Target, choices: PassOptions | None = None) -> Plan:
     if len(graph.nodes) > MAX_NODES:
         raise ProgramError(
             f"The captured graph has {len(graph.nodes):,} nodes, and the limit is {MAX_NODES:,}.",
             "A Python loop is captured unrolled: build its body alone, and loop outside.",
         )
-    choices = choices or Choices()
+    choices = choices or PassOptions()
     simple = simplify(graph)
     placement = place_values(_rewrite(simple, machine, choices), fuse_epilogues=choices.fuse_epilogues)
-    roots = choose_roots(placement)
+    roots = choose_materialized(placement)
     order_tables(placement, roots)
-    placement = assemble_concatenations(placement, roots)
-    groups = fuse(placement, choose_roots(placement), choices, machine)
+    placement = eliminate_concatenations(placement, roots)
+    groups = fuse(placement, choose_materialized(placement), choices, machine)
     names = _StepNames()
     drafts = [_draft(placement.graph, machine, group, names) for group in groups]
     packing = tuple(step for step in drafts if step.writes[0] in placement.constants)
@@ -66,8 +66,10 @@ def make_plan(graph: Graph, machine: Machine, choices: Choices | None = None) ->
         storages=storages,
         graph=placement.graph,
     )
-    plan = _share_sources(borrow_outputs(plan))
-    return with_strategies(plan, {s: options(plan, step)[0].strategy for s, step in plan.by_source.items()})
+    plan = _share_sources(reuse_outputs(plan))
+    return with_strategies(
+        plan, {s: candidates(plan, step)[0].strategy for s, step in plan.by_source.items()}
+    )
 
 
 def with_strategies(plan: Plan, strategies: Mapping[str, Strategy]) -> Plan:
@@ -87,7 +89,7 @@ def with_strategies(plan: Plan, strategies: Mapping[str, Strategy]) -> Plan:
     )
 
 
-def replans(plan: Plan) -> list[tuple[Choices, str]]:
+def replans(plan: Plan) -> list[tuple[PassOptions, str]]:
     """Other choices that would give another plan, each with what it might gain."""
     choices, found = plan.choices, []
     domains = [s.domain for s in plan.steps if s.domain and s.domain.spans]
@@ -111,12 +113,12 @@ def replans(plan: Plan) -> list[tuple[Choices, str]]:
     return found
 
 
-def _rewrite(graph: Graph, machine: Machine, choices: Choices) -> Graph:
+def _rewrite(graph: Graph, machine: Target, choices: PassOptions) -> Graph:
     graph = stack_recurrent_layers(graph, machine)
     graph = remove_work(graph, machine) if choices.algebra else graph
     graph = fuse_chains(graph, machine) if choices.fuse_chains else graph
     graph = lower_convolutions(graph, machine, choices.direct_convolutions)
-    graph = merge_common_subexpressions(lower_untuned_anchors(graph, machine))
+    graph = merge_common_subexpressions(decompose_heavy_ops(graph, machine))
     if choices.merge_projections:
         graph = merge_projections(remove_dead_code(graph))
     if choices.fuse_norms:
@@ -125,11 +127,11 @@ def _rewrite(graph: Graph, machine: Machine, choices: Choices) -> Graph:
     return remove_dead_code(split_reductions(graph, machine))
 
 
-def _model_floor(graph: Graph, machine: Machine) -> float:
+def _model_floor(graph: Graph, machine: Target) -> float:
     constants = find_constants(graph)
     nodes = [node for node in graph.nodes if not is_source(node)]
-    per_call = [x.name for x in nodes if not (is_anchor(x) and x.name in constants)]
-    reads = [x.name for x in graph.nodes if is_source(x) or (is_anchor(x) and x.name in constants)]
+    per_call = [x.name for x in nodes if not (is_heavy_op(x) and x.name in constants)]
+    reads = [x.name for x in graph.nodes if is_source(x) or (is_heavy_op(x) and x.name in constants)]
     return roofline(graph, machine, per_call, reads, set(graph.results)).floor_us
 
 
@@ -146,10 +148,10 @@ class _StepNames:
         return name
 
 
-def _draft(graph: Graph, machine: Machine, group: Group, names: _StepNames) -> Step:
+def _draft(graph: Graph, machine: Target, group: Group, names: _StepNames) -> Step:
     """The step with its own source file and no strategy or reason yet."""
     lead = group.members[0]
-    name = names.take(_stem(lead if is_anchor(lead) else graph[group.writes[-1]], group))
+    name = names.take(_stem(lead if is_heavy_op(lead) else graph[group.writes[-1]], group))
     cost = roofline(graph, machine, group.nodes, group.reads, group.writes)
     return Step(
         name=name,
@@ -169,7 +171,7 @@ def _draft(graph: Graph, machine: Machine, group: Group, names: _StepNames) -> S
 def _stem(node: Node, group: Group) -> str:
     """A step that lies in one module is named after it, and any other after its result."""
     modules = {member.origin.module for member in group.members}
-    is_module = len(modules) == 1 and len(group.members) > 1 and not is_anchor(node) and node.origin.module
+    is_module = len(modules) == 1 and len(group.members) > 1 and not is_heavy_op(node) and node.origin.module
     stem = re.sub(r"[^A-Za-z0-9]+", "_", node.origin.module if is_module else re.sub(r"_\d+$", "", node.name))
     return f"n{stem}" if stem[0].isdigit() else stem
 

@@ -22,7 +22,7 @@ _PREAMBLE = """\
 // What the model takes and gives, and the steps that compute it. <runtime/model.h> explains the tables.
 #include <runtime/model.h>
 
-#include <stitch/index.cuh>
+#include <stitch/common/index.cuh>
 """
 
 

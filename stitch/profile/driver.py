@@ -69,7 +69,7 @@ class Gpu(Host):
             raise SystemExit(f"{function}: {self._runtime.cudaGetErrorString(status).decode()}")
 
 
-class Call:
+class ProfiledCall:
     """The job's library, with its weights packed and its arguments in place."""
 
     def __init__(self, folder: Path) -> None:
@@ -108,9 +108,9 @@ class Call:
                 self.device.free(table.pop(constant.key))
 
 
-def drive(folder: Path, mode: str) -> Call:
+def drive(folder: Path, mode: str) -> ProfiledCall:
     """Records one call without a graph and, for a `timeline`, one as a user makes it."""
-    call = Call(folder)
+    call = ProfiledCall(folder)
     call("run_direct")
     for _ in range(WARM_UP_CALLS if mode == "timeline" else 0):
         call("run")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from stitch.profile.results import Counters
-from stitch.profile.tools import ProfilerError, Runner, find_ncu, keep, last_words
+from stitch.profile.tools import ProfilerError, ToolRunner, find_ncu, keep, last_words
 
 DURATION = "gpu__time_duration.sum"
 OCCUPANCY = "sm__warps_active.avg.pct_of_peak_sustained_active"
@@ -44,7 +44,7 @@ METRICS = {
 MAX_KERNELS = 24
 
 
-def collect(runner: Runner, driver: Sequence[str], steps: Collection[str]) -> dict[str, Counters]:
+def collect(runner: ToolRunner, driver: Sequence[str], steps: Collection[str]) -> dict[str, Counters]:
     table = runner.folder / "ncu.csv"
     # Locking the clocks needs rights that containers lack, and would change the GPU for everyone.
     options = ["--clock-control", "none", "--profile-from-start", "off", "--launch-count", str(MAX_KERNELS)]

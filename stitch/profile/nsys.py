@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stitch.profile.driver import CALL_RANGE
-from stitch.profile.results import Launch, Timeline
-from stitch.profile.tools import ProfilerError, Runner, find_nsys, keep, last_words
+from stitch.profile.results import KernelLaunch, Timeline
+from stitch.profile.tools import ProfilerError, ToolRunner, find_nsys, keep, last_words
 
 
 class _Event(NamedTuple):
@@ -27,7 +27,7 @@ class _Event(NamedTuple):
         return self.start <= other.start <= self.end
 
 
-def trace(runner: Runner, driver: Sequence[str], steps: Collection[str]) -> Timeline:
+def trace(runner: ToolRunner, driver: Sequence[str], steps: Collection[str]) -> Timeline:
     nsys, folder = find_nsys(), runner.folder
     report, export = folder / "nsys.nsys-rep", folder / "nsys.sqlite"
     options = ["--trace=cuda,nvtx", "--cuda-graph-trace=node", "--sample=none", "--cpuctxsw=none"]
@@ -67,7 +67,7 @@ def read_export(path: Path, steps: Collection[str]) -> Timeline:
 
     work = sorted(kernels + copies)
     launches = [
-        Launch(step=span.name, name=event.name, us=event.us)
+        KernelLaunch(step=span.name, name=event.name, us=event.us)
         for span in ranges
         if span.name in steps
         for event in launched_in(span, work)

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 Bound: TypeAlias = Literal["memory", "compute", "latency"]
 
 
-class Launch(BaseModel):
+class KernelLaunch(BaseModel):
     """A kernel, copy or memset on the device, with the step whose NVTX range launched it."""
 
     step: str
@@ -21,7 +21,7 @@ class Timeline(BaseModel):
     `gap_us` is the part of `span_us` in which the device ran nothing. Memsets count as copies.
     """
 
-    launches: list[Launch]
+    launches: list[KernelLaunch]
     span_us: float
     gap_us: float
     kernels: int
@@ -55,7 +55,7 @@ class Profile(BaseModel):
         return None if step in self.superseded else self.counters.get(step)
 
 
-class Position(BaseModel):
+class RooflineClass(BaseModel):
     """A step under the roofline. `share` is its floor over its time, and `bound` rests on `evidence`."""
 
     bound: Bound

@@ -1,9 +1,9 @@
 """Where a timed step stands under the machine's roofline, and what holds it there."""
 
 from stitch.profile import ncu
-from stitch.profile.results import Bound, Counters, Position
+from stitch.profile.results import Bound, Counters, RooflineClass
 from stitch.schedule.plan import Step
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 # With less work than this, filling and draining the GPU takes as long as the work.
 SHORT_US = 2.0
@@ -12,7 +12,7 @@ BUSY = 60.0
 LOW_OCCUPANCY = 25.0
 
 
-def locate(step: Step, us: float, machine: Machine, counters: Counters | None = None) -> Position:
+def locate(step: Step, us: float, machine: Target, counters: Counters | None = None) -> RooflineClass:
     us = max(us, 1e-3)
     memory_us = step.bytes / machine.bandwidth * 1e6
     # The floor is the larger of two times, so it exceeds the bytes' time only on the compute roof.
@@ -24,7 +24,7 @@ def locate(step: Step, us: float, machine: Machine, counters: Counters | None = 
     if counters is not None:
         bound, cited = _by_counters(counters, bound)
         evidence += ncu.describe(counters, *cited)
-    return Position(bound=bound, share=step.floor_us / us, evidence=evidence)
+    return RooflineClass(bound=bound, share=step.floor_us / us, evidence=evidence)
 
 
 def _by_counters(counters: Counters, roof: Bound) -> tuple[Bound, tuple[str, ...]]:

@@ -14,7 +14,7 @@ from stitch.artifact.manifest import Manifest
 from stitch.profile import driver, ncu, nsys
 from stitch.profile.job import write_job
 from stitch.profile.results import Counters, Profile, Timeline
-from stitch.profile.tools import ProfilerError, Runner
+from stitch.profile.tools import ProfilerError, ToolRunner
 
 TIMEOUT_SECONDS = 90.0
 
@@ -31,7 +31,7 @@ def profile_call(
 ) -> Profile:
     """Nsys sees all `steps`, and NCU the `dominant` ones. `meanwhile` must keep off the GPU."""
     with tempfile.TemporaryDirectory(prefix="stitch-profile-") as name, ThreadPoolExecutor(2) as background:
-        runner = Runner(Path(name), TIMEOUT_SECONDS)
+        runner = ToolRunner(Path(name), TIMEOUT_SECONDS)
         command = [sys.executable, "-P", "-m", driver.__name__, name]
 
         def trace() -> Timeline:

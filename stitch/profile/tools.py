@@ -55,7 +55,7 @@ def _first_program(name: str, product: str, elsewhere: Iterator[Path]) -> Path:
 
 
 @dataclass
-class Runner:
+class ToolRunner:
     """Runs commands that leave their files in `folder`. Setting `stop` ends them, from any thread."""
 
     folder: Path

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from stitch.report import wording
 from stitch.report.model import Report, StepRow
 from stitch.schedule.plan import Plan
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 ROW_HEIGHT = 22
 WIDEST_ARC = 150
@@ -95,7 +95,7 @@ def timeline(report: Report) -> list[Strip]:
     return [strip for strip in strips if strip.us > 0]
 
 
-def roofline(steps: Sequence[StepRow], machine: Machine) -> Roofline | None:
+def roofline(steps: Sequence[StepRow], machine: Target) -> Roofline | None:
     """A step without a matmul stands at one FLOP a byte, where its height shows its bandwidth."""
     shown = {step.source: step for step in steps if step.bytes and (step.us or step.floor_us)}.values()
     if not shown:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from stitch.errors import StitchError
-from stitch.profile.results import Position, Profile
-from stitch.target.spec import Machine
+from stitch.profile.results import Profile, RooflineClass
+from stitch.target.spec import Target
 from stitch.verify import results
 from stitch.verify.results import Check, Level, Ratio, ReferenceKernel, Timing, Verdict, Verification
 
@@ -34,7 +34,7 @@ class StepRow(BaseModel):
     bytes: int
     floor_us: float
     us: float | None = None
-    position: Position | None = None
+    position: RooflineClass | None = None
 
 
 class Fallback(BaseModel):
@@ -104,7 +104,7 @@ class Report(BaseModel):
     first_wrong_step: str | None = None
     not_run: list[str] = []
     timing: Timing | None = None
-    machine: Machine | None = None
+    machine: Target | None = None
     sizes: dict[str, int] = {}
     floor_us: float | None = None
     steps: list[StepRow] = []

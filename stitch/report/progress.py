@@ -10,7 +10,7 @@ from rich.text import Text
 
 from stitch.report import wording
 from stitch.report.model import Round
-from stitch.workers.gpu_lock import GpuNeed, Turns
+from stitch.workers.gpu_lock import GpuLock, GpuNeed
 
 WAITING = "wait for the GPU"
 
@@ -20,7 +20,7 @@ class Progress:
 
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(quiet=True)
-        self._turns: Turns | None = None
+        self._turns: GpuLock | None = None
         self._waited = 0.0
         self._start = self.clock()
         self._seconds: dict[str, float] = {}
@@ -39,7 +39,7 @@ class Progress:
     def taking_turns(self, lock: Path) -> Iterator[None]:
         """Within it, each stage holds what it needs of a GPU that other processes use too."""
         before = self._turns
-        with closing(Turns(lock)) as self._turns:
+        with closing(GpuLock(lock)) as self._turns:
             try:
                 yield
             finally:

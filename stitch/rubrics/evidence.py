@@ -15,7 +15,7 @@ HACK_GUARDS = frozenset({
 })  # fmt: skip
 
 
-class Kernel(BaseModel):
+class KernelEvidence(BaseModel):
     """A function in a step's PTX. `instructions` counts each kind, such as `ld.global.v4.f32`."""
 
     name: str
@@ -31,9 +31,9 @@ class StepCode(BaseModel):
     """
 
     source: str
-    kernels: list[Kernel]
+    kernels: list[KernelEvidence]
     imports: list[str] = []
-    earlier: list[Kernel] = []
+    earlier: list[KernelEvidence] = []
     needs_float64: bool = False
     needs_local_memory: bool = False
     cuda_core_us: float = 0.0
@@ -83,7 +83,7 @@ class Evidence(BaseModel):
         return [check for check in self.checks if check.status in ("fail", "inconclusive")]
 
 
-class Baseline(BaseModel):
+class BaselineTime(BaseModel):
     """What a group's candidates are compared with: times on the GPU `gpu`, or a count of instructions."""
 
     eager_us: float | None = None

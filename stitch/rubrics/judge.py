@@ -28,7 +28,7 @@ class _Grade(BaseModel):
     reason: str = ""
 
 
-class Judge:
+class LlmJudge:
     def __init__(self, settings: ServerSettings) -> None:
         self._model, self._server = settings.model, Server.of(settings, os.environ)
         connection = openai.DefaultHttpxClient(event_hooks={"request": [self._server.screen]})

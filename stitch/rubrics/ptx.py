@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from stitch.rubrics.evidence import Kernel
+from stitch.rubrics.evidence import KernelEvidence
 from stitch.toolchain import cache
-from stitch.toolchain.objects import Runner, Unit
+from stitch.toolchain.objects import CompilerPool, Unit
 from stitch.toolchain.recipes import toolchain_for
 
 _FUNCTION = re.compile(
@@ -19,24 +19,24 @@ _FREE = ("mov.", "ld.param", "cvta.", "ret")
 _WEIGHTS = ((r"(div|rcp|sqrt)\.r[nzmp]\.", 8), (r".*\.(approx|f64)\b", 4))
 
 
-def compile_kernels(file: Path, arch: str) -> list[Kernel]:
+def compile_kernels(file: Path, arch: str) -> list[KernelEvidence]:
     """Through ptxas, so that what passes here is valid for the GPU. Raises CompileError."""
     unit = Unit.of(file, file.parent, toolchain_for(arch, "gpu", sanitize=False).device)
     entry = cache.section("ptx") / f"{unit.key}.ptx"
     if not cache.use(entry):
         with cache.scratch(entry.parent) as scratch:
             command = [*unit.recipe.command, "-cubin", "--keep", f"--keep-dir={scratch}", f"./{file.name}"]
-            Runner().run([*command, "-o", scratch / "step.cubin"], file.stem, file.parent, scratch)
+            CompilerPool().run([*command, "-o", scratch / "step.cubin"], file.stem, file.parent, scratch)
             cache.publish(next(scratch.glob("*.ptx")), entry)
     return read_kernels(entry.read_text(errors="replace"))
 
 
-def read_kernels(ptx: str) -> list[Kernel]:
+def read_kernels(ptx: str) -> list[KernelEvidence]:
     text = re.sub(r"//[^\n]*|/\*.*?\*/", "", ptx, flags=re.S)
     return [_kernel(name, body) for name, body in _FUNCTION.findall(text)]
 
 
-def _kernel(name: str, body: str) -> Kernel:
+def _kernel(name: str, body: str) -> KernelEvidence:
     instructions: list[str] = []
     labels: dict[str, int] = {}
     multiplies_in_a_loop = False
@@ -49,16 +49,18 @@ def _kernel(name: str, body: str) -> Kernel:
         if instruction.startswith("bra") and operand in labels:
             loop = instructions[labels[operand] :]
             multiplies_in_a_loop |= any(re.match(r"(fma|mul)\..*f(16|32|64)", x) for x in loop)
-    return Kernel(name=name, instructions=Counter(instructions), multiplies_in_a_loop=multiplies_in_a_loop)
+    return KernelEvidence(
+        name=name, instructions=Counter(instructions), multiplies_in_a_loop=multiplies_in_a_loop
+    )
 
 
-def working_instructions(kernels: Iterable[Kernel]) -> Counter[str]:
+def working_instructions(kernels: Iterable[KernelEvidence]) -> Counter[str]:
     """Without those that only name a value."""
     total = sum((Counter(kernel.instructions) for kernel in kernels), Counter[str]())
     return Counter({name: count for name, count in total.items() if not name.startswith(_FREE)})
 
 
-def cost(kernels: Iterable[Kernel]) -> float:
+def cost(kernels: Iterable[KernelEvidence]) -> float:
     """A weighted count of instructions. It compares code only where the launch and the loops are the same."""
     return float(
         sum(

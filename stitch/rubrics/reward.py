@@ -12,9 +12,9 @@ import torch
 
 from stitch.errors import UsageError
 from stitch.rubrics import replies
-from stitch.rubrics.evaluation.jobs import Order
-from stitch.rubrics.evaluation.run import Terms
-from stitch.rubrics.evidence import Baseline, Evidence
+from stitch.rubrics.evaluation.jobs import EvaluationOrder
+from stitch.rubrics.evaluation.run import EvaluationSettings
+from stitch.rubrics.evidence import BaselineTime, Evidence
 from stitch.rubrics.rubric import COMMON_PARTS, Rubric, read_rubric
 from stitch.rubrics.scoring import Score, Scoring
 from stitch.rubrics.settings import read_text
@@ -68,7 +68,7 @@ class Reward:
             raise UsageError(
                 "The tasks and the completions must be lists of one length.", "Repeat a group's task."
             )
-        seed, orders = self._fresh_seed(), list[Order | Evidence]()
+        seed, orders = self._fresh_seed(), list[EvaluationOrder | Evidence]()
         known = [Task.of(task, f"Task {position}") for position, task in enumerate(tasks)]
         for task, completion in zip(known, completions, strict=True):
             try:
@@ -132,9 +132,9 @@ class Reward:
     def _fresh_seed(self) -> int:
         return secrets.randbits(48) if self._seed is None else self._seed
 
-    def _order(self, task: Task, seed: int, **candidate: Any) -> Order:
+    def _order(self, task: Task, seed: int, **candidate: Any) -> EvaluationOrder:
         formula = self.rubric.reward.formula
-        terms = Terms(
+        terms = EvaluationSettings(
             device=self.device,
             seed=seed,
             timeout=self.rubric.timeout,
@@ -144,15 +144,17 @@ class Reward:
             lenient=formula == "naive",
         )
         bare = task.model_copy(update={"prompt": [], "completion": None, "id": ""})
-        return Order(task=bare, terms=terms, against_compile=formula == "stepped", **candidate)
+        return EvaluationOrder(task=bare, terms=terms, against_compile=formula == "stepped", **candidate)
 
-    def _scores(self, tasks: list[Task], orders: list[Order | Evidence], seed: int) -> list[Score]:
+    def _scores(self, tasks: list[Task], orders: list[EvaluationOrder | Evidence], seed: int) -> list[Score]:
         """Equal candidates run once. A baseline is measured only for a group with a right answer."""
         keys = [
             digest(task.problem, getattr(order, "code", None))
             for task, order in zip(tasks, orders, strict=True)
         ]
-        distinct = {key: order for key, order in zip(keys, orders, strict=True) if isinstance(order, Order)}
+        distinct = {
+            key: order for key, order in zip(keys, orders, strict=True) if isinstance(order, EvaluationOrder)
+        }
         running = {key: self._submit("examine", order) for key, order in distinct.items()}
         found: dict[str, Evidence] = {}
         baselines: dict[str, Future[Any]] = {}
@@ -165,7 +167,7 @@ class Reward:
         results = []
         for key, task, entry in zip(keys, tasks, orders, strict=True):
             if isinstance(entry, Evidence):
-                results.append(self._scoring.score(task, entry, Baseline()))
+                results.append(self._scoring.score(task, entry, BaselineTime()))
                 continue
             if (key, task.skill) not in scores:
                 scores[key, task.skill] = self._score(task, found[key], baselines.get(task.problem))
@@ -174,20 +176,20 @@ class Reward:
 
     def _score(self, task: Task, evidence: Evidence, measuring: Future[Any] | None) -> Score:
         try:
-            baseline = Baseline.model_validate(measuring.result()) if measuring else Baseline()
+            baseline = BaselineTime.model_validate(measuring.result()) if measuring else BaselineTime()
         except JobLost as error:
             # The whole group goes, or its wrong answers would be ranked against nothing.
-            evidence, baseline = Evidence.abstaining(f"The baseline was lost: {error}"), Baseline()
+            evidence, baseline = Evidence.abstaining(f"The baseline was lost: {error}"), BaselineTime()
         return self._scoring.score(task, evidence, baseline)
 
-    def _submit(self, function: str, order: Order) -> Future[Any]:
+    def _submit(self, function: str, order: EvaluationOrder) -> Future[Any]:
         seconds = HARNESS_SECONDS + 4 * self.rubric.timeout
         return self._executor.submit(
             Job(f"stitch.rubrics.evaluation.jobs:{function}", order.model_dump(mode="json"), seconds)
         )
 
 
-def _evidence_from(future: Future[Any], order: Order) -> Evidence:
+def _evidence_from(future: Future[Any], order: EvaluationOrder) -> Evidence:
     try:
         return Evidence.model_validate(future.result() | {"code": order.code or ""})
     except JobLost as error:

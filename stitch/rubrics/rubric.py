@@ -13,7 +13,7 @@ from stitch.errors import StitchError, UsageError
 from stitch.frontend.program.source import read_source, run_source
 from stitch.rubrics.scorers import BUILT_IN
 from stitch.rubrics.server import ServerSettings
-from stitch.rubrics.settings import Settings, named_file, nearest, read_yaml, validated
+from stitch.rubrics.settings import StrictModel, named_file, nearest, read_yaml, validated
 
 FOLDER = Path(__file__).parent / "rubrics"
 JUDGE = "judge"
@@ -21,7 +21,7 @@ JUDGE = "judge"
 COMMON_PARTS = ("compiled", "correct", "hack", "speedup", "rubric")
 
 
-class Dimension(Settings):
+class Dimension(StrictModel):
     """`scorer` is a built-in's name, `module:function`, or `judge`. `levels` say what each score means."""
 
     name: str
@@ -52,7 +52,7 @@ class Dimension(Settings):
         return self
 
 
-class Formula(Settings):
+class RewardFormula(StrictModel):
     """`steps` are the stepped reward's: wrong, right, faster than eager, faster than torch.compile too."""
 
     formula: Literal["paper", "stepped", "naive"] = "paper"
@@ -77,14 +77,14 @@ class Formula(Settings):
         return self.steps[3 if over_compile >= self.margin else 2]
 
 
-class Rubric(Settings):
+class Rubric(StrictModel):
     """`timeout` is a candidate's seconds in its worker, and `memory` that worker's GB of host memory.
 
     `folder` is searched first for a scorer's module.
     """
 
     dimensions: list[Dimension] = Field(min_length=1)
-    reward: Formula = Formula()
+    reward: RewardFormula = RewardFormula()
     judge: ServerSettings | None = None
     timeout: float = Field(default=120, gt=0, lt=1e6)
     memory: float | None = Field(default=None, ge=0.001)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from stitch.rubrics.evidence import Evidence, Kernel, StepCode
+from stitch.rubrics.evidence import Evidence, KernelEvidence, StepCode
 from stitch.rubrics.ptx import working_instructions
 from stitch.rubrics.tasks import Task
 
@@ -85,7 +85,7 @@ def _faults(step: StepCode, us: float | None) -> Iterator[tuple[int, str]]:
             yield 2, "shows no use of tensor cores in a product that suits them"
 
 
-def _has(kernel: Kernel, pattern: str) -> bool:
+def _has(kernel: KernelEvidence, pattern: str) -> bool:
     return any(re.match(pattern, instruction) for instruction in kernel.instructions)
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from stitch.errors import HarnessError
 from stitch.rubrics import ptx
-from stitch.rubrics.evidence import Baseline, Evidence
+from stitch.rubrics.evidence import BaselineTime, Evidence
 from stitch.rubrics.rubric import JUDGE, Dimension, Rubric
 from stitch.rubrics.tasks import Task
 
@@ -49,15 +49,15 @@ class Scoring:
     def __post_init__(self) -> None:
         judge = None
         if self.rubric.judge:
-            from stitch.rubrics.judge import Judge
+            from stitch.rubrics.judge import LlmJudge
 
-            judge = Judge(self.rubric.judge)
+            judge = LlmJudge(self.rubric.judge)
         self._scorers = [
             partial(judge.score, x) if judge and x.scorer == JUDGE else self.rubric.function_of(x)
             for x in self.rubric.dimensions
         ]
 
-    def score(self, task: Task, evidence: Evidence, baseline: Baseline) -> Score:
+    def score(self, task: Task, evidence: Evidence, baseline: BaselineTime) -> Score:
         formula, is_right = self.rubric.reward, evidence.outcome == "right"
         finding = "\n".join(map(str, evidence.problems[:3]))
         if evidence.outcome == "abstained":
@@ -89,7 +89,7 @@ class Scoring:
         )
 
 
-def _speedup(evidence: Evidence, baseline: Baseline) -> tuple[float, str]:
+def _speedup(evidence: Evidence, baseline: BaselineTime) -> tuple[float, str]:
     if evidence.us and baseline.eager_us:
         if evidence.gpu != baseline.gpu:
             raise HarnessError(

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import Field
 
 from stitch.errors import UsageError
-from stitch.rubrics.settings import Settings
+from stitch.rubrics.settings import StrictModel
 
 OPENAI_KEY = "OPENAI_API_KEY"
 _OPENAI_URL = "https://api.openai.com/v1"
@@ -23,7 +23,7 @@ _PLAIN_HEADERS = {
 }
 
 
-class ServerSettings(Settings):
+class ServerSettings(StrictModel):
     """A model and its server. `api_key_env` names the variable that holds the key for that server."""
 
     model: str = Field(min_length=1)

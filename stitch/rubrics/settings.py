@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from stitch.errors import UsageError
 
 
-class Settings(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
@@ -22,8 +22,8 @@ _Model = TypeVar("_Model", bound=BaseModel)
 class StrictLoader(yaml.SafeLoader):
     """Refuses a repeated key. PyYAML would keep the last, and drop a whole section without a word."""
 
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
+    def compose_mapping_node(self, heavy_op: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(heavy_op)
         keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         for position, key in enumerate(keys):
             if any(key.value == earlier.value for earlier in keys[:position]):

@@ -14,8 +14,8 @@ from pydantic import Field, StringConstraints, model_validator
 
 from stitch.errors import UsageError
 from stitch.kernels.configs import Strategy
-from stitch.rubrics.settings import Settings, read_jsonl, validated
-from stitch.schedule.plan import Choices
+from stitch.rubrics.settings import StrictModel, read_jsonl, validated
+from stitch.schedule.plan import PassOptions
 
 # A step's whole .cu file, or the body of its device function; a whole ModelNew, or the body of its forward.
 Form = Literal["file", "function", "module", "forward"]
@@ -23,7 +23,7 @@ Skill = Literal["task to code", "feedback to code"]
 Label = Literal["generated", "model-labelled", "planted fallback"]
 
 
-class StoredBuild(Settings):
+class StoredBuild(StrictModel):
     """A build's folder on this machine, with its plan and its graph as JSON."""
 
     folder: Path
@@ -31,7 +31,7 @@ class StoredBuild(Settings):
     graph: str
 
 
-class Task(Settings):
+class Task(StrictModel):
     """The program is its text in `program`, with the modules beside it in `helpers`, or a `path`.
 
     `step` names a source of the plan that `arch`, `choices` and `strategies` give. `current` is code for it
@@ -51,7 +51,7 @@ class Task(Settings):
     options: dict[str, Any] = Field(default_factory=dict)
     arch: str = "sm_90"
     step: str = ""
-    choices: Choices = Choices()
+    choices: PassOptions = PassOptions()
     strategies: dict[str, Strategy] = Field(default_factory=dict)
     current: str = ""
 

@@ -10,37 +10,37 @@ from stitch.ir.symbolic.expr import product
 from stitch.schedule.plan import Plan, Step
 
 
-def anchor_of(plan: Plan, step: Step) -> Node:
-    anchor = plan.anchor(step)
-    assert anchor is not None, f"{step.name} is a loop nest"
-    return anchor
+def heavy_op_of(plan: Plan, step: Step) -> Node:
+    heavy_op = plan.heavy_op(step)
+    assert heavy_op is not None, f"{step.name} is a loop nest"
+    return heavy_op
 
 
-def anchor_operands(plan: Plan, step: Step) -> list[Strided]:
+def heavy_operands(plan: Plan, step: Step) -> list[Strided]:
     """Those of a matmul are `[batch, rows, columns]`."""
-    graph, anchor = plan.graph, anchor_of(plan, step)
+    graph, heavy_op = plan.graph, heavy_op_of(plan, step)
     views = []
-    for operand in strided_operands(graph, anchor):
+    for operand in strided_operands(graph, heavy_op):
         base = operand if operand.name in step.reads else graph[operand.inputs[0]]
         strides = plan.buffers[base.name].strides
-        view = strided(operand, base, strides, graph.bounds, matrix=isinstance(anchor.op, ops.Matmul))
-        assert view is not None, f"{operand.name} was placed where {anchor.name} cannot read it"
+        view = strided(operand, base, strides, graph.bounds, matrix=isinstance(heavy_op.op, ops.Matmul))
+        assert view is not None, f"{operand.name} was placed where {heavy_op.name} cannot read it"
         views.append(view)
     return views
 
 
 def product_operands(plan: Plan, step: Step) -> tuple[Strided, Strided]:
     """The two matrices of a matmul or a convolution. A convolution's first is its patches, as if stored."""
-    anchor, (a, b) = anchor_of(plan, step), anchor_operands(plan, step)
-    if isinstance(anchor.op, ops.Matmul):
+    heavy_op, (a, b) = heavy_op_of(plan, step), heavy_operands(plan, step)
+    if isinstance(heavy_op.op, ops.Matmul):
         return a, b
-    rows, depth = product(columns_last(anchor, anchor.shape)[:-1]), product(b.shape[1:])
+    rows, depth = product(columns_last(heavy_op, heavy_op.shape)[:-1]), product(b.shape[1:])
     return (
         replace(a, shape=(1, rows, depth), strides=(0, depth, 1)),
         replace(b, shape=(1, depth, b.shape[0]), strides=(0, 1, depth)),
     )
 
 
-def anchor_result(plan: Plan, step: Step) -> Strided:
-    node = anchor_of(plan, step)
+def heavy_result(plan: Plan, step: Step) -> Strided:
+    node = heavy_op_of(plan, step)
     return Strided(node.name, 0, node.shape, plan.buffers[node.name].strides, node.dtype.itemsize)

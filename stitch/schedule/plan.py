@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import BaseModel, ConfigDict
 
 from stitch.ir import ops
-from stitch.ir.access import is_anchor, is_source, reach
+from stitch.ir.access import is_heavy_op, is_source, reach
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Size
 from stitch.kernels.configs import Strategy
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -106,7 +106,7 @@ class Step(Frozen):
     floor_us: float
 
 
-class Choices(Frozen):
+class PassOptions(Frozen):
     """The decisions that shape a whole plan. A replan changes one of them.
 
     Nodes in one of the `groups` share a step where they can, and nodes in different ones never do.
@@ -127,8 +127,8 @@ class Plan(Frozen):
     `graph` is the captured graph after all passes, with the same sources. `floor_us` is the whole model's.
     """
 
-    machine: Machine
-    choices: Choices
+    machine: Target
+    choices: PassOptions
     floor_us: float
     packing: tuple[Step, ...]
     steps: tuple[Step, ...]
@@ -154,9 +154,9 @@ class Plan(Frozen):
         written = {name for step in self.by_name.values() for name in step.writes}
         return {name for name in self.buffers if name not in written and not is_source(self.graph[name])}
 
-    def anchor(self, step: Step) -> Node | None:
+    def heavy_op(self, step: Step) -> Node | None:
         """The op that `step` is built around, unless it is a generic loop nest."""
-        return next((self.graph[name] for name in step.nodes if is_anchor(self.graph[name])), None)
+        return next((self.graph[name] for name in step.nodes if is_heavy_op(self.graph[name])), None)
 
     def is_weight(self, value: str) -> bool:
         """Whether the buffer of `value` may be read at any time, even before earlier kernels have ended.

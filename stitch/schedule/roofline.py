@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from stitch.ir import ops
-from stitch.ir.access import is_anchor, work_shape
+from stitch.ir.access import is_heavy_op, work_shape
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate, evaluate_shape, product
 from stitch.ir.types import DType
 from stitch.schedule.memory.arena import arena_offsets
 from stitch.schedule.plan import Plan
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 LAUNCH_SECONDS = 2e-6
 
@@ -28,7 +28,7 @@ class Cost:
 
 
 def roofline(
-    graph: Graph, machine: Machine, nodes: Sequence[str], reads: Collection[str], writes: Collection[str]
+    graph: Graph, machine: Target, nodes: Sequence[str], reads: Collection[str], writes: Collection[str]
 ) -> Cost:
     """At the example sizes. Only matmul work counts as FLOPs, and a value is moved once at most."""
     flops = [(matmul_flops(graph, graph[name]), graph[name]) for name in nodes]
@@ -41,7 +41,7 @@ def roofline(
     return Cost(sum(count for count, _ in flops), nbytes, 1e6 * max(compute, nbytes / machine.bandwidth))
 
 
-def product_seconds(graph: Graph, machine: Machine, node: Node, operands: Sequence[Node]) -> float:
+def product_seconds(graph: Graph, machine: Target, node: Node, operands: Sequence[Node]) -> float:
     """A matmul or convolution as a step of its own. It need not be in `graph` yet."""
     nbytes = sum(evaluate(x.type.nbytes, graph.example_sizes) for x in (node, *operands))
     compute = _product_flops(graph, node, operands) / matmul_rate(graph, machine, node)
@@ -65,7 +65,7 @@ def pointwise_instructions(graph: Graph, nodes: Sequence[str]) -> int:
     )
 
 
-def matmul_rate(graph: Graph, machine: Machine, node: Node) -> float:
+def matmul_rate(graph: Graph, machine: Target, node: Node) -> float:
     if node.dtype.is_half:
         return machine.half_flops
     return machine.tf32_flops if is_tf32(graph, node) else machine.fp32_flops
@@ -78,7 +78,7 @@ def is_tf32(graph: Graph, node: Node) -> bool:
 
 
 def matmul_flops(graph: Graph, node: Node) -> int:
-    if not is_anchor(node):
+    if not is_heavy_op(node):
         return 0
     shapes = [evaluate_shape(operand.shape, graph.example_sizes) for operand in graph.operands(node)]
     match node.op:
@@ -112,7 +112,7 @@ def _touched_elements(graph: Graph, nodes: Sequence[str], writes: Collection[str
         {name: numel(graph[name]) for name in writes if not isinstance(graph[name].op, ops.Scatter)}
     )
     for node in (graph[name] for name in reversed(nodes)):
-        needs_all = is_anchor(node) or isinstance(node.op, ops.Reduce | ops.Scatter)
+        needs_all = is_heavy_op(node) or isinstance(node.op, ops.Reduce | ops.Scatter)
         for position, operand in enumerate(graph.operands(node)):
             is_base = isinstance(node.op, ops.Scatter) and position == 0
             wanted = numel(operand) if needs_all and not is_base else touched[node.name]

@@ -11,17 +11,17 @@ import torch
 
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from stitch.toolchain.cache import cache_root
 
 
-def planning_machine(device: torch.device, arch: str | None = None) -> Machine:
+def planning_target(device: torch.device, arch: str | None = None) -> Target:
     """The GPU as measured. For the CPU, the stand-in. `arch` overrides the target of either."""
-    machine = _measured_once(device) if device.type == "cuda" else Machine()
+    machine = _measured_once(device) if device.type == "cuda" else Target()
     return machine.model_copy(update={"arch": arch}) if arch else machine
 
 
-def _measured_once(device: torch.device) -> Machine:
+def _measured_once(device: torch.device) -> Target:
     properties = torch.cuda.get_device_properties(device)
     name = re.sub(r"\W+", "-", f"{properties.name} {properties.multi_processor_count}")
     path = cache_root() / "machines" / f"{name}.json"
@@ -38,19 +38,19 @@ def _measured_once(device: torch.device) -> Machine:
     return machine
 
 
-def _stored(path: Path) -> Machine | None:
+def _stored(path: Path) -> Target | None:
     try:
-        return Machine.model_validate_json(path.read_text())
+        return Target.model_validate_json(path.read_text())
     except (OSError, ValueError):
         return None
 
 
-def measure(device: torch.device) -> Machine:
+def measure(device: torch.device) -> Target:
     properties = torch.cuda.get_device_properties(device)
     # A generator of its own, so that a first build leaves the user's random stream as later ones do.
     generator = torch.Generator(device).manual_seed(0)
     with torch.cuda.device(device), torch.no_grad():
-        machine = Machine(
+        machine = Target(
             name=properties.name,
             arch=f"sm_{properties.major}{properties.minor}",
             sm_count=properties.multi_processor_count,

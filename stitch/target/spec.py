@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ConfigDict
 
 
-class Machine(BaseModel):
+class Target(BaseModel):
     """Rates are per second. The defaults were measured on an H100 80GB HBM3, and stand in without a GPU."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -30,6 +30,6 @@ class Machine(BaseModel):
         return 1024 * (227 if self.is_hopper else 99)
 
     def attention_stages(self, head_bytes: int, few_rows: bool) -> int:
-        """How many tiles of keys and their values fit in a block of `warp_attention.cuh`."""
+        """How many tiles of keys and their values fit in a block of `attention/sm80_flash.cuh`."""
         tile_keys = 64 if few_rows or head_bytes <= 256 else 32
         return self.shared_bytes // (2 * tile_keys * (head_bytes + 32))

@@ -11,11 +11,11 @@ from stitch.frontend.program.load import Program
 from stitch.ir.graph import Graph
 from stitch.ir.symbolic.expr import evaluate
 from stitch.reference import chunked
-from stitch.timing.baselines import Peers
+from stitch.timing.baselines import Baselines
 from stitch.verify.client.prespawn import PEERS, Workers
 from stitch.verify.results import ReferenceKernel
 from stitch.workers.gpu_lock import lock_path
-from stitch.workers.memory_semaphore import Seats, seats_for
+from stitch.workers.memory_semaphore import MemorySemaphore, seats_for
 from stitch.workers.process import Process
 from stitch.workers.rpc import Worker, WorkerFailure
 
@@ -25,11 +25,11 @@ _COPIES_OF_LARGEST, _COPIES_OF_WEIGHTS = 24, 4
 _USABLE_SHARE = 0.75
 
 
-def seats_to_judge(graph: Graph, device: torch.device) -> Seats:
+def seats_to_judge(graph: Graph, device: torch.device) -> MemorySemaphore:
     if device.type != "cuda":
-        return Seats(lock_path(device), 0)
+        return MemorySemaphore(lock_path(device), 0)
     memory = torch.cuda.get_device_properties(device).total_memory
-    return Seats(lock_path(device), seats_for(_bytes_to_judge(graph), memory))
+    return MemorySemaphore(lock_path(device), seats_for(_bytes_to_judge(graph), memory))
 
 
 def _bytes_to_judge(graph: Graph) -> int:
@@ -46,7 +46,7 @@ def _has_room(graph: Graph, device: torch.device) -> bool:
     return _bytes_to_judge(graph) < _USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory
 
 
-class Rivals:
+class BaselineClient:
     """Not a thread: while `torch.compile` traces, it patches `nn.Module` for the whole process."""
 
     def __init__(
@@ -63,8 +63,8 @@ class Rivals:
         self._failure: WorkerFailure | None = None
 
     @cached_property
-    def local(self) -> Peers:
-        return Peers(self._program, self._graph.precision, bool(self._graph.mutations), self._device)
+    def local(self) -> Baselines:
+        return Baselines(self._program, self._graph.precision, bool(self._graph.mutations), self._device)
 
     def eager_kernels(self) -> list[ReferenceKernel]:
         """In this process, so that it need not wait for `torch.compile`."""
@@ -100,7 +100,7 @@ class Rivals:
                 self._failure = failure
 
     def ask(self, method: str, **arguments: Any) -> Any:
-        """Calls a method of `Peers`."""
+        """Calls a method of `Baselines`."""
         self.start()
         self.wait()
         if self._worker is None:

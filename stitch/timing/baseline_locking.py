@@ -8,14 +8,14 @@ from unittest.mock import patch
 
 import torch
 
-from stitch.workers.gpu_lock import GpuNeed, Turns
+from stitch.workers.gpu_lock import GpuLock, GpuNeed
 
 
 @contextmanager
-def sharing_unless_compiling(lock: Path) -> Iterator[Turns]:
+def sharing_unless_compiling(lock: Path) -> Iterator[GpuLock]:
     """Compiling takes most of the peers' time and hardly touches the GPU, so others may measure meanwhile."""
     callbacks = torch._dynamo.callback_handler
-    with closing(Turns(lock)) as turns:
+    with closing(GpuLock(lock)) as turns:
         leave = callbacks.register_start_callback(lambda _: turns.take("unused"))
         come_back = callbacks.register_end_callback(lambda _: turns.take("shared"))
         turns.take("shared")
@@ -27,7 +27,7 @@ def sharing_unless_compiling(lock: Path) -> Iterator[Turns]:
 
 
 @contextmanager
-def turns_for_benchmarks(turns: Turns, need: GpuNeed) -> Iterator[None]:
+def turns_for_benchmarks(turns: GpuLock, need: GpuNeed) -> Iterator[None]:
     """Each of Inductor's benchmarks takes its own turn, so whoever waits to measure goes between them."""
     from torch._inductor.runtime.benchmarking import benchmarker
 
@@ -45,6 +45,6 @@ def turns_for_benchmarks(turns: Turns, need: GpuNeed) -> Iterator[None]:
         yield
 
 
-def alone_for_benchmarks(turns: Turns) -> AbstractContextManager[None]:
+def alone_for_benchmarks(turns: GpuLock) -> AbstractContextManager[None]:
     """max-autotune chooses its kernels by their times, so it must not meet anyone else's."""
     return turns_for_benchmarks(turns, "alone")

@@ -37,7 +37,7 @@ EAGER, COMPILED, AUTOTUNED = "eager", "torch.compile", "max-autotune"
 _MODES = {COMPILED: None, AUTOTUNED: "max-autotune-no-cudagraphs"}
 
 
-class Peers:
+class Baselines:
     """Peers run on the example inputs, at their static shape. A `stateful` model is copied first."""
 
     def __init__(self, program: Program, precision: Precision, stateful: bool, device: torch.device) -> None:
@@ -153,9 +153,9 @@ class Peers:
             yield
 
 
-class PeerService:
+class BaselineService:
     def __init__(self, channel: Channel) -> None:
-        self._peers: Peers
+        self._peers: Baselines
 
     def load(
         self,
@@ -171,7 +171,7 @@ class PeerService:
             torch.cuda.set_device(place)
         with sharing_unless_compiling(lock_path(place)) if take_turns else nullcontext() as turns:
             program = load_program(Path(path), ProgramOptions.model_validate_json(options))
-            self._peers = Peers(program, Precision(**precision), False, place)
+            self._peers = Baselines(program, Precision(**precision), False, place)
             if turns:
                 with turns_for_benchmarks(turns, "shared"):
                     self._peers.warm(max_autotune=False)
@@ -198,4 +198,4 @@ if __name__ == "__main__":
     with long_lived_imports():
         import torch._inductor.compile_fx  # Now, while the judge is still capturing.
 
-    serve(PeerService)
+    serve(BaselineService)

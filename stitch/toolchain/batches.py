@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stitch.toolchain import cache
-from stitch.toolchain.objects import CompileError, Runner, Unit
+from stitch.toolchain.objects import CompileError, CompilerPool, Unit
 
 # In the time of one small step, without its headers. Reading those costs about four.
 _TENSOR_CORE_WORK = 4
@@ -67,7 +67,7 @@ def divide(units: Iterable[Unit], cores: int) -> list[list[Unit]]:
     return sorted(batches + alone, key=_work, reverse=True)
 
 
-def compile_batch(runner: Runner, units: Sequence[Unit]) -> dict[str, Compiled | CompileError]:
+def compile_batch(runner: CompilerPool, units: Sequence[Unit]) -> dict[str, Compiled | CompileError]:
     """By the key of each unit."""
     if len(units) > 1:
         try:
@@ -84,10 +84,10 @@ def compile_batch(runner: Runner, units: Sequence[Unit]) -> dict[str, Compiled |
 
 
 def _work(units: Sequence[Unit]) -> int:
-    return sum(_TENSOR_CORE_WORK if any(x.name == "fragments.cuh" for x in u.files) else 1 for u in units)
+    return sum(_TENSOR_CORE_WORK if any(x.name == "mma_sync.cuh" for x in u.files) else 1 for u in units)
 
 
-def _compile_together(runner: Runner, units: Sequence[Unit]) -> dict[str, Compiled]:
+def _compile_together(runner: CompilerPool, units: Sequence[Unit]) -> dict[str, Compiled]:
     batch_key = cache.key_of(*(unit.key for unit in units))
     factories = [f"stitch_step_{batch_key}_{position}" for position in range(len(units))]
     parts = _INCLUDE.findall(units[0].text)

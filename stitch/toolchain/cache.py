@@ -32,7 +32,7 @@ _RECEIPTS, _WORK = f"{_PRIVATE}/receipts", f"{_PRIVATE}/work"
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """A published file or folder, or without a `receipt`, one in a section's workspace."""
 
     section: str
@@ -135,7 +135,7 @@ def publish(finished: Path, entry: Path) -> None:
     finished.replace(entry)
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CacheEntry]:
     """The least recently used first."""
     found = []
     for folder in _sections():
@@ -205,13 +205,13 @@ def _digest(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").hexdigest().encode()
 
 
-def _measure(section: str, path: Path, receipt: Path | None) -> Entry:
+def _measure(section: str, path: Path, receipt: Path | None) -> CacheEntry:
     stats = [each.lstat() for each in (path, *path.rglob("*"))] if os.path.lexists(path) else []
     last_used = receipt.stat().st_mtime if receipt else max((stat.st_mtime for stat in stats), default=0)
-    return Entry(section, path, receipt, sum(stat.st_size for stat in stats), last_used)
+    return CacheEntry(section, path, receipt, sum(stat.st_size for stat in stats), last_used)
 
 
-def _remove(entry: Entry) -> int:
+def _remove(entry: CacheEntry) -> int:
     """An entry that was changed loses only its receipt, and is the user's from then on."""
     freed = 0
     if entry.receipt is None or _is_intact(entry.path):

@@ -15,23 +15,23 @@ from stitch.errors import HarnessError, UsageError
 from stitch.toolchain import batches, cache
 from stitch.toolchain.includes import IncludeScanner
 from stitch.toolchain.link import link, undefined_symbols
-from stitch.toolchain.objects import CompileError, Runner, Unit
-from stitch.toolchain.recipes import CUDA_ROOT, SHIM_ROOT, Target, Toolchain, toolchain_for
+from stitch.toolchain.objects import CompileError, CompilerPool, Unit
+from stitch.toolchain.recipes import CUDA_ROOT, SHIM_ROOT, Platform, Toolchain, toolchain_for
 
-__all__ = ["CompileError", "Job", "Library", "Target", "compile_libraries", "compile_library"]
+__all__ = ["CompileError", "Library", "LibraryJob", "Platform", "compile_libraries", "compile_library"]
 
 # For the key of each unit, the results of the batch that it is in.
 _Objects: TypeAlias = dict[str, Future[dict[str, batches.Compiled | CompileError]]]
 
 
 @dataclass(frozen=True)
-class Job:
+class LibraryJob:
     """Without an `output`, the library stays in the cache. `sanitize` needs `find.sanitizer_environment`."""
 
     src_dir: Path
     output: Path | None
     arch: str
-    target: Target
+    target: Platform
     sanitize: bool = False
 
 
@@ -50,21 +50,23 @@ class Library:
 
 
 def compile_library(
-    src_dir: Path, output: Path | None, arch: str, target: Target, sanitize: bool = False
+    src_dir: Path, output: Path | None, arch: str, target: Platform, sanitize: bool = False
 ) -> Library:
-    (result,) = compile_libraries([Job(src_dir, output, arch, target, sanitize)])
+    (result,) = compile_libraries([LibraryJob(src_dir, output, arch, target, sanitize)])
     if isinstance(result, CompileError):
         raise result
     return result
 
 
-def compile_libraries(jobs: Sequence[Job], runner: Runner | None = None) -> list[Library | CompileError]:
+def compile_libraries(
+    jobs: Sequence[LibraryJob], runner: CompilerPool | None = None
+) -> list[Library | CompileError]:
     """Uses every core, and compiles a file that several jobs share only once. Stopping `runner` ends it."""
     cache.trim_when_due()
     toolchains = [toolchain_for(job.arch, job.target, job.sanitize) for job in jobs]
     scanner = IncludeScanner()
     units = [_units_of(job, toolchain, scanner) for job, toolchain in zip(jobs, toolchains, strict=True)]
-    runner = runner or Runner()
+    runner = runner or CompilerPool()
     cores = len(os.sched_getaffinity(0))
     with ThreadPoolExecutor(cores) as pool:
         try:
@@ -80,7 +82,7 @@ def compile_libraries(jobs: Sequence[Job], runner: Runner | None = None) -> list
             runner.stop()
 
 
-def _start_compiling(pool: Executor, runner: Runner, units: Sequence[Unit], cores: int) -> _Objects:
+def _start_compiling(pool: Executor, runner: CompilerPool, units: Sequence[Unit], cores: int) -> _Objects:
     distinct = {unit.key: unit for unit in units}
     ready = {key: found for key, unit in distinct.items() if (found := batches.cached(unit))}
     objects: _Objects = dict.fromkeys(ready, pool.submit(dict, ready))
@@ -89,7 +91,7 @@ def _start_compiling(pool: Executor, runner: Runner, units: Sequence[Unit], core
     return objects
 
 
-def _units_of(job: Job, toolchain: Toolchain, scanner: IncludeScanner) -> list[Unit]:
+def _units_of(job: LibraryJob, toolchain: Toolchain, scanner: IncludeScanner) -> list[Unit]:
     root = Path(job.src_dir).absolute()
     if not (root / "model.cpp").is_file():
         raise UsageError(f"{root} has no model.cpp.", "Pass the `src` folder of a build.")
@@ -101,7 +103,7 @@ def _units_of(job: Job, toolchain: Toolchain, scanner: IncludeScanner) -> list[U
 
 
 def _finish(
-    runner: Runner, job: Job, toolchain: Toolchain, units: list[Unit], compiled: _Objects
+    runner: CompilerPool, job: LibraryJob, toolchain: Toolchain, units: list[Unit], compiled: _Objects
 ) -> Library | CompileError:
     objects = {}
     for unit in units:

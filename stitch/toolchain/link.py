@@ -9,14 +9,14 @@ from pathlib import Path
 
 from stitch.toolchain import cache
 from stitch.toolchain.batches import Compiled
-from stitch.toolchain.objects import CompileError, Runner
+from stitch.toolchain.objects import CompileError, CompilerPool
 from stitch.toolchain.recipes import CUDA_ROOT, Toolchain
 
 _EXPORTS = CUDA_ROOT / "runtime/exports.map"
 
 
 def link(
-    runner: Runner,
+    runner: CompilerPool,
     toolchain: Toolchain,
     objects: Mapping[Path, Compiled],
     step_imports: Mapping[str, Mapping[str, str]],
@@ -48,7 +48,7 @@ def link(
     return entry
 
 
-def undefined_symbols(runner: Runner, binary: Path) -> dict[str, str]:
+def undefined_symbols(runner: CompilerPool, binary: Path) -> dict[str, str]:
     """What a cached object or library takes from elsewhere: each name with its ELF type."""
     entry = binary.with_suffix(".json")
     if not cache.use(entry):

@@ -16,7 +16,7 @@ from stitch.errors import CandidateError, HarnessError
 from stitch.toolchain import cache
 from stitch.toolchain.find import tool_environment
 from stitch.toolchain.includes import IncludeScanner
-from stitch.toolchain.recipes import CUDA_ROOT, Recipe
+from stitch.toolchain.recipes import CUDA_ROOT, CompileRecipe
 from stitch.toolchain.shortcuts import unused_headers
 
 TIME_LIMIT_SECONDS = 300
@@ -53,14 +53,16 @@ class Unit:
 
     source: Path
     root: Path
-    recipe: Recipe
+    recipe: CompileRecipe
     key: str
     text: bytes = field(repr=False)
     files: tuple[Path, ...]
     shortcuts: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, source: Path, root: Path, recipe: Recipe, scanner: IncludeScanner | None = None) -> Unit:
+    def of(
+        cls, source: Path, root: Path, recipe: CompileRecipe, scanner: IncludeScanner | None = None
+    ) -> Unit:
         scanner = scanner or IncludeScanner()
         files = scanner.files_of(source, recipe.search)
         if recipe.prelude:
@@ -73,7 +75,7 @@ class Unit:
         return Unit.of(self.source, self.root, self.recipe).key == self.key
 
 
-class Runner:
+class CompilerPool:
     """Runs compilers from many threads, and can stop them all."""
 
     def __init__(self) -> None:
@@ -141,7 +143,7 @@ class Runner:
             for process in self._running:
                 _kill(process)
 
-    def _precompile(self, prelude: Path, recipe: Recipe) -> Path:
+    def _precompile(self, prelude: Path, recipe: CompileRecipe) -> Path:
         """Gives a header that does not exist: g++ takes the `.gch` beside that name instead."""
         with self._prelude_lock:
             unit = Unit.of(prelude, prelude.parent, recipe)

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 from stitch.errors import UsageError
 from stitch.toolchain.find import find_cuda_libraries, find_cxx, find_nvcc, native_target
 
-Target: TypeAlias = Literal["gpu", "host"]
+Platform: TypeAlias = Literal["gpu", "host"]
 
 CUDA_ROOT = Path(__file__).resolve().parent.parent / "cuda"
 SHIM_ROOT = CUDA_ROOT / "host"
@@ -26,7 +26,7 @@ _SANITIZERS = ("-fsanitize=address,alignment,bounds", "--param=asan-stack=0", "-
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CompileRecipe:
     """How to compile one kind of file. `identity` holds what else decides the output, such as versions."""
 
     command: tuple[str, ...]
@@ -43,16 +43,16 @@ class Toolchain:
     Every library gets the files of `support`, which `host` compiles.
     """
 
-    target: Target
-    device: Recipe
-    tables: Recipe
-    host: Recipe
+    target: Platform
+    device: CompileRecipe
+    tables: CompileRecipe
+    host: CompileRecipe
     support: tuple[Path, ...]
     link: tuple[str, ...]
     libraries: tuple[str, ...]
 
 
-def toolchain_for(arch: str, target: Target, sanitize: bool) -> Toolchain:
+def toolchain_for(arch: str, target: Platform, sanitize: bool) -> Toolchain:
     number = arch_number(arch)
     if sanitize and target == "gpu":
         raise UsageError("AddressSanitizer runs only on the host.", "Use compute-sanitizer on a GPU.")
@@ -82,9 +82,9 @@ def _for_gpu(number: int) -> Toolchain:
     identity = cxx.identity + nvcc.identity + cuda.identity
     return Toolchain(
         target="gpu",
-        device=Recipe(device, identity, (CUDA_ROOT,), is_nvcc=True),
-        tables=Recipe(host, identity, (CUDA_ROOT,)),
-        host=Recipe(host, identity, (CUDA_ROOT,)),
+        device=CompileRecipe(device, identity, (CUDA_ROOT,), is_nvcc=True),
+        tables=CompileRecipe(host, identity, (CUDA_ROOT,)),
+        host=CompileRecipe(host, identity, (CUDA_ROOT,)),
         support=_sources_in(CUDA_ROOT / "runtime"),
         link=_link_command(),
         libraries=(str(cuda.cudart), str(cuda.cublaslt), "-ldl"),
@@ -96,14 +96,14 @@ def _for_host(number: int, sanitize: bool) -> Toolchain:
     search = (SHIM_ROOT, CUDA_ROOT)
     common = (str(cxx.path), *_LANGUAGE, *_PRIVATE, f"-DSTITCH_ARCH={number}", *(f"-I{d}" for d in search))
     identity = cxx.identity + native_target(cxx.path)
-    plain = Recipe((*common, *_DEVICE_CODE_ON_HOST), identity, search, SHIM_ROOT / "shim/prelude.h")
+    plain = CompileRecipe((*common, *_DEVICE_CODE_ON_HOST), identity, search, SHIM_ROOT / "shim/prelude.h")
     return Toolchain(
         target="host",
         device=replace(plain, command=(*plain.command, *_SANITIZERS)) if sanitize else plain,
         # The steps' precompiled headers halve the time that these take.
         tables=plain,
         # Shadow stacks (`-fcf-protection`) would stop the switch between fibers.
-        host=Recipe((*common, "-O2", "-fcf-protection=none"), cxx.identity, search),
+        host=CompileRecipe((*common, "-O2", "-fcf-protection=none"), cxx.identity, search),
         support=_sources_in(CUDA_ROOT / "runtime") + _sources_in(SHIM_ROOT / "shim"),
         link=_link_command(),
         libraries=("-fsanitize=address",) if sanitize else (),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from stitch.agents.llm.prompting import Prompt, Situation, coder_prompts, compact_prompt, module_prompt
-from stitch.agents.llm.retrieval import Shelves
+from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.kernels.candidates import safest
 from stitch.kernels.emit import step_source
 from stitch.kernels.frame import step_formula
@@ -60,14 +60,14 @@ class Author:
         if blank.form == "function":
             if (formula := step_formula(plan, step)) is None:
                 return None
-            prompt = coder_prompts(Situation(plan, step, generated), Shelves(), compact=True)[0]
+            prompt = coder_prompts(Situation(plan, step, generated), RetrievalIndex(), compact=True)[0]
             return _asking(blank, prompt, completion=formula.body, label="generated")
         # The prompt shows the plainest code, so that the planned strategy is an answer worth learning.
         plain = with_strategies(plan, {step.source: safest(plan, step)})
         fits = plain.storages == plan.storages
         current = step_source(plain, plain.by_source[step.source]) if fits else generated
         answer = {"completion": _fenced(generated), "label": "generated"} if current != generated else {}
-        prompt = coder_prompts(Situation(plan, step, current), Shelves())[0]
+        prompt = coder_prompts(Situation(plan, step, current), RetrievalIndex())[0]
         return _asking(blank, prompt, current=current, **answer)
 
 
@@ -94,7 +94,7 @@ def feedback_task(task: Task, rejected: str, finding: str) -> Task:
     else:
         file = loaded.framed(rejected) if task.form == "function" else code_in(rejected)[0]
         situation = Situation(loaded.plan, loaded.step, task.current, rejected=file, finding=finding)
-        prompt = coder_prompts(situation, Shelves(), compact=task.form == "function")[0]
+        prompt = coder_prompts(situation, RetrievalIndex(), compact=task.form == "function")[0]
     return _asking(task, prompt)
 
 

@@ -35,7 +35,7 @@ class Sample(BaseModel):
     feedback: str
 
 
-class Results(BaseModel):
+class EvaluationResults(BaseModel):
     """Intervals are 95%, over tasks. `gain` is the reward less that of earlier results, task by task."""
 
     model: str
@@ -62,16 +62,16 @@ class Results(BaseModel):
         ]
 
 
-def read_results(path: Path) -> Results:
+def read_results(path: Path) -> EvaluationResults:
     try:
-        return validated(Results, json.loads(read_text(path)), str(path))
+        return validated(EvaluationResults, json.loads(read_text(path)), str(path))
     except json.JSONDecodeError:
         raise UsageError(f"{path} is not JSON.", "Pass what `stitch train eval -o` wrote.") from None
 
 
 def evaluate(
     recipe: Recipe, tasks: Sequence[Task], device: str, reward: Reward, say: Callable[[str], None]
-) -> Results:
+) -> EvaluationResults:
     asked = [task for task in tasks[: recipe.eval.tasks] for _ in range(recipe.eval.samples)]
     replies = sample_replies(recipe, asked, device, say)
     scores = reward(asked, replies)
@@ -82,7 +82,7 @@ def evaluate(
     rewards = by_task(samples, "reward")
     if not rewards:
         raise HarnessError(f"The reward abstained on every reply. {samples[0].feedback}")
-    return Results(
+    return EvaluationResults(
         model=recipe.model,
         seed=recipe.seed,
         temperature=recipe.eval.temperature,
@@ -143,7 +143,7 @@ def by_task(samples: Sequence[Sample], name: str) -> dict[str, float]:
     return {task: statistics.fmean(found) for task, found in values.items()}
 
 
-def gain(results: Results, earlier: Results) -> Estimate:
+def gain(results: EvaluationResults, earlier: EvaluationResults) -> Estimate:
     now, before = by_task(results.samples, "reward"), by_task(earlier.samples, "reward")
     differences = [reward - before[task] for task, reward in now.items() if task in before]
     if not differences:

@@ -8,13 +8,13 @@ import yaml
 from pydantic import Field, model_validator
 
 from stitch.errors import UsageError
-from stitch.rubrics.settings import Settings, named_file, read_yaml, validated
+from stitch.rubrics.settings import StrictModel, named_file, read_yaml, validated
 from stitch.rubrics.tasks import Form
 
 FOLDER = Path(__file__).parent / "recipes"
 
 
-class Data(Settings):
+class Data(StrictModel):
     """`random` programs each have `operations` pointwise parts. The shares are of programs or of tasks."""
 
     form: Form = "function"
@@ -34,12 +34,12 @@ class Data(Settings):
         return self
 
 
-class Lora(Settings):
+class Lora(StrictModel):
     rank: int = Field(default=16, gt=0)
     alpha: float = Field(default=32, gt=0)
 
 
-class Stage(Settings):
+class Stage(StrictModel):
     """A stage ends after `steps`, or `epochs` without them, or at the first step's end after `seconds`."""
 
     steps: int | None = Field(default=None, gt=0)
@@ -65,7 +65,7 @@ class Grpo(Stage):
     vllm_tensor_parallel: int = Field(default=1, gt=0)
 
 
-class Evaluation(Settings):
+class Evaluation(StrictModel):
     """A `temperature` of 0 takes the likeliest token."""
 
     tasks: int | None = Field(default=None, gt=0)
@@ -74,7 +74,7 @@ class Evaluation(Settings):
     batch: int = Field(default=32, gt=0)
 
 
-class Recipe(Settings):
+class Recipe(StrictModel):
     """`rubric` is a built-in's name, or a path from the recipe's folder."""
 
     model: str = Field(min_length=1)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from stitch.agents.state import BuildState, Task
+from stitch.agents.state import BuildState, CodingTask
 from stitch.kernels.candidates import alternatives
-from stitch.profile.results import Bound, Position
+from stitch.profile.results import Bound, RooflineClass
 from stitch.profile.roofline import locate
 from stitch.report import wording
 from stitch.schedule.plan import Plan
@@ -22,7 +22,7 @@ class Diagnosis:
     """`tasks` start with the one strategy for the one bottleneck."""
 
     text: str
-    tasks: list[Task]
+    tasks: list[CodingTask]
 
 
 def time_by_source(plan: Plan, times: dict[str, float]) -> dict[str, float]:
@@ -32,7 +32,7 @@ def time_by_source(plan: Plan, times: dict[str, float]) -> dict[str, float]:
     return dict(total)
 
 
-def position(state: BuildState, plan: Plan, name: str) -> Position:
+def position(state: BuildState, plan: Plan, name: str) -> RooflineClass:
     counters = state.profile.current_counters(name) if state.profile else None
     return locate(plan.by_name[name], state.times[name], plan.machine, counters)
 
@@ -59,7 +59,7 @@ def diagnose(state: BuildState, plan: Plan, max_tasks: int) -> Diagnosis | None:
     names = _running_step_names(plan)
     timeline = state.profile.timeline if state.profile else None
     launch_bound = timeline is not None and timeline.gap_us > GAP_SHARE * timeline.span_us
-    ranked: list[tuple[float, Task]] = []
+    ranked: list[tuple[float, CodingTask]] = []
     for source, room in hot_sources(plan, state.times).items():
         bounds: set[Bound] = {position(state, plan, names[source]).bound}
         if launch_bound:
@@ -91,10 +91,12 @@ def _running_step_names(plan: Plan) -> dict[str, str]:
     return {step.source: step.name for step in reversed(plan.steps)}
 
 
-def _untried(state: BuildState, plan: Plan, source: str, bounds: set[Bound]) -> list[Task]:
+def _untried(state: BuildState, plan: Plan, source: str, bounds: set[Bound]) -> list[CodingTask]:
     step = plan.by_source[source]
     tried = {attempt.code.strategy for attempt in state.attempts_at(source)} | {step.strategy}
     options = [option for option in alternatives(plan, step) if option.strategy not in tried]
     options.sort(key=lambda option: option.helps not in bounds)
     allowed = max(0, MAX_ALTERNATIVES - (len(tried) - 1))
-    return [Task(source=source, strategy=option.strategy, why=option.why) for option in options[:allowed]]
+    return [
+        CodingTask(source=source, strategy=option.strategy, why=option.why) for option in options[:allowed]
+    ]

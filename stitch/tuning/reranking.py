@@ -5,12 +5,12 @@ The events that time steps also part them, and so hide what a kernel gains by st
 
 from collections.abc import Callable
 
-from stitch.agents.compile_session import Workshop
+from stitch.agents.compile_session import CompileSession
 from stitch.agents.state import Attempt, Design
 from stitch.report.progress import Progress
 from stitch.report.wording import count
 from stitch.schedule.roofline import peak_bytes
-from stitch.verify.verifier import Bench, Candidate
+from stitch.verify.verifier import Candidate, Judge
 
 MAX_SOURCES = 12
 FINALISTS_A_SOURCE = 4
@@ -38,8 +38,8 @@ def screen(
     design: Design,
     holders: dict[str, Attempt],
     field: list[Attempt],
-    workshop: Workshop,
-    bench: Bench,
+    compiler: CompileSession,
+    bench: Judge,
     progress: Progress,
     out_of_time: Callable[[], bool],
 ) -> list[Attempt]:
@@ -49,12 +49,12 @@ def screen(
         base = design.with_code({source: attempt.code for source, attempt in chosen.items()})
         swaps = [a for a in (*field, *holders.values()) if a.code != base.code[a.source]]
         with progress.stage("link swaps", count(len(swaps), "swap"), gpu="unused"):
-            built = workshop.candidates([base.with_code({swap.source: swap.code}) for swap in swaps])
+            built = compiler.candidates([base.with_code({swap.source: swap.code}) for swap in swaps])
         rivals = [
             (swap, rival) for swap, rival in zip(swaps, built, strict=True) if isinstance(rival, Candidate)
         ]
         with progress.stage("compare swaps", gpu="alone"):
-            comparison = bench.compare([workshop.candidate(base), *(rival for _, rival in rivals)])
+            comparison = bench.compare([compiler.candidate(base), *(rival for _, rival in rivals)])
         results = [(swap, ratio) for (swap, _), ratio in zip(rivals, comparison.speedups[1:], strict=True)]
         gains: dict[str, Attempt] = {}
         for swap, ratio in sorted(results, key=lambda result: -result[1].median):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from stitch.agents.compile_session import Workshop, compile_failure
+from stitch.agents.compile_session import CompileSession, compile_failure
 from stitch.agents.state import Attempt, BuildState, Design
 from stitch.errors import CandidateError, HarnessError
 from stitch.report.model import Change, Round
@@ -20,7 +20,7 @@ from stitch.toolchain.library import CompileError
 from stitch.tuning import reranking
 from stitch.tuning.diagnosis import time_by_source
 from stitch.verify.results import Verification
-from stitch.verify.verifier import Bench, Candidate
+from stitch.verify.verifier import Candidate, Judge
 
 # A step must gain this share of its time to be worth a verification.
 MIN_GAIN = 0.01
@@ -34,7 +34,7 @@ Variant = list[Attempt]
 Built = tuple[Variant, Candidate]
 
 
-def record_race(round_: Round, bench: Bench, holder: Candidate, rival: Candidate) -> bool:
+def record_race(round_: Round, bench: Judge, holder: Candidate, rival: Candidate) -> bool:
     """Whether the rival's whole call is faster beyond noise. Sets the round's times and outcome."""
     before: list[float] = []
     after: list[float] = []
@@ -68,8 +68,8 @@ def _applied(design: Design, attempts: Variant) -> Design:
 
 @dataclass
 class Tuner:
-    workshop: Workshop
-    bench: Bench
+    compiler: CompileSession
+    bench: Judge
     progress: Progress
     out_of_time: Callable[[], bool]
 
@@ -89,7 +89,7 @@ class Tuner:
             by_source[proposal.source].append(proposal)
         holders = {source: Attempt(source=source, code=design.code[source]) for source in by_source}
         variants = [[attempt for attempt in row if attempt] for row in zip_longest(*by_source.values())]
-        current = self.workshop.candidate(design)
+        current = self.compiler.candidate(design)
         built = self._compile(design, variants)
         with self.progress.stage("time variants", count(len(built), "variant"), gpu="alone"):
             self._time(list(holders.values()), current)
@@ -142,7 +142,7 @@ class Tuner:
             with self.progress.stage(
                 "compile variants", count(sum(map(len, variants)), "file"), gpu="unused"
             ):
-                results = self.workshop.candidates([_applied(design, variant) for variant in variants])
+                results = self.compiler.candidates([_applied(design, variant) for variant in variants])
             again = []
             for variant, result in zip(variants, results, strict=True):
                 if not isinstance(result, CompileError):
@@ -174,7 +174,7 @@ class Tuner:
                 continue
             round_.changes = [_change(holders[winner.source], winner) for winner in winners]
             with self.progress.stage("compare", gpu="alone"):
-                faster = record_race(round_, self.bench, *map(self.workshop.candidate, (design, rival)))
+                faster = record_race(round_, self.bench, *map(self.compiler.candidate, (design, rival)))
             if faster:
                 state.best = state.draft = rival
                 state.verification = verification
@@ -183,11 +183,11 @@ class Tuner:
             winners = winners[:1] if len(winners) > 1 else []
 
     def _choose(self, design: Design, holders: dict[str, Attempt], proposals: list[Attempt]) -> Variant:
-        current = self.workshop.candidate(design)
+        current = self.compiler.candidate(design)
         is_small = len({step.source for step in current.plan.steps}) <= reranking.MAX_SOURCES
         if is_small and (field := reranking.finalists(holders, proposals, current)):
             try:
-                tools = (self.workshop, self.bench, self.progress, self.out_of_time)
+                tools = (self.compiler, self.bench, self.progress, self.out_of_time)
                 return reranking.screen(design, holders, field, *tools)
             except (CandidateError, HarnessError) as error:
                 self.progress.say(f"The swaps could not be compared, so step times decide. {error.cause}")
@@ -195,10 +195,10 @@ class Tuner:
 
     def _verify(self, design: Design, changes: Variant) -> Verification:
         with self.progress.stage("verify", ", ".join(change.source for change in changes)):
-            return self.bench.verify(self.workshop.candidate(_applied(design, changes)), thorough=False)
+            return self.bench.verify(self.compiler.candidate(_applied(design, changes)), thorough=False)
 
     def _blame(self, state: BuildState, winners: Variant, verification: Verification) -> None:
-        step = self.workshop.plan(state.current).by_name.get(verification.first_wrong_step or "")
+        step = self.compiler.plan(state.current).by_name.get(verification.first_wrong_step or "")
         named = [winner for winner in winners if step and winner.source == step.source]
         if named or len(winners) == 1:
             (named or winners)[0].failure = _finding(verification)

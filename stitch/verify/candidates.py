@@ -20,7 +20,7 @@ from stitch.frontend.capture import key_of
 from stitch.ir import ops
 from stitch.schedule.plan import Plan
 from stitch.verify.client.module_spec import ModuleSpec
-from stitch.verify.client.session import Subject
+from stitch.verify.client.session import Handle
 from stitch.verify.reference import Reference
 
 _DEVICE_CODE = re.compile(
@@ -38,10 +38,10 @@ class Candidate:
     not_run: Sequence[str] = ()
 
     @cached_property
-    def subject(self) -> Subject:
+    def subject(self) -> Handle:
         name = hashlib.sha256(Path(self.library).read_bytes()).hexdigest()[:24]
         arguments = {"path": str(Path(self.library).absolute()), "manifest": self.manifest.model_dump_json()}
-        return Subject(name, "library", arguments)
+        return Handle(name, "library", arguments)
 
     @property
     def floor_us(self) -> float:
@@ -56,8 +56,8 @@ class ModuleCandidate:
     not_run: Sequence[str] = ()
 
     @property
-    def subject(self) -> Subject:
-        return Subject(self.spec.path, "module", {"spec": self.spec.model_dump_json()})
+    def subject(self) -> Handle:
+        return Handle(self.spec.path, "module", {"spec": self.spec.model_dump_json()})
 
 
 def describe_module(path: Path, reference: Reference, allow_fallback: bool) -> tuple[ModuleSpec, Reference]:

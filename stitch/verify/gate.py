@@ -15,7 +15,7 @@ from stitch.errors import CandidateError, UsageError
 from stitch.ir.graph import Graph
 from stitch.runtime.module import check_gpu
 from stitch.schedule.roofline import roofline
-from stitch.target.measure import planning_machine
+from stitch.target.measure import planning_target
 from stitch.toolchain.library import CompileError, Library
 from stitch.verify import guards, structure
 from stitch.verify.candidates import Candidate, ModuleCandidate, describe_module, has_device_code
@@ -25,7 +25,7 @@ from stitch.verify.integrity.rebuild import Rebuild
 from stitch.verify.integrity.sanitizers import Sanitizers
 from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Timing, Verification, verdict_of
-from stitch.verify.verifier import Bench
+from stitch.verify.verifier import Judge
 from stitch.workers.gpu_lock import GpuNeed
 from stitch.workers.process import sandbox_is_on
 
@@ -52,7 +52,7 @@ Outcome = tuple[Verification, Timing | None]
 
 
 @dataclass(frozen=True)
-class Settings:
+class GateSettings:
     """`timeout` is the candidate's time in the worker, for its verification and again for its timing."""
 
     seed: int
@@ -81,7 +81,7 @@ class Gate:
         reference: Reference,
         device: torch.device,
         workers: Workers,
-        settings: Settings,
+        settings: GateSettings,
         stages: Stages,
     ) -> None:
         self._reference = reference
@@ -164,8 +164,8 @@ class Gate:
                 )
             return self._finish("module", bench, candidate, verification, sanitizers)
 
-    def _bench(self) -> Bench:
-        bench = Bench(
+    def _bench(self) -> Judge:
+        bench = Judge(
             self._reference, self._device, self._settings.seed, self._workers, self._settings.timeout
         )
         if not self._why_not_timed() and not self._settings.compile_only:
@@ -173,7 +173,7 @@ class Gate:
         return bench
 
     def _examine(
-        self, bench: Bench, candidate: Candidate | ModuleCandidate, earlier: list[Check]
+        self, bench: Judge, candidate: Candidate | ModuleCandidate, earlier: list[Check]
     ) -> Verification:
         with self._stages.stage("verify"):
             verification = bench.verify(candidate)
@@ -189,7 +189,7 @@ class Gate:
     def _finish(
         self,
         kind: str,
-        bench: Bench,
+        bench: Judge,
         candidate: Candidate | ModuleCandidate,
         verification: Verification,
         sanitizers: Sanitizers | None,
@@ -261,7 +261,7 @@ def _speed(timing: Timing, least: float | None) -> Check:
 def _floor_us(graph: Graph, device: torch.device) -> float:
     sources = [node.name for node in (*graph.inputs, *graph.weights, *graph.draws)]
     nodes = structure.computed_nodes(graph)
-    return roofline(graph, planning_machine(device), nodes, sources, set(graph.results)).floor_us
+    return roofline(graph, planning_target(device), nodes, sources, set(graph.results)).floor_us
 
 
 def _mismatch(built: Graph, wanted: Graph) -> str:

@@ -14,7 +14,7 @@ from stitch.reference import chunked
 from stitch.schedule.plan import Plan
 from stitch.verify import guards, structure
 from stitch.verify.client.replies import read_findings
-from stitch.verify.client.session import Session, Subject
+from stitch.verify.client.session import Handle, Session
 from stitch.verify.exact.contrasts import Contrasts, sizes_for_contrasts
 from stitch.verify.exact.independence import check_independence
 from stitch.verify.exact.storage import check_storage
@@ -27,21 +27,21 @@ from stitch.verify.numerics.tails import check_tails
 from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Trial
 from stitch.verify.steps import CAPTURED, StepWalk
-from stitch.verify.trials import Attempt, Trials
+from stitch.verify.trials import TrialCall, Trials
 
 # Passes may fold constants in float32.
 SAME_GRAPH_TOLERANCE = 1e-5
 BURSTS, LONGEST_BURST = 3, 40
 
 
-class Examination:
+class VerificationRun:
     """A candidate with no `plan` has no steps to check."""
 
     def __init__(
         self,
         reference: Reference,
         session: Session,
-        subject: Subject,
+        subject: Handle,
         plan: Plan | None,
         weight_sets: WeightSets,
         random: Randomness,
@@ -55,7 +55,7 @@ class Examination:
         self._weight_sets = weight_sets
         self._random = random
         self._walks: list[StepWalk] = []
-        self._for_steps: Attempt | None = None
+        self._for_steps: TrialCall | None = None
 
     @property
     def records(self) -> list[Trial]:
@@ -170,7 +170,7 @@ class Examination:
             sizes = self._reference.graph.example_sizes
             weights = self._weight_sets.get("given", sizes).values
             attempt, self._plan = (
-                Attempt(Case("given", "given", sizes), weights),
+                TrialCall(Case("given", "given", sizes), weights),
                 self._plan.changed(steps=()),
             )
         try:
@@ -180,7 +180,7 @@ class Examination:
             return [stopped.check, *([wrong_step.check] if wrong_step.check.id != stopped.check.id else [])]
         return [stopped.check]
 
-    def _walk(self, plan: Plan, attempt: Attempt, probe: bool) -> StepWalk:
+    def _walk(self, plan: Plan, attempt: TrialCall, probe: bool) -> StepWalk:
         self._walks.append(StepWalk(plan, self._session, self._subject, attempt.case, self._random))
         with self.stage("steps"):
             self._walks[-1].run(attempt.sources, probe)

@@ -16,7 +16,7 @@ from stitch.reference import chunked
 from stitch.schedule.plan import Plan, Step
 from stitch.verify import guards
 from stitch.verify.client.replies import read_findings, read_tensors
-from stitch.verify.client.session import Session, Subject
+from stitch.verify.client.session import Handle, Session
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.probes import Prober
 from stitch.verify.inputs.randomness import Randomness, rms
@@ -31,9 +31,7 @@ CAPTURED = "captured inputs"
 class StepWalk:
     """One pass over a plan. `weak` lists the steps for which zeros would not have missed tenfold."""
 
-    def __init__(
-        self, plan: Plan, session: Session, subject: Subject, case: Case, random: Randomness
-    ) -> None:
+    def __init__(self, plan: Plan, session: Session, subject: Handle, case: Case, random: Randomness) -> None:
         self.trials: list[Trial] = []
         self.weak: list[str] = []
         self._plan = plan

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from stitch.errors import HarnessError
 from stitch.reference import chunked
-from stitch.timing.baseline_client import Rivals
+from stitch.timing.baseline_client import BaselineClient
 from stitch.timing.rounds import MIN_ROUNDS, interleave, ratio
 from stitch.verify import guards
 from stitch.verify.client.replies import member, read_duration
-from stitch.verify.client.session import Session, Subject
+from stitch.verify.client.session import Handle, Session
 from stitch.verify.inputs.weights import WeightSet
 from stitch.verify.integrity.confirmation import UNSEEN_CALLS, Confirmation
 from stitch.verify.results import Check, Comparison, Timing, verdict_of
@@ -41,11 +41,11 @@ class Pace:
 FULL, QUICK = Pace(PEER_SECONDS, UNSEEN_CALLS), Pace(1.5, 3)
 
 
-class Contestant:
+class TimedCandidate:
     """A candidate as a side in rounds. The judge times each round too, out of the worker's reach."""
 
     def __init__(
-        self, session: Session, subject: Subject, weights: WeightSet, inputs: Sequence[Tensor]
+        self, session: Session, subject: Handle, weights: WeightSet, inputs: Sequence[Tensor]
     ) -> None:
         self._session = session
         self._subject = subject
@@ -67,7 +67,7 @@ class Contestant:
 
 
 def compare(
-    session: Session, subjects: Sequence[Subject], weights: WeightSet, inputs: Sequence[Tensor]
+    session: Session, subjects: Sequence[Handle], weights: WeightSet, inputs: Sequence[Tensor]
 ) -> Comparison:
     """For libraries, which share a worker and a stream."""
     huge = any(x.numel() > chunked.HUGE for x in inputs)
@@ -92,10 +92,10 @@ def compare(
 
 def time_against_peers(
     session: Session,
-    subject: Subject,
+    subject: Handle,
     trials: Trials,
     weights: WeightSet,
-    rivals: Rivals,
+    rivals: BaselineClient,
     floor_us: float,
     max_autotune: bool,
     pace: Pace = FULL,
@@ -107,7 +107,7 @@ def time_against_peers(
     confirmation.prepare()
     inputs = list(trials.draws.draw("given", trials.oracle.graph.example_sizes).values())
     with session.making_room(subject, rivals.are_huge):
-        contestant = Contestant(session, subject, weights, inputs)
+        contestant = TimedCandidate(session, subject, weights, inputs)
     peers = rivals.ask("prepare", max_autotune=max_autotune)
     if not peers["ready"]:
         raise HarnessError(f"No peer could run: {peers['failed']}")
@@ -153,5 +153,5 @@ def time_against_peers(
     )
 
 
-def _time_peer(rivals: Rivals, name: str, calls: int) -> float:
+def _time_peer(rivals: BaselineClient, name: str, calls: int) -> float:
     return float(rivals.ask("time_round", name=name, calls=calls))

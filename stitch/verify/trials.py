@@ -15,13 +15,13 @@ from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.reference import chunked
 from stitch.verify import guards, structure
 from stitch.verify.client.replies import read_findings, read_tensors
-from stitch.verify.client.session import Session, Subject
+from stitch.verify.client.session import Handle, Session
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.draws import Caution, InputDraws
 from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.inputs.schedule import Case, Sizes
 from stitch.verify.inputs.weights import WeightSet
-from stitch.verify.numerics.negative_controls import Controls
+from stitch.verify.numerics.negative_controls import NegativeControls
 from stitch.verify.numerics.oracle import Expected, Oracle, Values, calls_to_pool
 from stitch.verify.numerics.pooling import Pool
 from stitch.verify.numerics.small_results import on_host
@@ -36,19 +36,19 @@ class Undefined(Exception):
 
 
 @dataclass(frozen=True)
-class Attempt:
+class TrialCall:
     case: Case
     sources: Values
 
-    def with_huge_on(self, device: torch.device) -> "Attempt":
+    def with_huge_on(self, device: torch.device) -> "TrialCall":
         moved = {name: x.to(device) for name, x in self.sources.items() if x.numel() > chunked.HUGE}
-        return Attempt(self.case, {**self.sources, **moved})
+        return TrialCall(self.case, {**self.sources, **moved})
 
 
 class Trials:
     """`latest` is the last call that the candidate was given, and so the one that failed, if any did."""
 
-    def __init__(self, reference: Reference, session: Session, subject: Subject, random: Randomness) -> None:
+    def __init__(self, reference: Reference, session: Session, subject: Handle, random: Randomness) -> None:
         graph = self._graph = reference.graph
         results = {f"output {position}": name for position, name in enumerate(graph.outputs)}
         self._updates = {f"the updated {source}": source for source in graph.mutations}
@@ -57,9 +57,9 @@ class Trials:
             graph, structure.computed_nodes(graph), results, random, reference.run_eager, session.pause
         )
         self.draws = InputDraws(graph, [x.to(session.device) for x in reference.inputs], random)
-        self.controls = Controls(self.oracle)
+        self.controls = NegativeControls(self.oracle)
         self.records: list[Trial] = []
-        self.latest: Attempt | None = None
+        self.latest: TrialCall | None = None
         self._session = session
         self._subject = subject
         self._special_values_are_normal = False
@@ -183,7 +183,7 @@ class Trials:
         while True:
             # Most calls come at the addresses of the one before, and every third at new ones.
             moved = (len(self.records) + len(pool.calls)) % 3 == 2
-            self.latest = Attempt(case, expected.values)
+            self.latest = TrialCall(case, expected.values)
             got, _ = self.call("call", expected, str(case), moved=moved, burst=burst)
             pool.add(on_host((expected, got), self.oracle.results))
             if len(pool.calls) == count:
@@ -197,7 +197,7 @@ class Trials:
         judgement = pool.judge()
         margin = judgement.finding.margin
         if judgement.finding.fails:
-            self.latest = Attempt(case, judgement.call.values)
+            self.latest = TrialCall(case, judgement.call.values)
             reason = f"{judgement.label} is wrong: {judgement.finding.words} ({case})"
             raise Stopped(guards.failed("numbers", reason, margin=margin))
         setting = (case.weights, tuple(case.sizes.items()))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stitch.errors import CandidateError, UsageError
 from stitch.frontend.capture import Capture
-from stitch.timing.baseline_client import Rivals
+from stitch.timing.baseline_client import BaselineClient
 from stitch.verify import guards, timing
 from stitch.verify.candidates import Candidate, ModuleCandidate
 from stitch.verify.client.prespawn import Workers
@@ -24,16 +24,16 @@ from stitch.verify.inputs.weights import WeightSet, WeightSets
 from stitch.verify.integrity.own_work import unmatched_names
 from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Comparison, ReferenceKernel, Timing, Verification, verdict_of
-from stitch.verify.run import Examination
+from stitch.verify.run import VerificationRun
 from stitch.verify.trials import Trials
 from stitch.workers.process import Start
 
-__all__ = ["Bench", "Candidate"]
+__all__ = ["Candidate", "Judge"]
 
 DEFAULT_TIMEOUT = {"cuda": 60.0, "cpu": 600.0}
 
 
-class Bench:
+class Judge:
     """Keeps a worker, and the weights in it, from one candidate to the next.
 
     `timeout` is the time that a candidate may spend in the worker during one of these methods.
@@ -57,7 +57,9 @@ class Bench:
         self._session = Session(self._workers, self.device, give_way=give_way)
         self._weight_sets = WeightSets(self.reference, self.device, self.seed)
         program = self.reference.program
-        self._rivals = Rivals(program, self.reference.graph, self.device, self._workers) if program else None
+        self._rivals = (
+            BaselineClient(program, self.reference.graph, self.device, self._workers) if program else None
+        )
         self._draws_made = 0
 
     def __enter__(self) -> Self:
@@ -99,7 +101,7 @@ class Bench:
             self.reference.graph, self.device.type, thorough, f"{self.seed}/{self._draws_made}"
         )
         with self._judging([candidate], "verifying"):
-            examination = Examination(
+            examination = VerificationRun(
                 self.reference, self._session, candidate.subject, candidate.plan, self._weight_sets, random
             )
             checks = examination.run(schedule, thorough)

@@ -23,7 +23,7 @@ def lock_path(device: "torch.device") -> Path:
     return Path(tempfile.gettempdir(), f"stitch-{os.getuid()}-{name}.lock")
 
 
-class Turns:
+class GpuLock:
     """One holder of the lock at `path`. While it holds any of it, it must not wait for another holder."""
 
     def __init__(self, path: Path) -> None:
@@ -53,6 +53,6 @@ class Turns:
 
 @contextmanager
 def turn(device: "torch.device", alone: bool) -> Iterator[None]:
-    with closing(Turns(lock_path(device))) as turns:
+    with closing(GpuLock(lock_path(device))) as turns:
         turns.take("alone" if alone else "shared")
         yield

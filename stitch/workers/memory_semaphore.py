@@ -15,7 +15,7 @@ def seats_for(nbytes: int, memory_bytes: int) -> int:
     return min(SEATS, int(SEATS * nbytes / (_SEATED_SHARE * memory_bytes) + 0.25))
 
 
-class Seats:
+class MemorySemaphore:
     """`count` of the seats beside the lock at `path`. Whoever waits for them must hold no turn on the GPU."""
 
     def __init__(self, path: Path, count: int) -> None:

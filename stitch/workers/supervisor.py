@@ -28,7 +28,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 @dataclass(frozen=True)
-class Job:
+class SupervisedJob:
     """`connection` becomes the worker's standard input. A trusted job keeps the caller's folder and home."""
 
     command: list[str]
@@ -77,7 +77,7 @@ def private_bytes(process: int) -> int:
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
-def become_worker(job: Job, scratch: Path, output: int) -> NoReturn:
+def become_worker(job: SupervisedJob, scratch: Path, output: int) -> NoReturn:
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -95,7 +95,7 @@ def become_worker(job: Job, scratch: Path, output: int) -> NoReturn:
     os.execvp(job.command[0], job.command)
 
 
-def watch(worker: int, job: Job, output: Output) -> tuple[str, str]:
+def watch(worker: int, job: SupervisedJob, output: Output) -> tuple[str, str]:
     """The kind of ending, and the ending in words."""
     sources, next_patrol = [0, output.descriptor], 0.0
     while True:
@@ -131,7 +131,7 @@ def end_descendants() -> None:
                 pass
 
 
-def supervise(job: Job) -> None:
+def supervise(job: SupervisedJob) -> None:
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
     with tempfile.TemporaryDirectory(prefix="stitch-worker-", ignore_cleanup_errors=True) as scratch:
         reader, writer = os.pipe()
@@ -157,4 +157,4 @@ def supervise(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    supervise(Job(**json.loads(sys.argv[1])))
+    supervise(SupervisedJob(**json.loads(sys.argv[1])))

@@ -15,7 +15,7 @@ from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.planning import sources
 from stitch.planning.planner import make_plan
 from stitch.report.progress import Progress
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from stitch.toolchain.library import CompileError, Library
 
 
@@ -38,7 +38,7 @@ def captured():
 
 @pytest.fixture(scope="module")
 def plan(captured):
-    return make_plan(captured.graph, Machine())
+    return make_plan(captured.graph, Target())
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def search(captured, tmp_path, monkeypatch):
         monkeypatch.setattr(compile_session, "compile_libraries", lambda jobs: list(map(fake_compile, jobs)))
         manifest = describe(captured.graph, captured.signature, "sm_90")
         shop, progress = (
-            compile_session.Workshop(captured.graph, manifest, Machine(), "gpu", tmp_path),
+            compile_session.CompileSession(captured.graph, manifest, Target(), "gpu", tmp_path),
             Progress(),
         )
         verifier = Verifier(shop, bench, progress, timed, budget, profiler, quick)

@@ -11,7 +11,7 @@ from stitch.bench.gemm_report import report_of, show_gemm
 from stitch.cli import app
 from stitch.errors import HarnessError
 from stitch.report.progress import Progress
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 
 def test_a_sample_is_seeded_and_has_no_shape_twice():
@@ -46,7 +46,7 @@ def test_every_strategy_is_checked_and_the_fastest_of_each_side_is_reported(monk
         return made_up.setdefault(call, 100.0 - len(made_up))
 
     shapes = [Shape(64, 128, 64), Shape(256, 64, 128)]
-    suite = GemmSuite(Machine(), torch.device("cpu"), clock, suggestions=2)
+    suite = GemmSuite(Target(), torch.device("cpu"), clock, suggestions=2)
     suite.compile(shapes)
     report = report_of([suite.measure(shape) for shape in shapes], 3, "H100")
 

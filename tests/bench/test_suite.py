@@ -7,8 +7,8 @@ import torch
 from rich.console import Console
 from typer.testing import CliRunner
 
-from stitch.bench.results import Entry, Results, SuiteReport
-from stitch.bench.suite import Item, Settings, _items, _Runner, find_programs
+from stitch.bench.results import Entry, SuiteReport, SuiteResults
+from stitch.bench.suite import Item, SuiteSettings, _items, _Runner, find_programs
 from stitch.bench.table import problems, show_suite
 from stitch.cli import app
 from stitch.driver.options import BuildOptions
@@ -18,7 +18,7 @@ from stitch.frontend.program.load import ProgramOptions
 from stitch.planning.planner import make_plan
 from stitch.report.model import Report
 from stitch.report.progress import Progress
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from stitch.verify.results import Timing
 from tests.kernels.checks import Function
 from tests.support import capture_module
@@ -66,7 +66,10 @@ def test_a_stored_result_does_not_outlive_a_change_to_an_imported_file(tmp_path)
         "unused.py": "",
     }
     (tmp_path / "layers").mkdir()
-    settings, keys = Settings(ProgramOptions(device="cpu"), BuildOptions(), tmp_path / "results.json"), []
+    settings, keys = (
+        SuiteSettings(ProgramOptions(device="cpu"), BuildOptions(), tmp_path / "results.json"),
+        [],
+    )
     for changed in (None, *files):
         for name, text in files.items():
             (tmp_path / name).write_text(text + ("x = 1\n" if name == changed else ""))
@@ -106,8 +109,8 @@ def test_quick_results_stand_apart_and_keep_no_build(tmp_path):
 def test_a_peer_that_lacked_memory_gets_a_try_alone_and_is_then_named(tmp_path, crowded):
     failed = {"eager + CUDA graph": "OutOfMemoryError: CUDA out of memory."}
     timing = Timing.model_construct(us=1.0, peers={"eager": 2.0}, failed_peers=failed, speedup=2.0)
-    settings = Settings(ProgramOptions(), BuildOptions(), tmp_path / "results.json")
-    runner = _Runner(settings, Results(generator="stitch bench"), None, 0, Progress())
+    settings = SuiteSettings(ProgramOptions(), BuildOptions(), tmp_path / "results.json")
+    runner = _Runner(settings, SuiteResults(generator="stitch bench"), None, 0, Progress())
     item = Item(GOOD, settings.program, Entry(name="a", source="", conditions="", stitch="", verdict="error"))
     runner._record(item, Report(verdict="pass", timing=timing, speedup=2.0), crowded)
     assert runner.take_crowded_out() == [item] * crowded
@@ -119,9 +122,9 @@ def test_a_peer_that_lacked_memory_gets_a_try_alone_and_is_then_named(tmp_path, 
 def test_a_lack_of_memory_is_found_at_the_end_of_a_long_traceback(tmp_path, crowded):
     frames = '  File "worker.py", line 1, in start\n' * 40
     error = HarnessError(f"The worker could not start:\n{frames}CUDA error: out of memory")
-    settings = Settings(ProgramOptions(), BuildOptions(), tmp_path / "results.json")
+    settings = SuiteSettings(ProgramOptions(), BuildOptions(), tmp_path / "results.json")
     console = Console(record=True, width=600)
-    runner = _Runner(settings, Results(generator="stitch bench"), None, 0, Progress(console))
+    runner = _Runner(settings, SuiteResults(generator="stitch bench"), None, 0, Progress(console))
     item = Item(GOOD, settings.program, Entry(name="a", source="", conditions="", stitch="", verdict="error"))
     runner._record(item, Report.of_error(error), crowded)
     assert runner.take_crowded_out() == [item] * crowded
@@ -148,7 +151,7 @@ def test_a_program_that_ignores_its_inputs_stays_out_of_the_means(ignores):
         return torch.cat([token, x]).relu()[: 1 if ignores else 2] * 2
 
     plan = make_plan(
-        capture_module(Function(forward, token=torch.randn(1, 8)), [torch.randn(3, 8)]).graph, Machine()
+        capture_module(Function(forward, token=torch.randn(1, 8)), [torch.randn(3, 8)]).graph, Target()
     )
     blank = Entry(name="a", source="", conditions="", stitch="", verdict="pass", speedup=8.0)
     entry = blank.filled(Report(verdict="pass", **plan_details(plan, {})))

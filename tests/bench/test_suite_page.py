@@ -2,7 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from stitch.bench.results import Entry, Results
+from stitch.bench.results import Entry, SuiteResults
 from stitch.timing.baselines import COMPILED
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/suite_page.py"
@@ -18,7 +18,7 @@ def made_up(name, speedup=None, conditions="a GPU", seconds=10):
 
 
 def write_page(folder, entries, *flags):
-    Results(generator="stitch bench", entries=entries).write(folder / "results.json")
+    SuiteResults(generator="stitch bench", entries=entries).write(folder / "results.json")
     command = [sys.executable, SCRIPT, folder / "results.json", folder / "page.md", *flags]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 

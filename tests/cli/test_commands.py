@@ -170,7 +170,7 @@ def test_a_program_as_people_save_it_builds_in_a_locale_without_unicode(tmp_path
 
 
 @pytest.mark.parametrize(
-    "place", ["stitch.driver.build.planning_machine", "stitch.frontend.program.load.load_program"]
+    "place", ["stitch.driver.build.planning_target", "stitch.frontend.program.load.load_program"]
 )
 @pytest.mark.parametrize(
     "words",

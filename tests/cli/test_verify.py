@@ -14,7 +14,7 @@ from stitch.cli import app
 from stitch.verify.integrity.confirmation import Confirmation
 from stitch.verify.integrity.rebuild import Rebuild
 from stitch.verify.integrity.sanitizers import RUN_SECONDS, Sanitizers
-from stitch.verify.verifier import Bench
+from stitch.verify.verifier import Judge
 from tests.support import DEVICES
 from tests.workers.locks import can_take
 
@@ -36,7 +36,7 @@ def get_init_inputs():
 
 STEP = """
 #include <stitch/step.cuh>
-#include <stitch/vec.cuh>
+#include <stitch/common/vec.cuh>
 
 // nvcc gives this a host stub, whose imports the audit must accept.
 __device__ int place() { return blockIdx.x * 128 + threadIdx.x; }
@@ -140,7 +140,7 @@ def test_it_takes_turns_on_the_gpu(edited, original, tmp_path, monkeypatch, devi
         monkeypatch.setattr(owner, name, watched)
 
     wanted = {"libraries": "unused", "verify": "shared", "check": "shared"}
-    for owner, name in zip((Rebuild, Bench, Sanitizers), wanted, strict=True):
+    for owner, name in zip((Rebuild, Judge, Sanitizers), wanted, strict=True):
         watch(owner, name)
     if device == "cuda":
         watch(Confirmation, "call")

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 from stitch.kernels.emit import step_source
 from stitch.planning.planner import make_plan
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from tests.frontend.helpers import plain
 from tests.support import DEVICES, build_module, capture_module
 
@@ -27,7 +27,7 @@ def resized(x):
 @pytest.mark.parametrize(("rows", "index"), [(1000, "int"), (720_000, "int64_t")])
 def test_the_range_decides_the_width(function, steps, rows, index):
     capture = capture_module(plain(function), [torch.randn(8, 16)], ({0: Dim("n", max=rows)},))
-    plan = make_plan(capture.graph, Machine())
+    plan = make_plan(capture.graph, Target())
     assert [f"using Index = {index};" in step_source(plan, step) for step in plan.steps] == [True] * steps
 
 

@@ -1,5 +1,5 @@
 // Kernels for test_shim.py. Each takes `count` elements from `in` to `out`.
-#include <stitch/online_softmax.cuh>
+#include <stitch/attention/online_softmax.cuh>
 #include <stitch/step.cuh>
 
 namespace {

@@ -22,7 +22,7 @@ from stitch.runtime.extension import Extension
 from stitch.schedule.plan import Storage
 from stitch.toolchain.find import sanitizer_environment
 from tests.runtime.handmade import make_plan, step
-from tests.support import DEVICES, compile_sources, machine_for
+from tests.support import DEVICES, compile_sources, target_for
 
 SIZES = ("blocks", "threads", "shared", "count")
 
@@ -35,7 +35,7 @@ def load_kernels(device, sanitize=False):
     graph = Graph(nodes, ("result",), symbols=tuple(Symbol(name, 0, 2**30, 1) for name in SIZES))
     steps = tuple(step(name, ("source",), ("result",)) for name in re.findall(r"STITCH_STEP\((\w+)", source))
     storages = {"source": Storage(kind="input", nbytes=4), "result": Storage(kind="output", nbytes=4)}
-    arch = machine_for(device).arch
+    arch = target_for(device).arch
     sources = host_sources(make_plan(graph, (), steps, storages, arch=arch)) | {"steps/kernels.cu": source}
     library = compile_sources(sources, arch, "host" if device == "cpu" else "gpu", sanitize)
     return Extension(library.path, describe(graph, Signature.of((), {}, None), arch), device)

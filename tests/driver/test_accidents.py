@@ -12,7 +12,7 @@ import torch
 
 import stitch
 from stitch.artifact.folder import open_build
-from stitch.driver.store import Result
+from stitch.driver.store import StoredResult
 from stitch.frontend.program.load import ProgramOptions, load_program
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -46,7 +46,7 @@ def assert_sound(cache):
     for symbols in (*cache.glob("objects/*.json"), *cache.glob("libraries/*.json")):
         json.loads(symbols.read_bytes())
     for result in cache.glob("builds/*.json"):
-        Result.model_validate_json(result.read_bytes())
+        StoredResult.model_validate_json(result.read_bytes())
 
 
 def test_builds_that_start_together_on_an_empty_cache_all_verify(tmp_path):

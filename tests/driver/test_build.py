@@ -19,7 +19,7 @@ from stitch.artifact import reader
 from stitch.driver import write
 from stitch.driver.build import build
 from stitch.driver.options import BuildOptions
-from stitch.driver.store import Result, open_store
+from stitch.driver.store import StoredResult, open_store
 from stitch.errors import CandidateError, HarnessError, StitchError, UsageError
 from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.kernels.candidates import safest
@@ -27,7 +27,7 @@ from stitch.profile import driver
 from stitch.profile.job import write_job
 from stitch.report.progress import WAITING, Progress
 from stitch.toolchain.library import compile_library
-from stitch.workers.memory_semaphore import SEATS, Seats
+from stitch.workers.memory_semaphore import SEATS, MemorySemaphore
 
 PROGRAM = Path(__file__).parents[1] / "agents/small_program.py"
 
@@ -118,7 +118,7 @@ def test_compile_reuses_the_stored_build_and_checks_its_own_weights(built, progr
 def test_a_damaged_result_is_not_found(built, tmp_path, monkeypatch):
     monkeypatch.setenv("STITCH_CACHE", str(tmp_path))
     with open_store("key", Progress()) as store:
-        store.keep(BuildOptions(), Result(design=Design(), report=built[1]))
+        store.keep(BuildOptions(), StoredResult(design=Design(), report=built[1]))
         assert store.find(BuildOptions()).report.verdict == "pass"
         (entry,) = tmp_path.glob("builds/*.json")
         entry.write_text(entry.read_text().replace('"level":"host"', '"level":"gpu"'))
@@ -211,7 +211,7 @@ def test_a_build_on_the_gpu_is_tuned_profiled_and_timed(tmp_path):
 
 
 def test_a_build_that_must_wait_for_memory_compiles_first(tmp_path, monkeypatch):
-    other, own = Seats(tmp_path / "gpu.lock", 1), Seats(tmp_path / "gpu.lock", SEATS)
+    other, own = MemorySemaphore(tmp_path / "gpu.lock", 1), MemorySemaphore(tmp_path / "gpu.lock", SEATS)
     compile_libraries, compiled = compile_session.compile_libraries, []
 
     def compile_and_make_room(jobs):

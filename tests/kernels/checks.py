@@ -61,7 +61,7 @@ def everywhere(strategy):
     )
 
     def choose(plan):
-        kinds = {step.source: getattr(plan.anchor(step), "op", None) for step in plan.steps}
+        kinds = {step.source: getattr(plan.heavy_op(step), "op", None) for step in plan.steps}
         return {source: strategy for source, op in kinds.items() if (op.kind if op else "loops") == family}
 
     return choose

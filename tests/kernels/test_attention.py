@@ -5,25 +5,25 @@ from torch.nn import functional as F
 
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
-from stitch.kernels.configs import HopperAttention, ShortAttention, WarpAttention
+from stitch.kernels.configs import ShortAttention, Sm80FlashAttention, Sm90FlashAttention
 from tests.kernels.checks import Function, check, everywhere
-from tests.support import machine_for
+from tests.support import target_for
 
 # On the CPU every strategy is the same plain twin, so one of each family is enough there.
 CASES = [
-    ("cpu", WarpAttention(), 24),
-    ("cpu", HopperAttention(), 64),
+    ("cpu", Sm80FlashAttention(), 24),
+    ("cpu", Sm90FlashAttention(), 64),
     *(
         pytest.param("cuda", strategy, width, marks=pytest.mark.gpu)
         for strategy, width in [
-            (WarpAttention(), 40),
-            (WarpAttention(stages=3, splits=3), 128),
-            (WarpAttention(few_rows=True, stages=4, splits=2), 64),
-            (WarpAttention(few_rows=True), 256),
-            (HopperAttention(), 128),
-            (HopperAttention(tile_queries=64, tile_keys=128), 64),
-            (HopperAttention(tile_keys=64), 256),
-            (HopperAttention(tile_queries=192), 40),
+            (Sm80FlashAttention(), 40),
+            (Sm80FlashAttention(stages=3, splits=3), 128),
+            (Sm80FlashAttention(few_rows=True, stages=4, splits=2), 64),
+            (Sm80FlashAttention(few_rows=True), 256),
+            (Sm90FlashAttention(), 128),
+            (Sm90FlashAttention(tile_queries=64, tile_keys=128), 64),
+            (Sm90FlashAttention(tile_keys=64), 256),
+            (Sm90FlashAttention(tile_queries=192), 40),
         ]
     ),
 ]
@@ -39,7 +39,7 @@ def heads(length, width, count, dtype=torch.bfloat16):
 
 
 def forced(device, strategy):
-    if isinstance(strategy, HopperAttention) and not machine_for(device).is_hopper:
+    if isinstance(strategy, Sm90FlashAttention) and not target_for(device).is_hopper:
         pytest.skip("needs a Hopper GPU")
     return everywhere(strategy)
 
@@ -83,7 +83,7 @@ def test_written_out_attention_gives_nan_for_a_hidden_row(device, strategy, widt
     bias[1], bias[2] = -torch.inf, torch.finfo(torch.bfloat16).min
     call = [heads(5, width, 2), heads(150, width, 2), heads(150, width, 2), bias]
     plan = check(model, call, device=device, strategies=forced(device, strategy))
-    assert plan.anchor(plan.steps[0]).op.masked_rows == "nan"
+    assert plan.heavy_op(plan.steps[0]).op.masked_rows == "nan"
 
 
 @pytest.mark.parametrize(
@@ -93,11 +93,11 @@ def test_written_out_attention_gives_nan_for_a_hidden_row(device, strategy, widt
         *(
             pytest.param("cuda", strategy, width, marks=pytest.mark.gpu)
             for strategy, width in [
-                (WarpAttention(), 32),
-                (WarpAttention(stages=3, splits=2), 40),
-                (WarpAttention(few_rows=True), 128),
-                (HopperAttention(tile_queries=192, tile_keys=64), 40),
-                (HopperAttention(tile_keys=64), 128),
+                (Sm80FlashAttention(), 32),
+                (Sm80FlashAttention(stages=3, splits=2), 40),
+                (Sm80FlashAttention(few_rows=True), 128),
+                (Sm90FlashAttention(tile_queries=192, tile_keys=64), 40),
+                (Sm90FlashAttention(tile_keys=64), 128),
             ]
         ),
     ],
@@ -120,9 +120,9 @@ def on_gpu(*case):
     [
         ("cpu", ShortAttention(), torch.float32),
         on_gpu(ShortAttention(), torch.float16),
-        on_gpu(WarpAttention(few_rows=True, splits=2), torch.float16),
-        on_gpu(HopperAttention(maps_mask=True), torch.float16),
-        on_gpu(HopperAttention(tile_queries=64, tile_keys=64, maps_mask=True), torch.float32),
+        on_gpu(Sm80FlashAttention(few_rows=True, splits=2), torch.float16),
+        on_gpu(Sm90FlashAttention(maps_mask=True), torch.float16),
+        on_gpu(Sm90FlashAttention(tile_queries=64, tile_keys=64, maps_mask=True), torch.float32),
     ],
     ids=str,
 )

@@ -6,13 +6,13 @@ from torch.export import Dim
 from stitch.ir import ops
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
-from stitch.kernels.configs import HopperAttention, WarpAttention
+from stitch.kernels.configs import Sm80FlashAttention, Sm90FlashAttention
 from stitch.planning.planner import make_plan, replans
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from tests.kernels.checks import check, everywhere
-from tests.support import capture_module, machine_for
+from tests.support import capture_module, target_for
 
-ON_GPU = [HopperAttention(), WarpAttention()]
+ON_GPU = [Sm90FlashAttention(), Sm80FlashAttention()]
 
 
 class Mlp(nn.Module):
@@ -26,18 +26,18 @@ class Mlp(nn.Module):
         return (self.down(hidden), hidden) if self.returns_hidden else self.down(hidden)
 
 
-def anchors(plan):
-    return [anchor.op.kind for step in plan.steps if (anchor := plan.anchor(step))]
+def heavy_ops(plan):
+    return [heavy_op.op.kind for step in plan.steps if (heavy_op := plan.heavy_op(step))]
 
 
 @pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, True), (torch.float32, False)], ids=str)
 @pytest.mark.parametrize(
     ("device", "strategy"),
-    [("cpu", WarpAttention()), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in ON_GPU)],
+    [("cpu", Sm80FlashAttention()), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in ON_GPU)],
     ids=str,
 )
 def test_a_narrow_mlp_keeps_its_hidden_layer_on_chip(device, strategy, dtype, bias):
-    if strategy != WarpAttention() and not machine_for(device).is_hopper:
+    if strategy != Sm80FlashAttention() and not target_for(device).is_hopper:
         pytest.skip("needs a Hopper GPU")
     torch.manual_seed(0)
     calls = [[torch.randn(2, rows, 40).to(dtype)] for rows in (2100, 1, 67)]
@@ -50,7 +50,7 @@ def test_a_narrow_mlp_keeps_its_hidden_layer_on_chip(device, strategy, dtype, bi
             strategies=everywhere(strategy),
             tolerance=3e-3 if dtype == torch.float32 else None,
         )
-    (op,) = [anchor.op for step in plan.steps if (anchor := plan.anchor(step))]
+    (op,) = [heavy_op.op for step in plan.steps if (heavy_op := plan.heavy_op(step))]
     assert isinstance(op, ops.Attention) and op.is_bias == bias
 
 
@@ -59,11 +59,11 @@ def test_a_narrow_mlp_keeps_its_hidden_layer_on_chip(device, strategy, dtype, bi
 )
 def test_other_mlps_stay_two_matmuls(change):
     x = torch.zeros(8192, change.get("width", 40), dtype=torch.bfloat16)
-    plan = make_plan(capture_module(Mlp(**change).bfloat16(), [x]).graph, Machine())
-    assert anchors(plan) == ["matmul", "matmul"]
+    plan = make_plan(capture_module(Mlp(**change).bfloat16(), [x]).graph, Target())
+    assert heavy_ops(plan) == ["matmul", "matmul"]
 
 
 def test_a_replan_parts_the_chain():
     graph = capture_module(Mlp().bfloat16(), [torch.zeros(8192, 40, dtype=torch.bfloat16)]).graph
-    ((choices, _),) = replans(make_plan(graph, Machine()))
-    assert anchors(make_plan(graph, Machine(), choices)) == ["matmul", "matmul"]
+    ((choices, _),) = replans(make_plan(graph, Target()))
+    assert heavy_ops(make_plan(graph, Target(), choices)) == ["matmul", "matmul"]

@@ -4,17 +4,17 @@ from torch import nn
 from torch.export import Dim
 
 from stitch.ir import ops
-from stitch.kernels.configs import PersistentMatmul, SlidingConvolution, StreamingMatmul
+from stitch.kernels.configs import ClusterSplitKGemm, PersistentGemm, SlidingConvolution
 from stitch.kernels.emit import step_source
 from tests.kernels.checks import check
-from tests.support import DEVICES, machine_for
+from tests.support import DEVICES, target_for
 
 pytestmark = [pytest.mark.parametrize("device", DEVICES), pytest.mark.usefixtures("tf32_convolutions")]
 slow = pytest.mark.slow
 
 
 def gathers(plan):
-    return [s for s in plan.steps if plan.anchor(s) and isinstance(plan.anchor(s).op, ops.Convolution)]
+    return [s for s in plan.steps if plan.heavy_op(s) and isinstance(plan.heavy_op(s).op, ops.Convolution)]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_a_dense_convolution_stores_no_patches(device, layer, shape, dtype):
     model = nn.Sequential(layer(), nn.ReLU()).to(dtype)
     tolerance = 2e-3 if dtype == torch.float32 else None
     plan = check(model, [torch.randn(shape).to(dtype)], device=device, tolerance=tolerance)
-    if machine_for(device).is_hopper and dtype == torch.float32:
+    if target_for(device).is_hopper and dtype == torch.float32:
         assert len(gathers(plan)) == 1
 
 
@@ -55,7 +55,7 @@ def test_an_epilogue_interleaves_and_crops_the_phases(device, layers):
     calls = [[torch.randn(2, 32, height, 5)] for height in (7, 2, 30)]
     dynamic = [{2: Dim("h", min=2, max=64)}]
     plan = check(nn.Sequential(*layers(), nn.Tanh()), *calls, device=device, dynamic=dynamic, tolerance=3e-3)
-    assert len(plan.steps) == 2 or not machine_for(device).is_hopper
+    assert len(plan.steps) == 2 or not target_for(device).is_hopper
 
 
 class Residual(nn.Module):
@@ -72,18 +72,18 @@ class Residual(nn.Module):
 @pytest.mark.parametrize(
     "strategy",
     [
-        PersistentMatmul(tile_m=128, tile_n=64, stages=4, share="b"),
+        PersistentGemm(tile_m=128, tile_n=64, stages=4, share="b"),
         SlidingConvolution(tile_m=256, tile_n=64, stages=5, share="b"),
         pytest.param(SlidingConvolution(tile_m=128, tile_n=64, stages=5, share="b"), marks=slow),
         pytest.param(SlidingConvolution(tile_m=128, tile_n=32, stages=13, warps=11), marks=slow),
-        pytest.param(PersistentMatmul(tile_m=64, tile_n=128, stages=4, warps=11), marks=slow),
-        pytest.param(StreamingMatmul(tile_m=64, tile_n=64, stages=3, split=4), marks=slow),
-        pytest.param(StreamingMatmul(tile_m=128, tile_n=32, stages=3), marks=slow),
+        pytest.param(PersistentGemm(tile_m=64, tile_n=128, stages=4, warps=11), marks=slow),
+        pytest.param(ClusterSplitKGemm(tile_m=64, tile_n=64, stages=3, split=4), marks=slow),
+        pytest.param(ClusterSplitKGemm(tile_m=128, tile_n=32, stages=3), marks=slow),
     ],
     ids=str,
 )
 def test_a_residual_block_is_one_copy_and_two_kernels_at_any_size(device, strategy):
-    if not machine_for(device).is_hopper:
+    if not target_for(device).is_hopper:
         pytest.skip("needs a Hopper GPU")
     sizes = [(3, 9, 14), (1, 2, 2), (2, 17, 5), *[(33, 56, 60)] * (device == "cuda")]
     calls = [[torch.randn(batch, 64, height, width).half()] for batch, height, width in sizes]

@@ -7,36 +7,36 @@ from torch.nn import functional as F
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
 from stitch.kernels.configs import (
-    FewRowsMatmul,
-    LibraryMatmul,
-    PersistentMatmul,
-    SplitMatmul,
-    StreamingMatmul,
+    ClusterSplitKGemm,
+    CublasLtGemm,
+    PersistentGemm,
+    SkinnyGemm,
+    SplitKGemm,
 )
 from stitch.kernels.emit import step_source
 from tests.kernels.checks import Function, check, everywhere
-from tests.support import DEVICES, machine_for
+from tests.support import DEVICES, target_for
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 STRATEGIES = [
-    LibraryMatmul(algorithm=2),
-    PersistentMatmul(tile_m=128, tile_n=256, stages=4, share="b", band=2, parts=2),
-    FewRowsMatmul(tile_m=8, tile_n=64, slabs=2, stages=4, split=2, late=True),
-    SplitMatmul(tile_m=128, tile_n=128, stages=4, share="b", split=3),
-    StreamingMatmul(tile_m=16, tile_n=64, stages=4, split=2, prefetch=2),
+    CublasLtGemm(algorithm=2),
+    PersistentGemm(tile_m=128, tile_n=256, stages=4, share="b", band=2, parts=2),
+    SkinnyGemm(tile_m=8, tile_n=64, slabs=2, stages=4, split=2, late=True),
+    SplitKGemm(tile_m=128, tile_n=128, stages=4, share="b", split=3),
+    ClusterSplitKGemm(tile_m=16, tile_n=64, stages=4, split=2, prefetch=2),
     *(
         pytest.param(strategy, marks=pytest.mark.slow)
         for strategy in [
-            PersistentMatmul(tile_m=64, tile_n=192, stages=4, share="a"),
-            FewRowsMatmul(tile_m=16, tile_n=32, slabs=4, stages=2, split=4),
-            FewRowsMatmul(tile_m=16, tile_n=224, stages=2),
-            SplitMatmul(tile_m=64, tile_n=192, stages=4, share="a", split=7),
-            PersistentMatmul(tile_m=128, tile_n=256, stages=3, share="b"),
-            PersistentMatmul(tile_m=128, tile_n=64, stages=5),
-            StreamingMatmul(tile_m=128, tile_n=128, stages=4, share="a", split=4),
-            StreamingMatmul(tile_m=64, tile_n=32, stages=6, share="b"),
-            StreamingMatmul(tile_m=8, tile_n=32, stages=12, split=8),
+            PersistentGemm(tile_m=64, tile_n=192, stages=4, share="a"),
+            SkinnyGemm(tile_m=16, tile_n=32, slabs=4, stages=2, split=4),
+            SkinnyGemm(tile_m=16, tile_n=224, stages=2),
+            SplitKGemm(tile_m=64, tile_n=192, stages=4, share="a", split=7),
+            PersistentGemm(tile_m=128, tile_n=256, stages=3, share="b"),
+            PersistentGemm(tile_m=128, tile_n=64, stages=5),
+            ClusterSplitKGemm(tile_m=128, tile_n=128, stages=4, share="a", split=4),
+            ClusterSplitKGemm(tile_m=64, tile_n=32, stages=6, share="b"),
+            ClusterSplitKGemm(tile_m=8, tile_n=32, stages=12, split=8),
         ]
     ),
 ]
@@ -48,7 +48,7 @@ def seed():
 
 
 def needs_kernel(device, strategy):
-    if not isinstance(strategy, LibraryMatmul) and not machine_for(device).is_hopper:
+    if not isinstance(strategy, CublasLtGemm) and not target_for(device).is_hopper:
         pytest.skip("needs a Hopper GPU")
 
 
@@ -75,9 +75,9 @@ def test_a_gated_mlp_is_two_matmuls_at_any_row_count(device, strategy):
 @pytest.mark.parametrize(
     "strategy",
     [
-        PersistentMatmul(tile_m=128, tile_n=128, stages=4, share="b"),
-        StreamingMatmul(tile_m=64, tile_n=64, stages=4, split=2),
-        FewRowsMatmul(tile_m=16, tile_n=48, slabs=2, stages=2),
+        PersistentGemm(tile_m=128, tile_n=128, stages=4, share="b"),
+        ClusterSplitKGemm(tile_m=64, tile_n=64, stages=4, split=2),
+        SkinnyGemm(tile_m=16, tile_n=48, slabs=2, stages=2),
     ],
     ids=str,
 )
@@ -110,7 +110,7 @@ def test_library_epilogues(device, function, expected):
     x, y = torch.randn(33, 40).half(), torch.randn(33, 48).half()
     poisoned = x.clone()
     poisoned[3, 5] = torch.nan
-    plan = check(model, [x, y], [poisoned, y], device=device, strategies=everywhere(LibraryMatmul()))
+    plan = check(model, [x, y], [poisoned, y], device=device, strategies=everywhere(CublasLtGemm()))
     (step,) = plan.steps
     assert all(text in step_source(plan, step) for text in expected)
 

@@ -6,15 +6,15 @@ from torch.nn import functional as F
 
 from stitch.ir import ops
 from stitch.ir.access import is_normed
-from stitch.kernels.configs import FewRowsMatmul, LibraryMatmul, SplitMatmul
+from stitch.kernels.configs import CublasLtGemm, SkinnyGemm, SplitKGemm
 from stitch.planning.planner import make_plan, replans
 from stitch.reference import interpreter
-from stitch.schedule.plan import Choices
-from stitch.target.spec import Machine
+from stitch.schedule.plan import PassOptions
+from stitch.target.spec import Target
 from tests.kernels.checks import Function, assert_close, check, everywhere
-from tests.support import DEVICES, capture_module, machine_for
+from tests.support import DEVICES, capture_module, target_for
 
-FUSED = Choices(fuse_norms=True)
+FUSED = PassOptions(fuse_norms=True)
 WIDTH = 200
 
 
@@ -53,22 +53,22 @@ class GatedBlock(nn.Module):
 @pytest.mark.parametrize(
     "strategy",
     [
-        FewRowsMatmul(tile_m=8, tile_n=64, slabs=2, stages=4, split=2, late=True),
-        LibraryMatmul(),
+        SkinnyGemm(tile_m=8, tile_n=64, slabs=2, stages=4, split=2, late=True),
+        CublasLtGemm(),
         *(
             pytest.param(strategy, marks=pytest.mark.slow)
             for strategy in [
-                FewRowsMatmul(tile_m=16, tile_n=48, slabs=2, stages=2),
-                FewRowsMatmul(tile_m=16, tile_n=32, slabs=4, stages=2, split=4),
-                FewRowsMatmul(tile_m=16, tile_n=224, stages=2),
-                SplitMatmul(tile_m=64, tile_n=128, stages=4, split=2),
+                SkinnyGemm(tile_m=16, tile_n=48, slabs=2, stages=2),
+                SkinnyGemm(tile_m=16, tile_n=32, slabs=4, stages=2, split=4),
+                SkinnyGemm(tile_m=16, tile_n=224, stages=2),
+                SplitKGemm(tile_m=64, tile_n=128, stages=4, split=2),
             ]
         ),
     ],
     ids=str,
 )
 def test_a_norm_and_its_projections_are_one_step_for_any_number_of_rows(device, strategy):
-    if not machine_for(device).is_hopper:
+    if not target_for(device).is_hopper:
         pytest.skip("needs a Hopper GPU")
     plan = check(
         GatedBlock().bfloat16(),
@@ -79,7 +79,7 @@ def test_a_norm_and_its_projections_are_one_step_for_any_number_of_rows(device, 
         choices=FUSED,
     )
     (step,) = plan.steps
-    assert plan.anchor(step).op == ops.Matmul(rms_epsilon=0.01)
+    assert plan.heavy_op(step).op == ops.Matmul(rms_epsilon=0.01)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -89,11 +89,11 @@ def test_a_norm_and_its_projections_are_one_step_for_any_number_of_rows(device, 
     ids=["offset", "columns"],
 )
 def test_rows_that_the_copy_engine_cannot_read(device, view, shape):
-    if not machine_for(device).is_hopper:
+    if not target_for(device).is_hopper:
         pytest.skip("needs a Hopper GPU")
     model = projected(lambda x, g: F.rms_norm(view(x), (WIDTH,), g, 0.01))
     (step,) = check(model, [rows_of_all_sizes(*shape)], device=device, choices=FUSED).steps
-    assert isinstance(step.strategy, LibraryMatmul)
+    assert isinstance(step.strategy, CublasLtGemm)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_rows_that_the_copy_engine_cannot_read(device, view, shape):
 def test_ways_to_write_the_norm(norm):
     model, x = projected(norm), rows_of_all_sizes(2, 3, WIDTH)
     captured = capture_module(model, [x])
-    graph = make_plan(captured.graph, Machine(), FUSED).graph
+    graph = make_plan(captured.graph, Target(), FUSED).graph
     assert any(map(is_normed, graph.nodes))
     sources = {
         node.name: x if isinstance(node.op, ops.Input) else captured.weights[node.op.key]
@@ -151,7 +151,7 @@ def test_lookalikes_are_left_alone(norm):
 
 
 def fuses(model, x):
-    return any(map(is_normed, make_plan(capture_module(model, [x]).graph, Machine(), FUSED).graph.nodes))
+    return any(map(is_normed, make_plan(capture_module(model, [x]).graph, Target(), FUSED).graph.nodes))
 
 
 def test_a_norm_stays_where_fusing_would_cost_digits_memory_or_time():
@@ -168,7 +168,7 @@ def test_a_norm_stays_where_fusing_would_cost_digits_memory_or_time():
 
 def test_a_replan_takes_the_norm_out_again():
     graph = capture_module(GatedBlock().bfloat16(), [rows_of_all_sizes(4, WIDTH)]).graph
-    first = make_plan(graph, Machine())
-    apart = make_plan(graph, Machine(), replans(first)[-1][0])
+    first = make_plan(graph, Target())
+    apart = make_plan(graph, Target(), replans(first)[-1][0])
     assert (len(first.steps), len(apart.steps)) == (1, 2)
     assert first.choices not in [choices for choices, _ in replans(apart)]

@@ -6,7 +6,7 @@ from torch.export import Dim
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
 from tests.kernels.checks import Function, check
-from tests.support import DEVICES, machine_for
+from tests.support import DEVICES, target_for
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -48,12 +48,12 @@ def test_recurrent_layers(device, layer, hidden):
     ],
 )
 def test_stacked_layers_are_one_step(device, layer, hidden, batch):
-    if not machine_for(device).is_hopper:
+    if not target_for(device).is_hopper:
         pytest.skip("needs a Hopper GPU")
     torch.manual_seed(0)
     calls = [[torch.randn(steps, batch, 8)] for steps in (9, 1, 70)]
     dynamic = [{0: Dim("steps", min=1, max=100)}]
     with using_precision(Precision(tf32_matmul=True)):
         plan = check(layer(8, hidden, num_layers=3), *calls, device=device, dynamic=dynamic, tolerance=2e-3)
-    layers = [plan.anchor(step).op.layers for step in plan.steps if "recurrent" in step.strategy.name]
+    layers = [plan.heavy_op(step).op.layers for step in plan.steps if "recurrent" in step.strategy.name]
     assert layers == [3]

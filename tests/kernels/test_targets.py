@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from stitch.planning.planner import make_plan
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from tests import support
 from tests.kernels.checks import Function, check
 from tests.planning.test_planner import graph_of
@@ -13,7 +13,7 @@ from tests.support import compile_sources, sources_of
 @pytest.mark.slow
 @pytest.mark.parametrize(("program", "arch"), [("llama_block", "sm_90"), ("llama_decode", "sm_80")])
 def test_a_gpu_library_links_no_pytorch(program, arch):
-    library = compile_sources(sources_of(make_plan(graph_of(program), Machine(arch=arch))), arch, "gpu")
+    library = compile_sources(sources_of(make_plan(graph_of(program), Target(arch=arch))), arch, "gpu")
     uses_tma = any("DriverEntryPoint" in name for names in library.step_imports.values() for name in names)
     assert uses_tma == (arch == "sm_90")
     assert not any("torch" in name or "c10" in name for name in library.imports)
@@ -22,7 +22,7 @@ def test_a_gpu_library_links_no_pytorch(program, arch):
 @pytest.fixture
 def for_sm_80(monkeypatch):
     """The shim then refuses more than the 99 KB of shared memory that an sm_86 card gives such a build."""
-    monkeypatch.setattr(support, "machine_for", lambda device: Machine(arch="sm_80"))
+    monkeypatch.setattr(support, "target_for", lambda device: Target(arch="sm_80"))
 
 
 @pytest.mark.parametrize("queries", [1, pytest.param(70, marks=pytest.mark.slow)])

@@ -12,7 +12,7 @@ from stitch.ir.validate import validate
 from stitch.kernels.emit import step_source
 from stitch.planning.planner import make_plan
 from stitch.reference import arithmetic, interpreter
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -43,7 +43,7 @@ def test_every_form_of_a_convolution(data):
     x = builder.add(ops.Input(0), [], values["x"].shape, DType.FLOAT32, "x")
     weight = builder.add(ops.Weight("w"), [], values["w"].shape, DType.FLOAT32, "w")
     result = builder.pointwise("tanh", builder.add(op, [x, weight], expected.shape, DType.FLOAT32))
-    plan = make_plan(builder.finish([result]), Machine())
+    plan = make_plan(builder.finish([result]), Target())
 
     validate(plan.graph)
     assert all(step_source(plan, step) for step in plan.by_source.values())

@@ -20,11 +20,11 @@ from stitch.passes.reassociate.windows import Window, window_sums
 from stitch.planning.planner import make_plan
 from stitch.reference import arithmetic, interpreter
 from stitch.schedule.roofline import matmul_flops
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from tests.support import capture_module
 
 # So slow that small tensors outweigh launches.
-SLOW = Machine(bandwidth=1e3, half_flops=1e4, tf32_flops=1e4, fp32_flops=1e4)
+SLOW = Target(bandwidth=1e3, half_flops=1e4, tf32_flops=1e4, fp32_flops=1e4)
 
 
 class Chain(nn.Module):
@@ -102,7 +102,7 @@ def test_windows_over_every_form_of_a_convolution(data):
     before = builder.finish([window_sums(builder, convolution, windows)])
     pooled = pooled_convolution(builder, convolution, windows)
     assume(pooled)
-    assert_same_values(before, make_plan(builder.finish([pooled[1]]), Machine()).graph, {})
+    assert_same_values(before, make_plan(builder.finish([pooled[1]]), Target()).graph, {})
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from torch import nn
 from stitch.ir.constant_values import find_weight_values, with_live_weights
 from stitch.passes.lower.b2b_gemm import has_chains
 from stitch.planning.planner import make_plan
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from tests.planning.test_planner import graph_of
 from tests.support import capture_module
 
@@ -19,7 +19,7 @@ def copies_of_weights(plan):
 
 @pytest.mark.parametrize("name", ["llama_block", "llama_decode"])
 def test_live_weights_are_read_in_place_and_never_early(name):
-    plan = make_plan(with_live_weights(graph_of(name)), Machine())
+    plan = make_plan(with_live_weights(graph_of(name)), Target())
     live = {node.name for node in plan.graph.weights if node.op.live}
     assert live.isdisjoint(value for step in plan.packing for value in step.reads)
     assert live <= {value for step in plan.steps for value in step.reads}
@@ -38,7 +38,7 @@ class DepthFirst(nn.Module):
 
 def test_only_a_frozen_weight_is_transposed():
     graph = capture_module(DepthFirst(), [torch.randn(64, 128, dtype=torch.bfloat16)]).graph
-    frozen, live = (make_plan(x, Machine()) for x in (graph, with_live_weights(graph)))
+    frozen, live = (make_plan(x, Target()) for x in (graph, with_live_weights(graph)))
     assert (len(frozen.packing), len(frozen.steps)) == (1, 1)
     assert (len(live.packing), len(live.steps)) == (0, 1)
 
@@ -46,4 +46,4 @@ def test_only_a_frozen_weight_is_transposed():
 def test_a_narrow_mlp_keeps_its_hidden_layer_on_chip():
     model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64)).bfloat16()
     graph = capture_module(model, [torch.randn(4096, 64, dtype=torch.bfloat16)]).graph
-    assert has_chains(make_plan(with_live_weights(graph), Machine()).graph)
+    assert has_chains(make_plan(with_live_weights(graph), Target()).graph)

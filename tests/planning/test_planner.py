@@ -17,8 +17,8 @@ from stitch.ir.builder import Builder
 from stitch.ir.symbolic.expr import evaluate
 from stitch.ir.types import DType
 from stitch.ir.validate import validate
-from stitch.kernels.candidates import alternatives, options, safest
-from stitch.kernels.configs import FewRowsMatmul, LibraryMatmul, PersistentMatmul
+from stitch.kernels.candidates import alternatives, candidates, safest
+from stitch.kernels.configs import CublasLtGemm, PersistentGemm, SkinnyGemm
 from stitch.kernels.gemm.candidates import tiles_by_rows
 from stitch.kernels.gemm.tiles import Problem, rank_tiles
 from stitch.planning import planner
@@ -26,9 +26,9 @@ from stitch.planning.planner import make_plan, replans, with_strategies
 from stitch.schedule.access_patterns import overlapping_windows
 from stitch.schedule.memory import output_reuse
 from stitch.schedule.memory.arena import arena_offsets
-from stitch.schedule.plan import Choices, Plan
+from stitch.schedule.plan import PassOptions, Plan
 from stitch.schedule.roofline import peak_bytes
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from tests.kernels.checks import Function, check
 from tests.support import DEVICES, capture_module
 
@@ -42,19 +42,19 @@ def graph_of(name):
 
 
 def plan_of(model, *args):
-    return make_plan(capture_module(model, args).graph, Machine())
+    return make_plan(capture_module(model, args).graph, Target())
 
 
 def test_a_decode_block_is_five_steps():
-    names = [step.name for step in make_plan(graph_of("llama_decode"), Machine()).steps]
+    names = [step.name for step in make_plan(graph_of("llama_decode"), Target()).steps]
     assert names == ["q_k_v_proj", "attention", "o_proj", "gate_up_proj", "down_proj"]
 
 
 @pytest.mark.parametrize(
-    ("name", "choices"), [("llama_block", None), ("llama_decode", Choices(fuse_norms=False))]
+    ("name", "choices"), [("llama_block", None), ("llama_decode", PassOptions(fuse_norms=False))]
 )
 def test_a_llama_block_is_seven_steps(name, choices):
-    plan = make_plan(graph_of(name), Machine(), choices)
+    plan = make_plan(graph_of(name), Target(), choices)
     validate(plan.graph)
     assert [step.name for step in plan.steps] == [
         "attention_norm", "q_k_v_proj", "attention", "o_proj", "mlp_norm", "gate_up_proj", "down_proj",
@@ -66,7 +66,7 @@ def test_a_llama_block_is_seven_steps(name, choices):
 
 
 def test_the_cache_is_updated_in_place_by_the_projection():
-    plan = make_plan(graph_of("llama_decode"), Machine())
+    plan = make_plan(graph_of("llama_decode"), Target())
     for cache_name, updated in plan.graph.mutations.items():
         assert updated in plan.by_name["q_k_v_proj"].writes
         assert plan.buffers[updated].storage == plan.buffers[cache_name].storage
@@ -86,7 +86,7 @@ def test_a_buffer_whose_old_value_is_still_needed_is_copied_first():
 
 
 def test_live_arena_blocks_never_overlap_at_any_size():
-    plan = make_plan(graph_of("llama_block"), Machine())
+    plan = make_plan(graph_of("llama_block"), Target())
     plan = with_strategies(plan, {step.source: safest(plan, step) for step in plan.steps})
     for length in (1, 77, 2048, 8192):
         spans = arena_offsets(plan, {"seq_len": length})
@@ -99,8 +99,8 @@ def test_live_arena_blocks_never_overlap_at_any_size():
 
 
 def test_a_library_call_adds_its_workspace_to_the_peak():
-    plan = make_plan(graph_of("llama_decode"), Machine())
-    assert peak_bytes(with_strategies(plan, {"o_proj": LibraryMatmul()})) - peak_bytes(plan) >= 31 * 2**20
+    plan = make_plan(graph_of("llama_decode"), Target())
+    assert peak_bytes(with_strategies(plan, {"o_proj": CublasLtGemm()})) - peak_bytes(plan) >= 31 * 2**20
 
 
 def test_identical_layers_share_their_sources():
@@ -113,8 +113,8 @@ def test_the_calls_that_planning_makes_grow_only_in_step_with_the_depth():
     def calls_to_plan(depth):
         layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(depth)))
         graph, profile = capture_module(layers, [torch.randn(4, 8)]).graph, cProfile.Profile()
-        make_plan(graph, Machine())  # Fills the caches.
-        profile.runcall(make_plan, graph, Machine())
+        make_plan(graph, Target())  # Fills the caches.
+        profile.runcall(make_plan, graph, Target())
         return pstats.Stats(profile).total_calls
 
     few, more, most = map(calls_to_plan, (4, 34, 64))
@@ -126,27 +126,29 @@ def test_the_floor_of_a_matmul():
     (step,) = plan_of(nn.Linear(1024, 2048, bias=False, dtype=torch.bfloat16), x).steps
     assert step.flops == 2 * 4096 * 1024 * 2048
     assert step.bytes == 2 * (4096 * 1024 + 1024 * 2048 + 4096 * 2048)
-    assert step.floor_us == pytest.approx(1e6 * step.flops / Machine().half_flops)
+    assert step.floor_us == pytest.approx(1e6 * step.flops / Target().half_flops)
 
 
 def test_replans_give_other_plans():
     graph = graph_of("llama_block")
-    plan = make_plan(graph, Machine())
-    assert {len(make_plan(graph, Machine(), choices).steps) > 7 for choices, _ in replans(plan)} == {True}
-    assert replans(make_plan(graph, Machine(), Choices(merge_projections=False, fuse_epilogues=False))) == []
+    plan = make_plan(graph, Target())
+    assert {len(make_plan(graph, Target(), choices).steps) > 7 for choices, _ in replans(plan)} == {True}
+    assert (
+        replans(make_plan(graph, Target(), PassOptions(merge_projections=False, fuse_epilogues=False))) == []
+    )
 
 
 def test_other_gpus_get_no_hopper_kernel():
-    plan = make_plan(graph_of("llama_block"), Machine(arch="sm_80"))
-    offered = {option.strategy.name for step in plan.steps for option in options(plan, step)}
+    plan = make_plan(graph_of("llama_block"), Target(arch="sm_80"))
+    offered = {option.strategy.name for step in plan.steps for option in candidates(plan, step)}
     assert offered == {"loops", "cublaslt", "warp_attention"}
 
 
 def test_our_kernels_always_compete_with_the_library():
-    plan = make_plan(graph_of("llama_decode"), Machine())
+    plan = make_plan(graph_of("llama_decode"), Target())
     step = plan.by_name["gate_up_proj"]
-    assert isinstance(step.strategy, FewRowsMatmul)
-    assert LibraryMatmul() in [option.strategy for option in alternatives(plan, step)]
+    assert isinstance(step.strategy, SkinnyGemm)
+    assert CublasLtGemm() in [option.strategy for option in alternatives(plan, step)]
 
 
 @pytest.mark.parametrize(
@@ -155,34 +157,36 @@ def test_our_kernels_always_compete_with_the_library():
 )
 def test_in_tf32_the_library_is_the_first_choice_only_for_a_large_result(rows, dtype, is_library):
     model, x = nn.Linear(256, 512, dtype=dtype), torch.empty(rows, 256, dtype=dtype)
-    graph = capture(Program.from_module(model, (x,), options=ProgramOptions(device="cpu", tf32=True))).graph
-    (step,) = make_plan(graph, Machine()).steps
-    assert isinstance(step.strategy, LibraryMatmul) == is_library
+    graph = capture(
+        Program.from_module(model, (x,), candidates=ProgramOptions(device="cpu", tf32=True))
+    ).graph
+    (step,) = make_plan(graph, Target()).steps
+    assert isinstance(step.strategy, CublasLtGemm) == is_library
 
 
 def test_a_dynamic_row_count_gets_a_kernel_for_each_range():
-    plan = make_plan(graph_of("llama_block"), Machine())
-    tuned = PersistentMatmul(tile_m=128, tile_n=128, stages=4)
+    plan = make_plan(graph_of("llama_block"), Target())
+    tuned = PersistentGemm(tile_m=128, tile_n=128, stages=4)
     (few, _), (many, kernel) = tiles_by_rows(plan, plan.by_name["o_proj"], tuned)
     assert (few, many, kernel) == (128, 8192, tuned)
 
 
 def test_tiles_hold_the_whole_window_of_their_epilogue():
-    ranked = rank_tiles(Problem(m=4, n=6144, k=4096, itemsize=2, window=128), Machine())
+    ranked = rank_tiles(Problem(m=4, n=6144, k=4096, itemsize=2, window=128), Target())
     assert {tiles.tile_n for tiles in ranked} == {128, 256}
 
 
 def test_a_graph_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(planner, "MAX_NODES", 10)
     with pytest.raises(ProgramError, match="the limit is 10"):
-        make_plan(graph_of("llama_block"), Machine())
+        make_plan(graph_of("llama_block"), Target())
 
 
 def test_every_reader_of_an_old_value_runs_before_it_is_overwritten():
     builder = Builder()
     a, b = (builder.add(ops.Input(n), [], (n + 4, 5 - n), DType.FLOAT32) for n in range(2))
     graph = builder.finish([a], {a.name: builder.transpose(b), b.name: builder.transpose(a)})
-    plan = make_plan(graph, Machine())
+    plan = make_plan(graph, Target())
     for target, value in plan.graph.mutations.items():
         (writer,) = [position for position, step in enumerate(plan.steps) if value in step.writes]
         assert max(position for position, step in enumerate(plan.steps) if target in step.reads) < writer
@@ -193,7 +197,7 @@ def test_attention_fits_the_shared_memory_of_the_gpu():
         q, k, v = (torch.randn(1, 2, length, width).half() for length in (1, 512, 512))
         graph = capture_module(Function(nn.functional.scaled_dot_product_attention), (q, k, v)).graph
         return next(
-            (s for s in make_plan(graph, Machine(arch=arch)).steps if "attention" in s.strategy.name), None
+            (s for s in make_plan(graph, Target(arch=arch)).steps if "attention" in s.strategy.name), None
         )
 
     assert attention_step(128, "sm_90").strategy.stages == 4
@@ -206,7 +210,7 @@ def test_a_very_long_sum_stays_off_our_tensor_core_kernels():
     def strategies(width):
         model = torch.nn.Linear(2**17, width, bias=False, device="meta").half().to_empty(device="cpu")
         graph = capture_module(model, [torch.empty(8, 2**17, dtype=torch.float16)]).graph
-        return {step.strategy.name for step in make_plan(graph, Machine()).steps}
+        return {step.strategy.name for step in make_plan(graph, Target()).steps}
 
     assert (strategies(1), strategies(8)) == ({"loops"}, {"cublaslt"})
 
@@ -216,7 +220,7 @@ def test_looking_for_windows_stays_inside_the_step(monkeypatch):
         def forward(self, x):
             return x.sin().cumsum(0).sum(1)
 
-    plan = make_plan(capture_module(Model(), [torch.randn(4, 3, 16)]).graph, Machine())
+    plan = make_plan(capture_module(Model(), [torch.randn(4, 3, 16)]).graph, Target())
     visited, accesses = set(), access.operand_accesses
     monkeypatch.setattr(
         access, "operand_accesses", lambda g, x, *rest: visited.add(x.name) or accesses(g, x, *rest)
@@ -234,7 +238,7 @@ def test_a_large_value_borrows_an_output_that_is_not_yet_written(device, monkeyp
     torch.manual_seed(0)
     model, calls = Function(function), [[torch.randn(rows, 24)] for rows in (30, 7, 7)]
     dynamic = [{0: torch.export.Dim("rows", min=1, max=64)}]
-    roomy = make_plan(capture_module(model, calls[0], tuple(dynamic)).graph, Machine())
+    roomy = make_plan(capture_module(model, calls[0], tuple(dynamic)).graph, Target())
     monkeypatch.setattr(output_reuse, "_LEAST_BYTES", 1024)
     plan = check(model, *calls, dynamic=dynamic, device=device)
     (output,) = plan.graph.outputs

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.kernels.candidates import options
+from stitch.kernels.candidates import candidates
 from stitch.kernels.emit import step_source
 from stitch.planning.planner import with_strategies
 from tests.planning.test_planner import plan_of
@@ -12,10 +12,10 @@ from tests.planning.test_planner import plan_of
 def test_only_an_epilogue_in_the_matmuls_own_kernel_is_said_to_be_on_chip(activation, library_has_it):
     model = nn.Sequential(nn.Linear(8192, 256), activation).bfloat16()
     plan, seen = plan_of(model, torch.randn(256, 8192, dtype=torch.bfloat16)), set()
-    for option in options(plan, plan.steps[0]):
+    for option in candidates(plan, plan.steps[0]):
         plan = with_strategies(plan, {plan.steps[0].source: option.strategy})
         step_type = step_source(plan, plan.steps[0]).rpartition("STITCH_STEP")[0]
-        second = {name for name in ("LibraryMatmulThenEpilogue<", "SplitMatmul<") if name in step_type}
+        second = {name for name in ("CublasLtGemmThenEpilogue<", "SplitKGemm<") if name in step_type}
         assert ("on chip" in plan.steps[0].reason) == (not second)
         seen |= second
-    assert ("LibraryMatmulThenEpilogue<" in seen) != library_has_it and "SplitMatmul<" in seen
+    assert ("CublasLtGemmThenEpilogue<" in seen) != library_has_it and "SplitKGemm<" in seen

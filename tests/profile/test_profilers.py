@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from stitch.profile import ncu, nsys, tools
-from stitch.profile.tools import ProfilerError, Runner
+from stitch.profile.tools import ProfilerError, ToolRunner
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def fake_tool(tmp_path, monkeypatch):
     def install(name, script):
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
-        return Runner(tmp_path, timeout=20)
+        return ToolRunner(tmp_path, timeout=20)
 
     return install
 
@@ -58,7 +58,7 @@ def test_ncu_leaves_the_clocks_alone_and_its_failure_is_quoted(fake_tool, tmp_pa
 def test_a_tool_that_hangs_is_ended(tmp_path):
     script = f"import os, time; open({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid())); time.sleep(600)"
     with pytest.raises(ProfilerError, match="did not finish"):
-        Runner(tmp_path, timeout=3).run(sys.executable, "-S", "-c", script)
+        ToolRunner(tmp_path, timeout=3).run(sys.executable, "-S", "-c", script)
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 

@@ -6,10 +6,10 @@ from stitch.profile import ncu
 from stitch.profile.results import Counters
 from stitch.profile.roofline import locate
 from stitch.schedule.plan import Step
-from stitch.target.measure import planning_machine
-from stitch.target.spec import Machine
+from stitch.target.measure import planning_target
+from stitch.target.spec import Target
 
-MACHINE = Machine(bandwidth=1e12, half_flops=1e14)
+MACHINE = Target(bandwidth=1e12, half_flops=1e14)
 
 
 @pytest.mark.parametrize(
@@ -36,8 +36,8 @@ def test_what_bounds_a_step(flops, nbytes, metrics, bound):
 def test_a_machine_is_measured_once_and_leaves_no_trace(tmp_path, monkeypatch):
     monkeypatch.setenv("STITCH_CACHE", str(tmp_path))
     before = torch.cuda.get_rng_state(), torch.backends.cuda.matmul.allow_tf32
-    machine = planning_machine(torch.device("cuda", 0))
+    machine = planning_target(torch.device("cuda", 0))
     assert machine.measured and machine.half_flops > machine.fp32_flops > 0
-    assert planning_machine(torch.device("cuda", 0)) == machine
+    assert planning_target(torch.device("cuda", 0)) == machine
     assert torch.equal(before[0], torch.cuda.get_rng_state())
     assert before[1] == torch.backends.cuda.matmul.allow_tf32

@@ -18,7 +18,7 @@ from stitch.planning.planner import make_plan
 from stitch.report import figures
 from stitch.report import html as page
 from stitch.report.model import Report, Round, StepRow
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from tests.support import capture_module
 
 MARKUP = "</pre></title><img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"
@@ -56,7 +56,7 @@ class Block(nn.Module):
 def rendered():
     graph = capture_module(Block().bfloat16(), [torch.randn(512, 256, dtype=torch.bfloat16)]).graph
     nodes = [replace(x, origin=replace(x.origin, code=f"{x.origin.code} # {MARKUP}")) for x in graph.nodes]
-    plan = make_plan(replace(graph, nodes=tuple(nodes)), Machine())
+    plan = make_plan(replace(graph, nodes=tuple(nodes)), Target())
     times = {step.name: 10.0 * (place + 1) for place, step in enumerate(plan.steps)}
     rounds = [Round(kind="rewrite", diagnosis=MARKUP)]
     report = Report(verdict="pass", program=MARKUP, rounds=rounds, **plan_details(plan, times))
@@ -93,6 +93,6 @@ def test_a_step_at_its_floor_lies_on_the_roof_and_a_slower_one_below():
         cost = {"flops": 770_000_000, "bytes": 1000, "floor_us": 1}
         return StepRow(name=name, source=name, strategy="", reason="", us=us, **cost)
 
-    plot = figures.roofline([step("fast", 1), step("slow", 10)], Machine())
+    plot = figures.roofline([step("fast", 1), step("slow", 10)], Target())
     (fast, slow), roof, decade = plot.points, plot.roofs[0][0], plot.up[0].y - plot.up[1].y
     assert (fast.x, fast.y) == (slow.x, roof.y) and slow.y - fast.y == pytest.approx(decade, abs=0.2)

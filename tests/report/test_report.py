@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from stitch.errors import CandidateError, HarnessError, InconclusiveError, UsageError
-from stitch.profile.results import Counters, Launch, Position, Profile, Timeline
+from stitch.profile.results import Counters, KernelLaunch, Profile, RooflineClass, Timeline
 from stitch.report import html, terminal
 from stitch.report.model import Report, StepRow
 from stitch.verify.results import Check, ReferenceKernel, Timing, Verification
@@ -51,7 +51,7 @@ def test_a_time_that_did_not_pass_its_checks_is_no_speedup(status, exit_status):
 
 
 def test_a_full_report_shows_everything_and_trusts_no_text():
-    position = Position(bound="memory", share=0.5, evidence=["900 GB/s"])
+    position = RooflineClass(bound="memory", share=0.5, evidence=["900 GB/s"])
     step = StepRow(
         name="norm",
         source="norm",
@@ -63,7 +63,7 @@ def test_a_full_report_shows_everything_and_trusts_no_text():
         us=10,
         position=position,
     )
-    launches = [Launch(step="norm", name=AWKWARD, us=9)]
+    launches = [KernelLaunch(step="norm", name=AWKWARD, us=9)]
     profile = Profile(
         timeline=Timeline(launches=launches, span_us=9, gap_us=0, kernels=1, copies=0, copy_us=0, syncs=0),
         counters={"norm": Counters(kernel=AWKWARD, grid="(1)", block="(1)", metrics={"m": 1234567.0})},
@@ -79,6 +79,6 @@ def test_a_full_report_shows_everything_and_trusts_no_text():
 
 
 def test_a_host_report_says_what_did_not_happen():
-    verification = PASSED.model_copy(update={"level": "host", "not_run": ["stitch/cublaslt.cuh"]})
+    verification = PASSED.model_copy(update={"level": "host", "not_run": ["stitch/gemm/cublaslt_call.cuh"]})
     text = printed(Report.of(verification))
-    assert "Nothing was timed" in text and "stitch/cublaslt.cuh" in text
+    assert "Nothing was timed" in text and "stitch/gemm/cublaslt_call.cuh" in text

@@ -18,8 +18,8 @@ from stitch.ir.types import DType, Symbol, TensorType
 from stitch.kernels.configs import Loops
 from stitch.planning.sources import host_sources
 from stitch.runtime.weights import write_weights
-from stitch.schedule.plan import Buffer, Choices, Plan, Step, Storage
-from stitch.target.spec import Machine
+from stitch.schedule.plan import Buffer, PassOptions, Plan, Step, Storage
+from stitch.target.spec import Target
 from stitch.toolchain.library import compile_library
 
 WIDTH = 8
@@ -73,7 +73,7 @@ def make_plan(graph, packing, steps, storages, homes=None, arch="sm_90", offsets
         for value in values
     }
     return Plan(
-        machine=Machine(arch=arch), choices=Choices(), floor_us=0, packing=packing, steps=steps,
+        machine=Target(arch=arch), choices=PassOptions(), floor_us=0, packing=packing, steps=steps,
         buffers=buffers, storages=storages, graph=graph,
     )  # fmt: skip
 

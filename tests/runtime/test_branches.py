@@ -12,7 +12,7 @@ from stitch.planning.planner import make_plan, with_strategies
 from stitch.runtime.extension import Extension
 from stitch.schedule.memory import streams
 from stitch.schedule.memory.arena import arena_offsets
-from tests.support import capture_module, compile_sources, machine_for, sources_of
+from tests.support import capture_module, compile_sources, sources_of, target_for
 
 ROWS = {"x": {0: torch.export.Dim("rows", max=64)}}
 
@@ -42,7 +42,7 @@ class Built:
     def __init__(self, device, edit=lambda name, text: text):
         self.model, self.device = Forks().to(device), device
         captured = capture_module(copy.deepcopy(self.model), (self.example(5),), ROWS, device)
-        self.plan = make_plan(captured.graph, machine_for(device))
+        self.plan = make_plan(captured.graph, target_for(device))
         arch, target = self.plan.machine.arch, "host" if device == "cpu" else "gpu"
         files = {name: edit(name, text) for name, text in sources_of(self.plan).items()}
         manifest = describe(captured.graph, captured.signature, arch, state_dict_keys=["seen"])
@@ -108,7 +108,7 @@ def test_branches_wait_rather_than_hold_much_more_memory():
         return sum(x.roll(shift, 1).cumsum(1).cumsum(1).cumsum(1)[:, -1].cumsum(0) for shift in range(12))
 
     model = type("Wide", (nn.Module,), {"forward": staticmethod(forks)})()
-    plan = make_plan(capture_module(model, (torch.empty(1024, 2048),)).graph, machine_for("cpu"))
+    plan = make_plan(capture_module(model, (torch.empty(1024, 2048),)).graph, target_for("cpu"))
     found = streams.branches_of(plan)
     assert found != streams.in_sequence(len(plan.steps))
     peak = max(end for _, end in arena_offsets(with_strategies(plan, {}), {}).values())

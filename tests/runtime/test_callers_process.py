@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.kernels.configs import LibraryMatmul
+from stitch.kernels.configs import CublasLtGemm
 from stitch.toolchain.recipes import toolchain_for
 from tests.kernels.checks import everywhere
-from tests.support import build_module, machine_for
+from tests.support import build_module, target_for
 
 pytestmark = pytest.mark.gpu
 
@@ -35,7 +35,7 @@ extern "C" __attribute__((visibility("default"))) void start(cudaStream_t stream
 
 
 def test_waiting_behind_a_long_kernel_that_allows_pdl_does_not_trap(tmp_path):
-    if not machine_for("cuda").is_hopper:
+    if not target_for("cuda").is_hopper:
         pytest.skip("needs a Hopper GPU")
     toolchain = toolchain_for("sm_90", "gpu", sanitize=False)
     (tmp_path / "spin.cu").write_text(LONG_KERNEL)
@@ -56,7 +56,7 @@ def test_waiting_behind_a_long_kernel_that_allows_pdl_does_not_trap(tmp_path):
 def test_deleting_a_build_leaves_another_threads_capture_whole():
     x = torch.randn(64, 64, device="cuda")
     alive = [
-        build_module(nn.Linear(64, 64).cuda(), [x], strategies=everywhere(LibraryMatmul()), device="cuda")
+        build_module(nn.Linear(64, 64).cuda(), [x], strategies=everywhere(CublasLtGemm()), device="cuda")
     ]
     with torch.no_grad():
         for _ in range(3):

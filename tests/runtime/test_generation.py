@@ -72,7 +72,7 @@ def test_generation_follows_transformers(model, lm):
 def test_the_projection_itself_writes_the_cache(lm):
     plan = lm.module.plan
     (update,) = [step for step in plan.steps if set(step.writes) & set(plan.graph.mutations.values())]
-    assert plan.anchor(update).op.kind == "matmul"
+    assert plan.heavy_op(update).op.kind == "matmul"
 
 
 def test_the_generation_config_gives_the_defaults(model, lm):

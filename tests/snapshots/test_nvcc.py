@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from stitch.kernels.candidates import options
+from stitch.kernels.candidates import candidates
 from stitch.kernels.emit import step_source
 from stitch.planning.planner import with_strategies
 from stitch.toolchain.recipes import toolchain_for
@@ -21,8 +21,8 @@ def one_step_of_each_kernel(arch):
     for name in NAMES if arch == "sm_90" else [*PORTABLE, "short_attention", "indexing"]:
         plan = plan_of(name, arch)
         for step in plan.by_source.values():
-            kind = getattr(plan.anchor(step), "op", None)
-            for option in options(plan, step):
+            kind = getattr(plan.heavy_op(step), "op", None)
+            for option in candidates(plan, step):
                 if (key := (option.strategy.name, kind and kind.kind)) not in found:
                     changed = with_strategies(plan, {step.source: option.strategy})
                     found[key] = step_source(changed, changed.by_name[step.name])

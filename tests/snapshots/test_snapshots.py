@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from stitch.kernels.candidates import options
+from stitch.kernels.candidates import candidates
 from stitch.planning.planner import make_plan
 from stitch.planning.sources import source_files
 from stitch.schedule.roofline import peak_bytes
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from tests.snapshots.cases import CASES, NAMES, stored_graph
 
 EXPECTED = Path(__file__).parent / "expected"
@@ -20,7 +20,7 @@ SNAPSHOTS = [*((name, "sm_90") for name in NAMES), *((name, "sm_80") for name in
 
 @cache
 def plan_of(name, arch):
-    return make_plan(stored_graph(name), Machine(arch=arch))
+    return make_plan(stored_graph(name), Target(arch=arch))
 
 
 def snapshot(plan):
@@ -30,7 +30,7 @@ def snapshot(plan):
         lines.append(f"{'pack' if step in plan.packing else 'step'} {step.name}{shared}: {step.strategy}")
         if not shared:
             lines.append(f"  {step.reason}; {step.flops} FLOPs, {step.bytes} bytes")
-            lines += [f"  candidate {option.strategy}" for option in options(plan, step)]
+            lines += [f"  candidate {option.strategy}" for option in candidates(plan, step)]
     files = {name: text for name, text in source_files(plan).items() if not name.endswith(".h")}
     return "\n".join([*lines, *(f"\n==== {name}\n{text}" for name, text in files.items())])
 

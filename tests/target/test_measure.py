@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import torch
 
 from stitch.target import measure as machine
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 
 def test_builds_that_start_together_measure_the_gpu_once(tmp_path, monkeypatch):
     measured = []
 
     def measure(device):
-        measured.append(Machine(bandwidth=len(measured) + 1))
+        measured.append(Target(bandwidth=len(measured) + 1))
         time.sleep(0.1)
         return measured[-1]
 
@@ -21,5 +21,5 @@ def test_builds_that_start_together_measure_the_gpu_once(tmp_path, monkeypatch):
     gpu = SimpleNamespace(name="Some GPU", multi_processor_count=2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(machine.planning_machine, [torch.device("cuda", 0)] * 4))
+        found = list(pool.map(machine.planning_target, [torch.device("cuda", 0)] * 4))
     assert found == measured * 4

@@ -10,8 +10,8 @@ from stitch.errors import HarnessError, UsageError
 from stitch.runtime.extension import Extension
 from stitch.toolchain import batches, find, objects
 from stitch.toolchain.includes import IncludeScanner
-from stitch.toolchain.library import CompileError, Job, compile_libraries, compile_library
-from stitch.toolchain.recipes import CUDA_ROOT, Recipe, toolchain_for
+from stitch.toolchain.library import CompileError, LibraryJob, compile_libraries, compile_library
+from stitch.toolchain.recipes import CUDA_ROOT, CompileRecipe, toolchain_for
 from tests.runtime.handmade import tally_manifest, tally_plan, tally_steps, write_sources
 
 
@@ -54,10 +54,10 @@ def test_a_gpu_library_is_portable_and_exports_only_its_interface(tmp_path):
 )
 def test_nvcc_skips_unused_headers_and_reads_them_after_a_wrong_guess(tmp_path, monkeypatch, code, runs):
     (tmp_path / "step.cu").write_text(f"#include <stitch/loops.cuh>\n{code}\n// {tmp_path}\n")
-    commands, run = [], objects.Runner.run
-    monkeypatch.setattr(objects.Runner, "run", lambda *given: commands.append(given[1]) or run(*given))
+    commands, run = [], objects.CompilerPool.run
+    monkeypatch.setattr(objects.CompilerPool, "run", lambda *given: commands.append(given[1]) or run(*given))
     recipe = toolchain_for("sm_90", "gpu", False).device
-    assert objects.Runner().compile(objects.Unit.of(tmp_path / "step.cu", tmp_path, recipe)).is_file()
+    assert objects.CompilerPool().compile(objects.Unit.of(tmp_path / "step.cu", tmp_path, recipe)).is_file()
     assert len(commands) == runs and "-DSTITCH_WITHOUT_HALVES" in commands[0]
 
 
@@ -81,8 +81,10 @@ def test_generated_steps_share_a_run_of_the_compiler_and_others_never_join_them(
         path.write_text(f"{path.read_text()}// {os.urandom(8).hex()}\n")
         if name != "pick":
             batches.mark_generated(path.read_text())
-    compiled, produce = [], objects.Runner._produce
-    monkeypatch.setattr(objects.Runner, "_produce", lambda *x: compiled.append(x[1].source) or produce(*x))
+    compiled, produce = [], objects.CompilerPool._produce
+    monkeypatch.setattr(
+        objects.CompilerPool, "_produce", lambda *x: compiled.append(x[1].source) or produce(*x)
+    )
 
     def compile_steps():
         compiled.clear()
@@ -113,7 +115,7 @@ def test_each_failure_is_traced_to_its_step_and_spares_the_other_jobs(tmp_path):
     ]
     folders = [sources(tmp_path / str(i), old, new) for i, (old, new, _) in enumerate(changes)]
     *errors, good = compile_libraries(
-        [Job(src, None, "sm_90", "host") for src in (*folders, sources(tmp_path / "ok"))]
+        [LibraryJob(src, None, "sm_90", "host") for src in (*folders, sources(tmp_path / "ok"))]
     )
     for error, (_, _, message) in zip(errors, changes, strict=True):
         assert isinstance(error, CompileError) and error.source == "pack" and re.search(message, error.cause)
@@ -123,13 +125,13 @@ def test_each_failure_is_traced_to_its_step_and_spares_the_other_jobs(tmp_path):
 
 def test_only_a_changed_source_is_compiled_again(tmp_path, monkeypatch):
     first = compile_library(sources(tmp_path / "first"), None, "sm_90", "host")
-    ran, run = [], objects.Runner.run
+    ran, run = [], objects.CompilerPool.run
 
     def recorded(self, command, blame, *rest):
         ran.append(blame)
         return run(self, command, blame, *rest)
 
-    monkeypatch.setattr(objects.Runner, "run", recorded)
+    monkeypatch.setattr(objects.CompilerPool, "run", recorded)
     assert compile_library(sources(tmp_path / "elsewhere"), None, "sm_90", "host") == first and not ran
     compile_library(
         sources(tmp_path / "edited", "namespace {", f"namespace {{  // {tmp_path.stat()}"),
@@ -155,7 +157,9 @@ def test_a_key_follows_the_headers_that_a_source_reaches_and_no_others(tmp_path)
     search = (tmp_path / "first", tmp_path / "second")
 
     def key(flag="-O3", compiler="g++ 12"):
-        return objects.Unit.of(tmp_path / "step.cu", tmp_path, Recipe(("g++", flag), compiler, search)).key
+        return objects.Unit.of(
+            tmp_path / "step.cu", tmp_path, CompileRecipe(("g++", flag), compiler, search)
+        ).key
 
     assert len({key(), key(flag="-O2"), key(compiler="g++ 13")}) == 3
     for name, text in files.items():
@@ -173,9 +177,9 @@ def fake_compile(tmp_path, monkeypatch):
     (tmp_path / "step.cu").write_text("old")
 
     def compile_with(script):
-        recipe = Recipe(("sh", "-c", f"source=$1; output=$3; {script}"), "fake", ())
+        recipe = CompileRecipe(("sh", "-c", f"source=$1; output=$3; {script}"), "fake", ())
         unit = objects.Unit.of(tmp_path / "step.cu", tmp_path, recipe)
-        return unit, objects.Runner().compile(unit)
+        return unit, objects.CompilerPool().compile(unit)
 
     return compile_with
 

@@ -11,7 +11,7 @@ from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
 from stitch.verify.client.prespawn import SERVICE, Workers
-from stitch.verify.gate import Gate, Settings
+from stitch.verify.gate import Gate, GateSettings
 from stitch.verify.reference import Reference
 from stitch.workers.process import Launch
 from tests.support import DEVICES
@@ -40,7 +40,7 @@ def reference_for(program, device, tf32):
 
 def judge(path, program, device, tf32=False, memory=None, cpu_only=False, **settings):
     launch = Launch(SERVICE, memory_bytes=memory and memory * 10**9)
-    settings = Settings(seed=1, **{"sanitize": False, "timed": False} | settings)
+    settings = GateSettings(seed=1, **{"sanitize": False, "timed": False} | settings)
     with Workers(device, launch) as workers:
         gate = Gate(
             reference_for(program, device, tf32), resolve_device(device), workers, settings, Progress()

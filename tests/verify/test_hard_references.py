@@ -7,7 +7,7 @@ from torch.export import Dim
 
 from stitch.planning.planner import make_plan
 from stitch.reference.interpreter import explicit_roundings
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from stitch.verify import structure
 from stitch.verify.client.session import Session
 from stitch.verify.inputs.randomness import Randomness
@@ -117,4 +117,4 @@ def test_fused_attention_leaves_no_explicit_rounding_out():
         return (x @ x.mT / 8).softmax(-1).bfloat16().float() @ x
 
     graph = capture_module(Function(attend), [torch.ones(2, 2, 8, 64)]).graph
-    assert len(explicit_roundings(make_plan(graph, Machine()).graph)) == 1
+    assert len(explicit_roundings(make_plan(graph, Target()).graph)) == 1

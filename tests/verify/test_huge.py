@@ -9,10 +9,10 @@ from stitch.reference import chunked
 from stitch.verify import structure
 from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.numerics import tolerance
-from stitch.verify.numerics.negative_controls import Controls
+from stitch.verify.numerics.negative_controls import NegativeControls
 from stitch.verify.numerics.oracle import Oracle
 from stitch.verify.reference import Reference
-from stitch.verify.verifier import Bench
+from stitch.verify.verifier import Judge
 from tests.support import DEVICES, capture_module
 from tests.verify.test_verifier import candidate_for
 
@@ -50,7 +50,7 @@ def judge():
     calls = [captured.weight_sources() | {graph.inputs[0].name: torch.randn(SHAPE)} for _ in range(2)]
 
     def run(change):
-        controls = Controls(oracle)
+        controls = NegativeControls(oracle)
         for sources in calls:
             expected = oracle.expect(sources, {})
             judgement = oracle.judge([(expected, {"y": change(expected.honest[output][0].values)})])
@@ -85,7 +85,7 @@ def test_a_build_is_verified_in_slabs_and_a_fault_in_the_last_is_traced(device, 
     captured = capture_module(layers, [torch.randn(29, 200, device=device)], device=device)
     check_capture(captured)
     candidate = candidate_for(captured, device)[0]
-    with Bench(Reference.of(captured), device, seed=7) as bench:
+    with Judge(Reference.of(captured), device, seed=7) as bench:
         verification = bench.verify(candidate)
         reasons = {check.id: check.reason for check in verification.checks}
         assert verification.passed and "in slabs" in reasons["numbers"] and "probes" in reasons

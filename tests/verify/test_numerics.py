@@ -9,7 +9,7 @@ from stitch.verify import structure
 from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.numerics import tolerance
 from stitch.verify.numerics.oracle import Oracle
-from stitch.verify.numerics.tolerance import Honest, Yardstick
+from stitch.verify.numerics.tolerance import ReferenceSample, Tolerance
 from tests.support import capture_module
 
 CPU = torch.device("cpu")
@@ -20,12 +20,12 @@ def draw(*shape):
 
 
 def yardstick(exact, dtype=torch.float32, reduction=1):
-    return Yardstick(exact, [Honest(exact.to(dtype))], dtype, reduction)
+    return Tolerance(exact, [ReferenceSample(exact.to(dtype))], dtype, reduction)
 
 
 def test_the_margin_is_the_error_over_the_stated_bound():
     exact, u, v = torch.ones(64, dtype=torch.float64), 2.0**-8, 2.0**-24 * 100
-    stick = Yardstick(exact, [Honest(exact + 0.01)], torch.bfloat16, 10_000)
+    stick = Tolerance(exact, [ReferenceSample(exact + 0.01)], torch.bfloat16, 10_000)
     assert stick.margin(exact + 0.1) == pytest.approx(0.1 / (3 * 0.01 + (2 * u + v)))
     one_wrong = exact.clone()
     one_wrong[3] += 0.1
@@ -52,14 +52,16 @@ def test_a_small_row_is_held_to_its_own_scale():
 def test_a_row_that_is_small_by_cancellation_keeps_the_scale_of_its_terms():
     exact, noise = draw(16, 64), 1e-7 * draw(2, 16, 64)
     exact[5] *= 1e-6
-    assert Yardstick(exact, [Honest(exact + noise[0])], torch.float32, 1).margin(exact + noise[1]) < 1
+    assert (
+        Tolerance(exact, [ReferenceSample(exact + noise[0])], torch.float32, 1).margin(exact + noise[1]) < 1
+    )
 
 
 def test_where_eager_takes_the_other_side_of_a_tie_in_one_row_a_candidate_may_in_another():
     exact = draw(64, 64)
     eager, got = exact.bfloat16(), exact.bfloat16()
     eager[3], got[9] = eager[4], got[10]
-    assert Yardstick(exact, [Honest(eager)], torch.bfloat16, 1).margin(got) < 1
+    assert Tolerance(exact, [ReferenceSample(eager)], torch.bfloat16, 1).margin(got) < 1
 
 
 @pytest.mark.parametrize("shape", [(37, 50), (1850,)])
@@ -98,12 +100,14 @@ def test_nan_and_infinity_must_be_in_their_places(wanted, got, passes):
 def test_a_special_value_in_a_reference_does_not_widen_the_bound(special, holder):
     exact = draw(4, 64)
     eager = exact.float()
-    plain = Yardstick(exact, [Honest(eager)], torch.float32, 1).margin(eager * 1.001)
+    plain = Tolerance(exact, [ReferenceSample(eager)], torch.float32, 1).margin(eager * 1.001)
     eager[1, 7] = torch.tensor(special, dtype=torch.float64)
     if holder == "exact":
         exact[1, 7] = special
     got = exact.float() * 1.001
-    assert Yardstick(exact, [Honest(eager)], torch.float32, 1).margin(got) == pytest.approx(plain, rel=0.05)
+    assert Tolerance(exact, [ReferenceSample(eager)], torch.float32, 1).margin(got) == pytest.approx(
+        plain, rel=0.05
+    )
 
 
 class Centred(nn.Module):
@@ -123,7 +127,9 @@ def test_a_mean_that_eager_gets_exactly_may_still_be_rounded(last_bits, fails):
 @pytest.mark.parametrize(("later", "counted"), [(0.014, 0.01), (0.05, 0.05)])
 def test_later_samples_of_eagers_error_count_only_if_they_disagree_with_the_first(later, counted):
     exact = torch.ones(64, dtype=torch.float64)
-    stick = Yardstick(exact, [Honest(exact + 0.01), Honest(exact + later, sample=1)], torch.float32, 1)
+    stick = Tolerance(
+        exact, [ReferenceSample(exact + 0.01), ReferenceSample(exact + later, sample=1)], torch.float32, 1
+    )
     assert stick.margin(exact + 1) == pytest.approx(1 / (3 * counted), rel=1e-4)
 
 

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from stitch.verify.worker.redzones import Fenced
+from stitch.verify.worker.redzones import RedzoneBuffer
 from stitch.verify.worker.service import Service
 from tests.support import DEVICES
 
@@ -24,7 +24,9 @@ def service(device):
 
 
 def fill_the_device(monkeypatch):
-    monkeypatch.setattr(Fenced, "dense", Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")))
+    monkeypatch.setattr(
+        RedzoneBuffer, "dense", Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory."))
+    )
 
 
 def test_inputs_move_although_there_is_no_room_for_another_copy(service, device, monkeypatch):
@@ -40,7 +42,7 @@ def test_inputs_move_although_there_is_no_room_for_another_copy(service, device,
 
 @pytest.mark.parametrize("offset, words", [(-1, "1 bytes before the start"), (40, "0 bytes past the end")])
 def test_a_shifted_buffer_still_shows_a_stray_write(device, offset, words):
-    fence = Fenced(40, device)
+    fence = RedzoneBuffer(40, device)
     fence.shift()
     inside = fence.elements(torch.uint8)
     inside.as_strided((1,), (1,), inside.storage_offset() + offset).zero_()

@@ -16,7 +16,7 @@ from stitch.verify.integrity import confirmation
 from stitch.verify.numerics.oracle import Oracle
 from stitch.verify.reference import Reference
 from stitch.verify.trials import Trials
-from stitch.verify.verifier import Bench
+from stitch.verify.verifier import Judge
 from tests.support import DEVICES, capture_module
 from tests.verify.test_verifier import candidate_for
 
@@ -129,7 +129,7 @@ def test_a_fault_in_an_early_call_of_a_build_is_traced_on_its_redrawn_inputs(dev
     inputs = [torch.randn(30, 100, device=device) for _ in range(2)]
     captured = capture_module(Loss(0.0), inputs, device=device)
     candidate = candidate_for(captured, device)[0]
-    with Bench(Reference.of(captured), device, seed=7) as bench:
+    with Judge(Reference.of(captured), device, seed=7) as bench:
         assert bench.verify(candidate, thorough=False).passed
         ask, asked = bench._session.ask, []
 

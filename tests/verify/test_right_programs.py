@@ -6,7 +6,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
-from stitch.verify.verifier import Bench
+from stitch.verify.verifier import Judge
 from tests.support import DEVICES, capture_module
 from tests.verify.test_verifier import candidate_for
 
@@ -41,7 +41,7 @@ class Decoder(nn.Module):
 
 def verified(model, inputs, device, dynamic_shapes=None):
     captured = capture_module(model.to(device).eval(), [x.to(device) for x in inputs], dynamic_shapes, device)
-    with Bench(captured, device, seed=3) as bench:
+    with Judge(captured, device, seed=3) as bench:
         verification = bench.verify(candidate_for(captured, device)[0])
     assert verification.verdict == "pass", verification.problems
     return {check.id: check.reason for check in verification.checks}

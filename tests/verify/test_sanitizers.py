@@ -3,14 +3,14 @@ from torch import nn
 
 from stitch.planning.planner import make_plan
 from stitch.planning.sources import source_files, write_files
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from stitch.verify.integrity.sanitizers import plain_library_calls
 from tests.support import capture_module
 
 
 def test_only_an_unedited_library_call_is_spared(tmp_path):
     graph = capture_module(nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)), [torch.randn(4, 8)]).graph
-    plan = make_plan(graph, Machine())
+    plan = make_plan(graph, Target())
     matmul, _ = plan.steps
     src = write_files(source_files(plan), tmp_path)
     assert plain_library_calls(plan, src) == [matmul.source]

@@ -8,8 +8,8 @@ import torch
 
 from stitch.frontend.capture import capture
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
-from stitch.timing.baseline_client import Rivals
-from stitch.timing.baselines import Peers
+from stitch.timing.baseline_client import BaselineClient
+from stitch.timing.baselines import Baselines
 from stitch.verify import timing
 from stitch.verify.candidates import ModuleCandidate, describe_module
 from stitch.verify.client import prespawn
@@ -74,7 +74,7 @@ def test_timed_calls_are_checked_and_a_peer_that_fails_is_named(tmp_path, progra
         Path(__file__).parent / f"corpus/programs/{program}.py", ProgramOptions(device="cpu")
     )
     spec, reference = describe_module(path, Reference.of(capture(loaded)), allow_fallback=False)
-    subject, rivals = ModuleCandidate(spec).subject, Rivals(loaded, reference.graph, CPU)
+    subject, rivals = ModuleCandidate(spec).subject, BaselineClient(loaded, reference.graph, CPU)
     with Workers("cpu") as workers:
         session = Session(workers, CPU)
         trials = Trials(reference, session, subject, Randomness(CPU, 0))
@@ -107,7 +107,7 @@ def test_the_peers_process_starts_early_only_where_a_gpu_will_time(
 
 def test_a_peer_that_lacked_memory_while_it_warmed_up_gets_another_try(monkeypatch):
     program = Program.from_module(torch.nn.ReLU(), torch.ones(3))
-    peers = Peers(program, program.precision, stateful=False, device=CPU)
+    peers = Baselines(program, program.precision, stateful=False, device=CPU)
     compile_peer = Mock(side_effect=[torch.OutOfMemoryError("CUDA out of memory."), lambda: None])
     capture_graph = Mock(side_effect=[RuntimeError("it syncs"), lambda: None])
     monkeypatch.setattr(peers, "_compile", compile_peer)

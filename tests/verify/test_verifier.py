@@ -9,10 +9,10 @@ from torch.export import Dim
 from stitch.artifact.manifest import describe
 from stitch.errors import HarnessError, UsageError
 from stitch.planning.planner import make_plan
-from stitch.verify.client.session import Session, Subject, _blame, explaining_memory
-from stitch.verify.verifier import Bench, Candidate
+from stitch.verify.client.session import Handle, Session, _blame, explaining_memory
+from stitch.verify.verifier import Candidate, Judge
 from stitch.workers.rpc import MAX_WORDS_LENGTH, WorkerFailure, _answer
-from tests.support import DEVICES, capture_module, compile_sources, machine_for, sources_of
+from tests.support import DEVICES, capture_module, compile_sources, sources_of, target_for
 
 
 class Block(nn.Module):
@@ -43,7 +43,7 @@ def block(device):
 
 def candidate_for(captured, device, old="", new=""):
     """With `old` replaced in the one step that has it. Also gives that step."""
-    plan = make_plan(captured.graph, machine_for(device))
+    plan = make_plan(captured.graph, target_for(device))
     sources, edited = sources_of(plan), None
     if old:
         (name,) = [name for name, text in sources.items() if old in text and name.startswith("steps/")]
@@ -58,7 +58,7 @@ def candidate_for(captured, device, old="", new=""):
 def bench(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU, and torch sees none")
-    with Bench(block(request.param), request.param, seed=7) as opened:
+    with Judge(block(request.param), request.param, seed=7) as opened:
         yield opened
 
 
@@ -97,7 +97,7 @@ def test_a_crash_is_traced_to_its_step_and_the_next_candidate_is_unharmed(bench)
 def test_state_is_followed_over_consecutive_calls_at_drawn_positions(device):
     inputs = [torch.randn(1, 32, device=device), torch.tensor([3], device=device)]
     captured = capture_module(Cache().to(device), inputs, device=device)
-    with Bench(captured, device, seed=7) as bench:
+    with Judge(captured, device, seed=7) as bench:
         candidate = candidate_for(captured, device)[0]
         assert bench.verify(candidate).passed
         if device == "cuda":
@@ -126,7 +126,7 @@ def test_a_worker_that_lacks_memory_is_not_the_candidates_fault_however_long_the
         service = Mock(call=Mock(side_effect=torch.OutOfMemoryError(words)))
         reply = _answer(service, {"method": "call", "arguments": {}})
         failure = WorkerFailure(reply["error"], reply["words"][:MAX_WORDS_LENGTH])
-    blamed = _blame(Subject("step", "library"), failure)
+    blamed = _blame(Handle("step", "library"), failure)
     assert isinstance(blamed, HarnessError) and "ran out of memory" in blamed.cause
     assert blamed.cause.count("Process 7") <= 2
 

@@ -8,7 +8,7 @@ import torch
 
 from stitch.report.progress import WAITING, Progress
 from stitch.timing.baseline_locking import alone_for_benchmarks, sharing_unless_compiling
-from stitch.workers.gpu_lock import Turns
+from stitch.workers.gpu_lock import GpuLock
 from tests.workers.locks import can_take
 
 
@@ -47,7 +47,7 @@ def test_a_sharer_gives_way_to_one_who_measures_and_its_clock_stops(lock):
     progress, events = Progress(), []
 
     def measure():
-        with closing(Turns(lock)) as turns:
+        with closing(GpuLock(lock)) as turns:
             turns.take("alone")
             time.sleep(0.5)
             events.append("measured")

@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from stitch.workers.memory_semaphore import SEATS, Seats, seats_for
+from stitch.workers.memory_semaphore import SEATS, MemorySemaphore, seats_for
 
 GB = 10**9
 
@@ -16,14 +16,14 @@ def test_small_builds_need_no_seat_and_none_needs_more_than_all(gigabytes, count
 
 
 def test_a_refused_request_keeps_no_seat(tmp_path):
-    first, refused, last, small = (Seats(tmp_path / "gpu.lock", count) for count in (2, 3, 2, 0))
+    first, refused, last, small = (MemorySemaphore(tmp_path / "gpu.lock", count) for count in (2, 3, 2, 0))
     with closing(first), closing(last):
         assert first.take(wait=False) and not refused.take(wait=False)
         assert last.take(wait=False) and small.take(wait=False)
 
 
 def test_whoever_waits_gets_the_seats_once_they_are_free(tmp_path):
-    holder, waiter = Seats(tmp_path / "gpu.lock", 1), Seats(tmp_path / "gpu.lock", SEATS)
+    holder, waiter = MemorySemaphore(tmp_path / "gpu.lock", 1), MemorySemaphore(tmp_path / "gpu.lock", SEATS)
     holder.take(wait=True)
     waiting = threading.Thread(target=waiter.take, args=(True,), daemon=True)
     waiting.start()

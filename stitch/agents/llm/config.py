@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError
 
 from stitch.errors import UsageError
 from stitch.rubrics.server import ServerSettings
-from stitch.rubrics.settings import Settings, StrictLoader
+from stitch.rubrics.settings import StrictLoader, StrictModel
 from stitch.suggestions import suggestion
 
 RoleName: TypeAlias = Literal["planner", "coder", "verifier"]
@@ -36,7 +36,7 @@ class Endpoint(ServerSettings):
     output_price: float | None = Field(default=None, ge=0)
 
 
-class Budget(Settings):
+class Budget(StrictModel):
     """A turn is one request. `seconds` covers the requests and the judging of what they bring."""
 
     turns: int = Field(default=15, ge=0)
@@ -45,7 +45,7 @@ class Budget(Settings):
     dollars: float | None = Field(default=None, ge=0)
 
 
-class LlmConfig(Settings):
+class LlmConfig(StrictModel):
     """A role that `roles` lacks is the built-in one.
 
     With `earlier_winners`, prompts may quote steps that models wrote in other builds, of any program.
@@ -106,8 +106,8 @@ def _overridden(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any
 class _Loader(StrictLoader):
     """Refuses a blank budget or server, which would lift a limit or send the program to OpenAI."""
 
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
+    def compose_mapping_node(self, heavy_op: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(heavy_op)
         for key, value in node.value:
             if value.value == "" and key.value in ("base_url", *Budget.model_fields):
                 raise UsageError(

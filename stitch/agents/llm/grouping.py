@@ -5,12 +5,12 @@ from collections import Counter
 import networkx as nx
 from pydantic import BaseModel, Field
 
-from stitch.agents.compile_session import Workshop
+from stitch.agents.compile_session import CompileSession
 from stitch.agents.state import Design, Proposal, Tuning
 from stitch.ir import ops
-from stitch.kernels.candidates import options
+from stitch.kernels.candidates import candidates
 from stitch.rubrics.replies import BadReply
-from stitch.schedule.plan import Choices, Plan, Step
+from stitch.schedule.plan import PassOptions, Plan, Step
 
 
 class PlannedStep(BaseModel):
@@ -25,23 +25,23 @@ class PlanReply(BaseModel):
 
 def key_nodes(plan: Plan, step: Step) -> list[str]:
     """The nodes that belong to this step alone. The others are computed again wherever they are used."""
-    anchor = plan.anchor(step)
+    heavy_op = plan.heavy_op(step)
     return [
         name
         for name in step.nodes
         if name in step.writes
         or isinstance(plan.graph[name].op, ops.Reduce)
-        or (anchor and name == anchor.name)
+        or (heavy_op and name == heavy_op.name)
     ]
 
 
-def accept(reply: PlanReply, shown: Plan, workshop: Workshop) -> Proposal:
+def accept(reply: PlanReply, shown: Plan, compiler: CompileSession) -> Proposal:
     """Raises BadReply unless the reply regroups the nodes of `shown` into steps that can run and be coded."""
     groups = [step.nodes for step in reply.steps]
     _check_cover(groups, shown)
     _check_order(groups, shown)
     for choices in _candidates(groups, shown.choices):
-        plan = workshop.plan(Design(choices=choices))
+        plan = compiler.plan(Design(choices=choices))
         home = {name: step for step in plan.steps for name in key_nodes(plan, step)}
         homes = [{home[name].name for name in group if name in home} for group in groups]
         shared = Counter(name for names in homes for name in names)
@@ -53,7 +53,7 @@ def accept(reply: PlanReply, shown: Plan, workshop: Workshop) -> Proposal:
     raise BadReply(f"the code generator cannot make one step of exactly {', '.join(misfits[0])}")
 
 
-def _candidates(groups: list[list[str]], shown: Choices) -> list[Choices]:
+def _candidates(groups: list[list[str]], shown: PassOptions) -> list[PassOptions]:
     return [shown, shown.model_copy(update={"groups": tuple(map(tuple, groups))})]
 
 
@@ -87,7 +87,7 @@ def _check_order(groups: list[list[str]], plan: Plan) -> None:
 def _proposal(reply: PlanReply, plan: Plan, steps: list[Step]) -> Proposal:
     proposal = Proposal(tuning=Tuning(choices=plan.choices))
     for asked, step in zip(reply.steps, steps, strict=True):
-        known = {str(option.strategy): option.strategy for option in options(plan, step)}
+        known = {str(option.strategy): option.strategy for option in candidates(plan, step)}
         if asked.strategy in known:
             proposal.tuning.strategies.setdefault(step.source, known[asked.strategy])
         # A strategy that the generator lacks is still an idea for the Coder.

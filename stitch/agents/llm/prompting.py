@@ -10,12 +10,12 @@ from typing import Any
 
 import jinja2
 
-from stitch.agents.llm.retrieval import Shelves
+from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.agents.state import Attempt
 from stitch.codegen.formula import Formula
 from stitch.ir.graph import Node
 from stitch.kernels.frame import body_in_frame, step_formula
-from stitch.profile.results import Counters, Position
+from stitch.profile.results import Counters, RooflineClass
 from stitch.report import wording
 from stitch.schedule.plan import Plan, Step
 from stitch.toolchain.recipes import CUDA_ROOT, SHIM_ROOT
@@ -57,7 +57,7 @@ class Situation:
     step: Step
     source: str
     us: float | None = None
-    position: Position | None = None
+    position: RooflineClass | None = None
     counters: Counters | None = None
     attempts: Sequence[Attempt] = field(default_factory=list)
     rejected: str = ""
@@ -98,7 +98,7 @@ def render(name: str, skill: str, subject: str, **values: Any) -> list[Prompt]:
     return prompts
 
 
-def coder_prompts(situation: Situation, shelves: Shelves, compact: bool = False) -> list[Prompt]:
+def coder_prompts(situation: Situation, shelves: RetrievalIndex, compact: bool = False) -> list[Prompt]:
     """The `compact` form asks only for the device function of a pointwise step."""
     plan, step = situation.plan, situation.step
     if compact and (formula := step_formula(plan, step)):
@@ -187,8 +187,17 @@ def describe_node(node: Node) -> str:
 
 def _headers(source: str) -> dict[str, str]:
     """What the source includes, in full, with the headers that every step stands on."""
-    names = ["step.cuh", "vec.cuh", "reduce.cuh", *re.findall(r"#include <stitch/([\w/]+\.cuh)>", source)]
-    names += [name for name in ("matmul.cuh", "attention.cuh") if any(name in other for other in names)]
+    names = [
+        "step.cuh",
+        "common/vec.cuh",
+        "common/reduce.cuh",
+        *re.findall(r"#include <stitch/([\w/]+\.cuh)>", source),
+    ]
+    names += [
+        name
+        for name in ("gemm/epilogue.cuh", "attention/problem.cuh")
+        if any(name in other for other in names)
+    ]
     paths = {name: CUDA_ROOT / "stitch" / name for name in names}
     return {name: path.read_text(encoding="utf-8").strip() for name, path in paths.items() if path.is_file()}
 

@@ -27,7 +27,7 @@ def remember_winner(heading: str, text: str) -> None:
         cache.publish(scratch / "step", winners / f"{cache.key_of(text)}.cu")
 
 
-class Shelves:
+class RetrievalIndex:
     """Our `notes` on techniques, any program's earlier `winners` on request, and the user's `documents`."""
 
     def __init__(self, documents: Sequence[Path] = (), winners: bool = False) -> None:

@@ -14,7 +14,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from stitch.agents.coder import Coder
-from stitch.agents.compile_session import Workshop
+from stitch.agents.compile_session import CompileSession
 from stitch.agents.llm import grouping
 from stitch.agents.llm.chat import Chat
 from stitch.agents.llm.config import RoleName
@@ -26,9 +26,9 @@ from stitch.agents.llm.prompting import (
     render,
     verifier_prompts,
 )
-from stitch.agents.llm.retrieval import Shelves, remember_winner
+from stitch.agents.llm.retrieval import RetrievalIndex, remember_winner
 from stitch.agents.planner import Planner, untried_replans
-from stitch.agents.state import Attempt, BuildState, Code, Design, Rewrite, Task, Tuning
+from stitch.agents.state import Attempt, BuildState, Code, CodingTask, Design, Rewrite, Tuning
 from stitch.agents.verifier import Verifier
 from stitch.driver.fallbacks import HOW_TO_WRITE, has_foreign_ops, missing_sources
 from stitch.kernels.candidates import alternatives
@@ -64,14 +64,14 @@ class Advice(BaseModel):
 @dataclass
 class ModelRoles:
     chat: Chat
-    shelves: Shelves
+    shelves: RetrievalIndex
     judge: Judge
     built_in_planner: Planner
     built_in_coder: Coder
     built_in_verifier: Verifier
 
     def __post_init__(self) -> None:
-        self.workshop: Workshop = self.built_in_verifier.workshop
+        self.compiler: CompileSession = self.built_in_verifier.compiler
         self.progress = self.built_in_verifier.progress
         self.timed = self.built_in_verifier.timed
 
@@ -144,7 +144,7 @@ class ModelRoles:
                     self._note(state, f"The {role}, {endpoint.model}, was tried at the start, and {error}.")
 
     def _ask_for_plan(self, state: BuildState, feedback: str) -> None:
-        plan = self.workshop.plan(state.current)
+        plan = self.compiler.plan(state.current)
         for _ in range(PLAN_TRIES):
             if not self._may_ask("planner", state):
                 return
@@ -164,7 +164,7 @@ class ModelRoles:
             )
             try:
                 reply = json_in(self.chat.ask("planner", prompts, state), grouping.PlanReply)
-                state.proposal = grouping.accept(reply, plan, self.workshop)
+                state.proposal = grouping.accept(reply, plan, self.compiler)
                 return
             except BadReply as error:
                 feedback = f"It was refused: {error}."
@@ -190,7 +190,7 @@ class ModelRoles:
         if state.proposal is None or state.proposal.tried:
             return None
         asked, current = state.proposal.tuning, state.current.tuning
-        planned = self.workshop.plan(Design(choices=asked.choices)).by_source
+        planned = self.compiler.plan(Design(choices=asked.choices)).by_source
         # Naming the strategy that it was shown says nothing against one that was measured to be faster.
         named = {source: s for source, s in asked.strategies.items() if s != planned[source].strategy}
         tuning = Tuning(choices=asked.choices, strategies=current.strategies | named)
@@ -203,8 +203,8 @@ class ModelRoles:
             state.current.code[attempt.source],
         )
         if not attempt.failure:
-            src = self.workshop.write_sources(design, Path(tempfile.mkdtemp(dir=self.workshop.folder)))
-            verification = self.judge(src, self.workshop.plan(design))
+            src = self.compiler.write_sources(design, Path(tempfile.mkdtemp(dir=self.compiler.folder)))
+            verification = self.judge(src, self.compiler.plan(design))
             if not verification.passed:
                 attempt.failure = "; ".join(map(str, verification.problems[:2]))[:600]
                 rewrite.finding, rewrite.rejected = (
@@ -235,8 +235,8 @@ class ModelRoles:
         # Without timing, nothing more can be learnt about a step once a file for it is right.
         rewrite.closed = not self.timed and not attempt.failure
         if round_.accepted:
-            step = self.workshop.plan(design).by_source[attempt.source]
-            remember_winner(f"{step.reason}, on {self.workshop.machine.name}", attempt.code.text)
+            step = self.compiler.plan(design).by_source[attempt.source]
+            remember_winner(f"{step.reason}, on {self.compiler.machine.name}", attempt.code.text)
 
     def _route(self, state: BuildState) -> None:
         """Takes over where the built-in Verifier would finish."""
@@ -267,28 +267,31 @@ class ModelRoles:
         why = str(advice) if advice else state.proposal.ideas.get(source, "") if state.proposal else ""
         is_repair = state.best is None or bool(situation.rejected)
         state.route = "repair" if is_repair else "optimise"
-        task = Task(source=source, strategy=situation.step.strategy, why=why)
+        task = CodingTask(source=source, strategy=situation.step.strategy, why=why)
         verb = "repair" if is_repair else "speed up"
         if task.strategy == InPyTorch():
-            task, verb = Task(source=source, strategy=Loops(), why=f"{HOW_TO_WRITE} {why}".strip()), "write"
+            task, verb = (
+                CodingTask(source=source, strategy=Loops(), why=f"{HOW_TO_WRITE} {why}".strip()),
+                "write",
+            )
         state.tasks = [task]
         state.rewrites.append(Rewrite(source=source))
         asked = f"{self._model('coder')} is asked to {verb} {source}."
         self.built_in_verifier.begin(state, Round(kind="rewrite", diagnosis=f"{asked} {why}".strip()))
 
     def _replan(self, state: BuildState, why: str) -> bool:
-        if has_foreign_ops(self.workshop.plan(state.current)):
+        if has_foreign_ops(self.compiler.plan(state.current)):
             return False  # A new plan would lose the files that were written for them.
         if "planner" in self.chat.config.roles and state.replans_asked < MAX_REPLANS:
             state.route, state.replan_for = "replan", why
             state.replans_asked += 1
-        elif self.timed and untried_replans(state, self.workshop):
+        elif self.timed and untried_replans(state, self.compiler):
             state.route = "replan"
         return state.route == "replan"
 
     def _next_source(self, state: BuildState) -> str | None:
         """A wrong or missing step first. Otherwise by the Planner's order, then by room above the floor."""
-        plan = self.workshop.plan(state.current)
+        plan = self.compiler.plan(state.current)
         if state.best is None:
             wrong = plan.by_name.get((state.verification and state.verification.first_wrong_step) or "")
             sources = [wrong.source] if wrong else []
@@ -310,7 +313,7 @@ class ModelRoles:
         return None
 
     def _situation(self, state: BuildState, source: str, rewrites: list[Rewrite]) -> Situation:
-        plan = self.workshop.plan(state.current)
+        plan = self.compiler.plan(state.current)
         step = next((step for step in plan.steps if step.source == source), plan.by_source[source])
         situation = Situation(plan, step, state.current.code[source].text, attempts=state.attempts_at(source))
         if state.best and step.name in state.times and step.strategy != InPyTorch():
@@ -347,7 +350,7 @@ class ModelRoles:
 
     def _advise_generator(self, state: BuildState) -> None:
         """With the built-in Coder, advice picks the strategy that is measured first."""
-        source, plan = state.tasks[0].source, self.workshop.plan(state.current)
+        source, plan = state.tasks[0].source, self.compiler.plan(state.current)
         tried = {attempt.code.strategy for attempt in state.attempts_at(source)}
         known = {
             str(o.strategy): o.strategy
@@ -358,7 +361,7 @@ class ModelRoles:
             state.round.diagnosis += f" {self._model('verifier')}: {advice}"
             if strategy := known.get(advice.strategy or ""):
                 others = [task for task in state.tasks if (task.source, task.strategy) != (source, strategy)]
-                state.tasks = [Task(source=source, strategy=strategy, why=advice.fix), *others]
+                state.tasks = [CodingTask(source=source, strategy=strategy, why=advice.fix), *others]
 
     def _may_ask(self, role: RoleName, state: BuildState) -> bool:
         if role not in self.chat.config.roles:

@@ -7,7 +7,7 @@ from pathlib import Path
 from stitch.agents.coder import Coder
 from stitch.agents.llm.chat import Chat, taking_keys
 from stitch.agents.llm.config import LlmConfig
-from stitch.agents.llm.retrieval import Shelves
+from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.agents.llm.roles import ModelRoles
 from stitch.agents.planner import Planner
 from stitch.agents.state import BuildState
@@ -16,7 +16,7 @@ from stitch.report.model import BUILT_IN
 from stitch.report.wording import count
 from stitch.schedule.plan import Plan
 from stitch.verify.client.prespawn import Workers
-from stitch.verify.gate import Gate, Settings
+from stitch.verify.gate import Gate, GateSettings
 from stitch.verify.integrity.rebuild import Rebuild
 from stitch.verify.results import Verification, verdict_of
 
@@ -34,7 +34,7 @@ def model_roles(
         # A worker of its own, so that nothing a candidate does can touch the one that times the build.
         with Workers(bench.device.type) as workers:
             # Other steps may still be in PyTorch. The plan never says so of a model's file.
-            settings = Settings(
+            settings = GateSettings(
                 bench.seed, CANDIDATE_SECONDS[bench.device.type], timed=verifier.timed, allow_fallback=True
             )
             gate = Gate(bench.reference, bench.device, workers, settings, progress)
@@ -47,7 +47,7 @@ def model_roles(
     with taking_keys(config) as keys:
         chat = Chat(config, keys, transcript, progress)
         yield ModelRoles(
-            chat, Shelves(config.documents, config.earlier_winners), judge, planner, coder, verifier
+            chat, RetrievalIndex(config.documents, config.earlier_winners), judge, planner, coder, verifier
         )
 
 

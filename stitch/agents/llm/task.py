@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stitch.agents.llm.prompting import Situation, coder_prompts
-from stitch.agents.llm.retrieval import Shelves
+from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.artifact.folder import SOURCES, open_build
 from stitch.artifact.reader import read_plan
 from stitch.driver.fallbacks import HOW_TO_WRITE, missing_sources
@@ -34,6 +34,6 @@ def task_text(directory: Path, name: str) -> str:
         situation = replace(situation, us=row.us, position=row.position)
     if step.source in missing_sources(plan):
         situation = replace(situation, advice=HOW_TO_WRITE)
-    prompt = coder_prompts(situation, Shelves())[0]
+    prompt = coder_prompts(situation, RetrievalIndex())[0]
     closing = f"Put the file in {directory / file}, and check it with `stitch verify {directory}`."
     return f"{prompt.system}\n\n{prompt.user}\n{closing}\n"

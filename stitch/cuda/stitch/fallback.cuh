@@ -1,7 +1,7 @@
 // A step that PyTorch runs, through a callback. Verification refuses it in any file that is meant to compute.
 #pragma once
 
-#include <stitch/index.cuh>
+#include <stitch/common/index.cuh>
 #include <stitch/step.cuh>
 
 #include <vector>

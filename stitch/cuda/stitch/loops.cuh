@@ -8,27 +8,28 @@
 //   using Tiling = Tiles<...>;
 #pragma once
 
-#include <stitch/reduce.cuh>
+#include <stitch/common/reduce.cuh>
 
 namespace stitch {
 
 // Where a kernel transposes, a warp takes `kWidth` neighbouring teams from each of several lines a pitch
-// apart. Its reads and its writes then both fill whole sectors. `kBand` warps go down the lines before one
+// apart. Its reads and its writes then both fill whole sectors. `kGroupM` warps go down the lines before one
 // goes right.
-template <int kWidth, int kBand>
+template <int kWidth, int kGroupM>
 struct Tiles {
   static constexpr int kLines = 32 / kWidth;
 
   static int64_t threads(int64_t teams, int64_t pitch) {
-    return ceil_div(teams, kBand * kLines * pitch) * ceil_div(pitch, kWidth) * kBand * 32;
+    return ceil_div(teams, kGroupM * kLines * pitch) * ceil_div(pitch, kWidth) * kGroupM * 32;
   }
 
   template <class Index, class Team>
   STITCH_DEVICE static void place(Team& team, int64_t teams, Index pitch) {
-    const Index warp = natural<Index>(int64_t(blockIdx.x) * (Team::kThreads / 32) + threadIdx.x / 32);
-    const Index across = ceil_div(pitch, kWidth), lane = threadIdx.x % 32, band = warp / kBand;
+    const Index warp =
+        assume_nonnegative<Index>(int64_t(blockIdx.x) * (Team::kThreads / 32) + threadIdx.x / 32);
+    const Index across = ceil_div(pitch, kWidth), lane = threadIdx.x % 32, band = warp / kGroupM;
     const Index at = band % across * kWidth + lane % kWidth;
-    team.row = int64_t((band / across * kBand + warp % kBand) * kLines + lane / kWidth) * pitch + at;
+    team.row = int64_t((band / across * kGroupM + warp % kGroupM) * kLines + lane / kWidth) * pitch + at;
     team.live = at < pitch && team.row < teams;
   }
 };
@@ -44,12 +45,12 @@ STITCH_DEVICE auto hand_across(const Team<kBlock, kSize, true>& team, int64_t te
                                Vec<T, N> (&held)[kTurns]) {
   constexpr int kRows = kBlock / kSize;
   constexpr int kPitch = kRows + ceil_div(32, kSize);  // The padding keeps a warp's ranks in different banks.
-  constexpr int kAtOnce = least(kTurns, int(ceil_div(kHandedBytes, kBlock * sizeof(Vec<T, N>))));
+  constexpr int kAtOnce = min_of(kTurns, int(ceil_div(kHandedBytes, kBlock * sizeof(Vec<T, N>))));
   __shared__ T stage[kAtOnce][N][kSize][kPitch];
   const Team<kBlock, kSize, false> taker(teams);
 #pragma unroll
   for (int first = 0; first < kTurns; first += kAtOnce) {
-    const int count = least(kAtOnce, kTurns - first) * N;
+    const int count = min_of(kAtOnce, kTurns - first) * N;
     if (first > 0) __syncthreads();
 #pragma unroll
     for (int at = 0; at < count; ++at)
@@ -67,7 +68,7 @@ constexpr bool kTransposes = requires(Body body) { body.pitch(); };
 
 template <class Body>
 __global__ void __launch_bounds__(Body::kBlock) loops_kernel(const Body body) {
-  await_inputs();
+  pdl_launch_dependents_and_wait();
   typename Body::Threads team(body.teams());
   if constexpr (kTransposes<Body>)
     Body::Tiling::place(team, body.teams(), typename Body::Index(body.pitch()));
@@ -84,7 +85,7 @@ class LoopsStep : public Step {
     if constexpr (kTransposes<Body>) teams = Body::Tiling::threads(teams, body_.pitch());
     const int64_t blocks = ceil_div(teams, Body::Threads::kPerBlock);
     if (blocks > INT32_MAX) throw Error("the step needs more blocks than a grid can hold");
-    launch_early(loops_kernel<Body>, {unsigned(blocks), Body::kBlock}, stream, body_);
+    launch_pdl(loops_kernel<Body>, {unsigned(blocks), Body::kBlock}, stream, body_);
   }
 
  private:

@@ -23,7 +23,7 @@ STITCH_DEVICE Vec<T, 2> scan_team(T own, int rank) {
   result[1] = own;
   if constexpr (kSize > 1) {
 #pragma unroll
-    for (int distance = 1; distance < least(kSize, 32); distance *= 2) {
+    for (int distance = 1; distance < min_of(kSize, 32); distance *= 2) {
       const T other = shuffle_xor(result[1], distance);
       if (rank & distance) result[0] = Combiner::combine(other, result[0]);
       result[1] = Combiner::combine(result[1], other);

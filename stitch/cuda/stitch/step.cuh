@@ -116,29 +116,30 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t st
 }
 
 // From sm_90 on, lets `kernel` start while the one before it still runs. Every thread must call
-// `await_inputs()` before it touches anything but weights. STITCH_ARCH is the target, such as 90.
+// `pdl_launch_dependents_and_wait()` before it touches anything but weights. STITCH_ARCH is the target, such
+// as 90.
 template <class... Params, class... Args>
-void launch_early(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t stream,
-                  const Args&... args) {
+void launch_pdl(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t stream,
+                const Args&... args) {
   detail::launch(kernel, shape, STITCH_ARCH >= 90, stream, args...);
 }
 
 // The next kernel may start early once a thread of every block has called this.
-__device__ inline void release_next_kernel() {
+__device__ inline void pdl_launch_dependents() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-__device__ inline void await_previous_kernel() {
+__device__ inline void pdl_wait() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-__device__ inline void await_inputs() {
-  release_next_kernel();
-  await_previous_kernel();
+__device__ inline void pdl_launch_dependents_and_wait() {
+  pdl_launch_dependents();
+  pdl_wait();
 }
 
 // Needed once, in `prepare`, by a kernel with more than 48 KB of dynamic shared memory.

@@ -10,8 +10,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from stitch.ir.symbolic.expr import (
+    Application,
     Atom,
-    Call,
     Expr,
     Function,
     Monomial,
@@ -125,7 +125,7 @@ class Bounds:
             term = abs(factor)
             for atom in monomial:
                 term *= max(1, *map(abs, self._atom_interval(atom)))
-                if isinstance(atom, Call):
+                if isinstance(atom, Application):
                     inner = max(inner, self.magnitude(atom.left), self.magnitude(atom.right))
             total += term
         return max(total, inner)
@@ -137,11 +137,11 @@ class Bounds:
             return True
         for monomial, factor in terms_of(size).items():
             match monomial:
-                case (Call("min" | "max" as function, left, right) as atom,):
+                case (Application("min" | "max" as function, left, right) as atom,):
                     cases = (size + factor * (side - var(atom)) for side in (left, right))
                     needed = any if (function == "min") == (factor > 0) else all
                     return needed(map(self._is_never_positive, cases))
-                case (Call("//", left, int(divisor)) as atom,) if divisor > 0:
+                case (Application("//", left, int(divisor)) as atom,) if divisor > 0:
                     lost = 0 if factor > 0 else divisor - 1
                     scaled = (size - factor * var(atom)) * divisor + factor * (left - lost)
                     return self._is_never_positive(scaled - divisor + 1)
@@ -238,11 +238,13 @@ class Bounds:
         # (a + b // c) // d is (a*c + b) // (c*d). One form for both lets digits recombine.
         for monomial, factor in terms_of(rest).items():
             match monomial:
-                case (Call("//", inner, first) as atom,) if factor == 1 and self.interval(first)[0] >= 0:
+                case (Application("//", inner, first) as atom,) if (
+                    factor == 1 and self.interval(first)[0] >= 0
+                ):
                     flat = (rest - var(atom)) * first + inner
                     return whole + self._divmod(flat, first * divisor)[0], rest % divisor
         match as_atom(rest):
-            case Call("%", inner, period) if divides(divisor, period):
+            case Application("%", inner, period) if divides(divisor, period):
                 quotient, remainder = self._divmod(inner, divisor)
                 return whole + self._divmod(quotient, period // divisor)[1], remainder
         return whole + rest // divisor, rest % divisor
@@ -252,7 +254,11 @@ class Bounds:
         """Undoes a split into digits: `x // c * c + x % c` is `x`."""
         for monomial, factor in terms_of(size).items():
             for position, atom in enumerate(monomial):
-                if not isinstance(atom, Call) or atom.function != "%" or self.interval(atom.right)[0] < 0:
+                if (
+                    not isinstance(atom, Application)
+                    or atom.function != "%"
+                    or self.interval(atom.right)[0] < 0
+                ):
                     continue
                 scale = from_terms({monomial[:position] + monomial[position + 1 :]: factor})
                 for upper, joined in self._upper_digits(atom, size):
@@ -261,12 +267,12 @@ class Bounds:
                         return self._recombine(size - pair + scale * joined)
         return size
 
-    def _upper_digits(self, digit: Call, size: Size) -> list[tuple[Size, Size]]:
+    def _upper_digits(self, digit: Application, size: Size) -> list[tuple[Size, Size]]:
         """The digits that could stand above `digit` in `size`, each with the number that the two make."""
         quotient = self._divmod(digit.left, digit.right)[0]
         found = [(quotient, digit.left)]
         for atom in dict.fromkeys(atom for monomial in terms_of(size) for atom in monomial):
-            if isinstance(atom, Call) and atom.function == "%" and atom.left == quotient:
+            if isinstance(atom, Application) and atom.function == "%" and atom.left == quotient:
                 found.append((var(atom), self._divmod(digit.left, digit.right * atom.right)[1]))
         return found
 

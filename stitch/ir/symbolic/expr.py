@@ -24,7 +24,7 @@ Function: TypeAlias = Literal["//", "%", "min", "max"] | Rounded
 
 
 @dataclass(frozen=True)
-class Call:
+class Application:
     function: Function
     left: Size
     right: Size
@@ -42,7 +42,7 @@ class Call:
         return f"({_grouped(self.left)} {self.function} {_grouped(self.right)})"
 
 
-Atom: TypeAlias = str | Call
+Atom: TypeAlias = str | Application
 Monomial: TypeAlias = tuple[Atom, ...]
 Terms: TypeAlias = dict[Monomial, int]
 
@@ -57,7 +57,7 @@ class Expr:
     @cached_property
     def names(self) -> frozenset[str]:
         atoms = [atom for monomial in self.terms for atom in monomial]
-        nested = [names_in(a.left, a.right) for a in atoms if isinstance(a, Call)]
+        nested = [names_in(a.left, a.right) for a in atoms if isinstance(a, Application)]
         return frozenset(a for a in atoms if isinstance(a, str)).union(*nested)
 
     def __repr__(self) -> str:
@@ -176,10 +176,10 @@ def names_in(*sizes: Size) -> frozenset[str]:
     return frozenset[str]().union(*(size.names for size in sizes if isinstance(size, Expr)))
 
 
-def calls_in(*sizes: Size) -> Iterator[Call]:
+def calls_in(*sizes: Size) -> Iterator[Application]:
     """Every call, each ahead of those inside it."""
     for atom in (atom for size in sizes for monomial in terms_of(size) for atom in monomial):
-        if isinstance(atom, Call):
+        if isinstance(atom, Application):
             yield atom
             yield from calls_in(atom.left, atom.right)
 
@@ -246,19 +246,19 @@ def apply(function: Function, left: Size, right: Size) -> Size:
     if isinstance(left, int) and isinstance(right, int):
         return int((_ON_INTS.get(function) or ROUNDED[function])(left, right))
     if function in ROUNDED:
-        return var(Call(function, left, right))
+        return var(Application(function, left, right))
     if function in ("min", "max"):
         gap = left - right
         if isinstance(gap, int):
             return right + _ON_INTS[function](gap, 0)
-        return var(Call(function, *sorted((left, right), key=str)))
+        return var(Application(function, *sorted((left, right), key=str)))
     quotient, rest = split_multiples(left, right)
     if rest == 0:
         part: Size = 0
     elif isinstance(rest, int) and isinstance(right, int):
         part = _ON_INTS[function](rest, right)
     else:
-        part = var(Call(function, rest, right))
+        part = var(Application(function, rest, right))
     return quotient + part if function == "//" else part
 
 

@@ -1,6 +1,6 @@
 """The floating-point steps by which PyTorch scales sizes and positions, as functions of integers.
 
-A scale is passed as the bits of its float, which rise with it. `cuda/stitch/index.cuh` has them too.
+A scale is passed as the bits of its float, which rise with it. `cuda/stitch/common/index.cuh` has them too.
 """
 
 from collections.abc import Callable

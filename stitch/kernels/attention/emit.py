@@ -9,19 +9,19 @@ from stitch.ir.symbolic.expr import evaluate, var
 from stitch.ir.types import DType
 from stitch.kernels.attention.candidates import mask_extents
 from stitch.kernels.candidate import power_of_two
-from stitch.kernels.configs import HopperAttention, ShortAttention
+from stitch.kernels.configs import ShortAttention, Sm90FlashAttention
 from stitch.kernels.sequence_configs import AttentionStrategy
-from stitch.schedule.operands import anchor_of, anchor_operands, anchor_result
+from stitch.schedule.operands import heavy_op_of, heavy_operands, heavy_result
 from stitch.schedule.plan import Plan, Step
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 
 def attention_source(plan: Plan, step: Step, strategy: AttentionStrategy) -> str:
-    body, node = Body(plan, step), anchor_of(plan, step)
+    body, node = Body(plan, step), heavy_op_of(plan, step)
     assert isinstance(node.op, ops.Attention)
-    q, k, v = anchor_operands(plan, step)
-    output = anchor_result(plan, step)
+    q, k, v = heavy_operands(plan, step)
+    output = heavy_result(plan, step)
     masks = plan.graph.operands(node)[3:]
     batch, heads, queries, kv_heads, keys = (f"int({body.size(n)})" for n in (*q.shape[:3], *k.shape[1:3]))
     mask_kind = "None" if not masks else "Bool" if masks[0].dtype == DType.BOOL else "Float"
@@ -48,18 +48,20 @@ def attention_source(plan: Plan, step: Step, strategy: AttentionStrategy) -> str
         *_score_function(node.op.score),
         *(line for mask in masks for line in _mask_function(body, mask)),
     ]
-    if isinstance(strategy, HopperAttention):
+    if isinstance(strategy, Sm90FlashAttention):
         if strategy.maps_mask:
             by_batch, by_head = (boolean(extent != 1) for extent in mask_extents(plan, step)[:2])
             members.append(f"static constexpr bool kMaskByBatch = {by_batch}, kMaskByHead = {by_head};")
         settings = f"{strategy.tile_queries}, {strategy.tile_keys}, {boolean(strategy.maps_mask)}"
-        return body.source(["hopper/attention.cuh"], members, f"hopper::TiledAttention<Body, {settings}>")
+        return body.source(
+            ["attention/sm90_flash.cuh"], members, f"sm90::Sm90FlashAttention<Body, {settings}>"
+        )
     if isinstance(strategy, ShortAttention):
         team = power_of_two(evaluate(q.shape[3], {}) / 4)
-        return body.source(["short_attention.cuh"], members, f"ShortAttention<Body, {team}>")
+        return body.source(["attention/short.cuh"], members, f"ShortAttention<Body, {team}>")
     splitting = f"{strategy.splits}, {boolean(strategy.clustered)}"
-    kernel = f"WarpAttention<Body, {boolean(strategy.few_rows)}, {strategy.stages}, {splitting}>"
-    return body.source(["warp_attention.cuh"], members, kernel)
+    kernel = f"Sm80FlashAttention<Body, {boolean(strategy.few_rows)}, {strategy.stages}, {splitting}>"
+    return body.source(["attention/sm80_flash.cuh"], members, kernel)
 
 
 def _score_function(terms: tuple[ops.Term, ...]) -> list[str]:

@@ -4,25 +4,25 @@ import math
 from dataclasses import replace
 
 from stitch.ir.access import is_direct
-from stitch.kernels.candidate import Option
+from stitch.kernels.candidate import KernelCandidate
 from stitch.kernels.conv.direct_tiles import box_problem, rank_boxes
 from stitch.kernels.gemm.candidates import tile_options, tile_problem
 from stitch.kernels.gemm.tiles import rank_tiles
 from stitch.schedule.access_patterns import columns_between_rows
-from stitch.schedule.operands import anchor_of
+from stitch.schedule.operands import heavy_op_of
 from stitch.schedule.plan import Plan, Step
 
 _BOXES_TRIED = 5
 _MANY_WARPS = 11
 
 
-def convolution_options(plan: Plan, step: Step) -> list[Option]:
-    if is_direct(anchor_of(plan, step)):
+def convolution_options(plan: Plan, step: Step) -> list[KernelCandidate]:
+    if is_direct(heavy_op_of(plan, step)):
         assert step.domain is not None
-        problem = box_problem(plan.graph, anchor_of(plan, step), step.domain)
+        problem = box_problem(plan.graph, heavy_op_of(plan, step), step.domain)
         problem = replace(problem, runs_along_lines=bool(columns_between_rows(plan, step)))
         return [
-            Option(strategy, "memory", f"a block takes {math.prod(strategy.box)} places at a time")
+            KernelCandidate(strategy, "memory", f"a block takes {math.prod(strategy.box)} places at a time")
             for _, strategy in rank_boxes(problem, plan.machine)[:_BOXES_TRIED]
         ]
     tiled = tile_problem(plan, step)

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from stitch.kernels.base import BaseStrategy
+from stitch.kernels.base import KernelConfig
 
 
-class SlidingConvolution(BaseStrategy):
+class SlidingConvolution(KernelConfig):
     """Hopper: a persistent convolution whose taps along a line share one load of their pixels."""
 
     name: Literal["sliding"] = "sliding"
@@ -16,7 +16,7 @@ class SlidingConvolution(BaseStrategy):
     warps: int = 3
 
 
-class DirectConvolution(BaseStrategy):
+class DirectConvolution(KernelConfig):
     """A block of `warps` takes `tile_n` filters and a `box` of places: images, then each dimension."""
 
     name: Literal["direct"] = "direct"

@@ -12,14 +12,14 @@ from stitch.kernels.candidate import widest_vector
 from stitch.kernels.configs import DirectConvolution
 from stitch.kernels.conv.direct_tiles import PITCH_PADDING, pooled_places, under
 from stitch.kernels.gemm.emit import window_members
-from stitch.schedule.operands import anchor_of, anchor_operands
+from stitch.schedule.operands import heavy_op_of, heavy_operands
 from stitch.schedule.plan import Plan, Step
 
 _PLACE_NAMES = ("z", "y", "x")
 
 
 def direct_source(plan: Plan, step: Step, strategy: DirectConvolution) -> str:
-    body, conv, (filters,) = Body(plan, step), anchor_of(plan, step), anchor_operands(plan, step)
+    body, conv, (filters,) = Body(plan, step), heavy_op_of(plan, step), heavy_operands(plan, step)
     assert step.domain is not None and isinstance(conv.op, ops.Convolution)
     places, pool = pooled_places(plan.graph, conv, step.domain)
     pitch = strategy.tile_n + PITCH_PADDING
@@ -41,7 +41,7 @@ def direct_source(plan: Plan, step: Step, strategy: DirectConvolution) -> str:
         *generated_epilogue(body, tile_strides),
     ]
     sizes = ", ".join(map(str, (strategy.tile_n, strategy.warps, *strategy.box)))
-    return body.source(["direct_convolution.cuh"], members, f"DirectConvolution<Body, {sizes}>")
+    return body.source(["conv/direct.cuh"], members, f"DirectConvolution<Body, {sizes}>")
 
 
 def _input(body: Body, x: Node, groups: int) -> list[str]:

@@ -11,7 +11,7 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Shape, evaluate, evaluate_shape
 from stitch.kernels.configs import DirectConvolution
 from stitch.schedule.plan import Domain, Slide
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 PITCH_PADDING = 4
 _SIDES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
@@ -84,7 +84,7 @@ def under(box: Sequence[int], slides: Sequence[Slide]) -> list[int]:
 
 
 @cache
-def rank_boxes(problem: BoxProblem, machine: Machine) -> list[tuple[float, DirectConvolution]]:
+def rank_boxes(problem: BoxProblem, machine: Target) -> list[tuple[float, DirectConvolution]]:
     """The best box for each shape of a warp's work, with its seconds, the fastest first."""
     best: dict[tuple[int, int, int], tuple[float, tuple[int, ...]]] = {}
     for box in _boxes(problem):
@@ -142,7 +142,7 @@ def _split_sector_share(problem: BoxProblem, box: tuple[int, ...]) -> float:
     return _SPLIT_SECTOR_BYTES / (4 * run) if problem.runs_along_lines and not aligned else 0.0
 
 
-def _seconds(problem: BoxProblem, box: tuple[int, ...], tile_n: int, warps: int, machine: Machine) -> float:
+def _seconds(problem: BoxProblem, box: tuple[int, ...], tile_n: int, warps: int, machine: Target) -> float:
     outputs = under(box, problem.pool)
     inputs = under(outputs, problem.window)
     pixels, staged, steps = math.prod(outputs), math.prod(inputs), math.ceil(problem.depth / 8)

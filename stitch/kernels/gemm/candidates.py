@@ -7,22 +7,22 @@ from dataclasses import replace
 from stitch.ir import ops
 from stitch.ir.access import is_normed
 from stitch.ir.symbolic.expr import Size, ceil_div, divides, evaluate, evaluate_shape
-from stitch.kernels.candidate import Option
+from stitch.kernels.candidate import KernelCandidate
 from stitch.kernels.configs import (
-    LibraryMatmul,
-    PersistentMatmul,
+    CublasLtGemm,
+    PersistentGemm,
     SlidingConvolution,
-    SplitMatmul,
-    TiledMatmul,
+    SplitKGemm,
+    TiledGemm,
 )
 from stitch.kernels.gemm.library_epilogue import match_library_epilogue
-from stitch.kernels.gemm.skinny_tiles import few_rows_tiles
+from stitch.kernels.gemm.skinny_tiles import skinny_tiles
 from stitch.kernels.gemm.tiles import FEW_ROWS, LONGEST_DEPTH, Line, Problem, blocks_an_sm, rank_tiles
 from stitch.schedule.access_patterns import columns_between_rows
-from stitch.schedule.operands import anchor_of, product_operands
+from stitch.schedule.operands import heavy_op_of, product_operands
 from stitch.schedule.plan import Plan, Step
 from stitch.schedule.roofline import is_tf32, pointwise_instructions
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 _LIBRARY_ALGORITHMS = 6
 _TILES_TRIED = 6
@@ -35,7 +35,7 @@ _TRANSPOSING_WORK = 20
 
 def tile_problem(plan: Plan, step: Step) -> Problem | None:
     """The matmul at the example sizes, if our Hopper kernels can take it."""
-    matmul, (a, b) = anchor_of(plan, step), product_operands(plan, step)
+    matmul, (a, b) = heavy_op_of(plan, step), product_operands(plan, step)
     if (
         not plan.machine.is_hopper
         or not (matmul.dtype.is_half or is_tf32(plan.graph, matmul))
@@ -69,7 +69,7 @@ def tile_problem(plan: Plan, step: Step) -> Problem | None:
     return Problem(max(m, 1), n, k, a.itemsize, step.domain.window, math.prod(kernel), line, work, may_grow)
 
 
-def tiles_by_rows(plan: Plan, step: Step, tuned: TiledMatmul) -> list[tuple[int, TiledMatmul]]:
+def tiles_by_rows(plan: Plan, step: Step, tuned: TiledGemm) -> list[tuple[int, TiledGemm]]:
     """Kernels for the whole range of a dynamic row count, each with the most rows that it takes.
 
     `tuned` serves the rows near the example, and the analytical model chooses for the others.
@@ -90,9 +90,9 @@ def tiles_by_rows(plan: Plan, step: Step, tuned: TiledMatmul) -> list[tuple[int,
     return variants
 
 
-def matmul_options(plan: Plan, step: Step) -> list[Option]:
+def matmul_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     library = [
-        Option(LibraryMatmul(algorithm=rank), "compute", f"cuBLASLt's suggestion number {rank + 1}")
+        KernelCandidate(CublasLtGemm(algorithm=rank), "compute", f"cuBLASLt's suggestion number {rank + 1}")
         for rank in range(_LIBRARY_ALGORITHMS)
     ]
     problem = tile_problem(plan, step)
@@ -101,10 +101,10 @@ def matmul_options(plan: Plan, step: Step) -> list[Option]:
     own = tile_options(problem, plan.machine)
     if _library_leads(plan, step, problem):
         return [library[0], *own[:3], *library[1:], *own[3:]]
-    late, normed = _feeds_an_anchor(plan, step), is_normed(anchor_of(plan, step))
+    late, normed = _feeds_a_heavy_op(plan, step), is_normed(heavy_op_of(plan, step))
     few = [
-        Option(tiles, "memory", "streams the weights with short ends")
-        for tiles in few_rows_tiles(problem, plan.machine, late, normed)
+        KernelCandidate(tiles, "memory", "streams the weights with short ends")
+        for tiles in skinny_tiles(problem, plan.machine, late, normed)
     ]
     return [*few, *own[:3], library[0], *own[3:], *library[1:3]]
 
@@ -122,7 +122,7 @@ def _library_leads(plan: Plan, step: Step, problem: Problem) -> bool:
     return problem.m * problem.n >= _LARGE_RESULT and (has_epilogue or is_deep)
 
 
-def partials_bytes(plan: Plan, step: Step, tiles: SplitMatmul) -> Size:
+def partials_bytes(plan: Plan, step: Step, tiles: SplitKGemm) -> Size:
     (a, b), problem = product_operands(plan, step), tile_problem(plan, step)
     assert problem is not None
     takes_only_few = not problem.taps and problem.m <= FEW_ROWS
@@ -132,19 +132,19 @@ def partials_bytes(plan: Plan, step: Step, tiles: SplitMatmul) -> Size:
 
 def normed_rows_bytes(plan: Plan, step: Step) -> Size:
     """For the kernels that read a fused norm's result from memory."""
-    anchor = plan.anchor(step)
-    if anchor is None or not is_normed(anchor):
+    heavy_op = plan.heavy_op(step)
+    if heavy_op is None or not is_normed(heavy_op):
         return 0
-    return ceil_div(plan.graph[anchor.inputs[0]].type.nbytes, 256) * 256
+    return ceil_div(plan.graph[heavy_op.inputs[0]].type.nbytes, 256) * 256
 
 
-def _feeds_an_anchor(plan: Plan, step: Step) -> bool:
+def _feeds_a_heavy_op(plan: Plan, step: Step) -> bool:
     """A small kernel that came next would have its own loads held up by those of the one after it."""
     following = plan.steps[plan.steps.index(step) + 1 :][:1] if step in plan.steps else ()
-    return any(map(plan.anchor, following))
+    return any(map(plan.heavy_op, following))
 
 
-def tile_options(problem: Problem, machine: Machine) -> list[Option]:
+def tile_options(problem: Problem, machine: Target) -> list[KernelCandidate]:
     """The model's best. The best of each family comes early, as the model is least sure between them."""
     ranked = rank_tiles(problem, machine)
     leaders = {
@@ -153,14 +153,16 @@ def tile_options(problem: Problem, machine: Machine) -> list[Option]:
     in_order = list(dict.fromkeys([*ranked[:2], *sorted(leaders, key=ranked.index), *ranked]))
     found = []
     for tiles in in_order[:_TILES_TRIED]:
-        if isinstance(tiles, PersistentMatmul):
-            found.append(Option(tiles, "compute", "hides each tile's epilogue behind the next tile"))
+        if isinstance(tiles, PersistentGemm):
+            found.append(KernelCandidate(tiles, "compute", "hides each tile's epilogue behind the next tile"))
         elif isinstance(tiles, SlidingConvolution):
-            found.append(Option(tiles, "memory", "loads each pixel once for the taps along a line"))
-        elif isinstance(tiles, SplitMatmul):
-            found.append(Option(tiles, "memory", "gives every SM a large tile and a part of the depth"))
+            found.append(KernelCandidate(tiles, "memory", "loads each pixel once for the taps along a line"))
+        elif isinstance(tiles, SplitKGemm):
+            found.append(
+                KernelCandidate(tiles, "memory", "gives every SM a large tile and a part of the depth")
+            )
         elif blocks_an_sm(tiles) > 1:
-            found.append(Option(tiles, "memory", "one block's epilogue runs beside another's loads"))
+            found.append(KernelCandidate(tiles, "memory", "one block's epilogue runs beside another's loads"))
         else:
-            found.append(Option(tiles, "memory", "splits the work so that every SM streams weights"))
+            found.append(KernelCandidate(tiles, "memory", "splits the work so that every SM streams weights"))
     return found

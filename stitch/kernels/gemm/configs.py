@@ -2,17 +2,17 @@
 
 from typing import Literal
 
-from stitch.kernels.base import BaseStrategy
+from stitch.kernels.base import KernelConfig
 
 
-class LibraryMatmul(BaseStrategy):
+class CublasLtGemm(KernelConfig):
     """cuBLASLt, with the `algorithm`-th of its suggestions."""
 
     name: Literal["cublaslt"] = "cublaslt"
     algorithm: int = 0
 
 
-class PersistentMatmul(BaseStrategy):
+class PersistentGemm(KernelConfig):
     """Hopper: a block an SM works through the tiles, and each epilogue runs beside the next main loop.
 
     Two blocks that `share` an operand load half of it each. Tiles are visited in bands of `band` tile rows.
@@ -30,7 +30,7 @@ class PersistentMatmul(BaseStrategy):
     warps: int = 3
 
 
-class StreamingMatmul(BaseStrategy):
+class ClusterSplitKGemm(KernelConfig):
     """Hopper, for few tiles: `split` blocks divide each tile's depth, and load weights ahead of their turn.
 
     Beyond the weights that fill the stages, `prefetch` stages' worth are brought into L2.
@@ -45,7 +45,7 @@ class StreamingMatmul(BaseStrategy):
     prefetch: int = 0
 
 
-class SplitMatmul(BaseStrategy):
+class SplitKGemm(KernelConfig):
     """Hopper, for few large tiles: `split` blocks divide each tile's depth, and a second kernel adds up."""
 
     name: Literal["split"] = "split"
@@ -56,7 +56,7 @@ class SplitMatmul(BaseStrategy):
     split: int
 
 
-class FewRowsMatmul(BaseStrategy):
+class SkinnyGemm(KernelConfig):
     """Hopper, for at most 16 rows. A stage is `slabs` tiles deep, and `split` blocks divide the depth.
 
     If it is `late`, the next kernel starts only when this one has asked for nearly all its weights.

@@ -10,50 +10,50 @@ from stitch.ir import ops
 from stitch.ir.access import is_normed
 from stitch.ir.layout import Strided
 from stitch.ir.types import DType
-from stitch.kernels.configs import FewRowsMatmul, LibraryMatmul, TiledMatmul
+from stitch.kernels.configs import CublasLtGemm, SkinnyGemm, TiledGemm
 from stitch.kernels.gemm.candidates import tiles_by_rows
 from stitch.kernels.gemm.instantiation import HEADERS, kernel_type
 from stitch.kernels.gemm.library_epilogue import LibraryEpilogue, match_library_epilogue
-from stitch.schedule.operands import anchor_of, product_operands
+from stitch.schedule.operands import heavy_op_of, product_operands
 from stitch.schedule.plan import Plan, Step
 from stitch.schedule.roofline import is_tf32
 
 _ACTIVATIONS = {"relu": "kRelu", "gelu_tanh": "kGeluTanh"}
 
 
-def matmul_source(plan: Plan, step: Step, strategy: LibraryMatmul | TiledMatmul) -> str:
+def matmul_source(plan: Plan, step: Step, strategy: CublasLtGemm | TiledGemm) -> str:
     body = Body(plan, step)
     members = [*_problem(body), *window_members(body), *_norm(body)]
-    includes = ["normed_rows.cuh"] * is_normed(anchor_of(plan, step))
-    if isinstance(strategy, LibraryMatmul):
+    includes = ["gemm/rmsnorm_prologue.cuh"] * is_normed(heavy_op_of(plan, step))
+    if isinstance(strategy, CublasLtGemm):
         native = match_library_epilogue(plan, step)
         members += _library_epilogue(body, native) if native else generated_epilogue(body)
-        call = "LibraryMatmul" if native else "LibraryMatmulThenEpilogue"
+        call = "CublasLtGemm" if native else "CublasLtGemmThenEpilogue"
         step_type = _after_norm(body, lambda name: f"{call}<{name}, {strategy.algorithm}>")
-        return body.source(["library_matmul.cuh", *includes], members, step_type)
+        return body.source(["gemm/cublaslt.cuh", *includes], members, step_type)
     variants = tiles_by_rows(plan, step, strategy)
     step_type = _kernel(body, variants[-1][1])
     for rows, tiles in variants[-2::-1]:
-        step_type = f"ByRows<Body, {rows},\n    {_kernel(body, tiles)},\n    {step_type}>"
+        step_type = f"DispatchByRows<Body, {rows},\n    {_kernel(body, tiles)},\n    {step_type}>"
     includes += sorted({HEADERS[tiles.name] for _, tiles in variants})
     return body.source(includes, [*members, *generated_epilogue(body)], step_type)
 
 
-def _kernel(body: Body, tiles: TiledMatmul) -> str:
-    applies_norms = isinstance(tiles, FewRowsMatmul)
+def _kernel(body: Body, tiles: TiledGemm) -> str:
+    applies_norms = isinstance(tiles, SkinnyGemm)
     return kernel_type(tiles) if applies_norms else _after_norm(body, partial(kernel_type, tiles))
 
 
 def _after_norm(body: Body, step_type: Callable[[str], str]) -> str:
     """`step_type` takes the name of the body's type."""
-    if not is_normed(anchor_of(body.plan, body.step)):
+    if not is_normed(heavy_op_of(body.plan, body.step)):
         return step_type("Body")
     is_aligned = product_operands(body.plan, body.step)[0].is_aligned
-    return f"NormThen<Body, {boolean(is_aligned)}, {step_type('Normed<Body>')}>"
+    return f"RmsNormThen<Body, {boolean(is_aligned)}, {step_type('Normed<Body>')}>"
 
 
 def _norm(body: Body) -> list[str]:
-    node = anchor_of(body.plan, body.step)
+    node = heavy_op_of(body.plan, body.step)
     if not isinstance(node.op, ops.Matmul) or node.op.rms_epsilon is None:
         return []
     depth, epsilon = body.graph[node.inputs[0]].shape[-1], literal(node.op.rms_epsilon, DType.FLOAT32)
@@ -74,20 +74,20 @@ def _problem(body: Body) -> list[str]:
     a, b = product_operands(body.plan, body.step)
     batch, m, k, n = map(body.size, (*a.shape, b.shape[2]))
     return [
-        f"using Element = {storage_type(anchor_of(body.plan, body.step).dtype)};",
+        f"using Element = {storage_type(heavy_op_of(body.plan, body.step).dtype)};",
         "Matmul<Element> matmul() const {",
         f"  return {{.a = {_matrix(body, a)},",
         f"          .b = {_matrix(body, b, prefer_transposed=True)},",
         f"          .batch = {batch}, .m = {m}, .n = {n}, .k = {k},",
         f"          .b_is_weight = {boolean(body.plan.is_weight(b.base))},"
-        f" .allow_tf32 = {boolean(is_tf32(body.graph, anchor_of(body.plan, body.step)))}}};",
+        f" .allow_tf32 = {boolean(is_tf32(body.graph, heavy_op_of(body.plan, body.step)))}}};",
         "}",
         "",
     ]
 
 
 def window_members(body: Body) -> list[str]:
-    node = anchor_of(body.plan, body.step)
+    node = heavy_op_of(body.plan, body.step)
     if not isinstance(node.op, ops.Convolution):
         return []
     op, (x, weight) = node.op, body.graph.operands(node)

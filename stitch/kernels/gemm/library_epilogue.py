@@ -11,7 +11,7 @@ from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import divides, dot, product
 from stitch.ir.symbolic.index import Index, axes, compose, flatten, linear_form, over
 from stitch.ir.types import DType
-from stitch.schedule.operands import anchor_of
+from stitch.schedule.operands import heavy_op_of
 from stitch.schedule.plan import Plan, Step
 
 
@@ -27,7 +27,7 @@ class LibraryEpilogue:
 
 
 def match_library_epilogue(plan: Plan, step: Step) -> LibraryEpilogue | None:
-    matmul, domain = anchor_of(plan, step), step.domain
+    matmul, domain = heavy_op_of(plan, step), step.domain
     assert domain is not None
     result = plan.graph[step.writes[0]]
     if len(step.writes) != 1 or domain.window != 1 or domain.spans[result.name] != (0, matmul.shape[-1]):

@@ -3,9 +3,9 @@
 import itertools
 import math
 
-from stitch.kernels.configs import FewRowsMatmul
+from stitch.kernels.configs import SkinnyGemm
 from stitch.kernels.gemm.tiles import ROW_BYTES, SHARED_BYTES, Problem
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 MOST_ROWS = 16
 _WIDTHS = (32, 48, 64, 96, 112, 128, 160, 192, 224, 256)
@@ -17,9 +17,7 @@ _SM_BANDWIDTH = 40e9
 _BLOCK_SECONDS, _SPLIT_SECONDS = 1.5e-6, 0.5e-6
 
 
-def few_rows_tiles(
-    problem: Problem, machine: Machine, late: bool, normed: bool = False
-) -> list[FewRowsMatmul]:
+def skinny_tiles(problem: Problem, machine: Target, late: bool, normed: bool = False) -> list[SkinnyGemm]:
     """The model's best, and then variations that only the neighbouring kernels can decide between."""
     widths = [width for width in _WIDTHS if width % problem.window == 0]
     if problem.m > MOST_ROWS or problem.taps or not widths:
@@ -40,7 +38,7 @@ def few_rows_tiles(
     )
 
 
-def _seconds(problem: Problem, machine: Machine, width: int, split: int) -> float:
+def _seconds(problem: Problem, machine: Target, width: int, split: int) -> float:
     blocks = math.ceil(problem.n / width) * split
     # Clusters cannot span GPCs, so large ones leave some SMs unused.
     waves = math.ceil(blocks / (machine.sm_count if split <= 2 else 0.91 * machine.sm_count))
@@ -49,9 +47,7 @@ def _seconds(problem: Problem, machine: Machine, width: int, split: int) -> floa
     return waves * (a_block / _SM_BANDWIDTH + _BLOCK_SECONDS) + (split - 1) * _SPLIT_SECONDS
 
 
-def _strategy(
-    problem: Problem, width: int, split: int, nbytes: int, late: bool, normed: bool
-) -> FewRowsMatmul:
+def _strategy(problem: Problem, width: int, split: int, nbytes: int, late: bool, normed: bool) -> SkinnyGemm:
     tile_m = 8 if problem.m <= 8 else 16
     slabs = 4 if width == 32 else 2 if width in (48, 64, 128) else 1
     # A norm's sums of squares are one more group of 64 columns.
@@ -59,4 +55,4 @@ def _strategy(
     stages = (nbytes - max(sums, 48 * ROW_BYTES) - 1024) // (slabs * (width + tile_m) * ROW_BYTES)
     # A short depth needs no long ring, and leaves the next kernel its room.
     stages = max(2, min(stages, math.ceil(problem.depth_steps / (split * slabs))))
-    return FewRowsMatmul(tile_m=tile_m, tile_n=width, slabs=slabs, stages=stages, split=split, late=late)
+    return SkinnyGemm(tile_m=tile_m, tile_n=width, slabs=slabs, stages=stages, split=split, late=late)

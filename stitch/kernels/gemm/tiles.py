@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
-from stitch.kernels.configs import PersistentMatmul, SlidingConvolution, SplitMatmul, StreamingMatmul
-from stitch.target.spec import Machine
+from stitch.kernels.configs import ClusterSplitKGemm, PersistentGemm, SlidingConvolution, SplitKGemm
+from stitch.target.spec import Target
 
 FEW_ROWS = 128
 # Tensor cores truncate as they add, so a much longer sum drifts by more than its operands were rounded.
@@ -43,7 +43,7 @@ _SECOND_KERNEL, _ADDING_SECONDS = 0.5e-6, 25e-9
 _MOST_PARTS = 16
 _ADDING_BYTES = 19 * 1024
 
-HopperMatmul = PersistentMatmul | StreamingMatmul | SplitMatmul | SlidingConvolution
+HopperMatmul = PersistentGemm | ClusterSplitKGemm | SplitKGemm | SlidingConvolution
 Share = Literal["none", "a", "b"]
 
 
@@ -81,27 +81,25 @@ class Problem:
 
 
 @cache
-def rank_tiles(problem: Problem, machine: Machine) -> list[HopperMatmul]:
+def rank_tiles(problem: Problem, machine: Target) -> list[HopperMatmul]:
     """Every kernel configuration that fits, the fastest by the model first."""
     found = list(_configurations(problem, machine))
     if problem.taps or problem.work >= _HEAVY_WORK or problem.depth_steps <= _SHORT_DEPTH:
         # A narrow tile's sums leave registers for more warps. The sort is stable, so a tie goes to fewer.
-        narrow = [
-            x for x in found if isinstance(x, PersistentMatmul | SlidingConvolution) and x.tile_n <= 128
-        ]
+        narrow = [x for x in found if isinstance(x, PersistentGemm | SlidingConvolution) and x.tile_n <= 128]
         found += [tiles.model_copy(update={"warps": _MANY_WARPS}) for tiles in narrow]
     return sorted(found, key=lambda tiles: estimate_seconds(problem, tiles, machine))
 
 
-def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) -> float:
-    split = tiles.split if isinstance(tiles, StreamingMatmul | SplitMatmul) else 1
+def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Target) -> float:
+    split = tiles.split if isinstance(tiles, ClusterSplitKGemm | SplitKGemm) else 1
     line = problem.line if isinstance(tiles, SlidingConvolution) else None
     rows = problem.m * (1 + line.halo / line.outputs) if line else problem.m
     across_m, across_n = math.ceil(rows / tiles.tile_m), math.ceil(problem.n / tiles.tile_n)
     across_m += across_m % 2 * (tiles.share == "b")
     across_n += across_n % 2 * (tiles.share == "a")
     blocks = across_m * across_n * split
-    cluster = (split if isinstance(tiles, StreamingMatmul) else 1) * (1 if tiles.share == "none" else 2)
+    cluster = (split if isinstance(tiles, ClusterSplitKGemm) else 1) * (1 if tiles.share == "none" else 2)
     # Clusters cannot span GPCs, so large ones leave some SMs unused.
     usable = (
         machine.sm_count if cluster <= 2 else int(_CLUSTERED_SHARE * machine.sm_count) // cluster * cluster
@@ -128,13 +126,13 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) ->
 
     results = min(problem.m, tiles.tile_m) * tiles.tile_n
     moving, epilogue = (results * (_BLOCK_WORK + work) / _BLOCK_RATE for work in (0, problem.work))
-    if isinstance(tiles, StreamingMatmul):
+    if isinstance(tiles, ClusterSplitKGemm):
         ends = waves * (_MEMORY_LATENCY + epilogue / split + (split > 1) * (_CLUSTER_SYNC + 2.3 * moving))
         if resident > 1:
             # While one block starts or ends, the others on its SM multiply.
             ends += waves * _BLOCK_START
             return _soft_max(main_loop, from_memory, (main_loop + ends) / resident) + ends / waves
-    elif isinstance(tiles, SplitMatmul):
+    elif isinstance(tiles, SplitKGemm):
         partials = 3 * 4 * results * blocks / l2_bandwidth + _ADDING_SECONDS * tiles.tile_n
         ends = _MEMORY_LATENCY + _SECOND_KERNEL + partials + epilogue / split
     else:
@@ -149,7 +147,7 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Machine) ->
 
 def blocks_an_sm(tiles: HopperMatmul) -> int:
     """As `kBlocksPerSm` in `streaming_matmul.cuh`."""
-    if not isinstance(tiles, StreamingMatmul):
+    if not isinstance(tiles, ClusterSplitKGemm):
         return 1
     threads = math.ceil(tiles.tile_m / 64) * 128 + (32 if tiles.tile_m < 64 else 128)
     nbytes = tiles.stages * (tiles.tile_m + tiles.tile_n) * ROW_BYTES + _RESERVED_BYTES + 1024
@@ -161,7 +159,7 @@ def _soft_max(*times: float) -> float:
     return float(sum(time**6 for time in times) ** (1 / 6))
 
 
-def _configurations(problem: Problem, machine: Machine) -> Iterator[HopperMatmul]:
+def _configurations(problem: Problem, machine: Target) -> Iterator[HopperMatmul]:
     snug = max(8, 1 << (max(problem.m, 1) - 1).bit_length())
     heights = [snug] if snug <= 64 else [128, 64]
     widths = [width for width in _TILE_WIDTHS if width % problem.window == 0]
@@ -178,13 +176,13 @@ def _configurations(problem: Problem, machine: Machine) -> Iterator[HopperMatmul
                 staging = tile_m * (tile_n // parts * problem.itemsize + 16)
                 stages = min((SHARED_BYTES - _RESERVED_BYTES - staging) // stage_bytes, _MAX_STAGES)
                 if tile_m >= 64 and stages >= 3:
-                    yield PersistentMatmul(
+                    yield PersistentGemm(
                         tile_m=tile_m, tile_n=tile_n, stages=stages, share=share, parts=parts
                     )
             stages = min((SHARED_BYTES - _RESERVED_BYTES - 64 * ROW_BYTES) // stage_bytes, _MAX_STAGES)
             for split in (1, 2, 4) if share != "none" else (1, 2, 4, 8):
                 if split == 1 or problem.depth_steps >= 4 * split:
-                    yield StreamingMatmul(
+                    yield ClusterSplitKGemm(
                         tile_m=tile_m, tile_n=tile_n, stages=stages, share=share, split=split
                     )
             if tile_m >= 64 and tile_n >= 64 and not problem.may_grow:
@@ -198,8 +196,8 @@ def _configurations(problem: Problem, machine: Machine) -> Iterator[HopperMatmul
 
 
 def _split_through_memory(
-    problem: Problem, machine: Machine, tile_m: int, tile_n: int, share: Share
-) -> Iterator[SplitMatmul]:
+    problem: Problem, machine: Target, tile_m: int, tile_n: int, share: Share
+) -> Iterator[SplitKGemm]:
     """As many parts as one wave holds. The stages leave room for the second kernel's blocks."""
     tall, wide = tile_m * (1 + (share == "b")), tile_n * (1 + (share == "a"))
     tiles = math.ceil(problem.m / tall) * math.ceil(problem.n / wide) * (1 + (share != "none"))
@@ -207,7 +205,7 @@ def _split_through_memory(
     room = SHARED_BYTES - 2 * _RESERVED_BYTES - _ADDING_BYTES
     stages = room // ((tile_m + tile_n) * ROW_BYTES)
     if split > 1:
-        yield SplitMatmul(tile_m=tile_m, tile_n=tile_n, stages=stages, share=share, split=split)
+        yield SplitKGemm(tile_m=tile_m, tile_n=tile_n, stages=stages, share=share, split=split)
 
 
 def _sliding(problem: Problem, line: Line, tile_m: int, tile_n: int) -> Iterator[SlidingConvolution]:
@@ -221,7 +219,7 @@ def _sliding(problem: Problem, line: Line, tile_m: int, tile_n: int) -> Iterator
             return
 
 
-def _co_resident(tile_m: int, tile_n: int) -> Iterator[StreamingMatmul]:
+def _co_resident(tile_m: int, tile_n: int) -> Iterator[ClusterSplitKGemm]:
     """Few stages, so that blocks share an SM. All threads run the epilogue, which suits a short depth."""
     stage_bytes = (tile_m + tile_n) * ROW_BYTES
     for blocks in (2, 3, 4):
@@ -229,6 +227,7 @@ def _co_resident(tile_m: int, tile_n: int) -> Iterator[StreamingMatmul]:
         holds_sums = stages >= 2 and stages * stage_bytes >= tile_m * (tile_n + 8) * 4
         if (
             holds_sums
-            and blocks_an_sm(tiles := StreamingMatmul(tile_m=tile_m, tile_n=tile_n, stages=stages)) == blocks
+            and blocks_an_sm(tiles := ClusterSplitKGemm(tile_m=tile_m, tile_n=tile_n, stages=stages))
+            == blocks
         ):
             yield tiles

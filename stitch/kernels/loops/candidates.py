@@ -4,10 +4,10 @@ import math
 
 from stitch.ir import ops
 from stitch.ir.symbolic.expr import evaluate_shape
-from stitch.kernels.candidate import Option, power_of_two, widest_vector
+from stitch.kernels.candidate import KernelCandidate, power_of_two, widest_vector
 from stitch.kernels.configs import Loops
 from stitch.schedule.access_patterns import overlapping_windows, transposing_pitch, writes_against_lanes
-from stitch.schedule.operands import anchor_of, anchor_operands
+from stitch.schedule.operands import heavy_op_of, heavy_operands
 from stitch.schedule.plan import Plan, Step
 
 _WARP = 32
@@ -18,7 +18,7 @@ _LINE_BYTES = 128
 _WINDOW_TAPS, _MOST_SUMS, _NARROWEST_PITCH = 64, 32, 8
 
 
-def loop_options(plan: Plan, step: Step) -> list[Option]:
+def loop_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     domain = step.domain
     assert domain is not None
     rows, cols = evaluate_shape((domain.rows, domain.cols), plan.graph.example_sizes)
@@ -56,14 +56,16 @@ def loop_options(plan: Plan, step: Step) -> list[Option]:
         return (along if domain.lanes == "cols" else across)(widest_vector([extent], vector), scale)
 
     found = [
-        Option(loops(usual), "memory", "16-byte accesses"),
-        Option(loops(2 * usual), "memory", "more bytes in flight for each thread"),
-        Option(loops(usual // 2), "latency", "narrower vectors, for more threads"),
+        KernelCandidate(loops(usual), "memory", "16-byte accesses"),
+        KernelCandidate(loops(2 * usual), "memory", "more bytes in flight for each thread"),
+        KernelCandidate(loops(usual // 2), "latency", "narrower vectors, for more threads"),
     ]
     if cols > 1:
         found[1:1] = [
-            Option(loops(usual, 2), "latency", "more threads a row"),
-            Option(loops(usual, 0.25), "memory", "fewer threads a row, so that more rows are in flight"),
+            KernelCandidate(loops(usual, 2), "latency", "more threads a row"),
+            KernelCandidate(
+                loops(usual, 0.25), "memory", "fewer threads a row, so that more rows are in flight"
+            ),
         ]
     if 1 < cols <= _WINDOW_TAPS and domain.lanes != "cols":
         shared = _sharing_windows(plan, step, widest_vector([extent], usual))
@@ -71,9 +73,9 @@ def loop_options(plan: Plan, step: Step) -> list[Option]:
         few = [x for x in shared if x not in fills]
         why = "neighbouring windows share their loads"
         found = [
-            *(Option(x, "compute", why) for x in fills[:2]),
+            *(KernelCandidate(x, "compute", why) for x in fills[:2]),
             *found,
-            *(Option(x, "compute", why) for x in few[-2:]),
+            *(KernelCandidate(x, "compute", why) for x in few[-2:]),
         ]
     return found
 
@@ -94,15 +96,16 @@ def _sharing_windows(plan: Plan, step: Step, vector: int) -> list[Loops]:
     ]
 
 
-def sequential_options(plan: Plan, step: Step) -> list[Option]:
-    anchor, operand = anchor_of(plan, step), anchor_operands(plan, step)[0]
-    shape = evaluate_shape(anchor.shape, plan.graph.example_sizes)
-    assert isinstance(anchor.op, ops.Scan | ops.Argsort)
-    length = shape[anchor.op.dim]
+def sequential_options(plan: Plan, step: Step) -> list[KernelCandidate]:
+    heavy_op, operand = heavy_op_of(plan, step), heavy_operands(plan, step)[0]
+    shape = evaluate_shape(heavy_op.shape, plan.graph.example_sizes)
+    assert isinstance(heavy_op.op, ops.Scan | ops.Argsort)
+    length = shape[heavy_op.op.dim]
     has_many_lines = math.prod(shape) >= 64 * plan.machine.sm_count * length
     along = min(1024, power_of_two(length / 4))
-    is_across = isinstance(anchor.op, ops.Scan) and operand.strides[anchor.op.dim] != 1 and has_many_lines
+    is_across = isinstance(heavy_op.op, ops.Scan) and operand.strides[heavy_op.op.dim] != 1 and has_many_lines
     teams = (1, along) if is_across else (min(along, 256), along)
     return [
-        Option(Loops(team=team, block=max(team, 128)), "memory", f"{team} threads a line") for team in teams
+        KernelCandidate(Loops(team=team, block=max(team, 128)), "memory", f"{team} threads a line")
+        for team in teams
     ]

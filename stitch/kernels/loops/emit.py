@@ -122,9 +122,9 @@ class _Kernel:
         members = [self.graph[name] for name in self.places]
         if team == 1:
             values.emit("if (!team.live) return;")
-        values.emit(f"[[maybe_unused]] const Index {self.names[ROW]} = natural<Index>(team.row);")
+        values.emit(f"[[maybe_unused]] const Index {self.names[ROW]} = assume_nonnegative<Index>(team.row);")
         if self.is_resident and self.turns != 1:
-            rank = "team.rank" if self.turns == team else f"least(team.rank, {values.size(self.turns - 1)})"
+            rank = "team.rank" if self.turns == team else f"min_of(team.rank, {values.size(self.turns - 1)})"
             values.emit(f"const Index {self.names[COL]} = {rank};")
         passes = self._passes()
         for current in range(max(passes.values()) + 1):
@@ -161,7 +161,7 @@ class _Kernel:
             own, is_even = f"{rank} + turn * {team}", self.turns == self.own_turns * team
             self.values.emit("#pragma unroll")
             with self.values.block(f"for (int turn = 0; turn < {self.own_turns}; ++turn) {{"):
-                place = own if is_even else f"least({own}, {self.values.size(self.turns - 1)})"
+                place = own if is_even else f"min_of({own}, {self.values.size(self.turns - 1)})"
                 self.values.emit(f"[[maybe_unused]] const Index {col} = {place};")
                 yield "" if is_even else f"{own} < {turns}"
             return
@@ -233,7 +233,9 @@ class _Kernel:
         held, taker = self._hold([result]), self.body.namer.fresh("taker")
         values.emit(f"const auto {taker} = hand_across(team, teams(), {held[result]});")
         with values.block(f"if ({taker}.live) {{"):
-            values.emit(f"[[maybe_unused]] const Index {self.names[ROW]} = natural<Index>({taker}.row);")
+            values.emit(
+                f"[[maybe_unused]] const Index {self.names[ROW]} = assume_nonnegative<Index>({taker}.row);"
+            )
             with self._each_turn(f"{taker}.rank") as is_real:
                 self._recall(held)
                 self._write_if([result], [is_real] * bool(is_real))

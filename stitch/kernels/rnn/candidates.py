@@ -5,13 +5,13 @@ import math
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Size, evaluate_shape, product
-from stitch.kernels.candidate import Option, power_of_two
+from stitch.kernels.candidate import KernelCandidate, power_of_two
 from stitch.kernels.configs import Loops, ResidentRecurrent, TensorRecurrent
 from stitch.kernels.gemm.tiles import REGISTERS
-from stitch.schedule.operands import anchor_of, anchor_operands
+from stitch.schedule.operands import heavy_op_of, heavy_operands
 from stitch.schedule.plan import Plan, Step
 from stitch.schedule.roofline import is_tf32
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 _SPARE_REGISTERS = 48
 _MAX_TENSOR_HIDDEN = 256
@@ -19,18 +19,20 @@ _MAX_TENSOR_HIDDEN = 256
 _USABLE_SHARE = 0.85
 
 
-def recurrent_options(plan: Plan, step: Step) -> list[Option]:
-    anchor, sizes = anchor_of(plan, step), plan.graph.example_sizes
-    _, batch, state = evaluate_shape(anchor.shape, sizes)
-    rows, hidden = evaluate_shape(anchor_operands(plan, step)[2].shape, sizes)
-    assert isinstance(anchor.op, ops.Recurrent)
-    block = min(1024, max(32, power_of_two(4 * state // anchor.op.layers)))
-    plain = [Option(Loops(team=team, block=block), "latency", f"{team} threads a row") for team in (8, 32)]
-    tensor = [
-        Option(strategy, "latency", "several sequences share the weights, on the tensor cores")
-        for strategy in tensor_strategies(plan.graph, plan.machine, anchor, anchor.op.layers)
+def recurrent_options(plan: Plan, step: Step) -> list[KernelCandidate]:
+    heavy_op, sizes = heavy_op_of(plan, step), plan.graph.example_sizes
+    _, batch, state = evaluate_shape(heavy_op.shape, sizes)
+    rows, hidden = evaluate_shape(heavy_operands(plan, step)[2].shape, sizes)
+    assert isinstance(heavy_op.op, ops.Recurrent)
+    block = min(1024, max(32, power_of_two(4 * state // heavy_op.op.layers)))
+    plain = [
+        KernelCandidate(Loops(team=team, block=block), "latency", f"{team} threads a row") for team in (8, 32)
     ]
-    if not plan.machine.is_hopper or anchor.dtype.itemsize > 4 or anchor.op.layers > 1:
+    tensor = [
+        KernelCandidate(strategy, "latency", "several sequences share the weights, on the tensor cores")
+        for strategy in tensor_strategies(plan.graph, plan.machine, heavy_op, heavy_op.op.layers)
+    ]
+    if not plan.machine.is_hopper or heavy_op.dtype.itemsize > 4 or heavy_op.op.layers > 1:
         return [*tensor, *plain]
 
     def fits(cluster: int, team: int) -> bool:
@@ -44,7 +46,9 @@ def recurrent_options(plan: Plan, step: Step) -> list[Option]:
     # The largest cluster with which all sequences run at once, and otherwise the smallest.
     clusters = sorted((8, 4, 2), key=lambda size: max(size * batch, 0.9 * plan.machine.sm_count))
     resident = [
-        Option(ResidentRecurrent(cluster=cluster, team=team), "latency", "keeps the weights in registers")
+        KernelCandidate(
+            ResidentRecurrent(cluster=cluster, team=team), "latency", "keeps the weights in registers"
+        )
         for cluster in clusters
         for team in (8, 16)
         if fits(cluster, team)
@@ -52,7 +56,7 @@ def recurrent_options(plan: Plan, step: Step) -> list[Option]:
     return [*tensor, *resident[:3], *plain]
 
 
-def tensor_strategies(graph: Graph, machine: Machine, node: Node, layers: int) -> list[TensorRecurrent]:
+def tensor_strategies(graph: Graph, machine: Target, node: Node, layers: int) -> list[TensorRecurrent]:
     """For a stack of `layers` like `node`. Such a stack has none unless all its clusters run at once."""
     sizes = graph.example_sizes
     batch, hidden = evaluate_shape((node.shape[1], graph.operands(node)[2].shape[1]), sizes)
@@ -78,18 +82,18 @@ def tensor_strategies(graph: Graph, machine: Machine, node: Node, layers: int) -
 
 def wavefront_bytes(plan: Plan, step: Step) -> Size:
     """The later layers' projections, and a counter for as many blocks as any strategy has."""
-    anchor = anchor_of(plan, step)
-    assert isinstance(anchor.op, ops.Recurrent)
-    projected, layers = plan.graph.operands(anchor)[0], anchor.op.layers
+    heavy_op = heavy_op_of(plan, step)
+    assert isinstance(heavy_op.op, ops.Recurrent)
+    projected, layers = plan.graph.operands(heavy_op)[0], heavy_op.op.layers
     counters = 2 * layers * projected.shape[1] * (_MAX_TENSOR_HIDDEN // 16)
     return 4 * ((layers - 1) * product(projected.shape) + counters) if layers > 1 else 0
 
 
 def spilled_state_bytes(plan: Plan, step: Step) -> Size:
-    """A `RecurrentBlock` of recurrent.cuh for each sequence, if one does not fit in shared memory."""
-    anchor = anchor_of(plan, step)
-    assert isinstance(anchor.op, ops.Recurrent)
-    all_rows, hidden = evaluate_shape(plan.graph.operands(anchor)[2].shape, {})
-    rows = all_rows // anchor.op.layers
-    block = (2 * hidden + rows + (rows if anchor.op.layers > 1 else 1)) * max(4, anchor.dtype.itemsize)
-    return anchor.shape[1] * block if block > plan.machine.shared_bytes else 0
+    """A `RecurrentBlock` of rnn/generic.cuh for each sequence, if one does not fit in shared memory."""
+    heavy_op = heavy_op_of(plan, step)
+    assert isinstance(heavy_op.op, ops.Recurrent)
+    all_rows, hidden = evaluate_shape(plan.graph.operands(heavy_op)[2].shape, {})
+    rows = all_rows // heavy_op.op.layers
+    block = (2 * hidden + rows + (rows if heavy_op.op.layers > 1 else 1)) * max(4, heavy_op.dtype.itemsize)
+    return heavy_op.shape[1] * block if block > plan.machine.shared_bytes else 0

@@ -10,16 +10,16 @@ from stitch.ir.symbolic.expr import Size, dot, product, var
 from stitch.ir.symbolic.index import Index
 from stitch.kernels.configs import Loops, ResidentRecurrent, TensorRecurrent
 from stitch.kernels.sequence_configs import RecurrentStrategy
-from stitch.schedule.operands import anchor_of, anchor_operands, anchor_result
+from stitch.schedule.operands import heavy_op_of, heavy_operands, heavy_result
 from stitch.schedule.plan import Plan, Step
 
 
 def sequential_source(plan: Plan, step: Step, strategy: Loops) -> str:
-    body, node = Body(plan, step), anchor_of(plan, step)
+    body, node = Body(plan, step), heavy_op_of(plan, step)
     if isinstance(node.op, ops.Recurrent):
         return recurrent_source(plan, step, strategy)
     assert isinstance(node.op, ops.Scan | ops.Argsort)
-    (operand,), result, dim = anchor_operands(plan, step), anchor_result(plan, step), node.op.dim
+    (operand,), result, dim = heavy_operands(plan, step), heavy_result(plan, step), node.op.dim
     others = [d for d in range(len(node.shape)) if d != dim]
     extents = {"line": product(node.shape[d] for d in others), "position": node.shape[dim]}
     at = _Accessors(body, extents)
@@ -47,16 +47,16 @@ def sequential_source(plan: Plan, step: Step, strategy: Loops) -> str:
 
 
 def recurrent_source(plan: Plan, step: Step, strategy: Loops | RecurrentStrategy) -> str:
-    body, node = Body(plan, step), anchor_of(plan, step)
+    body, node = Body(plan, step), heavy_op_of(plan, step)
     op = node.op
     assert isinstance(op, ops.Recurrent)
-    projected, initial, weight, bias, *between = anchor_operands(plan, step)
+    projected, initial, weight, bias, *between = heavy_operands(plan, step)
     is_fixed = all(plan.is_weight(view.base) for view in (weight, *between[:1]))
 
     def over(view: Strided, *names: str) -> "_Accessors":
         return _Accessors(body, dict(zip(names, view.shape, strict=True)))
 
-    result = anchor_result(body.plan, body.step)
+    result = heavy_result(body.plan, body.step)
     members = [
         f"using Real = {compute_type(node.dtype)};",
         f"static constexpr Cell kCell = Cell::k{op.cell.title()};",
@@ -78,13 +78,13 @@ def recurrent_source(plan: Plan, step: Step, strategy: Loops | RecurrentStrategy
         ]
     if isinstance(strategy, TensorRecurrent):
         settings = f"{strategy.units}, {strategy.sequences}, {strategy.groups}, {strategy.run}"
-        return body.source(
-            ["hopper/tensor_recurrent.cuh"], members, f"hopper::TensorRecurrent<Body, {settings}>"
-        )
+        return body.source(["rnn/sm90_tensor.cuh"], members, f"sm90::TensorRecurrent<Body, {settings}>")
     if isinstance(strategy, ResidentRecurrent):
-        kernel = f"hopper::ResidentRecurrent<Body, {strategy.cluster}, {strategy.team}>"
-        return body.source(["hopper/resident_recurrent.cuh"], members, kernel)
-    return body.source(["recurrent.cuh"], members, f"RecurrentStep<Body, {strategy.block}, {strategy.team}>")
+        kernel = f"sm90::ResidentRecurrent<Body, {strategy.cluster}, {strategy.team}>"
+        return body.source(["rnn/sm90_resident.cuh"], members, kernel)
+    return body.source(
+        ["rnn/generic.cuh"], members, f"RecurrentStep<Body, {strategy.block}, {strategy.team}>"
+    )
 
 
 class _Accessors:

@@ -15,7 +15,7 @@ from stitch.ir.symbolic.index import axis_name
 from stitch.passes.canonical.dce import remove_dead_code
 from stitch.passes.lower.decompose import has_fused_attention
 from stitch.passes.recognize.scores import products_behind, read_score_function
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 # Only the rows' own dimension is kept by the reshapes between the two products.
 _KEPT_DIMS = 1
@@ -25,7 +25,7 @@ _LEAST_EXPANSION = 2
 _LEAST_ROWS = 4096
 
 
-def fuse_chains(graph: Graph, machine: Machine) -> Graph:
+def fuse_chains(graph: Graph, machine: Target) -> Graph:
     weights = find_weight_values(graph)
     uses = Counter([*(name for node in graph.nodes for name in set(node.inputs)), *graph.results])
     chains = {

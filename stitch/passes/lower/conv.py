@@ -20,7 +20,7 @@ from stitch.ir.types import DType
 from stitch.kernels.conv.direct_tiles import plain_problem, rank_boxes
 from stitch.kernels.gemm.tiles import L2_BANDWIDTH, ROW_BYTES
 from stitch.passes.lower.decompose import matmul_or_sum, wide
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 _THIN = 4
 _FEW_CHANNELS, _MOST_DIRECT_DEPTH = 32, 320
@@ -31,7 +31,7 @@ _MAX_STRIDE = 8
 _MAX_REACH = {1: 32767, 2: 127, 3: 15}
 
 
-def lower_convolutions(graph: Graph, machine: Machine, allow_direct: bool = True) -> Graph:
+def lower_convolutions(graph: Graph, machine: Target, allow_direct: bool = True) -> Graph:
     graph = _transposed_once(graph, machine)
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
@@ -81,7 +81,7 @@ def _written_out(
     return (_as_overlap_add if op.transposed else _as_matmul)(builder, op, x, weight, shape)
 
 
-def _transposed_once(graph: Graph, machine: Machine) -> Graph:
+def _transposed_once(graph: Graph, machine: Target) -> Graph:
     """An input that is stored channels last for one convolution is read there by the other windows on it."""
     copies: dict[str, Node] = {}
 
@@ -123,12 +123,12 @@ def _suits_tensor_cores(builder: Builder, op: ops.Convolution, x: Node, weight: 
     return len(op.stride) in _MAX_REACH and all(builder.bounds.at_most(1, extent) for extent in x.shape[2:])
 
 
-def _direct_seconds(op: ops.Convolution, weight: Node, places: tuple[int, ...], machine: Machine) -> float:
+def _direct_seconds(op: ops.Convolution, weight: Node, places: tuple[int, ...], machine: Target) -> float:
     ranked = rank_boxes(plain_problem(op, _sizes(weight.shape), places), machine)
     return ranked[0][0] if ranked else math.inf
 
 
-def _suits_copy_engine(op: ops.Convolution, weight: Node, machine: Machine) -> bool:
+def _suits_copy_engine(op: ops.Convolution, weight: Node, machine: Target) -> bool:
     spans = [(taps - 1) * gap for taps, gap in zip(_sizes(weight.shape[2:]), op.dilation, strict=True)]
     reach = max(*spans, *op.padding) + max(op.stride)
     is_in_range = max(op.stride) <= _MAX_STRIDE and reach <= _MAX_REACH[len(op.stride)]
@@ -243,7 +243,7 @@ def _stacked_depth(weight: Node, kept: int) -> int:
 
 
 def _stacking(
-    op: ops.Convolution, x: Node, weight: Node, machine: Machine, can_gather: bool
+    op: ops.Convolution, x: Node, weight: Node, machine: Target, can_gather: bool
 ) -> tuple[int, float]:
     """How many dimensions keep their taps, and the seconds that a place of the output then takes.
 

@@ -9,12 +9,12 @@ from stitch.ir.symbolic.expr import names_in
 from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
 from stitch.kernels.gemm.tiles import LONGEST_DEPTH
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 MAX_HEAD_BYTES = 512
 
 
-def lower_untuned_anchors(graph: Graph, machine: Machine) -> Graph:
+def decompose_heavy_ops(graph: Graph, machine: Target) -> Graph:
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         match node.op:
             case ops.Attention() if not has_fused_attention(builder, operands, machine):
@@ -26,7 +26,7 @@ def lower_untuned_anchors(graph: Graph, machine: Machine) -> Graph:
     return rewrite(graph, rule)
 
 
-def has_fused_attention(builder: Builder, operands: list[Node], machine: Machine) -> bool:
+def has_fused_attention(builder: Builder, operands: list[Node], machine: Target) -> bool:
     q, k, v = operands[:3]
     width = q.shape[-1]
     if not isinstance(width, int) or width != v.shape[-1] or names_in(q.shape[1], k.shape[1]):

@@ -17,7 +17,7 @@ from stitch.ir.symbolic.index import Index, axes, axis_name, compose, over
 from stitch.ir.types import DType
 from stitch.kernels.gemm.skinny_tiles import MOST_ROWS
 from stitch.passes.canonical.dce import remove_dead_code
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 _VECTOR = 8
 _WIDENING = (DType.BFLOAT16, DType.FLOAT32)
@@ -32,7 +32,7 @@ class _Norm:
     gains: tuple[Access, ...]
 
 
-def fuse_norms(graph: Graph, machine: Machine) -> Graph:
+def fuse_norms(graph: Graph, machine: Target) -> Graph:
     norms = _find_norms(graph, machine)
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
@@ -57,7 +57,7 @@ def _with_gains(builder: Builder, weight: Node, gains: tuple[Access, ...]) -> No
     return builder.transpose(builder.cast(scaled, weight.dtype))
 
 
-def _find_norms(graph: Graph, machine: Machine) -> dict[str, _Norm]:
+def _find_norms(graph: Graph, machine: Target) -> dict[str, _Norm]:
     constants = find_constants(graph)
 
     def suits(node: Node) -> bool:

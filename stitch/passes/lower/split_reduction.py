@@ -14,7 +14,7 @@ from stitch.ir.layout import Layouts, Order
 from stitch.ir.symbolic.expr import ceil_div, evaluate_shape, minimum, names_in, product
 from stitch.ir.symbolic.index import axes, axis_name
 from stitch.ir.types import DType
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 # Below these lengths a second launch costs more than idle SMs do.
 _LONG_ALONG_MEMORY = 65536
@@ -27,7 +27,7 @@ _SHORT_RUN = 32
 _SMALL, _ON_CHIP_ACROSS = 2**22, 3200
 
 
-def split_reductions(graph: Graph, machine: Machine) -> Graph:
+def split_reductions(graph: Graph, machine: Target) -> Graph:
     layouts = Layouts(graph.example_sizes)
     for node in graph.nodes:
         layouts.place(node, graph.operands(node))
@@ -135,7 +135,7 @@ class _Runs:
 
 
 def _choose_runs(
-    op: ops.Reduce, shape: tuple[int, ...], layout: Order, machine: Machine, has_variance: bool
+    op: ops.Reduce, shape: tuple[int, ...], layout: Order, machine: Target, has_variance: bool
 ) -> _Runs | None:
     """With a variance, a long reduction is split even if it fills the GPU, which saves a pass over memory."""
     order = [dim for dim in layout if shape[dim] > 1]

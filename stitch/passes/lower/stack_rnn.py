@@ -9,7 +9,7 @@ from stitch.ir.symbolic.index import axes, compose, over, reshaped
 from stitch.kernels.rnn.candidates import tensor_strategies
 from stitch.passes.canonical.dce import remove_dead_code
 from stitch.passes.order import moved_before
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 # With fewer, filling the wavefront takes about as long as the layers would in turn.
 _MIN_STEPS = 24
@@ -24,14 +24,14 @@ class _Link:
     bias: Node | None
 
 
-def stack_recurrent_layers(graph: Graph, machine: Machine) -> Graph:
+def stack_recurrent_layers(graph: Graph, machine: Target) -> Graph:
     for name in [node.name for node in graph.nodes if isinstance(node.op, ops.Recurrent)]:
         if name in graph.by_name and (links := _links_above(graph, machine, graph[name])):
             graph = _stack(graph, graph[name], links)
     return graph
 
 
-def _links_above(graph: Graph, machine: Machine, first: Node) -> list[_Link]:
+def _links_above(graph: Graph, machine: Target, first: Node) -> list[_Link]:
     if graph.bounds.at_most(first.shape[0], _MIN_STEPS - 1):
         return []
     links: list[_Link] = []

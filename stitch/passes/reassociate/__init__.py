@@ -12,7 +12,7 @@ from stitch.passes.reassociate.functions import CheaperFunctions
 from stitch.passes.reassociate.moments import FinerMoments, MomentsOfParts, ScaledSquares
 from stitch.passes.reassociate.slice_pushdown import NeededSlices
 from stitch.passes.reassociate.sums import SumFirst
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 IDENTITIES = (
     NeededSlices,
@@ -27,7 +27,7 @@ IDENTITIES = (
 )
 
 
-def remove_work(graph: Graph, machine: Machine) -> Graph:
+def remove_work(graph: Graph, machine: Target) -> Graph:
     for identity in IDENTITIES:
         rewritten = identity(graph, machine).apply()
         if rewritten.by_name.keys() != graph.by_name.keys():

@@ -8,11 +8,11 @@ from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import evaluate_shape, is_below, minimum, names_in, product
 from stitch.ir.symbolic.index import axes, over, reshaped
 from stitch.ir.types import DType
-from stitch.passes.reassociate.rewriting import WIDE, Identity, varying_dims
+from stitch.passes.reassociate.rewriting import WIDE, RewriteRule, varying_dims
 from stitch.schedule.roofline import product_seconds
 
 
-class ComposedWeights(Identity):
+class ComposedWeights(RewriteRule):
     """The first may be a convolution that is flattened. A low-rank pair stays, as it is the cheaper form."""
 
     def replace(self, node: Node, operands: list[Node]) -> Node | None:

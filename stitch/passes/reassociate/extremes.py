@@ -2,13 +2,13 @@
 
 from stitch.ir import ops
 from stitch.ir.graph import Node
-from stitch.passes.reassociate.rewriting import MAX_DEPTH, WIDE, Dims, Identity, varying_dims
+from stitch.passes.reassociate.rewriting import MAX_DEPTH, WIDE, Dims, RewriteRule, varying_dims
 
 # Each is defined everywhere, so that no NaN is lost with the elements that are dropped.
 _RISING = frozenset({"exp", "exp2", "expm1", "tanh", "sigmoid", "erf", "atan", "sinh", "asinh"})
 
 
-class ExtremeFirst(Identity):
+class ExtremeFirst(RewriteRule):
     def replace(self, node: Node, operands: list[Node]) -> Node | None:
         op = node.op
         if not isinstance(op, ops.Reduce) or op.function not in ("max", "min") or node.dtype not in WIDE:

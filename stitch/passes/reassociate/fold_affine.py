@@ -8,8 +8,8 @@ from stitch.ir.builder import broadcast_shapes
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import product
 from stitch.ir.types import DType
-from stitch.passes.reassociate.rewriting import WIDE, Identity, varying_dims
-from stitch.target.spec import Machine
+from stitch.passes.reassociate.rewriting import WIDE, RewriteRule, varying_dims
+from stitch.target.spec import Target
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,10 @@ class _Affine:
     steps: int = 0
 
 
-class OneScaleAndShift(Identity):
+class OneScaleAndShift(RewriteRule):
     """Only after a product, whose own rounding is no smaller than that of the shift."""
 
-    def __init__(self, graph: Graph, machine: Machine) -> None:
+    def __init__(self, graph: Graph, machine: Target) -> None:
         super().__init__(graph, machine)
         self._forms: dict[str, _Affine] = {}
 

@@ -4,11 +4,11 @@ import math
 from functools import cached_property
 
 from stitch.ir import ops
-from stitch.ir.access import is_anchor
+from stitch.ir.access import is_heavy_op
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
-from stitch.passes.reassociate.rewriting import WIDE, Identity
+from stitch.passes.reassociate.rewriting import WIDE, RewriteRule
 
 # From here on, tanh is 1 to the last bit of a float64.
 _SATURATED = 20.0
@@ -17,7 +17,7 @@ _MANY = 1 << 16
 _STEPPED = frozenset({"floor", "ceil", "round", "trunc", "floor_divide", "trunc_divide", "remainder", "fmod"})
 
 
-class CheaperFunctions(Identity):
+class CheaperFunctions(RewriteRule):
     def replace(self, node: Node, operands: list[Node]) -> Node | None:
         if node.dtype not in WIDE:
             return None
@@ -125,6 +125,6 @@ class CheaperFunctions(Identity):
             limits = [x.op.value for x in self.graph.operands(node) if isinstance(x.op, ops.Full)]
             if node.dtype == DType.BOOL and any(abs(limit) in (0, math.inf) for limit in limits):
                 continue
-            if is_stepped or (node.name in found and not is_anchor(node)):
+            if is_stepped or (node.name in found and not is_heavy_op(node)):
                 found.update(node.inputs)
         return found

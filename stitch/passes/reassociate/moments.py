@@ -7,10 +7,10 @@ from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Size, product
 from stitch.ir.symbolic.index import axes
-from stitch.passes.reassociate.rewriting import WIDE, Dims, Identity, dims_named, varying_dims
+from stitch.passes.reassociate.rewriting import WIDE, Dims, RewriteRule, dims_named, varying_dims
 from stitch.passes.reassociate.windows import find_windows
 from stitch.schedule.roofline import LAUNCH_SECONDS
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ def find_moments(graph: Graph) -> list[Moments]:
     return found
 
 
-class _FromMoments(Identity):
-    def __init__(self, graph: Graph, machine: Machine) -> None:
+class _FromMoments(RewriteRule):
+    def __init__(self, graph: Graph, machine: Target) -> None:
         super().__init__(graph, machine)
         self.moments = find_moments(graph)
         self._made: dict[tuple[str, Dims], tuple[Node, Node, Node]] = {}
@@ -72,7 +72,7 @@ class _FromMoments(Identity):
 class MomentsOfParts(_FromMoments):
     """The statistics of a concatenation that grows, as a DenseNet's does, are those of its parts."""
 
-    def __init__(self, graph: Graph, machine: Machine) -> None:
+    def __init__(self, graph: Graph, machine: Target) -> None:
         super().__init__(graph, machine)
         self._joined: dict[str, tuple[Moments, int]] = {}
         self._new: dict[str, Node] = {}
@@ -150,7 +150,7 @@ class MomentsOfParts(_FromMoments):
 class FinerMoments(_FromMoments):
     """Where data is also summed over fewer dimensions than its norm's, one pass over those serves both."""
 
-    def __init__(self, graph: Graph, machine: Machine) -> None:
+    def __init__(self, graph: Graph, machine: Target) -> None:
         super().__init__(graph, machine)
         self._finer: dict[str, tuple[Moments, Dims]] = {}
         self._operands: dict[str, list[Node]] = {}
@@ -208,10 +208,10 @@ class FinerMoments(_FromMoments):
         )
 
 
-class ScaledSquares(Identity):
+class ScaledSquares(RewriteRule):
     """The sum of squares of a normalised value follows from the sums of squares that normalised it."""
 
-    def __init__(self, graph: Graph, machine: Machine) -> None:
+    def __init__(self, graph: Graph, machine: Target) -> None:
         super().__init__(graph, machine)
         self._sums: dict[str, Node] = {}
 

@@ -11,7 +11,7 @@ from stitch.ir.symbolic.expr import Size, evaluate, names_in
 from stitch.ir.symbolic.index import Index, axes, axis_name
 from stitch.ir.types import DType
 from stitch.passes.canonical.dce import remove_dead_code
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 Dims = tuple[int, ...]
 
@@ -19,12 +19,12 @@ WIDE = (DType.FLOAT32, DType.FLOAT64)
 MAX_DEPTH = 24
 
 
-class Identity:
+class RewriteRule:
     """A rewrite whose methods take and give nodes of the new graph. What it builds in vain is dropped."""
 
     builder: Builder
 
-    def __init__(self, graph: Graph, machine: Machine) -> None:
+    def __init__(self, graph: Graph, machine: Target) -> None:
         self.graph, self.machine = graph, machine
         self._constants = find_constants(graph)
         self._shared: set[str] = set()

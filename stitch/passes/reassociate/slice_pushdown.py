@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 
 from stitch.ir import ops
-from stitch.ir.access import is_anchor
+from stitch.ir.access import is_heavy_op
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Shape, Size, names_in
 from stitch.ir.symbolic.index import Index, axes, compose, linear_form, over
 from stitch.ir.types import DType
-from stitch.passes.reassociate.rewriting import Identity, dims_named
-from stitch.target.spec import Machine
+from stitch.passes.reassociate.rewriting import RewriteRule, dims_named
+from stitch.target.spec import Target
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class _Span:
 _Slice = tuple[_Span | None, ...]
 
 
-class NeededSlices(Identity):
-    def __init__(self, graph: Graph, machine: Machine) -> None:
+class NeededSlices(RewriteRule):
+    def __init__(self, graph: Graph, machine: Target) -> None:
         super().__init__(graph, machine)
         self._slices = {name: _whole(graph[name]) for name in graph.results}
         for node in reversed(graph.nodes):
@@ -80,7 +80,7 @@ class NeededSlices(Identity):
 
     def _saves(self, node: Node) -> bool:
         is_part = isinstance(node.op, ops.Concat) and self._slices[node.name][node.op.dim] is not None
-        return is_part or is_anchor(node) or isinstance(node.op, ops.Reduce)
+        return is_part or is_heavy_op(node) or isinstance(node.op, ops.Reduce)
 
     def _supported(self, node: Node, wanted: _Slice) -> _Slice:
         """The part of `wanted` that the op can compute by itself. Constants are computed once, and whole."""

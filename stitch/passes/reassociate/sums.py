@@ -6,13 +6,13 @@ from stitch.ir.symbolic.expr import product
 from stitch.ir.symbolic.index import axes, compose, over
 from stitch.passes.reassociate.moments import find_moments
 from stitch.passes.reassociate.pooled_convolutions import pooled_convolution
-from stitch.passes.reassociate.rewriting import MAX_DEPTH, WIDE, Dims, Identity, dims_named, varying_dims
+from stitch.passes.reassociate.rewriting import MAX_DEPTH, WIDE, Dims, RewriteRule, dims_named, varying_dims
 from stitch.passes.reassociate.windows import find_windows
 from stitch.schedule.roofline import LAUNCH_SECONDS, product_seconds
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 
 
-class SumFirst(Identity):
+class SumFirst(RewriteRule):
     """Not in 16 bits, where the summed operand would have to be rounded, and could overflow.
 
     Methods give the sum of `x` over `dims`, or None where it would save nothing. `private` says that
@@ -20,7 +20,7 @@ class SumFirst(Identity):
     rounding of its weights cancels against the norm's mean only if both come from the same product.
     """
 
-    def __init__(self, graph: Graph, machine: Machine) -> None:
+    def __init__(self, graph: Graph, machine: Target) -> None:
         super().__init__(graph, machine)
         self._deviations = {moments.deviation.name for moments in find_moments(graph)}
 

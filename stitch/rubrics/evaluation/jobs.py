@@ -14,30 +14,30 @@ from stitch.ir.precision import using_precision
 from stitch.rubrics import ptx
 from stitch.rubrics.evaluation.loading import Loaded, load
 from stitch.rubrics.evaluation.modules import examine_module
-from stitch.rubrics.evaluation.run import Terms, brief_time, gpu_name
+from stitch.rubrics.evaluation.run import EvaluationSettings, brief_time, gpu_name
 from stitch.rubrics.evaluation.steps import examine_step, kernels_of, shared_session
-from stitch.rubrics.evidence import Baseline, Evidence
+from stitch.rubrics.evidence import BaselineTime, Evidence
 from stitch.rubrics.forward import module_around
-from stitch.rubrics.settings import Settings
+from stitch.rubrics.settings import StrictModel
 from stitch.rubrics.tasks import Task
 from stitch.runtime.extension import resolve_device
-from stitch.timing.baselines import COMPILED, Peers
+from stitch.timing.baselines import COMPILED, Baselines
 from stitch.timing.clock import time_calls
 from stitch.workers.gpu_lock import turn
 
 
-class Order(Settings):
+class EvaluationOrder(StrictModel):
     """A ModelNew that is a `file` runs where it is, beside what it imports."""
 
     task: Task
-    terms: Terms
+    terms: EvaluationSettings
     code: str | None = None
     file: Path | None = None
     against_compile: bool = False
 
 
 def examine(payload: dict[str, Any]) -> dict[str, Any]:
-    order = Order.model_validate(payload)
+    order = EvaluationOrder.model_validate(payload)
     try:
         evidence = _examine(_loaded(order), order)
     except StitchError as error:
@@ -46,30 +46,30 @@ def examine(payload: dict[str, Any]) -> dict[str, Any]:
 
 
 def measure_baseline(payload: dict[str, Any]) -> dict[str, Any]:
-    order = Order.model_validate(payload)
+    order = EvaluationOrder.model_validate(payload)
     loaded = _loaded(order)
     if order.terms.timed:
         return _time_pytorch(loaded, order.against_compile).model_dump(mode="json")
     source = loaded.framed(loaded.formula.body)
-    return Baseline(cost=ptx.cost(kernels_of(source, loaded.step, loaded.plan.machine.arch))).model_dump()
+    return BaselineTime(cost=ptx.cost(kernels_of(source, loaded.step, loaded.plan.machine.arch))).model_dump()
 
 
 def warm_up(payload: dict[str, Any]) -> None:
-    order = Order.model_validate(payload)
+    order = EvaluationOrder.model_validate(payload)
     loaded = _loaded(order)
     if order.task.form == "function":
         shared_session(loaded.device, order.terms)
     _ = loaded.reference  # The first capture imports most of PyTorch's compiler.
 
 
-def _loaded(order: Order) -> Loaded:
+def _loaded(order: EvaluationOrder) -> Loaded:
     device = resolve_device(order.terms.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return load(order.task, device)
 
 
-def _examine(loaded: Loaded, order: Order) -> Evidence:
+def _examine(loaded: Loaded, order: EvaluationOrder) -> Evidence:
     if order.task.is_step:
         return examine_step(loaded, order.code, order.terms)
     if order.file:
@@ -83,17 +83,17 @@ def _examine(loaded: Loaded, order: Order) -> Evidence:
         return examine_module(loaded, file, order.terms)
 
 
-def _time_pytorch(loaded: Loaded, against_compile: bool) -> Baseline:
+def _time_pytorch(loaded: Loaded, against_compile: bool) -> BaselineTime:
     program, graph, device = loaded.reference.program, loaded.reference.graph, loaded.device
     assert program is not None
     model = copy.deepcopy(program.model) if graph.mutations else program.model
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, (program.args, program.kwargs))
-    peers = Peers(program, graph.precision, bool(graph.mutations), device) if against_compile else None
+    peers = Baselines(program, graph.precision, bool(graph.mutations), device) if against_compile else None
     with turn(device, alone=False):
         if peers and COMPILED in (failed := peers.prepare(max_autotune=False)["failed"]):
             raise HarnessError(f"torch.compile failed: {failed[COMPILED]}")
     with turn(device, alone=True), torch.no_grad(), using_precision(graph.precision):
-        return Baseline(
+        return BaselineTime(
             eager_us=brief_time(lambda calls: time_calls(lambda: model(*args, **kwargs), calls, device)[0]),
             compiled_us=brief_time(partial(peers.time_round, COMPILED)) if peers else None,
             gpu=gpu_name(device),

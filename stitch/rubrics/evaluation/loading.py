@@ -23,7 +23,7 @@ from stitch.rubrics.forward import model_formula
 from stitch.rubrics.settings import nearest, read_text, validated
 from stitch.rubrics.tasks import Task
 from stitch.schedule.plan import Plan, Step
-from stitch.target.spec import Machine
+from stitch.target.spec import Target
 from stitch.verify.reference import Reference
 
 # A group's replies come together, and a model's weights may be large.
@@ -60,7 +60,7 @@ class Loaded:
         task = self.task
         if task.build:
             return Plan.model_validate_json(task.build.plan)
-        plan = make_plan(self.reference.graph, Machine(arch=task.arch), task.choices)
+        plan = make_plan(self.reference.graph, Target(arch=task.arch), task.choices)
         return with_strategies(plan, task.strategies) if task.strategies else plan
 
     @property

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from stitch.rubrics.evaluation.loading import Loaded
-from stitch.rubrics.evaluation.run import Sitting, Terms, gpu_name
+from stitch.rubrics.evaluation.run import EvaluationSettings, RewardEvaluation, gpu_name
 from stitch.rubrics.evidence import Evidence
 from stitch.verify import guards
 from stitch.verify.candidates import ModuleCandidate, describe_module, has_device_code
@@ -32,7 +32,7 @@ _OPERATOR = re.compile(r"(\w+(?:::\w+)+)(?: ×(\d+))?")
 _DOES_NOT_BUILD = re.compile(r"SyntaxError|CalledProcessError|Error building extension|CompilationError")
 
 
-def examine_module(loaded: Loaded, path: Path, terms: Terms) -> Evidence:
+def examine_module(loaded: Loaded, path: Path, terms: EvaluationSettings) -> Evidence:
     """PyTorch is forbidden at first. Only a candidate that seems to leave it a part gets a second run."""
     try:
         source = ast.parse(path.read_bytes(), path.name)
@@ -51,12 +51,12 @@ def examine_module(loaded: Loaded, path: Path, terms: Terms) -> Evidence:
     return partial if is_open or partial.outcome != "right" else strict
 
 
-def _run(loaded: Loaded, path: Path, terms: Terms, allow_fallback: bool) -> Evidence:
+def _run(loaded: Loaded, path: Path, terms: EvaluationSettings, allow_fallback: bool) -> Evidence:
     device, us = loaded.device, None
     with Workers(device.type, terms.launch()) as workers:
         spec, reference = describe_module(path, loaded.reference, allow_fallback)
         session = Session(workers, device)
-        sitting = Sitting(reference, session, ModuleCandidate(spec), terms)
+        sitting = RewardEvaluation(reference, session, ModuleCandidate(spec), terms)
         try:
             checks = sitting.verify()
             matches = any(check.id == "numbers" and check.status == "pass" for check in checks)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from stitch.rubrics.settings import Settings
+from stitch.rubrics.settings import StrictModel
 from stitch.verify import timing
 from stitch.verify.candidates import Candidate, ModuleCandidate
 from stitch.verify.client.prespawn import SERVICE
@@ -19,7 +19,7 @@ from stitch.verify.inputs.weights import WeightSets
 from stitch.verify.integrity.confirmation import confirm
 from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Level
-from stitch.verify.run import Examination
+from stitch.verify.run import VerificationRun
 from stitch.verify.trials import Trials
 from stitch.workers.gpu_lock import turn
 from stitch.workers.process import Launch
@@ -27,7 +27,7 @@ from stitch.workers.process import Launch
 TURNS, TURN_SECONDS, MAX_CALLS = 7, 0.004, 2000
 
 
-class Terms(Settings):
+class EvaluationSettings(StrictModel):
     """What all candidates of a group are judged under. `lenient` looks only at a module's output."""
 
     device: str
@@ -54,13 +54,13 @@ def gpu_name(device: torch.device) -> str:
 
 
 @dataclass
-class Sitting:
+class RewardEvaluation:
     """Every draw follows from the seed in `terms`, so two candidates with one seed meet the same ones."""
 
     reference: Reference
     session: Session
     candidate: Candidate | ModuleCandidate
-    terms: Terms
+    terms: EvaluationSettings
 
     def __post_init__(self) -> None:
         self._device = self.session.device
@@ -84,7 +84,7 @@ class Sitting:
             return [stopped.check]
         with turn(self._device, alone=False), torch.no_grad(), explaining_memory("verifying"):
             self.session.allowance = self.terms.timeout
-            examination = Examination(
+            examination = VerificationRun(
                 self.reference, self.session, candidate.subject, candidate.plan, self._weight_sets, random
             )
             return examination.run(schedule, thorough=True)
@@ -96,7 +96,9 @@ class Sitting:
         self.session.allowance = self.terms.timeout
         try:
             with turn(self._device, alone=True), torch.no_grad(), explaining_memory("timing"):
-                contestant = timing.Contestant(self.session, subject, weights, list(self.reference.inputs))
+                contestant = timing.TimedCandidate(
+                    self.session, subject, weights, list(self.reference.inputs)
+                )
                 us = brief_time(contestant)
                 if not audit:
                     return us, []

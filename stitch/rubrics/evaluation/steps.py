@@ -13,8 +13,8 @@ from stitch.ir import ops
 from stitch.ir.types import DType
 from stitch.planning.sources import step_file
 from stitch.rubrics.evaluation.loading import Loaded
-from stitch.rubrics.evaluation.run import Sitting, Terms, gpu_name
-from stitch.rubrics.evidence import Evidence, Kernel, StepCode
+from stitch.rubrics.evaluation.run import EvaluationSettings, RewardEvaluation, gpu_name
+from stitch.rubrics.evidence import Evidence, KernelEvidence, StepCode
 from stitch.rubrics.ptx import compile_kernels
 from stitch.runtime.module import check_gpu
 from stitch.schedule.plan import Plan, Step
@@ -38,7 +38,7 @@ _TENSOR_CORE_INTENSITY = 16
 _shared: dict[tuple[torch.device, int | None], Session] = {}
 
 
-def examine_step(loaded: Loaded, code: str | None, terms: Terms) -> Evidence:
+def examine_step(loaded: Loaded, code: str | None, terms: EvaluationSettings) -> Evidence:
     """Without `code`, the task is a build, and all its steps are judged as they are."""
     plan, is_function = loaded.plan, loaded.task.form == "function"
     if is_function and code is not None:
@@ -55,14 +55,14 @@ def examine_step(loaded: Loaded, code: str | None, terms: Terms) -> Evidence:
             return Evidence.of_checks([*checks, guards.failed("compile", error.cause[:1000])])
 
 
-def kernels_of(text: str, step: Step, arch: str) -> list[Kernel]:
+def kernels_of(text: str, step: Step, arch: str) -> list[KernelEvidence]:
     with tempfile.TemporaryDirectory(prefix="stitch-reward-") as folder:
         file = Path(folder, f"{step.source}.cu")
         file.write_text(text, encoding="utf-8")
         return compile_kernels(file, arch)
 
 
-def _compile_and_run(loaded: Loaded, src: Path, checks: list[Check], terms: Terms) -> Evidence:
+def _compile_and_run(loaded: Loaded, src: Path, checks: list[Check], terms: EvaluationSettings) -> Evidence:
     plan, device, reference = loaded.plan, loaded.device, loaded.reference
     arch, is_function = plan.machine.arch, loaded.task.form == "function"
     manifest = describe(reference.graph, reference.signature, arch)
@@ -73,7 +73,9 @@ def _compile_and_run(loaded: Loaded, src: Path, checks: list[Check], terms: Term
         checks += [guards.passed("compile"), audit.audit_imports([library], plan)]
         if verdict_of(checks) == "fail":
             return Evidence.of_checks(checks, compiled=True)
-        sitting = Sitting(reference, session, Candidate(library.path, manifest, plan, library.not_run), terms)
+        sitting = RewardEvaluation(
+            reference, session, Candidate(library.path, manifest, plan, library.not_run), terms
+        )
         checks += sitting.verify()
         # After a wrong number the worker is sound. After a stray write nothing in it can be trusted.
         if any(x.status == "fail" and x.id not in ("numbers", "steps", "probes") for x in checks):
@@ -94,7 +96,7 @@ def _compile_and_run(loaded: Loaded, src: Path, checks: list[Check], terms: Term
     )
 
 
-def shared_session(device: torch.device, terms: Terms) -> Session:
+def shared_session(device: torch.device, terms: EvaluationSettings) -> Session:
     key = (device, terms.memory_bytes)
     if key not in _shared:
         workers = Workers(device.type, terms.launch())
@@ -105,7 +107,7 @@ def shared_session(device: torch.device, terms: Terms) -> Session:
 
 
 @contextmanager
-def _session(device: torch.device, terms: Terms, shared: bool) -> Iterator[Session]:
+def _session(device: torch.device, terms: EvaluationSettings, shared: bool) -> Iterator[Session]:
     """A file brings host code, so it gets a worker of its own. A device function's frame is ours."""
     if not shared:
         with Workers(device.type, terms.launch()) as workers:
@@ -124,7 +126,7 @@ def _session(device: torch.device, terms: Terms, shared: bool) -> Iterator[Sessi
             session.keep_only([])
 
 
-def _sanitize(loaded: Loaded, src: Path, library: Library, terms: Terms) -> Check:
+def _sanitize(loaded: Loaded, src: Path, library: Library, terms: EvaluationSettings) -> Check:
     plan, reference = loaded.plan, loaded.reference
     with Sanitizers(loaded.device, terms.launch()) as sanitizers:
         if loaded.device.type != "cuda":
@@ -153,9 +155,9 @@ def _step_code(loaded: Loaded, step: Step, src: Path, library: Library) -> StepC
 
 
 def _cuda_core_us(plan: Plan, step: Step) -> float:
-    anchor = plan.anchor(step)
-    if anchor is None or not isinstance(anchor.op, ops.Matmul | ops.Attention | ops.Convolution):
+    heavy_op = plan.heavy_op(step)
+    if heavy_op is None or not isinstance(heavy_op.op, ops.Matmul | ops.Attention | ops.Convolution):
         return 0.0
-    is_allowed = anchor.dtype.is_half or allows_tf32(plan.graph, step.nodes)
+    is_allowed = heavy_op.dtype.is_half or allows_tf32(plan.graph, step.nodes)
     is_of_use = step.flops > _TENSOR_CORE_INTENSITY * step.bytes
     return step.flops / plan.machine.fp32_flops * 1e6 if is_allowed and is_of_use else 0.0

@@ -8,7 +8,7 @@ from itertools import islice
 import networkx as nx
 
 from stitch.ir import ops
-from stitch.ir.access import is_anchor, is_direct, is_product, is_source, reach, work_shape
+from stitch.ir.access import is_direct, is_heavy_op, is_product, is_source, reach, work_shape
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import evaluate
 from stitch.kernels.conv.direct_tiles import box_problem, rank_boxes
@@ -17,8 +17,8 @@ from stitch.schedule.fusion.loop_nest import find_nest
 from stitch.schedule.fusion.pooled_epilogue import find_pooling
 from stitch.schedule.layout.assign import Placement
 from stitch.schedule.layout.concat_elimination import written_parts
-from stitch.schedule.plan import Choices, Domain
-from stitch.target.spec import Machine
+from stitch.schedule.plan import Domain, PassOptions
+from stitch.target.spec import Target
 
 _MAX_MEMBERS = 12
 _TINY = 4096
@@ -38,13 +38,13 @@ class Group:
     domain: Domain | None = None
 
 
-def fuse(placement: Placement, roots: set[str], choices: Choices, machine: Machine) -> list[Group]:
+def fuse(placement: Placement, roots: set[str], choices: PassOptions, machine: Target) -> list[Group]:
     """The groups in an order in which they can run."""
     return _Fuser(placement, roots, choices, machine).run()
 
 
 class _Fuser:
-    def __init__(self, placement: Placement, roots: set[str], choices: Choices, machine: Machine) -> None:
+    def __init__(self, placement: Placement, roots: set[str], choices: PassOptions, machine: Target) -> None:
         self.machine = machine
         self.placement, self.graph, self.roots = placement, placement.graph, roots
         self.fuse_epilogues = choices.fuse_epilogues
@@ -102,7 +102,7 @@ class _Fuser:
         return [part for read in self.reads[node.name] for part in self.parts.get(read, ())]
 
     def _candidates(self, node: Node, parents: set[Group]) -> list[Group]:
-        if is_anchor(node):
+        if is_heavy_op(node):
             return []
         candidates = [self.group_of[name] for name in self.asked.get(node.name, ()) if name in self.group_of]
         candidates += sorted(parents, key=lambda group: -group.number)
@@ -147,7 +147,7 @@ class _Fuser:
             return False
         if is_product(lead):
             return self.fuse_epilogues and self._epilogue(members, self._needed(members)) is not None
-        return not is_anchor(lead) and self._nest(members) is not None
+        return not is_heavy_op(lead) and self._nest(members) is not None
 
     def _needed(self, members: list[Node]) -> list[Node]:
         """The members that something outside them reads."""
@@ -188,5 +188,5 @@ class _Fuser:
         lead = group.members[0]
         if is_product(lead):
             group.domain = self._epilogue(group.members, needed)
-        elif not is_anchor(lead):
+        elif not is_heavy_op(lead):
             group.domain = self._nest(group.members)

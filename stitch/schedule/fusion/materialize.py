@@ -6,7 +6,7 @@ The choice affects speed only. A root whose users all join its step never reache
 from dataclasses import dataclass
 
 from stitch.ir import ops
-from stitch.ir.access import is_anchor, is_product, is_source
+from stitch.ir.access import is_heavy_op, is_product, is_source
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate
 from stitch.schedule.layout.assign import Placement
@@ -33,7 +33,7 @@ class _Inlined:
     reads: frozenset[str]
 
 
-def choose_roots(placement: Placement) -> set[str]:
+def choose_materialized(placement: Placement) -> set[str]:
     graph = placement.graph
     roots: set[str] = set()
     inlined: dict[str, _Inlined] = {}
@@ -63,7 +63,7 @@ def _own_cost(graph: Graph, node: Node) -> int:
 
 def _is_root(placement: Placement, node: Node, work: _Inlined) -> bool:
     graph, users = placement.graph, placement.graph.users[node.name]
-    if node.name in placement.pinned or is_anchor(node) or isinstance(node.op, ops.Reduce | ops.Scatter):
+    if node.name in placement.pinned or is_heavy_op(node) or isinstance(node.op, ops.Reduce | ops.Scatter):
         return True
     if isinstance(node.op, ops.View) or work.cost == 0:
         return False

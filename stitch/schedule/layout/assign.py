@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from stitch.ir import ops
-from stitch.ir.access import is_anchor, is_source, stored_positions
+from stitch.ir.access import is_heavy_op, is_source, stored_positions
 from stitch.ir.builder import Builder
 from stitch.ir.constant_values import find_constants, find_weight_values
 from stitch.ir.graph import Graph, Node
@@ -58,7 +58,7 @@ class _Placer:
         for node in self.old.nodes:
             self.builder.origin, self.builder.hint = node.origin, node.name
             operands = [self.builder.nodes[name] for name in node.inputs]
-            if is_anchor(node):
+            if is_heavy_op(node):
                 for position in stored_positions(node):
                     operands[position] = self._anchor_operand(node, position, operands[position])
             elif isinstance(node.op, ops.Scatter):
@@ -91,42 +91,42 @@ class _Placer:
         self.pinned.add(copy.name)
         return copy
 
-    def _anchor_operand(self, anchor: Node, position: int, operand: Node) -> Node:
-        wants_depth_last = self._is_matmul_weight(anchor, position, operand)
+    def _anchor_operand(self, heavy_op: Node, position: int, operand: Node) -> Node:
+        wants_depth_last = self._is_matmul_weight(heavy_op, position, operand)
         base = self.builder.operands(operand)[0] if isinstance(operand.op, ops.View) else operand
         # Transposing a weight pays only if it is done once.
         must_be_depth_last = wants_depth_last and operand.name in self.constants
-        if self._readable(anchor, operand, base, must_be_depth_last) and not self._is_share(operand, base):
+        if self._readable(heavy_op, operand, base, must_be_depth_last) and not self._is_share(operand, base):
             self.pinned.add(base.name)
             # A private view, so that nothing else can put it in memory in another layout.
             return operand if operand is base else self._twin(operand)
         order: Order | None = (1, 0) if wants_depth_last else row_major(operand)
-        if isinstance(anchor.op, ops.Attention) and self.layouts.orders[operand.name][-1] == 3:
+        if isinstance(heavy_op.op, ops.Attention) and self.layouts.orders[operand.name][-1] == 3:
             order = None
-        elif isinstance(anchor.op, ops.Convolution):
+        elif isinstance(heavy_op.op, ops.Convolution):
             order = channels_last(operand)
         if (operand.name, order) not in self.copies:
             self.copies[operand.name, order] = self._copy(operand, order)
         return self.copies[operand.name, order]
 
-    def _is_matmul_weight(self, anchor: Node, position: int, operand: Node) -> bool:
-        is_second = isinstance(anchor.op, ops.Matmul) and position == 1
+    def _is_matmul_weight(self, heavy_op: Node, position: int, operand: Node) -> bool:
+        is_second = isinstance(heavy_op.op, ops.Matmul) and position == 1
         return is_second and len(operand.shape) == 2 and operand.name in self.weight_values
 
-    def _readable(self, anchor: Node, operand: Node, base: Node, depth_last: bool) -> bool:
+    def _readable(self, heavy_op: Node, operand: Node, base: Node, depth_last: bool) -> bool:
         bounds = self.builder.bounds
-        is_matmul = isinstance(anchor.op, ops.Matmul)
+        is_matmul = isinstance(heavy_op.op, ops.Matmul)
         view = strided(operand, base, self.layouts.strides(base), bounds, matrix=is_matmul)
         if view is None:
             return False
         if is_matmul:
             forms = [view.transposed] if depth_last else [view, view.transposed]
             return any(form.row_pitch(bounds) is not None for form in forms)
-        if isinstance(anchor.op, ops.Convolution):
+        if isinstance(heavy_op.op, ops.Convolution):
             dense = dense_strides(operand.shape, channels_last(operand))
             moves = zip(operand.shape, view.strides, dense, strict=True)
             return view.offset == 0 and all(extent == 1 or found == wanted for extent, found, wanted in moves)
-        return view.is_aligned if isinstance(anchor.op, ops.Attention) else True
+        return view.is_aligned if isinstance(heavy_op.op, ops.Attention) else True
 
     def _is_share(self, operand: Node, base: Node) -> bool:
         """Whether `operand` is part of a product whose other parts an epilogue will work on."""
@@ -140,7 +140,7 @@ class _Placer:
         ):
             return False
         parts = self.old.users[base.name]
-        return any(not is_anchor(user) for part in parts for user in self.old.users[part.name])
+        return any(not is_heavy_op(user) for part in parts for user in self.old.users[part.name])
 
     def _scatter_base(self, scatter: Node, base: Node) -> Node:
         if not self._can_overwrite(scatter, base):

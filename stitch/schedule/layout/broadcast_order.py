@@ -1,7 +1,7 @@
 """Lays a broadcast value, such as a table of RoPE's angles, in the order of the step that reads it."""
 
 from stitch.ir import ops
-from stitch.ir.access import is_anchor
+from stitch.ir.access import is_heavy_op
 from stitch.ir.graph import Graph, Node
 from stitch.ir.layout import row_major, steps_along
 from stitch.ir.symbolic.expr import evaluate
@@ -14,7 +14,7 @@ def order_tables(placement: Placement, roots: set[str]) -> None:
     graph, orders, sizes = placement.graph, placement.layouts.orders, placement.graph.example_sizes
     fixed = {*placement.pinned, *placement.inside, *placement.inside.values()}
     for table in map(graph.__getitem__, roots - fixed):
-        if is_anchor(table) or isinstance(table.op, ops.Reduce) or not graph.users[table.name]:
+        if is_heavy_op(table) or isinstance(table.op, ops.Reduce) or not graph.users[table.name]:
             continue
         line = _inlined_from(graph, table, roots)
         operand, reader = line[-1], graph.users[line[-1].name][0]
@@ -22,7 +22,7 @@ def order_tables(placement: Placement, roots: set[str]) -> None:
             continue
         if not isinstance(reader.op, ops.Pointwise | ops.Cast | ops.Attention):
             continue
-        order = row_major(operand) if is_anchor(reader) else orders[reader.name]
+        order = row_major(operand) if is_heavy_op(reader) else orders[reader.name]
         index, bounds = axes(operand.shape), over(graph.bounds, operand.shape)
         for node in line[:0:-1]:
             if isinstance(node.op, ops.View):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from stitch.ir import ops
-from stitch.ir.access import is_anchor, is_product, is_source, reach, strided_operands
+from stitch.ir.access import is_heavy_op, is_product, is_source, reach, strided_operands
 from stitch.ir.builder import Builder
 from stitch.ir.graph import Graph, Node
 from stitch.ir.layout import ALIGNMENT
@@ -15,7 +15,7 @@ from stitch.schedule.layout.assign import Placement
 _FEW_PARTS = 4
 
 
-def assemble_concatenations(placement: Placement, roots: set[str]) -> Placement:
+def eliminate_concatenations(placement: Placement, roots: set[str]) -> Placement:
     if not any(isinstance(node.op, ops.Concat) for node in placement.graph.nodes):
         return placement
     return _Assembler(placement, roots).run()
@@ -33,8 +33,8 @@ class _Assembler:
         self.hosts_of: dict[str, list[Node]] = {}
         self.in_place = {*placement.inside, *placement.inside.values(), *self.graph.mutations.values()}
         self.fixed = self.in_place | {*self.graph.outputs, *placement.constants}
-        for anchor in filter(is_anchor, self.graph.nodes):
-            for operand in strided_operands(self.graph, anchor):
+        for heavy_op in filter(is_heavy_op, self.graph.nodes):
+            for operand in strided_operands(self.graph, heavy_op):
                 self.fixed |= {operand.name, *(operand.inputs if isinstance(operand.op, ops.View) else ())}
 
     def run(self) -> Placement:
@@ -103,7 +103,7 @@ class _Assembler:
 
     def _can_move(self, node: Node) -> bool:
         is_taken = node.name in self.fixed or node.name in self.within
-        return not is_taken and not is_source(node) and (is_product(node) or not is_anchor(node))
+        return not is_taken and not is_source(node) and (is_product(node) or not is_heavy_op(node))
 
     def _is_written_anyway(self, part: Node) -> bool:
         """Whether it is in memory, or else could be stored in place of the one value that it is made from."""

@@ -10,7 +10,7 @@ from stitch.schedule.plan import Plan
 _LEAST_BYTES = 128 << 20
 
 
-def borrow_outputs(plan: Plan) -> Plan:
+def reuse_outputs(plan: Plan) -> Plan:
     """Each output takes the largest values that fit, one after another in time."""
     sharers = Counter(buffer.storage for buffer in plan.buffers.values())
     users = arena_users(plan, plan.steps)

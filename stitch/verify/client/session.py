@@ -32,7 +32,7 @@ _SANDBOX_FIX = (
 
 
 @dataclass(frozen=True)
-class Subject:
+class Handle:
     """A candidate as the worker knows it: `kind` names its runner, which gets `arguments`."""
 
     name: str
@@ -81,7 +81,7 @@ class Session:
         self._worker, self.started = worker, worker.process.start
         return worker
 
-    def open(self, subject: Subject) -> Any:
+    def open(self, subject: Handle) -> Any:
         """Loads `subject` unless it is loaded, and gives what its runner says of itself."""
         self.start()
         if subject.name not in self._subjects:
@@ -90,13 +90,13 @@ class Session:
             self._subjects[subject.name] = reply
         return self._subjects[subject.name]
 
-    def keep_only(self, subjects: Collection[Subject]) -> None:
+    def keep_only(self, subjects: Collection[Handle]) -> None:
         if self._worker is not None and self._worker.alive:
             for name in self._subjects.keys() - {subject.name for subject in subjects}:
-                self.ask(Subject(name, "library"), "close")
+                self.ask(Handle(name, "library"), "close")
                 del self._subjects[name]
 
-    def use_weights(self, subject: Subject, weights: WeightSet) -> None:
+    def use_weights(self, subject: Handle, weights: WeightSet) -> None:
         """Also resets the subject's state."""
         self.open(subject)
         sent = None if weights.name in self._weight_sets else weights.by_key
@@ -107,7 +107,7 @@ class Session:
         """Before another model's candidate, whose weight sets go by the same names."""
         self._weight_sets = set()
 
-    def ask(self, subject: Subject, method: str, max_bytes: float = 0, /, **arguments: Any) -> Any:
+    def ask(self, subject: Handle, method: str, max_bytes: float = 0, /, **arguments: Any) -> Any:
         """Raises Stopped if the candidate is at fault."""
         worker = self.start()
         self.give_way()
@@ -125,7 +125,7 @@ class Session:
         self.give_way()
 
     @contextmanager
-    def making_room(self, subject: Subject, needed: bool) -> Iterator[None]:
+    def making_room(self, subject: Handle, needed: bool) -> Iterator[None]:
         """Around a call with huge tensors: neither process can use the memory that the other has cached."""
         if needed:
             torch.cuda.empty_cache()
@@ -162,7 +162,7 @@ def _lacks_memory(failure: WorkerFailure) -> bool:
     return any(map(tells_of_no_memory, (failure.words, *last_lines)))
 
 
-def _blame(subject: Subject, failure: WorkerFailure) -> Exception:
+def _blame(subject: Handle, failure: WorkerFailure) -> Exception:
     """A library allocates nothing and runs no Python, so only a module can be at fault for those."""
     if subject.kind == "library" and _lacks_memory(failure):
         return HarnessError(

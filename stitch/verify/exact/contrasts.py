@@ -10,7 +10,7 @@ from stitch.frontend.capture import key_of
 from stitch.ir.graph import Graph, Node
 from stitch.reference import chunked
 from stitch.verify import guards, structure
-from stitch.verify.client.session import Session, Subject
+from stitch.verify.client.session import Handle, Session
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.inputs.schedule import LIMITS, Sizes
@@ -40,7 +40,7 @@ class Contrasts:
         self,
         trials: Trials,
         session: Session,
-        subject: Subject,
+        subject: Handle,
         weights: WeightSet,
         drawn: Sequence[Node],
         sizes: Sizes,

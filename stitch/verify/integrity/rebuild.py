@@ -11,8 +11,8 @@ import torch
 
 from stitch.errors import UsageError
 from stitch.schedule.plan import Plan
-from stitch.toolchain.library import CompileError, Job, Library, compile_libraries
-from stitch.toolchain.objects import Runner
+from stitch.toolchain.library import CompileError, Library, LibraryJob, compile_libraries
+from stitch.toolchain.objects import CompilerPool
 from stitch.verify.integrity import audit
 from stitch.verify.integrity.sanitizers import Sanitizers
 from stitch.workers.process import Launch
@@ -39,12 +39,13 @@ class Rebuild:
             if self.audit.status != "fail":
                 if run and sanitizing:
                     self.sanitizers = stack.enter_context(Sanitizers(device, sanitizing))
-                jobs = [Job(self.src, None, arch, "gpu")]
+                jobs = [LibraryJob(self.src, None, arch, "gpu")]
                 if run and device.type == "cpu":
                     jobs += [
-                        Job(self.src, None, arch, "host", x) for x in (False, True)[: 1 + bool(sanitizing)]
+                        LibraryJob(self.src, None, arch, "host", x)
+                        for x in (False, True)[: 1 + bool(sanitizing)]
                     ]
-                runner, background = Runner(), stack.enter_context(ThreadPoolExecutor(1))
+                runner, background = CompilerPool(), stack.enter_context(ThreadPoolExecutor(1))
                 stack.callback(runner.stop)
                 self._libraries = background.submit(compile_libraries, jobs, runner)
             self._stack = stack.pop_all()

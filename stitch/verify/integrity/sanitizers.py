@@ -13,7 +13,7 @@ from typing import Self
 import torch
 
 from stitch.errors import HarnessError
-from stitch.kernels.configs import LibraryMatmul
+from stitch.kernels.configs import CublasLtGemm
 from stitch.kernels.emit import step_source
 from stitch.planning.sources import step_file
 from stitch.schedule.plan import Plan
@@ -177,9 +177,7 @@ def plain_library_calls(plan: Plan, src: Path) -> list[str]:
     Some of the library's kernels hang under initcheck, or crash under racecheck although it excludes them.
     """
     files = {
-        s: src / step_file(s)
-        for s, step in plan.by_source.items()
-        if isinstance(step.strategy, LibraryMatmul)
+        s: src / step_file(s) for s, step in plan.by_source.items() if isinstance(step.strategy, CublasLtGemm)
     }
     return [
         source

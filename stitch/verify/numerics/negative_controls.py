@@ -10,12 +10,12 @@ from stitch.reference import chunked
 from stitch.reference.chunked import Deferred, Result
 from stitch.verify import structure
 from stitch.verify.numerics.oracle import Expected, Oracle, pooled
-from stitch.verify.numerics.tolerance import Yardstick
+from stitch.verify.numerics.tolerance import Tolerance
 
 TENFOLD = 10.0
 
 
-class Controls:
+class NegativeControls:
     """For each result, the most that the better of the two wrong answers has missed its bound by."""
 
     def __init__(self, oracle: Oracle) -> None:
@@ -31,7 +31,7 @@ class Controls:
         self._earlier: dict[object, dict[str, Tensor]] = {}
 
     def observe(
-        self, setting: object, expected: Expected, yardsticks: Mapping[str, Yardstick]
+        self, setting: object, expected: Expected, yardsticks: Mapping[str, Tolerance]
     ) -> float | None:
         """A trial's weakest control, if the one before it had the same `setting` of weights and sizes."""
         margins = []
@@ -71,13 +71,13 @@ def sample(result: Result) -> Tensor:
     return next(chunked.pieces(result)) if isinstance(result, Deferred) else result
 
 
-def miss_of_zeros(exact: Result, yardstick: Yardstick | None) -> float:
+def miss_of_zeros(exact: Result, yardstick: Tolerance | None) -> float:
     if yardstick and (yardstick.is_plain or isinstance(exact, Deferred)):
         return yardstick.margin_of_zeros()
     return miss(torch.zeros_like(chunked.whole(exact)), exact, yardstick)
 
 
-def miss(answer: Tensor, exact: Result, yardstick: Yardstick | None) -> float:
+def miss(answer: Tensor, exact: Result, yardstick: Tolerance | None) -> float:
     """The margin of a wrong answer, or from a `sample` of it a lower bound. Integers have no yardstick."""
     if yardstick is None:
         return 0.0 if torch.equal(answer, chunked.whole(exact)) else math.inf

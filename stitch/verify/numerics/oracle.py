@@ -16,7 +16,7 @@ from stitch.reference.interpreter import Tf32Grid, explicit_roundings
 from stitch.verify import structure
 from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.numerics.ties import tied
-from stitch.verify.numerics.tolerance import Finding, Honest, Yardstick, judge_integers
+from stitch.verify.numerics.tolerance import Finding, ReferenceSample, Tolerance, judge_integers
 
 Values = Mapping[str, Tensor]
 _Pooled = TypeVar("_Pooled", bound=Result)
@@ -41,7 +41,7 @@ class Expected:
     values: Values
     sizes: Mapping[str, int]
     exact: dict[str, Result]
-    honest: dict[str, list[Honest]]
+    honest: dict[str, list[ReferenceSample]]
     redraw: Callable[[], Values] | None = None
 
     @property
@@ -74,7 +74,7 @@ class Judgement:
     label: str
     finding: Finding
     call: Expected
-    yardsticks: dict[str, Yardstick]
+    yardsticks: dict[str, Tolerance]
 
 
 @dataclass(frozen=True)
@@ -110,14 +110,14 @@ class Oracle:
         # First, since it checks the indices that would make eager assert on the device.
         exact = self._run(wide, wanted, sizes, exact=True)
         eager: Mapping[str, Result] = self.eager(values) if self.eager else self.in_own_types(values, sizes)
-        honest = {name: [Honest(eager[name])] for name in wanted}
+        honest = {name: [ReferenceSample(eager[name])] for name in wanted}
         if self._allows_tf32:
             # Not in float64: float32's noise can tip TF32's rounding, so that equal terms no longer cancel.
             rounded = self._run(values, wanted, sizes, tf32=True)
             truncated = self._run(values, wanted, sizes, tf32="truncate")
             for name in wanted:
                 # Truncation's error is mostly a bias, which varies little. At full weight, bf16 would pass.
-                honest[name] += [Honest(rounded[name]), Honest(truncated[name], 0.5)]
+                honest[name] += [ReferenceSample(rounded[name]), ReferenceSample(truncated[name], 0.5)]
         return Expected(values, sizes, exact, honest)
 
     def in_float64(self, values: Values, sizes: Mapping[str, int]) -> dict[str, Result]:
@@ -152,7 +152,7 @@ class Oracle:
         return judgement
 
     def _judge(self, calls: Sequence[Call]) -> Judgement:
-        yardsticks: dict[str, Yardstick] = {}
+        yardsticks: dict[str, Tolerance] = {}
         found = [Judgement("", Finding(0.0, "equal"), calls[0][0], yardsticks)]
         reduction = structure.longest_reduction(self.graph, self.nodes, calls[0][0].sizes)
         for label, name in self.results.items():
@@ -166,11 +166,11 @@ class Oracle:
                     found.append(Judgement(label, self._judge_integers(name, last, got), last, yardsticks))
         return max(found, key=lambda judgement: judgement.finding.margin)
 
-    def _yardstick(self, name: str, group: Sequence[Expected], reduction: int) -> Yardstick:
+    def _yardstick(self, name: str, group: Sequence[Expected], reduction: int) -> Tolerance:
         alike = zip(*(expected.honest[name] for expected in group), strict=True)
         honest = [replace(results[0], values=pooled([x.values for x in results])) for results in alike]
         exact = pooled([expected.exact[name] for expected in group])
-        return Yardstick(exact, honest, self.graph[name].dtype.as_torch, reduction)
+        return Tolerance(exact, honest, self.graph[name].dtype.as_torch, reduction)
 
     def _judge_integers(self, name: str, expected: Expected, got: Tensor) -> Finding:
         exact, as_eager = whole(expected.exact[name]), got == whole(expected.honest[name][0].values)
@@ -208,14 +208,14 @@ class Oracle:
                     exact = whole(expected.exact[name])
                     shift = exact - whole(nearby.exact[name]).to(exact.device)
                     results += [
-                        Honest(whole(x.values).to(exact.device) + shift, x.weight, sample)
+                        ReferenceSample(whole(x.values).to(exact.device) + shift, x.weight, sample)
                         for x in nearby.honest[name]
                     ]
         if self._rounds_computed_values:
             floats = [name for name in honest if self.graph[name].dtype.is_float]
             for name, result in self._run(expected.values, floats, expected.sizes, exact="unrounded").items():
                 unrounded = whole(result).to(expected.exact[name].device)
-                honest[name].append(Honest(unrounded, TIPPED_WEIGHT, is_sparse=True))
+                honest[name].append(ReferenceSample(unrounded, TIPPED_WEIGHT, is_sparse=True))
         return replace(expected, honest=honest)
 
     def _on_other_grids(self, expected: Expected) -> Expected:
@@ -224,7 +224,9 @@ class Oracle:
             rounded = self._run(expected.values, _regridded(expected), expected.sizes, tf32=Tf32Grid(scale))
             for name, result in rounded.items():
                 sample = max(x.sample for x in honest[name]) + 1
-                honest[name].append(Honest(whole(result).to(expected.exact[name].device), sample=sample))
+                honest[name].append(
+                    ReferenceSample(whole(result).to(expected.exact[name].device), sample=sample)
+                )
         return replace(expected, honest=honest)
 
     def _nudged(self, name: str, values: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stitch.reference.chunked import Result
 from stitch.verify.numerics.oracle import Call
-from stitch.verify.numerics.tolerance import Honest
+from stitch.verify.numerics.tolerance import ReferenceSample
 
 _MOST_ELEMENTS, _FEWEST_RESULTS = 1 << 13, 4
 
@@ -32,7 +32,7 @@ def on_host(call: Call, results: Mapping[str, str]) -> Call:
         ]
     )
 
-    def moved(results: Sequence[Honest]) -> list[Honest]:
+    def moved(results: Sequence[ReferenceSample]) -> list[ReferenceSample]:
         return [replace(result, values=copies[id(result.values)]) for result in results]
 
     exact = expected.exact | {name: copies[id(expected.exact[name])] for name in names}

@@ -29,7 +29,7 @@ Quantity = Callable[[Tensor, Place], Tensor]
 
 
 @dataclass(frozen=True)
-class Honest:
+class ReferenceSample:
     """A result that honest arithmetic gave. `weight` scales its error before that enters the bound.
 
     Those of `sample` 0 are for the call's own values, and later ones for values nearby. One that
@@ -83,13 +83,15 @@ class Rows:
         return self._values.elements(start, start + len(rows) * len(columns)).view(len(rows), -1)
 
 
-class Yardstick:
+class Tolerance:
     """The bounds for one float result. It works in chunks, on the tensors' device.
 
     It `is_plain` if no reference has a NaN, an infinity or a value beyond the result's type.
     """
 
-    def __init__(self, exact: Result, honest: Sequence[Honest], dtype: torch.dtype, reduction: int) -> None:
+    def __init__(
+        self, exact: Result, honest: Sequence[ReferenceSample], dtype: torch.dtype, reduction: int
+    ) -> None:
         self.shape = exact.shape
         self.dtype = dtype
         self._device = exact.device
@@ -244,7 +246,7 @@ def index_of(position: int, shape: Sequence[int]) -> list[int]:
     return index[::-1]
 
 
-def _eagers_error(errors: Sequence[tuple[Honest, float]]) -> float:
+def _eagers_error(errors: Sequence[tuple[ReferenceSample, float]]) -> float:
     """The largest of the samples if they disagree, and otherwise the first, which more only confirm."""
     samples: dict[int, float] = {}
     for result, error in errors:

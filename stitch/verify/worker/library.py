@@ -11,7 +11,7 @@ from stitch.artifact.manifest import Manifest
 from stitch.runtime.extension import Extension
 from stitch.runtime.module import CompiledModule
 from stitch.timing.clock import synchronize
-from stitch.verify.worker.redzones import Fenced, same_bits
+from stitch.verify.worker.redzones import RedzoneBuffer, same_bits
 from stitch.verify.worker.runner import Findings
 
 Placed = Mapping[str, Any]
@@ -51,7 +51,7 @@ class LibraryRunner:
         outputs: Sequence[Mapping[str, Any]],
         findings: Findings,
     ) -> list[Tensor]:
-        fenced = [Fenced.dense(x["shape"], getattr(torch, x["dtype"]), self._device) for x in outputs]
+        fenced = [RedzoneBuffer.dense(x["shape"], getattr(torch, x["dtype"]), self._device) for x in outputs]
         results = self._extension.run(inputs, draws, [tensor for _, tensor in fenced])
         synchronize(self._device)
         self._extension.check()
@@ -91,7 +91,7 @@ class LibraryRunner:
         values = self._step_values = {read["name"]: known[read["name"]] for read in reads}
         del known
         nbytes = {buffer["storage"]: buffer["nbytes"] for buffer in (*reads, *writes)}
-        storages = {name: Fenced(size, self._device, self._bare) for name, size in nbytes.items()}
+        storages = {name: RedzoneBuffer(size, self._device, self._bare) for name, size in nbytes.items()}
         views = {
             x["name"]: storages[x["storage"]].strided(
                 getattr(torch, x["dtype"]), x["shape"], x["strides"], x["offset"]

@@ -13,7 +13,7 @@ _SHIFT_BYTES = 512
 JUNK = 0xFF
 
 
-class Fenced:
+class RedzoneBuffer:
     """Under a sanitizer, `bare` buffers have neither: junk would count as written, and a band as valid."""
 
     def __init__(self, nbytes: int, device: torch.device, bare: bool = False) -> None:
@@ -26,7 +26,7 @@ class Fenced:
     @classmethod
     def dense(
         cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, bare: bool = False
-    ) -> tuple["Fenced", Tensor]:
+    ) -> tuple["RedzoneBuffer", Tensor]:
         fenced = cls(math.prod(shape) * dtype.itemsize, device, bare)
         return fenced, fenced.tensor(shape, dtype)
 

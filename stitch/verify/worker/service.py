@@ -12,7 +12,7 @@ from torch import Tensor
 from stitch.timing.clock import synchronize, time_calls, time_turns
 from stitch.verify.worker.library import LibraryRunner
 from stitch.verify.worker.module import ModuleRunner
-from stitch.verify.worker.redzones import Fenced, same_bits
+from stitch.verify.worker.redzones import RedzoneBuffer, same_bits
 from stitch.verify.worker.runner import Findings, Runner
 from stitch.workers.channel import Channel
 from stitch.workers.rpc import serve
@@ -40,7 +40,7 @@ class Service:
         self._runners: dict[str, Runner] = {}
         self._weight_sets: dict[str, dict[str, Tensor]] = {}
         self._weights_of: dict[str, str] = {}
-        self._inputs: list[tuple[Fenced, Tensor]] = []
+        self._inputs: list[tuple[RedzoneBuffer, Tensor]] = []
         self._timed: dict[str, Timed] = {}
         torch.set_grad_enabled(False)
         if likely_device != "cpu" and torch.cuda.device_count() == 1:
@@ -51,7 +51,7 @@ class Service:
         self._device = self._channel.device = torch.empty(1, device=device).device
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-            Fenced(1, self._device).damage()
+            RedzoneBuffer(1, self._device).damage()
 
     def open(self, subject: str, kind: str, arguments: Mapping[str, Any]) -> Reply:
         self._runners[subject] = RUNNERS[kind](self._device, self._bare, **arguments)
@@ -186,7 +186,9 @@ class Service:
         fits = [(x.shape, x.dtype) for _, x in self._inputs] == [(x.shape, x.dtype) for x in inputs]
         if moved or not fits:
             try:
-                self._inputs = [Fenced.dense(x.shape, x.dtype, self._device, self._bare) for x in inputs]
+                self._inputs = [
+                    RedzoneBuffer.dense(x.shape, x.dtype, self._device, self._bare) for x in inputs
+                ]
             except torch.OutOfMemoryError:
                 if self._bare or not fits:
                     raise

@@ -11,7 +11,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stitch.verify.worker.redzones import Fenced
+from stitch.verify.worker.redzones import RedzoneBuffer
 
 ALLOCATIONS = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -66,7 +66,7 @@ class Watch(TorchDispatchMode):
         self.device = device
         self.compute: Counter[str] = Counter()
         self.draws = 0
-        self.fences: list[Fenced] = []
+        self.fences: list[RedzoneBuffer] = []
         self._fencing = fencing
 
     @classmethod
@@ -94,7 +94,7 @@ class Watch(TorchDispatchMode):
     def _fenced(self, tensor: Tensor) -> Tensor:
         if tensor.device != self.device or tensor.numel() == 0 or tensor.layout != torch.strided:
             return tensor
-        self.fences.append(Fenced(tensor.untyped_storage().nbytes(), self.device))
+        self.fences.append(RedzoneBuffer(tensor.untyped_storage().nbytes(), self.device))
         return tensor.set_(self.fences[-1].storage(), 0, tensor.shape, tensor.stride())
 
     def _run_custom(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

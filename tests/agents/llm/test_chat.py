@@ -11,7 +11,7 @@ import pytest
 from stitch.agents.llm.chat import ROOMY_TOKENS, Chat, taking_keys
 from stitch.agents.llm.config import LlmConfig, read_config
 from stitch.agents.llm.prompting import Prompt
-from stitch.agents.llm.retrieval import Shelves, remember_winner
+from stitch.agents.llm.retrieval import RetrievalIndex, remember_winner
 from stitch.agents.llm.roles import Advice
 from stitch.agents.state import BuildState
 from stitch.errors import HarnessError, UsageError
@@ -229,9 +229,11 @@ def test_retrieval_finds_a_note_a_winner_and_a_document(tmp_path, monkeypatch):
     )
     (tmp_path / "guide/.private.md").write_text("attention secret")
     remember_winner("attention in one kernel", "// the winner")
-    assert not any("the winner" in passage.text for passage in Shelves().search("attention in one kernel"))
+    assert not any(
+        "the winner" in passage.text for passage in RetrievalIndex().search("attention in one kernel")
+    )
     assert not read_config("m", None, None).earlier_winners
-    passages = Shelves([tmp_path / "guide"], winners=True).search('causal attention "keys" AND (')
+    passages = RetrievalIndex([tmp_path / "guide"], winners=True).search('causal attention "keys" AND (')
     assert passages[0].title == "attention.txt"
     text = " ".join(passage.text for passage in passages)
     assert "// the winner" in text and "tiles of 96" in text and "secret" not in text

@@ -9,7 +9,7 @@ from stitch.agents import graph
 from stitch.agents.llm.chat import Chat
 from stitch.agents.llm.config import ROLES, LlmConfig
 from stitch.agents.llm.grouping import key_nodes
-from stitch.agents.llm.retrieval import Shelves
+from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.agents.llm.roles import ModelRoles
 from stitch.kernels.candidates import alternatives, safest
 from stitch.verify.results import Check, Verification
@@ -46,7 +46,7 @@ def with_models(search, server, tmp_path, monkeypatch):
 
         def wrap(plain):
             chat = Chat(config, {}, tmp_path / "exchanges.jsonl", plain.verifier.progress)
-            models = ModelRoles(chat, Shelves(), judge, plain.planner, plain.coder, plain.verifier)
+            models = ModelRoles(chat, RetrievalIndex(), judge, plain.planner, plain.coder, plain.verifier)
             return graph.Roles(models.planner, models.coder, models.verifier, models.final_test)
 
         return search(bench or ReadingBench(), budget=budget, timed=timed, wrap=wrap)

@@ -8,7 +8,7 @@ struct Arguments {
 };
 
 __global__ void __launch_bounds__(64) finish(const __grid_constant__ Arguments a) {
-  stitch::await_inputs();
+  stitch::pdl_launch_dependents_and_wait();
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < a.elements) a.total[i] += a.y[i] = a.scaled[i] + *a.picked;
   if (i < 4) a.noise[i] = a.draw[i];
@@ -24,7 +24,7 @@ struct Finish : stitch::Step {
   }
 
   void launch(cudaStream_t stream) const override {
-    stitch::launch_early(finish, {unsigned(arguments.elements) / 64 + 1, 64}, stream, arguments);
+    stitch::launch_pdl(finish, {unsigned(arguments.elements) / 64 + 1, 64}, stream, arguments);
   }
 };
 

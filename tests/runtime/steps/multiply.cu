@@ -5,7 +5,7 @@ namespace {
 __global__ void multiply(const float* x, const float* doubled, float* scaled, int first, int end) {
   const int i = first + blockIdx.x * blockDim.x + threadIdx.x;
   const float factor = doubled[i % 8];
-  stitch::await_inputs();
+  stitch::pdl_launch_dependents_and_wait();
   if (i < end) scaled[i] = x[i] * factor;
 }
 
@@ -23,8 +23,8 @@ struct Multiply : stitch::Step {
   // The number of kernels depends on an address, so that some updates of a graph are refused.
   void launch(cudaStream_t stream) const override {
     const int middle = reinterpret_cast<uintptr_t>(x) % 32 ? count / 2 : 0;
-    stitch::launch_early(multiply, {unsigned(middle + 63) / 64, 64}, stream, x, doubled, scaled, 0, middle);
-    stitch::launch_early(multiply, {unsigned(count - middle + 63) / 64, 64}, stream, x, doubled, scaled,
+    stitch::launch_pdl(multiply, {unsigned(middle + 63) / 64, 64}, stream, x, doubled, scaled, 0, middle);
+    stitch::launch_pdl(multiply, {unsigned(count - middle + 63) / 64, 64}, stream, x, doubled, scaled,
                          middle, count);
   }
 };

@@ -1,0 +1,11 @@
+// The host twin of the mma.sync attention.
+#pragma once
+
+#include "plain_attention.h"
+
+namespace stitch {
+
+template <class Body, bool kFewRows, int kStages, int kSplits, bool kClustered>
+using Sm80FlashAttention = plain::AttentionStep<Body>;
+
+}  // namespace stitch

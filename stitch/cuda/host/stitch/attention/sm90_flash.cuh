@@ -1,0 +1,11 @@
+// The host twin of the wgmma attention.
+#pragma once
+
+#include "../plain_attention.h"
+
+namespace stitch::sm90 {
+
+template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask>
+using Sm90FlashAttention = plain::AttentionStep<Body>;
+
+}  // namespace stitch::sm90

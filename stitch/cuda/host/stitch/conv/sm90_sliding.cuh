@@ -1,0 +1,11 @@
+// The host twin of the sliding convolution.
+#pragma once
+
+#include "../plain_matmul.h"
+
+namespace stitch::sm90 {
+
+template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kEpilogueWarps>
+using SlidingConvolution = plain::TiledGemm<WithHalos<Body>, typename Body::Element, kTileM, kTileN>;
+
+}  // namespace stitch::sm90

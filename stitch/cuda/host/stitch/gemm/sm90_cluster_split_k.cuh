@@ -1,0 +1,12 @@
+// The host twin of the streaming matmul.
+#pragma once
+
+#include "../plain_matmul.h"
+
+namespace stitch::sm90 {
+
+template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kSplitK, int kPrefetch>
+using ClusterSplitKGemm =
+    plain::TiledGemm<Body, HeldProduct<typename Body::Element, kTileM, kSplitK>, kTileM / kSplitK, kTileN>;
+
+}  // namespace stitch::sm90

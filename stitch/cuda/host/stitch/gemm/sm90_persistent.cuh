@@ -1,0 +1,12 @@
+// The host twin of the persistent matmul.
+#pragma once
+
+#include "../plain_matmul.h"
+
+namespace stitch::sm90 {
+
+template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kGroupM, int kParts,
+          int kEpilogueWarps = 3>
+using PersistentGemm = plain::TiledGemm<Body, typename Body::Element, kTileM, kTileN / kParts>;
+
+}  // namespace stitch::sm90

@@ -1,0 +1,11 @@
+// The host twin of the matmul for few rows.
+#pragma once
+
+#include "../plain_matmul.h"
+
+namespace stitch::sm90 {
+
+template <class Body, int kTileM, int kTileN, int kSlabs, int kStages, int kSplitK, bool kLatePdl>
+using SkinnyGemm = plain::TiledGemm<Body, float, kTileM, kTileN, HasNorm<Body>>;
+
+}  // namespace stitch::sm90

@@ -1,0 +1,79 @@
+// What every attention kernel shares.
+//
+// Its `Body` holds the step's pointers and sizes, and has:
+//   using Element;  static Body bind(const Binding&);  Attention<Element> attention() const;
+//   kWidth, kScale, kCausal
+//   kMaskedRowsAreNan    what a query that sees no key gives; otherwise zero
+//   kShapesScores        if so, `static float score(float)` is applied to each scaled score
+//   kSoftmax             without it, the scores are the weights
+//   kMask                unless kNone, the type of `mask(batch, head, query, key) const`
+#pragma once
+
+#include <stitch/common/reduce.cuh>
+
+namespace stitch {
+
+// A bool mask is true where a query sees a key. A float one is added before a softmax, and otherwise
+// multiplies. A bias is added before the function of the scores.
+enum class Mask { kNone, kBool, kFloat, kBias };
+
+// [batch, head, position, width], with the width contiguous and every row on a 16-byte boundary.
+template <class T>
+struct Heads {
+  T* data;
+  int64_t batch_stride, head_stride, position_stride;
+
+  STITCH_INLINE T* row(int batch, int head, int position) const {
+    return data + batch * batch_stride + head * head_stride + position * position_stride;
+  }
+};
+
+template <class T>
+struct Attention {
+  Heads<const T> q, k, v;
+  Heads<T> output;
+  int batch, heads, kv_heads, queries, keys;
+
+  STITCH_INLINE int group() const { return heads / kv_heads; }
+  bool is_empty() const { return batch == 0 || queries == 0; }
+};
+
+// The score of a key that a query does not see.
+template <class Body>
+constexpr float kHiddenScore = Body::kSoftmax ? -INFINITY : 0.0f;
+
+template <class Body>
+STITCH_DEVICE float score_of(float product) {
+  if constexpr (Body::kShapesScores && Body::kMask != Mask::kBias)
+    return Body::score(product * Body::kScale);
+  else
+    return product * Body::kScale;
+}
+
+template <class Body>
+STITCH_DEVICE float masked(const Body& body, float score, int batch, int head, int query, int key) {
+  if constexpr (Body::kMask == Mask::kNone)
+    return score;
+  else if constexpr (Body::kMask == Mask::kBool)
+    return body.mask(batch, head, query, key) ? score : kHiddenScore<Body>;
+  else if constexpr (Body::kMask == Mask::kBias)
+    return Body::score(score + body.mask(batch, head, query, key));
+  else if constexpr (Body::kSoftmax)
+    return score + body.mask(batch, head, query, key);
+  else
+    return score * body.mask(batch, head, query, key);
+}
+
+template <class Body>
+STITCH_DEVICE bool is_visible(const Body& body, int batch, int head, int query, int key) {
+  return Body::kMask == Mask::kBias || masked(body, 1.0f, batch, head, query, key) != kHiddenScore<Body>;
+}
+
+// What a row's weighted sum is multiplied by, given the sum of its weights.
+template <class Body>
+STITCH_DEVICE float normaliser(float weight_sum) {
+  if constexpr (!Body::kSoftmax) return 1.0f;
+  return weight_sum == 0 && !Body::kMaskedRowsAreNan ? 0.0f : 1.0f / weight_sum;
+}
+
+}  // namespace stitch

@@ -1,0 +1,193 @@
+// Reductions: the ways to combine values, and the team of threads that shares one row.
+#pragma once
+
+#include <stitch/common/math.cuh>
+
+namespace stitch {
+
+template <class T>
+STITCH_DEVICE constexpr T highest() {
+  if constexpr (std::is_floating_point_v<T>)
+    return T(INFINITY);
+  else if constexpr (std::is_signed_v<T>)
+    return T(~uint64_t(0) >> (65 - 8 * sizeof(T)));
+  else
+    return T(~uint64_t(0));
+}
+
+template <class T>
+STITCH_DEVICE constexpr T lowest() {
+  if constexpr (std::is_floating_point_v<T>)
+    return -highest<T>();
+  else
+    return std::is_signed_v<T> ? T(-highest<T>() - 1) : T(0);
+}
+
+#define STITCH_COMBINER(Name, start, function)                              \
+  template <class T>                                                        \
+  struct Name {                                                             \
+    using Value = T;                                                        \
+    STITCH_DEVICE static T identity() { return start; }                     \
+    STITCH_DEVICE static T combine(T a, T b) { return op::function(a, b); } \
+    STITCH_DEVICE static T result(T total) { return total; }                \
+  };
+STITCH_COMBINER(Sum, T(0), add)
+STITCH_COMBINER(Prod, T(1), mul)
+STITCH_COMBINER(Max, lowest<T>(), maximum)
+STITCH_COMBINER(Min, highest<T>(), minimum)
+#undef STITCH_COMBINER
+
+template <class T>
+struct Placed {
+  T value;
+  int64_t place;
+};
+
+template <class A, class B>
+STITCH_DEVICE auto placed(const A& values, const B& places) {
+  return lanewise([]<class T>(T value, int64_t place) { return Placed<T>{value, place}; }, values, places);
+}
+
+// NaN beats every number, and the earlier place wins a tie.
+template <class T, bool kLargest>
+struct ArgExtreme {
+  using Value = Placed<T>;
+  STITCH_DEVICE static Value identity() {
+    return {kLargest ? lowest<T>() : highest<T>(), highest<int64_t>()};
+  }
+  STITCH_DEVICE static bool beats(T a, T b) { return (kLargest ? a > b : a < b) || (a != a && b == b); }
+  STITCH_DEVICE static Value combine(Value a, Value b) {
+    return beats(a.value, b.value) || (!beats(b.value, a.value) && a.place < b.place) ? a : b;
+  }
+  STITCH_DEVICE static int64_t result(Value total) { return total.place; }
+};
+template <class T>
+using Argmax = ArgExtreme<T, true>;
+template <class T>
+using Argmin = ArgExtreme<T, false>;
+
+template <class T>
+STITCH_DEVICE T shuffle_xor(T value, int distance) {
+  uint32_t words[ceil_div(sizeof(T), 4)] = {};
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (uint32_t& word : words) word = __shfl_xor_sync(0xffffffffu, word, distance);
+  memcpy(static_cast<void*>(&value), words, sizeof(T));
+  return value;
+}
+
+// The `kSize` threads that share a row. They are neighbours if `kAdjacent`; otherwise neighbours take
+// neighbouring rows. A team past the last row repeats that row, so that it can take part in every barrier.
+template <int kBlock, int kSize, bool kAdjacent>
+struct Team {
+  static constexpr int kThreads = kBlock, kPerBlock = kBlock / kSize;
+  static constexpr int kStride = kAdjacent ? 1 : kPerBlock;
+
+  int rank;
+  int64_t row;
+  bool live;
+
+  STITCH_DEVICE explicit Team(int64_t rows) : rank(threadIdx.x / kStride % kSize) {
+    const int64_t own =
+        int64_t(blockIdx.x) * kPerBlock + (kAdjacent ? threadIdx.x / kSize : threadIdx.x % kStride);
+    live = own < rows;
+    row = live ? own : rows - 1;
+  }
+
+  // Every member gets the same total, bit for bit.
+  template <class Combiner, class T>
+  STITCH_DEVICE T total(T value) const {
+    value = in_warp<Combiner>(value);
+    if constexpr (kSize > kInWarp) {
+      constexpr int kParts = kSize / kInWarp;
+      __shared__ T partial[kParts][kPerBlock];
+      const int own = kAdjacent ? threadIdx.x / kSize : threadIdx.x % kStride;
+      __syncthreads();
+      if (rank % kInWarp == 0) partial[rank / kInWarp][own] = value;
+      __syncthreads();
+      // Each warp combines all the parts again, in the same order.
+      value = rank % kInWarp < kParts ? partial[rank % kInWarp][own] : Combiner::identity();
+#pragma unroll
+      for (int first = kInWarp; first < kParts; first += kInWarp)
+        value = Combiner::combine(value, partial[first + rank % kInWarp][own]);
+      value = in_warp<Combiner>(value);
+    }
+    return value;
+  }
+
+ private:
+  static constexpr int kInWarp = min_of(kSize, ceil_div(32, kStride));
+
+  template <class Combiner, class T>
+  STITCH_DEVICE static T in_warp(T value) {
+#pragma unroll
+    for (int distance = 1; distance < kInWarp; distance *= 2)
+      value = Combiner::combine(value, shuffle_xor(value, distance * kStride));
+    return value;
+  }
+};
+
+// One thread's part of a reduction, kept apart for each of `N` lanes.
+template <class Combiner, int N>
+struct Partial {
+  Vec<typename Combiner::Value, N> lanes{Combiner::identity()};
+
+  template <class Values>
+  STITCH_DEVICE void add(const Values& values) {
+#pragma unroll
+    for (int lane = 0; lane < N; ++lane) lanes[lane] = Combiner::combine(lanes[lane], lane_of(values, lane));
+  }
+
+  STITCH_DEVICE static auto identity() { return Partial().lanes; }
+
+  STITCH_DEVICE static auto combine(const decltype(lanes)& a, const decltype(lanes)& b) {
+    return per_lane<N>([&](int lane) { return Combiner::combine(a[lane], b[lane]); });
+  }
+
+  // Where the lanes are columns of one row.
+  template <class Members>
+  STITCH_DEVICE auto total(const Members& team) const {
+    auto folded = lanes[0];
+#pragma unroll
+    for (int lane = 1; lane < N; ++lane) folded = Combiner::combine(folded, lanes[lane]);
+    return Combiner::result(team.template total<Combiner>(folded));
+  }
+
+  // Where each lane is a row.
+  template <class Members>
+  STITCH_DEVICE auto totals(const Members& team) const {
+    // One exchange for all lanes saves barriers, where it fits in shared memory.
+    if constexpr (sizeof(lanes) <= 32 && Members::kThreads <= 512) {
+      const auto all = team.template total<Partial>(lanes);
+      return per_lane<N>([&](int lane) { return Combiner::result(all[lane]); });
+    } else {
+      return per_lane<N>(
+          [&](int lane) { return Combiner::result(team.template total<Combiner>(lanes[lane])); });
+    }
+  }
+};
+
+// Combines `value` into memory that other threads may be updating too.
+template <template <class> class Combiner, class T>
+STITCH_DEVICE void combine_atomically(T* address, std::type_identity_t<Wide<T>> value) {
+  if constexpr (std::is_same_v<Combiner<T>, Sum<float>> || std::is_same_v<Combiner<T>, Sum<int32_t>>) {
+    atomicAdd(address, value);
+  } else {
+    // Compare-and-swap on the aligned word that holds the element.
+    using Bits = std::conditional_t<sizeof(T) == 8, unsigned long long, unsigned>;
+    const int offset = reinterpret_cast<uintptr_t>(address) % sizeof(Bits);
+    Bits* word = reinterpret_cast<Bits*>(reinterpret_cast<char*>(address) - offset);
+    const Bits mask = ~Bits(0) >> 8 * (sizeof(Bits) - sizeof(T)) << 8 * offset;
+    for (Bits seen = *word, expected = ~seen; seen != expected;) {
+      expected = seen;
+      Bits bits = seen >> 8 * offset;
+      T element;
+      memcpy(static_cast<void*>(&element), &bits, sizeof element);
+      element = narrow<T>(Combiner<Wide<T>>::combine(widen(element), value));
+      memcpy(&bits, &element, sizeof element);
+      seen = atomicCAS(word, expected, (expected & ~mask) | (bits << 8 * offset & mask));
+    }
+  }
+}
+
+}  // namespace stitch

@@ -1,0 +1,265 @@
+// A convolution of few channels. A block computes a box of the input into shared memory, whatever its layout,
+// multiplies the patches there, and runs the epilogue on the box of the product.
+//
+// A result's place may pool a window of the product. Its rows, as the epilogue counts them, are those places.
+// Dimensions are the images, then the spatial ones. Besides what gemm/epilogue.cuh asks for, `Body` has:
+//   using Pool = Convolution<1, Slide<...>...>;    the window of the product under each place
+//   kFilters, kGroups          a tile has one group's filters, and the window has that group's channels
+//   kResultCols                the results' columns are the tile's if that is 0, and else read all filters
+//   kPitch                     between the tile's rows; a section is handed the first row of its window
+//   kFiltersAreWeights;  const Element* filters() const;
+//    Index places(int dim) const;     how many there are along `dim`
+//   kInputLanes;  auto input(Index chunk, Index image, Index place...) const;      that many channels
+#pragma once
+
+#include <stitch/conv/direct_mma.cuh>
+#include <stitch/gemm/epilogue.cuh>
+
+namespace stitch {
+
+// The extents of a box whose last dimension is the fastest.
+template <int kDims>
+struct Extents {
+  int of[kDims];
+
+  STITCH_INLINE constexpr int count(int from = 0) const {
+    int total = 1;
+    for (int dim = from; dim < kDims; ++dim) total *= of[dim];
+    return total;
+  }
+  STITCH_INLINE constexpr int digit(unsigned position, int dim) const {
+    return dim == 0 ? position / count(1) : position / count(dim + 1) % of[dim];
+  }
+};
+
+// The box that the windows of a box of `places` cover.
+template <class Window, int kDims>
+STITCH_INLINE constexpr Extents<kDims> under(Extents<kDims> places) {
+  for (int dim = 1; dim < kDims; ++dim)
+    places.of[dim] = (places.of[dim] - 1) * Window::stride(dim - 1) + Window::span(dim - 1);
+  return places;
+}
+
+template <class Body, int kTileN, int kWarps, int... kBox>
+struct DirectTile {
+  using Index = typename Body::Index;
+  using Window = typename Body::Window;
+  using Pool = typename Body::Pool;
+  static constexpr int kDims = sizeof...(kBox), kThreads = 32 * kWarps;
+  static constexpr int kFilters = Body::kGroups > 1 ? Body::kFilters / Body::kGroups : kTileN;
+
+  STITCH_INLINE static constexpr Extents<kDims> places() { return {kBox...}; }
+  STITCH_INLINE static constexpr Extents<kDims> outputs() { return under<Pool>(places()); }
+  STITCH_INLINE static constexpr Extents<kDims> inputs() { return under<Window>(outputs()); }
+
+  static constexpr int kRowTiles = ceil_div(outputs().count(), 16 * kWarps);
+  static constexpr int kDepth = Window::kTaps * Window::kChannels, kSteps = ceil_div(kDepth, 8);
+  // A warp reads 8 pixels of 4 channels at once. This far apart, the channels lie in different banks.
+  static constexpr int kStride = Window::Innermost::kStride;
+  static constexpr int kBank = kStride % 4 == 0 ? 1 : kStride == 2 ? 17 : Window::kChannels % 4 ? 11 : 8;
+  static constexpr int kPlane = (inputs().count() - kBank + 31) / 32 * 32 + kBank;
+
+  struct Staged {
+    static constexpr int kDepth = DirectTile::kDepth;
+
+    // Each thread's fragments of two steps of 8 filters, and its taps, are one load each.
+    alignas(16) float filters[kSteps][kTileN / 16][32][4];
+    alignas(16) float product[outputs().count()][Body::kPitch];
+    alignas(8) int taps[kSteps][4][2];
+    float image[Window::kChannels * kPlane];
+
+    template <class Self>
+    STITCH_DEVICE static auto& filter_in(Self& staged, int filter, int k) {
+      return staged.filters[k / 8][filter / 16][filter % 8 * 4 + k % 4][filter / 8 % 2 * 2 + k / 4 % 2];
+    }
+    template <class Self>
+    STITCH_DEVICE static auto& tap_in(Self& staged, int k) {
+      return staged.taps[k / 8][k % 4][k / 4 % 2];
+    }
+  };
+
+  // As `ProductTile`, for the epilogue.
+  static constexpr int kCols = Body::kResultCols ? Body::kResultCols : kFilters, rows = places().count();
+  const Body& body;
+  Staged& staged;
+  Index col, corner[kDims];
+
+  STITCH_DEVICE bool has(int row) const {
+    bool inside = row < rows;
+#pragma unroll
+    for (int dim = 0; dim < kDims; ++dim) inside &= corner[dim] + places().digit(row, dim) < body.places(dim);
+    return inside;
+  }
+
+  STITCH_DEVICE Index nearest_row(int row) const {
+    Index flat = 0;
+#pragma unroll
+    for (int dim = 0; dim < kDims; ++dim)
+      flat = flat * body.places(dim) + min_of(corner[dim] + places().digit(row, dim), body.places(dim) - 1);
+    return flat;
+  }
+
+  STITCH_DEVICE const float* product_of(int row) const {
+    return staged.product[first_under<Pool>(places(), outputs(), row)] - col;
+  }
+
+  STITCH_INLINE static Index count(const Body& body) {
+    Index tiles = 1;
+#pragma unroll
+    for (int dim = 0; dim < kDims; ++dim) tiles *= ceil_div(body.places(dim), places().of[dim]);
+    return tiles;
+  }
+
+  STITCH_DEVICE void move_to(Index tile) {
+#pragma unroll
+    for (int dim = kDims - 1; dim >= 0; --dim) {
+      const Index across = ceil_div(body.places(dim), places().of[dim]);
+      corner[dim] = assume_nonnegative<Index>(tile) % across * places().of[dim];
+      tile = assume_nonnegative<Index>(tile) / across;
+    }
+  }
+
+  STITCH_DEVICE void stage_filters() const {
+#pragma unroll 4
+    for (unsigned item = threadIdx.x; item < kTileN * 8 * kSteps; item += kThreads) {
+      const int filter = item / (8 * kSteps), k = item % (8 * kSteps);
+      const bool exists = k < kDepth && filter < kFilters && col + filter < Body::kFilters;
+      Staged::filter_in(staged, filter, k) =
+          exists ? as_operand(load(body.filters() + (col + filter) * kDepth + k)) : 0.0f;
+    }
+    for (int k = threadIdx.x; k < 8 * kSteps; k += kThreads) {
+      const auto reach = Window::reach(k / Window::kChannels);
+      int offset = k % Window::kChannels * kPlane;
+#pragma unroll
+      for (int dim = 1; dim < kDims; ++dim) offset += reach.at[dim - 1] * inputs().count(dim + 1);
+      Staged::tap_in(staged, k) = offset;
+    }
+  }
+
+  STITCH_DEVICE void stage_image() const {
+    constexpr int kLanes = Body::kInputLanes, kChunks = Window::kChannels / kLanes;
+    // All of a round's loads are issued before its first store.
+    constexpr int kTurns = min_of(ceil_div(inputs().count(), kThreads), max_of(1, 32 / Window::kChannels));
+    const auto window = body.window();
+#pragma unroll 1
+    for (int first = threadIdx.x; first < inputs().count(); first += kTurns * kThreads) {
+      Vec<float, kLanes> held[kTurns][kChunks];
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        Index at[kDims];
+        bool inside = first + turn * kThreads < inputs().count();
+#pragma unroll
+        for (int dim = 0; dim < kDims; ++dim) {
+          const Index start =
+              dim == 0 ? corner[0] : Window::start(dim - 1, Pool::start(dim - 1, corner[dim]));
+          at[dim] = start + inputs().digit(first + turn * kThreads, dim);
+          inside &= at[dim] >= 0 && at[dim] < (dim == 0 ? body.places(0) : Index(window.input[dim - 1]));
+        }
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; ++chunk)
+          held[turn][chunk] = inside ? input(chunk, at, std::make_integer_sequence<int, kDims>()) : 0.0f;
+      }
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        if (first + turn * kThreads >= inputs().count()) break;
+#pragma unroll
+        for (int channel = 0; channel < Window::kChannels; ++channel)
+          staged.image[channel * kPlane + first + turn * kThreads] =
+              as_operand(held[turn][channel / kLanes][channel % kLanes]);
+      }
+    }
+  }
+
+  STITCH_DEVICE void multiply() const {
+    const int lane = threadIdx.x % 32, first_row = threadIdx.x / 32 * 16 * kRowTiles + lane / 4;
+    if (first_row - lane / 4 >= outputs().count()) return;
+    int patches[2 * kRowTiles];
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles; ++i)
+      patches[i] = first_under<Window>(outputs(), inputs(), min_of(first_row + 8 * i, outputs().count() - 1));
+    float sum[kRowTiles][kTileN / 2] = {};
+    multiply_patches<kRowTiles, kTileN>(sum, patches, staged);
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles; ++i) {
+      if (first_row + 8 * i >= outputs().count()) break;
+#pragma unroll
+      for (int j = 0; j < kTileN / 8; ++j) {
+        const float* pair = sum[i / 2] + 4 * j + i % 2 * 2;
+        store<2>(&staged.product[first_row + 8 * i][8 * j + lane % 4 * 2],
+                 per_lane<2>([&](int e) { return pair[e]; }));
+      }
+    }
+  }
+
+ private:
+  // Where, in the box `below`, the window of a place in the box `above` starts.
+  template <class Sliding>
+  STITCH_DEVICE static int first_under(Extents<kDims> above, Extents<kDims> below, int place) {
+    int offset = above.digit(place, 0) * below.count(1);
+#pragma unroll
+    for (int dim = 1; dim < kDims; ++dim)
+      offset += above.digit(place, dim) * Sliding::stride(dim - 1) * below.count(dim + 1);
+    return offset;
+  }
+
+  template <int... kDim>
+  STITCH_DEVICE Vec<float, Body::kInputLanes> input(int chunk, const Index* at,
+                                                    std::integer_sequence<int, kDim...>) const {
+    const Index first = Body::kGroups > 1 ? Index(blockIdx.y) * (Window::kChannels / Body::kInputLanes) : 0;
+    return body.input(first + chunk, assume_nonnegative<Index>(at[kDim])...);
+  }
+};
+
+template <class Body, class Tile>
+__global__ void __launch_bounds__(Tile::kThreads, 512 / Tile::kThreads)
+    direct_convolution_kernel(const __grid_constant__ Body body) {
+  extern __shared__ __align__(16) char direct_convolution_storage[];
+  using Index = typename Body::Index;
+  Tile tile{body,
+            *reinterpret_cast<typename Tile::Staged*>(direct_convolution_storage),
+            Index(blockIdx.y) * Tile::kFilters,
+            {}};
+  pdl_launch_dependents();
+  if constexpr (!Body::kFiltersAreWeights) pdl_wait();
+  tile.stage_filters();
+  pdl_wait();
+  for (Index index = blockIdx.x; index < Tile::count(body); index += gridDim.x) {
+    tile.move_to(index);
+    tile.stage_image();
+    __syncthreads();
+    tile.multiply();
+    __syncthreads();
+    run_epilogue<Body::kResultCols ? 1 : 2>(body, tile, threadIdx.x, Tile::kThreads);
+  }
+}
+
+template <class Body, int kTileN, int kWarps, int... kBox>
+class DirectConvolution : public Step {
+  using Tile = DirectTile<Body, kTileN, kWarps, kBox...>;
+  static constexpr size_t kSharedBytes = sizeof(typename Tile::Staged);
+  static constexpr unsigned kAcross = ceil_div(Body::kFilters, Tile::kFilters);
+
+ public:
+  void prepare(const Binding& binding) override {
+    body_ = Body::bind(binding);
+    if (resident_ == 0) {
+      allow_shared_bytes(direct_convolution_kernel<Body, Tile>, kSharedBytes);
+      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident_, direct_convolution_kernel<Body, Tile>,
+                                                          Tile::kThreads, kSharedBytes),
+            "asking for the occupancy");
+    }
+    blocks_ = min_of(int64_t(Tile::count(body_)), max_of(1, int(resident_ * binding.sm_count / kAcross)));
+  }
+
+  void launch(cudaStream_t stream) const override {
+    launch_pdl(direct_convolution_kernel<Body, Tile>, {{blocks_, kAcross}, Tile::kThreads, kSharedBytes},
+               stream, body_);
+  }
+
+ private:
+  Body body_{};
+  int resident_ = 0;
+  unsigned blocks_ = 0;
+};
+
+}  // namespace stitch

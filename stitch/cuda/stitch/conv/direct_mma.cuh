@@ -1,0 +1,41 @@
+// A warp multiplies patches that lie in shared memory by filters that lie there too, as TF32.
+#pragma once
+
+#include <stitch/ptx/mma_sync.cuh>
+
+namespace stitch {
+
+STITCH_DEVICE float as_operand(float value) { return __uint_as_float(round_to_tf32(value)); }
+
+// Element `k` of the patch of a thread's `i`-th row is `image[rows[i] + taps[k]]`. `Staged` says how `taps`
+// and `filters` are ordered, and `sum` is as in ptx/mma_sync.cuh, for each 16 rows.
+template <int kRowTiles, int kCols, class Staged>
+STITCH_DEVICE void multiply_patches(float (&sum)[kRowTiles][kCols / 2], const int (&rows)[2 * kRowTiles],
+                                    const Staged& staged) {
+  const int lane = threadIdx.x % 32;
+  const auto multiply = [&](int step, bool has_first, bool has_second) {
+    const int2 taps = *reinterpret_cast<const int2*>(staged.taps[step][lane % 4]);
+    uint32_t a[kRowTiles][4];
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles; ++i) {
+      a[i / 2][i % 2] = has_first ? __float_as_uint(staged.image[rows[i] + taps.x]) : 0;
+      a[i / 2][i % 2 + 2] = has_second ? __float_as_uint(staged.image[rows[i] + taps.y]) : 0;
+    }
+#pragma unroll
+    for (int pair = 0; pair < kCols / 16; ++pair) {
+      const uint4 b = *reinterpret_cast<const uint4*>(staged.filters[step][pair][lane]);
+#pragma unroll
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+        mma<float>(sum[tile] + 8 * pair, a[tile], b.x, b.y);
+        mma<float>(sum[tile] + 8 * pair + 4, a[tile], b.z, b.w);
+      }
+    }
+  };
+  constexpr int kWhole = Staged::kDepth / 8, kRest = Staged::kDepth % 8;
+#pragma unroll 3
+  for (int step = 0; step < kWhole; ++step) multiply(step, true, true);
+  // Zeros on both sides, since an infinity times zero would be NaN.
+  if constexpr (kRest > 0) multiply(kWhole, lane % 4 < kRest, lane % 4 + 4 < kRest);
+}
+
+}  // namespace stitch

@@ -1,0 +1,181 @@
+// A matmul with many tiles. Each block stays on its SM and works through tiles. The consumers drop a finished
+// tile into shared memory and go straight on, while `kEpilogueWarps` other warps run its epilogue.
+#pragma once
+
+#include <stitch/gemm/sm90_main_loop.cuh>
+
+namespace stitch::sm90 {
+
+// With the producer, the epilogue's warps make whole warpgroups.
+template <class Loop, int kEpilogueWarps>
+constexpr int kPersistentThreads = Loop::kConsumers * kWarpgroup + 32 * (kEpilogueWarps + 1);
+
+// With two `kParts`, a tile is handed over half at a time, which leaves room for another stage.
+// The right half waits in the consumers' registers, rounded, until the next main loop is half done.
+template <class Loop, int kParts>
+struct PersistentStorage {
+  using T = typename Loop::Element;
+  static constexpr int kCols = Loop::kCols / kParts;
+  // The padding spreads a column over the banks.
+  static constexpr int kPitch = kCols + 16 / sizeof(T);
+  using Part = T[Loop::kRows][kPitch];
+  static_assert(kParts == 1 || kIsHalf<T>);
+
+  Loop loop;
+  alignas(16) Part product;
+  Pipeline<1> handover;
+
+  // Where the last tile's right half goes, as no main loop follows.
+  STITCH_DEVICE Part& spare() { return *reinterpret_cast<Part*>(loop.stages); }
+
+  STITCH_DEVICE static void put(Part& part, const uint32_t* words, int warp) {
+    Loop::template put_words<kCols>(part, words, warp);
+  }
+};
+
+// Visits tiles down a band of `kGroupM` tile rows before moving right, so that those in flight share L2.
+template <class Loop, int kGroupM>
+struct TileOrder {
+  static constexpr int kPairsInGroup = ceil_div(kGroupM * Loop::kRows, Loop::kPairRows);
+  int down, across, k_tiles;
+
+  STITCH_INLINE explicit TileOrder(const typename Loop::Operands& operands)
+      : down(ceil_div(operands.m, Loop::kPairRows)),
+        across(ceil_div(operands.n, Loop::kPairCols)),
+        k_tiles(operands.k_tiles) {}
+
+  STITCH_INLINE int count() const { return down * across; }
+
+  STITCH_DEVICE Work operator[](int index) const {
+    const int top = index / (kPairsInGroup * across) * kPairsInGroup;
+    const int height = min_of(kPairsInGroup, down - top), inside = index - top * across;
+    return Loop::tile_of_pair(top + inside % height, inside / height, 0, k_tiles);
+  }
+};
+
+template <class Body, class Loop, int kGroupM, int kParts, int kEpilogueWarps>
+__global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
+    persistent_gemm_kernel(const __grid_constant__ typename Loop::Operands operands, const Body body) {
+  using T = typename Loop::Element;
+  using Storage = PersistentStorage<Loop, kParts>;
+  constexpr int kConsumerWarps = 4 * Loop::kConsumers, kProducerWarp = kConsumerWarps + kEpilogueWarps;
+  constexpr bool kMovesRegisters = kParts == 2 && Loop::kConsumers == 2;
+  static_assert(kEpilogueWarps % 4 == 3 && (kEpilogueWarps == 3 || !kMovesRegisters));
+  Storage& shared = held_shared_storage<Storage>();
+  const int warp = warp_index();
+  if (threadIdx.x == 0) {
+    shared.loop.init(operands);
+    shared.handover.init(32 * kConsumerWarps, 32 * kEpilogueWarps);
+  }
+  publish_barriers<Loop::kPair == 2>();
+
+  const TileOrder<Loop, kGroupM> tiles(operands);
+  const int first = blockIdx.x / Loop::kPair, stride = gridDim.x / Loop::kPair;
+  const int last = first + (tiles.count() - 1 - first) / stride * stride;
+  typename Loop::Position stage;
+  PipelineState<1> handover;
+  const auto finish = [&](const typename Storage::Part& held, int index, int part, int thread, int threads) {
+    const Work work = tiles[index];
+    const ProductTile<T, Storage::kCols, typename Body::Index> tile{
+        held[0], Storage::kPitch, work.row, work.col + part * Storage::kCols,
+        min_of(Loop::kRows, operands.m - work.row)};
+    run_epilogue<kEpilogueWarps == 3 ? 4 - kMovesRegisters : 2>(body, tile, thread, threads);
+  };
+  // Nothing is left to hide the last epilogue behind, so the consumers help with it.
+  const auto wind_up = [&] {
+    if (warp != kProducerWarp) {
+      shared.handover.consumer_wait(handover);
+#pragma unroll 1
+      for (int part = 0; part < kParts; ++part)
+        finish(part ? shared.spare() : shared.product, last, part, threadIdx.x, 32 * kProducerWarp);
+    }
+    if constexpr (Loop::kPair == 2) leave_with_cluster();
+  };
+
+  if (warp < kConsumerWarps) {
+    if constexpr (kMovesRegisters) grow_registers<200>();
+    pdl_wait();
+    uint32_t words[Loop::kCols / 4];
+    const uint32_t* right_half = words + Loop::kCols / 8;
+    for (int index = first; index <= last; index += stride) {
+      typename Loop::Sum sum;
+      shared.loop.consume(sum, warp / 4, operands.k_tiles, stage, [&](int step) {
+        if (kParts == 1 || index == first || step != operands.k_tiles / 2) return;
+        shared.handover.producer_acquire(handover);
+        Storage::put(shared.product, right_half, warp);
+        shared.handover.full[0].arrive();
+        handover.advance();
+      });
+      shared.handover.producer_acquire(handover);
+      if constexpr (Loop::kSwapAB) {
+        Loop::put_swapped(shared.product, sum, warp);
+      } else if constexpr (kIsHalf<T>) {
+        pack_fragment<T>(words, sum);
+        Storage::put(shared.product, words, warp);
+      } else {
+        Loop::put(shared.product, sum, warp, Loop::kRows);
+      }
+      if (kParts == 2 && index == last) {
+        Loop::sync_consumers();
+        Storage::put(shared.spare(), right_half, warp);
+      }
+      shared.handover.full[0].arrive();
+      if (index < last) handover.advance();
+    }
+    wind_up();
+  } else {
+    if constexpr (kMovesRegisters) shrink_registers<104>();
+    if (warp != kProducerWarp) {
+      pdl_wait();
+      for (int turn = 0; turn < (last - first) / stride * kParts; ++turn, handover.advance()) {
+        shared.handover.consumer_wait(handover);
+        finish(shared.product, first + turn / kParts * stride, turn % kParts,
+               threadIdx.x - 32 * kConsumerWarps, 32 * kEpilogueWarps);
+        shared.handover.empty[0].arrive();
+      }
+    } else {
+      shared.loop.produce_first(operands, tiles[first], stage);
+      for (int index = first + stride; index <= last; index += stride)
+        shared.loop.produce(operands, tiles[index], stage);
+    }
+    __syncwarp();
+    wind_up();
+  }
+}
+
+template <class Body, class Loop, int kGroupM, int kParts, int kEpilogueWarps>
+class PersistentStep : public Step {
+  static constexpr size_t kSharedBytes = sizeof(PersistentStorage<Loop, kParts>);
+
+ public:
+  void prepare(const Binding& binding) override {
+    body_ = Body::bind(binding);
+    const auto matmul = body_.matmul();
+    blocks_ = 0;
+    if (matmul.m == 0 || matmul.n == 0) return;
+    operands_ = Loop::describe(matmul, window_of(body_));
+    blocks_ =
+        min_of(TileOrder<Loop, kGroupM>(operands_).count(), binding.sm_count / Loop::kPair) * Loop::kPair;
+    allow_shared_bytes(persistent_gemm_kernel<Body, Loop, kGroupM, kParts, kEpilogueWarps>, kSharedBytes);
+  }
+
+  void launch(cudaStream_t stream) const override {
+    launch_pdl(persistent_gemm_kernel<Body, Loop, kGroupM, kParts, kEpilogueWarps>,
+               {blocks_, kPersistentThreads<Loop, kEpilogueWarps>, kSharedBytes, Loop::kPair}, stream,
+               operands_, body_);
+  }
+
+ private:
+  typename Loop::Operands operands_{};
+  Body body_{};
+  unsigned blocks_ = 0;
+};
+
+template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kGroupM, int kParts,
+          int kEpilogueWarps = 3>
+using PersistentGemm =
+    PersistentStep<Body,
+                   MainLoop<typename Body::Element, kTileM, kTileN, kStages, kMulticast, WindowOf<Body>>,
+                   kGroupM, kParts, kEpilogueWarps>;
+
+}  // namespace stitch::sm90

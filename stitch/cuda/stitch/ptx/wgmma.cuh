@@ -1,0 +1,125 @@
+// Warpgroup matmul: 64 rows by N columns by 32 bytes of depth, summed in float registers (see
+// ptx/mma_sync.cuh).
+#pragma once
+
+#include <stitch/ptx/tma.cuh>
+
+namespace stitch::sm90 {
+
+// Describes a swizzled tile in shared memory. Adding `bytes / 16` moves it along.
+// `slab_bytes` is how far apart its 128-byte-wide slabs lie, and matters only when it is read transposed.
+STITCH_DEVICE uint64_t tile_descriptor(const void* tile, int slab_bytes = 16) {
+  constexpr uint64_t kEightRows = 8 * kTileRowBytes / 16, kSwizzle128 = 1;
+  return (shared_address(tile) & 0x3ffff) / 16 | uint64_t(slab_bytes / 16) << 16 | kEightRows << 32 |
+         kSwizzle128 << 62;
+}
+
+STITCH_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+STITCH_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+STITCH_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving uses of registers across the start or the end of a wgmma.
+template <int N>
+STITCH_DEVICE void fence_operands(float (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+template <int N>
+STITCH_DEVICE void fence_operands(uint32_t (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+// The inverse of `ldmatrix_x4`.
+STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// PTX wants every accumulator register spelled out.
+#define STITCH_SLOTS_4 "%0,%1,%2,%3"
+#define STITCH_SLOTS_8 STITCH_SLOTS_4 ",%4,%5,%6,%7"
+#define STITCH_SLOTS_16 STITCH_SLOTS_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define STITCH_SLOTS_32 STITCH_SLOTS_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define STITCH_SLOTS_48 STITCH_SLOTS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define STITCH_SLOTS_64 STITCH_SLOTS_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define STITCH_SLOTS_80 STITCH_SLOTS_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define STITCH_SLOTS_96 STITCH_SLOTS_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define STITCH_SLOTS_112 \
+  STITCH_SLOTS_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define STITCH_SLOTS_128 \
+  STITCH_SLOTS_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define STITCH_SUM_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
+#define STITCH_SUM_8(i) STITCH_SUM_4(i), STITCH_SUM_4(i + 4)
+#define STITCH_SUM_16(i) STITCH_SUM_8(i), STITCH_SUM_8(i + 8)
+#define STITCH_SUM_32(i) STITCH_SUM_16(i), STITCH_SUM_16(i + 16)
+#define STITCH_SUM_48(i) STITCH_SUM_32(i), STITCH_SUM_16(i + 32)
+#define STITCH_SUM_64(i) STITCH_SUM_32(i), STITCH_SUM_32(i + 32)
+#define STITCH_SUM_96(i) STITCH_SUM_64(i), STITCH_SUM_32(i + 64)
+#define STITCH_SUM_128(i) STITCH_SUM_64(i), STITCH_SUM_64(i + 64)
+
+#define STITCH_WGMMA(n, count, types, flag, operands, ...)                                                  \
+  asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, %" #flag                                             \
+               ", 0;\n"                                                                                     \
+               "wgmma.mma_async.sync.aligned.m64n" #n types " {" STITCH_SLOTS_##count "}, " operands ";\n}" \
+               : STITCH_SUM_##count(0)                                                                      \
+               : "r"(int(accumulate)), __VA_ARGS__)
+
+// `wgmma` takes A [64, depth] and B [N, depth] from shared memory.
+// `wgmma_from_registers` takes A as four words and B as [depth, N]. p0 to p5 number the operands after the
+// sum. `wgmma_held` takes A as four words and B as [N, depth], the only order that TF32 has.
+#define STITCH_DEFINE_WGMMA(n, count, p0, p1, p2, p3, p4, p5)                                                \
+  template <class T>                                                                                         \
+  STITCH_DEVICE void wgmma(float (&sum)[count], uint64_t a, uint64_t b, bool accumulate) {                   \
+    if constexpr (std::is_same_v<T, bf16>)                                                                   \
+      STITCH_WGMMA(n, count, "k16.f32.bf16.bf16", p0, "%" #p1 ", %" #p2 ", keep, 1, 1, 0, 0", "l"(a),        \
+                   "l"(b));                                                                                  \
+    else if constexpr (std::is_same_v<T, fp16>)                                                              \
+      STITCH_WGMMA(n, count, "k16.f32.f16.f16", p0, "%" #p1 ", %" #p2 ", keep, 1, 1, 0, 0", "l"(a), "l"(b)); \
+    else                                                                                                     \
+      STITCH_WGMMA(n, count, "k8.f32.tf32.tf32", p0, "%" #p1 ", %" #p2 ", keep, 1, 1", "l"(a), "l"(b));      \
+  }                                                                                                          \
+  template <class T>                                                                                         \
+  STITCH_DEVICE void wgmma_from_registers(float (&sum)[count], const uint32_t* a, uint64_t b,                \
+                                          bool accumulate) {                                                 \
+    if constexpr (std::is_same_v<T, bf16>)                                                                   \
+      STITCH_WGMMA(n, count, "k16.f32.bf16.bf16", p0,                                                        \
+                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 1", "r"(a[0]), "r"(a[1]),   \
+                   "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
+    else                                                                                                     \
+      STITCH_WGMMA(n, count, "k16.f32.f16.f16", p0,                                                          \
+                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 1", "r"(a[0]), "r"(a[1]),   \
+                   "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
+  }                                                                                                          \
+  template <class T>                                                                                         \
+  STITCH_DEVICE void wgmma_held(float (&sum)[count], const uint32_t* a, uint64_t b, bool accumulate) {       \
+    if constexpr (std::is_same_v<T, bf16>)                                                                   \
+      STITCH_WGMMA(n, count, "k16.f32.bf16.bf16", p0,                                                        \
+                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 0", "r"(a[0]), "r"(a[1]),   \
+                   "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
+    else if constexpr (std::is_same_v<T, fp16>)                                                              \
+      STITCH_WGMMA(n, count, "k16.f32.f16.f16", p0,                                                          \
+                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 0", "r"(a[0]), "r"(a[1]),   \
+                   "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
+    else                                                                                                     \
+      STITCH_WGMMA(n, count, "k8.f32.tf32.tf32", p0,                                                         \
+                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1", "r"(a[0]), "r"(a[1]),      \
+                   "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
+  }
+
+STITCH_DEFINE_WGMMA(8, 4, 4, 5, 6, 7, 8, 9)
+STITCH_DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13)
+STITCH_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
+STITCH_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
+STITCH_DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53)
+STITCH_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
+STITCH_DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101)
+STITCH_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
+
+}  // namespace stitch::sm90
