@@ -11,7 +11,8 @@ from stitch.kernels.configs import Strategy
 from stitch.profile.results import Profile
 from stitch.report.model import BUILT_IN, Measurement, Round
 from stitch.schedule.plan import PassOptions
-from stitch.verify.results import ReferenceKernel, Verification
+from stitch.timing.results import ReferenceKernel
+from stitch.verify.results import Verification
 
 Route: TypeAlias = Literal["repair", "optimise", "replan", "finish"]
 

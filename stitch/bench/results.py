@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from stitch.baselines.pytorch import COMPILED
 from stitch.errors import HarnessError, UsageError, shortened
 from stitch.report.model import Report
 from stitch.report.progress import WAITING
-from stitch.timing.baselines import COMPILED
-from stitch.verify.results import Check, Interval, Level, Verdict
+from stitch.timing.results import Interval
+from stitch.verify.results import Check, Level, Verdict
 
 _MEASURED = {
     "us",

@@ -18,6 +18,7 @@ from stitch.agents.state import BuildState, Design, Tuning
 from stitch.agents.verifier import Verifier
 from stitch.artifact.folder import SOURCES, check_replaceable, staging
 from stitch.artifact.manifest import Manifest, Mode, ProgramFile, describe
+from stitch.baselines.client import seats_to_judge
 from stitch.driver import write
 from stitch.driver.fallbacks import unwritten_error
 from stitch.driver.options import BuildOptions
@@ -36,7 +37,6 @@ from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
 from stitch.runtime.module import check_gpu
 from stitch.target.measure import planning_target
-from stitch.timing.baseline_client import seats_to_judge
 from stitch.toolchain.find import find_nvcc
 from stitch.toolchain.recipes import Platform, toolchain_for
 from stitch.verify.client.prespawn import Workers

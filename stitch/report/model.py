@@ -9,8 +9,9 @@ from pydantic import BaseModel
 from stitch.errors import StitchError
 from stitch.profile.results import Profile, RooflineClass
 from stitch.target.spec import Target
+from stitch.timing.results import Ratio, ReferenceKernel
 from stitch.verify import results
-from stitch.verify.results import Check, Level, Ratio, ReferenceKernel, Timing, Verdict, Verification
+from stitch.verify.results import Check, Level, Timing, Verdict, Verification
 
 SCHEMA_VERSION = 1
 BUILT_IN = "built-in"

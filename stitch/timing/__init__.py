@@ -1,1 +1,1 @@
-"""Times a call beside its baselines."""
+"""The stopwatch: every time that stitch measures comes from this package."""

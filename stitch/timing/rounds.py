@@ -9,7 +9,7 @@ import random
 import statistics
 from collections.abc import Callable, Sequence
 
-from stitch.verify.results import Ratio
+from stitch.timing.results import Ratio
 
 # Runs turns, each a side's number and a count of back-to-back calls. Gives each turn's microseconds a call.
 Turns = Callable[[Sequence[tuple[int, int]]], Sequence[float]]

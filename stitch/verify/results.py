@@ -4,10 +4,11 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from stitch.timing.results import Interval, Ratio
+
 Status = Literal["pass", "fail", "inconclusive", "not_run"]
 Verdict = Literal["pass", "fail", "inconclusive", "error"]
 Level = Literal["compile", "host", "gpu"]
-Interval = tuple[float, float]
 
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3, "error": 4}
 
@@ -67,24 +68,6 @@ class Verification(BaseModel):
         return max((check.margin for check in self.checks if check.margin is not None), default=None)
 
 
-class Ratio(BaseModel):
-    """The median over rounds of one time divided by another, with a 95% interval."""
-
-    median: float
-    interval: Interval
-
-
-class Comparison(BaseModel):
-    """Whole calls of several candidates in one interleaved run. Each `speedup` is over the first of them.
-
-    A clearly slower candidate leaves early, and has fewer `samples`. `us` follows from the ratios.
-    """
-
-    us: list[float]
-    speedups: list[Ratio]
-    samples: list[list[float]]
-
-
 class Timing(BaseModel):
     """A candidate beside its peers in one interleaved run. It counts only if no check in it failed.
 
@@ -103,14 +86,6 @@ class Timing(BaseModel):
     rounds: int = 0
     checks: list[Check] = Field(default_factory=list)
     seconds: dict[str, float] = Field(default_factory=dict)
-
-
-class ReferenceKernel(BaseModel):
-    """A kernel of the eager model: its launches in one call, and their total time."""
-
-    name: str
-    launches: int
-    us: float
 
 
 def verdict_of(checks: list[Check]) -> Verdict:

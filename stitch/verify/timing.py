@@ -9,16 +9,17 @@ from functools import partial
 
 from torch import Tensor
 
+from stitch.baselines.client import BaselineClient
 from stitch.errors import HarnessError
 from stitch.reference import chunked
-from stitch.timing.baseline_client import BaselineClient
+from stitch.timing.results import Comparison
 from stitch.timing.rounds import MIN_ROUNDS, interleave, ratio
 from stitch.verify import guards
 from stitch.verify.client.replies import member, read_duration
 from stitch.verify.client.session import Handle, Session
 from stitch.verify.inputs.weights import WeightSet
 from stitch.verify.integrity.confirmation import UNSEEN_CALLS, Confirmation
-from stitch.verify.results import Check, Comparison, Timing, verdict_of
+from stitch.verify.results import Check, Timing, verdict_of
 from stitch.verify.trials import Trials
 
 # The peers are in another process, so each turn starts with a message and must be longer.

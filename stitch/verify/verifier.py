@@ -9,9 +9,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from stitch.baselines.client import BaselineClient
 from stitch.errors import CandidateError, UsageError
 from stitch.frontend.capture import Capture
-from stitch.timing.baseline_client import BaselineClient
+from stitch.timing.results import Comparison, ReferenceKernel
 from stitch.verify import guards, timing
 from stitch.verify.candidates import Candidate, ModuleCandidate
 from stitch.verify.client.prespawn import Workers
@@ -23,7 +24,7 @@ from stitch.verify.inputs.schedule import make_schedule
 from stitch.verify.inputs.weights import WeightSet, WeightSets
 from stitch.verify.integrity.own_work import unmatched_names
 from stitch.verify.reference import Reference
-from stitch.verify.results import Check, Comparison, ReferenceKernel, Timing, Verification, verdict_of
+from stitch.verify.results import Check, Timing, Verification, verdict_of
 from stitch.verify.run import VerificationRun
 from stitch.verify.trials import Trials
 from stitch.workers.process import Start
@@ -58,7 +59,9 @@ class Judge:
         self._weight_sets = WeightSets(self.reference, self.device, self.seed)
         program = self.reference.program
         self._rivals = (
-            BaselineClient(program, self.reference.graph, self.device, self._workers) if program else None
+            BaselineClient(program, self.reference.graph, self.device, self._workers.take_for_peers)
+            if program
+            else None
         )
         self._draws_made = 0
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from stitch.errors import CandidateError
+from stitch.timing.results import Comparison
 from stitch.timing.rounds import ratio
-from stitch.verify.results import Check, Comparison, Verification
+from stitch.verify.results import Check, Verification
 
 
 @dataclass

@@ -2,8 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from stitch.baselines.pytorch import COMPILED
 from stitch.bench.results import Entry, SuiteResults
-from stitch.timing.baselines import COMPILED
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/suite_page.py"
 

@@ -9,7 +9,8 @@ from stitch.errors import CandidateError, HarnessError, InconclusiveError, Usage
 from stitch.profile.results import Counters, KernelLaunch, Profile, RooflineClass, Timeline
 from stitch.report import html, terminal
 from stitch.report.model import Report, StepRow
-from stitch.verify.results import Check, ReferenceKernel, Timing, Verification
+from stitch.timing.results import ReferenceKernel
+from stitch.verify.results import Check, Timing, Verification
 
 AWKWARD = "<script>[bold]x[/red]"
 PASSED = Verification(verdict="pass", level="gpu", seed=7, checks=[Check(id="n", status="pass", reason="ok")])

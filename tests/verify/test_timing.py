@@ -6,10 +6,10 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from stitch.baselines.client import BaselineClient
+from stitch.baselines.pytorch import Baselines
 from stitch.frontend.capture import capture
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
-from stitch.timing.baseline_client import BaselineClient
-from stitch.timing.baselines import Baselines
 from stitch.verify import timing
 from stitch.verify.candidates import ModuleCandidate, describe_module
 from stitch.verify.client import prespawn
@@ -74,8 +74,9 @@ def test_timed_calls_are_checked_and_a_peer_that_fails_is_named(tmp_path, progra
         Path(__file__).parent / f"corpus/programs/{program}.py", ProgramOptions(device="cpu")
     )
     spec, reference = describe_module(path, Reference.of(capture(loaded)), allow_fallback=False)
-    subject, rivals = ModuleCandidate(spec).subject, BaselineClient(loaded, reference.graph, CPU)
+    subject = ModuleCandidate(spec).subject
     with Workers("cpu") as workers:
+        rivals = BaselineClient(loaded, reference.graph, CPU, workers.take_for_peers)
         session = Session(workers, CPU)
         trials = Trials(reference, session, subject, Randomness(CPU, 0))
         weights = WeightSets(reference, CPU, 0).get("given", {})

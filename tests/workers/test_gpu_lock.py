@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 import torch
 
+from stitch.baselines.locking import alone_for_benchmarks, sharing_unless_compiling
 from stitch.report.progress import WAITING, Progress
-from stitch.timing.baseline_locking import alone_for_benchmarks, sharing_unless_compiling
 from stitch.workers.gpu_lock import GpuLock
 from tests.workers.locks import can_take
 

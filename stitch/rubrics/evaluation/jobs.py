@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from stitch.baselines.pytorch import COMPILED, Baselines
 from stitch.errors import HarnessError, StitchError
 from stitch.ir.precision import using_precision
 from stitch.rubrics import ptx
@@ -21,7 +22,6 @@ from stitch.rubrics.forward import module_around
 from stitch.rubrics.settings import StrictModel
 from stitch.rubrics.tasks import Task
 from stitch.runtime.extension import resolve_device
-from stitch.timing.baselines import COMPILED, Baselines
 from stitch.timing.clock import time_calls
 from stitch.workers.gpu_lock import turn
 

@@ -8,7 +8,7 @@ from typing import Self
 from stitch.workers.process import Launch, Process
 
 SERVICE = "stitch.verify.worker.service"
-PEERS = Launch("stitch.timing.baselines", trusted=True)
+PEERS = Launch("stitch.baselines.pytorch", trusted=True)
 DRIVER = Path("/dev/nvidiactl")
 
 

@@ -1,19 +1,19 @@
 """Reaches the peers: in a process of their own for a program file, and in this one for a live module."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from stitch.baselines.pytorch import Baselines
 from stitch.errors import HarnessError
 from stitch.frontend.program.load import Program
 from stitch.ir.graph import Graph
 from stitch.ir.symbolic.expr import evaluate
 from stitch.reference import chunked
-from stitch.timing.baselines import Baselines
-from stitch.verify.client.prespawn import PEERS, Workers
-from stitch.verify.results import ReferenceKernel
+from stitch.timing.results import ReferenceKernel
 from stitch.workers.gpu_lock import lock_path
 from stitch.workers.memory_semaphore import MemorySemaphore, seats_for
 from stitch.workers.process import Process
@@ -50,11 +50,11 @@ class BaselineClient:
     """Not a thread: while `torch.compile` traces, it patches `nn.Module` for the whole process."""
 
     def __init__(
-        self, program: Program, graph: Graph, device: torch.device, workers: Workers | None = None
+        self, program: Program, graph: Graph, device: torch.device, spawn: Callable[[], Process]
     ) -> None:
         # Then they take too much of the GPU's memory to be kept beside the judge's references.
         self.are_huge = chunked.has_huge(graph, graph.example_sizes) and not _has_room(graph, device)
-        self._workers = workers
+        self._spawn = spawn
         self._program = program
         self._graph = graph
         self._device = device
@@ -76,8 +76,7 @@ class BaselineClient:
     def start(self, take_turns: bool = False, max_autotune: bool = False) -> None:
         program = self._program
         if self._worker is None and program.path is not None:
-            process = self._workers.take_for_peers() if self._workers else Process(PEERS)
-            self._worker = Worker(process, self._device)
+            self._worker = Worker(self._spawn(), self._device)
             self._worker.post(
                 "load",
                 PEER_SECONDS,

@@ -15,18 +15,14 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from stitch.baselines.locking import alone_for_benchmarks, sharing_unless_compiling, turns_for_benchmarks
 from stitch.errors import tells_of_no_memory
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
 from stitch.startup import long_lived_imports
-from stitch.timing.baseline_locking import (
-    alone_for_benchmarks,
-    sharing_unless_compiling,
-    turns_for_benchmarks,
-)
 from stitch.timing.clock import synchronize, time_calls
-from stitch.verify.results import ReferenceKernel
+from stitch.timing.results import ReferenceKernel
 from stitch.workers.channel import Channel
 from stitch.workers.gpu_lock import lock_path
 from stitch.workers.rpc import serve
