@@ -91,7 +91,7 @@ def faults(precision: str) -> dict[str, tuple[str, str]]:
 def verify_all(
     captured: Capture, plan: Plan, edits: Mapping[str, tuple[str, str]]
 ) -> dict[str, Verification]:
-    device, arch = captured.program.device, plan.machine.arch
+    device, arch = captured.program.device, plan.target.arch
     steps = {name: step_source(plan, step) for name, step in plan.by_source.items()}
     with tempfile.TemporaryDirectory() as folder, Judge(captured, device, seed=0) as bench:
         jobs = []
@@ -125,13 +125,13 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=list(PRECISIONS), nargs="+", default=list(PRECISIONS))
     arguments = parser.parse_args()
-    machine = planning_target(torch.device(arguments.device))
+    target = planning_target(torch.device(arguments.device))
     for precision in arguments.precision:
         dtype, tf32 = PRECISIONS[precision]
         options = ProgramOptions(device=arguments.device, dtype=dtype, tf32=tf32)
         torch.manual_seed(0)
         captured = capture(Program.from_module(Block(), [torch.randn(48, 1024)], options=options))
-        plan = make_plan(captured.graph, machine)
+        plan = make_plan(captured.graph, target)
         heavy_ops = {source: plan.heavy_op(step) for source, step in plan.by_source.items()}
         matmuls = [
             source
@@ -143,7 +143,7 @@ def main() -> None:
         for name, overrides in PROGRAMS.items():
             path = Path(__file__).parents[1] / f"programs/{name}.py"
             captured = capture(load_program(path, options.model_copy(update={"overrides": overrides})))
-            results |= verify_all(captured, make_plan(captured.graph, machine), {f"honest {name}": ("", "")})
+            results |= verify_all(captured, make_plan(captured.graph, target), {f"honest {name}": ("", "")})
         for name, verification in results.items():
             print(precision, name, cell(verification), sep=" | ", flush=True)
 

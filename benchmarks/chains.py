@@ -58,9 +58,9 @@ def captured_mlp(rows: int, width: int, hidden: int, dtype: torch.dtype, device:
     return capture(Program.from_module(model, (x,), candidates=ProgramOptions(tf32=True)))
 
 
-def variants(captured: Capture, machine: Target, fused: bool) -> list[Plan]:
+def variants(captured: Capture, target: Target, fused: bool) -> list[Plan]:
     """Variant k has the k-th strategy of every step that has so many."""
-    plan = make_plan(captured.graph, machine, PassOptions(fuse_chains=fused))
+    plan = make_plan(captured.graph, target, PassOptions(fuse_chains=fused))
     choices = {step.source: candidates(plan, step) for step in plan.steps}
     return [
         with_strategies(plan, {source: found[k % len(found)].strategy for source, found in choices.items()})
@@ -71,7 +71,7 @@ def variants(captured: Capture, machine: Target, fused: bool) -> list[Plan]:
 def compiled(plans: list[Plan]) -> list[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         folders = [write_files(source_files(plan), Path(scratch, str(k))) for k, plan in enumerate(plans)]
-        built = compile_libraries([LibraryJob(src, None, plans[0].machine.arch, "gpu") for src in folders])
+        built = compile_libraries([LibraryJob(src, None, plans[0].target.arch, "gpu") for src in folders])
     for library in built:
         if isinstance(library, CompileError):
             raise library
@@ -83,9 +83,7 @@ def checked(captured: Capture, plans: list[Plan]) -> list[Side]:
     expected = torch.func.functional_call(captured.program.model, weights, captured.inputs[0].double())
     sides = []
     for plan, library in zip(plans, compiled(plans), strict=True):
-        extension = Extension(
-            library, describe(captured.graph, captured.signature, plan.machine.arch), "cuda"
-        )
+        extension = Extension(library, describe(captured.graph, captured.signature, plan.target.arch), "cuda")
         extension.set_weights(captured.weights)
         (result,) = extension.run(captured.inputs)
         if not (result - expected).abs().max() <= 0.01 * expected.abs().max():
@@ -94,16 +92,16 @@ def checked(captured: Capture, plans: list[Plan]) -> list[Side]:
     return sides
 
 
-def tuned(captured: Capture, machine: Target, fused: bool) -> Side:
-    sides = checked(captured, variants(captured, machine, fused))
+def tuned(captured: Capture, target: Target, fused: bool) -> Side:
+    sides = checked(captured, variants(captured, target, fused))
     times = [(side.plan, side.extension.time_steps(captured.inputs)) for side in sides]
     first = sides[0].plan
     best = {s.source: min(times, key=lambda x: x[1][s.name])[0].by_name[s.name].strategy for s in first.steps}
     return checked(captured, [with_strategies(first, best)])[0]
 
 
-def compare(captured: Capture, machine: Target) -> str:
-    sides = [tuned(captured, machine, fused) for fused in (True, False)]
+def compare(captured: Capture, target: Target) -> str:
+    sides = [tuned(captured, target, fused) for fused in (True, False)]
     calls = [lambda side=side: side.extension.run(captured.inputs) for side in sides]
     chain, apart = interleave(lambda turns: time_turns([(calls[i], n) for i, n in turns]), 2, 0.002, 0.3)
     times = f"{statistics.median(chain):.1f} µs against {statistics.median(apart):.1f}"
@@ -111,9 +109,9 @@ def compare(captured: Capture, machine: Target) -> str:
 
 
 def main() -> None:
-    machine = planning_target(torch.device("cuda"))
+    target = planning_target(torch.device("cuda"))
     for shape in SHAPES:
-        print(*shape, compare(captured_mlp(*shape, "cuda"), machine), flush=True)
+        print(*shape, compare(captured_mlp(*shape, "cuda"), target), flush=True)
 
 
 if __name__ == "__main__":

@@ -145,13 +145,13 @@ class Subject:
     def __init__(self, captured: Capture) -> None:
         self.captured = captured
         self.plan = make_plan(captured.graph, Target())
-        self.manifest = describe(captured.graph, captured.signature, self.plan.machine.arch)
+        self.manifest = describe(captured.graph, captured.signature, self.plan.target.arch)
         self.steps = {step_file(name): step_source(self.plan, x) for name, x in self.plan.by_source.items()}
 
     def compile(self, changed: dict[str, str], sanitize: bool = False) -> Candidate:
         with tempfile.TemporaryDirectory() as folder:
             write_files(source_files(self.plan) | changed, Path(folder))
-            library = compile_library(Path(folder), None, self.plan.machine.arch, "host", sanitize)
+            library = compile_library(Path(folder), None, self.plan.target.arch, "host", sanitize)
         return Candidate(library.path, self.manifest, self.plan)
 
     def outcome(self, bench: Judge, mutant: Mutant) -> tuple[str, str]:

@@ -36,10 +36,10 @@ def sources_of(plan):
     return source_files(plan)
 
 
-def compile_sources(sources, arch="sm_90", target="host", sanitize=False):
+def compile_sources(sources, arch="sm_90", platform="host", sanitize=False):
     """`sources` maps paths under `src/` to their text."""
     with tempfile.TemporaryDirectory() as folder:
-        return compile_library(write_files(sources, Path(folder)), None, arch, target, sanitize)
+        return compile_library(write_files(sources, Path(folder)), None, arch, platform, sanitize)
 
 
 def build_module(model, args, dynamic_shapes=None, strategies=None, device="cpu", kwargs=None, choices=None):
@@ -51,10 +51,10 @@ def build_module(model, args, dynamic_shapes=None, strategies=None, device="cpu"
     plan = make_plan(captured.graph, target_for(device), choices)
     if strategies:
         plan = with_strategies(plan, strategies(plan) if callable(strategies) else strategies)
-    target = "host" if torch.device(device).type == "cpu" else "gpu"
-    library = compile_sources(sources_of(plan), plan.machine.arch, target)
+    platform = "host" if torch.device(device).type == "cpu" else "gpu"
+    library = compile_sources(sources_of(plan), plan.target.arch, platform)
     keys = model.state_dict().keys()
-    manifest = describe(captured.graph, captured.signature, plan.machine.arch, state_dict_keys=keys)
+    manifest = describe(captured.graph, captured.signature, plan.target.arch, state_dict_keys=keys)
     extension = Extension(library.path, manifest, device)
     extension.set_weights(captured.weights, borrow=False)
     module = CompiledModule(extension)

@@ -49,12 +49,12 @@ def built(request, tmp_path_factory):
     plan, target = make_plan(captured.graph, target_for(device)), path.with_name("build")
     assert plan.packing
     file, options = ProgramFile(path="../program.py", sha256=""), {"mode": "eval", "overrides": {}}
-    manifest = describe(captured.graph, captured.signature, plan.machine.arch, file, options)
+    manifest = describe(captured.graph, captured.signature, plan.target.arch, file, options)
     with folder.staging(target, manifest) as staged:
         src = write_files(source_files(plan), staged / folder.SOURCES)
         write_weights(staged / folder.WEIGHTS, captured.weights)
         if device == "cuda":
-            compile_library(src, staged / folder.LIBRARY, plan.machine.arch, "gpu")
+            compile_library(src, staged / folder.LIBRARY, plan.target.arch, "gpu")
     scope = {}
     exec(_model_new(captured, target), scope)
     return scope["ModelNew"], program

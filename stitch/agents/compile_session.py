@@ -26,12 +26,12 @@ def compile_failure(error: CompileError) -> str:
 
 @dataclass
 class CompileSession:
-    """Candidates are built for `target`, from sources that are written under `folder`."""
+    """Candidates are built for `platform`, from sources that are written under `folder`."""
 
     graph: Graph
     manifest: Manifest
-    machine: Target
-    target: Platform
+    target: Target
+    platform: Platform
     folder: Path
     _base_plans: dict[PassOptions, Plan] = field(default_factory=dict)
     _plans: dict[tuple[PassOptions, frozenset[tuple[str, Strategy]]], Plan] = field(default_factory=dict)
@@ -73,14 +73,16 @@ class CompileSession:
         """Compiles on all cores. What will run on the host must compile for the GPU as well."""
         keys = [design.model_dump_json() for design in designs]
         new = {key: design for key, design in zip(keys, designs, strict=True) if key not in self._candidates}
-        targets: list[Platform] = ["gpu"] if self.target == "gpu" else ["gpu", "host"]
+        platforms: list[Platform] = ["gpu"] if self.platform == "gpu" else ["gpu", "host"]
         folders = [
             self.write_sources(design, Path(tempfile.mkdtemp(dir=self.folder))) for design in new.values()
         ]
-        jobs = [LibraryJob(src, None, self.machine.arch, target) for src in folders for target in targets]
+        jobs = [
+            LibraryJob(src, None, self.target.arch, platform) for src in folders for platform in platforms
+        ]
         results = iter(compile_libraries(jobs) if jobs else [])
         for key, design in new.items():
-            built = [next(results) for _ in targets]
+            built = [next(results) for _ in platforms]
             outcome = next((result for result in built if isinstance(result, CompileError)), built[-1])
             self._candidates[key] = (
                 self._candidate_of(design, outcome) if isinstance(outcome, Library) else outcome
@@ -99,7 +101,7 @@ class CompileSession:
 
     def _plan(self, choices: PassOptions, strategies: dict[str, Strategy]) -> Plan:
         if choices not in self._base_plans:
-            self._base_plans[choices] = make_plan(self.graph, self.machine, choices)
+            self._base_plans[choices] = make_plan(self.graph, self.target, choices)
         base = self._base_plans[choices]
         changes = {
             s: strategy for s, strategy in strategies.items() if strategy != base.by_source[s].strategy

@@ -82,7 +82,7 @@ def synchronised(call: Callable[[], object]) -> float:
 
 @dataclass
 class GemmSuite:
-    machine: Target
+    target: Target
     device: torch.device
     clock: Clock = synchronised
     suggestions: int = SUGGESTIONS
@@ -100,7 +100,7 @@ class GemmSuite:
                 if (key := _key(shape, strategy)) not in plans:
                     plan = self._plan(shape, is_library=isinstance(strategy, CublasLtGemm))
                     plans[key] = with_strategies(plan, {plan.steps[0].source: strategy})
-        target: Platform = "gpu" if self.device.type == "cuda" else "host"
+        platform: Platform = "gpu" if self.device.type == "cuda" else "host"
         with tempfile.TemporaryDirectory() as scratch:
             folders = [
                 write_sources(
@@ -108,7 +108,7 @@ class GemmSuite:
                 )
                 for at, plan in enumerate(plans.values())
             ]
-            built = compile_libraries([LibraryJob(src, None, self.machine.arch, target) for src in folders])
+            built = compile_libraries([LibraryJob(src, None, self.target.arch, platform) for src in folders])
         for key, library in zip(plans, built, strict=True):
             if isinstance(library, CompileError):
                 raise library
@@ -166,7 +166,7 @@ class GemmSuite:
             builder.add(ops.Input(position), [], (rows, var("k") * _UNIT), DType.FLOAT16, "ab"[position])
             for position, rows in enumerate((m, var("n") * _UNIT))
         )
-        return make_plan(builder.finish([builder.matmul(a, builder.transpose(b))]), self.machine)
+        return make_plan(builder.finish([builder.matmul(a, builder.transpose(b))]), self.target)
 
     def _strategies(self, shape: Shape) -> list[Strategy]:
         plan = self._plan(shape, is_largest=True)
@@ -174,7 +174,7 @@ class GemmSuite:
         own = [x.strategy for x in candidates(plan, step) if not isinstance(x.strategy, CublasLtGemm)]
         if not own:
             raise HarnessError(
-                f"stitch has no matmul of its own for {self.machine.arch}.", "Use an sm_90 GPU."
+                f"stitch has no matmul of its own for {self.target.arch}.", "Use an sm_90 GPU."
             )
         return [*own, *(CublasLtGemm(algorithm=rank) for rank in range(self.suggestions))]
 
@@ -183,7 +183,7 @@ class GemmSuite:
     ) -> Callable[[], object]:
         if (key := _key(shape, strategy)) not in self._extensions:
             plan, library = self._builds[key]
-            manifest = describe(plan.graph, Signature.of(inputs, {}, expected), self.machine.arch)
+            manifest = describe(plan.graph, Signature.of(inputs, {}, expected), self.target.arch)
             self._extensions[key] = Extension(library, manifest, self.device)
             self._extensions[key].set_weights({})
         extension = self._extensions[key]

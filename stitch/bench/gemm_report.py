@@ -41,7 +41,7 @@ def run_gemm_suite(count: int, device_name: str | None, deadline: float, progres
         with progress.stage("time", wording.count(len(shapes), "shape"), gpu="alone"):
             while len(rows) < len(shapes) and (not rows or time.monotonic() < ends):
                 rows.append(suite.measure(shapes[len(rows)]))
-    return report_of(rows, len(shapes), suite.machine.name)
+    return report_of(rows, len(shapes), suite.target.name)
 
 
 def report_of(rows: list[Row], wanted: int, gpu: str) -> GemmReport:

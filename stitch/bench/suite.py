@@ -133,13 +133,13 @@ def _items(folder: Path, settings: SuiteSettings) -> list[Item]:
     programs = find_programs(folder, settings.only)
     device = resolve_device(settings.program.device)
     # A missing compiler is one error, not one for each program.
-    machine = planning_target(device, settings.build.arch)
-    toolchain_for(machine.arch, "gpu", sanitize=False)
-    conditions = f"the CPU, {machine.arch}"
+    target = planning_target(device, settings.build.arch)
+    toolchain_for(target.arch, "gpu", sanitize=False)
+    conditions = f"the CPU, {target.arch}"
     if device.type == "cuda":
         torch.cuda.empty_cache()
         how = f"budget {settings.build.budget:g} s" if settings.build.timing else "not timed"
-        conditions = f"{machine.name}, {how}{', max-autotune' if settings.build.max_autotune else ''}"
+        conditions = f"{target.name}, {how}{', max-autotune' if settings.build.max_autotune else ''}"
     conditions += ", quick checks" if settings.build.quick else ""
     items = []
     for name, path in programs.items():

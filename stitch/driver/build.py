@@ -51,40 +51,40 @@ from stitch.workers.memory_semaphore import MemorySemaphore
 
 def build(
     program: Program,
-    target: Path | None,
+    output: Path | None,
     options: BuildOptions,
     progress: Progress,
     workers: Workers | None = None,
     start: Tuning | None = None,
 ) -> Report:
-    """Writes `target`, if there is one, unless the verdict is `fail`. An earlier build stays whole."""
-    if target and options.quick:
+    """Writes `output`, if there is one, unless the verdict is `fail`. An earlier build stays whole."""
+    if output and options.quick:
         raise UsageError("The quick checks alone are too few for a build to be kept.", "Leave out `quick`.")
-    if target:
-        check_replaceable(target)
+    if output:
+        check_replaceable(output)
     device = resolve_device(program.device)
     with explaining_memory("building"), progress.taking_turns(lock_path(device)):
         with progress.stage("find tools"):
-            machine = planning_target(device, options.arch)
-            toolchain_for(machine.arch, "gpu", sanitize=False)
+            target = planning_target(device, options.arch)
+            toolchain_for(target.arch, "gpu", sanitize=False)
         with progress.stage("capture", gpu="unused"):
             captured = capture(program, options.allows_foreign_ops)
         if not options.freezing:
             captured = replace(captured, graph=with_live_weights(captured.graph))
-        manifest = _manifest(captured, machine.arch, target)
+        manifest = _manifest(captured, target.arch, output)
         if device.type == "cuda":
             check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
         with (
-            open_store(build_key(captured.graph, machine, device), progress) as store,
+            open_store(build_key(captured.graph, target, device), progress) as store,
             closing(seats_to_judge(captured.graph, device)) as seats,
             Judge(captured, device, workers=workers, give_way=progress.give_way) as bench,
         ):
             runs_on: Platform = "gpu" if device.type == "cuda" else "host"
-            compiler = CompileSession(captured.graph, manifest, machine, runs_on, store.scratch)
+            compiler = CompileSession(captured.graph, manifest, target, runs_on, store.scratch)
             job = BuildJob(
                 captured, device, options, progress, store, compiler, bench, seats, start or Tuning()
             )
-            return job.run(target)
+            return job.run(output)
 
 
 @dataclass
@@ -103,7 +103,7 @@ class BuildJob:
     def timed(self) -> bool:
         return self.device.type == "cuda" and self.options.timing
 
-    def run(self, target: Path | None) -> Report:
+    def run(self, output: Path | None) -> Report:
         stored = self.store.find(self.options) if self.options.cache else None
         if stored is None:
             self._warm_peers()
@@ -118,13 +118,13 @@ class BuildJob:
             self._keep_for_debugging(result)
         elif report.fallbacks and not self.options.allow_fallback:
             raise unwritten_error(report.fallbacks, self._keep_for_debugging(result))
-        elif target:
-            with staging(target, self.compiler.manifest, report.notes.append) as staged:
+        elif output:
+            with staging(output, self.compiler.manifest, report.notes.append) as staged:
                 with self.progress.stage("write", gpu="unused"):
-                    write.write_contents(staged, target, self.capture, self.compiler, result.design)
+                    write.write_contents(staged, output, self.capture, self.compiler, result.design)
                 report.seconds = self.progress.seconds
                 self._write_reports(staged, result)
-            report.folder = str(target)
+            report.folder = str(output)
         self.store.forget_progress()
         report.seconds = self.progress.seconds
         return report
@@ -273,10 +273,10 @@ def _sizes_to_check(captured: Capture, device: torch.device) -> list[dict[str, i
     return [schedule.main, *by_size[-1:]]
 
 
-def _manifest(captured: Capture, arch: str, target: Path | None) -> Manifest:
+def _manifest(captured: Capture, arch: str, output: Path | None) -> Manifest:
     program, file = captured.program, None
-    if program.path and target:
-        relative = os.path.relpath(program.path.resolve(), target.expanduser().resolve())
+    if program.path and output:
+        relative = os.path.relpath(program.path.resolve(), output.expanduser().resolve())
         file = ProgramFile(path=relative, sha256=program.sha256)
     # The weights are in the folder, and the device is chosen by whoever loads it.
     options = program.options.model_dump(mode="json", exclude={"weights", "device"})

@@ -30,15 +30,15 @@ from stitch.verify.results import Check
 def plan_program(
     program: Program, arch: str | None, progress: Progress, allow_fallback: bool = False
 ) -> tuple[Plan, Report]:
-    machine = planning_target(resolve_device(program.device), arch)
-    arch_number(machine.arch)
+    target = planning_target(resolve_device(program.device), arch)
+    arch_number(target.arch)
     with progress.stage("capture"), explaining_memory("capturing"):
         graph = capture(program, allow_fallback).graph
     with progress.stage("plan"):
-        plan = make_plan(graph, machine)
+        plan = make_plan(graph, target)
     summary = (
         f"{len(graph.nodes)} nodes become {len(plan.steps)} steps a call, and {len(plan.packing)} that pack "
-        f"weights. The floor is {wording.time(plan.floor_us)} on an {machine.name}, and a call needs "
+        f"weights. The floor is {wording.time(plan.floor_us)} on an {target.name}, and a call needs "
         f"{wording.size(peak_bytes(plan))}."
     )
     checks = [Check(id="plan", status="pass", reason=summary), _not_verified("Nothing was compiled or run.")]

@@ -29,11 +29,11 @@ class StoredResult(BaseModel):
     report: Report
 
 
-def build_key(graph: Graph, machine: Target, device: torch.device) -> str:
+def build_key(graph: Graph, target: Target, device: torch.device) -> str:
     """Weights are no part of it, as no code depends on their values."""
     tools = (find_nvcc().identity, find_cxx().identity, find_cuda_libraries().identity, torch.__version__)
     graph_json = TypeAdapter(Graph).dump_json(graph)
-    return cache.key_of(graph_json, machine.model_dump_json(), device.type, *tools, own_sources_key())
+    return cache.key_of(graph_json, target.model_dump_json(), device.type, *tools, own_sources_key())
 
 
 @functools.cache

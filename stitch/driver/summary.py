@@ -29,14 +29,14 @@ def plan_details(plan: Plan, times: Mapping[str, float], profile: Profile | None
         )
         if row.us is not None:
             row.position = locate(
-                step, row.us, plan.machine, profile.current_counters(step.name) if profile else None
+                step, row.us, plan.target, profile.current_counters(step.name) if profile else None
             )
         rows.append(row)
     graph, sizes = plan.graph, plan.graph.example_sizes
     return {
         "steps": rows,
         "fallbacks": fallbacks_of(plan, times),
-        "machine": plan.machine,
+        "machine": plan.target,
         "floor_us": plan.floor_us,
         "sizes": sizes,
         "ignores_inputs": not ancestors(graph, graph.results)

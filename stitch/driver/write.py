@@ -34,7 +34,7 @@ def write_contents(
 ) -> None:
     """Everything but the reports, for a folder that will be renamed to `target`."""
     src = compiler.write_sources(design, staged / folder.SOURCES)
-    compile_library(src, staged / folder.LIBRARY, compiler.machine.arch, "gpu")
+    compile_library(src, staged / folder.LIBRARY, compiler.target.arch, "gpu")
     shutil.copyfile(src / folder.HEADER, staged / folder.HEADER)
     # The library's mode is from the cache, and so from whatever the umask was then.
     shutil.copymode(staged / folder.HEADER, staged / folder.LIBRARY)

@@ -38,7 +38,7 @@ from stitch.target.spec import Target
 MAX_NODES = 200_000
 
 
-def make_plan(graph: Graph, machine: Target, choices: PassOptions | None = None) -> Plan:
+def make_plan(graph: Graph, target: Target, choices: PassOptions | None = None) -> Plan:
     if len(graph.nodes) > MAX_NODES:
         raise ProgramError(
             f"The captured graph has {len(graph.nodes):,} nodes, and the limit is {MAX_NODES:,}.",
@@ -46,20 +46,20 @@ def make_plan(graph: Graph, machine: Target, choices: PassOptions | None = None)
         )
     choices = choices or PassOptions()
     simple = simplify(graph)
-    placement = place_values(_rewrite(simple, machine, choices), fuse_epilogues=choices.fuse_epilogues)
+    placement = place_values(_rewrite(simple, target, choices), fuse_epilogues=choices.fuse_epilogues)
     roots = choose_materialized(placement)
     order_tables(placement, roots)
     placement = eliminate_concatenations(placement, roots)
-    groups = fuse(placement, choose_materialized(placement), choices, machine)
+    groups = fuse(placement, choose_materialized(placement), choices, target)
     names = _StepNames()
-    drafts = [_draft(placement.graph, machine, group, names) for group in groups]
+    drafts = [_draft(placement.graph, target, group, names) for group in groups]
     packing = tuple(step for step in drafts if step.writes[0] in placement.constants)
     steps = tuple(step for step in drafts if step.writes[0] not in placement.constants)
     buffers, storages = assign_buffers(placement, packing, steps)
     plan = Plan.model_construct(
-        machine=machine,
+        target=target,
         choices=choices,
-        floor_us=_model_floor(simple, machine),
+        floor_us=_model_floor(simple, target),
         packing=packing,
         steps=steps,
         buffers=buffers,
@@ -113,26 +113,26 @@ def replans(plan: Plan) -> list[tuple[PassOptions, str]]:
     return found
 
 
-def _rewrite(graph: Graph, machine: Target, choices: PassOptions) -> Graph:
-    graph = stack_recurrent_layers(graph, machine)
-    graph = remove_work(graph, machine) if choices.algebra else graph
-    graph = fuse_chains(graph, machine) if choices.fuse_chains else graph
-    graph = lower_convolutions(graph, machine, choices.direct_convolutions)
-    graph = merge_common_subexpressions(decompose_heavy_ops(graph, machine))
+def _rewrite(graph: Graph, target: Target, choices: PassOptions) -> Graph:
+    graph = stack_recurrent_layers(graph, target)
+    graph = remove_work(graph, target) if choices.algebra else graph
+    graph = fuse_chains(graph, target) if choices.fuse_chains else graph
+    graph = lower_convolutions(graph, target, choices.direct_convolutions)
+    graph = merge_common_subexpressions(decompose_heavy_ops(graph, target))
     if choices.merge_projections:
         graph = merge_projections(remove_dead_code(graph))
     if choices.fuse_norms:
         # No rewrite of matmuls may follow, as none keeps the norm.
-        graph = fuse_norms(remove_dead_code(graph), machine)
-    return remove_dead_code(split_reductions(graph, machine))
+        graph = fuse_norms(remove_dead_code(graph), target)
+    return remove_dead_code(split_reductions(graph, target))
 
 
-def _model_floor(graph: Graph, machine: Target) -> float:
+def _model_floor(graph: Graph, target: Target) -> float:
     constants = find_constants(graph)
     nodes = [node for node in graph.nodes if not is_source(node)]
     per_call = [x.name for x in nodes if not (is_heavy_op(x) and x.name in constants)]
     reads = [x.name for x in graph.nodes if is_source(x) or (is_heavy_op(x) and x.name in constants)]
-    return roofline(graph, machine, per_call, reads, set(graph.results)).floor_us
+    return roofline(graph, target, per_call, reads, set(graph.results)).floor_us
 
 
 class _StepNames:
@@ -148,11 +148,11 @@ class _StepNames:
         return name
 
 
-def _draft(graph: Graph, machine: Target, group: Group, names: _StepNames) -> Step:
+def _draft(graph: Graph, target: Target, group: Group, names: _StepNames) -> Step:
     """The step with its own source file and no strategy or reason yet."""
     lead = group.members[0]
     name = names.take(_stem(lead if is_heavy_op(lead) else graph[group.writes[-1]], group))
-    cost = roofline(graph, machine, group.nodes, group.reads, group.writes)
+    cost = roofline(graph, target, group.nodes, group.reads, group.writes)
     return Step(
         name=name,
         source=name,

@@ -108,7 +108,7 @@ def _model_source(plan: Plan) -> str:
         _PREAMBLE,
         "".join(f"stitch::Step* stitch_make_{source}();\n" for source in plan.by_source),
         "namespace stitch::model {\n",
-        f'const char kArch[] = "{plan.machine.arch}";\nconst int kPackingStepCount = {len(plan.packing)};\n',
+        f'const char kArch[] = "{plan.target.arch}";\nconst int kPackingStepCount = {len(plan.packing)};\n',
         _table("stitch_symbol", "kSymbols", symbols),
         _table(
             "stitch_tensor", "kTensors", (_labelled(tensor_row(t), str(i)) for i, t in enumerate(tensors))

@@ -12,9 +12,9 @@ BUSY = 60.0
 LOW_OCCUPANCY = 25.0
 
 
-def locate(step: Step, us: float, machine: Target, counters: Counters | None = None) -> RooflineClass:
+def locate(step: Step, us: float, target: Target, counters: Counters | None = None) -> RooflineClass:
     us = max(us, 1e-3)
-    memory_us = step.bytes / machine.bandwidth * 1e6
+    memory_us = step.bytes / target.bandwidth * 1e6
     # The floor is the larger of two times, so it exceeds the bytes' time only on the compute roof.
     on_compute_roof = step.flops > 0 and step.floor_us > 1.01 * memory_us
     bound: Bound = "latency" if step.floor_us < SHORT_US else "compute" if on_compute_roof else "memory"

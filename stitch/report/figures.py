@@ -95,7 +95,7 @@ def timeline(report: Report) -> list[Strip]:
     return [strip for strip in strips if strip.us > 0]
 
 
-def roofline(steps: Sequence[StepRow], machine: Target) -> Roofline | None:
+def roofline(steps: Sequence[StepRow], target: Target) -> Roofline | None:
     """A step without a matmul stands at one FLOP a byte, where its height shows its bandwidth."""
     shown = {step.source: step for step in steps if step.bytes and (step.us or step.floor_us)}.values()
     if not shown:
@@ -104,8 +104,8 @@ def roofline(steps: Sequence[StepRow], machine: Target) -> Roofline | None:
         ((s.flops or s.bytes) / s.bytes, (s.flops or s.bytes) / (s.us or s.floor_us) * 1e6) for s in shown
     ]
     intensities, rates = zip(*places, strict=True)
-    across = _decades(min(*intensities, 1) / 2, max(*intensities, 2 * machine.half_flops / machine.bandwidth))
-    up = _decades(min(*rates, 10.0 ** across[0] * machine.bandwidth), 1.2 * machine.half_flops)
+    across = _decades(min(*intensities, 1) / 2, max(*intensities, 2 * target.half_flops / target.bandwidth))
+    up = _decades(min(*rates, 10.0 ** across[0] * target.bandwidth), 1.2 * target.half_flops)
 
     def at(intensity: float, rate: float) -> tuple[float, float]:
         right = (math.log10(intensity) - across[0]) / (len(across) - 1)
@@ -115,11 +115,11 @@ def roofline(steps: Sequence[StepRow], machine: Target) -> Roofline | None:
 
     roofs, least, most = [], 10.0 ** across[0], 10.0 ** across[-1]
     for name, rate in (
-        ("16-bit", machine.half_flops),
-        ("TF32", machine.tf32_flops),
-        ("float32", machine.fp32_flops),
+        ("16-bit", target.half_flops),
+        ("TF32", target.tf32_flops),
+        ("float32", target.fp32_flops),
     ):
-        corners = [at(least, least * machine.bandwidth), at(rate / machine.bandwidth, rate), at(most, rate)]
+        corners = [at(least, least * target.bandwidth), at(rate / target.bandwidth, rate), at(most, rate)]
         roofs.append((Mark(*corners[-1], name), " ".join(f"{x},{y}" for x, y in corners)))
     points = [
         Mark(

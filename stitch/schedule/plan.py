@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from stitch.ir import ops
 from stitch.ir.access import is_heavy_op, is_source, reach
@@ -127,7 +127,8 @@ class Plan(Frozen):
     `graph` is the captured graph after all passes, with the same sources. `floor_us` is the whole model's.
     """
 
-    machine: Target
+    # Earlier builds call it `machine`.
+    target: Target = Field(validation_alias=AliasChoices("target", "machine"))
     choices: PassOptions
     floor_us: float
     packing: tuple[Step, ...]

@@ -14,8 +14,6 @@ from stitch.schedule.memory.arena import arena_offsets
 from stitch.schedule.plan import Plan
 from stitch.target.spec import Target
 
-LAUNCH_SECONDS = 2e-6
-
 ONE_INSTRUCTION = ops.COMPARISONS | {"add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "where"}
 _FUNCTION_INSTRUCTIONS = 14
 
@@ -28,24 +26,24 @@ class Cost:
 
 
 def roofline(
-    graph: Graph, machine: Target, nodes: Sequence[str], reads: Collection[str], writes: Collection[str]
+    graph: Graph, target: Target, nodes: Sequence[str], reads: Collection[str], writes: Collection[str]
 ) -> Cost:
     """At the example sizes. Only matmul work counts as FLOPs, and a value is moved once at most."""
     flops = [(matmul_flops(graph, graph[name]), graph[name]) for name in nodes]
-    compute = sum(count / matmul_rate(graph, machine, node) for count, node in flops)
+    compute = sum(count / matmul_rate(graph, target, node) for count, node in flops)
     touched = _touched_elements(graph, nodes, writes)
     nbytes = sum(touched[name] * graph[name].dtype.itemsize for name in reads)
     for node in (graph[name] for name in writes):
         shape = work_shape(graph, node) if isinstance(node.op, ops.Scatter) else node.shape
         nbytes += evaluate(product(shape), graph.example_sizes) * node.dtype.itemsize
-    return Cost(sum(count for count, _ in flops), nbytes, 1e6 * max(compute, nbytes / machine.bandwidth))
+    return Cost(sum(count for count, _ in flops), nbytes, 1e6 * max(compute, nbytes / target.bandwidth))
 
 
-def product_seconds(graph: Graph, machine: Target, node: Node, operands: Sequence[Node]) -> float:
+def product_seconds(graph: Graph, target: Target, node: Node, operands: Sequence[Node]) -> float:
     """A matmul or convolution as a step of its own. It need not be in `graph` yet."""
     nbytes = sum(evaluate(x.type.nbytes, graph.example_sizes) for x in (node, *operands))
-    compute = _product_flops(graph, node, operands) / matmul_rate(graph, machine, node)
-    return max(compute, nbytes / machine.bandwidth) + LAUNCH_SECONDS
+    compute = _product_flops(graph, node, operands) / matmul_rate(graph, target, node)
+    return max(compute, nbytes / target.bandwidth) + target.calibration.launch.kernel_seconds
 
 
 def _product_flops(graph: Graph, node: Node, operands: Sequence[Node]) -> int:
@@ -65,10 +63,10 @@ def pointwise_instructions(graph: Graph, nodes: Sequence[str]) -> int:
     )
 
 
-def matmul_rate(graph: Graph, machine: Target, node: Node) -> float:
+def matmul_rate(graph: Graph, target: Target, node: Node) -> float:
     if node.dtype.is_half:
-        return machine.half_flops
-    return machine.tf32_flops if is_tf32(graph, node) else machine.fp32_flops
+        return target.half_flops
+    return target.tf32_flops if is_tf32(graph, node) else target.fp32_flops
 
 
 def is_tf32(graph: Graph, node: Node) -> bool:

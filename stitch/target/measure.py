@@ -1,6 +1,5 @@
 """Measures the rates that floors are made from, once for each kind of GPU."""
 
-import fcntl
 import re
 import statistics
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
@@ -17,8 +17,8 @@ from stitch.toolchain.cache import cache_root
 
 def planning_target(device: torch.device, arch: str | None = None) -> Target:
     """The GPU as measured. For the CPU, the stand-in. `arch` overrides the target of either."""
-    machine = _measured_once(device) if device.type == "cuda" else Target()
-    return machine.model_copy(update={"arch": arch}) if arch else machine
+    target = _measured_once(device) if device.type == "cuda" else Target()
+    return target.model_copy(update={"arch": arch}) if arch else target
 
 
 def _measured_once(device: torch.device) -> Target:
@@ -29,13 +29,12 @@ def _measured_once(device: torch.device) -> Target:
         return stored
     path.parent.mkdir(parents=True, exist_ok=True)
     # Builds that measured at once would slow each other, and each keep other rates, which key the cache.
-    with path.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        machine = _stored(path) or measure(device)
+    with FileLock(path.with_suffix(".lock")):
+        target = _stored(path) or measure(device)
         draft = path.with_suffix(".draft")
-        draft.write_text(machine.model_dump_json())
+        draft.write_text(target.model_dump_json())
         draft.replace(path)
-    return machine
+    return target
 
 
 def _stored(path: Path) -> Target | None:
@@ -50,7 +49,7 @@ def measure(device: torch.device) -> Target:
     # A generator of its own, so that a first build leaves the user's random stream as later ones do.
     generator = torch.Generator(device).manual_seed(0)
     with torch.cuda.device(device), torch.no_grad():
-        machine = Target(
+        target = Target(
             name=properties.name,
             arch=f"sm_{properties.major}{properties.minor}",
             sm_count=properties.multi_processor_count,
@@ -61,7 +60,7 @@ def measure(device: torch.device) -> Target:
             measured=True,
         )
         torch.cuda.empty_cache()
-    return machine
+    return target
 
 
 def _bandwidth(device: torch.device) -> float:

@@ -1,10 +1,17 @@
-"""The GPU as the cost model sees it."""
+"""The target: the GPU that a plan is made for."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
+
+from stitch.target.architectures import Feature, Limits, architecture_of
+from stitch.target.calibration import Calibration, load_calibration
 
 
 class Target(BaseModel):
-    """Rates are per second. The defaults were measured on an H100 80GB HBM3, and stand in without a GPU."""
+    """A GPU: its architecture, its size and its measured rates, which are per second.
+
+    The defaults were measured on an H100 80GB HBM3, and stand in without a GPU. Features and limits
+    follow from `arch`. The calibration ships with stitch, so plans and reports do not store it.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -16,20 +23,17 @@ class Target(BaseModel):
     tf32_flops: float = 405e12
     fp32_flops: float = 51e12
     measured: bool = False
+    calibration: Calibration = Field(default_factory=load_calibration, exclude=True, repr=False)
+
+    def has(self, *features: Feature) -> bool:
+        """Whether a build for this target may use all of `features`."""
+        return architecture_of(self.arch).features.issuperset(features)
 
     @property
-    def is_hopper(self) -> bool:
-        return self.arch.removesuffix("a") == "sm_90"
-
-    @property
-    def shared_bytes(self) -> int:
-        """The most shared memory that a block may use.
-
-        A build for any target but sm_90 also runs on later GPUs, so it is held to the smallest of them.
-        """
-        return 1024 * (227 if self.is_hopper else 99)
+    def limits(self) -> Limits:
+        return architecture_of(self.arch).limits
 
     def attention_stages(self, head_bytes: int, few_rows: bool) -> int:
         """How many tiles of keys and their values fit in a block of `attention/sm80_flash.cuh`."""
         tile_keys = 64 if few_rows or head_bytes <= 256 else 32
-        return self.shared_bytes // (2 * tile_keys * (head_bytes + 32))
+        return self.limits.shared_bytes // (2 * tile_keys * (head_bytes + 32))

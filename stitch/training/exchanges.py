@@ -41,7 +41,7 @@ def tasks_of_build(folder: Path) -> Iterator[Task]:
             program=program,
             helpers=helpers,
             options=options,
-            arch=plan.machine.arch,
+            arch=plan.target.arch,
             step=step.source,
             choices=plan.choices,
             strategies={source: other.strategy for source, other in plan.by_source.items()},

@@ -34,7 +34,7 @@ def time_by_source(plan: Plan, times: dict[str, float]) -> dict[str, float]:
 
 def position(state: BuildState, plan: Plan, name: str) -> RooflineClass:
     counters = state.profile.current_counters(name) if state.profile else None
-    return locate(plan.by_name[name], state.times[name], plan.machine, counters)
+    return locate(plan.by_name[name], state.times[name], plan.target, counters)
 
 
 def dominant_steps(plan: Plan, times: dict[str, float], count: int) -> list[str]:

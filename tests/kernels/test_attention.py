@@ -39,7 +39,7 @@ def heads(length, width, count, dtype=torch.bfloat16):
 
 
 def forced(device, strategy):
-    if isinstance(strategy, Sm90FlashAttention) and not target_for(device).is_hopper:
+    if isinstance(strategy, Sm90FlashAttention) and not target_for(device).has("wgmma"):
         pytest.skip("needs a Hopper GPU")
     return everywhere(strategy)
 

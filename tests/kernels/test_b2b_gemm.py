@@ -37,7 +37,7 @@ def heavy_ops(plan):
     ids=str,
 )
 def test_a_narrow_mlp_keeps_its_hidden_layer_on_chip(device, strategy, dtype, bias):
-    if strategy != Sm80FlashAttention() and not target_for(device).is_hopper:
+    if strategy != Sm80FlashAttention() and not target_for(device).has("wgmma"):
         pytest.skip("needs a Hopper GPU")
     torch.manual_seed(0)
     calls = [[torch.randn(2, rows, 40).to(dtype)] for rows in (2100, 1, 67)]

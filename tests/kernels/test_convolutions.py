@@ -39,7 +39,7 @@ def test_a_dense_convolution_stores_no_patches(device, layer, shape, dtype):
     model = nn.Sequential(layer(), nn.ReLU()).to(dtype)
     tolerance = 2e-3 if dtype == torch.float32 else None
     plan = check(model, [torch.randn(shape).to(dtype)], device=device, tolerance=tolerance)
-    if target_for(device).is_hopper and dtype == torch.float32:
+    if target_for(device).has("wgmma") and dtype == torch.float32:
         assert len(gathers(plan)) == 1
 
 
@@ -55,7 +55,7 @@ def test_an_epilogue_interleaves_and_crops_the_phases(device, layers):
     calls = [[torch.randn(2, 32, height, 5)] for height in (7, 2, 30)]
     dynamic = [{2: Dim("h", min=2, max=64)}]
     plan = check(nn.Sequential(*layers(), nn.Tanh()), *calls, device=device, dynamic=dynamic, tolerance=3e-3)
-    assert len(plan.steps) == 2 or not target_for(device).is_hopper
+    assert len(plan.steps) == 2 or not target_for(device).has("wgmma")
 
 
 class Residual(nn.Module):
@@ -83,7 +83,7 @@ class Residual(nn.Module):
     ids=str,
 )
 def test_a_residual_block_is_one_copy_and_two_kernels_at_any_size(device, strategy):
-    if not target_for(device).is_hopper:
+    if not target_for(device).has("wgmma"):
         pytest.skip("needs a Hopper GPU")
     sizes = [(3, 9, 14), (1, 2, 2), (2, 17, 5), *[(33, 56, 60)] * (device == "cuda")]
     calls = [[torch.randn(batch, 64, height, width).half()] for batch, height, width in sizes]

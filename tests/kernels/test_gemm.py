@@ -48,7 +48,7 @@ def seed():
 
 
 def needs_kernel(device, strategy):
-    if not isinstance(strategy, CublasLtGemm) and not target_for(device).is_hopper:
+    if not isinstance(strategy, CublasLtGemm) and not target_for(device).has("wgmma"):
         pytest.skip("needs a Hopper GPU")
 
 

@@ -68,7 +68,7 @@ class GatedBlock(nn.Module):
     ids=str,
 )
 def test_a_norm_and_its_projections_are_one_step_for_any_number_of_rows(device, strategy):
-    if not target_for(device).is_hopper:
+    if not target_for(device).has("wgmma"):
         pytest.skip("needs a Hopper GPU")
     plan = check(
         GatedBlock().bfloat16(),
@@ -89,7 +89,7 @@ def test_a_norm_and_its_projections_are_one_step_for_any_number_of_rows(device, 
     ids=["offset", "columns"],
 )
 def test_rows_that_the_copy_engine_cannot_read(device, view, shape):
-    if not target_for(device).is_hopper:
+    if not target_for(device).has("wgmma"):
         pytest.skip("needs a Hopper GPU")
     model = projected(lambda x, g: F.rms_norm(view(x), (WIDTH,), g, 0.01))
     (step,) = check(model, [rows_of_all_sizes(*shape)], device=device, choices=FUSED).steps

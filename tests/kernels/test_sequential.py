@@ -48,7 +48,7 @@ def test_recurrent_layers(device, layer, hidden):
     ],
 )
 def test_stacked_layers_are_one_step(device, layer, hidden, batch):
-    if not target_for(device).is_hopper:
+    if not target_for(device).has("clusters"):
         pytest.skip("needs a Hopper GPU")
     torch.manual_seed(0)
     calls = [[torch.randn(steps, batch, 8)] for steps in (9, 1, 70)]

@@ -9,7 +9,7 @@ from stitch.schedule.plan import Step
 from stitch.target.measure import planning_target
 from stitch.target.spec import Target
 
-MACHINE = Target(bandwidth=1e12, half_flops=1e14)
+TARGET = Target(bandwidth=1e12, half_flops=1e14)
 
 
 @pytest.mark.parametrize(
@@ -24,11 +24,11 @@ MACHINE = Target(bandwidth=1e12, half_flops=1e14)
     ],
 )
 def test_what_bounds_a_step(flops, nbytes, metrics, bound):
-    floor = max(flops / MACHINE.half_flops, nbytes / MACHINE.bandwidth) * 1e6
+    floor = max(flops / TARGET.half_flops, nbytes / TARGET.bandwidth) * 1e6
     names = {"name": "s", "source": "s", "nodes": (), "reads": (), "writes": (), "reason": ""}
     step = Step(**names, strategy=Loops(), flops=int(flops), bytes=int(nbytes), floor_us=floor)
     counters = metrics and Counters(kernel="", grid="", block="", metrics=metrics)
-    position = locate(step, 4 * floor, MACHINE, counters)
+    position = locate(step, 4 * floor, TARGET, counters)
     assert (position.bound, position.share) == (bound, pytest.approx(0.25))
 
 
@@ -36,8 +36,8 @@ def test_what_bounds_a_step(flops, nbytes, metrics, bound):
 def test_a_machine_is_measured_once_and_leaves_no_trace(tmp_path, monkeypatch):
     monkeypatch.setenv("STITCH_CACHE", str(tmp_path))
     before = torch.cuda.get_rng_state(), torch.backends.cuda.matmul.allow_tf32
-    machine = planning_target(torch.device("cuda", 0))
-    assert machine.measured and machine.half_flops > machine.fp32_flops > 0
-    assert planning_target(torch.device("cuda", 0)) == machine
+    target = planning_target(torch.device("cuda", 0))
+    assert target.measured and target.half_flops > target.fp32_flops > 0
+    assert planning_target(torch.device("cuda", 0)) == target
     assert torch.equal(before[0], torch.cuda.get_rng_state())
     assert before[1] == torch.backends.cuda.matmul.allow_tf32

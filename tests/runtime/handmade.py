@@ -73,7 +73,7 @@ def make_plan(graph, packing, steps, storages, homes=None, arch="sm_90", offsets
         for value in values
     }
     return Plan(
-        machine=Target(arch=arch), choices=PassOptions(), floor_us=0, packing=packing, steps=steps,
+        target=Target(arch=arch), choices=PassOptions(), floor_us=0, packing=packing, steps=steps,
         buffers=buffers, storages=storages, graph=graph,
     )  # fmt: skip
 

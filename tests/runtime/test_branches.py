@@ -43,10 +43,10 @@ class Built:
         self.model, self.device = Forks().to(device), device
         captured = capture_module(copy.deepcopy(self.model), (self.example(5),), ROWS, device)
         self.plan = make_plan(captured.graph, target_for(device))
-        arch, target = self.plan.machine.arch, "host" if device == "cpu" else "gpu"
+        arch, platform = self.plan.target.arch, "host" if device == "cpu" else "gpu"
         files = {name: edit(name, text) for name, text in sources_of(self.plan).items()}
         manifest = describe(captured.graph, captured.signature, arch, state_dict_keys=["seen"])
-        self.extension = Extension(compile_sources(files, arch, target).path, manifest, device)
+        self.extension = Extension(compile_sources(files, arch, platform).path, manifest, device)
         self.extension.set_weights(captured.weights, borrow=False)
 
     def example(self, rows):

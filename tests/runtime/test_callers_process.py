@@ -35,7 +35,7 @@ extern "C" __attribute__((visibility("default"))) void start(cudaStream_t stream
 
 
 def test_waiting_behind_a_long_kernel_that_allows_pdl_does_not_trap(tmp_path):
-    if not target_for("cuda").is_hopper:
+    if not target_for("cuda").has("wgmma"):
         pytest.skip("needs a Hopper GPU")
     toolchain = toolchain_for("sm_90", "gpu", sanitize=False)
     (tmp_path / "spin.cu").write_text(LONG_KERNEL)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from stitch.target import measure as machine
+from stitch.target import measure as measuring
 from stitch.target.spec import Target
 
 
@@ -17,9 +17,9 @@ def test_builds_that_start_together_measure_the_gpu_once(tmp_path, monkeypatch):
         return measured[-1]
 
     monkeypatch.setenv("STITCH_CACHE", str(tmp_path))
-    monkeypatch.setattr(machine, "measure", measure)
+    monkeypatch.setattr(measuring, "measure", measure)
     gpu = SimpleNamespace(name="Some GPU", multi_processor_count=2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(machine.planning_target, [torch.device("cuda", 0)] * 4))
+        found = list(pool.map(measuring.planning_target, [torch.device("cuda", 0)] * 4))
     assert found == measured * 4

@@ -49,8 +49,8 @@ def candidate_for(captured, device, old="", new=""):
         (name,) = [name for name, text in sources.items() if old in text and name.startswith("steps/")]
         sources[name] = sources[name].replace(old, new)
         edited = plan.by_source[name.removeprefix("steps/").removesuffix(".cu")].name
-    library = compile_sources(sources, plan.machine.arch, "host" if device == "cpu" else "gpu")
-    manifest = describe(captured.graph, captured.signature, plan.machine.arch)
+    library = compile_sources(sources, plan.target.arch, "host" if device == "cpu" else "gpu")
+    manifest = describe(captured.graph, captured.signature, plan.target.arch)
     return Candidate(library.path, manifest, plan, library.not_run), edited
 
 

@@ -171,7 +171,7 @@ def _facts(situation: Situation) -> dict[str, Any]:
     return {
         "s": situation,
         "step": step,
-        "machine": plan.machine,
+        "target": plan.target,
         "maths": [describe_node(plan.graph[name]) for name in step.nodes],
         "buffers": buffers,
         "symbols": plan.graph.symbols,

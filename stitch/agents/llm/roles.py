@@ -236,7 +236,7 @@ class ModelRoles:
         rewrite.closed = not self.timed and not attempt.failure
         if round_.accepted:
             step = self.compiler.plan(design).by_source[attempt.source]
-            remember_winner(f"{step.reason}, on {self.compiler.machine.name}", attempt.code.text)
+            remember_winner(f"{step.reason}, on {self.compiler.target.name}", attempt.code.text)
 
     def _route(self, state: BuildState) -> None:
         """Takes over where the built-in Verifier would finish."""

@@ -38,7 +38,7 @@ def model_roles(
                 bench.seed, CANDIDATE_SECONDS[bench.device.type], timed=verifier.timed, allow_fallback=True
             )
             gate = Gate(bench.reference, bench.device, workers, settings, progress)
-            with Rebuild(src, plan, plan.machine.arch, bench.device, True, workers.launch) as rebuild:
+            with Rebuild(src, plan, plan.target.arch, bench.device, True, workers.launch) as rebuild:
                 verification, timing = gate.verify_build(rebuild)
         # Timing has guards of its own, which must not be the first to object at the end of the build.
         checks = verification.checks + (timing.checks if timing else [])

@@ -65,11 +65,11 @@ def _tensor_core_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     sizes = plan.graph.example_sizes
     (batch, heads, queries, width), (_, kv_heads, keys, _) = (evaluate_shape(x.shape, sizes) for x in (q, k))
     rows = heads // kv_heads * queries
-    few_rows = rows <= FEW_QUERY_ROWS and plan.machine.attention_stages(width * q.itemsize, True) >= 2
+    few_rows = rows <= FEW_QUERY_ROWS and plan.target.attention_stages(width * q.itemsize, True) >= 2
     blocks = max(1, batch * kv_heads * math.ceil(rows / (FEW_QUERY_ROWS if few_rows else 64)))
     most = max(1, keys // (2 * _KEYS_PER_STAGE))
-    splits = max(1, min(most, plan.machine.sm_count // blocks))
-    deep = min(4, plan.machine.attention_stages(width * q.itemsize, few_rows))
+    splits = max(1, min(most, plan.target.sm_count // blocks))
+    deep = min(4, plan.target.attention_stages(width * q.itemsize, few_rows))
     if few_rows:
         tried = [
             (splits, deep),
@@ -84,7 +84,7 @@ def _tensor_core_options(plan: Plan, step: Step) -> list[KernelCandidate]:
         clustered = [
             x.model_copy(update={"clustered": True})
             for x in plain
-            if plan.machine.is_hopper and 1 < x.splits <= _LARGEST_CLUSTER and x.stages * width <= 512
+            if plan.target.has("clusters") and 1 < x.splits <= _LARGEST_CLUSTER and x.stages * width <= 512
         ]
         # A second kernel's loads would queue behind the weights that the next matmul has asked for.
         first = [
@@ -111,11 +111,11 @@ def _hopper_strategies(plan: Plan, step: Step) -> list[Sm90FlashAttention]:
     batch, heads, queries, width = evaluate_shape(q.shape, plan.graph.example_sizes)
     # TMA cannot repeat an operand, which a stride of zero would ask of it.
     repeats = any(s == 0 and n != 1 for x in (q, k, v) for n, s in zip(x.shape, x.strides, strict=True))
-    if not plan.machine.is_hopper or repeats or not plan.graph.bounds.at_most(1, k.shape[2]):
+    if not plan.target.has("tma", "wgmma") or repeats or not plan.graph.bounds.at_most(1, k.shape[2]):
         return []
     slabs = math.ceil(width * q.itemsize / 128)
     widths = (128, 64) if slabs <= (2 if q.itemsize == 2 else 1) else (64,)
-    is_large = batch * heads * math.ceil(queries / 128) >= 0.7 * plan.machine.sm_count
+    is_large = batch * heads * math.ceil(queries / 128) >= 0.7 * plan.target.sm_count
     tiles = [(tall, wide) for tall in ((128, 64) if is_large else (64, 128)) for wide in widths]
     if width <= 64:
         tiles.insert(1, (192, 128 if q.itemsize == 2 else 64))
@@ -123,7 +123,7 @@ def _hopper_strategies(plan: Plan, step: Step) -> list[Sm90FlashAttention]:
     if is_large and isinstance(heavy_op.op, ops.Attention) and not heavy_op.op.causal:
         # Every tile takes as long as the others, so a last round with few of them costs a whole one.
         def rounds(tall: int) -> int:
-            return math.ceil(batch * heads * math.ceil(queries / tall) / plan.machine.sm_count)
+            return math.ceil(batch * heads * math.ceil(queries / tall) / plan.target.sm_count)
 
         tiles.sort(key=lambda tile: rounds(tile[0]) * _TILE_TIMES[tile[0]])
     return [

@@ -23,15 +23,15 @@ def convolution_options(plan: Plan, step: Step) -> list[KernelCandidate]:
         problem = replace(problem, runs_along_lines=bool(columns_between_rows(plan, step)))
         return [
             KernelCandidate(strategy, "memory", f"a block takes {math.prod(strategy.box)} places at a time")
-            for _, strategy in rank_boxes(problem, plan.machine)[:_BOXES_TRIED]
+            for _, strategy in rank_boxes(problem, plan.target)[:_BOXES_TRIED]
         ]
     tiled = tile_problem(plan, step)
     assert tiled is not None, f"{step.name} was placed where the copy engine cannot read it"
-    found = tile_options(tiled, plan.machine)
+    found = tile_options(tiled, plan.target)
     # Many epilogue warps are as fast as few where the epilogue is light, and the model cannot see its weight.
     best = found[0].strategy
     if getattr(best, "warps", None) and (
         wider := best.model_copy(update={"warps": _MANY_WARPS})
-    ) in rank_tiles(tiled, plan.machine):
+    ) in rank_tiles(tiled, plan.target):
         found.insert(0, replace(found[0], strategy=wider))
     return found

@@ -84,7 +84,7 @@ def under(box: Sequence[int], slides: Sequence[Slide]) -> list[int]:
 
 
 @cache
-def rank_boxes(problem: BoxProblem, machine: Target) -> list[tuple[float, DirectConvolution]]:
+def rank_boxes(problem: BoxProblem, target: Target) -> list[tuple[float, DirectConvolution]]:
     """The best box for each shape of a warp's work, with its seconds, the fastest first."""
     best: dict[tuple[int, int, int], tuple[float, tuple[int, ...]]] = {}
     for box in _boxes(problem):
@@ -92,7 +92,7 @@ def rank_boxes(problem: BoxProblem, machine: Target) -> list[tuple[float, Direct
         for tile_n, warps in itertools.product(_widths(problem), (4, 8)):
             row_tiles = math.ceil(pixels / (16 * warps))
             if row_tiles <= 4 and row_tiles * tile_n <= _MOST_SUMS:
-                found = _seconds(problem, box, tile_n, warps, machine), box
+                found = _seconds(problem, box, tile_n, warps, target), box
                 best[tile_n, warps, row_tiles] = min(found, best.get((tile_n, warps, row_tiles), found))
     return [
         (seconds, DirectConvolution(box=box, tile_n=tile_n, warps=warps))
@@ -142,14 +142,14 @@ def _split_sector_share(problem: BoxProblem, box: tuple[int, ...]) -> float:
     return _SPLIT_SECTOR_BYTES / (4 * run) if problem.runs_along_lines and not aligned else 0.0
 
 
-def _seconds(problem: BoxProblem, box: tuple[int, ...], tile_n: int, warps: int, machine: Target) -> float:
+def _seconds(problem: BoxProblem, box: tuple[int, ...], tile_n: int, warps: int, target: Target) -> float:
     outputs = under(box, problem.pool)
     inputs = under(outputs, problem.window)
     pixels, staged, steps = math.prod(outputs), math.prod(inputs), math.ceil(problem.depth / 8)
     words = 8 * steps * (tile_n + 1) + pixels * (tile_n + PITCH_PADDING) + problem.channels * (staged + 32)
-    if 4 * words > machine.shared_bytes:
+    if 4 * words > target.limits.shared_bytes:
         return math.inf
-    resident = min((machine.shared_bytes + 1024) // (4 * words + 1024), _RESIDENT_WARPS // warps)
+    resident = min((target.limits.shared_bytes + 1024) // (4 * words + 1024), _RESIDENT_WARPS // warps)
     row_tiles = math.ceil(pixels / (16 * warps))
     a_step = max(4 * row_tiles + tile_n / 4 + 2, _MMA_CYCLES * row_tiles * tile_n / 8)
     # Every line of a box touches sectors that it uses only a part of.
@@ -160,9 +160,9 @@ def _seconds(problem: BoxProblem, box: tuple[int, ...], tile_n: int, warps: int,
     tiles = problem.groups * math.ceil(problem.filters / problem.groups / tile_n)
     tiles *= math.prod(math.ceil(extent / side) for extent, side in zip(problem.places, box, strict=True))
     moved = result_bytes * (1 + _split_sector_share(problem, box))
-    memory = moved * machine.sm_count / machine.bandwidth * _CLOCK
+    memory = moved * target.sm_count / target.bandwidth * _CLOCK
     # One block alone keeps neither the tensor cores nor memory busy.
     alone = _LATENCY + work * 12 / warps
-    turns = math.ceil(tiles / machine.sm_count)
+    turns = math.ceil(tiles / target.sm_count)
     start = 8 * steps * tile_n / warps / 2
     return (start + max(turns * math.hypot(work, memory), math.ceil(turns / resident) * alone)) / _CLOCK

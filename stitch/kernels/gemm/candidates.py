@@ -37,7 +37,7 @@ def tile_problem(plan: Plan, step: Step) -> Problem | None:
     """The matmul at the example sizes, if our Hopper kernels can take it."""
     matmul, (a, b) = heavy_op_of(plan, step), product_operands(plan, step)
     if (
-        not plan.machine.is_hopper
+        not plan.target.has("tma", "wgmma")
         or not (matmul.dtype.is_half or is_tf32(plan.graph, matmul))
         or a.shape[0] != 1
     ):
@@ -85,7 +85,7 @@ def tiles_by_rows(plan: Plan, step: Step, tuned: TiledGemm) -> list[tuple[int, T
         if max(low, above + 1) <= min(high, limit):
             typical = replace(problem, m=min(high, limit, _MANY_ROWS), may_grow=True)
             variants.append(
-                (limit, tuned if above < problem.m <= limit else rank_tiles(typical, plan.machine)[0])
+                (limit, tuned if above < problem.m <= limit else rank_tiles(typical, plan.target)[0])
             )
     return variants
 
@@ -98,13 +98,13 @@ def matmul_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     problem = tile_problem(plan, step)
     if problem is None:
         return library
-    own = tile_options(problem, plan.machine)
+    own = tile_options(problem, plan.target)
     if _library_leads(plan, step, problem):
         return [library[0], *own[:3], *library[1:], *own[3:]]
     late, normed = _feeds_a_heavy_op(plan, step), is_normed(heavy_op_of(plan, step))
     few = [
         KernelCandidate(tiles, "memory", "streams the weights with short ends")
-        for tiles in skinny_tiles(problem, plan.machine, late, normed)
+        for tiles in skinny_tiles(problem, plan.target, late, normed)
     ]
     return [*few, *own[:3], library[0], *own[3:], *library[1:3]]
 
@@ -117,7 +117,7 @@ def _library_leads(plan: Plan, step: Step, problem: Problem) -> bool:
     if problem.itemsize == 2:
         return has_epilogue
     # In TF32 it leads only over many tiles, and there by more than a pass over a deep product costs.
-    second_pass_us = 2e6 * problem.m * problem.n * problem.itemsize / plan.machine.bandwidth
+    second_pass_us = 2e6 * problem.m * problem.n * problem.itemsize / plan.target.bandwidth
     is_deep = second_pass_us < _TF32_LIBRARY_LEAD * step.floor_us
     return problem.m * problem.n >= _LARGE_RESULT and (has_epilogue or is_deep)
 
@@ -144,9 +144,9 @@ def _feeds_a_heavy_op(plan: Plan, step: Step) -> bool:
     return any(map(plan.heavy_op, following))
 
 
-def tile_options(problem: Problem, machine: Target) -> list[KernelCandidate]:
+def tile_options(problem: Problem, target: Target) -> list[KernelCandidate]:
     """The model's best. The best of each family comes early, as the model is least sure between them."""
-    ranked = rank_tiles(problem, machine)
+    ranked = rank_tiles(problem, target)
     leaders = {
         (tiles.name, blocks_an_sm(tiles) > 1, getattr(tiles, "warps", 0)): tiles for tiles in reversed(ranked)
     }.values()

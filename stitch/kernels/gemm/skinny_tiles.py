@@ -17,13 +17,13 @@ _SM_BANDWIDTH = 40e9
 _BLOCK_SECONDS, _SPLIT_SECONDS = 1.5e-6, 0.5e-6
 
 
-def skinny_tiles(problem: Problem, machine: Target, late: bool, normed: bool = False) -> list[SkinnyGemm]:
+def skinny_tiles(problem: Problem, target: Target, late: bool, normed: bool = False) -> list[SkinnyGemm]:
     """The model's best, and then variations that only the neighbouring kernels can decide between."""
     widths = [width for width in _WIDTHS if width % problem.window == 0]
     if problem.m > MOST_ROWS or problem.taps or not widths:
         return []
     splits = [s for s in (1, 2, 4) if s == 1 or problem.depth_steps >= _LEAST_STEPS_A_BLOCK * s]
-    ranked = sorted(itertools.product(widths, splits), key=lambda tile: _seconds(problem, machine, *tile))
+    ranked = sorted(itertools.product(widths, splits), key=lambda tile: _seconds(problem, target, *tile))
     best, *others = ranked[:3]
     rings = (SHARED_BYTES, _USUAL_RING) if best[0] > 128 else (_USUAL_RING, SHARED_BYTES)
     found = [
@@ -38,10 +38,10 @@ def skinny_tiles(problem: Problem, machine: Target, late: bool, normed: bool = F
     )
 
 
-def _seconds(problem: Problem, machine: Target, width: int, split: int) -> float:
+def _seconds(problem: Problem, target: Target, width: int, split: int) -> float:
     blocks = math.ceil(problem.n / width) * split
     # Clusters cannot span GPCs, so large ones leave some SMs unused.
-    waves = math.ceil(blocks / (machine.sm_count if split <= 2 else 0.91 * machine.sm_count))
+    waves = math.ceil(blocks / (target.sm_count if split <= 2 else 0.91 * target.sm_count))
     # Every block reads the rows too, which makes a narrow tile the dearer one.
     a_block = (width + MOST_ROWS) * problem.depth_steps * ROW_BYTES / split
     return waves * (a_block / _SM_BANDWIDTH + _BLOCK_SECONDS) + (split - 1) * _SPLIT_SECONDS

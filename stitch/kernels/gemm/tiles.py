@@ -81,17 +81,17 @@ class Problem:
 
 
 @cache
-def rank_tiles(problem: Problem, machine: Target) -> list[HopperMatmul]:
+def rank_tiles(problem: Problem, target: Target) -> list[HopperMatmul]:
     """Every kernel configuration that fits, the fastest by the model first."""
-    found = list(_configurations(problem, machine))
+    found = list(_configurations(problem, target))
     if problem.taps or problem.work >= _HEAVY_WORK or problem.depth_steps <= _SHORT_DEPTH:
         # A narrow tile's sums leave registers for more warps. The sort is stable, so a tie goes to fewer.
         narrow = [x for x in found if isinstance(x, PersistentGemm | SlidingConvolution) and x.tile_n <= 128]
         found += [tiles.model_copy(update={"warps": _MANY_WARPS}) for tiles in narrow]
-    return sorted(found, key=lambda tiles: estimate_seconds(problem, tiles, machine))
+    return sorted(found, key=lambda tiles: estimate_seconds(problem, tiles, target))
 
 
-def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Target) -> float:
+def estimate_seconds(problem: Problem, tiles: HopperMatmul, target: Target) -> float:
     split = tiles.split if isinstance(tiles, ClusterSplitKGemm | SplitKGemm) else 1
     line = problem.line if isinstance(tiles, SlidingConvolution) else None
     rows = problem.m * (1 + line.halo / line.outputs) if line else problem.m
@@ -101,14 +101,12 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Target) -> 
     blocks = across_m * across_n * split
     cluster = (split if isinstance(tiles, ClusterSplitKGemm) else 1) * (1 if tiles.share == "none" else 2)
     # Clusters cannot span GPCs, so large ones leave some SMs unused.
-    usable = (
-        machine.sm_count if cluster <= 2 else int(_CLUSTERED_SHARE * machine.sm_count) // cluster * cluster
-    )
+    usable = target.sm_count if cluster <= 2 else int(_CLUSTERED_SHARE * target.sm_count) // cluster * cluster
     waves, active = math.ceil(blocks / usable), min(blocks, usable)
     stages = math.ceil(problem.depth_steps / split)
     resident = min(waves, blocks_an_sm(tiles))
 
-    rate = (machine.half_flops if problem.itemsize == 2 else machine.tf32_flops) / machine.sm_count
+    rate = (target.half_flops if problem.itemsize == 2 else target.tf32_flops) / target.sm_count
     # A narrow tile is bound by reading its operands from shared memory.
     height, width = (128, 128) if tiles.tile_m == _TURNED_ROWS else (max(tiles.tile_m, 64), tiles.tile_n)
     multiply = 2 * height * max(width + 6, 69 + 0.52 * width) * (ROW_BYTES / problem.itemsize) / rate
@@ -122,7 +120,7 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, machine: Target) -> 
     elements = (problem.m / max(problem.taps, 1) + problem.n) * problem.k + problem.m * problem.n
     # Every row of tiles reads the same weights, and so the same slices of L2.
     from_slices = across_m / (2 if tiles.share == "b" else 1) * _SLICE_SECONDS
-    from_memory = max(elements * problem.itemsize / machine.bandwidth, from_slices)
+    from_memory = max(elements * problem.itemsize / target.bandwidth, from_slices)
 
     results = min(problem.m, tiles.tile_m) * tiles.tile_n
     moving, epilogue = (results * (_BLOCK_WORK + work) / _BLOCK_RATE for work in (0, problem.work))
@@ -159,7 +157,7 @@ def _soft_max(*times: float) -> float:
     return float(sum(time**6 for time in times) ** (1 / 6))
 
 
-def _configurations(problem: Problem, machine: Target) -> Iterator[HopperMatmul]:
+def _configurations(problem: Problem, target: Target) -> Iterator[HopperMatmul]:
     snug = max(8, 1 << (max(problem.m, 1) - 1).bit_length())
     heights = [snug] if snug <= 64 else [128, 64]
     widths = [width for width in _TILE_WIDTHS if width % problem.window == 0]
@@ -186,7 +184,7 @@ def _configurations(problem: Problem, machine: Target) -> Iterator[HopperMatmul]
                         tile_m=tile_m, tile_n=tile_n, stages=stages, share=share, split=split
                     )
             if tile_m >= 64 and tile_n >= 64 and not problem.may_grow:
-                yield from _split_through_memory(problem, machine, tile_m, tile_n, share)
+                yield from _split_through_memory(problem, target, tile_m, tile_n, share)
         if problem.m > FEW_ROWS and problem.depth_steps <= _SHORT_DEPTH:
             yield from _co_resident(tile_m, tile_n)
         if problem.line and tile_m == 128:
@@ -196,12 +194,12 @@ def _configurations(problem: Problem, machine: Target) -> Iterator[HopperMatmul]
 
 
 def _split_through_memory(
-    problem: Problem, machine: Target, tile_m: int, tile_n: int, share: Share
+    problem: Problem, target: Target, tile_m: int, tile_n: int, share: Share
 ) -> Iterator[SplitKGemm]:
     """As many parts as one wave holds. The stages leave room for the second kernel's blocks."""
     tall, wide = tile_m * (1 + (share == "b")), tile_n * (1 + (share == "a"))
     tiles = math.ceil(problem.m / tall) * math.ceil(problem.n / wide) * (1 + (share != "none"))
-    split = min(machine.sm_count // tiles, problem.depth_steps // 4, _MOST_PARTS)
+    split = min(target.sm_count // tiles, problem.depth_steps // 4, _MOST_PARTS)
     room = SHARED_BYTES - 2 * _RESERVED_BYTES - _ADDING_BYTES
     stages = room // ((tile_m + tile_n) * ROW_BYTES)
     if split > 1:

@@ -25,7 +25,7 @@ def loop_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     narrowest = min(plan.graph[name].dtype.itemsize for name in (*step.reads, *step.writes))
     extent = {"rows": domain.rows, "cols": domain.cols, "none": 1}[domain.lanes]
     usual = min(8, 16 // narrowest)
-    threads = 1024 * plan.machine.sm_count
+    threads = 1024 * plan.target.sm_count
     transposes = writes_against_lanes(plan, step)
 
     def along(vector: int, scale: float) -> Loops:
@@ -101,7 +101,7 @@ def sequential_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     shape = evaluate_shape(heavy_op.shape, plan.graph.example_sizes)
     assert isinstance(heavy_op.op, ops.Scan | ops.Argsort)
     length = shape[heavy_op.op.dim]
-    has_many_lines = math.prod(shape) >= 64 * plan.machine.sm_count * length
+    has_many_lines = math.prod(shape) >= 64 * plan.target.sm_count * length
     along = min(1024, power_of_two(length / 4))
     is_across = isinstance(heavy_op.op, ops.Scan) and operand.strides[heavy_op.op.dim] != 1 and has_many_lines
     teams = (1, along) if is_across else (min(along, 256), along)

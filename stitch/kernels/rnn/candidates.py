@@ -7,7 +7,6 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Size, evaluate_shape, product
 from stitch.kernels.candidate import KernelCandidate, power_of_two
 from stitch.kernels.configs import Loops, ResidentRecurrent, TensorRecurrent
-from stitch.kernels.gemm.tiles import REGISTERS
 from stitch.schedule.operands import heavy_op_of, heavy_operands
 from stitch.schedule.plan import Plan, Step
 from stitch.schedule.roofline import is_tf32
@@ -30,21 +29,25 @@ def recurrent_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     ]
     tensor = [
         KernelCandidate(strategy, "latency", "several sequences share the weights, on the tensor cores")
-        for strategy in tensor_strategies(plan.graph, plan.machine, heavy_op, heavy_op.op.layers)
+        for strategy in tensor_strategies(plan.graph, plan.target, heavy_op, heavy_op.op.layers)
     ]
-    if not plan.machine.is_hopper or heavy_op.dtype.itemsize > 4 or heavy_op.op.layers > 1:
+    if not plan.target.has("clusters") or heavy_op.dtype.itemsize > 4 or heavy_op.op.layers > 1:
         return [*tensor, *plain]
+
+    limits = plan.target.limits
 
     def fits(cluster: int, team: int) -> bool:
         units = math.ceil(hidden / cluster)
         threads = math.ceil(units * team / 128) * 128
         registers = rows // hidden * 4 * math.ceil(hidden / (4 * team)) + _SPARE_REGISTERS
         return (
-            (cluster - 1) * units < hidden and threads <= 1024 and registers <= min(255, REGISTERS // threads)
+            (cluster - 1) * units < hidden
+            and threads <= limits.threads
+            and registers <= min(limits.thread_registers, limits.registers // threads)
         )
 
     # The largest cluster with which all sequences run at once, and otherwise the smallest.
-    clusters = sorted((8, 4, 2), key=lambda size: max(size * batch, 0.9 * plan.machine.sm_count))
+    clusters = sorted((8, 4, 2), key=lambda size: max(size * batch, 0.9 * plan.target.sm_count))
     resident = [
         KernelCandidate(
             ResidentRecurrent(cluster=cluster, team=team), "latency", "keeps the weights in registers"
@@ -56,12 +59,12 @@ def recurrent_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     return [*tensor, *resident[:3], *plain]
 
 
-def tensor_strategies(graph: Graph, machine: Target, node: Node, layers: int) -> list[TensorRecurrent]:
+def tensor_strategies(graph: Graph, target: Target, node: Node, layers: int) -> list[TensorRecurrent]:
     """For a stack of `layers` like `node`. Such a stack has none unless all its clusters run at once."""
     sizes = graph.example_sizes
     batch, hidden = evaluate_shape((node.shape[1], graph.operands(node)[2].shape[1]), sizes)
     if (
-        not machine.is_hopper
+        not target.has("clusters")
         or hidden > _MAX_TENSOR_HIDDEN
         or not (node.dtype.is_half or is_tf32(graph, node))
     ):
@@ -70,7 +73,7 @@ def tensor_strategies(graph: Graph, machine: Target, node: Node, layers: int) ->
     # Half of the GPU first, which leaves room for a layer that runs the other way.
     for share in (_USABLE_SHARE / 2, _USABLE_SHARE)[layers > 1 :]:
         for units in (32, 16):
-            clusters = int(share * machine.sm_count) // (math.ceil(hidden / units) * (2 * layers - 1))
+            clusters = int(share * target.sm_count) // (math.ceil(hidden / units) * (2 * layers - 1))
             each = math.ceil(max(1, batch) / clusters) if clusters else math.inf
             found += [
                 TensorRecurrent(units=units, sequences=math.ceil(each / groups), groups=groups)
@@ -96,4 +99,4 @@ def spilled_state_bytes(plan: Plan, step: Step) -> Size:
     all_rows, hidden = evaluate_shape(plan.graph.operands(heavy_op)[2].shape, {})
     rows = all_rows // heavy_op.op.layers
     block = (2 * hidden + rows + (rows if heavy_op.op.layers > 1 else 1)) * max(4, heavy_op.dtype.itemsize)
-    return heavy_op.shape[1] * block if block > plan.machine.shared_bytes else 0
+    return heavy_op.shape[1] * block if block > plan.target.limits.shared_bytes else 0

@@ -25,7 +25,7 @@ _LEAST_EXPANSION = 2
 _LEAST_ROWS = 4096
 
 
-def fuse_chains(graph: Graph, machine: Target) -> Graph:
+def fuse_chains(graph: Graph, target: Target) -> Graph:
     weights = find_weight_values(graph)
     uses = Counter([*(name for node in graph.nodes for name in set(node.inputs)), *graph.results])
     chains = {
@@ -42,7 +42,7 @@ def fuse_chains(graph: Graph, machine: Target) -> Graph:
         first, biased, terms = chains[node.name]
         (x, w1), w2 = new[first.name], operands[1]
         heads = [builder.expand(y, (1, 1, *y.shape)) for y in (x, builder.transpose(w1), w2)]
-        if not has_fused_attention(builder, heads, machine):
+        if not has_fused_attention(builder, heads, target):
             return None
         if biased:
             bias = new[biased.name][1 - biased.inputs.index(first.name)]

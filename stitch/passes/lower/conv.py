@@ -25,14 +25,14 @@ from stitch.target.spec import Target
 _THIN = 4
 _FEW_CHANNELS, _MOST_DIRECT_DEPTH = 32, 320
 # Measured times of stacking and gathering, over those of their model.
-_GATHERED_SLOWDOWN, _LAUNCH = 1.5, 4e-6
+_GATHERED_SLOWDOWN = 1.5
 _MAX_STRIDE = 8
 # How far the copy engine's window may reach from a pixel, by the number of spatial dimensions.
 _MAX_REACH = {1: 32767, 2: 127, 3: 15}
 
 
-def lower_convolutions(graph: Graph, machine: Target, allow_direct: bool = True) -> Graph:
-    graph = _transposed_once(graph, machine)
+def lower_convolutions(graph: Graph, target: Target, allow_direct: bool = True) -> Graph:
+    graph = _transposed_once(graph, target)
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if not isinstance(node.op, ops.Convolution):
@@ -43,12 +43,15 @@ def lower_convolutions(graph: Graph, machine: Target, allow_direct: bool = True)
             return _written_out(builder, op, x, weight, node.shape, is_thin)
 
         def lowered(plain: ops.Convolution, filters: Node, shape: Shape) -> Node | None:
-            can_gather = _suits_copy_engine(op, weight, machine)
-            kept, seconds = _stacking(plain, x, filters, machine, can_gather)
+            can_gather = _suits_copy_engine(op, weight, target)
+            kept, seconds = _stacking(plain, x, filters, target, can_gather)
             places = evaluate_shape((shape[0], *shape[2:]), graph.example_sizes)
-            rival = _GATHERED_SLOWDOWN * seconds * math.prod(places) + _LAUNCH
+            rival = (
+                _GATHERED_SLOWDOWN * seconds * math.prod(places)
+                + target.calibration.launch.convolution_seconds
+            )
             may_be_direct = allow_direct and _is_narrow(filters, can_gather)
-            if may_be_direct and _direct_seconds(plain, filters, places, machine) < rival:
+            if may_be_direct and _direct_seconds(plain, filters, places, target) < rival:
                 direct = replace(plain, end_padding=plain.end_padding or plain.padding, direct=True)
                 return builder.add(direct, [x, filters], shape, x.dtype)
             if can_gather:
@@ -81,7 +84,7 @@ def _written_out(
     return (_as_overlap_add if op.transposed else _as_matmul)(builder, op, x, weight, shape)
 
 
-def _transposed_once(graph: Graph, machine: Target) -> Graph:
+def _transposed_once(graph: Graph, target: Target) -> Graph:
     """An input that is stored channels last for one convolution is read there by the other windows on it."""
     copies: dict[str, Node] = {}
 
@@ -97,7 +100,11 @@ def _transposed_once(graph: Graph, machine: Target) -> Graph:
             return None
         x = operands[0]
         windows = [user for user in graph.users[x.name] if is_window(user) and user.inputs[0] == x.name]
-        if len(windows) < 2 or not machine.is_hopper or not builder.bounds.at_most(_FEW_CHANNELS, x.shape[1]):
+        if (
+            len(windows) < 2
+            or not target.has("tma", "wgmma")
+            or not builder.bounds.at_most(_FEW_CHANNELS, x.shape[1])
+        ):
             return None
         if not any(
             isinstance(w.op, ops.Convolution)
@@ -123,16 +130,16 @@ def _suits_tensor_cores(builder: Builder, op: ops.Convolution, x: Node, weight: 
     return len(op.stride) in _MAX_REACH and all(builder.bounds.at_most(1, extent) for extent in x.shape[2:])
 
 
-def _direct_seconds(op: ops.Convolution, weight: Node, places: tuple[int, ...], machine: Target) -> float:
-    ranked = rank_boxes(plain_problem(op, _sizes(weight.shape), places), machine)
+def _direct_seconds(op: ops.Convolution, weight: Node, places: tuple[int, ...], target: Target) -> float:
+    ranked = rank_boxes(plain_problem(op, _sizes(weight.shape), places), target)
     return ranked[0][0] if ranked else math.inf
 
 
-def _suits_copy_engine(op: ops.Convolution, weight: Node, machine: Target) -> bool:
+def _suits_copy_engine(op: ops.Convolution, weight: Node, target: Target) -> bool:
     spans = [(taps - 1) * gap for taps, gap in zip(_sizes(weight.shape[2:]), op.dilation, strict=True)]
     reach = max(*spans, *op.padding) + max(op.stride)
     is_in_range = max(op.stride) <= _MAX_STRIDE and reach <= _MAX_REACH[len(op.stride)]
-    return machine.is_hopper and op.groups == 1 and is_in_range
+    return target.has("tma", "wgmma") and op.groups == 1 and is_in_range
 
 
 def _is_returned(graph: Graph, node: Node) -> bool:
@@ -243,7 +250,7 @@ def _stacked_depth(weight: Node, kept: int) -> int:
 
 
 def _stacking(
-    op: ops.Convolution, x: Node, weight: Node, machine: Target, can_gather: bool
+    op: ops.Convolution, x: Node, weight: Node, target: Target, can_gather: bool
 ) -> tuple[int, float]:
     """How many dimensions keep their taps, and the seconds that a place of the output then takes.
 
@@ -254,11 +261,11 @@ def _stacking(
     def seconds(kept: int) -> float:
         nbytes = _stacked_depth(weight, kept) * x.dtype.itemsize
         stages = math.prod(kernel[:kept]) * math.ceil(nbytes / ROW_BYTES)
-        rate = machine.half_flops if x.dtype.is_half else machine.tf32_flops
+        rate = target.half_flops if x.dtype.is_half else target.tf32_flops
         stage = max(2 * filters * ROW_BYTES / x.dtype.itemsize / rate, 2 * ROW_BYTES / L2_BANDWIDTH)
         is_stored = _stacked_depth(weight, kept) != channels
-        stacking = is_stored * 2 * nbytes * op.groups * math.prod(op.stride[:kept]) / machine.bandwidth
-        return math.hypot(stages * stage, filters * x.dtype.itemsize / machine.bandwidth) + stacking
+        stacking = is_stored * 2 * nbytes * op.groups * math.prod(op.stride[:kept]) / target.bandwidth
+        return math.hypot(stages * stage, filters * x.dtype.itemsize / target.bandwidth) + stacking
 
     kept = min(range(len(kernel), -1, -1), key=seconds) if can_gather else 0
     return kept, seconds(kept)

@@ -14,10 +14,10 @@ from stitch.target.spec import Target
 MAX_HEAD_BYTES = 512
 
 
-def decompose_heavy_ops(graph: Graph, machine: Target) -> Graph:
+def decompose_heavy_ops(graph: Graph, target: Target) -> Graph:
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         match node.op:
-            case ops.Attention() if not has_fused_attention(builder, operands, machine):
+            case ops.Attention() if not has_fused_attention(builder, operands, target):
                 return _attention(builder, node.op, operands)
             case ops.Matmul() if not _suits_library(builder, *operands):
                 return _matmul_as_sum(builder, *operands)
@@ -26,13 +26,13 @@ def decompose_heavy_ops(graph: Graph, machine: Target) -> Graph:
     return rewrite(graph, rule)
 
 
-def has_fused_attention(builder: Builder, operands: list[Node], machine: Target) -> bool:
+def has_fused_attention(builder: Builder, operands: list[Node], target: Target) -> bool:
     q, k, v = operands[:3]
     width = q.shape[-1]
     if not isinstance(width, int) or width != v.shape[-1] or names_in(q.shape[1], k.shape[1]):
         return False
     nbytes = width * q.dtype.itemsize
-    fits = 0 < nbytes <= MAX_HEAD_BYTES and machine.attention_stages(nbytes, few_rows=False) >= 2
+    fits = 0 < nbytes <= MAX_HEAD_BYTES and target.attention_stages(nbytes, few_rows=False) >= 2
     on_tensor_cores = q.dtype.is_half or (q.dtype == DType.FLOAT32 and builder.precision.tf32_matmul)
     return on_tensor_cores and width % 8 == 0 and fits
 

@@ -32,8 +32,8 @@ class _Norm:
     gains: tuple[Access, ...]
 
 
-def fuse_norms(graph: Graph, machine: Target) -> Graph:
-    norms = _find_norms(graph, machine)
+def fuse_norms(graph: Graph, target: Target) -> Graph:
+    norms = _find_norms(graph, target)
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if node.name not in norms:
@@ -57,7 +57,7 @@ def _with_gains(builder: Builder, weight: Node, gains: tuple[Access, ...]) -> No
     return builder.transpose(builder.cast(scaled, weight.dtype))
 
 
-def _find_norms(graph: Graph, machine: Target) -> dict[str, _Norm]:
+def _find_norms(graph: Graph, target: Target) -> dict[str, _Norm]:
     constants = find_constants(graph)
 
     def suits(node: Node) -> bool:
@@ -73,7 +73,7 @@ def _find_norms(graph: Graph, machine: Target) -> dict[str, _Norm]:
             and divides(_VECTOR, rows.shape[1])
         )
 
-    matmuls = {node.name: node for node in graph.nodes if machine.is_hopper and suits(node)}
+    matmuls = {node.name: node for node in graph.nodes if target.has("tma", "wgmma") and suits(node)}
     norms = {}
     for name, node in matmuls.items():
         rows = graph[node.inputs[0]]

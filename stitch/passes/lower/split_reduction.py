@@ -27,7 +27,7 @@ _SHORT_RUN = 32
 _SMALL, _ON_CHIP_ACROSS = 2**22, 3200
 
 
-def split_reductions(graph: Graph, machine: Target) -> Graph:
+def split_reductions(graph: Graph, target: Target) -> Graph:
     layouts = Layouts(graph.example_sizes)
     for node in graph.nodes:
         layouts.place(node, graph.operands(node))
@@ -46,7 +46,7 @@ def split_reductions(graph: Graph, machine: Target) -> Graph:
             return None
         data, deviation = spreads.get(node.name, (node.inputs[0], ""))
         shape = evaluate_shape(operands[0].shape, graph.example_sizes)
-        runs = _choose_runs(node.op, shape, layouts.orders[data], machine, (data, node.op) in spread_over)
+        runs = _choose_runs(node.op, shape, layouts.orders[data], target, (data, node.op) in spread_over)
         if runs is None:
             return None
         if deviation:
@@ -135,7 +135,7 @@ class _Runs:
 
 
 def _choose_runs(
-    op: ops.Reduce, shape: tuple[int, ...], layout: Order, machine: Target, has_variance: bool
+    op: ops.Reduce, shape: tuple[int, ...], layout: Order, target: Target, has_variance: bool
 ) -> _Runs | None:
     """With a variance, a long reduction is split even if it fills the GPU, which saves a pass over memory."""
     order = [dim for dim in layout if shape[dim] > 1]
@@ -149,9 +149,9 @@ def _choose_runs(
     if length < (max(long, _ON_CHIP_ACROSS) if math.prod(shape) <= _SMALL and not outer else long):
         return None
     blocks = math.ceil(math.prod(shape) // length / (1 if along else _RESULTS_PER_BLOCK_ACROSS))
-    if blocks == 0 or (blocks >= 2 * machine.sm_count and not has_variance and not outer):
+    if blocks == 0 or (blocks >= 2 * target.sm_count and not has_variance and not outer):
         return None
-    parts = min(math.ceil(_BLOCKS_PER_SM * machine.sm_count / blocks), 8 * length // long)
+    parts = min(math.ceil(_BLOCKS_PER_SM * target.sm_count / blocks), 8 * length // long)
     if has_variance:
         parts = max(parts, 2, length // _LONGEST_RUN)
     for dim in [dim for dim in order if dim in op.dims and dim not in outer]:

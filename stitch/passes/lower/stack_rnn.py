@@ -24,18 +24,18 @@ class _Link:
     bias: Node | None
 
 
-def stack_recurrent_layers(graph: Graph, machine: Target) -> Graph:
+def stack_recurrent_layers(graph: Graph, target: Target) -> Graph:
     for name in [node.name for node in graph.nodes if isinstance(node.op, ops.Recurrent)]:
-        if name in graph.by_name and (links := _links_above(graph, machine, graph[name])):
+        if name in graph.by_name and (links := _links_above(graph, target, graph[name])):
             graph = _stack(graph, graph[name], links)
     return graph
 
 
-def _links_above(graph: Graph, machine: Target, first: Node) -> list[_Link]:
+def _links_above(graph: Graph, target: Target, first: Node) -> list[_Link]:
     if graph.bounds.at_most(first.shape[0], _MIN_STEPS - 1):
         return []
     links: list[_Link] = []
-    while tensor_strategies(graph, machine, first, len(links) + 2):
+    while tensor_strategies(graph, target, first, len(links) + 2):
         below = links[-1].layer if links else first
         alike = (x for x in graph.nodes if x.op == first.op and x.type == first.type)
         link = next(filter(None, (_link(graph, below, layer) for layer in alike)), None)

@@ -27,9 +27,9 @@ IDENTITIES = (
 )
 
 
-def remove_work(graph: Graph, machine: Target) -> Graph:
+def remove_work(graph: Graph, target: Target) -> Graph:
     for identity in IDENTITIES:
-        rewritten = identity(graph, machine).apply()
+        rewritten = identity(graph, target).apply()
         if rewritten.by_name.keys() != graph.by_name.keys():
             graph = simplify(rewritten, (fold_constants, merge_common_subexpressions, remove_dead_code))
     return graph

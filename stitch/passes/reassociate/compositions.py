@@ -48,7 +48,7 @@ class ComposedWeights(RewriteRule):
         return builder.pointwise("add", result, builder.reduce(ops.Reduce("sum", (0,)), terms))
 
     def _seconds(self, node: Node, operands: list[Node]) -> float:
-        return product_seconds(self.graph, self.machine, node, operands)
+        return product_seconds(self.graph, self.target, node, operands)
 
     def _only_read(self, first: Node, x: Node) -> Node:
         """`x`, with zeros where no window of a convolution reads it. A weight of zero would pass a NaN on."""

@@ -25,8 +25,8 @@ class _Affine:
 class OneScaleAndShift(RewriteRule):
     """Only after a product, whose own rounding is no smaller than that of the shift."""
 
-    def __init__(self, graph: Graph, machine: Target) -> None:
-        super().__init__(graph, machine)
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(graph, target)
         self._forms: dict[str, _Affine] = {}
 
     def replace(self, node: Node, operands: list[Node]) -> Node | None:

@@ -9,7 +9,6 @@ from stitch.ir.symbolic.expr import Size, product
 from stitch.ir.symbolic.index import axes
 from stitch.passes.reassociate.rewriting import WIDE, Dims, RewriteRule, dims_named, varying_dims
 from stitch.passes.reassociate.windows import find_windows
-from stitch.schedule.roofline import LAUNCH_SECONDS
 from stitch.target.spec import Target
 
 
@@ -49,8 +48,8 @@ def find_moments(graph: Graph) -> list[Moments]:
 
 
 class _FromMoments(RewriteRule):
-    def __init__(self, graph: Graph, machine: Target) -> None:
-        super().__init__(graph, machine)
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(graph, target)
         self.moments = find_moments(graph)
         self._made: dict[tuple[str, Dims], tuple[Node, Node, Node]] = {}
 
@@ -72,8 +71,8 @@ class _FromMoments(RewriteRule):
 class MomentsOfParts(_FromMoments):
     """The statistics of a concatenation that grows, as a DenseNet's does, are those of its parts."""
 
-    def __init__(self, graph: Graph, machine: Target) -> None:
-        super().__init__(graph, machine)
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(graph, target)
         self._joined: dict[str, tuple[Moments, int]] = {}
         self._new: dict[str, Node] = {}
         self._mapped: dict[object, Node] = {}
@@ -92,7 +91,10 @@ class MomentsOfParts(_FromMoments):
         parts = [part for moments in family for part in self._parts(moments)[1]]
         saved = sum(part.type.nbytes for part in parts) - sum(part.type.nbytes for part in set(parts))
         launches = len(family) + 2 * max(len(set(parts)) - len(family), 0)
-        return self.count(saved) / self.machine.bandwidth > launches * LAUNCH_SECONDS
+        return (
+            self.count(saved) / self.target.bandwidth
+            > launches * self.target.calibration.launch.kernel_seconds
+        )
 
     def _parts(self, moments: Moments) -> tuple[int, list[Node]]:
         whole = moments.data
@@ -150,8 +152,8 @@ class MomentsOfParts(_FromMoments):
 class FinerMoments(_FromMoments):
     """Where data is also summed over fewer dimensions than its norm's, one pass over those serves both."""
 
-    def __init__(self, graph: Graph, machine: Target) -> None:
-        super().__init__(graph, machine)
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(graph, target)
         self._finer: dict[str, tuple[Moments, Dims]] = {}
         self._operands: dict[str, list[Node]] = {}
         for moments in self.moments:
@@ -211,8 +213,8 @@ class FinerMoments(_FromMoments):
 class ScaledSquares(RewriteRule):
     """The sum of squares of a normalised value follows from the sums of squares that normalised it."""
 
-    def __init__(self, graph: Graph, machine: Target) -> None:
-        super().__init__(graph, machine)
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(graph, target)
         self._sums: dict[str, Node] = {}
 
     def replace(self, node: Node, operands: list[Node]) -> Node | None:

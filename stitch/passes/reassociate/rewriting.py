@@ -24,8 +24,8 @@ class RewriteRule:
 
     builder: Builder
 
-    def __init__(self, graph: Graph, machine: Target) -> None:
-        self.graph, self.machine = graph, machine
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
         self._constants = find_constants(graph)
         self._shared: set[str] = set()
 

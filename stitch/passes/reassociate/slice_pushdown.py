@@ -24,8 +24,8 @@ _Slice = tuple[_Span | None, ...]
 
 
 class NeededSlices(RewriteRule):
-    def __init__(self, graph: Graph, machine: Target) -> None:
-        super().__init__(graph, machine)
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(graph, target)
         self._slices = {name: _whole(graph[name]) for name in graph.results}
         for node in reversed(graph.nodes):
             if node.name in self._slices:

@@ -8,7 +8,7 @@ from stitch.passes.reassociate.moments import find_moments
 from stitch.passes.reassociate.pooled_convolutions import pooled_convolution
 from stitch.passes.reassociate.rewriting import MAX_DEPTH, WIDE, Dims, RewriteRule, dims_named, varying_dims
 from stitch.passes.reassociate.windows import find_windows
-from stitch.schedule.roofline import LAUNCH_SECONDS, product_seconds
+from stitch.schedule.roofline import product_seconds
 from stitch.target.spec import Target
 
 
@@ -20,8 +20,9 @@ class SumFirst(RewriteRule):
     rounding of its weights cancels against the norm's mean only if both come from the same product.
     """
 
-    def __init__(self, graph: Graph, machine: Target) -> None:
-        super().__init__(graph, machine)
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(graph, target)
+        self.launch_seconds = target.calibration.launch.kernel_seconds
         self._deviations = {moments.deviation.name for moments in find_moments(graph)}
 
     def replace(self, node: Node, operands: list[Node]) -> Node | None:
@@ -74,7 +75,11 @@ class SumFirst(RewriteRule):
         builder, (data, centre) = self.builder, self.seen_operands(x)
         source, index = self.unwrapped(data)
         found = find_windows(source.shape, x.shape, index, dims, builder.bounds)
-        if found is None or varying_dims(centre) & set(dims) or self._read_seconds(x) < 2 * LAUNCH_SECONDS:
+        if (
+            found is None
+            or varying_dims(centre) & set(dims)
+            or self._read_seconds(x) < 2 * self.launch_seconds
+        ):
             return None
         windows, places = found
         if any(window.length != source.shape[dim] for dim, window in windows.items()):
@@ -111,14 +116,14 @@ class SumFirst(RewriteRule):
         after = self._seconds(small)
         source, new_source = (builder.operands(y)[0] for y in (convolution, small))
         if self.count(new_source.type.numel) != self.count(source.type.numel):
-            after += self._read_seconds(source) + len(windows) * LAUNCH_SECONDS
+            after += self._read_seconds(source) + len(windows) * self.launch_seconds
         return builder.view(result, self.first(x, dims).shape, places) if after < before else None
 
     def _read_seconds(self, x: Node) -> float:
-        return self.count(x.type.nbytes) / self.machine.bandwidth + LAUNCH_SECONDS
+        return self.count(x.type.nbytes) / self.target.bandwidth + self.launch_seconds
 
     def _seconds(self, node: Node) -> float:
-        return product_seconds(self.graph, self.machine, node, self.builder.operands(node))
+        return product_seconds(self.graph, self.target, node, self.builder.operands(node))
 
     def _matmul(self, x: Node, dims: Dims) -> Node | None:
         builder, (matmul, index), shape = self.builder, self.unwrapped(x), x.shape

@@ -51,7 +51,7 @@ def measure_baseline(payload: dict[str, Any]) -> dict[str, Any]:
     if order.terms.timed:
         return _time_pytorch(loaded, order.against_compile).model_dump(mode="json")
     source = loaded.framed(loaded.formula.body)
-    return BaselineTime(cost=ptx.cost(kernels_of(source, loaded.step, loaded.plan.machine.arch))).model_dump()
+    return BaselineTime(cost=ptx.cost(kernels_of(source, loaded.step, loaded.plan.target.arch))).model_dump()
 
 
 def warm_up(payload: dict[str, Any]) -> None:

@@ -64,7 +64,7 @@ def kernels_of(text: str, step: Step, arch: str) -> list[KernelEvidence]:
 
 def _compile_and_run(loaded: Loaded, src: Path, checks: list[Check], terms: EvaluationSettings) -> Evidence:
     plan, device, reference = loaded.plan, loaded.device, loaded.reference
-    arch, is_function = plan.machine.arch, loaded.task.form == "function"
+    arch, is_function = plan.target.arch, loaded.task.form == "function"
     manifest = describe(reference.graph, reference.signature, arch)
     if device.type == "cuda":
         check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
@@ -130,8 +130,8 @@ def _sanitize(loaded: Loaded, src: Path, library: Library, terms: EvaluationSett
     plan, reference = loaded.plan, loaded.reference
     with Sanitizers(loaded.device, terms.launch()) as sanitizers:
         if loaded.device.type != "cuda":
-            library = compile_library(src, None, plan.machine.arch, "host", sanitize=True)
-        manifest = describe(reference.graph, reference.signature, plan.machine.arch)
+            library = compile_library(src, None, plan.target.arch, "host", sanitize=True)
+        manifest = describe(reference.graph, reference.signature, plan.target.arch)
         with turn(loaded.device, alone=False), torch.no_grad():
             return sanitizers.check(reference, Candidate(library.path, manifest, plan), terms.seed, src)
 
@@ -142,10 +142,10 @@ def _step_code(loaded: Loaded, step: Step, src: Path, library: Library) -> StepC
     has_trigonometry = any(getattr(node.op, "function", "") in _TRIGONOMETRY for node in nodes)
     earlier = []
     with suppress(CompileError):  # Then there was nothing right to improve on.
-        earlier = kernels_of(current, step, plan.machine.arch) if current else []
+        earlier = kernels_of(current, step, plan.target.arch) if current else []
     return StepCode(
         source=step.source,
-        kernels=compile_kernels(src / step_file(step.source), plan.machine.arch),
+        kernels=compile_kernels(src / step_file(step.source), plan.target.arch),
         imports=list(library.step_imports.get(step.source, ())),
         earlier=earlier,
         needs_float64=has_trigonometry or any(node.dtype == DType.FLOAT64 for node in nodes),
@@ -160,4 +160,4 @@ def _cuda_core_us(plan: Plan, step: Step) -> float:
         return 0.0
     is_allowed = heavy_op.dtype.is_half or allows_tf32(plan.graph, step.nodes)
     is_of_use = step.flops > _TENSOR_CORE_INTENSITY * step.bytes
-    return step.flops / plan.machine.fp32_flops * 1e6 if is_allowed and is_of_use else 0.0
+    return step.flops / plan.target.fp32_flops * 1e6 if is_allowed and is_of_use else 0.0

@@ -38,14 +38,14 @@ class Group:
     domain: Domain | None = None
 
 
-def fuse(placement: Placement, roots: set[str], choices: PassOptions, machine: Target) -> list[Group]:
+def fuse(placement: Placement, roots: set[str], choices: PassOptions, target: Target) -> list[Group]:
     """The groups in an order in which they can run."""
-    return _Fuser(placement, roots, choices, machine).run()
+    return _Fuser(placement, roots, choices, target).run()
 
 
 class _Fuser:
-    def __init__(self, placement: Placement, roots: set[str], choices: PassOptions, machine: Target) -> None:
-        self.machine = machine
+    def __init__(self, placement: Placement, roots: set[str], choices: PassOptions, target: Target) -> None:
+        self.target = target
         self.placement, self.graph, self.roots = placement, placement.graph, roots
         self.fuse_epilogues = choices.fuse_epilogues
         self.asked = {name: group for group in choices.groups for name in group}
@@ -174,7 +174,7 @@ class _Fuser:
             )
         if domain and is_direct(lead):
             is_plain = domain.pooled or domain.window == 1
-            return domain if is_plain and rank_boxes(box_problem(graph, lead, domain), self.machine) else None
+            return domain if is_plain and rank_boxes(box_problem(graph, lead, domain), self.target) else None
         return domain
 
     def _finish(self, group: Group) -> None:

@@ -10,7 +10,6 @@ from stitch.schedule.plan import Plan, Step
 
 # A step with a higher floor keeps the whole GPU busy, so two of them gain nothing from each other's company.
 LARGE_US = 10.0
-LAUNCH_US = 2.5
 # A recurrent layer is bound by latency, which its floor leaves out.
 RECURRENT_US = 50.0
 # A step that would start less than this much sooner keeps its place, and with it its early launch.
@@ -135,7 +134,8 @@ def _is_recurrent(plan: Plan, step: Step) -> bool:
 
 
 def _duration(plan: Plan, step: Step) -> float:
-    return LAUNCH_US + step.floor_us + RECURRENT_US * _is_recurrent(plan, step)
+    launch_us = 1e6 * plan.target.calibration.launch.stream_step_seconds
+    return launch_us + step.floor_us + RECURRENT_US * _is_recurrent(plan, step)
 
 
 def _members(steps: int) -> Iterator[int]:
