@@ -1,7 +1,7 @@
 // The host twin of the wgmma attention.
 #pragma once
 
-#include "../plain_attention.h"
+#include <stitch/attention/plain.h>
 
 namespace stitch::sm90 {
 

@@ -1,7 +1,7 @@
 // The host twin of the cuBLASLt wrapper.
 #pragma once
 
-#include "plain_matmul.h"
+#include <stitch/gemm/plain.h>
 
 namespace stitch {
 

@@ -1,7 +1,7 @@
 // The host twin of the matmul for few rows.
 #pragma once
 
-#include "../plain_matmul.h"
+#include <stitch/gemm/plain.h>
 
 namespace stitch::sm90 {
 

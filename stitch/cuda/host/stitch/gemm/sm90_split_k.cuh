@@ -1,7 +1,7 @@
 // The host twin of the matmul that adds its parts through memory. It writes as much workspace as that does.
 #pragma once
 
-#include "../plain_matmul.h"
+#include <stitch/gemm/plain.h>
 
 namespace stitch::sm90 {
 
