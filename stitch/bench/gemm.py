@@ -31,6 +31,8 @@ from stitch.planning.sources import write_sources
 from stitch.runtime.extension import Extension
 from stitch.schedule.plan import Plan
 from stitch.target.spec import Target
+from stitch.timing.clock import time_latency
+from stitch.timing.rounds import median_times, one_by_one
 from stitch.toolchain.library import CompileError, LibraryJob, Platform, compile_libraries
 
 SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 12288, 16384)
@@ -73,18 +75,11 @@ def geometric_mean(rows: Sequence[Row], mode: Mode, slower: Side, faster: Side) 
     return statistics.geometric_mean(row.us[mode][slower] / row.us[mode][faster] for row in rows)
 
 
-def synchronised(call: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    call()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - began) * 1e6
-
-
 @dataclass
 class GemmSuite:
     target: Target
     device: torch.device
-    clock: Clock = synchronised
+    clock: Clock = time_latency
     suggestions: int = SUGGESTIONS
 
     def __post_init__(self) -> None:
@@ -196,15 +191,15 @@ class GemmSuite:
         return lambda: extension.run(inputs)
 
     def _times(self, calls: dict[Key, Callable[[], object]], repeats: int, idle: bool) -> dict[Key, float]:
-        samples: dict[Key, list[float]] = {strategy: [] for strategy in calls}
-        for call in (*calls.values(), *calls.values()):
-            self.clock(call)
-        for _ in range(repeats):
-            for strategy in self._random.sample(list(calls), len(calls)):
-                if idle:
-                    time.sleep(self._random.expovariate(_SERVER_CALLS_A_SECOND))
-                samples[strategy].append(self.clock(calls[strategy]))
-        return {strategy: statistics.median(times) for strategy, times in samples.items()}
+        """The median latency of each call. With `idle`, calls arrive as a Poisson process."""
+
+        def one_call(call: Callable[[], object], _count: int) -> float:
+            if idle:
+                time.sleep(self._random.expovariate(_SERVER_CALLS_A_SECOND))
+            return self.clock(call)
+
+        run = one_by_one([partial(one_call, call) for call in calls.values()])
+        return dict(zip(calls, median_times(run, [1] * len(calls), repeats, warm_up=2), strict=True))
 
 
 def _key(shape: Shape, strategy: Strategy) -> tuple[int, Strategy]:

@@ -1,9 +1,7 @@
 """Measures the rates that floors are made from, once for each kind of GPU."""
 
 import re
-import statistics
 from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -12,6 +10,7 @@ from filelock import FileLock
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
 from stitch.target.spec import Target
+from stitch.timing.rounds import median_times, on_one_stream
 from stitch.toolchain.cache import cache_root
 
 
@@ -77,11 +76,5 @@ def _matmul_rate(generator: torch.Generator, dtype: torch.dtype, size: int, tf32
         return 2 * size**3 / _seconds(lambda: left @ right.T)
 
 
-def _seconds(work: Callable[[], object], repeats: int = 5) -> float:
-    work()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    for mark in marks:
-        work()
-        mark.record()
-    marks[-1].synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in pairwise(marks)) / 1e3
+def _seconds(work: Callable[[], object]) -> float:
+    return median_times(on_one_stream([work]), calls=[1], rounds=5, warm_up=1)[0] / 1e6

@@ -1,4 +1,4 @@
-"""The one stopwatch that times candidates and peers alike."""
+"""The clocks. Each gives microseconds a call, and they differ in what the time covers."""
 
 import gc
 import time
@@ -8,12 +8,12 @@ from typing import TypeVar
 
 import torch
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
-def time_calls(call: Callable[[], Result], count: int, device: torch.device) -> tuple[float, Result]:
-    """Microseconds a call, over `count` back-to-back calls, and the last call's result."""
-    with _without_collection():
+def time_calls(call: Callable[[], Returned], count: int, device: torch.device) -> tuple[float, Returned]:
+    """The time of `count` back-to-back calls, on all streams of the device, and the last call's result."""
+    with _gc_paused():
         stop = _start(device)
         for _ in range(count - 1):
             call()
@@ -22,11 +22,15 @@ def time_calls(call: Callable[[], Result], count: int, device: torch.device) -> 
 
 
 def time_turns(turns: Sequence[tuple[Callable[[], object], int]]) -> list[float]:
-    """Microseconds a call in each turn. The GPU never idles between turns, and only one stream is timed."""
+    """The time of each turn, a function and a count of calls, between CUDA events on the current stream.
+
+    Nothing synchronises between the turns, so the GPU never idles.
+    """
     events = [torch.cuda.Event(enable_timing=True) for _ in range(len(turns) + 1)]
-    with _without_collection():
+    with _gc_paused():
         # So that the first turn, like the others, is queued while the GPU is busy.
-        turns[0][0]()
+        first_call, _ = turns[0]
+        first_call()
         events[0].record()
         for (call, count), end in zip(turns, events[1:], strict=True):
             for _ in range(count):
@@ -36,15 +40,12 @@ def time_turns(turns: Sequence[tuple[Callable[[], object], int]]) -> list[float]
     return [events[i].elapsed_time(events[i + 1]) * 1e3 / count for i, (_, count) in enumerate(turns)]
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
+def time_latency(call: Callable[[], object]) -> float:
+    """The host's time for one call and the wait for the GPU, which is what a server sees."""
+    started = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started) * 1e6
 
 
 def synchronize(device: torch.device) -> None:
@@ -52,7 +53,19 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+@contextmanager
+def _gc_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _start(device: torch.device) -> Callable[[], float]:
+    """Starts a clock, and returns the function that stops and reads it."""
     if device.type != "cuda":
         started = time.perf_counter()
         return lambda: (time.perf_counter() - started) * 1e6

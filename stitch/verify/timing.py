@@ -13,7 +13,7 @@ from stitch.baselines.client import BaselineClient
 from stitch.errors import HarnessError
 from stitch.reference import chunked
 from stitch.timing.results import Comparison
-from stitch.timing.rounds import MIN_ROUNDS, interleave, ratio
+from stitch.timing.rounds import MIN_ROUNDS, interleave, one_by_one, ratio
 from stitch.verify import guards
 from stitch.verify.client.replies import member, read_duration
 from stitch.verify.client.session import Handle, Session
@@ -118,12 +118,9 @@ def time_against_peers(
         *(partial(_time_peer, rivals, name) for name in peers["ready"]),
     ]
 
-    def run(turns: Sequence[tuple[int, int]]) -> list[float]:
-        return [sides[side](calls) for side, calls in turns]
-
     with alone():
         marks.append(time.monotonic())
-        own, *others = interleave(run, len(sides), PEER_TURN_SECONDS, pace.seconds)
+        own, *others = interleave(one_by_one(sides), len(sides), PEER_TURN_SECONDS, pace.seconds)
         marks.append(time.monotonic())
         if rivals.are_huge:
             rivals.close()

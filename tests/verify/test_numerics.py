@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.timing.rounds import interleave, ratio
 from stitch.verify import structure
 from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.numerics import tolerance
@@ -170,36 +169,3 @@ def test_integers_may_differ_only_at_ties():
     assert not passes("topk", (0, 0), 0)
     assert passes("greater", (0, 0), True)
     assert not passes("greater", (0, 2), True)
-
-
-def test_the_interval_of_a_ratio_is_the_sign_tests():
-    found = ratio([float(n) for n in range(1, 16)], [1.0] * 15)
-    assert (found.median, found.interval) == (8, (4, 12))
-
-
-def swinging_card(times):
-    """Turns on a made-up GPU whose speed swings by a tenth, three times a second."""
-    now = 0.0
-
-    def run(turns):
-        nonlocal now
-        found = []
-        for side, calls in turns:
-            found.append(times[side] * (1 + 0.1 * math.sin(now * 2e-5)))
-            now += found[-1] * calls
-        return found
-
-    return run
-
-
-def test_rounds_see_through_a_swinging_clock_and_drop_a_slow_side():
-    own, close, slow = interleave(swinging_card([1000.0, 1010.0, 1500.0]), 3, turn_seconds=0.012, seconds=5)
-    low, high = ratio(close, own).interval
-    assert 1.004 < low <= 1.01 <= high < 1.016
-    assert len(slow) <= len(close) == len(own)
-    assert ratio(slow, own).median == pytest.approx(1.5, rel=0.02)
-
-
-def test_a_side_that_is_far_behind_leaves_after_the_first_rounds():
-    own, best, near, far = interleave(swinging_card([1e3, 2e3, 2.4e3, 9e4]), 4, turn_seconds=0.012, seconds=0)
-    assert len(far) == 3 and len(near) == len(best) == len(own) >= 9

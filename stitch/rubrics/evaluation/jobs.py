@@ -15,7 +15,7 @@ from stitch.ir.precision import using_precision
 from stitch.rubrics import ptx
 from stitch.rubrics.evaluation.loading import Loaded, load
 from stitch.rubrics.evaluation.modules import examine_module
-from stitch.rubrics.evaluation.run import EvaluationSettings, brief_time, gpu_name
+from stitch.rubrics.evaluation.run import EvaluationSettings, gpu_name
 from stitch.rubrics.evaluation.steps import examine_step, kernels_of, shared_session
 from stitch.rubrics.evidence import BaselineTime, Evidence
 from stitch.rubrics.forward import module_around
@@ -23,6 +23,7 @@ from stitch.rubrics.settings import StrictModel
 from stitch.rubrics.tasks import Task
 from stitch.runtime.extension import resolve_device
 from stitch.timing.clock import time_calls
+from stitch.timing.rounds import brief_time
 from stitch.workers.gpu_lock import turn
 
 

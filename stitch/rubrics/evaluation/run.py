@@ -1,13 +1,11 @@
 """One candidate before the judge: its verification, and a timing short enough for training."""
 
-import math
-import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from stitch.rubrics.settings import StrictModel
+from stitch.timing.rounds import brief_time
 from stitch.verify import timing
 from stitch.verify.candidates import Candidate, ModuleCandidate
 from stitch.verify.client.prespawn import SERVICE
@@ -24,8 +22,6 @@ from stitch.verify.trials import Trials
 from stitch.workers.gpu_lock import turn
 from stitch.workers.process import Launch
 
-TURNS, TURN_SECONDS, MAX_CALLS = 7, 0.004, 2000
-
 
 class EvaluationSettings(StrictModel):
     """What all candidates of a group are judged under. `lenient` looks only at a module's output."""
@@ -40,13 +36,6 @@ class EvaluationSettings(StrictModel):
 
     def launch(self, scratch: str | None = None) -> Launch:
         return Launch(SERVICE, memory_bytes=self.memory_bytes, scratch=scratch)
-
-
-def brief_time(run: Callable[[int], float]) -> float:
-    """The median microseconds a call. `run` gives them for a number of back-to-back calls."""
-    run(2)
-    calls = min(math.ceil(TURN_SECONDS * 1e6 / run(4)), MAX_CALLS)
-    return statistics.median(run(calls) for _ in range(TURNS))
 
 
 def gpu_name(device: torch.device) -> str:
