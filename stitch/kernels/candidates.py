@@ -78,7 +78,7 @@ def _strategy_bytes(plan: Plan, step: Step) -> Size:
             return LIBRARY_WORKSPACE + (0 if is_native else heavy_op_of(plan, step).type.nbytes)
         case SplitKGemm():
             return partials_bytes(plan, step, step.strategy)
-        case Sm80FlashAttention(splits=splits, clustered=False) if splits > 1:
+        case Sm80FlashAttention(kv_splits=splits, clustered=False) if splits > 1:
             *rows, width = heavy_op_of(plan, step).shape
             return splits * product(rows) * (width + 2) * 4
         case Sm90FlashAttention(maps_mask=True):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, TypeAlias
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from stitch.kernels.conv.configs import DirectConvolution, SlidingConvolution
 from stitch.kernels.gemm.configs import (
@@ -22,6 +22,7 @@ from stitch.kernels.sequence_configs import (
     Sm90FlashAttention,
     TensorRecurrent,
 )
+from stitch.schedule.upgrade import upgrade_strategy
 
 __all__ = [
     "ClusterSplitKGemm",
@@ -46,4 +47,5 @@ TiledGemm: TypeAlias = PersistentGemm | ClusterSplitKGemm | SplitKGemm | Sliding
 Strategy: TypeAlias = Annotated[
     Loops | DirectConvolution | CublasLtGemm | TiledGemm | AttentionStrategy | RecurrentStrategy | InPyTorch,
     Field(discriminator="name"),
+    BeforeValidator(upgrade_strategy),
 ]

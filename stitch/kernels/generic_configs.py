@@ -6,15 +6,15 @@ from stitch.kernels.base import KernelConfig
 
 
 class Loops(KernelConfig):
-    """The generic kernel: `team` threads share each reduced row, and take `vector` elements at a time.
+    """The generic kernel, in which `threads_per_row` share each reduced row.
 
     Where rows are overlapping windows, as in a depthwise convolution, a thread may take several `windows`.
     """
 
     name: Literal["loops"] = "loops"
-    vector: int = 1
-    team: int = 1
-    block: int = 256
+    vector_width: int = 1
+    threads_per_row: int = 1
+    block_size: int = 256
     windows: int = 1
 
 

@@ -6,15 +6,15 @@ from stitch.kernels.base import KernelConfig
 
 
 class Sm80FlashAttention(KernelConfig):
-    """Four warps take 64 query rows or, with `few_rows`, share 16. `splits` blocks divide the keys.
+    """Four warps take 64 query rows or, with `decode`, share 16. `kv_splits` blocks divide the keys.
 
     On Hopper up to 16 of those may be `clustered`, which merges their results without a second kernel.
     """
 
-    name: Literal["warp_attention"] = "warp_attention"
-    few_rows: bool = False
+    name: Literal["sm80_flash_attention"] = "sm80_flash_attention"
+    decode: bool = False
     stages: int = 2
-    splits: int = 1
+    kv_splits: int = 1
     clustered: bool = False
 
 
@@ -24,7 +24,7 @@ class Sm90FlashAttention(KernelConfig):
     With `maps_mask`, a first kernel turns a bool mask into bits, and tiles that it hides are skipped.
     """
 
-    name: Literal["hopper_attention"] = "hopper_attention"
+    name: Literal["sm90_flash_attention"] = "sm90_flash_attention"
     tile_queries: int = 128
     tile_keys: int = 128
     maps_mask: bool = False
@@ -37,24 +37,24 @@ class ShortAttention(KernelConfig):
 
 
 class ResidentRecurrent(KernelConfig):
-    """Hopper: `cluster` blocks hold a recurrent layer's weights in registers, `team` threads a unit."""
+    """Hopper: `cluster_size` blocks hold a recurrent layer's weights in registers."""
 
     name: Literal["resident_recurrent"] = "resident_recurrent"
-    cluster: int
-    team: int
+    cluster_size: int
+    threads_per_unit: int
 
 
 class TensorRecurrent(KernelConfig):
     """Hopper: a cluster takes `groups` of `sequences` on the tensor cores, `units` of the state a block.
 
-    Stacked layers run at once, and tell each other how far they are every `run` steps.
+    Stacked layers run at once, and tell each other how far they are every `sync_steps` steps.
     """
 
     name: Literal["tensor_recurrent"] = "tensor_recurrent"
     units: int = 32
     sequences: int = 8
     groups: int = 1
-    run: int = 4
+    sync_steps: int = 4
 
 
 AttentionStrategy: TypeAlias = Sm80FlashAttention | Sm90FlashAttention | ShortAttention

@@ -22,7 +22,7 @@ def reason_for(plan: Plan, step: Step) -> str:
     if isinstance(heavy_op.op, ops.Attention):
         strategy = step.strategy
         is_merged = (
-            isinstance(strategy, Sm80FlashAttention) and strategy.splits > 1 and not strategy.clustered
+            isinstance(strategy, Sm80FlashAttention) and strategy.kv_splits > 1 and not strategy.clustered
         )
         merge = "; a second kernel merges the splits" if is_merged else ""
         if not heavy_op.op.softmax:

@@ -17,9 +17,9 @@ CASES = [
         pytest.param("cuda", strategy, width, marks=pytest.mark.gpu)
         for strategy, width in [
             (Sm80FlashAttention(), 40),
-            (Sm80FlashAttention(stages=3, splits=3), 128),
-            (Sm80FlashAttention(few_rows=True, stages=4, splits=2), 64),
-            (Sm80FlashAttention(few_rows=True), 256),
+            (Sm80FlashAttention(stages=3, kv_splits=3), 128),
+            (Sm80FlashAttention(decode=True, stages=4, kv_splits=2), 64),
+            (Sm80FlashAttention(decode=True), 256),
             (Sm90FlashAttention(), 128),
             (Sm90FlashAttention(tile_queries=64, tile_keys=128), 64),
             (Sm90FlashAttention(tile_keys=64), 256),
@@ -94,8 +94,8 @@ def test_written_out_attention_gives_nan_for_a_hidden_row(device, strategy, widt
             pytest.param("cuda", strategy, width, marks=pytest.mark.gpu)
             for strategy, width in [
                 (Sm80FlashAttention(), 32),
-                (Sm80FlashAttention(stages=3, splits=2), 40),
-                (Sm80FlashAttention(few_rows=True), 128),
+                (Sm80FlashAttention(stages=3, kv_splits=2), 40),
+                (Sm80FlashAttention(decode=True), 128),
                 (Sm90FlashAttention(tile_queries=192, tile_keys=64), 40),
                 (Sm90FlashAttention(tile_keys=64), 128),
             ]
@@ -120,7 +120,7 @@ def on_gpu(*case):
     [
         ("cpu", ShortAttention(), torch.float32),
         on_gpu(ShortAttention(), torch.float16),
-        on_gpu(Sm80FlashAttention(few_rows=True, splits=2), torch.float16),
+        on_gpu(Sm80FlashAttention(decode=True, kv_splits=2), torch.float16),
         on_gpu(Sm90FlashAttention(maps_mask=True), torch.float16),
         on_gpu(Sm90FlashAttention(tile_queries=64, tile_keys=64, maps_mask=True), torch.float32),
     ],

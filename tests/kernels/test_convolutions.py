@@ -72,12 +72,12 @@ class Residual(nn.Module):
 @pytest.mark.parametrize(
     "strategy",
     [
-        PersistentGemm(tile_m=128, tile_n=64, stages=4, share="b"),
-        SlidingConvolution(tile_m=256, tile_n=64, stages=5, share="b"),
-        pytest.param(SlidingConvolution(tile_m=128, tile_n=64, stages=5, share="b"), marks=slow),
-        pytest.param(SlidingConvolution(tile_m=128, tile_n=32, stages=13, warps=11), marks=slow),
-        pytest.param(PersistentGemm(tile_m=64, tile_n=128, stages=4, warps=11), marks=slow),
-        pytest.param(ClusterSplitKGemm(tile_m=64, tile_n=64, stages=3, split=4), marks=slow),
+        PersistentGemm(tile_m=128, tile_n=64, stages=4, multicast="b"),
+        SlidingConvolution(tile_m=256, tile_n=64, stages=5, multicast="b"),
+        pytest.param(SlidingConvolution(tile_m=128, tile_n=64, stages=5, multicast="b"), marks=slow),
+        pytest.param(SlidingConvolution(tile_m=128, tile_n=32, stages=13, epilogue_warps=11), marks=slow),
+        pytest.param(PersistentGemm(tile_m=64, tile_n=128, stages=4, epilogue_warps=11), marks=slow),
+        pytest.param(ClusterSplitKGemm(tile_m=64, tile_n=64, stages=3, split_k=4), marks=slow),
         pytest.param(ClusterSplitKGemm(tile_m=128, tile_n=32, stages=3), marks=slow),
     ],
     ids=str,

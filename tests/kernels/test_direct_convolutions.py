@@ -49,7 +49,7 @@ def test_a_reduction_over_the_filters_is_part_of_the_epilogue(device):
 def test_boxes_follow_dynamic_sizes(device):
     model = nn.Sequential(nn.Conv2d(4, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
     dynamic = [{0: Dim("n", min=1, max=9), 3: Dim("w", min=2, max=99)}]
-    box = DirectConvolution(box=(2, 3, 5), tile_n=16, warps=4)
+    box = DirectConvolution(tile=(2, 3, 5), tile_n=16, warps=4)
     shapes = (3, 4, 7, 20), (1, 4, 7, 2), (5, 4, 7, 99)
     assert_one_kernel(
         model, *shapes, device=device, dynamic=dynamic, strategies=lambda plan: {plan.steps[0].source: box}

@@ -21,22 +21,22 @@ pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 STRATEGIES = [
     CublasLtGemm(algorithm=2),
-    PersistentGemm(tile_m=128, tile_n=256, stages=4, share="b", band=2, parts=2),
-    SkinnyGemm(tile_m=8, tile_n=64, slabs=2, stages=4, split=2, late=True),
-    SplitKGemm(tile_m=128, tile_n=128, stages=4, share="b", split=3),
-    ClusterSplitKGemm(tile_m=16, tile_n=64, stages=4, split=2, prefetch=2),
+    PersistentGemm(tile_m=128, tile_n=256, stages=4, multicast="b", group_m=2, epilogue_subtiles=2),
+    SkinnyGemm(tile_m=8, tile_n=64, k_tiles_per_stage=2, stages=4, split_k=2, late_pdl=True),
+    SplitKGemm(tile_m=128, tile_n=128, stages=4, multicast="b", split_k=3),
+    ClusterSplitKGemm(tile_m=16, tile_n=64, stages=4, split_k=2, prefetch=2),
     *(
         pytest.param(strategy, marks=pytest.mark.slow)
         for strategy in [
-            PersistentGemm(tile_m=64, tile_n=192, stages=4, share="a"),
-            SkinnyGemm(tile_m=16, tile_n=32, slabs=4, stages=2, split=4),
+            PersistentGemm(tile_m=64, tile_n=192, stages=4, multicast="a"),
+            SkinnyGemm(tile_m=16, tile_n=32, k_tiles_per_stage=4, stages=2, split_k=4),
             SkinnyGemm(tile_m=16, tile_n=224, stages=2),
-            SplitKGemm(tile_m=64, tile_n=192, stages=4, share="a", split=7),
-            PersistentGemm(tile_m=128, tile_n=256, stages=3, share="b"),
+            SplitKGemm(tile_m=64, tile_n=192, stages=4, multicast="a", split_k=7),
+            PersistentGemm(tile_m=128, tile_n=256, stages=3, multicast="b"),
             PersistentGemm(tile_m=128, tile_n=64, stages=5),
-            ClusterSplitKGemm(tile_m=128, tile_n=128, stages=4, share="a", split=4),
-            ClusterSplitKGemm(tile_m=64, tile_n=32, stages=6, share="b"),
-            ClusterSplitKGemm(tile_m=8, tile_n=32, stages=12, split=8),
+            ClusterSplitKGemm(tile_m=128, tile_n=128, stages=4, multicast="a", split_k=4),
+            ClusterSplitKGemm(tile_m=64, tile_n=32, stages=6, multicast="b"),
+            ClusterSplitKGemm(tile_m=8, tile_n=32, stages=12, split_k=8),
         ]
     ),
 ]
@@ -75,9 +75,9 @@ def test_a_gated_mlp_is_two_matmuls_at_any_row_count(device, strategy):
 @pytest.mark.parametrize(
     "strategy",
     [
-        PersistentGemm(tile_m=128, tile_n=128, stages=4, share="b"),
-        ClusterSplitKGemm(tile_m=64, tile_n=64, stages=4, split=2),
-        SkinnyGemm(tile_m=16, tile_n=48, slabs=2, stages=2),
+        PersistentGemm(tile_m=128, tile_n=128, stages=4, multicast="b"),
+        ClusterSplitKGemm(tile_m=64, tile_n=64, stages=4, split_k=2),
+        SkinnyGemm(tile_m=16, tile_n=48, k_tiles_per_stage=2, stages=2),
     ],
     ids=str,
 )

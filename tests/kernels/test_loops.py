@@ -22,9 +22,9 @@ def seed():
     "strategy",
     [
         Loops(),
-        Loops(vector=8, team=32, block=64),
-        Loops(vector=4, team=8, block=32),
-        Loops(vector=2, team=128, block=128),
+        Loops(vector_width=8, threads_per_row=32, block_size=64),
+        Loops(vector_width=4, threads_per_row=8, block_size=32),
+        Loops(vector_width=2, threads_per_row=128, block_size=128),
     ],
     ids=str,
 )
@@ -48,7 +48,12 @@ def test_softmax_over_a_dynamic_length(device):
 
 
 @pytest.mark.parametrize(
-    "strategy", [Loops(vector=4, team=16, block=128), Loops(vector=2, team=2, block=256)], ids=str
+    "strategy",
+    [
+        Loops(vector_width=4, threads_per_row=16, block_size=128),
+        Loops(vector_width=2, threads_per_row=2, block_size=256),
+    ],
+    ids=str,
 )
 def test_reductions_across_memory(device, strategy):
     model = Function(lambda x: (x.log_softmax(1), x.argmax(1), x.amin(1)))
@@ -58,10 +63,10 @@ def test_reductions_across_memory(device, strategy):
 @pytest.mark.parametrize(
     ("dtype", "strategy"),
     [
-        (torch.float32, Loops(vector=4, team=4, block=128)),
-        (torch.float32, Loops(vector=1, team=16, block=64)),
-        (torch.bfloat16, Loops(vector=8, team=2, block=256)),
-        (torch.float64, Loops(vector=4, team=8, block=512)),
+        (torch.float32, Loops(vector_width=4, threads_per_row=4, block_size=128)),
+        (torch.float32, Loops(vector_width=1, threads_per_row=16, block_size=64)),
+        (torch.bfloat16, Loops(vector_width=8, threads_per_row=2, block_size=256)),
+        (torch.float64, Loops(vector_width=4, threads_per_row=8, block_size=512)),
     ],
     ids=str,
 )
@@ -189,8 +194,8 @@ class ChannelsLast(nn.Module):
 @pytest.mark.parametrize(
     ("layer", "strategy"),
     [
-        (nn.Conv2d(8, 8, 5, padding=2, groups=8), Loops(vector=4, windows=7)),
-        (nn.MaxPool2d(3, 2, 1), Loops(vector=2, windows=7)),
+        (nn.Conv2d(8, 8, 5, padding=2, groups=8), Loops(vector_width=4, windows=7)),
+        (nn.MaxPool2d(3, 2, 1), Loops(vector_width=2, windows=7)),
     ],
     ids=["depthwise", "pooling"],
 )

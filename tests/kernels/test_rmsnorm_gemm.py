@@ -53,15 +53,15 @@ class GatedBlock(nn.Module):
 @pytest.mark.parametrize(
     "strategy",
     [
-        SkinnyGemm(tile_m=8, tile_n=64, slabs=2, stages=4, split=2, late=True),
+        SkinnyGemm(tile_m=8, tile_n=64, k_tiles_per_stage=2, stages=4, split_k=2, late_pdl=True),
         CublasLtGemm(),
         *(
             pytest.param(strategy, marks=pytest.mark.slow)
             for strategy in [
-                SkinnyGemm(tile_m=16, tile_n=48, slabs=2, stages=2),
-                SkinnyGemm(tile_m=16, tile_n=32, slabs=4, stages=2, split=4),
+                SkinnyGemm(tile_m=16, tile_n=48, k_tiles_per_stage=2, stages=2),
+                SkinnyGemm(tile_m=16, tile_n=32, k_tiles_per_stage=4, stages=2, split_k=4),
                 SkinnyGemm(tile_m=16, tile_n=224, stages=2),
-                SplitKGemm(tile_m=64, tile_n=128, stages=4, split=2),
+                SplitKGemm(tile_m=64, tile_n=128, stages=4, split_k=2),
             ]
         ),
     ],

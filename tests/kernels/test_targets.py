@@ -30,7 +30,7 @@ def test_wide_heads_stay_fused_within_the_smallest_shared_memory(for_sm_80, quer
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, 1, length, 256).bfloat16() for length in (queries, 150, 150))
     plan = check(Function(nn.functional.scaled_dot_product_attention), [q, k, v])
-    assert [step.strategy.name for step in plan.steps] == ["warp_attention"]
+    assert [step.strategy.name for step in plan.steps] == ["sm80_flash_attention"]
 
 
 @pytest.mark.slow

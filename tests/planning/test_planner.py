@@ -141,7 +141,7 @@ def test_replans_give_other_plans():
 def test_other_gpus_get_no_hopper_kernel():
     plan = make_plan(graph_of("llama_block"), Target(arch="sm_80"))
     offered = {option.strategy.name for step in plan.steps for option in candidates(plan, step)}
-    assert offered == {"loops", "cublaslt", "warp_attention"}
+    assert offered == {"loops", "cublaslt", "sm80_flash_attention"}
 
 
 def test_our_kernels_always_compete_with_the_library():
@@ -203,7 +203,7 @@ def test_attention_fits_the_shared_memory_of_the_gpu():
     assert attention_step(128, "sm_90").strategy.stages == 4
     assert attention_step(128, "sm_89").strategy.stages == 2
     assert attention_step(128, "sm_80").strategy.stages == 2
-    assert not attention_step(256, "sm_89").strategy.few_rows
+    assert not attention_step(256, "sm_89").strategy.decode
 
 
 def test_a_very_long_sum_stays_off_our_tensor_core_kernels():

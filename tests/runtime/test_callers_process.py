@@ -46,7 +46,7 @@ def test_waiting_behind_a_long_kernel_that_allows_pdl_does_not_trap(tmp_path):
     model = nn.Linear(1024, 1024, dtype=torch.bfloat16, device="cuda").requires_grad_(False)
     x = torch.randn(4, 1024, dtype=torch.bfloat16, device="cuda")
     fast = build_module(model, [x], dynamic_shapes=({0: torch.export.Dim("rows", max=8)},), device="cuda")
-    assert fast.plan.steps[0].strategy.name == "few_rows"
+    assert fast.plan.steps[0].strategy.name == "skinny"
     expected = fast(x)
     ctypes.CDLL(tmp_path / "spin.so").start(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
     # At a new size the steps launch directly, and so overlap the kernel before them.

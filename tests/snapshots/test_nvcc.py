@@ -11,8 +11,8 @@ from stitch.toolchain.recipes import toolchain_for
 from tests.snapshots.cases import NAMES
 from tests.snapshots.test_snapshots import PORTABLE, plan_of
 
-EVERYWHERE = {"loops", "cublaslt", "direct", "warp_attention", "short_attention"}
-SM_90 = {"persistent", "streaming", "split", "few_rows", "sliding", "hopper_attention"}
+EVERYWHERE = {"loops", "cublaslt", "direct", "sm80_flash_attention", "short_attention"}
+SM_90 = {"persistent", "cluster_split_k", "split_k", "skinny", "sliding", "sm90_flash_attention"}
 SM_90 |= {"resident_recurrent", "tensor_recurrent"}
 
 

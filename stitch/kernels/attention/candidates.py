@@ -79,16 +79,18 @@ def _tensor_core_options(plan: Plan, step: Step) -> list[KernelCandidate]:
             (splits, 2),
         ]
         plain = [
-            Sm80FlashAttention(few_rows=True, stages=stages, splits=max(1, count)) for count, stages in tried
+            Sm80FlashAttention(decode=True, stages=stages, kv_splits=max(1, count)) for count, stages in tried
         ]
         clustered = [
             x.model_copy(update={"clustered": True})
             for x in plain
-            if plan.target.has("clusters") and 1 < x.splits <= _LARGEST_CLUSTER and x.stages * width <= 512
+            if plan.target.has("clusters") and 1 < x.kv_splits <= _LARGEST_CLUSTER and x.stages * width <= 512
         ]
         # A second kernel's loads would queue behind the weights that the next matmul has asked for.
         first = [
-            x for x in clustered if x.splits <= _LARGEST_CLUSTER // 2 and keys <= _SHORT_SPLIT * x.splits
+            x
+            for x in clustered
+            if x.kv_splits <= _LARGEST_CLUSTER // 2 and keys <= _SHORT_SPLIT * x.kv_splits
         ][:1]
         return [
             KernelCandidate(strategy, "memory", "splits the keys")
@@ -96,7 +98,7 @@ def _tensor_core_options(plan: Plan, step: Step) -> list[KernelCandidate]:
         ]
     found = [
         KernelCandidate(Sm80FlashAttention(), "latency", "small tiles, for more blocks"),
-        KernelCandidate(Sm80FlashAttention(splits=splits), "latency", "splits the keys, for more blocks"),
+        KernelCandidate(Sm80FlashAttention(kv_splits=splits), "latency", "splits the keys, for more blocks"),
         KernelCandidate(Sm80FlashAttention(stages=min(3, deep)), "memory", "more keys in flight"),
     ]
     hopper = [

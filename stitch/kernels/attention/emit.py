@@ -59,8 +59,8 @@ def attention_source(plan: Plan, step: Step, strategy: AttentionStrategy) -> str
     if isinstance(strategy, ShortAttention):
         team = power_of_two(evaluate(q.shape[3], {}) / 4)
         return body.source(["attention/short.cuh"], members, f"ShortAttention<Body, {team}>")
-    splitting = f"{strategy.splits}, {boolean(strategy.clustered)}"
-    kernel = f"Sm80FlashAttention<Body, {boolean(strategy.few_rows)}, {strategy.stages}, {splitting}>"
+    splitting = f"{strategy.kv_splits}, {boolean(strategy.clustered)}"
+    kernel = f"Sm80FlashAttention<Body, {boolean(strategy.decode)}, {strategy.stages}, {splitting}>"
     return body.source(["attention/sm80_flash.cuh"], members, kernel)
 
 

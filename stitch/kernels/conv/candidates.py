@@ -22,7 +22,7 @@ def convolution_options(plan: Plan, step: Step) -> list[KernelCandidate]:
         problem = box_problem(plan.graph, heavy_op_of(plan, step), step.domain)
         problem = replace(problem, runs_along_lines=bool(columns_between_rows(plan, step)))
         return [
-            KernelCandidate(strategy, "memory", f"a block takes {math.prod(strategy.box)} places at a time")
+            KernelCandidate(strategy, "memory", f"a block takes {math.prod(strategy.tile)} places at a time")
             for _, strategy in rank_boxes(problem, plan.target)[:_BOXES_TRIED]
         ]
     tiled = tile_problem(plan, step)
@@ -30,8 +30,8 @@ def convolution_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     found = tile_options(tiled, plan.target)
     # Many epilogue warps are as fast as few where the epilogue is light, and the model cannot see its weight.
     best = found[0].strategy
-    if getattr(best, "warps", None) and (
-        wider := best.model_copy(update={"warps": _MANY_WARPS})
+    if getattr(best, "epilogue_warps", None) and (
+        wider := best.model_copy(update={"epilogue_warps": _MANY_WARPS})
     ) in rank_tiles(tiled, plan.target):
         found.insert(0, replace(found[0], strategy=wider))
     return found

@@ -12,14 +12,14 @@ class SlidingConvolution(KernelConfig):
     tile_m: int
     tile_n: int
     stages: int
-    share: Literal["none", "b"] = "none"
-    warps: int = 3
+    multicast: Literal["none", "b"] = "none"
+    epilogue_warps: int = 3
 
 
 class DirectConvolution(KernelConfig):
-    """A block of `warps` takes `tile_n` filters and a `box` of places: images, then each dimension."""
+    """A block of `warps` takes `tile_n` filters and a `tile` of places: images, then each dimension."""
 
     name: Literal["direct"] = "direct"
-    box: tuple[int, ...]
+    tile: tuple[int, ...]
     tile_n: int
     warps: int

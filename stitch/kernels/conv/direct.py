@@ -23,7 +23,7 @@ def direct_source(plan: Plan, step: Step, strategy: DirectConvolution) -> str:
     assert step.domain is not None and isinstance(conv.op, ops.Convolution)
     places, pool = pooled_places(plan.graph, conv, step.domain)
     pitch = strategy.tile_n + PITCH_PADDING
-    tile_strides = [stride * pitch for stride in dense_strides(tuple(under(strategy.box, pool)))]
+    tile_strides = [stride * pitch for stride in dense_strides(tuple(under(strategy.tile, pool)))]
     slides = ", ".join(f"Slide<{taps}, {stride}, 1, {padding}>" for taps, stride, padding in pool[1:])
     reads_all_filters = step.domain.pooled and step.domain.window > 1
     extents = " : ".join(f"dim == {dim} ? {body.size(extent)}" for dim, extent in enumerate(places[:-1]))
@@ -40,7 +40,7 @@ def direct_source(plan: Plan, step: Step, strategy: DirectConvolution) -> str:
         *_input(body, plan.graph[conv.inputs[0]], conv.op.groups),
         *generated_epilogue(body, tile_strides),
     ]
-    sizes = ", ".join(map(str, (strategy.tile_n, strategy.warps, *strategy.box)))
+    sizes = ", ".join(map(str, (strategy.tile_n, strategy.warps, *strategy.tile)))
     return body.source(["conv/direct.cuh"], members, f"DirectConvolution<Body, {sizes}>")
 
 

@@ -95,7 +95,7 @@ def rank_boxes(problem: BoxProblem, target: Target) -> list[tuple[float, DirectC
                 found = _seconds(problem, box, tile_n, warps, target), box
                 best[tile_n, warps, row_tiles] = min(found, best.get((tile_n, warps, row_tiles), found))
     return [
-        (seconds, DirectConvolution(box=box, tile_n=tile_n, warps=warps))
+        (seconds, DirectConvolution(tile=box, tile_n=tile_n, warps=warps))
         for (tile_n, warps, _), (seconds, box) in sorted(best.items(), key=lambda item: item[1])
         if seconds < math.inf
     ]

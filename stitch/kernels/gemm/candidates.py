@@ -127,7 +127,7 @@ def partials_bytes(plan: Plan, step: Step, tiles: SplitKGemm) -> Size:
     assert problem is not None
     takes_only_few = not problem.taps and problem.m <= FEW_ROWS
     rows = FEW_ROWS if takes_only_few else ceil_div(a.shape[1], 16) * 16
-    return 4 * tiles.split * rows * ceil_div(b.shape[2], tiles.tile_n) * tiles.tile_n
+    return 4 * tiles.split_k * rows * ceil_div(b.shape[2], tiles.tile_n) * tiles.tile_n
 
 
 def normed_rows_bytes(plan: Plan, step: Step) -> Size:
@@ -148,7 +148,8 @@ def tile_options(problem: Problem, target: Target) -> list[KernelCandidate]:
     """The model's best. The best of each family comes early, as the model is least sure between them."""
     ranked = rank_tiles(problem, target)
     leaders = {
-        (tiles.name, blocks_an_sm(tiles) > 1, getattr(tiles, "warps", 0)): tiles for tiles in reversed(ranked)
+        (tiles.name, blocks_an_sm(tiles) > 1, getattr(tiles, "epilogue_warps", 0)): tiles
+        for tiles in reversed(ranked)
     }.values()
     in_order = list(dict.fromkeys([*ranked[:2], *sorted(leaders, key=ranked.index), *ranked]))
     found = []

@@ -15,57 +15,56 @@ class CublasLtGemm(KernelConfig):
 class PersistentGemm(KernelConfig):
     """Hopper: a block an SM works through the tiles, and each epilogue runs beside the next main loop.
 
-    Two blocks that `share` an operand load half of it each. Tiles are visited in bands of `band` tile rows.
-    A finished tile is handed to the epilogue in `parts` pieces: two need less shared memory than one.
-    That many `warps` run it.
+    Two blocks load half of the `multicast` operand each. Tiles are visited in groups of `group_m` rows.
+    `epilogue_warps` get a finished tile in `epilogue_subtiles` pieces: two need less shared memory.
     """
 
     name: Literal["persistent"] = "persistent"
     tile_m: int
     tile_n: int
     stages: int
-    share: Literal["none", "a", "b"] = "none"
-    band: int = 16
-    parts: int = 1
-    warps: int = 3
+    multicast: Literal["none", "a", "b"] = "none"
+    group_m: int = 16
+    epilogue_subtiles: int = 1
+    epilogue_warps: int = 3
 
 
 class ClusterSplitKGemm(KernelConfig):
-    """Hopper, for few tiles: `split` blocks divide each tile's depth, and load weights ahead of their turn.
+    """Hopper, for few tiles: `split_k` blocks divide each tile's depth, and load weights ahead of their turn.
 
     Beyond the weights that fill the stages, `prefetch` stages' worth are brought into L2.
     """
 
-    name: Literal["streaming"] = "streaming"
+    name: Literal["cluster_split_k"] = "cluster_split_k"
     tile_m: int
     tile_n: int
     stages: int
-    share: Literal["none", "a", "b"] = "none"
-    split: int = 1
+    multicast: Literal["none", "a", "b"] = "none"
+    split_k: int = 1
     prefetch: int = 0
 
 
 class SplitKGemm(KernelConfig):
-    """Hopper, for few large tiles: `split` blocks divide each tile's depth, and a second kernel adds up."""
+    """Hopper, for few large tiles: `split_k` blocks divide each tile's depth, and a second kernel adds up."""
 
-    name: Literal["split"] = "split"
+    name: Literal["split_k"] = "split_k"
     tile_m: int
     tile_n: int
     stages: int
-    share: Literal["none", "a", "b"] = "none"
-    split: int
+    multicast: Literal["none", "a", "b"] = "none"
+    split_k: int
 
 
 class SkinnyGemm(KernelConfig):
-    """Hopper, for at most 16 rows. A stage is `slabs` tiles deep, and `split` blocks divide the depth.
+    """Hopper, for at most 16 rows. `split_k` blocks divide K.
 
-    If it is `late`, the next kernel starts only when this one has asked for nearly all its weights.
+    If it is `late_pdl`, the next kernel starts only when this one has asked for nearly all its weights.
     """
 
-    name: Literal["few_rows"] = "few_rows"
+    name: Literal["skinny"] = "skinny"
     tile_m: int
     tile_n: int
-    slabs: int = 1
+    k_tiles_per_stage: int = 1
     stages: int
-    split: int = 1
-    late: bool = False
+    split_k: int = 1
+    late_pdl: bool = False

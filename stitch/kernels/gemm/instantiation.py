@@ -11,22 +11,23 @@ from stitch.kernels.configs import (
 
 HEADERS = {
     "persistent": "gemm/sm90_persistent.cuh",
-    "streaming": "gemm/sm90_cluster_split_k.cuh",
+    "cluster_split_k": "gemm/sm90_cluster_split_k.cuh",
     "sliding": "conv/sm90_sliding.cuh",
-    "few_rows": "gemm/sm90_skinny.cuh",
-    "split": "gemm/sm90_split_k.cuh",
+    "skinny": "gemm/sm90_skinny.cuh",
+    "split_k": "gemm/sm90_split_k.cuh",
 }
 
 
 def kernel_type(tiles: TiledGemm, body: str = "Body") -> str:
     if isinstance(tiles, SkinnyGemm):
-        sizes = (tiles.tile_m, tiles.tile_n, tiles.slabs, tiles.stages, tiles.split)
-        return f"sm90::SkinnyGemm<{body}, {', '.join(map(str, sizes))}, {boolean(tiles.late)}>"
-    shared = f"{body}, {tiles.tile_m}, {tiles.tile_n}, {tiles.stages}, Multicast::k{tiles.share.title()}"
+        sizes = (tiles.tile_m, tiles.tile_n, tiles.k_tiles_per_stage, tiles.stages, tiles.split_k)
+        return f"sm90::SkinnyGemm<{body}, {', '.join(map(str, sizes))}, {boolean(tiles.late_pdl)}>"
+    shared = f"{body}, {tiles.tile_m}, {tiles.tile_n}, {tiles.stages}, Multicast::k{tiles.multicast.title()}"
     if isinstance(tiles, PersistentGemm):
-        return f"sm90::PersistentGemm<{shared}, {tiles.band}, {tiles.parts}, {tiles.warps}>"
+        epilogue = f"{tiles.epilogue_subtiles}, {tiles.epilogue_warps}"
+        return f"sm90::PersistentGemm<{shared}, {tiles.group_m}, {epilogue}>"
     if isinstance(tiles, SlidingConvolution):
-        return f"sm90::SlidingConvolution<{shared}, {tiles.warps}>"
+        return f"sm90::SlidingConvolution<{shared}, {tiles.epilogue_warps}>"
     if isinstance(tiles, SplitKGemm):
-        return f"sm90::SplitKGemm<{shared}, {tiles.split}>"
-    return f"sm90::ClusterSplitKGemm<{shared}, {tiles.split}, {tiles.prefetch}>"
+        return f"sm90::SplitKGemm<{shared}, {tiles.split_k}>"
+    return f"sm90::ClusterSplitKGemm<{shared}, {tiles.split_k}, {tiles.prefetch}>"

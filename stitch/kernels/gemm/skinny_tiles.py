@@ -55,4 +55,6 @@ def _strategy(problem: Problem, width: int, split: int, nbytes: int, late: bool,
     stages = (nbytes - max(sums, 48 * ROW_BYTES) - 1024) // (slabs * (width + tile_m) * ROW_BYTES)
     # A short depth needs no long ring, and leaves the next kernel its room.
     stages = max(2, min(stages, math.ceil(problem.depth_steps / (split * slabs))))
-    return SkinnyGemm(tile_m=tile_m, tile_n=width, slabs=slabs, stages=stages, split=split, late=late)
+    return SkinnyGemm(
+        tile_m=tile_m, tile_n=width, k_tiles_per_stage=slabs, stages=stages, split_k=split, late_pdl=late
+    )

@@ -87,19 +87,19 @@ def rank_tiles(problem: Problem, target: Target) -> list[HopperMatmul]:
     if problem.taps or problem.work >= _HEAVY_WORK or problem.depth_steps <= _SHORT_DEPTH:
         # A narrow tile's sums leave registers for more warps. The sort is stable, so a tie goes to fewer.
         narrow = [x for x in found if isinstance(x, PersistentGemm | SlidingConvolution) and x.tile_n <= 128]
-        found += [tiles.model_copy(update={"warps": _MANY_WARPS}) for tiles in narrow]
+        found += [tiles.model_copy(update={"epilogue_warps": _MANY_WARPS}) for tiles in narrow]
     return sorted(found, key=lambda tiles: estimate_seconds(problem, tiles, target))
 
 
 def estimate_seconds(problem: Problem, tiles: HopperMatmul, target: Target) -> float:
-    split = tiles.split if isinstance(tiles, ClusterSplitKGemm | SplitKGemm) else 1
+    split = tiles.split_k if isinstance(tiles, ClusterSplitKGemm | SplitKGemm) else 1
     line = problem.line if isinstance(tiles, SlidingConvolution) else None
     rows = problem.m * (1 + line.halo / line.outputs) if line else problem.m
     across_m, across_n = math.ceil(rows / tiles.tile_m), math.ceil(problem.n / tiles.tile_n)
-    across_m += across_m % 2 * (tiles.share == "b")
-    across_n += across_n % 2 * (tiles.share == "a")
+    across_m += across_m % 2 * (tiles.multicast == "b")
+    across_n += across_n % 2 * (tiles.multicast == "a")
     blocks = across_m * across_n * split
-    cluster = (split if isinstance(tiles, ClusterSplitKGemm) else 1) * (1 if tiles.share == "none" else 2)
+    cluster = (split if isinstance(tiles, ClusterSplitKGemm) else 1) * (1 if tiles.multicast == "none" else 2)
     # Clusters cannot span GPCs, so large ones leave some SMs unused.
     usable = target.sm_count if cluster <= 2 else int(_CLUSTERED_SHARE * target.sm_count) // cluster * cluster
     waves, active = math.ceil(blocks / usable), min(blocks, usable)
@@ -112,14 +112,14 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, target: Target) -> f
     multiply = 2 * height * max(width + 6, 69 + 0.52 * width) * (ROW_BYTES / problem.itemsize) / rate
     loaded_rows = (tiles.tile_m + line.halo) / line.taps if line else tiles.tile_m
     stage_bytes = (loaded_rows + tiles.tile_n) * ROW_BYTES
-    shared = {"none": 0, "a": tiles.tile_m, "b": tiles.tile_n}[tiles.share] * ROW_BYTES / 2
+    shared = {"none": 0, "a": tiles.tile_m, "b": tiles.tile_n}[tiles.multicast] * ROW_BYTES / 2
     l2_bandwidth = L2_BANDWIDTH if problem.taps else _COMMON_L2_BANDWIDTH
     from_l2 = (stage_bytes - shared) * active / l2_bandwidth
     limits = (multiply, from_l2, stage_bytes / _SM_BANDWIDTH, _MEMORY_LATENCY / (tiles.stages * resident))
     main_loop = waves * stages * _soft_max(*limits)
     elements = (problem.m / max(problem.taps, 1) + problem.n) * problem.k + problem.m * problem.n
     # Every row of tiles reads the same weights, and so the same slices of L2.
-    from_slices = across_m / (2 if tiles.share == "b" else 1) * _SLICE_SECONDS
+    from_slices = across_m / (2 if tiles.multicast == "b" else 1) * _SLICE_SECONDS
     from_memory = max(elements * problem.itemsize / target.bandwidth, from_slices)
 
     results = min(problem.m, tiles.tile_m) * tiles.tile_n
@@ -136,9 +136,9 @@ def estimate_seconds(problem: Problem, tiles: HopperMatmul, target: Target) -> f
     else:
         ends = _MEMORY_LATENCY + epilogue * (1.1 + 0.15 * (waves - 1))
         work = problem.work + (_CONVOLUTION_WORK if problem.taps else _WARP_WORK)
-        hidden = max(results * work / (_WARP_RATE * tiles.warps), epilogue) + _HANDOVER
+        hidden = max(results * work / (_WARP_RATE * tiles.epilogue_warps), epilogue) + _HANDOVER
         main_loop = max(main_loop, main_loop / waves + (waves - 1) * hidden)
-    if tiles.share != "none":
+    if tiles.multicast != "none":
         ends += _PAIR_START + (tiles.tile_m == 64 and not problem.taps) * stages * _PAIR_STEP
     return _soft_max(main_loop, from_memory) + ends
 
@@ -175,13 +175,13 @@ def _configurations(problem: Problem, target: Target) -> Iterator[HopperMatmul]:
                 stages = min((SHARED_BYTES - _RESERVED_BYTES - staging) // stage_bytes, _MAX_STAGES)
                 if tile_m >= 64 and stages >= 3:
                     yield PersistentGemm(
-                        tile_m=tile_m, tile_n=tile_n, stages=stages, share=share, parts=parts
+                        tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=share, epilogue_subtiles=parts
                     )
             stages = min((SHARED_BYTES - _RESERVED_BYTES - 64 * ROW_BYTES) // stage_bytes, _MAX_STAGES)
             for split in (1, 2, 4) if share != "none" else (1, 2, 4, 8):
                 if split == 1 or problem.depth_steps >= 4 * split:
                     yield ClusterSplitKGemm(
-                        tile_m=tile_m, tile_n=tile_n, stages=stages, share=share, split=split
+                        tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=share, split_k=split
                     )
             if tile_m >= 64 and tile_n >= 64 and not problem.may_grow:
                 yield from _split_through_memory(problem, target, tile_m, tile_n, share)
@@ -203,7 +203,7 @@ def _split_through_memory(
     room = SHARED_BYTES - 2 * _RESERVED_BYTES - _ADDING_BYTES
     stages = room // ((tile_m + tile_n) * ROW_BYTES)
     if split > 1:
-        yield SplitKGemm(tile_m=tile_m, tile_n=tile_n, stages=stages, share=share, split=split)
+        yield SplitKGemm(tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=share, split_k=split)
 
 
 def _sliding(problem: Problem, line: Line, tile_m: int, tile_n: int) -> Iterator[SlidingConvolution]:
@@ -212,7 +212,7 @@ def _sliding(problem: Problem, line: Line, tile_m: int, tile_n: int) -> Iterator
     for stages in range(_MAX_STAGES, 3, -1):
         runs = math.ceil((stages + line.taps - 1) / line.taps)
         if (stages * tile_n + runs * (tile_m + math.ceil(line.halo / 8) * 8)) * ROW_BYTES <= room:
-            yield SlidingConvolution(tile_m=tile_m, tile_n=tile_n, stages=stages, share="b")
+            yield SlidingConvolution(tile_m=tile_m, tile_n=tile_n, stages=stages, multicast="b")
             yield SlidingConvolution(tile_m=tile_m, tile_n=tile_n, stages=stages)
             return
 

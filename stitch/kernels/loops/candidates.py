@@ -39,7 +39,7 @@ def loop_options(plan: Plan, step: Step) -> list[KernelCandidate]:
             is_large = rows * chunks >= _TURNS * threads
             team = min(chunks, max(4, chunks / _TURNS) if is_large else _WARP)
         team = min(1024, power_of_two(team * scale))
-        return Loops(vector=vector, team=team, block=max(team, 128))
+        return Loops(vector_width=vector, threads_per_row=team, block_size=max(team, 128))
 
     def across(vector: int, scale: float) -> Loops:
         is_small = rows * cols <= 2 * _TURNS * threads * vector and cols > _WARP
@@ -50,7 +50,7 @@ def loop_options(plan: Plan, step: Step) -> list[KernelCandidate]:
         # A block's rows lie side by side: whole lines of them where bandwidth counts, and else one sector.
         width = math.ceil((_SECTOR_BYTES if is_small else _LINE_BYTES) / (vector * narrowest))
         team = min(power_of_two(team * scale), (512 if is_small else 256) // min(width, 8))
-        return Loops(vector=vector, team=team, block=max(256, team * min(width, 8)))
+        return Loops(vector_width=vector, threads_per_row=team, block_size=max(256, team * min(width, 8)))
 
     def loops(vector: int, scale: float = 1) -> Loops:
         return (along if domain.lanes == "cols" else across)(widest_vector([extent], vector), scale)
@@ -69,7 +69,7 @@ def loop_options(plan: Plan, step: Step) -> list[KernelCandidate]:
         ]
     if 1 < cols <= _WINDOW_TAPS and domain.lanes != "cols":
         shared = _sharing_windows(plan, step, widest_vector([extent], usual))
-        fills = [x for x in shared if rows >= x.vector * x.windows * threads // 2]
+        fills = [x for x in shared if rows >= x.vector_width * x.windows * threads // 2]
         few = [x for x in shared if x not in fills]
         why = "neighbouring windows share their loads"
         found = [
@@ -89,7 +89,7 @@ def _sharing_windows(plan: Plan, step: Step, vector: int) -> list[Loops]:
     if pitch < _NARROWEST_PITCH:  # A warp's accesses would no longer fill their sectors.
         return []
     return [
-        Loops(vector=lanes, windows=windows)
+        Loops(vector_width=lanes, windows=windows)
         for windows in (4, 7, 5, 3, 2)
         for lanes in dict.fromkeys((min(vector, 4), max(1, min(vector, 4) // 2)))
         if length % windows == 0 and pitch % lanes == 0 and lanes * windows <= _MOST_SUMS
@@ -106,6 +106,8 @@ def sequential_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     is_across = isinstance(heavy_op.op, ops.Scan) and operand.strides[heavy_op.op.dim] != 1 and has_many_lines
     teams = (1, along) if is_across else (min(along, 256), along)
     return [
-        KernelCandidate(Loops(team=team, block=max(team, 128)), "memory", f"{team} threads a line")
+        KernelCandidate(
+            Loops(threads_per_row=team, block_size=max(team, 128)), "memory", f"{team} threads a line"
+        )
         for team in teams
     ]

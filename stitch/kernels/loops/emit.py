@@ -32,8 +32,8 @@ def loops_source(plan: Plan, step: Step, strategy: Loops) -> str:
     kernel = _Kernel(body, strategy)
     is_adjacent = not kernel.across_rows or writes_against_lanes(plan, step)
     members = [
-        f"static constexpr int kBlock = {strategy.block};",
-        f"using Threads = Team<kBlock, {strategy.team}, {boolean(is_adjacent)}>;",
+        f"static constexpr int kBlock = {strategy.block_size};",
+        f"using Threads = Team<kBlock, {strategy.threads_per_row}, {boolean(is_adjacent)}>;",
         f"STITCH_INLINE int64_t teams() const {{ return {body.size(kernel.teams)}; }}",
         *_pitch(body, strategy),
         "",
@@ -45,12 +45,12 @@ def loops_source(plan: Plan, step: Step, strategy: Loops) -> str:
 
 
 def _pitch(body: Body, strategy: Loops) -> list[str]:
-    pitch = transposing_pitch(body.plan, body.step) if strategy.team == 1 else None
-    teams = 0 if pitch is None else evaluate(pitch, body.graph.example_sizes) // strategy.vector
+    pitch = transposing_pitch(body.plan, body.step) if strategy.threads_per_row == 1 else None
+    teams = 0 if pitch is None else evaluate(pitch, body.graph.example_sizes) // strategy.vector_width
     if pitch is None or teams <= _COALESCED_PITCH:
         return []
     assert body.step.domain is not None
-    apart = body.size(maximum(pitch // strategy.vector, 1))
+    apart = body.size(maximum(pitch // strategy.vector_width, 1))
     lines = evaluate(body.step.domain.rows // pitch, body.graph.example_sizes)
     return [
         f"using Tiling = {'LongLines' if teams >= _LONG_PITCH and lines >= _MANY_LINES else 'ShortLines'};",
@@ -72,7 +72,7 @@ class _Kernel:
     def __init__(self, body: Body, strategy: Loops) -> None:
         assert body.step.domain is not None
         self.body, self.graph, self.domain, self.strategy = body, body.graph, body.step.domain, strategy
-        lanes, domain = strategy.vector, self.domain
+        lanes, domain = strategy.vector_width, self.domain
         self.across_rows = domain.lanes != "cols"
         if not divides(lanes, domain.rows if self.across_rows else domain.cols):
             raise ValueError(f"{body.step.name} cannot be divided into vectors of {lanes}")
@@ -95,19 +95,25 @@ class _Kernel:
         ]
         self.places = self.windows[0].places
         # With a thread for every turn, all passes share one scope, and so the values already in registers.
-        self.is_resident = bounds.at_most(1, self.turns) and bounds.at_most(self.turns, strategy.team)
+        self.is_resident = bounds.at_most(1, self.turns) and bounds.at_most(
+            self.turns, strategy.threads_per_row
+        )
         # A thread's few turns are unrolled, and the compiler keeps in registers what the passes share.
         self.own_turns = 0
-        if isinstance(self.turns, int) and strategy.team > 1 and self.turns <= _HELD_TURNS * strategy.team:
-            self.own_turns = math.ceil(self.turns / strategy.team)
+        if (
+            isinstance(self.turns, int)
+            and strategy.threads_per_row > 1
+            and self.turns <= _HELD_TURNS * strategy.threads_per_row
+        ):
+            self.own_turns = math.ceil(self.turns / strategy.threads_per_row)
 
     def _starts(self, chunk: Size) -> list[Size]:
         """Where each of a thread's vectors starts."""
-        lanes, count = self.strategy.vector, self.strategy.windows
+        lanes, count = self.strategy.vector_width, self.strategy.windows
         if count == 1:
             return [chunk * lanes]
         pitch, length = overlapping_windows(self.body.plan, self.body.step) or (1, 1)
-        if self.strategy.team > 1 or not self.across_rows or pitch % lanes or length % count:
+        if self.strategy.threads_per_row > 1 or not self.across_rows or pitch % lanes or length % count:
             raise ValueError(f"{self.body.step.name} cannot be divided into runs of {count} windows")
         across = pitch // lanes
         return [(chunk // across * count + own) * pitch + chunk % across * lanes for own in range(count)]
@@ -118,7 +124,7 @@ class _Kernel:
             yield number
 
     def statements(self) -> list[str]:
-        values, team = self.values, self.strategy.team
+        values, team = self.values, self.strategy.threads_per_row
         members = [self.graph[name] for name in self.places]
         if team == 1:
             values.emit("if (!team.live) return;")
@@ -153,7 +159,7 @@ class _Kernel:
     @contextmanager
     def _each_turn(self, rank: str = "team.rank") -> Iterator[str]:
         """Gives the condition, if any, under which the thread's turn is a real one."""
-        col, turns, team = self.names[COL], self.values.size(self.turns), self.strategy.team
+        col, turns, team = self.names[COL], self.values.size(self.turns), self.strategy.threads_per_row
         if self.is_resident:
             yield "" if self.turns == team else f"team.rank < {turns}"
             return
@@ -173,7 +179,7 @@ class _Kernel:
     def _reduce(self, reductions: list[Node]) -> None:
         if not reductions:
             return
-        values, lanes = self.values, self.strategy.vector
+        values, lanes = self.values, self.strategy.vector_width
         partials = [
             {node: self.body.namer.fresh(f"{node.name}_partial") for node in reductions} for _ in self.windows
         ]
@@ -204,7 +210,7 @@ class _Kernel:
         return f"placed({term}, {position.code})"
 
     def _write(self, results: list[Node]) -> None:
-        live = ["team.live"] if self.strategy.team > 1 else []
+        live = ["team.live"] if self.strategy.threads_per_row > 1 else []
         per_element = [x for x in results if not self._is_per_row(x)]
         if self._is_handed_across(per_element):
             self._write_across(per_element[0])
@@ -223,9 +229,9 @@ class _Kernel:
         return (
             not isinstance(results[0].op, ops.Scatter)
             and writes_against_lanes(self.body.plan, self.body.step)
-            and _WARP // strategy.team * results[0].dtype.itemsize <= _SECTOR_BYTES
-            and strategy.team <= _WARP < strategy.block
-            and strategy.block * strategy.vector <= _MOST_HANDED
+            and _WARP // strategy.threads_per_row * results[0].dtype.itemsize <= _SECTOR_BYTES
+            and strategy.threads_per_row <= _WARP < strategy.block_size
+            and strategy.block_size * strategy.vector_width <= _MOST_HANDED
         )
 
     def _write_across(self, result: Node) -> None:

@@ -25,7 +25,8 @@ def recurrent_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     assert isinstance(heavy_op.op, ops.Recurrent)
     block = min(1024, max(32, power_of_two(4 * state // heavy_op.op.layers)))
     plain = [
-        KernelCandidate(Loops(team=team, block=block), "latency", f"{team} threads a row") for team in (8, 32)
+        KernelCandidate(Loops(threads_per_row=team, block_size=block), "latency", f"{team} threads a row")
+        for team in (8, 32)
     ]
     tensor = [
         KernelCandidate(strategy, "latency", "several sequences share the weights, on the tensor cores")
@@ -50,7 +51,9 @@ def recurrent_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     clusters = sorted((8, 4, 2), key=lambda size: max(size * batch, 0.9 * plan.target.sm_count))
     resident = [
         KernelCandidate(
-            ResidentRecurrent(cluster=cluster, team=team), "latency", "keeps the weights in registers"
+            ResidentRecurrent(cluster_size=cluster, threads_per_unit=team),
+            "latency",
+            "keeps the weights in registers",
         )
         for cluster in clusters
         for team in (8, 16)

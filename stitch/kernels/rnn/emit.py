@@ -35,8 +35,8 @@ def sequential_source(plan: Plan, step: Step, strategy: Loops) -> str:
             f"STITCH_DEVICE int64_t& slot({at.parameters}) const {{ return *({at.address(result, index)}); }}"
         )
     members = [
-        f"static constexpr int kBlock = {strategy.block};",
-        f"using Threads = Team<kBlock, {strategy.team}, true>;",
+        f"static constexpr int kBlock = {strategy.block_size};",
+        f"using Threads = Team<kBlock, {strategy.threads_per_row}, true>;",
         f"STITCH_INLINE int64_t teams() const {{ return {body.size(extents['line'])}; }}",
         f"STITCH_INLINE int64_t length() const {{ return {body.size(extents['position'])}; }}",
         at.reader("read", operand, index),
@@ -77,13 +77,15 @@ def recurrent_source(plan: Plan, step: Step, strategy: Loops | RecurrentStrategy
             over(result, "step", "sequence", "unit").reader("written", result),
         ]
     if isinstance(strategy, TensorRecurrent):
-        settings = f"{strategy.units}, {strategy.sequences}, {strategy.groups}, {strategy.run}"
+        settings = f"{strategy.units}, {strategy.sequences}, {strategy.groups}, {strategy.sync_steps}"
         return body.source(["rnn/sm90_tensor.cuh"], members, f"sm90::TensorRecurrent<Body, {settings}>")
     if isinstance(strategy, ResidentRecurrent):
-        kernel = f"sm90::ResidentRecurrent<Body, {strategy.cluster}, {strategy.team}>"
+        kernel = f"sm90::ResidentRecurrent<Body, {strategy.cluster_size}, {strategy.threads_per_unit}>"
         return body.source(["rnn/sm90_resident.cuh"], members, kernel)
     return body.source(
-        ["rnn/generic.cuh"], members, f"RecurrentStep<Body, {strategy.block}, {strategy.team}>"
+        ["rnn/generic.cuh"],
+        members,
+        f"RecurrentStep<Body, {strategy.block_size}, {strategy.threads_per_row}>",
     )
 
 
