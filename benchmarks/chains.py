@@ -60,7 +60,7 @@ def captured_mlp(rows: int, width: int, hidden: int, dtype: torch.dtype, device:
 
 def variants(captured: Capture, target: Target, fused: bool) -> list[Plan]:
     """Variant k has the k-th strategy of every step that has so many."""
-    plan = make_plan(captured.graph, target, PassOptions(fuse_chains=fused))
+    plan = make_plan(captured.graph, target, PassOptions(disabled=() if fused else ("b2b_gemm",)))
     choices = {step.source: candidates(plan, step) for step in plan.steps}
     return [
         with_strategies(plan, {source: found[k % len(found)].strategy for source, found in choices.items()})

@@ -1,27 +1,18 @@
 """From a captured graph to a Plan."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 from stitch.errors import ProgramError
-from stitch.ir import ops
-from stitch.ir.access import is_direct, is_heavy_op, is_normed, is_source, reach
+from stitch.ir.access import is_heavy_op, is_source, reach
 from stitch.ir.constant_values import find_constants
 from stitch.ir.graph import Graph, Node
 from stitch.ir.naming import Numbering
 from stitch.kernels.candidates import candidates, workspace_bytes
 from stitch.kernels.configs import Loops, Strategy
-from stitch.passes import simplify
-from stitch.passes.canonical.cse import merge_common_subexpressions
-from stitch.passes.canonical.dce import remove_dead_code
-from stitch.passes.lower.b2b_gemm import fuse_chains, has_chains
-from stitch.passes.lower.conv import lower_convolutions
-from stitch.passes.lower.decompose import decompose_heavy_ops
-from stitch.passes.lower.merge_projections import merge_projections
-from stitch.passes.lower.rmsnorm_gemm import fuse_norms
-from stitch.passes.lower.split_reduction import split_reductions
-from stitch.passes.lower.stack_rnn import stack_recurrent_layers
-from stitch.passes.reassociate import remove_work
+from stitch.passes.manager import run_passes
+from stitch.passes.pipeline import BY_NAME
+from stitch.planning.pass_context import pass_context
 from stitch.planning.reasons import reason_for
 from stitch.schedule.fusion.group import Group, fuse
 from stitch.schedule.fusion.materialize import choose_materialized
@@ -38,15 +29,17 @@ from stitch.target.spec import Target
 MAX_NODES = 200_000
 
 
-def make_plan(graph: Graph, target: Target, choices: PassOptions | None = None) -> Plan:
+def make_plan(
+    graph: Graph, target: Target, choices: PassOptions | None = None, dump_after: Collection[str] = ()
+) -> Plan:
     if len(graph.nodes) > MAX_NODES:
         raise ProgramError(
             f"The captured graph has {len(graph.nodes):,} nodes, and the limit is {MAX_NODES:,}.",
             "A Python loop is captured unrolled: build its body alone, and loop outside.",
         )
     choices = choices or PassOptions()
-    simple = simplify(graph)
-    placement = place_values(_rewrite(simple, target, choices), fuse_epilogues=choices.fuse_epilogues)
+    rewritten = run_passes(graph, pass_context(target), choices.disabled, dump_after)
+    placement = place_values(rewritten.graph, fuse_epilogues=choices.fuse_epilogues)
     roots = choose_materialized(placement)
     order_tables(placement, roots)
     placement = eliminate_concatenations(placement, roots)
@@ -59,7 +52,8 @@ def make_plan(graph: Graph, target: Target, choices: PassOptions | None = None) 
     plan = Plan.model_construct(
         target=target,
         choices=choices,
-        floor_us=_model_floor(simple, target),
+        passes=rewritten.applied,
+        floor_us=_model_floor(rewritten.simplified, target),
         packing=packing,
         steps=steps,
         buffers=buffers,
@@ -90,41 +84,19 @@ def with_strategies(plan: Plan, strategies: Mapping[str, Strategy]) -> Plan:
 
 
 def replans(plan: Plan) -> list[tuple[PassOptions, str]]:
-    """Other choices that would give another plan, each with what it might gain."""
-    choices, found = plan.choices, []
-    domains = [s.domain for s in plan.steps if s.domain and s.domain.spans]
-    if choices.merge_projections and any(
-        isinstance(plan.graph[n].op, ops.Concat) for s in plan.packing for n in s.nodes
+    """Other options that would give another plan, each with what it might gain.
+
+    The last passes come first: they choose kernels, so their estimates are the likeliest to be wrong.
+    """
+    choices = plan.choices
+    applied = [BY_NAME[name] for name in reversed(plan.passes)]
+    found = [(choices.without(each.name), each.gain_without) for each in applied if each.gain_without]
+    if choices.fuse_epilogues and any(
+        s.domain and s.domain.spans and s.domain.window > 1 for s in plan.steps
     ):
-        why = "separate projections may divide more evenly among the SMs"
-        found.append((choices.model_copy(update={"merge_projections": False}), why))
-    if choices.fuse_epilogues and any(domain.window > 1 for domain in domains):
         why = "without their epilogues, matmuls are free to use any tile"
-        found.append((choices.model_copy(update={"fuse_epilogues": False}), why))
-    if choices.direct_convolutions and any(map(is_direct, plan.graph.nodes)):
-        why = "the copy engine may gather patches faster than a direct convolution does"
-        found.append((choices.model_copy(update={"direct_convolutions": False}), why))
-    if choices.fuse_chains and has_chains(plan.graph):
-        why = "two matmuls have more tiles and epilogues to choose from than their chain"
-        found.append((choices.model_copy(update={"fuse_chains": False}), why))
-    if choices.fuse_norms and any(map(is_normed, plan.graph.nodes)):
-        why = "with its norm in a kernel of its own, a matmul rounds as the model does and has less to do"
-        found.append((choices.model_copy(update={"fuse_norms": False}), why))
+        found.insert(1, (choices.model_copy(update={"fuse_epilogues": False}), why))
     return found
-
-
-def _rewrite(graph: Graph, target: Target, choices: PassOptions) -> Graph:
-    graph = stack_recurrent_layers(graph, target)
-    graph = remove_work(graph, target) if choices.algebra else graph
-    graph = fuse_chains(graph, target) if choices.fuse_chains else graph
-    graph = lower_convolutions(graph, target, choices.direct_convolutions)
-    graph = merge_common_subexpressions(decompose_heavy_ops(graph, target))
-    if choices.merge_projections:
-        graph = merge_projections(remove_dead_code(graph))
-    if choices.fuse_norms:
-        # No rewrite of matmuls may follow, as none keeps the norm.
-        graph = fuse_norms(remove_dead_code(graph), target)
-    return remove_dead_code(split_reductions(graph, target))
 
 
 def _model_floor(graph: Graph, target: Target) -> float:

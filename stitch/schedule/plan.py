@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from stitch.ir import ops
 from stitch.ir.access import is_heavy_op, is_source, reach
@@ -106,30 +106,59 @@ class Step(Frozen):
     floor_us: float
 
 
-class PassOptions(Frozen):
-    """The decisions that shape a whole plan. A replan changes one of them.
+# The switches in plans, tunings and reports of format 1, and the passes that each stood for.
+_RELEASED_SWITCHES = {
+    "merge_projections": ("merge_projections",),
+    "algebra": ("slice_pushdown", "concat_moments", "fold_affine", "cheaper_functions"),
+    "direct_convolutions": ("direct_convolutions",),
+    "fuse_chains": ("b2b_gemm",),
+    "fuse_norms": ("rmsnorm_gemm",),
+}
 
-    Nodes in one of the `groups` share a step where they can, and nodes in different ones never do.
+
+class PassOptions(Frozen):
+    """The options that shape a whole plan. A replan changes one of them.
+
+    `disabled` names the passes that do not run. Nodes in one of the `groups` share a step where they can,
+    and nodes in different ones never do.
     """
 
-    merge_projections: bool = True
+    disabled: tuple[str, ...] = ()
     fuse_epilogues: bool = True
-    algebra: bool = True
-    direct_convolutions: bool = True
-    fuse_chains: bool = True
-    fuse_norms: bool = True
     groups: tuple[tuple[str, ...], ...] = ()
+
+    def without(self, *passes: str) -> PassOptions:
+        return PassOptions(**dict(self) | {"disabled": (*self.disabled, *passes)})
+
+    @field_validator("disabled")
+    @classmethod
+    def _as_a_set(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(sorted(set(names)))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_released_switches(cls, stored: object) -> object:
+        if not isinstance(stored, dict) or "disabled" in stored:
+            return stored
+        off = [
+            name for old, names in _RELEASED_SWITCHES.items() if not stored.get(old, True) for name in names
+        ]
+        return {key: value for key, value in stored.items() if key not in _RELEASED_SWITCHES} | {
+            "disabled": off
+        }
 
 
 class Plan(Frozen):
     """`packing` runs when weights are set, and `steps` on every call, both in the order given.
 
     `graph` is the captured graph after all passes, with the same sources. `floor_us` is the whole model's.
+    `passes` names the optional passes that changed the graph.
     """
 
     # Earlier builds call it `machine`.
     target: Target = Field(validation_alias=AliasChoices("target", "machine"))
     choices: PassOptions
+    passes: tuple[str, ...] = ()
     floor_us: float
     packing: tuple[Step, ...]
     steps: tuple[Step, ...]

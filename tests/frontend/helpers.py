@@ -7,7 +7,7 @@ from stitch.frontend.capture import capture
 from stitch.frontend.check import fresh_draws, resized_inputs
 from stitch.frontend.program.load import Program
 from stitch.ir.validate import validate
-from stitch.passes import simplify
+from stitch.passes.manager import simplify
 from stitch.reference import interpreter
 
 

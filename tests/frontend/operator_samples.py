@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from stitch.errors import ProgramError
 from stitch.frontend.check import fresh_draws
-from stitch.passes import simplify
+from stitch.passes.manager import simplify
 from stitch.reference import interpreter
 from tests.frontend.helpers import captured
 

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 from stitch.errors import ProgramError
 from stitch.frontend.check import check_capture
-from stitch.passes import simplify
+from stitch.passes.manager import simplify
 from stitch.reference import interpreter
 from tests.frontend.helpers import captured, sources_at
 

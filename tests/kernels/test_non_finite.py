@@ -9,8 +9,7 @@ from torch.export import Dim
 
 from stitch.ir import ops
 from stitch.passes.lower.conv import lower_convolutions
-from stitch.passes.reassociate import remove_work
-from stitch.reference import interpreter
+from stitch.planning.pass_context import pass_context
 from stitch.target.spec import Target
 from tests.frontend.helpers import captured
 from tests.kernels.checks import check
@@ -58,22 +57,7 @@ def test_a_convolution_spreads_them_as_far_as_its_taps(device, layers, shape, dt
 
 @pytest.mark.parametrize(("kernel", "has_gaps"), [(4, False), (2, False), (3, True), (1, True)])
 def test_only_a_kernel_that_is_no_multiple_of_its_stride_has_gaps(kernel, has_gaps):
-    graph = lower_convolutions(captured(up(64, 32, kernel, 2), torch.randn(2, 64, 8, 8)).graph, Target())
+    graph = lower_convolutions(
+        captured(up(64, 32, kernel, 2), torch.randn(2, 64, 8, 8)).graph, pass_context(Target())
+    )
     assert [x.op.has_gaps for x in graph.nodes if isinstance(x.op, ops.Convolution)] == [has_gaps]
-
-
-@pytest.mark.parametrize(
-    "layers",
-    [
-        lambda: [nn.Conv2d(4, 64, 2, 3), nn.AvgPool2d(4)],
-        lambda: [nn.Conv2d(4, 64, 1, 2), nn.Flatten(), nn.Linear(64 * 12 * 12, 3)],
-    ],
-)
-def test_algebra_gives_no_weight_to_an_input_that_the_model_skips(layers):
-    x = torch.randn(64, 4, 24, 24)
-    capture = captured(nn.Sequential(*layers()), x)
-    graph = remove_work(capture.graph, Target())
-    x[:, :, 5, 5] = math.nan
-    sources = capture.weight_sources() | {graph.inputs[0].name: x}
-    result = interpreter.run(graph, sources, {})[graph.outputs[0]]
-    torch.testing.assert_close(result, capture.program.model(x), rtol=1e-4, atol=1e-4)

@@ -6,9 +6,9 @@ import torch
 from stitch.ir import ops
 from stitch.ir.builder import Builder
 from stitch.ir.types import DType
-from stitch.passes import simplify
 from stitch.passes.canonical.cse import merge_common_subexpressions
 from stitch.passes.canonical.dce import remove_dead_code
+from stitch.passes.manager import simplify
 from stitch.reference import interpreter
 from tests.frontend.helpers import assert_matches_eager, captured, nodes_of
 
@@ -83,4 +83,4 @@ def test_indexing_by_positions_becomes_a_view():
 def test_the_debug_switch_prints_the_graph_after_each_pass(b, monkeypatch, capsys):
     monkeypatch.setenv("STITCH_DEBUG", "1")
     simplify(b.finish([given(b)]))
-    assert "--- after fold_constants\nx: float32[4]" in capsys.readouterr().err
+    assert "--- after constant_fold (unchanged)\nx: float32[4]" in capsys.readouterr().err

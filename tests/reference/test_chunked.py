@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from stitch.errors import UsageError
 from stitch.ir.symbolic.expr import evaluate
-from stitch.passes import simplify
+from stitch.passes.manager import simplify
 from stitch.reference import chunked, interpreter
 from tests.frontend.helpers import Function, captured, sources_at
 from tests.models.random_graphs import random_program

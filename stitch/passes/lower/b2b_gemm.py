@@ -13,9 +13,9 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate, names_in
 from stitch.ir.symbolic.index import axis_name
 from stitch.passes.canonical.dce import remove_dead_code
+from stitch.passes.context import PassContext
 from stitch.passes.lower.decompose import has_fused_attention
 from stitch.passes.recognize.scores import products_behind, read_score_function
-from stitch.target.spec import Target
 
 # Only the rows' own dimension is kept by the reshapes between the two products.
 _KEPT_DIMS = 1
@@ -25,7 +25,7 @@ _LEAST_EXPANSION = 2
 _LEAST_ROWS = 4096
 
 
-def fuse_chains(graph: Graph, target: Target) -> Graph:
+def fuse_chains(graph: Graph, context: PassContext) -> Graph:
     weights = find_weight_values(graph)
     uses = Counter([*(name for node in graph.nodes for name in set(node.inputs)), *graph.results])
     chains = {
@@ -42,7 +42,7 @@ def fuse_chains(graph: Graph, target: Target) -> Graph:
         first, biased, terms = chains[node.name]
         (x, w1), w2 = new[first.name], operands[1]
         heads = [builder.expand(y, (1, 1, *y.shape)) for y in (x, builder.transpose(w1), w2)]
-        if not has_fused_attention(builder, heads, target):
+        if not has_fused_attention(builder, heads, context.target):
             return None
         if biased:
             bias = new[biased.name][1 - biased.inputs.index(first.name)]

@@ -17,8 +17,8 @@ from stitch.ir.symbolic.expr import Shape, Size, evaluate_shape, names_in, produ
 from stitch.ir.symbolic.index import Index, axes, unflatten
 from stitch.ir.symbolic.index import over as ranging_over
 from stitch.ir.types import DType
-from stitch.kernels.conv.direct_tiles import plain_problem, rank_boxes
 from stitch.kernels.gemm.tiles import L2_BANDWIDTH, ROW_BYTES
+from stitch.passes.context import PassContext
 from stitch.passes.lower.decompose import matmul_or_sum, wide
 from stitch.target.spec import Target
 
@@ -31,30 +31,48 @@ _MAX_STRIDE = 8
 _MAX_REACH = {1: 32767, 2: 127, 3: 15}
 
 
-def lower_convolutions(graph: Graph, target: Target, allow_direct: bool = True) -> Graph:
-    graph = _transposed_once(graph, target)
+def choose_direct_convolutions(graph: Graph, context: PassContext) -> Graph:
+    """Marks the convolutions that the direct kernel runs faster than a GEMM would."""
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
-        if not isinstance(node.op, ops.Convolution):
+        if not isinstance(node.op, ops.Convolution) or not _stays_whole(builder, node, *operands):
             return None
         op, (x, weight) = node.op, operands
-        is_thin = builder.bounds.at_most(node.shape[1] // op.groups, _THIN)
-        if not _suits_tensor_cores(builder, op, x, weight) or (is_thin and op.groups > 1):
+        can_gather = _suits_copy_engine(op, weight, context.target)
+
+        def direct(plain: ops.Convolution, filters: Node, shape: Shape) -> Node | None:
+            if not _is_narrow(filters, can_gather):
+                return None
+            _, seconds = _stacking(plain, x, filters, context.target, can_gather)
+            places = evaluate_shape((shape[0], *shape[2:]), graph.example_sizes)
+            as_gemm = (
+                _GATHERED_SLOWDOWN * seconds * math.prod(places)
+                + context.target.calibration.launch.convolution_seconds
+            )
+            if context.direct_convolution_seconds(plain, _sizes(filters.shape), places) >= as_gemm:
+                return None
+            marked = replace(plain, end_padding=plain.end_padding or plain.padding, direct=True)
+            return builder.add(marked, [x, filters], shape, x.dtype)
+
+        if op.transposed:
+            return _transposed(builder, op, x, weight, node.shape, direct, _is_returned(graph, node))
+        return direct(op, weight, node.shape)
+
+    return rewrite(graph, rule)
+
+
+def lower_convolutions(graph: Graph, context: PassContext) -> Graph:
+    def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
+        if not isinstance(node.op, ops.Convolution) or node.op.direct:
+            return None
+        op, (x, weight) = node.op, operands
+        is_thin = _is_thin(builder, node)
+        if not _stays_whole(builder, node, x, weight):
             return _written_out(builder, op, x, weight, node.shape, is_thin)
 
         def lowered(plain: ops.Convolution, filters: Node, shape: Shape) -> Node | None:
-            can_gather = _suits_copy_engine(op, weight, target)
-            kept, seconds = _stacking(plain, x, filters, target, can_gather)
-            places = evaluate_shape((shape[0], *shape[2:]), graph.example_sizes)
-            rival = (
-                _GATHERED_SLOWDOWN * seconds * math.prod(places)
-                + target.calibration.launch.convolution_seconds
-            )
-            may_be_direct = allow_direct and _is_narrow(filters, can_gather)
-            if may_be_direct and _direct_seconds(plain, filters, places, target) < rival:
-                direct = replace(plain, end_padding=plain.end_padding or plain.padding, direct=True)
-                return builder.add(direct, [x, filters], shape, x.dtype)
-            if can_gather:
+            if _suits_copy_engine(op, weight, context.target):
+                kept, _ = _stacking(plain, x, filters, context.target, can_gather=True)
                 return _gathered(builder, plain, x, filters, shape, kept)
             return None if plain.has_gaps else _written_out(builder, plain, x, filters, shape, is_thin)
 
@@ -64,6 +82,19 @@ def lower_convolutions(graph: Graph, target: Target, allow_direct: bool = True) 
         return lowered(op, weight, node.shape)
 
     return rewrite(graph, rule)
+
+
+def _is_thin(builder: Builder, node: Node) -> bool:
+    """Whether a group has too few filters to fill a tensor core's tile."""
+    assert isinstance(node.op, ops.Convolution)
+    return builder.bounds.at_most(node.shape[1] // node.op.groups, _THIN)
+
+
+def _stays_whole(builder: Builder, node: Node, x: Node, weight: Node) -> bool:
+    """Whether a convolution kernel may take `node`."""
+    assert isinstance(node.op, ops.Convolution)
+    is_depthwise = node.op.groups > 1 and _is_thin(builder, node)
+    return _suits_tensor_cores(builder, node.op, x, weight) and not is_depthwise
 
 
 def _is_narrow(weight: Node, can_gather: bool) -> bool:
@@ -84,8 +115,9 @@ def _written_out(
     return (_as_overlap_add if op.transposed else _as_matmul)(builder, op, x, weight, shape)
 
 
-def _transposed_once(graph: Graph, target: Target) -> Graph:
+def share_channels_last(graph: Graph, context: PassContext) -> Graph:
     """An input that is stored channels last for one convolution is read there by the other windows on it."""
+    target = context.target
     copies: dict[str, Node] = {}
 
     def is_window(node: Node) -> bool:
@@ -128,11 +160,6 @@ def _suits_tensor_cores(builder: Builder, op: ops.Convolution, x: Node, weight: 
     if not is_coarse or names_in(*weight.shape) or 0 in weight.shape:
         return False
     return len(op.stride) in _MAX_REACH and all(builder.bounds.at_most(1, extent) for extent in x.shape[2:])
-
-
-def _direct_seconds(op: ops.Convolution, weight: Node, places: tuple[int, ...], target: Target) -> float:
-    ranked = rank_boxes(plain_problem(op, _sizes(weight.shape), places), target)
-    return ranked[0][0] if ranked else math.inf
 
 
 def _suits_copy_engine(op: ops.Convolution, weight: Node, target: Target) -> bool:

@@ -9,15 +9,16 @@ from stitch.ir.symbolic.expr import names_in
 from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
 from stitch.kernels.gemm.tiles import LONGEST_DEPTH
+from stitch.passes.context import PassContext
 from stitch.target.spec import Target
 
 MAX_HEAD_BYTES = 512
 
 
-def decompose_heavy_ops(graph: Graph, target: Target) -> Graph:
+def decompose_heavy_ops(graph: Graph, context: PassContext) -> Graph:
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         match node.op:
-            case ops.Attention() if not has_fused_attention(builder, operands, target):
+            case ops.Attention() if not has_fused_attention(builder, operands, context.target):
                 return _attention(builder, node.op, operands)
             case ops.Matmul() if not _suits_library(builder, *operands):
                 return _matmul_as_sum(builder, *operands)

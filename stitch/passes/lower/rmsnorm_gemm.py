@@ -17,6 +17,7 @@ from stitch.ir.symbolic.index import Index, axes, axis_name, compose, over
 from stitch.ir.types import DType
 from stitch.kernels.gemm.skinny_tiles import MOST_ROWS
 from stitch.passes.canonical.dce import remove_dead_code
+from stitch.passes.context import PassContext
 from stitch.target.spec import Target
 
 _VECTOR = 8
@@ -32,8 +33,8 @@ class _Norm:
     gains: tuple[Access, ...]
 
 
-def fuse_norms(graph: Graph, target: Target) -> Graph:
-    norms = _find_norms(graph, target)
+def fuse_norms(graph: Graph, context: PassContext) -> Graph:
+    norms = _find_norms(graph, context.target)
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if node.name not in norms:

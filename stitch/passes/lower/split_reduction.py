@@ -14,6 +14,7 @@ from stitch.ir.layout import Layouts, Order
 from stitch.ir.symbolic.expr import ceil_div, evaluate_shape, minimum, names_in, product
 from stitch.ir.symbolic.index import axes, axis_name
 from stitch.ir.types import DType
+from stitch.passes.context import PassContext
 from stitch.target.spec import Target
 
 # Below these lengths a second launch costs more than idle SMs do.
@@ -27,7 +28,7 @@ _SHORT_RUN = 32
 _SMALL, _ON_CHIP_ACROSS = 2**22, 3200
 
 
-def split_reductions(graph: Graph, target: Target) -> Graph:
+def split_reductions(graph: Graph, context: PassContext) -> Graph:
     layouts = Layouts(graph.example_sizes)
     for node in graph.nodes:
         layouts.place(node, graph.operands(node))
@@ -46,7 +47,9 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
             return None
         data, deviation = spreads.get(node.name, (node.inputs[0], ""))
         shape = evaluate_shape(operands[0].shape, graph.example_sizes)
-        runs = _choose_runs(node.op, shape, layouts.orders[data], target, (data, node.op) in spread_over)
+        runs = _choose_runs(
+            node.op, shape, layouts.orders[data], context.target, (data, node.op) in spread_over
+        )
         if runs is None:
             return None
         if deviation:

@@ -6,10 +6,9 @@ from stitch.ir import ops
 from stitch.ir.builder import Builder, replaced, rewrite
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.index import axes, compose, over, reshaped
-from stitch.kernels.rnn.candidates import tensor_strategies
 from stitch.passes.canonical.dce import remove_dead_code
+from stitch.passes.context import PassContext
 from stitch.passes.order import moved_before
-from stitch.target.spec import Target
 
 # With fewer, filling the wavefront takes about as long as the layers would in turn.
 _MIN_STEPS = 24
@@ -24,18 +23,18 @@ class _Link:
     bias: Node | None
 
 
-def stack_recurrent_layers(graph: Graph, target: Target) -> Graph:
+def stack_recurrent_layers(graph: Graph, context: PassContext) -> Graph:
     for name in [node.name for node in graph.nodes if isinstance(node.op, ops.Recurrent)]:
-        if name in graph.by_name and (links := _links_above(graph, target, graph[name])):
+        if name in graph.by_name and (links := _links_above(graph, context, graph[name])):
             graph = _stack(graph, graph[name], links)
     return graph
 
 
-def _links_above(graph: Graph, target: Target, first: Node) -> list[_Link]:
+def _links_above(graph: Graph, context: PassContext, first: Node) -> list[_Link]:
     if graph.bounds.at_most(first.shape[0], _MIN_STEPS - 1):
         return []
     links: list[_Link] = []
-    while tensor_strategies(graph, target, first, len(links) + 2):
+    while context.fits_rnn_stack(graph, first, len(links) + 2):
         below = links[-1].layer if links else first
         alike = (x for x in graph.nodes if x.op == first.op and x.type == first.type)
         link = next(filter(None, (_link(graph, below, layer) for layer in alike)), None)

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
-from stitch.ir.symbolic.expr import Size, product
+from stitch.ir.symbolic.expr import product
 from stitch.ir.symbolic.index import axes
-from stitch.passes.reassociate.rewriting import WIDE, Dims, RewriteRule, dims_named, varying_dims
-from stitch.passes.reassociate.windows import find_windows
+from stitch.passes.reassociate.rewriting import WIDE, Dims, RewriteRule
 from stitch.target.spec import Target
 
 
@@ -147,100 +146,3 @@ class MomentsOfParts(_FromMoments):
             inputs = [part, *(self.builder.add(x.op, [], part.shape, x.dtype) for x in numbers)]
             self._mapped[key] = self.builder.add(op, inputs, part.shape, like.dtype)
         return self._mapped[key]
-
-
-class FinerMoments(_FromMoments):
-    """Where data is also summed over fewer dimensions than its norm's, one pass over those serves both."""
-
-    def __init__(self, graph: Graph, target: Target) -> None:
-        super().__init__(graph, target)
-        self._finer: dict[str, tuple[Moments, Dims]] = {}
-        self._operands: dict[str, list[Node]] = {}
-        for moments in self.moments:
-            data = moments.data
-            is_view = isinstance(data.op, ops.View) and data.op.fill is None
-            for user in graph.users[data.inputs[0] if is_view else data.name]:
-                is_sum = isinstance(user.op, ops.Reduce) and user.op.function == "sum"
-                if isinstance(user.op, ops.Reduce) and is_sum and self._axes_within(moments, user.op.dims):
-                    self._finer |= dict.fromkeys(
-                        (moments.total.name, moments.spread.name), (moments, user.op.dims)
-                    )
-
-    def _axes_within(self, moments: Moments, dims: Dims) -> Dims:
-        """The norm's dimensions that are the source's `dims`, if they are whole and the norm has more."""
-        data = moments.data
-        source, index = (
-            (self.graph[data.inputs[0]], data.op.index)
-            if isinstance(data.op, ops.View) and data.op.fill is None
-            else (data, axes(data.shape))
-        )
-        own = dict(zip(axes(data.shape), range(len(data.shape)), strict=True))
-        long = [dim for dim in dims if source.shape[dim] != 1]
-        found = tuple(
-            own[index[dim]]
-            for dim in long
-            if index[dim] in own and data.shape[own[index[dim]]] == source.shape[dim]
-        )
-        elsewhere = dims_named(len(data.shape), *(at for dim, at in enumerate(index) if dim not in dims))
-        is_whole = len(set(found)) == len(long) and elsewhere.isdisjoint(found)
-        return (
-            found if is_whole and set(found) < {dim for dim in moments.dims if data.shape[dim] != 1} else ()
-        )
-
-    def replace(self, node: Node, operands: list[Node]) -> Node | None:
-        self._operands[node.name] = operands
-        if node.name not in self._finer:
-            return None
-        builder, (moments, dims) = self.builder, self._finer[node.name]
-        data = self._operands[moments.total.name][0]
-        (source, index), within = self.unwrapped(data), self._axes_within(moments, dims)
-        shape = self.first(data, within).shape
-        total, mean, spread = (builder.view(x, shape, index) for x in self.moments_of(source, dims))
-        if node is moments.spread:
-            offset = builder.pointwise(
-                "sub", mean, self.first(self._operands[moments.deviation.name][1], within)
-            )
-            terms: Size = product(data.shape[dim] for dim in within)
-            between = builder.pointwise(
-                "mul", builder.pointwise("mul", offset, offset), self.number(terms, mean)
-            )
-            total = builder.pointwise("add", spread, between)
-        return builder.reduce(
-            ops.Reduce("sum", tuple(dim for dim in moments.dims if dim not in within)), total
-        )
-
-
-class ScaledSquares(RewriteRule):
-    """The sum of squares of a normalised value follows from the sums of squares that normalised it."""
-
-    def __init__(self, graph: Graph, target: Target) -> None:
-        super().__init__(graph, target)
-        self._sums: dict[str, Node] = {}
-
-    def replace(self, node: Node, operands: list[Node]) -> Node | None:
-        if not isinstance(node.op, ops.Reduce) or node.op.function != "sum" or node.dtype not in WIDE:
-            return None
-        builder, (square,) = self.builder, operands
-        if square.op != ops.Pointwise("mul") or square.inputs[0] != square.inputs[1]:
-            return None
-        self._sums[square.inputs[0]] = node
-        scaled, index = self.unwrapped(builder.operands(square)[0])
-        if (
-            scaled.op not in (ops.Pointwise("mul"), ops.Pointwise("div"))
-            or scaled.inputs[0] not in self._sums
-        ):
-            return None
-        known, factor = self._sums[scaled.inputs[0]], builder.operands(scaled)[1]
-        found = find_windows(scaled.shape, square.shape, index, node.op.dims, builder.bounds)
-        assert isinstance(known.op, ops.Reduce) and isinstance(scaled.op, ops.Pointwise)
-        if found is None or known.name not in builder.nodes or varying_dims(factor) & set(known.op.dims):
-            return None
-        windows, places = found
-        whole = {dim for dim, window in windows.items() if window.length == scaled.shape[dim]}
-        if len(whole) < len(windows) or not whole > set(known.op.dims):
-            return None
-        total = builder.nodes[known.name]
-        for _ in range(2):
-            total = builder.pointwise(scaled.op.function, total, self.first(factor, known.op.dims))
-        rest = ops.Reduce("sum", tuple(sorted(whole - set(known.op.dims))))
-        return builder.view(builder.reduce(rest, total), node.shape, places)

@@ -10,7 +10,7 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Size, evaluate, names_in
 from stitch.ir.symbolic.index import Index, axes, axis_name
 from stitch.ir.types import DType
-from stitch.passes.canonical.dce import remove_dead_code
+from stitch.passes.context import PassContext
 from stitch.target.spec import Target
 
 Dims = tuple[int, ...]
@@ -33,8 +33,9 @@ class RewriteRule:
         """`node` is of the old graph. None keeps it."""
         raise NotImplementedError
 
-    def apply(self) -> Graph:
-        return remove_dead_code(rewrite(self.graph, partial(self._rule, set(self.graph.results))))
+    @classmethod
+    def run(cls, graph: Graph, context: PassContext) -> Graph:
+        return rewrite(graph, partial(cls(graph, context.target)._rule, set(graph.results)))
 
     def _rule(self, results: set[str], builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         self.builder = builder

@@ -1,0 +1,169 @@
+"""The one list of passes, in the order in which they run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from stitch.ir.graph import Graph
+from stitch.passes.canonical.constant_fold import fold_constants
+from stitch.passes.canonical.cse import merge_common_subexpressions
+from stitch.passes.context import PassContext
+from stitch.passes.lower.b2b_gemm import fuse_chains
+from stitch.passes.lower.conv import choose_direct_convolutions, lower_convolutions, share_channels_last
+from stitch.passes.lower.decompose import decompose_heavy_ops
+from stitch.passes.lower.merge_projections import merge_projections
+from stitch.passes.lower.rmsnorm_gemm import fuse_norms
+from stitch.passes.lower.split_reduction import split_reductions
+from stitch.passes.lower.stack_rnn import stack_recurrent_layers
+from stitch.passes.reassociate.fold_affine import OneScaleAndShift
+from stitch.passes.reassociate.functions import CheaperFunctions
+from stitch.passes.reassociate.moments import MomentsOfParts
+from stitch.passes.reassociate.slice_pushdown import NeededSlices
+from stitch.passes.recognize.attention import recognise_attention
+from stitch.passes.recognize.causal_mask import recover_causal_masks
+from stitch.passes.recognize.gqa import recover_grouped_heads
+from stitch.passes.recognize.rnn import recognise_recurrences
+
+Stage = Literal["canonical", "recognize", "reassociate", "lower"]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A named rewrite: `run(graph)`, or `run(graph, context)` if it `needs_context`.
+
+    An `optional` one can be disabled. `gain_without` says why a plan might be faster without it: where such
+    a pass changed the graph, the tuner times that plan too.
+    """
+
+    name: str
+    stage: Stage
+    run: Callable[..., Graph]
+    summary: str
+    needs_context: bool = False
+    optional: bool = True
+    gain_without: str = ""
+
+    def apply(self, graph: Graph, context: PassContext | None) -> Graph:
+        return self.run(graph, context) if self.needs_context else self.run(graph)
+
+
+_CSE = Pass("cse", "canonical", merge_common_subexpressions, "Computes each value once.", optional=False)
+
+PASSES: tuple[Pass, ...] = (
+    Pass("constant_fold", "canonical", fold_constants, "Folds constants and index tensors.", optional=False),
+    _CSE,
+    Pass("rnn", "recognize", recognise_recurrences, "Finds RNN, GRU and LSTM cells in unrolled loops."),
+    Pass("attention", "recognize", recognise_attention, "Finds attention that is written out."),
+    Pass(
+        "gqa",
+        "recognize",
+        recover_grouped_heads,
+        "Turns repeated K and V heads into grouped-query attention.",
+    ),
+    Pass("causal_mask", "recognize", recover_causal_masks, "Turns a triangular mask into causal attention."),
+    _CSE,
+    Pass(
+        "stack_rnn",
+        "lower",
+        stack_recurrent_layers,
+        "Runs stacked recurrent layers at once, as a wavefront.",
+        needs_context=True,
+        gain_without="a recurrent layer that runs alone has all the SMs",
+    ),
+    Pass(
+        "slice_pushdown",
+        "reassociate",
+        NeededSlices.run,
+        "Computes only the slice that is used, such as the class token's row.",
+        needs_context=True,
+        gain_without="whole layers share their kernels with the layers before them",
+    ),
+    Pass(
+        "concat_moments",
+        "reassociate",
+        MomentsOfParts.run,
+        "Takes the mean and variance of a concatenation from those of its parts.",
+        needs_context=True,
+        gain_without="statistics of whole concatenations need fewer launches",
+    ),
+    Pass(
+        "fold_affine",
+        "reassociate",
+        OneScaleAndShift.run,
+        "Folds a batch norm after a GEMM or convolution into one scale and shift.",
+        needs_context=True,
+        gain_without="the model's own scales and shifts may suit a library's epilogue",
+    ),
+    Pass(
+        "cheaper_functions",
+        "reassociate",
+        CheaperFunctions.run,
+        "Multiplies by reciprocals, and computes Mish with one exponential.",
+        needs_context=True,
+        gain_without="the model's own divisions may fuse differently",
+    ),
+    Pass(
+        "b2b_gemm",
+        "lower",
+        fuse_chains,
+        "Runs a narrow MLP as one back-to-back GEMM.",
+        needs_context=True,
+        gain_without="two GEMMs have more tiles and epilogues to choose from than a back-to-back GEMM",
+    ),
+    Pass(
+        "share_channels_last",
+        "lower",
+        share_channels_last,
+        "Transposes an input once for all the convolutions and pools that read it.",
+        needs_context=True,
+    ),
+    Pass(
+        "direct_convolutions",
+        "lower",
+        choose_direct_convolutions,
+        "Gives convolutions with few channels to the direct kernel.",
+        needs_context=True,
+        gain_without="an implicit GEMM may be faster than a direct convolution",
+    ),
+    Pass(
+        "lower_convolutions",
+        "lower",
+        lower_convolutions,
+        "Turns the other convolutions into implicit GEMMs, im2col or sums.",
+        needs_context=True,
+        optional=False,
+    ),
+    Pass(
+        "decompose",
+        "lower",
+        decompose_heavy_ops,
+        "Writes out the attention and matmuls that no kernel takes.",
+        needs_context=True,
+        optional=False,
+    ),
+    replace(_CSE, stage="lower"),
+    Pass(
+        "merge_projections",
+        "lower",
+        merge_projections,
+        "Merges the GEMMs of one input, such as Q, K and V, into one.",
+        gain_without="separate projections may divide more evenly among the SMs",
+    ),
+    Pass(
+        "rmsnorm_gemm",
+        "lower",
+        fuse_norms,
+        "Moves an RMSNorm into the skinny GEMM after it.",
+        needs_context=True,
+        gain_without="without its norm, a GEMM rounds as the model does and has less to do",
+    ),
+    Pass(
+        "split_reduction",
+        "lower",
+        split_reductions,
+        "Splits a long reduction with few results in two, to fill the GPU.",
+        needs_context=True,
+    ),
+)
+
+BY_NAME = {each.name: each for each in PASSES}
