@@ -21,11 +21,11 @@ FINISHED = "finished"
 # The NVTX range around the call that replays the CUDA graph. No step can have this name.
 CALL_RANGE = "stitch call"
 WARM_UP_CALLS = 3
-_FROM_THE_ADDRESSES = 4  # cudaMemcpyDefault
+_CUDA_MEMCPY_DEFAULT = 4
 
 
-class Host:
-    """Memory for a library that was compiled for the shim."""
+class ShimDevice:
+    """Host memory, for a library that was compiled for the shim."""
 
     def __init__(self) -> None:
         self._blocks: dict[int, object] = {}
@@ -46,7 +46,9 @@ class Host:
         """There is no CUDA to call."""
 
 
-class Gpu(Host):
+class CudaDevice(ShimDevice):
+    """A GPU, reached through the CUDA runtime's C interface."""
+
     def __init__(self, libraries: list[str], index: int) -> None:
         # A build names its CUDA libraries without a path, and expects them to be loaded.
         self._runtime, *_ = map(ctypes.CDLL, libraries)
@@ -62,7 +64,7 @@ class Gpu(Host):
         self.call("cudaFree", c_void_p(address))
 
     def fill(self, address: int, data: bytes) -> None:
-        self.call("cudaMemcpy", c_void_p(address), data, c_size_t(len(data)), _FROM_THE_ADDRESSES)
+        self.call("cudaMemcpy", c_void_p(address), data, c_size_t(len(data)), _CUDA_MEMCPY_DEFAULT)
 
     def call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._runtime, function)(*arguments):
@@ -74,7 +76,7 @@ class ProfiledCall:
 
     def __init__(self, folder: Path) -> None:
         job = json.loads((folder / JOB).read_bytes())
-        self.device = Gpu(job["cuda_libraries"], job["gpu"]) if job["cuda_libraries"] else Host()
+        self.device = CudaDevice(job["cuda_libraries"], job["gpu"]) if job["cuda_libraries"] else ShimDevice()
         self._library = library = NativeLibrary(Path(job["library"]))
         self._sizes = pack_integers([job["sizes"][name] for name in library.symbols])
         keys = [*map(str, range(library.argument_count)), *(constant.key for constant in library.constants)]
@@ -95,6 +97,7 @@ class ProfiledCall:
         self._arena = self.device.allocate(self._arena_bytes)
 
     def __call__(self, function: str) -> None:
+        """Calls `run`, which replays a CUDA graph, or `run_direct`, which launches each step."""
         addresses = pack_integers(self.arguments)
         self._library.call(function, self._context, self._sizes, addresses, self._arena, self._arena_bytes, 0)
 
@@ -126,7 +129,8 @@ def drive(folder: Path, mode: str) -> ProfiledCall:
 
 
 @contextmanager
-def _recording(device: Host, folder: Path) -> Iterator[None]:
+def _recording(device: ShimDevice, folder: Path) -> Iterator[None]:
+    """The range that the profilers capture."""
     device.call("cudaDeviceSynchronize")
     device.call("cudaProfilerStart")
     yield

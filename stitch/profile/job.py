@@ -23,6 +23,7 @@ def write_job(
     inputs: Sequence[Tensor],
     device: torch.device,
 ) -> None:
+    """Writes the library's path and the sizes as JSON, and the raw bytes of every tensor in one file."""
     sizes = bind_sizes(manifest.input_graph(), inputs)
     generator = torch.Generator(device).manual_seed(0)
     draws = [

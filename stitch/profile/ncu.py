@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from stitch.profile.results import Counters
-from stitch.profile.tools import ProfilerError, ToolRunner, find_ncu, keep, last_words
+from stitch.profile.tools import ProfilerError, ToolRunner, find_ncu, keep_captures, output_tail
 
 DURATION = "gpu__time_duration.sum"
 OCCUPANCY = "sm__warps_active.avg.pct_of_peak_sustained_active"
@@ -45,6 +45,7 @@ MAX_KERNELS = 24
 
 
 def collect(runner: ToolRunner, driver: Sequence[str], steps: Collection[str]) -> dict[str, Counters]:
+    """The counters of the longest kernel of each of `steps`. `driver` is the command to profile."""
     table = runner.folder / "ncu.csv"
     # Locking the clocks needs rights that containers lack, and would change the GPU for everyone.
     options = ["--clock-control", "none", "--profile-from-start", "off", "--launch-count", str(MAX_KERNELS)]
@@ -53,7 +54,7 @@ def collect(runner: ToolRunner, driver: Sequence[str], steps: Collection[str]) -
     for step in steps:
         options += ["--nvtx-include", f"{step}/"]  # The slash selects a push/pop range.
     _, output = runner.run(find_ncu(), *options, *driver)
-    keep(table)
+    keep_captures(table)
     log = table.read_text(errors="replace") if table.exists() else ""
     if "ERR_NVGPUCTRPERM" in log + output:
         raise ProfilerError(
@@ -62,12 +63,15 @@ def collect(runner: ToolRunner, driver: Sequence[str], steps: Collection[str]) -
         )
     counters = read_csv(log, steps)
     if not counters:
-        raise ProfilerError(f"ncu profiled no kernel: {last_words(output + log)}")
+        raise ProfilerError(f"ncu profiled no kernel: {output_tail(output + log)}")
     return counters
 
 
 def read_csv(text: str, steps: Collection[str]) -> dict[str, Counters]:
-    """The raw page has a row of names, a row of units and a row a kernel, among lines of chatter."""
+    """The longest kernel of each step, from NCU's raw page.
+
+    That has a row of names, a row of units and a row for each kernel, among lines of log.
+    """
     longest: dict[str, Counters] = {}
     for row in csv.DictReader(line for line in text.splitlines() if line.startswith('"')):
         ranges = next((value for name, value in row.items() if name and "Push/Pop" in name), None) or ""
@@ -82,7 +86,7 @@ def read_csv(text: str, steps: Collection[str]) -> dict[str, Counters]:
 
 
 def _number(text: str | None) -> float | None:
-    """None for `n/a`, which stands for a metric that the chip lacks."""
+    """A cell's value. None for `n/a`, which stands for a metric that the chip lacks."""
     try:
         value = float((text or "").replace(",", ""))
     except ValueError:
@@ -91,4 +95,5 @@ def _number(text: str | None) -> float | None:
 
 
 def describe(counters: Counters, *names: str) -> list[str]:
+    """Those of the named metrics that were collected, in words."""
     return [METRICS[name].format(counters.metrics[name]) for name in names if name in counters.metrics]

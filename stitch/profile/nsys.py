@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stitch.profile.driver import CALL_RANGE
 from stitch.profile.results import KernelLaunch, Timeline
-from stitch.profile.tools import ProfilerError, ToolRunner, find_nsys, keep, last_words
+from stitch.profile.tools import ProfilerError, ToolRunner, find_nsys, keep_captures, output_tail
 
 
 class _Event(NamedTuple):
@@ -28,6 +28,7 @@ class _Event(NamedTuple):
 
 
 def trace(runner: ToolRunner, driver: Sequence[str], steps: Collection[str]) -> Timeline:
+    """The timeline of one call. `driver` is the command to trace, and `steps` name its NVTX ranges."""
     nsys, folder = find_nsys(), runner.folder
     report, export = folder / "nsys.nsys-rep", folder / "nsys.sqlite"
     options = ["--trace=cuda,nvtx", "--cuda-graph-trace=node", "--sample=none", "--cpuctxsw=none"]
@@ -39,17 +40,18 @@ def trace(runner: ToolRunner, driver: Sequence[str], steps: Collection[str]) -> 
                 "nsys traced the call, but could not write its report.",
                 "Its importer needs libdw.so.1: install libdw1 and libelf1.",
             )
-        raise ProfilerError(f"nsys wrote no report: {last_words(output)}")
+        raise ProfilerError(f"nsys wrote no report: {output_tail(output)}")
     status, output = runner.run(
         nsys, "export", "--type=sqlite", "--force-overwrite=true", f"--output={export}", report
     )
-    keep(report, export)
+    keep_captures(report, export)
     if status != 0 or not export.exists():
-        raise ProfilerError(f"nsys could not export its report: {last_words(output)}")
+        raise ProfilerError(f"nsys could not export its report: {output_tail(output)}")
     return read_export(export, steps)
 
 
 def read_export(path: Path, steps: Collection[str]) -> Timeline:
+    """The timeline in a SQLite export."""
     try:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as database:
             ranges = _events(database, "NVTX_EVENTS", f"coalesce(text, {_string('textId')})", "0")
@@ -90,6 +92,7 @@ def read_export(path: Path, steps: Collection[str]) -> Timeline:
 
 
 def _string(column: str) -> str:
+    """SQL for the text of an interned string."""
     return f"(SELECT value FROM StringIds WHERE id = {column})"
 
 
@@ -104,7 +107,7 @@ def _events(
 
 
 def _idle_ns(work: list[_Event]) -> int:
-    """Kernels that start early overlap, so a gap is counted from the latest end so far."""
+    """The time in which no event ran. Kernels overlap under PDL, so a gap starts at the latest end so far."""
     idle, busy_until = 0, work[0].start
     for event in work:
         idle += max(0, event.start - busy_until)

@@ -16,7 +16,7 @@ class KernelLaunch(BaseModel):
 
 
 class Timeline(BaseModel):
-    """From Nsys. `launches` come from a call without a CUDA graph, and the rest from an ordinary call.
+    """What Nsys saw. `launches` come from a call without a CUDA graph, and the rest from an ordinary call.
 
     `gap_us` is the part of `span_us` in which the device ran nothing. Memsets count as copies.
     """
@@ -31,7 +31,7 @@ class Timeline(BaseModel):
 
 
 class Counters(BaseModel):
-    """From NCU: the longest kernel of a step. Metrics have NCU's names and base units."""
+    """NCU's counters for the longest kernel of a step. Metrics have NCU's names and base units."""
 
     kernel: str
     grid: str
@@ -40,7 +40,7 @@ class Counters(BaseModel):
 
 
 class Profile(BaseModel):
-    """`skipped` says why a profiler gave nothing, by its name.
+    """What both profilers found. `skipped` says why one gave nothing, by its name.
 
     In a build, the profile is of the code after round `round`, and the steps in `superseded` changed later.
     """

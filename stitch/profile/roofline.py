@@ -1,4 +1,4 @@
-"""Where a timed step stands under the machine's roofline, and what holds it there."""
+"""Where a timed step stands under the target's roofline, and what bounds it."""
 
 from stitch.profile import ncu
 from stitch.profile.results import Bound, Counters, RooflineClass
@@ -10,9 +10,12 @@ SHORT_US = 2.0
 # A unit this busy, in percent of its peak, is what the kernel waits for.
 BUSY = 60.0
 LOW_OCCUPANCY = 25.0
+# With this percentage of warps stalled on global memory, and no unit busy, latency is the bound.
+STALLED = 50.0
 
 
 def locate(step: Step, us: float, target: Target, counters: Counters | None = None) -> RooflineClass:
+    """Classifies a step that took `us`, by its FLOPs and bytes and, if there are any, by NCU's counters."""
     us = max(us, 1e-3)
     memory_us = step.bytes / target.bandwidth * 1e6
     # The floor is the larger of two times, so it exceeds the bytes' time only on the compute roof.
@@ -28,6 +31,8 @@ def locate(step: Step, us: float, target: Target, counters: Counters | None = No
 
 
 def _by_counters(counters: Counters, roof: Bound) -> tuple[Bound, tuple[str, ...]]:
+    """The bound that the counters show, and the metrics that are the evidence for it."""
+
     def percent(name: str) -> float:
         return counters.metrics.get(name, 0.0)
 
@@ -37,6 +42,7 @@ def _by_counters(counters: Counters, roof: Bound) -> tuple[Bound, tuple[str, ...
         return "compute", (ncu.TENSOR_PIPE, ncu.DRAM, ncu.OCCUPANCY)
     if percent(busiest) >= BUSY:
         return "memory", (busiest, ncu.WAITING_FOR_MEMORY, ncu.OCCUPANCY)
-    if counters.metrics.get(ncu.OCCUPANCY, 100.0) < LOW_OCCUPANCY or percent(ncu.WAITING_FOR_MEMORY) >= 50:
+    has_few_warps = counters.metrics.get(ncu.OCCUPANCY, 100.0) < LOW_OCCUPANCY
+    if has_few_warps or percent(ncu.WAITING_FOR_MEMORY) >= STALLED:
         return "latency", (ncu.OCCUPANCY, ncu.WAITING_FOR_MEMORY, ncu.REGISTERS, busiest)
     return roof, (busiest, ncu.WAITING_FOR_MEMORY, ncu.OCCUPANCY)

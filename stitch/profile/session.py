@@ -29,7 +29,10 @@ def profile_call(
     dominant: Collection[str],
     meanwhile: Callable[[], None] = lambda: None,
 ) -> Profile:
-    """Nsys sees all `steps`, and NCU the `dominant` ones. `meanwhile` must keep off the GPU."""
+    """Profiles one call: all `steps` with Nsys, and the `dominant` ones with NCU.
+
+    `meanwhile` runs in this thread while they work, and must keep off the GPU.
+    """
     with tempfile.TemporaryDirectory(prefix="stitch-profile-") as name, ThreadPoolExecutor(2) as background:
         runner = ToolRunner(Path(name), TIMEOUT_SECONDS)
         command = [sys.executable, "-P", "-m", driver.__name__, name]
@@ -60,6 +63,7 @@ def profile_call(
 
 @contextmanager
 def _skipping(profile: Profile, tool: str) -> Iterator[None]:
+    """Records a profiler's failure in the profile, and goes on."""
     try:
         yield
     except ProfilerError as error:

@@ -93,24 +93,23 @@ class ToolRunner:
             return process.returncode, output.read().decode(errors="replace")
 
 
-def child_environment() -> dict[str, str]:
-    """Lets a new Python import this copy of stitch, installed or not."""
-    search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
-
-
 def _tool_environment() -> dict[str, str]:
-    """Nsys writes the environment into its report. The C locale keeps numbers as the parsers know them."""
-    public = {name: value for name, value in child_environment().items() if not is_secret(name)}
-    return public | {"LC_ALL": "C"}
+    """This environment without its secrets, which Nsys would write into its report.
+
+    The driver can import this copy of stitch, installed or not, and the C locale keeps numbers parsable.
+    """
+    public = {name: value for name, value in os.environ.items() if not is_secret(name)}
+    search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return public | {"PYTHONPATH": os.pathsep.join(search_path), "LC_ALL": "C"}
 
 
-def last_words(output: str, lines: int = 4) -> str:
+def output_tail(output: str, lines: int = 4) -> str:
+    """The last lines of a tool's output, as one line for an error."""
     printed = [line.strip() for line in output.splitlines() if line.strip()]
     return " | ".join(printed[-lines:])[-600:] or "it printed nothing"
 
 
-def keep(*paths: Path) -> None:
+def keep_captures(*paths: Path) -> None:
     """Copies raw captures to the folder that the user named, if any."""
     if folder := os.environ.get(KEEP_VARIABLE):
         Path(folder).mkdir(parents=True, exist_ok=True)

@@ -20,8 +20,8 @@ from stitch.rubrics.replies import code_in
 from stitch.rubrics.tasks import Task, digest
 from stitch.schedule.plan import Plan, Step
 
-# Slips to plant in right code. Comments are left alone, as a slip there would be none.
-_SLIPS = (
+# Bugs to plant in right code, as patterns and their replacements.
+_MUTATIONS = (
     (r" \+ ", " - "), (r" - ", " + "), (r" \* ", " + "), (r" / ", " * "), (r"\bop::", ""),
     (r"\btanhf\b", "expf"), (r"\bfabsf\b", ""), (r"(?<![\w.])\d+\.\d+f", "9.0f"),
     (r"\b(sigmoid|silu|gelu)(?=\()", "relu"),
@@ -29,26 +29,29 @@ _SLIPS = (
 
 
 @dataclass
-class Author:
-    """`blank` has a program and its options, and the form of the tasks to make."""
+class TaskMaker:
+    """Makes one program's tasks. `blank` has the program, its options and the form of the tasks.
+
+    `fallback_share` of the `forward` tasks get an answer that leaves the work to PyTorch.
+    """
 
     blank: Task
-    chance: random.Random
+    rng: random.Random
     fallback_share: float = 0.0
 
     def tasks(self) -> Iterator[Task]:
-        """From task to code."""
+        """The tasks of the skill `task to code`: one for each step, or one for the whole model."""
         loaded = _loaded(self.blank)
         if self.blank.is_step:
             steps = (step for step in loaded.plan.by_source.values() if step not in loaded.plan.packing)
             yield from filter(None, (self._for_step(loaded.plan, step) for step in steps))
         elif self.blank.form == "module" and loaded.reference:
-            yield _asking(
+            yield _with_prompt(
                 self.blank, module_prompt(self.blank.program, self.blank.helpers, self.blank.options)
             )
         elif formula := model_formula(loaded.reference.graph):
-            falls_back = self.chance.random() < self.fallback_share
-            yield _asking(
+            falls_back = self.rng.random() < self.fallback_share
+            yield _with_prompt(
                 self.blank,
                 compact_prompt("forward", "ModelNew", formula),
                 completion=fallback_body(formula) if falls_back else own_body(formula),
@@ -61,31 +64,32 @@ class Author:
             if (formula := step_formula(plan, step)) is None:
                 return None
             prompt = coder_prompts(Situation(plan, step, generated), RetrievalIndex(), compact=True)[0]
-            return _asking(blank, prompt, completion=formula.body, label="generated")
+            return _with_prompt(blank, prompt, completion=formula.body, label="generated")
         # The prompt shows the plainest code, so that the planned strategy is an answer worth learning.
         plain = with_strategies(plan, {step.source: safest(plan, step)})
         fits = plain.storages == plan.storages
         current = step_source(plain, plain.by_source[step.source]) if fits else generated
         answer = {"completion": _fenced(generated), "label": "generated"} if current != generated else {}
         prompt = coder_prompts(Situation(plan, step, current), RetrievalIndex())[0]
-        return _asking(blank, prompt, current=current, **answer)
+        return _with_prompt(blank, prompt, current=current, **answer)
 
 
-def flawed_reply(task: Task, chance: random.Random) -> str | None:
-    """A reply with one planted slip. Whether it really fails is for the Verifier to say."""
+def flawed_reply(task: Task, rng: random.Random) -> str | None:
+    """A reply with one planted bug, or None. Whether it really fails is for the Verifier to say."""
     if task.form == "module":
         return f"```python\n{task.program}\n\nModelNew = Model\n```"
     right = task.completion or _fenced(task.current)
+    # Comments are masked, as a change there would be no bug.
     code = re.sub(r"//.*|#.*", lambda comment: "\0" * len(comment[0]), right)
-    places = [(found, new) for pattern, new in _SLIPS for found in re.finditer(pattern, code)]
+    places = [(found, new) for pattern, new in _MUTATIONS for found in re.finditer(pattern, code)]
     if not places or task.label == "planted fallback":
         return None
-    found, new = chance.choice(places)
+    found, new = rng.choice(places)
     return right[: found.start()] + new + right[found.end() :]
 
 
 def feedback_task(task: Task, rejected: str, finding: str) -> Task:
-    """From feedback to code: the same task, after the code `rejected` got `finding`."""
+    """The task of the skill `feedback to code` that follows once the code `rejected` got `finding`."""
     loaded = _loaded(task)
     if task.form == "module":
         prompt = module_prompt(task.program, task.helpers, task.options, rejected, finding)
@@ -95,10 +99,11 @@ def feedback_task(task: Task, rejected: str, finding: str) -> Task:
         file = loaded.framed(rejected) if task.form == "function" else code_in(rejected)[0]
         situation = Situation(loaded.plan, loaded.step, task.current, rejected=file, finding=finding)
         prompt = coder_prompts(situation, RetrievalIndex(), compact=task.form == "function")[0]
-    return _asking(task, prompt)
+    return _with_prompt(task, prompt)
 
 
-def _asking(task: Task, prompt: Prompt, **fields: Any) -> Task:
+def _with_prompt(task: Task, prompt: Prompt, **fields: Any) -> Task:
+    """The task with this prompt, and the id that follows from it."""
     return task.model_copy(
         update={"id": digest(prompt.messages), "prompt": prompt.messages, "skill": prompt.skill, **fields}
     )

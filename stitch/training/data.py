@@ -14,32 +14,35 @@ from stitch.bench.suite import find_programs
 from stitch.errors import ProgramError, UsageError
 from stitch.rubrics.reward import Reward
 from stitch.rubrics.tasks import Task, digest, program_files
-from stitch.training.authoring import Author, feedback_task, flawed_reply
+from stitch.training.authoring import TaskMaker, feedback_task, flawed_reply
 from stitch.training.exchanges import tasks_of_build
 from stitch.training.random_programs import random_programs
-from stitch.training.recipe import Data
+from stitch.training.recipe import DataSettings
 
 TRAIN, TEST = "train.jsonl", "test.jsonl"
 # Random programs are drawn until enough differ, or this many times as many have been.
-DRAWS_A_PROGRAM = 10
+DRAWS_PER_PROGRAM = 10
 
 
 @dataclass(frozen=True)
 class Sources:
+    """Where tasks come from: `folders` of programs, loaded with `options`, and `builds` made with --llm."""
+
     folders: Sequence[Path] = ()
     builds: Sequence[Path] = ()
     options: dict[str, Any] = field(default_factory=dict)
 
 
 def write_data(
-    out: Path, sources: Sources, settings: Data, seed: int, reward: Reward, say: Callable[[str], None]
+    out: Path, sources: Sources, settings: DataSettings, seed: int, reward: Reward, say: Callable[[str], None]
 ) -> dict[str, dict[str, int]]:
-    """Gives each file's counts by skill and by label."""
-    chance, tasks = random.Random(seed), dict[str, Task]()
+    """Writes the training and the test file, and returns each one's counts by skill and by label."""
+    rng, tasks = random.Random(seed), dict[str, Task]()
 
     def add(program: str, helpers: dict[str, str], options: dict[str, Any]) -> bool:
+        """Adds a program's tasks, and says whether any was new."""
         blank = Task.model_construct(form=settings.form, program=program, helpers=helpers, options=options)
-        made = Author(blank, chance, settings.fallback_share).tasks()
+        made = TaskMaker(blank, rng, settings.fallback_share).tasks()
         new = {task.id: task for task in made if task.id not in tasks}
         tasks.update(new)
         return bool(new)
@@ -52,12 +55,12 @@ def write_data(
                 say(f"{name} is left out: {error.cause}")
     is_compact = settings.form in ("function", "forward")
     drawn = random_programs(seed, settings.operations, settings.elements, pointwise=is_compact)
-    new_ones = (text for text in islice(drawn, DRAWS_A_PROGRAM * settings.random) if add(text, {}, {}))
+    new_ones = (text for text in islice(drawn, DRAWS_PER_PROGRAM * settings.random) if add(text, {}, {}))
     if (found := len(list(islice(new_ones, settings.random)))) < settings.random:
         say(f"Only {found} random programs differ. A wider range of data.operations gives more.")
-    chosen = [task for task in tasks.values() if chance.random() < settings.feedback_share]
+    chosen = [task for task in tasks.values() if rng.random() < settings.feedback_share]
     saved = [task for build in sources.builds for task in tasks_of_build(build)]
-    for task in (*_feedback_tasks(chosen, chance, reward), *_with_right_replies_only(saved, reward)):
+    for task in (*_feedback_tasks(chosen, rng, reward), *_with_right_replies_only(saved, reward)):
         # Of two tasks with one prompt, the one with an answer stays.
         if task.id not in tasks or (task.completion and not tasks[task.id].completion):
             tasks[task.id] = task
@@ -69,7 +72,7 @@ def write_data(
     out.mkdir(parents=True, exist_ok=True)
     counts = {}
     for name, part in zip((TRAIN, TEST), split(list(tasks.values()), settings.held_out, seed), strict=True):
-        chance.shuffle(part)
+        rng.shuffle(part)
         _write_keeping(out / name, "".join(f"{task.to_json()}\n" for task in part).encode(), say)
         kinds = Counter[str](
             kind for task in part for kind in (task.skill, task.label or "without an answer")
@@ -79,16 +82,20 @@ def write_data(
 
 
 def _write_keeping(path: Path, content: bytes, say: Callable[[str], None]) -> None:
-    """People curate data sets, so a file with other content is renamed first."""
+    """Writes a file. People curate data sets, so an earlier one with other content is renamed first."""
     if path.exists() and path.read_bytes() != content:
-        earlier = next(x for n in count(1) if not (x := path.with_stem(f"{path.stem}-{n}")).exists())
+        numbered = (path.with_stem(f"{path.stem}-{n}") for n in count(1))
+        earlier = next(name for name in numbered if not name.exists())
         path.rename(earlier)
         say(f"The earlier {path.name} is kept as {earlier}.")
     path.write_bytes(content)
 
 
 def split(tasks: Sequence[Task], held_out: float, seed: int) -> tuple[list[Task], list[Task]]:
-    """A program's tasks stay together. Its comments, layout and options do not make it another one."""
+    """The training and the test tasks. A program's tasks stay together.
+
+    Its comments, layout and options do not make it another program.
+    """
     programs = [digest(seed, ast.dump(ast.parse(task.program))) for task in tasks]
     distinct = sorted(set(programs))
     test = set(distinct[: round(held_out * len(distinct))])
@@ -98,9 +105,9 @@ def split(tasks: Sequence[Task], held_out: float, seed: int) -> tuple[list[Task]
     )
 
 
-def _feedback_tasks(tasks: Sequence[Task], chance: random.Random, reward: Reward) -> Iterator[Task]:
-    """Each finding is the Verifier's own, on a reply that really failed."""
-    flawed = [(task, reply) for task in tasks if (reply := flawed_reply(task, chance))]
+def _feedback_tasks(tasks: Sequence[Task], rng: random.Random, reward: Reward) -> Iterator[Task]:
+    """Tasks to repair a planted bug. Each has the Verifier's own finding on a reply that really failed."""
+    flawed = [(task, reply) for task in tasks if (reply := flawed_reply(task, rng))]
     scores = reward([task for task, _ in flawed], [reply for _, reply in flawed])
     for (task, _), score in zip(flawed, scores, strict=True):
         if score.evidence.outcome in ("wrong", "hack"):
@@ -108,7 +115,7 @@ def _feedback_tasks(tasks: Sequence[Task], chance: random.Random, reward: Reward
 
 
 def _with_right_replies_only(tasks: Sequence[Task], reward: Reward) -> Iterator[Task]:
-    """A prompt whose reply failed is still a task for GRPO."""
+    """The tasks, less the replies that fail. A prompt without a reply is still a task for GRPO."""
     for task, score in zip(tasks, reward(tasks, [task.completion or "" for task in tasks]), strict=True):
         is_right = score.evidence.outcome == "right"
         yield task if is_right else task.model_copy(update={"completion": None, "label": None})

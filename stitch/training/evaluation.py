@@ -23,11 +23,15 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 class Estimate(BaseModel):
+    """A mean over tasks, with its 95% interval."""
+
     mean: float
     interval: tuple[float, float]
 
 
 class Sample(BaseModel):
+    """One reply to the task with the id `task`, and its score."""
+
     task: str
     reply: str
     reward: float | None
@@ -36,7 +40,7 @@ class Sample(BaseModel):
 
 
 class EvaluationResults(BaseModel):
-    """Intervals are 95%, over tasks. `gain` is the reward less that of earlier results, task by task."""
+    """What `stitch train eval` writes. `gain` is the reward less that of earlier results, task by task."""
 
     model: str
     seed: int
@@ -98,6 +102,7 @@ def evaluate(
 def sample_replies(
     recipe: Recipe, tasks: Sequence[Task], device: str, say: Callable[[str], None]
 ) -> list[str]:
+    """One reply from the recipe's model to each task."""
     model, tokenizer = load_policy(recipe)
     model.to(device).eval()
     torch.manual_seed(recipe.seed)
@@ -144,6 +149,7 @@ def by_task(samples: Sequence[Sample], name: str) -> dict[str, float]:
 
 
 def gain(results: EvaluationResults, earlier: EvaluationResults) -> Estimate:
+    """The paired difference in reward, over the tasks that both results have."""
     now, before = by_task(results.samples, "reward"), by_task(earlier.samples, "reward")
     differences = [reward - before[task] for task, reward in now.items() if task in before]
     if not differences:
@@ -152,16 +158,20 @@ def gain(results: EvaluationResults, earlier: EvaluationResults) -> Estimate:
 
 
 def wilson(shares: Sequence[float]) -> Estimate:
-    """Counts a task as one trial however many samples it has, which errs on the wide side."""
+    """Wilson's score interval for a rate.
+
+    A task counts as one trial however many samples it has, which errs on the wide side.
+    """
     count, mean = len(shares), statistics.fmean(shares)
     middle = (mean + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-    reach = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
-    return Estimate(mean=mean, interval=(max(middle - reach, 0.0), min(middle + reach, 1.0)))
+    half_width = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
+    return Estimate(mean=mean, interval=(max(middle - half_width, 0.0), min(middle + half_width, 1.0)))
 
 
 def bootstrap(values: Sequence[float]) -> Estimate:
-    chance = random.Random(0)
-    means = sorted(statistics.fmean(chance.choices(values, k=len(values))) for _ in range(RESAMPLES))
+    """The percentile bootstrap interval for a mean."""
+    rng = random.Random(0)
+    means = sorted(statistics.fmean(rng.choices(values, k=len(values))) for _ in range(RESAMPLES))
     return Estimate(
         mean=statistics.fmean(values), interval=(means[RESAMPLES // 40], means[-1 - RESAMPLES // 40])
     )

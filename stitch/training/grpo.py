@@ -15,10 +15,11 @@ from stitch.training.policy import load_policy
 from stitch.training.run import Run
 
 # So many steps in a row without one judged reply mean that the harness is broken, not unlucky.
-MAX_BLIND_STEPS = 3
+MAX_ABSTAINED_STEPS = 3
 
 
 def train_grpo(run: Run, reward: Reward) -> list[dict[str, Any]]:
+    """Trains, and returns the run's log."""
     settings = run.recipe.grpo
     if settings.prompts % run.processes or len(run.tasks) < settings.prompts:
         # A group that two processes shared would have two baselines.
@@ -36,12 +37,12 @@ def train_grpo(run: Run, reward: Reward) -> list[dict[str, Any]]:
         vllm_tensor_parallel_size=settings.vllm_tensor_parallel,
     )
     model, tokenizer = load_policy(run.recipe)
-    watched = WatchedReward(reward)
+    logged = LoggedReward(reward)
     # The adapter's first weights are drawn before the trainer seeds anything.
     set_seed(run.recipe.seed)
-    trainer = ThriftyTrainer(
+    trainer = RowSkippingTrainer(
         model,
-        watched.stitch_reward,
+        logged.stitch_reward,
         config,
         train_dataset=Dataset.from_list(
             [{"prompt": task.prompt, "task": task.to_json()} for task in run.tasks]
@@ -49,16 +50,16 @@ def train_grpo(run: Run, reward: Reward) -> list[dict[str, Any]]:
         processing_class=tokenizer,
         peft_config=run.lora,
     )
-    return run.train(trainer, lambda: watched.latest)
+    return run.train(trainer, lambda: logged.latest)
 
 
-class WatchedReward:
-    """Keeps each step's parts for the log."""
+class LoggedReward:
+    """TRL's reward function. It keeps each step's figures for the log, and stops a broken harness."""
 
     def __init__(self, reward: Reward) -> None:
         self.latest: dict[str, Any] = {}
         self._reward = reward
-        self._blind_steps = 0
+        self._abstained_steps = 0
 
     def stitch_reward(self, completions: list[Any], task: list[str], **_: Any) -> list[float | None]:
         started = time.monotonic()
@@ -79,25 +80,32 @@ class WatchedReward:
     def _check_harness(self, scores: list[Score]) -> None:
         judged = [score for score in scores if score.evidence.outcome != "malformed"]
         if judged:
-            self._blind_steps = self._blind_steps + 1 if all(score.abstained for score in judged) else 0
-        if self._blind_steps >= MAX_BLIND_STEPS:
+            self._abstained_steps = (
+                self._abstained_steps + 1 if all(score.abstained for score in judged) else 0
+            )
+        if self._abstained_steps >= MAX_ABSTAINED_STEPS:
             raise HarnessError(
-                f"The reward abstained for {MAX_BLIND_STEPS} whole steps. {judged[0].feedback}",
+                f"The reward abstained for {MAX_ABSTAINED_STEPS} whole steps. {judged[0].feedback}",
                 "Mend that, and go on with --resume.",
             )
 
 
-class ThriftyTrainer(GRPOTrainer):
+class RowSkippingTrainer(GRPOTrainer):
+    """A GRPO trainer that computes the same gradient from fewer rows, where the loss allows it."""
+
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         # The loss is then a sum over replies that is linear in each advantage, over a divisor fixed earlier.
         is_linear = self.beta == 0 and self.loss_type == "dapo" and not self.use_vllm
         return super().compute_loss(
-            model, without_idle_rows(inputs) if is_linear else inputs, *args, **kwargs
+            model, without_redundant_rows(inputs) if is_linear else inputs, *args, **kwargs
         )
 
 
-def without_idle_rows(inputs: dict[str, Any]) -> dict[str, Any]:
-    """Drops replies with no advantage, and lets one of several equal replies carry the advantage of all."""
+def without_redundant_rows(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Drops replies with no advantage, and lets one of several equal replies carry the advantage of all.
+
+    Replies A A A B C with advantages 1, 1, 1, 0 and -3 become A C with 3 and -3.
+    """
     advantages = inputs["advantages"]
     tokens = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1).tolist()
     rows: dict[tuple[Any, ...], list[int]] = {}

@@ -1,4 +1,4 @@
-"""A run's log as a picture."""
+"""Plots a run's log."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ _PANELS = {
 
 
 def plot_log(lines: Sequence[Mapping[str, Any]], path: Path) -> None:
+    """Writes a picture with a panel for each kind of figure that the log has."""
     # Not pyplot, which would choose a back end for the whole process.
     from matplotlib.figure import Figure
 

@@ -14,7 +14,7 @@ MODEL, ADAPTER, LLM_CONFIG = "model", "adapter", "llm.yaml"
 
 
 def model_path(name: str) -> str:
-    """A run's folder stands for the model in it."""
+    """The name or path to load. A run's folder stands for the model in it."""
     return str(Path(name, MODEL)) if Path(name, MODEL, "config.json").is_file() else name
 
 
@@ -38,7 +38,10 @@ def load_policy(recipe: Recipe) -> tuple[Any, Any]:
 
 
 def save_merged(recipe: Recipe, out: Path, compact: bool) -> None:
-    """Folds the adapter into a fresh copy of the model, since the trainer's may be spread over many GPUs."""
+    """Saves the model with the adapter merged in, and a config that makes it the Coder.
+
+    It merges into a fresh copy of the model, since the trainer's may be sharded over many GPUs.
+    """
     from peft import PeftModel
 
     model, tokenizer = load_policy(recipe)

@@ -1,4 +1,4 @@
-"""Seeded random programs: pointwise graphs, alone or after a product or before a reduction."""
+"""Seeded random programs: pointwise graphs, alone or followed by a matmul, a norm or a reduction."""
 
 import random
 from collections.abc import Iterator
@@ -42,13 +42,13 @@ _CONSTRUCTOR = "    def __init__(self):\n        super().__init__()\n        sel
 
 
 def random_programs(seed: int, operations: tuple[int, int], elements: int, pointwise: bool) -> Iterator[str]:
-    """Without end. Each has between the two `operations`, on inputs of about `elements` each."""
-    chance = random.Random(seed)
+    """Endless programs. `operations` bounds their pointwise ops; inputs have about `elements`."""
+    rng = random.Random(seed)
     while True:
-        names = ["x", "y", "z"][: chance.choice((1, 2, 2, 3))]
-        expression = _expression(chance, names, chance.randint(*operations))
-        width = chance.choice((32, 64, 128))
-        whole = (chance.choice(_SURROUNDINGS) if not pointwise else "{}").format(expression)
+        names = ["x", "y", "z"][: rng.choice((1, 2, 2, 3))]
+        expression = _expression(rng, names, rng.randint(*operations))
+        width = rng.choice((32, 64, 128))
+        whole = (rng.choice(_SURROUNDINGS) if not pointwise else "{}").format(expression)
         layers = {
             "norm": f"norm = torch.nn.LayerNorm({width})",
             "linear": f"linear = torch.nn.Linear({width}, {width})",
@@ -66,19 +66,22 @@ def random_programs(seed: int, operations: tuple[int, int], elements: int, point
             )
 
 
-def _expression(chance: random.Random, names: list[str], operations: int) -> str:
+def _expression(rng: random.Random, names: list[str], operations: int) -> str:
     if operations == 0:
-        return chance.choice(names)
-    family = chance.choice((_UNARY, _WITH_A_CONSTANT, _BINARY))
+        return rng.choice(names)
+    family = rng.choice((_UNARY, _WITH_A_CONSTANT, _BINARY))
     if family is _BINARY:
-        on_the_left = chance.randint(0, operations - 1)
-        operands = [_expression(chance, names, n) for n in (on_the_left, operations - 1 - on_the_left)]
-        return chance.choice(family).format(*operands) if operands[0] != operands[1] else operands[0]
-    return chance.choice(family).format(_expression(chance, names, operations - 1), chance.choice(_CONSTANTS))
+        on_the_left = rng.randint(0, operations - 1)
+        operands = [_expression(rng, names, n) for n in (on_the_left, operations - 1 - on_the_left)]
+        return rng.choice(family).format(*operands) if operands[0] != operands[1] else operands[0]
+    return rng.choice(family).format(_expression(rng, names, operations - 1), rng.choice(_CONSTANTS))
 
 
 def _depends_on_all(expression: str, names: list[str]) -> bool:
-    """No wrong answer would fail for a constant, and an unused input makes a task of another kind."""
+    """Whether every input moves the result.
+
+    No wrong answer would fail for a constant, and an unused input makes a task of another kind.
+    """
     generator = torch.Generator().manual_seed(0)
     inputs = {name: torch.randn(64, generator=generator) for name in names}
 

@@ -14,8 +14,12 @@ from stitch.rubrics.tasks import Form
 FOLDER = Path(__file__).parent / "recipes"
 
 
-class Data(StrictModel):
-    """`random` programs each have `operations` pointwise parts. The shares are of programs or of tasks."""
+class DataSettings(StrictModel):
+    """How `stitch train data` makes tasks.
+
+    It adds `random` programs, each with a count of pointwise ops in the range `operations`. `held_out` is a
+    share of the programs, and the other shares are of the tasks.
+    """
 
     form: Form = "function"
     random: int = Field(default=0, ge=0)
@@ -34,13 +38,16 @@ class Data(StrictModel):
         return self
 
 
-class Lora(StrictModel):
+class LoraSettings(StrictModel):
     rank: int = Field(default=16, gt=0)
     alpha: float = Field(default=32, gt=0)
 
 
-class Stage(StrictModel):
-    """A stage ends after `steps`, or `epochs` without them, or at the first step's end after `seconds`."""
+class StageSettings(StrictModel):
+    """What SFT and GRPO share.
+
+    A stage ends after `steps`, or `epochs` without them, or at the first step's end after `seconds`.
+    """
 
     steps: int | None = Field(default=None, gt=0)
     epochs: float = Field(default=1, gt=0)
@@ -50,12 +57,12 @@ class Stage(StrictModel):
     save_every: int = Field(default=10, gt=0)
 
 
-class Sft(Stage):
+class SftSettings(StageSettings):
     batch: int = Field(default=4, gt=0)
 
 
-class Grpo(Stage):
-    """A step has `prompts` groups of `rollouts` replies. `beta` weighs the distance from the start."""
+class GrpoSettings(StageSettings):
+    """GRPO's settings. A step has `prompts` groups of `rollouts` replies. `beta` weighs the KL penalty."""
 
     prompts: int = Field(default=2, gt=0)
     rollouts: int = Field(default=8, ge=2)
@@ -65,8 +72,8 @@ class Grpo(Stage):
     vllm_tensor_parallel: int = Field(default=1, gt=0)
 
 
-class Evaluation(StrictModel):
-    """A `temperature` of 0 takes the likeliest token."""
+class EvalSettings(StrictModel):
+    """How `stitch train eval` samples. A `temperature` of 0 is greedy."""
 
     tasks: int | None = Field(default=None, gt=0)
     samples: int = Field(default=1, gt=0)
@@ -75,7 +82,7 @@ class Evaluation(StrictModel):
 
 
 class Recipe(StrictModel):
-    """`rubric` is a built-in's name, or a path from the recipe's folder."""
+    """The settings of all stages. `rubric` is a built-in's name, or a path from the recipe's folder."""
 
     model: str = Field(min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -84,15 +91,18 @@ class Recipe(StrictModel):
     max_reply_tokens: int = Field(default=96, gt=0)
     rubric: str = "default"
     workers: int | None = Field(default=None, gt=0)
-    lora: Lora = Lora()
-    data: Data = Data()
-    sft: Sft = Sft()
-    grpo: Grpo = Grpo()
-    eval: Evaluation = Evaluation()
+    lora: LoraSettings = LoraSettings()
+    data: DataSettings = DataSettings()
+    sft: SftSettings = SftSettings()
+    grpo: GrpoSettings = GrpoSettings()
+    eval: EvalSettings = EvalSettings()
 
 
 def read_recipe(name: str | Path, assignments: Sequence[str] = (), **flags: object) -> Recipe:
-    """`assignments` are such as `grpo.steps=20`. Of `flags`, those that are not None replace fields too."""
+    """Reads a recipe from a file, or a built-in one by name.
+
+    `assignments`, such as `grpo.steps=20`, replace its fields, and so do the `flags` that are not None.
+    """
     path = named_file(name, FOLDER, "recipe")
     fields = read_yaml(path)
     if isinstance(rubric := fields.get("rubric"), str) and (path.parent / rubric).is_file():

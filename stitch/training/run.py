@@ -17,7 +17,7 @@ from stitch.rubrics.settings import read_jsonl
 from stitch.rubrics.tasks import Task, digest
 from stitch.training.plot import plot_log
 from stitch.training.policy import ADAPTER, MODEL, model_path, save_merged
-from stitch.training.recipe import Recipe, Stage
+from stitch.training.recipe import Recipe, StageSettings
 
 LOG, PLOT, RECIPE = "log.jsonl", "plot.png", "recipe.json"
 # A resumed run may go further, and judge on other workers.
@@ -26,7 +26,7 @@ _MAY_CHANGE = {
     **{stage: {"steps", "epochs", "seconds", "save_every"} for stage in ("sft", "grpo")},
 }
 # Later versions of transformers have renamed it.
-_RECOMPUTING = next(
+_ACTIVATION_CHECKPOINTING = next(
     x for x in ("activation_checkpointing", "gradient_checkpointing") if hasattr(TrainingArguments, x)
 )
 _TRAINER_METRICS = ("loss", "reward", "reward_std", "entropy", "grad_norm", "completions/mean_length", "kl")
@@ -34,7 +34,7 @@ _TRAINER_METRICS = ("loss", "reward", "reward_std", "entropy", "grad_norm", "com
 
 @dataclass
 class Run:
-    """`stage` is sft or grpo."""
+    """One stage of training, `sft` or `grpo`, and the folder `out` that it owns."""
 
     stage: str
     recipe: Recipe
@@ -45,7 +45,7 @@ class Run:
     say: Callable[[str], None]
 
     def __post_init__(self) -> None:
-        self.settings: Stage = getattr(self.recipe, self.stage)
+        self.settings: StageSettings = getattr(self.recipe, self.stage)
         self.processes = int(os.environ.get("WORLD_SIZE", 1))
         self.is_main = int(os.environ.get("RANK", 0)) == 0
         self.checkpoint = self._last_checkpoint() if self.resume else None
@@ -59,14 +59,14 @@ class Run:
             r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear", task_type="CAUSAL_LM"
         )
 
-    def arguments(self, samples_a_step: int) -> dict[str, Any]:
-        """Those that TRL's two trainers share."""
+    def arguments(self, samples_per_step: int) -> dict[str, Any]:
+        """The arguments that TRL's two trainers share."""
         settings, recipe = self.settings, self.recipe
-        turns, rest = divmod(samples_a_step, settings.micro_batch * self.processes)
+        micro_batches, rest = divmod(samples_per_step, settings.micro_batch * self.processes)
         if rest:
             raise UsageError(
                 f"The recipe is wrong at {self.stage}.micro_batch: {settings.micro_batch} on each of "
-                f"{self.processes} processes does not divide a step's {samples_a_step} samples."
+                f"{self.processes} processes does not divide a step's {samples_per_step} samples."
             )
         return {
             "output_dir": str(self.out),
@@ -74,14 +74,14 @@ class Run:
             "data_seed": recipe.seed,
             "use_cpu": self.device == "cpu",
             "bf16": recipe.precision == "bf16",
-            _RECOMPUTING: recipe.recompute_activations,
+            _ACTIVATION_CHECKPOINTING: recipe.recompute_activations,
             "max_steps": settings.steps or -1,
             "num_train_epochs": settings.epochs,
             "learning_rate": settings.learning_rate,
             # A stage may end on the clock, or be resumed to go further, so no schedule can know its end.
             "lr_scheduler_type": "constant",
             "per_device_train_batch_size": settings.micro_batch,
-            "gradient_accumulation_steps": turns,
+            "gradient_accumulation_steps": micro_batches,
             "logging_steps": 1,
             "save_steps": settings.save_every,
             "save_total_limit": 2,
@@ -91,11 +91,11 @@ class Run:
         }
 
     def train(self, trainer: Any, extras: Callable[[], dict[str, Any]] = dict) -> list[dict[str, Any]]:
-        """Gives the log. `extras` adds to each step's line of it."""
-        log = _Log(self, extras)
+        """Trains, saves the model, and returns the log. `extras` adds to each step's line of it."""
+        log = _LogCallback(self, extras)
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(log)
-        if not log.is_spent:
+        if not log.is_finished:
             trainer.train(resume_from_checkpoint=self.checkpoint and str(self.checkpoint))
         else:
             trainer.model.load_adapter(str(self.checkpoint), "default")
@@ -106,6 +106,7 @@ class Run:
         return log.lines
 
     def _claim_folder(self) -> None:
+        """Writes the recipe into the folder, unless that would overwrite a run, a model or other files."""
         identity = self.recipe.model_dump(mode="json", exclude=_MAY_CHANGE)  # type: ignore[arg-type]
         identity |= {"stage": self.stage, "tasks": digest([task.id for task in self.tasks])}
         if Path(model_path(self.recipe.model)).resolve().is_relative_to(self.out.resolve()):
@@ -136,12 +137,12 @@ class Run:
         return earlier if isinstance(earlier, dict) and {"stage", "tasks", "lora"} <= earlier.keys() else {}
 
     def _last_checkpoint(self) -> Path | None:
-        """Only one with its log, which is written last: a kill may have cut another short."""
+        """The latest checkpoint with a log. That is written last, and a kill may have cut another short."""
         whole = [log.parent for log in self.out.glob(f"checkpoint-*/{LOG}")]
         return max(whole, key=lambda path: int(path.name.partition("-")[2]), default=None)
 
 
-class _Log(TrainerCallback):
+class _LogCallback(TrainerCallback):
     """Writes a line a step, and ends the stage on the clock. Each checkpoint holds the lines so far."""
 
     def __init__(self, run: Run, extras: Callable[[], dict[str, Any]]) -> None:
@@ -151,11 +152,10 @@ class _Log(TrainerCallback):
         self._started = 0.0
 
     @property
-    def is_spent(self) -> bool:
+    def is_finished(self) -> bool:
         settings = self._run.settings
-        return self._seconds >= (settings.seconds or math.inf) or len(self.lines) >= (
-            settings.steps or math.inf
-        )
+        is_out_of_time = self._seconds >= (settings.seconds or math.inf)
+        return is_out_of_time or len(self.lines) >= (settings.steps or math.inf)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._started = time.monotonic() - self._seconds
@@ -165,7 +165,7 @@ class _Log(TrainerCallback):
 
         # Every process must stop at the same step, so all go by the first one's clock.
         self._seconds = broadcast_object_list([time.monotonic() - self._started])[0]
-        if self.is_spent:
+        if self.is_finished:
             control.should_training_stop = control.should_save = True
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
@@ -174,6 +174,7 @@ class _Log(TrainerCallback):
         line = {"step": state.global_step, "seconds": round(self._seconds, 2)}
         line |= {name: float(logs[name]) for name in _TRAINER_METRICS if logs.get(name) is not None}
         line |= self._extras()
+        # JSON has no NaN.
         self.lines.append({name: None if value != value else value for name, value in line.items()})
         self._write(self._run.out)
         shown = ("loss", "reward", "correct", "hack", "speedup", "stand-in speedup")

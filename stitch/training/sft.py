@@ -12,6 +12,7 @@ from stitch.training.run import Run
 
 
 def train_sft(run: Run) -> list[dict[str, Any]]:
+    """Trains, and returns the run's log."""
     rows = [
         {"prompt": task.prompt, "completion": [{"role": "assistant", "content": task.completion}]}
         for task in run.tasks

@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import sys
 from contextlib import closing
 
 import pytest
@@ -55,10 +54,17 @@ def test_ncu_leaves_the_clocks_alone_and_its_failure_is_quoted(fake_tool, tmp_pa
     assert "--clock-control none" in arguments and "--nvtx-include norm/ driver" in arguments
 
 
+def test_a_profiler_is_not_shown_a_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOME_API_KEY", "made-up")
+    monkeypatch.setenv("SOME_SETTING", "plain")
+    _, printed = ToolRunner(tmp_path, timeout=20).run("sh", "-c", 'echo "$SOME_SETTING,$SOME_API_KEY"')
+    assert printed == "plain,\n"
+
+
 def test_a_tool_that_hangs_is_ended(tmp_path):
-    script = f"import os, time; open({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid())); time.sleep(600)"
+    script = f"echo $$ > {tmp_path}/pid; exec sleep 600"
     with pytest.raises(ProfilerError, match="did not finish"):
-        ToolRunner(tmp_path, timeout=3).run(sys.executable, "-S", "-c", script)
+        ToolRunner(tmp_path, timeout=1).run("sh", "-c", script)
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 

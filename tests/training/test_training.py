@@ -94,7 +94,7 @@ def test_an_abstention_stays_out_of_its_group_and_idle_rows_change_no_gradient(t
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    from stitch.training.grpo import ThriftyTrainer, without_idle_rows
+    from stitch.training.grpo import RowSkippingTrainer, without_redundant_rows
     from stitch.training.policy import load_policy
 
     def scripted(completions, **_):
@@ -110,15 +110,15 @@ def test_an_abstention_stays_out_of_its_group_and_idle_rows_change_no_gradient(t
         report_to="none",
     )
     rows = [{"prompt": "task"}] * 8
-    trainer = ThriftyTrainer(model, scripted, config, Dataset.from_list(rows), processing_class=tokenizer)
+    trainer = RowSkippingTrainer(model, scripted, config, Dataset.from_list(rows), processing_class=tokenizer)
     trainer.current_gradient_accumulation_steps = 1
     model.train()
     inputs = trainer._generate_and_score_completions(rows)
     assert inputs["advantages"].tolist() == [0, 1.5, 1.5, 1.5, -1.5, -1.5, -1.5, 0]
-    assert len(without_idle_rows(inputs)["advantages"]) < 6
+    assert len(without_redundant_rows(inputs)["advantages"]) < 6
     thrifty, plain = (
         torch.autograd.grad(kind.compute_loss(trainer, model, inputs), model.lm_head.weight)[0]
-        for kind in (ThriftyTrainer, GRPOTrainer)
+        for kind in (RowSkippingTrainer, GRPOTrainer)
     )
     assert plain.abs().max() > 1e-3 and torch.allclose(thrifty, plain, atol=1e-6)
 
