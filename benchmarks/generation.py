@@ -15,7 +15,7 @@ import torch
 import stitch
 from stitch.frontend.program.load import load_program
 from stitch.target.measure import planning_target
-from stitch.workers.gpu_lock import turn
+from stitch.workers.gpu_lock import GpuLock
 
 PROMPT, FEWER, REPEATS = 16, 8, 3
 
@@ -40,7 +40,7 @@ def main() -> None:
     length, budget = PROMPT + arguments.tokens, arguments.budget
     lm = stitch.compile_causal_lm(model, 1, length, budget=budget, timing=budget > 0, profile=False)
     prompt = torch.arange(PROMPT)[None]
-    with turn(device, alone=True):
+    with GpuLock.of(device).exclusive():
         runs = [
             seconds(lm, prompt, arguments.tokens) - seconds(lm, prompt, FEWER) for _ in range(REPEATS + 1)
         ]

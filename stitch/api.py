@@ -17,8 +17,8 @@ from stitch.errors import CandidateError, InconclusiveError, UsageError
 from stitch.frontend.causal_lm import CachedDecoder
 from stitch.frontend.causal_lm_check import check_against_model
 from stitch.frontend.program.load import Program, ProgramOptions
+from stitch.progress import Progress
 from stitch.report import wording
-from stitch.report.progress import Progress
 from stitch.runtime.generation import CausalLM
 from stitch.runtime.module import CompiledModule
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from stitch.agents.compile_session import CompileSession
 from stitch.agents.state import Attempt, BuildState
-from stitch.report.progress import Progress
+from stitch.progress import Progress
 from stitch.report.wording import count
 
 
@@ -14,7 +14,7 @@ class Coder:
     progress: Progress
 
     def __call__(self, state: BuildState) -> None:
-        with self.progress.stage("code", count(len(state.tasks), "file"), gpu="unused"):
+        with self.progress.stage("code", count(len(state.tasks), "file")):
             written = self.compiler.generate(state.draft, state.tasks)
         attempts = [
             Attempt(source=task.source, code=code) for task, code in zip(state.tasks, written, strict=True)

@@ -7,9 +7,9 @@ from stitch.agents.state import BuildState, CodingTask, Design, Tuning
 from stitch.kernels.candidates import alternatives
 from stitch.kernels.configs import Strategy
 from stitch.planning.planner import replans
-from stitch.report import wording
+from stitch.progress import Progress
+from stitch.report import rounds, wording
 from stitch.report.model import Round
-from stitch.report.progress import Progress
 from stitch.schedule.plan import PassOptions, Plan, Step
 
 
@@ -36,7 +36,7 @@ class Planner:
     def adopt(self, state: BuildState, tuning: Tuning, why: str) -> None:
         """Begins a round whose draft is the plan that `tuning` gives."""
         choices = tuning.choices
-        with self.progress.stage("plan", gpu="unused"):
+        with self.progress.stage("plan"):
             plan = self.compiler.plan(Design(choices=choices))
         state.tasks = [
             CodingTask(source=source, strategy=_inherited(plan, step, tuning), why=step.reason)
@@ -48,7 +48,7 @@ class Planner:
             state.attempts = []
         diagnosis = " ".join(filter(None, [why, _describe(plan, state)]))
         state.rounds.append(Round(kind="replan" if state.rounds else "plan", diagnosis=diagnosis))
-        self.progress.round_began(len(state.rounds), state.round)
+        rounds.announce(self.progress, len(state.rounds), state.round)
 
 
 def _inherited(plan: Plan, step: Step, tuning: Tuning) -> Strategy:

@@ -10,8 +10,9 @@ from stitch.agents.planner import untried_replans
 from stitch.agents.state import Attempt, BuildState, CodingTask, Design
 from stitch.kernels.candidates import safest
 from stitch.profile.results import Profile
+from stitch.progress import Progress
+from stitch.report import rounds
 from stitch.report.model import BUILT_IN, Change, Round
-from stitch.report.progress import Progress
 from stitch.report.wording import count
 from stitch.schedule.plan import Plan
 from stitch.toolchain.library import CompileError
@@ -63,7 +64,7 @@ class Verifier:
         """Ends a round that has been judged, and chooses the next route."""
         if state.best is not None and state.round.accepted and self.timed and (self.budget or not self.quick):
             self._measure(state, state.best)
-        self.progress.round_ended(state.round)
+        rounds.conclude(self.progress, state.round)
         if state.best is None:
             self._route_failure(state)
         else:
@@ -93,7 +94,7 @@ class Verifier:
 
     def _verify(self, design: Design, thorough: bool) -> Verification:
         try:
-            with self.progress.stage("compile", count(len(design.code), "file"), gpu="unused"):
+            with self.progress.stage("compile", count(len(design.code), "file")):
                 candidate = self.compiler.candidate(design)
         except CompileError as error:
             step = self.compiler.plan(design).by_source.get(error.source)
@@ -117,7 +118,7 @@ class Verifier:
         round_, verification = state.round, self._verify(state.draft, thorough=False)
         round_.outcome = _outcome(verification)
         if holds_up(verification, state.verification):
-            with self.progress.stage("compare", gpu="alone"):
+            with self.progress.stage("compare"), self.bench.lock.exclusive():
                 record_race(round_, self.bench, *map(self.compiler.candidate, (best, state.draft)))
         if round_.accepted:
             state.best, state.verification = state.draft, verification
@@ -127,7 +128,7 @@ class Verifier:
 
     def _measure(self, state: BuildState, best: Design) -> None:
         candidate = self.compiler.candidate(best)
-        with self.progress.stage("time steps", gpu="alone"):
+        with self.progress.stage("time steps"), self.bench.lock.exclusive():
             state.times = self.bench.time_steps(candidate)
         searching = self._may_search(state) and self.seconds_left(state) > 0
         if state.profile is not None:
@@ -139,7 +140,7 @@ class Verifier:
         elif self.profiler and all(code.author == BUILT_IN for code in best.code.values()):
             likely = diagnose(state, candidate.plan, files_a_round()) if searching else None
             dominant = dominant_steps(candidate.plan, state.times, PROFILED_STEPS)
-            with self.progress.stage("profile", "Nsys and NCU", gpu="alone"):
+            with self.progress.stage("profile", "Nsys and NCU"), self.bench.lock.exclusive():
                 # The profilers leave the cores idle, so the next round's likely files compile meanwhile.
                 precompile = partial(self.compiler.precompile, best, likely.tasks if likely else [])
                 state.profile = self.profiler(candidate, dominant, precompile)
@@ -210,7 +211,7 @@ class Verifier:
 
     def begin(self, state: BuildState, round_: Round) -> None:
         state.rounds.append(round_)
-        self.progress.round_began(len(state.rounds), round_)
+        rounds.announce(self.progress, len(state.rounds), round_)
 
 
 def _gave_up_tuning(state: BuildState) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +15,6 @@ from stitch.ir.graph import Graph
 from stitch.ir.symbolic.expr import evaluate
 from stitch.reference import chunked
 from stitch.timing.results import ReferenceKernel
-from stitch.workers.gpu_lock import lock_path
-from stitch.workers.memory_semaphore import MemorySemaphore, seats_for
 from stitch.workers.process import Process
 from stitch.workers.rpc import Worker, WorkerFailure
 
@@ -25,14 +24,7 @@ _COPIES_OF_LARGEST, _COPIES_OF_WEIGHTS = 24, 4
 _USABLE_SHARE = 0.75
 
 
-def seats_to_judge(graph: Graph, device: torch.device) -> MemorySemaphore:
-    if device.type != "cuda":
-        return MemorySemaphore(lock_path(device), 0)
-    memory = torch.cuda.get_device_properties(device).total_memory
-    return MemorySemaphore(lock_path(device), seats_for(_bytes_to_judge(graph), memory))
-
-
-def _bytes_to_judge(graph: Graph) -> int:
+def bytes_to_verify(graph: Graph) -> int:
     """About the most GPU memory that verifying and timing take."""
     stored = filter(chunked.takes_memory, graph.nodes)
     nbytes = {x.name: evaluate(x.type.nbytes, graph.example_sizes) for x in stored}
@@ -43,7 +35,7 @@ def _bytes_to_judge(graph: Graph) -> int:
 def _has_room(graph: Graph, device: torch.device) -> bool:
     if device.type != "cuda":
         return False
-    return _bytes_to_judge(graph) < _USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory
+    return bytes_to_verify(graph) < _USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory
 
 
 class BaselineClient:
@@ -73,7 +65,7 @@ class BaselineClient:
             del self.local
         return kernels
 
-    def start(self, take_turns: bool = False, max_autotune: bool = False) -> None:
+    def start(self, lock_file: Path | None = None, max_autotune: bool = False) -> None:
         program = self._program
         if self._worker is None and program.path is not None:
             self._worker = Worker(self._spawn(), self._device)
@@ -84,7 +76,7 @@ class BaselineClient:
                 options=program.options.model_dump_json(),
                 precision=asdict(self._graph.precision),
                 device=str(self._device),
-                take_turns=take_turns,
+                lock_file=str(lock_file) if lock_file else None,
                 max_autotune=max_autotune,
             )
             self.is_compiling = True

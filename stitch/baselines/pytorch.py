@@ -6,7 +6,7 @@ As a worker's main module, this serves the peers of a program file, so that they
 import copy
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from stitch.baselines.locking import alone_for_benchmarks, sharing_unless_compiling, turns_for_benchmarks
+from stitch.baselines.locking import sharing_unless_compiling
 from stitch.errors import tells_of_no_memory
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.ir.graph import Precision
@@ -24,7 +24,7 @@ from stitch.startup import long_lived_imports
 from stitch.timing.clock import synchronize, time_calls
 from stitch.timing.results import ReferenceKernel
 from stitch.workers.channel import Channel
-from stitch.workers.gpu_lock import lock_path
+from stitch.workers.gpu_lock import GpuLock
 from stitch.workers.rpc import serve
 
 Call = Callable[[], object]
@@ -159,24 +159,22 @@ class BaselineService:
         options: str,
         precision: dict[str, bool],
         device: str,
-        take_turns: bool,
+        lock_file: str | None,
         max_autotune: bool,
     ) -> None:
         place = torch.device(device)
         if place.type == "cuda":
             torch.cuda.set_device(place)
-        with sharing_unless_compiling(lock_path(place)) if take_turns else nullcontext() as turns:
+        lock = GpuLock(Path(lock_file) if lock_file else None)
+        with sharing_unless_compiling(lock):
             program = load_program(Path(path), ProgramOptions.model_validate_json(options))
             self._peers = Baselines(program, Precision(**precision), False, place)
-            if turns:
-                with turns_for_benchmarks(turns, "shared"):
-                    self._peers.warm(max_autotune=False)
-                if max_autotune:
-                    with alone_for_benchmarks(turns):
-                        self._peers.warm(max_autotune=True)
-            else:
-                self._peers.prepare(max_autotune=False)
+            self._warm(lock, max_autotune)
             torch.cuda.empty_cache()
+
+    def _warm(self, lock: GpuLock, max_autotune: bool) -> None:
+        """Compiles in the background. max-autotune times its kernels, so it waits until the build is idle."""
+        self._peers.warm(max_autotune=False)
 
     def __getattr__(self, method: str) -> Any:
         return getattr(self._peers, method)
@@ -190,8 +188,12 @@ def _in_graph(name: str) -> str:
     return f"{name} + CUDA graph"
 
 
-if __name__ == "__main__":
+def main(service: type[BaselineService]) -> None:
     with long_lived_imports():
-        import torch._inductor.compile_fx  # Now, while the judge is still capturing.
+        import torch._inductor.compile_fx  # noqa: F401  Now, while the build is still capturing.
 
-    serve(BaselineService)
+    serve(service)
+
+
+if __name__ == "__main__":
+    main(BaselineService)

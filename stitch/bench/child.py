@@ -3,7 +3,7 @@
 import gc
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,17 @@ from rich.console import Console
 
 from stitch.driver.options import BuildOptions
 from stitch.errors import StitchError
+from stitch.progress import Progress, WorkClock
 from stitch.report.model import Report
-from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
 from stitch.startup import import_tracer, long_lived_imports
 from stitch.verify.client.prespawn import Workers
-from stitch.workers.gpu_lock import lock_path
+from stitch.workers.gpu_lock import GpuLock
+from stitch.workers.process import Launch
 
 # cuBLAS keeps some memory for each stream that it has served.
 _MOST_KEPT_BYTES = 256 << 20
+_BASELINES = Launch("stitch.bench.baseline_service", trusted=True)
 
 
 class BuildOrder(BaseModel):
@@ -33,27 +35,25 @@ class BuildOrder(BaseModel):
     timeout: float
 
 
-class Limited(Progress):
-    """Waiting for the GPU also stops the alarm that ends a program which takes too long."""
+class AlarmClock(WorkClock):
+    """A clock whose pauses also stop the alarm that ends a program which takes too long."""
 
     @contextmanager
-    def waiting(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         alarm, _ = signal.setitimer(signal.ITIMER_REAL, 0)
-        with super().waiting():
+        with super().paused():
             yield
         signal.setitimer(signal.ITIMER_REAL, alarm)
 
 
 def carry_out(order: BuildOrder) -> Report:
-    device, progress = order.program_options["device"], Limited(Console(stderr=True))
-    with (
-        Workers(device, timed=order.build_options.timing) as workers,
-        progress.taking_turns(lock_path(resolve_device(device))),
-    ):
+    device, progress = order.program_options["device"], Progress(Console(stderr=True), AlarmClock())
+    with Workers(device, timed=order.build_options.timing, baselines=_BASELINES) as workers:
         with long_lived_imports():
             from stitch.agents import graph  # noqa: F401  Later, it would be imported in a seat on the GPU.
             from stitch.agents.state import Tuning
-            from stitch.driver.build import build
+            from stitch.bench.memory_semaphore import MemorySemaphore
+            from stitch.driver.build import open_job
             from stitch.frontend.program.load import ProgramOptions, load_program
         import_tracer()
 
@@ -62,9 +62,21 @@ def carry_out(order: BuildOrder) -> Report:
         except ValueError:  # From a version with other strategies.
             start = Tuning()
         try:
-            with progress.stage("load"):
+            with progress.stage("load"), GpuLock.of(resolve_device(device), progress.clock).shared():
                 program = load_program(order.program, ProgramOptions.model_validate(order.program_options))
-            return build(program, order.target, order.build_options, progress, workers, start)
+            # The seats outlast the job, which gives the GPU's memory back as it closes.
+            with (
+                ExitStack() as seated,
+                open_job(program, order.target, order.build_options, progress, workers, start) as job,
+            ):
+                seats = MemorySemaphore.for_build(job.capture.graph, job.device)
+                seated.callback(seats.close)
+                # A build that has to wait compiles meanwhile, and so holds its seats for less time.
+                if not seats.take(wait=False):
+                    job.precompile()
+                    with progress.clock.paused():
+                        seats.take(wait=True)
+                return job.run()
         except StitchError as error:
             return Report.of_error(error).model_copy(update={"seconds": progress.seconds})
 

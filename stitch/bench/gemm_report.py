@@ -6,14 +6,14 @@ from rich.console import Console
 
 from stitch.bench.gemm import GemmSuite, Mode, Row, Side, geometric_mean, sample_shapes
 from stitch.errors import UsageError
+from stitch.progress import Progress
 from stitch.report import wording
 from stitch.report.model import Report
-from stitch.report.progress import Progress
 from stitch.report.terminal import say, table
 from stitch.runtime.extension import resolve_device
 from stitch.target.measure import planning_target
 from stitch.verify.results import Check
-from stitch.workers.gpu_lock import lock_path
+from stitch.workers.gpu_lock import GpuLock
 
 _RATIOS: dict[str, tuple[Mode, Side, Side]] = {
     "stitch over cuBLASLt, offline": ("offline", "library", "stitch"),
@@ -35,12 +35,12 @@ def run_gemm_suite(count: int, device_name: str | None, deadline: float, progres
         raise UsageError("The GEMM suite only times, and nothing is timed on a CPU.", "Use --device cuda.")
     ends, device, shapes = time.monotonic() + deadline, resolve_device("cuda"), sample_shapes(count)
     suite, rows = GemmSuite(planning_target(device), device), list[Row]()
-    with progress.taking_turns(lock_path(device)):
-        with progress.stage("compile"):
-            suite.compile(shapes)
-        with progress.stage("time", wording.count(len(shapes), "shape"), gpu="alone"):
-            while len(rows) < len(shapes) and (not rows or time.monotonic() < ends):
-                rows.append(suite.measure(shapes[len(rows)]))
+    lock = GpuLock.of(device, progress.clock)
+    with progress.stage("compile"), lock.shared():
+        suite.compile(shapes)
+    with progress.stage("time", wording.count(len(shapes), "shape")), lock.exclusive():
+        while len(rows) < len(shapes) and (not rows or time.monotonic() < ends):
+            rows.append(suite.measure(shapes[len(rows)]))
     return report_of(rows, len(shapes), suite.target.name)
 
 

@@ -11,8 +11,8 @@ from pydantic import BaseModel
 
 from stitch.baselines.pytorch import COMPILED
 from stitch.errors import HarnessError, UsageError, shortened
+from stitch.progress import WAITING
 from stitch.report.model import Report
-from stitch.report.progress import WAITING
 from stitch.timing.results import Interval
 from stitch.verify.results import Check, Level, Verdict
 

@@ -23,8 +23,8 @@ from stitch.driver.store import own_sources_key
 from stitch.errors import HarnessError, UsageError, shortened, tells_of_no_memory
 from stitch.frontend.program.load import ProgramOptions
 from stitch.frontend.program.source import read_source
+from stitch.progress import Progress
 from stitch.report.model import Report
-from stitch.report.progress import Progress
 from stitch.report.wording import sandbox_notes
 from stitch.rubrics.tasks import imported_files
 from stitch.runtime.extension import resolve_device

@@ -16,8 +16,8 @@ from stitch.errors import HarnessError, StitchError, memory_error
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from stitch.progress import Progress
     from stitch.report.model import Report
-    from stitch.report.progress import Progress
 
 
 class InterruptedByUser(StitchError):
@@ -29,7 +29,7 @@ def working(as_json: bool, if_interrupted: str = "") -> Iterator[Progress]:
     """Runs a command's work with all its output on stderr, and turns any failure into an exit."""
     from rich.console import Console
 
-    from stitch.report.progress import Progress
+    from stitch.progress import Progress
 
     try:
         with _stdout_to_stderr():

@@ -14,13 +14,13 @@ from stitch.errors import StitchError, UsageError
 from stitch.startup import import_tracer, long_lived_imports, starting_gpu
 from stitch.suggestions import suggestion
 from stitch.verify.client.prespawn import SERVICE, Workers
-from stitch.workers.gpu_lock import lock_path
+from stitch.workers.gpu_lock import GpuLock
 from stitch.workers.process import Launch
 
 if TYPE_CHECKING:
     from stitch.frontend.program.load import ProgramOptions
+    from stitch.progress import Progress
     from stitch.report.model import Report
-    from stitch.report.progress import Progress
     from stitch.verify.gate import GateSettings
     from stitch.verify.reference import Reference
     from stitch.verify.results import Timing, Verification
@@ -80,7 +80,6 @@ def verify(
         has_program = (program or candidate) is not None
         with Workers(device and device.value, launch, timing and has_program and not compile_only) as workers:
             with progress.stage("start"), long_lived_imports(), starting_gpu(device and device.value):
-                from stitch.runtime.extension import resolve_device
                 from stitch.verify.gate import GateSettings
             secret = secrets.randbits(48) if seed is None else seed
             settings = GateSettings(
@@ -89,13 +88,12 @@ def verify(
             options = shared.program_options(
                 device, dtype, tf32, mode or shared.ModeName.EVAL, assignments, weights
             )
-            with progress.taking_turns(lock_path(resolve_device(options.device))):
-                if candidate is not None:
-                    report = _verify_module(target, candidate, options, settings, workers, progress)
-                else:
-                    flags = {"dtype": dtype, "tf32": tf32, "mode": mode, "overrides": assignments}
-                    unset = [name for name, value in flags.items() if value in (None, [])]
-                    report = _verify_build(target, program, options, unset, settings, workers, progress)
+            if candidate is not None:
+                report = _verify_module(target, candidate, options, settings, workers, progress)
+            else:
+                flags = {"dtype": dtype, "tf32": tf32, "mode": mode, "overrides": assignments}
+                unset = [name for name, value in flags.items() if value in (None, [])]
+                report = _verify_build(target, program, options, unset, settings, workers, progress)
         report.seconds |= progress.seconds
         report.notes += _remarks(report)
         _write_junit(junit, report)
@@ -113,8 +111,9 @@ def _verify_module(
     from stitch.runtime.extension import resolve_device
     from stitch.verify.gate import Gate
 
-    reference = _captured(program, options, progress)
-    gate = Gate(reference, resolve_device(options.device), workers, settings, progress)
+    device = resolve_device(options.device)
+    lock = GpuLock.of(device, progress.clock)
+    gate = Gate(_captured(program, options, progress, lock), device, workers, settings, progress, lock)
     return _report(*gate.verify_module(candidate), program=program.name)
 
 
@@ -137,7 +136,7 @@ def _verify_build(
     from stitch.verify.reference import Reference
 
     build, device = open_build(folder), resolve_device(options.device)
-    plan = read_plan(build.path)
+    plan, lock = read_plan(build.path), GpuLock.of(device, progress.clock)
     if program is None and len(unset) < 4:
         raise UsageError("--dtype, --tf32, --mode and --set change a program.", "Pass --program too.")
     sanitizing = workers.launch if settings.sanitize else None
@@ -149,26 +148,26 @@ def _verify_build(
         else:
             stored = {name: value for name, value in build.manifest.options.items() if name in unset}
             inherited = {name: value for name, value in stored.items() if value != getattr(options, name)}
-            reference = _captured(program, _with(options, inherited), progress, has_foreign_ops(plan))
+            reference = _captured(program, _with(options, inherited), progress, lock, has_foreign_ops(plan))
             notes = (
                 [f"The program was loaded with the build's own options: {inherited}."] if inherited else []
             )
-        gate = Gate(reference, device, workers, settings, progress)
+        gate = Gate(reference, device, workers, settings, progress, lock)
         outcome = gate.verify_build(rebuild)
     return _report(*outcome, program=program.name if program else "", notes=notes)
 
 
 def _captured(
-    path: Path, options: ProgramOptions, progress: Progress, allow_foreign: bool = False
+    path: Path, options: ProgramOptions, progress: Progress, lock: GpuLock, allow_foreign: bool = False
 ) -> Reference:
-    with progress.stage("start", "the tracer", gpu="unused"):
+    with progress.stage("start", "the tracer"):
         import_tracer()
     from stitch.frontend.capture import capture
     from stitch.frontend.check import check_capture
     from stitch.frontend.program.load import load_program
     from stitch.verify.reference import Reference
 
-    with progress.stage("capture", path.name):
+    with progress.stage("capture", path.name), lock.shared():
         captured = capture(load_program(path, options), allow_foreign)
         check_capture(captured)
     return Reference.of(captured)

@@ -4,9 +4,10 @@ import math
 import os
 import shutil
 import warnings
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -18,7 +19,6 @@ from stitch.agents.state import BuildState, Design, Tuning
 from stitch.agents.verifier import Verifier
 from stitch.artifact.folder import SOURCES, check_replaceable, staging
 from stitch.artifact.manifest import Manifest, Mode, ProgramFile, describe
-from stitch.baselines.client import seats_to_judge
 from stitch.driver import write
 from stitch.driver.fallbacks import unwritten_error
 from stitch.driver.options import BuildOptions
@@ -31,9 +31,9 @@ from stitch.frontend.program.load import Program
 from stitch.ir.constant_values import with_live_weights
 from stitch.profile.results import Profile
 from stitch.profile.session import profile_call
+from stitch.progress import Progress
 from stitch.report import wording
 from stitch.report.model import Report
-from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
 from stitch.runtime.module import check_gpu
 from stitch.target.measure import planning_target
@@ -45,8 +45,7 @@ from stitch.verify.inputs.schedule import make_schedule
 from stitch.verify.results import Timing, verdict_of
 from stitch.verify.timing import FULL, QUICK
 from stitch.verify.verifier import Candidate, Judge
-from stitch.workers.gpu_lock import lock_path
-from stitch.workers.memory_semaphore import MemorySemaphore
+from stitch.workers.gpu_lock import GpuLock
 
 
 def build(
@@ -58,16 +57,31 @@ def build(
     start: Tuning | None = None,
 ) -> Report:
     """Writes `output`, if there is one, unless the verdict is `fail`. An earlier build stays whole."""
+    with open_job(program, output, options, progress, workers, start) as job:
+        return job.run()
+
+
+@contextmanager
+def open_job(
+    program: Program,
+    output: Path | None,
+    options: BuildOptions,
+    progress: Progress,
+    workers: Workers | None = None,
+    start: Tuning | None = None,
+) -> Iterator["BuildJob"]:
+    """Captures the program, and gives its build, ready to run."""
     if output and options.quick:
         raise UsageError("The quick checks alone are too few for a build to be kept.", "Leave out `quick`.")
     if output:
         check_replaceable(output)
     device = resolve_device(program.device)
-    with explaining_memory("building"), progress.taking_turns(lock_path(device)):
-        with progress.stage("find tools"):
+    lock = GpuLock.of(device, progress.clock)
+    with explaining_memory("building"):
+        with progress.stage("find tools"), lock.shared():
             target = planning_target(device, options.arch)
             toolchain_for(target.arch, "gpu", sanitize=False)
-        with progress.stage("capture", gpu="unused"):
+        with progress.stage("capture"):
             captured = capture(program, options.allows_foreign_ops)
         if not options.freezing:
             captured = replace(captured, graph=with_live_weights(captured.graph))
@@ -76,15 +90,15 @@ def build(
             check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
         with (
             open_store(build_key(captured.graph, target, device), progress) as store,
-            closing(seats_to_judge(captured.graph, device)) as seats,
-            Judge(captured, device, workers=workers, give_way=progress.give_way) as bench,
+            Judge(captured, device, workers=workers, lock=lock) as bench,
         ):
             runs_on: Platform = "gpu" if device.type == "cuda" else "host"
             compiler = CompileSession(captured.graph, manifest, target, runs_on, store.scratch)
             job = BuildJob(
-                captured, device, options, progress, store, compiler, bench, seats, start or Tuning()
+                captured, device, options, progress, store, compiler, bench, start or Tuning(), output
             )
-            return job.run(output)
+            job.start_baselines()
+            yield job
 
 
 @dataclass
@@ -96,19 +110,20 @@ class BuildJob:
     store: Store
     compiler: CompileSession
     bench: Judge
-    seats: MemorySemaphore
     start: Tuning
+    output: Path | None
 
     @property
     def timed(self) -> bool:
         return self.device.type == "cuda" and self.options.timing
 
-    def run(self, output: Path | None) -> Report:
-        stored = self.store.find(self.options) if self.options.cache else None
-        if stored is None:
+    def start_baselines(self) -> None:
+        if self._stored is None:
             self._warm_peers()
-        self._take_seats(stored)
-        with self.progress.stage("check the capture"):
+
+    def run(self) -> Report:
+        stored, output = self._stored, self.output
+        with self.progress.stage("check the capture"), self.bench.lock.shared():
             check_capture(self.capture, _sizes_to_check(self.capture, self.device))
         result = (stored and self._checked_again(stored)) or self._search()
         report = result.report
@@ -120,7 +135,7 @@ class BuildJob:
             raise unwritten_error(report.fallbacks, self._keep_for_debugging(result))
         elif output:
             with staging(output, self.compiler.manifest, report.notes.append) as staged:
-                with self.progress.stage("write", gpu="unused"):
+                with self.progress.stage("write"):
                     write.write_contents(staged, output, self.capture, self.compiler, result.design)
                 report.seconds = self.progress.seconds
                 self._write_reports(staged, result)
@@ -135,15 +150,15 @@ class BuildJob:
         unprotected = f"The sandbox could not confine {' or '.join(lacking)}: this Linux lacks the means."
         return wording.sandbox_notes() or ([unprotected] if lacking else [])
 
-    def _take_seats(self, stored: StoredResult | None) -> None:
-        """A build that has to wait compiles meanwhile, and so holds its seats for less time."""
-        if self.seats.take(wait=False):
-            return
-        with self.progress.stage("compile", "while other builds have the GPU's memory", gpu="unused"):
-            self.compiler.candidates([stored.design if stored else self._first_draft()])
+    def precompile(self) -> None:
+        """Does what needs little of the GPU's memory: compiles the first design, and the baselines."""
+        with self.progress.stage("compile", "while other builds have the GPU's memory"):
+            self.compiler.candidates([self._stored.design if self._stored else self._first_draft()])
             self.bench.wait_for_peers()
-        with self.progress.waiting():
-            self.seats.take(wait=True)
+
+    @cached_property
+    def _stored(self) -> StoredResult | None:
+        return self.store.find(self.options) if self.options.cache else None
 
     def _first_draft(self) -> Design:
         state, silent = BuildState(), Progress()
@@ -152,7 +167,7 @@ class BuildJob:
         return state.draft
 
     def _checked_again(self, result: StoredResult) -> StoredResult | None:
-        with self.progress.stage("compile", "the stored sources", gpu="unused"):
+        with self.progress.stage("compile", "the stored sources"):
             (candidate,) = self.compiler.candidates([result.design])
         if isinstance(candidate, Candidate):
             with self.progress.stage("verify", "quickly, with these weights"):
@@ -174,7 +189,7 @@ class BuildJob:
         self._warm_peers()
         # Only a search or a language model acts on the reference's kernels.
         if self.timed and (self.options.profile or self.options.budget or self.options.llm):
-            with self.progress.stage("profile the reference", gpu="alone"), warnings.catch_warnings():
+            with self.progress.stage("profile the reference"), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*Profiler clears events")
                 start.reference_kernels = self.bench.profile_reference()
         if not self.options.resume:
@@ -192,7 +207,7 @@ class BuildJob:
 
     def _warm_peers(self) -> None:
         if self.timed:
-            self.bench.warm_peers(take_turns=True, max_autotune=self.options.max_autotune)
+            self.bench.warm_peers(max_autotune=self.options.max_autotune)
 
     def _run_loop(self, start: BuildState) -> BuildState:
         # LangGraph and the OpenAI client take seconds to import, which builds without them can spare.
@@ -239,11 +254,11 @@ class BuildJob:
             return None
         candidate = self.compiler.candidate(state.best)
         try:
-            with self.progress.stage("wait", "torch.compile is preparing the peer", gpu="unused"):
-                self.bench.settle(take_turns=True, max_autotune=self.options.max_autotune)
+            with self.progress.stage("wait", "torch.compile is preparing the peer"):
+                self.bench.settle(max_autotune=self.options.max_autotune)
             with self.progress.stage("time against the peers"):
-                pace, alone = QUICK if self.options.quick else FULL, self.progress.alone
-                timing = self.bench.time_against_peers(candidate, self.options.max_autotune, pace, alone)
+                pace = QUICK if self.options.quick else FULL
+                timing = self.bench.time_against_peers(candidate, self.options.max_autotune, pace)
             if verdict_of(timing.checks) != "inconclusive":
                 return timing
             why = next(str(check) for check in timing.checks if check.status == "inconclusive")

@@ -13,9 +13,9 @@ from stitch.frontend.capture import capture
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.planning.planner import make_plan
 from stitch.profile.session import profile_call
+from stitch.progress import Progress
 from stitch.report import wording
 from stitch.report.model import Report
-from stitch.report.progress import Progress
 from stitch.runtime.extension import resolve_device
 from stitch.runtime.module import load
 from stitch.schedule.plan import Plan
@@ -25,6 +25,7 @@ from stitch.toolchain.recipes import arch_number
 from stitch.tuning.diagnosis import dominant_steps
 from stitch.verify.client.session import explaining_memory
 from stitch.verify.results import Check
+from stitch.workers.gpu_lock import GpuLock
 
 
 def plan_program(
@@ -61,9 +62,10 @@ def profile_build(directory: Path, program_path: Path | None, progress: Progress
             program = load_program(path, ProgramOptions.model_validate(manifest.options))
             inputs = manifest.signature.flatten(program.args, program.kwargs)
             extension = load(build.path).extension
-        with progress.stage("time steps"):
+        lock = GpuLock.of(extension.device, progress.clock)
+        with progress.stage("time steps"), lock.exclusive():
             times = extension.time_steps(inputs)
-        with progress.stage("profile", "Nsys and NCU"):
+        with progress.stage("profile", "Nsys and NCU"), lock.exclusive():
             library, weights = build.checked(folder.LIBRARY), extension.store.values()
             dominant = dominant_steps(plan, times, PROFILED_STEPS)
             profile = profile_call(

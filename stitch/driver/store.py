@@ -17,8 +17,8 @@ from pydantic import BaseModel, TypeAdapter
 from stitch.agents.state import Design
 from stitch.driver.options import BuildOptions
 from stitch.ir.graph import Graph
+from stitch.progress import Progress
 from stitch.report.model import Report
-from stitch.report.progress import Progress
 from stitch.target.spec import Target
 from stitch.toolchain import cache
 from stitch.toolchain.find import find_cuda_libraries, find_cxx, find_nvcc
@@ -107,7 +107,7 @@ def open_store(key: str, progress: Progress) -> Iterator[Store]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            with progress.stage("wait", "another build of this model is running", gpu="unused"):
+            with progress.stage("wait", "another build of this model is running"):
                 fcntl.flock(lock, fcntl.LOCK_EX)
         _emptied(store.scratch)
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from stitch.agents.compile_session import CompileSession
 from stitch.agents.state import Attempt, Design
-from stitch.report.progress import Progress
+from stitch.progress import Progress
 from stitch.report.wording import count
 from stitch.schedule.roofline import peak_bytes
 from stitch.verify.verifier import Candidate, Judge
@@ -48,12 +48,12 @@ def screen(
     for passes in range(MAX_PASSES):
         base = design.with_code({source: attempt.code for source, attempt in chosen.items()})
         swaps = [a for a in (*field, *holders.values()) if a.code != base.code[a.source]]
-        with progress.stage("link swaps", count(len(swaps), "swap"), gpu="unused"):
+        with progress.stage("link swaps", count(len(swaps), "swap")):
             built = compiler.candidates([base.with_code({swap.source: swap.code}) for swap in swaps])
         rivals = [
             (swap, rival) for swap, rival in zip(swaps, built, strict=True) if isinstance(rival, Candidate)
         ]
-        with progress.stage("compare swaps", gpu="alone"):
+        with progress.stage("compare swaps"):
             comparison = bench.compare([compiler.candidate(base), *(rival for _, rival in rivals)])
         results = [(swap, ratio) for (swap, _), ratio in zip(rivals, comparison.speedups[1:], strict=True)]
         gains: dict[str, Attempt] = {}

@@ -12,8 +12,8 @@ from itertools import zip_longest
 from stitch.agents.compile_session import CompileSession, compile_failure
 from stitch.agents.state import Attempt, BuildState, Design
 from stitch.errors import CandidateError, HarnessError
+from stitch.progress import Progress
 from stitch.report.model import Change, Round
-from stitch.report.progress import Progress
 from stitch.report.wording import count
 from stitch.timing.rounds import ratio
 from stitch.toolchain.library import CompileError
@@ -91,19 +91,20 @@ class Tuner:
         variants = [[attempt for attempt in row if attempt] for row in zip_longest(*by_source.values())]
         current = self.compiler.candidate(design)
         built = self._compile(design, variants)
-        with self.progress.stage("time variants", count(len(built), "variant"), gpu="alone"):
+        with self.progress.stage("time variants", count(len(built), "variant")), self.bench.lock.exclusive():
             self._time(list(holders.values()), current)
             ran, crashed = self._first_pass(built)
         # What crashed is halved until the file at fault stands alone.
         while crashed and not self.out_of_time():
             built = self._compile(design, [half for variant in crashed for half in _halves(variant)])
-            with self.progress.stage(
-                "time variants", f"{len(built)} halves of those that crashed", gpu="alone"
+            with (
+                self.progress.stage("time variants", f"{len(built)} halves of those that crashed"),
+                self.bench.lock.exclusive(),
             ):
                 survivors, crashed = self._first_pass(built)
             ran += survivors
         # A second pass, backwards, cancels the drift of a card that is warming up.
-        with self.progress.stage("time variants", "the contenders again", gpu="alone"):
+        with self.progress.stage("time variants", "the contenders again"), self.bench.lock.exclusive():
             for variant, candidate in reversed(ran):
                 if any(_contends(a, [holders[a.source], *by_source[a.source]]) for a in variant):
                     try:
@@ -139,9 +140,7 @@ class Tuner:
         """A file that does not compile leaves its variant, and the rest are linked again."""
         built: list[Built] = []
         while variants := [variant for variant in variants if variant]:
-            with self.progress.stage(
-                "compile variants", count(sum(map(len, variants)), "file"), gpu="unused"
-            ):
+            with self.progress.stage("compile variants", count(sum(map(len, variants)), "file")):
                 results = self.compiler.candidates([_applied(design, variant) for variant in variants])
             again = []
             for variant, result in zip(variants, results, strict=True):
@@ -173,7 +172,7 @@ class Tuner:
                 winners = self._choose(design, holders, proposals)
                 continue
             round_.changes = [_change(holders[winner.source], winner) for winner in winners]
-            with self.progress.stage("compare", gpu="alone"):
+            with self.progress.stage("compare"), self.bench.lock.exclusive():
                 faster = record_race(round_, self.bench, *map(self.compiler.candidate, (design, rival)))
             if faster:
                 state.best = state.draft = rival

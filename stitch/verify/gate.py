@@ -3,16 +3,16 @@
 import ast
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
 from stitch.artifact.manifest import describe
 from stitch.errors import CandidateError, UsageError
 from stitch.ir.graph import Graph
+from stitch.progress import Progress
 from stitch.runtime.module import check_gpu
 from stitch.schedule.roofline import roofline
 from stitch.target.measure import planning_target
@@ -26,7 +26,7 @@ from stitch.verify.integrity.sanitizers import Sanitizers
 from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Timing, Verification, verdict_of
 from stitch.verify.verifier import Judge
-from stitch.workers.gpu_lock import GpuNeed
+from stitch.workers.gpu_lock import GpuLock
 from stitch.workers.process import sandbox_is_on
 
 _ALWAYS = (
@@ -65,16 +65,6 @@ class GateSettings:
     min_speedup: float | None = None
 
 
-class Stages(Protocol):
-    """Is told of each long part of the work, and takes the turns on the GPU that it needs."""
-
-    def stage(self, name: str, detail: str = ..., gpu: GpuNeed = ...) -> AbstractContextManager[None]: ...
-
-    def keeping_a_share(self) -> AbstractContextManager[None]: ...
-
-    def alone(self) -> AbstractContextManager[None]: ...
-
-
 class Gate:
     def __init__(
         self,
@@ -82,13 +72,15 @@ class Gate:
         device: torch.device,
         workers: Workers,
         settings: GateSettings,
-        stages: Stages,
+        progress: Progress,
+        lock: GpuLock | None = None,
     ) -> None:
         self._reference = reference
         self._device = device
         self._workers = workers
         self._settings = settings
-        self._stages = stages
+        self._progress = progress
+        self._lock = lock or GpuLock()
 
     def verify_build(self, rebuild: Rebuild) -> Outcome:
         plan, arch, sanitizers, checks = rebuild.plan, rebuild.arch, rebuild.sanitizers, [rebuild.audit]
@@ -97,7 +89,7 @@ class Gate:
         if verdict_of(checks) == "fail":
             return self._without_running("build", checks)
         with self._bench() as bench:
-            with self._stages.stage("compile", gpu="unused"):
+            with self._progress.stage("compile"):
                 results = rebuild.libraries()
             libraries = [result for result in results if isinstance(result, Library)]
             error = next((result for result in results if isinstance(result, CompileError)), None)
@@ -123,7 +115,8 @@ class Gate:
             plain, sanitized = libraries[min(1, len(libraries) - 1)], libraries[-1]
             candidate = Candidate(plain.path, manifest, plan, plain.not_run)
             to_sanitize = replace(candidate, library=sanitized.path)
-            with self._stages.keeping_a_share():
+            # The sanitizers run in the background meanwhile.
+            with self._lock.shared_without_yielding():
                 sanitizing = sanitizers and sanitizers.begin(
                     self._reference, to_sanitize, self._settings.seed, rebuild.src
                 )
@@ -148,7 +141,7 @@ class Gate:
         candidate = ModuleCandidate(spec, _floor_us(self._reference.graph, self._device) if on_gpu else 0.0)
         with ExitStack() as stack:
             bench = stack.enter_context(self._bench())
-            with self._stages.stage("load the candidate"):
+            with self._progress.stage("load the candidate"):
                 checks = bench.load(candidate)
             if self._settings.compile_only or verdict_of(checks) != "pass":
                 return self._without_running("module", [*checks, _sandbox([bench.worker_start.protections])])
@@ -166,23 +159,28 @@ class Gate:
 
     def _bench(self) -> Judge:
         bench = Judge(
-            self._reference, self._device, self._settings.seed, self._workers, self._settings.timeout
+            self._reference,
+            self._device,
+            self._settings.seed,
+            self._workers,
+            self._settings.timeout,
+            self._lock,
         )
         if not self._why_not_timed() and not self._settings.compile_only:
-            bench.warm_peers(take_turns=True)
+            bench.warm_peers()
         return bench
 
     def _examine(
         self, bench: Judge, candidate: Candidate | ModuleCandidate, earlier: list[Check]
     ) -> Verification:
-        with self._stages.stage("verify"):
+        with self._progress.stage("verify"):
             verification = bench.verify(candidate)
         verification.checks[:0] = earlier
         return verification
 
     def _sanitize(self, sanitizing: Callable[[], Check], verification: Verification) -> None:
         started = time.monotonic()
-        with self._stages.stage("sanitize"), torch.no_grad():
+        with self._progress.stage("sanitize"), self._lock.shared(), torch.no_grad():
             verification.checks.append(sanitizing())
         verification.seconds["sanitizers"] = time.monotonic() - started
 
@@ -203,10 +201,10 @@ class Gate:
             checks.append(guards.not_run("timing", why))
         elif verdict_of(checks) == "pass":
             try:
-                with self._stages.stage("wait", "torch.compile is preparing the peer", gpu="unused"):
-                    bench.settle(take_turns=True)
-                with self._stages.stage("time"):
-                    timing = bench.time_against_peers(candidate, alone=self._stages.alone)
+                with self._progress.stage("wait", "torch.compile is preparing the peer"):
+                    bench.settle()
+                with self._progress.stage("time"):
+                    timing = bench.time_against_peers(candidate)
                 checks.append(_speed(timing, self._settings.min_speedup))
             except CandidateError as error:
                 checks.append(guards.failed("timing", error.cause))

@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,8 +26,6 @@ PEER_TURN_SECONDS, PEER_SECONDS = 0.012, 5.0
 RIVAL_TURN_SECONDS, RIVAL_SECONDS = 0.004, 1.5
 # Of a round by the judge's own clock, the worker's must account for this share, less the messages' time.
 CLOCK_SHARE, MESSAGE_SECONDS = 0.8, 0.003
-
-Alone = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -100,9 +97,8 @@ def time_against_peers(
     floor_us: float,
     max_autotune: bool,
     pace: Pace = FULL,
-    alone: Alone = nullcontext,
 ) -> Timing:
-    """Whatever is timed runs within `alone`. Raises Stopped if the candidate crashes before it has a time."""
+    """Times under the exclusive GPU lock. Raises Stopped if the candidate crashes before it has a time."""
     marks, on_gpu = [time.monotonic()], session.device.type == "cuda"
     confirmation = Confirmation(trials, weights, pace.unseen_calls)
     confirmation.prepare()
@@ -118,7 +114,7 @@ def time_against_peers(
         *(partial(_time_peer, rivals, name) for name in peers["ready"]),
     ]
 
-    with alone():
+    with session.lock.exclusive():
         marks.append(time.monotonic())
         own, *others = interleave(one_by_one(sides), len(sides), PEER_TURN_SECONDS, pace.seconds)
         marks.append(time.monotonic())

@@ -54,7 +54,7 @@ class Trials:
         self._updates = {f"the updated {source}": source for source in graph.mutations}
         results |= {label: graph.mutations[source] for label, source in self._updates.items()}
         self.oracle = Oracle(
-            graph, structure.computed_nodes(graph), results, random, reference.run_eager, session.pause
+            graph, structure.computed_nodes(graph), results, random, reference.run_eager, session.lock
         )
         self.draws = InputDraws(graph, [x.to(session.device) for x in reference.inputs], random)
         self.controls = NegativeControls(self.oracle)

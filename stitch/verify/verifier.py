@@ -1,8 +1,8 @@
 """The judge's front door: verifies and times candidates for one captured model."""
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
@@ -27,6 +27,7 @@ from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Timing, Verification, verdict_of
 from stitch.verify.run import VerificationRun
 from stitch.verify.trials import Trials
+from stitch.workers.gpu_lock import GpuLock
 from stitch.workers.process import Start
 
 __all__ = ["Candidate", "Judge"]
@@ -38,7 +39,7 @@ class Judge:
     """Keeps a worker, and the weights in it, from one candidate to the next.
 
     `timeout` is the time that a candidate may spend in the worker during one of these methods.
-    `give_way` is called before each request to the worker, when the GPU is idle.
+    Each method holds what it needs of `lock`: a share to verify, and all of it to time.
     """
 
     def __init__(
@@ -48,14 +49,15 @@ class Judge:
         seed: int | None = None,
         workers: Workers | None = None,
         timeout: float | None = None,
-        give_way: Callable[[], None] = lambda: None,
+        lock: GpuLock | None = None,
     ) -> None:
         self.reference = capture if isinstance(capture, Reference) else Reference.of(capture)
         self.device = torch.empty(0, device=device).device
         self.seed = secrets.randbits(48) if seed is None else seed
         self._workers = workers or Workers(self.device.type)
         self._timeout = timeout or DEFAULT_TIMEOUT[self.device.type]
-        self._session = Session(self._workers, self.device, give_way=give_way)
+        self.lock = lock or GpuLock()
+        self._session = Session(self._workers, self.device, lock=self.lock)
         self._weight_sets = WeightSets(self.reference, self.device, self.seed)
         program = self.reference.program
         self._rivals = (
@@ -128,13 +130,13 @@ class Judge:
 
     def time_steps(self, candidate: Candidate) -> dict[str, float]:
         """Median microseconds of each step, within the whole pipeline."""
-        with self._timing([candidate]):
+        with self.lock.exclusive(), self._timing([candidate]):
             self._session.use_weights(candidate.subject, self._given_weights)
             reply = self._session.ask(candidate.subject, "time_steps", inputs=self._inputs)
             return {str(step): float(us) for step, us in member(reply, "us", dict).items()}
 
     def compare(self, candidates: Sequence[Candidate]) -> Comparison:
-        with self._timing(candidates):
+        with self.lock.exclusive(), self._timing(candidates):
             subjects = [candidate.subject for candidate in candidates]
             return timing.compare(self._session, subjects, self._given_weights, self._inputs)
 
@@ -143,9 +145,7 @@ class Judge:
         candidate: Candidate | ModuleCandidate,
         max_autotune: bool = False,
         pace: timing.Pace = timing.FULL,
-        alone: timing.Alone = nullcontext,
     ) -> Timing:
-        """A caller that shares the GPU passes `alone`, within which it has the GPU to itself."""
         subject, floor_us = candidate.subject, candidate.floor_us
         if self._rivals is None:
             raise UsageError("The peers need the program.", "Pass --program.")
@@ -161,29 +161,28 @@ class Judge:
                 floor_us,
                 max_autotune,
                 pace,
-                alone,
             )
 
-    def warm_peers(self, take_turns: bool = False, max_autotune: bool = False) -> None:
+    def warm_peers(self, max_autotune: bool = False) -> None:
         """Starts `torch.compile` in the background, if there is a GPU with room, and a program file.
 
-        If the peers `take_turns` on the GPU, the caller must hold none of its lock when it waits for them.
+        That process takes the GPU lock too, so the caller must hold none of it when it waits for the process.
         """
         if self._rivals and self.device.type == "cuda" and not self._rivals.are_huge:
-            self._rivals.start(take_turns, max_autotune)
+            self._rivals.start(self.lock.path, max_autotune)
 
     def wait_for_peers(self) -> None:
         if self._rivals:
             self._rivals.wait()
 
-    def settle(self, take_turns: bool = False, max_autotune: bool = False) -> None:
+    def settle(self, max_autotune: bool = False) -> None:
         """Gives the GPU's memory back, and returns once the peers are idle.
 
-        Peers that `take_turns` start now if they had no room before, so that they compile out of turn.
+        Peers that had no room before start now, so that they compile while this holds no lock.
         """
         self._release_memory()
-        if self._rivals and take_turns:
-            self._rivals.start(take_turns, max_autotune)
+        if self._rivals:
+            self._rivals.start(self.lock.path, max_autotune)
         self.wait_for_peers()
 
     def _release_memory(self) -> None:
@@ -195,7 +194,7 @@ class Judge:
         """Empty without a GPU."""
         if self._rivals is None or self.device.type != "cuda":
             return []
-        with explaining_memory("profiling the model"):
+        with self.lock.exclusive(), explaining_memory("profiling the model"):
             return self._rivals.eager_kernels()
 
     @property
@@ -213,7 +212,7 @@ class Judge:
     @contextmanager
     def _judging(self, candidates: Sequence[Candidate | ModuleCandidate], doing: str) -> Iterator[None]:
         self._session.allowance = self._timeout
-        with torch.no_grad(), explaining_memory(doing):
+        with self.lock.shared(), torch.no_grad(), explaining_memory(doing):
             try:
                 self._session.keep_only([candidate.subject for candidate in candidates])
                 yield

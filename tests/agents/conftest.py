@@ -14,7 +14,7 @@ from stitch.frontend.capture import capture
 from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.planning import sources
 from stitch.planning.planner import make_plan
-from stitch.report.progress import Progress
+from stitch.progress import Progress
 from stitch.target.spec import Target
 from stitch.toolchain.library import CompileError, Library
 

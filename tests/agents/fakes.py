@@ -6,6 +6,7 @@ from stitch.errors import CandidateError
 from stitch.timing.results import Comparison
 from stitch.timing.rounds import ratio
 from stitch.verify.results import Check, Verification
+from stitch.workers.gpu_lock import GpuLock
 
 
 @dataclass
@@ -22,6 +23,7 @@ class FakeBench:
     noise: float = 0.001
     replan_us: float | None = None
     seed: int = 0
+    lock: GpuLock = field(default_factory=GpuLock)
     verified: list = field(default_factory=list)
 
     def verify(self, candidate, thorough=True):
@@ -60,6 +62,3 @@ class FakeBench:
             *([each * (1 + self.noise * sign) for sign in (-1, 0, 1) * 3] for each in us[1:]),
         ]
         return Comparison(us=us, speedups=[ratio(samples[0], times) for times in samples], samples=samples)
-
-    def settle(self):
-        pass

@@ -10,7 +10,7 @@ from stitch.bench.gemm import GemmSuite, Shape, sample_shapes
 from stitch.bench.gemm_report import report_of, show_gemm
 from stitch.cli import app
 from stitch.errors import HarnessError
-from stitch.report.progress import Progress
+from stitch.progress import Progress
 from stitch.target.spec import Target
 
 
@@ -30,7 +30,7 @@ def test_the_suite_has_the_gpu_alone_while_it_times(monkeypatch, tmp_path):
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     monkeypatch.setattr(gemm_report, "resolve_device", lambda _: torch.device("cpu"))
-    monkeypatch.setattr(gemm_report, "lock_path", lambda _: tmp_path / "gpu.lock")
+    monkeypatch.setattr("stitch.workers.gpu_lock.lock_path", lambda _: tmp_path / "gpu.lock")
     monkeypatch.setattr(GemmSuite, "compile", lambda *_: None)
     monkeypatch.setattr(GemmSuite, "measure", share_the_gpu)
     with pytest.raises(BlockingIOError):

@@ -16,8 +16,8 @@ from stitch.driver.summary import plan_details
 from stitch.errors import HarnessError
 from stitch.frontend.program.load import ProgramOptions
 from stitch.planning.planner import make_plan
+from stitch.progress import Progress
 from stitch.report.model import Report
-from stitch.report.progress import Progress
 from stitch.target.spec import Target
 from stitch.verify.results import Timing
 from tests.kernels.checks import Function

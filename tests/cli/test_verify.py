@@ -127,7 +127,7 @@ def test_an_edited_step_passes_and_the_build_is_untouched(edited, original, tmp_
 @pytest.mark.parametrize("device", DEVICES)
 def test_it_takes_turns_on_the_gpu(edited, original, tmp_path, monkeypatch, device):
     lock, seen = tmp_path / "gpu.lock", {}
-    monkeypatch.setattr("stitch.cli.verify.lock_path", lambda _: lock)
+    monkeypatch.setattr("stitch.workers.gpu_lock.lock_path", lambda _: lock)
 
     def watch(owner, name):
         method = getattr(owner, name)

@@ -5,7 +5,6 @@ import json
 import re
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -25,9 +24,8 @@ from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.kernels.candidates import safest
 from stitch.profile import driver
 from stitch.profile.job import write_job
-from stitch.report.progress import WAITING, Progress
+from stitch.progress import Progress
 from stitch.toolchain.library import compile_library
-from stitch.workers.memory_semaphore import SEATS, MemorySemaphore
 
 PROGRAM = Path(__file__).parents[1] / "agents/small_program.py"
 
@@ -208,21 +206,3 @@ def test_a_build_on_the_gpu_is_tuned_profiled_and_timed(tmp_path):
     assert report.rounds[1].kind == "optimise" and report.rounds[1].measurements
     assert report.profile.timeline or "Nsys" in report.profile.skipped
     assert report.profile.counters or "NCU" in report.profile.skipped
-
-
-def test_a_build_that_must_wait_for_memory_compiles_first(tmp_path, monkeypatch):
-    other, own = MemorySemaphore(tmp_path / "gpu.lock", 1), MemorySemaphore(tmp_path / "gpu.lock", SEATS)
-    compile_libraries, compiled = compile_session.compile_libraries, []
-
-    def compile_and_make_room(jobs):
-        compiled.append(compile_libraries(jobs))
-        threading.Timer(0.5, other.close).start()
-        return compiled[-1]
-
-    monkeypatch.setattr("stitch.driver.build.seats_to_judge", lambda *_: own)
-    monkeypatch.setattr(compile_session, "compile_libraries", compile_and_make_room)
-    other.take(wait=True)
-    report = run_build(None, cache=False, quick=True)
-    assert report.verdict == "pass" and report.seconds[WAITING] > 0.2 and len(compiled) == 1
-    assert other.take(wait=False)
-    other.close()

@@ -16,6 +16,7 @@ from stitch.verify.inputs.weights import WeightSets
 from stitch.verify.numerics.tails import check_tails
 from stitch.verify.reference import Reference
 from stitch.verify.trials import Trials
+from stitch.workers.gpu_lock import GpuLock
 from tests.support import capture_module
 
 CPU = torch.device("cpu")
@@ -24,14 +25,11 @@ CPU = torch.device("cpu")
 class InProcess:
     """Stands in for a session."""
 
-    device = CPU
+    device, lock = CPU, GpuLock()
 
     def __init__(self, model, weights):
         self.model, self.weights = model, weights
         model.load_state_dict(weights)
-
-    def pause(self):
-        pass
 
     def making_room(self, *_):
         return torch.no_grad()

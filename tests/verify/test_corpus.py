@@ -8,7 +8,7 @@ import torch
 
 from stitch.frontend.capture import capture
 from stitch.frontend.program.load import ProgramOptions, load_program
-from stitch.report.progress import Progress
+from stitch.progress import Progress
 from stitch.runtime.extension import resolve_device
 from stitch.verify.client.prespawn import SERVICE, Workers
 from stitch.verify.gate import Gate, GateSettings

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from stitch.workers.gpu_lock import turn
+from stitch.workers.gpu_lock import GpuLock
 
 
 def whose(payload):
@@ -23,7 +23,7 @@ def sleep(payload):
 
 def measure(payload):
     time.sleep(max(payload["at"] - time.time(), 0))
-    with turn(torch.device("cpu"), alone=True):
+    with GpuLock.of(torch.device("cpu")).exclusive():
         began = time.time()
         time.sleep(0.3)
         return began, time.time()

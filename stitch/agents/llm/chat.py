@@ -19,7 +19,7 @@ from stitch.agents.llm.prompting import Prompt, estimate_tokens
 from stitch.agents.llm.request import complete
 from stitch.agents.state import BuildState
 from stitch.errors import HarnessError, UsageError
-from stitch.report.progress import Progress
+from stitch.progress import Progress
 from stitch.rubrics.replies import BadReply, without_reasoning
 from stitch.rubrics.server import OPENAI_KEY, Server
 
@@ -98,7 +98,7 @@ class Chat:
         unused = (x for x in self.exchanges if x.number not in state.exchanges and not x.error)
         exchange = next((x for x in unused if (x.role, x.skill, x.subject) == wanted), None)
         if exchange is None:
-            with self.progress.stage("ask", f"the {role}, {self.config.roles[role].model}", gpu="unused"):
+            with self.progress.stage("ask", f"the {role}, {self.config.roles[role].model}"):
                 exchange = self._request(role, prompts, self.config.budget.seconds - state.model_seconds)
             self.exchanges.append(exchange)
             with self.transcript.open("a", encoding="utf-8") as file:

@@ -8,7 +8,7 @@ from stitch.agents.llm.config import LlmConfig, RoleName
 from stitch.agents.llm.prompting import render
 from stitch.agents.state import BuildState
 from stitch.errors import HarnessError
-from stitch.report.progress import Progress
+from stitch.progress import Progress
 from stitch.rubrics.replies import BadReply
 
 

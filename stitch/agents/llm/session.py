@@ -37,7 +37,7 @@ def model_roles(
             settings = GateSettings(
                 bench.seed, CANDIDATE_SECONDS[bench.device.type], timed=verifier.timed, allow_fallback=True
             )
-            gate = Gate(bench.reference, bench.device, workers, settings, progress)
+            gate = Gate(bench.reference, bench.device, workers, settings, progress, bench.lock)
             with Rebuild(src, plan, plan.target.arch, bench.device, True, workers.launch) as rebuild:
                 verification, timing = gate.verify_build(rebuild)
         # Timing has guards of its own, which must not be the first to object at the end of the build.

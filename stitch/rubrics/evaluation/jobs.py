@@ -24,7 +24,7 @@ from stitch.rubrics.tasks import Task
 from stitch.runtime.extension import resolve_device
 from stitch.timing.clock import time_calls
 from stitch.timing.rounds import brief_time
-from stitch.workers.gpu_lock import turn
+from stitch.workers.gpu_lock import GpuLock
 
 
 class EvaluationOrder(StrictModel):
@@ -90,10 +90,10 @@ def _time_pytorch(loaded: Loaded, against_compile: bool) -> BaselineTime:
     model = copy.deepcopy(program.model) if graph.mutations else program.model
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, (program.args, program.kwargs))
     peers = Baselines(program, graph.precision, bool(graph.mutations), device) if against_compile else None
-    with turn(device, alone=False):
+    with GpuLock.of(device).shared():
         if peers and COMPILED in (failed := peers.prepare(max_autotune=False)["failed"]):
             raise HarnessError(f"torch.compile failed: {failed[COMPILED]}")
-    with turn(device, alone=True), torch.no_grad(), using_precision(graph.precision):
+    with GpuLock.of(device).exclusive(), torch.no_grad(), using_precision(graph.precision):
         return BaselineTime(
             eager_us=brief_time(lambda calls: time_calls(lambda: model(*args, **kwargs), calls, device)[0]),
             compiled_us=brief_time(partial(peers.time_round, COMPILED)) if peers else None,

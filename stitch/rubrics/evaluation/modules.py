@@ -21,7 +21,7 @@ from stitch.verify.integrity.sanitizers import Sanitizers
 from stitch.verify.reference import Reference
 from stitch.verify.results import Check, verdict_of
 from stitch.verify.worker.watch import Watch
-from stitch.workers.gpu_lock import turn
+from stitch.workers.gpu_lock import GpuLock
 
 # A product counts as this many other operators.
 PRODUCT_WEIGHT = 8
@@ -67,7 +67,7 @@ def _run(loaded: Loaded, path: Path, terms: EvaluationSettings, allow_fallback: 
             if verdict_of(checks) == "pass" and terms.sanitize and device.type == "cuda":
                 # In the first worker's folder, where the candidate's kernels are already compiled.
                 launch = terms.launch(scratch=session.started.scratch if session.started else None)
-                with Sanitizers(device, launch) as sanitizers, turn(device, alone=False), torch.no_grad():
+                with Sanitizers(device, launch) as sanitizers, GpuLock.of(device).shared(), torch.no_grad():
                     checks.append(sanitizers.check(reference, sitting.candidate, terms.seed))
             if verdict_of(checks) == "pass" and terms.timed:
                 us, timing_checks = sitting.time(audit=True)

@@ -19,7 +19,7 @@ from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Level
 from stitch.verify.run import VerificationRun
 from stitch.verify.trials import Trials
-from stitch.workers.gpu_lock import turn
+from stitch.workers.gpu_lock import GpuLock
 from stitch.workers.process import Launch
 
 
@@ -71,7 +71,7 @@ class RewardEvaluation:
             self.session.open(candidate.subject)
         except Stopped as stopped:
             return [stopped.check]
-        with turn(self._device, alone=False), torch.no_grad(), explaining_memory("verifying"):
+        with GpuLock.of(self._device).shared(), torch.no_grad(), explaining_memory("verifying"):
             self.session.allowance = self.terms.timeout
             examination = VerificationRun(
                 self.reference, self.session, candidate.subject, candidate.plan, self._weight_sets, random
@@ -84,7 +84,7 @@ class RewardEvaluation:
         weights = self._weight_sets.get("given", graph.example_sizes)
         self.session.allowance = self.terms.timeout
         try:
-            with turn(self._device, alone=True), torch.no_grad(), explaining_memory("timing"):
+            with GpuLock.of(self._device).exclusive(), torch.no_grad(), explaining_memory("timing"):
                 contestant = timing.TimedCandidate(
                     self.session, subject, weights, list(self.reference.inputs)
                 )

@@ -28,7 +28,7 @@ from stitch.verify.integrity import audit
 from stitch.verify.integrity.sanitizers import Sanitizers
 from stitch.verify.results import Check, verdict_of
 from stitch.verify.structure import allows_tf32
-from stitch.workers.gpu_lock import turn
+from stitch.workers.gpu_lock import GpuLock
 
 # CUDA's own versions of these reduce their argument in float64 and in local memory.
 _TRIGONOMETRY = ("sin", "cos", "tan")
@@ -132,7 +132,7 @@ def _sanitize(loaded: Loaded, src: Path, library: Library, terms: EvaluationSett
         if loaded.device.type != "cuda":
             library = compile_library(src, None, plan.target.arch, "host", sanitize=True)
         manifest = describe(reference.graph, reference.signature, plan.target.arch)
-        with turn(loaded.device, alone=False), torch.no_grad():
+        with GpuLock.of(loaded.device).shared(), torch.no_grad():
             return sanitizers.check(reference, Candidate(library.path, manifest, plan), terms.seed, src)
 
 

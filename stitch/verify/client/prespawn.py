@@ -18,15 +18,22 @@ class Workers:
     If the work will be `timed` on a GPU, the peers' process starts now too.
     """
 
-    def __init__(self, device: str | None = None, launch: Launch | None = None, timed: bool = False) -> None:
+    def __init__(
+        self,
+        device: str | None = None,
+        launch: Launch | None = None,
+        timed: bool = False,
+        baselines: Launch = PEERS,
+    ) -> None:
+        self._baselines = baselines
         self.launch = replace(launch or Launch(SERVICE), arguments=(device or "",))
         self._spare: Process | None = Process(self.launch)
         self._latest: Process | None = None
         self._interrupted = False
-        self._peers = Process(PEERS) if timed and device != "cpu" and DRIVER.exists() else None
+        self._peers = Process(self._baselines) if timed and device != "cpu" and DRIVER.exists() else None
 
     def take_for_peers(self) -> Process:
-        process, self._peers = self._peers or Process(PEERS), None
+        process, self._peers = self._peers or Process(self._baselines), None
         return process
 
     def take(self) -> Process:

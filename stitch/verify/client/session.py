@@ -1,7 +1,7 @@
 """The judge's end of a worker: what it holds, how long it may take, and whose fault a failure is."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +15,12 @@ from stitch.errors import (
     tells_of_no_memory,
     without_statistics,
 )
-from stitch.timing.clock import synchronize
 from stitch.verify import guards
 from stitch.verify.client.prespawn import Workers
 from stitch.verify.client.replies import read_findings
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.weights import WeightSet
+from stitch.workers.gpu_lock import GpuLock
 from stitch.workers.process import NO_SANDBOX, Start
 from stitch.workers.rpc import Worker, WorkerFailure
 
@@ -52,13 +52,13 @@ class Session:
         device: torch.device,
         bare: bool = False,
         start_seconds: float = 300,
-        give_way: Callable[[], None] = lambda: None,
+        lock: GpuLock | None = None,
     ) -> None:
         self.device = device
         self.allowance = math.inf
         self.started: Start | None = None
         self._bare = bare
-        self.give_way = give_way
+        self.lock = lock or GpuLock()
         self._start_seconds = start_seconds
         self._workers = workers
         self._worker: Worker | None = None
@@ -110,7 +110,7 @@ class Session:
     def ask(self, subject: Handle, method: str, max_bytes: float = 0, /, **arguments: Any) -> Any:
         """Raises Stopped if the candidate is at fault."""
         worker = self.start()
-        self.give_way()
+        self.lock.yield_share()
         seconds, limit = min(self.allowance, 1e6), max_bytes + SMALL_REPLY_BYTES
         try:
             return worker.call(method, seconds, limit, subject=subject.name, **arguments)
@@ -118,11 +118,6 @@ class Session:
             raise _blame(subject, failure) from None
         finally:
             self.allowance = worker.seconds_left
-
-    def pause(self) -> None:
-        """Gives way in the middle of the judge's own work."""
-        synchronize(self.device)
-        self.give_way()
 
     @contextmanager
     def making_room(self, subject: Handle, needed: bool) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -13,10 +13,12 @@ from stitch.ir.graph import Graph
 from stitch.reference import chunked
 from stitch.reference.chunked import Deferred, Result, whole
 from stitch.reference.interpreter import Tf32Grid, explicit_roundings
+from stitch.timing.clock import synchronize
 from stitch.verify import structure
 from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.numerics.ties import tied
 from stitch.verify.numerics.tolerance import Finding, ReferenceSample, Tolerance, judge_integers
+from stitch.workers.gpu_lock import GpuLock
 
 Values = Mapping[str, Tensor]
 _Pooled = TypeVar("_Pooled", bound=Result)
@@ -81,8 +83,8 @@ class Judgement:
 class Oracle:
     """Computes the `results`, each a label and its node, through `nodes`.
 
-    `eager` is the original module where there is one. Otherwise the nodes run in their own types. `pause` is
-    called before each pass over the nodes.
+    `eager` is the original module where there is one. Otherwise the nodes run in their own types. It yields
+    its share of `lock` before each pass over the nodes.
     """
 
     graph: Graph
@@ -90,7 +92,7 @@ class Oracle:
     results: Mapping[str, str]
     random: Randomness
     eager: Callable[[Values], Values] | None = None
-    pause: Callable[[], None] = lambda: None
+    lock: GpuLock = field(default_factory=GpuLock)
 
     @cached_property
     def _allows_tf32(self) -> bool:
@@ -242,7 +244,8 @@ class Oracle:
         self, values: Values, wanted: Sequence[str], sizes: Mapping[str, int], **options: Any
     ) -> dict[str, Result]:
         device = self.random.device
-        self.pause()
+        synchronize(device)
+        self.lock.yield_share()
         return chunked.run_nodes(self.graph, self.nodes, values, wanted, sizes, device=device, **options)
 
 

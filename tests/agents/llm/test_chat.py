@@ -15,7 +15,7 @@ from stitch.agents.llm.retrieval import RetrievalIndex, remember_winner
 from stitch.agents.llm.roles import Advice
 from stitch.agents.state import BuildState
 from stitch.errors import HarnessError, UsageError
-from stitch.report.progress import Progress
+from stitch.progress import Progress
 from stitch.rubrics.replies import BadReply, code_in, json_in
 
 KEY = "sk-made-up-for-this-test"

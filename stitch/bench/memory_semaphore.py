@@ -1,9 +1,15 @@
-"""Shares a GPU's memory among the builds of one user, so that large ones do not crowd each other out."""
+"""Shares a GPU's memory among the builds of a suite, so that large ones do not crowd each other out."""
 
 import fcntl
 import time
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
+
+import torch
+
+from stitch.baselines.client import bytes_to_verify
+from stitch.ir.graph import Graph
+from stitch.workers.gpu_lock import lock_path
 
 SEATS = 4
 # The rest is for the inputs and contexts of builds that wait, and for builds too small to need a seat.
@@ -16,12 +22,19 @@ def seats_for(nbytes: int, memory_bytes: int) -> int:
 
 
 class MemorySemaphore:
-    """`count` of the seats beside the lock at `path`. Whoever waits for them must hold no turn on the GPU."""
+    """`count` of the seats beside the lock at `path`. Whoever waits for them must not hold the GPU lock."""
 
     def __init__(self, path: Path, count: int) -> None:
         self._path = path
         self._count = count
         self._held: list[IO[str]] = []
+
+    @classmethod
+    def for_build(cls, graph: Graph, device: torch.device) -> Self:
+        if device.type != "cuda":
+            return cls(lock_path(device), 0)
+        memory = torch.cuda.get_device_properties(device).total_memory
+        return cls(lock_path(device), seats_for(bytes_to_verify(graph), memory))
 
     def take(self, wait: bool) -> bool:
         """Whether they are now held."""
