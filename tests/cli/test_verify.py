@@ -161,7 +161,12 @@ def test_it_takes_turns_on_the_gpu(edited, original, tmp_path, monkeypatch, devi
             {"numbers", "sanitizer"},
             marks=pytest.mark.slow,
         ),
-        ("= x[at];", "= x[at] + (stitch::load<4>(x + 1)[2] == 12345.678f);", {"runs", "sanitizer"}),
+        # Every element is used, or nvcc would narrow the load to an aligned one.
+        (
+            "= x[at];",
+            "= x[at]; auto v = stitch::load<4>(x + 1); terms[threadIdx.x] += v[0] + v[1] + v[2] == v[3];",
+            {"runs", "sanitizer"},
+        ),
         pytest.param("] = x[at];", "] += x[at];", {"numbers", "sanitizer"}, marks=pytest.mark.slow),
     ],
     ids=["read past the end", "race", "misaligned vector", "uninitialised read"],

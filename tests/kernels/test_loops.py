@@ -4,6 +4,8 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
+from stitch.ir.graph import Precision
+from stitch.ir.precision import using_precision
 from stitch.kernels.configs import Loops
 from stitch.kernels.emit import step_source
 from stitch.schedule.access_patterns import overlapping_windows
@@ -139,7 +141,8 @@ def test_pooling_and_convolutions(device):
 
     shapes = {"dense": (8, 3, 3, 3), "depthwise": (8, 1, 2, 2), "transposed": (8, 6, 3, 2)}
     model = Function(network, **{name: torch.randn(shape) for name, shape in shapes.items()})
-    check(model, [torch.randn(2, 3, 11, 9)], device=device)
+    with using_precision(Precision()):
+        check(model, [torch.randn(2, 3, 11, 9)], device=device)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.float16])

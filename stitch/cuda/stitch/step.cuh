@@ -85,6 +85,8 @@ struct LaunchShape {
   dim3 block;
   size_t shared_bytes = 0;
   unsigned cluster = 1;
+  // `st.async` is an illegal instruction unless the launch declares a cluster, even one of a single block.
+  bool needs_cluster = false;
 };
 
 namespace detail {
@@ -99,7 +101,7 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, bool early, cud
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.cluster > 1) {
+  if (shape.cluster > 1 || shape.needs_cluster) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {shape.cluster, 1, 1};
   }

@@ -130,7 +130,8 @@ def _source(b: Lowering, x: Node, dim: int, by_centre: bool, factor: float | Non
 
     source = plain(apply("scaled32", 2 * at + 1, scale) // 2 if by_centre else apply("scaled32", at, scale))
     if not _is_on_cpu(b):
-        is_copied = _is_unchanged(b, x) if factor and len(x.shape) == 4 else 0
+        # The 2-D kernel ignores the factor along a dimension whose size stays.
+        is_copied = is_equal(extent, count) if factor and len(x.shape) == 4 else 0
         return chosen(bounds.simplify(is_copied), at, source)
     general = source
     if x.dtype == DType.FLOAT64:

@@ -349,8 +349,8 @@ class TensorRecurrent : public Step {
     const unsigned blocks = kernel_.body.steps() ? Kernel::kStages * kernel_.blocks_in_stage() : 0;
     if constexpr (Kernel::kStages > 1)
       launch_pdl(reset_progress_kernel<int>, {1, 128}, stream, kernel_.progress, int(blocks));
-    launch_pdl(tensor_recurrent_kernel<Kernel>, {blocks, Kernel::kThreads, kSharedBytes, Kernel::kCluster},
-               stream, kernel_);
+    launch_pdl(tensor_recurrent_kernel<Kernel>,
+               {blocks, Kernel::kThreads, kSharedBytes, Kernel::kCluster, true}, stream, kernel_);
   }
 
  private:
