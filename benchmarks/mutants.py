@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
+from stitch.artifact.headers import CUDA_ROOT
 from stitch.artifact.manifest import describe
 from stitch.frontend.capture import Capture, capture
 from stitch.frontend.program.load import Program
@@ -29,7 +30,6 @@ from stitch.planning.sources import source_files, step_file, write_files
 from stitch.runtime.extension import Extension
 from stitch.target.spec import Target
 from stitch.toolchain.library import CompileError, compile_library
-from stitch.toolchain.recipes import CUDA_ROOT
 from stitch.verify.client.prespawn import SERVICE
 from stitch.verify.integrity.sanitizers import Sanitizers
 from stitch.verify.verifier import Candidate, Judge

@@ -10,7 +10,7 @@ from stitch.artifact.manifest import describe
 from stitch.frontend.capture import capture
 from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.planning.planner import make_plan, with_strategies
-from stitch.planning.sources import source_files, write_files
+from stitch.planning.sources import generated_files, source_files, write_files
 from stitch.runtime.extension import Extension
 from stitch.runtime.module import CompiledModule
 from stitch.target.spec import Target
@@ -39,7 +39,8 @@ def sources_of(plan):
 def compile_sources(sources, arch="sm_90", platform="host", sanitize=False):
     """`sources` maps paths under `src/` to their text."""
     with tempfile.TemporaryDirectory() as folder:
-        return compile_library(write_files(sources, Path(folder)), None, arch, platform, sanitize)
+        src = write_files(sources, Path(folder))
+        return compile_library(src, None, arch, platform, sanitize, generated_files(sources))
 
 
 def build_module(model, args, dynamic_shapes=None, strategies=None, device="cpu", kwargs=None, choices=None):

@@ -12,10 +12,9 @@ from stitch.ir.graph import Graph
 from stitch.kernels.configs import Strategy
 from stitch.kernels.emit import step_source
 from stitch.planning.planner import make_plan, with_strategies
-from stitch.planning.sources import write_sources
+from stitch.planning.sources import GeneratedSource, generated_files, source_files, write_files
 from stitch.schedule.plan import PassOptions, Plan
 from stitch.target.spec import Target
-from stitch.toolchain.batches import mark_generated
 from stitch.toolchain.library import CompileError, Library, LibraryJob, Platform, compile_libraries
 from stitch.verify.verifier import Candidate
 
@@ -36,6 +35,7 @@ class CompileSession:
     _base_plans: dict[PassOptions, Plan] = field(default_factory=dict)
     _plans: dict[tuple[PassOptions, frozenset[tuple[str, Strategy]]], Plan] = field(default_factory=dict)
     _candidates: dict[str, Candidate | CompileError] = field(default_factory=dict)
+    _generated: set[str] = field(default_factory=set)
 
     def plan(self, design: Design) -> Plan:
         """A source that `design` has no code for keeps the Planner's strategy."""
@@ -54,14 +54,11 @@ class CompileSession:
             Code(strategy=task.strategy, text=step_source(plans[at], plans[at].by_source[task.source]))
             for task, at in zip(tasks, places, strict=True)
         ]
-        for code in written:
-            mark_generated(code.text)
+        self._generated.update(code.text for code in written)
         return written
 
     def write_sources(self, design: Design, src: Path) -> Path:
-        return write_sources(
-            self.plan(design), {source: code.text for source, code in design.code.items()}, src
-        )
+        return write_files(self._source_files(design), src)
 
     def candidate(self, design: Design) -> Candidate:
         (result,) = self.candidates([design])
@@ -74,12 +71,13 @@ class CompileSession:
         keys = [design.model_dump_json() for design in designs]
         new = {key: design for key, design in zip(keys, designs, strict=True) if key not in self._candidates}
         platforms: list[Platform] = ["gpu"] if self.platform == "gpu" else ["gpu", "host"]
-        folders = [
-            self.write_sources(design, Path(tempfile.mkdtemp(dir=self.folder))) for design in new.values()
-        ]
-        jobs = [
-            LibraryJob(src, None, self.target.arch, platform) for src in folders for platform in platforms
-        ]
+        jobs = []
+        for files in map(self._source_files, new.values()):
+            src, generated = (
+                write_files(files, Path(tempfile.mkdtemp(dir=self.folder))),
+                generated_files(files),
+            )
+            jobs += [LibraryJob(src, None, self.target.arch, each, generated=generated) for each in platforms]
         results = iter(compile_libraries(jobs) if jobs else [])
         for key, design in new.items():
             built = [next(results) for _ in platforms]
@@ -95,6 +93,13 @@ class CompileSession:
         for task, code, place in zip(tasks, self.generate(design, tasks), _places(tasks), strict=True):
             variants.setdefault(place, {})[task.source] = code
         self.candidates([design.with_code(variant) for variant in variants.values()])
+
+    def _source_files(self, design: Design) -> dict[str, str]:
+        steps = {
+            source: GeneratedSource(code.text) if code.text in self._generated else code.text
+            for source, code in design.code.items()
+        }
+        return source_files(self.plan(design), steps)
 
     def _candidate_of(self, design: Design, library: Library) -> Candidate:
         return Candidate(library.path, self.manifest, self.plan(design), library.not_run)

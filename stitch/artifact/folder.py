@@ -12,12 +12,14 @@ import itertools
 import json
 import os
 import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from stitch.artifact.headers import INCLUDE, format_1_headers, write_headers
 from stitch.artifact.manifest import Manifest, read_manifest
 from stitch.errors import HarnessError, UsageError
 
@@ -48,15 +50,32 @@ class Build:
             )
         return path
 
-    def checked_sources(self) -> Path:
+    @contextlib.contextmanager
+    def sources(self) -> Iterator[Path]:
+        """A private copy of `src` as it is now, edits included, with the headers that it is compiled with."""
+        if not (self.path / SOURCES).is_dir():
+            raise UsageError(f"{self.path / SOURCES} is missing.", "Copy the build again, or rebuild it.")
+        with tempfile.TemporaryDirectory(prefix="stitch-sources-") as scratch:
+            src = Path(scratch, SOURCES)
+            shutil.copytree(self.path / SOURCES, src, symlinks=True)
+            if self.manifest.format_version == 1 and not os.path.lexists(src / INCLUDE):
+                src.chmod(0o700)  # The build may be read-only.
+                write_headers(format_1_headers(), src)
+            yield src
+
+    def check_sources(self) -> None:
+        """Raises unless all that would be compiled is as it was when the build was published."""
         folder = self.path / SOURCES
         listed = {name for name in self.manifest.files if name.startswith(f"{SOURCES}/")}
-        present = {f"{SOURCES}/{name}" for name in _files_in(folder) if name.endswith((".cu", ".cpp"))}
+        present = {
+            f"{SOURCES}/{name}"
+            for name in _files_in(folder)
+            if name.endswith((".cu", ".cpp")) or name.startswith(f"{INCLUDE}/")
+        }
         if extra := present - listed:
             raise UsageError(f"{self.path / min(extra)} is no part of this build.", "Remove it, or rebuild.")
         for name in sorted(listed):
             self.checked(name)
-        return folder
 
 
 @dataclass(frozen=True)

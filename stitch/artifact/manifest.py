@@ -17,7 +17,8 @@ from stitch.ir.signature import Signature
 from stitch.ir.symbolic.expr import Shape
 from stitch.ir.types import DType, Symbol, TensorType
 
-FORMAT_VERSION = 1
+# Builds of format 1 carry no headers.
+FORMAT_VERSION = 2
 
 
 class Record(BaseModel):

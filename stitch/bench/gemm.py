@@ -24,10 +24,9 @@ from stitch.ir.symbolic.expr import Size, var
 from stitch.ir.types import DType, Symbol
 from stitch.kernels.candidates import candidates
 from stitch.kernels.configs import CublasLtGemm, Strategy
-from stitch.kernels.emit import step_source
 from stitch.kernels.gemm.tiles import FEW_ROWS
 from stitch.planning.planner import make_plan, with_strategies
-from stitch.planning.sources import write_sources
+from stitch.planning.sources import generated_files, source_files, write_files
 from stitch.runtime.extension import Extension
 from stitch.schedule.plan import Plan
 from stitch.target.spec import Target
@@ -97,13 +96,13 @@ class GemmSuite:
                     plans[key] = with_strategies(plan, {plan.steps[0].source: strategy})
         platform: Platform = "gpu" if self.device.type == "cuda" else "host"
         with tempfile.TemporaryDirectory() as scratch:
-            folders = [
-                write_sources(
-                    plan, {s.source: step_source(plan, s) for s in plan.steps}, Path(scratch, str(at))
+            jobs = []
+            for at, files in enumerate(map(source_files, plans.values())):
+                src = write_files(files, Path(scratch, str(at)))
+                jobs.append(
+                    LibraryJob(src, None, self.target.arch, platform, generated=generated_files(files))
                 )
-                for at, plan in enumerate(plans.values())
-            ]
-            built = compile_libraries([LibraryJob(src, None, self.target.arch, platform) for src in folders])
+            built = compile_libraries(jobs)
         for key, library in zip(plans, built, strict=True):
             if isinstance(library, CompileError):
                 raise library

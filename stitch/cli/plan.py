@@ -20,8 +20,8 @@ def plan(
 ) -> None:
     """Show a program's steps, each with its reason and its floor. Nothing is compiled."""
     with working(as_json) as progress:
+        from stitch.artifact.documents import plan_yaml
         from stitch.driver.inspection import plan_program
-        from stitch.driver.write import plan_yaml
         from stitch.frontend.program.load import load_program
         from stitch.report.terminal import show_plan
 

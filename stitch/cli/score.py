@@ -95,8 +95,9 @@ def _task(
     program: Path | None,
     options: dict[str, Any],
 ) -> Task:
+    from stitch.artifact.documents import GRAPH, read_graph
     from stitch.artifact.folder import SOURCES, open_build
-    from stitch.artifact.reader import GRAPH, read_graph, read_plan
+    from stitch.planning.stored import read_plan
     from stitch.rubrics.settings import nearest, read_text
     from stitch.rubrics.tasks import StoredBuild, Task
 

@@ -127,9 +127,10 @@ def _verify_build(
     progress: Progress,
 ) -> Report:
     """Options that no flag has set are the build's own."""
-    from stitch.artifact.folder import SOURCES, open_build
-    from stitch.artifact.reader import read_graph, read_plan
+    from stitch.artifact.documents import read_graph
+    from stitch.artifact.folder import open_build
     from stitch.driver.fallbacks import has_foreign_ops
+    from stitch.planning.stored import read_plan
     from stitch.runtime.extension import resolve_device
     from stitch.verify.gate import Gate
     from stitch.verify.integrity.rebuild import Rebuild
@@ -140,8 +141,8 @@ def _verify_build(
     if program is None and len(unset) < 4:
         raise UsageError("--dtype, --tf32, --mode and --set change a program.", "Pass --program too.")
     sanitizing = workers.launch if settings.sanitize else None
-    src, arch = build.path / SOURCES, build.manifest.arch
-    with Rebuild(src, plan, arch, device, not settings.compile_only, sanitizing) as rebuild:
+    arch, runs = build.manifest.arch, not settings.compile_only
+    with build.sources() as src, Rebuild(src, plan, arch, device, runs, sanitizing) as rebuild:
         if program is None:
             reference = Reference.stored(read_graph(build.path), build, device, options.weights)
             notes = [_NO_PROGRAM]

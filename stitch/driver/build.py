@@ -17,6 +17,7 @@ from stitch.agents.compile_session import CompileSession
 from stitch.agents.planner import Planner
 from stitch.agents.state import BuildState, Design, Tuning
 from stitch.agents.verifier import Verifier
+from stitch.artifact.documents import EXCHANGES
 from stitch.artifact.folder import SOURCES, check_replaceable, staging
 from stitch.artifact.manifest import Manifest, Mode, ProgramFile, describe
 from stitch.driver import write
@@ -226,9 +227,7 @@ class BuildJob:
 
         from stitch.agents.llm.session import account, model_roles
 
-        with model_roles(
-            options.llm, self.store.progress / write.EXCHANGES, planner, coder, verifier
-        ) as models:
+        with model_roles(options.llm, self.store.progress / EXCHANGES, planner, coder, verifier) as models:
             roles = graph.Roles(models.planner, models.coder, models.verifier, models.final_test)
             state = graph.run(roles, start, checkpoint, self._say_resumed)
             state.notes.append(account(models.chat, state))
@@ -237,7 +236,7 @@ class BuildJob:
     def _write_reports(self, destination: Path, result: StoredResult) -> None:
         write.write_reports(destination, result.report, self.compiler.plan(result.design), result.design)
         if self.options.llm:
-            shutil.copy(self.store.progress / write.EXCHANGES, destination)
+            shutil.copy(self.store.progress / EXCHANGES, destination)
 
     def _say_resumed(self, state: BuildState) -> None:
         self.progress.say(f"Resuming from the checkpoint, in round {max(len(state.rounds), 1)}.")

@@ -6,12 +6,12 @@ import torch
 
 from stitch.agents.verifier import PROFILED_STEPS
 from stitch.artifact import folder
-from stitch.artifact.reader import read_plan
 from stitch.driver.summary import plan_details
 from stitch.errors import HarnessError, UsageError
 from stitch.frontend.capture import capture
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.planning.planner import make_plan
+from stitch.planning.stored import read_plan
 from stitch.profile.session import profile_call
 from stitch.progress import Progress
 from stitch.report import wording

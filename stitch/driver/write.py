@@ -4,29 +4,19 @@ import shutil
 from pathlib import Path
 
 import jinja2
-import yaml
-from pydantic import TypeAdapter
 
 from stitch.agents.compile_session import CompileSession
 from stitch.agents.state import Design
 from stitch.artifact import folder
-from stitch.artifact.reader import GRAPH, PLAN
+from stitch.artifact.documents import MODEL_NEW, PLAN, REPORT, REPORT_PAGE, plan_yaml, write_graph
+from stitch.artifact.headers import installed_headers, write_headers
 from stitch.frontend.capture import Capture
 from stitch.frontend.program.constructor import record_arguments
-from stitch.ir.graph import Graph
 from stitch.report import html
 from stitch.report.model import Report
 from stitch.runtime.weights import write_weights
 from stitch.schedule.plan import Plan
 from stitch.toolchain.library import compile_library
-
-MODEL_NEW = "model_new.py"
-EXCHANGES = "exchanges.jsonl"
-REPORT = "report.json"
-REPORT_PAGE = "report.html"
-
-# The C version is ten times as fast, which a plan of thousands of nodes needs.
-_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
 def write_contents(
@@ -34,12 +24,13 @@ def write_contents(
 ) -> None:
     """Everything but the reports, for a folder that will be renamed to `target`."""
     src = compiler.write_sources(design, staged / folder.SOURCES)
+    write_headers(installed_headers(), src)
     compile_library(src, staged / folder.LIBRARY, compiler.target.arch, "gpu")
     shutil.copyfile(src / folder.HEADER, staged / folder.HEADER)
     # The library's mode is from the cache, and so from whatever the umask was then.
     shutil.copymode(staged / folder.HEADER, staged / folder.LIBRARY)
     write_weights(staged / folder.WEIGHTS, capture.weights)
-    (staged / GRAPH).write_bytes(TypeAdapter(Graph).dump_json(capture.graph) + b"\n")
+    write_graph(capture.graph, staged)
     (staged / PLAN).write_text(plan_yaml(compiler.plan(design)), encoding="utf-8")
     (staged / MODEL_NEW).write_text(_model_new(capture, target), encoding="utf-8")
 
@@ -48,11 +39,6 @@ def write_reports(staged: Path, report: Report, plan: Plan, design: Design) -> N
     sources = {step.source: design.code[step.source].text for step in (*plan.steps, *plan.packing)}
     (staged / REPORT).write_text(report.to_json(), encoding="utf-8")
     (staged / REPORT_PAGE).write_text(html.render(report, plan, sources), encoding="utf-8")
-
-
-def plan_yaml(plan: Plan) -> str:
-    fields = plan.model_dump(mode="json")
-    return yaml.dump(fields, Dumper=_DUMPER, sort_keys=False, default_flow_style=None, width=110)
 
 
 def _model_new(capture: Capture, target: Path) -> str:

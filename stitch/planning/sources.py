@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stitch.artifact.folder import HEADER
+from stitch.artifact.headers import CUDA_ROOT
 from stitch.codegen.cpp import size_expression
 from stitch.ir import ops
 from stitch.ir.graph import Node
@@ -15,8 +16,6 @@ from stitch.ir.types import DType, TensorType
 from stitch.kernels.emit import can_generate, step_source
 from stitch.schedule.memory.streams import branches_of
 from stitch.schedule.plan import Plan, Step
-from stitch.toolchain.batches import is_generated, mark_generated
-from stitch.toolchain.recipes import CUDA_ROOT
 
 _PREAMBLE = """\
 // What the model takes and gives, and the steps that compute it. <runtime/model.h> explains the tables.
@@ -37,6 +36,15 @@ class _Tensor:
     mutated: bool = False
 
 
+class GeneratedSource(str):
+    """The text of a step, just as the code generator wrote it. Any edit of it gives a plain `str`."""
+
+
+def generated_files(files: Mapping[str, str]) -> frozenset[str]:
+    """The names to hand to the toolchain as `generated`."""
+    return frozenset(name for name, text in files.items() if isinstance(text, GeneratedSource))
+
+
 def step_file(source: str) -> str:
     return f"steps/{source}.cu"
 
@@ -50,9 +58,9 @@ def source_files(plan: Plan, steps: Mapping[str, str] | None = None) -> dict[str
     files, given = host_sources(plan), steps or {}
     for source, step in plan.by_source.items():
         text = given.get(source)
-        if text is None or (can_generate(plan, step) and not is_generated(text.encode())):
-            mark_generated(generated := step_source(plan, step))
-            text = generated if text is None else text
+        if text is None or (can_generate(plan, step) and not isinstance(text, GeneratedSource)):
+            generated = GeneratedSource(step_source(plan, step))
+            text = generated if text is None or text == generated else text
         files[step_file(source)] = text
     return files
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from stitch.artifact.headers import header_root
 from stitch.rubrics.evidence import KernelEvidence
 from stitch.toolchain import cache
 from stitch.toolchain.objects import CompilerPool, Unit
@@ -19,9 +20,13 @@ _FREE = ("mov.", "ld.param", "cvta.", "ret")
 _WEIGHTS = ((r"(div|rcp|sqrt)\.r[nzmp]\.", 8), (r".*\.(approx|f64)\b", 4))
 
 
-def compile_kernels(file: Path, arch: str) -> list[KernelEvidence]:
-    """Through ptxas, so that what passes here is valid for the GPU. Raises CompileError."""
-    unit = Unit.of(file, file.parent, toolchain_for(arch, "gpu", sanitize=False).device)
+def compile_kernels(file: Path, arch: str, src: Path | None = None) -> list[KernelEvidence]:
+    """Through ptxas, so that what passes here is valid for the GPU. Raises CompileError.
+
+    It uses the headers that `src` carries, if any.
+    """
+    recipe = toolchain_for(arch, "gpu", sanitize=False).device
+    unit = Unit.of(file, file.parent, recipe.with_headers(header_root(file, src)) if src else recipe)
     entry = cache.section("ptx") / f"{unit.key}.ptx"
     if not cache.use(entry):
         with cache.scratch(entry.parent) as scratch:

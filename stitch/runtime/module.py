@@ -251,7 +251,9 @@ def open_extension(
     elif compile_for_host is None:
         raise UsageError("Running a build on the CPU takes the toolchain.", "Call `stitch.load`.")
     else:
-        library = compile_for_host(build.checked_sources(), build.manifest.arch)
+        build.check_sources()
+        with build.sources() as src:
+            library = compile_for_host(src, build.manifest.arch)
     return Extension(library, build.manifest, chosen)
 
 

@@ -6,7 +6,6 @@ else wrote, or edited, is compiled alone.
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -21,7 +20,6 @@ _TENSOR_CORE_WORK = 4
 _LEAST_WORK, _MOST_WORK = 8, 24
 
 _INCLUDE = re.compile(rb"^#include <.*>$", re.MULTILINE)
-_generated: set[bytes] = set()
 
 
 @dataclass(frozen=True)
@@ -30,14 +28,6 @@ class Compiled:
 
     path: Path
     factory: str | None = None
-
-
-def mark_generated(text: str) -> None:
-    _generated.add(hashlib.sha256(text.encode()).digest())
-
-
-def is_generated(text: bytes) -> bool:
-    return hashlib.sha256(text).digest() in _generated
 
 
 def cached(unit: Unit) -> Compiled | None:
@@ -55,7 +45,7 @@ def divide(units: Iterable[Unit], cores: int) -> list[list[Unit]]:
     alone: list[list[Unit]] = []
     kinds: dict[object, list[Unit]] = defaultdict(list)
     for unit in units:
-        if is_generated(unit.text):
+        if unit.is_generated:
             kinds[unit.recipe, unit.shortcuts, *_INCLUDE.findall(unit.text)].append(unit)
         else:
             alone.append([unit])

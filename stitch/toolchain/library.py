@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
+from stitch.artifact.headers import CUDA_ROOT, INCLUDE, TWINS, header_root
 from stitch.errors import HarnessError, UsageError
 from stitch.toolchain import batches, cache
 from stitch.toolchain.includes import IncludeScanner
 from stitch.toolchain.link import link, undefined_symbols
 from stitch.toolchain.objects import CompileError, CompilerPool, Unit
-from stitch.toolchain.recipes import CUDA_ROOT, SHIM_ROOT, Platform, Toolchain, toolchain_for
+from stitch.toolchain.recipes import CompileRecipe, Platform, Toolchain, toolchain_for
 
 __all__ = ["CompileError", "Library", "LibraryJob", "Platform", "compile_libraries", "compile_library"]
 
@@ -26,13 +27,19 @@ _Objects: TypeAlias = dict[str, Future[dict[str, batches.Compiled | CompileError
 
 @dataclass(frozen=True)
 class LibraryJob:
-    """Without an `output`, the library stays in the cache. `sanitize` needs `find.sanitizer_environment`."""
+    """A `src` folder to compile. Without an `output`, the library stays in the cache.
+
+    `generated` has the paths under `src_dir` of the steps that are just as the code generator wrote them, and
+    which therefore use the installed headers and may share an object file.
+    `sanitize` needs `find.sanitizer_environment`.
+    """
 
     src_dir: Path
     output: Path | None
     arch: str
     target: Platform
     sanitize: bool = False
+    generated: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -50,9 +57,14 @@ class Library:
 
 
 def compile_library(
-    src_dir: Path, output: Path | None, arch: str, target: Platform, sanitize: bool = False
+    src_dir: Path,
+    output: Path | None,
+    arch: str,
+    target: Platform,
+    sanitize: bool = False,
+    generated: Collection[str] = (),
 ) -> Library:
-    (result,) = compile_libraries([LibraryJob(src_dir, output, arch, target, sanitize)])
+    (result,) = compile_libraries([LibraryJob(src_dir, output, arch, target, sanitize, generated)])
     if isinstance(result, CompileError):
         raise result
     return result
@@ -95,9 +107,15 @@ def _units_of(job: LibraryJob, toolchain: Toolchain, scanner: IncludeScanner) ->
     root = Path(job.src_dir).absolute()
     if not (root / "model.cpp").is_file():
         raise UsageError(f"{root} has no model.cpp.", "Pass the `src` folder of a build.")
+
+    def unit(source: Path, recipe: CompileRecipe) -> Unit:
+        if source.relative_to(root).as_posix() in job.generated:
+            return replace(Unit.of(source, root, recipe, scanner), is_generated=True)
+        return Unit.of(source, root, recipe.with_headers(header_root(source, root)), scanner)
+
     return [
-        *(Unit.of(source, root, toolchain.device, scanner) for source in sorted(root.rglob("*.cu"))),
-        *(Unit.of(source, root, toolchain.tables, scanner) for source in sorted(root.rglob("*.cpp"))),
+        *(unit(source, toolchain.device) for source in sorted(root.rglob("*.cu"))),
+        *(unit(source, toolchain.tables) for source in sorted(root.rglob("*.cpp"))),
         *(Unit.of(source, CUDA_ROOT, toolchain.host, scanner) for source in toolchain.support),
     ]
 
@@ -117,15 +135,25 @@ def _finish(
     except CompileError as error:
         return error
 
-    twins = {file for unit in units for file in unit.files if file.is_relative_to(SHIM_ROOT / "stitch")}
-    names = (str(twin.relative_to(SHIM_ROOT)) for twin in twins)
     library = Library(
         path=path,
-        not_run=tuple(sorted(name for name in names if (CUDA_ROOT / name).is_file())),
+        not_run=_replaced_by_twins(units, job.src_dir),
         imports=tuple(undefined_symbols(runner, path)),
         step_imports={name: tuple(symbols) for name, symbols in step_imports.items()},
     )
     return library if job.output is None else replace(library, path=_copy(path, Path(job.output)))
+
+
+def _replaced_by_twins(units: Sequence[Unit], src: Path) -> tuple[str, ...]:
+    roots = (CUDA_ROOT, Path(src, INCLUDE).resolve())
+    twins = {
+        file.relative_to(root / TWINS)
+        for root in roots
+        for unit in units
+        for file in unit.files
+        if file.is_relative_to(root / TWINS / "stitch")
+    }
+    return tuple(sorted(str(name) for name in twins if any((root / name).is_file() for root in roots)))
 
 
 def _copy(library: Path, output: Path) -> Path:

@@ -7,10 +7,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from stitch.artifact.headers import CUDA_ROOT
 from stitch.toolchain import cache
 from stitch.toolchain.batches import Compiled
 from stitch.toolchain.objects import CompileError, CompilerPool
-from stitch.toolchain.recipes import CUDA_ROOT, Toolchain
+from stitch.toolchain.recipes import Toolchain
 
 _EXPORTS = CUDA_ROOT / "runtime/exports.map"
 

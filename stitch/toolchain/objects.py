@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from stitch.artifact.headers import CUDA_ROOT
 from stitch.errors import CandidateError, HarnessError
 from stitch.toolchain import cache
 from stitch.toolchain.find import tool_environment
 from stitch.toolchain.includes import IncludeScanner
-from stitch.toolchain.recipes import CUDA_ROOT, CompileRecipe
+from stitch.toolchain.recipes import CompileRecipe
 from stitch.toolchain.shortcuts import unused_headers
 
 TIME_LIMIT_SECONDS = 300
@@ -58,6 +59,7 @@ class Unit:
     text: bytes = field(repr=False)
     files: tuple[Path, ...]
     shortcuts: tuple[str, ...] = ()
+    is_generated: bool = False
 
     @classmethod
     def of(
@@ -67,7 +69,7 @@ class Unit:
         files = scanner.files_of(source, recipe.search)
         if recipe.prelude:
             files |= scanner.files_of(recipe.prelude, recipe.search)
-        key = cache.key_of(source.name, recipe.identity, *recipe.command, *files.values())
+        key = cache.key_of(source.name, recipe.identity, *recipe.compiler, *files.values())
         shortcuts = unused_headers(files) if recipe.is_nvcc else ()
         return cls(source, root, recipe, key, files[source.resolve()], tuple(files), shortcuts)
 

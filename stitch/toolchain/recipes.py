@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from stitch.artifact.headers import CUDA_ROOT, TWINS
 from stitch.errors import UsageError
 from stitch.toolchain.find import find_cuda_libraries, find_cxx, find_nvcc, native_target
 
 Platform: TypeAlias = Literal["gpu", "host"]
 
-CUDA_ROOT = Path(__file__).resolve().parent.parent / "cuda"
-SHIM_ROOT = CUDA_ROOT / "host"
+SHIM_ROOT = CUDA_ROOT / TWINS
 
 _LANGUAGE = ("-std=c++20", "-O3")
 _PRIVATE = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-fno-gnu-unique")
@@ -27,13 +27,28 @@ _SANITIZERS = ("-fsanitize=address,alignment,bounds", "--param=asan-stack=0", "-
 
 @dataclass(frozen=True)
 class CompileRecipe:
-    """How to compile one kind of file. `identity` holds what else decides the output, such as versions."""
+    """How to compile one kind of file. `identity` holds what else decides the output, such as versions.
 
-    command: tuple[str, ...]
+    `search` has the folders of stitch's headers. An object's key holds their text and not their place, so
+    a carried header shares its objects with an installed one that is the same.
+    """
+
+    compiler: tuple[str, ...]
     identity: str
     search: tuple[Path, ...]
     prelude: Path | None = None
     is_nvcc: bool = False
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        return (*self.compiler, *(f"-I{folder}" for folder in self.search))
+
+    def with_headers(self, root: Path) -> CompileRecipe:
+        """Looks in the set of headers under `root` first."""
+        if root == CUDA_ROOT:
+            return self
+        first = (root / folder.relative_to(CUDA_ROOT) for folder in self.search)
+        return replace(self, search=(*first, *self.search))
 
 
 @dataclass(frozen=True)
@@ -68,7 +83,7 @@ def arch_number(arch: str) -> int:
 
 def _for_gpu(number: int) -> Toolchain:
     cxx, nvcc, cuda = find_cxx(), find_nvcc(), find_cuda_libraries()
-    common = (*_LANGUAGE, f"-DSTITCH_ARCH={number}", f"-I{CUDA_ROOT}", *(f"-I{d}" for d in cuda.include_dirs))
+    common = (*_LANGUAGE, f"-DSTITCH_ARCH={number}", *(f"-I{d}" for d in cuda.include_dirs))
     host_flags = (*_PRIVATE, "-fno-strict-aliasing")
     # Only sm_90 has the instructions of sm_90a. The others carry PTX, so that later GPUs can run them.
     code = (
@@ -94,12 +109,12 @@ def _for_gpu(number: int) -> Toolchain:
 def _for_host(number: int, sanitize: bool) -> Toolchain:
     cxx = find_cxx()
     search = (SHIM_ROOT, CUDA_ROOT)
-    common = (str(cxx.path), *_LANGUAGE, *_PRIVATE, f"-DSTITCH_ARCH={number}", *(f"-I{d}" for d in search))
+    common = (str(cxx.path), *_LANGUAGE, *_PRIVATE, f"-DSTITCH_ARCH={number}")
     identity = cxx.identity + native_target(cxx.path)
     plain = CompileRecipe((*common, *_DEVICE_CODE_ON_HOST), identity, search, SHIM_ROOT / "shim/prelude.h")
     return Toolchain(
         target="host",
-        device=replace(plain, command=(*plain.command, *_SANITIZERS)) if sanitize else plain,
+        device=replace(plain, compiler=(*plain.compiler, *_SANITIZERS)) if sanitize else plain,
         # The steps' precompiled headers halve the time that these take.
         tables=plain,
         # Shadow stacks (`-fcf-protection`) would stop the switch between fibers.

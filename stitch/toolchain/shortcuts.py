@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 
-from stitch.toolchain.recipes import CUDA_ROOT
+from stitch.artifact.headers import CUDA_ROOT
 
 _COMMENT = re.compile(rb"//[^\n]*")
 _SWITCHES = CUDA_ROOT / "stitch/step.cuh"

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stitch.agents.llm.chat import Exchange
+from stitch.artifact.documents import EXCHANGES
 from stitch.artifact.folder import open_build
-from stitch.artifact.reader import read_plan
-from stitch.driver.write import EXCHANGES
 from stitch.errors import UsageError
 from stitch.kernels.emit import step_source
+from stitch.planning.stored import read_plan
 from stitch.rubrics.settings import read_jsonl, validated
 from stitch.rubrics.tasks import Task, digest, program_files
 

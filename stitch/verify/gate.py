@@ -107,6 +107,8 @@ class Gate:
                     f"inline PTX, cooperative groups or other CUDA libraries. {error.cause[:1000]}"
                 )
                 checks.append(guards.undecided("gpu", words))
+            elif len(libraries) > 1:
+                checks += audit.audit_twins(rebuild.src, libraries[1])
             if self._settings.compile_only or verdict_of(checks) != "pass":
                 return self._without_running("build", checks)
             manifest = describe(self._reference.graph, self._reference.signature, arch)

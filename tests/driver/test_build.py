@@ -14,7 +14,7 @@ import stitch
 from stitch.agents import compile_session
 from stitch.agents.llm.task import task_text
 from stitch.agents.state import Design
-from stitch.artifact import reader
+from stitch.artifact.documents import read_graph
 from stitch.driver import write
 from stitch.driver.build import build
 from stitch.driver.options import BuildOptions
@@ -22,6 +22,7 @@ from stitch.driver.store import StoredResult, open_store
 from stitch.errors import CandidateError, HarnessError, StitchError, UsageError
 from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.kernels.candidates import safest
+from stitch.planning.stored import read_plan
 from stitch.profile import driver
 from stitch.profile.job import write_job
 from stitch.progress import Progress
@@ -72,10 +73,10 @@ def test_the_folder_is_whole_and_computes_the_model(built, program):
         *("manifest.json", "graph.json", "plan.yaml", "src", "libmodel.so", "stitch.h"),
         *("weights.safetensors", "model_new.py", "report.json", "report.html"),
     }
-    plan = reader.read_plan(target)
+    plan = read_plan(target)
     assert [step.name for step in plan.steps] == [row.name for row in report.steps]
     assert {path.stem for path in (target / "src/steps").iterdir()} == set(plan.by_source)
-    assert len(reader.read_graph(target).inputs) == len(plan.steps) == 2
+    assert len(read_graph(target).inputs) == len(plan.steps) == 2
     assert {"capture", "compile", "verify", "total"} <= json.loads((target / "report.json").read_text())[
         "seconds"
     ].keys()

@@ -6,12 +6,13 @@ import subprocess
 import pytest
 import torch
 
+from stitch.artifact.headers import CUDA_ROOT
 from stitch.errors import HarnessError, UsageError
 from stitch.runtime.extension import Extension
 from stitch.toolchain import batches, find, objects
 from stitch.toolchain.includes import IncludeScanner
 from stitch.toolchain.library import CompileError, LibraryJob, compile_libraries, compile_library
-from stitch.toolchain.recipes import CUDA_ROOT, CompileRecipe, toolchain_for
+from stitch.toolchain.recipes import CompileRecipe, toolchain_for
 from tests.runtime.handmade import tally_manifest, tally_plan, tally_steps, write_sources
 
 
@@ -77,10 +78,8 @@ def test_damaged_objects_libraries_and_symbols_are_made_again(tmp_path):
 def test_generated_steps_share_a_run_of_the_compiler_and_others_never_join_them(tmp_path, monkeypatch):
     src = sources(tmp_path / "src")
     steps = {name: src / f"steps/{name}.cu" for name in ("pack", "multiply", "pick", "finish")}
-    for name, path in steps.items():
+    for path in steps.values():
         path.write_text(f"{path.read_text()}// {os.urandom(8).hex()}\n")
-        if name != "pick":
-            batches.mark_generated(path.read_text())
     compiled, produce = [], objects.CompilerPool._produce
     monkeypatch.setattr(
         objects.CompilerPool, "_produce", lambda *x: compiled.append(x[1].source) or produce(*x)
@@ -88,7 +87,8 @@ def test_generated_steps_share_a_run_of_the_compiler_and_others_never_join_them(
 
     def compile_steps():
         compiled.clear()
-        library = compile_library(src, None, "sm_90", "host")
+        generated = [f"steps/{name}.cu" for name in steps if name != "pick"]
+        library = compile_library(src, None, "sm_90", "host", generated=generated)
         return library, sorted(source.stem for source in compiled if source.suffix == ".cu")
 
     library, names = compile_steps()
@@ -101,7 +101,6 @@ def test_generated_steps_share_a_run_of_the_compiler_and_others_never_join_them(
 
     for name, ending in (("pack", "// again"), ("finish", "mistake")):
         steps[name].write_text(steps[name].read_text() + ending)
-        batches.mark_generated(steps[name].read_text())
     with pytest.raises(CompileError, match="`finish` does not compile"):
         compile_steps()
 

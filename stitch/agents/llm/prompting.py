@@ -12,18 +12,20 @@ import jinja2
 
 from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.agents.state import Attempt
+from stitch.artifact.headers import TWINS, HeaderSet, included_names, installed_headers
 from stitch.codegen.formula import Formula
 from stitch.ir.graph import Node
 from stitch.kernels.frame import body_in_frame, step_formula
 from stitch.profile.results import Counters, RooflineClass
 from stitch.report import wording
 from stitch.schedule.plan import Plan, Step
-from stitch.toolchain.recipes import CUDA_ROOT, SHIM_ROOT
 from stitch.verify.results import Check
 
 MAX_RIVALS = 4
 # With these, a compact prompt stays within about 256 tokens.
 COMPACT_CODE_LENGTH, COMPACT_FINDING_LENGTH = 160, 100
+
+_BASIC_HEADERS = ("step.cuh", "vec.cuh", "reduce.cuh")
 
 _QUOTED_VALUES = re.compile(r" is \S+, (where float64 gives \S+ and eager|and should be) [^\s;]+")
 _DECIMAL = re.compile(r"-?\d+\.\d+(e[-+]?\d+)?")
@@ -63,6 +65,7 @@ class Situation:
     rejected: str = ""
     finding: str = ""
     advice: str = ""
+    headers: HeaderSet = field(default_factory=installed_headers, repr=False)
 
     @property
     def rivals(self) -> list[Attempt]:
@@ -110,10 +113,13 @@ def coder_prompts(situation: Situation, shelves: RetrievalIndex, compact: bool =
     kinds |= {plan.graph[name].op.kind for name in step.nodes}
     bound = situation.position.bound if situation.position else ""
     query = " ".join([*sorted(kinds), step.strategy.name, bound, situation.advice, situation.finding[:200]])
+    # The notes and the prompt's own words name things in the installed headers, which a build's may lack.
+    is_installed = situation.headers == installed_headers()
     extras = {
-        "passages": shelves.search(query),
-        "headers": _headers(situation.source),
-        "index": _header_index(),
+        "is_installed": is_installed,
+        "passages": shelves.search(query) if is_installed else [],
+        "headers": _shown_headers(situation.source, situation.headers),
+        "index": _header_index(situation.headers),
     }
     return render("coder", _skill(situation.finding), step.source, **_facts(situation), **extras)
 
@@ -185,29 +191,23 @@ def describe_node(node: Node) -> str:
     return f"{node}   # {node.origin.code}" if node.origin.code else str(node)
 
 
-def _headers(source: str) -> dict[str, str]:
-    """What the source includes, in full, with the headers that every step stands on."""
+def _shown_headers(source: str, headers: HeaderSet) -> dict[str, str]:
+    """What the source includes, in full, after the headers that every step stands on."""
+    basic = [name for file in _BASIC_HEADERS for name in headers if name.endswith(f"/{file}")]
     names = [
-        "step.cuh",
-        "common/vec.cuh",
-        "common/reduce.cuh",
-        *re.findall(r"#include <stitch/([\w/]+\.cuh)>", source),
+        name for name in (*basic, *included_names(source)) if name in headers and name.startswith("stitch/")
     ]
-    names += [
-        name
-        for name in ("gemm/epilogue.cuh", "attention/problem.cuh")
-        if any(name in other for other in names)
-    ]
-    paths = {name: CUDA_ROOT / "stitch" / name for name in names}
-    return {name: path.read_text(encoding="utf-8").strip() for name, path in paths.items() if path.is_file()}
+    return {name: headers[name].decode(errors="replace").strip() for name in names}
 
 
-def _header_index() -> list[str]:
+def _header_index(headers: HeaderSet) -> list[str]:
     """Each header with its first line, and whether the shim can run code that includes it."""
     lines = []
-    for path in sorted((CUDA_ROOT / "stitch").rglob("*.cuh")):
-        name, text = path.relative_to(CUDA_ROOT), path.read_text(encoding="utf-8")
-        needs_gpu = "asm volatile" in text and not (SHIM_ROOT / name).exists() and "__CUDA_ARCH__" not in text
+    for name in (name for name in headers if name.startswith("stitch/")):
+        text = headers[name].decode(errors="replace")
+        needs_gpu = (
+            "asm volatile" in text and f"{TWINS}/{name}" not in headers and "__CUDA_ARCH__" not in text
+        )
         summary = text.partition("\n")[0].removeprefix("// ")
         lines.append(f"<{name}>{' (GPU only)' if needs_gpu else ''}: {summary}")
     return lines

@@ -6,30 +6,37 @@ from pathlib import Path
 
 from stitch.agents.llm.prompting import Situation, coder_prompts
 from stitch.agents.llm.retrieval import RetrievalIndex
+from stitch.artifact.documents import REPORT
 from stitch.artifact.folder import SOURCES, open_build
-from stitch.artifact.reader import read_plan
+from stitch.artifact.headers import header_root, read_headers
 from stitch.driver.fallbacks import HOW_TO_WRITE, missing_sources
-from stitch.driver.write import REPORT
 from stitch.errors import UsageError
+from stitch.planning.stored import read_plan
 from stitch.report.model import Report
 from stitch.suggestions import suggestion
 
 
 def task_text(directory: Path, name: str) -> str:
     """The source is the file as it is now, with any edits."""
-    build = open_build(directory).path
-    plan = read_plan(build)
+    build = open_build(directory)
+    plan = read_plan(build.path)
     if name not in plan.by_name:
         raise UsageError(f"{directory} has no step {name}.", suggestion(name, plan.by_name, "Its steps are"))
     step = plan.by_name[name]
     file = Path(SOURCES, "steps", f"{step.source}.cu")
     try:
-        situation = Situation(plan, step, (build / file).read_text(encoding="utf-8", errors="replace"))
+        source = (build.path / file).read_text(encoding="utf-8", errors="replace")
+        with build.sources() as src:
+            situation = Situation(
+                plan, step, source, headers=read_headers(header_root(build.path / file, src))
+            )
     except OSError as error:
         raise UsageError(f"Cannot read {directory / file}: {error.strerror}.", "Rebuild it.") from None
     with contextlib.suppress(OSError, ValueError, StopIteration):
         row = next(
-            row for row in Report.model_validate_json((build / REPORT).read_bytes()).steps if row.name == name
+            row
+            for row in Report.model_validate_json((build.path / REPORT).read_bytes()).steps
+            if row.name == name
         )
         situation = replace(situation, us=row.us, position=row.position)
     if step.source in missing_sources(plan):

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from pydantic import TypeAdapter
 
-from stitch.artifact.folder import SOURCES, open_build
+from stitch.artifact.folder import open_build
+from stitch.artifact.headers import INCLUDE, format_1_headers
 from stitch.codegen.formula import Formula
 from stitch.errors import UsageError
 from stitch.frontend.capture import capture
@@ -18,7 +19,7 @@ from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.ir.graph import Graph
 from stitch.kernels.frame import framed, step_formula
 from stitch.planning.planner import make_plan, with_strategies
-from stitch.planning.sources import source_files, step_file, write_files
+from stitch.planning.sources import source_files, step_file
 from stitch.rubrics.forward import model_formula
 from stitch.rubrics.settings import nearest, read_text, validated
 from stitch.rubrics.tasks import Task
@@ -28,6 +29,8 @@ from stitch.verify.reference import Reference
 
 # A group's replies come together, and a model's weights may be large.
 KEPT_TASKS = 2
+# Every prompt for a whole file had this while builds were of format 1. Its replies need those headers.
+_FORMAT_1_PROMPT = "`stitch::launch_early`"
 
 _kept: OrderedDict[tuple[str, torch.device], "Loaded"] = OrderedDict()
 
@@ -84,15 +87,18 @@ class Loaded:
     def framed(self, body: str) -> str:
         return framed(self.plan, self.step, self.formula, body)
 
-    def write_sources(self, src: Path, text: str | None) -> None:
-        """The whole model's, with `text` for the task's step."""
-        plan = self.plan
+    def source_files(self, text: str | None) -> dict[str, str]:
+        """The whole model's `src` folder, with `text` for the task's step."""
         if self.task.build:
-            home = self.task.build.folder / SOURCES
-            files = {str(x.relative_to(home)): read_text(x) for x in home.rglob("*") if x.is_file()}
+            with open_build(self.task.build.folder).sources() as home:
+                files = {str(x.relative_to(home)): read_text(x) for x in home.rglob("*") if x.is_file()}
         else:
-            files = source_files(plan)
-        write_files(files if text is None else files | {step_file(self.step.source): text}, src)
+            files = source_files(self.plan)
+            if any(_FORMAT_1_PROMPT in message.get("content", "") for message in self.task.prompt):
+                files |= {
+                    f"{INCLUDE}/{name}": content.decode() for name, content in format_1_headers().items()
+                }
+        return files if text is None else files | {step_file(self.step.source): text}
 
 
 def load(task: Task, device: torch.device) -> Loaded:

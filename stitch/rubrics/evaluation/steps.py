@@ -11,7 +11,7 @@ import torch
 from stitch.artifact.manifest import describe
 from stitch.ir import ops
 from stitch.ir.types import DType
-from stitch.planning.sources import step_file
+from stitch.planning.sources import generated_files, step_file, write_files
 from stitch.rubrics.evaluation.loading import Loaded
 from stitch.rubrics.evaluation.run import EvaluationSettings, RewardEvaluation, gpu_name
 from stitch.rubrics.evidence import Evidence, KernelEvidence, StepCode
@@ -44,34 +44,41 @@ def examine_step(loaded: Loaded, code: str | None, terms: EvaluationSettings) ->
     if is_function and code is not None:
         code = loaded.framed(code)
     with tempfile.TemporaryDirectory(prefix="stitch-reward-") as folder:
-        src = Path(folder, "src")
-        loaded.write_sources(src, code)
+        files = loaded.source_files(code)
+        src = write_files(files, Path(folder, "src"))
         checks = [audit.audit_sources(src, plan)]
         if verdict_of(checks) == "fail":
             return Evidence.of_checks(checks)
         try:
-            return _compile_and_run(loaded, src, checks, terms)
+            return _compile_and_run(loaded, src, generated_files(files), checks, terms)
         except CompileError as error:
             return Evidence.of_checks([*checks, guards.failed("compile", error.cause[:1000])])
 
 
-def kernels_of(text: str, step: Step, arch: str) -> list[KernelEvidence]:
+def kernels_of(text: str, step: Step, arch: str, src: Path | None = None) -> list[KernelEvidence]:
+    """Those of `text`, were it the step's file in `src`."""
     with tempfile.TemporaryDirectory(prefix="stitch-reward-") as folder:
         file = Path(folder, f"{step.source}.cu")
         file.write_text(text, encoding="utf-8")
-        return compile_kernels(file, arch)
+        return compile_kernels(file, arch, src)
 
 
-def _compile_and_run(loaded: Loaded, src: Path, checks: list[Check], terms: EvaluationSettings) -> Evidence:
+def _compile_and_run(
+    loaded: Loaded, src: Path, generated: frozenset[str], checks: list[Check], terms: EvaluationSettings
+) -> Evidence:
     plan, device, reference = loaded.plan, loaded.device, loaded.reference
     arch, is_function = plan.target.arch, loaded.task.form == "function"
     manifest = describe(reference.graph, reference.signature, arch)
     if device.type == "cuda":
         check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
     with _session(device, terms, shared=is_function) as session:
-        library = compile_library(src, None, arch, "gpu" if device.type == "cuda" else "host")
+        library = compile_library(
+            src, None, arch, "gpu" if device.type == "cuda" else "host", generated=generated
+        )
         checks += [guards.passed("compile"), audit.audit_imports([library], plan)]
-        if verdict_of(checks) == "fail":
+        if device.type != "cuda":
+            checks += audit.audit_twins(src, library)
+        if verdict_of(checks) != "pass":
             return Evidence.of_checks(checks, compiled=True)
         sitting = RewardEvaluation(
             reference, session, Candidate(library.path, manifest, plan, library.not_run), terms
@@ -142,10 +149,10 @@ def _step_code(loaded: Loaded, step: Step, src: Path, library: Library) -> StepC
     has_trigonometry = any(getattr(node.op, "function", "") in _TRIGONOMETRY for node in nodes)
     earlier = []
     with suppress(CompileError):  # Then there was nothing right to improve on.
-        earlier = kernels_of(current, step, plan.target.arch) if current else []
+        earlier = kernels_of(current, step, plan.target.arch, src) if current else []
     return StepCode(
         source=step.source,
-        kernels=compile_kernels(src / step_file(step.source), plan.target.arch),
+        kernels=compile_kernels(src / step_file(step.source), plan.target.arch, src),
         imports=list(library.step_imports.get(step.source, ())),
         earlier=earlier,
         needs_float64=has_trigonometry or any(node.dtype == DType.FLOAT64 for node in nodes),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from stitch.artifact.headers import INCLUDE, TWINS, edited_headers, is_header_name
 from stitch.kernels.configs import InPyTorch
 from stitch.schedule.plan import Plan
 from stitch.toolchain.library import Library
@@ -14,7 +15,7 @@ _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*(?:include\w*|import|embed)\b[ \t]*(.*)", re.MULTILINE)
 _FOREIGN_HEADER = re.compile(r'^(?![<"])|^.(/|torch/|ATen/|c10/|pybind11/|Python\.h)|\.\./')
 _ASKS_WHERE_IT_RUNS = re.compile(
-    r"\b(__CUDA_ARCH\w*|__CUDACC\w*|__NVCC__|__SANITIZE_ADDRESS__|STITCH_SHIM\w*)\b"
+    r"\b(__CUDA_ARCH\w*|__CUDACC\w*|__NVCC__|__SANITIZE_ADDRESS__|STITCH_SHIM\w*|__has_include\w*)\b"
 )
 _SIXTEEN_BITS = re.compile(
     r"\b(__half\w*|__nv_bfloat\w*|__float\w*2(half|bfloat)\w*|fp16|bf16|CUDA_R_16\w+|\w+FAST_16\w+)\b|\.f16\b"
@@ -40,14 +41,31 @@ _RUNTIME_NEEDS = ("dlopen", "dlsym", "getenv", "cudaHostAlloc", "cudaStreamSynch
 
 
 def audit_sources(src: Path, plan: Plan) -> Check:
+    """Reads every file under `src`, but for the carried headers that are just as stitch shipped them."""
+    edited = edited_headers(src)
     for path in sorted(src.rglob("*")):
         name = path.relative_to(src).as_posix()
         step = plan.by_source.get(path.stem) if name.startswith("steps/") else None
         if path.is_symlink():
             return guards.failed("includes", f"src/{name} is a link")
+        if path.is_file() and name.startswith(f"{INCLUDE}/"):
+            header = name.removeprefix(f"{INCLUDE}/")
+            if not is_header_name(header):
+                return guards.failed("includes", f"src/{name} could hide a header of CUDA or of the runtime")
+            if header not in edited:
+                continue
         for guard, words in _findings(path, plan) if path.is_file() else ():
             return guards.failed(guard, f"src/{name} {words}", step.name if step else None)
-    return guards.passed("includes")
+    return guards.passed("includes", f"edited headers: {', '.join(edited)}" if edited else "")
+
+
+def audit_twins(src: Path, on_host: Library) -> list[Check]:
+    """A host twin vouches only for the device code that stitch shipped it with, and only unedited."""
+    edited = edited_headers(src)
+    if not edited or not (on_host.not_run or any(name.startswith(f"{TWINS}/") for name in edited)):
+        return []
+    words = "the build needs a GPU: host twins would stand in for its device code"
+    return [guards.undecided("gpu", f"{words}, and src/{INCLUDE}/{edited[0]} is not as stitch shipped it")]
 
 
 def audit_imports(libraries: Sequence[Library], plan: Plan, allow_fallback: bool = False) -> Check:

@@ -9,7 +9,6 @@ from typing import Self
 
 import torch
 
-from stitch.errors import UsageError
 from stitch.schedule.plan import Plan
 from stitch.toolchain.library import CompileError, Library, LibraryJob, compile_libraries
 from stitch.toolchain.objects import CompilerPool
@@ -27,8 +26,6 @@ class Rebuild:
     def __init__(
         self, src: Path, plan: Plan, arch: str, device: torch.device, run: bool, sanitizing: Launch | None
     ) -> None:
-        if not src.is_dir():
-            raise UsageError(f"{src} is missing.", "Copy the build again, or rebuild it.")
         self.plan, self.arch = plan, arch
         self.sanitizers: Sanitizers | None = None
         self._libraries: Future[list[Library | CompileError]] | None = None
