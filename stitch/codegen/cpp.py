@@ -46,7 +46,7 @@ def storage_type(dtype: DType) -> str:
 
 
 def compute_type(dtype: DType) -> str:
-    return "float" if dtype.is_half else storage_type(dtype)
+    return storage_type(dtype.accumulator)
 
 
 def boolean(value: object) -> str:

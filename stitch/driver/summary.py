@@ -5,12 +5,12 @@ from typing import Any
 
 from stitch.agents.state import BuildState
 from stitch.driver.fallbacks import fallbacks_of
+from stitch.ir.access import ancestors
 from stitch.profile.results import Profile
 from stitch.profile.roofline import locate
 from stitch.report.model import Report, StepRow
 from stitch.schedule.plan import Plan
 from stitch.verify.results import Timing
-from stitch.verify.structure import ancestors
 
 
 def plan_details(plan: Plan, times: Mapping[str, float], profile: Profile | None = None) -> dict[str, Any]:

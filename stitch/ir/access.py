@@ -123,7 +123,7 @@ def trace(
 
 
 def reach(graph: Graph, starts: Iterable[str], stops: Callable[[str], bool]) -> tuple[list[str], list[str]]:
-    """The nodes from `starts` back to where it `stops`: those passed through, and those stopped at."""
+    """The backward slice from `starts`: the nodes passed through, and those at which it `stops`."""
     passed: dict[str, None] = {}
     stopped: dict[str, None] = {}
     pending = list(starts)[::-1]
@@ -135,3 +135,9 @@ def reach(graph: Graph, starts: Iterable[str], stops: Callable[[str], bool]) -> 
             passed[name] = None
             pending += graph[name].inputs[::-1]
     return list(passed), list(stopped)
+
+
+def ancestors(graph: Graph, names: Iterable[str], stop: Iterable[str] = ()) -> set[str]:
+    """`names` and all that they are computed from, back to the nodes in `stop` and including those."""
+    passed, stopped = reach(graph, names, set(stop).__contains__)
+    return {*passed, *stopped}

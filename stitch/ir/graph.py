@@ -53,6 +53,15 @@ class Precision:
     tf32_matmul: bool = False
     tf32_convolution: bool = False
 
+    def allows_tf32(self, op: type[ops.Op], dtype: DType) -> bool:
+        """Whether an op of this class may round its operands, of type `dtype`, to TF32."""
+        if dtype != DType.FLOAT32 or not issubclass(op, ops.Contraction):
+            return False
+        return self.tf32_convolution if issubclass(op, ops.Convolution) else self.tf32_matmul
+
+    def allows_tensor_cores(self, op: type[ops.Op], dtype: DType) -> bool:
+        return dtype.is_half or self.allows_tf32(op, dtype)
+
 
 @dataclass(frozen=True)
 class Graph:

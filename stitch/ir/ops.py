@@ -34,6 +34,8 @@ Combiner: TypeAlias = Literal["sum", "prod", "max", "min"]
 UNARY: frozenset[str] = frozenset(get_args(Unary))
 BINARY: frozenset[str] = frozenset(get_args(Binary))
 COMPARISONS: frozenset[str] = frozenset(get_args(Comparison))
+# `maximum` and `minimum` are left out: between 0.0 and -0.0, the order decides.
+COMMUTATIVE = frozenset({"add", "mul", "eq", "ne", "bitwise_and", "bitwise_or", "bitwise_xor"})
 
 
 @dataclass(frozen=True)
@@ -256,6 +258,8 @@ class Foreign:
 
 
 Source: TypeAlias = Input | Weight | Random
+# The ops that sum products, and so may run on tensor cores.
+Contraction: TypeAlias = Matmul | Convolution | Attention | Recurrent
 Op: TypeAlias = Annotated[
     Source | Full | Iota | Pointwise | Cast | View | Concat | Gather | Scatter | Reduce | Scan | Argsort
     | Matmul | Convolution | Attention | Recurrent | Foreign,

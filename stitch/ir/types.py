@@ -11,6 +11,8 @@ from stitch.ir.symbolic.expr import Shape, Size, product
 
 
 class DType(StrEnum):
+    """An element type, under PyTorch's name for it."""
+
     BOOL = "bool"
     UINT8 = "uint8"
     INT8 = "int8"
@@ -33,8 +35,13 @@ class DType(StrEnum):
         return dtype
 
     @property
+    def bits(self) -> int:
+        """The width of one element in memory."""
+        return 8 * self.as_torch.itemsize
+
+    @property
     def itemsize(self) -> int:
-        return self.as_torch.itemsize
+        return self.bits // 8
 
     @property
     def is_float(self) -> bool:
@@ -43,6 +50,11 @@ class DType(StrEnum):
     @property
     def is_half(self) -> bool:
         return self in (DType.FLOAT16, DType.BFLOAT16)
+
+    @property
+    def accumulator(self) -> DType:
+        """The type in which values of this one are computed and summed."""
+        return DType.FLOAT32 if self.is_half else self
 
 
 @dataclass(frozen=True)

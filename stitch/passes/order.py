@@ -4,21 +4,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from stitch.ir import ops
+from stitch.ir.access import ancestors
 from stitch.ir.graph import Graph, Node
-
-
-def ancestors(graph: Graph, nodes: Iterable[Node]) -> set[str]:
-    """`nodes`, and all that they are computed from."""
-    found = {node.name for node in nodes}
-    for node in reversed(graph.nodes):
-        if node.name in found:
-            found.update(node.inputs)
-    return found
 
 
 def moved_before(graph: Graph, needed: Iterable[Node], place: Node) -> Graph | None:
     """`graph` with `needed` computed before `place`, or None if one of them depends on it."""
-    early = ancestors(graph, needed)
+    early = ancestors(graph, (node.name for node in needed))
     if place.name in early:
         return None
     start = graph.nodes.index(place)

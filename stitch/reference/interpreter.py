@@ -12,9 +12,11 @@ from torch import Tensor
 
 from stitch.errors import UsageError
 from stitch.ir import ops
+from stitch.ir.access import is_source, reach
 from stitch.ir.graph import Graph, Node, Precision
 from stitch.ir.precision import using_precision
 from stitch.ir.symbolic.expr import Size, evaluate_shape, substitute
+from stitch.ir.traits import is_tf32
 from stitch.reference import addressing, arithmetic, foreign
 
 
@@ -94,13 +96,14 @@ def device_of(values: Mapping[str, Tensor]) -> torch.device:
 
 
 def needed(graph: Graph, nodes: set[str], values: Mapping[str, Tensor], wanted: Iterable[str]) -> list[Node]:
-    names, order = set(wanted), []
-    for node in reversed(graph.nodes):
-        is_free = isinstance(node.op, ops.Full | ops.Iota) and node.name not in values
-        if node.name in names and (is_free or (node.name in nodes and not isinstance(node.op, ops.Source))):
-            names.update(node.inputs)
-            order.append(node)
-    return order[::-1]
+    """The nodes to evaluate for `wanted`, in order. Each is in `nodes`, or is a constant without a value."""
+
+    def is_given(name: str) -> bool:
+        is_free = isinstance(graph[name].op, ops.Full | ops.Iota) and name not in values
+        return not is_free and (name not in nodes or is_source(graph[name]))
+
+    evaluated = set(reach(graph, wanted, is_given)[0])
+    return [node for node in graph.nodes if node.name in evaluated]
 
 
 def explicit_roundings(graph: Graph) -> set[str]:
@@ -225,10 +228,10 @@ class Evaluator:
         return [None if position is None else substitute(position, self.sizes) for position in index]
 
     def _is_tf32(self, node: Node) -> bool:
-        matmul, convolution = self.graph.precision.tf32_matmul, self.graph.precision.tf32_convolution
-        # In PyTorch, recurrent layers go to cuDNN and follow the switch for convolutions.
-        allowed = {"convolution": convolution, "recurrent": matmul or convolution}.get(node.op.kind, matmul)
-        return bool(self.tf32) and allowed and node.dtype.as_torch == torch.float32
+        # PyTorch's recurrent layers go to cuDNN, and so also follow the switch for convolutions.
+        cudnn_may = self.graph.precision.allows_tf32(ops.Convolution, node.dtype)
+        allowed = is_tf32(self.graph, node) or (isinstance(node.op, ops.Recurrent) and cudnn_may)
+        return bool(self.tf32) and allowed
 
     def _rounding(self, node: Node) -> arithmetic.Rounding:
         if not self._is_tf32(node):

@@ -1,6 +1,5 @@
 """The roofline: how much arithmetic and traffic a set of nodes needs, and their time at best."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,8 +7,8 @@ from dataclasses import dataclass
 from stitch.ir import ops
 from stitch.ir.access import is_heavy_op, work_shape
 from stitch.ir.graph import Graph, Node
-from stitch.ir.symbolic.expr import evaluate, evaluate_shape, product
-from stitch.ir.types import DType
+from stitch.ir.symbolic.expr import evaluate, product
+from stitch.ir.traits import is_tf32, matmul_flops
 from stitch.schedule.memory.arena import arena_offsets
 from stitch.schedule.plan import Plan
 from stitch.target.spec import Target
@@ -39,20 +38,6 @@ def roofline(
     return Cost(sum(count for count, _ in flops), nbytes, 1e6 * max(compute, nbytes / target.bandwidth))
 
 
-def product_seconds(graph: Graph, target: Target, node: Node, operands: Sequence[Node]) -> float:
-    """A matmul or convolution as a step of its own. It need not be in `graph` yet."""
-    nbytes = sum(evaluate(x.type.nbytes, graph.example_sizes) for x in (node, *operands))
-    compute = _product_flops(graph, node, operands) / matmul_rate(graph, target, node)
-    return max(compute, nbytes / target.bandwidth) + target.calibration.launch.kernel_seconds
-
-
-def _product_flops(graph: Graph, node: Node, operands: Sequence[Node]) -> int:
-    result, x, weight = (evaluate_shape(y.shape, graph.example_sizes) for y in (node, *operands))
-    if isinstance(node.op, ops.Convolution):
-        return 2 * math.prod(x if node.op.transposed else result) * math.prod(weight[1:])
-    return 2 * math.prod(result) * x[-1]
-
-
 def pointwise_instructions(graph: Graph, nodes: Sequence[str]) -> int:
     """Roughly, over all the elements at the example sizes."""
     return sum(
@@ -67,27 +52,6 @@ def matmul_rate(graph: Graph, target: Target, node: Node) -> float:
     if node.dtype.is_half:
         return target.half_flops
     return target.tf32_flops if is_tf32(graph, node) else target.fp32_flops
-
-
-def is_tf32(graph: Graph, node: Node) -> bool:
-    precision = graph.precision
-    allowed = precision.tf32_convolution if isinstance(node.op, ops.Convolution) else precision.tf32_matmul
-    return node.dtype == DType.FLOAT32 and allowed
-
-
-def matmul_flops(graph: Graph, node: Node) -> int:
-    if not is_heavy_op(node):
-        return 0
-    shapes = [evaluate_shape(operand.shape, graph.example_sizes) for operand in graph.operands(node)]
-    match node.op:
-        case ops.Matmul() | ops.Convolution():
-            return _product_flops(graph, node, graph.operands(node))
-        case ops.Attention(causal=causal):
-            (batch, heads, queries, width), keys = shapes[0], shapes[1][2]
-            diagonal = min(queries, keys) if causal else 0
-            pairs = diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys
-            return 2 * batch * heads * pairs * (width + shapes[2][-1])
-    return 0
 
 
 def peak_bytes(plan: Plan) -> int:

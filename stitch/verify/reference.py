@@ -16,6 +16,7 @@ from stitch.errors import ProgramError, StitchError
 from stitch.frontend.capture import Capture
 from stitch.frontend.program.load import Program
 from stitch.ir import ops
+from stitch.ir.access import ancestors
 from stitch.ir.graph import Graph, Node
 from stitch.ir.signature import Signature, bind_sizes
 from stitch.ir.symbolic.expr import evaluate, evaluate_shape
@@ -87,7 +88,7 @@ def _example(graph: Graph, node: Node, random: Randomness) -> Tensor:
         return torch.arange(shape[0], dtype=dtype, device=random.device)
     if not extents:
         # Each is another number, in case their difference is the divisor.
-        divides = node.name in structure.ancestors(graph, structure.integer_divisors(graph))
+        divides = node.name in ancestors(graph, structure.integer_divisors(graph))
         value = 2 + graph.inputs.index(node) if divides else 1
         return torch.full(shape, value, device=random.device).to(dtype)
     return (
@@ -101,4 +102,4 @@ def _holds_offsets(graph: Graph, node: Node) -> bool:
     """Whether it tells the segment that each position is scattered to."""
     indices = [name for x in graph.nodes if isinstance(x.op, ops.Scatter) for name in x.inputs[2:]]
     is_compared = len(node.shape) == 1 and structure.compared_positions(graph, node.name) is not None
-    return is_compared and node.name in structure.ancestors(graph, indices)
+    return is_compared and node.name in ancestors(graph, indices)

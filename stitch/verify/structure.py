@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from stitch.ir import ops
+from stitch.ir.access import is_product
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Size, evaluate, evaluate_shape, names_in, substitute
 from stitch.ir.symbolic.index import axis_name, over
-from stitch.ir.types import DType
+from stitch.ir.traits import is_tf32, matmul_flops
 from stitch.reference.interpreter import DIVISIONS
 
 # One element of a generic kernel costs the shim about as much as this many operations of a matmul.
@@ -34,15 +35,6 @@ def uses(graph: Graph, name: str) -> Iterator[tuple[Node, int]]:
             yield from uses(graph, user.name)
         else:
             yield from ((user, position) for position, operand in enumerate(user.inputs) if operand == name)
-
-
-def ancestors(graph: Graph, names: Iterable[str], stop: Iterable[str] = ()) -> set[str]:
-    """`names`, and all that they are computed from."""
-    found, ends = set(names), set(stop)
-    for node in reversed(graph.nodes):
-        if node.name in found and node.name not in ends:
-            found.update(node.inputs)
-    return found
 
 
 def index_uses(graph: Graph, name: str) -> list[tuple[Size, bool]]:
@@ -110,12 +102,7 @@ def longest_reduction(graph: Graph, names: Iterable[str], sizes: Mapping[str, in
 
 
 def allows_tf32(graph: Graph, names: Iterable[str]) -> bool:
-    def allowed(node: Node) -> bool:
-        if isinstance(node.op, ops.Convolution):
-            return graph.precision.tf32_convolution
-        return isinstance(node.op, ops.Matmul | ops.Attention | ops.Recurrent) and graph.precision.tf32_matmul
-
-    return any(graph[name].dtype == DType.FLOAT32 and allowed(graph[name]) for name in names)
+    return any(is_tf32(graph, graph[name]) for name in names)
 
 
 def has_narrow_floats(graph: Graph) -> bool:
@@ -132,10 +119,8 @@ def work(graph: Graph, sizes: Mapping[str, int]) -> int:
         elements = evaluate(node.type.numel, sizes)
         if isinstance(node.op, ops.Reduce):
             elements = evaluate(graph[node.inputs[0]].type.numel, sizes)
-        elif isinstance(node.op, ops.Matmul | ops.Convolution):
-            total += 2 * elements * terms_summed(graph, node, sizes)
-        elif isinstance(node.op, ops.Attention | ops.Recurrent):
-            total += 6 * elements * terms_summed(graph, node, sizes)
+        # The reference runs attention and recurrent layers as many small ops, which take longer.
+        total += matmul_flops(graph, node, sizes) * (1 if is_product(node) else 2)
         total += ELEMENT_WORK * elements
     return total
 

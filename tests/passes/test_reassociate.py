@@ -8,12 +8,12 @@ from torch.nn import functional
 from stitch.ir import ops
 from stitch.ir.constant_values import find_constants
 from stitch.ir.symbolic.expr import evaluate, evaluate_shape
+from stitch.ir.traits import matmul_flops
 from stitch.ir.validate import validate
 from stitch.passes.manager import run_passes, simplify
 from stitch.passes.pipeline import PASSES
 from stitch.planning.pass_context import pass_context
 from stitch.reference import interpreter
-from stitch.schedule.roofline import matmul_flops
 from stitch.target.spec import Target
 from tests.support import capture_module
 

@@ -99,7 +99,7 @@ class Lowering(Builder):
         dtype = dtype or tensors[0].dtype
         shape = broadcast_shapes((), *(x.shape for x in tensors))
         inputs = [
-            self.full(float(x) if 1e-30 < abs(x) < 1e30 else converted(x, widened(dtype)), shape, dtype)
+            self.full(float(x) if 1e-30 < abs(x) < 1e30 else converted(x, dtype.accumulator), shape, dtype)
             if dtype.is_float and isinstance(x, int | float)
             else self.tensor(x, shape, dtype)
             for x in operands
@@ -114,7 +114,7 @@ class Lowering(Builder):
         return self.pointwise("where", self.cast(condition, DType.BOOL), *inputs)
 
     def wide(self, x: Node) -> Node:
-        return self.cast(x, widened(x.dtype))
+        return self.cast(x, x.dtype.accumulator)
 
     def reduced(self, function: Any, x: Node, dims: Iterable[int]) -> Node:
         """Keeps the dimensions, and gives float32 for 16-bit floats."""
@@ -137,10 +137,6 @@ class Lowering(Builder):
     def example(self, size: Size) -> int:
         """A branch on this is one that export took too, and guarded."""
         return evaluate(size, {symbol.name: symbol.example for symbol in self.symbols})
-
-
-def widened(dtype: DType) -> DType:
-    return DType.FLOAT32 if dtype.is_half else dtype
 
 
 def dim_of(x: Node, dim: int) -> int:

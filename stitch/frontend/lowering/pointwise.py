@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stitch.frontend.lowering.context import Lowering, Operand, UnsupportedError, aten, lowers, prims, widened
+from stitch.frontend.lowering.context import Lowering, Operand, UnsupportedError, aten, lowers, prims
 from stitch.ir import ops
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import Expr
@@ -39,7 +39,7 @@ def binary(function: ops.PointwiseFunction, b: Lowering, left: Operand, right: O
         isinstance(x, Expr) or (isinstance(x, Node) and not x.shape and x.dtype != dtype)
         for x in (left, right)
     ):
-        dtype = widened(dtype)
+        dtype = dtype.accumulator
     return b.apply(function, left, right, dtype=dtype)
 
 
@@ -87,14 +87,14 @@ def _scaled(b: Lowering, x: Operand, alpha: Operand) -> Operand:
     if isinstance(x, int | float) and isinstance(alpha, int | float):
         return x * alpha
     function: Any = "bitwise_and" if b.result.dtype == DType.BOOL else "mul"
-    return b.apply(function, x, alpha, dtype=widened(b.result.dtype))
+    return b.apply(function, x, alpha, dtype=b.result.dtype.accumulator)
 
 
 @lowers(aten.add)
 def add(b: Lowering, left: Operand, right: Operand, alpha: Operand) -> Node:
     dtype = b.result.dtype
     if alpha != 1 and dtype.is_half:
-        return b.apply("add", left, _scaled(b, right, alpha), dtype=widened(dtype))
+        return b.apply("add", left, _scaled(b, right, alpha), dtype=dtype.accumulator)
     return binary("add", b, left, _scaled(b, right, alpha))
 
 
@@ -102,7 +102,7 @@ def add(b: Lowering, left: Operand, right: Operand, alpha: Operand) -> Node:
 def sub(b: Lowering, left: Operand, right: Operand, alpha: Operand) -> Node:
     dtype = b.result.dtype
     if alpha != 1 and dtype.is_half:
-        return b.apply("sub", left, _scaled(b, right, alpha), dtype=widened(dtype))
+        return b.apply("sub", left, _scaled(b, right, alpha), dtype=dtype.accumulator)
     return binary("sub", b, left, _scaled(b, right, alpha))
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from stitch.frontend.lowering.context import Dims, Lowering, aten, dim_of, dims_of, lowers, prims, widened
+from stitch.frontend.lowering.context import Dims, Lowering, aten, dim_of, dims_of, lowers, prims
 from stitch.ir import ops
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import maximum, product
@@ -59,7 +59,7 @@ lowers(aten.cummin.default)(partial(running_extreme, "min"))
 
 @lowers(aten.mean.default, aten.mean.dim)
 def mean(b: Lowering, x: Node, dims: Dims = None, keepdim: bool = False) -> Node:
-    return b.mean(b.cast(x, widened(b.result.dtype)), dims_of(x, dims))
+    return b.mean(b.cast(x, b.result.dtype.accumulator), dims_of(x, dims))
 
 
 @lowers(aten.var_mean.correction)

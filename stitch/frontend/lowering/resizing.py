@@ -7,7 +7,7 @@ from functools import partial, reduce
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from stitch.frontend.lowering.context import Lowering, aten, lowers, widened
+from stitch.frontend.lowering.context import Lowering, aten, lowers
 from stitch.ir import ops
 from stitch.ir.builder import replaced
 from stitch.ir.graph import Node
@@ -36,7 +36,7 @@ def nearest(by_centre: bool, b: Lowering, x: Node, sizes: object, factors: Seque
 def interpolated(
     is_cubic: bool, b: Lowering, x: Node, sizes: object, align_corners: bool, factors: Sequence[float] | None
 ) -> Node:
-    shape, dtype = b.result.shape, widened(x.dtype) if x.dtype.is_float else DType.FLOAT32
+    shape, dtype = b.result.shape, x.dtype.accumulator if x.dtype.is_float else DType.FLOAT32
     # Whatever the factor, a GPU copies if no size changes, and the CPU's linear kernel wherever one stays.
     is_copied = 0 if _is_on_cpu(b) else b.bounds.simplify(_is_unchanged(b, x))
     if is_copied == 1:

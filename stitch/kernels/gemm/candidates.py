@@ -7,6 +7,7 @@ from dataclasses import replace
 from stitch.ir import ops
 from stitch.ir.access import is_normed
 from stitch.ir.symbolic.expr import Size, ceil_div, divides, evaluate, evaluate_shape
+from stitch.ir.traits import is_tf32
 from stitch.kernels.candidate import KernelCandidate
 from stitch.kernels.configs import (
     CublasLtGemm,
@@ -21,7 +22,7 @@ from stitch.kernels.gemm.tiles import FEW_ROWS, LONGEST_DEPTH, Line, Problem, bl
 from stitch.schedule.access_patterns import columns_between_rows
 from stitch.schedule.operands import heavy_op_of, product_operands
 from stitch.schedule.plan import Plan, Step
-from stitch.schedule.roofline import is_tf32, pointwise_instructions
+from stitch.schedule.roofline import pointwise_instructions
 from stitch.target.spec import Target
 
 _LIBRARY_ALGORITHMS = 6

@@ -9,6 +9,7 @@ from stitch.codegen.step_struct import Body
 from stitch.ir import ops
 from stitch.ir.access import is_normed
 from stitch.ir.layout import Strided
+from stitch.ir.traits import is_tf32
 from stitch.ir.types import DType
 from stitch.kernels.configs import CublasLtGemm, SkinnyGemm, TiledGemm
 from stitch.kernels.gemm.candidates import tiles_by_rows
@@ -16,7 +17,6 @@ from stitch.kernels.gemm.instantiation import HEADERS, kernel_type
 from stitch.kernels.gemm.library_epilogue import LibraryEpilogue, match_library_epilogue
 from stitch.schedule.operands import heavy_op_of, product_operands
 from stitch.schedule.plan import Plan, Step
-from stitch.schedule.roofline import is_tf32
 
 _ACTIVATIONS = {"relu": "kRelu", "gelu_tanh": "kGeluTanh"}
 

@@ -5,11 +5,11 @@ import math
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Size, evaluate_shape, product
+from stitch.ir.traits import is_tf32
 from stitch.kernels.candidate import KernelCandidate, power_of_two
 from stitch.kernels.configs import Loops, ResidentRecurrent, TensorRecurrent
 from stitch.schedule.operands import heavy_op_of, heavy_operands
 from stitch.schedule.plan import Plan, Step
-from stitch.schedule.roofline import is_tf32
 from stitch.target.spec import Target
 
 _SPARE_REGISTERS = 48

@@ -45,7 +45,7 @@ def computed(node: Node, operands: Sequence[Node], values: Sequence[ops.Scalar])
     if not isinstance(node.op, ops.Pointwise):
         value = converted(values[0], operands[0].dtype)
         return converted(value, node.dtype) if node.dtype.is_float or abs(value) < 2**63 else None
-    dtypes = [torch.float32 if x.dtype.is_half else x.dtype.as_torch for x in operands]
+    dtypes = [x.dtype.accumulator.as_torch for x in operands]
     tensors = [addressing.scalar(value, dtype, _CPU) for value, dtype in zip(values, dtypes, strict=True)]
     try:
         return converted(arithmetic.pointwise(node.op.function, *tensors).item(), node.dtype)
@@ -126,7 +126,7 @@ def _fold_identity(op: ops.Pointwise, operands: list[Node]) -> Node | None:
         return operands[1 if condition.value else 2] if isinstance(condition, ops.Full) else None
     if len(operands) != 2:
         return None
-    commutes = op.function in ("add", "mul", "bitwise_and", "bitwise_or", "bitwise_xor")
+    commutes = op.function in ops.COMMUTATIVE
     for x, constant in (operands, operands[::-1]) if commutes else (operands,):
         if not isinstance(constant.op, ops.Full):
             continue

@@ -1,10 +1,12 @@
-"""Computes each value once."""
+"""Common-subexpression elimination: computes each value once.
+
+a = x + y; b = y + x; f(a, b)  ->  a = x + y; f(a, a)
+"""
 
 from dataclasses import replace
 
+from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
-
-_COMMUTATIVE = frozenset({"add", "mul", "eq", "ne", "bitwise_and", "bitwise_or", "bitwise_xor"})
 
 
 def merge_common_subexpressions(graph: Graph) -> Graph:
@@ -12,7 +14,7 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
     names: dict[str, str] = {}
     for node in graph.nodes:
         inputs = tuple(names[name] for name in node.inputs)
-        commutes = getattr(node.op, "function", None) in _COMMUTATIVE
+        commutes = getattr(node.op, "function", None) in ops.COMMUTATIVE
         # Ops are compared as text: to Python, 0.0 equals -0.0, 1 equals True, and NaN differs from itself.
         key = (repr(node.op), tuple(sorted(inputs)) if commutes else inputs, node.type)
         names[node.name] = first.setdefault(key, replace(node, inputs=inputs)).name

@@ -16,10 +16,9 @@ from stitch.ir.layout import ALIGNMENT
 from stitch.ir.symbolic.expr import Shape, Size, evaluate_shape, names_in, product
 from stitch.ir.symbolic.index import Index, axes, unflatten
 from stitch.ir.symbolic.index import over as ranging_over
-from stitch.ir.types import DType
 from stitch.kernels.gemm.tiles import L2_BANDWIDTH, ROW_BYTES
 from stitch.passes.context import PassContext
-from stitch.passes.lower.decompose import matmul_or_sum, wide
+from stitch.passes.lower.decompose import matmul_or_sum
 from stitch.target.spec import Target
 
 _THIN = 4
@@ -108,8 +107,8 @@ def _written_out(
     builder: Builder, op: ops.Convolution, x: Node, weight: Node, shape: Shape, is_thin: bool
 ) -> Node:
     # A matmul follows the setting for matmuls, which may allow less precision than that for convolutions.
-    precision = builder.precision
-    too_coarse = x.dtype == DType.FLOAT32 and precision.tf32_matmul and not precision.tf32_convolution
+    allows_tf32 = builder.precision.allows_tf32
+    too_coarse = allows_tf32(ops.Matmul, x.dtype) and not allows_tf32(ops.Convolution, x.dtype)
     if is_thin or too_coarse:
         return _as_sum(builder, op, x, weight, shape)
     return (_as_overlap_add if op.transposed else _as_matmul)(builder, op, x, weight, shape)
@@ -156,7 +155,7 @@ def share_channels_last(graph: Graph, context: PassContext) -> Graph:
 
 
 def _suits_tensor_cores(builder: Builder, op: ops.Convolution, x: Node, weight: Node) -> bool:
-    is_coarse = x.dtype.is_half or (x.dtype == DType.FLOAT32 and builder.precision.tf32_convolution)
+    is_coarse = builder.precision.allows_tensor_cores(ops.Convolution, x.dtype)
     if not is_coarse or names_in(*weight.shape) or 0 in weight.shape:
         return False
     return len(op.stride) in _MAX_REACH and all(builder.bounds.at_most(1, extent) for extent in x.shape[2:])
@@ -316,7 +315,7 @@ def _gathered(builder: Builder, op: ops.Convolution, x: Node, weight: Node, shap
             op, stride=outer(op.stride, 1), padding=outer(op.padding, 0), dilation=outer(op.dilation, 1)
         )
     is_plain = set(weight.shape[2:]) == set(op.stride) == {1} and not any((*op.padding, *ends))
-    if is_plain and not op.has_gaps and (x.dtype.is_half or builder.precision.tf32_matmul):
+    if is_plain and not op.has_gaps and builder.precision.allows_tensor_cores(ops.Matmul, x.dtype):
         return _as_matmul(builder, op, x, weight, shape)
     return builder.add(replace(op, output_padding=(), end_padding=ends), [x, weight], shape, x.dtype)
 
@@ -365,7 +364,9 @@ def _as_overlap_add(builder: Builder, op: ops.Convolution, x: Node, weight: Node
         builder.reshape(pixels, (*groups, batch * product(space), channels)),
         builder.reshape(bank, (*groups, channels, product(kernel) * filters)),
     )
-    patches = builder.reshape(builder.cast(flat, wide(x.dtype)), (op.groups, batch, *space, *kernel, filters))
+    patches = builder.reshape(
+        builder.cast(flat, x.dtype.accumulator), (op.groups, batch, *space, *kernel, filters)
+    )
     grid = (batch, op.groups, filters, *shape[2:], *kernel)
     image, group, out, *moving = axes(grid)
     under = _under_taps(op, x, tuple(kernel), tuple(moving))
@@ -385,8 +386,10 @@ def _as_sum(builder: Builder, op: ops.Convolution, x: Node, weight: Node, shape:
     grid = (batch, op.groups, filters, *space, *kernel, channels)
     image, group, out, *moving, channel = axes(grid)
     under = _under_taps(op, x, kernel, tuple(moving))
-    left = builder.view(builder.cast(x, wide(x.dtype)), grid, (image, group * channels + channel, *under), 0)
-    bank = builder.cast(builder.stored(bank), wide(x.dtype))
+    left = builder.view(
+        builder.cast(x, x.dtype.accumulator), grid, (image, group * channels + channel, *under), 0
+    )
+    bank = builder.cast(builder.stored(bank), x.dtype.accumulator)
     terms = builder.pointwise("mul", left, builder.view(bank, grid, (*moving[rank:], channel, group, out)))
     total = builder.reduce(ops.Reduce("sum", tuple(range(3 + rank, len(grid)))), terms)
     return builder.cast(builder.reshape(total, shape), x.dtype)

@@ -34,7 +34,7 @@ def has_fused_attention(builder: Builder, operands: list[Node], target: Target) 
         return False
     nbytes = width * q.dtype.itemsize
     fits = 0 < nbytes <= MAX_HEAD_BYTES and target.attention_stages(nbytes, few_rows=False) >= 2
-    on_tensor_cores = q.dtype.is_half or (q.dtype == DType.FLOAT32 and builder.precision.tf32_matmul)
+    on_tensor_cores = builder.precision.allows_tensor_cores(ops.Attention, q.dtype)
     return on_tensor_cores and width % 8 == 0 and fits
 
 
@@ -44,10 +44,6 @@ def _suits_library(builder: Builder, a: Node, b: Node) -> bool:
     return a.dtype.is_float and has_depth and not is_long_vector
 
 
-def wide(dtype: DType) -> DType:
-    return DType.FLOAT32 if dtype.is_half else dtype
-
-
 def matmul_or_sum(builder: Builder, a: Node, b: Node) -> Node:
     return builder.matmul(a, b) if _suits_library(builder, a, b) else _matmul_as_sum(builder, a, b)
 
@@ -55,15 +51,15 @@ def matmul_or_sum(builder: Builder, a: Node, b: Node) -> Node:
 def _matmul_as_sum(builder: Builder, a: Node, b: Node) -> Node:
     shape = (*a.shape, b.shape[-1])
     *batch, row, depth, col = axes(shape)
-    left = builder.view(builder.cast(a, wide(a.dtype)), shape, (*batch, row, depth))
-    right = builder.view(builder.cast(b, wide(b.dtype)), shape, (*batch, depth, col))
+    left = builder.view(builder.cast(a, a.dtype.accumulator), shape, (*batch, row, depth))
+    right = builder.view(builder.cast(b, b.dtype.accumulator), shape, (*batch, depth, col))
     total = builder.reduce(ops.Reduce("sum", (len(shape) - 2,)), builder.pointwise("mul", left, right))
     return builder.cast(builder.reshape(total, (*a.shape[:-1], b.shape[-1])), a.dtype)
 
 
 def _attention(builder: Builder, op: ops.Attention, operands: list[Node]) -> Node:
     dtype = operands[0].dtype
-    q, k, v = (builder.cast(x, wide(dtype)) for x in operands[:3])
+    q, k, v = (builder.cast(x, dtype.accumulator) for x in operands[:3])
     batch, heads, queries, _ = q.shape
     shape = (batch, heads, queries, k.shape[2])
     # The queries of the heads that share keys become rows of one matmul.

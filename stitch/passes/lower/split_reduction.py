@@ -176,6 +176,6 @@ def identity(function: str, dtype: DType) -> ops.Scalar:
         return function == "min"
     if dtype.is_float:
         return math.inf if function == "min" else -math.inf
-    bits = 8 * dtype.itemsize
+    bits = dtype.bits
     lowest = 0 if dtype == DType.UINT8 else -(2 ** (bits - 1))
     return lowest + 2**bits - 1 if function == "min" else lowest

@@ -66,7 +66,7 @@ class OneScaleAndShift(RewriteRule):
         return self._extended(form, node.op.function, self._wide(constant))
 
     def _wide(self, x: Node) -> Node:
-        dtype = DType.FLOAT32 if x.dtype.is_half else x.dtype
+        dtype = x.dtype.accumulator
         if isinstance(x.op, ops.Full):
             return self.builder.full(x.op.value, x.shape, dtype)
         return self.builder.cast(x, dtype)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stitch.ir import ops
+from stitch.ir.access import ancestors
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate, evaluate_shape
 from stitch.verify import structure
@@ -43,7 +44,7 @@ class InputDraws:
         self._random = random
         self._examples = {node.name: x for node, x in zip(graph.inputs, examples, strict=True)}
         self._reduced = structure.reduced_dims(graph, structure.computed_nodes(graph))
-        self._divisors = structure.ancestors(graph, structure.integer_divisors(graph))
+        self._divisors = ancestors(graph, structure.integer_divisors(graph))
         self._offsets = {
             name: iota
             for name, example in self._examples.items()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stitch.ir import ops
+from stitch.ir.access import ancestors
 from stitch.ir.graph import Graph, Node
 from stitch.ir.types import DType
 from stitch.schedule.plan import Step
@@ -163,8 +164,8 @@ class Prober:
         return found
 
     def _reads_of(self, name: str) -> list[str]:
-        ancestors = structure.ancestors(self._graph, [name], self._step.reads)
-        return [read for read in self._floats if read in ancestors]
+        upstream = ancestors(self._graph, [name], self._step.reads)
+        return [read for read in self._floats if read in upstream]
 
     def _operand_reads(self, node: Node) -> list[str]:
         """The operands of a reduction, if each is a read of its own."""

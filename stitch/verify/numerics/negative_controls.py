@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from stitch.ir.access import ancestors
 from stitch.reference import chunked
 from stitch.reference.chunked import Deferred, Result
-from stitch.verify import structure
 from stitch.verify.numerics.oracle import Expected, Oracle, pooled
 from stitch.verify.numerics.tolerance import Tolerance
 
@@ -22,9 +22,7 @@ class NegativeControls:
         self._results = oracle.results
         inputs = {node.name for node in (*oracle.graph.inputs, *oracle.graph.draws)}
         self.ignoring_inputs = [
-            label
-            for label, name in self._results.items()
-            if not structure.ancestors(oracle.graph, [name]) & inputs
+            label for label, name in self._results.items() if not ancestors(oracle.graph, [name]) & inputs
         ]
         self._best = dict.fromkeys(self._results, 0.0)
         self._ever_nonzero: set[str] = set()

@@ -1,0 +1,34 @@
+"""Facts about a node's arithmetic that several stages need: its FLOPs, and whether it may use TF32."""
+
+import math
+from collections.abc import Mapping
+
+from stitch.ir import ops
+from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.expr import evaluate_shape
+
+
+def is_tf32(graph: Graph, node: Node) -> bool:
+    """Whether `node` multiplies float32 operands that it may round to TF32."""
+    return graph.precision.allows_tf32(type(node.op), node.dtype)
+
+
+def matmul_flops(graph: Graph, node: Node, sizes: Mapping[str, int] | None = None) -> int:
+    """Twice the multiply-adds of the matrix products in `node`, at `sizes` or else at the example sizes."""
+    if not isinstance(node.op, ops.Contraction):
+        return 0
+    at = graph.example_sizes if sizes is None else sizes
+    result, *shapes = (evaluate_shape(x.shape, at) for x in (node, *graph.operands(node)))
+    match node.op:
+        case ops.Convolution(transposed=transposed):
+            return 2 * math.prod(shapes[0] if transposed else result) * math.prod(shapes[1][1:])
+        case ops.Attention(causal=causal):
+            (batch, heads, queries, width), keys = shapes[0], shapes[1][2]
+            diagonal = min(queries, keys) if causal else 0
+            pairs = diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys
+            return 2 * batch * heads * pairs * (width + shapes[2][-1])
+        case ops.Recurrent():
+            steps, batch, _ = result
+            weights = shapes[2::2]  # weight_hh, and in a stack weight_ih
+            return 2 * steps * batch * sum(map(math.prod, weights))
+    return 2 * math.prod(result) * shapes[0][-1]
