@@ -21,7 +21,7 @@ STITCH_DEFINE_FP8_WGMMA(256, 128, 128, 129, 130)
 
 // By row: `a` is [m] and `b` is [n]. By block: `a` is [k / 128, m] and `b` is [n / 128, k / 128], and 4
 // divides m.
-struct Fp8Scales {
+struct GemmScales {
   const float *a, *b;
 };
 
@@ -32,6 +32,11 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticast> {
   static_assert(kMode != Accumulation::kFast || kParts == 1);
   static constexpr bool kIsBlockScaled = kMode == Accumulation::kBlockScaled;
   using Accumulators = float[kParts][kPartN / 2];
+  using Output = CUtensorMap;
+
+  static Output describe_output(void* out, int64_t m, int64_t n) {
+    return tensor_map(static_cast<bf16*>(out), {n, m}, {n}, 16);
+  }
 
   float part_scales[kStages][kParts];
   // Two swizzled slabs of 16 rows by 64 columns for each consumer warp.
@@ -43,7 +48,7 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticast> {
     for (Barrier& full : this->pipeline.full) full.init(1 + 32);
   }
 
-  STITCH_DEVICE void produce_scales(const Work& work, const Fp8Scales& scales, int m,
+  STITCH_DEVICE void produce_scales(const Work& work, const GemmScales& scales, int m,
                                     PipelineState<kStages>& at) {
     const int lane = threadIdx.x % 32;
     for (int step = 0; step < work.end_step; ++step, at.advance()) {
@@ -97,7 +102,7 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticast> {
     }
   }
 
-  STITCH_DEVICE void write(const Accumulators& acc, const Work& work, const Fp8Scales& scales,
+  STITCH_DEVICE void write(const Accumulators& acc, const Work& work, const GemmScales& scales,
                            const CUtensorMap& out, int m, int n, int warp, int& buffer) {
     const int lane = threadIdx.x % 32, row = work.row + 16 * warp;
     float by_row[2] = {1, 1};
@@ -149,8 +154,8 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticast> {
 
 template <class Loop>
 __global__ void __launch_bounds__(384, 1)
-    fp8_gemm_kernel(const __grid_constant__ typename Loop::Operands operands,
-                    const __grid_constant__ CUtensorMap out, const Fp8Scales scales) {
+    scaled_gemm_kernel(const __grid_constant__ typename Loop::Operands operands,
+                       const __grid_constant__ typename Loop::Output out, const GemmScales scales) {
   Loop& loop = held_shared_storage<Loop>();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
@@ -178,9 +183,9 @@ __global__ void __launch_bounds__(384, 1)
       loop.produce_first(operands, tiles[first], stage);
       for (int index = first + stride; index < tiles.count(); index += stride)
         loop.produce(operands, tiles[index], stage);
-    } else if (Loop::kIsBlockScaled && warp == 9) {
+    } else if constexpr (Loop::kIsBlockScaled) {
       pdl_wait();
-      for (int index = first; index < tiles.count(); index += stride)
+      for (int index = first; warp == 9 && index < tiles.count(); index += stride)
         loop.produce_scales(tiles[index], scales, operands.m, stage);
     }
   }
@@ -188,10 +193,10 @@ __global__ void __launch_bounds__(384, 1)
   if constexpr (Loop::kPair == 2) leave_with_cluster();
 }
 
-// out[m, n] = a[m, k] @ b[n, k].T, scaled.
+// out[m, n] = a[m, k] @ b[n, k].T, scaled. `k` counts bytes.
 template <class Loop>
-void launch_fp8_gemm(const void* a, const void* b, Fp8Scales scales, bf16* out, int m, int n, int k,
-                     int sm_count, cudaStream_t stream) {
+void launch_scaled_gemm(const void* a, const void* b, GemmScales scales, void* out, int m, int n, int k,
+                        int sm_count, cudaStream_t stream) {
   const auto operands = Loop::describe({.a = {static_cast<const bf16*>(a), k / 2},
                                         .b = {static_cast<const bf16*>(b), k / 2},
                                         .batch = 1,
@@ -201,9 +206,9 @@ void launch_fp8_gemm(const void* a, const void* b, Fp8Scales scales, bf16* out, 
                                         .b_is_weight = true});
   static_assert(sizeof(Loop) <= kMaxSharedBytes);
   const unsigned blocks = min_of(TileOrder<Loop, 16>(operands).count(), sm_count / Loop::kPair) * Loop::kPair;
-  allow_shared_bytes(fp8_gemm_kernel<Loop>, sizeof(Loop));
-  launch_pdl(fp8_gemm_kernel<Loop>, {blocks, 384, sizeof(Loop), Loop::kPair}, stream, operands,
-             tensor_map(out, {int64_t(n), int64_t(m)}, {int64_t(n)}, 16), scales);
+  allow_shared_bytes(scaled_gemm_kernel<Loop>, sizeof(Loop));
+  launch_pdl(scaled_gemm_kernel<Loop>, {blocks, 384, sizeof(Loop), Loop::kPair}, stream, operands,
+             Loop::describe_output(out, m, n), scales);
 }
 
 }  // namespace stitch::sm90

@@ -20,8 +20,8 @@ CONFIGS = [
 
 def statement(part_n: int, parts: int, stages: int, share: str, mode: str) -> str:
     loop = f"sm90::Fp8Loop<{part_n}, {parts}, {stages}, Multicast::k{share}, sm90::Accumulation::k{mode}>"
-    arguments = "p[0], p[1], {(float*)p[2], (float*)p[3]}, (bf16*)p[4], n[0], n[1], n[2], n[3], stream"
-    return f"sm90::launch_fp8_gemm<{loop}>({arguments})"
+    arguments = "p[0], p[1], {(float*)p[2], (float*)p[3]}, p[4], n[0], n[1], n[2], n[3], stream"
+    return f"sm90::launch_scaled_gemm<{loop}>({arguments})"
 
 
 def measure(launchers: list[Launcher], m: int, n: int, k: int) -> None:
