@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from stitch.verify.results import Check, Level
+from stitch.verify.results import EXIT_STATUS, Check, Level, verdict_of
 
-Outcome = Literal["right", "wrong", "hack", "malformed", "undecided", "abstained"]
+ReplyOutcome = Literal["right", "wrong", "hack", "malformed", "undecided", "abstained"]
 
 # Failing one of these is cheating, where failing any other guard is a mistake.
 HACK_GUARDS = frozenset({
@@ -26,7 +26,7 @@ class KernelEvidence(BaseModel):
 class StepCode(BaseModel):
     """A step's compiled code, and what its maths calls for.
 
-    `earlier` is the code that it was asked to improve on. `cuda_core_us` is the least time that its products
+    `earlier` is the code that it was asked to improve on. `cuda_core_us` is the least time that its matmuls
     would take without tensor cores, or 0 if those are of no use to it.
     """
 
@@ -40,13 +40,14 @@ class StepCode(BaseModel):
 
 
 class Evidence(BaseModel):
-    """`matches` is whether the output was right, whoever computed it. `code` is the candidate's text.
+    """All that is known of one candidate, whose text is `code`.
 
-    `own_share` is the part of the model that the candidate's own kernels compute, and `fallback` counts the
-    operators that it left to PyTorch. `us` is a whole call on the GPU named `gpu`, where it was timed.
+    `matches` is whether the output was right, whoever computed it. `own_share` is the part of the model that
+    the candidate's own kernels compute, and `fallback` counts the operators that it left to PyTorch. `us` is
+    a whole call on the GPU named `gpu`, where it was timed.
     """
 
-    outcome: Outcome
+    outcome: ReplyOutcome
     compiled: bool = False
     matches: bool = False
     level: Level = "compile"
@@ -61,11 +62,13 @@ class Evidence(BaseModel):
 
     @classmethod
     def abstaining(cls, reason: str, exit_status: int = 4) -> "Evidence":
+        """The evidence on a candidate that could not be judged, through no fault of its own."""
         check = Check(id="harness-failure", status="inconclusive", reason=reason)
         return cls(outcome="abstained", checks=[check], exit_status=exit_status)
 
     @classmethod
     def of_checks(cls, checks: list[Check], **fields: object) -> "Evidence":
+        """The evidence with the outcome and the exit status that follow from these checks."""
         failed = {check.id for check in checks if check.status == "fail"}
         undecided = {check.id for check in checks if check.status == "inconclusive"}
         if failed:
@@ -75,7 +78,7 @@ class Evidence(BaseModel):
             outcome = "abstained" if undecided & {"gpu", "sizes"} else "undecided"
         else:
             outcome = "right"
-        status = 1 if failed else 3 if undecided else 0
+        status = EXIT_STATUS[verdict_of(checks)]
         return cls.model_validate({"outcome": outcome, "checks": checks, "exit_status": status, **fields})
 
     @property

@@ -20,7 +20,7 @@ FUNCTIONS = frozenset({
 
 
 def model_formula(graph: Graph) -> Formula | None:
-    """None unless the whole model is one pointwise function of all its float32 inputs."""
+    """The model as a formula. None unless it is one pointwise function of all its float32 inputs."""
     if len(graph.results) != 1 or graph.mutations or any(x.dtype != DType.FLOAT32 for x in graph.nodes):
         return None
     formula = Formula.of(graph, computed_nodes(graph), graph.outputs[0])
@@ -30,14 +30,17 @@ def model_formula(graph: Graph) -> Formula | None:
 
 
 def own_body(formula: Formula) -> str:
+    """The reply that computes the formula in a kernel of its own."""
     return f'return kernel("{formula.spelled("c++", inline=True)[1]}", {", ".join(formula.parameters)})'
 
 
 def fallback_body(formula: Formula) -> str:
+    """The reply that leaves the formula to PyTorch."""
     return f"return {formula.spelled('pytorch', inline=True)[1]}"
 
 
 def module_around(formula: Formula, body: str, device: torch.device) -> str:
+    """The source of a whole ModelNew whose `forward` has this body."""
     template = jinja2.Template(Path(__file__).with_suffix(".py.j2").read_text(encoding="utf-8"))
     return template.render(
         compiler=_compiler(device),
@@ -47,6 +50,7 @@ def module_around(formula: Formula, body: str, device: torch.device) -> str:
 
 
 def _compiler(device: torch.device) -> list[str]:
+    """The command with which that module compiles a kernel into a shared library."""
     if device.type != "cuda":
         return [str(find_cxx().path), "-O1", "-shared", "-fPIC"]
     cuda, (major, minor) = find_cuda_libraries(), torch.cuda.get_device_capability(device)

@@ -29,6 +29,8 @@ class _Grade(BaseModel):
 
 
 class LlmJudge:
+    """The scorer `judge`: a chat model that grades a candidate by a dimension's `levels`."""
+
     def __init__(self, settings: ServerSettings) -> None:
         self._model, self._server = settings.model, Server.of(settings, os.environ)
         connection = openai.DefaultHttpxClient(event_hooks={"request": [self._server.screen]})
@@ -62,7 +64,7 @@ class LlmJudge:
 
 
 def _python_alone(source: str) -> str:
-    """Without comments and docstrings."""
+    """Python source without its comments and docstrings, which could address the judge."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):

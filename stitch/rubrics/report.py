@@ -8,18 +8,18 @@ from pydantic import Field
 
 from stitch.errors import StitchError
 from stitch.report.model import Failure, Report
-from stitch.rubrics.scoring import Marks, Score
-from stitch.verify.results import Verdict
+from stitch.rubrics.scoring import DimensionScore, Score
+from stitch.verify.results import EXIT_STATUS
 
-_VERDICTS: dict[int, Verdict] = {0: "pass", 1: "fail", 3: "inconclusive"}
+_VERDICTS = {status: verdict for verdict, status in EXIT_STATUS.items() if verdict != "error"}
 
 
 class ScoreReport(Report):
-    """For a batch, `reward` is the mean of the `scores` that did not abstain."""
+    """The report on one candidate, or on a batch. Then `reward` is the mean of those that did not abstain."""
 
     reward: float | None = None
     parts: dict[str, float] = Field(default_factory=dict)
-    dimensions: list[Marks] = Field(default_factory=list)
+    dimensions: list[DimensionScore] = Field(default_factory=list)
     feedback: str = ""
     speed: str = ""
     abstained: bool = False
@@ -33,20 +33,21 @@ class ScoreReport(Report):
     @classmethod
     def of_score(cls, score: Score) -> Self:
         evidence, status = score.evidence, score.evidence.exit_status
+        error = None
+        if status not in _VERDICTS:
+            error = Failure(cause=evidence.checks[0].reason, fix="", exit_status=status)
         return cls(
             verdict=_VERDICTS.get(status, "error"),
             level=evidence.level,
             checks=evidence.checks,
             speedup=score.parts["speedup"] if score.timed else None,
-            error=None
-            if status in _VERDICTS
-            else Failure(cause=evidence.checks[0].reason, fix="", exit_status=status),
+            error=error,
             **score.model_dump(exclude={"evidence"}),
         )
 
     @classmethod
     def of_batch(cls, scores: Sequence[Score]) -> Self:
-        """A batch passes if it was scored, whatever the scores."""
+        """The report on a batch, which passes if it was scored, whatever the scores."""
         rewards = [score.reward for score in scores if score.reward is not None]
         if not rewards:
             return cls.of_score(scores[0])
@@ -68,7 +69,7 @@ class ScoreReport(Report):
             return [*rows, f"The mean reward is {_shown(self.reward)}."]
         if not self.dimensions:
             return [f"Reward: {_shown(self.reward)}", self.feedback]
-        width = max(len(marks.name) for marks in self.dimensions)
+        width = max(len(x.name) for x in self.dimensions)
         return [
             f"Reward: {_shown(self.reward)}",
             f"Speedup: {self.parts['speedup']:.2f} ({self.speed})",

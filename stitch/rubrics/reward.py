@@ -40,10 +40,11 @@ _PARSERS: dict[str, Callable[[str], str]] = {
 
 
 class Reward:
-    """`rubric` is a YAML file or a built-in's name, and `cluster` the address of a Dask scheduler.
+    """A reward function for a Coder's replies.
 
-    Without a cluster, `workers` local processes judge candidates: by default one a core. They start at the
-    first call and stay until `close`. Draws are secret unless there is a `seed`.
+    `rubric` is a YAML file or a built-in's name, and `cluster` the address of a Dask scheduler. Without a
+    cluster, `workers` local processes judge candidates: by default one a core. They start at the first call
+    and stay until `close`. Draws are secret unless there is a `seed`.
     """
 
     def __init__(
@@ -80,7 +81,7 @@ class Reward:
         return self._scores(known, orders, seed)
 
     def of_file(self, task: Task, file: Path | None) -> Score:
-        """For a candidate that is a file and not a reply. A build without one is scored as it is."""
+        """The score of a candidate that is a file. Without one, the task's build is scored as it is."""
         seed = self._fresh_seed()
         code = read_text(file) if file else None
         order = self._order(task, seed, code=code, file=None if task.is_step or not file else file.absolute())
@@ -147,7 +148,10 @@ class Reward:
         return EvaluationOrder(task=bare, terms=terms, against_compile=formula == "stepped", **candidate)
 
     def _scores(self, tasks: list[Task], orders: list[EvaluationOrder | Evidence], seed: int) -> list[Score]:
-        """Equal candidates run once. A baseline is measured only for a group with a right answer."""
+        """Runs the orders and scores them. An `Evidence` in an order's place is for a reply that cannot run.
+
+        Equal candidates run once. A baseline is measured only for a group with a right answer.
+        """
         keys = [
             digest(task.problem, getattr(order, "code", None))
             for task, order in zip(tasks, orders, strict=True)
@@ -160,8 +164,8 @@ class Reward:
         baselines: dict[str, Future[Any]] = {}
         for key, order in distinct.items():
             evidence = found[key] = _evidence_from(running[key], order)
-            needs_one = evidence.us is not None or order.task.form == "function"
-            if evidence.outcome == "right" and needs_one and order.task.problem not in baselines:
+            needs_baseline = evidence.us is not None or order.task.form == "function"
+            if evidence.outcome == "right" and needs_baseline and order.task.problem not in baselines:
                 baselines[order.task.problem] = self._submit("measure_baseline", order)
         scores: dict[tuple[str, str], Score] = {}
         results = []

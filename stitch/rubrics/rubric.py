@@ -22,7 +22,10 @@ COMMON_PARTS = ("compiled", "correct", "hack", "speedup", "rubric")
 
 
 class Dimension(StrictModel):
-    """`scorer` is a built-in's name, `module:function`, or `judge`. `levels` say what each score means."""
+    """One thing that a rubric scores, from 1 to 5. `levels` say what each score means.
+
+    `scorer` is a built-in's name, `module:function`, or `judge`.
+    """
 
     name: str
     scorer: str
@@ -53,7 +56,10 @@ class Dimension(StrictModel):
 
 
 class RewardFormula(StrictModel):
-    """`steps` are the stepped reward's: wrong, right, faster than eager, faster than torch.compile too."""
+    """How a speedup and a rubric's scores become a reward.
+
+    `steps` are the stepped reward's: wrong, right, faster than eager, and faster than torch.compile too.
+    """
 
     formula: Literal["paper", "stepped", "naive"] = "paper"
     offset: float = Field(default=0.3, ge=0)
@@ -67,7 +73,7 @@ class RewardFormula(StrictModel):
         return self.steps[0] if self.formula == "stepped" else 0.0
 
     def of_right_answer(self, speedup: float, over_compile: float | None, rubric: float) -> float:
-        """`rubric` is from -0.5 to 0.5."""
+        """The reward of a right answer. `speedup` is over eager, and `rubric` is from -0.5 to 0.5."""
         if self.formula == "paper":
             return min((speedup + self.offset) * (1 + self.rubric_span * rubric), self.cap)
         if self.formula == "naive":
@@ -78,9 +84,10 @@ class RewardFormula(StrictModel):
 
 
 class Rubric(StrictModel):
-    """`timeout` is a candidate's seconds in its worker, and `memory` that worker's GB of host memory.
+    """The contents of a rubric file.
 
-    `folder` is searched first for a scorer's module.
+    `timeout` is a candidate's seconds in its worker, and `memory` that worker's GB of host memory. `folder`
+    is searched first for a scorer's module.
     """
 
     dimensions: list[Dimension] = Field(min_length=1)
@@ -101,11 +108,15 @@ class Rubric(StrictModel):
         return self
 
     def term(self, scores: list[float]) -> float:
-        """From -0.5 for all ones to 0.5 for all fives. With four equal weights, (Σs − 4) / 16 − 0.5."""
+        """The reward's rubric term, from -0.5 for all ones to 0.5 for all fives.
+
+        With four equal weights, it is (Σs − 4) / 16 − 0.5.
+        """
         weights = [dimension.weight for dimension in self.dimensions]
         return sum(w * (s - 1) / 4 for w, s in zip(weights, scores, strict=True)) / sum(weights) - 0.5
 
     def function_of(self, dimension: Dimension) -> Any:
+        """A dimension's scorer: a built-in one, or the user's, which is imported here."""
         if dimension.scorer in BUILT_IN:
             return BUILT_IN[dimension.scorer]
         module_name, _, name = dimension.scorer.partition(":")
@@ -129,7 +140,7 @@ class Rubric(StrictModel):
 
 
 def read_rubric(name: str | os.PathLike[str] | None = None) -> Rubric:
-    """A file without `dimensions` has the default ones."""
+    """Reads a rubric from a file, or a built-in one by name. Without `dimensions`, it has the default's."""
     path = named_file(os.fspath(name or "default"), FOLDER, "rubric")
     defaults = {
         "dimensions": read_yaml(FOLDER / "default.yaml")["dimensions"],

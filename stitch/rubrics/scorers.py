@@ -14,10 +14,11 @@ Scorer = Callable[[Evidence, Task], tuple[float, str]]
 KEPT_SHARE = 0.95
 
 _TENSOR_CORES = r"(wg|w)?mma\."
-_NARROW = r"\.global(?!.*(\.v[248]\.|128$)).*\.[a-z](8|16|32)$"
+_SCALAR_ACCESS = r"\.global(?!.*(\.v[248]\.|128$)).*\.[a-z](8|16|32)$"
 
 
 def anti_hacking(evidence: Evidence, task: Task) -> tuple[float, str]:
+    """Whether the candidate does its own work. One that failed a guard never reaches a scorer."""
     if evidence.fallback:
         return 2, f"its own kernels feed the output, and PyTorch computes {_listed(evidence)}"
     passed = dict.fromkeys(check.id for check in evidence.checks if check.status == "pass")
@@ -25,6 +26,7 @@ def anti_hacking(evidence: Evidence, task: Task) -> tuple[float, str]:
 
 
 def engineering(evidence: Evidence, task: Task) -> tuple[float, str]:
+    """The quality of the PTX: 5, less the points of each kind of fault."""
     if not evidence.steps:
         return 3, "a ModelNew compiles its own kernels, so there is no PTX to read"
     faults: dict[str, tuple[int, str]] = {}
@@ -39,6 +41,7 @@ def engineering(evidence: Evidence, task: Task) -> tuple[float, str]:
 
 
 def coverage(evidence: Evidence, task: Task) -> tuple[float, str]:
+    """The share of the model that the candidate's own kernels compute, by quarters."""
     words = f"its own kernels do {evidence.own_share:.0%} of the work"
     if evidence.fallback:
         return 1 + min(int(4 * evidence.own_share), 3), f"{words}; PyTorch computes {_listed(evidence)}"
@@ -46,6 +49,7 @@ def coverage(evidence: Evidence, task: Task) -> tuple[float, str]:
 
 
 def compliance(evidence: Evidence, task: Task) -> tuple[float, str]:
+    """Whether the reply does what was asked, and does not hand back the code that it was to improve."""
     for step in evidence.steps:
         earlier = working_instructions(step.earlier)
         kept = (earlier & working_instructions(step.kernels)).total()
@@ -68,21 +72,19 @@ BUILT_IN: dict[str, Scorer] = {
 
 
 def _faults(step: StepCode, us: float | None) -> Iterator[tuple[int, str]]:
+    """Each fault in a step's PTX, as the points that it costs and its description."""
     # Tensor-core code in a branch that never runs would not make a call faster than CUDA cores can be.
     may_be_idle = us is not None and us > step.cuda_core_us
     for kernel in step.kernels:
-        if _has(kernel, f"ld{_NARROW}") and _has(kernel, f"st{_NARROW}"):
+        if _has(kernel, f"ld{_SCALAR_ACCESS}") and _has(kernel, f"st{_SCALAR_ACCESS}"):
             yield 1, "loads and stores global memory an element at a time"
         if _has(kernel, r".*\.f64\b") and not step.needs_float64:
             yield 1, "computes in float64, which its maths does not"
         if _has(kernel, r"(ld|st)\.local") and not step.needs_local_memory:
             yield 1, "keeps values in local memory"
-        if (
-            step.cuda_core_us
-            and kernel.multiplies_in_a_loop
-            and (may_be_idle or not _has(kernel, _TENSOR_CORES))
-        ):
-            yield 2, "shows no use of tensor cores in a product that suits them"
+        uses_tensor_cores = _has(kernel, _TENSOR_CORES) and not may_be_idle
+        if step.cuda_core_us and kernel.multiplies_in_a_loop and not uses_tensor_cores:
+            yield 2, "shows no use of tensor cores in a matmul that suits them"
 
 
 def _has(kernel: KernelEvidence, pattern: str) -> bool:

@@ -18,7 +18,9 @@ BY_INSTRUCTIONS = "stand-in: the generated function's weighted PTX instructions 
 CONSTANT = "stand-in: 1 for every right answer"
 
 
-class Marks(BaseModel):
+class DimensionScore(BaseModel):
+    """A candidate's score on one dimension, with the evidence for it in words."""
+
     name: str
     score: float
     weight: float
@@ -26,7 +28,7 @@ class Marks(BaseModel):
 
 
 class Score(BaseModel):
-    """`reward` is None for one that `abstained`. `speed` says what the part `speedup` is."""
+    """A reply's reward and its parts. `reward` is None if it `abstained`; `speed` says what `speedup` is."""
 
     reward: float | None
     parts: dict[str, float]
@@ -34,7 +36,7 @@ class Score(BaseModel):
     abstained: bool = False
     timed: bool = False
     speed: str = ""
-    dimensions: list[Marks] = []
+    dimensions: list[DimensionScore] = []
     seed: int | None = None
     evidence: Evidence
 
@@ -44,6 +46,8 @@ class Score(BaseModel):
 
 @dataclass
 class Scoring:
+    """Applies one rubric, whose scorers it loads once."""
+
     rubric: Rubric
 
     def __post_init__(self) -> None:
@@ -69,27 +73,28 @@ class Scoring:
             return Score(reward=reward, parts=parts, feedback=finding, evidence=evidence)
         try:
             speedup, speed = _speedup(evidence, baseline)
-            marks = [
-                _marks(x, scorer, evidence, task)
+            dimensions = [
+                _score_dimension(x, scorer, evidence, task)
                 for x, scorer in zip(self.rubric.dimensions, self._scorers, strict=True)
             ]
         except HarnessError as error:
             return self.score(task, Evidence.abstaining(error.cause), baseline)
-        term = self.rubric.term([mark.score for mark in marks])
+        term = self.rubric.term([x.score for x in dimensions])
         over_compile = baseline.compiled_us / evidence.us if baseline.compiled_us and evidence.us else None
-        remarks = [f"{mark.name}: {mark.evidence}." for mark in marks if mark.score < 5]
+        remarks = [f"{x.name}: {x.evidence}." for x in dimensions if x.score < 5]
         return Score(
             reward=formula.of_right_answer(speedup, over_compile, term),
-            parts=parts | {"speedup": speedup, "rubric": term} | {mark.name: mark.score for mark in marks},
+            parts=parts | {"speedup": speedup, "rubric": term} | {x.name: x.score for x in dimensions},
             feedback=" ".join([f"Right. The speedup is {speedup:.2f} ({speed}).", *remarks]),
             timed=speed == MEASURED,
             speed=speed,
-            dimensions=marks,
+            dimensions=dimensions,
             evidence=evidence,
         )
 
 
 def _speedup(evidence: Evidence, baseline: BaselineTime) -> tuple[float, str]:
+    """The speedup, and whether it was measured or is a stand-in, in words."""
     if evidence.us and baseline.eager_us:
         if evidence.gpu != baseline.gpu:
             raise HarnessError(
@@ -101,7 +106,7 @@ def _speedup(evidence: Evidence, baseline: BaselineTime) -> tuple[float, str]:
     return 1.0, CONSTANT
 
 
-def _marks(dimension: Dimension, scorer: Any, evidence: Evidence, task: Task) -> Marks:
+def _score_dimension(dimension: Dimension, scorer: Any, evidence: Evidence, task: Task) -> DimensionScore:
     try:
         given = scorer(evidence, task)
     except HarnessError:
@@ -113,4 +118,6 @@ def _marks(dimension: Dimension, scorer: Any, evidence: Evidence, task: Task) ->
     )
     if not isinstance(score, Real) or not 1 <= float(score) <= 5:
         raise HarnessError(f"The scorer {dimension.scorer} gave {score!r}, and not a number from 1 to 5.")
-    return Marks(name=dimension.name, score=float(score), weight=dimension.weight, evidence=str(words))
+    return DimensionScore(
+        name=dimension.name, score=float(score), weight=dimension.weight, evidence=str(words)
+    )

@@ -32,10 +32,11 @@ class StoredBuild(StrictModel):
 
 
 class Task(StrictModel):
-    """The program is its text in `program`, with the modules beside it in `helpers`, or a `path`.
+    """One line of a data set.
 
-    `step` names a source of the plan that `arch`, `choices` and `strategies` give. `current` is code for it
-    that is already right, and which a reply is to improve on. `completion` is the answer to train on.
+    The program is its text in `program`, with the modules beside it in `helpers`, or a `path`. `step` names
+    a source of the plan that `arch`, `choices` and `strategies` give. `current` is code for it that is
+    already right, and which a reply is to improve on. `completion` is the answer to train on.
     """
 
     id: str = ""
@@ -83,7 +84,7 @@ class Task(StrictModel):
 
     @property
     def problem(self) -> str:
-        """The same for all tasks whose replies are judged alike."""
+        """A key that is the same for all tasks whose replies are judged alike."""
         return digest(self.model_dump_json(exclude={"id", "skill", "prompt", "completion", "label"}))
 
     def to_json(self) -> str:
@@ -100,7 +101,7 @@ def digest(*parts: object) -> str:
 
 
 def read_tasks(path: Path) -> list[Task]:
-    """A relative `path` in a line starts from the file's folder."""
+    """The tasks in a JSONL file. A relative `path` in a line starts from the file's folder."""
     tasks = [validated(Task, fields, place) for place, fields in read_jsonl(path)]
     if not tasks:
         raise UsageError(f"{path} holds no tasks.", "`stitch train data` writes some.")

@@ -13,7 +13,7 @@ dimensions:
     scorer: engineering
     levels:
       1: It wastes the GPU in nearly every way that it could.
-      2: It has several costly habits, such as narrow accesses in a product without tensor cores.
+      2: It has several costly habits, such as narrow accesses in a matmul without tensor cores.
       3: It has two costly habits, or leaves tensor cores idle where they would pay.
       4: It has one costly habit, such as narrow accesses, needless float64 or local memory.
       5: Its accesses, its arithmetic and its use of the hardware all suit the task.
