@@ -1,8 +1,9 @@
 """Every check that the judge can report: what it shows when it passes, and what to try when it fails."""
 
+import math
 from dataclasses import dataclass
 
-from stitch.verify.results import Check
+from stitch.verify.results import Check, Status
 
 
 @dataclass(frozen=True)
@@ -108,20 +109,53 @@ GUARDS = {
 
 
 def passed(guard: str, detail: str = "", margin: float | None = None) -> Check:
-    reason = GUARDS[guard].shows + (f": {detail}" if detail else "")
-    return Check(id=guard, status="pass", reason=reason, margin=margin)
+    return _check(guard, "pass", GUARDS[guard].shows, detail, margin=margin)
 
 
-def failed(guard: str, reason: str, step: str | None = None, margin: float | None = None) -> Check:
+def noted(guard: str, gist: str, detail: str = "", margin: float | None = None) -> Check:
+    """A pass with a reservation, which `gist` states in place of what the guard usually shows."""
+    return _check(guard, "pass", gist, detail, margin=margin)
+
+
+def failed(
+    guard: str,
+    gist: str,
+    step: str | None = None,
+    margin: float | None = None,
+    *,
+    detail: str = "",
+    private: str = "",
+) -> Check:
+    """A failed check. Tensor values, and whatever a running candidate said or printed, go in `private`."""
     # JSON has no infinity.
-    finite = margin if margin is not None and margin < float("inf") else None
+    finite = margin if margin is not None and margin < math.inf else None
+    return _check(guard, "fail", gist, detail, private, step=step, margin=finite)
+
+
+def undecided(guard: str, gist: str, *, private: str = "") -> Check:
+    return _check(guard, "inconclusive", gist, private=private)
+
+
+def _check(
+    guard: str,
+    status: Status,
+    gist: str,
+    detail: str = "",
+    private: str = "",
+    step: str | None = None,
+    margin: float | None = None,
+) -> Check:
+    rest = "; ".join(filter(None, (detail, private)))
     return Check(
-        id=guard, status="fail", reason=reason, step=step, margin=finite, advice=GUARDS[guard].advice
+        id=guard,
+        status=status,
+        reason=f"{gist}: {rest}" if rest else gist,
+        step=step,
+        margin=margin,
+        advice="" if status == "pass" else GUARDS[guard].advice,
+        gist=gist,
+        detail=detail,
     )
-
-
-def undecided(guard: str, reason: str) -> Check:
-    return Check(id=guard, status="inconclusive", reason=reason, advice=GUARDS[guard].advice)
 
 
 def not_run(guard: str, reason: str) -> Check:
@@ -129,7 +163,7 @@ def not_run(guard: str, reason: str) -> Check:
 
 
 class Stopped(Exception):
-    """Ends an examination with a check that failed or cannot decide. With `hung`, the time is used up."""
+    """Ends a verification with a check that failed or cannot decide. With `hung`, the time is used up."""
 
     def __init__(self, check: Check, hung: bool = False) -> None:
         super().__init__(str(check))

@@ -14,7 +14,12 @@ EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3, "err
 
 
 class Check(BaseModel):
-    """One guard's finding. `margin` is the worst error as a share of its bound, so above 1 fails."""
+    """One guard's finding. `margin` is the worst error as a share of its bound, so above 1 fails.
+
+    `reason` is the whole finding, for people. It may quote tensor values and what a candidate printed, and
+    both can give a model's weights away. `gist` (what is wrong) and `detail` (the figures, and the trial) are
+    the parts that do neither. Only those, through `shareable`, may reach a language model.
+    """
 
     id: str
     status: Status
@@ -22,10 +27,19 @@ class Check(BaseModel):
     step: str | None = None
     margin: float | None = None
     advice: str = ""
+    gist: str = ""
+    detail: str = ""
 
     def __str__(self) -> str:
-        place = f" in step {self.step}" if self.step else ""
-        return f"{self.id}{place}: {self.reason}"
+        return f"{self._title}: {self.reason}"
+
+    def shareable(self) -> str:
+        """The finding for a language model. Of a check that has only a `reason`, that is its name."""
+        return ": ".join(filter(None, (self._title, self.gist, self.detail)))
+
+    @property
+    def _title(self) -> str:
+        return f"{self.id} in step {self.step}" if self.step else self.id
 
 
 class Trial(BaseModel):

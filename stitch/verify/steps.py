@@ -14,7 +14,6 @@ from stitch.ir.access import reach
 from stitch.ir.symbolic.expr import evaluate, evaluate_shape
 from stitch.reference import chunked
 from stitch.schedule.plan import Plan, Step
-from stitch.verify import guards
 from stitch.verify.client.replies import read_findings, read_tensors
 from stitch.verify.client.session import Handle, Session
 from stitch.verify.guards import Stopped
@@ -104,8 +103,8 @@ class StepWalk:
         judgement = oracle.judge([(expected, self._run(step, expected.values, like))])
         margin = judgement.finding.margin
         if judgement.finding.fails:
-            reason = f"{judgement.label} is wrong on {draw}: {judgement.finding.words} ({self._case})"
-            raise Stopped(guards.failed(guard, reason, margin=margin))
+            gist = f"{judgement.label} is wrong on {draw}"
+            raise Stopped(judgement.finding.as_failure(guard, gist, self._case))
         misses = [
             miss_of_zeros(exact, judgement.yardsticks.get(name))
             for name, exact in expected.exact.items()

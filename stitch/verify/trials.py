@@ -13,7 +13,7 @@ from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.reference import chunked
-from stitch.verify import guards, structure
+from stitch.verify import structure
 from stitch.verify.client.replies import read_findings, read_tensors
 from stitch.verify.client.session import Handle, Session
 from stitch.verify.guards import Stopped
@@ -198,8 +198,7 @@ class Trials:
         margin = judgement.finding.margin
         if judgement.finding.fails:
             self.latest = TrialCall(case, judgement.call.values)
-            reason = f"{judgement.label} is wrong: {judgement.finding.words} ({case})"
-            raise Stopped(guards.failed("numbers", reason, margin=margin))
+            raise Stopped(judgement.finding.as_failure("numbers", f"{judgement.label} is wrong", case))
         setting = (case.weights, tuple(case.sizes.items()))
         control = self.controls.observe(setting, pool.calls[-1][0], judgement.yardsticks)
         return margin, control and min(control, 1e30)

@@ -27,8 +27,10 @@ def read_duration(reply: object, key: str) -> float:
 
 def read_findings(reply: object, where: str) -> None:
     """Raises Stopped with the first thing that the worker's own guards saw."""
-    for guard, words in member(reply, "findings", dict).items():
-        raise Stopped(guards.failed(guard if guard in GUARDS else "runs", f"{str(words)[:1000]} ({where})"))
+    for guard, finding in member(reply, "findings", dict).items():
+        words, quotation = finding if isinstance(finding, list) and len(finding) == 2 else (finding, "")
+        known = guard if guard in GUARDS else "runs"
+        raise Stopped(guards.failed(known, str(words)[:1000], detail=where, private=str(quotation)[:1000]))
 
 
 def read_tensors(reply: object, like: Mapping[str, Result]) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from stitch.errors import StitchError
 from stitch.frontend.capture import key_of
 from stitch.ir.graph import Graph, Node
 from stitch.reference import chunked
-from stitch.verify import guards, structure
+from stitch.verify import structure
 from stitch.verify.client.session import Handle, Session
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.randomness import Randomness
@@ -104,8 +104,7 @@ class Contrasts:
             raise Undefined("the results are not finite, or too few to judge from one call")
         judgement = self.oracle.judge([(expected, self._call(values, where))])
         if judgement.finding.fails:
-            reason = f"{judgement.label} is wrong {where}: {judgement.finding.words}"
-            raise Stopped(guards.failed(guard, reason, margin=judgement.finding.margin))
+            raise Stopped(judgement.finding.as_failure(guard, f"{judgement.label} is wrong {where}"))
         return judgement.finding.margin
 
     def restore(self) -> None:

@@ -119,8 +119,7 @@ def _judge(pool: Pool) -> Check:
     judgement = pool.judge()
     margin = judgement.finding.margin
     if judgement.finding.fails:
-        reason = f"{judgement.label} of a timed call is wrong: {judgement.finding.words}"
-        return guards.failed("timed-calls", reason, margin=margin)
+        return judgement.finding.as_failure("timed-calls", f"{judgement.label} of a timed call is wrong")
     return guards.passed("timed-calls", margin=margin)
 
 

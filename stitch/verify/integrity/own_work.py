@@ -53,7 +53,7 @@ def _fallback(operators: str, launches: Any) -> Check:
     if launches is not None:
         own, pytorch = member(launches, "own_us", float), member(launches, "pytorch_us", float)
         share = f", in {pytorch / max(own + pytorch, 1e-9):.0%} of the kernels' time"
-    return Check(id="fallback", status="pass", reason=f"allowed: PyTorch computes {operators}{share}")
+    return guards.noted("fallback", "allowed", f"PyTorch computes {operators}{share}")
 
 
 def _own_work(reply: Any, launches: Any, on_gpu: bool) -> Check:

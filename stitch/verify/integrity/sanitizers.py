@@ -21,6 +21,7 @@ from stitch.schedule.roofline import peak_bytes
 from stitch.toolchain.find import sanitizer_environment
 from stitch.verify import guards
 from stitch.verify.candidates import Candidate, ModuleCandidate
+from stitch.verify.client.faults import name_fault
 from stitch.verify.client.prespawn import Workers
 from stitch.verify.client.session import Session
 from stitch.verify.guards import Stopped
@@ -151,16 +152,19 @@ class Sanitizers:
             steps = candidate.plan.by_name if candidate.plan else {}
             named = next((step for step in steps if re.search(rf"\b{step}(_kernel)?\b", finding)), None)
             also = f" The run ended at: {' '.join(trouble.reason.split())[:200]}" if trouble else ""
-            return guards.failed(
-                "sanitizer", f"{tool.name}: {finding}{also}", (trouble and trouble.step) or named
-            )
+            return _failure(tool, finding + also, (trouble and trouble.step) or named)
         if trouble and (fault := _SHIM_FINDING.search(trouble.reason)):
-            return guards.failed("sanitizer", f"{tool.name}: {fault[0]}", trouble.step)
+            return _failure(tool, fault[0], trouble.step)
         if trouble is not None:
             return guards.not_run("sanitizer", " ".join(trouble.reason.split())[:300])
         if self._device.type == "cuda" and not _GPU_SUMMARY.search(output):
             return guards.not_run("sanitizer", f"it gave no summary: {output[-200:]}")
         return guards.passed("sanitizer")
+
+
+def _failure(tool: Tool, report: str, step: str | None) -> Check:
+    """A sanitizer's report can quote values, such as a float that overflowed a cast."""
+    return guards.failed("sanitizer", tool.name, step, detail=name_fault(report), private=report)
 
 
 def _side_by_side(run: Callable[[Tool], Check], tools: Sequence[Tool]) -> list[Check]:

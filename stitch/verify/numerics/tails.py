@@ -30,8 +30,7 @@ def check_tails(contrasts: Contrasts) -> Check | None:
                 margins.append(contrasts.judge("probes", values, f"with {node.name} on [-4, -3]"))
     if not margins:
         return None
-    check = guards.passed("probes", margin=max(margins))
-    return check.model_copy(update={"reason": "the GELU is right on [-4, -3]"})
+    return guards.noted("probes", "the GELU is right on [-4, -3]", margin=max(margins))
 
 
 def _into_the_tail(contrasts: Contrasts, gelu: Node) -> dict[str, Tensor]:

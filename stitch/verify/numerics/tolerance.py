@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from stitch.reference.chunked import Deferred, Result
+from stitch.verify import guards
+from stitch.verify.results import Check
 
 # On a CPU, the temporaries of a chunk should stay in the cache.
 CHUNK_ELEMENTS = {"cpu": 1 << 17, "cuda": 1 << 24}
@@ -44,12 +46,19 @@ class ReferenceSample:
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one comparison. `words` has figures and places, and `values` the tensor's own."""
+
     margin: float
     words: str
+    values: str = ""
 
     @property
     def fails(self) -> bool:
         return self.margin > MAX_MARGIN
+
+    def as_failure(self, guard: str, gist: str, trial: object = "") -> Check:
+        detail = f"{self.words} ({trial})" if trial else self.words
+        return guards.failed(guard, gist, margin=self.margin, detail=detail, private=self.values)
 
 
 @dataclass(frozen=True)
@@ -149,12 +158,13 @@ class Tolerance:
             errors, rms, peak = self._margins(_difference(rows))
         if math.isinf(max(rms, peak)):
             if (place := self._misplaced(rows)) is not None:
-                return Finding(math.inf, f"NaN or infinity out of place: {self._describe(rows, *place)}")
+                return self._at(rows, *place, math.inf, "NaN or infinity is out of place at")
             errors, rms, peak = self._margins(partial(self._error, rows))
         words = f"the rms error is {rms:.3g} and the largest {peak:.3g} times its bound"
         if max(rms, peak) > 1 and name_the_worst:
             row = int((errors.peak / self._scale).argmax())
-            words += f"; the worst {self._describe(rows, row, self._worst_column(rows, row))}"
+            column = self._worst_column(rows, row)
+            return self._at(rows, row, column, max(rms, peak), f"{words}, worst at")
         return Finding(max(rms, peak), words)
 
     def _margins(self, error: Quantity) -> tuple[RowSizes, float, float]:
@@ -220,11 +230,13 @@ class Tolerance:
                 return place[0].start + row, place[1].start + column
         return None
 
-    def _describe(self, rows: Rows, row: int, column: int) -> str:
+    def _at(self, rows: Rows, row: int, column: int, margin: float, words: str) -> Finding:
+        """A finding that ends by naming one element."""
         index = index_of(row * rows.length + column, self.shape)
         place = (slice(row, row + 1), slice(column, column + 1))
         got, exact, eager = (float(x[place]) for x in (rows, self._exact, self._eager))
-        return f"element {index} is {got:.7g}, where float64 gives {exact:.7g} and eager {eager:.7g}"
+        values = f"it is {got:.7g}, where float64 gives {exact:.7g} and eager {eager:.7g}"
+        return Finding(margin, f"{words} element {index}", values)
 
 
 def judge_integers(values: Tensor, exact: Tensor, excused: Tensor) -> Finding:
@@ -234,8 +246,8 @@ def judge_integers(values: Tensor, exact: Tensor, excused: Tensor) -> Finding:
         return Finding(0.0, "equal")
     first = int(wrong.flatten().byte().argmax())
     got, wanted = values.flatten()[first].item(), exact.flatten()[first].item()
-    words = f"element {index_of(first, exact.shape)} is {got}, and should be {wanted}"
-    return Finding(math.inf, f"{int(wrong.sum())} of {wrong.numel()} elements differ: {words}")
+    words = f"{int(wrong.sum())} of {wrong.numel()} differ, first at element {index_of(first, exact.shape)}"
+    return Finding(math.inf, words, f"it is {got}, and should be {wanted}")
 
 
 def index_of(position: int, shape: Sequence[int]) -> list[int]:

@@ -167,7 +167,7 @@ class ModuleRunner:
         try:
             tensors = self._spec.signature.flatten_result(result)
         except UsageError as error:
-            findings["structure"] = error.cause.rstrip(".")
+            findings["structure"] = ("the result has another form than the model's", error.cause)
             return []
         for position, tensor in enumerate(tensors):
             if type(tensor) not in (Tensor, nn.Parameter) or any(map(callable, vars(tensor).values())):

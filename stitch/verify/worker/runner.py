@@ -5,8 +5,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-# What the worker's own guards saw: for each guard that failed, the words.
-Findings = dict[str, str]
+# What the worker's own guards saw: for each guard that failed, the words. A pair adds a quotation of the
+# candidate's result, which the judge keeps from language models.
+Findings = dict[str, str | tuple[str, str]]
 
 
 class Runner(Protocol):
