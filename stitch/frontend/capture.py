@@ -49,19 +49,27 @@ class Capture:
         own = {name: x.clone() if name in self.graph.mutations else x for name, x in sources.items()}
         with self.holding(own) as held, using_precision(self.graph.precision):
             outputs, after = self.call_module(held, own)
+            # A constant may be an array that the call filled, and that is about to be put back.
+            outputs = [
+                x.clone() if _shows_a_weight(self.graph, name) else x
+                for name, x in zip(self.graph.outputs, outputs, strict=True)
+            ]
         results = {value: after[target] for target, value in self.graph.mutations.items()}
         return results | dict(zip(self.graph.outputs, outputs, strict=True))
 
     @contextmanager
     def holding(self, sources: Mapping[str, Tensor]) -> Iterator[dict[str, Held]]:
         """Lends the module the weights among `sources`, and gives its tensors by the names of their nodes."""
-        by_key = {entry.key: entry for entry in held_tensors(self.program.model)}
-        held = {node.name: by_key[key] for node in self.graph.weights if (key := key_of(node)) in by_key}
+        entries = held_tensors(self.program.model)
+        names = {key_of(node): node.name for node in self.graph.weights}
+        held = {names[entry.key]: entry for entry in entries if entry.key in names}
         with borrowed(self.program.model):
-            for name, entry in held.items():
+            for entry in entries:
+                name = names.get(entry.key, "")
                 if name in sources:
                     entry.install(sources[name].detach().to(entry.tensor.device))
-                elif name in self.graph.mutations:
+                elif name in self.graph.mutations or entry.kind != "parameter":
+                    # The module may write to a buffer that the graph leaves alone.
                     entry.install(entry.tensor.detach().clone())
             yield held
 
@@ -119,6 +127,11 @@ def capture(program: Program, allow_foreign: bool = False) -> Capture:
 def key_of(weight: Node) -> str:
     assert isinstance(weight.op, ops.Weight)
     return weight.op.key
+
+
+def _shows_a_weight(graph: Graph, name: str) -> bool:
+    node = graph[name]
+    return _shows_a_weight(graph, node.inputs[0]) if isinstance(node.op, ops.View) else node in graph.weights
 
 
 def _positional_parameters(model: nn.Module) -> list[str]:

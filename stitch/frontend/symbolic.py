@@ -1,7 +1,8 @@
 """Turns export's symbolic numbers into the IR's: sizes into expressions, and the rest into scalar nodes."""
 
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from itertools import permutations
 from typing import Any
@@ -52,7 +53,10 @@ _ON_FLOATS: dict[str, Callable[[Any, Any], Any]] = {
     "IntTrueDiv": operator.truediv,
     "FloatTrueDiv": operator.truediv,
 }
-_TRIED = 1 << 16
+_GRID_POINTS = 1 << 16
+
+# Many values of each dynamic size, by its name.
+Grid = Mapping[str, np.ndarray]
 
 
 class DataDependentError(UnsupportedError):
@@ -91,6 +95,26 @@ class Symbols:
 
     def depends_on_data(self, value: Any) -> bool:
         return not value.node.expr.free_symbols <= self.sizes.keys()
+
+    def ranges_of(self, expression: sympy.Expr) -> dict[str, range]:
+        """The values of each dynamic size that `expression` depends on."""
+        names = sorted(names_in(*(self.sizes[symbol] for symbol in expression.free_symbols)))
+        return {name: range(self.bounds.symbols[name][0], self.bounds.symbols[name][1] + 1) for name in names}
+
+    @staticmethod
+    def first_difference(in_floats: Callable[[Grid], Any], formula: Size, ranges: Mapping[str, range]) -> str:
+        """The first sizes in `ranges` at which the two give other numbers, in words, or nothing."""
+        extents = [len(values) for values in ranges.values()]
+        total = math.prod(extents) if ranges else 0
+        for start in range(0, total, _GRID_POINTS):
+            steps = np.unravel_index(np.arange(start, min(start + _GRID_POINTS, total)), extents)
+            grid = {name: ranges[name].start + step for name, step in zip(ranges, steps, strict=True)}
+            with np.errstate(all="ignore"):
+                rounded = in_floats(grid)
+                differs = np.isfinite(rounded) & (rounded != evaluate_over(formula, grid))
+            if differs.any():
+                return ", ".join(f"{name} = {sizes[differs][0]}" for name, sizes in grid.items())
+        return ""
 
     def number(self, b: Lowering, value: Any) -> Size | float | Node:
         """A `SymInt` or `SymFloat` as an argument of an op."""
@@ -139,29 +163,25 @@ class Symbols:
         return exact
 
     def _require_exact(self, expression: sympy.Expr, sign: int, exact: Size) -> None:
-        """Tries the low end of the ranges for a size at which floats give another number than `exact`."""
-        names = sorted(names_in(*(self.sizes[symbol] for symbol in expression.free_symbols)))
-        most = round(_TRIED ** (1 / max(len(names), 1)))
-        ranges = [
-            np.arange(low, min(high + 1, low + most)) for low, high in (self.bounds.symbols[x] for x in names)
-        ]
-        grid = dict(zip(names, np.meshgrid(*ranges), strict=True))
+        """Tries the low end of the ranges for a size at which floats give another number than `exact`.
 
-        def in_floats(part: sympy.Expr) -> Any:
+        This is for the floats in PyTorch's own shape formulas. `float_sizes.py` checks the model's.
+        """
+        ranges = self.ranges_of(expression)
+        most = round(_GRID_POINTS ** (1 / max(len(ranges), 1)))
+
+        def in_floats(part: sympy.Expr, grid: Grid) -> Any:
             name = type(part).__name__
             if name == "ToFloat":
-                return in_floats(part.args[0])
+                return in_floats(part.args[0], grid)
             if part.is_Number:
                 return float(part)
             if name not in _ON_FLOATS:
                 return evaluate_over(self._integer(part), grid)
-            return reduce(_ON_FLOATS[name], map(in_floats, part.args))
+            return reduce(_ON_FLOATS[name], (in_floats(operand, grid) for operand in part.args))
 
-        with np.errstate(all="ignore"):
-            rounded = np.floor(sign * in_floats(expression))
-            differs = np.isfinite(rounded) & (rounded != evaluate_over(exact, grid))
-        if differs.any():
-            at = ", ".join(f"{name} = {sizes[differs][0]}" for name, sizes in grid.items())
+        low_ends = {name: values[:most] for name, values in ranges.items()}
+        if at := self.first_difference(lambda x: np.floor(sign * in_floats(expression, x)), exact, low_ends):
             raise UnsupportedError(
                 f"with a size that hangs on a float's rounding at {at} (compute it with //)"
             )

@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from stitch.errors import ProgramError
 from stitch.frontend.blame import origin_in_trace
+from stitch.frontend.float_sizes import check_float_sizes
 from stitch.frontend.foreign import can_be_foreign, foreign_op
 from stitch.frontend.lowering import LOWERINGS, Lowering, UnsupportedError
 from stitch.frontend.names import RESERVED
@@ -73,6 +74,7 @@ def translate(
     translator = _Translator(exported, Lowering(traced_symbols, precision), allow_foreign)
     translator.add_sources(held, shapes)
     translator.add_ops()
+    check_float_sizes(exported.as_written, translator.symbols)
     graph = translator.finish(symbols)
     constants = {
         n.op.key: translator.b.constants.get(n.op.key) for n in graph.weights if isinstance(n.op, ops.Weight)

@@ -6,12 +6,13 @@ from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from stitch.errors import ProgramError
 from stitch.frontend.check import check_capture
-from tests.frontend.helpers import Function, captured
+from tests.frontend.helpers import Function, assert_matches_eager, captured
 
 steps = 0
 
@@ -131,3 +132,28 @@ def test_seeding_inside_forward_is_refused():
 
     with pytest.raises(ProgramError, match="seeds or rewinds"):
         check_capture(captured(forward, torch.ones(3)))
+
+
+def test_arrays_tensors_in_containers_and_generators_are_put_back():
+    def forward(self, x):
+        self.counts += 1
+        self.table[:] = (1, 2, 3)
+        self.parts["bytes"].append(7)
+        self.parts["random"].random()
+        if not torch.compiler.is_exporting():
+            self.totals[0].add_(x.sum())
+            self.totals[1][0].resize_(5).fill_(2)
+            self.unused.add_(1)
+        return x * torch.from_numpy(self.table), torch.from_numpy(self.table)
+
+    counts, table, totals = np.zeros(2), np.zeros(3, np.float32), [torch.zeros(()), (torch.zeros(2),)]
+    parts = {"bytes": bytearray(b"a"), "random": random.Random(1)}
+    model = Function(forward, counts=counts, table=table, totals=totals, parts=parts, unused=torch.zeros(1))
+    capture = captured(model, torch.ones(3))
+    assert_matches_eager(capture)
+    with pytest.raises(ProgramError, match="a later call reads it"):
+        check_capture(capture)
+    assert [x.tolist() for x in capture.weights.values()][-1] == [1, 2, 3]
+    assert model.counts is counts and not counts.any() and not table.any() and not model.unused.any()
+    assert (totals[0].item(), totals[1][0].tolist()) == (0, [0, 0])
+    assert parts["bytes"] == b"a" and parts["random"].getstate() == random.Random(1).getstate()

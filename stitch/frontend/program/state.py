@@ -1,10 +1,15 @@
 """The tensors that a module holds, and ways to run the module on others without changing it."""
 
-from collections.abc import Iterator
+import array
+import random
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from operator import setitem
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -82,13 +87,55 @@ def held_tensors(model: nn.Module) -> list[Held]:
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """Undoes, on exit, every assignment to the attributes of a module, and of the objects that it holds."""
+    """Undoes, on exit, what a call does to a module and to the objects that it holds.
+
+    That is every assignment, and every change in place to an array, a generator or a tensor that is in no
+    `Slot`. A caller that lets the model write to a slot's tensor installs a copy first.
+    """
     saved = holders(model)
+    modules = [holder.item for holder in saved if isinstance(holder.item, nn.Module)]
+    with_slots = {id(x) for module in modules for x in (module, module._buffers)}
+    loose = {
+        id(value): value
+        for holder in saved
+        for value in (holder.item if isinstance(holder.item, set) else holder.members.values())
+        if not (isinstance(value, Tensor) and id(holder.item) in with_slots)
+    }
+    restorers = list(filter(None, map(_save_contents, loose.values())))
     try:
         yield
     finally:
-        for holder in saved:
-            holder.restore()
+        for restore in (*restorers, *(holder.restore for holder in saved)):
+            restore()
+
+
+def _save_contents(value: object) -> Callable[[], object] | None:
+    """For a value that can change in place and has no members to walk: a function that puts it back."""
+    match value:
+        case Tensor(layout=torch.strided, is_meta=False) if not isinstance(value, nn.Parameter):
+            return partial(_restore_tensor, value, value.detach(), value.detach().clone())
+        case np.ndarray() if value.flags.writeable:
+            return partial(np.copyto, value, value.copy())
+        case bytearray() | array.array():
+            return partial(setitem, value, slice(None), value[:])
+        case random.Random() if not isinstance(value, random.SystemRandom):
+            return partial(value.setstate, value.getstate())
+        case np.random.RandomState() | torch.Generator():
+            return partial(value.set_state, value.get_state())
+        case np.random.Generator():
+            return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return None
+
+
+def _restore_tensor(tensor: Tensor, alias: Tensor, values: Tensor) -> None:
+    """`alias` kept the shape and the memory that `tensor` had, which `resize_` or `.data =` may change."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if not tensor.is_set_to(alias):
+            tensor.data = alias
+        if not torch.equal(alias, values):
+            # An expanded tensor cannot be written as a whole.
+            once = tuple(slice(None) if stride else slice(1) for stride in alias.stride())
+            alias[once].copy_(values[once])
 
 
 def lift_attributes(held: list[Held]) -> None:

@@ -38,13 +38,15 @@ _DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, Dy
 class Exported:
     """The outputs are the tensors of `signature.output`, then the new value of each of `reassigned`.
 
-    It was traced at `sizes`, and names each tensor of the model `model.<key>`.
+    It was traced at `sizes`, and names each tensor of the model `model.<key>`. `as_written` is the graph
+    before any op was decomposed.
     """
 
     program: ExportedProgram
     signature: Signature
     reassigned: list[Slot]
     sizes: dict[str, int]
+    as_written: fx.Graph
 
 
 def export(
@@ -101,12 +103,13 @@ def _export(
             )
             _keep_draws(traced)
             program = traced.run_decompositions(dict(decompositions()))
+            _copy_constants(program, held)
     except StitchError:
         raise
     except Exception as error:
         raise _explained(error, model, held, signature, inputs) from error
     signature = signature.model_copy(update={"output": seen.output, "dense_inputs": seen.dense_inputs})
-    return Exported(program, signature, seen.reassigned, sizes)
+    return Exported(program, signature, seen.reassigned, sizes, traced.graph)
 
 
 class _Seen:
@@ -209,6 +212,14 @@ def _keep_draws(traced: ExportedProgram) -> None:
                     with module.graph.inserting_after(node):
                         module.graph.call_function(torch.ops.aten._assert_tensor_metadata.default, (node,))
             module.recompile()
+
+
+def _copy_constants(program: ExportedProgram, held: list[Held]) -> None:
+    """A constant can share memory with an array that the call filled, and that is about to be put back."""
+    attributes = {f"model.{slot.key}" for entry in held for slot in entry.slots}
+    for name, value in program.constants.items():
+        if isinstance(value, Tensor) and name not in attributes:
+            program.constants[name] = value.clone()
 
 
 def _explained(
