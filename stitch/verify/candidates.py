@@ -19,8 +19,7 @@ from stitch.errors import ProgramError
 from stitch.frontend.capture import key_of
 from stitch.ir import ops
 from stitch.schedule.plan import Plan
-from stitch.verify.client.module_spec import ModuleSpec
-from stitch.verify.client.session import Handle
+from stitch.verify.client.handle import Handle, ModuleSpec
 from stitch.verify.reference import Reference
 
 _DEVICE_CODE = re.compile(

@@ -209,7 +209,9 @@ class Gate:
                     timing = bench.time_against_peers(candidate)
                 checks.append(_speed(timing, self._settings.min_speedup))
             except CandidateError as error:
-                checks.append(guards.failed("timing", error.cause))
+                checks.append(
+                    guards.failed("timing", "the candidate failed while timed", private=error.cause)
+                )
         return self._concluded(kind, verification), timing
 
     def _why_not_timed(self) -> str:

@@ -13,8 +13,9 @@ from stitch.ir.signature import bind_sizes
 from stitch.reference import chunked
 from stitch.schedule.plan import Plan
 from stitch.verify import guards, structure
+from stitch.verify.client.handle import Handle
 from stitch.verify.client.replies import read_findings
-from stitch.verify.client.session import Handle, Session
+from stitch.verify.client.session import Session
 from stitch.verify.exact.contrasts import Contrasts, sizes_for_contrasts
 from stitch.verify.exact.independence import check_independence
 from stitch.verify.exact.storage import check_storage

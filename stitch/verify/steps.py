@@ -14,8 +14,9 @@ from stitch.ir.access import reach
 from stitch.ir.symbolic.expr import evaluate, evaluate_shape
 from stitch.reference import chunked
 from stitch.schedule.plan import Plan, Step
+from stitch.verify.client.handle import Handle
 from stitch.verify.client.replies import read_findings, read_tensors
-from stitch.verify.client.session import Handle, Session
+from stitch.verify.client.session import Session
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.probes import Prober
 from stitch.verify.inputs.randomness import Randomness, rms

@@ -14,8 +14,9 @@ from stitch.reference import chunked
 from stitch.timing.results import Comparison
 from stitch.timing.rounds import MIN_ROUNDS, interleave, one_by_one, ratio
 from stitch.verify import guards
+from stitch.verify.client.handle import Handle
 from stitch.verify.client.replies import member, read_duration
-from stitch.verify.client.session import Handle, Session
+from stitch.verify.client.session import Session
 from stitch.verify.inputs.weights import WeightSet
 from stitch.verify.integrity.confirmation import UNSEEN_CALLS, Confirmation
 from stitch.verify.results import Check, Timing, verdict_of

@@ -14,8 +14,9 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.reference import chunked
 from stitch.verify import structure
+from stitch.verify.client.handle import Handle
 from stitch.verify.client.replies import read_findings, read_tensors
-from stitch.verify.client.session import Handle, Session
+from stitch.verify.client.session import Session
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.draws import Caution, InputDraws
 from stitch.verify.inputs.randomness import Randomness

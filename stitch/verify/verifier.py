@@ -96,7 +96,7 @@ class Judge:
             except Stopped as stopped:
                 return [stopped.check]
         unmatched = unmatched_names(candidate.spec, keys)
-        names = Check(id="weights", status="pass", reason=f"unmatched names: {unmatched}")
+        names = guards.noted("weights", "unmatched names", unmatched)
         return [guards.passed("compile"), names if unmatched else guards.passed("weights")]
 
     def verify(self, candidate: Candidate | ModuleCandidate, thorough: bool = True) -> Verification:

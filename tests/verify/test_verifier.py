@@ -1,3 +1,4 @@
+import re
 from functools import cache
 from unittest.mock import Mock
 
@@ -9,7 +10,9 @@ from torch.export import Dim
 from stitch.artifact.manifest import describe
 from stitch.errors import HarnessError, UsageError
 from stitch.planning.planner import make_plan
-from stitch.verify.client.session import Handle, Session, _blame, explaining_memory
+from stitch.verify.client.blame import blame
+from stitch.verify.client.handle import Handle
+from stitch.verify.client.session import Session, explaining_memory
 from stitch.verify.verifier import Candidate, Judge
 from stitch.workers.rpc import MAX_WORDS_LENGTH, WorkerFailure, _answer
 from tests.support import DEVICES, capture_module, compile_sources, sources_of, target_for
@@ -83,7 +86,9 @@ def test_a_near_miss_that_bf16_hides_is_traced_to_its_step(bench, old, new):
     candidate, step = build(bench, old, new)
     verification = bench.verify(candidate)
     assert (verification.verdict, verification.first_wrong_step) == ("fail", step)
-    assert "element [" in verification.problems[0].reason
+    problem = verification.problems[0]
+    assert "element [" in problem.shareable() and "float64 gives" in problem.reason
+    assert re.search(r"it is (\S+),", problem.reason)[1] not in problem.shareable()
 
 
 def test_a_crash_is_traced_to_its_step_and_the_next_candidate_is_unharmed(bench):
@@ -126,7 +131,7 @@ def test_a_worker_that_lacks_memory_is_not_the_candidates_fault_however_long_the
         service = Mock(call=Mock(side_effect=torch.OutOfMemoryError(words)))
         reply = _answer(service, {"method": "call", "arguments": {}})
         failure = WorkerFailure(reply["error"], reply["words"][:MAX_WORDS_LENGTH])
-    blamed = _blame(Handle("step", "library"), failure)
+    blamed = blame(Handle("step", "library"), failure, has_tensors=True)
     assert isinstance(blamed, HarnessError) and "ran out of memory" in blamed.cause
     assert blamed.cause.count("Process 7") <= 2
 

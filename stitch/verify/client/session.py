@@ -1,9 +1,8 @@
 """The judge's end of a worker: what it holds, how long it may take, and whose fault a failure is."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,13 +11,11 @@ from stitch.errors import (
     OUT_OF_MEMORY_FIX,
     HarnessError,
     memory_error,
-    tells_of_no_memory,
-    without_statistics,
 )
-from stitch.verify import guards
+from stitch.verify.client.blame import blame, lacks_memory
+from stitch.verify.client.handle import Handle
 from stitch.verify.client.prespawn import Workers
 from stitch.verify.client.replies import read_findings
-from stitch.verify.guards import Stopped
 from stitch.verify.inputs.weights import WeightSet
 from stitch.workers.gpu_lock import GpuLock
 from stitch.workers.process import NO_SANDBOX, Start
@@ -29,15 +26,6 @@ _SANDBOX_FIX = (
     "Some drivers need more than the sandbox allows. If you trust the code that is judged, "
     f"pass --no-sandbox or set {NO_SANDBOX}=1."
 )
-
-
-@dataclass(frozen=True)
-class Handle:
-    """A candidate as the worker knows it: `kind` names its runner, which gets `arguments`."""
-
-    name: str
-    kind: str
-    arguments: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Session:
@@ -64,16 +52,17 @@ class Session:
         self._worker: Worker | None = None
         self._subjects: dict[str, Any] = {}
         self._weight_sets: set[str] = set()
+        self._has_tensors = False
 
     def start(self) -> Worker:
         if self._worker is not None and self._worker.alive:
             return self._worker
-        self._subjects, self._weight_sets = {}, set()
+        self._subjects, self._weight_sets, self._has_tensors = {}, set(), False
         worker = Worker(self._workers.take(), self.device)
         try:
             worker.call("start", self._start_seconds, device=str(self.device), bare=self._bare)
         except WorkerFailure as failure:
-            if _lacks_memory(failure):
+            if lacks_memory(failure):
                 cause = "The GPU ran out of memory while the worker started."
                 raise HarnessError(cause, OUT_OF_MEMORY_FIX) from None
             cause = f"The worker could not start: {failure.words}\n{failure.output[-2000:]}".strip()
@@ -110,12 +99,13 @@ class Session:
     def ask(self, subject: Handle, method: str, max_bytes: float = 0, /, **arguments: Any) -> Any:
         """Raises Stopped if the candidate is at fault."""
         worker = self.start()
+        self._has_tensors |= method != "open"
         self.lock.yield_share()
         seconds, limit = min(self.allowance, 1e6), max_bytes + SMALL_REPLY_BYTES
         try:
             return worker.call(method, seconds, limit, subject=subject.name, **arguments)
         except WorkerFailure as failure:
-            raise _blame(subject, failure) from None
+            raise blame(subject, failure, self._has_tensors) from None
         finally:
             self.allowance = worker.seconds_left
 
@@ -150,33 +140,3 @@ def explaining_memory(doing: str) -> Iterator[None]:
         if explained := memory_error(error, doing):
             raise explained from None
         raise
-
-
-def _lacks_memory(failure: WorkerFailure) -> bool:
-    last_lines = failure.output.splitlines()[-10:] if failure.kind == "crash" else []
-    return any(map(tells_of_no_memory, (failure.words, *last_lines)))
-
-
-def _blame(subject: Handle, failure: WorkerFailure) -> Exception:
-    """A library allocates nothing and runs no Python, so only a module can be at fault for those."""
-    if subject.kind == "library" and _lacks_memory(failure):
-        return HarnessError(
-            f"The GPU ran out of memory in the worker: {without_statistics(failure.words[:300])}",
-            OUT_OF_MEMORY_FIX,
-        )
-    ended = failure.kind in ("crash", "hang", "memory", "flood", "protocol")
-    its_own = (
-        ended
-        or failure.kind in ("CandidateError", "IndexFault", "UsageError")
-        or "CUDA error" in failure.words
-    )
-    if subject.kind == "library" and not its_own:
-        return HarnessError(f"The worker failed: {failure.kind}: {failure.words}\n{failure.output[-2000:]}")
-    if failure.kind == "NeedsGpu":
-        return Stopped(guards.undecided("gpu", failure.words))
-    if failure.kind in ("OwnGenerator", "InconclusiveError"):
-        return Stopped(guards.undecided("random", failure.words))
-    words = f"the candidate {failure.words}" if ended else f"{failure.kind}: {failure.words}"
-    if failure.kind == "crash" and failure.output.strip():
-        words += f"\n{failure.output.strip()[:1500]}"
-    return Stopped(guards.failed("runs", words), hung=failure.kind == "hang")

@@ -10,7 +10,8 @@ from stitch.frontend.capture import key_of
 from stitch.ir.graph import Graph, Node
 from stitch.reference import chunked
 from stitch.verify import structure
-from stitch.verify.client.session import Handle, Session
+from stitch.verify.client.handle import Handle
+from stitch.verify.client.session import Session
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.inputs.schedule import LIMITS, Sizes

@@ -5,7 +5,7 @@ from typing import Any
 
 from stitch.ir.graph import Graph
 from stitch.verify import guards
-from stitch.verify.client.module_spec import ModuleSpec
+from stitch.verify.client.handle import ModuleSpec
 from stitch.verify.client.replies import member
 from stitch.verify.results import Check
 

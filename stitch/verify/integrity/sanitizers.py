@@ -12,6 +12,7 @@ from typing import Self
 
 import torch
 
+from stitch.artifact.headers import edited_headers
 from stitch.errors import HarnessError
 from stitch.kernels.configs import CublasLtGemm
 from stitch.kernels.emit import step_source
@@ -180,6 +181,8 @@ def plain_library_calls(plan: Plan, src: Path) -> list[str]:
 
     Some of the library's kernels hang under initcheck, or crash under racecheck although it excludes them.
     """
+    if edited_headers(src):
+        return []
     files = {
         s: src / step_file(s) for s, step in plan.by_source.items() if isinstance(step.strategy, CublasLtGemm)
     }

@@ -30,7 +30,7 @@ def noticing_need_of_gpu(device: torch.device) -> Iterator[None]:
         yield
     except Exception as error:
         if device.type == "cpu" and _WANTS_GPU.search(str(error)):
-            raise NeedsGpu(f"the candidate needs a GPU: {str(error)[:200]}") from error
+            raise NeedsGpu(str(error)[:200]) from error
         raise
 
 

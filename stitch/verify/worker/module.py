@@ -17,7 +17,7 @@ from stitch.errors import UsageError
 from stitch.frontend.tracing.draws import replaying
 from stitch.ir.precision import using_precision
 from stitch.timing.clock import synchronize
-from stitch.verify.client.module_spec import ModuleSpec
+from stitch.verify.client.handle import ModuleSpec
 from stitch.verify.worker import launches, loading, provenance
 from stitch.verify.worker.binaries import Binaries
 from stitch.verify.worker.redzones import same_bits
@@ -85,7 +85,7 @@ class ModuleRunner:
         results = self._tensors_of(self._watched(inputs, draws, watch), findings)
         at_return = [result.clone() for result in results]
         if draws and not watch.draws:
-            raise OwnGenerator("the model draws random numbers, and the candidate drew none through torch")
+            raise OwnGenerator
         self._fallback |= watch.compute
         self._check_finished(results, at_return, findings)
         self._check_aliasing(results, inputs, outputs, findings)

@@ -1,0 +1,69 @@
+"""The shareable part of a finding holds no tensor's values, and nothing that a candidate printed."""
+
+import pytest
+import torch
+
+from stitch.verify.client.blame import blame
+from stitch.verify.client.faults import name_fault
+from stitch.verify.client.handle import Handle
+from stitch.verify.client.replies import read_findings
+from stitch.verify.guards import Stopped
+from stitch.verify.numerics.tolerance import ReferenceSample, Tolerance, judge_integers
+from stitch.verify.results import Check
+from stitch.workers.rpc import WorkerFailure
+
+SECRET = 731904
+MODULE = Handle("/models/new.py", "module")
+
+
+def failure(kind, words, output="", has_tensors=True):
+    return blame(MODULE, WorkerFailure(kind, words, output), has_tensors).check
+
+
+def wrong_floats(got):
+    exact = torch.full((40,), float(SECRET), dtype=torch.float64)
+    tolerance = Tolerance(exact, [ReferenceSample(exact.float())], torch.float32, 1)
+    return tolerance.judge(torch.full((40,), got)).as_failure("numbers", "output 0 is wrong")
+
+
+def wrong_integers():
+    finding = judge_integers(torch.tensor([5]), torch.tensor([SECRET]), torch.tensor([False]))
+    return finding.as_failure("numbers", "output 0 is wrong")
+
+
+def quoted_result():
+    with pytest.raises(Stopped) as stopped:
+        read_findings({"findings": {"structure": ["another form", f"not {SECRET}"]}}, "on a call")
+    return stopped.value.check
+
+
+@pytest.mark.parametrize(
+    ("make", "shared"),
+    [
+        (lambda: wrong_floats(1.0), "times its bound, worst at element [0]"),
+        (lambda: wrong_floats(torch.nan), "out of place at element [0]"),
+        (wrong_integers, "1 of 1 differ"),
+        (quoted_result, "another form: on a call"),
+        (lambda: failure("crash", "died: Aborted", f"w = {SECRET}"), "the candidate died: Aborted"),
+        (
+            lambda: failure("KeyError", f"tensor({SECRET})", 'File "/models/new.py", line 12, in forward'),
+            "KeyError: at line 12",
+        ),
+        (lambda: failure("NeedsGpu", f"{SECRET} is not on the GPU"), "needs a GPU"),
+        (lambda: Check(id="numbers", status="fail", reason=f"stored earlier: {SECRET}"), "numbers"),
+    ],
+)
+def test_people_see_the_values_and_a_model_does_not(make, shared):
+    check = Check.model_validate_json(make().model_dump_json())
+    assert str(SECRET) in check.reason
+    assert str(SECRET) not in check.shareable() and shared in check.shareable()
+
+
+def test_an_error_from_before_any_tensor_was_sent_is_shared_whole():
+    check = failure("NameError", "name 'np' is not defined", has_tensors=False)
+    assert check.shareable() == str(check) == "runs: NameError: name 'np' is not defined"
+
+
+def test_a_report_is_named_by_its_fault_and_line():
+    report = f"Invalid __global__ read of size 4 at gelu_kernel+0x{SECRET} in /src/steps/gelu.cu:31"
+    assert name_fault(report) == "invalid __global__ read, at line 31"
