@@ -98,8 +98,8 @@ def _task(
     from stitch.artifact.documents import GRAPH, read_graph
     from stitch.artifact.folder import SOURCES, open_build
     from stitch.planning.stored import read_plan
-    from stitch.rubrics.settings import nearest, read_text
     from stitch.rubrics.tasks import StoredBuild, Task
+    from stitch.settings import nearest, read_text
 
     if target is None or not target.exists():
         cause = f"There is no {target}." if target else "There is nothing to score."

@@ -8,10 +8,10 @@ import openai
 from pydantic import BaseModel, Field
 
 from stitch.errors import HarnessError
+from stitch.llm.replies import BadReply, json_in, without_comments, without_reasoning
+from stitch.llm.server import Server, ServerSettings
 from stitch.rubrics.evidence import Evidence
-from stitch.rubrics.replies import BadReply, json_in, without_comments, without_reasoning
 from stitch.rubrics.rubric import Dimension
-from stitch.rubrics.server import Server, ServerSettings
 from stitch.rubrics.tasks import Task
 
 _INSTRUCTIONS = """\

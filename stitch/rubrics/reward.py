@@ -11,15 +11,15 @@ from typing import Any, Self
 import torch
 
 from stitch.errors import UsageError
-from stitch.rubrics import replies
+from stitch.llm import replies
 from stitch.rubrics.evaluation.jobs import EvaluationOrder
 from stitch.rubrics.evaluation.run import EvaluationSettings
 from stitch.rubrics.evidence import BaselineTime, Evidence
 from stitch.rubrics.rubric import COMMON_PARTS, Rubric, read_rubric
 from stitch.rubrics.scoring import Score, Scoring
-from stitch.rubrics.settings import read_text
 from stitch.rubrics.tasks import Task, digest
 from stitch.runtime.extension import resolve_device
+from stitch.settings import read_text
 from stitch.verify.results import Check
 from stitch.workers.cluster import open_executor
 from stitch.workers.executors import Executor, Job, JobLost

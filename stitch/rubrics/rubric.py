@@ -11,9 +11,9 @@ from pydantic import Field, field_validator, model_validator
 
 from stitch.errors import StitchError, UsageError
 from stitch.frontend.program.source import read_source, run_source
+from stitch.llm.server import ServerSettings
 from stitch.rubrics.scorers import BUILT_IN
-from stitch.rubrics.server import ServerSettings
-from stitch.rubrics.settings import StrictModel, named_file, nearest, read_yaml, validated
+from stitch.settings import StrictModel, named_file, nearest, read_yaml, validated
 
 FOLDER = Path(__file__).parent / "rubrics"
 JUDGE = "judge"

@@ -14,8 +14,8 @@ from pydantic import Field, StringConstraints, model_validator
 
 from stitch.errors import UsageError
 from stitch.kernels.configs import Strategy
-from stitch.rubrics.settings import StrictModel, read_jsonl, validated
 from stitch.schedule.plan import PassOptions
+from stitch.settings import StrictModel, read_jsonl, validated
 
 # A step's whole .cu file, or the body of its device function; a whole ModelNew, or the body of its forward.
 Form = Literal["file", "function", "module", "forward"]

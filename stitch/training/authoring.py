@@ -13,10 +13,10 @@ from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.kernels.candidates import safest
 from stitch.kernels.emit import step_source
 from stitch.kernels.frame import step_formula
+from stitch.llm.replies import code_in
 from stitch.planning.planner import with_strategies
 from stitch.rubrics.evaluation.loading import Loaded, load
 from stitch.rubrics.forward import fallback_body, model_formula, own_body
-from stitch.rubrics.replies import code_in
 from stitch.rubrics.tasks import Task, digest
 from stitch.schedule.plan import Plan, Step
 

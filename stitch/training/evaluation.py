@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from stitch.errors import HarnessError, UsageError
 from stitch.rubrics.reward import Reward
-from stitch.rubrics.settings import read_text, validated
 from stitch.rubrics.tasks import Task
+from stitch.settings import read_text, validated
 from stitch.training.policy import load_policy
 from stitch.training.recipe import Recipe
 

@@ -9,8 +9,8 @@ from stitch.artifact.folder import open_build
 from stitch.errors import UsageError
 from stitch.kernels.emit import step_source
 from stitch.planning.stored import read_plan
-from stitch.rubrics.settings import read_jsonl, validated
 from stitch.rubrics.tasks import Task, digest, program_files
+from stitch.settings import read_jsonl, validated
 
 _COMPACT_START = "Write the body of"
 

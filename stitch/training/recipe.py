@@ -8,8 +8,8 @@ import yaml
 from pydantic import Field, model_validator
 
 from stitch.errors import UsageError
-from stitch.rubrics.settings import StrictModel, named_file, read_yaml, validated
 from stitch.rubrics.tasks import Form
+from stitch.settings import StrictModel, named_file, read_yaml, validated
 
 FOLDER = Path(__file__).parent / "recipes"
 

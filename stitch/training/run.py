@@ -13,8 +13,8 @@ from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
 from stitch.errors import UsageError
-from stitch.rubrics.settings import read_jsonl
 from stitch.rubrics.tasks import Task, digest
+from stitch.settings import read_jsonl
 from stitch.training.plot import plot_log
 from stitch.training.policy import ADAPTER, MODEL, model_path, save_merged
 from stitch.training.recipe import Recipe, StageSettings

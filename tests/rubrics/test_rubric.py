@@ -7,7 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from stitch.errors import UsageError
-from stitch.rubrics import ptx, replies
+from stitch.llm import replies
+from stitch.rubrics import ptx
 from stitch.rubrics.evidence import BaselineTime, Evidence, KernelEvidence, StepCode
 from stitch.rubrics.rubric import read_rubric
 from stitch.rubrics.scorers import compliance, engineering

@@ -19,9 +19,9 @@ from stitch.agents.llm.prompting import Prompt, estimate_tokens
 from stitch.agents.llm.request import complete
 from stitch.agents.state import BuildState
 from stitch.errors import HarnessError, UsageError
+from stitch.llm.replies import BadReply, without_reasoning
+from stitch.llm.server import OPENAI_KEY, Server
 from stitch.progress import Progress
-from stitch.rubrics.replies import BadReply, without_reasoning
-from stitch.rubrics.server import OPENAI_KEY, Server
 
 # After this many requests in a row without an answer, a model is not asked again.
 MAX_SILENCES = 2

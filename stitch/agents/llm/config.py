@@ -9,8 +9,8 @@ import yaml
 from pydantic import Field, ValidationError
 
 from stitch.errors import UsageError
-from stitch.rubrics.server import ServerSettings
-from stitch.rubrics.settings import StrictLoader, StrictModel
+from stitch.llm.server import ServerSettings
+from stitch.settings import StrictLoader, StrictModel
 from stitch.suggestions import suggestion
 
 RoleName: TypeAlias = Literal["planner", "coder", "verifier"]
@@ -106,8 +106,8 @@ def _overridden(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any
 class _Loader(StrictLoader):
     """Refuses a blank budget or server, which would lift a limit or send the program to OpenAI."""
 
-    def compose_mapping_node(self, heavy_op: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(heavy_op)
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
         for key, value in node.value:
             if value.value == "" and key.value in ("base_url", *Budget.model_fields):
                 raise UsageError(

@@ -9,7 +9,7 @@ from stitch.agents.compile_session import CompileSession
 from stitch.agents.state import Design, Proposal, Tuning
 from stitch.ir import ops
 from stitch.kernels.candidates import candidates
-from stitch.rubrics.replies import BadReply
+from stitch.llm.replies import BadReply
 from stitch.schedule.plan import PassOptions, Plan, Step
 
 

@@ -8,8 +8,8 @@ from stitch.agents.llm.config import LlmConfig, RoleName
 from stitch.agents.llm.prompting import render
 from stitch.agents.state import BuildState
 from stitch.errors import HarnessError
+from stitch.llm.replies import BadReply
 from stitch.progress import Progress
-from stitch.rubrics.replies import BadReply
 
 
 def try_model(config: LlmConfig, role: RoleName) -> str:

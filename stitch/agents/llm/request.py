@@ -8,7 +8,7 @@ import openai
 from langchain_core.messages import AIMessage
 from langchain_openai import ChatOpenAI
 
-from stitch.rubrics.server import Server
+from stitch.llm.server import Server
 
 
 def complete(

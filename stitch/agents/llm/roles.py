@@ -34,8 +34,8 @@ from stitch.driver.fallbacks import HOW_TO_WRITE, has_foreign_ops, missing_sourc
 from stitch.kernels.candidates import alternatives
 from stitch.kernels.configs import InPyTorch, Loops
 from stitch.kernels.frame import framed, step_formula
+from stitch.llm.replies import BadReply, code_in, function_body_in, json_in
 from stitch.report.model import Change, Round
-from stitch.rubrics.replies import BadReply, code_in, function_body_in, json_in
 from stitch.schedule.plan import Plan
 from stitch.tuning.diagnosis import hot_sources, position
 from stitch.verify.results import Verification

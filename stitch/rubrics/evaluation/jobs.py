@@ -19,9 +19,9 @@ from stitch.rubrics.evaluation.run import EvaluationSettings, gpu_name
 from stitch.rubrics.evaluation.steps import examine_step, kernels_of, shared_session
 from stitch.rubrics.evidence import BaselineTime, Evidence
 from stitch.rubrics.forward import module_around
-from stitch.rubrics.settings import StrictModel
 from stitch.rubrics.tasks import Task
 from stitch.runtime.extension import resolve_device
+from stitch.settings import StrictModel
 from stitch.timing.clock import time_calls
 from stitch.timing.rounds import brief_time
 from stitch.workers.gpu_lock import GpuLock

@@ -21,9 +21,9 @@ from stitch.kernels.frame import framed, step_formula
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import source_files, step_file
 from stitch.rubrics.forward import model_formula
-from stitch.rubrics.settings import nearest, read_text, validated
 from stitch.rubrics.tasks import Task
 from stitch.schedule.plan import Plan, Step
+from stitch.settings import nearest, read_text, validated
 from stitch.target.spec import Target
 from stitch.verify.reference import Reference
 

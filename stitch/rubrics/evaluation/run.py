@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from stitch.rubrics.settings import StrictModel
+from stitch.settings import StrictModel
 from stitch.timing.rounds import brief_time
 from stitch.verify import timing
 from stitch.verify.candidates import Candidate, ModuleCandidate

@@ -15,8 +15,8 @@ from stitch.agents.llm.retrieval import RetrievalIndex, remember_winner
 from stitch.agents.llm.roles import Advice
 from stitch.agents.state import BuildState
 from stitch.errors import HarnessError, UsageError
+from stitch.llm.replies import BadReply, code_in, json_in
 from stitch.progress import Progress
-from stitch.rubrics.replies import BadReply, code_in, json_in
 
 KEY = "sk-made-up-for-this-test"
 PROMPTS = [Prompt("task", "step", "You write", text) for text in ("long " * 300, "short")]

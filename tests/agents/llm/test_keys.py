@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from stitch.agents.llm.config import read_config
 from stitch.cli import app
 from stitch.errors import UsageError
-from stitch.rubrics.server import Server, ServerSettings
+from stitch.llm.server import Server, ServerSettings
 
 KEYS = {"OPENAI_API_KEY": "made-up-for-openai", "OWN_KEY": "made-up-for-my-server"}
 FIRST, SECOND = "http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1"

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import Field
 
 from stitch.errors import UsageError
-from stitch.rubrics.settings import StrictModel
+from stitch.settings import StrictModel
 
 OPENAI_KEY = "OPENAI_API_KEY"
 _OPENAI_URL = "https://api.openai.com/v1"

@@ -22,8 +22,8 @@ _Model = TypeVar("_Model", bound=BaseModel)
 class StrictLoader(yaml.SafeLoader):
     """Refuses a repeated key. PyYAML would keep the last, and drop a whole section without a word."""
 
-    def compose_mapping_node(self, heavy_op: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(heavy_op)
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
         keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         for position, key in enumerate(keys):
             if any(key.value == earlier.value for earlier in keys[:position]):
