@@ -28,6 +28,7 @@ def build(
     max_autotune: shared.MaxAutotune = False,
     cache: Annotated[bool, typer.Option(help="Reuse an earlier build's plan, sources and times.")] = True,
     allow_fallback: shared.AllowFallback = False,
+    disable_passes: shared.DisablePass = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
     tf32: shared.Tf32 = None,
@@ -51,6 +52,7 @@ def build(
             cache=cache,
             resume=resume,
             allow_fallback=allow_fallback,
+            disable_passes=disable_passes,
             llm=read_config(llm, base_url, llm_config, api_key_env),
         )
         # The worker imports PyTorch while this process does.

@@ -72,6 +72,10 @@ LlmConfig = Annotated[
 AllowFallback = Annotated[
     bool, typer.Option("--allow-fallback", help="Leave unsupported ops in PyTorch, and name them.")
 ]
+DisablePass = Annotated[
+    list[str] | None,
+    typer.Option("--disable-pass", metavar="NAME", help="Leave out a pass of `stitch plan --list-passes`."),
+]
 Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the jobs on this Dask cluster.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only the report, as JSON.")]
 

@@ -6,6 +6,26 @@ from stitch.cli import options as shared
 from stitch.cli.output import console, finish, working
 
 
+def _list_passes(asked: bool) -> None:
+    if asked:
+        from stitch.passes.pipeline import PASSES
+
+        for each in PASSES:
+            typer.echo(f"{each.name:21}{'optional' if each.optional else 'required':10}{each.summary}")
+        raise typer.Exit
+
+
+ListPasses = Annotated[
+    bool,
+    typer.Option(
+        "--list-passes", callback=_list_passes, is_eager=True, help="List the graph passes, and stop."
+    ),
+]
+DumpAfter = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Print the graph after this pass, on stderr.")
+]
+
+
 def plan(
     program: shared.Program,
     arch: shared.Arch = None,
@@ -15,6 +35,9 @@ def plan(
     tf32: shared.Tf32 = None,
     mode: shared.Mode = shared.ModeName.EVAL,
     assignments: shared.Set = None,
+    list_passes: ListPasses = False,
+    dump_after: DumpAfter = None,
+    disable_passes: shared.DisablePass = None,
     as_yaml: Annotated[bool, typer.Option("--yaml", help="Print the whole plan, as in plan.yaml.")] = False,
     as_json: shared.Json = False,
 ) -> None:
@@ -26,7 +49,9 @@ def plan(
         from stitch.report.terminal import show_plan
 
         loaded = load_program(program, shared.program_options(device, dtype, tf32, mode, assignments))
-        whole, report = plan_program(loaded, arch, progress, allow_fallback)
+        whole, report = plan_program(
+            loaded, arch, progress, allow_fallback, disable_passes or (), dump_after or ()
+        )
     if as_json:
         finish(report, as_json)
     if as_yaml:

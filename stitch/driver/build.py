@@ -30,6 +30,7 @@ from stitch.frontend.capture import Capture, capture
 from stitch.frontend.check import check_capture
 from stitch.frontend.program.load import Program
 from stitch.ir.constant_values import with_live_weights
+from stitch.passes.manager import check_pass_names
 from stitch.profile.results import Profile
 from stitch.profile.session import profile_call
 from stitch.progress import Progress
@@ -74,6 +75,9 @@ def open_job(
     """Captures the program, and gives its build, ready to run."""
     if output and options.quick:
         raise UsageError("The quick checks alone are too few for a build to be kept.", "Leave out `quick`.")
+    check_pass_names(options.disable_passes)
+    start = start or Tuning()
+    start = start.model_copy(update={"choices": start.choices.without(*options.disable_passes)})
     if output:
         check_replaceable(output)
     device = resolve_device(program.device)
@@ -95,9 +99,7 @@ def open_job(
         ):
             runs_on: Platform = "gpu" if device.type == "cuda" else "host"
             compiler = CompileSession(captured.graph, manifest, target, runs_on, store.scratch)
-            job = BuildJob(
-                captured, device, options, progress, store, compiler, bench, start or Tuning(), output
-            )
+            job = BuildJob(captured, device, options, progress, store, compiler, bench, start, output)
             job.start_baselines()
             yield job
 

@@ -1,5 +1,6 @@
 """Looking at a model without building it, and at a build without changing it."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from stitch.driver.summary import plan_details
 from stitch.errors import HarnessError, UsageError
 from stitch.frontend.capture import capture
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
+from stitch.passes.manager import check_pass_names
 from stitch.planning.planner import make_plan
 from stitch.planning.stored import read_plan
 from stitch.profile.session import profile_call
@@ -18,7 +20,7 @@ from stitch.report import wording
 from stitch.report.model import Report
 from stitch.runtime.extension import resolve_device
 from stitch.runtime.module import load
-from stitch.schedule.plan import Plan
+from stitch.schedule.plan import PassOptions, Plan
 from stitch.schedule.roofline import peak_bytes
 from stitch.target.measure import planning_target
 from stitch.toolchain.recipes import arch_number
@@ -29,14 +31,20 @@ from stitch.workers.gpu_lock import GpuLock
 
 
 def plan_program(
-    program: Program, arch: str | None, progress: Progress, allow_fallback: bool = False
+    program: Program,
+    arch: str | None,
+    progress: Progress,
+    allow_fallback: bool = False,
+    disable_passes: Collection[str] = (),
+    dump_after: Collection[str] = (),
 ) -> tuple[Plan, Report]:
+    check_pass_names(disable_passes, dump_after)
     target = planning_target(resolve_device(program.device), arch)
     arch_number(target.arch)
     with progress.stage("capture"), explaining_memory("capturing"):
         graph = capture(program, allow_fallback).graph
     with progress.stage("plan"):
-        plan = make_plan(graph, target)
+        plan = make_plan(graph, target, PassOptions().without(*disable_passes), dump_after)
     summary = (
         f"{len(graph.nodes)} nodes become {len(plan.steps)} steps a call, and {len(plan.packing)} that pack "
         f"weights. The floor is {wording.time(plan.floor_us)} on an {target.name}, and a call needs "

@@ -16,6 +16,7 @@ class BuildOptions(BaseModel):
 
     `quick` is for suites: the last design gets only the quick checks, and no build is written.
     Without `freezing`, the weights are live: calls read them as they are, and none is packed.
+    `disable_passes` names graph passes that no plan of the build runs.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -29,6 +30,7 @@ class BuildOptions(BaseModel):
     resume: bool = False
     allow_fallback: bool = False
     freezing: bool = True
+    disable_passes: tuple[str, ...] = ()
     llm: LlmConfig | None = None
     quick: bool = False
 

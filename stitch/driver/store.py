@@ -56,10 +56,9 @@ class Store:
         return self.folder / "progress"
 
     def checkpoint(self, options: BuildOptions) -> Path:
-        """A turn that was meant for a language model cannot go on without one."""
-        return (
-            self.progress / f"{'-'.join(['checkpoint', *(options.llm.roles if options.llm else ())])}.sqlite"
-        )
+        """A build resumes only with the same language-model roles and the same passes."""
+        roles = options.llm.roles if options.llm else ()
+        return self.progress / f"{'-'.join(['checkpoint', *roles, *sorted(options.disable_passes)])}.sqlite"
 
     @property
     def scratch(self) -> Path:

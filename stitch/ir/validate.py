@@ -31,7 +31,8 @@ class _Broken(Exception):
     pass
 
 
-def validate(graph: Graph) -> None:
+def validate(graph: Graph, when: str = "") -> None:
+    """Raises InvalidGraphError at the first rule that `graph` breaks. `when` goes into its message."""
     subject = "the graph"
     try:
         _check_symbols(graph)
@@ -48,7 +49,7 @@ def validate(graph: Graph) -> None:
         subject = "the graph"
         _check_interface(graph)
     except _Broken as broken:
-        raise InvalidGraphError(f"Illegal IR in {subject}: {broken}.") from None
+        raise InvalidGraphError(f"Illegal IR{when} in {subject}: {broken}.") from None
 
 
 def _require(condition: bool, complaint: str) -> None:

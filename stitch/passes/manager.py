@@ -79,9 +79,5 @@ def _run(each: Pass, graph: Graph, context: PassContext | None) -> Graph:
         return graph
     if each.stage == "reassociate":
         result = remove_dead_code(merge_common_subexpressions(fold_constants(result)))
-    try:
-        validate(result)
-    except Exception as error:
-        error.add_note(f"The pass {each.name} made this graph.")
-        raise
+    validate(result, f" after the pass {each.name}")
     return result
