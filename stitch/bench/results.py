@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import statistics
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +17,7 @@ from stitch.report.model import Report
 from stitch.timing.results import Interval
 from stitch.verify.results import Check, Level, Verdict
 
-_MEASURED = {
+_TIMING_FIELDS = {
     "us",
     "peers",
     "failed_peers",
@@ -65,7 +66,16 @@ class Entry(BaseModel):
         """The speedup over default `torch.compile` without a CUDA graph."""
         return self.peers[COMPILED] / self.us if self.us and COMPILED in self.peers else None
 
+    @property
+    def is_faster(self) -> bool:
+        return self.interval is not None and self.interval[0] > 1
+
+    @property
+    def is_slower(self) -> bool:
+        return self.interval is not None and self.interval[1] < 1
+
     def filled(self, report: Report) -> Entry:
+        """This entry with the outcome of a build."""
         reason = report.error.cause if report.error else "; ".join(map(str, report.problems[:2]))
         reason = shortened(" ".join(reason.split()), 400)
         fields = {"verdict": report.verdict, "level": report.level, "reason": reason}
@@ -76,17 +86,20 @@ class Entry(BaseModel):
         )
         found["ignores_inputs"] = report.ignores_inputs
         if report.timing and report.speedup is not None:
-            found |= report.timing.model_dump(include=_MEASURED)
+            found |= report.timing.model_dump(include=_TIMING_FIELDS)
             found["tuning"] = report.tuning
         return self.model_copy(update=fields | found)
 
 
 class SuiteResults(BaseModel):
+    """The contents of a file of results."""
+
     generator: Literal["stitch bench"]
     entries: list[Entry] = []
 
     @classmethod
     def read(cls, path: Path) -> SuiteResults:
+        """The results at `path`, which are empty if there is no file yet."""
         try:
             return cls.model_validate_json(path.read_bytes())
         except FileNotFoundError:
@@ -97,6 +110,7 @@ class SuiteResults(BaseModel):
             ) from None
 
     def write(self, path: Path) -> None:
+        """Replaces the file atomically."""
         draft = path.with_name(f".{path.name}.{os.getpid()}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -109,7 +123,20 @@ class SuiteResults(BaseModel):
         return next((e for e in self.entries if (e.source, e.conditions) == (source, conditions)), None)
 
     def tuning_for(self, source: str) -> dict[str, Any] | None:
+        """The strategies that were last tuned for a program, under any conditions."""
         return next((e.tuning for e in reversed(self.entries) if e.source == source and e.tuning), None)
+
+    def latest(self, mixed: bool) -> list[Entry]:
+        """Each program's last entry, in natural order, among those measured as the file's last one was.
+
+        If they may be `mixed`, the same GPU is enough.
+        """
+
+        def kind(entry: Entry) -> str:
+            return entry.gpu if mixed else entry.conditions
+
+        by_name = {entry.name: entry for entry in self.entries if kind(entry) == kind(self.entries[-1])}
+        return sorted(by_name.values(), key=lambda entry: natural_key(entry.name))
 
     def put(self, entry: Entry) -> None:
         replaced = self.find(entry.source, entry.conditions)
@@ -117,20 +144,25 @@ class SuiteResults(BaseModel):
 
 
 class Summary(BaseModel):
-    """Shares are of the programs that finished. A program is faster if its whole interval is above 1.
+    """A suite's closing figures. Shares are of the programs that finished.
 
-    One whose results ignore its inputs does not count as `timed`, and stays out of the means.
+    A program is `faster` than its best peer if its whole interval is above 1, and `slower` if it is below.
+    One whose results ignore its inputs does not count as `timed`, and stays out of the means and medians.
     """
 
     finished: int
     correct: int
     timed: int
     faster: int
+    slower: int
     share_correct: float | None
     share_faster: float | None
+    share_slower: float | None
     geometric_mean: float | None
-    geometric_mean_over_compile: float | None = None
-    median_seconds: float | None = None
+    median_speedup: float | None
+    geometric_mean_over_compile: float | None
+    median_speedup_over_compile: float | None
+    median_seconds: float | None
 
     @classmethod
     def of(cls, entries: list[Entry]) -> Summary:
@@ -138,22 +170,27 @@ class Summary(BaseModel):
         counted = [entry for entry in entries if not entry.ignores_inputs]
         over_compile = [entry.over_compile for entry in counted if entry.over_compile]
         speedups = [entry.speedup for entry in counted if entry.speedup is not None]
-        faster = sum(entry.interval is not None and entry.interval[0] > 1 for entry in entries)
+        faster = sum(entry.is_faster for entry in entries)
+        slower = sum(entry.is_slower for entry in entries)
         return cls(
             finished=len(entries),
             correct=len(builds),
             timed=len(speedups),
             faster=faster,
+            slower=slower,
             share_correct=len(builds) / len(entries) if entries else None,
             share_faster=faster / len(entries) if speedups else None,
+            share_slower=slower / len(entries) if speedups else None,
             geometric_mean=statistics.geometric_mean(speedups) if speedups else None,
+            median_speedup=statistics.median(speedups) if speedups else None,
             geometric_mean_over_compile=statistics.geometric_mean(over_compile) if over_compile else None,
+            median_speedup_over_compile=statistics.median(over_compile) if over_compile else None,
             median_seconds=statistics.median(builds) if builds else None,
         )
 
 
 class SuiteReport(Report):
-    """A check for each program. `speedup` is the geometric mean of those that passed and were timed."""
+    """A suite's report, with a check for each program. `speedup` is the summary's geometric mean."""
 
     summary: Summary
     programs: list[Entry]
@@ -179,3 +216,8 @@ class SuiteReport(Report):
             programs=entries,
             unfinished=unfinished,
         )
+
+
+def natural_key(name: str) -> str:
+    """A sort key that puts `9_a` before `10_b`."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)

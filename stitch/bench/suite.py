@@ -17,7 +17,7 @@ from typing import Literal
 import torch
 
 from stitch.bench import child
-from stitch.bench.results import Entry, SuiteReport, SuiteResults
+from stitch.bench.results import Entry, SuiteReport, SuiteResults, natural_key
 from stitch.driver.options import BuildOptions
 from stitch.driver.store import own_sources_key
 from stitch.errors import HarnessError, UsageError, shortened, tells_of_no_memory
@@ -123,10 +123,6 @@ def find_programs(folder: Path, only: Sequence[str]) -> dict[str, Path]:
         matching = f" that matches {' or '.join(only)}" if only else ""
         raise UsageError(f"{folder} has no program{matching}.", "A program defines Model and get_inputs().")
     return dict(sorted(found.items(), key=lambda item: natural_key(item[0])))
-
-
-def natural_key(name: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
 
 
 def _items(folder: Path, settings: SuiteSettings) -> list[Item]:

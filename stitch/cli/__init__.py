@@ -25,6 +25,7 @@ for command in (
     plan.plan,
     profile.profile,
     bench.bench,
+    bench.results,
     task.task,
     score.score,
     doctor.doctor,

@@ -9,6 +9,8 @@ from stitch.cli import options as shared
 from stitch.cli.output import console, finish, working
 from stitch.errors import UsageError
 
+DEFAULT_RESULTS = Path("build/bench.json")
+
 
 class Redo(StrEnum):
     NONE = "none"
@@ -23,7 +25,7 @@ def bench(
     ] = None,
     results: Annotated[
         Path, typer.Option(metavar="FILE", help="Results to go on from, and to add to.")
-    ] = Path("build/bench.json"),
+    ] = DEFAULT_RESULTS,
     only: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Such as 'level3/1*'.")] = None,
     redo: Annotated[Redo, typer.Option(help="Which stored results to run again.")] = Redo.NONE,
     deadline: Annotated[
@@ -87,6 +89,36 @@ def bench(
         finish(report, as_json)
     show_suite(report, console())
     raise typer.Exit(report.exit_status)
+
+
+def results(
+    file: Annotated[Path, typer.Argument(help="A file of results from `stitch bench`.")] = DEFAULT_RESULTS,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a bar chart.")] = None,
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Also give the speedup without these.")
+    ] = None,
+    mixed: Annotated[
+        bool, typer.Option("--mixed", help="Take all rows from the last GPU, however they were measured.")
+    ] = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Print a suite's stored results, with a row for each program."""
+    with working(as_json):
+        if markdown and as_json:
+            raise UsageError("There can be one format.", "Give either --markdown or --json.")
+        from stitch.bench.stored import plot_speedups, stored_report
+        from stitch.bench.table import show_suite, suite_markdown
+
+        report = stored_report(file, mixed, without or ())
+        if plot:
+            plot_speedups(report.programs, plot)
+    if as_json:
+        typer.echo(report.to_json(), nl=False)
+    elif markdown:
+        typer.echo(suite_markdown(report), nl=False)
+    else:
+        show_suite(report, console())
 
 
 def _gemm(count: int, device: str | None, deadline: float, as_json: bool) -> NoReturn:
