@@ -4,15 +4,16 @@ import math
 
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
-from stitch.kernels.conv.direct_tiles import plain_problem, rank_boxes
+from stitch.kernels.conv.direct_tiles import rank_direct_tiles
 from stitch.kernels.rnn.candidates import tensor_strategies
 from stitch.passes.context import PassContext
+from stitch.schedule.fusion.direct_convolution import plain_problem
 from stitch.target.spec import Target
 
 
 def pass_context(target: Target) -> PassContext:
     def direct_seconds(op: ops.Convolution, weight: tuple[int, ...], pixels: tuple[int, ...]) -> float:
-        ranked = rank_boxes(plain_problem(op, weight, pixels), target)
+        ranked = rank_direct_tiles(plain_problem(op, weight, pixels), target)
         return ranked[0][0] if ranked else math.inf
 
     def fits_rnn_stack(graph: Graph, first: Node, layers: int) -> bool:

@@ -9,6 +9,9 @@ from stitch.toolchain.recipes import arch_number
 # shared memory. PDL: programmatic dependent launch. FP8: 8-bit floats on the tensor cores.
 Feature = Literal["tma", "wgmma", "clusters", "pdl", "fp8"]
 
+# Tensor cores truncate as they add, so a much longer sum drifts by more than its operands were rounded.
+MAX_TENSOR_CORE_K = 2**16
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -24,6 +27,10 @@ class Limits:
     def blocks_per_sm(self, shared_bytes: int) -> int:
         """How many blocks of `shared_bytes` each fit in an SM's shared memory."""
         return (self.shared_bytes + self.reserved_shared_bytes) // (shared_bytes + self.reserved_shared_bytes)
+
+    def shared_bytes_each(self, blocks: int) -> int:
+        """The most shared memory that each may take, if `blocks` are to share an SM."""
+        return (self.shared_bytes + self.reserved_shared_bytes) // blocks - self.reserved_shared_bytes
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""The fitted constants of the cost models. A data file gives each one's value and its measurement."""
+"""The fitted constants of the cost models. A data file gives each one's value and its measurement.
+
+benchmarks/refit.py measures them again.
+"""
 
 from dataclasses import dataclass, fields
 from functools import cache
@@ -12,11 +15,96 @@ H100 = Path(__file__).with_name("h100.yaml")
 
 @dataclass(frozen=True)
 class LaunchCosts:
-    """What one more kernel adds to a call."""
+    """What a kernel costs beyond its roofline bound."""
 
+    # A tiny kernel, as rewrites count it.
     kernel_seconds: float
+    # A small step, as the multi-stream schedule counts it.
     stream_step_seconds: float
+    # An implicit GEMM, when it is weighed against a direct convolution.
     convolution_seconds: float
+
+
+@dataclass(frozen=True)
+class GemmCosts:
+    """The constants of kernels/gemm/tiles.py. Bandwidths are in bytes a second."""
+
+    # A WGMMA takes as long as this many more columns would.
+    mma_extra_columns: float
+    # A narrow one waits for shared memory: this many columns' time, and a share of its own.
+    narrow_mma_columns: float
+    narrow_mma_share: float
+    # From L2 to all SMs. They get more if they ask for the same tiles at once, as a GEMM's do.
+    l2_bandwidth: float
+    common_tile_l2_bandwidth: float
+    # From L2 to one SM.
+    sm_bandwidth: float
+    memory_latency_seconds: float
+    # For each row of tiles, as all of them read the same weights from the same L2 slices.
+    l2_slice_seconds: float
+    # Work that overlaps takes the p-norm of its times, with this p.
+    overlap_exponent: float
+    # Clusters cannot span GPCs, so those of over two blocks get only this share of the SMs.
+    large_cluster_sm_share: float
+    # Thread instructions a second in an epilogue: of a whole block, and of one epilogue warp.
+    block_instruction_rate: float
+    warp_instruction_rate: float
+    # What storing an element costs a block, an epilogue warp, and such a warp in a convolution.
+    block_store_instructions: float
+    warp_store_instructions: float
+    convolution_store_instructions: float
+    # Persistent kernels: the epilogues that stay exposed, for the last tile and each earlier one.
+    last_epilogue_factor: float
+    earlier_epilogue_factor: float
+    # Passing a finished tile to the epilogue warps.
+    handover_seconds: float
+    # Cluster split-K: its barriers, and its reduction in units of storing a tile.
+    cluster_sync_seconds: float
+    cluster_reduction_factor: float
+    # Starting a block on an SM that it shares.
+    block_start_seconds: float
+    # Split-K through memory: passes over the partial sums, and the second kernel's own costs.
+    partials_passes: float
+    reduction_launch_seconds: float
+    reduction_column_seconds: float
+    # Two blocks that multicast wait for each other: at the start, and at each short k-tile.
+    multicast_start_seconds: float
+    multicast_k_tile_seconds: float
+
+
+@dataclass(frozen=True)
+class SkinnyGemmCosts:
+    """The constants of kernels/gemm/skinny_tiles.py."""
+
+    # The bytes a second that one SM draws from memory when the others leave it room.
+    sm_bandwidth: float
+    # A block's start and end, and each further split of K.
+    block_seconds: float
+    split_k_seconds: float
+
+
+@dataclass(frozen=True)
+class DirectConvolutionCosts:
+    """The constants of kernels/conv/direct_tiles.py. Cycles are those of one SM."""
+
+    cycles_per_second: float
+    # One warp's MMA of 16 pixels, 8 filters and 8 of K.
+    mma_cycles: float
+    # Loading the input tile: for each pixel, each element, and each line of a channel.
+    load_pixel_cycles: float
+    load_element_cycles: float
+    load_line_cycles: float
+    # The epilogue: for each accumulator, and each byte of a column of the output tile.
+    store_element_cycles: float
+    store_line_cycles: float
+    # The traffic that a run of results costs if it ends inside a sector, which is read first.
+    partial_sector_bytes: float
+    # The part of a tile in which its block only waits.
+    tile_latency_cycles: float
+    # The warps that it takes to keep an SM busy.
+    saturating_warps: float
+    # Loading a filter's element at the start, with one warp.
+    filter_load_cycles: float
 
 
 @dataclass(frozen=True)
@@ -24,6 +112,9 @@ class Calibration:
     """One group of constants for each cost model."""
 
     launch: LaunchCosts
+    gemm: GemmCosts
+    skinny_gemm: SkinnyGemmCosts
+    direct_convolution: DirectConvolutionCosts
 
 
 @cache

@@ -32,8 +32,3 @@ class Target(BaseModel):
     @property
     def limits(self) -> Limits:
         return architecture_of(self.arch).limits
-
-    def attention_stages(self, head_bytes: int, few_rows: bool) -> int:
-        """How many tiles of keys and their values fit in a block of `attention/sm80_flash.cuh`."""
-        tile_keys = 64 if few_rows or head_bytes <= 256 else 32
-        return self.limits.shared_bytes // (2 * tile_keys * (head_bytes + 32))

@@ -11,6 +11,7 @@ from stitch.kernels.candidate import KernelCandidate
 from stitch.kernels.configs import ShortAttention, Sm80FlashAttention, Sm90FlashAttention
 from stitch.schedule.operands import heavy_op_of, heavy_operands
 from stitch.schedule.plan import Plan, Step
+from stitch.target.shared_memory import flash_stages
 
 FEW_QUERY_ROWS = 16
 _KEYS_PER_STAGE = 64
@@ -65,11 +66,11 @@ def _tensor_core_options(plan: Plan, step: Step) -> list[KernelCandidate]:
     sizes = plan.graph.example_sizes
     (batch, heads, queries, width), (_, kv_heads, keys, _) = (evaluate_shape(x.shape, sizes) for x in (q, k))
     rows = heads // kv_heads * queries
-    few_rows = rows <= FEW_QUERY_ROWS and plan.target.attention_stages(width * q.itemsize, True) >= 2
+    few_rows = rows <= FEW_QUERY_ROWS and flash_stages(plan.target.limits, width * q.itemsize, True) >= 2
     blocks = max(1, batch * kv_heads * math.ceil(rows / (FEW_QUERY_ROWS if few_rows else 64)))
     most = max(1, keys // (2 * _KEYS_PER_STAGE))
     splits = max(1, min(most, plan.target.sm_count // blocks))
-    deep = min(4, plan.target.attention_stages(width * q.itemsize, few_rows))
+    deep = min(4, flash_stages(plan.target.limits, width * q.itemsize, few_rows))
     if few_rows:
         tried = [
             (splits, deep),

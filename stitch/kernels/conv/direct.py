@@ -10,10 +10,11 @@ from stitch.ir.symbolic.expr import evaluate, var
 from stitch.ir.symbolic.index import dense_strides
 from stitch.kernels.candidate import widest_vector
 from stitch.kernels.configs import DirectConvolution
-from stitch.kernels.conv.direct_tiles import PITCH_PADDING, pooled_places, under
 from stitch.kernels.gemm.emit import window_members
+from stitch.schedule.fusion.direct_convolution import receptive_field, result_pixels
 from stitch.schedule.operands import heavy_op_of, heavy_operands
 from stitch.schedule.plan import Plan, Step
+from stitch.target.shared_memory import DIRECT_ROW_PADDING
 
 _PLACE_NAMES = ("z", "y", "x")
 
@@ -21,9 +22,9 @@ _PLACE_NAMES = ("z", "y", "x")
 def direct_source(plan: Plan, step: Step, strategy: DirectConvolution) -> str:
     body, conv, (filters,) = Body(plan, step), heavy_op_of(plan, step), heavy_operands(plan, step)
     assert step.domain is not None and isinstance(conv.op, ops.Convolution)
-    places, pool = pooled_places(plan.graph, conv, step.domain)
-    pitch = strategy.tile_n + PITCH_PADDING
-    tile_strides = [stride * pitch for stride in dense_strides(tuple(under(strategy.tile, pool)))]
+    places, pool = result_pixels(plan.graph, conv, step.domain)
+    pitch = strategy.tile_n + DIRECT_ROW_PADDING
+    tile_strides = [stride * pitch for stride in dense_strides(tuple(receptive_field(strategy.tile, pool)))]
     slides = ", ".join(f"Slide<{taps}, {stride}, 1, {padding}>" for taps, stride, padding in pool[1:])
     reads_all_filters = step.domain.pooled and step.domain.window > 1
     extents = " : ".join(f"dim == {dim} ? {body.size(extent)}" for dim, extent in enumerate(places[:-1]))

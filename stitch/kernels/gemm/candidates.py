@@ -18,11 +18,12 @@ from stitch.kernels.configs import (
 )
 from stitch.kernels.gemm.library_epilogue import match_library_epilogue
 from stitch.kernels.gemm.skinny_tiles import skinny_tiles
-from stitch.kernels.gemm.tiles import FEW_ROWS, LONGEST_DEPTH, Line, Problem, blocks_an_sm, rank_tiles
+from stitch.kernels.gemm.tiles import FEW_ROWS, Line, Problem, blocks_an_sm, rank_tiles
 from stitch.schedule.access_patterns import columns_between_rows
 from stitch.schedule.operands import heavy_op_of, product_operands
 from stitch.schedule.plan import Plan, Step
 from stitch.schedule.roofline import pointwise_instructions
+from stitch.target.architectures import MAX_TENSOR_CORE_K
 from stitch.target.spec import Target
 
 _LIBRARY_ALGORITHMS = 6
@@ -55,7 +56,7 @@ def tile_problem(plan: Plan, step: Step) -> Problem | None:
         most_rows = m  # More than a few go to another kernel.
     may_grow = most_rows * most_cols > _GROWTH * m * n
     if not isinstance(matmul.op, ops.Convolution):
-        if k > LONGEST_DEPTH:
+        if k > MAX_TENSOR_CORE_K:
             return None
         work += _TRANSPOSING_WORK * bool(columns_between_rows(plan, step))
         return (

@@ -1,60 +1,77 @@
-"""Ranks the tiles of the matmul for few rows, whose time is that of reading its weights."""
+"""Chooses configs of the skinny GEMM, whose time is that of reading its weights."""
 
 import itertools
 import math
+from functools import partial
 
 from stitch.kernels.configs import SkinnyGemm
-from stitch.kernels.gemm.tiles import ROW_BYTES, SHARED_BYTES, Problem
+from stitch.kernels.gemm.tiles import Problem, most_stages
+from stitch.target.shared_memory import K_TILE_BYTES, skinny_bytes
 from stitch.target.spec import Target
 
 MOST_ROWS = 16
-_WIDTHS = (32, 48, 64, 96, 112, 128, 160, 192, 224, 256)
+# For each width of a tile, the k-tiles in one stage.
+_K_TILES_PER_STAGE = {32: 4, 48: 2, 64: 2, 96: 1, 112: 1, 128: 2, 160: 1, 192: 1, 224: 1, 256: 1}
 # Over half an SM's shared memory, so that no SM gets two blocks, and yet with room for a small kernel.
-_USUAL_RING = 152 * 1024
-_LEAST_STEPS_A_BLOCK = 8
-# What one SM can draw from memory when the others leave it room.
-_SM_BANDWIDTH = 40e9
-_BLOCK_SECONDS, _SPLIT_SECONDS = 1.5e-6, 0.5e-6
+_USUAL_SHARED_BYTES = 152 * 1024
+_MIN_K_TILES_PER_SPLIT = 8
 
 
 def skinny_tiles(problem: Problem, target: Target, late: bool, normed: bool = False) -> list[SkinnyGemm]:
-    """The model's best, and then variations that only the neighbouring kernels can decide between."""
-    widths = [width for width in _WIDTHS if width % problem.window == 0]
-    if problem.m > MOST_ROWS or problem.taps or not widths:
+    """The best config by the estimate, then variations that only the neighbouring kernels can decide between.
+
+    `late` is the likelier choice of `late_pdl`, and `normed` says that the kernel applies an RMSNorm.
+    """
+    widths = [width for width in _K_TILES_PER_STAGE if width % problem.window == 0]
+    if problem.m > MOST_ROWS or problem.is_convolution or not widths:
         return []
-    splits = [s for s in (1, 2, 4) if s == 1 or problem.depth_steps >= _LEAST_STEPS_A_BLOCK * s]
-    ranked = sorted(itertools.product(widths, splits), key=lambda tile: _seconds(problem, target, *tile))
-    best, *others = ranked[:3]
-    rings = (SHARED_BYTES, _USUAL_RING) if best[0] > 128 else (_USUAL_RING, SHARED_BYTES)
-    found = [
-        (best, rings[0], late),
-        (best, rings[0], not late),
-        (best, rings[1], late),
-        *((tile, _USUAL_RING, late) for tile in others),
-        (best, SHARED_BYTES // 2, late),
+    splits = [s for s in (1, 2, 4) if s == 1 or problem.k_tiles >= _MIN_K_TILES_PER_SPLIT * s]
+    best, *others = sorted(
+        itertools.product(widths, splits), key=lambda tile: skinny_seconds(problem, target, *tile)
+    )[:3]
+    whole = target.limits.shared_bytes
+    # A wide tile needs all the shared memory for enough stages.
+    first, second = (whole, _USUAL_SHARED_BYTES) if best[0] > 128 else (_USUAL_SHARED_BYTES, whole)
+    variations = [
+        (best, first, late),
+        (best, first, not late),
+        (best, second, late),
+        *((tile, _USUAL_SHARED_BYTES, late) for tile in others),
+        (best, whole // 2, late),
     ]
-    return list(
-        dict.fromkeys(_strategy(problem, *tile, nbytes, is_late, normed) for tile, nbytes, is_late in found)
+    configs = (_config(problem, *tile, budget, late_pdl, normed) for tile, budget, late_pdl in variations)
+    return list(dict.fromkeys(configs))
+
+
+def skinny_seconds(problem: Problem, target: Target, tile_n: int, split_k: int) -> float:
+    """The estimate: waves of blocks that each stream their part of the weights at one SM's pace."""
+    costs = target.calibration.skinny_gemm
+    blocks = math.ceil(problem.n / tile_n) * split_k
+    sm_share = 1 if split_k <= 2 else target.calibration.gemm.large_cluster_sm_share
+    waves = math.ceil(blocks / (sm_share * target.sm_count))
+    # Every block reads the activations too, which makes a narrow tile the dearer one.
+    block_bytes = (tile_n + MOST_ROWS) * problem.k_tiles * K_TILE_BYTES / split_k
+    return (
+        waves * (block_bytes / costs.sm_bandwidth + costs.block_seconds)
+        + (split_k - 1) * costs.split_k_seconds
     )
 
 
-def _seconds(problem: Problem, target: Target, width: int, split: int) -> float:
-    blocks = math.ceil(problem.n / width) * split
-    # Clusters cannot span GPCs, so large ones leave some SMs unused.
-    waves = math.ceil(blocks / (target.sm_count if split <= 2 else 0.91 * target.sm_count))
-    # Every block reads the rows too, which makes a narrow tile the dearer one.
-    a_block = (width + MOST_ROWS) * problem.depth_steps * ROW_BYTES / split
-    return waves * (a_block / _SM_BANDWIDTH + _BLOCK_SECONDS) + (split - 1) * _SPLIT_SECONDS
-
-
-def _strategy(problem: Problem, width: int, split: int, nbytes: int, late: bool, normed: bool) -> SkinnyGemm:
-    tile_m = 8 if problem.m <= 8 else 16
-    slabs = 4 if width == 32 else 2 if width in (48, 64, 128) else 1
-    # A norm's sums of squares are one more group of 64 columns.
-    sums = split * tile_m * ((math.ceil(width / 64) + normed) * 64 + 4) * 4
-    stages = (nbytes - max(sums, 48 * ROW_BYTES) - 1024) // (slabs * (width + tile_m) * ROW_BYTES)
-    # A short depth needs no long ring, and leaves the next kernel its room.
-    stages = max(2, min(stages, math.ceil(problem.depth_steps / (split * slabs))))
+def _config(
+    problem: Problem, tile_n: int, split_k: int, budget: int, late_pdl: bool, normed: bool
+) -> SkinnyGemm:
+    """The config with as many stages as `budget` bytes of shared memory hold."""
+    tile_m, per_stage = 8 if problem.m <= 8 else 16, _K_TILES_PER_STAGE[tile_n]
+    size_of = partial(
+        skinny_bytes, tile_m, tile_n, k_tiles_per_stage=per_stage, split_k=split_k, has_norm=normed
+    )
+    # A short K needs no deep pipeline, and leaves the next kernel its room.
+    needed = math.ceil(problem.k_tiles / (split_k * per_stage))
     return SkinnyGemm(
-        tile_m=tile_m, tile_n=width, k_tiles_per_stage=slabs, stages=stages, split_k=split, late_pdl=late
+        tile_m=tile_m,
+        tile_n=tile_n,
+        k_tiles_per_stage=per_stage,
+        stages=max(2, most_stages(size_of, budget, limit=needed)),
+        split_k=split_k,
+        late_pdl=late_pdl,
     )

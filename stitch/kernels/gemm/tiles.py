@@ -1,50 +1,38 @@
-"""An analytical model of our Hopper matmul kernels, which ranks tiles so that tuning tries only a few."""
+"""Lists the configs of the sm_90 GEMM and implicit-GEMM kernels that fit a problem, and estimates each.
+
+The estimate ranks them, so that tuning tries only a few. Its constants are the target's `calibration.gemm`.
+"""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 from stitch.kernels.configs import ClusterSplitKGemm, PersistentGemm, SlidingConvolution, SplitKGemm
+from stitch.target import shared_memory
+from stitch.target.architectures import SM90
+from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS
 from stitch.target.spec import Target
 
+# The most rows that one tile covers. A GEMM with no more is bound by reading its weights.
 FEW_ROWS = 128
-# Tensor cores truncate as they add, so a much longer sum drifts by more than its operands were rounded.
-LONGEST_DEPTH = 2**16
-SHARED_BYTES = 227 * 1024
-_RESERVED_BYTES = 512  # barriers
-ROW_BYTES = 128  # the depth of one stage
+MANY_EPILOGUE_WARPS = 11
+
 _TILE_WIDTHS = (256, 192, 128, 64, 32)
 _MAX_STAGES = 24
-_SHORT_DEPTH = 12
-_TURNED_ROWS = 256
-REGISTERS = 65536
-
-L2_BANDWIDTH = 7.5e12
-# Blocks that ask for the same tile at once get more. A convolution's patches differ from block to block.
-_COMMON_L2_BANDWIDTH = 11.8e12
-_SM_BANDWIDTH = 110e9
-_MEMORY_LATENCY = 1.0e-6
-# A thread's instructions a second, in a whole block and in one of a persistent kernel's epilogue warps.
-_BLOCK_RATE, _WARP_RATE = 180e9, 28e9
-# What an element costs them apart from its arithmetic. A convolution's has more to index.
-_BLOCK_WORK, _WARP_WORK, _CONVOLUTION_WORK = 15, 21, 56
-_HEAVY_WORK = 8
-_MANY_WARPS = 11
-_CLUSTERED_SHARE = 0.91
-_CLUSTER_SYNC, _HANDOVER, _BLOCK_START, _SLICE_SECONDS = 0.9e-6, 0.6e-6, 3e-6, 18e-9
-# Blocks that share an operand wait for each other, which a matmul's short steps do not hide.
-_PAIR_START, _PAIR_STEP = 0.7e-6, 19e-9
-
-# The second kernel of a split depth takes longer for each column of a tile.
-_SECOND_KERNEL, _ADDING_SECONDS = 0.5e-6, 25e-9
-_MOST_PARTS = 16
-_ADDING_BYTES = 19 * 1024
+_MAX_SPLIT_K = 16
+_MIN_K_TILES_PER_SPLIT = 4
+# A tile of this many rows by 64 is multiplied with its operands swapped (swap-AB), as 64 by 256.
+_SWAP_AB_ROWS = 256
+# An epilogue weighs on a main loop of at most this many k-tiles, or if it has this many instructions.
+_SHORT_K_TILES, _HEAVY_EPILOGUE = 12, 8
+# The shared memory that a split-K GEMM leaves free for a block of its reduction kernel.
+_REDUCTION_BLOCK_BYTES = 19 * 1024 + 512
 
 HopperMatmul = PersistentGemm | ClusterSplitKGemm | SplitKGemm | SlidingConvolution
-Share = Literal["none", "a", "b"]
+Multicast = Literal["none", "a", "b"]
 
 
 @dataclass(frozen=True)
@@ -58,174 +46,299 @@ class Line:
 
 @dataclass(frozen=True)
 class Problem:
-    """A tile's width must be a multiple of `window`. A convolution's depth is `taps` runs of channels.
-
-    The epilogue's arithmetic and indexing take `work` instructions for each element of the product.
-    One that `may_grow` is also run at far larger sizes, where partial sums would take too much memory.
-    """
+    """A GEMM of `m` by `n` by `k`, or a convolution as one."""
 
     m: int
     n: int
     k: int
     itemsize: int
+    # The epilogue reads aligned groups of this many columns, so a tile's width must be a multiple of it.
     window: int
+    # A convolution's K is this many runs of channels. A GEMM has none.
     taps: int = 0
     line: Line | None = None
+    # The epilogue's instructions for each accumulator.
     work: int = 0
+    # Whether it also runs at far larger sizes, where split-K's partial sums would take too much memory.
     may_grow: bool = False
 
     @property
-    def depth_steps(self) -> int:
+    def is_convolution(self) -> bool:
+        return self.taps > 0
+
+    @property
+    def k_tiles(self) -> int:
+        """The iterations of the main loop. Each tap of a convolution starts a new one."""
         runs = max(self.taps, 1)
-        return runs * math.ceil(self.k // runs * self.itemsize / ROW_BYTES)
+        return runs * math.ceil(self.k // runs * self.itemsize / K_TILE_BYTES)
 
 
 @cache
 def rank_tiles(problem: Problem, target: Target) -> list[HopperMatmul]:
-    """Every kernel configuration that fits, the fastest by the model first."""
-    found = list(_configurations(problem, target))
-    if problem.taps or problem.work >= _HEAVY_WORK or problem.depth_steps <= _SHORT_DEPTH:
-        # A narrow tile's sums leave registers for more warps. The sort is stable, so a tie goes to fewer.
+    """Every config that fits, the fastest by the estimate first."""
+    found = list(_configs(problem, target))
+    if problem.is_convolution or problem.work >= _HEAVY_EPILOGUE or problem.k_tiles <= _SHORT_K_TILES:
+        # A narrow tile's accumulators leave registers for more warps. The sort is stable: fewer win a tie.
         narrow = [x for x in found if isinstance(x, PersistentGemm | SlidingConvolution) and x.tile_n <= 128]
-        found += [tiles.model_copy(update={"epilogue_warps": _MANY_WARPS}) for tiles in narrow]
-    return sorted(found, key=lambda tiles: estimate_seconds(problem, tiles, target))
+        found += [config.model_copy(update={"epilogue_warps": MANY_EPILOGUE_WARPS}) for config in narrow]
+    return sorted(found, key=lambda config: estimate_seconds(problem, config, target))
 
 
-def estimate_seconds(problem: Problem, tiles: HopperMatmul, target: Target) -> float:
-    split = tiles.split_k if isinstance(tiles, ClusterSplitKGemm | SplitKGemm) else 1
-    line = problem.line if isinstance(tiles, SlidingConvolution) else None
-    rows = problem.m * (1 + line.halo / line.outputs) if line else problem.m
-    across_m, across_n = math.ceil(rows / tiles.tile_m), math.ceil(problem.n / tiles.tile_n)
-    across_m += across_m % 2 * (tiles.multicast == "b")
-    across_n += across_n % 2 * (tiles.multicast == "a")
-    blocks = across_m * across_n * split
-    cluster = (split if isinstance(tiles, ClusterSplitKGemm) else 1) * (1 if tiles.multicast == "none" else 2)
-    # Clusters cannot span GPCs, so large ones leave some SMs unused.
-    usable = target.sm_count if cluster <= 2 else int(_CLUSTERED_SHARE * target.sm_count) // cluster * cluster
-    waves, active = math.ceil(blocks / usable), min(blocks, usable)
-    stages = math.ceil(problem.depth_steps / split)
-    resident = min(waves, blocks_an_sm(tiles))
+def estimate_seconds(problem: Problem, config: HopperMatmul, target: Target) -> float:
+    """The kernel's time: its main loop or its DRAM traffic, which overlap, plus what nothing hides.
 
-    rate = (target.half_flops if problem.itemsize == 2 else target.tf32_flops) / target.sm_count
-    # A narrow tile is bound by reading its operands from shared memory.
-    height, width = (128, 128) if tiles.tile_m == _TURNED_ROWS else (max(tiles.tile_m, 64), tiles.tile_n)
-    multiply = 2 * height * max(width + 6, 69 + 0.52 * width) * (ROW_BYTES / problem.itemsize) / rate
-    loaded_rows = (tiles.tile_m + line.halo) / line.taps if line else tiles.tile_m
-    stage_bytes = (loaded_rows + tiles.tile_n) * ROW_BYTES
-    shared = {"none": 0, "a": tiles.tile_m, "b": tiles.tile_n}[tiles.multicast] * ROW_BYTES / 2
-    l2_bandwidth = L2_BANDWIDTH if problem.taps else _COMMON_L2_BANDWIDTH
-    from_l2 = (stage_bytes - shared) * active / l2_bandwidth
-    limits = (multiply, from_l2, stage_bytes / _SM_BANDWIDTH, _MEMORY_LATENCY / (tiles.stages * resident))
-    main_loop = waves * stages * _soft_max(*limits)
-    elements = (problem.m / max(problem.taps, 1) + problem.n) * problem.k + problem.m * problem.n
-    # Every row of tiles reads the same weights, and so the same slices of L2.
-    from_slices = across_m / (2 if tiles.multicast == "b" else 1) * _SLICE_SECONDS
-    from_memory = max(elements * problem.itemsize / target.bandwidth, from_slices)
-
-    results = min(problem.m, tiles.tile_m) * tiles.tile_n
-    moving, epilogue = (results * (_BLOCK_WORK + work) / _BLOCK_RATE for work in (0, problem.work))
-    if isinstance(tiles, ClusterSplitKGemm):
-        ends = waves * (_MEMORY_LATENCY + epilogue / split + (split > 1) * (_CLUSTER_SYNC + 2.3 * moving))
-        if resident > 1:
-            # While one block starts or ends, the others on its SM multiply.
-            ends += waves * _BLOCK_START
-            return _soft_max(main_loop, from_memory, (main_loop + ends) / resident) + ends / waves
-    elif isinstance(tiles, SplitKGemm):
-        partials = 3 * 4 * results * blocks / l2_bandwidth + _ADDING_SECONDS * tiles.tile_n
-        ends = _MEMORY_LATENCY + _SECOND_KERNEL + partials + epilogue / split
-    else:
-        ends = _MEMORY_LATENCY + epilogue * (1.1 + 0.15 * (waves - 1))
-        work = problem.work + (_CONVOLUTION_WORK if problem.taps else _WARP_WORK)
-        hidden = max(results * work / (_WARP_RATE * tiles.epilogue_warps), epilogue) + _HANDOVER
-        main_loop = max(main_loop, main_loop / waves + (waves - 1) * hidden)
-    if tiles.multicast != "none":
-        ends += _PAIR_START + (tiles.tile_m == 64 and not problem.taps) * stages * _PAIR_STEP
-    return _soft_max(main_loop, from_memory) + ends
+    For example, 4096 x 4096 x 4096 in 16 bits has 512 tiles of 128 x 256. On 132 SMs those are 4 waves of
+    64 k-tiles. A k-tile takes the tensor cores 0.7 us, and its loads are faster, so the main loop takes
+    190 us. DRAM would need only 32 us. The first load and the last epilogue add 5 us.
+    """
+    return _Estimate(problem, config, target).seconds()
 
 
-def blocks_an_sm(tiles: HopperMatmul) -> int:
-    """As `kBlocksPerSm` in `streaming_matmul.cuh`."""
-    if not isinstance(tiles, ClusterSplitKGemm):
+class _Estimate:
+    """How one config covers a problem, and the times that follow from that."""
+
+    def __init__(self, problem: Problem, config: HopperMatmul, target: Target) -> None:
+        self.problem, self.config, self.target, self.costs = problem, config, target, target.calibration.gemm
+        self.split_k = config.split_k if isinstance(config, ClusterSplitKGemm | SplitKGemm) else 1
+        # A sliding convolution computes each line's halo too, and drops it.
+        self.line = problem.line if isinstance(config, SlidingConvolution) else None
+        rows = problem.m * (1 + self.line.halo / self.line.outputs) if self.line else problem.m
+        self.tiles_m, tiles_n = _tile_grid(rows, problem.n, config.tile_m, config.tile_n, config.multicast)
+        self.blocks = self.tiles_m * tiles_n * self.split_k
+
+        cluster = 1 if config.multicast == "none" else 2
+        if isinstance(config, ClusterSplitKGemm):
+            cluster *= config.split_k
+        sms = target.sm_count
+        if cluster > 2:
+            sms = int(self.costs.large_cluster_sm_share * sms) // cluster * cluster
+        self.waves, self.busy_sms = math.ceil(self.blocks / sms), min(self.blocks, sms)
+        self.resident_blocks = min(self.waves, blocks_an_sm(config))
+        self.k_tiles = math.ceil(problem.k_tiles / self.split_k)
+        self.accumulators = min(problem.m, config.tile_m) * config.tile_n
+        # A convolution's im2col rows differ from block to block.
+        self.l2_bandwidth = (
+            self.costs.l2_bandwidth if problem.is_convolution else self.costs.common_tile_l2_bandwidth
+        )
+
+    def seconds(self) -> float:
+        main_loop = self.waves * self.k_tiles * self._k_tile_seconds()
+        if isinstance(self.config, ClusterSplitKGemm):
+            exposed = self._cluster_split_k_ends()
+            if self.resident_blocks > 1:
+                return self._co_resident_seconds(main_loop, exposed)
+        elif isinstance(self.config, SplitKGemm):
+            exposed = self._split_k_ends()
+        else:
+            exposed = self._persistent_ends()
+            main_loop = max(main_loop, self._epilogue_bound_seconds(main_loop, self.config.epilogue_warps))
+        return self._overlapped(main_loop, self._dram_seconds()) + (exposed + self._multicast_seconds())
+
+    def _overlapped(self, *times: float) -> float:
+        """The longest time, and a little more where others come close, as overlap is never perfect."""
+        power = self.costs.overlap_exponent
+        return float(sum(time**power for time in times) ** (1 / power))
+
+    def _k_tile_seconds(self) -> float:
+        """One iteration of the main loop: the MMAs, beside the loads from L2 and their latency."""
+        config, costs = self.config, self.costs
+        rows_of_a = (config.tile_m + self.line.halo) / self.line.taps if self.line else config.tile_m
+        loaded = (rows_of_a + config.tile_n) * K_TILE_BYTES
+        from_peer = {"none": 0, "a": config.tile_m, "b": config.tile_n}[config.multicast] * K_TILE_BYTES / 2
+        return self._overlapped(
+            self._mma_seconds(),
+            (loaded - from_peer) * self.busy_sms / self.l2_bandwidth,
+            loaded / costs.sm_bandwidth,
+            costs.memory_latency_seconds / (config.stages * self.resident_blocks),
+        )
+
+    def _mma_seconds(self) -> float:
+        costs, target, itemsize = self.costs, self.target, self.problem.itemsize
+        rows, cols = max(self.config.tile_m, WGMMA_ROWS), self.config.tile_n
+        if rows == _SWAP_AB_ROWS:
+            rows, cols = 128, 128
+        charged_cols = max(
+            cols + costs.mma_extra_columns, costs.narrow_mma_columns + costs.narrow_mma_share * cols
+        )
+        sm_flops = (target.half_flops if itemsize == 2 else target.tf32_flops) / target.sm_count
+        return 2 * rows * charged_cols * (K_TILE_BYTES / itemsize) / sm_flops
+
+    def _dram_seconds(self) -> float:
+        """Moving each operand and the output once, or else queueing for the weights' slices of L2."""
+        problem = self.problem
+        elements = (problem.m / max(problem.taps, 1) + problem.n) * problem.k + problem.m * problem.n
+        readers = self.tiles_m / (2 if self.config.multicast == "b" else 1)
+        return max(elements * problem.itemsize / self.target.bandwidth, readers * self.costs.l2_slice_seconds)
+
+    def _epilogue_seconds(self, instructions: int) -> float:
+        """A whole block storing its tile, with `instructions` more for each accumulator."""
+        costs = self.costs
+        return (
+            self.accumulators * (costs.block_store_instructions + instructions) / costs.block_instruction_rate
+        )
+
+    def _cluster_split_k_ends(self) -> float:
+        """Every wave waits for its first load, reduces across the cluster and runs its epilogue."""
+        costs, reduction = self.costs, 0.0
+        if self.split_k > 1:
+            reduction = costs.cluster_sync_seconds + costs.cluster_reduction_factor * self._epilogue_seconds(
+                0
+            )
+        epilogue = self._epilogue_seconds(self.problem.work) / self.split_k
+        return self.waves * (costs.memory_latency_seconds + epilogue + reduction)
+
+    def _co_resident_seconds(self, main_loop: float, ends: float) -> float:
+        """While one block starts or ends, the others on its SM multiply. Only one wave's ends are exposed."""
+        ends += self.waves * self.costs.block_start_seconds
+        each_block = (main_loop + ends) / self.resident_blocks
+        return self._overlapped(main_loop, self._dram_seconds(), each_block) + ends / self.waves
+
+    def _split_k_ends(self) -> float:
+        """The first load, the float32 partial sums' way through L2, and the kernel that adds them."""
+        costs = self.costs
+        partials = costs.partials_passes * 4 * self.accumulators * self.blocks / self.l2_bandwidth
+        partials += costs.reduction_column_seconds * self.config.tile_n
+        epilogue = self._epilogue_seconds(self.problem.work) / self.split_k
+        return costs.memory_latency_seconds + costs.reduction_launch_seconds + partials + epilogue
+
+    def _persistent_ends(self) -> float:
+        """The first load, the last tile's epilogue, and a little of each earlier one."""
+        costs = self.costs
+        epilogues = costs.last_epilogue_factor + costs.earlier_epilogue_factor * (self.waves - 1)
+        return costs.memory_latency_seconds + self._epilogue_seconds(self.problem.work) * epilogues
+
+    def _epilogue_bound_seconds(self, main_loop: float, warps: int) -> float:
+        """A persistent kernel's time if, after its first tile, the epilogue warps set the pace."""
+        problem, costs = self.problem, self.costs
+        store = (
+            costs.convolution_store_instructions if problem.is_convolution else costs.warp_store_instructions
+        )
+        by_warps = self.accumulators * (problem.work + store) / (costs.warp_instruction_rate * warps)
+        each_tile = max(by_warps, self._epilogue_seconds(problem.work)) + costs.handover_seconds
+        return main_loop / self.waves + (self.waves - 1) * each_tile
+
+    def _multicast_seconds(self) -> float:
+        """Two blocks that share an operand wait for each other. A GEMM's short tiles do not hide that."""
+        if self.config.multicast == "none":
+            return 0.0
+        is_short = self.config.tile_m == WGMMA_ROWS and not self.problem.is_convolution
+        waits = self.k_tiles if is_short else 0
+        return self.costs.multicast_start_seconds + waits * self.costs.multicast_k_tile_seconds
+
+
+def blocks_an_sm(config: HopperMatmul) -> int:
+    """How many blocks share an SM: `kBlocksPerSm` in gemm/sm90_cluster_split_k.cuh, and one for the rest."""
+    if not isinstance(config, ClusterSplitKGemm):
         return 1
-    threads = math.ceil(tiles.tile_m / 64) * 128 + (32 if tiles.tile_m < 64 else 128)
-    nbytes = tiles.stages * (tiles.tile_m + tiles.tile_n) * ROW_BYTES + _RESERVED_BYTES + 1024
-    return max(1, min((SHARED_BYTES + 1024) // nbytes, REGISTERS // (threads * (tiles.tile_n // 2 + 32))))
+    producer_threads = 32 if config.tile_m < WGMMA_ROWS else 128
+    threads = math.ceil(config.tile_m / WGMMA_ROWS) * 128 + producer_threads
+    by_registers = SM90.limits.registers // (threads * (config.tile_n // 2 + 32))
+    nbytes = shared_memory.main_loop_bytes(config.tile_m, config.tile_n, config.stages)
+    return max(1, min(SM90.limits.blocks_per_sm(nbytes), by_registers))
 
 
-def _soft_max(*times: float) -> float:
-    """The largest time, and a little more where others come close, as overlap is never perfect."""
-    return float(sum(time**6 for time in times) ** (1 / 6))
+def most_stages(size_of: Callable[[int], int], budget: int, limit: int = _MAX_STAGES) -> int:
+    """The deepest pipeline of at most `limit` stages whose `size_of` is within `budget` bytes, or 0."""
+    return next((stages for stages in range(limit, 0, -1) if size_of(stages) <= budget), 0)
 
 
-def _configurations(problem: Problem, target: Target) -> Iterator[HopperMatmul]:
-    snug = max(8, 1 << (max(problem.m, 1) - 1).bit_length())
-    heights = [snug] if snug <= 64 else [128, 64]
+def _tile_grid(m: float, n: int, tile_m: int, tile_n: int, multicast: Multicast) -> tuple[int, int]:
+    """The tiles along M and along N. Blocks that multicast come in pairs."""
+    tiles_m, tiles_n = math.ceil(m / tile_m), math.ceil(n / tile_n)
+    if multicast == "b":
+        tiles_m += tiles_m % 2
+    elif multicast == "a":
+        tiles_n += tiles_n % 2
+    return tiles_m, tiles_n
+
+
+def _configs(problem: Problem, target: Target) -> Iterator[HopperMatmul]:
+    covering = max(8, 1 << (max(problem.m, 1) - 1).bit_length())
+    heights = [covering] if covering <= WGMMA_ROWS else [128, 64]
     widths = [width for width in _TILE_WIDTHS if width % problem.window == 0]
     for tile_m, tile_n in itertools.product(heights, widths):
-        stage_bytes = (tile_m + tile_n) * ROW_BYTES
-        shares: list[Share] = ["none"]
-        if tile_m >= 64:
-            shares += (
-                ["b"] if problem.m > tile_m else ["a"] if problem.n > tile_n and not problem.taps else []
-            )
-        for share in shares:
-            can_halve = problem.itemsize == 2 and tile_n == 256 and problem.window <= 128
-            for parts in (1, 2) if can_halve else (1,):
-                staging = tile_m * (tile_n // parts * problem.itemsize + 16)
-                stages = min((SHARED_BYTES - _RESERVED_BYTES - staging) // stage_bytes, _MAX_STAGES)
-                if tile_m >= 64 and stages >= 3:
-                    yield PersistentGemm(
-                        tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=share, epilogue_subtiles=parts
-                    )
-            stages = min((SHARED_BYTES - _RESERVED_BYTES - 64 * ROW_BYTES) // stage_bytes, _MAX_STAGES)
-            for split in (1, 2, 4) if share != "none" else (1, 2, 4, 8):
-                if split == 1 or problem.depth_steps >= 4 * split:
-                    yield ClusterSplitKGemm(
-                        tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=share, split_k=split
-                    )
-            if tile_m >= 64 and tile_n >= 64 and not problem.may_grow:
-                yield from _split_through_memory(problem, target, tile_m, tile_n, share)
-        if problem.m > FEW_ROWS and problem.depth_steps <= _SHORT_DEPTH:
-            yield from _co_resident(tile_m, tile_n)
-        if problem.line and tile_m == 128:
-            yield from _sliding(problem, problem.line, tile_m, tile_n)
+        for multicast in _multicasts(problem, tile_m, tile_n):
+            yield from _persistent(problem, target, tile_m, tile_n, multicast)
+            yield from _cluster_split_k(problem, target, tile_m, tile_n, multicast)
+            yield from _split_k(problem, target, tile_m, tile_n, multicast)
+        if problem.m > FEW_ROWS and problem.k_tiles <= _SHORT_K_TILES:
+            yield from _co_resident(target, tile_m, tile_n)
+        if tile_m == 128:
+            yield from _sliding(problem, target, tile_m, tile_n)
             if tile_n == 64 and problem.n > 32:
-                yield from _sliding(problem, problem.line, _TURNED_ROWS, tile_n)
+                yield from _sliding(problem, target, _SWAP_AB_ROWS, tile_n)
 
 
-def _split_through_memory(
-    problem: Problem, target: Target, tile_m: int, tile_n: int, share: Share
+def _multicasts(problem: Problem, tile_m: int, tile_n: int) -> list[Multicast]:
+    """Two rows of tiles can share B. A single row can share A, unless that is loaded by im2col."""
+    if tile_m < WGMMA_ROWS:
+        return ["none"]
+    if problem.m > tile_m:
+        return ["none", "b"]
+    return ["none", "a"] if problem.n > tile_n and not problem.is_convolution else ["none"]
+
+
+def _persistent(
+    problem: Problem, target: Target, tile_m: int, tile_n: int, multicast: Multicast
+) -> Iterator[PersistentGemm]:
+    """The widest tile may reach the epilogue in two subtiles, which leaves room for another stage."""
+    can_halve = problem.itemsize == 2 and tile_n == 256 and problem.window <= 128
+    for subtiles in (1, 2) if can_halve else (1,):
+        size_of = partial(
+            shared_memory.persistent_bytes, tile_m, tile_n, itemsize=problem.itemsize, subtiles=subtiles
+        )
+        stages = most_stages(size_of, target.limits.shared_bytes)
+        if tile_m >= WGMMA_ROWS and stages >= 3:
+            yield PersistentGemm(
+                tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=multicast, epilogue_subtiles=subtiles
+            )
+
+
+def _cluster_split_k(
+    problem: Problem, target: Target, tile_m: int, tile_n: int, multicast: Multicast
+) -> Iterator[ClusterSplitKGemm]:
+    """One block an SM, in clusters of at most 8."""
+    budget = target.limits.shared_bytes - WGMMA_ROWS * K_TILE_BYTES
+    stages = most_stages(partial(shared_memory.main_loop_bytes, tile_m, tile_n), budget)
+    for split_k in (1, 2, 4, 8) if multicast == "none" else (1, 2, 4):
+        if split_k == 1 or problem.k_tiles >= _MIN_K_TILES_PER_SPLIT * split_k:
+            yield ClusterSplitKGemm(
+                tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=multicast, split_k=split_k
+            )
+
+
+def _split_k(
+    problem: Problem, target: Target, tile_m: int, tile_n: int, multicast: Multicast
 ) -> Iterator[SplitKGemm]:
-    """As many parts as one wave holds. The stages leave room for the second kernel's blocks."""
-    tall, wide = tile_m * (1 + (share == "b")), tile_n * (1 + (share == "a"))
-    tiles = math.ceil(problem.m / tall) * math.ceil(problem.n / wide) * (1 + (share != "none"))
-    split = min(target.sm_count // tiles, problem.depth_steps // 4, _MOST_PARTS)
-    room = SHARED_BYTES - 2 * _RESERVED_BYTES - _ADDING_BYTES
-    stages = room // ((tile_m + tile_n) * ROW_BYTES)
-    if split > 1:
-        yield SplitKGemm(tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=share, split_k=split)
+    """Split-K through memory, with as many splits as one wave holds."""
+    if tile_m < WGMMA_ROWS or tile_n < 64 or problem.may_grow:
+        return
+    tiles = math.prod(_tile_grid(problem.m, problem.n, tile_m, tile_n, multicast))
+    split_k = min(target.sm_count // tiles, problem.k_tiles // _MIN_K_TILES_PER_SPLIT, _MAX_SPLIT_K)
+    budget = target.limits.shared_bytes - _REDUCTION_BLOCK_BYTES
+    stages = most_stages(partial(shared_memory.main_loop_bytes, tile_m, tile_n), budget)
+    if split_k > 1:
+        yield SplitKGemm(tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=multicast, split_k=split_k)
 
 
-def _sliding(problem: Problem, line: Line, tile_m: int, tile_n: int) -> Iterator[SlidingConvolution]:
-    # The runs start on a boundary of 1024 bytes, and the whole is padded to one.
-    room = SHARED_BYTES - 2048 - tile_m * (tile_n * problem.itemsize + 16)
-    for stages in range(_MAX_STAGES, 3, -1):
-        runs = math.ceil((stages + line.taps - 1) / line.taps)
-        if (stages * tile_n + runs * (tile_m + math.ceil(line.halo / 8) * 8)) * ROW_BYTES <= room:
-            yield SlidingConvolution(tile_m=tile_m, tile_n=tile_n, stages=stages, multicast="b")
-            yield SlidingConvolution(tile_m=tile_m, tile_n=tile_n, stages=stages)
-            return
-
-
-def _co_resident(tile_m: int, tile_n: int) -> Iterator[ClusterSplitKGemm]:
-    """Few stages, so that blocks share an SM. All threads run the epilogue, which suits a short depth."""
-    stage_bytes = (tile_m + tile_n) * ROW_BYTES
+def _co_resident(target: Target, tile_m: int, tile_n: int) -> Iterator[ClusterSplitKGemm]:
+    """Few stages, so that blocks share an SM. All threads run the epilogue, which suits a short K."""
+    size_of = partial(shared_memory.main_loop_bytes, tile_m, tile_n)
     for blocks in (2, 3, 4):
-        stages = ((SHARED_BYTES + 1024) // blocks - _RESERVED_BYTES - 1024) // stage_bytes
-        holds_sums = stages >= 2 and stages * stage_bytes >= tile_m * (tile_n + 8) * 4
-        if (
-            holds_sums
-            and blocks_an_sm(tiles := ClusterSplitKGemm(tile_m=tile_m, tile_n=tile_n, stages=stages))
-            == blocks
-        ):
-            yield tiles
+        stages = most_stages(size_of, target.limits.shared_bytes_each(blocks))
+        config = ClusterSplitKGemm(tile_m=tile_m, tile_n=tile_n, stages=stages)
+        # After the main loop, the stages' memory takes the float32 output tile.
+        holds_output = stages * (tile_m + tile_n) * K_TILE_BYTES >= tile_m * (tile_n + 8) * 4
+        if stages >= 2 and holds_output and blocks_an_sm(config) == blocks:
+            yield config
+
+
+def _sliding(problem: Problem, target: Target, tile_m: int, tile_n: int) -> Iterator[SlidingConvolution]:
+    if (line := problem.line) is None:
+        return
+    size_of = partial(
+        shared_memory.sliding_bytes, tile_m, tile_n, itemsize=problem.itemsize, taps=line.taps, halo=line.halo
+    )
+    if (stages := most_stages(size_of, target.limits.shared_bytes)) > 3:
+        yield SlidingConvolution(tile_m=tile_m, tile_n=tile_n, stages=stages, multicast="b")
+        yield SlidingConvolution(tile_m=tile_m, tile_n=tile_n, stages=stages)

@@ -16,9 +16,9 @@ from stitch.ir.layout import ALIGNMENT
 from stitch.ir.symbolic.expr import Shape, Size, evaluate_shape, names_in, product
 from stitch.ir.symbolic.index import Index, axes, unflatten
 from stitch.ir.symbolic.index import over as ranging_over
-from stitch.kernels.gemm.tiles import L2_BANDWIDTH, ROW_BYTES
 from stitch.passes.context import PassContext
 from stitch.passes.lower.decompose import matmul_or_sum
+from stitch.target.shared_memory import K_TILE_BYTES
 from stitch.target.spec import Target
 
 _THIN = 4
@@ -286,9 +286,12 @@ def _stacking(
 
     def seconds(kept: int) -> float:
         nbytes = _stacked_depth(weight, kept) * x.dtype.itemsize
-        stages = math.prod(kernel[:kept]) * math.ceil(nbytes / ROW_BYTES)
+        stages = math.prod(kernel[:kept]) * math.ceil(nbytes / K_TILE_BYTES)
         rate = target.half_flops if x.dtype.is_half else target.tf32_flops
-        stage = max(2 * filters * ROW_BYTES / x.dtype.itemsize / rate, 2 * ROW_BYTES / L2_BANDWIDTH)
+        stage = max(
+            2 * filters * K_TILE_BYTES / x.dtype.itemsize / rate,
+            2 * K_TILE_BYTES / target.calibration.gemm.l2_bandwidth,
+        )
         is_stored = _stacked_depth(weight, kept) != channels
         stacking = is_stored * 2 * nbytes * op.groups * math.prod(op.stride[:kept]) / target.bandwidth
         return math.hypot(stages * stage, filters * x.dtype.itemsize / target.bandwidth) + stacking

@@ -8,8 +8,9 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import names_in
 from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
-from stitch.kernels.gemm.tiles import LONGEST_DEPTH
 from stitch.passes.context import PassContext
+from stitch.target.architectures import MAX_TENSOR_CORE_K
+from stitch.target.shared_memory import flash_stages
 from stitch.target.spec import Target
 
 MAX_HEAD_BYTES = 512
@@ -33,13 +34,13 @@ def has_fused_attention(builder: Builder, operands: list[Node], target: Target) 
     if not isinstance(width, int) or width != v.shape[-1] or names_in(q.shape[1], k.shape[1]):
         return False
     nbytes = width * q.dtype.itemsize
-    fits = 0 < nbytes <= MAX_HEAD_BYTES and target.attention_stages(nbytes, few_rows=False) >= 2
+    fits = 0 < nbytes <= MAX_HEAD_BYTES and flash_stages(target.limits, nbytes, few_rows=False) >= 2
     on_tensor_cores = builder.precision.allows_tensor_cores(ops.Attention, q.dtype)
     return on_tensor_cores and width % 8 == 0 and fits
 
 
 def _suits_library(builder: Builder, a: Node, b: Node) -> bool:
-    is_long_vector = b.shape[-1] == 1 and builder.bounds.at_most(LONGEST_DEPTH + 1, a.shape[-1])
+    is_long_vector = b.shape[-1] == 1 and builder.bounds.at_most(MAX_TENSOR_CORE_K + 1, a.shape[-1])
     has_depth = builder.bounds.at_most(1, a.shape[-1]) and a.shape[-1] != 1
     return a.dtype.is_float and has_depth and not is_long_vector
 

@@ -11,7 +11,7 @@ from stitch.ir import ops
 from stitch.ir.access import is_direct, is_heavy_op, is_product, is_source, reach, work_shape
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import evaluate
-from stitch.kernels.conv.direct_tiles import box_problem, rank_boxes
+from stitch.schedule.fusion.direct_convolution import fits, fused_problem
 from stitch.schedule.fusion.epilogue import find_epilogue
 from stitch.schedule.fusion.loop_nest import find_nest
 from stitch.schedule.fusion.pooled_epilogue import find_pooling
@@ -174,7 +174,9 @@ class _Fuser:
             )
         if domain and is_direct(lead):
             is_plain = domain.pooled or domain.window == 1
-            return domain if is_plain and rank_boxes(box_problem(graph, lead, domain), self.target) else None
+            return (
+                domain if is_plain and fits(fused_problem(graph, lead, domain), self.target.limits) else None
+            )
         return domain
 
     def _finish(self, group: Group) -> None:

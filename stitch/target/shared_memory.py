@@ -1,0 +1,75 @@
+"""How much shared memory a block of each kernel takes, for choosing tiles that fit.
+
+The layouts themselves are C++ structs. Each function here names its struct, and gives at least that struct's
+size, with barriers and padding rounded up. tests/target/test_shared_memory.py holds the two together.
+"""
+
+import math
+
+from stitch.target.architectures import Limits
+
+# A k-tile is one row of the 128-byte swizzle, whatever the element type.
+K_TILE_BYTES = 128
+# WGMMA reads this many rows of its first operand, even of a shorter tile.
+WGMMA_ROWS = 64
+# The floats that pad each row of a direct convolution's output tile, to spread a column over the banks.
+DIRECT_ROW_PADDING = 4
+_BARRIER_BYTES = 512
+
+
+def main_loop_bytes(tile_m: int, tile_n: int, stages: int) -> int:
+    """`MainLoop` in gemm/sm90_main_loop.cuh, which is all that the split-K kernels need."""
+    overread_rows = max(0, WGMMA_ROWS - tile_m - tile_n)
+    return (stages * (tile_m + tile_n) + overread_rows) * K_TILE_BYTES + _BARRIER_BYTES
+
+
+def persistent_bytes(tile_m: int, tile_n: int, stages: int, *, itemsize: int, subtiles: int) -> int:
+    """`PersistentStorage` in gemm/sm90_persistent.cuh: the main loop, and a subtile for the epilogue."""
+    return main_loop_bytes(tile_m, tile_n, stages) + _output_tile_bytes(tile_m, tile_n // subtiles, itemsize)
+
+
+def sliding_bytes(tile_m: int, tile_n: int, stages: int, *, itemsize: int, taps: int, halo: int) -> int:
+    """`PersistentStorage` of a `SlidingLoop`, in conv/sm90_sliding.cuh.
+
+    The stages hold only filters. The `taps` of a line share one run of pixels, `halo` longer than the tile.
+    """
+    runs = math.ceil((stages + taps - 1) / taps)
+    rows = stages * tile_n + runs * (tile_m + math.ceil(halo / 8) * 8)
+    # The runs start on a boundary of 1024 bytes, and the whole is padded to one.
+    return rows * K_TILE_BYTES + 2048 + _output_tile_bytes(tile_m, tile_n, itemsize)
+
+
+def skinny_bytes(
+    tile_m: int, tile_n: int, stages: int, *, k_tiles_per_stage: int, split_k: int, has_norm: bool
+) -> int:
+    """`SkinnyGemmKernel::Storage` in gemm/sm90_skinny.cuh: the stages, and each split's accumulators."""
+    # A norm's sums of squares are one more group of 64 columns.
+    groups = math.ceil(tile_n / WGMMA_ROWS) + has_norm
+    accumulators = split_k * tile_m * (groups * WGMMA_ROWS + 4) * 4
+    # The last group may reach past the tile, and that room holds the block's own accumulators afterwards.
+    overread = 48 * K_TILE_BYTES
+    stage = k_tiles_per_stage * (tile_n + tile_m) * K_TILE_BYTES
+    return stages * stage + max(accumulators, overread) + 2 * _BARRIER_BYTES
+
+
+def direct_convolution_bytes(tile_n: int, *, k: int, channels: int, outputs: int, inputs: int) -> int:
+    """`DirectTile::Staged` in conv/direct.cuh, for a tile of `outputs` pixels that reads `inputs` pixels."""
+    filters_and_taps = math.ceil(k / 8) * 8 * (tile_n + 1)
+    output_tile = outputs * (tile_n + DIRECT_ROW_PADDING)
+    input_planes = channels * (inputs + 32)
+    return 4 * (filters_and_taps + output_tile + input_planes)
+
+
+def flash_stage_bytes(head_bytes: int, few_rows: bool) -> int:
+    """`Sm80FlashKernel::Stage` in attention/sm80_flash.cuh: a tile of keys, and their values."""
+    tile_keys = 64 if few_rows or head_bytes <= 256 else 32
+    return 2 * tile_keys * (head_bytes + 32)
+
+
+def flash_stages(limits: Limits, head_bytes: int, few_rows: bool) -> int:
+    """How many such stages fit in a block."""
+    return limits.shared_bytes // flash_stage_bytes(head_bytes, few_rows)
+
+
+def _output_tile_bytes(rows: int, cols: int, itemsize: int) -> int:
+    return rows * (cols * itemsize + 16)
