@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from stitch.agents.compile_session import CompileSession
-from stitch.agents.state import Attempt, BuildState
+from stitch.agents.state import BuildState
 from stitch.progress import Progress
 from stitch.report.wording import count
+from stitch.tuning.compile_session import CompileSession
+from stitch.tuning.design import Attempt
 
 
 @dataclass
@@ -13,7 +14,8 @@ class Coder:
     compiler: CompileSession
     progress: Progress
 
-    def __call__(self, state: BuildState) -> None:
+    def generate(self, state: BuildState) -> None:
+        """Writes a file for each task: as proposals in a tuning round, and otherwise into the draft."""
         with self.progress.stage("code", count(len(state.tasks), "file")):
             written = self.compiler.generate(state.draft, state.tasks)
         attempts = [
@@ -22,4 +24,4 @@ class Coder:
         if state.round.kind == "optimise":
             state.proposals = attempts
         else:
-            state.draft = state.draft.with_code({attempt.source: attempt.code for attempt in attempts})
+            state.draft = state.draft.with_attempts(attempts)

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from stitch.agents.compile_session import CompileSession
-from stitch.agents.state import BuildState, CodingTask, Design, Tuning
+from stitch.agents.state import BuildState
 from stitch.kernels.candidates import alternatives
 from stitch.kernels.configs import Strategy
 from stitch.planning.planner import replans
 from stitch.progress import Progress
-from stitch.report import rounds, wording
+from stitch.report import wording
 from stitch.report.model import Round
 from stitch.schedule.plan import PassOptions, Plan, Step
+from stitch.tuning.compile_session import CompileSession
+from stitch.tuning.design import CodingTask, Design, Tuning
 
 
 def untried_replans(state: BuildState, compiler: CompileSession) -> list[tuple[PassOptions, str]]:
@@ -24,7 +25,8 @@ class Planner:
     progress: Progress
     start: Tuning = field(default_factory=Tuning)
 
-    def __call__(self, state: BuildState) -> None:
+    def plan(self, state: BuildState) -> None:
+        """Begins the first round from `start`, and a later one with the next untried pass options."""
         if not state.rounds:
             self.adopt(state, self.start, "")
             return
@@ -47,12 +49,13 @@ class Planner:
         if state.best is None:
             state.attempts = []
         diagnosis = " ".join(filter(None, [why, _describe(plan, state)]))
-        state.rounds.append(Round(kind="replan" if state.rounds else "plan", diagnosis=diagnosis))
-        rounds.announce(self.progress, len(state.rounds), state.round)
+        state.begin_round(
+            Round(kind="replan" if state.rounds else "plan", diagnosis=diagnosis), self.progress
+        )
 
 
 def _inherited(plan: Plan, step: Step, tuning: Tuning) -> Strategy:
-    """A new plan keeps what suits it of an earlier one's tuning, or it would lose for the lack of that."""
+    """The strategy for `step`: an earlier plan's if it still applies, or the new plan would race untuned."""
     earlier = tuning.strategies.get(step.source)
     if earlier and any(option.strategy == earlier for option in alternatives(plan, step)):
         return earlier

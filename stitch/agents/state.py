@@ -1,87 +1,43 @@
-"""Everything that the roles tell each other. It is saved after every turn, so it is all plain data."""
+"""The graph's state: everything that the roles tell each other. It is saved as JSON after every node."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from typing import Literal, TypeAlias
 
 from pydantic import BaseModel
 
-from stitch.kernels.configs import Strategy
 from stitch.profile.results import Profile
-from stitch.report.model import BUILT_IN, Measurement, Round
+from stitch.progress import Progress
+from stitch.report import rounds
+from stitch.report.model import Round
 from stitch.schedule.plan import PassOptions
 from stitch.timing.results import ReferenceKernel
+from stitch.tuning.design import Attempt, CodingTask, Design, Tuning
+from stitch.tuning.diagnosis import Observations
 from stitch.verify.results import Verification
 
-Route: TypeAlias = Literal["repair", "optimise", "replan", "finish"]
+# What the Verifier has decided that the next round is for. The last three need a language model.
+Route: TypeAlias = Literal["repair", "optimise", "replan", "finish", "ask_for_plan", "adopt_plan", "rewrite"]
 
 
-class Code(BaseModel):
-    """One file of `src/steps/`. Its `strategy` decides the workspace that the plan gives it."""
+class Sweep(BaseModel):
+    """The tuning round under way: timed proposals, and the timed incumbent of each of their sources.
 
-    strategy: Strategy
-    text: str
-    author: str = BUILT_IN
-    title: str = ""
+    `chosen` has the indexes of the proposals in the draft. It is empty once nothing is left to try.
+    """
 
-    @property
-    def label(self) -> str:
-        return self.title or str(self.strategy)
-
-
-class Tuning(BaseModel):
-    """The decisions in a design without its code, so that another build can start from them."""
-
-    choices: PassOptions = PassOptions()
-    strategies: dict[str, Strategy] = {}
-
-
-class Design(BaseModel):
-    """A whole build: the choices that its plan is made from, and its code by source name."""
-
-    choices: PassOptions = PassOptions()
-    code: dict[str, Code] = {}
+    incumbents: dict[str, Attempt]
+    proposals: list[Attempt]
+    chosen: list[int] = []
+    combinations: int = 0
+    seconds: float = 0.0
 
     @property
-    def tuning(self) -> Tuning:
-        return Tuning(
-            choices=self.choices, strategies={name: code.strategy for name, code in self.code.items()}
-        )
-
-    def with_code(self, code: Mapping[str, Code]) -> Design:
-        return Design(choices=self.choices, code=self.code | dict(code))
+    def winners(self) -> list[Attempt]:
+        return [self.proposals[index] for index in self.chosen]
 
 
-class CodingTask(BaseModel):
-    """Asks the Coder for one source file."""
-
-    source: str
-    strategy: Strategy
-    why: str
-
-
-class Attempt(BaseModel):
-    """Code for one source file, with the time of all steps that use it, or why it is out."""
-
-    source: str
-    code: Code
-    us: float | None = None
-    call_speedup: float | None = None
-    failure: str = ""
-
-    def measurement(self) -> Measurement:
-        return Measurement(
-            source=self.source,
-            strategy=self.code.label,
-            author=self.code.author,
-            us=self.us,
-            call_speedup=self.call_speedup,
-            failure=self.failure,
-        )
-
-
-class Proposal(BaseModel):
+class PlanProposal(BaseModel):
     """A language model's plan. `ideas` go by source, in the order in which the Coder is to take them."""
 
     tuning: Tuning
@@ -89,12 +45,16 @@ class Proposal(BaseModel):
     tried: bool = False
 
 
-class Rewrite(BaseModel):
-    """What came of asking a language model for one source file. A `closed` file is not asked for again."""
+class RewriteRecord(BaseModel):
+    """What came of asking a language model for one source file. A `closed` file is not asked for again.
+
+    A file that `races` is right, and has a working step to beat. `rejected` is the text of one that is not.
+    """
 
     source: str
     finding: str = ""
     rejected: str = ""
+    races: bool = False
     failed: bool = False
     kept: bool = False
     closed: bool = False
@@ -105,11 +65,16 @@ class BuildState(BaseModel):
     route: Route = "replan"
     tasks: list[CodingTask] = []
 
-    # From the Coder to the Verifier: a whole design, or in an `optimise` round rivals for single files.
+    # From the Coder to the Verifier: a whole design, or alternatives for single files of the best one.
     draft: Design = Design()
     proposals: list[Attempt] = []
 
+    # Within the Verifier. `draft_verification` is None from a compile that succeeds until the check.
+    draft_verification: Verification | None = None
+    sweep: Sweep | None = None
+
     # The best design that has not failed, and what is known about it. `times` are by step name.
+    # While there is none, `verification` says why.
     best: Design | None = None
     verification: Verification | None = None
     times: dict[str, float] = {}
@@ -123,13 +88,13 @@ class BuildState(BaseModel):
     notes: list[str] = []
     searching: bool = True
     seconds_spent: float = 0.0
-    last_round_seconds: float = 0.0
+    last_sweep_seconds: float = 0.0
 
-    # For language models. `replan_for` is the feedback for a new plan, or empty to race the one at hand.
-    proposal: Proposal | None = None
-    replan_for: str | None = None
+    # For language models. `plan_feedback` is why the Verifier asks the Planner for another plan.
+    proposal: PlanProposal | None = None
+    plan_feedback: str = ""
     replans_asked: int = 0
-    rewrites: list[Rewrite] = []
+    rewrites: list[RewriteRecord] = []
     exchanges: list[int] = []
     model_seconds: float = 0.0
 
@@ -141,9 +106,13 @@ class BuildState(BaseModel):
     def current(self) -> Design:
         return self.best or self.draft
 
+    @property
+    def observations(self) -> Observations:
+        return Observations(self.times, self.profile, self.attempts)
+
     def attempts_at(self, source: str) -> list[Attempt]:
         return [attempt for attempt in self.attempts if attempt.source == source]
 
-
-# A role takes its turn by changing the state, which is its own copy.
-Role: TypeAlias = Callable[[BuildState], None]
+    def begin_round(self, round_: Round, progress: Progress) -> None:
+        self.rounds.append(round_)
+        rounds.announce(progress, len(self.rounds), round_)

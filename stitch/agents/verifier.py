@@ -1,44 +1,47 @@
-"""The built-in Verifier: judges what the Coder wrote, measures it, and chooses the next route."""
+"""The built-in Verifier: compiles, checks, tunes, races and measures, and decides what the next round is for.
+
+Each public method that takes the state and returns nothing is a node of the graph.
+"""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from stitch.agents.compile_session import CompileSession, compile_failure
 from stitch.agents.planner import untried_replans
-from stitch.agents.state import Attempt, BuildState, CodingTask, Design
-from stitch.kernels.candidates import safest
+from stitch.agents.repair import repair_tasks
+from stitch.agents.state import BuildState, Sweep
 from stitch.profile.results import Profile
 from stitch.progress import Progress
 from stitch.report import rounds
 from stitch.report.model import BUILT_IN, Change, Round
 from stitch.report.wording import count
-from stitch.schedule.plan import Plan
 from stitch.toolchain.library import CompileError
-from stitch.tuning.diagnosis import diagnose, dominant_steps
-from stitch.tuning.tuner import Tuner, holds_up, record_race
+from stitch.tuning.compile_session import CompileSession, compile_failure
+from stitch.tuning.design import Attempt, Design
+from stitch.tuning.diagnosis import PROFILED_STEPS, Diagnosis, diagnose, dominant_steps
+from stitch.tuning.race import run_race
+from stitch.tuning.tuner import Tuner
 from stitch.verify.results import Check, Verification
 from stitch.verify.verifier import Candidate, Judge
 
 MAX_REPAIRS = 8
-PROFILED_STEPS = 6
+# The most combinations of its winners that one tuning round verifies.
+MAX_COMBINATIONS = 4
 
 # Takes a candidate, the steps to collect counters for, and work to do while waiting.
 Profiler = Callable[[Candidate, list[str], Callable[[], None]], Profile]
 
 
-def files_a_round() -> int:
-    """As many as all cores compile in three waves."""
-    return min(max(3 * len(os.sched_getaffinity(0)), 12), 96)
-
-
 @dataclass
 class Verifier:
-    """With `timed` false nothing is measured, so the first design that verifies is the last."""
+    """The Verifier's nodes. Unless it is `timed`, the first design that verifies is the last.
+
+    `budget` is the seconds for the search. With `quick`, no design gets the thorough checks.
+    """
 
     compiler: CompileSession
-    bench: Judge
+    judge: Judge
     progress: Progress
     timed: bool
     budget: float
@@ -46,113 +49,123 @@ class Verifier:
     quick: bool = False
     _search_began: float | None = field(default=None, init=False)
 
-    def __call__(self, state: BuildState) -> None:
-        if state.best is None:
-            self._judge_draft(state)
-        elif state.round.kind == "replan":
-            self._race_draft(state, state.best)
-        else:
-            self.tune(state)
-        self.conclude(state)
+    def compile(self, state: BuildState) -> None:
+        """Compiles the draft. A compiler's error is the draft's verification."""
+        state.draft_verification = None
+        if failure := self._compile_failure(state.draft):
+            _record(state, failure)
+
+    def check(self, state: BuildState) -> None:
+        """Verifies the draft: thoroughly if no search will follow, and otherwise quickly."""
+        thorough = state.best is None and not self.quick and not self._may_search(state)
+        _record(state, self._verify(state.draft, thorough))
 
     def tune(self, state: BuildState) -> None:
-        began = self.progress.clock()
-        Tuner(self.compiler, self.bench, self.progress, lambda: self.seconds_left(state) <= 0)(state)
-        state.last_round_seconds = self.progress.clock() - began
+        """Times every proposal, step by step."""
+        proposals, state.proposals = state.proposals, []
+        state.sweep = Sweep(incumbents=self._tuner(state).time_proposals(proposals), proposals=proposals)
+        state.round.outcome = "No alternative was faster."
 
-    def conclude(self, state: BuildState) -> None:
-        """Ends a round that has been judged, and chooses the next route."""
-        if state.best is not None and state.round.accepted and self.timed and (self.budget or not self.quick):
-            self._measure(state, state.best)
-        rounds.conclude(self.progress, state.round)
-        if state.best is None:
-            self._route_failure(state)
-        else:
-            self._route_search(state, state.best)
+    def select(self, state: BuildState) -> None:
+        """Combines the proposals that are faster, and have not failed, into the draft."""
+        sweep = state.sweep
+        assert sweep is not None
+        has_tries = sweep.combinations < MAX_COMBINATIONS
+        winners = self._tuner(state).choose(sweep.incumbents, sweep.proposals) if has_tries else []
+        _combine(state, sweep, [sweep.proposals.index(winner) for winner in winners])
 
-    def final_test(self, state: BuildState) -> None:
-        """Rounds rest on quick checks, so their result gets the thorough ones."""
-        if state.best is None or self.quick or (state.verification and state.verification.thorough):
-            return
-        state.searching = False
-        state.verification = self._verify(state.best, thorough=True)
-        if state.verification.verdict == "fail":
-            self.progress.say("The final test failed.")
-            state.draft, state.best = state.best, None
-            state.tried_choices = [state.draft.choices]
-            self._route_failure(state)
+    def blame(self, state: BuildState) -> None:
+        """Finds the proposal that makes the draft wrong, so that the next selection leaves it out."""
+        assert state.sweep is not None and state.draft_verification is not None
+        self._tuner(state).blame(state.sweep.winners, state.draft_verification, state.verification)
+        state.round.outcome = "The faster alternatives were wrong."
+        state.round.changes, state.round.speedup = [], None
 
-    def seconds_left(self, state: BuildState) -> float:
-        """The clock starts at the first call, from what a resumed build had already spent."""
-        if self._search_began is None:
-            self._search_began = self.progress.clock() - state.seconds_spent
-        state.seconds_spent = self.progress.clock() - self._search_began
-        return self.budget - state.seconds_spent
-
-    def _may_search(self, state: BuildState) -> bool:
-        return self.timed and state.searching and self.budget > 0
-
-    def _verify(self, design: Design, thorough: bool) -> Verification:
-        try:
-            with self.progress.stage("compile", count(len(design.code), "file")):
-                candidate = self.compiler.candidate(design)
-        except CompileError as error:
-            step = self.compiler.plan(design).by_source.get(error.source)
-            name = step.name if step else None
-            check = Check(id="compile", status="fail", reason=compile_failure(error), step=name)
-            return Verification(
-                verdict="fail", level="compile", seed=self.bench.seed, checks=[check], first_wrong_step=name
-            )
-        with self.progress.stage("verify", "thoroughly" if thorough else "quickly"):
-            return self.bench.verify(candidate, thorough=thorough)
-
-    def _judge_draft(self, state: BuildState) -> None:
-        thorough = not self.quick and not self._may_search(state)
-        verification = state.verification = self._verify(state.draft, thorough)
-        state.round.accepted = verification.verdict in ("pass", "inconclusive")
-        state.round.outcome = _outcome(verification)
-        if state.round.accepted:
-            state.best = state.draft
-
-    def _race_draft(self, state: BuildState, best: Design) -> None:
-        round_, verification = state.round, self._verify(state.draft, thorough=False)
-        round_.outcome = _outcome(verification)
-        if holds_up(verification, state.verification):
-            with self.progress.stage("compare"), self.bench.lock.exclusive():
-                record_race(round_, self.bench, *map(self.compiler.candidate, (best, state.draft)))
+    def race(self, state: BuildState) -> None:
+        """Times the draft against the best design, which it replaces if it is faster beyond noise."""
+        assert state.best is not None
+        sweep, round_ = state.sweep, state.round
+        if sweep:
+            round_.changes = [_change(sweep.incumbents[winner.source], winner) for winner in sweep.winners]
+        incumbent, challenger = self.compiler.candidate(state.best), self.compiler.candidate(state.draft)
+        with self.progress.stage("compare"), self.judge.lock.exclusive():
+            run_race(round_, self.judge, incumbent, challenger)
         if round_.accepted:
-            state.best, state.verification = state.draft, verification
+            state.best, state.verification = state.draft, state.draft_verification
+        if sweep:
+            # Small gains can be noise that hides the large one, which then races alone.
+            retry = not round_.accepted and len(sweep.chosen) > 1 and sweep.combinations < MAX_COMBINATIONS
+            _combine(state, sweep, sweep.chosen[:1] if retry else [])
+        elif round_.accepted:
             state.attempts = []
-        else:
-            state.draft = best
 
-    def _measure(self, state: BuildState, best: Design) -> None:
-        candidate = self.compiler.candidate(best)
-        with self.progress.stage("time steps"), self.bench.lock.exclusive():
-            state.times = self.bench.time_steps(candidate)
-        searching = self._may_search(state) and self.seconds_left(state) > 0
+    def close_round(self, state: BuildState) -> None:
+        """Adds what the round has measured to the history, and tells the user."""
+        if sweep := state.sweep:
+            tried = [*sweep.incumbents.values(), *sweep.proposals]
+            state.round.measurements = [attempt.measurement() for attempt in tried]
+            retimed = {(attempt.source, attempt.code.text) for attempt in sweep.incumbents.values()}
+            state.attempts = [a for a in state.attempts if (a.source, a.code.text) not in retimed] + tried
+            state.sweep, state.last_sweep_seconds = None, sweep.seconds
+        state.draft, state.draft_verification = state.current, None
+        rounds.conclude(self.progress, state.round)
+
+    def needs_measuring(self, state: BuildState) -> bool:
+        """Whether there is a new best design, whose step times someone will read."""
+        return state.round.accepted and self.timed and (self.budget > 0 or not self.quick)
+
+    def measure(self, state: BuildState) -> None:
+        """Times each step of the best design, and marks the counters of changed steps as out of date."""
+        candidate = self.compiler.candidate(state.current)
+        with self.progress.stage("time steps"):
+            state.times = self.judge.time_steps(candidate)
         if state.profile is not None:
             rewritten = {change.source for change in state.round.changes}
             same = {step.name for step in candidate.plan.steps if step.source not in rewritten}
             kept = set() if state.round.kind == "replan" else same - set(state.profile.superseded)
             state.profile.superseded = sorted(state.profile.counters.keys() - kept)
-        # The profilers' process is not confined, so only the generator's code may run in it.
-        elif self.profiler and all(code.author == BUILT_IN for code in best.code.values()):
-            likely = diagnose(state, candidate.plan, files_a_round()) if searching else None
-            dominant = dominant_steps(candidate.plan, state.times, PROFILED_STEPS)
-            with self.progress.stage("profile", "Nsys and NCU"), self.bench.lock.exclusive():
-                # The profilers leave the cores idle, so the next round's likely files compile meanwhile.
-                precompile = partial(self.compiler.precompile, best, likely.tasks if likely else [])
-                state.profile = self.profiler(candidate, dominant, precompile)
-            state.profile.round = len(state.rounds)
 
-    def _route_search(self, state: BuildState, best: Design) -> None:
+    def needs_profiling(self, state: BuildState) -> bool:
+        # The profilers' process is not confined, so only the generator's code may run in it.
+        is_generated = all(code.author == BUILT_IN for code in state.current.code.values())
+        return self.profiler is not None and state.profile is None and is_generated
+
+    def profile(self, state: BuildState) -> None:
+        """Runs Nsys and NCU on the best design, once in a build."""
+        assert self.profiler is not None
+        candidate = self.compiler.candidate(state.current)
+        will_search = self._may_search(state) and self._seconds_left(state) > 0
+        likely = self._diagnosis(state) if will_search else None
+        dominant = dominant_steps(candidate.plan, state.times, PROFILED_STEPS)
+        with self.progress.stage("profile", "Nsys and NCU"), self.judge.lock.exclusive():
+            # The profilers leave the cores idle, so the next round's likely files compile meanwhile.
+            precompile = partial(self.compiler.precompile, state.current, likely.tasks if likely else [])
+            state.profile = self.profiler(candidate, dominant, precompile)
+        state.profile.round = len(state.rounds)
+
+    def diagnose(self, state: BuildState) -> None:
+        """Sets the route: how to mend a failure, or how to speed the best design up."""
         state.route, state.tasks = "finish", []
-        if not self._may_search(state):
+        if state.best is None:
+            self._route_failure(state)
+        elif self._may_search(state):
+            self._route_search(state)
+
+    def final_test(self, state: BuildState) -> None:
+        """Gives the best design the thorough checks, since rounds rest on quick ones."""
+        if state.best is None or self.quick or (state.verification and state.verification.thorough):
             return
+        state.searching = False
+        state.verification = self._compile_failure(state.best) or self._verify(state.best, thorough=True)
+        if state.verification.verdict == "fail":
+            self.progress.say("The final test failed.")
+            state.draft, state.best, state.route = state.best, None, "repair"
+            state.tried_choices = [state.draft.choices]
+
+    def _route_search(self, state: BuildState) -> None:
         tuned = any(round_.kind == "optimise" for round_ in state.rounds)
         # The first round always runs: slow profilers must not use up the budget for what they diagnose.
-        if self.seconds_left(state) < state.last_round_seconds / 2 and tuned:
+        if self._seconds_left(state) < state.last_sweep_seconds / 2 and tuned:
             state.notes.append(f"The search stopped at its budget of {self.budget:g} s.")
             return
         replans = untried_replans(state, self.compiler)
@@ -160,58 +173,96 @@ class Verifier:
         behind_eager = 0 < sum(kernel.us for kernel in state.reference_kernels) < sum(state.times.values())
         if replans and tuned and (stalled or behind_eager):
             state.route = "replan"
-        elif not _gave_up_tuning(state) and (
-            found := diagnose(state, self.compiler.plan(best), files_a_round())
-        ):
+        elif not _gave_up_tuning(state) and (found := self._diagnosis(state)):
             state.route, state.tasks = "optimise", found.tasks
-            self.begin(state, Round(kind="optimise", diagnosis=found.text))
+            state.begin_round(Round(kind="optimise", diagnosis=found.text), self.progress)
         elif replans:
             state.route = "replan"
 
     def _route_failure(self, state: BuildState) -> None:
         assert state.verification is not None
-        plan, finding = self.compiler.plan(state.draft), _outcome(state.verification)
-        repairs = sum(round_.kind == "repair" for round_ in state.rounds)
-        state.tasks = self._repairs(state, plan, finding) if repairs < MAX_REPAIRS else []
-        if not state.tasks:
-            state.route = "replan" if untried_replans(state, self.compiler) else "finish"
-            return
-        state.route = "repair"
-        changes = [
-            Change(source=task.source, before=state.draft.code[task.source].label, after=str(task.strategy))
-            for task in state.tasks
-        ]
-        self.begin(
-            state, Round(kind="repair", diagnosis=f"{finding} Fall back to plainer code.", changes=changes)
+        finding = _outcome(state.verification)
+        if sum(round_.kind == "repair" for round_ in state.rounds) < MAX_REPAIRS:
+            state.tasks = repair_tasks(state, self.compiler, finding)
+        if state.tasks:
+            changes = [
+                Change(
+                    source=task.source, before=state.draft.code[task.source].label, after=str(task.strategy)
+                )
+                for task in state.tasks
+            ]
+            diagnosis = f"{finding} Fall back to plainer code."
+            state.route = "repair"
+            state.begin_round(Round(kind="repair", diagnosis=diagnosis, changes=changes), self.progress)
+        elif untried_replans(state, self.compiler):
+            state.route = "replan"
+
+    def _diagnosis(self, state: BuildState) -> Diagnosis | None:
+        # As many files as all cores compile in three waves.
+        files = min(max(3 * len(os.sched_getaffinity(0)), 12), 96)
+        return diagnose(state.observations, self.compiler.plan(state.current), files)
+
+    def _tuner(self, state: BuildState) -> Tuner:
+        return Tuner(
+            state.current, self.compiler, self.judge, self.progress, lambda: self._seconds_left(state) <= 0
         )
 
-    def _repairs(self, state: BuildState, plan: Plan, finding: str) -> list[CodingTask]:
-        """For each suspect, the Planner's own strategy and then the safest, whichever has not failed yet."""
-        assert state.verification is not None
-        planned = self.compiler.plan(Design(choices=state.draft.choices)).by_source
-        if culprit := plan.by_name.get(state.verification.first_wrong_step or ""):
-            suspects = [culprit.source]
-        else:
-            tuned = [
-                source
-                for source, code in state.draft.code.items()
-                if code.strategy != planned[source].strategy or code.author != BUILT_IN
-            ]
-            suspects = tuned if tuned and not state.searching else list(planned)
-        tasks = []
-        for source in suspects:
-            state.attempts.append(Attempt(source=source, code=state.draft.code[source], failure=finding))
-            failed = [
-                a.code.strategy for a in state.attempts_at(source) if a.failure and a.code.author == BUILT_IN
-            ]
-            fallbacks = (planned[source].strategy, safest(plan, plan.by_source[source]))
-            if strategy := next((strategy for strategy in fallbacks if strategy not in failed), None):
-                tasks.append(CodingTask(source=source, strategy=strategy, why=finding))
-        return tasks
+    def _may_search(self, state: BuildState) -> bool:
+        return self.timed and state.searching and self.budget > 0
 
-    def begin(self, state: BuildState, round_: Round) -> None:
-        state.rounds.append(round_)
-        rounds.announce(self.progress, len(state.rounds), round_)
+    def _seconds_left(self, state: BuildState) -> float:
+        """What remains of the budget. It runs from the first call, less what a resumed build had spent."""
+        if self._search_began is None:
+            self._search_began = self.progress.clock() - state.seconds_spent
+        state.seconds_spent = self.progress.clock() - self._search_began
+        return self.budget - state.seconds_spent
+
+    def _compile_failure(self, design: Design) -> Verification | None:
+        try:
+            with self.progress.stage("compile", count(len(design.code), "file")):
+                self.compiler.candidate(design)
+        except CompileError as error:
+            step = self.compiler.plan(design).by_source.get(error.source)
+            name = step.name if step else None
+            check = Check(id="compile", status="fail", reason=compile_failure(error), step=name)
+            return Verification(
+                verdict="fail", level="compile", seed=self.judge.seed, checks=[check], first_wrong_step=name
+            )
+        return None
+
+    def _verify(self, design: Design, thorough: bool) -> Verification:
+        candidate = self.compiler.candidate(design)
+        with self.progress.stage("verify", "thoroughly" if thorough else "quickly"):
+            return self.judge.verify(candidate, thorough=thorough)
+
+
+def _record(state: BuildState, verification: Verification) -> None:
+    """Notes the draft's verification. While there is no best design, one that does not fail becomes it."""
+    state.draft_verification = verification
+    if state.sweep is None:
+        state.round.outcome = _outcome(verification)
+    if state.best is None:
+        state.verification = verification
+        state.round.accepted = verification.verdict in ("pass", "inconclusive")
+        if state.round.accepted:
+            state.best = state.draft
+
+
+def _combine(state: BuildState, sweep: Sweep, chosen: list[int]) -> None:
+    sweep.chosen = chosen
+    if chosen:
+        sweep.combinations += 1
+        state.draft = state.current.with_attempts(sweep.winners)
+
+
+def _change(incumbent: Attempt, winner: Attempt) -> Change:
+    return Change(
+        source=winner.source,
+        before=incumbent.code.label,
+        after=winner.code.label,
+        before_us=incumbent.us,
+        after_us=winner.us,
+    )
 
 
 def _gave_up_tuning(state: BuildState) -> bool:

@@ -51,10 +51,10 @@ def carry_out(order: BuildOrder) -> Report:
     with Workers(device, timed=order.build_options.timing, baselines=_BASELINES) as workers:
         with long_lived_imports():
             from stitch.agents import graph  # noqa: F401  Later, it would be imported in a seat on the GPU.
-            from stitch.agents.state import Tuning
             from stitch.bench.memory_semaphore import MemorySemaphore
             from stitch.driver.build import open_job
             from stitch.frontend.program.load import ProgramOptions, load_program
+            from stitch.tuning.design import Tuning
         import_tracer()
 
         try:

@@ -12,7 +12,7 @@ def task(
 ) -> None:
     """Print the Coder's prompt for one step. Edit its file, then run `stitch verify DIR`."""
     with working(as_json=False):
-        from stitch.agents.llm.task import task_text
+        from stitch.driver.task import task_text
 
         text = task_text(directory, step)
     typer.echo(text, nl=False)

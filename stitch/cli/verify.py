@@ -129,8 +129,8 @@ def _verify_build(
     """Options that no flag has set are the build's own."""
     from stitch.artifact.documents import read_graph
     from stitch.artifact.folder import open_build
-    from stitch.driver.fallbacks import has_foreign_ops
     from stitch.planning.stored import read_plan
+    from stitch.report.fallbacks import has_foreign_ops
     from stitch.runtime.extension import resolve_device
     from stitch.verify.gate import Gate
     from stitch.verify.integrity.rebuild import Rebuild

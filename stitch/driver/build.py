@@ -13,15 +13,13 @@ from pathlib import Path
 import torch
 
 from stitch.agents.coder import Coder
-from stitch.agents.compile_session import CompileSession
 from stitch.agents.planner import Planner
-from stitch.agents.state import BuildState, Design, Tuning
+from stitch.agents.state import BuildState
 from stitch.agents.verifier import Verifier
 from stitch.artifact.documents import EXCHANGES
 from stitch.artifact.folder import SOURCES, check_replaceable, staging
 from stitch.artifact.manifest import Manifest, Mode, ProgramFile, describe
 from stitch.driver import write
-from stitch.driver.fallbacks import unwritten_error
 from stitch.driver.options import BuildOptions
 from stitch.driver.store import Store, StoredResult, build_key, keeping_failure, open_store
 from stitch.driver.summary import summarise
@@ -35,12 +33,15 @@ from stitch.profile.results import Profile
 from stitch.profile.session import profile_call
 from stitch.progress import Progress
 from stitch.report import wording
+from stitch.report.fallbacks import unwritten_error
 from stitch.report.model import Report
 from stitch.runtime.extension import resolve_device
 from stitch.runtime.module import check_gpu
 from stitch.target.measure import planning_target
 from stitch.toolchain.find import find_nvcc
 from stitch.toolchain.recipes import Platform, toolchain_for
+from stitch.tuning.compile_session import CompileSession
+from stitch.tuning.design import Design, Tuning
 from stitch.verify.client.prespawn import Workers
 from stitch.verify.client.session import explaining_memory
 from stitch.verify.inputs.schedule import make_schedule
@@ -95,11 +96,11 @@ def open_job(
             check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
         with (
             open_store(build_key(captured.graph, target, device), progress) as store,
-            Judge(captured, device, workers=workers, lock=lock) as bench,
+            Judge(captured, device, workers=workers, lock=lock) as judge,
         ):
             runs_on: Platform = "gpu" if device.type == "cuda" else "host"
             compiler = CompileSession(captured.graph, manifest, target, runs_on, store.scratch)
-            job = BuildJob(captured, device, options, progress, store, compiler, bench, start, output)
+            job = BuildJob(captured, device, options, progress, store, compiler, judge, start, output)
             job.start_baselines()
             yield job
 
@@ -112,7 +113,7 @@ class BuildJob:
     progress: Progress
     store: Store
     compiler: CompileSession
-    bench: Judge
+    judge: Judge
     start: Tuning
     output: Path | None
 
@@ -126,7 +127,7 @@ class BuildJob:
 
     def run(self) -> Report:
         stored, output = self._stored, self.output
-        with self.progress.stage("check the capture"), self.bench.lock.shared():
+        with self.progress.stage("check the capture"), self.judge.lock.shared():
             check_capture(self.capture, _sizes_to_check(self.capture, self.device))
         result = (stored and self._checked_again(stored)) or self._search()
         report = result.report
@@ -148,7 +149,7 @@ class BuildJob:
         return report
 
     def _sandbox_notes(self) -> list[str]:
-        start = self.bench.worker_start
+        start = self.judge.worker_start
         lacking = [name for name in ("files", "network") if start.scratch and name not in start.protections]
         unprotected = f"The sandbox could not confine {' or '.join(lacking)}: this Linux lacks the means."
         return wording.sandbox_notes() or ([unprotected] if lacking else [])
@@ -157,7 +158,7 @@ class BuildJob:
         """Does what needs little of the GPU's memory: compiles the first design, and the baselines."""
         with self.progress.stage("compile", "while other builds have the GPU's memory"):
             self.compiler.candidates([self._stored.design if self._stored else self._first_draft()])
-            self.bench.wait_for_peers()
+            self.judge.wait_for_peers()
 
     @cached_property
     def _stored(self) -> StoredResult | None:
@@ -165,8 +166,8 @@ class BuildJob:
 
     def _first_draft(self) -> Design:
         state, silent = BuildState(), Progress()
-        Planner(self.compiler, silent, self.start)(state)
-        Coder(self.compiler, silent)(state)
+        Planner(self.compiler, silent, self.start).plan(state)
+        Coder(self.compiler, silent).generate(state)
         return state.draft
 
     def _checked_again(self, result: StoredResult) -> StoredResult | None:
@@ -174,7 +175,7 @@ class BuildJob:
             (candidate,) = self.compiler.candidates([result.design])
         if isinstance(candidate, Candidate):
             with self.progress.stage("verify", "quickly, with these weights"):
-                fresh = self.bench.verify(candidate, thorough=False)
+                fresh = self.judge.verify(candidate, thorough=False)
             # The stored checks could accept, so the quick ones need only find no fault.
             if fresh.verdict in ("pass", "inconclusive"):
                 report = result.report
@@ -194,7 +195,7 @@ class BuildJob:
         if self.timed and (self.options.profile or self.options.budget or self.options.llm):
             with self.progress.stage("profile the reference"), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*Profiler clears events")
-                start.reference_kernels = self.bench.profile_reference()
+                start.reference_kernels = self.judge.profile_reference()
         if not self.options.resume:
             self.store.forget_progress()
         elif not self.store.checkpoint(self.options).exists():
@@ -210,7 +211,7 @@ class BuildJob:
 
     def _warm_peers(self) -> None:
         if self.timed:
-            self.bench.warm_peers(max_autotune=self.options.max_autotune)
+            self.judge.warm_peers(max_autotune=self.options.max_autotune)
 
     def _run_loop(self, start: BuildState) -> BuildState:
         # LangGraph and the OpenAI client take seconds to import, which builds without them can spare.
@@ -220,19 +221,18 @@ class BuildJob:
         planner, coder = Planner(compiler, progress, self.start), Coder(compiler, progress)
         profiler = self._profile if options.profile else None
         verifier = Verifier(
-            compiler, self.bench, progress, self.timed, options.budget, profiler, options.quick
+            compiler, self.judge, progress, self.timed, options.budget, profiler, options.quick
         )
         checkpoint = self.store.checkpoint(options)
         if options.llm is None:
-            roles = graph.Roles(planner, coder, verifier, verifier.final_test)
-            return graph.run(roles, start, checkpoint, self._say_resumed)
+            return graph.run(graph.Roles(planner, coder, verifier), start, checkpoint, self._say_resumed)
 
-        from stitch.agents.llm.session import account, model_roles
+        from stitch.agents.llm.session import model_roles, usage_summary
 
-        with model_roles(options.llm, self.store.progress / EXCHANGES, planner, coder, verifier) as models:
-            roles = graph.Roles(models.planner, models.coder, models.verifier, models.final_test)
+        with model_roles(options.llm, self.store.progress / EXCHANGES, planner, verifier) as models:
+            roles = graph.Roles(planner, coder, verifier, models)
             state = graph.run(roles, start, checkpoint, self._say_resumed)
-            state.notes.append(account(models.chat, state))
+            state.notes.append(usage_summary(models.panel.chat, state))
         return state
 
     def _write_reports(self, destination: Path, result: StoredResult) -> None:
@@ -256,10 +256,10 @@ class BuildJob:
         candidate = self.compiler.candidate(state.best)
         try:
             with self.progress.stage("wait", "torch.compile is preparing the peer"):
-                self.bench.settle(max_autotune=self.options.max_autotune)
+                self.judge.settle(max_autotune=self.options.max_autotune)
             with self.progress.stage("time against the peers"):
                 pace = QUICK if self.options.quick else FULL
-                timing = self.bench.time_against_peers(candidate, self.options.max_autotune, pace)
+                timing = self.judge.time_against_peers(candidate, self.options.max_autotune, pace)
             if verdict_of(timing.checks) != "inconclusive":
                 return timing
             why = next(str(check) for check in timing.checks if check.status == "inconclusive")

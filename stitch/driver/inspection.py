@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from stitch.agents.verifier import PROFILED_STEPS
 from stitch.artifact import folder
 from stitch.driver.summary import plan_details
 from stitch.errors import HarnessError, UsageError
@@ -24,7 +23,7 @@ from stitch.schedule.plan import PassOptions, Plan
 from stitch.schedule.roofline import peak_bytes
 from stitch.target.measure import planning_target
 from stitch.toolchain.recipes import arch_number
-from stitch.tuning.diagnosis import dominant_steps
+from stitch.tuning.diagnosis import PROFILED_STEPS, dominant_steps
 from stitch.verify.client.session import explaining_memory
 from stitch.verify.results import Check
 from stitch.workers.gpu_lock import GpuLock

@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel, TypeAdapter
 
-from stitch.agents.state import Design
 from stitch.driver.options import BuildOptions
 from stitch.ir.graph import Graph
 from stitch.progress import Progress
@@ -22,6 +21,7 @@ from stitch.report.model import Report
 from stitch.target.spec import Target
 from stitch.toolchain import cache
 from stitch.toolchain.find import find_cuda_libraries, find_cxx, find_nvcc
+from stitch.tuning.design import Design
 
 
 class StoredResult(BaseModel):

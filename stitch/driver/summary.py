@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from stitch.agents.state import BuildState
-from stitch.driver.fallbacks import fallbacks_of
 from stitch.ir.access import ancestors
 from stitch.profile.results import Profile
 from stitch.profile.roofline import locate
+from stitch.report.fallbacks import fallbacks_of
 from stitch.report.model import Report, StepRow
 from stitch.schedule.plan import Plan
 from stitch.verify.results import Timing

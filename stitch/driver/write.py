@@ -5,8 +5,6 @@ from pathlib import Path
 
 import jinja2
 
-from stitch.agents.compile_session import CompileSession
-from stitch.agents.state import Design
 from stitch.artifact import folder
 from stitch.artifact.documents import MODEL_NEW, PLAN, REPORT, REPORT_PAGE, plan_yaml, write_graph
 from stitch.artifact.headers import installed_headers, write_headers
@@ -17,6 +15,8 @@ from stitch.report.model import Report
 from stitch.runtime.weights import write_weights
 from stitch.schedule.plan import Plan
 from stitch.toolchain.library import compile_library
+from stitch.tuning.compile_session import CompileSession
+from stitch.tuning.design import Design
 
 
 def write_contents(

@@ -1,16 +1,17 @@
-"""From measurements to one bottleneck, one strategy for it, and what else is worth the same round."""
+"""The diagnosis: from measurements to one bottleneck, a strategy for it, and what else is worth trying."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
-from stitch.agents.state import BuildState, CodingTask
 from stitch.kernels.candidates import alternatives
-from stitch.profile.results import Bound, RooflineClass
+from stitch.profile.results import Bound, Profile, RooflineClass
 from stitch.profile.roofline import locate
 from stitch.report import wording
 from stitch.schedule.plan import Plan
+from stitch.tuning.design import Attempt, CodingTask
 
 MAX_ALTERNATIVES = 12
+PROFILED_STEPS = 6
 # A source is worth tuning from this share of the call.
 HOT_SHARE = 0.005
 # From this share of idle time on, a call is bound by its launches.
@@ -18,8 +19,17 @@ GAP_SHARE = 0.15
 
 
 @dataclass(frozen=True)
+class Observations:
+    """What has been measured of the best design: its `times` by step, its profile and the attempts so far."""
+
+    times: dict[str, float]
+    profile: Profile | None
+    attempts: list[Attempt]
+
+
+@dataclass(frozen=True)
 class Diagnosis:
-    """`tasks` start with the one strategy for the one bottleneck."""
+    """The work for a tuning round, and why. `tasks` start with the strategy for the bottleneck."""
 
     text: str
     tasks: list[CodingTask]
@@ -32,9 +42,9 @@ def time_by_source(plan: Plan, times: dict[str, float]) -> dict[str, float]:
     return dict(total)
 
 
-def position(state: BuildState, plan: Plan, name: str) -> RooflineClass:
-    counters = state.profile.current_counters(name) if state.profile else None
-    return locate(plan.by_name[name], state.times[name], plan.target, counters)
+def position(seen: Observations, plan: Plan, name: str) -> RooflineClass:
+    counters = seen.profile.current_counters(name) if seen.profile else None
+    return locate(plan.by_name[name], seen.times[name], plan.target, counters)
 
 
 def dominant_steps(plan: Plan, times: dict[str, float], count: int) -> list[str]:
@@ -54,28 +64,28 @@ def hot_sources(plan: Plan, times: dict[str, float]) -> dict[str, float]:
     return dict(sorted(room.items(), key=lambda item: -item[1]))
 
 
-def diagnose(state: BuildState, plan: Plan, max_tasks: int) -> Diagnosis | None:
-    """None when no hot step has an untried alternative."""
+def diagnose(seen: Observations, plan: Plan, max_tasks: int) -> Diagnosis | None:
+    """What to try next, or None when no hot step has an untried alternative."""
     names = _running_step_names(plan)
-    timeline = state.profile.timeline if state.profile else None
+    timeline = seen.profile.timeline if seen.profile else None
     launch_bound = timeline is not None and timeline.gap_us > GAP_SHARE * timeline.span_us
     ranked: list[tuple[float, CodingTask]] = []
-    for source, room in hot_sources(plan, state.times).items():
-        bounds: set[Bound] = {position(state, plan, names[source]).bound}
+    for source, room in hot_sources(plan, seen.times).items():
+        bounds: set[Bound] = {position(seen, plan, names[source]).bound}
         if launch_bound:
             bounds.add("latency")
-        tasks = _untried(state, plan, source, bounds)
+        tasks = _untried(seen, plan, source, bounds)
         ranked += [(room / place, task) for place, task in enumerate(tasks, start=1)]
     if not ranked:
         return None
     tasks = [task for _, task in sorted(ranked, key=lambda item: -item[0])]
-    above_floor = time_by_source(plan, {s.name: state.times[s.name] - s.floor_us for s in plan.steps})
+    above_floor = time_by_source(plan, {s.name: seen.times[s.name] - s.floor_us for s in plan.steps})
     first = max(tasks, key=lambda task: above_floor[task.source])
     tasks = [first, *(task for task in tasks if task is not first)][:max_tasks]
     name = names[first.source]
-    where = position(state, plan, name)
+    where = position(seen, plan, name)
     text = (
-        f"The bottleneck is {name}: {wording.time(state.times[name])} against a floor of "
+        f"The bottleneck is {name}: {wording.time(seen.times[name])} against a floor of "
         f"{wording.time(plan.by_name[name].floor_us)}, bound by {where.bound} ({', '.join(where.evidence)}). "
     )
     if timeline and launch_bound:
@@ -91,9 +101,10 @@ def _running_step_names(plan: Plan) -> dict[str, str]:
     return {step.source: step.name for step in reversed(plan.steps)}
 
 
-def _untried(state: BuildState, plan: Plan, source: str, bounds: set[Bound]) -> list[CodingTask]:
+def _untried(seen: Observations, plan: Plan, source: str, bounds: set[Bound]) -> list[CodingTask]:
     step = plan.by_source[source]
-    tried = {attempt.code.strategy for attempt in state.attempts_at(source)} | {step.strategy}
+    tried = {attempt.code.strategy for attempt in seen.attempts if attempt.source == source}
+    tried.add(step.strategy)
     options = [option for option in alternatives(plan, step) if option.strategy not in tried]
     options.sort(key=lambda option: option.helps not in bounds)
     allowed = max(0, MAX_ALTERNATIVES - (len(tried) - 1))

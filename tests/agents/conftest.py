@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.agents import compile_session, graph
+from stitch.agents import graph
 from stitch.agents.coder import Coder
 from stitch.agents.planner import Planner
-from stitch.agents.state import BuildState, Tuning
+from stitch.agents.state import BuildState
 from stitch.agents.verifier import Verifier
 from stitch.artifact.manifest import describe
 from stitch.frontend.capture import capture
@@ -17,6 +17,8 @@ from stitch.planning.planner import make_plan
 from stitch.progress import Progress
 from stitch.target.spec import Target
 from stitch.toolchain.library import CompileError, Library
+from stitch.tuning import compile_session
+from stitch.tuning.design import Tuning
 
 
 class Gated(nn.Module):
@@ -66,9 +68,7 @@ def search(captured, tmp_path, monkeypatch):
             Progress(),
         )
         verifier = Verifier(shop, bench, progress, timed, budget, profiler, quick)
-        roles = graph.Roles(
-            Planner(shop, progress, start or Tuning()), Coder(shop, progress), verifier, verifier.final_test
-        )
+        roles = graph.Roles(Planner(shop, progress, start or Tuning()), Coder(shop, progress), verifier)
         return graph.run(wrap(roles), BuildState(), tmp_path / "checkpoint.sqlite", lambda state: None)
 
     return run

@@ -10,7 +10,7 @@ from stitch.workers.gpu_lock import GpuLock
 
 
 @dataclass
-class FakeBench:
+class FakeJudge:
     """A step takes 100 µs unless `us` has its (source, strategy). `overlap` is saved in whole calls only."""
 
     us: dict = field(default_factory=dict)

@@ -3,16 +3,15 @@
 import langsmith
 import pytest
 
-from stitch.agents import graph
-from stitch.agents.state import Tuning
 from stitch.driver.summary import summarise
 from stitch.kernels.candidates import alternatives, safest
 from stitch.planning.planner import replans
 from stitch.profile import ncu
 from stitch.profile.results import Counters, Profile
 from stitch.report import html
+from stitch.tuning.design import Tuning
 from stitch.tuning.diagnosis import MAX_ALTERNATIVES
-from tests.agents.fakes import FakeBench
+from tests.agents.fakes import FakeJudge
 
 
 def planned(step):
@@ -32,13 +31,13 @@ def kinds(state):
 
 
 def test_without_timing_one_thorough_verification_is_all(search):
-    bench = FakeBench()
+    bench = FakeJudge()
     state = search(bench, timed=False)
     assert (kinds(state), bench.verified, state.times) == (["plan"], [True], {})
 
 
 def test_no_budget_means_no_tuning(search):
-    bench = FakeBench()
+    bench = FakeJudge()
     state = search(bench, budget=0)
     assert (kinds(state), bench.verified) == (["plan"], [True])
     assert state.times
@@ -46,7 +45,7 @@ def test_no_budget_means_no_tuning(search):
 
 @pytest.mark.parametrize("budget", [0, 1000])
 def test_a_quick_suite_never_verifies_thoroughly_and_still_repairs(search, plan, budget):
-    bench = FakeBench(wrong={planned(plan.steps[0])})
+    bench = FakeJudge(wrong={planned(plan.steps[0])})
     state = search(bench, budget=budget, quick=True)
     assert kinds(state)[:2] == ["plan", "repair"]
     assert state.verification.passed and not any(bench.verified)
@@ -56,19 +55,19 @@ def test_a_quick_suite_never_verifies_thoroughly_and_still_repairs(search, plan,
 def test_stored_tuning_is_the_start_where_it_still_applies(search, plan):
     first, last = plan.steps[0], plan.steps[-1]
     stored = dict([other(plan, first), (last.source, first.strategy), ("gone", first.strategy)])
-    state = search(FakeBench(), budget=0, start=Tuning(strategies=stored))
+    state = search(FakeJudge(), budget=0, start=Tuning(strategies=stored))
     assert (chosen(state, first), chosen(state, last)) == (other(plan, first), planned(last))
 
 
 def test_a_spent_budget_ends_the_search_and_says_so(search, plan):
-    state = search(FakeBench(us={other(plan, plan.steps[0]): 50.0}), budget=1e-6)
+    state = search(FakeJudge(us={other(plan, plan.steps[0]): 50.0}), budget=1e-6)
     assert kinds(state) == ["plan", "optimise"]
     assert "budget" in state.notes[0]
 
 
 def test_the_best_of_each_step_is_combined_and_reported(search, plan):
     first, last = plan.steps[0], plan.steps[-1]
-    bench = FakeBench(
+    bench = FakeJudge(
         us={other(plan, first, 0): 80.0, other(plan, first, 1): 60.0, other(plan, last, 2): 90.0}
     )
     state = search(bench)
@@ -83,7 +82,7 @@ def test_the_best_of_each_step_is_combined_and_reported(search, plan):
 
 
 def test_no_strategy_is_measured_twice_and_none_too_many(search, plan):
-    state = search(FakeBench(us={other(plan, plan.steps[0]): 50.0}))
+    state = search(FakeJudge(us={other(plan, plan.steps[0]): 50.0}))
     for step in plan.steps:
         strategies = [attempt.code.strategy for attempt in state.attempts_at(step.source)]
         assert 1 < len(strategies) == len(set(strategies)) <= MAX_ALTERNATIVES + 1
@@ -92,21 +91,21 @@ def test_no_strategy_is_measured_twice_and_none_too_many(search, plan):
 def test_a_gain_that_step_times_hide_is_found_in_whole_calls(search, plan):
     step = plan.steps[-1]
     early = other(plan, step, 1)
-    state = search(FakeBench(us={early: 99.9}, overlap={early: 20.0}))
+    state = search(FakeJudge(us={early: 99.9}, overlap={early: 20.0}))
     assert chosen(state, step) == early and state.rounds[1].speedup.median > 1.05
 
 
 def test_a_large_plan_is_tuned_by_step_times(search, plan, monkeypatch):
     monkeypatch.setattr("stitch.tuning.reranking.MAX_SOURCES", 1)
     step = plan.steps[0]
-    state = search(FakeBench(us={other(plan, step): 50.0}))
+    state = search(FakeJudge(us={other(plan, step): 50.0}))
     assert chosen(state, step) == other(plan, step)
     assert not any(row.call_speedup for row in state.rounds[1].measurements)
 
 
 def test_a_gain_within_noise_is_dropped(search, plan):
     step = plan.steps[0]
-    state = search(FakeBench(us={other(plan, step): 95.0}, noise=0.05))
+    state = search(FakeJudge(us={other(plan, step): 95.0}, noise=0.05))
     assert chosen(state, step) == planned(step)
     assert "noise" in state.rounds[1].outcome
 
@@ -117,7 +116,7 @@ def test_a_bad_variant_costs_only_itself(search, plan, fault, names_the_step):
     first, last = plan.steps[0], plan.steps[-1]
     bad, runner_up, neighbour = other(plan, first, 0), other(plan, first, 1), other(plan, last, 0)
     us = {bad: 10.0, runner_up: 70.0, neighbour: 80.0}
-    state = search(FakeBench(us=us, names_the_step=names_the_step, **{fault: {bad}}))
+    state = search(FakeJudge(us=us, names_the_step=names_the_step, **{fault: {bad}}))
     assert (chosen(state, first), chosen(state, last)) == (runner_up, neighbour)
     assert [(m.source, m.strategy) for m in state.rounds[1].measurements if m.failure] == [
         (bad[0], str(bad[1]))
@@ -127,7 +126,7 @@ def test_a_bad_variant_costs_only_itself(search, plan, fault, names_the_step):
 @pytest.mark.parametrize("fault", ["wrong", "uncompilable"])
 def test_a_failed_step_falls_back_to_its_safest_strategy(search, plan, fault):
     step = plan.steps[0]
-    state = search(FakeBench(**{fault: {planned(step)}}), timed=False)
+    state = search(FakeJudge(**{fault: {planned(step)}}), timed=False)
     assert kinds(state) == ["plan", "repair"]
     assert [change.source for change in state.round.changes] == [step.source]
     assert chosen(state, step) == (step.source, safest(plan, step)) != planned(step)
@@ -135,13 +134,13 @@ def test_a_failed_step_falls_back_to_its_safest_strategy(search, plan, fault):
 
 
 def test_a_failure_in_no_known_step_makes_every_step_safe(search, plan):
-    state = search(FakeBench(wrong={planned(plan.steps[0])}, names_the_step=False), timed=False)
+    state = search(FakeJudge(wrong={planned(plan.steps[0])}, names_the_step=False), timed=False)
     assert all(state.best.code[step.source].strategy == safest(plan, step) for step in plan.steps)
 
 
 def test_what_cannot_be_repaired_is_replanned_and_then_fails(search, plan):
     step = plan.steps[0]
-    state = search(FakeBench(wrong={planned(step), (step.source, safest(plan, step))}), timed=False)
+    state = search(FakeJudge(wrong={planned(step), (step.source, safest(plan, step))}), timed=False)
     assert kinds(state)[:3] == ["plan", "repair", "replan"]
     assert state.best is None
     assert (state.verification.verdict, state.verification.first_wrong_step) == ("fail", step.name)
@@ -151,7 +150,7 @@ def test_what_cannot_be_repaired_is_replanned_and_then_fails(search, plan):
 def test_the_final_test_undoes_a_change_that_the_quick_checks_missed(search, plan, names_the_step):
     step = plan.steps[0]
     subtle = other(plan, step)
-    state = search(FakeBench(us={subtle: 10.0}, wrong_when_thorough={subtle}, names_the_step=names_the_step))
+    state = search(FakeJudge(us={subtle: 10.0}, wrong_when_thorough={subtle}, names_the_step=names_the_step))
     assert state.rounds[1].accepted and kinds(state)[-1] == "repair"
     assert chosen(state, step) == planned(step)
     assert state.verification.passed and state.verification.thorough
@@ -160,7 +159,7 @@ def test_the_final_test_undoes_a_change_that_the_quick_checks_missed(search, pla
 
 @pytest.mark.parametrize(("replan_us", "kept"), [(1.0, True), (1000.0, False)])
 def test_a_replan_is_kept_only_if_faster(search, plan, replan_us, kept):
-    state = search(FakeBench(replan_us=replan_us))
+    state = search(FakeJudge(replan_us=replan_us))
     assert kinds(state)[:3] == ["plan", "optimise", "replan"]
     assert state.rounds[2].accepted == kept
     assert state.best.choices == (replans(plan)[0][0] if kept else plan.choices)
@@ -175,7 +174,7 @@ def test_counters_reach_the_diagnosis_and_are_taken_once(search, plan):
         counters = Counters(kernel="k", grid="", block="", metrics={ncu.DRAM: 12.0, ncu.OCCUPANCY: 6.0})
         return Profile(counters={step.name: counters})
 
-    state = search(FakeBench(us={planned(step): 500.0}), profiler=profiler)
+    state = search(FakeJudge(us={planned(step): 500.0}), profiler=profiler)
     assert [dominant[0] for dominant in calls] == [step.name]
     assert f"The bottleneck is {step.name}" in state.rounds[1].diagnosis
     assert "bound by latency" in state.rounds[1].diagnosis and "occupancy 6%" in state.rounds[1].diagnosis
@@ -189,11 +188,12 @@ def test_a_second_run_goes_on_from_the_last_whole_turn(search, plan):
         def final_test(state):
             raise KeyboardInterrupt
 
-        return graph.Roles(roles.planner, roles.coder, roles.verifier, final_test)
+        roles.verifier.final_test = final_test
+        return roles
 
     with pytest.raises(KeyboardInterrupt):
-        search(FakeBench(us={other(plan, step): 50.0}), wrap=interrupted)
-    bench = FakeBench()
+        search(FakeJudge(us={other(plan, step): 50.0}), wrap=interrupted)
+    bench = FakeJudge()
     state = search(bench)
     assert bench.verified == [True]
     assert chosen(state, step) == other(plan, step)
@@ -203,12 +203,15 @@ def test_tracing_is_turned_off_for_every_turn(search):
     seen = []
 
     def watched(roles):
-        def coder(state):
+        generate = roles.coder.generate
+
+        def watching(state):
             seen.append(langsmith.get_tracing_context()["enabled"])
-            roles.coder(state)
+            generate(state)
 
-        return graph.Roles(roles.planner, coder, roles.verifier, roles.final_test)
+        roles.coder.generate = watching
+        return roles
 
-    search(FakeBench(), timed=False, wrap=watched)
+    search(FakeJudge(), timed=False, wrap=watched)
     # None would leave the choice to the environment.
     assert seen == [False]

@@ -11,7 +11,6 @@ import yaml
 from typer.testing import CliRunner
 
 import stitch
-from stitch.agents.state import Tuning
 from stitch.artifact.documents import PLAN, REPORT, read_graph
 from stitch.bench.results import SuiteResults
 from stitch.cli import app
@@ -20,6 +19,7 @@ from stitch.planning.stored import read_plan
 from stitch.report.model import Report
 from stitch.rubrics.tasks import read_tasks
 from stitch.target.spec import Target
+from stitch.tuning.design import Tuning
 from tests.runtime.handmade import Tally, example
 
 RELEASE = Path(__file__).parent / "release"

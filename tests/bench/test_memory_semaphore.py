@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from stitch.agents import compile_session
 from stitch.bench.child import BuildOrder, carry_out
 from stitch.bench.memory_semaphore import SEATS, MemorySemaphore, seats_for
 from stitch.driver.options import BuildOptions
 from stitch.progress import WAITING
+from stitch.tuning import compile_session
 
 GB = 10**9
 

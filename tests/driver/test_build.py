@@ -11,14 +11,12 @@ import pytest
 import torch
 
 import stitch
-from stitch.agents import compile_session
-from stitch.agents.llm.task import task_text
-from stitch.agents.state import Design
 from stitch.artifact.documents import read_graph
 from stitch.driver import write
 from stitch.driver.build import build
 from stitch.driver.options import BuildOptions
 from stitch.driver.store import StoredResult, open_store
+from stitch.driver.task import task_text
 from stitch.errors import CandidateError, HarnessError, StitchError, UsageError
 from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.kernels.candidates import safest
@@ -27,6 +25,8 @@ from stitch.profile import driver
 from stitch.profile.job import write_job
 from stitch.progress import Progress
 from stitch.toolchain.library import compile_library
+from stitch.tuning import compile_session
+from stitch.tuning.design import Design
 
 PROGRAM = Path(__file__).parents[1] / "agents/small_program.py"
 

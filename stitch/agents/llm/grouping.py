@@ -5,12 +5,13 @@ from collections import Counter
 import networkx as nx
 from pydantic import BaseModel, Field
 
-from stitch.agents.compile_session import CompileSession
-from stitch.agents.state import Design, Proposal, Tuning
+from stitch.agents.state import PlanProposal
 from stitch.ir import ops
 from stitch.kernels.candidates import candidates
 from stitch.llm.replies import BadReply
 from stitch.schedule.plan import PassOptions, Plan, Step
+from stitch.tuning.compile_session import CompileSession
+from stitch.tuning.design import Design, Tuning
 
 
 class PlannedStep(BaseModel):
@@ -35,7 +36,7 @@ def key_nodes(plan: Plan, step: Step) -> list[str]:
     ]
 
 
-def accept(reply: PlanReply, shown: Plan, compiler: CompileSession) -> Proposal:
+def accept(reply: PlanReply, shown: Plan, compiler: CompileSession) -> PlanProposal:
     """Raises BadReply unless the reply regroups the nodes of `shown` into steps that can run and be coded."""
     groups = [step.nodes for step in reply.steps]
     _check_cover(groups, shown)
@@ -84,8 +85,8 @@ def _check_order(groups: list[list[str]], plan: Plan) -> None:
         raise BadReply(f"the steps of these nodes form a cycle: {cycle}")
 
 
-def _proposal(reply: PlanReply, plan: Plan, steps: list[Step]) -> Proposal:
-    proposal = Proposal(tuning=Tuning(choices=plan.choices))
+def _proposal(reply: PlanReply, plan: Plan, steps: list[Step]) -> PlanProposal:
+    proposal = PlanProposal(tuning=Tuning(choices=plan.choices))
     for asked, step in zip(reply.steps, steps, strict=True):
         known = {str(option.strategy): option.strategy for option in candidates(plan, step)}
         if asked.strategy in known:

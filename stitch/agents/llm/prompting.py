@@ -11,7 +11,6 @@ from typing import Any
 import jinja2
 
 from stitch.agents.llm.retrieval import RetrievalIndex
-from stitch.agents.state import Attempt
 from stitch.artifact.headers import TWINS, HeaderSet, included_names, installed_headers
 from stitch.codegen.formula import Formula
 from stitch.ir.graph import Node
@@ -19,6 +18,7 @@ from stitch.kernels.frame import body_in_frame, step_formula
 from stitch.profile.results import Counters, RooflineClass
 from stitch.report import wording
 from stitch.schedule.plan import Plan, Step
+from stitch.tuning.design import Attempt
 from stitch.verify.results import Check
 
 MAX_RIVALS = 4
@@ -26,6 +26,12 @@ MAX_RIVALS = 4
 COMPACT_CODE_LENGTH, COMPACT_FINDING_LENGTH = 160, 100
 
 _BASIC_HEADERS = ("step.cuh", "vec.cuh", "reduce.cuh")
+
+HOW_TO_WRITE = (
+    "The current source only hands this op to PyTorch, and a file of yours that does so is refused. Write "
+    "the op as a kernel: any right file is kept. In its `code`, x0, x1, ... are its operands in order, and "
+    "each call is of an operator in `torch.ops`, whose result you must match."
+)
 
 _QUOTED_VALUES = re.compile(r" is \S+, (where float64 gives \S+ and eager|and should be) [^\s;]+")
 _DECIMAL = re.compile(r"-?\d+\.\d+(e[-+]?\d+)?")

@@ -12,7 +12,7 @@ from stitch.agents.llm.chat import ROOMY_TOKENS, Chat, taking_keys
 from stitch.agents.llm.config import LlmConfig, read_config
 from stitch.agents.llm.prompting import Prompt
 from stitch.agents.llm.retrieval import RetrievalIndex, remember_winner
-from stitch.agents.llm.roles import Advice
+from stitch.agents.llm.verifier import Advice
 from stitch.agents.state import BuildState
 from stitch.errors import HarnessError, UsageError
 from stitch.llm.replies import BadReply, code_in, json_in

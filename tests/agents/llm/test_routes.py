@@ -2,21 +2,20 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
-from stitch.agents import graph
 from stitch.agents.llm.chat import Chat
 from stitch.agents.llm.config import ROLES, LlmConfig
 from stitch.agents.llm.grouping import key_nodes
-from stitch.agents.llm.retrieval import RetrievalIndex
-from stitch.agents.llm.roles import ModelRoles
+from stitch.agents.llm.session import ModelRoles
 from stitch.kernels.candidates import alternatives, safest
 from stitch.verify.results import Check, Verification
-from tests.agents.fakes import FakeBench
+from tests.agents.fakes import FakeJudge
 
 
-class ReadingBench(FakeBench):
+class ReadingJudge(FakeJudge):
     """A file that says `us=N` takes that long."""
 
     def time_steps(self, candidate):
@@ -46,10 +45,9 @@ def with_models(search, server, tmp_path, monkeypatch):
 
         def wrap(plain):
             chat = Chat(config, {}, tmp_path / "exchanges.jsonl", plain.verifier.progress)
-            models = ModelRoles(chat, RetrievalIndex(), judge, plain.planner, plain.coder, plain.verifier)
-            return graph.Roles(models.planner, models.coder, models.verifier, models.final_test)
+            return replace(plain, models=ModelRoles.of(chat, plain.planner, timed, judge))
 
-        return search(bench or ReadingBench(), budget=budget, timed=timed, wrap=wrap)
+        return search(bench or ReadingJudge(), budget=budget, timed=timed, wrap=wrap)
 
     return run
 
@@ -97,7 +95,7 @@ def test_only_a_right_and_faster_file_replaces_a_step(with_models, server, plan,
 
 def test_without_timing_a_right_file_replaces_only_a_wrong_step(with_models, plan):
     step = plan.steps[0]
-    bench = ReadingBench(wrong={(step.source, step.strategy), (step.source, safest(plan, step))})
+    bench = ReadingJudge(wrong={(step.source, step.strategy), (step.source, safest(plan, step))})
     state = with_models(bench, ["coder"], turns=3, timed=False, coder=[file("mended"), file("needless")])
     assert [round_.accepted for round_ in rewrites(state)] == [True, False]
     assert "without timing" in rewrites(state)[1].outcome
@@ -125,7 +123,7 @@ def test_an_invalid_plan_is_refused_and_the_model_is_told_why(with_models, serve
 def test_a_valid_plan_has_to_win_a_race(with_models, plan, groups, us, kept):
     step = plan.steps[0]
     strategy = alternatives(plan, step)[0].strategy
-    bench = ReadingBench(us={(step.source, strategy): us})
+    bench = ReadingJudge(us={(step.source, strategy): us})
     state = with_models(bench, ["planner"], planner=[plan_of(groups, strategy=str(strategy))])
     assert (state.round.kind, state.round.accepted) == ("replan", kept)
     assert state.best.code[step.source].strategy == (strategy if kept else step.strategy)
@@ -134,7 +132,7 @@ def test_a_valid_plan_has_to_win_a_race(with_models, plan, groups, us, kept):
 def test_the_verifier_can_ask_for_a_replan_that_regroups(with_models, server, plan, groups):
     split = [groups[0], groups[1][:1], groups[1][1:], groups[2]]
     state = with_models(
-        ReadingBench(replan_us=10.0),
+        ReadingJudge(replan_us=10.0),
         planner=[plan_of(groups), plan_of(split)],
         verifier=[advice("replan"), advice("finish")],
     )
@@ -146,7 +144,7 @@ def test_the_verifier_can_ask_for_a_replan_that_regroups(with_models, server, pl
 def test_advice_orders_the_built_in_coders_strategies(with_models, plan):
     step = plan.steps[0]
     unlikely = alternatives(plan, step)[-1].strategy
-    bench = ReadingBench(us={(step.source, step.strategy): 900.0})
+    bench = ReadingJudge(us={(step.source, step.strategy): 900.0})
     state = with_models(bench, ["verifier"], budget=1000, verifier=[advice(strategy=str(unlikely))])
     own = [row.strategy for row in state.rounds[1].measurements if row.source == step.source]
     assert own[1] == str(unlikely) and "the fix" in state.rounds[1].diagnosis

@@ -4,14 +4,14 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
-from stitch.agents.llm.prompting import Situation, coder_prompts
+from stitch.agents.llm.prompting import HOW_TO_WRITE, Situation, coder_prompts
 from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.artifact.documents import REPORT
 from stitch.artifact.folder import SOURCES, open_build
 from stitch.artifact.headers import header_root, read_headers
-from stitch.driver.fallbacks import HOW_TO_WRITE, missing_sources
 from stitch.errors import UsageError
 from stitch.planning.stored import read_plan
+from stitch.report.fallbacks import missing_sources
 from stitch.report.model import Report
 from stitch.suggestions import suggestion
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stitch.agents.state import Code, CodingTask, Design
 from stitch.artifact.manifest import Manifest
 from stitch.ir.graph import Graph
 from stitch.kernels.configs import Strategy
@@ -16,6 +15,7 @@ from stitch.planning.sources import GeneratedSource, generated_files, source_fil
 from stitch.schedule.plan import PassOptions, Plan
 from stitch.target.spec import Target
 from stitch.toolchain.library import CompileError, Library, LibraryJob, Platform, compile_libraries
+from stitch.tuning.design import Code, CodingTask, Design
 from stitch.verify.verifier import Candidate
 
 

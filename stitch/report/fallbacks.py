@@ -9,12 +9,6 @@ from stitch.report.model import Fallback
 from stitch.schedule.operands import heavy_op_of
 from stitch.schedule.plan import Plan
 
-HOW_TO_WRITE = (
-    "The current source only hands this op to PyTorch, and a file of yours that does so is refused. Write "
-    "the op as a kernel: any right file is kept. In its `code`, x0, x1, ... are its operands in order, and "
-    "each call is of an operator in `torch.ops`, whose result you must match."
-)
-
 
 def missing_sources(plan: Plan) -> list[str]:
     return [source for source, step in plan.by_source.items() if step.strategy == InPyTorch()]

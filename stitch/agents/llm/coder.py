@@ -1,0 +1,68 @@
+"""A language model as the Coder: it rewrites one source file a round."""
+
+from dataclasses import dataclass, replace
+
+from stitch.agents.llm.panel import Panel
+from stitch.agents.llm.prompting import (
+    Situation,
+    coder_prompts,
+    finding_for_a_model,
+)
+from stitch.agents.llm.retrieval import RetrievalIndex
+from stitch.agents.state import BuildState, RewriteRecord
+from stitch.kernels.configs import InPyTorch
+from stitch.kernels.frame import framed, step_formula
+from stitch.llm.replies import BadReply, code_in, function_body_in
+from stitch.tuning.compile_session import CompileSession
+from stitch.tuning.design import Attempt, Code
+from stitch.tuning.diagnosis import position
+
+
+@dataclass(frozen=True)
+class ModelCoder:
+    panel: Panel
+    compiler: CompileSession
+    index: RetrievalIndex
+
+    def rewrite(self, state: BuildState) -> None:
+        """Asks for the task's file. A reply without code becomes a proposal that has already failed."""
+        (task,), rewrite = state.tasks, state.rewrites[-1]
+        situation = replace(
+            situation_of(state, self.compiler, task.source, state.rewrites[:-1]), advice=task.why
+        )
+        code = Code(strategy=task.strategy, text="", author=self.panel.model("coder"), title="no code")
+        try:
+            formula = step_formula(situation.plan, situation.step) if self.panel.is_compact else None
+            answer = self.panel.chat.ask(
+                "coder", coder_prompts(situation, self.index, self.panel.is_compact), state
+            )
+            if formula:
+                body = function_body_in(answer)
+                code.text, code.title = (
+                    framed(situation.plan, situation.step, formula, body),
+                    "device function",
+                )
+            else:
+                code.text, code.title = code_in(answer)
+        except BadReply as error:
+            rewrite.finding = str(error)
+        state.proposals = [Attempt(source=task.source, code=code, failure=rewrite.finding)]
+
+
+def situation_of(
+    state: BuildState, compiler: CompileSession, source: str, rewrites: list[RewriteRecord]
+) -> Situation:
+    """What a model is shown of `source`, with the feedback on its latest file in `rewrites`."""
+    plan = compiler.plan(state.current)
+    step = next((step for step in plan.steps if step.source == source), plan.by_source[source])
+    situation = Situation(plan, step, state.current.code[source].text, attempts=state.attempts_at(source))
+    if state.best and step.name in state.times and step.strategy != InPyTorch():
+        counters = state.profile.current_counters(step.name) if state.profile else None
+        where = position(state.observations, plan, step.name)
+        situation = replace(situation, us=state.times[step.name], position=where, counters=counters)
+    if last := next((rewrite for rewrite in reversed(rewrites) if rewrite.source == source), None):
+        return replace(situation, rejected=last.rejected, finding=last.finding)
+    if state.best is None and state.verification:
+        finding = finding_for_a_model(state.verification.problems)
+        return replace(situation, finding=f"The current source is wrong. {finding}")
+    return situation
