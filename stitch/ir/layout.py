@@ -57,6 +57,12 @@ class Layouts:
         self._distinct: dict[str, int] = {}
         self._borrowed: dict[str, Index] = {}
 
+    def copy(self) -> "Layouts":
+        other = Layouts(self.sizes)
+        other.orders, other._distinct = dict(self.orders), dict(self._distinct)
+        other._borrowed = dict(self._borrowed)
+        return other
+
     def strides(self, node: Node) -> Index:
         return self._borrowed.get(node.name) or dense_strides(node.shape, self.orders[node.name])
 

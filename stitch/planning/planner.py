@@ -17,7 +17,7 @@ from stitch.planning.reasons import reason_for
 from stitch.schedule.fusion.group import Group, fuse
 from stitch.schedule.fusion.materialize import choose_materialized
 from stitch.schedule.layout.assign import place_values
-from stitch.schedule.layout.broadcast_order import order_tables
+from stitch.schedule.layout.broadcast_order import order_broadcasts
 from stitch.schedule.layout.concat_elimination import eliminate_concatenations
 from stitch.schedule.memory.arena import arrange_arena
 from stitch.schedule.memory.buffers import assign_buffers
@@ -40,10 +40,9 @@ def make_plan(
     choices = choices or PassOptions()
     rewritten = run_passes(graph, pass_context(target), choices.disabled, dump_after)
     placement = place_values(rewritten.graph, fuse_epilogues=choices.fuse_epilogues)
-    roots = choose_materialized(placement)
-    order_tables(placement, roots)
-    placement = eliminate_concatenations(placement, roots)
-    groups = fuse(placement, choose_materialized(placement), choices, target)
+    materialized = choose_materialized(placement)
+    placement = eliminate_concatenations(order_broadcasts(placement, materialized), materialized)
+    groups = fuse(placement, materialized, choices, target)
     names = _StepNames()
     drafts = [_draft(placement.graph, target, group, names) for group in groups]
     packing = tuple(step for step in drafts if step.writes[0] in placement.constants)

@@ -1,4 +1,17 @@
-"""Finds how pointwise values can be computed from a matmul's product while a tile of it is on chip."""
+"""Decides whether pointwise values can be a GEMM's epilogue, computed from a tile of accumulators on chip.
+
+They can if each element reads one row of the GEMM's output, and only columns that one tile holds. For an
+output `y` of 128 columns:
+
+    result                           its columns   column_ratio   column_window
+    relu(y + bias)                   0 to 128      1              1
+    y[:, 64:] * 2                    64 to 128     1              1       a slice, as of a merged QKV
+    silu(y[:, 0::2]) * y[:, 1::2]    0 to 64       2              2       a gate: two columns make one
+    rope(y), in heads of 32          0 to 128      1              32      a column reads its partner
+    y + y.T                          no epilogue: it reads another row
+
+A convolution counts as a GEMM whose rows are pixels and whose columns are filters.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,150 +35,195 @@ from stitch.ir.symbolic.expr import (
     var,
 )
 from stitch.ir.symbolic.index import Index, axes, axis_name, compose, flatten, over
-from stitch.schedule.fusion.loop_nest import dims_in, grid_bounds, grid_place
+from stitch.schedule.fusion.loop_nest import dims_in, grid_bounds, grid_index
 from stitch.schedule.plan import Domain
 
-_MAX_WINDOW = 256
-_RATIOS = (1, 2)
+# The widest tile of any GEMM kernel.
+_MAX_COLUMN_WINDOW = 256
+_COLUMN_RATIOS = (1, 2)
 _MAX_PHASES = 16
 
 
 @dataclass(frozen=True)
-class _Section:
-    """One result: `width` columns from `start`, with `place` in terms of `_row` and `_col`."""
+class _Mapping:
+    """How one result lies on the grid: `width` columns from `start`, with `index` in `_row` and `_col`."""
 
-    place: Index
+    index: Index
     start: int
     width: Size
-    ratio: int
-    window: int
+    column_ratio: int = 1
+    column_window: int = 1
     cropped: bool = False
 
 
 def find_epilogue(
-    graph: Graph, matmul: Node, results: Sequence[Node], in_memory: Callable[[Node], bool]
+    graph: Graph, gemm: Node, results: Sequence[Node], in_memory: Callable[[Node], bool]
 ) -> Domain | None:
-    """`in_memory` must be false for whatever the step computes, so that results recompute one another."""
-    sections = {}
-    for node in results:
-        section = _section(graph, matmul, node, lambda x: x is matmul or in_memory(x))
-        if section is None:
+    """The epilogue of `gemm` that computes all of `results`, if there is one.
+
+    `in_memory` must be false for whatever the step computes, so that results recompute one another.
+    """
+    output = _GemmOutput(graph, gemm, in_memory)
+    mappings = {}
+    for result in results:
+        if (mapping := output.mapping_of(result)) is None:
             return None
-        sections[node.name] = section
-    ratios = {section.ratio for section in sections.values()}
-    if len(ratios) != 1:
+        mappings[result.name] = mapping
+    ratios = {mapping.column_ratio for mapping in mappings.values()}
+    is_cropped = any(mapping.cropped for mapping in mappings.values())
+    is_one_to_one = all(x.width == output.cols and x.column_window == 1 for x in mappings.values())
+    if len(ratios) != 1 or (is_cropped and not is_one_to_one):
         return None
     (ratio,) = ratios
-    if any(s.cropped for s in sections.values()) and any(
-        s.width != _columns(matmul) or s.window > 1 for s in sections.values()
-    ):
-        return None
     return Domain(
-        rows=product(columns_last(matmul, matmul.shape)[:-1]),
-        cols=_columns(matmul) // ratio,
-        places={name: section.place for name, section in sections.items()},
+        rows=output.rows,
+        cols=output.cols // ratio,
+        places={name: mapping.index for name, mapping in mappings.items()},
         lanes="cols",
-        spans={name: (s.start, s.start + s.width) for name, s in sections.items()},
+        spans={name: (x.start, x.start + x.width) for name, x in mappings.items()},
         ratio=ratio,
-        window=max(section.window for section in sections.values()),
-        cropped=any(section.cropped for section in sections.values()),
+        window=max(mapping.column_window for mapping in mappings.values()),
+        cropped=is_cropped,
     )
 
 
-def _columns(matmul: Node) -> Size:
-    return columns_last(matmul, matmul.shape)[-1]
+class _GemmOutput:
+    """A GEMM's output as `rows` by `cols`, and the ways in which later values read it."""
+
+    def __init__(self, graph: Graph, gemm: Node, in_memory: Callable[[Node], bool]) -> None:
+        self.graph, self.gemm, self._in_memory = graph, gemm, in_memory
+        shape = columns_last(gemm, gemm.shape)
+        self.row_shape, self.rows, self.cols = shape[:-1], product(shape[:-1]), shape[-1]
+
+    def mapping_of(self, result: Node) -> _Mapping | None:
+        """Guesses a mapping from the result's first read of the output, and then checks every read."""
+        if result is self.gemm:
+            return self._identity()
+        if isinstance(result.op, ops.Reduce) or self._is_used_as_an_index(result):
+            return None
+        if (guess := self._guess(result)) is None:
+            return None
+        bounds = grid_bounds(self.graph, self.rows, guess.width)
+        reads = self._reads(result, guess.index, bounds)
+        if any(self._row_of(read, bounds) != bounds.simplify(var(ROW)) for read in reads):
+            return None
+        columns = [read[-1] for read in reads]
+        reads_own_column = guess.width == self.cols and set(columns) <= {bounds.simplify(var(COL))}
+        if guess.cropped:
+            return guess if reads_own_column and self._can_crop(result) else None
+        return guess if reads_own_column else self._with_column_window(guess, columns)
+
+    def _identity(self) -> _Mapping:
+        """The mapping of the output itself, for a step that stores it."""
+        shape = self.gemm.shape
+        *row_dims, col_dim = evaluate_shape(columns_last(self.gemm, tuple(range(len(shape)))), {})
+        bounds = grid_bounds(self.graph, self.rows, self.cols)
+        return _Mapping(grid_index(shape, row_dims, [col_dim], bounds), 0, self.cols)
+
+    def _guess(self, result: Node) -> _Mapping | None:
+        """Sorts the result's dimensions into those that move the row read, and those that move the column.
+
+        With `y.view(batch, tokens, heads, width).transpose(1, 2)`, the row comes from dimensions 0 and 2,
+        and the column from 1 and 3. Each dimension must move one of the two, and all rows must be read.
+        """
+        graph, whole = self.graph, work_shape(self.graph, result)
+        bounds = over(graph.bounds, whole)
+        read = next(iter(self._reads(result, axes(whole), bounds)), None)
+        if read is None:
+            return None
+        shape, to_result = _split_phases(graph, whole, self._row_of(read, bounds), read[-1])
+        bounds = over(graph.bounds, shape)
+        read = compose(read, to_result, bounds)
+        row_dims, col_dims = (
+            dims_in(graph, self._row_of(read, bounds), shape),
+            dims_in(graph, read[-1], shape),
+        )
+        rows, width = (product(shape[dim] for dim in dims) for dims in (row_dims, col_dims))
+        if set(row_dims) & set(col_dims) or rows != self.rows or rows * width != product(shape):
+            return None
+        bounds = grid_bounds(graph, rows, width)
+        index = compose(to_result, grid_index(shape, row_dims, col_dims, bounds), bounds)
+        return _Mapping(index, 0, width, cropped=product(shape) != product(whole))
+
+    def _with_column_window(self, guess: _Mapping, columns: list[Size]) -> _Mapping | None:
+        """The narrowest aligned window of the output's columns that holds all that each column reads.
+
+        It tries every column, which is simpler and surer than a proof, so the sizes must be static.
+        """
+        width, cols = guess.width, self.cols
+        if not isinstance(width, int) or not isinstance(cols, int) or names_in(*columns) - {COL}:
+            return None
+        own = np.arange(width)
+        read = np.stack([np.broadcast_to(evaluate_over(column, {COL: own}), width) for column in columns])
+        for window in (2**power for power in range(_MAX_COLUMN_WINDOW.bit_length())):
+            for ratio in _COLUMN_RATIOS:
+                start = int(read.min()) // ratio
+                is_inside = cols % ratio == 0 and start >= 0 and (start + width) * ratio <= cols
+                own_window = (start + own) * ratio // window
+                if window >= ratio and is_inside and (read // window == own_window).all():
+                    return _Mapping(guess.index, start, width, ratio, window)
+        return None
+
+    def _can_crop(self, result: Node) -> bool:
+        """Points outside the result read its nearest element and store nothing, so it must have one."""
+        elements = product(work_shape(self.graph, result))
+        return not isinstance(result.op, ops.Scatter) and self.graph.bounds.at_most(1, elements)
+
+    def _is_used_as_an_index(self, result: Node) -> bool:
+        """Whether the output decides where a gather or a scatter goes, on the way to `result`.
+
+        That would keep the epilogue's other loads from being issued before the accumulators are ready.
+        """
+        graph = self.graph
+
+        def is_read(name: str) -> bool:
+            return self._is_read(graph[name])
+
+        for name in [result.name, *reach(graph, result.inputs, is_read)[0]]:
+            node = graph[name]
+            first_index = {ops.Gather: 1, ops.Scatter: 2}.get(type(node.op))
+            if first_index and self.gemm.name in reach(graph, node.inputs[first_index:], is_read)[1]:
+                return True
+        return False
+
+    def _is_read(self, node: Node) -> bool:
+        return node is self.gemm or self._in_memory(node)
+
+    def _reads(self, result: Node, index: Index, bounds: Bounds) -> list[Index]:
+        """The elements of the output that `result` reads at `index`, each with its column last."""
+        accesses = trace(self.graph, result, index, bounds, self._is_read)
+        return [columns_last(node, at) for node, at in accesses if node is self.gemm]
+
+    def _row_of(self, read: Index, bounds: Bounds) -> Size:
+        return flatten(read[:-1], self.row_shape, bounds)
 
 
-def _section(graph: Graph, matmul: Node, node: Node, stops: Callable[[Node], bool]) -> _Section | None:
-    row_shape, cols = columns_last(matmul, matmul.shape)[:-1], _columns(matmul)
-    rows = product(row_shape)
-    if node is matmul:
-        *dims, last = evaluate_shape(columns_last(matmul, tuple(range(len(matmul.shape)))), {})
-        whole = grid_place(matmul.shape, dims, [last], var(COL), grid_bounds(graph, rows, cols))
-        return _Section(whole, 0, cols, 1, 1)
+def _split_phases(graph: Graph, shape: Shape, row: Size, col: Size) -> tuple[Shape, Index]:
+    """Splits in two each dimension of `shape` that moves both the `row` and the `col` that are read.
 
-    def reads_at(place: Index, bounds: Bounds) -> list[Index]:
-        return [columns_last(x, at) for x, at in trace(graph, node, place, bounds, stops) if x is matmul]
+    A pixel shuffle by 2 reads the pixel `x // 2` and a filter that depends on `x % 2`. So its 10 values of
+    `x` become 5 pixels by 2 phases. A transposed convolution's padding shifts that, to `(x + 1) // 2`: then
+    6 pixels by 2 phases overhang the result at both ends, and the epilogue is cropped.
 
-    if isinstance(node.op, ops.Reduce) or _indexes_by_product(graph, matmul, node, stops):
-        return None
-    shape = work_shape(graph, node)
-    inside = over(graph.bounds, shape)
-    first = next(iter(reads_at(axes(shape), inside)), None)
-    if first is None:
-        return None
-    elements = product(shape)
-    shape, spread = _by_phase(graph, shape, flatten(first[:-1], row_shape, inside), first[-1])
-    inside = over(graph.bounds, shape)
-    first = compose(first, spread, inside)
-    row_dims = dims_in(graph, flatten(first[:-1], row_shape, inside), shape)
-    col_dims = dims_in(graph, first[-1], shape)
-    width = product(shape[dim] for dim in col_dims)
-    if set(row_dims) & set(col_dims) or product(shape[dim] for dim in row_dims) != rows:
-        return None
-    if rows * width != product(shape):
-        return None
-    bounds = grid_bounds(graph, rows, width)
-    place = compose(spread, grid_place(shape, row_dims, col_dims, var(COL), bounds), bounds)
-    reads = reads_at(place, bounds)
-    if any(flatten(at[:-1], row_shape, bounds) != bounds.simplify(var(ROW)) for at in reads):
-        return None
-    columns, cropped = [at[-1] for at in reads], product(shape) != elements
-    if cropped and (isinstance(node.op, ops.Scatter) or not graph.bounds.at_most(1, elements)):
-        return None
-    if width == cols and all(column == bounds.simplify(var(COL)) for column in columns):
-        return _Section(place, 0, width, 1, 1, cropped)
-    if cropped or not isinstance(width, int) or not isinstance(cols, int) or names_in(*columns) - {COL}:
-        return None
-    return _windowed(place, columns, width, cols)
-
-
-def _by_phase(graph: Graph, shape: Shape, row: Size, col: Size) -> tuple[Shape, Index]:
-    """Splits each dimension that interleaves rows and columns, as a pixel shuffle's do, into place and phase.
-
-    Gives the finer shape and its map into `shape`, which at a split dimension's ends may point outside.
+    Gives the finer shape, and the index into `shape` of each of its elements.
     """
-    origin = dict.fromkeys(names_in(row), 0) | graph.example_sizes
     finer: list[Size] = []
     splits = []
     for dim, extent in enumerate(shape):
-        period, shift = 1, 0
-        if axis_name(dim) in names_in(row) & names_in(col):
-            rows = [evaluate(row, {**origin, axis_name(dim): at}) for at in range(2 * _MAX_PHASES + 1)]
-            runs = [len(list(run)) for _, run in groupby(rows)]
-            if len(runs) > 2 and runs[0] <= runs[1]:
-                period, shift = runs[1], runs[1] - runs[0]
-        splits.append((len(finer), period, shift))
-        finer += [graph.bounds.simplify(ceil_div(extent + shift, period)), period] if period > 1 else [extent]
+        moves_both = axis_name(dim) in names_in(row) & names_in(col)
+        phases, shift = _phases_along(graph, row, dim) if moves_both else (1, 0)
+        splits.append((len(finer), phases, shift))
+        finer += [graph.bounds.simplify(ceil_div(extent + shift, phases)), phases] if phases > 1 else [extent]
     index = axes(tuple(finer))
     return tuple(finer), tuple(
-        index[at] * period + index[at + 1] - shift if period > 1 else index[at]
-        for at, period, shift in splits
+        index[at] * phases + index[at + 1] - shift if phases > 1 else index[at]
+        for at, phases, shift in splits
     )
 
 
-def _windowed(place: Index, columns: list[Size], width: int, cols: int) -> _Section | None:
-    """Tries every column, which is simpler and surer than a proof."""
-    own = np.arange(width)
-    read = np.stack([evaluate_over(column, {COL: own}) + 0 * own for column in columns])
-    for window in (2**power for power in range(_MAX_WINDOW.bit_length())):
-        for ratio in _RATIOS:
-            start = int(read.min()) // ratio
-            fits = window >= ratio and cols % ratio == 0 and start >= 0 and (start + width) * ratio <= cols
-            if fits and (read // window == (start + own) * ratio // window).all():
-                return _Section(place, start, width, ratio, window)
-    return None
-
-
-def _indexes_by_product(graph: Graph, matmul: Node, node: Node, stops: Callable[[Node], bool]) -> bool:
-    """Such an index would keep the epilogue's other loads from being issued ahead of the product."""
-
-    def at_edge(name: str) -> bool:
-        return stops(graph[name])
-
-    for name in [node.name, *reach(graph, node.inputs, at_edge)[0]]:
-        current = graph[name]
-        first_index = {ops.Gather: 1, ops.Scatter: 2}.get(type(current.op))
-        if first_index and matmul.name in reach(graph, current.inputs[first_index:], at_edge)[1]:
-            return True
-    return False
+def _phases_along(graph: Graph, row: Size, dim: int) -> tuple[int, int]:
+    """For how many steps along `dim` the `row` stays the same, and how many of those the first run lacks."""
+    origin = dict.fromkeys(names_in(row), 0) | graph.example_sizes
+    rows = [evaluate(row, {**origin, axis_name(dim): at}) for at in range(2 * _MAX_PHASES + 1)]
+    runs = [len(list(run)) for _, run in groupby(rows)]
+    return (runs[1], runs[1] - runs[0]) if len(runs) > 2 and runs[0] <= runs[1] else (1, 0)

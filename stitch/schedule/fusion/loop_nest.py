@@ -1,4 +1,9 @@
-"""Finds one loop nest in which several pointwise values and reductions can be computed together."""
+"""Finds one loop nest in which several pointwise values and reductions can be computed together.
+
+The nest is a grid of rows by columns, and reductions run over the columns. For a softmax over the last
+dimension of `[2, 3, 50]`, it is 6 by 50: the maximum and the sum have one element for each row, and the
+result has one at each point. A nest without a reduction has one column.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
@@ -6,25 +11,26 @@ from itertools import takewhile
 from stitch.ir import ops
 from stitch.ir.access import COL, ROW, reduced_index, trace, work_shape
 from stitch.ir.graph import Graph, Node
-from stitch.ir.layout import Layouts, steps_along, unflatten_dims
+from stitch.ir.layout import Layouts, Order, steps_along, unflatten_dims
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Shape, Size, dot, evaluate, evaluate_shape, names_in, product, var
 from stitch.ir.symbolic.index import Index, axes, axis_name, flatten, over, unflatten
 from stitch.schedule.plan import Domain, Lanes
 
-_MIN_COLS_FOR_LANES = 16
-_MANY_COLS = 1024
+# Threads spread over a row if this many of its columns lie side by side, or if it is this long.
+_MIN_ADJACENT_COLS, _MANY_COLS = 16, 1024
 
 
 def grid_bounds(graph: Graph, rows: Size, cols: Size) -> Bounds:
+    """The graph's bounds, with those of `_row` and `_col`."""
     return graph.bounds.with_indices({ROW: rows, COL: cols})
 
 
-def grid_place(
-    shape: Shape, row_dims: Sequence[int], col_dims: Sequence[int], col: Size, bounds: Bounds
-) -> Index:
-    """The element of `shape` whose `row_dims` spell the row, and whose `col_dims` spell `col`."""
-    found = unflatten_dims(var(ROW), row_dims, shape, bounds) | unflatten_dims(col, col_dims, shape, bounds)
+def grid_index(shape: Shape, row_dims: Sequence[int], col_dims: Sequence[int], bounds: Bounds) -> Index:
+    """The index into `shape` whose `row_dims` count `_row`, and whose `col_dims` count `_col`."""
+    found = unflatten_dims(var(ROW), row_dims, shape, bounds) | unflatten_dims(
+        var(COL), col_dims, shape, bounds
+    )
     return tuple(found.get(dim, 0) for dim in range(len(shape)))
 
 
@@ -35,24 +41,26 @@ def dims_in(graph: Graph, position: Size, shape: Shape) -> list[int]:
     return sorted(used, key=lambda dim: -steps[dim])
 
 
-def find_nest(
+def find_loop_nest(
     graph: Graph, layouts: Layouts, members: Sequence[Node], in_memory: Callable[[Node], bool]
 ) -> Domain | None:
-    """A nest in which every member reads the others only at the element that the same thread computes."""
+    """A loop nest in which every member reads the others only at the element that its own thread computes."""
     lead = next((node for node in members if isinstance(node.op, ops.Reduce)), members[0])
-    nest = _Nest(graph, layouts, lead, in_memory)
+    grid = _Grid(graph, layouts, lead, in_memory)
     for node in members:
-        place = next((place for place in nest.candidates(node) if nest.admits(node, place)), None)
-        if place is None:
+        index = next((index for index in grid.candidates(node) if grid.admits(node, index)), None)
+        if index is None:
             return None
-        nest.places[node.name] = place
-    return Domain(rows=nest.rows, cols=nest.cols, places=nest.places, lanes=nest.lanes)
+        grid.indices[node.name] = index
+    return Domain(rows=grid.rows, cols=grid.cols, places=grid.indices, lanes=grid.contiguous)
 
 
-class _Nest:
+class _Grid:
+    """The grid that follows the memory order of `lead`, and the members that have an index on it so far."""
+
     def __init__(self, graph: Graph, layouts: Layouts, lead: Node, in_memory: Callable[[Node], bool]) -> None:
         self.graph, self.layouts, self.in_memory = graph, layouts, in_memory
-        self.places: dict[str, Index] = {}
+        self.indices: dict[str, Index] = {}
         self.shape = work_shape(graph, lead)
         self.reduced = lead.op.dims if isinstance(lead.op, ops.Reduce) else ()
         order = self._work_order(lead)
@@ -61,66 +69,79 @@ class _Nest:
         self.rows = product(self.shape[dim] for dim in self.row_dims)
         self.cols = product(self.shape[dim] for dim in col_dims)
         self.bounds = grid_bounds(graph, self.rows, self.cols)
-        self.place = grid_place(self.shape, self.row_dims, col_dims, var(COL), self.bounds)
-        innermost = next((dim for dim in reversed(order) if self.shape[dim] != 1), None)
-        # A window's taps are many columns, but few of them lie side by side.
-        run = takewhile(lambda dim: dim in self.reduced or self.shape[dim] == 1, reversed(order))
-        adjacent, cols = evaluate_shape((product(self.shape[d] for d in run), self.cols), graph.example_sizes)
-        is_long = adjacent >= _MIN_COLS_FOR_LANES or cols >= _MANY_COLS
-        self.lanes: Lanes = "rows" if innermost not in self.reduced else "cols" if is_long else "none"
+        self.lead_index = grid_index(self.shape, self.row_dims, col_dims, self.bounds)
+        self.contiguous = self._contiguous_axis(order)
 
-    def _work_order(self, node: Node) -> tuple[int, ...]:
+    def _work_order(self, node: Node) -> Order:
+        """The memory order of what `node` loops over: a reduction's operand, or a scatter's values."""
         operand = {ops.Reduce: 0, ops.Scatter: 1}.get(type(node.op))
         return self.layouts.orders[node.name if operand is None else node.inputs[operand]]
 
+    def _contiguous_axis(self, order: Order) -> Lanes:
+        inner_first = [dim for dim in reversed(order) if self.shape[dim] != 1]
+        if not inner_first or inner_first[0] not in self.reduced:
+            return "rows"
+        # A window's taps are many columns, but few of them lie side by side.
+        run = product(self.shape[dim] for dim in takewhile(self.reduced.__contains__, inner_first))
+        adjacent, cols = evaluate_shape((run, self.cols), self.graph.example_sizes)
+        return "cols" if adjacent >= _MIN_ADJACENT_COLS or cols >= _MANY_COLS else "none"
+
     def candidates(self, node: Node) -> Iterator[Index]:
-        """Ways to lay the work of `node` over the grid: as a reshape of the lead's, or as a permutation."""
+        """Ways to lay the work of `node` over the grid, the simplest first."""
         shape = work_shape(self.graph, node)
         if shape == self.shape:
-            yield self.place
+            yield self.lead_index
         if product(shape) == product(self.shape):
-            yield unflatten(flatten(self.place, self.shape, self.bounds), shape, self.bounds)
-        kept = tuple(1 if dim in self.reduced else extent for dim, extent in enumerate(self.shape))
+            # A reshape of the lead's work.
+            yield unflatten(flatten(self.lead_index, self.shape, self.bounds), shape, self.bounds)
+        reduced_shape = tuple(1 if dim in self.reduced else extent for dim, extent in enumerate(self.shape))
         if product(shape) == self.rows:
-            row = reduced_index(ops.Reduce("sum", self.reduced), self.place)
-            yield unflatten(flatten(row, kept, self.bounds), shape, self.bounds)
-        inside = over(self.graph.bounds, shape)
-        for member, index in trace(self.graph, node, axes(shape), inside, self.in_memory):
-            if member.name in self.places and member.shape == kept:
-                row_shape = tuple(kept[dim] for dim in self.row_dims)
-                position = flatten(tuple(index[dim] for dim in self.row_dims), row_shape, inside)
-                row_dims = dims_in(self.graph, position, shape)
+            # One element for each row, such as a mean.
+            row = reduced_index(ops.Reduce("sum", self.reduced), self.lead_index)
+            yield unflatten(flatten(row, reduced_shape, self.bounds), shape, self.bounds)
+        yield from self._permutations(node, reduced_shape)
+
+    def _permutations(self, node: Node, reduced_shape: Shape) -> Iterator[Index]:
+        """Indices whose rows follow the way in which `node` reads a member that has one element a row."""
+        shape = work_shape(self.graph, node)
+        bounds = over(self.graph.bounds, shape)
+        row_shape = tuple(reduced_shape[dim] for dim in self.row_dims)
+        for member, index in trace(self.graph, node, axes(shape), bounds, self.in_memory):
+            if member.name in self.indices and member.shape == reduced_shape:
+                row = flatten(tuple(index[dim] for dim in self.row_dims), row_shape, bounds)
+                row_dims = dims_in(self.graph, row, shape)
                 col_dims = [dim for dim in self._work_order(node) if dim not in row_dims]
                 rows, cols = (product(shape[dim] for dim in dims) for dims in (row_dims, col_dims))
                 if rows == self.rows and cols in (1, self.cols):
-                    yield grid_place(shape, row_dims, col_dims, var(COL), self.bounds)
+                    yield grid_index(shape, row_dims, col_dims, self.bounds)
 
-    def admits(self, node: Node, place: Index) -> bool:
+    def admits(self, node: Node, index: Index) -> bool:
+        """Whether `node` can be computed at `index`, from memory and from what each point has at hand."""
         if isinstance(node.op, ops.Reduce):
             shape = work_shape(self.graph, node)
             if node.type.numel != self.rows or product(shape[dim] for dim in node.op.dims) != self.cols:
                 return False
-            if COL in names_in(*reduced_index(node.op, place)):
+            if COL in names_in(*reduced_index(node.op, index)):
                 return False
-        elif self._scatters_writes(node, place):
+        elif self._writes_uncoalesced(node, index):
             return False
-        accesses = trace(self.graph, node, place, self.bounds, self.in_memory)
-        return all(index == self._held(x) for x, index in accesses if x.name in self.places)
+        accesses = trace(self.graph, node, index, self.bounds, self.in_memory)
+        return all(at == self._at_hand(member) for member, at in accesses if member.name in self.indices)
 
-    def _scatters_writes(self, node: Node, place: Index) -> bool:
+    def _writes_uncoalesced(self, node: Node, index: Index) -> bool:
         """Whether a block would write a long row an element here and there. A step of its own transposes."""
         sizes = self.graph.example_sizes
-        if self.lanes != "cols" or evaluate(self.cols, sizes) < _MANY_COLS:
+        if self.contiguous != "cols" or evaluate(self.cols, sizes) < _MANY_COLS:
             return False
         if isinstance(node.op, ops.Scatter) or node.name not in self.graph.outputs:
             return False
-        address = dot(place, self.layouts.strides(node))
+        address = dot(index, self.layouts.strides(node))
         first, second = (evaluate(address, {**sizes, ROW: 0, COL: col}) for col in (0, 1))
         return abs(second - first) > 2
 
-    def _held(self, member: Node) -> Index | None:
-        """The element of `member` that is at hand at a point of the grid."""
+    def _at_hand(self, member: Node) -> Index | None:
+        """The element of `member` that a point of the grid holds in registers."""
         if isinstance(member.op, ops.Scatter):
             return None
-        place = self.places[member.name]
-        return reduced_index(member.op, place) if isinstance(member.op, ops.Reduce) else place
+        index = self.indices[member.name]
+        return reduced_index(member.op, index) if isinstance(member.op, ops.Reduce) else index

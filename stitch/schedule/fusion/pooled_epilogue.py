@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 
 from stitch.ir import ops
-from stitch.ir.access import COL, operand_accesses
+from stitch.ir.access import operand_accesses
 from stitch.ir.builder import replaced
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Size, evaluate, names_in, product, split_multiples, var
 from stitch.ir.symbolic.index import Index, axes, axis_name, over
-from stitch.schedule.fusion.loop_nest import grid_bounds, grid_place
+from stitch.schedule.fusion.loop_nest import grid_bounds, grid_index
 from stitch.schedule.plan import Domain, Slide
 
 WIDEST_TILE = 128
@@ -19,7 +19,9 @@ _MOST_PLACES = 64
 _MOST_REREADS = 3.5
 
 
-def find_pooling(graph: Graph, conv: Node, result: Node, in_memory: Callable[[Node], bool]) -> Domain | None:
+def find_pooled_epilogue(
+    graph: Graph, conv: Node, result: Node, in_memory: Callable[[Node], bool]
+) -> Domain | None:
     """Each thread computes whole elements of `result`, with loops of its own for the reductions."""
     found = _reads_of(graph, conv, result, in_memory)
     if found is None:
@@ -46,7 +48,7 @@ def find_pooling(graph: Graph, conv: Node, result: Node, in_memory: Callable[[No
     rereads = terms * evaluate(result.type.numel, sizes) / max(1, evaluate(conv.type.numel, sizes))
     if math.prod(taps for taps, _, _ in slides) > _MOST_PLACES or rereads > _MOST_REREADS:
         return None
-    place = grid_place(result.shape, row_dims, col_dims, var(COL), grid_bounds(graph, rows, cols))
+    place = grid_index(result.shape, row_dims, col_dims, grid_bounds(graph, rows, cols))
     return Domain(
         rows=rows,
         cols=cols,

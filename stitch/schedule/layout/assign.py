@@ -1,11 +1,13 @@
 """Decides what must be in memory whatever is fused, and in which layout.
 
-It adds the copies that make this possible: for an operand that an anchor cannot read where it lies, for a
+It adds the copies that make this possible: for an operand that a heavy op cannot read where it lies, for a
 scatter that cannot work in place, and for results that need a buffer of their own.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from stitch.ir import ops
 from stitch.ir.access import is_heavy_op, is_source, stored_positions
@@ -18,28 +20,38 @@ from stitch.ir.symbolic.index import dense_strides
 from stitch.passes.canonical.dce import remove_dead_code
 
 
+class ConcatSlot(NamedTuple):
+    """Where a value lies in an eliminated concatenation: at `offset` elements in the outermost `whole`."""
+
+    whole: str
+    offset: Size
+
+
 @dataclass(frozen=True)
 class Placement:
-    """`pinned` values are in memory. `inside` maps a value to the one whose storage it takes over.
-
-    `within` gives a concatenation that a value lies in, and its offset there. One that is `assembled` is
-    whole once its parts have been written.
-    """
+    """A graph with its copies, and all that is decided about its values' memory before fusion."""
 
     graph: Graph
     layouts: Layouts
-    pinned: set[str]
-    inside: dict[str, str]
-    constants: set[str]
-    within: dict[str, tuple[str, Size]] = field(default_factory=dict)
-    assembled: set[str] = field(default_factory=set)
+    # The values that get a buffer, whatever is fused.
+    forced: frozenset[str]
+    # For each value that is computed in place, the one whose storage it takes over.
+    overwrites: Mapping[str, str]
+    # The values that are computed when weights are set, and not in each call.
+    constants: frozenset[str]
+    concat_slots: Mapping[str, ConcatSlot] = field(default_factory=dict)
+    # These are whole once their parts have been written.
+    eliminated_concats: frozenset[str] = frozenset()
 
 
 def place_values(graph: Graph, *, fuse_epilogues: bool) -> Placement:
+    """Gives every value a memory order, and forces buffers for heavy ops' operands and for results."""
     return _Placer(graph, fuse_epilogues).run()
 
 
 class _Placer:
+    """Rebuilds the graph `old` node by node, with the copies that it needs."""
+
     def __init__(self, graph: Graph, fuse_epilogues: bool) -> None:
         self.old = graph
         self.fuse_epilogues = fuse_epilogues
@@ -48,8 +60,9 @@ class _Placer:
         self.layouts = Layouts(graph.example_sizes)
         self.constants = find_constants(graph)
         self.weight_values = find_weight_values(graph)
-        self.pinned: set[str] = set()
-        self.inside: dict[str, str] = {}
+        self.forced: set[str] = set()
+        self.overwrites: dict[str, str] = {}
+        # Copies of constants that each call must make anew, as it hands them out or overwrites them.
         self.per_call: set[str] = set()
         self.copies: dict[tuple[str, Order | None], Node] = {}
         self.uses = Counter([*(name for node in graph.nodes for name in node.inputs), *graph.results])
@@ -60,47 +73,52 @@ class _Placer:
             operands = [self.builder.nodes[name] for name in node.inputs]
             if is_heavy_op(node):
                 for position in stored_positions(node):
-                    operands[position] = self._anchor_operand(node, position, operands[position])
+                    operands[position] = self._heavy_operand(node, position, operands[position])
             elif isinstance(node.op, ops.Scatter):
                 operands[0] = self._scatter_base(node, operands[0])
             elif node.op == ops.Cast(stored=True):
-                self.pinned.add(node.name)
+                self.forced.add(node.name)
             is_output = node.name in self.old.outputs and not isinstance(node.op, ops.Scatter)
             kept = self.builder.keep(node, operands)
             self.layouts.place(kept, operands, row_major(node) if is_output else None)
         outputs = [self._output(position) for position in range(len(self.old.outputs))]
-        staged = {target: self._staged(target, value) for target, value in self.old.mutations.items()}
-        # The copies home come last, so that every reader of an old value stands before them.
-        mutations = {target: self._copy_home(target, value) for target, value in staged.items()}
+        staged = {mutated: self._staged(mutated, value) for mutated, value in self.old.mutations.items()}
+        # The copies back come last, so that every reader of an old value stands before them.
+        mutations = {mutated: self._copy_back(mutated, value) for mutated, value in staged.items()}
         graph = remove_dead_code(self.builder.finish(outputs, mutations))
-        constants = find_constants(graph) - self.per_call
-        return Placement(graph, self.layouts, self.pinned & graph.by_name.keys(), self.inside, constants)
+        constants = frozenset(find_constants(graph) - self.per_call)
+        forced = frozenset(x.name for x in graph.nodes if x.name in self.forced and not is_source(x))
+        return Placement(graph, self.layouts, forced, self.overwrites, constants)
 
-    def _twin(self, node: Node, order: Order | None = None) -> Node:
+    def _duplicate(self, node: Node, order: Order | None = None) -> Node:
         """A new node with the same values. That of a view reads the view's source."""
         self.builder.hint = node.name
-        if isinstance(node.op, ops.View) and node.name not in self.pinned:
-            twin = self.builder.add(node.op, self.builder.operands(node), node.shape, node.dtype)
+        if isinstance(node.op, ops.View) and node.name not in self.forced:
+            duplicate = self.builder.add(node.op, self.builder.operands(node), node.shape, node.dtype)
         else:
-            twin = self.builder.copy(node)
-        self.layouts.place(twin, self.builder.operands(twin), order)
-        return twin
+            duplicate = self.builder.copy(node)
+        self.layouts.place(duplicate, self.builder.operands(duplicate), order)
+        return duplicate
 
     def _copy(self, node: Node, order: Order | None = None) -> Node:
-        copy = self._twin(node, order)
-        self.pinned.add(copy.name)
+        """A duplicate of `node` with a buffer of its own."""
+        copy = self._duplicate(node, order)
+        self.forced.add(copy.name)
         return copy
 
-    def _anchor_operand(self, heavy_op: Node, position: int, operand: Node) -> Node:
-        wants_depth_last = self._is_matmul_weight(heavy_op, position, operand)
+    def _heavy_operand(self, heavy_op: Node, position: int, operand: Node) -> Node:
+        """What `heavy_op` reads for `operand`: the value where it lies, or a copy in a layout that suits."""
+        wants_k_major = self._is_matmul_weight(heavy_op, position, operand)
         base = self.builder.operands(operand)[0] if isinstance(operand.op, ops.View) else operand
         # Transposing a weight pays only if it is done once.
-        must_be_depth_last = wants_depth_last and operand.name in self.constants
-        if self._readable(heavy_op, operand, base, must_be_depth_last) and not self._is_share(operand, base):
-            self.pinned.add(base.name)
+        must_be_k_major = wants_k_major and operand.name in self.constants
+        if self._readable(heavy_op, operand, base, must_be_k_major) and not self._is_slice_for_an_epilogue(
+            operand, base
+        ):
+            self.forced.add(base.name)
             # A private view, so that nothing else can put it in memory in another layout.
-            return operand if operand is base else self._twin(operand)
-        order: Order | None = (1, 0) if wants_depth_last else row_major(operand)
+            return operand if operand is base else self._duplicate(operand)
+        order: Order | None = (1, 0) if wants_k_major else row_major(operand)
         if isinstance(heavy_op.op, ops.Attention) and self.layouts.orders[operand.name][-1] == 3:
             order = None
         elif isinstance(heavy_op.op, ops.Convolution):
@@ -113,14 +131,15 @@ class _Placer:
         is_second = isinstance(heavy_op.op, ops.Matmul) and position == 1
         return is_second and len(operand.shape) == 2 and operand.name in self.weight_values
 
-    def _readable(self, heavy_op: Node, operand: Node, base: Node, depth_last: bool) -> bool:
+    def _readable(self, heavy_op: Node, operand: Node, base: Node, k_major: bool) -> bool:
+        """Whether the kernels of `heavy_op` can read `operand` through strides into the buffer of `base`."""
         bounds = self.builder.bounds
         is_matmul = isinstance(heavy_op.op, ops.Matmul)
         view = strided(operand, base, self.layouts.strides(base), bounds, matrix=is_matmul)
         if view is None:
             return False
         if is_matmul:
-            forms = [view.transposed] if depth_last else [view, view.transposed]
+            forms = [view.transposed] if k_major else [view, view.transposed]
             return any(form.row_pitch(bounds) is not None for form in forms)
         if isinstance(heavy_op.op, ops.Convolution):
             dense = dense_strides(operand.shape, channels_last(operand))
@@ -128,8 +147,8 @@ class _Placer:
             return view.offset == 0 and all(extent == 1 or found == wanted for extent, found, wanted in moves)
         return view.is_aligned if isinstance(heavy_op.op, ops.Attention) else True
 
-    def _is_share(self, operand: Node, base: Node) -> bool:
-        """Whether `operand` is part of a product whose other parts an epilogue will work on."""
+    def _is_slice_for_an_epilogue(self, operand: Node, base: Node) -> bool:
+        """Whether `operand` is a slice of a GEMM's output, whose other parts an epilogue will work on."""
         sizes = self.old.example_sizes
         if not self.fuse_epilogues or evaluate(operand.type.numel, sizes) >= evaluate(base.type.numel, sizes):
             return False
@@ -143,11 +162,13 @@ class _Placer:
         return any(not is_heavy_op(user) for part in parts for user in self.old.users[part.name])
 
     def _scatter_base(self, scatter: Node, base: Node) -> Node:
+        """The buffer that `scatter` updates in place: that of `base`, or a copy if `base` is needed again."""
         if not self._can_overwrite(scatter, base):
             base = self._copy(base, row_major(base))
-            self.per_call |= set() if scatter.name in self.constants else {base.name}
-        self.pinned.add(base.name)
-        self.inside[scatter.name] = base.name
+            if scatter.name not in self.constants:
+                self.per_call.add(base.name)
+        self.forced.add(base.name)
+        self.overwrites[scatter.name] = base.name
         return base
 
     def _can_overwrite(self, scatter: Node, base: Node) -> bool:
@@ -165,24 +186,25 @@ class _Placer:
             scatter = users[0]
         return True
 
-    def _home(self, name: str) -> Node:
-        while name in self.inside:
-            name = self.inside[name]
+    def _storage_owner(self, name: str) -> Node:
+        """The first value in the chain of updates in place that leads to `name`."""
+        while name in self.overwrites:
+            name = self.overwrites[name]
         return self.builder.nodes[name]
 
-    def _staged(self, target: str, value: str) -> Node:
-        """The new value of `target`, in memory that no other mutation will overwrite."""
-        new, home = self.builder.nodes[value], self._home(value)
-        if self._updates_in_place(target, new):
-            self.inside[value] = target
-        staged = self._copy(new) if is_source(home) and home.name != target else new
+    def _staged(self, mutated: str, value: str) -> Node:
+        """The new value of `mutated`, in memory that no other mutation will overwrite."""
+        new, owner = self.builder.nodes[value], self._storage_owner(value)
+        if self._updates_in_place(mutated, new):
+            self.overwrites[value] = mutated
+        staged = self._copy(new) if is_source(owner) and owner.name != mutated else new
         if not is_source(staged):
-            self.pinned.add(staged.name)
+            self.forced.add(staged.name)
         return staged
 
-    def _updates_in_place(self, target: str, new: Node) -> bool:
-        """Whether `target` is read only on the way to its new value, each element for its own place."""
-        node = self.old[target]
+    def _updates_in_place(self, mutated: str, new: Node) -> bool:
+        """Whether `mutated` is read only on the way to its new value, each element for its own index."""
+        node = self.old[mutated]
         while node.name != new.name:
             users = self.old.users[node.name]
             if (
@@ -192,25 +214,29 @@ class _Placer:
             ):
                 return False
             node = users[0]
-        is_private = new.name != target and self.uses[new.name] == 1
+        is_private = new.name != mutated and self.uses[new.name] == 1
         return is_private and self.layouts.orders[new.name] == row_major(new)
 
-    def _copy_home(self, target: str, staged: Node) -> Node:
-        if self._home(staged.name).name == target:
+    def _copy_back(self, mutated: str, staged: Node) -> Node:
+        """The new value of `mutated`, in the storage of `mutated`."""
+        if self._storage_owner(staged.name).name == mutated:
             return staged
         final = self._copy(staged, row_major(staged))
         self.per_call.add(final.name)
-        self.inside[final.name] = target
+        self.overwrites[final.name] = mutated
         return final
 
     def _output(self, position: int) -> Node:
+        """An output in a row-major buffer that nothing else shares."""
         name = self.old.outputs[position]
         node = self.builder.nodes[name]
         is_shared = (
-            name in self.old.outputs[:position] or name in self.constants or is_source(self._home(name))
+            name in self.old.outputs[:position]
+            or name in self.constants
+            or is_source(self._storage_owner(name))
         )
         if is_shared or self.layouts.orders[name] != row_major(node):
             node = self._copy(node, row_major(node))
             self.per_call.add(node.name)
-        self.pinned.add(node.name)
+        self.forced.add(node.name)
         return node

@@ -1,37 +1,51 @@
-"""Concatenation by placement: each part is written where it belongs in the whole, which no step computes."""
+"""Concat elimination: each part is written straight into its slot in the whole, which no step computes.
+
+    a = f(x);  b = g(x);  c = cat([a, b])       two steps write c[:n] and c[n:], and nothing is copied
+
+A part that cannot move, such as an input, is copied into its slot. A concatenation that is a run of another's
+parts, as in a DenseNet, lies inside that other one.
+"""
 
 from dataclasses import replace
 
 from stitch.ir import ops
 from stitch.ir.access import is_heavy_op, is_product, is_source, reach, strided_operands
 from stitch.ir.builder import Builder
-from stitch.ir.graph import Graph, Node
+from stitch.ir.graph import Node
 from stitch.ir.layout import ALIGNMENT
 from stitch.ir.symbolic.expr import Size, divides, evaluate
 from stitch.ir.symbolic.index import axes
-from stitch.schedule.layout.assign import Placement
+from stitch.schedule.layout.assign import ConcatSlot, Placement
 
 # With more parts than this, a reader is better off with one buffer than with a branch for each.
 _FEW_PARTS = 4
 
 
-def eliminate_concatenations(placement: Placement, roots: set[str]) -> Placement:
+def eliminate_concatenations(placement: Placement, materialized: set[str]) -> Placement:
+    """`placement`, with slots for the parts of each concatenation that is worth eliminating."""
     if not any(isinstance(node.op, ops.Concat) for node in placement.graph.nodes):
         return placement
-    return _Assembler(placement, roots).run()
+    return _ConcatEliminator(placement, materialized).run()
 
 
-class _Assembler:
-    def __init__(self, placement: Placement, roots: set[str]) -> None:
-        self.placement, self.graph, self.roots = placement, placement.graph, roots
-        self.layouts = placement.layouts
-        self.namer = Builder(self.graph.symbols)
-        self.namer.reserved |= self.graph.by_name.keys()
-        self.within: dict[str, tuple[str, Size]] = {}
+class _ConcatEliminator:
+    def __init__(self, placement: Placement, materialized: set[str]) -> None:
+        self.placement, self.graph, self.materialized = placement, placement.graph, materialized
+        self.layouts = placement.layouts.copy()
+        self.builder = Builder(self.graph.symbols)
+        self.builder.reserved |= self.graph.by_name.keys()
+        self.slots: dict[str, ConcatSlot] = {}
+        # For each eliminated concatenation, the values in its slots: its parts, or copies of them.
         self.parts: dict[str, tuple[str, ...]] = {}
+        # For each part, its copies, and the eliminated concatenations that it is in.
         self.copies: dict[str, list[Node]] = {}
-        self.hosts_of: dict[str, list[Node]] = {}
-        self.in_place = {*placement.inside, *placement.inside.values(), *self.graph.mutations.values()}
+        self.wholes_of: dict[str, list[Node]] = {}
+        self.in_place = {
+            *placement.overwrites,
+            *placement.overwrites.values(),
+            *self.graph.mutations.values(),
+        }
+        # Values whose buffer or layout is already decided.
         self.fixed = self.in_place | {*self.graph.outputs, *placement.constants}
         for heavy_op in filter(is_heavy_op, self.graph.nodes):
             for operand in strided_operands(self.graph, heavy_op):
@@ -40,38 +54,47 @@ class _Assembler:
     def run(self) -> Placement:
         # The last comes first, so that a concatenation which grows is held once, at its full size.
         for node in reversed(self.graph.nodes):
-            if isinstance(node.op, ops.Concat) and not self._found_in_another(node) and self._pays(node):
-                self._assemble(node)
+            if isinstance(node.op, ops.Concat) and not self._place_in_a_larger_one(node) and self._pays(node):
+                self._eliminate(node)
         nodes = []
         for node in self.graph.nodes:
             nodes.append(replace(node, inputs=self.parts[node.name]) if node.name in self.parts else node)
             nodes += self.copies.get(node.name, [])
-        graph = replace(self.graph, nodes=tuple(nodes))
-        pinned = self.placement.pinned | {*self.within, *self.parts}
         return replace(
-            self.placement, graph=graph, pinned=pinned, within=self.within, assembled=set(self.parts)
+            self.placement,
+            graph=replace(self.graph, nodes=tuple(nodes)),
+            layouts=self.layouts,
+            forced=self.placement.forced | {*self.slots, *self.parts},
+            concat_slots=self.slots,
+            eliminated_concats=frozenset(self.parts),
         )
 
+    def _own_slot(self, whole: Node) -> ConcatSlot:
+        return self.slots.get(whole.name, ConcatSlot(whole.name, 0))
+
     def _offsets(self, whole: Node) -> list[Size]:
+        """Where each part of `whole` starts, in the outermost concatenation."""
         assert isinstance(whole.op, ops.Concat)
-        stride, offsets = self.layouts.strides(whole)[whole.op.dim], [self.within.get(whole.name, ("", 0))[1]]
+        stride, offsets = self.layouts.strides(whole)[whole.op.dim], [self._own_slot(whole).offset]
         for part in self.graph.operands(whole)[:-1]:
             offsets.append(offsets[-1] + part.shape[whole.op.dim] * stride)
         return offsets
 
-    def _found_in_another(self, node: Node) -> bool:
-        if not self._can_move(node):
+    def _place_in_a_larger_one(self, concat: Node) -> bool:
+        """Gives `concat` a slot in a concatenation that has its parts in a row. Says whether one has."""
+        if not self._can_move(concat):
             return False
-        for host in self.hosts_of.get(node.inputs[0], []):
-            first = host.inputs.index(node.inputs[0])
-            run = slice(first, first + len(node.inputs))
-            if host.op == node.op and host.inputs[run] == node.inputs:
-                self._put(node, host, self._offsets(host)[first])
-                self.parts[node.name] = self.parts[host.name][run]
+        for whole in self.wholes_of.get(concat.inputs[0], []):
+            first = whole.inputs.index(concat.inputs[0])
+            run = slice(first, first + len(concat.inputs))
+            if whole.op == concat.op and whole.inputs[run] == concat.inputs:
+                self._give_slot(concat, whole, self._offsets(whole)[first])
+                self.parts[concat.name] = self.parts[whole.name][run]
                 return True
         return False
 
     def _pays(self, whole: Node) -> bool:
+        """Whether `whole` can be eliminated, and enough of its parts get into their slots for nothing."""
         parts, unit = self.graph.operands(whole), ALIGNMENT // whole.dtype.itemsize
         if whole.name in self.in_place or whole.name in self.placement.constants:
             return False
@@ -80,48 +103,48 @@ class _Assembler:
         if not all(self.graph.bounds.at_most(1, part.type.numel) for part in parts):
             return False
         free = [part for part in parts if self._can_move(part) and self._is_written_anyway(part)]
-        if whole.name not in self.roots and whole.name not in self.within:
+        is_inlined = whole.name not in self.materialized and whole.name not in self.slots
+        if is_inlined:
             return len(free) > _FEW_PARTS and len(free) >= len(parts) - 1
         return 3 * sum(map(self._numel, free)) >= self._numel(whole) and 2 * len(free) >= len(parts)
 
-    def _assemble(self, whole: Node) -> None:
+    def _eliminate(self, whole: Node) -> None:
         names = []
         for part, offset in zip(self.graph.operands(whole), self._offsets(whole), strict=True):
-            self.hosts_of.setdefault(part.name, []).append(whole)
-            placed = part
-            if not self._can_move(part):
-                self.namer.origin = whole.origin
-                placed = self.namer.add(ops.View(axes(part.shape)), [part], part.shape, part.dtype, part.name)
-                self.copies.setdefault(part.name, []).append(placed)
-            self._put(placed, whole, offset)
-            names.append(placed.name)
+            self.wholes_of.setdefault(part.name, []).append(whole)
+            written = part if self._can_move(part) else self._copy(part, whole)
+            self._give_slot(written, whole, offset)
+            names.append(written.name)
         self.parts[whole.name] = tuple(names)
 
-    def _put(self, part: Node, whole: Node, offset: Size) -> None:
-        self.within[part.name] = self.within.get(whole.name, (whole.name, 0))[0], offset
+    def _copy(self, part: Node, whole: Node) -> Node:
+        self.builder.origin = whole.origin
+        copy = self.builder.add(ops.View(axes(part.shape)), [part], part.shape, part.dtype, part.name)
+        self.copies.setdefault(part.name, []).append(copy)
+        return copy
+
+    def _give_slot(self, part: Node, whole: Node, offset: Size) -> None:
+        self.slots[part.name] = ConcatSlot(self._own_slot(whole).whole, offset)
         self.layouts.place_within(part, whole)
 
     def _can_move(self, node: Node) -> bool:
-        is_taken = node.name in self.fixed or node.name in self.within
+        """Whether the step that computes `node` could write it anywhere, with any strides."""
+        is_taken = node.name in self.fixed or node.name in self.slots
         return not is_taken and not is_source(node) and (is_product(node) or not is_heavy_op(node))
 
     def _is_written_anyway(self, part: Node) -> bool:
         """Whether it is in memory, or else could be stored in place of the one value that it is made from."""
-        if part.name in self.roots or isinstance(part.op, ops.Concat):
+        if part.name in self.materialized or isinstance(part.op, ops.Concat):
             return True
         graph = self.graph
-        reads = reach(graph, part.inputs, lambda x: x in self.roots or is_source(graph[x]))[1]
+        reads = reach(graph, part.inputs, lambda x: x in self.materialized or is_source(graph[x]))[1]
         large = [graph[x] for x in reads if 2 * self._numel(graph[x]) > self._numel(part)]
         if len(large) != 1 or self._numel(large[0]) >= 2 * self._numel(part):
             return False
-        return len(graph.users[large[0].name]) == 1 and (
-            is_product(large[0]) or isinstance(large[0].op, ops.Reduce)
+        (source,) = large
+        return len(graph.users[source.name]) == 1 and (
+            is_product(source) or isinstance(source.op, ops.Reduce)
         )
 
     def _numel(self, node: Node) -> int:
         return evaluate(node.type.numel, self.graph.example_sizes)
-
-
-def written_parts(graph: Graph, assembled: set[str], name: str) -> list[str]:
-    """The values that steps write to make `name`."""
-    return reach(graph, [name], lambda x: x not in assembled)[1]

@@ -19,16 +19,20 @@ def assign_buffers(
     read_per_call = {name for step in steps for name in step.reads}
     used = {name for step in (*packing, *steps) for name in (*step.reads, *step.writes)}
     used |= {*graph.mutations, *(node.name for node in (*graph.inputs, *graph.draws))}
-    used |= placement.assembled
+    used |= placement.eliminated_concats
     buffers: dict[str, Buffer] = {}
     storages: dict[str, Storage] = {}
     for node in (node for node in graph.nodes if node.name in used):
         strides, nbytes = placement.layouts.strides(node), node.type.nbytes
-        if node.name in placement.within:
-            whole, offset = placement.within[node.name]
+        if node.name in placement.concat_slots:
+            whole, offset = placement.concat_slots[node.name]
             buffers[node.name] = Buffer(storage=whole, strides=strides, offset=offset)
             continue
-        home = buffers[placement.inside[node.name]].storage if node.name in placement.inside else node.name
+        home = (
+            buffers[placement.overwrites[node.name]].storage
+            if node.name in placement.overwrites
+            else node.name
+        )
         buffers[node.name] = Buffer(storage=home, strides=strides)
         if isinstance(node.op, ops.Input | ops.Random):
             is_input = isinstance(node.op, ops.Input)
