@@ -52,19 +52,19 @@ struct SplitHalvesLoop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticas
   static Output describe_output(void* out, int64_t, int64_t) { return static_cast<float*>(out); }
 
   STITCH_DEVICE void accumulate(Accumulators& acc, const Work& work, int warp, PipelineState<kStages>& at) {
-    for (int step = 0; step < work.end_step; ++step, at.advance()) {
+    for (int step = 0; step < work.end_k_tile; ++step, at.advance()) {
       this->pipeline.consumer_wait(at);
-      const uint64_t a = tile_descriptor(this->stages[at.slot].a() + warp / 4 * 64 * kTileRowBytes);
+      const uint64_t a = smem_descriptor(this->stages[at.slot].a() + warp / 4 * 64 * kTileRowBytes);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        const uint64_t b = tile_descriptor(this->stages[at.slot].b() + part * kPartN * kTileRowBytes);
+        const uint64_t b = smem_descriptor(this->stages[at.slot].b() + part * kPartN * kTileRowBytes);
         float partial[kPartN / 2];
         fence_operands(partial);
         wgmma_fence();
         // Low by high and high by low come first, while the sum is small.
 #pragma unroll
         for (int i = 0; i < 6; ++i)
-          wgmma<fp16>(partial, a + i % 2 * 2 + (i / 2 == 0) * 4, b + i % 2 * 2 + (i / 2 == 1) * 4, i > 0);
+          wgmma_ss<fp16>(partial, a + i % 2 * 2 + (i / 2 == 0) * 4, b + i % 2 * 2 + (i / 2 == 1) * 4, i > 0);
         wgmma_commit();
         wgmma_wait<0>();
         fence_operands(partial);

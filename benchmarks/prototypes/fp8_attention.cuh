@@ -41,7 +41,7 @@ struct Fp8Attention {
     char q[kTileQueries * kTileRowBytes], k[kStages][kTileKeys * kTileRowBytes];
     char v[kStages][kTileKeys / 128][128 * kTileRowBytes];
     Pipeline<kStages> k_pipeline, v_pipeline;
-    Barrier has_q;
+    Mbarrier has_q;
   };
 
   CUtensorMap q_map, k_map, v_map;
@@ -63,14 +63,14 @@ struct Fp8Attention {
     tma_load(shared.q, q_map, shared.has_q, 0, head() * length + first_query(), false);
     PipelineState<kStages> at;
     for (int tile = 0; tile < key_tiles(); ++tile, at.advance()) {
-      Barrier &k_full = shared.k_pipeline.full[at.slot], &v_full = shared.v_pipeline.full[at.slot];
+      Mbarrier &k_full = shared.k_pipeline.full[at.slot], &v_full = shared.v_pipeline.full[at.slot];
       shared.k_pipeline.producer_acquire(at);
       k_full.arrive_expect_tx(sizeof(shared.k[0]));
       tma_load(shared.k[at.slot], k_map, k_full, 0, head() / group * length + tile * kTileKeys, false);
       shared.v_pipeline.producer_acquire(at);
       v_full.arrive_expect_tx(sizeof(shared.v[0]));
-      for (int slab = 0; slab < kTileKeys / 128; ++slab)
-        tma_load(shared.v[at.slot][slab], v_map, v_full, tile * kTileKeys / 2 + 64 * slab,
+      for (int k_block = 0; k_block < kTileKeys / 128; ++k_block)
+        tma_load(shared.v[at.slot][k_block], v_map, v_full, tile * kTileKeys / 2 + 64 * k_block,
                  head() / group * 128, false);
     }
   }
@@ -86,8 +86,8 @@ struct Fp8Attention {
       at.advance();
     };
     const auto start_scores = [&] {
-      const uint64_t q = tile_descriptor(shared.q + consumer * 64 * kTileRowBytes),
-                     k = tile_descriptor(shared.k[k_at.slot]);
+      const uint64_t q = smem_descriptor(shared.q + consumer * 64 * kTileRowBytes),
+                     k = smem_descriptor(shared.k[k_at.slot]);
       fence_operands(scores);
       wgmma_fence();
 #pragma unroll
@@ -95,7 +95,7 @@ struct Fp8Attention {
       wgmma_commit();
     };
     const auto start_mixing = [&] {
-      const uint64_t v = tile_descriptor(shared.v[v_at.slot]);
+      const uint64_t v = smem_descriptor(shared.v[v_at.slot]);
       fence_operands(mixed);
       fence_operands(weights);
       wgmma_fence();
@@ -208,20 +208,20 @@ template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, 1)
     fp8_attention_kernel(const __grid_constant__ Kernel kernel) {
   constexpr int kWarps = Kernel::kTileQueries / 16;
-  auto& shared = held_shared_storage<typename Kernel::Storage>();
+  auto& shared = shared_storage_in_register<typename Kernel::Storage>();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     shared.k_pipeline.init(1, kWarps);
     shared.v_pipeline.init(1, kWarps);
     shared.has_q.init(1);
   }
-  publish_barriers<false>();
+  fence_mbarrier_init_and_sync<false>();
   pdl_launch_dependents_and_wait();
   if (warp < kWarps) {
-    grow_registers<kWarps == 8 ? 232 : 160>();
+    setmaxnreg_inc<kWarps == 8 ? 232 : 160>();
     kernel.consume(shared, warp);
   } else {
-    shrink_registers<kWarps == 8 ? 40 : 32>();
+    setmaxnreg_dec<kWarps == 8 ? 40 : 32>();
     if (warp == kWarps && elect_one()) kernel.produce(shared);
   }
 }

@@ -45,20 +45,20 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticast> {
 
   // With block scales, a second producer warp also arrives on each stage, once its copies have landed.
   STITCH_DEVICE void expect_scales() {
-    for (Barrier& full : this->pipeline.full) full.init(1 + 32);
+    for (Mbarrier& full : this->pipeline.full) full.init(1 + 32);
   }
 
   STITCH_DEVICE void produce_scales(const Work& work, const GemmScales& scales, int m,
                                     PipelineState<kStages>& at) {
     const int lane = threadIdx.x % 32;
-    for (int step = 0; step < work.end_step; ++step, at.advance()) {
+    for (int step = 0; step < work.end_k_tile; ++step, at.advance()) {
       this->pipeline.producer_acquire(at);
       cp_async(&row_scales[at.slot][4 * lane], scales.a + step * m + min_of(work.row + 4 * lane, m - 4),
                true);
       if (lane < kParts)
         asm volatile(
             "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&part_scales[at.slot][lane])),
-            "l"(scales.b + (work.col / 128 + lane) * work.end_step + step)
+            "l"(scales.b + (work.col / 128 + lane) * work.end_k_tile + step)
             : "memory");
       asm volatile(
           "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(this->pipeline.full[at.slot].address())
@@ -69,7 +69,7 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticast> {
   STITCH_DEVICE void accumulate(Accumulators& acc, const Work& work, int warp, PipelineState<kStages>& at) {
     if constexpr (kMode == Accumulation::kFast) {
       int previous = 0;
-      for (int step = 0; step < work.end_step; ++step, at.advance()) {
+      for (int step = 0; step < work.end_k_tile; ++step, at.advance()) {
         this->pipeline.consumer_wait(at);
         issue(acc[0], at.slot, warp, 0, step > 0);
         wgmma_wait<1>();
@@ -80,7 +80,7 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticast> {
       fence_operands(acc[0]);
       this->release(previous);
     } else {
-      for (int step = 0; step < work.end_step; ++step, at.advance()) {
+      for (int step = 0; step < work.end_k_tile; ++step, at.advance()) {
         this->pipeline.consumer_wait(at);
         const auto by_row = per_lane<2>([&](int half) {
           return kIsBlockScaled ? row_scales[at.slot][16 * warp + threadIdx.x % 32 / 4 + 8 * half] : 1.f;
@@ -111,9 +111,9 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticast> {
       by_row[1] = scales.a[min_of(row + lane / 4 + 8, m - 1)];
     }
 #pragma unroll
-    for (int slab = 0; slab < kParts * kPartN / 64; ++slab, buffer ^= 1) {
-      const float* own = acc[slab * 64 / kPartN] + slab * 64 % kPartN / 2;
-      const int col = work.col + 64 * slab;
+    for (int k_block = 0; k_block < kParts * kPartN / 64; ++k_block, buffer ^= 1) {
+      const float* own = acc[k_block * 64 / kPartN] + k_block * 64 % kPartN / 2;
+      const int col = work.col + 64 * k_block;
       uint32_t words[16];
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
@@ -142,8 +142,8 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticast> {
 
  private:
   STITCH_DEVICE void issue(float (&to)[kPartN / 2], int slot, int warp, int part, bool keeps) {
-    const uint64_t a = tile_descriptor(this->stages[slot].a() + warp / 4 * 64 * kTileRowBytes);
-    const uint64_t b = tile_descriptor(this->stages[slot].b() + part * kPartN * kTileRowBytes);
+    const uint64_t a = smem_descriptor(this->stages[slot].a() + warp / 4 * 64 * kTileRowBytes);
+    const uint64_t b = smem_descriptor(this->stages[slot].b() + part * kPartN * kTileRowBytes);
     fence_operands(to);
     wgmma_fence();
 #pragma unroll
@@ -156,18 +156,18 @@ template <class Loop>
 __global__ void __launch_bounds__(384, 1)
     scaled_gemm_kernel(const __grid_constant__ typename Loop::Operands operands,
                        const __grid_constant__ typename Loop::Output out, const GemmScales scales) {
-  Loop& loop = held_shared_storage<Loop>();
+  Loop& loop = shared_storage_in_register<Loop>();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     loop.init(operands);
     if constexpr (Loop::kIsBlockScaled) loop.expect_scales();
   }
-  publish_barriers<Loop::kPair == 2>();
-  const TileOrder<Loop, 16> tiles(operands);
-  const int first = blockIdx.x / Loop::kPair, stride = gridDim.x / Loop::kPair;
-  typename Loop::Position stage;
+  fence_mbarrier_init_and_sync<Loop::kMulticastBlocks == 2>();
+  const TileScheduler<Loop, 16> tiles(operands);
+  const int first = blockIdx.x / Loop::kMulticastBlocks, stride = gridDim.x / Loop::kMulticastBlocks;
+  typename Loop::State stage;
   if (warp < 8) {
-    grow_registers<232>();
+    setmaxnreg_inc<232>();
     pdl_wait();
     int buffer = 0;
     for (int index = first; index < tiles.count(); index += stride) {
@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(384, 1)
     }
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   } else {
-    shrink_registers<40>();
+    setmaxnreg_dec<40>();
     if (warp == 8) {
       loop.produce_first(operands, tiles[first], stage);
       for (int index = first + stride; index < tiles.count(); index += stride)
@@ -190,7 +190,7 @@ __global__ void __launch_bounds__(384, 1)
     }
   }
   __syncwarp();
-  if constexpr (Loop::kPair == 2) leave_with_cluster();
+  if constexpr (Loop::kMulticastBlocks == 2) sync_cluster_before_exit();
 }
 
 // out[m, n] = a[m, k] @ b[n, k].T, scaled. `k` counts bytes.
@@ -205,9 +205,11 @@ void launch_scaled_gemm(const void* a, const void* b, GemmScales scales, void* o
                                         .k = k / 2,
                                         .b_is_weight = true});
   static_assert(sizeof(Loop) <= kMaxSharedBytes);
-  const unsigned blocks = min_of(TileOrder<Loop, 16>(operands).count(), sm_count / Loop::kPair) * Loop::kPair;
+  const unsigned blocks =
+      min_of(TileScheduler<Loop, 16>(operands).count(), sm_count / Loop::kMulticastBlocks) *
+      Loop::kMulticastBlocks;
   allow_shared_bytes(scaled_gemm_kernel<Loop>, sizeof(Loop));
-  launch_pdl(scaled_gemm_kernel<Loop>, {blocks, 384, sizeof(Loop), Loop::kPair}, stream, operands,
+  launch_pdl(scaled_gemm_kernel<Loop>, {blocks, 384, sizeof(Loop), Loop::kMulticastBlocks}, stream, operands,
              Loop::describe_output(out, m, n), scales);
 }
 

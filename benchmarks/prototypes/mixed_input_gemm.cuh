@@ -4,6 +4,7 @@
 // Here K keeps its order in the packed weights, and a strip's rows g and g + 8 are neighbouring columns.
 #pragma once
 
+#include <stitch/ptx/pipeline.cuh>
 #include <stitch/ptx/wgmma.cuh>
 
 #include "quantized_formats.cuh"
@@ -36,7 +37,7 @@ struct MixedInputGemm {
       for (int step = 0; step < k_tiles; ++step, at.advance()) {
         shared.pipeline.producer_acquire(at);
         if (!elect_one()) continue;
-        Barrier& full = shared.pipeline.full[at.slot];
+        Mbarrier& full = shared.pipeline.full[at.slot];
         full.arrive_expect_tx(sizeof(shared.x[0]));
         for (int half = 0; half < 2; ++half)
           tma_load(shared.x[at.slot][half], x_map, full, 128 * step + 64 * half, tile % row_tiles() * kTileM,
@@ -59,13 +60,12 @@ struct MixedInputGemm {
 #pragma unroll
                          for (int r = 0; r < 4; ++r) a[4 * i + r] = words[r];
                        });
-        const uint64_t x = tile_descriptor(shared.x[at.slot]);
+        const uint64_t x = smem_descriptor(shared.x[at.slot]);
         fence_operands(a);
         fence_operands(acc);
         wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < 8; ++i)
-          wgmma_held<bf16>(acc, a + 4 * i, x + i / 4 * kTileM * 8 + i % 4 * 2, true);
+        for (int i = 0; i < 8; ++i) wgmma_rs<bf16>(acc, a + 4 * i, x + i / 4 * kTileM * 8 + i % 4 * 2, true);
         wgmma_commit();
         wgmma_wait<0>();
         fence_operands(acc);
@@ -92,17 +92,17 @@ struct MixedInputGemm {
 
 template <class Kernel>
 __global__ void __launch_bounds__(384, 1) mixed_input_gemm_kernel(const __grid_constant__ Kernel kernel) {
-  auto& shared = held_shared_storage<typename Kernel::Storage>();
+  auto& shared = shared_storage_in_register<typename Kernel::Storage>();
   const int warp = warp_index();
   // The activations and the weights each arrive once.
   if (threadIdx.x == 0) shared.pipeline.init(2, 8);
-  publish_barriers<false>();
+  fence_mbarrier_init_and_sync<false>();
   pdl_launch_dependents_and_wait();
   if (warp < 8) {
-    grow_registers<232>();
+    setmaxnreg_inc<232>();
     kernel.consume(shared, warp);
   } else {
-    shrink_registers<40>();
+    setmaxnreg_dec<40>();
     if (warp == 8) kernel.produce(shared);
   }
 }

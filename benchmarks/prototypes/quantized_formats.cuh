@@ -5,6 +5,7 @@
 #pragma once
 
 #include <stitch/common/math.cuh>
+#include <stitch/ptx/pipeline.cuh>
 #include <stitch/ptx/tma.cuh>
 
 namespace stitch {
@@ -115,7 +116,7 @@ STITCH_DEVICE void multiply_fragment(float* acc, const uint32_t* a, uint4 b, int
 }
 
 // A TMA copy of contiguous bytes that are read once.
-STITCH_DEVICE void stream_bytes(void* to, const void* from, int bytes, sm90::Barrier& full) {
+STITCH_DEVICE void stream_bytes(void* to, const void* from, int bytes, sm90::Mbarrier& full) {
   full.arrive_expect_tx(bytes);
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

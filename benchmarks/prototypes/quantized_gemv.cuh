@@ -18,7 +18,7 @@ struct QuantizedGemv {
 
   // The row of x follows, and then the warps' stages.
   struct alignas(128) Header {
-    sm90::Barrier full[kWarps][kMaxStages], has_x;
+    sm90::Mbarrier full[kWarps][kMaxStages], has_x;
   };
 
   STITCH_DEVICE static void run(const QuantizedGemm& gemm, Header& shared) {
@@ -34,15 +34,15 @@ struct QuantizedGemv {
     const int stages = min_of(kMaxStages, room / (kWarps * kChunkBytes));
     char* own = all_stages + warp * stages * kChunkBytes;
     const char* stream = gemm.weights + (int64_t(first_strip) * chunks_a_strip + warp) * kChunkBytes;
-    const auto fetch = [&](int turn, int stage) {
-      stream_bytes(own + stage * kChunkBytes, stream + turn * (kWarps * kChunkBytes), kChunkBytes,
+    const auto fetch = [&](int iteration, int stage) {
+      stream_bytes(own + stage * kChunkBytes, stream + iteration * (kWarps * kChunkBytes), kChunkBytes,
                    shared.full[warp][stage]);
     };
 
     if (lane < stages) shared.full[warp][lane].init(1);
     if (threadIdx.x == 0) shared.has_x.init(1);
     for (int i = threadIdx.x; i < strips * kWarps * 16; i += kThreads) (&partials[0][0][0])[i] = 0;
-    sm90::publish_barriers<false>();
+    sm90::fence_mbarrier_init_and_sync<false>();
     for (int stage = 0; stage < min_of(stages, count); ++stage) {
       if (sm90::elect_one()) fetch(stage, stage);
     }
@@ -59,12 +59,12 @@ struct QuantizedGemv {
     shared.has_x.wait(0);
 
     int strip = warp / chunks_a_strip, chunk = warp % chunks_a_strip;
-    for (int turn = 0, stage = 0, phase = 0; turn < count; ++turn) {
-      if (count - turn == gemm.release_lead) pdl_launch_dependents();
+    for (int iteration = 0, stage = 0, phase = 0; iteration < count; ++iteration) {
+      if (count - iteration == gemm.release_lead) pdl_launch_dependents();
       shared.full[warp][stage].wait(phase);
       multiply(partials[strip][warp], own + stage * kChunkBytes, x + chunk * kTiles * kGemvTileK * sizeof(X));
       __syncwarp();
-      if (turn + stages < count && sm90::elect_one()) fetch(turn + stages, stage);
+      if (iteration + stages < count && sm90::elect_one()) fetch(iteration + stages, stage);
       if (++stage == stages) stage = 0, phase ^= 1;
       for (chunk += kWarps; chunk >= chunks_a_strip; chunk -= chunks_a_strip) ++strip;
     }

@@ -27,7 +27,7 @@ struct QuantizedSkinny {
       alignas(16) char stages[kWarps][kStages][kStageBytes];
       float partials[kWarpsK][kTileM][kPitch];
     };
-    sm90::Barrier full[kWarps][kStages];
+    sm90::Mbarrier full[kWarps][kStages];
   };
 
   STITCH_DEVICE static void run(const QuantizedGemm& gemm, Storage& shared) {
@@ -72,12 +72,12 @@ struct QuantizedSkinny {
       if (tile + 1 < end) step(tile + 1, odd, even);
     }
     __syncthreads();
-    put(shared.partials[warp_k], acc, warp_n);
+    store_tile(shared.partials[warp_k], acc, warp_n);
     finish(gemm, shared);
   }
 
  private:
-  STITCH_DEVICE static void load_stage(char* to, const char* from, sm90::Barrier& full) {
+  STITCH_DEVICE static void load_stage(char* to, const char* from, sm90::Mbarrier& full) {
     if constexpr (kBulk) {
       if (sm90::elect_one()) stream_bytes(to, from, kStageBytes, full);
     } else {
@@ -113,7 +113,7 @@ struct QuantizedSkinny {
     }
   }
 
-  STITCH_DEVICE static void put(float (*partial)[kPitch], const Accumulators& acc, int warp_n) {
+  STITCH_DEVICE static void store_tile(float (*partial)[kPitch], const Accumulators& acc, int warp_n) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int at = 0; at < 4 * kStrips * kOctets; ++at) {
@@ -146,12 +146,12 @@ struct QuantizedSkinny {
       sm90::sync_cluster();
       for (int item = threadIdx.x * kSplitK + blockIdx.x % kSplitK; item < gemm.m * kQuads;
            item += kThreads * kSplitK) {
-        auto total = sm90::load_from_block(quad(0, item), 0);
+        auto total = sm90::load_dsmem(quad(0, item), 0);
 #pragma unroll
-        for (int rank = 1; rank < kSplitK; ++rank) total = total + sm90::load_from_block(quad(0, item), rank);
+        for (int rank = 1; rank < kSplitK; ++rank) total = total + sm90::load_dsmem(quad(0, item), rank);
         write(item, total);
       }
-      sm90::leave_with_cluster();
+      sm90::sync_cluster_before_exit();
     }
   }
 };

@@ -24,7 +24,7 @@ _INCLUDE = re.compile(rb"^#include <.*>$", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Compiled:
-    """In a batch's object, the step's factory has the name `factory`."""
+    """A unit's object file. If that is a batch's, `factory` is the name there of the step's factory."""
 
     path: Path
     factory: str | None = None
@@ -46,7 +46,7 @@ def divide(units: Iterable[Unit], cores: int) -> list[list[Unit]]:
     kinds: dict[object, list[Unit]] = defaultdict(list)
     for unit in units:
         if unit.is_generated:
-            kinds[unit.recipe, unit.shortcuts, *_INCLUDE.findall(unit.text)].append(unit)
+            kinds[unit.recipe, *_INCLUDE.findall(unit.text)].append(unit)
         else:
             alone.append([unit])
     share = min(max(sum(map(_work, kinds.values())) // cores, _LEAST_WORK), _MOST_WORK)
@@ -74,7 +74,7 @@ def compile_batch(runner: CompilerPool, units: Sequence[Unit]) -> dict[str, Comp
 
 
 def _work(units: Sequence[Unit]) -> int:
-    return sum(_TENSOR_CORE_WORK if any(x.name == "mma_sync.cuh" for x in u.files) else 1 for u in units)
+    return sum(_TENSOR_CORE_WORK if any(x.parent.name == "ptx" for x in u.files) else 1 for u in units)
 
 
 def _compile_together(runner: CompilerPool, units: Sequence[Unit]) -> dict[str, Compiled]:

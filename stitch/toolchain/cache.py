@@ -7,7 +7,6 @@ damage is never trusted, and the cache can share a folder with the user's own fi
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import shutil
@@ -16,6 +15,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+import filelock
 
 from stitch.errors import HarnessError, UsageError
 
@@ -112,15 +113,11 @@ def scratch(folder: Path) -> Iterator[Path]:
 def making(entry: Path, gives_up: Callable[[], bool]) -> Iterator[None]:
     """First waits for another process that is making `entry`, though not for one that seems stuck."""
     deadline = time.monotonic() + MAKING_SECONDS
-    with writing(), (workspace(section("stamps")) / entry.name).open("a") as claim:
-        while time.monotonic() < deadline and not gives_up():
-            try:
-                fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                time.sleep(0.05)
-            except OSError:  # A file system without locks.
-                break
+    claim = filelock.FileLock(workspace(section("stamps")) / entry.name)
+    with writing(), contextlib.ExitStack() as stack:
+        while not claim.is_locked and time.monotonic() < deadline and not gives_up():
+            with contextlib.suppress(filelock.Timeout):
+                stack.enter_context(claim.acquire(timeout=0.2))
         yield
 
 

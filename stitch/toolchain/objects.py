@@ -18,7 +18,6 @@ from stitch.toolchain import cache
 from stitch.toolchain.find import tool_environment
 from stitch.toolchain.includes import IncludeScanner
 from stitch.toolchain.recipes import CompileRecipe
-from stitch.toolchain.shortcuts import unused_headers
 
 TIME_LIMIT_SECONDS = 300
 
@@ -31,7 +30,7 @@ _MACHINE_FAULT = re.compile(
 
 
 class CompileError(CandidateError):
-    """`source` is the stem of the file at fault, and `log` all that the compiler said."""
+    """A source does not compile or link. `source` is its stem, and `log` all that the compiler said."""
 
     def __init__(self, source: str, log: str) -> None:
         lines = log.strip().splitlines()
@@ -44,13 +43,12 @@ class CompileError(CandidateError):
         return CompileError, (self.source, self.log)
 
 
-class CompileTimeout(CompileError):
-    pass
-
-
 @dataclass(frozen=True)
 class Unit:
-    """A file to compile. The compiler starts in `root`, so that messages name it by a short path."""
+    """A translation unit. The compiler starts in `root`, so that messages name it by a short path.
+
+    `key` hashes all that decides its object, and `files` are the source and the headers that it reaches.
+    """
 
     source: Path
     root: Path
@@ -58,7 +56,6 @@ class Unit:
     key: str
     text: bytes = field(repr=False)
     files: tuple[Path, ...]
-    shortcuts: tuple[str, ...] = ()
     is_generated: bool = False
 
     @classmethod
@@ -70,8 +67,7 @@ class Unit:
         if recipe.prelude:
             files |= scanner.files_of(recipe.prelude, recipe.search)
         key = cache.key_of(source.name, recipe.identity, *recipe.compiler, *files.values())
-        shortcuts = unused_headers(files) if recipe.is_nvcc else ()
-        return cls(source, root, recipe, key, files[source.resolve()], tuple(files), shortcuts)
+        return cls(source, root, recipe, key, files[source.resolve()], tuple(files))
 
     def is_current(self) -> bool:
         return Unit.of(self.source, self.root, self.recipe).key == self.key
@@ -93,14 +89,6 @@ class CompilerPool:
         command = list(unit.recipe.command)
         if unit.recipe.prelude:
             command += ["-include", str(self._precompile(unit.recipe.prelude, unit.recipe)), "-x", "c++"]
-        if unit.shortcuts:
-            # What a file needs is only a guess, so only the whole set of headers can find it at fault.
-            try:
-                return self._produce(unit, [*command, *unit.shortcuts, "-c"], entry)
-            except CompileTimeout:
-                raise
-            except CompileError:
-                pass
         return self._produce(unit, [*command, "-c"], entry)
 
     def run(self, command: Sequence[str | Path], blame: str, folder: Path, scratch: Path) -> str:
@@ -123,7 +111,7 @@ class CompilerPool:
         except subprocess.TimeoutExpired:
             _kill(process)
             process.communicate()
-            raise CompileTimeout(blame, f"error: the compiler ran for {TIME_LIMIT_SECONDS} s") from None
+            raise CompileError(blame, f"error: the compiler ran for {TIME_LIMIT_SECONDS} s") from None
         finally:
             with self._lock:
                 self._running.remove(process)
@@ -146,7 +134,8 @@ class CompilerPool:
                 _kill(process)
 
     def _precompile(self, prelude: Path, recipe: CompileRecipe) -> Path:
-        """Gives a header that does not exist: g++ takes the `.gch` beside that name instead."""
+        """Makes a precompiled header. The path that it gives does not exist:
+        g++ takes the `.gch` beside that name instead."""
         with self._prelude_lock:
             unit = Unit.of(prelude, prelude.parent, recipe)
             entry = cache.section("objects") / f"{unit.key}.h.gch"

@@ -1,4 +1,4 @@
-"""The command lines for each target."""
+"""The command lines that compile and link for each platform: a GPU, or the host shim."""
 
 from __future__ import annotations
 
@@ -37,7 +37,6 @@ class CompileRecipe:
     identity: str
     search: tuple[Path, ...]
     prelude: Path | None = None
-    is_nvcc: bool = False
 
     @property
     def command(self) -> tuple[str, ...]:
@@ -53,9 +52,10 @@ class CompileRecipe:
 
 @dataclass(frozen=True)
 class Toolchain:
-    """`device` compiles a build's `.cu` files and `tables` its `.cpp` files.
+    """The recipes of one platform and architecture.
 
-    Every library gets the files of `support`, which `host` compiles.
+    `device` compiles a build's `.cu` files and `tables` its `.cpp` files. Every library also gets the files
+    of `support`, which `host` compiles.
     """
 
     target: Platform
@@ -97,7 +97,7 @@ def _for_gpu(number: int) -> Toolchain:
     identity = cxx.identity + nvcc.identity + cuda.identity
     return Toolchain(
         target="gpu",
-        device=CompileRecipe(device, identity, (CUDA_ROOT,), is_nvcc=True),
+        device=CompileRecipe(device, identity, (CUDA_ROOT,)),
         tables=CompileRecipe(host, identity, (CUDA_ROOT,)),
         host=CompileRecipe(host, identity, (CUDA_ROOT,)),
         support=_sources_in(CUDA_ROOT / "runtime"),

@@ -49,19 +49,6 @@ def test_a_gpu_library_is_portable_and_exports_only_its_interface(tmp_path):
     assert library.not_run == ()
 
 
-@pytest.mark.parametrize(
-    ("code", "runs"),
-    [("auto size = sizeof(float);", 1), ("using namespace std; auto size = string().size();", 2)],
-)
-def test_nvcc_skips_unused_headers_and_reads_them_after_a_wrong_guess(tmp_path, monkeypatch, code, runs):
-    (tmp_path / "step.cu").write_text(f"#include <stitch/loops.cuh>\n{code}\n// {tmp_path}\n")
-    commands, run = [], objects.CompilerPool.run
-    monkeypatch.setattr(objects.CompilerPool, "run", lambda *given: commands.append(given[1]) or run(*given))
-    recipe = toolchain_for("sm_90", "gpu", False).device
-    assert objects.CompilerPool().compile(objects.Unit.of(tmp_path / "step.cu", tmp_path, recipe)).is_file()
-    assert len(commands) == runs and "-DSTITCH_WITHOUT_HALVES" in commands[0]
-
-
 def test_damaged_objects_libraries_and_symbols_are_made_again(tmp_path):
     # With text of its own, so that no other test shares the entries that this one damages.
     src = sources(tmp_path / "src", "#include", f"// {os.urandom(8).hex()}\n#include")

@@ -1,3 +1,4 @@
+// The shim's <cuda_fp16.h>.
 #pragma once
 
 #include <shim/halves.h>

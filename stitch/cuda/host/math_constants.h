@@ -1,3 +1,4 @@
+// The shim's <math_constants.h>.
 #pragma once
 
 #include <math.h>

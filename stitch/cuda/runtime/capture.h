@@ -1,4 +1,4 @@
-// Turns launches into CUDA graphs.
+// Stream capture: turns launches into CUDA graphs.
 #pragma once
 
 #include <runtime/pipeline.h>

@@ -115,7 +115,7 @@ stitch_status stitch_pack(const stitch_entry* table, size_t count, void* arena, 
     packing.check(layout, {nullptr, arena}, arena_bytes);
     packing.bind(layout, {nullptr, arena});
     packing.launch(cudaStream_t(stream));
-    // Kernels that start early read weights without waiting, and the caller may now free the raw ones.
+    // Under PDL, kernels read weights without waiting, and the caller may now free the raw ones.
     check(cudaStreamSynchronize(cudaStream_t(stream)), "packing the weights");
     device.check_fault();
   });

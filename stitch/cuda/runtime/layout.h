@@ -1,9 +1,12 @@
-// Where everything lies at given sizes.
+// The memory layout: where each buffer lies at given sizes.
 #pragma once
 
 #include <runtime/model.h>
 
 #include <stitch/step.cuh>
+
+#include <stdexcept>
+#include <string>
 
 namespace stitch {
 

@@ -1,4 +1,5 @@
-// A step that PyTorch runs, through a callback. Verification refuses it in any file that is meant to compute.
+// A fallback step, which PyTorch runs through a callback. Verification refuses it in a file that must
+// compute.
 #pragma once
 
 #include <stitch/common/index.cuh>

@@ -40,17 +40,17 @@ constexpr int kHandedBytes = 8192;
 
 // Gives each turn's value to the thread of the same row and rank in the team that is returned. There,
 // neighbours take neighbouring rows, so a warp writes whole lines of a result that runs down the rows.
-template <int kBlock, int kSize, class T, int N, int kTurns>
+template <int kBlock, int kSize, class T, int N, int kIterations>
 STITCH_DEVICE auto hand_across(const Team<kBlock, kSize, true>& team, int64_t teams,
-                               Vec<T, N> (&held)[kTurns]) {
+                               Vec<T, N> (&held)[kIterations]) {
   constexpr int kRows = kBlock / kSize;
   constexpr int kPitch = kRows + ceil_div(32, kSize);  // The padding keeps a warp's ranks in different banks.
-  constexpr int kAtOnce = min_of(kTurns, int(ceil_div(kHandedBytes, kBlock * sizeof(Vec<T, N>))));
+  constexpr int kAtOnce = min_of(kIterations, int(ceil_div(kHandedBytes, kBlock * sizeof(Vec<T, N>))));
   __shared__ T stage[kAtOnce][N][kSize][kPitch];
   const Team<kBlock, kSize, false> taker(teams);
 #pragma unroll
-  for (int first = 0; first < kTurns; first += kAtOnce) {
-    const int count = min_of(kAtOnce, kTurns - first) * N;
+  for (int first = 0; first < kIterations; first += kAtOnce) {
+    const int count = min_of(kAtOnce, kIterations - first) * N;
     if (first > 0) __syncthreads();
 #pragma unroll
     for (int at = 0; at < count; ++at)

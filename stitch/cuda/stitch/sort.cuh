@@ -14,11 +14,12 @@ STITCH_DEVICE bool sorts_before(T a, T b) {
     return a < b || (a == a && b != b);
 }
 
-// A bitonic network whose comparisons all point one way, so that places past the end need not exist.
+// A bitonic network whose comparisons all point one way, so that positions past the end need not exist.
 template <bool kDescending, class Body, int kBlock, int kSize>
 STITCH_DEVICE void sort_line(const Body& body, const Team<kBlock, kSize, true>& team) {
   const int64_t length = body.length(), own_length = team.live ? length : 0;
-  for (int64_t place = team.rank; place < own_length; place += kSize) body.slot(team.row, place) = place;
+  for (int64_t position = team.rank; position < own_length; position += kSize)
+    body.slot(team.row, position) = position;
   for (int64_t run = 2; run / 2 < length; run *= 2) {
     for (int64_t distance = run / 2; distance > 0; distance /= 2) {
       __syncthreads();

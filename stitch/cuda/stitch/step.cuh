@@ -1,30 +1,16 @@
-// What a step is to the runtime, and how it launches kernels.
+// The interface between a step and the runtime, and launching kernels, with or without PDL.
+//
+// A build's carried copy of this file is linked with today's runtime, so Error, Binding and Step must keep
+// their layout.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <cstdint>
 #include <cstdio>
 #include <exception>
-
-// Parsing these takes longer than compiling a small step, so the toolchain leaves out what a step never
-// names.
-#ifndef STITCH_WITHOUT_STRINGS
-#include <stdexcept>
-#include <string>
-#endif
-
-#ifndef STITCH_WITHOUT_HALVES
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#else
-struct __half;
-struct __nv_bfloat16;
-void __half2float(...) = delete;
-void __float2half_rn(...) = delete;
-void __bfloat162float(...) = delete;
-void __float2bfloat16_rn(...) = delete;
-#endif
 
 namespace stitch {
 
@@ -92,12 +78,12 @@ struct LaunchShape {
 namespace detail {
 
 template <class... Params, class... Args>
-void launch(void (*kernel)(Params...), const LaunchShape& shape, bool early, cudaStream_t stream,
+void launch(void (*kernel)(Params...), const LaunchShape& shape, bool use_pdl, cudaStream_t stream,
             const Args&... args) {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (early) {
+  if (use_pdl) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -117,22 +103,23 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t st
   detail::launch(kernel, shape, false, stream, args...);
 }
 
-// From sm_90 on, lets `kernel` start while the one before it still runs. Every thread must call
-// `pdl_launch_dependents_and_wait()` before it touches anything but weights. STITCH_ARCH is the target, such
-// as 90.
+// Programmatic dependent launch (PDL): from sm_90 on, lets `kernel` start while the one before it still runs.
+// Every thread must call `pdl_launch_dependents_and_wait()` before it touches anything but weights.
+// STITCH_ARCH is the target, such as 90.
 template <class... Params, class... Args>
 void launch_pdl(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t stream,
                 const Args&... args) {
   detail::launch(kernel, shape, STITCH_ARCH >= 90, stream, args...);
 }
 
-// The next kernel may start early once a thread of every block has called this.
+// Under PDL, the next kernel may start once a thread of every block has called this.
 __device__ inline void pdl_launch_dependents() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
+// Waits until the previous kernel has finished, and its writes are visible.
 __device__ inline void pdl_wait() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

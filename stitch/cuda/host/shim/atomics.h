@@ -1,4 +1,4 @@
-// Fibers switch only at barriers, so a plain update is atomic. The same goes for loads with a cache hint.
+// Atomics, and loads with a cache hint. Fibers switch only at barriers, so plain accesses will do.
 #pragma once
 
 #include <type_traits>

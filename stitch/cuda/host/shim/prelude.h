@@ -1,4 +1,4 @@
-// Precompiled, and included before every step, as nvcc includes <cuda_runtime.h>.
+// The precompiled header. It comes before every step, as nvcc includes <cuda_runtime.h>.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>

@@ -1,3 +1,4 @@
+// How a launch reaches the scheduler of fibers.
 #pragma once
 
 #include <shim/api.h>

@@ -1,5 +1,4 @@
-// Softmax over keys that arrive a tile at a time, on the two rows that a thread holds of an accumulator
-// (see ptx/mma_sync.cuh).
+// FlashAttention's online softmax, on the two rows that a thread holds of an accumulator (ptx/mma_sync.cuh).
 #pragma once
 
 #include <stitch/attention/problem.cuh>
@@ -25,16 +24,16 @@ struct OnlineSoftmax {
   // scale becomes a power of two, which is exact. Neighbouring floats there already differ twofold in weight.
   static constexpr float kHugeScore = 0x1p24f / kToExponent, kExactScale = nearest_power_of_two(kToExponent);
 
-  float top[2] = {-INFINITY, -INFINITY};
-  float sum[2] = {0, 0};  // this thread's columns only, until `finish`
+  float row_max[2] = {-INFINITY, -INFINITY};
+  float row_sum[2] = {0, 0};  // this thread's columns only, until `finish`
 
-  // What weights that were taken relative to `from` are worth relative to `to`.
-  STITCH_DEVICE static float rebase(float from, float to) {
+  // The factor that takes probabilities relative to the maximum `from` to ones relative to `to`.
+  STITCH_DEVICE static float rescale_factor(float from, float to) {
     return from == to ? 1.0f : fast_exp2((from - to) * kToExponent);
   }
 
   template <int N>
-  STITCH_DEVICE static void shape(float (&products)[N]) {
+  STITCH_DEVICE static void modify_scores(float (&products)[N]) {
     if constexpr (!kFoldsScale) {
 #pragma unroll
       for (int i = 0; i < N; ++i) products[i] = score_of<Body>(products[i]);
@@ -65,45 +64,46 @@ struct OnlineSoftmax {
     }
   }
 
-  // Turns scores into weights, and gives the factor that brings earlier results to the same base.
+  // Turns a tile's scores into unnormalised probabilities, and gives the factor that rescales earlier
+  // results.
   template <int N>
-  STITCH_DEVICE void absorb(float (&scores)[N], float (&factor)[2])
+  STITCH_DEVICE void update(float (&scores)[N], float (&rescale)[2])
     requires(Body::kSoftmax)
   {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float peak = top[half];
+      float new_max = row_max[half];
 #pragma unroll
-      for (int i = 2 * half; i < N; i += 4) peak = fmaxf(peak, fmaxf(scores[i], scores[i + 1]));
-      peak = fmaxf(peak, shuffle_xor(peak, 1));
-      peak = fmaxf(peak, shuffle_xor(peak, 2));
-      factor[half] = rebase(top[half], peak);
-      top[half] = peak;
+      for (int i = 2 * half; i < N; i += 4) new_max = fmaxf(new_max, fmaxf(scores[i], scores[i + 1]));
+      new_max = fmaxf(new_max, shuffle_xor(new_max, 1));
+      new_max = fmaxf(new_max, shuffle_xor(new_max, 2));
+      rescale[half] = rescale_factor(row_max[half], new_max);
+      row_max[half] = new_max;
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float base = top[half] == -INFINITY ? 0.0f : top[half];
+      const float base = row_max[half] == -INFINITY ? 0.0f : row_max[half];
       const float scale = fabsf(base) < kHugeScore ? kToExponent : kExactScale, offset = -base * scale;
-      sum[half] *= factor[half];
+      row_sum[half] *= rescale[half];
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) {
         float& score = scores[i / 2 * 4 + 2 * half + i % 2];
         score = fast_exp2(kFoldsScale ? fmaf(score, scale, offset) : (score - base) * kToExponent);
-        sum[half] += score;
+        row_sum[half] += score;
       }
     }
   }
 
   template <int N>
-  STITCH_DEVICE void absorb(float (&)[N], float (&factor)[2])
+  STITCH_DEVICE void update(float (&)[N], float (&rescale)[2])
     requires(!Body::kSoftmax)
   {
-    factor[0] = factor[1] = 1;
+    rescale[0] = rescale[1] = 1;
   }
 
   STITCH_DEVICE void finish() {
 #pragma unroll
-    for (float& part : sum) {
+    for (float& part : row_sum) {
       part += shuffle_xor(part, 1);
       part += shuffle_xor(part, 2);
     }
@@ -111,9 +111,9 @@ struct OnlineSoftmax {
 };
 
 template <int N>
-STITCH_DEVICE void scale_rows(float (&accumulator)[N], const float (&factor)[2]) {
+STITCH_DEVICE void scale_rows(float (&accumulator)[N], const float (&rescale)[2]) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) accumulator[i] *= factor[i / 2 % 2];
+  for (int i = 0; i < N; ++i) accumulator[i] *= rescale[i / 2 % 2];
 }
 
 }  // namespace stitch

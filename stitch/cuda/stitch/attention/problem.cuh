@@ -1,11 +1,12 @@
-// What every attention kernel shares.
+// What every attention kernel shares: the problem, and its masks.
 //
 // Its `Body` holds the step's pointers and sizes, and has:
 //   using Element;  static Body bind(const Binding&);  Attention<Element> attention() const;
-//   kWidth, kScale, kCausal
+//   kWidth               the head dimension
+//   kScale, kCausal
 //   kMaskedRowsAreNan    what a query that sees no key gives; otherwise zero
-//   kShapesScores        if so, `static float score(float)` is applied to each scaled score
-//   kSoftmax             without it, the scores are the weights
+//   kShapesScores        if so, `static float score(float)` is applied to each scaled score (a score_mod)
+//   kSoftmax             without it, the scores multiply V as they are: a back-to-back GEMM
 //   kMask                unless kNone, the type of `mask(batch, head, query, key) const`
 #pragma once
 
@@ -17,7 +18,7 @@ namespace stitch {
 // multiplies. A bias is added before the function of the scores.
 enum class Mask { kNone, kBool, kFloat, kBias };
 
-// [batch, head, position, width], with the width contiguous and every row on a 16-byte boundary.
+// Q, K, V or O as [batch, head, position, head dimension], the last contiguous and each row 16-byte aligned.
 template <class T>
 struct Heads {
   T* data;
@@ -71,9 +72,9 @@ STITCH_DEVICE bool is_visible(const Body& body, int batch, int head, int query, 
 
 // What a row's weighted sum is multiplied by, given the sum of its weights.
 template <class Body>
-STITCH_DEVICE float normaliser(float weight_sum) {
+STITCH_DEVICE float normaliser(float row_sum) {
   if constexpr (!Body::kSoftmax) return 1.0f;
-  return weight_sum == 0 && !Body::kMaskedRowsAreNan ? 0.0f : 1.0f / weight_sum;
+  return row_sum == 0 && !Body::kMaskedRowsAreNan ? 0.0f : 1.0f / row_sum;
 }
 
 }  // namespace stitch

@@ -1,9 +1,11 @@
-// Fused attention with mma.sync, from sm_80 on, in 16 bits or TF32.
+// FlashAttention with mma.sync and cp.async, from sm_80 on, in 16 bits or TF32.
 //
-// A block takes one head of keys. Its rows are the (query, head) pairs that share those keys, so grouped
-// heads read them once. With `kFewRows`, as in decoding, the four warps share 16 rows and divide each tile's
-// keys. With `kSplits` above 1, that many blocks divide the keys, and a second kernel merges their results.
-// With `kClustered` (sm_90) they are a cluster instead, and each merges the pieces that the others send it.
+// A block takes one KV head. Its rows are the (query, head) pairs that share it, so grouped-query attention
+// reads K and V once. With `kFewRows`, as in decoding, the four warps share 16 rows and divide each tile's
+// keys.
+//
+// With `kSplits` above 1 it is split-KV (flash-decoding): that many blocks divide the keys, and a second
+// kernel merges their results. With `kClustered` (sm_90) they are a cluster instead, and merge through DSMEM.
 #pragma once
 
 #include <stitch/attention/online_softmax.cuh>
@@ -28,23 +30,23 @@ struct Sm80FlashKernel {
   struct Stage {
     Tile k, v;
   };
-  // A row's result over some of the keys.
-  struct alignas(8) Part {
-    float mixed[Body::kWidth];
-    float top, sum;
+  // A row's partial result, over some of the keys.
+  struct alignas(8) PartialRow {
+    float acc_o[Body::kWidth];
+    float row_max, row_sum;
   };
-  // Four columns of a row's result from each block of the cluster, then that block's `top` and `sum`.
+  // Four columns of a row's result from each block of the cluster, then that block's `row_max` and `row_sum`.
   struct Inbox {
-    alignas(16) float mixed[kSplits][ceil_div(kRows * kQuads, kSplits)][4];
+    alignas(16) float acc_o[kSplits][ceil_div(kRows * kQuads, kSplits)][4];
     float statistics[kSplits][ceil_div(kRows * kQuads, kSplits)][4];
-    sm90::Barrier arrived;
+    sm90::Mbarrier arrived;
   };
-  static constexpr size_t kInboxAt = max_of(kStages * sizeof(Stage), 64 * sizeof(Part));
+  static constexpr size_t kInboxAt = max_of(kStages * sizeof(Stage), 64 * sizeof(PartialRow));
   static constexpr size_t kSharedBytes = kInboxAt + kClustered * sizeof(Inbox);
 
   Body body;
   Attention<T> problem;
-  Part* parts;  // [split, batch, head, query]
+  PartialRow* parts;  // [split, batch, head, query]
 
   STITCH_INLINE int rows() const { return problem.group() * problem.queries; }
   STITCH_INLINE int row_tiles() const { return ceil_div(rows(), kRows); }
@@ -91,27 +93,27 @@ struct Sm80FlashKernel {
       end = end_of_visible(block, first + kStages - 1, end);
 
     Softmax softmax;
-    float mixed[kWidth / 2] = {};
+    float acc_o[kWidth / 2] = {};
     for (int tile = first; tile < end; ++tile) {
       cp_async_wait<kStages - 2>();
       __syncthreads();
       fetch(stages[(tile - first + kStages - 1) % kStages], block, tile + kStages - 1, end);
       const Stage& stage = stages[(tile - first) % kStages];
-      float scores[kWarpKeys / 2] = {}, factor[2];
-      multiply_keys(scores, q, stage.k + warp_key);
+      float scores[kWarpKeys / 2] = {}, rescale[2];
+      multiply_qk(scores, q, stage.k + warp_key);
       const int end_key = (tile + 1) * kTileKeys;
       const bool at_edge = end_key > problem.keys || (Body::kCausal && end_key > query_of(block.first_row));
-      Softmax::shape(scores);
+      Softmax::modify_scores(scores);
       Softmax::apply_masks(body, scores, at_edge, block.batch, heads, queries, tile * kTileKeys + warp_key,
                            problem.keys);
-      softmax.absorb(scores, factor);
-      scale_rows(mixed, factor);
-      multiply_values(mixed, scores, stage.v + warp_key);
+      softmax.update(scores, rescale);
+      scale_rows(acc_o, rescale);
+      multiply_pv(acc_o, scores, stage.v + warp_key);
     }
     cp_async_wait<0>();
     __syncthreads();
     softmax.finish();
-    finish(reinterpret_cast<Part*>(stages), block, softmax, mixed);
+    finish(reinterpret_cast<PartialRow*>(stages), block, softmax, acc_o);
     if constexpr (kClustered) merge_inbox(inbox_behind(stages), block);
   }
 
@@ -123,7 +125,7 @@ struct Sm80FlashKernel {
               head = row / problem.queries % problem.heads;
     const Merged merged = merge<kSplits>(parts + row, all_rows(), col);
     T* output = problem.output.row(row / problem.queries / problem.heads, head, query);
-    store<4>(output + col, merged.mixed * normaliser<Body>(merged.sum));
+    store<4>(output + col, merged.acc_o * normaliser<Body>(merged.row_sum));
   }
 
  private:
@@ -141,8 +143,9 @@ struct Sm80FlashKernel {
   STITCH_DEVICE void fetch(Stage& stage, const Block& block, int tile, int end) const {
     if (tile < end) {
 #pragma unroll
-      for (int turn = 0; turn < ceil_div(kTileKeys * kChunks, kThreads); ++turn) {
-        const int item = turn * kThreads + threadIdx.x, row = item / kChunks, col = item % kChunks * kChunk;
+      for (int iteration = 0; iteration < ceil_div(kTileKeys * kChunks, kThreads); ++iteration) {
+        const int item = iteration * kThreads + threadIdx.x, row = item / kChunks,
+                  col = item % kChunks * kChunk;
         if (kTileKeys * kChunks % kThreads != 0 && row >= kTileKeys) break;
         const bool valid = tile * kTileKeys + row < problem.keys && col < Body::kWidth;
         const int key = valid ? tile * kTileKeys + row : 0, from = valid ? col : 0;
@@ -166,8 +169,8 @@ struct Sm80FlashKernel {
     return end;
   }
 
-  STITCH_DEVICE static void multiply_keys(float (&scores)[kWarpKeys / 2], const uint32_t* q,
-                                          const T (*k)[kPitch]) {
+  STITCH_DEVICE static void multiply_qk(float (&scores)[kWarpKeys / 2], const uint32_t* q,
+                                        const T (*k)[kPitch]) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; chunk += 2) {
@@ -181,61 +184,62 @@ struct Sm80FlashKernel {
     }
   }
 
-  // A thread holds the weights of two neighbouring keys, where mma expects them four apart. The values are
-  // read in the same order, so the sum is the same.
-  STITCH_DEVICE static void multiply_values(float (&mixed)[kWidth / 2], const float (&weights)[kWarpKeys / 2],
-                                            const T (*v)[kPitch])
+  // O += P V. A thread holds the probabilities of two neighbouring keys, where mma expects them four apart. V
+  // is read in the same order, so the sum is the same.
+  STITCH_DEVICE static void multiply_pv(float (&acc_o)[kWidth / 2], const float (&probs)[kWarpKeys / 2],
+                                        const T (*v)[kPitch])
     requires(!kIsHalf<T>)
   {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int key = 0; key < kWarpKeys; key += 8) {
-      const float* own = weights + key / 2;
+      const float* own = probs + key / 2;
       const uint32_t a[4] = {round_to_tf32(own[0]), round_to_tf32(own[2]), round_to_tf32(own[1]),
                              round_to_tf32(own[3])};
 #pragma unroll
       for (int col = 0; col < kWidth; col += 8) {
         const T* first = &v[key + lane % 4 * 2][col + lane / 4];
-        mma<T>(mixed + col / 2, a, round_to_tf32(first[0]), round_to_tf32(first[kPitch]));
+        mma<T>(acc_o + col / 2, a, round_to_tf32(first[0]), round_to_tf32(first[kPitch]));
       }
     }
   }
 
-  STITCH_DEVICE static void multiply_values(float (&mixed)[kWidth / 2], const float (&weights)[kWarpKeys / 2],
-                                            const T (*v)[kPitch])
+  STITCH_DEVICE static void multiply_pv(float (&acc_o)[kWidth / 2], const float (&probs)[kWarpKeys / 2],
+                                        const T (*v)[kPitch])
     requires kIsHalf<T>
   {
     const int lane = threadIdx.x % 32;
     uint32_t a[kWarpKeys / 4];
-    pack_fragment<T>(a, weights);
+    pack_fragment<T>(a, probs);
 #pragma unroll
     for (int key = 0; key < kWarpKeys; key += 16) {
 #pragma unroll
       for (int col = 0; col < kWidth; col += 16) {
         uint32_t b[4];
         ldmatrix_x4<true>(b, &v[key + lane % 16][col + lane / 16 * 8]);
-        mma<T>(mixed + col / 2, a + key / 4, b[0], b[1]);
-        mma<T>(mixed + col / 2 + 4, a + key / 4, b[2], b[3]);
+        mma<T>(acc_o + col / 2, a + key / 4, b[0], b[1]);
+        mma<T>(acc_o + col / 2 + 4, a + key / 4, b[2], b[3]);
       }
     }
   }
 
   struct Merged {
-    Vec<float, 4> mixed = 0.0f;
-    float top = -INFINITY, sum = 0;
+    Vec<float, 4> acc_o = 0.0f;
+    float row_max = -INFINITY, row_sum = 0;
   };
 
   template <int kCount>
-  STITCH_DEVICE static Merged merge(const Part* first, int64_t stride, int col) {
+  STITCH_DEVICE static Merged merge(const PartialRow* first, int64_t stride, int col) {
     Merged merged;
 #pragma unroll
-    for (int part = 0; part < kCount; ++part) merged.top = fmaxf(merged.top, first[part * stride].top);
+    for (int part = 0; part < kCount; ++part)
+      merged.row_max = fmaxf(merged.row_max, first[part * stride].row_max);
 #pragma unroll
     for (int part = 0; part < kCount; ++part) {
-      const Part& other = first[part * stride];
-      const float factor = Softmax::rebase(other.top, merged.top);
-      merged.sum += other.sum * factor;
-      merged.mixed = merged.mixed + load<4, 2>(other.mixed + col) * factor;
+      const PartialRow& other = first[part * stride];
+      const float rescale = Softmax::rescale_factor(other.row_max, merged.row_max);
+      merged.row_sum += other.row_sum * rescale;
+      merged.acc_o = merged.acc_o + load<4, 2>(other.acc_o + col) * rescale;
     }
     return merged;
   }
@@ -260,10 +264,10 @@ struct Sm80FlashKernel {
   }
 
   STITCH_DEVICE static void send(Inbox& inbox, int split, int item, const Merged& merged) {
-    const auto mixed = per_lane<4>([&](int i) { return __float_as_uint(merged.mixed[i]); });
-    const uint32_t statistics[4] = {__float_as_uint(merged.top), __float_as_uint(merged.sum)};
-    sm90::send_to_block(inbox.mixed[split][item / kSplits], mixed.lanes, inbox.arrived, item % kSplits);
-    sm90::send_to_block(inbox.statistics[split][item / kSplits], statistics, inbox.arrived, item % kSplits);
+    const auto acc_o = per_lane<4>([&](int i) { return __float_as_uint(merged.acc_o[i]); });
+    const uint32_t statistics[4] = {__float_as_uint(merged.row_max), __float_as_uint(merged.row_sum)};
+    sm90::st_async(inbox.acc_o[split][item / kSplits], acc_o.lanes, inbox.arrived, item % kSplits);
+    sm90::st_async(inbox.statistics[split][item / kSplits], statistics, inbox.arrived, item % kSplits);
   }
 
   STITCH_DEVICE void merge_inbox(Inbox& inbox, const Block& block) const {
@@ -273,31 +277,31 @@ struct Sm80FlashKernel {
       Merged merged;
 #pragma unroll
       for (int split = 0; split < kSplits; ++split)
-        merged.top = fmaxf(merged.top, inbox.statistics[split][own][0]);
+        merged.row_max = fmaxf(merged.row_max, inbox.statistics[split][own][0]);
 #pragma unroll
       for (int split = 0; split < kSplits; ++split) {
-        const float factor = Softmax::rebase(inbox.statistics[split][own][0], merged.top);
-        merged.sum += inbox.statistics[split][own][1] * factor;
-        merged.mixed = merged.mixed + load<4>(inbox.mixed[split][own]) * factor;
+        const float rescale = Softmax::rescale_factor(inbox.statistics[split][own][0], merged.row_max);
+        merged.row_sum += inbox.statistics[split][own][1] * rescale;
+        merged.acc_o = merged.acc_o + load<4>(inbox.acc_o[split][own]) * rescale;
       }
       const int row = block.first_row + item / kQuads;
       store<4>(problem.output.row(block.batch, head_of(block, row), query_of(row)) + item % kQuads * 4,
-               merged.mixed * normaliser<Body>(merged.sum));
+               merged.acc_o * normaliser<Body>(merged.row_sum));
     }
   }
 
   // Merges the warps' results through shared memory, and writes the output or this split's part.
-  STITCH_DEVICE void finish(Part* staged, const Block& block, const Softmax& softmax,
-                            const float (&mixed)[kWidth / 2]) const {
+  STITCH_DEVICE void finish(PartialRow* staged, const Block& block, const Softmax& softmax,
+                            const float (&acc_o)[kWidth / 2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Part& own = staged[threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half];
-      own.top = softmax.top[half];
-      own.sum = softmax.sum[half];
+      PartialRow& own = staged[threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half];
+      own.row_max = softmax.row_max[half];
+      own.row_sum = softmax.row_sum[half];
 #pragma unroll
       for (int j = 0; j < Body::kWidth / 8; ++j) {
-        *reinterpret_cast<float2*>(own.mixed + 8 * j + threadIdx.x % 4 * 2) = {mixed[4 * j + 2 * half],
-                                                                               mixed[4 * j + 2 * half + 1]};
+        *reinterpret_cast<float2*>(own.acc_o + 8 * j + threadIdx.x % 4 * 2) = {acc_o[4 * j + 2 * half],
+                                                                               acc_o[4 * j + 2 * half + 1]};
       }
     }
     __syncthreads();
@@ -310,14 +314,14 @@ struct Sm80FlashKernel {
         send(inbox_behind(staged), block.split, item, merged);
       } else if constexpr (kSplits == 1) {
         store<4>(problem.output.row(block.batch, head, query) + col,
-                 merged.mixed * normaliser<Body>(merged.sum));
+                 merged.acc_o * normaliser<Body>(merged.row_sum));
       } else {
-        Part& part = parts[block.split * all_rows() +
-                           (int64_t(block.batch) * problem.heads + head) * problem.queries + query];
-        store<4, 2>(part.mixed + col, merged.mixed);
+        PartialRow& part = parts[block.split * all_rows() +
+                                 (int64_t(block.batch) * problem.heads + head) * problem.queries + query];
+        store<4, 2>(part.acc_o + col, merged.acc_o);
         if (col == 0) {
-          part.top = merged.top;
-          part.sum = merged.sum;
+          part.row_max = merged.row_max;
+          part.row_sum = merged.row_sum;
         }
       }
     }
@@ -343,7 +347,7 @@ class Sm80FlashAttention : public Step {
  public:
   void prepare(const Binding& binding) override {
     const Body body = Body::bind(binding);
-    kernel_ = {body, body.attention(), static_cast<typename Kernel::Part*>(binding.workspace)};
+    kernel_ = {body, body.attention(), static_cast<typename Kernel::PartialRow*>(binding.workspace)};
     allow_shared_bytes(sm80_flash_kernel<Kernel>, Kernel::kSharedBytes);
     if constexpr (kClustered) sm90::allow_cluster_of(sm80_flash_kernel<Kernel>, kSplits);
   }

@@ -1,14 +1,15 @@
-// Fused attention with the copy engine and wgmma, for many queries, in 16 bits or TF32.
+// Warp-specialised FlashAttention with TMA and wgmma for sm_90, for many queries, in 16 bits or TF32.
 //
-// Blocks stay on their SMs and work through tiles of queries. A consumer warpgroup takes 64 of them. It
-// computes one tile's softmax while the tensor cores multiply the tile before by its values, and the
-// consumers take turns, so that one's softmax also hides behind another's matmuls.
+// Blocks are persistent, and a consumer warpgroup takes 64 queries of a tile. It computes one key tile's
+// softmax while the tensor cores run the P V of the tile before. The consumers ping-pong, so that one's
+// softmax also hides behind another's GEMMs.
 //
-// In TF32 the tensor cores want the keys of a tile of values side by side, so three spare warps turn it.
+// TF32 wgmma needs V K-major, so three spare warps transpose it.
 #pragma once
 
 #include <stitch/attention/online_softmax.cuh>
 #include <stitch/attention/sm90_mask_map.cuh>
+#include <stitch/ptx/pipeline.cuh>
 #include <stitch/ptx/wgmma.cuh>
 
 namespace stitch::sm90 {
@@ -19,21 +20,23 @@ struct Sm90FlashKernel {
   using Softmax = OnlineSoftmax<Body>;
   using Map = MaskMap<Body, kTileQueries, kTileKeys>;
   static constexpr int kConsumers = kTileQueries / 64, kThreads = (kConsumers + 1) * kWarpgroup;
-  static constexpr int kSlab = kTileRowElements<T>, kSlabs = ceil_div(Body::kWidth, kSlab);
-  static constexpr int kWidth = kSlabs * kSlab, kDepth = kSlab / 4, kParts = ceil_div(Body::kWidth, kDepth);
+  static constexpr int kKBlock = kTileRowElements<T>, kKBlocks = ceil_div(Body::kWidth, kKBlock);
+  static constexpr int kWidth = kKBlocks * kKBlock, kMmaK = kKBlock / 4,
+                       kKSteps = ceil_div(Body::kWidth, kMmaK);
   static constexpr bool kTransposesV = !kIsHalf<T>;
   // Queries in registers spare shared memory's bandwidth, and let the next ones arrive early.
-  static constexpr bool kHoldsQueries = kTransposesV || (kSlabs == 1 && kConsumers < 3);
-  static constexpr int kStages = 2, kValueStages = kTransposesV && kSlabs == 4 ? 1 : 2, kTransposingWarps = 3;
+  static constexpr bool kQInRegisters = kTransposesV || (kKBlocks == 1 && kConsumers < 3);
+  static constexpr int kStages = 2, kValueStages = kTransposesV && kKBlocks == 4 ? 1 : 2,
+                       kTransposingWarps = 3;
 
   template <int kRows>
-  using Tile = T[kSlabs][kRows][kSlab];
+  using Tile = T[kKBlocks][kRows][kKBlock];
   using Transposed = float[kTileKeys / 32][kWidth][32];
-  using Outgoing = T[16][64 + 8];
+  using OutputStage = T[16][64 + 8];
   struct Storage {
     Tile<kTileQueries> q;
     Tile<kTileKeys> k[kStages], v[kValueStages];
-    std::conditional_t<kTransposesV, Transposed[kStages], Outgoing[4 * kConsumers]> staged;
+    std::conditional_t<kTransposesV, Transposed[kStages], OutputStage[4 * kConsumers]> staged;
     Pipeline<1> q_pipeline;
     Pipeline<kStages> k_pipeline, transposed_pipeline;
     Pipeline<kValueStages> v_pipeline;
@@ -74,24 +77,24 @@ struct Sm90FlashKernel {
   }
 
   STITCH_DEVICE void produce(Storage& shared) const {
-    PipelineState<1> q_at;
-    PipelineState<kStages> k_at;
-    PipelineState<kValueStages> v_at;
+    PipelineState<1> q_state;
+    PipelineState<kStages> k_state;
+    PipelineState<kValueStages> v_state;
     for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round) {
       const Work work = work_of(tile);
       const int kv_head = work.head / problem.group();
       // From last to first, as the consumers want them. Keys run one tile ahead of values that go straight
       // there.
       constexpr int kLead = !kTransposesV;
-      if (kHoldsQueries && threadIdx.x % 32 == 0)
-        fill(&shared.q, shared.q_pipeline, q_at, q_map, work.first_query, work.head, work.batch);
+      if (kQInRegisters && threadIdx.x % 32 == 0)
+        fill(&shared.q, shared.q_pipeline, q_state, q_map, work.first_query, work.head, work.batch);
       for (int index = work.last_tile; threadIdx.x % 32 == 0 && index + kLead >= work.first_tile; --index) {
         if (index >= work.first_tile)
-          fill(shared.k, shared.k_pipeline, k_at, k_map, index * kTileKeys, kv_head, work.batch);
+          fill(shared.k, shared.k_pipeline, k_state, k_map, index * kTileKeys, kv_head, work.batch);
         if (index + kLead <= work.last_tile)
-          fill(shared.v, shared.v_pipeline, v_at, v_map, (index + kLead) * kTileKeys, kv_head, work.batch);
-        else if (!kHoldsQueries)
-          fill(&shared.q, shared.q_pipeline, q_at, q_map, work.first_query, work.head, work.batch);
+          fill(shared.v, shared.v_pipeline, v_state, v_map, (index + kLead) * kTileKeys, kv_head, work.batch);
+        else if (!kQInRegisters)
+          fill(&shared.q, shared.q_pipeline, q_state, q_map, work.first_query, work.head, work.batch);
       }
       __syncwarp();
     }
@@ -106,7 +109,7 @@ struct Sm90FlashKernel {
         shared.v_pipeline.consumer_wait(from);
         shared.transposed_pipeline.producer_acquire(to);
 #pragma unroll 1
-        for (int piece = warp; piece < kSlabs * kTileKeys / 16; piece += kTransposingWarps)
+        for (int piece = warp; piece < kKBlocks * kTileKeys / 16; piece += kTransposingWarps)
           transpose_piece(shared.v[from.slot], shared.staged[to.slot], piece);
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         arrive_as_warp(shared.transposed_pipeline.full[to.slot]);
@@ -118,56 +121,57 @@ struct Sm90FlashKernel {
   STITCH_DEVICE void consume(Storage& shared, int warp) const {
     const int consumer = warp / 4;
     auto& v_pipeline = pipeline_of_values(shared);
-    PipelineState<1> q_at;
-    PipelineState<kStages> k_at, v_at;
-    if (consumer == kConsumers - 1) pass_turn(consumer);
-    for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round, q_at.advance()) {
+    PipelineState<1> q_state;
+    PipelineState<kStages> k_state, v_state;
+    if (consumer == kConsumers - 1) ping_pong_pass(consumer);
+    for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round, q_state.advance()) {
       const Work work = work_of(tile);
       const int row = work.first_query + 16 * warp + threadIdx.x % 32 / 4;
       const int heads[2] = {work.head, work.head};
       const int queries[2] = {min_of(row, problem.queries - 1), min_of(row + 8, problem.queries - 1)};
       Softmax softmax;
       typename Map::Bits visible;
-      float scores[kTileKeys / 2], mixed[kWidth / 2] = {}, factor[2];
-      uint32_t held[kParts][4], weights[4 * kTileKeys / kDepth];
+      float scores[kTileKeys / 2], acc_o[kWidth / 2] = {}, rescale[2];
+      uint32_t q_fragments[kKSteps][4], probs[4 * kTileKeys / kMmaK];
 
-      const auto start_scores = [&](int index) {
-        const uint64_t q = tile_descriptor(shared.q[0][64 * consumer]),
-                       k = tile_descriptor(shared.k[k_at.slot]);
+      const auto issue_qk = [&](int index) {
+        const uint64_t q = smem_descriptor(shared.q[0][64 * consumer]),
+                       k = smem_descriptor(shared.k[k_state.slot]);
         if constexpr (kMapsMask) visible = mask_map.own_bits(work.map_row + index);
         fence_operands(scores);
         wgmma_fence();
 #pragma unroll
-        for (int part = 0; part < kParts; ++part) {
-          if constexpr (kHoldsQueries)
-            wgmma_held<T>(scores, held[part], k + offset_of<kTileKeys>(part), part > 0);
+        for (int k_step = 0; k_step < kKSteps; ++k_step) {
+          if constexpr (kQInRegisters)
+            wgmma_rs<T>(scores, q_fragments[k_step], k + offset_of<kTileKeys>(k_step), k_step > 0);
           else
-            wgmma<T>(scores, q + offset_of<kTileQueries>(part), k + offset_of<kTileKeys>(part), part > 0);
+            wgmma_ss<T>(scores, q + offset_of<kTileQueries>(k_step), k + offset_of<kTileKeys>(k_step),
+                        k_step > 0);
         }
         wgmma_commit();
       };
-      const auto start_mixing = [&] {
-        fence_operands(mixed);
-        fence_operands(weights);
+      const auto issue_pv = [&] {
+        fence_operands(acc_o);
+        fence_operands(probs);
         wgmma_fence();
 #pragma unroll
-        for (int part = 0; part < kTileKeys / kDepth; ++part) {
+        for (int k_step = 0; k_step < kTileKeys / kMmaK; ++k_step) {
           if constexpr (kTransposesV) {
-            const uint64_t v = tile_descriptor(shared.staged[v_at.slot]);
-            wgmma_held<T>(mixed, weights + 4 * part, v + offset_of<kWidth>(part), true);
+            const uint64_t v = smem_descriptor(shared.staged[v_state.slot]);
+            wgmma_rs<T>(acc_o, probs + 4 * k_step, v + offset_of<kWidth>(k_step), true);
           } else {
-            const uint64_t v = tile_descriptor(shared.v[v_at.slot], kTileKeys * kTileRowBytes);
-            wgmma_from_registers<T>(mixed, weights + 4 * part, v + part * 128, true);
+            const uint64_t v = smem_descriptor(shared.v[v_state.slot], kTileKeys * kTileRowBytes);
+            wgmma_rs_mn_major<T>(acc_o, probs + 4 * k_step, v + k_step * 128, true);
           }
         }
         wgmma_commit();
       };
-      const auto absorb_scores = [&](int index) {
+      const auto update_softmax = [&](int index) {
         fence_operands(scores);
-        release(shared.k_pipeline, k_at);
-        if (!kHoldsQueries && index == work.first_tile && threadIdx.x % 32 == 0)
+        release(shared.k_pipeline, k_state);
+        if (!kQInRegisters && index == work.first_tile && threadIdx.x % 32 == 0)
           shared.q_pipeline.empty[0].arrive();
-        Softmax::shape(scores);
+        Softmax::modify_scores(scores);
         if constexpr (kMapsMask) {
           Map::hide(scores, visible);
         } else {
@@ -177,48 +181,48 @@ struct Sm90FlashKernel {
           Softmax::apply_masks(body, scores, at_edge, work.batch, heads, queries, index * kTileKeys,
                                problem.keys);
         }
-        softmax.absorb(scores, factor);
+        softmax.update(scores, rescale);
       };
-      const auto end_mixing = [&] {
+      const auto wait_pv = [&] {
         wgmma_wait<0>();
-        fence_operands(mixed);
-        fence_operands(weights);
-        release(v_pipeline, v_at);
+        fence_operands(acc_o);
+        fence_operands(probs);
+        release(v_pipeline, v_state);
       };
 
-      shared.q_pipeline.consumer_wait(q_at);
-      if constexpr (kHoldsQueries) take_queries(held, shared, warp);
-      shared.k_pipeline.consumer_wait(k_at);
-      start_scores(work.last_tile);
+      shared.q_pipeline.consumer_wait(q_state);
+      if constexpr (kQInRegisters) load_q_fragments(q_fragments, shared, warp);
+      shared.k_pipeline.consumer_wait(k_state);
+      issue_qk(work.last_tile);
       wgmma_wait<0>();
-      absorb_scores(work.last_tile);
-      as_operand(weights, scores);
-      v_pipeline.consumer_wait(v_at);
+      update_softmax(work.last_tile);
+      as_operand(probs, scores);
+      v_pipeline.consumer_wait(v_state);
       for (int index = work.last_tile - 1; index >= work.first_tile; --index) {
-        shared.k_pipeline.consumer_wait(k_at);
-        await_turn(consumer);
-        start_scores(index);
-        start_mixing();
-        pass_turn(consumer);
+        shared.k_pipeline.consumer_wait(k_state);
+        ping_pong_wait(consumer);
+        issue_qk(index);
+        issue_pv();
+        ping_pong_pass(consumer);
         wgmma_wait<1>();
-        absorb_scores(index);
-        // This wait's branch also keeps the assembler from moving the end of the mixing ahead of the softmax.
+        update_softmax(index);
+        // This wait's branch also keeps ptxas from moving the end of P V ahead of the softmax.
         fence_operands(scores);
-        auto next_values = v_at;
+        auto next_values = v_state;
         next_values.advance();
         v_pipeline.consumer_wait(next_values);
-        end_mixing();
-        as_operand(weights, scores);
-        scale_rows(mixed, factor);
+        wait_pv();
+        as_operand(probs, scores);
+        scale_rows(acc_o, rescale);
       }
-      start_mixing();
+      issue_pv();
       softmax.finish();
-      end_mixing();
-      scale_rows(mixed, {normaliser<Body>(softmax.sum[0]), normaliser<Body>(softmax.sum[1])});
+      wait_pv();
+      scale_rows(acc_o, {normaliser<Body>(softmax.row_sum[0]), normaliser<Body>(softmax.row_sum[1])});
       if constexpr (kTransposesV)
-        write_floats(mixed, work, row);
+        write_floats(acc_o, work, row);
       else
-        write_halves(shared.staged[warp], mixed, work, work.first_query + 16 * warp);
+        write_halves(shared.staged[warp], acc_o, work, work.first_query + 16 * warp);
     }
   }
 
@@ -230,110 +234,114 @@ struct Sm90FlashKernel {
       return shared.v_pipeline;
   }
 
-  // What a descriptor of a tile of `kRows` moves by to reach its `part`-th 32 bytes of depth.
+  // What the descriptor of a tile of `kRows` advances by to reach its `k_step`-th 32 bytes of K.
   template <int kRows>
-  STITCH_DEVICE static int offset_of(int part) {
-    return part / 4 * kRows * 8 + part % 4 * 2;
+  STITCH_DEVICE static int offset_of(int k_step) {
+    return k_step / 4 * kRows * 8 + k_step % 4 * 2;
   }
 
   template <int kRows, int kSlots>
-  STITCH_DEVICE static void fill(Tile<kRows>* tiles, Pipeline<kSlots>& pipeline, PipelineState<kSlots>& at,
+  STITCH_DEVICE static void fill(Tile<kRows>* tiles, Pipeline<kSlots>& pipeline, PipelineState<kSlots>& state,
                                  const CUtensorMap& map, int position, int head, int batch) {
-    pipeline.producer_acquire(at);
-    pipeline.full[at.slot].arrive_expect_tx(sizeof(Tile<kRows>));
+    pipeline.producer_acquire(state);
+    pipeline.full[state.slot].arrive_expect_tx(sizeof(Tile<kRows>));
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      tma_load(tiles[at.slot][slab], map, pipeline.full[at.slot], kSlab * slab, position, head, batch);
+    for (int k_block = 0; k_block < kKBlocks; ++k_block) {
+      tma_load(tiles[state.slot][k_block], map, pipeline.full[state.slot], kKBlock * k_block, position, head,
+               batch);
     }
-    at.advance();
+    state.advance();
   }
 
-  STITCH_DEVICE static void release(Pipeline<kStages>& pipeline, PipelineState<kStages>& at) {
-    if (threadIdx.x % 32 == 0) pipeline.empty[at.slot].arrive();
-    at.advance();
+  STITCH_DEVICE static void release(Pipeline<kStages>& pipeline, PipelineState<kStages>& state) {
+    if (threadIdx.x % 32 == 0) pipeline.empty[state.slot].arrive();
+    state.advance();
   }
 
-  STITCH_DEVICE static void await_turn(int consumer) {
+  // Ping-pong scheduling: named barriers let one consumer at a time issue its wgmmas.
+  STITCH_DEVICE static void ping_pong_wait(int consumer) {
     if constexpr (kConsumers > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
   }
 
-  STITCH_DEVICE static void pass_turn(int consumer) {
+  STITCH_DEVICE static void ping_pong_pass(int consumer) {
     if constexpr (kConsumers > 1)
       asm volatile("bar.arrive %0, 256;" ::"r"(consumer == kConsumers - 1 ? 1 : 2 + consumer) : "memory");
   }
 
-  STITCH_DEVICE static void take_queries(uint32_t (&held)[kParts][4], Storage& shared, int warp) {
+  STITCH_DEVICE static void load_q_fragments(uint32_t (&q_fragments)[kKSteps][4], Storage& shared, int warp) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      const int chunk = (part % 4 * 2 + lane / 16) ^ lane % 8;
-      ldmatrix_x4<false>(held[part], &shared.q[part / 4][16 * warp + lane % 16][chunk * kSlab / 8]);
+    for (int k_step = 0; k_step < kKSteps; ++k_step) {
+      const int chunk = (k_step % 4 * 2 + lane / 16) ^ lane % 8;
+      ldmatrix_x4<false>(q_fragments[k_step],
+                         &shared.q[k_step / 4][16 * warp + lane % 16][chunk * kKBlock / 8]);
     }
     arrive_as_warp(shared.q_pipeline.empty[0]);
   }
 
-  // In TF32 a thread holds the weights of two neighbouring keys, where wgmma expects them four apart. The
-  // values are turned into the same order: of eight keys, first the even ones and then the odd ones.
+  // P as wgmma's A operand. In TF32 a thread holds the probabilities of two neighbouring keys, where wgmma
+  // expects them four apart. V is transposed into the same order: of eight keys, the even ones and then the
+  // odd ones.
   template <int N>
-  STITCH_DEVICE static void as_operand(uint32_t (&words)[N], const float (&weights)[kTileKeys / 2]) {
+  STITCH_DEVICE static void as_operand(uint32_t (&words)[N], const float (&probs)[kTileKeys / 2]) {
     if constexpr (kTransposesV) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) words[i] = round_to_tf32(weights[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+      for (int i = 0; i < N; ++i) words[i] = round_to_tf32(probs[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
     } else {
-      pack_fragment<T>(words, weights);
+      pack_fragment<T>(words, probs);
     }
   }
 
-  // A piece is half of 32 keys by 32 columns, and a thread turns 4 by 4. Eight neighbouring threads meet
+  // A piece is half of 32 keys by 32 columns, and a thread transposes 4 by 4. Eight neighbouring threads meet
   // eight different banks both as they read and as they write.
   STITCH_DEVICE static void transpose_piece(const Tile<kTileKeys>& from, Transposed& to, int piece) {
-    const int lane = threadIdx.x % 32, slab = piece / 2 % kSlabs, key_slab = piece / 2 / kSlabs;
+    const int lane = threadIdx.x % 32, k_block = piece / 2 % kKBlocks, key_block = piece / 2 / kKBlocks;
     const int col_chunk = lane % 8, key_chunk = (col_chunk / 2) ^ (lane / 8 + piece % 2 * 4);
     Vec<float, 4> rows[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int key = key_chunk % 2 + 2 * i;
-      rows[i] = load<4>(&from[slab][32 * key_slab + key_chunk / 2 * 8 + key][4 * (col_chunk ^ key)]);
+      rows[i] = load<4>(&from[k_block][32 * key_block + key_chunk / 2 * 8 + key][4 * (col_chunk ^ key)]);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int col = 4 * col_chunk + i;
-      *reinterpret_cast<float4*>(&to[key_slab][32 * slab + col][4 * (key_chunk ^ col % 8)]) = {
+      *reinterpret_cast<float4*>(&to[key_block][32 * k_block + col][4 * (key_chunk ^ col % 8)]) = {
           rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
     }
   }
 
-  STITCH_DEVICE void write_floats(const float (&mixed)[kWidth / 2], const Work& work, int row) const {
+  STITCH_DEVICE void write_floats(const float (&acc_o)[kWidth / 2], const Work& work, int row) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row + 8 * half >= problem.queries) break;
       T* to = problem.output.row(work.batch, work.head, row + 8 * half) + threadIdx.x % 4 * 2;
 #pragma unroll
       for (int j = 0; j < Body::kWidth / 8; ++j)
-        *reinterpret_cast<float2*>(to + 8 * j) = {mixed[4 * j + 2 * half], mixed[4 * j + 2 * half + 1]};
+        *reinterpret_cast<float2*>(to + 8 * j) = {acc_o[4 * j + 2 * half], acc_o[4 * j + 2 * half + 1]};
     }
     __syncwarp();
   }
 
   // A warp's 16 rows go through shared memory, 64 columns at a time, to leave in 16-byte pieces.
-  STITCH_DEVICE void write_halves(Outgoing& outgoing, const float (&mixed)[kWidth / 2], const Work& work,
-                                  int first_query) const {
+  STITCH_DEVICE void write_halves(OutputStage& output_stage, const float (&acc_o)[kWidth / 2],
+                                  const Work& work, int first_query) const {
     const int lane = threadIdx.x % 32;
     uint32_t words[kWidth / 4];
-    pack_fragment<T>(words, mixed);
+    pack_fragment<T>(words, acc_o);
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
+    for (int k_block = 0; k_block < kKBlocks; ++k_block) {
 #pragma unroll
-      for (int part = 0; part < 4; ++part) {
-        stmatrix_x4(&outgoing[lane % 16][16 * part + lane / 16 * 8], words + 16 * slab + 4 * part);
+      for (int k_step = 0; k_step < 4; ++k_step) {
+        stmatrix_x4(&output_stage[lane % 16][16 * k_step + lane / 16 * 8], words + 16 * k_block + 4 * k_step);
       }
       __syncwarp();
 #pragma unroll
-      for (int turn = 0; turn < 4; ++turn) {
-        const int row = 4 * turn + lane / 8, col = lane % 8 * 8;
-        const uint4 piece = *reinterpret_cast<const uint4*>(&outgoing[row][col]);
-        T* to = problem.output.row(work.batch, work.head, first_query + row) + 64 * slab + col;
-        if (first_query + row < problem.queries && 64 * slab + col < Body::kWidth)
+      for (int iteration = 0; iteration < 4; ++iteration) {
+        const int row = 4 * iteration + lane / 8, col = lane % 8 * 8;
+        const uint4 piece = *reinterpret_cast<const uint4*>(&output_stage[row][col]);
+        T* to = problem.output.row(work.batch, work.head, first_query + row) + 64 * k_block + col;
+        if (first_query + row < problem.queries && 64 * k_block + col < Body::kWidth)
           *reinterpret_cast<uint4*>(to) = piece;
       }
       __syncwarp();
@@ -348,26 +356,26 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   auto& shared = shared_storage<typename Kernel::Storage>();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
-    prefetch_map(kernel.q_map);
-    prefetch_map(kernel.k_map);
-    prefetch_map(kernel.v_map);
+    prefetch_tensor_map(kernel.q_map);
+    prefetch_tensor_map(kernel.k_map);
+    prefetch_tensor_map(kernel.v_map);
     shared.q_pipeline.init(1, 4 * kConsumers);
     shared.k_pipeline.init(1, 4 * kConsumers);
     shared.v_pipeline.init(1, Kernel::kTransposesV ? Kernel::kTransposingWarps : 4 * kConsumers);
     if constexpr (Kernel::kTransposesV)
       shared.transposed_pipeline.init(Kernel::kTransposingWarps, 4 * kConsumers);
   }
-  publish_barriers<false>();
+  fence_mbarrier_init_and_sync<false>();
   pdl_launch_dependents_and_wait();
   // Several consumers need more registers than an even share, and the producer has them to spare.
   if (warp >= 4 * kConsumers) {
-    if constexpr (kConsumers > 1) shrink_registers<kConsumers == 2 ? 40 : 32>();
+    if constexpr (kConsumers > 1) setmaxnreg_dec<kConsumers == 2 ? 40 : 32>();
     if (warp == 4 * kConsumers)
       kernel.produce(shared);
     else if constexpr (Kernel::kTransposesV)
       kernel.transpose_values(shared, warp - 4 * kConsumers - 1);
   } else {
-    if constexpr (kConsumers > 1) grow_registers<kConsumers == 2 ? 232 : 160>();
+    if constexpr (kConsumers > 1) setmaxnreg_inc<kConsumers == 2 ? 232 : 160>();
     kernel.consume(shared, warp);
   }
 }

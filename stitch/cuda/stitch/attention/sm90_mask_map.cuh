@@ -1,4 +1,4 @@
-// A bool mask of attention, evaluated once for all the heads and samples that share it.
+// A block mask: attention's bool mask, evaluated once for all the heads and samples that share it.
 //
 // Each score gets a bit, stored for the thread that will hold it, and each tile a flag that says whether any
 // of its scores is visible. `Body` has kMaskByBatch and kMaskByHead.

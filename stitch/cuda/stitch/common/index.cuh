@@ -1,4 +1,4 @@
-// Integer helpers for sizes and indices. Plain C++, as the stitched host code uses them too.
+// Integer helpers for sizes and indices. Plain C++, as a build's host code uses them too.
 #pragma once
 
 #include <cmath>

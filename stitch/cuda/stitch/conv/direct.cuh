@@ -1,15 +1,17 @@
-// A convolution of few channels. A block computes a box of the input into shared memory, whatever its layout,
-// multiplies the patches there, and runs the epilogue on the box of the product.
+// A direct convolution for few channels, with pooling fused into its epilogue.
 //
-// A result's place may pool a window of the product. Its rows, as the epilogue counts them, are those places.
-// Dimensions are the images, then the spatial ones. Besides what gemm/epilogue.cuh asks for, `Body` has:
-//   using Pool = Convolution<1, Slide<...>...>;    the window of the product under each place
+// A block stages a spatial tile of the input in shared memory, whatever its layout, multiplies it by the
+// filters with mma.sync, and runs the epilogue on the tile of outputs. Each position of a result may pool a
+// window of outputs, and the epilogue's rows are those positions.
+//
+// Dimensions are the batch, then the spatial ones. Besides what gemm/epilogue.cuh asks for, `Body` has:
+//   using Pool = Convolution<1, Slide<...>...>;    the window of outputs under each position
 //   kFilters, kGroups          a tile has one group's filters, and the window has that group's channels
 //   kResultCols                the results' columns are the tile's if that is 0, and else read all filters
 //   kPitch                     between the tile's rows; a section is handed the first row of its window
 //   kFiltersAreWeights;  const Element* filters() const;
-//    Index places(int dim) const;     how many there are along `dim`
-//   kInputLanes;  auto input(Index chunk, Index image, Index place...) const;      that many channels
+//   Index places(int dim) const;                   how many positions there are along `dim`
+//   kInputLanes;  auto input(Index chunk, Index image, Index position...) const;      that many channels
 #pragma once
 
 #include <stitch/conv/direct_mma.cuh>
@@ -17,7 +19,7 @@
 
 namespace stitch {
 
-// The extents of a box whose last dimension is the fastest.
+// The extents of a spatial tile, whose last dimension is the fastest.
 template <int kDims>
 struct Extents {
   int of[kDims];
@@ -27,45 +29,46 @@ struct Extents {
     for (int dim = from; dim < kDims; ++dim) total *= of[dim];
     return total;
   }
-  STITCH_INLINE constexpr int digit(unsigned position, int dim) const {
+  STITCH_INLINE constexpr int coordinate(unsigned position, int dim) const {
     return dim == 0 ? position / count(1) : position / count(dim + 1) % of[dim];
   }
 };
 
-// The box that the windows of a box of `places` cover.
+// The tile that the windows of a tile of `places` cover: its receptive field.
 template <class Window, int kDims>
-STITCH_INLINE constexpr Extents<kDims> under(Extents<kDims> places) {
+STITCH_INLINE constexpr Extents<kDims> receptive_field(Extents<kDims> places) {
   for (int dim = 1; dim < kDims; ++dim)
     places.of[dim] = (places.of[dim] - 1) * Window::stride(dim - 1) + Window::span(dim - 1);
   return places;
 }
 
-template <class Body, int kTileN, int kWarps, int... kBox>
+// One block's tile. `kTile` is its extents, in pooled positions.
+template <class Body, int kTileN, int kWarps, int... kTile>
 struct DirectTile {
   using Index = typename Body::Index;
   using Window = typename Body::Window;
   using Pool = typename Body::Pool;
-  static constexpr int kDims = sizeof...(kBox), kThreads = 32 * kWarps;
+  static constexpr int kDims = sizeof...(kTile), kThreads = 32 * kWarps;
   static constexpr int kFilters = Body::kGroups > 1 ? Body::kFilters / Body::kGroups : kTileN;
 
-  STITCH_INLINE static constexpr Extents<kDims> places() { return {kBox...}; }
-  STITCH_INLINE static constexpr Extents<kDims> outputs() { return under<Pool>(places()); }
-  STITCH_INLINE static constexpr Extents<kDims> inputs() { return under<Window>(outputs()); }
+  STITCH_INLINE static constexpr Extents<kDims> places() { return {kTile...}; }
+  STITCH_INLINE static constexpr Extents<kDims> outputs() { return receptive_field<Pool>(places()); }
+  STITCH_INLINE static constexpr Extents<kDims> inputs() { return receptive_field<Window>(outputs()); }
 
   static constexpr int kRowTiles = ceil_div(outputs().count(), 16 * kWarps);
-  static constexpr int kDepth = Window::kTaps * Window::kChannels, kSteps = ceil_div(kDepth, 8);
+  static constexpr int kK = Window::kTaps * Window::kChannels, kKSteps = ceil_div(kK, 8);
   // A warp reads 8 pixels of 4 channels at once. This far apart, the channels lie in different banks.
   static constexpr int kStride = Window::Innermost::kStride;
   static constexpr int kBank = kStride % 4 == 0 ? 1 : kStride == 2 ? 17 : Window::kChannels % 4 ? 11 : 8;
   static constexpr int kPlane = (inputs().count() - kBank + 31) / 32 * 32 + kBank;
 
   struct Staged {
-    static constexpr int kDepth = DirectTile::kDepth;
+    static constexpr int kK = DirectTile::kK;
 
-    // Each thread's fragments of two steps of 8 filters, and its taps, are one load each.
-    alignas(16) float filters[kSteps][kTileN / 16][32][4];
-    alignas(16) float product[outputs().count()][Body::kPitch];
-    alignas(8) int taps[kSteps][4][2];
+    // A thread's B fragments for a k-step of 16 filters, and its two taps, are one load each.
+    alignas(16) float filters[kKSteps][kTileN / 16][32][4];
+    alignas(16) float output[outputs().count()][Body::kPitch];
+    alignas(8) int taps[kKSteps][4][2];
     float image[Window::kChannels * kPlane];
 
     template <class Self>
@@ -78,7 +81,7 @@ struct DirectTile {
     }
   };
 
-  // As `ProductTile`, for the epilogue.
+  // As `OutputTile`, for the epilogue.
   static constexpr int kCols = Body::kResultCols ? Body::kResultCols : kFilters, rows = places().count();
   const Body& body;
   Staged& staged;
@@ -87,7 +90,8 @@ struct DirectTile {
   STITCH_DEVICE bool has(int row) const {
     bool inside = row < rows;
 #pragma unroll
-    for (int dim = 0; dim < kDims; ++dim) inside &= corner[dim] + places().digit(row, dim) < body.places(dim);
+    for (int dim = 0; dim < kDims; ++dim)
+      inside &= corner[dim] + places().coordinate(row, dim) < body.places(dim);
     return inside;
   }
 
@@ -95,12 +99,13 @@ struct DirectTile {
     Index flat = 0;
 #pragma unroll
     for (int dim = 0; dim < kDims; ++dim)
-      flat = flat * body.places(dim) + min_of(corner[dim] + places().digit(row, dim), body.places(dim) - 1);
+      flat =
+          flat * body.places(dim) + min_of(corner[dim] + places().coordinate(row, dim), body.places(dim) - 1);
     return flat;
   }
 
-  STITCH_DEVICE const float* product_of(int row) const {
-    return staged.product[first_under<Pool>(places(), outputs(), row)] - col;
+  STITCH_DEVICE const float* output_row(int row) const {
+    return staged.output[window_start<Pool>(places(), outputs(), row)] - col;
   }
 
   STITCH_INLINE static Index count(const Body& body) {
@@ -121,17 +126,17 @@ struct DirectTile {
 
   STITCH_DEVICE void stage_filters() const {
 #pragma unroll 4
-    for (unsigned item = threadIdx.x; item < kTileN * 8 * kSteps; item += kThreads) {
-      const int filter = item / (8 * kSteps), k = item % (8 * kSteps);
-      const bool exists = k < kDepth && filter < kFilters && col + filter < Body::kFilters;
+    for (unsigned item = threadIdx.x; item < kTileN * 8 * kKSteps; item += kThreads) {
+      const int filter = item / (8 * kKSteps), k = item % (8 * kKSteps);
+      const bool exists = k < kK && filter < kFilters && col + filter < Body::kFilters;
       Staged::filter_in(staged, filter, k) =
-          exists ? as_operand(load(body.filters() + (col + filter) * kDepth + k)) : 0.0f;
+          exists ? as_operand(load(body.filters() + (col + filter) * kK + k)) : 0.0f;
     }
-    for (int k = threadIdx.x; k < 8 * kSteps; k += kThreads) {
-      const auto reach = Window::reach(k / Window::kChannels);
+    for (int k = threadIdx.x; k < 8 * kKSteps; k += kThreads) {
+      const auto tap_offset = Window::tap_offset(k / Window::kChannels);
       int offset = k % Window::kChannels * kPlane;
 #pragma unroll
-      for (int dim = 1; dim < kDims; ++dim) offset += reach.at[dim - 1] * inputs().count(dim + 1);
+      for (int dim = 1; dim < kDims; ++dim) offset += tap_offset.at[dim - 1] * inputs().count(dim + 1);
       Staged::tap_in(staged, k) = offset;
     }
   }
@@ -139,33 +144,34 @@ struct DirectTile {
   STITCH_DEVICE void stage_image() const {
     constexpr int kLanes = Body::kInputLanes, kChunks = Window::kChannels / kLanes;
     // All of a round's loads are issued before its first store.
-    constexpr int kTurns = min_of(ceil_div(inputs().count(), kThreads), max_of(1, 32 / Window::kChannels));
+    constexpr int kIterations =
+        min_of(ceil_div(inputs().count(), kThreads), max_of(1, 32 / Window::kChannels));
     const auto window = body.window();
 #pragma unroll 1
-    for (int first = threadIdx.x; first < inputs().count(); first += kTurns * kThreads) {
-      Vec<float, kLanes> held[kTurns][kChunks];
+    for (int first = threadIdx.x; first < inputs().count(); first += kIterations * kThreads) {
+      Vec<float, kLanes> held[kIterations][kChunks];
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
+      for (int iteration = 0; iteration < kIterations; ++iteration) {
         Index at[kDims];
-        bool inside = first + turn * kThreads < inputs().count();
+        bool inside = first + iteration * kThreads < inputs().count();
 #pragma unroll
         for (int dim = 0; dim < kDims; ++dim) {
           const Index start =
               dim == 0 ? corner[0] : Window::start(dim - 1, Pool::start(dim - 1, corner[dim]));
-          at[dim] = start + inputs().digit(first + turn * kThreads, dim);
+          at[dim] = start + inputs().coordinate(first + iteration * kThreads, dim);
           inside &= at[dim] >= 0 && at[dim] < (dim == 0 ? body.places(0) : Index(window.input[dim - 1]));
         }
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; ++chunk)
-          held[turn][chunk] = inside ? input(chunk, at, std::make_integer_sequence<int, kDims>()) : 0.0f;
+          held[iteration][chunk] = inside ? input(chunk, at, std::make_integer_sequence<int, kDims>()) : 0.0f;
       }
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        if (first + turn * kThreads >= inputs().count()) break;
+      for (int iteration = 0; iteration < kIterations; ++iteration) {
+        if (first + iteration * kThreads >= inputs().count()) break;
 #pragma unroll
         for (int channel = 0; channel < Window::kChannels; ++channel)
-          staged.image[channel * kPlane + first + turn * kThreads] =
-              as_operand(held[turn][channel / kLanes][channel % kLanes]);
+          staged.image[channel * kPlane + first + iteration * kThreads] =
+              as_operand(held[iteration][channel / kLanes][channel % kLanes]);
       }
     }
   }
@@ -173,32 +179,33 @@ struct DirectTile {
   STITCH_DEVICE void multiply() const {
     const int lane = threadIdx.x % 32, first_row = threadIdx.x / 32 * 16 * kRowTiles + lane / 4;
     if (first_row - lane / 4 >= outputs().count()) return;
-    int patches[2 * kRowTiles];
+    int window_starts[2 * kRowTiles];
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles; ++i)
-      patches[i] = first_under<Window>(outputs(), inputs(), min_of(first_row + 8 * i, outputs().count() - 1));
-    float sum[kRowTiles][kTileN / 2] = {};
-    multiply_patches<kRowTiles, kTileN>(sum, patches, staged);
+      window_starts[i] =
+          window_start<Window>(outputs(), inputs(), min_of(first_row + 8 * i, outputs().count() - 1));
+    float acc[kRowTiles][kTileN / 2] = {};
+    multiply_im2col<kRowTiles, kTileN>(acc, window_starts, staged);
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles; ++i) {
       if (first_row + 8 * i >= outputs().count()) break;
 #pragma unroll
       for (int j = 0; j < kTileN / 8; ++j) {
-        const float* pair = sum[i / 2] + 4 * j + i % 2 * 2;
-        store<2>(&staged.product[first_row + 8 * i][8 * j + lane % 4 * 2],
+        const float* pair = acc[i / 2] + 4 * j + i % 2 * 2;
+        store<2>(&staged.output[first_row + 8 * i][8 * j + lane % 4 * 2],
                  per_lane<2>([&](int e) { return pair[e]; }));
       }
     }
   }
 
  private:
-  // Where, in the box `below`, the window of a place in the box `above` starts.
+  // Where, in the tile `below`, the window of a position in the tile `above` starts.
   template <class Sliding>
-  STITCH_DEVICE static int first_under(Extents<kDims> above, Extents<kDims> below, int place) {
-    int offset = above.digit(place, 0) * below.count(1);
+  STITCH_DEVICE static int window_start(Extents<kDims> above, Extents<kDims> below, int position) {
+    int offset = above.coordinate(position, 0) * below.count(1);
 #pragma unroll
     for (int dim = 1; dim < kDims; ++dim)
-      offset += above.digit(place, dim) * Sliding::stride(dim - 1) * below.count(dim + 1);
+      offset += above.coordinate(position, dim) * Sliding::stride(dim - 1) * below.count(dim + 1);
     return offset;
   }
 
@@ -233,9 +240,9 @@ __global__ void __launch_bounds__(Tile::kThreads, 512 / Tile::kThreads)
   }
 }
 
-template <class Body, int kTileN, int kWarps, int... kBox>
+template <class Body, int kTileN, int kWarps, int... kTile>
 class DirectConvolution : public Step {
-  using Tile = DirectTile<Body, kTileN, kWarps, kBox...>;
+  using Tile = DirectTile<Body, kTileN, kWarps, kTile...>;
   static constexpr size_t kSharedBytes = sizeof(typename Tile::Staged);
   static constexpr unsigned kAcross = ceil_div(Body::kFilters, Tile::kFilters);
 

@@ -1,4 +1,5 @@
-// A warp multiplies patches that lie in shared memory by filters that lie there too, as TF32.
+// The direct convolution's inner loop: a TF32 mma.sync GEMM whose im2col operand is gathered from shared
+// memory.
 #pragma once
 
 #include <stitch/ptx/mma_sync.cuh>
@@ -7,14 +8,14 @@ namespace stitch {
 
 STITCH_DEVICE float as_operand(float value) { return __uint_as_float(round_to_tf32(value)); }
 
-// Element `k` of the patch of a thread's `i`-th row is `image[rows[i] + taps[k]]`. `Staged` says how `taps`
-// and `filters` are ordered, and `sum` is as in ptx/mma_sync.cuh, for each 16 rows.
+// Element `k` of a thread's `i`-th im2col row is `image[rows[i] + taps[k]]`. `Staged` says how `taps` and
+// `filters` are ordered, and `acc` is as in ptx/mma_sync.cuh, for each 16 rows.
 template <int kRowTiles, int kCols, class Staged>
-STITCH_DEVICE void multiply_patches(float (&sum)[kRowTiles][kCols / 2], const int (&rows)[2 * kRowTiles],
-                                    const Staged& staged) {
+STITCH_DEVICE void multiply_im2col(float (&acc)[kRowTiles][kCols / 2], const int (&rows)[2 * kRowTiles],
+                                   const Staged& staged) {
   const int lane = threadIdx.x % 32;
-  const auto multiply = [&](int step, bool has_first, bool has_second) {
-    const int2 taps = *reinterpret_cast<const int2*>(staged.taps[step][lane % 4]);
+  const auto multiply = [&](int k_step, bool has_first, bool has_second) {
+    const int2 taps = *reinterpret_cast<const int2*>(staged.taps[k_step][lane % 4]);
     uint32_t a[kRowTiles][4];
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles; ++i) {
@@ -23,17 +24,17 @@ STITCH_DEVICE void multiply_patches(float (&sum)[kRowTiles][kCols / 2], const in
     }
 #pragma unroll
     for (int pair = 0; pair < kCols / 16; ++pair) {
-      const uint4 b = *reinterpret_cast<const uint4*>(staged.filters[step][pair][lane]);
+      const uint4 b = *reinterpret_cast<const uint4*>(staged.filters[k_step][pair][lane]);
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile) {
-        mma<float>(sum[tile] + 8 * pair, a[tile], b.x, b.y);
-        mma<float>(sum[tile] + 8 * pair + 4, a[tile], b.z, b.w);
+        mma<float>(acc[tile] + 8 * pair, a[tile], b.x, b.y);
+        mma<float>(acc[tile] + 8 * pair + 4, a[tile], b.z, b.w);
       }
     }
   };
-  constexpr int kWhole = Staged::kDepth / 8, kRest = Staged::kDepth % 8;
+  constexpr int kWhole = Staged::kK / 8, kRest = Staged::kK % 8;
 #pragma unroll 3
-  for (int step = 0; step < kWhole; ++step) multiply(step, true, true);
+  for (int k_step = 0; k_step < kWhole; ++k_step) multiply(k_step, true, true);
   // Zeros on both sides, since an infinity times zero would be NaN.
   if constexpr (kRest > 0) multiply(kWhole, lane % 4 < kRest, lane % 4 + 4 < kRest);
 }

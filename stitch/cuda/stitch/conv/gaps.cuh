@@ -1,5 +1,7 @@
-// A convolution's filters may have gaps, where a weight of -0 stands for no tap. The tensor cores multiply
-// those too, which turns a NaN or an infinity there into a NaN. So an epilogue sums each NaN again.
+// Exact NaN semantics for filters with gaps, where a weight of -0 stands for no tap.
+//
+// The tensor cores multiply those too, which turns a NaN or an infinity there into a NaN. So an epilogue
+// recomputes each NaN without them.
 #pragma once
 
 #include <stitch/common/vec.cuh>

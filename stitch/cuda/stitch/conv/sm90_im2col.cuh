@@ -1,4 +1,5 @@
-// The copy engine gathers a convolution's patches: one tap's channels for a run of output pixels at a time.
+// TMA's im2col mode, which loads one tap's channels for a run of output pixels.
+//
 // It fills what lies outside the image, or past its channels, with zeros.
 #pragma once
 
@@ -12,42 +13,42 @@ CUtensorMap im2col_map(const T* image, const Window& window, int64_t rows, int t
   static const auto encode = driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
   constexpr int kRank = Window::kRank;
   cuuint64_t sizes[kRank + 2] = {Window::kChannels}, pitches[kRank + 1] = {Window::kChannels * sizeof(T)};
-  cuuint32_t steps[kRank + 2] = {1};
+  cuuint32_t element_strides[kRank + 2] = {1};
   int first[kRank], last[kRank];
-  // The engine counts dimensions from the innermost. First taps lie in a box whose corners it takes as
+  // TMA counts dimensions from the innermost. First taps lie in a bounding box, whose corners it takes as
   // offsets from the image's own.
   const auto start = window.corner(0);
-  for (int place = 0; place < kRank; ++place) {
-    const int dim = kRank - 1 - place;
-    sizes[place + 1] = window.input[dim];
-    pitches[place + 1] = pitches[place] * window.input[dim];
-    steps[place + 1] = Window::stride(dim);
-    first[place] = start.at[dim];
-    last[place] = int(start.at[dim] + (window.output[dim] - 1) * Window::stride(dim) - window.input[dim] + 1);
+  for (int axis = 0; axis < kRank; ++axis) {
+    const int dim = kRank - 1 - axis;
+    sizes[axis + 1] = window.input[dim];
+    pitches[axis + 1] = pitches[axis] * window.input[dim];
+    element_strides[axis + 1] = Window::stride(dim);
+    first[axis] = start.at[dim];
+    last[axis] = int(start.at[dim] + (window.output[dim] - 1) * Window::stride(dim) - window.input[dim] + 1);
     rows /= window.output[dim];
   }
   sizes[kRank + 1] = rows;
-  steps[kRank + 1] = 1;
+  element_strides[kRank + 1] = 1;
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, kMapType<T>, kRank + 2, const_cast<T*>(image), sizes, pitches, first, last,
-             kTileRowElements<T>, tile_rows, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, kTensorMapType<T>, kRank + 2, const_cast<T*>(image), sizes, pitches,
+                                 first, last, kTileRowElements<T>, tile_rows, element_strides,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw Error("cuTensorMapEncodeIm2col", status);
   return map;
 }
 
-// The pixels from `corner` on, each moved by `reach`.
-template <int kRank, class Place>
-STITCH_DEVICE void load_im2col(void* to, const CUtensorMap& map, Barrier& full, int channel,
-                               const Place& corner, const Place& reach) {
-#define STITCH_IM2COL(rank, places, ...)                                                    \
+// The pixels from `corner` on, each moved by `tap_offset`.
+template <int kRank, class Coordinate>
+STITCH_DEVICE void load_im2col(void* to, const CUtensorMap& map, Mbarrier& full, int channel,
+                               const Coordinate& corner, const Coordinate& tap_offset) {
+#define STITCH_IM2COL(rank, coordinates, ...)                                               \
   asm volatile("cp.async.bulk.tensor." #rank                                                \
                "d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"               \
-               " [%0], [%1, " places ";" ::"r"(shared_address(to)),                         \
+               " [%0], [%1, " coordinates ";" ::"r"(shared_address(to)),                    \
                "l"(&map), "r"(full.address()), "r"(channel), "r"(corner.image), __VA_ARGS__ \
                : "memory")
-#define STITCH_ALONG(dim) "r"(corner.at[dim]), "h"(uint16_t(reach.at[dim]))
+#define STITCH_ALONG(dim) "r"(corner.at[dim]), "h"(uint16_t(tap_offset.at[dim]))
   if constexpr (kRank == 1)
     STITCH_IM2COL(3, "{%3, %5, %4}], [%2], {%6}", STITCH_ALONG(0));
   else if constexpr (kRank == 2)

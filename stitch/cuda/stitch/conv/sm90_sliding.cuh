@@ -1,5 +1,7 @@
-// A persistent convolution that loads a run of pixels once for all the taps along a line. Each tap multiplies
-// the same run, from a few rows further on. That spares L2, which bounds a convolution with few filters.
+// A persistent implicit-GEMM convolution for sm_90 that reuses input pixels along a line.
+//
+// It loads a run of pixels once for all the taps of the line, and each tap multiplies that run from a few
+// rows further on. That spares L2, which bounds a convolution with few filters.
 #pragma once
 
 #include <stitch/gemm/sm90_persistent.cuh>
@@ -19,7 +21,7 @@ struct SlidingLoop : MainLoop<T, kTileM, kTileN, kStages, kMulticast, Window, 0>
 
   alignas(1024) char runs[kRuns][kRunRows * kTileRowBytes];
 
-  struct Position : PipelineState<kStages> {
+  struct State : PipelineState<kStages> {
     int tap = 0, run = 0;
 
     STITCH_DEVICE void advance() {
@@ -36,35 +38,36 @@ struct SlidingLoop : MainLoop<T, kTileM, kTileN, kStages, kMulticast, Window, 0>
     return operands;
   }
 
-  STITCH_DEVICE void produce_first(const Operands& operands, const Work& work, Position& at) {
+  STITCH_DEVICE void produce_first(const Operands& operands, const Work& work, State& state) {
     pdl_wait();
-    produce(operands, work, at);
+    produce(operands, work, state);
   }
 
-  STITCH_DEVICE void produce(const Operands& operands, const Work& work, Position& at) {
-    constexpr int kSteps = ceil_div(Window::kChannels, kTileRowElements<T>);
+  STITCH_DEVICE void produce(const Operands& operands, const Work& work, State& state) {
+    constexpr int kKTilesPerTap = ceil_div(Window::kChannels, kTileRowElements<T>);
     const typename Base::Loader loader{operands};
     const auto corner = Base::corner_of(operands, work);
 #pragma unroll 1
-    for (int step = 0, end = uniform(work.end_step); step < end; ++step, at.advance()) {
-      const int first_tap = step / Line::kTaps / kSteps * Line::kTaps, part = step / Line::kTaps % kSteps;
-      Barrier& full = this->pipeline.full[at.slot];
-      this->pipeline.producer_acquire(at);
+    for (int k_tile = 0, end = warp_uniform(work.end_k_tile); k_tile < end; ++k_tile, state.advance()) {
+      const int first_tap = k_tile / Line::kTaps / kKTilesPerTap * Line::kTaps,
+                channel_block = k_tile / Line::kTaps % kKTilesPerTap;
+      Mbarrier& full = this->pipeline.full[state.slot];
+      this->pipeline.producer_acquire(state);
       if (!elect_one()) continue;
-      full.arrive_expect_tx(sizeof(typename Base::Stage) + (at.tap == 0 ? sizeof(runs[0]) : 0));
-      if (at.tap == 0)
-        load_im2col<Window::kRank>(runs[at.run], operands.a, full, part * kTileRowElements<T>, corner,
-                                   Window::reach(first_tap));
-      this->load_b(loader, work, (first_tap + at.tap) * kSteps + part, at.slot);
+      full.arrive_expect_tx(sizeof(typename Base::Stage) + (state.tap == 0 ? sizeof(runs[0]) : 0));
+      if (state.tap == 0)
+        load_im2col<Window::kRank>(runs[state.run], operands.a, full, channel_block * kTileRowElements<T>,
+                                   corner, Window::tap_offset(first_tap));
+      this->load_b(loader, work, (first_tap + state.tap) * kKTilesPerTap + channel_block, state.slot);
     }
   }
 
   // The swizzle is a function of the address, so a tile may start at any row.
-  template <class Meanwhile>
-  STITCH_DEVICE void consume(typename Base::Sum& sum, int consumer, int steps, Position& at,
-                             Meanwhile meanwhile) {
-    this->multiply(sum, consumer, steps, at, meanwhile,
-                   [&] { return runs[at.run] + at.tap * Line::kDilation * kTileRowBytes; });
+  template <class Overlapped>
+  STITCH_DEVICE void consume(typename Base::Accumulator& acc, int consumer, int k_tile_count, State& state,
+                             Overlapped overlapped) {
+    this->multiply(acc, consumer, k_tile_count, state, overlapped,
+                   [&] { return runs[state.run] + state.tap * Line::kDilation * kTileRowBytes; });
   }
 };
 

@@ -1,5 +1,7 @@
-// A convolution as a matmul. A row of the first operand is the patch under one output pixel, tap after tap.
-// The image lies channels last, and the patches are never stored.
+// A convolution as an implicit GEMM: the geometry of its window.
+//
+// A row of A is the im2col of one output pixel, filter tap after filter tap. The image is channels-last, and
+// the im2col matrix is never stored.
 #pragma once
 
 #include <stitch/common/vec.cuh>
@@ -8,79 +10,80 @@
 
 namespace stitch {
 
-// How the window moves along one dimension. `kPadding` is that before the image.
-template <int kTapCount, int kStep, int kGap, int kMargin>
+// The window along one dimension: size, stride, dilation and the padding before the image.
+template <int kWindowSize, int kWindowStride, int kWindowDilation, int kWindowPadding>
 struct Slide {
-  static constexpr int kTaps = kTapCount, kStride = kStep, kDilation = kGap, kPadding = kMargin;
+  static constexpr int kTaps = kWindowSize, kStride = kWindowStride, kDilation = kWindowDilation,
+                       kPadding = kWindowPadding;
 };
 
-// Dimensions run from the outermost to the innermost.
-template <int kChannelCount, class... Slides>
+// A convolution's window. Dimensions run from the outermost to the innermost.
+template <int kChannelCount, class... Dims>
 struct Convolution {
-  static constexpr int kRank = sizeof...(Slides), kChannels = kChannelCount;
-  static constexpr int kTaps = (Slides::kTaps * ...);
-  using Innermost = decltype((Slides{}, ...));
+  static constexpr int kRank = sizeof...(Dims), kChannels = kChannelCount;
+  static constexpr int kTaps = (Dims::kTaps * ...);
+  using Innermost = decltype((Dims{}, ...));
   // How many more pixels than outputs a line's windows cover, at a stride of 1.
   static constexpr int kHalo = (Innermost::kTaps - 1) * Innermost::kDilation;
 
   int64_t input[kRank], output[kRank];
 
-  struct Place {
+  struct Coordinate {
     int image;
     int at[kRank];
   };
 
   // Where the first tap of a row lies in the input.
-  STITCH_INLINE Place corner(int row) const {
-    constexpr int kStrides[] = {Slides::kStride...}, kPaddings[] = {Slides::kPadding...};
-    Place place;
+  STITCH_INLINE Coordinate corner(int row) const {
+    constexpr int kStrides[] = {Dims::kStride...}, kPaddings[] = {Dims::kPadding...};
+    Coordinate position;
 #pragma unroll
     for (int dim = kRank - 1; dim >= 0; --dim) {
-      place.at[dim] = row % int(output[dim]) * kStrides[dim] - kPaddings[dim];
+      position.at[dim] = row % int(output[dim]) * kStrides[dim] - kPaddings[dim];
       row /= int(output[dim]);
     }
-    place.image = row;
-    return place;
+    position.image = row;
+    return position;
   }
 
   // How far a tap lies from the first.
-  STITCH_INLINE static Place reach(int tap) {
-    constexpr int kCounts[] = {Slides::kTaps...}, kDilations[] = {Slides::kDilation...};
-    Place place{};
+  STITCH_INLINE static Coordinate tap_offset(int tap) {
+    constexpr int kCounts[] = {Dims::kTaps...}, kDilations[] = {Dims::kDilation...};
+    Coordinate position{};
 #pragma unroll
     for (int dim = kRank - 1; dim >= 0; --dim) {
-      place.at[dim] = tap % kCounts[dim] * kDilations[dim];
+      position.at[dim] = tap % kCounts[dim] * kDilations[dim];
       tap /= kCounts[dim];
     }
-    return place;
+    return position;
   }
 
   STITCH_INLINE static constexpr int stride(int dim) {
-    constexpr int kStrides[] = {Slides::kStride...};
+    constexpr int kStrides[] = {Dims::kStride...};
     return kStrides[dim];
   }
 
   // From a window's first tap to its last.
   STITCH_INLINE static constexpr int span(int dim) {
-    constexpr int kSpans[] = {(Slides::kTaps - 1) * Slides::kDilation + 1 ...};
+    constexpr int kSpans[] = {(Dims::kTaps - 1) * Dims::kDilation + 1 ...};
     return kSpans[dim];
   }
 
-  // Where the window of the output at `place` starts.
+  // Where the window of the output at `position` starts.
   template <class Index>
-  STITCH_INLINE static constexpr Index start(int dim, Index place) {
-    constexpr int kPaddings[] = {Slides::kPadding...};
-    return place * stride(dim) - kPaddings[dim];
+  STITCH_INLINE static constexpr Index start(int dim, Index position) {
+    constexpr int kPaddings[] = {Dims::kPadding...};
+    return position * stride(dim) - kPaddings[dim];
   }
 };
 
-// Stands for the window of a plain matmul.
+// The window of a plain GEMM.
 struct NoWindow {
   static constexpr int kRank = 0;
 };
 
-// A convolution with `kHalo` more outputs in each line, which are dropped. The next tap along a line then
-// reads the next row's patch, for every row that is kept.
+// A convolution with `kHalo` more outputs in each line, which are dropped. For every row that is kept, the
+// next tap along a line then reads the next row of the im2col matrix.
 template <class Body>
 struct WithHalos : Body {
   using Index = typename Body::Index;

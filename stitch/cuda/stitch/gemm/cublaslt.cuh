@@ -1,4 +1,4 @@
-// Matmul steps that call cuBLASLt. Their workspace starts with the library's own.
+// GEMM steps that call cuBLASLt. Their workspace starts with the library's own.
 #pragma once
 
 #include <stitch/gemm/cublaslt_call.cuh>
@@ -23,18 +23,18 @@ constexpr int kEpilogueBlock = 128, kEpilogueCols = 256, kEpilogueRows = 16;
 
 template <class Body>
 __global__ void __launch_bounds__(kEpilogueBlock)
-    epilogue_kernel(const Body body, const typename Body::Element* product, int64_t rows, int64_t cols) {
+    epilogue_kernel(const Body body, const typename Body::Element* output, int64_t rows, int64_t cols) {
   using Index = typename Body::Index;
   pdl_launch_dependents_and_wait();
   const unsigned across = ceil_div(cols, kEpilogueCols);
   const Index row = Index(blockIdx.x / across) * kEpilogueRows,
               col = Index(blockIdx.x % across) * kEpilogueCols;
-  const ProductTile<typename Body::Element, kEpilogueCols, Index> tile{
-      product + row * cols + col, Index(cols), row, col, int(min_of(rows - row, kEpilogueRows))};
+  const OutputTile<typename Body::Element, kEpilogueCols, Index> tile{
+      output + row * cols + col, Index(cols), row, col, int(min_of(rows - row, kEpilogueRows))};
   run_epilogue<4>(body, tile, threadIdx.x, kEpilogueBlock);
 }
 
-// The product goes to the workspace, and a second kernel runs the generated epilogue over it.
+// The GEMM's output goes to the workspace, and a second kernel runs the generated epilogue over it.
 template <class Body, int kAlgorithm>
 class CublasLtGemmThenEpilogue : public Step {
   using T = typename Body::Element;
@@ -43,23 +43,23 @@ class CublasLtGemmThenEpilogue : public Step {
   void prepare(const Binding& binding) override {
     body_ = Body::bind(binding);
     const Matmul<T> matmul = body_.matmul();
-    product_ = reinterpret_cast<T*>(static_cast<char*>(binding.workspace) + kLibraryWorkspace);
+    output_ = reinterpret_cast<T*>(static_cast<char*>(binding.workspace) + kLibraryWorkspace);
     rows_ = matmul.batch * matmul.m;
     cols_ = matmul.n;
-    call_.prepare(matmul, {.output = {product_, cols_, false, matmul.m * cols_}}, kAlgorithm,
+    call_.prepare(matmul, {.output = {output_, cols_, false, matmul.m * cols_}}, kAlgorithm,
                   binding.workspace);
   }
 
   void launch(cudaStream_t stream) const override {
     call_.launch(stream);
     const auto blocks = unsigned(ceil_div(rows_, kEpilogueRows) * ceil_div(cols_, kEpilogueCols));
-    launch_pdl(epilogue_kernel<Body>, {blocks, kEpilogueBlock}, stream, body_, product_, rows_, cols_);
+    launch_pdl(epilogue_kernel<Body>, {blocks, kEpilogueBlock}, stream, body_, output_, rows_, cols_);
   }
 
  private:
   Body body_{};
   CublasLtCall<T> call_;
-  T* product_ = nullptr;
+  T* output_ = nullptr;
   int64_t rows_ = 0, cols_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// The one wrapper around cuBLASLt.
+// One cuBLASLt GEMM: its descriptors, its choice among the heuristic's algorithms, and its launch.
 #pragma once
 
 #include <cublasLt.h>
@@ -12,7 +12,7 @@ inline void check(cublasStatus_t status, const char* what) {
   if (status != CUBLAS_STATUS_SUCCESS) throw Error(what, cublasLtGetStatusString(status));
 }
 
-// One of the library's objects. <memory> would double the time that a step takes to compile.
+// A unique_ptr for cuBLASLt's objects. <memory> would double the time that a step takes to compile.
 template <class Handle>
 class Owned {
  public:
@@ -47,7 +47,7 @@ inline cublasLtHandle_t cublaslt_handle() {
   return handle;
 }
 
-// The library is column-major, so it is asked for the transposed product: Bᵀ times Aᵀ.
+// A row-major GEMM. The library is column-major, so it is asked for the transpose: Bᵀ times Aᵀ.
 template <class T>
 class CublasLtCall {
  public:
@@ -176,7 +176,7 @@ class CublasLtCall {
             "asking for algorithms");
     };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(kLibraryWorkspace));
-    // The other schemes round the partial sums of a split depth to the output's type.
+    // The other schemes round split-K's partial sums to the output's type.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(matmul_.b));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(matmul_.a));

@@ -1,17 +1,19 @@
-// What every matmul shares: its operands, and running a generated epilogue over a tile of the product.
+// What every GEMM kernel shares: its operands, and running a generated, fused epilogue over an output tile.
 //
-// A matmul's `Body` holds the step's pointers and sizes, and has:
+// A GEMM's `Body` holds the step's pointers and sizes, and has:
 //   using Element;  static Body bind(const Binding&);  Matmul<Element> matmul() const;
-//   kVector, kRatio     a chunk is kVector columns of a result, made from kVector * kRatio of the product
+//   kVector, kRatio     a chunk is kVector columns of a result, from kVector * kRatio of the GEMM's output
 //   template <class Visit> void sections(Visit visit) const;
-// `sections` calls `visit(first chunk, end chunk, section)` for each result, and adds `DownColumns` for one
-// that lies so. `section(row, chunk)` issues the loads that do not depend on the product, and returns a
-// function that takes the product's row and finishes. The two halves let a thread keep several chunks' loads
-// in flight. It may also have:
-//   using Window;  Window window() const;      the product is a convolution (see conv/window.cuh)
-//   static float row_scale(float squares);     each row of `a` counts times this of its sum of squares. Only
-//                                              SkinnyGemm applies it; others go in RmsNormThen
-//                                              (gemm/rmsnorm_prologue.cuh)
+//
+// A section is the range of chunks that makes one result, such as q, k or v. `sections` calls `visit(first
+// chunk, end chunk, section)` for each, and adds `DownColumns` if the result is column-major. `section(row,
+// chunk)` issues the loads that do not depend on the GEMM, and returns a function that takes the row of the
+// GEMM's output and finishes. The two halves let a thread keep several chunks' loads in flight.
+//
+// It may also have:
+//   using Window;  Window window() const;      it is an implicit-GEMM convolution (conv/window.cuh)
+//   static float row_scale(float squares);     an RMSNorm of A: each row's scale, from its sum of squares.
+//                                              SkinnyGemm fuses it; other kernels go in RmsNormThen
 #pragma once
 
 #include <stitch/common/reduce.cuh>
@@ -30,7 +32,7 @@ struct Matrix {
   int64_t batch_stride = 0;
 };
 
-// [batch, m, k] times [batch, k, n].
+// A GEMM problem: A [batch, m, k] times B [batch, k, n].
 template <class T>
 struct Matmul {
   Matrix<const T> a, b;
@@ -42,9 +44,9 @@ struct Matmul {
 template <class Body>
 concept HasNorm = requires { &Body::row_scale; };
 
-// The part of the product that is at hand: `rows` by `kCols` from (`row`, `col`), with `data` at that corner.
+// A tile of the GEMM's output: `rows` by `kCols` from (`row`, `col`), with `data` at that corner.
 template <class T, int kWidth, class Index>
-struct ProductTile {
+struct OutputTile {
   static constexpr int kCols = kWidth;
   const T* data;
   Index pitch;
@@ -54,10 +56,10 @@ struct ProductTile {
   // These take a row of the tile.
   STITCH_DEVICE bool has(int own) const { return own < rows; }
   STITCH_DEVICE Index nearest_row(int own) const { return row + min_of(own, rows - 1); }
-  STITCH_DEVICE const T* product_of(int own) const { return data + own * pitch - col; }
+  STITCH_DEVICE const T* output_row(int own) const { return data + own * pitch - col; }
 };
 
-// Neighbouring threads take neighbouring chunks.
+// The epilogue of a row-major result: neighbouring threads take neighbouring chunks.
 template <int kInFlight, int kChunks, class Tile, class Index, class Section>
 STITCH_DEVICE void along_rows(const Tile& tile, Index tile_first, Index first, Index end, Section section,
                               int thread, int threads) {
@@ -70,17 +72,18 @@ STITCH_DEVICE void along_rows(const Tile& tile, Index tile_first, Index first, I
   };
   const auto finish = [&](unsigned item, const auto& rest) {
     if (const int row = item / kChunks; tile.has(row) && chunk_of(item) >= first && chunk_of(item) < end)
-      rest(tile.product_of(row));
+      rest(tile.output_row(row));
   };
   for (int item = thread; item < tile.rows * kChunks; item += kInFlight * threads) {
-    [&]<int... kTurn>(std::integer_sequence<int, kTurn...>) {
-      const decltype(start(0)) started[] = {start(item + kTurn * threads)...};
-      (finish(item + kTurn * threads, started[kTurn]), ...);
+    [&]<int... kIteration>(std::integer_sequence<int, kIteration...>) {
+      const decltype(start(0)) started[] = {start(item + kIteration * threads)...};
+      (finish(item + kIteration * threads, started[kIteration]), ...);
     }(std::make_integer_sequence<int, kInFlight>());
   }
 }
 
-// A warp writes one run of memory. A thread takes `kSpan` chunks of its row, which share their index sums.
+// The epilogue of a column-major result. A warp's stores are coalesced, and a thread takes `kSpan` chunks of
+// its row, which share their index arithmetic.
 template <int kSpan, int kBetween, int kChunks, class Tile, class Index, class Section>
 STITCH_DEVICE void down_columns(const Tile& tile, Index tile_first, Index first, Index end, Section section,
                                 int thread, int threads) {
@@ -90,11 +93,12 @@ STITCH_DEVICE void down_columns(const Tile& tile, Index tile_first, Index first,
     if (!tile.has(own_row)) continue;
     const Index row = assume_nonnegative<Index>(tile.nearest_row(own_row)), phase = item % kBetween;
     const Index base = assume_nonnegative<Index>((tile_first / Index(kGroup) + item / 32 % kGroups) * kGroup);
-    const auto* product = tile.product_of(own_row);
+    const auto* product = tile.output_row(own_row);
     if (base >= first && base + Index(kGroup) <= end) {
-      [&]<int... kTurn>(std::integer_sequence<int, kTurn...>) {
-        const decltype(section(row, base)) started[] = {section(row, base | kTurn * kBetween | phase)...};
-        (started[kTurn](product), ...);
+      [&]<int... kIteration>(std::integer_sequence<int, kIteration...>) {
+        const decltype(section(row, base)) started[] = {
+            section(row, base | kIteration * kBetween | phase)...};
+        (started[kIteration](product), ...);
       }(std::make_integer_sequence<int, kSpan>());
     } else if (first % kGroup != 0 || end % kGroup != 0) {
 #pragma unroll 1
@@ -105,12 +109,13 @@ STITCH_DEVICE void down_columns(const Tile& tile, Index tile_first, Index first,
   }
 }
 
-// A result runs down the columns, and `kChunks` lie between two of its rows.
+// Marks a result as column-major, with `kChunks` chunks between two of its rows.
 template <int kChunks>
 struct DownColumns {
   static constexpr int kBetweenRows = kChunks;
 };
 
+// Runs the epilogue on `tile`, as one of `threads`, with the loads of `kInFlight` chunks under way at once.
 template <int kInFlight, class Body, class Tile>
 STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, int threads) {
   using Index = typename Body::Index;
@@ -129,11 +134,13 @@ STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, 
   });
 }
 
+// The bytes of workspace that cuBLASLt gets.
 constexpr size_t kLibraryWorkspace = 32 << 20;
 
 enum class Activation { kNone, kRelu, kGeluTanh };
 
-// output = activation(scale * product + bias + residual), where `residual` is laid out as `output` is.
+// An epilogue that cuBLASLt has: output = activation(scale * A B + bias + residual), where `residual` is laid
+// out as `output` is.
 template <class T>
 struct LibraryEpilogue {
   Matrix<T> output;
@@ -143,15 +150,15 @@ struct LibraryEpilogue {
   Activation activation = Activation::kNone;
 };
 
-// Two blocks of a cluster may load half of one operand each, and share it.
+// TMA multicast in a 2-CTA cluster: each block loads half of that operand's tile, for both.
 enum class Multicast { kNone, kA, kB };
 
-// How the streaming matmul hands its tile to the epilogue. A large one is rounded first, as eager rounds its
-// product, since reading floats back would take longer than the epilogue's own work.
+// The type in which ClusterSplitKGemm stages its tile for the epilogue. A large one is rounded first, as
+// eager rounds its GEMM's output, since reading floats back would take longer than the epilogue's own work.
 template <class T, int kTileM, int kSplitK>
-using HeldProduct = std::conditional_t<kTileM >= 64 && kSplitK == 1, T, float>;
+using StagedOutput = std::conditional_t<kTileM >= 64 && kSplitK == 1, T, float>;
 
-// `Few` while the product has at most `kRows` rows, and `Many` above that.
+// Chooses a kernel at run time: `Few` while M is at most `kRows`, and `Many` above that.
 template <class Body, int kRows, class Few, class Many>
 class DispatchByRows : public Step {
  public:

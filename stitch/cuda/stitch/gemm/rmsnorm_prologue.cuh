@@ -1,5 +1,4 @@
-// Runs an RMS norm ahead of a matmul kernel that cannot apply it itself. The rows go to the workspace's
-// start.
+// RMSNorm as a kernel of its own, ahead of a GEMM that cannot fuse it. The rows go to the workspace's start.
 #pragma once
 
 #include <stitch/gemm/epilogue.cuh>
@@ -18,13 +17,13 @@ template <class Body, bool kAligned, class T>
 __global__ void __launch_bounds__(kNormBlock) norm_rows_kernel(const Matmul<T> matmul, T* normed) {
   pdl_launch_dependents_and_wait();
   const Team<kNormBlock, kNormBlock, true> team(matmul.m);
-  const int64_t step = matmul.a.transposed ? matmul.a.pitch : 1;
+  const int64_t stride = matmul.a.transposed ? matmul.a.pitch : 1;
   const T* row = matmul.a.data + team.row * (matmul.a.transposed ? 1 : matmul.a.pitch);
   const auto chunk = [&](int64_t at) {
     if constexpr (kAligned)
       return load<kNormVector>(row + at);
     else
-      return per_lane<kNormVector>([&](int lane) { return load(row + (at + lane) * step); });
+      return per_lane<kNormVector>([&](int lane) { return load(row + (at + lane) * stride); });
   };
   float squares = 0;
   for (int64_t at = team.rank * kNormVector; at < matmul.k; at += kNormBlock * kNormVector) {
@@ -37,7 +36,7 @@ __global__ void __launch_bounds__(kNormBlock) norm_rows_kernel(const Matmul<T> m
     store<kNormVector>(normed + team.row * matmul.k + at, chunk(at) * scale);
 }
 
-// The body that the matmul kernel gets. Its workspace follows the rows.
+// The body that the GEMM gets: A is the normalised rows, and its workspace follows them.
 template <class Body>
 struct Normed : Body {
   const typename Body::Element* normed_rows;
@@ -55,8 +54,8 @@ struct Normed : Body {
   }
 };
 
-// `Product` is a matmul step of `Normed<Body>`.
-template <class Body, bool kAligned, class Product>
+// `Gemm` is a GEMM step of `Normed<Body>`.
+template <class Body, bool kAligned, class Gemm>
 class RmsNormThen : public Step {
   using T = typename Body::Element;
 
@@ -66,19 +65,19 @@ class RmsNormThen : public Step {
     normed_ = static_cast<T*>(binding.workspace);
     Binding rest = binding;
     rest.workspace = static_cast<char*>(binding.workspace) + normed_rows_bytes(matmul_);
-    product_.prepare(rest);
+    gemm_.prepare(rest);
   }
 
   void launch(cudaStream_t stream) const override {
     launch_pdl(norm_rows_kernel<Body, kAligned, T>, {unsigned(matmul_.m), kNormBlock}, stream, matmul_,
                normed_);
-    product_.launch(stream);
+    gemm_.launch(stream);
   }
 
  private:
   Matmul<T> matmul_{};
   T* normed_ = nullptr;
-  Product product_;
+  Gemm gemm_;
 };
 
 }  // namespace stitch

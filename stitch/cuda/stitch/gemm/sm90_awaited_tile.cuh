@@ -1,5 +1,6 @@
-// For warps that only run an epilogue. They start it before the product is there, so that its own loads,
-// such as a residual's, are back by then.
+// An output tile that epilogue warps wait for on an mbarrier.
+//
+// They start before the GEMM has finished, so that their own loads, such as a residual's, are back by then.
 #pragma once
 
 #include <stitch/gemm/epilogue.cuh>
@@ -8,12 +9,12 @@
 namespace stitch::sm90 {
 
 template <int kCols, class Index>
-struct AwaitedTile : ProductTile<float, kCols, Index> {
-  const Barrier* ready;
+struct AwaitedTile : OutputTile<float, kCols, Index> {
+  const Mbarrier* ready;
 
-  STITCH_DEVICE const float* product_of(int own) const {
+  STITCH_DEVICE const float* output_row(int own) const {
     ready->wait(0);
-    return ProductTile<float, kCols, Index>::product_of(own);
+    return OutputTile<float, kCols, Index>::output_row(own);
   }
 };
 

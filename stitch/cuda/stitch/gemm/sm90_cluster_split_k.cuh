@@ -1,35 +1,39 @@
-// A matmul with few tiles, whose time goes into reading its weights. A cluster takes one tile, its blocks
-// divide the depth, and they add their float sums through distributed shared memory in a fixed order.
+// A non-persistent GEMM with cluster split-K for sm_90, for few tiles whose time goes into reading weights.
+//
+// A cluster takes one tile, and its blocks divide K. They reduce their float accumulators through distributed
+// shared memory, in a fixed order.
 #pragma once
 
 #include <stitch/gemm/sm90_main_loop.cuh>
 
 namespace stitch::sm90 {
 
-// Adds the other blocks' sums to this block's, in the `rows` rows from `own`.
+// The split-K reduction: adds the other blocks' partial sums to this block's, in the `rows` rows from `own`.
 template <class Loop, int kSplitK, int kPitch>
-STITCH_DEVICE void gather_sums(float (*own)[kPitch], int rows) {
+STITCH_DEVICE void reduce_split_k(float (*own)[kPitch], int rows) {
   constexpr int kQuads = Loop::kCols / 4;
   // A load from another block is slow, so several are issued before any is used.
-  constexpr int kTurns =
+  constexpr int kIterations =
       min_of(ceil_div(Loop::kRows / kSplitK * kQuads, Loop::kThreads), ceil_div(12, kSplitK));
-  const int side = cluster_rank() % Loop::kPair, items = rows * kQuads;
+  const int side = cluster_rank() % Loop::kMulticastBlocks, items = rows * kQuads;
   const auto quad = [&](int item) { return &own[item / kQuads][item % kQuads * 4]; };
-  for (int first = threadIdx.x; first < items; first += kTurns * Loop::kThreads) {
-    Vec<float, 4> parts[kTurns][kSplitK];
+  for (int first = threadIdx.x; first < items; first += kIterations * Loop::kThreads) {
+    Vec<float, 4> partials[kIterations][kSplitK];
 #pragma unroll
-    for (int i = 0; i < kTurns * kSplitK; ++i) {
-      const int item = first + i / kSplitK * Loop::kThreads, rank = i % kSplitK * Loop::kPair + side;
+    for (int i = 0; i < kIterations * kSplitK; ++i) {
+      const int item = first + i / kSplitK * Loop::kThreads,
+                rank = i % kSplitK * Loop::kMulticastBlocks + side;
       const float* from = quad(item < items ? item : first);
-      // Its own part is read as it will be written, so that no read through the cluster meets a write.
-      parts[i / kSplitK][i % kSplitK] = rank == cluster_rank() ? load<4>(from) : load_from_block(from, rank);
+      // Its own part is read as it will be written, so that no DSMEM read meets a write.
+      partials[i / kSplitK][i % kSplitK] = rank == cluster_rank() ? load<4>(from) : load_dsmem(from, rank);
     }
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
+    for (int iteration = 0; iteration < kIterations; ++iteration) {
 #pragma unroll
-      for (int part = 1; part < kSplitK; ++part) parts[turn][0] = parts[turn][0] + parts[turn][part];
-      if (first + turn * Loop::kThreads < items)
-        store<4>(quad(first + turn * Loop::kThreads), parts[turn][0]);
+      for (int split = 1; split < kSplitK; ++split)
+        partials[iteration][0] = partials[iteration][0] + partials[iteration][split];
+      if (first + iteration * Loop::kThreads < items)
+        store<4>(quad(first + iteration * Loop::kThreads), partials[iteration][0]);
     }
   }
 }
@@ -42,27 +46,28 @@ constexpr int kBlocksPerSm = max_of(
 template <class Body, class Loop, int kStages, int kSplitK, int kPrefetch>
 __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
     cluster_split_k_gemm_kernel(const __grid_constant__ typename Loop::Operands operands, const Body body) {
-  using Held = HeldProduct<typename Body::Element, Loop::kRows, kSplitK>;
-  constexpr int kCluster = kSplitK * Loop::kPair, kPitch = Loop::kCols + 8, kOwnRows = Loop::kRows / kSplitK;
-  static_assert(Loop::kRows * kPitch * sizeof(Held) <= sizeof(Loop::stages), "the sums reuse the stages");
-  Loop& loop = held_shared_storage<Loop>();
-  const auto sums = reinterpret_cast<Held(*)[kPitch]>(loop.stages);
+  using Staged = StagedOutput<typename Body::Element, Loop::kRows, kSplitK>;
+  constexpr int kCluster = kSplitK * Loop::kMulticastBlocks, kPitch = Loop::kCols + 8,
+                kOwnRows = Loop::kRows / kSplitK;
+  static_assert(Loop::kRows * kPitch * sizeof(Staged) <= sizeof(Loop::stages), "the sums reuse the stages");
+  Loop& loop = shared_storage_in_register<Loop>();
+  const auto sums = reinterpret_cast<Staged(*)[kPitch]>(loop.stages);
   const int warp = warp_index();
   if (threadIdx.x == 0) loop.init(operands);
-  publish_barriers<Loop::kPair == 2>();
+  fence_mbarrier_init_and_sync<Loop::kMulticastBlocks == 2>();
 
-  const int tile = blockIdx.x / kCluster, part = blockIdx.x % kCluster / Loop::kPair;
+  const int tile = blockIdx.x / kCluster, split = blockIdx.x % kCluster / Loop::kMulticastBlocks;
   const int down = ceil_div(operands.m, Loop::kPairRows);
-  const Work work = Loop::tile_of_pair(tile % down, tile / down, operands.k_tiles * part / kSplitK,
-                                       operands.k_tiles * (part + 1) / kSplitK);
+  const Work work = Loop::tile_of_pair(tile % down, tile / down, operands.k_tiles * split / kSplitK,
+                                       operands.k_tiles * (split + 1) / kSplitK);
   const int rows = min_of(Loop::kRows, operands.m - work.row);
   PipelineState<kStages> stage;
-  typename Loop::Sum sum = {};
+  typename Loop::Accumulator acc = {};
   const bool is_consumer = warp < 4 * Loop::kConsumers;
   if (is_consumer) {
     pdl_wait();
-    if (work.end_step > work.first_step)
-      loop.consume(sum, warp / 4, work.end_step - work.first_step, stage, [](int) {});
+    if (work.end_k_tile > work.first_k_tile)
+      loop.consume(acc, warp / 4, work.end_k_tile - work.first_k_tile, stage, [](int) {});
   } else {
     if (warp == 4 * Loop::kConsumers) loop.template produce_first<kPrefetch>(operands, work, stage);
     __syncwarp();
@@ -70,17 +75,17 @@ __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
   }
   // A barrier of the consumers alone would do, but after one compute-sanitizer overlooks the block's next.
   __syncthreads();
-  if (is_consumer) Loop::put(sums, sum, warp, rows);
+  if (is_consumer) Loop::store_tile(sums, acc, warp, rows);
 
-  const int first_row = part * kOwnRows, own_rows = min_of(kOwnRows, rows - first_row);
+  const int first_row = split * kOwnRows, own_rows = min_of(kOwnRows, rows - first_row);
   if constexpr (kSplitK > 1) {
     sync_cluster();
-    gather_sums<Loop, kSplitK>(sums + first_row, own_rows);
+    reduce_split_k<Loop, kSplitK>(sums + first_row, own_rows);
   }
   // No block may leave while another can still read its sums or signal its barriers.
   if constexpr (kCluster > 1) sync_cluster();
   __syncthreads();
-  using Tile = ProductTile<Held, Loop::kCols, typename Body::Index>;
+  using Tile = OutputTile<Staged, Loop::kCols, typename Body::Index>;
   constexpr int kInFlight = min_of(4, ceil_div(kOwnRows * Loop::kCols / Body::kVector, Loop::kThreads));
   run_epilogue<kInFlight>(body, Tile{sums[first_row], kPitch, work.row + first_row, work.col, own_rows},
                           threadIdx.x, Loop::kThreads);
@@ -90,7 +95,7 @@ template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast,
 class ClusterSplitKGemm : public Step {
   using Loop = MainLoop<typename Body::Element, kTileM, kTileN, kStages, kMulticast, WindowOf<Body>>;
   static constexpr size_t kSharedBytes = sizeof(Loop);
-  static constexpr unsigned kCluster = kSplitK * Loop::kPair;
+  static constexpr unsigned kCluster = kSplitK * Loop::kMulticastBlocks;
 
  public:
   void prepare(const Binding& binding) override {

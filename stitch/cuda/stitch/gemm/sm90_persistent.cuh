@@ -1,5 +1,7 @@
-// A matmul with many tiles. Each block stays on its SM and works through tiles. The consumers drop a finished
-// tile into shared memory and go straight on, while `kEpilogueWarps` other warps run its epilogue.
+// A persistent, warp-specialised GEMM for sm_90, for outputs of many tiles.
+//
+// Each block stays on its SM and works through tiles. The consumers store a finished tile in shared memory
+// and go straight on, while `kEpilogueWarps` other warps run its epilogue.
 #pragma once
 
 #include <stitch/gemm/sm90_main_loop.cuh>
@@ -10,8 +12,9 @@ namespace stitch::sm90 {
 template <class Loop, int kEpilogueWarps>
 constexpr int kPersistentThreads = Loop::kConsumers * kWarpgroup + 32 * (kEpilogueWarps + 1);
 
-// With two `kParts`, a tile is handed over half at a time, which leaves room for another stage.
-// The right half waits in the consumers' registers, rounded, until the next main loop is half done.
+// The kernel's shared memory. With two `kParts`, a tile is handed over half at a time, which leaves room for
+// another stage. The right half waits in the consumers' registers, rounded, until the next main loop is half
+// done.
 template <class Loop, int kParts>
 struct PersistentStorage {
   using T = typename Loop::Element;
@@ -22,24 +25,24 @@ struct PersistentStorage {
   static_assert(kParts == 1 || kIsHalf<T>);
 
   Loop loop;
-  alignas(16) Part product;
-  Pipeline<1> handover;
+  alignas(16) Part output;
+  Pipeline<1> epilogue_pipeline;
 
   // Where the last tile's right half goes, as no main loop follows.
   STITCH_DEVICE Part& spare() { return *reinterpret_cast<Part*>(loop.stages); }
 
-  STITCH_DEVICE static void put(Part& part, const uint32_t* words, int warp) {
-    Loop::template put_words<kCols>(part, words, warp);
+  STITCH_DEVICE static void store_tile(Part& part, const uint32_t* words, int warp) {
+    Loop::template store_packed<kCols>(part, words, warp);
   }
 };
 
-// Visits tiles down a band of `kGroupM` tile rows before moving right, so that those in flight share L2.
+// Grouped rasterisation: goes down `kGroupM` tile rows before moving right, so that tiles in flight share L2.
 template <class Loop, int kGroupM>
-struct TileOrder {
+struct TileScheduler {
   static constexpr int kPairsInGroup = ceil_div(kGroupM * Loop::kRows, Loop::kPairRows);
   int down, across, k_tiles;
 
-  STITCH_INLINE explicit TileOrder(const typename Loop::Operands& operands)
+  STITCH_INLINE explicit TileScheduler(const typename Loop::Operands& operands)
       : down(ceil_div(operands.m, Loop::kPairRows)),
         across(ceil_div(operands.n, Loop::kPairCols)),
         k_tiles(operands.k_tiles) {}
@@ -59,79 +62,80 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
   using T = typename Loop::Element;
   using Storage = PersistentStorage<Loop, kParts>;
   constexpr int kConsumerWarps = 4 * Loop::kConsumers, kProducerWarp = kConsumerWarps + kEpilogueWarps;
-  constexpr bool kMovesRegisters = kParts == 2 && Loop::kConsumers == 2;
-  static_assert(kEpilogueWarps % 4 == 3 && (kEpilogueWarps == 3 || !kMovesRegisters));
-  Storage& shared = held_shared_storage<Storage>();
+  constexpr bool kUsesSetmaxnreg = kParts == 2 && Loop::kConsumers == 2;
+  static_assert(kEpilogueWarps % 4 == 3 && (kEpilogueWarps == 3 || !kUsesSetmaxnreg));
+  Storage& shared = shared_storage_in_register<Storage>();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     shared.loop.init(operands);
-    shared.handover.init(32 * kConsumerWarps, 32 * kEpilogueWarps);
+    shared.epilogue_pipeline.init(32 * kConsumerWarps, 32 * kEpilogueWarps);
   }
-  publish_barriers<Loop::kPair == 2>();
+  fence_mbarrier_init_and_sync<Loop::kMulticastBlocks == 2>();
 
-  const TileOrder<Loop, kGroupM> tiles(operands);
-  const int first = blockIdx.x / Loop::kPair, stride = gridDim.x / Loop::kPair;
+  const TileScheduler<Loop, kGroupM> tiles(operands);
+  const int first = blockIdx.x / Loop::kMulticastBlocks, stride = gridDim.x / Loop::kMulticastBlocks;
   const int last = first + (tiles.count() - 1 - first) / stride * stride;
-  typename Loop::Position stage;
-  PipelineState<1> handover;
+  typename Loop::State stage;
+  PipelineState<1> epilogue_state;
   const auto finish = [&](const typename Storage::Part& held, int index, int part, int thread, int threads) {
     const Work work = tiles[index];
-    const ProductTile<T, Storage::kCols, typename Body::Index> tile{
+    const OutputTile<T, Storage::kCols, typename Body::Index> tile{
         held[0], Storage::kPitch, work.row, work.col + part * Storage::kCols,
         min_of(Loop::kRows, operands.m - work.row)};
-    run_epilogue<kEpilogueWarps == 3 ? 4 - kMovesRegisters : 2>(body, tile, thread, threads);
+    run_epilogue<kEpilogueWarps == 3 ? 4 - kUsesSetmaxnreg : 2>(body, tile, thread, threads);
   };
   // Nothing is left to hide the last epilogue behind, so the consumers help with it.
-  const auto wind_up = [&] {
+  const auto finish_last_tile = [&] {
     if (warp != kProducerWarp) {
-      shared.handover.consumer_wait(handover);
+      shared.epilogue_pipeline.consumer_wait(epilogue_state);
 #pragma unroll 1
       for (int part = 0; part < kParts; ++part)
-        finish(part ? shared.spare() : shared.product, last, part, threadIdx.x, 32 * kProducerWarp);
+        finish(part ? shared.spare() : shared.output, last, part, threadIdx.x, 32 * kProducerWarp);
     }
-    if constexpr (Loop::kPair == 2) leave_with_cluster();
+    if constexpr (Loop::kMulticastBlocks == 2) sync_cluster_before_exit();
   };
 
   if (warp < kConsumerWarps) {
-    if constexpr (kMovesRegisters) grow_registers<200>();
+    if constexpr (kUsesSetmaxnreg) setmaxnreg_inc<200>();
     pdl_wait();
     uint32_t words[Loop::kCols / 4];
     const uint32_t* right_half = words + Loop::kCols / 8;
     for (int index = first; index <= last; index += stride) {
-      typename Loop::Sum sum;
-      shared.loop.consume(sum, warp / 4, operands.k_tiles, stage, [&](int step) {
-        if (kParts == 1 || index == first || step != operands.k_tiles / 2) return;
-        shared.handover.producer_acquire(handover);
-        Storage::put(shared.product, right_half, warp);
-        shared.handover.full[0].arrive();
-        handover.advance();
+      typename Loop::Accumulator acc;
+      shared.loop.consume(acc, warp / 4, operands.k_tiles, stage, [&](int k_tile) {
+        if (kParts == 1 || index == first || k_tile != operands.k_tiles / 2) return;
+        shared.epilogue_pipeline.producer_acquire(epilogue_state);
+        Storage::store_tile(shared.output, right_half, warp);
+        shared.epilogue_pipeline.full[0].arrive();
+        epilogue_state.advance();
       });
-      shared.handover.producer_acquire(handover);
+      shared.epilogue_pipeline.producer_acquire(epilogue_state);
       if constexpr (Loop::kSwapAB) {
-        Loop::put_swapped(shared.product, sum, warp);
+        Loop::store_swapped(shared.output, acc, warp);
       } else if constexpr (kIsHalf<T>) {
-        pack_fragment<T>(words, sum);
-        Storage::put(shared.product, words, warp);
+        pack_fragment<T>(words, acc);
+        Storage::store_tile(shared.output, words, warp);
       } else {
-        Loop::put(shared.product, sum, warp, Loop::kRows);
+        Loop::store_tile(shared.output, acc, warp, Loop::kRows);
       }
       if (kParts == 2 && index == last) {
         Loop::sync_consumers();
-        Storage::put(shared.spare(), right_half, warp);
+        Storage::store_tile(shared.spare(), right_half, warp);
       }
-      shared.handover.full[0].arrive();
-      if (index < last) handover.advance();
+      shared.epilogue_pipeline.full[0].arrive();
+      if (index < last) epilogue_state.advance();
     }
-    wind_up();
+    finish_last_tile();
   } else {
-    if constexpr (kMovesRegisters) shrink_registers<104>();
+    if constexpr (kUsesSetmaxnreg) setmaxnreg_dec<104>();
     if (warp != kProducerWarp) {
       pdl_wait();
-      for (int turn = 0; turn < (last - first) / stride * kParts; ++turn, handover.advance()) {
-        shared.handover.consumer_wait(handover);
-        finish(shared.product, first + turn / kParts * stride, turn % kParts,
+      for (int iteration = 0; iteration < (last - first) / stride * kParts;
+           ++iteration, epilogue_state.advance()) {
+        shared.epilogue_pipeline.consumer_wait(epilogue_state);
+        finish(shared.output, first + iteration / kParts * stride, iteration % kParts,
                threadIdx.x - 32 * kConsumerWarps, 32 * kEpilogueWarps);
-        shared.handover.empty[0].arrive();
+        shared.epilogue_pipeline.empty[0].arrive();
       }
     } else {
       shared.loop.produce_first(operands, tiles[first], stage);
@@ -139,7 +143,7 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
         shared.loop.produce(operands, tiles[index], stage);
     }
     __syncwarp();
-    wind_up();
+    finish_last_tile();
   }
 }
 
@@ -155,14 +159,15 @@ class PersistentStep : public Step {
     if (matmul.m == 0 || matmul.n == 0) return;
     operands_ = Loop::describe(matmul, window_of(body_));
     blocks_ =
-        min_of(TileOrder<Loop, kGroupM>(operands_).count(), binding.sm_count / Loop::kPair) * Loop::kPair;
+        min_of(TileScheduler<Loop, kGroupM>(operands_).count(), binding.sm_count / Loop::kMulticastBlocks) *
+        Loop::kMulticastBlocks;
     allow_shared_bytes(persistent_gemm_kernel<Body, Loop, kGroupM, kParts, kEpilogueWarps>, kSharedBytes);
   }
 
   void launch(cudaStream_t stream) const override {
     launch_pdl(persistent_gemm_kernel<Body, Loop, kGroupM, kParts, kEpilogueWarps>,
-               {blocks_, kPersistentThreads<Loop, kEpilogueWarps>, kSharedBytes, Loop::kPair}, stream,
-               operands_, body_);
+               {blocks_, kPersistentThreads<Loop, kEpilogueWarps>, kSharedBytes, Loop::kMulticastBlocks},
+               stream, operands_, body_);
   }
 
  private:

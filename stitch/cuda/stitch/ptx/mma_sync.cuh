@@ -1,7 +1,7 @@
-// Warp-level tensor-core pieces, from sm_80 on.
+// Warp-level tensor-core instructions, from sm_80 on: mma.sync, ldmatrix and cp.async.
 //
-// In an accumulator, element `4 * j + 2 * half + e` of a thread is at row `lane / 4 + 8 * half` and
-// column `8 * j + 2 * (lane % 4) + e`. That holds for mma.sync and, warp by warp, for wgmma.
+// In an accumulator, element `4 * j + 2 * half + e` of a thread is at row `lane / 4 + 8 * half` and column `8
+// * j + 2 * (lane % 4) + e`. That holds for mma.sync and, warp by warp, for wgmma.
 #pragma once
 
 #include <stitch/common/vec.cuh>
@@ -12,7 +12,7 @@ STITCH_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-// The tensor cores would truncate.
+// Rounds to the nearest TF32, where the tensor cores would truncate.
 STITCH_DEVICE uint32_t round_to_tf32(float value) {
   uint32_t word;
 #if STITCH_ARCH >= 90
@@ -29,13 +29,13 @@ STITCH_DEVICE uint32_t operand(uint32_t word) {
   return kIsHalf<T> ? word : round_to_tf32(__uint_as_float(word));
 }
 
-// Adds to a 16 by 8 accumulator a product that is 32 bytes deep. Floats are multiplied as TF32.
+// mma.sync m16n8: adds 32 bytes of K to the accumulator. Floats are multiplied as TF32.
 template <class T>
-STITCH_DEVICE void mma(float* sum, const uint32_t* a, uint32_t b0, uint32_t b1) {
+STITCH_DEVICE void mma(float* acc, const uint32_t* a, uint32_t b0, uint32_t b1) {
 #define STITCH_MMA(shape, type)                                             \
   asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type      \
                ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])     \
+               : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])     \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, bf16>)
     STITCH_MMA("m16n8k16", "bf16");
@@ -46,7 +46,7 @@ STITCH_DEVICE void mma(float* sum, const uint32_t* a, uint32_t b0, uint32_t b1) 
 #undef STITCH_MMA
 }
 
-// Four 8 by 8 matrices. Lane `8 * i + r` gives the address of row `r` of matrix `i`.
+// Loads four 8 by 8 matrices. Lane `8 * i + r` gives the address of row `r` of matrix `i`.
 template <bool kTransposed>
 STITCH_DEVICE void ldmatrix_x4(uint32_t (&words)[4], const void* row) {
 #define STITCH_LDMATRIX(mode)                                                          \

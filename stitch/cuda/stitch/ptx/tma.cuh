@@ -1,5 +1,7 @@
-// The copy engine. Every tile is 128 bytes wide and swizzled, as wgmma reads it; past a tensor's edge it is
-// zero.
+// TMA, the Tensor Memory Accelerator of sm_90: tensor maps and tiled loads into shared memory.
+//
+// Every tile is 128 bytes wide with the 128-byte swizzle, as wgmma reads it. Out of bounds it is filled with
+// zeros.
 #pragma once
 
 #include <cuda.h>
@@ -12,11 +14,12 @@ constexpr int kTileRowBytes = 128;
 template <class T>
 constexpr int kTileRowElements = kTileRowBytes / sizeof(T);
 
-// As TF32 the engine rounds each float, where the tensor cores would truncate it.
+// As TFLOAT32, TMA rounds each float, where the tensor cores would truncate it.
 template <class T>
-constexpr auto kMapType = sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+constexpr auto kTensorMapType =
+    sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
 
-// Asked of the runtime, so that the library needs no link to the driver.
+// A function of the driver API, got through the runtime so that the library needs no link to libcuda.
 template <class Function>
 Function* driver_function(const char* name) {
   void* function = nullptr;
@@ -24,32 +27,33 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
-// `extents` runs from the contiguous dimension outwards, and `strides`, in elements, starts with the second.
+// A tiled tensor map. `extents` runs from the contiguous dimension outwards, and `strides`, in elements,
+// starts with the second.
 template <class T, int kRank>
 CUtensorMap tensor_map(const T* data, const int64_t (&extents)[kRank], const int64_t (&strides)[kRank - 1],
                        int tile_rows) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   cuuint64_t sizes[kRank], pitches[kRank - 1];
-  cuuint32_t box[kRank], steps[kRank];
+  cuuint32_t box[kRank], element_strides[kRank];
   for (int dim = 0; dim < kRank; ++dim) {
     sizes[dim] = extents[dim];
     if (dim > 0) pitches[dim - 1] = max_of(strides[dim - 1] * sizeof(T), size_t(16));
     box[dim] = dim == 0 ? kTileRowElements<T> : dim == 1 ? tile_rows : 1;
-    steps[dim] = 1;
+    element_strides[dim] = 1;
   }
   CUtensorMap map;
-  const CUresult status = encode(&map, kMapType<T>, kRank, const_cast<T*>(data), sizes, pitches, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  const CUresult status = encode(&map, kTensorMapType<T>, kRank, const_cast<T*>(data), sizes, pitches, box,
+                                 element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw Error("cuTensorMapEncodeTiled", status);
   return map;
 }
 
-STITCH_DEVICE void prefetch_map(const CUtensorMap& map) {
+STITCH_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Data that is read once should not push out of L2 data that is read again.
+// An L2 cache policy for data that is read once, and should not evict data that is read again.
 STITCH_DEVICE uint64_t evict_first() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -63,7 +67,7 @@ STITCH_DEVICE uint64_t evict_first() {
                "l"(&map), "r"(full.address()), "r"(col), "r"(row)__VA_OPT__(, ) __VA_ARGS__            \
                : "memory")
 
-STITCH_DEVICE void tma_load(void* to, const CUtensorMap& map, Barrier& full, int col, int row,
+STITCH_DEVICE void tma_load(void* to, const CUtensorMap& map, Mbarrier& full, int col, int row,
                             bool read_once) {
   if (read_once)
     STITCH_TMA_LOAD(".L2::cache_hint", ", %5", "l"(evict_first()));
@@ -71,8 +75,8 @@ STITCH_DEVICE void tma_load(void* to, const CUtensorMap& map, Barrier& full, int
     STITCH_TMA_LOAD("", "");
 }
 
-// To the same place, and the same barrier, in each block of the cluster that has a bit in `blocks`.
-STITCH_DEVICE void tma_load_multicast(void* to, const CUtensorMap& map, Barrier& full, int col, int row,
+// TMA multicast: to the same address and mbarrier in each block of the cluster that has a bit in `blocks`.
+STITCH_DEVICE void tma_load_multicast(void* to, const CUtensorMap& map, Mbarrier& full, int col, int row,
                                       bool read_once, uint16_t blocks) {
   if (read_once)
     STITCH_TMA_LOAD(".multicast::cluster.L2::cache_hint", ", %5, %6", "h"(blocks), "l"(evict_first()));
@@ -81,7 +85,7 @@ STITCH_DEVICE void tma_load_multicast(void* to, const CUtensorMap& map, Barrier&
 }
 #undef STITCH_TMA_LOAD
 
-STITCH_DEVICE void tma_load(void* to, const CUtensorMap& map, Barrier& full, int col, int row, int head,
+STITCH_DEVICE void tma_load(void* to, const CUtensorMap& map, Mbarrier& full, int col, int row, int head,
                             int batch) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

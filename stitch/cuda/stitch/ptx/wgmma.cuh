@@ -1,16 +1,18 @@
-// Warpgroup matmul: 64 rows by N columns by 32 bytes of depth, summed in float registers (see
-// ptx/mma_sync.cuh).
+// wgmma, the warpgroup MMA of sm_90: m64nN over 32 bytes of K, with a float accumulator in registers.
+//
+// ptx/mma_sync.cuh gives the accumulator's layout.
 #pragma once
 
 #include <stitch/ptx/tma.cuh>
 
 namespace stitch::sm90 {
 
-// Describes a swizzled tile in shared memory. Adding `bytes / 16` moves it along.
-// `slab_bytes` is how far apart its 128-byte-wide slabs lie, and matters only when it is read transposed.
-STITCH_DEVICE uint64_t tile_descriptor(const void* tile, int slab_bytes = 16) {
+// The matrix descriptor of a 128-byte-swizzled tile in shared memory. Adding `bytes / 16` advances it.
+// `k_block_bytes` is the leading byte offset between its 128-byte-wide blocks, which only an MN-major operand
+// uses.
+STITCH_DEVICE uint64_t smem_descriptor(const void* tile, int k_block_bytes = 16) {
   constexpr uint64_t kEightRows = 8 * kTileRowBytes / 16, kSwizzle128 = 1;
-  return (shared_address(tile) & 0x3ffff) / 16 | uint64_t(slab_bytes / 16) << 16 | kEightRows << 32 |
+  return (shared_address(tile) & 0x3ffff) / 16 | uint64_t(k_block_bytes / 16) << 16 | kEightRows << 32 |
          kSwizzle128 << 62;
 }
 
@@ -55,28 +57,28 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
   STITCH_SLOTS_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
 #define STITCH_SLOTS_128 \
   STITCH_SLOTS_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define STITCH_SUM_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
-#define STITCH_SUM_8(i) STITCH_SUM_4(i), STITCH_SUM_4(i + 4)
-#define STITCH_SUM_16(i) STITCH_SUM_8(i), STITCH_SUM_8(i + 8)
-#define STITCH_SUM_32(i) STITCH_SUM_16(i), STITCH_SUM_16(i + 16)
-#define STITCH_SUM_48(i) STITCH_SUM_32(i), STITCH_SUM_16(i + 32)
-#define STITCH_SUM_64(i) STITCH_SUM_32(i), STITCH_SUM_32(i + 32)
-#define STITCH_SUM_96(i) STITCH_SUM_64(i), STITCH_SUM_32(i + 64)
-#define STITCH_SUM_128(i) STITCH_SUM_64(i), STITCH_SUM_64(i + 64)
+#define STITCH_ACC_4(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
+#define STITCH_ACC_8(i) STITCH_ACC_4(i), STITCH_ACC_4(i + 4)
+#define STITCH_ACC_16(i) STITCH_ACC_8(i), STITCH_ACC_8(i + 8)
+#define STITCH_ACC_32(i) STITCH_ACC_16(i), STITCH_ACC_16(i + 16)
+#define STITCH_ACC_48(i) STITCH_ACC_32(i), STITCH_ACC_16(i + 32)
+#define STITCH_ACC_64(i) STITCH_ACC_32(i), STITCH_ACC_32(i + 32)
+#define STITCH_ACC_96(i) STITCH_ACC_64(i), STITCH_ACC_32(i + 64)
+#define STITCH_ACC_128(i) STITCH_ACC_64(i), STITCH_ACC_64(i + 64)
 
 #define STITCH_WGMMA(n, count, types, flag, operands, ...)                                                  \
   asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, %" #flag                                             \
                ", 0;\n"                                                                                     \
                "wgmma.mma_async.sync.aligned.m64n" #n types " {" STITCH_SLOTS_##count "}, " operands ";\n}" \
-               : STITCH_SUM_##count(0)                                                                      \
+               : STITCH_ACC_##count(0)                                                                      \
                : "r"(int(accumulate)), __VA_ARGS__)
 
-// `wgmma` takes A [64, depth] and B [N, depth] from shared memory.
-// `wgmma_from_registers` takes A as four words and B as [depth, N]. p0 to p5 number the operands after the
-// sum. `wgmma_held` takes A as four words and B as [N, depth], the only order that TF32 has.
+// `wgmma_ss` takes A [64, K] and B [N, K] from shared memory. The other two take A from four registers:
+// `wgmma_rs_mn_major` with B as [K, N], and `wgmma_rs` with B as [N, K], the only order that TF32 has. p0 to
+// p5 number the asm operands after the accumulator.
 #define STITCH_DEFINE_WGMMA(n, count, p0, p1, p2, p3, p4, p5)                                                \
   template <class T>                                                                                         \
-  STITCH_DEVICE void wgmma(float (&sum)[count], uint64_t a, uint64_t b, bool accumulate) {                   \
+  STITCH_DEVICE void wgmma_ss(float (&acc)[count], uint64_t a, uint64_t b, bool accumulate) {                \
     if constexpr (std::is_same_v<T, bf16>)                                                                   \
       STITCH_WGMMA(n, count, "k16.f32.bf16.bf16", p0, "%" #p1 ", %" #p2 ", keep, 1, 1, 0, 0", "l"(a),        \
                    "l"(b));                                                                                  \
@@ -86,8 +88,8 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
       STITCH_WGMMA(n, count, "k8.f32.tf32.tf32", p0, "%" #p1 ", %" #p2 ", keep, 1, 1", "l"(a), "l"(b));      \
   }                                                                                                          \
   template <class T>                                                                                         \
-  STITCH_DEVICE void wgmma_from_registers(float (&sum)[count], const uint32_t* a, uint64_t b,                \
-                                          bool accumulate) {                                                 \
+  STITCH_DEVICE void wgmma_rs_mn_major(float (&acc)[count], const uint32_t* a, uint64_t b,                   \
+                                       bool accumulate) {                                                    \
     if constexpr (std::is_same_v<T, bf16>)                                                                   \
       STITCH_WGMMA(n, count, "k16.f32.bf16.bf16", p0,                                                        \
                    "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 1", "r"(a[0]), "r"(a[1]),   \
@@ -98,7 +100,7 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
                    "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
   }                                                                                                          \
   template <class T>                                                                                         \
-  STITCH_DEVICE void wgmma_held(float (&sum)[count], const uint32_t* a, uint64_t b, bool accumulate) {       \
+  STITCH_DEVICE void wgmma_rs(float (&acc)[count], const uint32_t* a, uint64_t b, bool accumulate) {         \
     if constexpr (std::is_same_v<T, bf16>)                                                                   \
       STITCH_WGMMA(n, count, "k16.f32.bf16.bf16", p0,                                                        \
                    "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 0", "r"(a[0]), "r"(a[1]),   \

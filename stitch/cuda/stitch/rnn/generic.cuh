@@ -1,4 +1,4 @@
-// One direction of a recurrent layer, or of a stack of them, in one launch. A block takes one sequence.
+// An RNN, GRU or LSTM on CUDA cores: one direction of a layer or a stack in one launch, a block a sequence.
 //
 // Its `Body` has kCell, kHidden, kLayers, kReverse, kWeightsAreFixed, `using Real`, batch(), steps(), and:
 //   projected(step, sequence, row);  initial(sequence, unit);  weight(row, unit);  bias(row)
@@ -28,7 +28,8 @@ struct ExactSigmoid {
   }
 };
 
-// Moves one unit on by a step. `from_input(gate)` and `from_state(gate)` are its two projections.
+// The cell: advances one hidden unit by a time step. `from_input(gate)` and `from_state(gate)` are its two
+// projections.
 template <Cell kCell, class Real, class FromInput, class FromState, class Sigmoid = ExactSigmoid>
 STITCH_DEVICE void advance_cell(Real& h, Real& c, FromInput from_input, FromState from_state,
                                 Sigmoid sigmoid = {}) {
@@ -44,24 +45,26 @@ STITCH_DEVICE void advance_cell(Real& h, Real& c, FromInput from_input, FromStat
   }
 }
 
-// `kTeam` neighbouring threads, a warp at most, share each row of the weights.
-template <class Body, int kBlock, int kTeam>
+// `kThreadsPerRow` neighbouring threads, a warp at most, share each row of the weights.
+template <class Body, int kBlock, int kThreadsPerRow>
 struct RecurrentBlock {
   using Real = typename Body::Real;
   static constexpr int kHidden = Body::kHidden, kRows = kGates<Body::kCell> * kHidden;
   static constexpr bool kHasC = Body::kCell == Cell::kLstm;
 
-  Real h[kHidden], c[kHidden], recalled[kRows], projected[Body::kLayers > 1 ? kRows : 1];
+  Real h[kHidden], c[kHidden], from_hidden[kRows], projected[Body::kLayers > 1 ? kRows : 1];
 
   template <class Term, class Bias>
   STITCH_DEVICE static void multiply(Real* sums, Term term, Bias bias) {
-    for (int first = 0; first < kRows; first += kBlock / kTeam) {
-      const int row = min_of(first + int(threadIdx.x) / kTeam, kRows - 1);
+    for (int first = 0; first < kRows; first += kBlock / kThreadsPerRow) {
+      const int row = min_of(first + int(threadIdx.x) / kThreadsPerRow, kRows - 1);
       Real sum = 0;
 #pragma unroll 8
-      for (int unit = threadIdx.x % kTeam; unit < kHidden; unit += kTeam) sum += term(row, unit);
-      for (int distance = 1; distance < kTeam; distance *= 2) sum += shuffle_xor(sum, distance);
-      if (threadIdx.x % kTeam == 0 && first + threadIdx.x / kTeam < kRows) sums[row] = sum + bias(row);
+      for (int unit = threadIdx.x % kThreadsPerRow; unit < kHidden; unit += kThreadsPerRow)
+        sum += term(row, unit);
+      for (int distance = 1; distance < kThreadsPerRow; distance *= 2) sum += shuffle_xor(sum, distance);
+      if (threadIdx.x % kThreadsPerRow == 0 && first + threadIdx.x / kThreadsPerRow < kRows)
+        sums[row] = sum + bias(row);
     }
   }
 
@@ -75,7 +78,7 @@ struct RecurrentBlock {
       const int step = Body::kReverse ? body.steps() - 1 - count : count;
       __syncthreads();
       multiply(
-          recalled, [&](int row, int unit) { return body.weight(first_row + row, unit) * h[unit]; },
+          from_hidden, [&](int row, int unit) { return body.weight(first_row + row, unit) * h[unit]; },
           [&](int row) { return body.bias(first_row + row); });
       if constexpr (Body::kLayers > 1) {
         const auto term = [&](int row, int unit) {
@@ -92,7 +95,7 @@ struct RecurrentBlock {
           return Body::kLayers > 1 && layer > 0 ? projected[row] : body.projected(step, sequence, row);
         };
         advance_cell<Body::kCell>(h[unit], c[unit], from_input,
-                                  [&](int gate) { return recalled[gate * kHidden + unit]; });
+                                  [&](int gate) { return from_hidden[gate * kHidden + unit]; });
         body.write(step, sequence, first_unit + unit, h[unit]);
         if constexpr (kHasC) body.write(step, sequence, first_unit + kHidden + unit, c[unit]);
       }
@@ -112,9 +115,9 @@ __global__ void __launch_bounds__(kBlock) recurrent_kernel(const Body body, Bloc
   for (int layer = 0; layer < Body::kLayers; ++layer) block->run(body, blockIdx.x, layer);
 }
 
-template <class Body, int kBlock, int kTeam>
+template <class Body, int kBlock, int kThreadsPerRow>
 class RecurrentStep : public Step {
-  using Block = RecurrentBlock<Body, kBlock, kTeam>;
+  using Block = RecurrentBlock<Body, kBlock, kThreadsPerRow>;
   static constexpr size_t kSharedBytes = kSpillsState<Block> ? 0 : sizeof(Block);
 
  public:

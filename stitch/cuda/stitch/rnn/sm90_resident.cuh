@@ -1,8 +1,10 @@
-// A recurrent layer whose weights stay in registers. A cluster takes one sequence, and its blocks divide the
-// hidden units. After each step a unit's new state goes straight into every block's shared memory.
+// A persistent RNN for sm_90, whose weights stay in registers.
 //
-// Two buffers of state are enough. A warp sends step t + 1 only after all of step t has arrived, which every
-// warp of the cluster sent after it had read step t - 1.
+// A cluster takes one sequence, and its blocks divide the hidden units. After each time step a unit's new
+// state goes straight into every block's shared memory.
+//
+// Double buffering is enough. A warp sends step t + 1 only after all of step t has arrived, which every warp
+// of the cluster sent after it had read step t - 1.
 #pragma once
 
 #include <stitch/ptx/mbarrier.cuh>
@@ -10,24 +12,27 @@
 
 namespace stitch::sm90 {
 
-// `kTeam` neighbouring threads share a unit: each holds every `kTeam`-th run of four of its weights.
-template <class Body, int kCluster, int kTeam>
+// `kThreadsPerRow` neighbouring threads share a unit: each holds every `kThreadsPerRow`-th run of four of its
+// weights.
+template <class Body, int kCluster, int kThreadsPerRow>
 struct ResidentLayer {
   static constexpr int kHidden = Body::kHidden, kGateCount = kGates<Body::kCell>;
-  static constexpr int kUnits = ceil_div(kHidden, kCluster), kThreads = ceil_div(kUnits * kTeam, 32) * 32;
-  static constexpr int kRuns = ceil_div(kHidden, 4 * kTeam);
-  static_assert(kCluster <= kTeam && (kCluster - 1) * kUnits < kHidden, "every block must own a unit");
+  static constexpr int kUnits = ceil_div(kHidden, kCluster),
+                       kThreads = ceil_div(kUnits * kThreadsPerRow, 32) * 32;
+  static constexpr int kVectors = ceil_div(kHidden, 4 * kThreadsPerRow);
+  static_assert(kCluster <= kThreadsPerRow && (kCluster - 1) * kUnits < kHidden,
+                "every block must own a unit");
 
-  alignas(16) float h[2][kRuns * 4 * kTeam];
-  Barrier arrived[2];
+  alignas(16) float h[2][kVectors * 4 * kThreadsPerRow];
+  Mbarrier arrived[2];
 
   STITCH_DEVICE void start(const Body& body, int sequence) {
-    for (int unit = threadIdx.x; unit < kRuns * 4 * kTeam; unit += kThreads) {
+    for (int unit = threadIdx.x; unit < kVectors * 4 * kThreadsPerRow; unit += kThreads) {
       h[0][unit] = unit < kHidden ? body.initial(sequence, unit) : 0;
       h[1][unit] = 0;
     }
     if (threadIdx.x == 0) {
-      for (Barrier& barrier : arrived) {
+      for (Mbarrier& barrier : arrived) {
         barrier.init(1);
         barrier.arrive_expect_tx(kHidden * sizeof(float));
       }
@@ -37,20 +42,20 @@ struct ResidentLayer {
   }
 
   STITCH_DEVICE void run(const Body& body, int sequence) {
-    const int rank = threadIdx.x % kTeam, first = cluster_rank() * kUnits,
+    const int rank = threadIdx.x % kThreadsPerRow, first = cluster_rank() * kUnits,
               end = min_of(first + kUnits, kHidden);
     // Nobody waits for a warp with no unit, so it could not follow the barriers' phases.
-    if (first + int(threadIdx.x) / 32 * (32 / kTeam) >= end) return;
-    const bool live = first + int(threadIdx.x) / kTeam < end;
-    const int unit = min_of(first + int(threadIdx.x) / kTeam, end - 1), steps = body.steps();
+    if (first + int(threadIdx.x) / 32 * (32 / kThreadsPerRow) >= end) return;
+    const bool live = first + int(threadIdx.x) / kThreadsPerRow < end;
+    const int unit = min_of(first + int(threadIdx.x) / kThreadsPerRow, end - 1), steps = body.steps();
     const auto step_of = [&](int count) { return Body::kReverse ? steps - 1 - count : count; };
 
-    float weights[kGateCount][4 * kRuns], bias[kGateCount], next[kGateCount];
+    float weights[kGateCount][4 * kVectors], bias[kGateCount], next[kGateCount];
 #pragma unroll
     for (int gate = 0; gate < kGateCount; ++gate) {
 #pragma unroll
-      for (int i = 0; i < 4 * kRuns; ++i) {
-        const int from = (i / 4 * kTeam + rank) * 4 + i % 4;
+      for (int i = 0; i < 4 * kVectors; ++i) {
+        const int from = (i / 4 * kThreadsPerRow + rank) * 4 + i % 4;
         weights[gate][i] = from < kHidden ? body.weight(gate * kHidden + unit, from) : 0;
       }
       bias[gate] = body.bias(gate * kHidden + unit);
@@ -70,25 +75,25 @@ struct ResidentLayer {
         if (threadIdx.x == 0) arrived[count % 2].arrive_expect_tx(kHidden * sizeof(float));
       }
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        const auto state = load<4>(&h[count % 2][(run * kTeam + rank) * 4]);
+      for (int run = 0; run < kVectors; ++run) {
+        const auto state = load<4>(&h[count % 2][(run * kThreadsPerRow + rank) * 4]);
 #pragma unroll
         for (int i = 0; i < 4 * kGateCount; ++i)
           sums[i / 4][i % 2] += weights[i / 4][4 * run + i % 4] * state[i % 4];
       }
-      float recalled[kGateCount];
+      float from_hidden[kGateCount];
 #pragma unroll
       for (int gate = 0; gate < kGateCount; ++gate) {
-        recalled[gate] = sums[gate][0] + sums[gate][1];
+        from_hidden[gate] = sums[gate][0] + sums[gate][1];
 #pragma unroll
-        for (int distance = 1; distance < kTeam; distance *= 2)
-          recalled[gate] += shuffle_xor(recalled[gate], distance);
+        for (int distance = 1; distance < kThreadsPerRow; distance *= 2)
+          from_hidden[gate] += shuffle_xor(from_hidden[gate], distance);
       }
       advance_cell<Body::kCell>(
           own, c, [&](int gate) { return projected[gate]; },
-          [&](int gate) { return recalled[gate] + bias[gate]; });
+          [&](int gate) { return from_hidden[gate] + bias[gate]; });
       if (live && rank < kCluster && count + 1 < steps)
-        send_to_block(&h[(count + 1) % 2][unit], own, arrived[(count + 1) % 2], rank);
+        st_async(&h[(count + 1) % 2][unit], own, arrived[(count + 1) % 2], rank);
       if (live && rank == 0) body.write(step_of(count), sequence, unit, own);
       if (live && rank == 1 && Body::kCell == Cell::kLstm)
         body.write(step_of(count), sequence, kHidden + unit, c);
@@ -104,12 +109,12 @@ __global__ void __launch_bounds__(Layer::kThreads, 1) resident_recurrent_kernel(
   layer.run(body, blockIdx.x / kCluster);
   // No block may leave while what it sent is still on its way.
   __syncwarp();
-  leave_with_cluster();
+  sync_cluster_before_exit();
 }
 
-template <class Body, int kCluster, int kTeam>
+template <class Body, int kCluster, int kThreadsPerRow>
 class ResidentRecurrent : public Step {
-  using Layer = ResidentLayer<Body, kCluster, kTeam>;
+  using Layer = ResidentLayer<Body, kCluster, kThreadsPerRow>;
 
  public:
   void prepare(const Binding& binding) override { body_ = Body::bind(binding); }

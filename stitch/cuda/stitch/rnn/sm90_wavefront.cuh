@@ -1,17 +1,17 @@
-// How a block of one cluster follows the block of another through global memory, some steps behind.
+// The wavefront of a stacked RNN: a block follows one of another cluster, through a counter in global memory.
 //
-// Two spare warps do the polling and the fences, which would each cost the working warps a whole step.
+// Two spare warps do the polling and the fences, which would each cost the working warps a whole time step.
 #pragma once
 
-#include <stitch/ptx/mbarrier.cuh>
+#include <stitch/ptx/pipeline.cuh>
 
 namespace stitch::sm90 {
 
-// Progress is published every `kRun` steps.
-template <int kRun>
+// Progress is published every `kPublishEvery` steps.
+template <int kPublishEvery>
 class Wavefront {
  public:
-  using Place = PipelineState<4>;
+  using State = PipelineState<4>;
 
   STITCH_DEVICE void init(int working_warps) {
     finished_.init(working_warps, 1);
@@ -35,25 +35,25 @@ class Wavefront {
   }
 
   // Every working warp calls it after its writes of each step.
-  STITCH_DEVICE void finish_step(int step, int steps, Place& at) {
-    if ((step + 1) % kRun != 0 && step + 1 != steps) return;
-    finished_.producer_acquire(at);
-    arrive_as_warp(finished_.full[at.slot]);
-    at.advance();
+  STITCH_DEVICE void finish_step(int step, int steps, State& state) {
+    if ((step + 1) % kPublishEvery != 0 && step + 1 != steps) return;
+    finished_.producer_acquire(state);
+    arrive_as_warp(finished_.full[state.slot]);
+    state.advance();
   }
 
   STITCH_DEVICE void publish(int* progress, int steps) {
-    Place at;
-    for (int done = 0; done < steps; at.advance()) {
-      finished_.consumer_wait(at);
-      finished_.empty[at.slot].arrive();
-      done = min_of(done + kRun, steps);
+    State state;
+    for (int done = 0; done < steps; state.advance()) {
+      finished_.consumer_wait(state);
+      finished_.empty[state.slot].arrive();
+      done = min_of(done + kPublishEvery, steps);
       asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(progress), "r"(done) : "memory");
     }
   }
 
   STITCH_DEVICE void follow(const int* progress, int steps) {
-    // As in `Barrier::wait`, a pause of any length counts as one tick.
+    // As in `Mbarrier::wait`, a pause of any length counts as one tick.
     uint32_t ticks = 0, before = 0;
     for (int known = 0, found; known < steps; known = found) {
       asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(found) : "l"(progress) : "memory");
@@ -63,7 +63,7 @@ class Wavefront {
         ticks = 0;
       } else if (const uint32_t now = uint32_t(clock()) >> 24; now != before) {
         before = now;
-        if (++ticks == kPatientTicks) __trap();
+        if (++ticks == kTimeoutTicks) __trap();
       }
     }
   }

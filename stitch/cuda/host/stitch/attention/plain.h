@@ -12,23 +12,24 @@ void attend_row(const Body& body, int batch, int head, int query) {
   const auto problem = body.attention();
   const int kv_head = head / problem.group();
   std::vector<float> scores(Body::kCausal ? min_of(problem.keys, query + 1) : problem.keys);
-  float top = -INFINITY, sum = 0, mixed[Body::kWidth] = {};
+  float row_max = -INFINITY, row_sum = 0, acc_o[Body::kWidth] = {};
   for (int key = 0; key < int(scores.size()); ++key) {
     const auto *q = problem.q.row(batch, head, query), *k = problem.k.row(batch, kv_head, key);
     float dot = 0;
 #pragma omp simd reduction(+ : dot)
     for (int i = 0; i < Body::kWidth; ++i) dot += load(q + i) * load(k + i);
     scores[key] = masked(body, score_of<Body>(dot), batch, head, query, key);
-    top = std::fmax(top, scores[key]);
+    row_max = std::fmax(row_max, scores[key]);
   }
   for (int key = 0; key < int(scores.size()); ++key) {
-    const float weight = Body::kSoftmax ? std::exp(scores[key] - (top == -INFINITY ? 0 : top)) : scores[key];
+    const float prob =
+        Body::kSoftmax ? std::exp(scores[key] - (row_max == -INFINITY ? 0 : row_max)) : scores[key];
     const auto* v = problem.v.row(batch, kv_head, key);
-    sum += weight;
-    for (int i = 0; i < Body::kWidth; ++i) mixed[i] += weight * load(v + i);
+    row_sum += prob;
+    for (int i = 0; i < Body::kWidth; ++i) acc_o[i] += prob * load(v + i);
   }
   for (int i = 0; i < Body::kWidth; ++i)
-    store(problem.output.row(batch, head, query) + i, mixed[i] * normaliser<Body>(sum));
+    store(problem.output.row(batch, head, query) + i, acc_o[i] * normaliser<Body>(row_sum));
 }
 
 template <class Body>

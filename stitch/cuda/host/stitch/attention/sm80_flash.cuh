@@ -1,4 +1,4 @@
-// The host twin of the mma.sync attention.
+// The host twin of Sm80FlashAttention.
 #pragma once
 
 #include <stitch/attention/plain.h>

@@ -1,4 +1,4 @@
-// The host twin of the wgmma attention.
+// The host twin of Sm90FlashAttention.
 #pragma once
 
 #include <stitch/attention/plain.h>

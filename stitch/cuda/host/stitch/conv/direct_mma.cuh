@@ -1,4 +1,4 @@
-// The host twin of the product of patches: each thread sums its own elements, from the same staged operands.
+// The host twin of `multiply_im2col`: each thread sums its own elements, from the same staged operands.
 #pragma once
 
 #include <stitch/common/vec.cuh>
@@ -8,16 +8,16 @@ namespace stitch {
 inline float as_operand(float value) { return value; }
 
 template <int kRowTiles, int kCols, class Staged>
-void multiply_patches(float (&sum)[kRowTiles][kCols / 2], const int (&rows)[2 * kRowTiles],
-                      const Staged& staged) {
+void multiply_im2col(float (&acc)[kRowTiles][kCols / 2], const int (&rows)[2 * kRowTiles],
+                     const Staged& staged) {
   const int first_col = threadIdx.x % 4 * 2;
-  for (int k = 0; k < Staged::kDepth; ++k) {
+  for (int k = 0; k < Staged::kK; ++k) {
     float weights[kCols / 4];
     for (int j = 0; j < kCols / 4; ++j)
       weights[j] = Staged::filter_in(staged, j / 2 * 8 + first_col + j % 2, k);
     for (int i = 0; i < 2 * kRowTiles; ++i) {
       const float value = staged.image[rows[i] + Staged::tap_in(staged, k)];
-      for (int j = 0; j < kCols / 4; ++j) sum[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] += value * weights[j];
+      for (int j = 0; j < kCols / 4; ++j) acc[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] += value * weights[j];
     }
   }
 }

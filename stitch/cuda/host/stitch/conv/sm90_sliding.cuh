@@ -1,4 +1,4 @@
-// The host twin of the sliding convolution.
+// The host twin of SlidingConvolution.
 #pragma once
 
 #include <stitch/gemm/plain.h>

@@ -1,4 +1,4 @@
-// The host twin of the cuBLASLt wrapper.
+// The host twin of CublasLtCall.
 #pragma once
 
 #include <stitch/gemm/plain.h>
@@ -16,11 +16,11 @@ class CublasLtCall {
   void launch(cudaStream_t stream) const {
     shim::enqueue(stream, [matmul = matmul_, epilogue = epilogue_] {
       for (int64_t batch = 0; batch < matmul.batch; ++batch) {
-        const auto product = plain::multiply(matmul, batch);
+        const auto result = plain::multiply(matmul, batch);
         for (int64_t i = 0; i < matmul.m * matmul.n; ++i) {
           const int64_t at =
               batch * epilogue.output.batch_stride + i / matmul.n * epilogue.output.pitch + i % matmul.n;
-          Wide<T> value = product[i] * epilogue.scale;
+          Wide<T> value = result[i] * epilogue.scale;
           if (epilogue.bias) value += load(epilogue.bias + i % matmul.n);
           if (epilogue.residual) value += load(epilogue.residual + at);
           if (epilogue.activation == Activation::kRelu) value = op::relu(value);

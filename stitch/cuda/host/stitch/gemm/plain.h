@@ -1,4 +1,4 @@
-// The plain matmul that stands in, on the CPU, for the library and for the tensor-core main loops.
+// The plain GEMM that stands in, on the CPU, for cuBLASLt and for the tensor-core main loops.
 #pragma once
 
 #include <stitch/gemm/epilogue.cuh>
@@ -8,63 +8,64 @@
 
 namespace stitch::plain {
 
-// Widens `count` rows of one matrix of a batch, from `first`, into dense rows of length `depth`.
+// Widens `count` rows of one matrix of a batch, from `first`, into dense rows of length `k`.
 template <class T>
-void widen_rows(std::vector<Wide<T>>& dense, const T* data, int64_t row_stride, int64_t depth_stride,
-                int64_t first, int64_t count, int64_t depth) {
-  dense.resize(count * depth);
+void widen_rows(std::vector<Wide<T>>& dense, const T* data, int64_t row_stride, int64_t k_stride,
+                int64_t first, int64_t count, int64_t k) {
+  dense.resize(count * k);
   for (int64_t row = 0; row < count; ++row) {
     const T* from = data + (first + row) * row_stride;
-    Wide<T>* to = dense.data() + row * depth;
-    if (depth_stride == 1) {
-      for (int64_t i = 0; i < depth; ++i) to[i] = widen(from[i]);
+    Wide<T>* to = dense.data() + row * k;
+    if (k_stride == 1) {
+      for (int64_t i = 0; i < k; ++i) to[i] = widen(from[i]);
     } else {
-      for (int64_t i = 0; i < depth; ++i) to[i] = widen(from[i * depth_stride]);
+      for (int64_t i = 0; i < k; ++i) to[i] = widen(from[i * k_stride]);
     }
   }
 }
 
-// One matrix of the batch's product, dense and row-major.
+// One matrix of the batch's output, dense and row-major.
 template <class T>
 std::vector<Wide<T>> multiply(const Matmul<T>& matmul, int64_t batch) {
   constexpr int kCols = 4;
   const auto [a, b] = std::pair(matmul.a, matmul.b);
-  const int64_t depth = matmul.k;
-  std::vector<Wide<T>> product(matmul.m * matmul.n), left, right;
+  const int64_t k = matmul.k;
+  std::vector<Wide<T>> result(matmul.m * matmul.n), left, right;
   widen_rows(left, a.data + batch * a.batch_stride, a.transposed ? 1 : a.pitch, a.transposed ? a.pitch : 1, 0,
-             matmul.m, depth);
+             matmul.m, k);
   for (int64_t col = 0; col < matmul.n; col += kCols) {
     const int64_t cols = min_of(kCols, matmul.n - col);
     widen_rows(right, b.data + batch * b.batch_stride, b.transposed ? b.pitch : 1, b.transposed ? 1 : b.pitch,
-               col, cols, depth);
-    right.resize(kCols * depth);
+               col, cols, k);
+    right.resize(kCols * k);
     for (int64_t row = 0; row < matmul.m; ++row) {
-      const Wide<T>*x = left.data() + row * depth, *y = right.data();
+      const Wide<T>*x = left.data() + row * k, *y = right.data();
       Wide<T> s0 = 0, s1 = 0, s2 = 0, s3 = 0;
 #pragma omp simd reduction(+ : s0, s1, s2, s3)
-      for (int64_t i = 0; i < depth; ++i) {
+      for (int64_t i = 0; i < k; ++i) {
         s0 += x[i] * y[i];
-        s1 += x[i] * y[depth + i];
-        s2 += x[i] * y[2 * depth + i];
-        s3 += x[i] * y[3 * depth + i];
+        s1 += x[i] * y[k + i];
+        s2 += x[i] * y[2 * k + i];
+        s3 += x[i] * y[3 * k + i];
       }
       const Wide<T> sums[kCols] = {s0, s1, s2, s3};
-      for (int j = 0; j < cols; ++j) product[row * matmul.n + col + j] = sums[j];
+      for (int j = 0; j < cols; ++j) result[row * matmul.n + col + j] = sums[j];
     }
   }
-  return product;
+  return result;
 }
 
-// A convolution's first operand, written out.
+// A convolution's A operand, written out.
 template <class T, class Window>
-std::vector<T> patches(const Matmul<T>& matmul, const Window& window) {
+std::vector<T> im2col(const Matmul<T>& matmul, const Window& window) {
   std::vector<T> stored(matmul.m * matmul.k, narrow<T>(0));
   for (int64_t run = 0; run < matmul.m * Window::kTaps; ++run) {
-    const auto corner = window.corner(run / Window::kTaps), reach = Window::reach(run % Window::kTaps);
+    const auto corner = window.corner(run / Window::kTaps),
+               tap_offset = Window::tap_offset(run % Window::kTaps);
     int64_t pixel = corner.image;
     bool inside = true;
     for (int dim = 0; dim < Window::kRank; ++dim) {
-      const int at = corner.at[dim] + reach.at[dim];
+      const int at = corner.at[dim] + tap_offset.at[dim];
       inside &= at >= 0 && at < window.input[dim];
       pixel = pixel * window.input[dim] + at;
     }
@@ -76,18 +77,18 @@ std::vector<T> patches(const Matmul<T>& matmul, const Window& window) {
 }
 
 template <class Body, class T>
-void scale_rows(std::vector<float>& product, const Matmul<T>& matmul) {
+void scale_rows(std::vector<float>& result, const Matmul<T>& matmul) {
   std::vector<float> values;
   for (int64_t row = 0; row < matmul.m; ++row) {
     widen_rows(values, matmul.a.data, matmul.a.pitch, 1, row, 1, matmul.k);
     float squares = 0;
     for (const float value : values) squares += value * value;
-    for (int64_t col = 0; col < matmul.n; ++col) product[row * matmul.n + col] *= Body::row_scale(squares);
+    for (int64_t col = 0; col < matmul.n; ++col) result[row * matmul.n + col] *= Body::row_scale(squares);
   }
 }
 
-// Runs the generated epilogue on one tile at a time, held as `Held`, so that a read outside the tile shows.
-template <class Body, class Held, int kTileM, int kTileN, bool kAppliesNorm = false>
+// Runs the generated epilogue on one tile at a time, held as `Staged`, so that a read outside the tile shows.
+template <class Body, class Staged, int kTileM, int kTileN, bool kAppliesNorm = false>
 class TiledGemm : public Step {
  public:
   void prepare(const Binding& binding) override { body_ = Body::bind(binding); }
@@ -99,20 +100,20 @@ class TiledGemm : public Step {
       auto matmul = body.matmul();
       std::vector<typename Body::Element> gathered;
       if constexpr (WindowOf<Body>::kRank > 0) {
-        gathered = patches(matmul, body.window());
+        gathered = im2col(matmul, body.window());
         matmul.a.data = gathered.data();
       }
-      auto product = multiply(matmul, 0);
-      if constexpr (kAppliesNorm) scale_rows<Body>(product, matmul);
-      std::vector<Held> held(kTileM * kTileN);
+      auto result = multiply(matmul, 0);
+      if constexpr (kAppliesNorm) scale_rows<Body>(result, matmul);
+      std::vector<Staged> staged(kTileM * kTileN);
       for (Index row = 0; row < matmul.m; row += kTileM) {
         for (Index col = 0; col < matmul.n; col += kTileN) {
           const int rows = int(min_of(kTileM, matmul.m - row));
           for (int i = 0; i < rows * kTileN; ++i) {
             const Index at = col + i % kTileN;
-            held[i] = narrow<Held>(at < matmul.n ? product[(row + i / kTileN) * matmul.n + at] : 0);
+            staged[i] = narrow<Staged>(at < matmul.n ? result[(row + i / kTileN) * matmul.n + at] : 0);
           }
-          const ProductTile<Held, kTileN, Index> tile{held.data(), kTileN, row, col, rows};
+          const OutputTile<Staged, kTileN, Index> tile{staged.data(), kTileN, row, col, rows};
           for (int thread = 0; thread < kThreads; ++thread) run_epilogue<2>(body, tile, thread, kThreads);
         }
       }

@@ -1,4 +1,4 @@
-// The host twin of the streaming matmul.
+// The host twin of ClusterSplitKGemm.
 #pragma once
 
 #include <stitch/gemm/plain.h>
@@ -7,6 +7,6 @@ namespace stitch::sm90 {
 
 template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kSplitK, int kPrefetch>
 using ClusterSplitKGemm =
-    plain::TiledGemm<Body, HeldProduct<typename Body::Element, kTileM, kSplitK>, kTileM / kSplitK, kTileN>;
+    plain::TiledGemm<Body, StagedOutput<typename Body::Element, kTileM, kSplitK>, kTileM / kSplitK, kTileN>;
 
 }  // namespace stitch::sm90

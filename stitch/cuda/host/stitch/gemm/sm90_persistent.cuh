@@ -1,4 +1,4 @@
-// The host twin of the persistent matmul.
+// The host twin of PersistentGemm.
 #pragma once
 
 #include <stitch/gemm/plain.h>

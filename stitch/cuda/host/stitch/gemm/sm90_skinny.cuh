@@ -1,11 +1,11 @@
-// The host twin of the matmul for few rows.
+// The host twin of SkinnyGemm.
 #pragma once
 
 #include <stitch/gemm/plain.h>
 
 namespace stitch::sm90 {
 
-template <class Body, int kTileM, int kTileN, int kSlabs, int kStages, int kSplitK, bool kLatePdl>
+template <class Body, int kTileM, int kTileN, int kKBlocks, int kStages, int kSplitK, bool kLatePdl>
 using SkinnyGemm = plain::TiledGemm<Body, float, kTileM, kTileN, HasNorm<Body>>;
 
 }  // namespace stitch::sm90

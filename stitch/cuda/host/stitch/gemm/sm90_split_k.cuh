@@ -1,4 +1,4 @@
-// The host twin of the matmul that adds its parts through memory. It writes as much workspace as that does.
+// The host twin of SplitKGemm. It writes as much workspace as that does.
 #pragma once
 
 #include <stitch/gemm/plain.h>
