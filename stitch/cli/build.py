@@ -1,3 +1,5 @@
+"""`stitch build`."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`stitch cache`."""
+
 from typing import Annotated
 
 import typer

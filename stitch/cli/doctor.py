@@ -1,3 +1,5 @@
+"""`stitch doctor`."""
+
 from functools import partial
 
 import typer

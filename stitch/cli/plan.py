@@ -1,3 +1,5 @@
+"""`stitch plan`."""
+
 from typing import Annotated
 
 import typer

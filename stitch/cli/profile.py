@@ -1,3 +1,5 @@
+"""`stitch profile`."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,17 +1,14 @@
-from __future__ import annotations
+"""`stitch score`."""
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from stitch.cli import options as shared
 from stitch.cli.output import working
 from stitch.errors import StitchError, UsageError
-
-if TYPE_CHECKING:
-    from stitch.rubrics.tasks import Task
 
 
 def score(
@@ -47,6 +44,7 @@ def score(
 ) -> None:
     """Give a candidate its reward, and each dimension of the rubric with its evidence."""
     with working(as_json):
+        from stitch.driver.score import task_to_score
         from stitch.report.wording import sandbox_notes
         from stitch.rubrics.report import ScoreReport
         from stitch.rubrics.reward import Reward
@@ -60,7 +58,7 @@ def score(
                 raise UsageError(
                     "--batch takes its programs and their options from its lines.", "Pass it alone."
                 )
-            tasks = read_tasks(batch) if batch else [_task(target, step, candidate, program, given)]
+            tasks = read_tasks(batch) if batch else [task_to_score(target, step, candidate, program, given)]
             if batch and (bare := [n for n, task in enumerate(tasks, 1) if task.completion is None]):
                 raise UsageError(
                     f"Task {bare[0]} of {batch} has no field completion.", "Put the reply in it."
@@ -86,45 +84,3 @@ def score(
 
 def _error(cause: str, exit_status: int) -> StitchError:
     return UsageError(cause) if exit_status == UsageError.exit_status else StitchError(cause)
-
-
-def _task(
-    target: Path | None,
-    step: str | None,
-    candidate: Path | None,
-    program: Path | None,
-    options: dict[str, Any],
-) -> Task:
-    from stitch.artifact.documents import GRAPH, read_graph
-    from stitch.artifact.folder import SOURCES, open_build
-    from stitch.planning.stored import read_plan
-    from stitch.rubrics.tasks import StoredBuild, Task
-    from stitch.settings import nearest, read_text
-
-    if target is None or not target.exists():
-        cause = f"There is no {target}." if target else "There is nothing to score."
-        raise UsageError(cause, "Pass a build, a program with --candidate, or --batch.")
-    if not target.is_dir():
-        if candidate is None or step or program:
-            raise UsageError(
-                f"{target} is a file, not a build.", "Run stitch score PROGRAM --candidate FILE.py."
-            )
-        return Task(form="module", path=target.absolute(), options=options)
-    if (step is None) != (candidate is None):
-        raise UsageError("For a build, --step and --candidate go together.", "Pass both, or neither.")
-    if options and not program:
-        raise UsageError("--dtype, --tf32, --mode and --set change a program.", "Pass --program too.")
-    build = open_build(target)
-    plan, source, current = read_plan(build.path), "", ""
-    read_graph(build.path)
-    if step is not None:
-        if step not in plan.by_name:
-            raise UsageError(f"{target} has no step {step}.", nearest(step, list(plan.by_name)))
-        source = plan.by_name[step].source
-        current = read_text(build.path / SOURCES / "steps" / f"{source}.cu")
-    stored = StoredBuild(
-        folder=build.path.absolute(), plan=plan.model_dump_json(), graph=read_text(build.path / GRAPH)
-    )
-    own = {name: value for name, value in build.manifest.options.items() if name != "weights"}
-    path = program and program.absolute()
-    return Task(form="file", build=stored, path=path, options=own | options, step=source, current=current)

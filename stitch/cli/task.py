@@ -1,3 +1,5 @@
+"""`stitch task`."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`stitch train`."""
+
 from __future__ import annotations
 
 import importlib.util
