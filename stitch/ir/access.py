@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from stitch.ir import ops
 from stitch.ir.builder import replaced
-from stitch.ir.graph import Graph, Node
+from stitch.ir.graph import Graph, Node, Nodes
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Shape, Size, var
 from stitch.ir.symbolic.index import Index, compose
@@ -18,6 +18,11 @@ Access = tuple[Node, Index]
 
 def is_source(node: Node) -> bool:
     return isinstance(node.op, ops.Source)
+
+
+def is_plain_view(node: Node) -> bool:
+    """Whether `node` is a view without a fill, so that each of its elements is one of its source's."""
+    return isinstance(node.op, ops.View) and node.op.fill is None
 
 
 def is_heavy_op(node: Node) -> bool:
@@ -101,6 +106,16 @@ def operand_accesses(graph: Graph, node: Node, index: Index, bounds: Bounds) -> 
         case ops.Scatter():
             return [(operand, index) for operand in operands[1:]]
     return [(operand, index) for operand in operands]
+
+
+def look_through(
+    graph: Nodes, node: Node, index: Index, bounds: Bounds, skips: Callable[[Node], bool] = lambda _: True
+) -> Access:
+    """The element that `node` shows at `index`, behind the casts and plain views that it `skips`."""
+    while (is_plain_view(node) or isinstance(node.op, ops.Cast)) and skips(node):
+        index = compose(node.op.index, index, bounds) if isinstance(node.op, ops.View) else index
+        (node,) = graph.operands(node)
+    return node, index
 
 
 def trace(

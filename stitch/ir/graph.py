@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
 
 from stitch.ir import ops
 from stitch.ir.symbolic.bounds import Bounds
@@ -44,6 +45,12 @@ class Node:
 
     def __str__(self) -> str:
         return f"{self.name}: {self.type} = {self.op}({', '.join(self.inputs)})"
+
+
+class Nodes(Protocol):
+    """A graph, or a builder that is making one."""
+
+    def operands(self, node: Node) -> list[Node]: ...
 
 
 @dataclass(frozen=True)

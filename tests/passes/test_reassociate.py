@@ -108,12 +108,6 @@ def test_each_part_of_a_growing_concatenation_has_its_statistics_taken_once(dtyp
     assert (len(passes(after, 80)), len(passes(after, 81))) == (6, 0)
 
 
-@pytest.mark.parametrize(("limit", "reductions"), [(5, 1), (100, 2)])
-def test_a_softmax_of_small_values_needs_no_maximum(limit, reductions):
-    _, after = rewritten(Chain(lambda x: x.clamp(-limit, 1).softmax(1)), 256, 256)
-    assert len(passes(after, 256 * 256)) == reductions
-
-
 def test_mish_takes_one_exponential():
     _, after = rewritten(Chain(functional.mish), 4, 64, scale=30.0)
     assert not {"tanh", "log1p"} & set(functions(after, (4, 64)))

@@ -1,1 +1,1 @@
-"""Passes that bring a graph into its canonical form."""
+"""Exact simplifications, which every later pass relies on."""

@@ -1,5 +1,7 @@
 """Folds what is known without running: constants, arithmetic on positions, and ops that change nothing.
 
+    x * 1  ->  x        table[arange(4) * 2]  ->  a view of table        x.float().half()  ->  x
+
 Only exact identities are used. For floats `x * 0` may be NaN and `-0.0 + 0.0` is `0.0`, so both stay.
 """
 

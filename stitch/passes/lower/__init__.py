@@ -1,1 +1,1 @@
-"""The rewrites that are the Planner's own, as they depend on its choices or on the kernels that it has."""
+"""Passes that bring a graph into the forms that the kernels of a target take."""

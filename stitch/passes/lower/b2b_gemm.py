@@ -10,10 +10,11 @@ from stitch.ir import ops
 from stitch.ir.builder import Builder, rewrite
 from stitch.ir.constant_values import find_weight_values
 from stitch.ir.graph import Graph, Node
-from stitch.ir.symbolic.expr import evaluate, names_in
-from stitch.ir.symbolic.index import axis_name
+from stitch.ir.pattern import ANY
+from stitch.ir.symbolic.expr import evaluate
 from stitch.passes.canonical.dce import remove_dead_code
 from stitch.passes.context import PassContext
+from stitch.passes.idioms import is_constant_along, linear
 from stitch.passes.lower.decompose import has_fused_attention
 from stitch.passes.recognize.scores import products_behind, read_score_function
 
@@ -23,6 +24,8 @@ _KEPT_DIMS = 1
 _LEAST_EXPANSION = 2
 # Fewer rows leave SMs idle, which two matmuls would use.
 _LEAST_ROWS = 4096
+
+_BIASED = linear(ANY.where(lambda bias, _: is_constant_along(bias, 0)))
 
 
 def fuse_chains(graph: Graph, context: PassContext) -> Graph:
@@ -73,8 +76,7 @@ def _chain(
     if len(products) != 1 or not _is_projection(first := products[0], weights) or not _pays(graph, first):
         return None
     (user, *others) = graph.users[first.name]
-    is_biased = not others and user.op == ops.Pointwise("add") and user.inputs.count(first.name) == 1
-    biased = user if is_biased and _is_bias(graph[user.inputs[1 - user.inputs.index(first.name)]]) else None
+    biased = user if not others and _BIASED.match(graph, user) and user.op == ops.Pointwise("add") else None
     found = read_score_function(graph, hidden, biased or first, _KEPT_DIMS)
     if found is None or found.conditions or not found.terms or first.dtype != second.dtype:
         return None
@@ -83,11 +85,6 @@ def _chain(
     if any(uses[name] != read_inside[name] for name in inner):
         return None
     return first, biased, tuple(found.terms)
-
-
-def _is_bias(node: Node) -> bool:
-    """The same for every row."""
-    return isinstance(node.op, ops.View) and axis_name(0) not in names_in(*node.op.index)
 
 
 def _pays(graph: Graph, first: Node) -> bool:

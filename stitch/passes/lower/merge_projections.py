@@ -1,18 +1,27 @@
-"""Merges matmuls of one input with several weights into one matmul with a packed weight."""
+"""Merges the matmuls of one input with several weights into one matmul with a packed weight.
+
+    x @ wq + bq, x @ wk + bk  ->  slices of x @ concat(wq, wk) + concat(bq, bk)
+
+The two weights of a gated activation are interleaved instead, so that its epilogue finds both halves.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from stitch.ir import ops
 from stitch.ir.builder import Builder, rewrite
 from stitch.ir.constant_values import find_constants, is_private_weight
 from stitch.ir.graph import Graph, Node
-from stitch.ir.symbolic.expr import Size, divides, names_in
+from stitch.ir.symbolic.expr import Size, divides
 from stitch.ir.symbolic.index import axes
+from stitch.passes.idioms import ROW_VECTOR, linear
 
 # The columns of a gated pair alternate in runs of one 16-byte vector, so that every tile holds both.
 _RUN = 8
+# How many ops after the two matmuls their results may meet.
+_GATE_DEPTH = 12
 
 
 def merge_projections(graph: Graph) -> Graph:
@@ -28,7 +37,7 @@ def merge_projections(graph: Graph) -> Graph:
         return graph
     # With constants first, every weight of a family exists when its first matmul is reached.
     nodes = sorted(graph.nodes, key=lambda node: node.name not in constants)
-    ordered = Graph(tuple(nodes), graph.outputs, graph.mutations, graph.symbols, graph.precision)
+    ordered = replace(graph, nodes=tuple(nodes))
     merged: dict[str, Node] = {}
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
@@ -42,6 +51,7 @@ def merge_projections(graph: Graph) -> Graph:
 def _merge(
     builder: Builder, graph: Graph, family: Sequence[Node], x: Node, constants: set[str]
 ) -> dict[str, Node]:
+    """Adds the merged matmul, and gives what replaces each matmul of `family` and each bias's add."""
     name = _joint_name([node.name for node in family])
     gated = len(family) == 2 and _are_combined(graph, *family) and divides(_RUN, family[0].shape[1])
 
@@ -71,24 +81,19 @@ def _merge(
         at = (col // _RUN * 2 + position) * _RUN + col % _RUN if gated else start + col
         start += node.shape[1]
         builder.hint = node.name
-        for old in (
-            old for old in (node.name, *(user.name for user in graph.users[node.name])) if old in results
-        ):
-            replacements[old] = builder.view(results[old], node.shape, (row, at))
+        for old in (node, *graph.users[node.name]):
+            if old.name in results:
+                replacements[old.name] = builder.view(results[old.name], node.shape, (row, at))
     return replacements
 
 
 def _bias(graph: Graph, matmul: Node, constants: set[str]) -> tuple[str, str] | None:
     """The add that is the only user of `matmul`, and the constant vector that it adds to every row."""
     users = graph.users[matmul.name]
-    if len(users) != 1 or users[0].op != ops.Pointwise("add"):
+    found = linear(ROW_VECTOR).match(graph, users[0]) if len(users) == 1 else None
+    if found is None or found["matmul"] != matmul:
         return None
-    for other in (x for x in graph.operands(users[0]) if isinstance(x.op, ops.View)):
-        vector = graph[other.inputs[0]]
-        is_row = other.op == ops.View(axes(matmul.shape)[1:]) and vector.shape == matmul.shape[1:]
-        if is_row and vector.name in constants and not names_in(*vector.shape):
-            return users[0].name, vector.name
-    return None
+    return (users[0].name, found["vector"].name) if found["vector"].name in constants else None
 
 
 def _are_combined(graph: Graph, first: Node, second: Node) -> bool:
@@ -97,7 +102,7 @@ def _are_combined(graph: Graph, first: Node, second: Node) -> bool:
     def downstream(start: Node) -> set[str]:
         seen: set[str] = set()
         frontier = [start]
-        for _ in range(12):
+        for _ in range(_GATE_DEPTH):
             users = (user for node in frontier for user in graph.users[node.name] if user.name not in seen)
             frontier = [
                 user

@@ -1,23 +1,26 @@
-"""Moves an RMS norm into the matmul of few rows that follows it.
+"""Moves an RMSNorm into the skinny GEMM that follows it.
 
-The norm's gains go into the weight when that is packed. What is left is one factor for each row, which the
-matmul can apply to its product, so that its main loop need not wait for a kernel of the norm's own.
+    (x * rsqrt(mean(x²) + eps) * gains) @ w  ->  RmsNormMatmul(eps)(x, gains * w)
+
+The gains go into the weight when that is packed. What is left is one factor for each row, which the epilogue
+applies, so that the main loop need not wait for a kernel of the norm's own.
 """
 
 from dataclasses import dataclass, replace
-from itertools import permutations
 
 from stitch.ir import ops
-from stitch.ir.access import Access
+from stitch.ir.access import Access, is_plain_view, look_through, operand_accesses, trace
 from stitch.ir.builder import Builder, rewrite
 from stitch.ir.constant_values import find_constants, is_private_weight
 from stitch.ir.graph import Graph, Node
+from stitch.ir.pattern import ANY, constant, reduction, through, value_of
 from stitch.ir.symbolic.expr import divides, evaluate, names_in
-from stitch.ir.symbolic.index import Index, axes, axis_name, compose, over
+from stitch.ir.symbolic.index import Index, axes, axis_name, over
 from stitch.ir.types import DType
 from stitch.kernels.gemm.skinny_tiles import MOST_ROWS
 from stitch.passes.canonical.dce import remove_dead_code
 from stitch.passes.context import PassContext
+from stitch.passes.idioms import mean, reduced_dims, square
 from stitch.target.spec import Target
 
 _VECTOR = 8
@@ -26,7 +29,7 @@ _WIDENING = (DType.BFLOAT16, DType.FLOAT32)
 
 @dataclass(frozen=True)
 class _Norm:
-    """Its accesses are in terms of the axes of the matmul's first operand."""
+    """An RMSNorm of `rows`. Its accesses are in terms of the axes of the matmul's first operand."""
 
     rows: Access
     epsilon: float
@@ -102,9 +105,8 @@ class _Reader:
             return None
         match others, [*roots, *divisors]:
             case [rows], [root] if rows[0].dtype == DType.BFLOAT16:
-                for mean, (epsilon, _) in permutations(self._operands(self._inner(*root), "add"), 2):
-                    if isinstance(epsilon.op, ops.Full) and self._is_mean_square(mean, rows):
-                        return _Norm(rows, float(epsilon.op.value), gains)
+                epsilon = self._epsilon(root, rows)
+                return None if epsilon is None else _Norm(rows, epsilon, gains)
         return None
 
     def _factors(self, node: Node, index: Index) -> tuple[list[Access], list[Access]]:
@@ -113,7 +115,7 @@ class _Reader:
         if is_private and node.name not in self.graph.results and node.name not in self.constants:
             operands = self.graph.operands(node)
             if self._keeps_values(node, may_round=True):
-                return self._factors(*self._inner(node, index))
+                return self._factors(*operand_accesses(self.graph, node, index, self.bounds)[0])
             if node.op == ops.Pointwise("mul"):
                 left, right = (self._factors(x, index) for x in operands)
                 return left[0] + right[0], left[1] + right[1]
@@ -126,35 +128,28 @@ class _Reader:
         is_fixed = node.name in self.constants and axis_name(0) not in names_in(*index)
         return is_fixed or isinstance(node.op, ops.Full)
 
-    def _is_mean_square(self, mean: Access, rows: Access) -> bool:
-        """Whether `mean` is over exactly the elements that the matmul sums in that row."""
-        depth, along = self.operand.shape[1], axes(self.operand.shape)[1]
-        match self._operands(mean, "div"):
-            case [(total, at), (count, _)] if count.op == ops.Full(evaluate(depth, {})):
-                if total.op != ops.Reduce("sum", (len(at) - 1,)) or axis_name(1) in names_in(*at):
-                    return False
-                squares = self.graph[total.inputs[0]]
-                sides = self._operands((squares, (*at[:-1], along)), "mul")
-                return squares.shape[-1] == depth and sides == [rows, rows]
-        return False
-
-    def _operands(self, value: Access, function: ops.PointwiseFunction) -> list[Access]:
-        """Empty, unless `value` is that function's result."""
-        node, index = self._source(*value, may_round=True)
-        is_it = node.op == ops.Pointwise(function)
-        return [self._source(x, index) for x in self.graph.operands(node) if is_it]
+    def _epsilon(self, root: Access, rows: Access) -> float | None:
+        """`eps`, if `root` is of `mean(x²) + eps`, over just the elements that the matmul sums in a row."""
+        glue = ANY.where(lambda node, _: self._keeps_values(node, may_round=True))
+        total = reduction("sum", through(square(ANY), glue)).named("total")
+        pattern = through(through(mean(through(total, glue)), glue) + constant("epsilon"), glue)
+        found = pattern.match(self.graph, self.graph[root[0].inputs[0]])
+        if found is None:
+            return None
+        ((_, at),) = trace(self.graph, *root, self.bounds, lambda node: node is found["total"])
+        last, terms = len(at) - 1, self.graph[found["total"].inputs[0]]
+        is_whole_row = reduced_dims(found["total"]) == (last,) and terms.shape[-1] == self.operand.shape[1]
+        if not is_whole_row or axis_name(1) in names_in(*at):
+            return None
+        _, index = self._source(terms, (*at[:last], axes(self.operand.shape)[1]), may_round=True)
+        return float(value_of(found["epsilon"])) if self._source(found["squared"], index) == rows else None
 
     def _source(self, node: Node, index: Index, may_round: bool = False) -> Access:
-        while self._keeps_values(node, may_round):
-            node, index = self._inner(node, index)
-        return node, index
+        return look_through(self.graph, node, index, self.bounds, lambda x: self._keeps_values(x, may_round))
 
     def _keeps_values(self, node: Node, may_round: bool) -> bool:
+        """Whether `node` is a view or a widening cast. With `may_round`, a cast back counts too."""
         if not isinstance(node.op, ops.Cast):
-            return isinstance(node.op, ops.View) and node.op.fill is None
+            return is_plain_view(node)
         types = (self.graph[node.inputs[0]].dtype, node.dtype)
         return types == _WIDENING or (may_round and types == _WIDENING[::-1])
-
-    def _inner(self, node: Node, index: Index) -> Access:
-        inner = compose(node.op.index, index, self.bounds) if isinstance(node.op, ops.View) else index
-        return self.graph[node.inputs[0]], inner

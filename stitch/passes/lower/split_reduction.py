@@ -1,6 +1,8 @@
-"""Splits a long reduction with few results in two, so that its first half fills the GPU.
+"""Splits a long reduction with few results in two, so that its first stage fills the GPU.
 
-A mean and its variance then share that half, and so one pass over their data.
+    sum(x[n])  ->  sum(sum(x[parts, n / parts], dim=1), dim=0)
+
+A mean and its variance then share the first stage, and so one pass over their data.
 """
 
 import math
@@ -11,10 +13,12 @@ from stitch.ir import ops
 from stitch.ir.builder import Builder, rewrite
 from stitch.ir.graph import Graph, Node
 from stitch.ir.layout import Layouts, Order
-from stitch.ir.symbolic.expr import ceil_div, evaluate_shape, minimum, names_in, product
-from stitch.ir.symbolic.index import axes, axis_name
+from stitch.ir.pattern import ANY
+from stitch.ir.symbolic.expr import ceil_div, evaluate_shape, minimum, product
+from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
 from stitch.passes.context import PassContext
+from stitch.passes.idioms import squared_deviations
 from stitch.target.spec import Target
 
 # Below these lengths a second launch costs more than idle SMs do.
@@ -26,6 +30,8 @@ _LONGEST_RUN = 16384
 _SHORT_RUN = 32
 # In a small tensor, one block can hold this many terms of its sums between passes.
 _SMALL, _ON_CHIP_ACROSS = 2**22, 3200
+
+_DEVIATIONS = squared_deviations(ANY)
 
 
 def split_reductions(graph: Graph, context: PassContext) -> Graph:
@@ -60,25 +66,17 @@ def split_reductions(graph: Graph, context: PassContext) -> Graph:
 
 
 def _squared_deviations(graph: Graph, node: Node) -> tuple[str, str] | None:
-    """The names of `x` and of `x - centre`, if `node` sums the square of that and one centre serves a sum."""
-    if not isinstance(node.op, ops.Reduce) or node.op.function != "sum":
-        return None
-    square = graph[node.inputs[0]]
-    if square.op != ops.Pointwise("mul") or square.inputs[0] != square.inputs[1]:
-        return None
-    deviation = graph[square.inputs[0]]
-    if deviation.op != ops.Pointwise("sub") or deviation.dtype not in (DType.FLOAT32, DType.FLOAT64):
-        return None
-    centre = graph[deviation.inputs[1]].op
-    is_shared = isinstance(centre, ops.View) and not names_in(*centre.index) & set(
-        map(axis_name, node.op.dims)
-    )
-    return (deviation.inputs[0], deviation.name) if is_shared else None
+    """The names of `x` and of `x - centre`, if `node` sums the squares of those, in 32 bits or more."""
+    found = _DEVIATIONS.match(graph, node) if node.dtype in (DType.FLOAT32, DType.FLOAT64) else None
+    return (found["x"].name, found["squared"].name) if found else None
 
 
 @dataclass(frozen=True)
 class _Runs:
-    """Of the reduced `dims`, the first stage leaves `outer` alone, and takes `dim` in runs of `length`."""
+    """A split of the reduced `dims`: the first stage leaves `outer` alone, and cuts `dim` into runs.
+
+    A run has `length` terms. `first` and `second` are the two stages' dimensions once `dim` has become two.
+    """
 
     dims: tuple[int, ...]
     outer: tuple[int, ...]
@@ -140,7 +138,11 @@ class _Runs:
 def _choose_runs(
     op: ops.Reduce, shape: tuple[int, ...], layout: Order, target: Target, has_variance: bool
 ) -> _Runs | None:
-    """With a variance, a long reduction is split even if it fills the GPU, which saves a pass over memory."""
+    """The split that fills the GPU, or None if the reduction is short or fills it already.
+
+    `layout` orders the dimensions from outermost to innermost in memory. With a variance, a long
+    reduction is split in any case, which saves a pass over memory.
+    """
     order = [dim for dim in layout if shape[dim] > 1]
     length = math.prod(shape[dim] for dim in op.dims)
     adjacent = list(takewhile(op.dims.__contains__, reversed(order)))
@@ -162,7 +164,7 @@ def _choose_runs(
             most = shape[dim] // parts
             even = (n for n in range(min(most, _LONGEST_RUN), most // 2, -1) if shape[dim] % n == 0)
             # The innermost dimension is read in vectors, which a power of two keeps whole.
-            run = 1 << most.bit_length() - 1
+            run = 1 << (most.bit_length() - 1)
             return _Runs(op.dims, tuple(outer), dim, run if dim == order[-1] else next(even, run))
         outer.append(dim)
         parts = math.ceil(parts / shape[dim])
@@ -170,6 +172,7 @@ def _choose_runs(
 
 
 def identity(function: str, dtype: DType) -> ops.Scalar:
+    """The value that leaves a reduction unchanged."""
     if function in ("sum", "prod"):
         return int(function == "prod")
     if dtype == DType.BOOL:

@@ -1,4 +1,7 @@
-"""Joins recurrent layers that feed each other into a stack, whose layers run at once as a wavefront."""
+"""Joins recurrent layers that feed each other into a stack, whose layers run at once as a wavefront.
+
+Recurrent(Recurrent(x) @ w_ih + b_ih)  ->  Recurrent(layers=2)(x, ..., w_ih, b_ih)
+"""
 
 from dataclasses import dataclass, replace
 
@@ -8,6 +11,7 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.index import axes, compose, over, reshaped
 from stitch.passes.canonical.dce import remove_dead_code
 from stitch.passes.context import PassContext
+from stitch.passes.idioms import ROW_VECTOR, linear
 from stitch.passes.order import moved_before
 
 # With fewer, filling the wavefront takes about as long as the layers would in turn.
@@ -16,7 +20,7 @@ _MIN_STEPS = 24
 
 @dataclass(frozen=True)
 class _Link:
-    """`layer` takes the `h` of the one below, times `weight`, plus the first row of `bias`."""
+    """How two layers join: `layer` takes the `h` of the one below, times `weight`, plus the vector `bias`."""
 
     layer: Node
     weight: Node
@@ -49,7 +53,8 @@ def _needs(graph: Graph, link: _Link) -> list[Node]:
 
 
 def _link(graph: Graph, below: Node, layer: Node) -> _Link | None:
-    projected, bias = graph[layer.inputs[0]], None
+    """The link, if `layer` reads a linear projection of the hidden states of `below`."""
+    projected = graph[layer.inputs[0]]
     if not isinstance(projected.op, ops.View):
         return None
     (product,) = graph.operands(projected)
@@ -57,17 +62,14 @@ def _link(graph: Graph, below: Node, layer: Node) -> _Link | None:
     rows = below.shape[0] * below.shape[1]
     if projected.op != ops.View(in_order) or product.shape != (rows, projected.shape[2]):
         return None
-    if product.op == ops.Pointwise("add"):
-        product, bias = graph.operands(product)
-        if bias.op != ops.View(axes(bias.shape)[1:]):
-            return None
-    if not isinstance(product.op, ops.Matmul):
+    found = linear(ROW_VECTOR).match(graph, product)
+    if found is None:
         return None
-    x, weight = graph.operands(product)
+    x = found["x"]
     hidden, bounds = graph[below.inputs[2]].shape[1], over(graph.bounds, x.shape)
     states = compose(reshaped((*below.shape[:2], hidden), x.shape, bounds), axes(x.shape), bounds)
     is_output = x.inputs == (below.name,) and x.shape[1] == hidden and x.op == ops.View(states)
-    return _Link(layer, weight, bias) if is_output else None
+    return _Link(layer, found["weight"], found.get("vector")) if is_output else None
 
 
 def _stack(graph: Graph, first: Node, links: list[_Link]) -> Graph:
@@ -79,9 +81,7 @@ def _stack(graph: Graph, first: Node, links: list[_Link]) -> Graph:
     stack: list[Node] = []
 
     def bias_of(builder: Builder, link: _Link) -> Node:
-        return (
-            graph[link.bias.inputs[0]] if link.bias else builder.full(0, link.weight.shape[1:], first.dtype)
-        )
+        return link.bias or builder.full(0, link.weight.shape[1:], first.dtype)
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if node.name == first.name:

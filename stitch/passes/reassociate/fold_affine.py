@@ -1,4 +1,10 @@
-"""Collapses the constant scales and shifts after a product, such as a batch norm's, into one of each."""
+"""Folds the constant scales and shifts after a GEMM or convolution, such as a batch norm's, into one of each.
+
+    ((conv(x) + bias - mean) * rsqrt(var + eps)) * gamma + beta  ->  conv(x) * scale + shift
+
+`scale` and `shift` are computed when the weights are packed. Elsewhere the shift's rounding could show; after
+a GEMM it is no larger than the GEMM's own.
+"""
 
 from dataclasses import dataclass
 
@@ -23,7 +29,7 @@ class _Affine:
 
 
 class OneScaleAndShift(RewriteRule):
-    """Only after a product, whose own rounding is no smaller than that of the shift."""
+    """Follows each chain of ops from a GEMM, and replaces it where the folded form is shorter."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         super().__init__(graph, target)
@@ -34,15 +40,15 @@ class OneScaleAndShift(RewriteRule):
         if form is None:
             return None
         self._forms[node.name] = form
-        parts = [(f, x) for f, x in (("mul", form.scale), ("add", form.shift)) if x]
-        if node.dtype not in WIDE or form.steps <= len(parts):
+        if node.dtype not in WIDE or form.steps <= bool(form.scale) + bool(form.shift):
             return None
         result = self.builder.cast(form.start, node.dtype)
-        for function, constant in parts:
-            result = self.builder.pointwise("mul" if function == "mul" else "add", result, constant)
-        return result
+        if form.scale:
+            result = self.builder.pointwise("mul", result, form.scale)
+        return self.builder.pointwise("add", result, form.shift) if form.shift else result
 
     def _form(self, node: Node, operands: list[Node]) -> _Affine | None:
+        """`node` as a scale and shift of a GEMM's output, with constants that vary along one dimension."""
         if self.is_constant(node):
             return None
         side = next((k for k, x in enumerate(operands) if not self.is_constant(x) and varying_dims(x)), 0)

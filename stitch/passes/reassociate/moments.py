@@ -1,4 +1,10 @@
-"""Takes a norm's statistics from sums that are needed anyway."""
+"""Takes the mean and variance of a concatenation from those of its parts.
+
+    mean(concat(a, b)), mean(concat(a, b, c))  ->  concat(mean(a), mean(b)), concat(mean(a), mean(b), mean(c))
+
+A DenseNet with batch statistics normalises a concatenation that grows by one part at each layer. Each part
+is then read once, instead of once for each later layer.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -6,69 +12,31 @@ from dataclasses import dataclass
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import product
-from stitch.ir.symbolic.index import axes
+from stitch.passes.idioms import VARIANCE_SUM, reduced_dims
 from stitch.passes.reassociate.rewriting import WIDE, Dims, RewriteRule
 from stitch.target.spec import Target
 
 
 @dataclass(frozen=True)
 class Moments:
-    """`total` sums `data`, and `spread` sums the square of `deviation`, which is `data` less its mean."""
+    """A norm's two sums over `dims`: `total` of `data`, and `spread` of its squared deviations."""
 
     data: Node
     dims: Dims
     total: Node
-    deviation: Node
     spread: Node
 
 
 def find_moments(graph: Graph) -> list[Moments]:
-    found = []
-    for spread in graph.nodes:
-        if not isinstance(spread.op, ops.Reduce) or spread.op.function != "sum" or spread.dtype not in WIDE:
-            continue
-        square = graph[spread.inputs[0]]
-        if square.op != ops.Pointwise("mul") or square.inputs[0] != square.inputs[1]:
-            continue
-        deviation = graph[square.inputs[0]]
-        if deviation.op != ops.Pointwise("sub"):
-            continue
-        data, centre = graph.operands(deviation)
-        if centre.op != ops.View(axes(spread.shape)) or graph[centre.inputs[0]].op != ops.Pointwise("div"):
-            continue
-        total, count = graph.operands(graph[centre.inputs[0]])
-        while isinstance(count.op, ops.Cast):
-            count = graph[count.inputs[0]]
-        terms = product(data.shape[dim] for dim in spread.op.dims)
-        is_mean = isinstance(count.op, ops.Full | ops.Iota) and count.op.value == terms
-        if is_mean and total.op == spread.op and total.inputs == (data.name,):
-            found.append(Moments(data, spread.op.dims, total, deviation, spread))
-    return found
+    return [
+        Moments(found["x"], reduced_dims(spread), found["total"], spread)
+        for spread in graph.nodes
+        if spread.dtype in WIDE and (found := VARIANCE_SUM.match(graph, spread))
+    ]
 
 
-class _FromMoments(RewriteRule):
-    def __init__(self, graph: Graph, target: Target) -> None:
-        super().__init__(graph, target)
-        self.moments = find_moments(graph)
-        self._made: dict[tuple[str, Dims], tuple[Node, Node, Node]] = {}
-
-    def moments_of(self, x: Node, dims: Dims) -> tuple[Node, Node, Node]:
-        """The sum, the mean and the sum of squared deviations, written as a norm writes them."""
-        if (x.name, dims) not in self._made:
-            apply, op = self.builder.pointwise, ops.Reduce("sum", dims)
-            total = self.builder.reduce(op, x)
-            mean = apply("div", total, self.number(product(x.shape[dim] for dim in dims), total))
-            deviation = apply("sub", x, mean)
-            self._made[x.name, dims] = (
-                total,
-                mean,
-                self.builder.reduce(op, apply("mul", deviation, deviation)),
-            )
-        return self._made[x.name, dims]
-
-
-class MomentsOfParts(_FromMoments):
-    """The statistics of a concatenation that grows, as a DenseNet's does, are those of its parts."""
+class MomentsOfParts(RewriteRule):
+    """Norms whose concatenations start with the same part are a family, and are rewritten together."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         super().__init__(graph, target)
@@ -76,8 +44,9 @@ class MomentsOfParts(_FromMoments):
         self._new: dict[str, Node] = {}
         self._mapped: dict[object, Node] = {}
         self._statistics: set[str] = set()
+        self._made: dict[tuple[str, Dims], tuple[Node, Node]] = {}
         families: dict[tuple[str, Dims], list[Moments]] = defaultdict(list)
-        for moments in self.moments:
+        for moments in find_moments(graph):
             families[self._parts(moments)[1][0].name, moments.dims].append(moments)
         for family in filter(self._pays, families.values()):
             for moments in family:
@@ -86,7 +55,7 @@ class MomentsOfParts(_FromMoments):
                     self._joined |= dict.fromkeys((moments.total.name, moments.spread.name), (moments, dim))
 
     def _pays(self, family: list[Moments]) -> bool:
-        """Each norm then needs a launch of its own for its running statistics."""
+        """Whether the reads saved outweigh the launch that each norm's running statistics then need."""
         parts = [part for moments in family for part in self._parts(moments)[1]]
         saved = sum(part.type.nbytes for part in parts) - sum(part.type.nbytes for part in set(parts))
         launches = len(family) + 2 * max(len(set(parts)) - len(family), 0)
@@ -96,6 +65,7 @@ class MomentsOfParts(_FromMoments):
         )
 
     def _parts(self, moments: Moments) -> tuple[int, list[Node]]:
+        """The dimension along which the norm's data is concatenated, and its parts."""
         whole = moments.data
         whole = self.graph[whole.inputs[0]] if whole.op == ops.Cast() else whole
         if not isinstance(whole.op, ops.Concat) or whole.op.dim in moments.dims:
@@ -120,7 +90,7 @@ class MomentsOfParts(_FromMoments):
                     if part.dtype != node.dtype
                     else self._new[part.name]
                 )
-                results.append(self.moments_of(wide, moments.dims)[0 if node is moments.total else 2])
+                results.append(self._moments_of(wide, moments.dims)[0 if node is moments.total else 1])
         elif isinstance(node.op, ops.Pointwise) and operands[0].name in self._statistics:
             # Up to the reciprocal root, which leaves no step between a part's statistics and their use.
             joined, *numbers = operands
@@ -140,9 +110,20 @@ class MomentsOfParts(_FromMoments):
         return joined
 
     def _once(self, op: ops.Op, operands: list[Node], like: Node) -> Node:
+        """`op` of a part and some constants, shared by all the norms that need it."""
         part, *numbers = operands
         key = (op, part.name, *(x.op for x in numbers))
         if key not in self._mapped:
             inputs = [part, *(self.builder.add(x.op, [], part.shape, x.dtype) for x in numbers)]
             self._mapped[key] = self.builder.add(op, inputs, part.shape, like.dtype)
         return self._mapped[key]
+
+    def _moments_of(self, x: Node, dims: Dims) -> tuple[Node, Node]:
+        """The sum and the sum of squared deviations, written as a norm writes them."""
+        if (x.name, dims) not in self._made:
+            apply, op = self.builder.pointwise, ops.Reduce("sum", dims)
+            total = self.builder.reduce(op, x)
+            mean = apply("div", total, self.number(product(x.shape[dim] for dim in dims), total))
+            deviation = apply("sub", x, mean)
+            self._made[x.name, dims] = (total, self.builder.reduce(op, apply("mul", deviation, deviation)))
+        return self._made[x.name, dims]

@@ -1,14 +1,14 @@
-"""What the identities share: a rewrite that may build on its own results, and reading through views."""
+"""What the reassociating passes share: they know the readers and the constants of the graph they build."""
 
-from collections.abc import Collection
 from functools import partial
 
 from stitch.ir import ops
+from stitch.ir.access import is_plain_view, look_through
 from stitch.ir.builder import Builder, rewrite
 from stitch.ir.constant_values import find_constants, is_constant
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Size, evaluate, names_in
-from stitch.ir.symbolic.index import Index, axes, axis_name
+from stitch.ir.symbolic.index import Index, axes, axis_name, over
 from stitch.ir.types import DType
 from stitch.passes.context import PassContext
 from stitch.target.spec import Target
@@ -16,7 +16,6 @@ from stitch.target.spec import Target
 Dims = tuple[int, ...]
 
 WIDE = (DType.FLOAT32, DType.FLOAT64)
-MAX_DEPTH = 24
 
 
 class RewriteRule:
@@ -30,7 +29,7 @@ class RewriteRule:
         self._shared: set[str] = set()
 
     def replace(self, node: Node, operands: list[Node]) -> Node | None:
-        """`node` is of the old graph. None keeps it."""
+        """The replacement for `node` of the old graph, whose `operands` are of the new. None keeps it."""
         raise NotImplementedError
 
     @classmethod
@@ -57,33 +56,27 @@ class RewriteRule:
 
     def unwrapped(self, x: Node) -> tuple[Node, Index]:
         """The value that `x` shows, and where."""
-        if isinstance(x.op, ops.View) and x.op.fill is None:
-            return self.builder.operands(x)[0], x.op.index
-        return x, axes(x.shape)
-
-    def seen_operands(self, x: Node) -> list[Node]:
-        """The operands of the pointwise value that `x` shows, in the shape of `x`."""
-        base, index = self.unwrapped(x)
-        return [self.builder.view(operand, x.shape, index) for operand in self.builder.operands(base)]
+        return look_through(self.builder, x, axes(x.shape), over(self.builder.bounds, x.shape), is_plain_view)
 
     def compact(self, x: Node) -> Node:
         """`x`, with extent 1 wherever it only repeats itself."""
-        return self.first(x, set(range(len(x.shape))) - varying_dims(x))
-
-    def first(self, x: Node, dims: Collection[int]) -> Node:
-        shape = tuple(1 if dim in dims else extent for dim, extent in enumerate(x.shape))
+        varying = varying_dims(x)
+        shape = tuple(extent if dim in varying else 1 for dim, extent in enumerate(x.shape))
         return self.builder.view(x, shape, axes(shape))
 
     def number(self, size: Size, like: Node) -> Node:
+        """`size` as a tensor of the type of `like`."""
         if isinstance(size, int):
             return self.builder.full(float(size), like.shape, like.dtype)
         return self.builder.cast(self.builder.add(ops.Iota(size), [], like.shape, DType.INT64), like.dtype)
 
     def count(self, size: Size) -> int:
+        """`size` at the example sizes."""
         return evaluate(size, self.graph.example_sizes)
 
 
 def varying_dims(x: Node) -> set[int]:
+    """The dimensions along which `x` does not merely repeat itself."""
     if isinstance(x.op, ops.Full):
         return set()
     index = x.op.index if isinstance(x.op, ops.View) else axes(x.shape)
@@ -91,5 +84,6 @@ def varying_dims(x: Node) -> set[int]:
 
 
 def dims_named(rank: int, *positions: Size) -> set[int]:
+    """The dimensions whose axes appear in `positions`."""
     names = names_in(*positions)
     return {dim for dim in range(rank) if axis_name(dim) in names}

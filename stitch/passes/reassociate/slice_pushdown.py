@@ -1,4 +1,10 @@
-"""Computes only the slice of a value that is used, such as the class token's row of the last layer."""
+"""Computes only the slice of a value that is used, such as the class token's row of the last layer.
+
+    mlp(attention(q, k, v))[:, 0]  ->  mlp(attention(q[:, 0], k, v))
+
+A backward sweep finds the slice of each node that its readers need. A node is cut to its slice if that saves
+work in a matmul, attention or a reduction, or if one of its operands has been cut.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -14,6 +20,8 @@ from stitch.target.spec import Target
 
 @dataclass(frozen=True)
 class _Span:
+    """The indices `start + k * step`, for `k` below `count`."""
+
     start: Size
     count: Size
     step: Size = 1
@@ -72,6 +80,7 @@ class NeededSlices(RewriteRule):
         return builder.add(op, parts, shape, node.dtype)
 
     def _held(self, name: str) -> _Slice:
+        """The slice that the new graph has of the old node `name`."""
         return self._slices[name] if name in self._cut else _whole(self.graph[name])
 
     def _sliced(self, x: Node, needed: _Slice) -> Node:
@@ -108,6 +117,7 @@ class NeededSlices(RewriteRule):
         return None
 
     def _needs(self, node: Node) -> list[tuple[Node, _Slice]]:
+        """The slice of each operand that the slice of `node` reads."""
         own, operands = self._slices[node.name], self.graph.operands(node)
         match node.op:
             case ops.View(fill=None):

@@ -1,1 +1,1 @@
-"""Passes that find attention and recurrent layers where a model writes them out."""
+"""Passes that find attention and recurrent layers in the simpler ops that a model wrote them with."""

@@ -1,25 +1,46 @@
-"""Finds attention that is written out as matmul, a function of the scores, masks, any softmax, and matmul."""
+"""Recognises attention that a model has written out.
+
+    softmax(mask(f(q @ kᵀ * scale)) + bias) @ v  ->  Attention(scale, score=f)(q, k, v, mask)
+
+The softmax may be missing, as in ReLU attention. The scores must have no other reader.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 
 from stitch.ir import ops
+from stitch.ir.access import is_plain_view
 from stitch.ir.builder import Builder, rewrite
 from stitch.ir.graph import Graph, Node
-from stitch.ir.symbolic.expr import Shape, names_in, product
-from stitch.ir.symbolic.index import axes, axis_name
+from stitch.ir.pattern import capture, cast, constant, through, value_of, view
+from stitch.ir.symbolic.expr import Shape, product
 from stitch.ir.types import DType
+from stitch.passes.idioms import SOFTMAX, is_constant_along, reduced_dims
 from stitch.passes.recognize.causal_mask import hides, is_causal
-from stitch.passes.recognize.scores import Condition, is_glue, products_behind, read_score_function
+from stitch.passes.recognize.scores import (
+    Condition,
+    is_glue,
+    masked_fill,
+    products_behind,
+    read_score_function,
+)
 
 # Wider "heads" are two ordinary layers around a softmax, and run faster as such.
 MAX_HEAD_WIDTH = 256
+# Each bias doubles the ways to read a sum.
+_MAX_BIASES = 4
+
+_X = capture("x")
+_FACTOR = constant("factor").where(lambda node, _: 0 < value_of(node) < math.inf)
+_SCALED = _X * _FACTOR | _X / _FACTOR
+_GAINED = _X * capture("gain")
+_BIASED = _X + capture("bias") | _X - capture("bias")
 
 
 @dataclass
-class _Match:
-    """`inner` holds the nodes that attention replaces.
+class _Parts:
+    """The parts of one attention, as far as they have been read. `inner` holds the nodes that it replaces.
 
     Each of `biases` is added with its factor, and each of `conditions` attends where it has the given value.
     `gains` multiply the weights where there is no softmax, and otherwise the queries.
@@ -33,7 +54,13 @@ class _Match:
     score: tuple[ops.Term, ...] = ()
     softmax: bool = True
 
-    def fork(self) -> "_Match":
+    def adopt(self, trial: "_Parts") -> bool:
+        """Takes over what a fork has read, and reports success."""
+        vars(self).update(vars(trial))
+        return True
+
+    def fork(self) -> "_Parts":
+        """A copy, to try one reading of a node on."""
         return replace(
             self,
             inner=[*self.inner],
@@ -55,12 +82,13 @@ def recognise_attention(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _match(graph: Graph, node: Node) -> _Match | None:
-    match = _Match()
+def _match(graph: Graph, node: Node) -> _Parts | None:
+    """The attention that ends in the matmul `node`, if there is one."""
+    match = _Parts()
     weights, v = graph.operands(node)
     scores = _softmax_input(graph, _skip_glue(graph, weights, match), match)
     if scores is None:
-        match = _Match(softmax=False)
+        match = _Parts(softmax=False)
     if not (_match_scores(graph, scores, match) if scores else _match_weights(graph, weights, match)):
         return None
     q, transposed_k = graph.operands(match.inner[-1])
@@ -76,8 +104,11 @@ def _match(graph: Graph, node: Node) -> _Match | None:
     return match if is_private and all(x.name not in names for x in others) else None
 
 
-def _gains_from_fusion(graph: Graph, match: _Match, transposed_k: Node, v: Node) -> bool:
-    """Two linear layers are not attention, and two bare products are better taken in the other order."""
+def _gains_from_fusion(graph: Graph, match: _Parts, transposed_k: Node, v: Node) -> bool:
+    """Whether two matmuls without a softmax between them are worth fusing.
+
+    Two linear layers are not attention, and two bare products are better taken in the other order.
+    """
     width, keys = transposed_k.shape[-2:]
     is_bare = not match.conditions and not match.gains and _is_scaling(match.score)
     sources = (graph[x.inputs[0]] if isinstance(x.op, ops.View) else x for x in (transposed_k, v))
@@ -89,76 +120,46 @@ def _is_scaling(terms: tuple[ops.Term, ...]) -> bool:
     return not terms or [term.function for term in terms] in (["constant", "mul"], ["constant", "div"])
 
 
-def _is(node: Node, function: str) -> bool:
-    return isinstance(node.op, ops.Pointwise) and node.op.function == function
+def _skip_glue(graph: Graph, node: Node, match: _Parts) -> Node:
+    """The first node behind `node` that is not glue."""
+    glue = (view() | cast()).where(lambda x, _: is_glue(graph, x))
+    *_, farthest = through(capture("x"), glue).matches(graph, node)
+    match.inner += farthest.inner
+    return farthest["x"]
 
 
-def _skip_glue(graph: Graph, node: Node, match: _Match) -> Node:
-    while is_glue(graph, node):
-        match.inner.append(node)
-        node = graph[node.inputs[0]]
-    return node
-
-
-def _is_row_reduction(graph: Graph, node: Node, function: str, x: Node, match: _Match) -> bool:
-    """Whether `node` is `function` over the rows of `x`, spread back along them."""
-    if not isinstance(node.op, ops.View) or node.op.index != (*axes(node.shape)[:-1], 0):
-        return False
-    (reduced,) = graph.operands(node)
-    match.inner += [node, reduced]
-    op = reduced.op
-    is_reduction = isinstance(op, ops.Reduce) and (op.function, op.dims) == (function, (len(x.shape) - 1,))
-    return is_reduction and reduced.inputs == (x.name,)
-
-
-def _softmax_input(graph: Graph, node: Node, match: _Match) -> Node | None:
-    if not _is(node, "div"):
+def _softmax_input(graph: Graph, node: Node, match: _Parts) -> Node | None:
+    """The scores, if `node` is their softmax over the keys."""
+    found = SOFTMAX.match(graph, node)
+    if found is None or reduced_dims(found["sum"]) != (len(node.shape) - 1,):
         return None
-    exponential, total = graph.operands(node)
-    if not _is(exponential, "exp") or not _is_row_reduction(graph, total, "sum", exponential, match):
-        return None
-    (shifted,) = graph.operands(exponential)
-    if not _is(shifted, "sub"):
-        return None
-    scores, largest = graph.operands(shifted)
-    match.inner += [node, exponential, shifted]
-    return scores if _is_row_reduction(graph, largest, "max", scores, match) else None
+    match.inner += found.inner
+    return found["x"]
 
 
-def _match_scores(graph: Graph, node: Node, match: _Match) -> bool:
-    """Walks back to the product of q and k, which ends up last in `match.inner`."""
+def _match_scores(graph: Graph, node: Node, match: _Parts) -> bool:
+    """Whether `node` is a function of `q @ kᵀ`. Walks back to that matmul, the last of `match.inner`."""
     node = _skip_glue(graph, node, match)
     match.inner.append(node)
     if not isinstance(node.op, ops.Pointwise):
         return isinstance(node.op, ops.Matmul)
-    function, operands = node.op.function, graph.operands(node)
-    if function == "where":
-        condition, *branches = operands
-        for attends, (scores, fill) in ((True, branches), (False, branches[::-1])):
-            if isinstance(fill.op, ops.Full) and _is_mask(
-                graph, condition, attends, fill.op.value * match.scale
-            ):
-                match.conditions.append((condition, attends))
-                return _match_scores(graph, scores, match)
-    if function in ("mul", "div"):
-        for scores, factor in (operands, operands[::-1]) if function == "mul" else (operands,):
-            if isinstance(factor.op, ops.Full) and 0 < factor.op.value < math.inf:
-                match.scale *= factor.op.value if function == "mul" else 1 / factor.op.value
-                return _match_scores(graph, scores, match)
-    if function == "mul":
-        for scores, gain in (operands, operands[::-1]):
-            trial = match.fork()
-            if _is_alike_for_all_keys(gain) and _is_scaled_product(graph, scores, trial):
-                vars(match).update(vars(trial), gains=[*trial.gains, gain])
-                return True
-    if function in ("add", "sub") and len(match.biases) < 4:
-        for scores, bias in (operands, operands[::-1]) if function == "add" else (operands,):
-            factor_of_bias = match.scale if function == "add" else -match.scale
-            trial = match.fork()
-            trial.biases.append((bias, factor_of_bias))
-            if _match_scores(graph, scores, trial):
-                vars(match).update(vars(trial))
-                return True
+    if (masked := masked_fill(graph, node)) and _is_mask(graph, *masked.condition, masked.fill * match.scale):
+        match.conditions.append(masked.condition)
+        return _match_scores(graph, masked.kept, match)
+    if scaled := _SCALED.match(graph, node):
+        factor = value_of(scaled["factor"])
+        match.scale *= factor if node.op.function == "mul" else 1 / factor
+        return _match_scores(graph, scaled["x"], match)
+    for gained in _GAINED.matches(graph, node):
+        trial = match.fork()
+        if _is_alike_for_all_keys(gained["gain"]) and _is_scaled_product(graph, gained["x"], trial):
+            trial.gains.append(gained["gain"])
+            return match.adopt(trial)
+    for biased in _BIASED.matches(graph, node) if len(match.biases) < _MAX_BIASES else ():
+        trial = match.fork()
+        trial.biases.append((biased["bias"], match.scale if node.op.function == "add" else -match.scale))
+        if _match_scores(graph, biased["x"], trial):
+            return match.adopt(trial)
     found = read_score_function(graph, node)
     if found is None or found.conditions:
         return False
@@ -170,17 +171,16 @@ def _match_scores(graph: Graph, node: Node, match: _Match) -> bool:
 
 
 def _is_alike_for_all_keys(node: Node) -> bool:
-    is_view = isinstance(node.op, ops.View) and node.op.fill is None
-    return is_view and axis_name(len(node.shape) - 1) not in names_in(*getattr(node.op, "index", ()))
+    return is_plain_view(node) and is_constant_along(node, len(node.shape) - 1)
 
 
-def _is_scaled_product(graph: Graph, node: Node, match: _Match) -> bool:
+def _is_scaled_product(graph: Graph, node: Node, match: _Parts) -> bool:
     masks = len(match.biases) + len(match.conditions)
     is_found = _match_scores(graph, node, match)
     return is_found and not match.score and len(match.biases) + len(match.conditions) == masks
 
 
-def _match_weights(graph: Graph, node: Node, match: _Match) -> bool:
+def _match_weights(graph: Graph, node: Node, match: _Parts) -> bool:
     """As `_match_scores`, for weights that no softmax has made."""
     node = _skip_glue(graph, node, match)
     if found := read_score_function(graph, node):
@@ -189,26 +189,22 @@ def _match_weights(graph: Graph, node: Node, match: _Match) -> bool:
         match.inner += found.nodes
         return True
     match.inner.append(node)
-    operands = graph.operands(node)
-    if _is(node, "where"):
-        for attends, (weights, fill) in ((True, operands[1:]), (False, operands[:0:-1])):
-            if fill.op == ops.Full(0):
-                match.conditions.append((operands[0], attends))
-                return _match_weights(graph, weights, match)
-    if _is(node, "mul"):
-        for weights, gain in (operands, operands[::-1]):
-            if not products_behind(graph, gain):
-                match.gains.append(gain)
-                return _match_weights(graph, weights, match)
+    if (masked := masked_fill(graph, node)) and masked.fill == 0:
+        match.conditions.append(masked.condition)
+        return _match_weights(graph, masked.kept, match)
+    for gained in _GAINED.matches(graph, node):
+        if not products_behind(graph, gained["gain"]):
+            match.gains.append(gained["gain"])
+            return _match_weights(graph, gained["x"], match)
     return False
 
 
 def _is_mask(graph: Graph, condition: Node, attends: bool, fill: float) -> bool:
-    """A finite fill makes a row that sees no key uniform, so it is a mask only where no row is such."""
-    return fill == -math.inf or (hides(fill) and is_causal(graph.by_name, graph.bounds, condition, attends))
+    """Whether `fill` hides a key. A finite one makes a row with no key uniform, so it must be causal."""
+    return fill == -math.inf or (hides(fill) and is_causal(graph, graph.bounds, condition, attends))
 
 
-def _build(builder: Builder, graph: Graph, node: Node, match: _Match, new: dict[str, Node]) -> Node:
+def _build(builder: Builder, graph: Graph, node: Node, match: _Parts, new: dict[str, Node]) -> Node:
     batch = next((x.shape[:2] for x in (node, *match.inner) if len(x.shape) == 4), _two_dims(node.shape[:-2]))
     builder.hint = "_".join(filter(None, [node.origin.module, "attention"]))
 

@@ -1,15 +1,17 @@
-"""Replaces masks that are computed from positions alone with attention's `causal`, which can skip blocks.
+"""Turns a mask that is computed from positions alone into attention's `causal`, which skips blocks.
+
+    Attention(q, k, v, (key <= query) & padding)  ->  Attention(causal=True)(q, k, v, padding)
 
 A mask that is an input or a weight stays, whatever it holds now: the caller may change it.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from stitch.ir import ops
+from stitch.ir.access import is_plain_view, look_through
 from stitch.ir.builder import Builder, rewrite
-from stitch.ir.graph import Graph, Node
+from stitch.ir.graph import Graph, Node, Nodes
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Size
 from stitch.ir.symbolic.index import Index, axes, compose, over
@@ -34,11 +36,13 @@ def recover_causal_masks(graph: Graph) -> Graph:
 
 
 def hides(score: float) -> bool:
+    """Whether adding `score` leaves a key no weight."""
     return score <= _HIDING_SCORE
 
 
-def is_causal(nodes: Mapping[str, Node], bounds: Bounds, condition: Node, attends: bool) -> bool:
-    return _triangle_of(nodes, bounds, condition) == _Triangle(attends, not attends)
+def is_causal(graph: Nodes, bounds: Bounds, condition: Node, attends: bool) -> bool:
+    """Whether `condition` equals `attends` exactly where the key is not after the query."""
+    return _triangle_of(graph, bounds, condition) == _Triangle(attends, not attends)
 
 
 def _recover(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
@@ -47,7 +51,7 @@ def _recover(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
     causal, remaining = node.op.causal, []
     parts = _conjuncts(builder, operands[3])
     for part in parts:
-        triangle = _triangle_of(builder.nodes, builder.bounds, part)
+        triangle = _triangle_of(builder, builder.bounds, part)
         neutral = part.dtype == DType.BOOL or not node.op.softmax
         if triangle and triangle.past == neutral and triangle.future == neutral:
             continue
@@ -75,33 +79,31 @@ def _conjuncts(builder: Builder, mask: Node) -> list[Node]:
     return [conjunct for part in parts for conjunct in _conjuncts(builder, part)]
 
 
-def _triangle_of(nodes: Mapping[str, Node], outer: Bounds, mask: Node) -> _Triangle | None:
+def _triangle_of(graph: Nodes, outer: Bounds, mask: Node) -> _Triangle | None:
     """The values of `mask`, whose last two axes are the query and the key, if they form a triangle."""
     bounds = over(outer, mask.shape)
     query, key = axes(mask.shape)[-2:]
 
     def position(node: Node, index: Index) -> Size | None:
-        if isinstance(node.op, ops.View) and node.op.fill is None:
-            return position(nodes[node.inputs[0]], compose(node.op.index, index, bounds))
+        node, index = look_through(graph, node, index, bounds, is_plain_view)
         value = position_of(node)
         return None if value is None else compose([value], index, bounds)[0]
 
     def triangle(node: Node, index: Index, depth: int) -> _Triangle | None:
-        op, operands = node.op, [nodes[name] for name in node.inputs]
+        node, index = look_through(graph, node, index, bounds, is_plain_view)
+        op, operands = node.op, graph.operands(node)
         if isinstance(op, ops.Full):
             return _Triangle(op.value, op.value)
-        if isinstance(op, ops.View) and op.fill is None:
-            return triangle(operands[0], compose(op.index, index, bounds), depth)
         if not isinstance(op, ops.Pointwise | ops.Cast) or depth == _MAX_DEPTH:
             return None
         if isinstance(op, ops.Pointwise) and op.function in ("lt", "le", "gt", "ge"):
             left, right = (position(x, index) for x in operands)
             if left is not None and right is not None:
                 # The comparison holds where this is not negative.
-                slack = (left - right if op.function[0] == "g" else right - left) - (op.function[1] == "t")
-                return {query - key: _Triangle(True, False), key - query - 1: _Triangle(False, True)}.get(
-                    slack
-                )
+                larger, smaller = (left, right) if op.function in ("gt", "ge") else (right, left)
+                slack = larger - smaller - int(op.function in ("lt", "gt"))
+                triangles = {query - key: _Triangle(True, False), key - query - 1: _Triangle(False, True)}
+                return triangles.get(slack)
         parts = []
         for x in operands:
             if (part := triangle(x, index, depth + 1)) is None:

@@ -1,4 +1,7 @@
-"""Lets attention read keys and values before they were repeated for each query head of a group."""
+"""Recovers grouped-query attention from keys and values that were repeated for each query head.
+
+Attention(q, repeat_interleave(k), repeat_interleave(v))  ->  Attention(q, k, v)
+"""
 
 from stitch.ir import ops
 from stitch.ir.builder import Builder, replaced, rewrite

@@ -1,4 +1,7 @@
-"""Finds loops over time that capture unrolled, and makes each a `Recurrent` between two large matmuls."""
+"""Rolls up a loop over time that capture unrolled, into a `Recurrent` between two large matmuls.
+
+for t: h = cell(x[t] @ w_ih + h @ w_hh + b)  ->  Recurrent(cell)(x @ w_ih + b, h0, w_hh)
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,9 +13,10 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Size
 from stitch.ir.symbolic.index import axes
 from stitch.passes.canonical.dce import remove_dead_code
+from stitch.passes.idioms import ROW_VECTOR
 from stitch.passes.order import moved_before
 from stitch.passes.recognize.rnn_cells import Cell, read_cell
-from stitch.passes.recognize.rnn_stacking import Stacker, linear
+from stitch.passes.recognize.rnn_stacking import Stacker, project_steps
 
 _MIN_STEPS = 4
 # A wider layer's weights do not stay on chip, and a matmul a step is the faster way.
@@ -61,6 +65,7 @@ def recognise_recurrences(graph: Graph) -> Graph:
 
 
 def _terms(graph: Graph, node: Node) -> list[Node]:
+    """The terms of the sum `node`, in order."""
     terms = [node]
     while len(terms) < _MAX_TERMS and (sums := [x for x in terms if x.op == ops.Pointwise("add")]):
         place = terms.index(sums[0])
@@ -69,14 +74,14 @@ def _terms(graph: Graph, node: Node) -> list[Node]:
 
 
 def _readings(graph: Graph, cell: Cell) -> Iterator[_Step]:
-    """One for each operand of a matmul that could be the earlier state."""
+    """The ways to read `cell` as a step: one for each matmul operand that could be the earlier state."""
     terms = _terms(graph, cell.recalled or cell.gates)
     for position, term in enumerate(terms):
         if not isinstance(term.op, ops.Matmul):
             continue
         (x, weight), addends = graph.operands(term), (*terms[:position], *terms[position + 1 :])
         parts = tuple(graph.operands(x)) if x.op == ops.Concat(1) else (x,)
-        is_biased_only = len(parts) == 1 and all(map(_is_row, addends))
+        is_biased_only = len(parts) == 1 and all(ROW_VECTOR.match(graph, x) for x in addends)
         for place, part in enumerate(parts):
             if part.type == cell.state[0].type and (
                 not cell.recalled or (part is cell.before and is_biased_only)
@@ -84,11 +89,8 @@ def _readings(graph: Graph, cell: Cell) -> Iterator[_Step]:
                 yield _Step(cell, addends, parts, place, weight)
 
 
-def _is_row(node: Node) -> bool:
-    return node.op == ops.View(axes(node.shape)[1:])
-
-
 def _loops(graph: Graph) -> Iterator[list[_Step]]:
+    """The chains of like steps, in which each takes the state of the one before."""
     loops: list[list[_Step]] = []
     ending_in: dict[tuple[Node, ...], list[list[_Step]]] = {}
     for node in graph.nodes:
@@ -108,7 +110,7 @@ def _loops(graph: Graph) -> Iterator[list[_Step]]:
 
 
 def _roll(graph: Graph, loop: list[_Step]) -> Graph | None:
-    """None if a step's input depends on an earlier step, as in a decoder that is fed its own output."""
+    """`graph` with `loop` as one op. None if a step's input needs an earlier step, as a decoder's does."""
     start, first = loop[0], loop[0].cell.state[-1]
     needed = [*start.before, start.weight, *(x for step in loop for x in step.inputs)]
     ordered = moved_before(graph, needed, first)
@@ -148,7 +150,10 @@ def _recurrent(builder: Builder, loop: list[_Step]) -> Node:
         stacks = [stacker.stack_or_copy(column) for column in columns]
         places = [place for place in range(len(start.parts)) if place != start.place]
         others = zip(stacks[len(start.addends) :], places, strict=True)
-        terms = [*(linear(builder, x, rows_for(place)) for x, place in others), *stacks[: len(start.addends)]]
+        terms = [
+            *(project_steps(builder, x, rows_for(place)) for x, place in others),
+            *stacks[: len(start.addends)],
+        ]
     # As rows, which is how a layer's projection is written, and what a matmul's epilogue takes.
     rows = [builder.reshape(x, (shape[0] * shape[1], shape[2])) for x in terms]
     projected = builder.reshape(reduce(add, rows), shape) if rows else builder.full(0, shape, dtype)

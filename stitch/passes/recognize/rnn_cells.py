@@ -1,12 +1,12 @@
-"""Reads one step of a recurrent layer that a model has written out, or called as a cell."""
+"""The patterns of one step of a recurrent layer that a model has written out, or called as a cell."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
-from stitch.ir.symbolic.expr import Size
+from stitch.ir.pattern import Match, Pattern, capture, pointwise, view
 from stitch.ir.symbolic.index import axes
 
 
@@ -25,70 +25,46 @@ class Cell:
     recalled: Node | None = None
 
 
+def _chunks(name: str, count: int) -> list[Pattern]:
+    """The parts of `matrix.chunk(count, dim=1)`, with the matrix captured as `name`."""
+
+    def is_chunk(position: int, part: Node, found: Match) -> bool:
+        (row, col), (rows, width) = axes(part.shape), part.shape
+        return part.op == ops.View((row, col + position * width)) and found[name].shape == (
+            rows,
+            count * width,
+        )
+
+    return [view(capture(name)).where(partial(is_chunk, position)) for position in range(count)]
+
+
+_sigmoid, _tanh = partial(pointwise, "sigmoid"), partial(pointwise, "tanh")
+
+
+def _lstm() -> Pattern:
+    i, f, g, o = _chunks("gates", 4)
+    c = _sigmoid(f) * capture("before") + _sigmoid(i) * _tanh(g)
+    return _sigmoid(o) * _tanh(c.named("c"))
+
+
+def _gru() -> Pattern:
+    (x_reset, x_update, x_new), (h_reset, h_update, h_new) = _chunks("gates", 3), _chunks("recalled", 3)
+    new = _tanh(x_new + _sigmoid(x_reset + h_reset) * h_new)
+    return new.named("new") + _sigmoid(x_update + h_update) * (capture("before") - capture("new"))
+
+
+_LSTM, _GRU = _lstm(), _gru()
+
+
 def read_cell(graph: Graph, h: Node) -> Cell | None:
+    """The cell whose new hidden state is `h`, if there is one."""
     if len(h.shape) != 2 or not h.dtype.is_float or not isinstance(h.shape[1], int):
         return None
     for kind in ("tanh", "relu"):
         if h.op == ops.Pointwise(kind):
             return Cell(kind, (h,), graph[h.inputs[0]])
-    return next(_lstm(graph, h), None) or next(_gru(graph, h), None)
-
-
-def _either_way(graph: Graph, node: Node, function: ops.PointwiseFunction) -> list[list[Node]]:
-    return [graph.operands(node), graph.operands(node)[::-1]] if node.op == ops.Pointwise(function) else []
-
-
-def _argument(graph: Graph, node: Node | None, function: ops.PointwiseFunction) -> Node | None:
-    return graph[node.inputs[0]] if node and node.op == ops.Pointwise(function) else None
-
-
-def _whole(graph: Graph, part: Node | None, position: int, count: int) -> Node | None:
-    """The matrix of whose `count` runs of columns `part` is the one at `position`."""
-    if part is None or not isinstance(part.op, ops.View):
-        return None
-    (row, col), (whole,) = axes(part.shape), graph.operands(part)
-    width: Size = part.shape[1]
-    is_run = part.op == ops.View((row, col + position * width))
-    return whole if is_run and whole.shape == (part.shape[0], count * width) else None
-
-
-def _lstm(graph: Graph, h: Node) -> Iterator[Cell]:
-    def gates_of(node: Node, position: int) -> Node | None:
-        return _whole(graph, _argument(graph, node, "tanh" if position == 2 else "sigmoid"), position, 4)
-
-    for emit, squashed in _either_way(graph, h, "mul"):
-        gates, c = gates_of(emit, 3), _argument(graph, squashed, "tanh")
-        if gates is None or c is None:
-            continue
-        for kept, admitted in _either_way(graph, c, "add"):
-            if any(gates_of(a, 0) is gates_of(b, 2) is gates for a, b in _either_way(graph, admitted, "mul")):
-                for keep, before in _either_way(graph, kept, "mul"):
-                    if gates_of(keep, 1) is gates:
-                        yield Cell("lstm", (h, c), gates, before)
-
-
-def _gru(graph: Graph, h: Node) -> Iterator[Cell]:
-    """In the form `new + update * (before - new)`."""
-
-    def is_gate(node: Node, position: int, gates: Node, recalled: Node) -> bool:
-        total = _argument(graph, node, "sigmoid")
-        pairs = _either_way(graph, total, "add") if total else []
-        return any(
-            _whole(graph, a, position, 3) is gates and _whole(graph, b, position, 3) is recalled
-            for a, b in pairs
-        )
-
-    for new, change in _either_way(graph, h, "add"):
-        total = _argument(graph, new, "tanh")
-        for update, difference in _either_way(graph, change, "mul"):
-            if total is None or difference.op != ops.Pointwise("sub") or difference.inputs[1] != new.name:
-                continue
-            for from_input, gated in _either_way(graph, total, "add"):
-                for reset, from_state in _either_way(graph, gated, "mul"):
-                    gates, recalled = _whole(graph, from_input, 2, 3), _whole(graph, from_state, 2, 3)
-                    if (
-                        gates
-                        and recalled
-                        and all(is_gate(x, n, gates, recalled) for n, x in enumerate((reset, update)))
-                    ):
-                        yield Cell("gru", (h,), gates, graph[difference.inputs[0]], recalled)
+    if found := _LSTM.match(graph, h):
+        return Cell("lstm", (h, found["c"]), found["gates"], found["before"])
+    if found := _GRU.match(graph, h):
+        return Cell("gru", (h,), found["gates"], found["before"], found["recalled"])
+    return None

@@ -12,14 +12,14 @@ _MAX_DEPTH = 40
 
 
 class Stacker:
-    """All nodes are the builder's."""
+    """Turns one node for each step into one node for all steps. It takes and gives nodes of `builder`."""
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.known: dict[tuple[str, ...], Node | None] = {}
 
     def stack(self, steps: Sequence[Node], depth: int = 0) -> Node | None:
-        """None unless every step does the same work, on evenly spaced parts of the same tensors."""
+        """The stack, if every step does the same work on evenly spaced parts of the same tensors."""
         names, first = tuple(x.name for x in steps), steps[0]
         if names not in self.known:
             is_alike = depth < _MAX_DEPTH and all(x.type == first.type for x in steps)
@@ -42,7 +42,7 @@ class Stacker:
         columns = list(zip(*map(builder.operands, steps), strict=True))
         if isinstance(first.op, ops.Matmul) and len(first.shape) == 2 and len(set(columns[1])) == 1:
             rows = self.stack(columns[0], depth)
-            return rows and linear(builder, rows, columns[1][0])
+            return rows and project_steps(builder, rows, columns[1][0])
         if not isinstance(first.op, ops.Full | ops.View | ops.Pointwise | ops.Cast | ops.Concat | ops.Reduce):
             return None
         operands = []
@@ -80,7 +80,7 @@ class Stacker:
         return self.builder.view(self.builder.operands(steps[0])[0], shape, index)
 
 
-def linear(builder: Builder, x: Node, weight: Node) -> Node:
+def project_steps(builder: Builder, x: Node, weight: Node) -> Node:
     """`[steps, rows, depth] @ [depth, columns]`, as one matmul."""
     steps, rows, depth = x.shape
     product = builder.matmul(builder.reshape(x, (steps * rows, depth)), weight)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
+from stitch.ir.pattern import capture, constant, pointwise, value_of
 from stitch.ir.symbolic.index import over, reshaped
 from stitch.passes.canonical.constant_fold import computed
 from stitch.reference.interpreter import explicit_roundings
@@ -41,7 +42,10 @@ def products_behind(graph: Graph, node: Node, kept: int = 2) -> list[Node]:
 
 @dataclass
 class ScoreFunction:
-    """`terms` hold where all `conditions` do, and elsewhere it is zero. `nodes` ends in the matmul."""
+    """A function of one score: `terms` where all `conditions` hold, and zero elsewhere.
+
+    `nodes` are those that it replaces, with the matmul last.
+    """
 
     terms: list[ops.Term] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
@@ -51,7 +55,7 @@ class ScoreFunction:
 def read_score_function(
     graph: Graph, result: Node, argument: Node | None = None, kept_dims: int = 2
 ) -> ScoreFunction | None:
-    """None unless `result` depends on nothing but one matmul, constants, and masks that make it zero.
+    """`result` as a function of one matmul, if it needs nothing else but constants and masks that zero it.
 
     An `argument` takes the matmul's place.
     """
@@ -75,9 +79,8 @@ def read_score_function(
         if is_glue(graph, node, kept_dims):
             return number(graph[node.inputs[0]])
         if masked := _masked(graph, node):
-            condition, kept, fill = masked
-            found.conditions.append(condition)
-            return number(kept) if _value_given(graph, result, {node.name: fill}) == 0 else None
+            found.conditions.append(masked.condition)
+            return number(masked.kept) if _value_given(graph, result, {node.name: masked.fill}) == 0 else None
         if not isinstance(node.op, ops.Pointwise):
             return None
         operands = tuple(n for x in graph.operands(node) if (n := number(x)) is not None)
@@ -90,15 +93,27 @@ def read_score_function(
     return found
 
 
-def _masked(graph: Graph, node: Node) -> tuple[Condition, Node, ops.Scalar] | None:
-    """For a choice, not made by the scores, between them and a constant: the condition and those two."""
-    if node.op != ops.Pointwise("where"):
-        return None
-    condition, *branches = graph.operands(node)
-    for attends, (kept, fill) in ((True, branches), (False, branches[::-1])):
-        if isinstance(fill.op, ops.Full) and not products_behind(graph, condition):
-            return (condition, attends), kept, fill.op.value
+@dataclass(frozen=True)
+class MaskedFill:
+    """`kept` where `condition` lets it through, and the number `fill` elsewhere."""
+
+    condition: Condition
+    kept: Node
+    fill: ops.Scalar
+
+
+def masked_fill(graph: Graph, node: Node) -> MaskedFill | None:
+    condition, kept, fill = capture("condition"), capture("kept"), constant("fill")
+    for attends, branches in ((True, (kept, fill)), (False, (fill, kept))):
+        if found := pointwise("where", condition, *branches).match(graph, node):
+            return MaskedFill((found["condition"], attends), found["kept"], value_of(found["fill"]))
     return None
+
+
+def _masked(graph: Graph, node: Node) -> MaskedFill | None:
+    """A masked fill whose condition does not depend on the scores."""
+    found = masked_fill(graph, node)
+    return found if found and not products_behind(graph, found.condition[0]) else None
 
 
 def _value_given(graph: Graph, node: Node, known: dict[str, ops.Scalar | None]) -> ops.Scalar | None:
@@ -110,7 +125,7 @@ def _value_given(graph: Graph, node: Node, known: dict[str, ops.Scalar | None]) 
         elif is_glue(graph, node):
             value = _value_given(graph, operands[0], known)
         elif masked := _masked(graph, node):
-            value = _value_given(graph, masked[1], known)
+            value = _value_given(graph, masked.kept, known)
         elif isinstance(node.op, ops.Pointwise) and len(known) < _MAX_NODES:
             known[node.name] = None
             values = [v for x in operands if (v := _value_given(graph, x, known)) is not None]
