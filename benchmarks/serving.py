@@ -24,6 +24,7 @@ import torch
 from torch import Tensor, nn
 
 import stitch
+from stitch.timing.clock import synchronize
 
 C_EXAMPLE = Path(__file__).parents[1] / "examples/run_build.c"
 ROWS = (1, 2, 3, 5, 8, 13, 16, 16)
@@ -31,18 +32,13 @@ TOLERANCE = 1e-4
 PHASES = 5
 
 
-def wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 def timed_load(folder: Path, device: torch.device) -> nn.Module:
     began = time.perf_counter()
     torch.zeros(1, device=device)
-    wait(device)
+    synchronize(device)
     started = time.perf_counter()
     fast = stitch.load(folder, device=device)
-    wait(device)
+    synchronize(device)
     print(
         f"load {folder.name}: {time.perf_counter() - started:.2f} s, "
         f"after {started - began:.2f} s to start the device"
@@ -54,12 +50,12 @@ def host_time(name: str, call: Callable[[], object], device: torch.device, burst
     """A burst is too short to fill the driver's queue, so the host never waits for the GPU."""
     length, times = 20, []
     for _ in range(bursts + 1):
-        wait(device)
+        synchronize(device)
         began = time.perf_counter()
         for _ in range(length):
             call()
         times.append((time.perf_counter() - began) / length * 1e6)
-    wait(device)
+    synchronize(device)
     median, worst = statistics.median(times[1:]), max(times[1:])
     print(f"host time of a call, {name}: median {median:.1f} µs, worst burst {worst:.1f} µs")
 
@@ -99,14 +95,14 @@ def serve(
     fast: nn.Module, model: nn.Module, example: Tensor, threads: int, calls: int, seconds: float
 ) -> bool:
     clients, used = [Client(model, example) for _ in range(threads)], []
-    wait(example.device)
+    synchronize(example.device)
     began = time.monotonic()
     with ThreadPoolExecutor(threads) as pool:
         for phase in range(1, PHASES + 1):
             until = -(-calls * phase // (PHASES * threads))
             for job in [pool.submit(client.serve, fast, until, began + seconds) for client in clients]:
                 job.result()
-            wait(example.device)
+            synchronize(example.device)
             used.append(megabytes(example.device))
     made, wrong = sum(client.calls for client in clients), sum(int(client.wrong) for client in clients)
     print(f"{threads} threads: {made:,} calls in {time.monotonic() - began:.1f} s, {wrong} wrong rows")

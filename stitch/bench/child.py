@@ -27,6 +27,8 @@ _BASELINES = Launch("stitch.bench.baseline_service", trusted=True)
 
 
 class BuildOrder(BaseModel):
+    """What the suite runner sends a job. `tuning` holds an earlier run's strategies."""
+
     program: Path
     program_options: dict[str, Any]
     build_options: BuildOptions
@@ -46,11 +48,12 @@ class AlarmClock(WorkClock):
         signal.setitimer(signal.ITIMER_REAL, alarm)
 
 
-def carry_out(order: BuildOrder) -> Report:
+def build_one(order: BuildOrder) -> Report:
+    """Loads and builds a program. A failure is a report too."""
     device, progress = order.program_options["device"], Progress(Console(stderr=True), AlarmClock())
     with Workers(device, timed=order.build_options.timing, baselines=_BASELINES) as workers:
         with long_lived_imports():
-            from stitch.agents import graph  # noqa: F401  Later, it would be imported in a seat on the GPU.
+            from stitch.agents import graph  # noqa: F401  Later, it would be imported while holding permits.
             from stitch.bench.memory_semaphore import MemorySemaphore
             from stitch.driver.build import open_job
             from stitch.frontend.program.load import ProgramOptions, load_program
@@ -64,29 +67,29 @@ def carry_out(order: BuildOrder) -> Report:
         try:
             with progress.stage("load"), GpuLock.of(resolve_device(device), progress.clock).shared():
                 program = load_program(order.program, ProgramOptions.model_validate(order.program_options))
-            # The seats outlast the job, which gives the GPU's memory back as it closes.
+            # The permits outlast the job, which gives the GPU's memory back as it closes.
             with (
-                ExitStack() as seated,
+                ExitStack() as held,
                 open_job(program, order.target, order.build_options, progress, workers, start) as job,
             ):
-                seats = MemorySemaphore.for_build(job.capture.graph, job.device)
-                seated.callback(seats.close)
-                # A build that has to wait compiles meanwhile, and so holds its seats for less time.
-                if not seats.take(wait=False):
+                permits = MemorySemaphore.for_build(job.capture.graph, job.device)
+                held.callback(permits.close)
+                # A build that has to wait compiles meanwhile, and so holds its permits for less time.
+                if not permits.take(wait=False):
                     job.precompile()
                     with progress.clock.paused():
-                        seats.take(wait=True)
+                        permits.take(wait=True)
                 return job.run()
         except StitchError as error:
             return Report.of_error(error).model_copy(update={"seconds": progress.seconds})
 
 
 def run(payload: dict[str, Any]) -> str:
-    """Gives the report as JSON."""
+    """The job's entry point. It returns the report as JSON."""
     order = BuildOrder.model_validate(payload)
     # Unhandled, the alarm ends the process even where it is stuck outside Python.
     signal.setitimer(signal.ITIMER_REAL, order.timeout)
-    report = carry_out(order)
+    report = build_one(order)
     signal.setitimer(signal.ITIMER_REAL, 0)
     return report.to_json()
 

@@ -30,7 +30,7 @@ class GemmReport(Report):
 
 
 def run_gemm_suite(count: int, device_name: str | None, deadline: float, progress: Progress) -> GemmReport:
-    """The first shape is measured whatever the deadline."""
+    """Measures `count` shapes, or as many as fit before the deadline, but at least one."""
     if device_name == "cpu":
         raise UsageError("The GEMM suite only times, and nothing is timed on a CPU.", "Use --device cuda.")
     ends, device, shapes = time.monotonic() + deadline, resolve_device("cuda"), sample_shapes(count)

@@ -29,6 +29,7 @@ from stitch.report.wording import sandbox_notes
 from stitch.rubrics.tasks import imported_files
 from stitch.runtime.extension import resolve_device
 from stitch.target.measure import planning_target
+from stitch.target.spec import Target
 from stitch.toolchain.cache import key_of
 from stitch.toolchain.recipes import toolchain_for
 from stitch.workers.cluster import open_executor
@@ -39,7 +40,7 @@ NO_LIMIT_SECONDS = 1e7
 
 @dataclass(frozen=True)
 class SuiteSettings:
-    """`deadline` is for the whole run, and `timeout` for one program's own work."""
+    """The options of `stitch bench`. `deadline` is for the whole run, and `timeout` for one program."""
 
     program: ProgramOptions
     build: BuildOptions
@@ -62,19 +63,22 @@ class SuiteSettings:
 
 
 @dataclass(frozen=True)
-class Item:
+class SuiteItem:
+    """A program to build. `blank` is its entry, with its key and no outcome yet."""
+
     path: Path
     options: ProgramOptions
     blank: Entry
 
 
 def run_suite(folder: Path, settings: SuiteSettings, progress: Progress) -> SuiteReport:
+    """Builds the programs that the file of results lacks, and reports on all in the folder."""
     end = time.monotonic() + settings.deadline
     items = _items(folder, settings)
     results = SuiteResults.read(settings.results)
     results.write(settings.results)
 
-    def stored(item: Item) -> Entry | None:
+    def stored(item: SuiteItem) -> Entry | None:
         return results.find(item.blank.source, item.blank.conditions)
 
     def is_due(entry: Entry | None) -> bool:
@@ -87,7 +91,7 @@ def run_suite(folder: Path, settings: SuiteSettings, progress: Progress) -> Suit
     jobs = settings.jobs or min(8, max(1, len(os.sched_getaffinity(0)) // 2))
     with contextlib.closing(open_executor(settings.cluster, jobs)) as executor:
         jobs = settings.jobs or executor.slots
-        runner = _Runner(settings, results, executor, end, progress)
+        runner = _SuiteRunner(settings, results, executor, end, progress)
         runner.run(due, jobs)
         runner.run(runner.take_crowded_out(), jobs=1)
     finished = [
@@ -105,7 +109,7 @@ def run_suite(folder: Path, settings: SuiteSettings, progress: Progress) -> Suit
 
 
 def find_programs(folder: Path, only: Sequence[str]) -> dict[str, Path]:
-    """By name, with numbers in their natural order. A helper module defines no `Model`, and is left out."""
+    """A folder's programs by name, in natural order. A helper module defines no `Model`, and is left out."""
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder.", "Pass a folder of programs.")
     found = {}
@@ -125,18 +129,15 @@ def find_programs(folder: Path, only: Sequence[str]) -> dict[str, Path]:
     return dict(sorted(found.items(), key=lambda item: natural_key(item[0])))
 
 
-def _items(folder: Path, settings: SuiteSettings) -> list[Item]:
+def _items(folder: Path, settings: SuiteSettings) -> list[SuiteItem]:
     programs = find_programs(folder, settings.only)
     device = resolve_device(settings.program.device)
     # A missing compiler is one error, not one for each program.
     target = planning_target(device, settings.build.arch)
     toolchain_for(target.arch, "gpu", sanitize=False)
-    conditions = f"the CPU, {target.arch}"
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        how = f"budget {settings.build.budget:g} s" if settings.build.timing else "not timed"
-        conditions = f"{target.name}, {how}{', max-autotune' if settings.build.max_autotune else ''}"
-    conditions += ", quick checks" if settings.build.quick else ""
+    conditions = _conditions(device, target, settings.build)
     items = []
     for name, path in programs.items():
         text = read_source(path)
@@ -146,15 +147,26 @@ def _items(folder: Path, settings: SuiteSettings) -> list[Item]:
         blank = Entry(
             name=name, source=source, conditions=conditions, stitch=own_sources_key(), verdict="error"
         )
-        items.append(Item(path, options, blank))
-    if unknown := settings.program.overrides.keys() - {
-        name for item in items for name in item.options.overrides
-    }:
+        items.append(SuiteItem(path, options, blank))
+    used = {name for item in items for name in item.options.overrides}
+    if unknown := settings.program.overrides.keys() - used:
         raise UsageError(f"No program has a constant named {min(unknown)}.", "Check the name given to --set.")
     return items
 
 
+def _conditions(device: torch.device, target: Target, build: BuildOptions) -> str:
+    """How the programs are measured, in words. A stored entry is reused only under the same words."""
+    if device.type != "cuda":
+        parts = ["the CPU", target.arch]
+    elif build.timing:
+        parts = [target.name, f"budget {build.budget:g} s", *(["max-autotune"] if build.max_autotune else [])]
+    else:
+        parts = [target.name, "not timed"]
+    return ", ".join([*parts, "quick checks"] if build.quick else parts)
+
+
 def _helpers(program: Path) -> list[bytes]:
+    """The text of the files that a program imports from its folder."""
     try:
         return [read_source(path) for path in imported_files(program)]
     except UsageError:  # Its own build will say so.
@@ -162,6 +174,7 @@ def _helpers(program: Path) -> list[bytes]:
 
 
 def _constants(source: bytes) -> list[str]:
+    """The names that a program assigns at its top level, which `--set` can replace."""
     try:
         symbols = symtable.symtable(source.decode("utf-8-sig", "replace"), "program", "exec").get_symbols()
     except (SyntaxError, ValueError):  # Its own build will say so.
@@ -169,28 +182,30 @@ def _constants(source: bytes) -> list[str]:
     return [symbol.get_name() for symbol in symbols if symbol.is_assigned() and not symbol.is_namespace()]
 
 
-def _may_come_of_crowding(trouble: str) -> bool:
+def _tells_of_low_memory(trouble: str) -> bool:
     return tells_of_no_memory(trouble) or bool(re.search("GB of memory|Killed", trouble))
 
 
 @dataclass
-class _Runner:
+class _SuiteRunner:
+    """Submits the programs as jobs until the time `end`, and writes each result as it comes."""
+
     settings: SuiteSettings
     results: SuiteResults
     executor: Executor
     end: float
     progress: Progress
-    done: list[Item] = field(default_factory=list)
-    _crowded_out: list[Item] = field(default_factory=list)
+    done: list[SuiteItem] = field(default_factory=list)
+    _crowded_out: list[SuiteItem] = field(default_factory=list)
 
-    def take_crowded_out(self) -> list[Item]:
-        """Those that ran out of memory beside others, and deserve a try alone."""
+    def take_crowded_out(self) -> list[SuiteItem]:
+        """The programs that ran out of memory beside others, and deserve a try alone."""
         taken, self._crowded_out = self._crowded_out, []
         return taken
 
-    def run(self, items: list[Item], jobs: int) -> None:
-        """Jobs that still run at the deadline end with the executor."""
-        waiting, jobs, running = list(items), min(jobs, len(items)), dict[Future[str], Item]()
+    def run(self, items: list[SuiteItem], jobs: int) -> None:
+        """Runs `jobs` programs at a time. Those that still run at the deadline end with the executor."""
+        waiting, jobs, running = list(items), min(jobs, len(items)), dict[Future[str], SuiteItem]()
         while (waiting or running) and time.monotonic() < self.end:
             while waiting and len(running) < jobs:
                 item = waiting.pop(0)
@@ -198,7 +213,7 @@ class _Runner:
             for future in wait(running, timeout=0.1, return_when=FIRST_COMPLETED).done:
                 self._record(running.pop(future), self._report_of(future), crowded=jobs > 1)
 
-    def _job(self, item: Item, jobs: int) -> Job:
+    def _job(self, item: SuiteItem, jobs: int) -> Job:
         keep, weights = self.settings.keep, item.options.weights
         order = child.BuildOrder(
             program=item.path.absolute(),
@@ -218,12 +233,13 @@ class _Runner:
             return replace(job, fresh=False, clean_up=f"{child.__name__}:clean_up")
         return job
 
-    def _record(self, item: Item, report: Report, crowded: bool) -> None:
+    def _record(self, item: SuiteItem, report: Report, crowded: bool) -> None:
+        """Stores a result, unless the program lacked memory on a `crowded` GPU."""
         entry = item.blank.filled(report)
         cause = report.error.cause if report.error else entry.reason
         # A peer that others kept from running would flatter the build.
         troubles = [cause, *entry.failed_peers.values(), *report.notes]
-        if crowded and (lack := next(filter(_may_come_of_crowding, troubles), None)):
+        if crowded and (lack := next(filter(_tells_of_low_memory, troubles), None)):
             self._crowded_out.append(item)
             words = shortened(" ".join(lack.split()), 400)
             self.progress.say(f"{entry.name}: lacked memory, so it runs again at the end, alone. {words}")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from stitch.bench.child import BuildOrder, carry_out
-from stitch.bench.memory_semaphore import SEATS, MemorySemaphore, seats_for
+from stitch.bench.child import BuildOrder, build_one
+from stitch.bench.memory_semaphore import PERMITS, MemorySemaphore, permits_for
 from stitch.driver.options import BuildOptions
 from stitch.progress import WAITING
 from stitch.tuning import compile_session
@@ -14,10 +14,10 @@ GB = 10**9
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "count"), [(0, 0), (7, 0), (13, 1), (26, 2), (52, SEATS), (900, SEATS)]
+    ("gigabytes", "count"), [(0, 0), (7, 0), (13, 1), (26, 2), (52, PERMITS), (900, PERMITS)]
 )
 def test_small_builds_need_no_seat_and_none_needs_more_than_all(gigabytes, count):
-    assert seats_for(gigabytes * GB, 80 * GB) == count
+    assert permits_for(gigabytes * GB, 80 * GB) == count
 
 
 def test_a_refused_request_keeps_no_seat(tmp_path):
@@ -28,7 +28,10 @@ def test_a_refused_request_keeps_no_seat(tmp_path):
 
 
 def test_whoever_waits_gets_the_seats_once_they_are_free(tmp_path):
-    holder, waiter = MemorySemaphore(tmp_path / "gpu.lock", 1), MemorySemaphore(tmp_path / "gpu.lock", SEATS)
+    holder, waiter = (
+        MemorySemaphore(tmp_path / "gpu.lock", 1),
+        MemorySemaphore(tmp_path / "gpu.lock", PERMITS),
+    )
     holder.take(wait=True)
     waiting = threading.Thread(target=waiter.take, args=(True,), daemon=True)
     waiting.start()
@@ -41,7 +44,7 @@ def test_whoever_waits_gets_the_seats_once_they_are_free(tmp_path):
 
 
 def test_a_build_that_must_wait_for_memory_compiles_first(tmp_path, monkeypatch):
-    other, own = MemorySemaphore(tmp_path / "gpu.lock", 1), MemorySemaphore(tmp_path / "gpu.lock", SEATS)
+    other, own = MemorySemaphore(tmp_path / "gpu.lock", 1), MemorySemaphore(tmp_path / "gpu.lock", PERMITS)
     compile_libraries, compiled = compile_session.compile_libraries, []
 
     def compile_and_make_room(jobs):
@@ -60,7 +63,7 @@ def test_a_build_that_must_wait_for_memory_compiles_first(tmp_path, monkeypatch)
         target=None,
         timeout=600,
     )
-    report = carry_out(order)
+    report = build_one(order)
     assert report.verdict == "pass" and report.seconds[WAITING] > 0.2 and len(compiled) == 1
     assert other.take(wait=False)
     other.close()

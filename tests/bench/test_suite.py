@@ -8,7 +8,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from stitch.bench.results import Entry, SuiteReport, SuiteResults
-from stitch.bench.suite import Item, SuiteSettings, _items, _Runner, find_programs
+from stitch.bench.suite import SuiteItem, SuiteSettings, _items, _SuiteRunner, find_programs
 from stitch.bench.table import problems, show_suite
 from stitch.cli import app
 from stitch.driver.options import BuildOptions
@@ -110,8 +110,10 @@ def test_a_peer_that_lacked_memory_gets_a_try_alone_and_is_then_named(tmp_path, 
     failed = {"eager + CUDA graph": "OutOfMemoryError: CUDA out of memory."}
     timing = Timing.model_construct(us=1.0, peers={"eager": 2.0}, failed_peers=failed, speedup=2.0)
     settings = SuiteSettings(ProgramOptions(), BuildOptions(), tmp_path / "results.json")
-    runner = _Runner(settings, SuiteResults(generator="stitch bench"), None, 0, Progress())
-    item = Item(GOOD, settings.program, Entry(name="a", source="", conditions="", stitch="", verdict="error"))
+    runner = _SuiteRunner(settings, SuiteResults(generator="stitch bench"), None, 0, Progress())
+    item = SuiteItem(
+        GOOD, settings.program, Entry(name="a", source="", conditions="", stitch="", verdict="error")
+    )
     runner._record(item, Report(verdict="pass", timing=timing, speedup=2.0), crowded)
     assert runner.take_crowded_out() == [item] * crowded
     report = SuiteReport.of_entries(runner.results.entries, [], [])
@@ -124,8 +126,10 @@ def test_a_lack_of_memory_is_found_at_the_end_of_a_long_traceback(tmp_path, crow
     error = HarnessError(f"The worker could not start:\n{frames}CUDA error: out of memory")
     settings = SuiteSettings(ProgramOptions(), BuildOptions(), tmp_path / "results.json")
     console = Console(record=True, width=600)
-    runner = _Runner(settings, SuiteResults(generator="stitch bench"), None, 0, Progress(console))
-    item = Item(GOOD, settings.program, Entry(name="a", source="", conditions="", stitch="", verdict="error"))
+    runner = _SuiteRunner(settings, SuiteResults(generator="stitch bench"), None, 0, Progress(console))
+    item = SuiteItem(
+        GOOD, settings.program, Entry(name="a", source="", conditions="", stitch="", verdict="error")
+    )
     runner._record(item, Report.of_error(error), crowded)
     assert runner.take_crowded_out() == [item] * crowded
     (line,) = console.export_text().splitlines()
