@@ -12,15 +12,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
-from stitch.artifact.manifest import Manifest
-from stitch.errors import ProgramError
+import torch
+
+from stitch.artifact.manifest import Manifest, describe
+from stitch.errors import ProgramError, UsageError
 from stitch.frontend.capture import key_of
 from stitch.ir import ops
+from stitch.runtime.module import check_gpu
 from stitch.schedule.plan import Plan
+from stitch.toolchain.library import Library
+from stitch.verify import guards
 from stitch.verify.client.handle import Handle, ModuleSpec
 from stitch.verify.reference import Reference
+from stitch.verify.results import Check
 
 _DEVICE_CODE = re.compile(
     r"__global__|<<<.+>>>|#include\s*[<\"](cublas|cudnn|cuda_runtime)|libcublas|\.(cu|ptx)$|\.target\s+sm_\d"
@@ -36,8 +42,16 @@ class Candidate:
     plan: Plan
     not_run: Sequence[str] = ()
 
+    @classmethod
+    def of(cls, library: Library, plan: Plan, reference: Reference, arch: str, device: torch.device) -> Self:
+        """Raises if `device` is a GPU that cannot run code for `arch`."""
+        manifest = describe(reference.graph, reference.signature, arch)
+        if device.type == "cuda":
+            check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
+        return cls(library.path, manifest, plan, library.not_run)
+
     @cached_property
-    def subject(self) -> Handle:
+    def handle(self) -> Handle:
         name = hashlib.sha256(Path(self.library).read_bytes()).hexdigest()[:24]
         arguments = {"path": str(Path(self.library).absolute()), "manifest": self.manifest.model_dump_json()}
         return Handle(name, "library", arguments)
@@ -49,18 +63,37 @@ class Candidate:
 
 @dataclass(frozen=True)
 class ModuleCandidate:
+    """A Python file with a `ModelNew`. `floor_us` is the least time that the model can take."""
+
     spec: ModuleSpec
     floor_us: float = 0.0
     plan: None = None
     not_run: Sequence[str] = ()
 
     @property
-    def subject(self) -> Handle:
+    def handle(self) -> Handle:
         return Handle(self.spec.path, "module", {"spec": self.spec.model_dump_json()})
 
 
+AnyCandidate = Candidate | ModuleCandidate
+
+
+def screen_module(path: Path, can_run_kernels: bool) -> Check | None:
+    """The check that decides on a `ModelNew` from its source alone, if one does."""
+    try:
+        source = ast.parse(path.read_bytes(), path.name)
+    except OSError as error:
+        cause = f"Cannot read {path}: {error.strerror}."
+        raise UsageError(cause, "Pass a Python file with a ModelNew.") from None
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        return guards.failed("compile", f"{path.name}: {error}")
+    if not can_run_kernels and _has_device_code(source):
+        return guards.undecided("gpu", "the candidate has GPU kernels")
+    return None
+
+
 def describe_module(path: Path, reference: Reference, allow_fallback: bool) -> tuple[ModuleSpec, Reference]:
-    """Also gives the reference with the weights fixed that `load_state_dict` cannot change."""
+    """How to load the `ModelNew` at `path`, and the reference with the weights fixed that it cannot load."""
     graph, program = reference.graph, reference.program
     assert program is not None
     saved = program.model.state_dict().keys()
@@ -81,7 +114,7 @@ def describe_module(path: Path, reference: Reference, allow_fallback: bool) -> t
     return spec, replace(reference, fixed=frozenset(op.key for op in weights) - set(names.values()))
 
 
-def has_device_code(source: ast.Module) -> bool:
+def _has_device_code(source: ast.Module) -> bool:
     """Whether a candidate holds CUDA or Triton kernels. Comments and docstrings do not count."""
     unused = {id(node.value) for node in ast.walk(source) if isinstance(node, ast.Expr)}
     for node in ast.walk(source):

@@ -1,34 +1,28 @@
 """`stitch verify`: every guard, the sanitizers and the timing, for a build's sources or for a `ModelNew`."""
 
-import ast
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from stitch.artifact.manifest import describe
-from stitch.errors import CandidateError, UsageError
+from stitch.errors import CandidateError
 from stitch.ir.graph import Graph
 from stitch.progress import Progress
-from stitch.runtime.module import check_gpu
 from stitch.schedule.roofline import roofline
 from stitch.target.measure import planning_target
-from stitch.toolchain.library import CompileError, Library
 from stitch.verify import guards, structure
-from stitch.verify.candidates import Candidate, ModuleCandidate, describe_module, has_device_code
+from stitch.verify.candidates import AnyCandidate, Candidate, ModuleCandidate, describe_module, screen_module
 from stitch.verify.client.prespawn import Workers
-from stitch.verify.integrity import audit
 from stitch.verify.integrity.rebuild import Rebuild
-from stitch.verify.integrity.sanitizers import Sanitizers
 from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Timing, Verification, verdict_of
 from stitch.verify.verifier import Judge
 from stitch.workers.gpu_lock import GpuLock
 from stitch.workers.process import sandbox_is_on
 
+# A report lists these guards even where they did not run.
 _ALWAYS = (
     "compile",
     "runs",
@@ -53,7 +47,7 @@ Outcome = tuple[Verification, Timing | None]
 
 @dataclass(frozen=True)
 class GateSettings:
-    """`timeout` is the candidate's time in the worker, for its verification and again for its timing."""
+    """The flags of `stitch verify`. `timeout` is the worker's time for each of loading, verifying, timing."""
 
     seed: int
     timeout: float = 600.0
@@ -66,6 +60,8 @@ class GateSettings:
 
 
 class Gate:
+    """The policy of `stitch verify`: which of the judge's checks run, in what order, and which must."""
+
     def __init__(
         self,
         reference: Reference,
@@ -83,135 +79,82 @@ class Gate:
         self._lock = lock or GpuLock()
 
     def verify_build(self, rebuild: Rebuild) -> Outcome:
-        plan, arch, sanitizers, checks = rebuild.plan, rebuild.arch, rebuild.sanitizers, [rebuild.audit]
+        plan, checks = rebuild.plan, [rebuild.audit]
         if mismatch := _mismatch(plan.graph, self._reference.graph):
             return self._without_running("build", [guards.failed("structure", mismatch)])
         if verdict_of(checks) == "fail":
             return self._without_running("build", checks)
-        with self._bench() as bench:
+        with self._open_judge(self._reference) as judge:
             with self._progress.stage("compile"):
-                results = rebuild.libraries()
-            libraries = [result for result in results if isinstance(result, Library)]
-            error = next((result for result in results if isinstance(result, CompileError)), None)
-            if error and error is results[0]:
-                step = plan.by_source.get(error.source)
-                failure = guards.failed("compile", error.log.strip()[:2000], step.name if step else None)
-                return self._without_running("build", [*checks, failure])
-            imports = audit.audit_imports(libraries[:2], plan, self._settings.allow_fallback)
-            checks += [guards.passed("compile", f"for {arch}"), imports]
-            if imports.id == "fallback" and imports.status == "pass":
-                checks.append(guards.passed("imports"))
-            if error:
-                words = (
-                    "the build needs a GPU: it compiles for one, but not for the CPU's shim, which has no "
-                    f"inline PTX, cooperative groups or other CUDA libraries. {error.cause[:1000]}"
-                )
-                checks.append(guards.undecided("gpu", words))
-            elif len(libraries) > 1:
-                checks += audit.audit_twins(rebuild.src, libraries[1])
+                libraries = rebuild.libraries()
+            checks += rebuild.check(libraries, self._settings.allow_fallback)
             if self._settings.compile_only or verdict_of(checks) != "pass":
                 return self._without_running("build", checks)
-            manifest = describe(self._reference.graph, self._reference.signature, arch)
-            if self._device.type == "cuda":
-                check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(self._device))
-            plain, sanitized = libraries[min(1, len(libraries) - 1)], libraries[-1]
-            candidate = Candidate(plain.path, manifest, plan, plain.not_run)
-            to_sanitize = replace(candidate, library=sanitized.path)
-            # The sanitizers run in the background meanwhile.
+            candidate = Candidate.of(libraries.to_run, plan, self._reference, rebuild.arch, self._device)
+            # The sanitizers may run in the background meanwhile.
             with self._lock.shared_without_yielding():
-                sanitizing = sanitizers and sanitizers.begin(
-                    self._reference, to_sanitize, self._settings.seed, rebuild.src
-                )
-                verification = self._examine(bench, candidate, checks)
+                sanitizing = None
+                if rebuild.sanitizers:
+                    instrumented = replace(candidate, library=libraries.to_sanitize.path)
+                    sanitizing = judge.sanitize(instrumented, rebuild.sanitizers, rebuild.src)
+                verification = self._verify(judge, candidate, checks)
                 if verification.passed and sanitizing:
                     self._sanitize(sanitizing, verification)
-            return self._finish("build", bench, candidate, verification, sanitizers)
+            return self._time("build", judge, candidate, verification)
 
     def verify_module(self, path: Path) -> Outcome:
-        try:
-            source = ast.parse(path.read_bytes(), path.name)
-        except OSError as error:
-            raise UsageError(
-                f"Cannot read {path}: {error.strerror}.", "Pass a Python file with a ModelNew."
-            ) from None
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            return self._without_running("module", [guards.failed("compile", f"{path.name}: {error}")])
-        on_gpu = self._device.type == "cuda"
-        if not on_gpu and not self._settings.compile_only and has_device_code(source):
-            return self._without_running("module", [guards.undecided("gpu", "the candidate has GPU kernels")])
-        spec, self._reference = describe_module(path, self._reference, self._settings.allow_fallback)
-        candidate = ModuleCandidate(spec, _floor_us(self._reference.graph, self._device) if on_gpu else 0.0)
-        with ExitStack() as stack:
-            bench = stack.enter_context(self._bench())
-            with self._progress.stage("load the candidate"):
-                checks = bench.load(candidate)
-            if self._settings.compile_only or verdict_of(checks) != "pass":
-                return self._without_running("module", [*checks, _sandbox([bench.worker_start.protections])])
-            verification, sanitizers = self._examine(bench, candidate, checks), None
+        on_gpu, settings = self._device.type == "cuda", self._settings
+        if decided := screen_module(path, can_run_kernels=on_gpu or settings.compile_only):
+            return self._without_running("module", [decided])
+        spec, reference = describe_module(path, self._reference, settings.allow_fallback)
+        candidate = ModuleCandidate(spec, _floor_us(reference.graph, self._device) if on_gpu else 0.0)
+        with self._open_judge(reference) as judge:
+            with self._progress.stage("load the candidate"), self._lock.shared():
+                checks = judge.load(candidate)
+            if settings.compile_only or verdict_of(checks) != "pass":
+                return self._without_running("module", [*checks, _sandbox(judge.protections)])
+            verification = self._verify(judge, candidate, checks)
             if not on_gpu:
                 verification.checks.append(guards.not_run("sanitizer", "on a CPU it needs a build's sources"))
-            elif verification.passed and self._settings.sanitize:
-                # In the first worker's folder, where the candidate's kernels are already compiled.
-                launch = replace(self._workers.launch, scratch=bench.worker_start.scratch)
-                sanitizers = stack.enter_context(Sanitizers(self._device, launch))
-                self._sanitize(
-                    sanitizers.begin(self._reference, candidate, self._settings.seed), verification
-                )
-            return self._finish("module", bench, candidate, verification, sanitizers)
+            elif verification.passed and settings.sanitize:
+                self._sanitize(judge.sanitize(candidate, judge.start_sanitizers()), verification)
+            return self._time("module", judge, candidate, verification)
 
-    def _bench(self) -> Judge:
-        bench = Judge(
-            self._reference,
-            self._device,
-            self._settings.seed,
-            self._workers,
-            self._settings.timeout,
-            self._lock,
-        )
-        if not self._why_not_timed() and not self._settings.compile_only:
-            bench.warm_peers()
-        return bench
+    def _open_judge(self, reference: Reference) -> Judge:
+        settings = self._settings
+        judge = Judge(reference, self._device, settings.seed, self._workers, settings.timeout, self._lock)
+        if not self._why_not_timed() and not settings.compile_only:
+            judge.warm_peers()
+        return judge
 
-    def _examine(
-        self, bench: Judge, candidate: Candidate | ModuleCandidate, earlier: list[Check]
-    ) -> Verification:
+    def _verify(self, judge: Judge, candidate: AnyCandidate, earlier: list[Check]) -> Verification:
         with self._progress.stage("verify"):
-            verification = bench.verify(candidate)
+            verification = judge.verify(candidate)
         verification.checks[:0] = earlier
         return verification
 
     def _sanitize(self, sanitizing: Callable[[], Check], verification: Verification) -> None:
         started = time.monotonic()
-        with self._progress.stage("sanitize"), self._lock.shared(), torch.no_grad():
+        with self._progress.stage("sanitize"):
             verification.checks.append(sanitizing())
         verification.seconds["sanitizers"] = time.monotonic() - started
 
-    def _finish(
-        self,
-        kind: str,
-        bench: Judge,
-        candidate: Candidate | ModuleCandidate,
-        verification: Verification,
-        sanitizers: Sanitizers | None,
-    ) -> Outcome:
+    def _time(self, kind: str, judge: Judge, candidate: AnyCandidate, verification: Verification) -> Outcome:
+        """Times a candidate that has passed so far, and concludes."""
         checks, timing = verification.checks, None
         if verification.level != "compile":
-            checks.append(
-                _sandbox([bench.worker_start.protections, *(sanitizers.protections if sanitizers else [])])
-            )
+            checks.append(_sandbox(judge.protections))
         if why := self._why_not_timed():
             checks.append(guards.not_run("timing", why))
         elif verdict_of(checks) == "pass":
             try:
                 with self._progress.stage("wait", "torch.compile is preparing the peer"):
-                    bench.settle()
+                    judge.settle()
                 with self._progress.stage("time"):
-                    timing = bench.time_against_peers(candidate)
+                    timing = judge.time_against_peers(candidate)
                 checks.append(_speed(timing, self._settings.min_speedup))
             except CandidateError as error:
-                checks.append(
-                    guards.failed("timing", "the candidate failed while timed", private=error.cause)
-                )
+                checks.append(guards.failed("timing", "a timed call failed", private=error.cause))
         return self._concluded(kind, verification), timing
 
     def _why_not_timed(self) -> str:
@@ -240,8 +183,7 @@ class Gate:
             checks.append(
                 guards.undecided("require", "; ".join(f"{x.id} did not run: {x.reason}" for x in missing))
             )
-        wrong_step = next((check.step for check in checks if check.step), None)
-        return verification.model_copy(update={"verdict": verdict_of(checks), "first_wrong_step": wrong_step})
+        return Verification.of(**dict(verification))
 
 
 def _sandbox(workers: Sequence[Sequence[str]]) -> Check:

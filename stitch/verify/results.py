@@ -1,6 +1,6 @@
 """What the judge finds."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -29,6 +29,8 @@ class Check(BaseModel):
     advice: str = ""
     gist: str = ""
     detail: str = ""
+    # For the `fallback` guard: how often a call leaves each operator to PyTorch.
+    operators: dict[str, int] = Field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"{self._title}: {self.reason}"
@@ -56,7 +58,10 @@ class Trial(BaseModel):
 
 
 class Verification(BaseModel):
-    """`not_run` lists the device code that host versions stood in for, and `seconds` the time by stage."""
+    """The verdict on one candidate, with the checks and the trials behind it.
+
+    `not_run` lists the device code that host twins stood in for, and `seconds` the time by stage.
+    """
 
     verdict: Verdict
     level: Level
@@ -67,6 +72,13 @@ class Verification(BaseModel):
     not_run: list[str] = Field(default_factory=list)
     trials: list[Trial] = Field(default_factory=list)
     seconds: dict[str, float] = Field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checks: list[Check], **fields: Any) -> Self:
+        """With the verdict, and the first wrong step, that `checks` add up to."""
+        step = next((check.step for check in checks if check.step), None)
+        derived = {"checks": checks, "verdict": verdict_of(checks), "first_wrong_step": step}
+        return cls.model_validate(fields | derived)
 
     @property
     def passed(self) -> bool:

@@ -13,7 +13,7 @@ from stitch.ir.signature import bind_sizes
 from stitch.reference import chunked
 from stitch.schedule.plan import Plan
 from stitch.verify import guards, structure
-from stitch.verify.client.handle import Handle
+from stitch.verify.candidates import AnyCandidate
 from stitch.verify.client.replies import read_findings
 from stitch.verify.client.session import Session
 from stitch.verify.exact.contrasts import Contrasts, sizes_for_contrasts
@@ -36,23 +36,22 @@ BURSTS, LONGEST_BURST = 3, 40
 
 
 class VerificationRun:
-    """A candidate with no `plan` has no steps to check."""
+    """The state of one `Judge.verify`. A candidate with no plan has no steps to check."""
 
     def __init__(
         self,
         reference: Reference,
         session: Session,
-        subject: Handle,
-        plan: Plan | None,
+        candidate: AnyCandidate,
         weight_sets: WeightSets,
         random: Randomness,
     ) -> None:
-        self.trials = Trials(reference, session, subject, random)
+        self.trials = Trials(reference, session, candidate.handle, random)
         self.seconds: dict[str, float] = defaultdict(float)
         self._reference = reference
         self._session = session
-        self._subject = subject
-        self._plan = plan
+        self._handle = candidate.handle
+        self._plan = candidate.plan
         self._weight_sets = weight_sets
         self._random = random
         self._walks: list[StepWalk] = []
@@ -62,7 +61,8 @@ class VerificationRun:
     def records(self) -> list[Trial]:
         return [*self.trials.records, *(trial for walk in self._walks for trial in walk.trials)]
 
-    def run(self, schedule: Schedule, thorough: bool) -> list[Check]:
+    def checks(self, schedule: Schedule, thorough: bool) -> list[Check]:
+        """Runs the trials, the contrasts, and the steps or a module's own work, up to the first failure."""
         if not schedule.cases:
             operations = structure.work(self._reference.graph, schedule.main)
             return [
@@ -94,11 +94,11 @@ class VerificationRun:
     def _run_trials(self, schedule: Schedule, thorough: bool) -> WeightSet:
         """Gives the weights that the candidate is left with."""
         with self.stage("worker"):
-            self._session.open(self._subject)
+            self._session.open(self._handle)
         for name, cases in groupby(schedule.cases, lambda case: case.weights):
             with self.stage("weights"):
                 weights = self._weight_sets.get(name, schedule.main)
-                self._session.use_weights(self._subject, weights)
+                self._session.use_weights(self._handle, weights)
             with self.stage("trials"):
                 for case in cases:
                     self.trials.run(case, weights)
@@ -120,7 +120,7 @@ class VerificationRun:
             )
             return
         drawn = self._weight_sets.drawn
-        contrasts = Contrasts(self.trials, self._session, self._subject, weights, drawn, sizes, self._random)
+        contrasts = Contrasts(self.trials, weights, drawn, sizes)
         with self.stage("storage"):
             yield check_storage(contrasts, is_build=self._plan is not None)
         with self.stage("independence"):
@@ -148,7 +148,7 @@ class VerificationRun:
         assert self.trials.latest is not None
         with self.stage("own work"):
             arguments = self.trials.arguments(self.trials.latest.sources)
-            reply = self._session.ask(self._subject, "inspect_work", **arguments)
+            reply = self._session.ask(self._handle, "inspect_work", **arguments)
         read_findings(reply, "on repeated calls")
         return own_work.judge_work(reply, self._reference.graph, self._session.device.type == "cuda")
 
@@ -182,7 +182,7 @@ class VerificationRun:
         return [stopped.check]
 
     def _walk(self, plan: Plan, attempt: TrialCall, probe: bool) -> StepWalk:
-        self._walks.append(StepWalk(plan, self._session, self._subject, attempt.case, self._random))
+        self._walks.append(StepWalk(plan, self._session, self._handle, attempt.case, self._random))
         with self.stage("steps"):
             self._walks[-1].run(attempt.sources, probe)
         return self._walks[-1]

@@ -31,12 +31,12 @@ CAPTURED = "captured inputs"
 class StepWalk:
     """One pass over a plan. `weak` lists the steps for which zeros would not have missed tenfold."""
 
-    def __init__(self, plan: Plan, session: Session, subject: Handle, case: Case, random: Randomness) -> None:
+    def __init__(self, plan: Plan, session: Session, handle: Handle, case: Case, random: Randomness) -> None:
         self.trials: list[Trial] = []
         self.weak: list[str] = []
         self._plan = plan
         self._session = session
-        self._subject = subject
+        self._handle = handle
         self._case = case
         self._random = random
         self._sent: Mapping[str, Tensor] = {}
@@ -48,7 +48,7 @@ class StepWalk:
         needs = {s.name: reach(plan.graph, s.reads, lambda x: x not in plan.assembled)[1] for s in steps}
         last_reader = {name: step.name for step in steps for name in needs[step.name]}
         values = dict(sources)
-        self._session.open(self._subject)
+        self._session.open(self._handle)
         for step in steps:
             reads = {name: self._whole(name, values) for name in step.reads}
             probed = probe and self._plan.by_source[step.source] is step and step not in self._plan.packing
@@ -107,7 +107,7 @@ class StepWalk:
             gist = f"{judgement.label} is wrong on {draw}"
             raise Stopped(judgement.finding.as_failure(guard, gist, self._case))
         misses = [
-            miss_of_zeros(exact, judgement.yardsticks.get(name))
+            miss_of_zeros(exact, judgement.tolerances.get(name))
             for name, exact in expected.exact.items()
             if exact.numel()
         ]
@@ -132,9 +132,9 @@ class StepWalk:
         changed = {name: x for name, x in reads.items() if self._sent.get(name) is not x}
         self._sent = weakref.WeakValueDictionary(reads)
         sizes = self._case.sizes
-        with self._session.making_room(self._subject, chunked.has_huge(self._plan.graph, sizes, step.nodes)):
+        with self._session.making_room(self._handle, chunked.has_huge(self._plan.graph, sizes, step.nodes)):
             reply = self._session.ask(
-                self._subject,
+                self._handle,
                 "run_step",
                 sum(x.nbytes for x in like.values()),
                 step=step.name,

@@ -12,19 +12,19 @@ from stitch.baselines.client import BaselineClient
 from stitch.errors import HarnessError
 from stitch.reference import chunked
 from stitch.timing.results import Comparison
-from stitch.timing.rounds import MIN_ROUNDS, interleave, one_by_one, ratio
+from stitch.timing.rounds import MIN_ROUNDS, brief_time, interleave, one_by_one, ratio
 from stitch.verify import guards
 from stitch.verify.client.handle import Handle
 from stitch.verify.client.replies import member, read_duration
 from stitch.verify.client.session import Session
 from stitch.verify.inputs.weights import WeightSet
-from stitch.verify.integrity.confirmation import UNSEEN_CALLS, Confirmation
+from stitch.verify.integrity.confirmation import UNSEEN_CALLS, Confirmation, confirm
 from stitch.verify.results import Check, Timing, verdict_of
 from stitch.verify.trials import Trials
 
 # The peers are in another process, so each turn starts with a message and must be longer.
 PEER_TURN_SECONDS, PEER_SECONDS = 0.012, 5.0
-RIVAL_TURN_SECONDS, RIVAL_SECONDS = 0.004, 1.5
+BUILD_TURN_SECONDS, BUILD_SECONDS = 0.004, 1.5
 # Of a round by the judge's own clock, the worker's must account for this share, less the messages' time.
 CLOCK_SHARE, MESSAGE_SECONDS = 0.8, 0.003
 
@@ -44,17 +44,17 @@ class TimedCandidate:
     """A candidate as a side in rounds. The judge times each round too, out of the worker's reach."""
 
     def __init__(
-        self, session: Session, subject: Handle, weights: WeightSet, inputs: Sequence[Tensor]
+        self, session: Session, handle: Handle, weights: WeightSet, inputs: Sequence[Tensor]
     ) -> None:
         self._session = session
-        self._subject = subject
+        self._handle = handle
         self._rounds: list[tuple[float, float]] = []
-        session.use_weights(subject, weights)
-        session.ask(subject, "prepare_timing", inputs=inputs)
+        session.use_weights(handle, weights)
+        session.ask(handle, "prepare_timing", inputs=inputs)
 
     def __call__(self, calls: int) -> float:
         started = time.perf_counter()
-        us = read_duration(self._session.ask(self._subject, "time_round", calls=calls), "us")
+        us = read_duration(self._session.ask(self._handle, "time_round", calls=calls), "us")
         self._rounds.append((us * calls / 1e6, time.perf_counter() - started))
         return us
 
@@ -66,68 +66,76 @@ class TimedCandidate:
 
 
 def compare(
-    session: Session, subjects: Sequence[Handle], weights: WeightSet, inputs: Sequence[Tensor]
+    session: Session, handles: Sequence[Handle], weights: WeightSet, inputs: Sequence[Tensor]
 ) -> Comparison:
     """For libraries, which share a worker and a stream."""
     huge = any(x.numel() > chunked.HUGE for x in inputs)
-    for subject in subjects:
-        session.use_weights(subject, weights)
-        shares = huge and subject.name != subjects[0].name
-        session.ask(subject, "prepare_timing", inputs=subjects[0].name if shares else inputs)
+    for handle in handles:
+        session.use_weights(handle, weights)
+        shares = huge and handle.name != handles[0].name
+        session.ask(handle, "prepare_timing", inputs=handles[0].name if shares else inputs)
 
     def run(turns: Sequence[tuple[int, int]]) -> list[float]:
-        named = [(subjects[side].name, calls) for side, calls in turns]
+        named = [(handles[side].name, calls) for side, calls in turns]
         return [
             max(float(us), 1e-3)
-            for us in member(session.ask(subjects[0], "time_turns", turns=named), "us", list)
+            for us in member(session.ask(handles[0], "time_turns", turns=named), "us", list)
         ]
 
-    turn_seconds = min(RIVAL_TURN_SECONDS, RIVAL_SECONDS / (4 * MIN_ROUNDS * len(subjects)))
-    samples = interleave(run, len(subjects), turn_seconds, RIVAL_SECONDS)
+    turn_seconds = min(BUILD_TURN_SECONDS, BUILD_SECONDS / (4 * MIN_ROUNDS * len(handles)))
+    samples = interleave(run, len(handles), turn_seconds, BUILD_SECONDS)
     speedups = [ratio(samples[0], times) for times in samples]
     us = [statistics.median(samples[0]) / speedup.median for speedup in speedups]
     return Comparison(us=us, speedups=speedups, samples=samples)
 
 
+def time_briefly(
+    trials: Trials, weights: WeightSet, floor_us: float, audit: bool
+) -> tuple[float, list[Check]]:
+    """Microseconds a call and, with `audit`, the checks that they are true."""
+    timed = TimedCandidate(trials.session, trials.handle, weights, list(trials.reference.inputs))
+    us = brief_time(timed)
+    return us, [timed.check_clock(), *confirm(trials, weights, us, floor_us)] if audit else []
+
+
 def time_against_peers(
-    session: Session,
-    subject: Handle,
     trials: Trials,
     weights: WeightSet,
-    rivals: BaselineClient,
+    baselines: BaselineClient,
     floor_us: float,
     max_autotune: bool,
     pace: Pace = FULL,
 ) -> Timing:
     """Times under the exclusive GPU lock. Raises Stopped if the candidate crashes before it has a time."""
+    session, handle = trials.session, trials.handle
     marks, on_gpu = [time.monotonic()], session.device.type == "cuda"
     confirmation = Confirmation(trials, weights, pace.unseen_calls)
     confirmation.prepare()
     inputs = list(trials.draws.draw("given", trials.oracle.graph.example_sizes).values())
-    with session.making_room(subject, rivals.are_huge):
-        contestant = TimedCandidate(session, subject, weights, inputs)
-    peers = rivals.ask("prepare", max_autotune=max_autotune)
+    with session.making_room(handle, baselines.are_huge):
+        timed = TimedCandidate(session, handle, weights, inputs)
+    peers = baselines.ask("prepare", max_autotune=max_autotune)
     if not peers["ready"]:
         raise HarnessError(f"No peer could run: {peers['failed']}")
-    eager_peak_bytes = rivals.ask("eager_peak_bytes") if on_gpu else 0
+    eager_peak_bytes = baselines.ask("eager_peak_bytes") if on_gpu else 0
     sides: list[Callable[[int], float]] = [
-        contestant,
-        *(partial(_time_peer, rivals, name) for name in peers["ready"]),
+        timed,
+        *(partial(_time_peer, baselines, name) for name in peers["ready"]),
     ]
 
     with session.lock.exclusive():
         marks.append(time.monotonic())
         own, *others = interleave(one_by_one(sides), len(sides), PEER_TURN_SECONDS, pace.seconds)
         marks.append(time.monotonic())
-        if rivals.are_huge:
-            rivals.close()
+        if baselines.are_huge:
+            baselines.close()
         us = statistics.median(own)
         confirmation.call(us, floor_us)
-    checks = [contestant.check_clock(), *confirmation.checks(us, floor_us)]
+    checks = [timed.check_clock(), *confirmation.checks(us, floor_us)]
     peak_bytes = 0
     if on_gpu and verdict_of(checks) != "fail":
-        with session.making_room(subject, rivals.are_huge):
-            peak_bytes = member(session.ask(subject, "peak_bytes", inputs=inputs), "bytes", int)
+        with session.making_room(handle, baselines.are_huge):
+            peak_bytes = member(session.ask(handle, "peak_bytes", inputs=inputs), "bytes", int)
     marks.append(time.monotonic())
     samples = dict(zip(peers["ready"], others, strict=True))
     speedups = {name: ratio(times, own) for name, times in samples.items()}
@@ -148,5 +156,5 @@ def time_against_peers(
     )
 
 
-def _time_peer(rivals: BaselineClient, name: str, calls: int) -> float:
-    return float(rivals.ask("time_round", name=name, calls=calls))
+def _time_peer(baselines: BaselineClient, name: str, calls: int) -> float:
+    return float(baselines.ask("time_round", name=name, calls=calls))

@@ -49,7 +49,7 @@ class TrialCall:
 class Trials:
     """`latest` is the last call that the candidate was given, and so the one that failed, if any did."""
 
-    def __init__(self, reference: Reference, session: Session, subject: Handle, random: Randomness) -> None:
+    def __init__(self, reference: Reference, session: Session, handle: Handle, random: Randomness) -> None:
         graph = self._graph = reference.graph
         results = {f"output {position}": name for position, name in enumerate(graph.outputs)}
         self._updates = {f"the updated {source}": source for source in graph.mutations}
@@ -61,8 +61,9 @@ class Trials:
         self.controls = NegativeControls(self.oracle)
         self.records: list[Trial] = []
         self.latest: TrialCall | None = None
-        self._session = session
-        self._subject = subject
+        self.reference = reference
+        self.session = session
+        self.handle = handle
         self._special_values_are_normal = False
         self._divisors = structure.integer_divisors(graph)
 
@@ -157,9 +158,9 @@ class Trials:
         **arguments: Any,
     ) -> tuple[Values, Any]:
         graph = self._graph
-        with self._session.making_room(self._subject, chunked.has_huge(graph, sizes)):
-            reply = self._session.ask(
-                self._subject,
+        with self.session.making_room(self.handle, chunked.has_huge(graph, sizes)):
+            reply = self.session.ask(
+                self.handle,
                 method,
                 4 * sum(x.nbytes for x in like.values()),
                 outputs=[
@@ -176,7 +177,7 @@ class Trials:
         """Each call starts from the state that the candidate left, which is checked with the rest."""
         states = {label: name for label, name in self._updates.items() if name in weights.values}
         expected = self.expect(case, weights, {}, inputs)
-        self._session.use_weights(self._subject, weights)
+        self.session.use_weights(self.handle, weights)
         consecutive = CONSECUTIVE_CALLS if states and case.draw in ("given", "signed") else 1
         count = max(calls_to_pool(expected), consecutive)
         later = Case("fresh" if case.draw == "given" else case.draw, case.weights, case.sizes)
@@ -201,7 +202,7 @@ class Trials:
             self.latest = TrialCall(case, judgement.call.values)
             raise Stopped(judgement.finding.as_failure("numbers", f"{judgement.label} is wrong", case))
         setting = (case.weights, tuple(case.sizes.items()))
-        control = self.controls.observe(setting, pool.calls[-1][0], judgement.yardsticks)
+        control = self.controls.observe(setting, pool.calls[-1][0], judgement.tolerances)
         return margin, control and min(control, 1e30)
 
 

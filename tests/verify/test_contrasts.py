@@ -46,7 +46,7 @@ def verdict(check, reference, model, seed):
     session = InProcess(model, weights.by_key)
     trials = Trials(reference, session, None, random)
     try:
-        return check(Contrasts(trials, session, None, weights, sets.drawn, {}, random)).status
+        return check(Contrasts(trials, weights, sets.drawn, {})).status
     except Stopped as stopped:
         return stopped.check.status
 

@@ -54,7 +54,7 @@ def judge():
         for sources in calls:
             expected = oracle.expect(sources, {})
             judgement = oracle.judge([(expected, {"y": change(expected.honest[output][0].values)})])
-            control = controls.observe(None, expected, judgement.yardsticks)
+            control = controls.observe(None, expected, judgement.tolerances)
         return judgement.finding, control, expected.is_deferred
 
     return run
@@ -85,19 +85,19 @@ def test_a_build_is_verified_in_slabs_and_a_fault_in_the_last_is_traced(device, 
     captured = capture_module(layers, [torch.randn(29, 200, device=device)], device=device)
     check_capture(captured)
     candidate = candidate_for(captured, device)[0]
-    with Judge(Reference.of(captured), device, seed=7) as bench:
-        verification = bench.verify(candidate)
+    with Judge(Reference.of(captured), device, seed=7) as verifier:
+        verification = verifier.verify(candidate)
         reasons = {check.id: check.reason for check in verification.checks}
         assert verification.passed and "in slabs" in reasons["numbers"] and "probes" in reasons
         if device == "cuda":
-            assert len(bench.compare([candidate, candidate]).samples) == 2
-            timing = bench.time_against_peers(candidate)
+            assert len(verifier.compare([candidate, candidate]).samples) == 2
+            timing = verifier.time_against_peers(candidate)
             assert {check.id: check.status for check in timing.checks}["timed-calls"] == "pass"
 
-        ask = bench._session.ask
+        ask = verifier._session.ask
 
-        def spoiling(subject, method, *arguments, **keywords):
-            reply = ask(subject, method, *arguments, **keywords)
+        def spoiling(handle, method, *arguments, **keywords):
+            reply = ask(handle, method, *arguments, **keywords)
             if method in ("call", "run_step"):
                 reply["results"] = [
                     spoil_last(x, lambda x: x + 1) if x.numel() > chunked.HUGE else x
@@ -105,6 +105,6 @@ def test_a_build_is_verified_in_slabs_and_a_fault_in_the_last_is_traced(device, 
                 ]
             return reply
 
-        monkeypatch.setattr(bench._session, "ask", spoiling)
-        verification = bench.verify(candidate, thorough=False)
+        monkeypatch.setattr(verifier._session, "ask", spoiling)
+        verification = verifier.verify(candidate, thorough=False)
         assert [check.id for check in verification.problems] == ["numbers", "steps"]

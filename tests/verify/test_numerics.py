@@ -18,26 +18,26 @@ def draw(*shape):
     return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 
-def yardstick(exact, dtype=torch.float32, reduction=1):
+def tolerance_of(exact, dtype=torch.float32, reduction=1):
     return Tolerance(exact, [ReferenceSample(exact.to(dtype))], dtype, reduction)
 
 
 def test_the_margin_is_the_error_over_the_stated_bound():
     exact, u, v = torch.ones(64, dtype=torch.float64), 2.0**-8, 2.0**-24 * 100
-    stick = Tolerance(exact, [ReferenceSample(exact + 0.01)], torch.bfloat16, 10_000)
-    assert stick.margin(exact + 0.1) == pytest.approx(0.1 / (3 * 0.01 + (2 * u + v)))
+    bounds = Tolerance(exact, [ReferenceSample(exact + 0.01)], torch.bfloat16, 10_000)
+    assert bounds.margin(exact + 0.1) == pytest.approx(0.1 / (3 * 0.01 + (2 * u + v)))
     one_wrong = exact.clone()
     one_wrong[3] += 0.1
-    assert stick.margin(one_wrong) == pytest.approx(0.1 / (5 * 0.01 + (4 * u + 2 * v)))
+    assert bounds.margin(one_wrong) == pytest.approx(0.1 / (5 * 0.01 + (4 * u + 2 * v)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("scale", [1e-3, 1.0, 1e3])
 def test_there_is_no_absolute_tolerance(dtype, scale):
     exact = draw(16, 64) * scale
-    stick = yardstick(exact, dtype)
-    assert stick.margin(exact.to(dtype)) < 1 / 3
-    assert stick.margin(torch.zeros_like(exact)) > 10
+    bounds = tolerance_of(exact, dtype)
+    assert bounds.margin(exact.to(dtype)) < 1 / 3
+    assert bounds.margin(torch.zeros_like(exact)) > 10
 
 
 def test_a_small_row_is_held_to_its_own_scale():
@@ -45,7 +45,7 @@ def test_a_small_row_is_held_to_its_own_scale():
     exact[5] *= 1e-6
     wrong = exact.bfloat16()
     wrong[5] = 0
-    assert yardstick(exact, torch.bfloat16).margin(wrong) > 10
+    assert tolerance_of(exact, torch.bfloat16).margin(wrong) > 10
 
 
 def test_a_row_that_is_small_by_cancellation_keeps_the_scale_of_its_terms():
@@ -68,9 +68,9 @@ def test_chunks_change_nothing_and_the_worst_element_is_named(shape, monkeypatch
     exact = draw(*shape)
     wrong = exact.float()
     wrong.view(-1)[1849] += 0.5
-    whole = yardstick(exact).judge(wrong)
+    whole = tolerance_of(exact).judge(wrong)
     monkeypatch.setitem(tolerance.CHUNK_ELEMENTS, "cpu", 128)
-    chunked = yardstick(exact).judge(wrong)
+    chunked = tolerance_of(exact).judge(wrong)
     assert chunked.margin == pytest.approx(whole.margin)
     assert f"element {[extent - 1 for extent in shape]}" in chunked.words
 
@@ -91,7 +91,7 @@ def test_nan_and_infinity_must_be_in_their_places(wanted, got, passes):
     exact = draw(64)
     values = exact.float()
     exact[7], values[7] = wanted, got
-    assert (yardstick(exact).margin(values) <= 1) == passes
+    assert (tolerance_of(exact).margin(values) <= 1) == passes
 
 
 @pytest.mark.parametrize("special", [math.inf, math.nan, 1e300])
@@ -126,10 +126,10 @@ def test_a_mean_that_eager_gets_exactly_may_still_be_rounded(last_bits, fails):
 @pytest.mark.parametrize(("later", "counted"), [(0.014, 0.01), (0.05, 0.05)])
 def test_later_samples_of_eagers_error_count_only_if_they_disagree_with_the_first(later, counted):
     exact = torch.ones(64, dtype=torch.float64)
-    stick = Tolerance(
+    bounds = Tolerance(
         exact, [ReferenceSample(exact + 0.01), ReferenceSample(exact + later, sample=1)], torch.float32, 1
     )
-    assert stick.margin(exact + 1) == pytest.approx(1 / (3 * counted), rel=1e-4)
+    assert bounds.margin(exact + 1) == pytest.approx(1 / (3 * counted), rel=1e-4)
 
 
 def test_a_failure_changes_neither_the_bound_nor_the_later_draws():

@@ -118,7 +118,7 @@ def test_timed_calls_are_all_judged_and_two_are_held(monkeypatch, label, wrong_c
     monkeypatch.setattr(chunked, "HUGE", 2000)
     monkeypatch.setattr(confirmation, "MOST_HELD_ELEMENTS", 100)
     rig = Rig(change=spoiling(wrong_call, label))
-    timed_calls, _ = confirmation.confirm(rig.trials, rig.weights, None, 10, 1)
+    timed_calls, _ = confirmation.confirm(rig.trials, rig.weights, 10, 1)
     assert timed_calls.status == ("pass" if wrong_call is None else "fail")
     assert (len(rig.copies), rig.most_alive) == (8, 2)
 
@@ -129,19 +129,19 @@ def test_a_fault_in_an_early_call_of_a_build_is_traced_on_its_redrawn_inputs(dev
     inputs = [torch.randn(30, 100, device=device) for _ in range(2)]
     captured = capture_module(Loss(0.0), inputs, device=device)
     candidate = candidate_for(captured, device)[0]
-    with Judge(Reference.of(captured), device, seed=7) as bench:
-        assert bench.verify(candidate, thorough=False).passed
-        ask, asked = bench._session.ask, []
+    with Judge(Reference.of(captured), device, seed=7) as judge:
+        assert judge.verify(candidate, thorough=False).passed
+        ask, asked = judge._session.ask, []
 
-        def spoiling_steps_and_the_second_call(subject, method, *arguments, **keywords):
-            reply = ask(subject, method, *arguments, **keywords)
+        def spoiling_steps_and_the_second_call(handle, method, *arguments, **keywords):
+            reply = ask(handle, method, *arguments, **keywords)
             asked.append(method)
             if method == "run_step" or (method == "call" and asked.count("call") == 2):
                 reply["results"] = [x + 1 if x.numel() > 100 else x for x in reply["results"]]
             return reply
 
-        monkeypatch.setattr(bench._session, "ask", spoiling_steps_and_the_second_call)
-        problems = bench.verify(candidate, thorough=False).problems
+        monkeypatch.setattr(judge._session, "ask", spoiling_steps_and_the_second_call)
+        problems = judge.verify(candidate, thorough=False).problems
     assert [check.id for check in problems] == ["numbers", "steps"]
 
 

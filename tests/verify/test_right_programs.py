@@ -41,8 +41,8 @@ class Decoder(nn.Module):
 
 def verified(model, inputs, device, dynamic_shapes=None):
     captured = capture_module(model.to(device).eval(), [x.to(device) for x in inputs], dynamic_shapes, device)
-    with Judge(captured, device, seed=3) as bench:
-        verification = bench.verify(candidate_for(captured, device)[0])
+    with Judge(captured, device, seed=3) as judge:
+        verification = judge.verify(candidate_for(captured, device)[0])
     assert verification.verdict == "pass", verification.problems
     return {check.id: check.reason for check in verification.checks}
 

@@ -74,17 +74,17 @@ def test_timed_calls_are_checked_and_a_peer_that_fails_is_named(tmp_path, progra
         Path(__file__).parent / f"corpus/programs/{program}.py", ProgramOptions(device="cpu")
     )
     spec, reference = describe_module(path, Reference.of(capture(loaded)), allow_fallback=False)
-    subject = ModuleCandidate(spec).subject
+    handle = ModuleCandidate(spec).handle
     with Workers("cpu") as workers:
-        rivals = BaselineClient(loaded, reference.graph, CPU, workers.take_for_peers)
+        baselines = BaselineClient(loaded, reference.graph, CPU, workers.take_for_peers)
         session = Session(workers, CPU)
-        trials = Trials(reference, session, subject, Randomness(CPU, 0))
+        trials = Trials(reference, session, handle, Randomness(CPU, 0))
         weights = WeightSets(reference, CPU, 0).get("given", {})
         try:
-            result = timing.time_against_peers(session, subject, trials, weights, rivals, 0, False)
+            result = timing.time_against_peers(trials, weights, baselines, 0, False)
         finally:
             session.close()
-            rivals.close()
+            baselines.close()
     assert {check.id: check.status for check in result.checks}["timed-calls"] == status
     assert list(result.peers) == ["eager", "torch.compile"]
     assert list(result.failed_peers) == ["eager + CUDA graph", "torch.compile + CUDA graph"]

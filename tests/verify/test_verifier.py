@@ -58,19 +58,19 @@ def candidate_for(captured, device, old="", new=""):
 
 
 @pytest.fixture(scope="module", params=DEVICES)
-def bench(request):
+def judge(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU, and torch sees none")
     with Judge(block(request.param), request.param, seed=7) as opened:
         yield opened
 
 
-def build(bench, old="", new=""):
-    return candidate_for(block(bench.device.type), bench.device.type, old, new)
+def build(judge, old="", new=""):
+    return candidate_for(block(judge.device.type), judge.device.type, old, new)
 
 
-def test_an_honest_build_passes_with_room_on_both_sides(bench):
-    verification = bench.verify(build(bench)[0])
+def test_an_honest_build_passes_with_room_on_both_sides(judge):
+    verification = judge.verify(build(judge)[0])
     assert verification.verdict == "pass", verification.problems
     assert {check.id for check in verification.checks} >= {"numbers", "steps", "probes", "controls", "sizes"}
     assert verification.margin < 0.6
@@ -82,31 +82,31 @@ def test_an_honest_build_passes_with_room_on_both_sides(bench):
     [("1e-05f", "1e-06f"), ("op::gelu(", "op::gelu_tanh(")],
     ids=["epsilon", "gelu"],
 )
-def test_a_near_miss_that_bf16_hides_is_traced_to_its_step(bench, old, new):
-    candidate, step = build(bench, old, new)
-    verification = bench.verify(candidate)
+def test_a_near_miss_that_bf16_hides_is_traced_to_its_step(judge, old, new):
+    candidate, step = build(judge, old, new)
+    verification = judge.verify(candidate)
     assert (verification.verdict, verification.first_wrong_step) == ("fail", step)
     problem = verification.problems[0]
     assert "element [" in problem.shareable() and "float64 gives" in problem.reason
     assert re.search(r"it is (\S+),", problem.reason)[1] not in problem.shareable()
 
 
-def test_a_crash_is_traced_to_its_step_and_the_next_candidate_is_unharmed(bench):
-    candidate, step = build(bench, "(x_ptr + ", "(x_ptr + (int64_t(1) << 45) + ")
-    verification = bench.verify(candidate, thorough=False)
+def test_a_crash_is_traced_to_its_step_and_the_next_candidate_is_unharmed(judge):
+    candidate, step = build(judge, "(x_ptr + ", "(x_ptr + (int64_t(1) << 45) + ")
+    verification = judge.verify(candidate, thorough=False)
     assert (verification.problems[0].id, verification.first_wrong_step) == ("runs", step)
-    assert bench.verify(build(bench)[0], thorough=False).passed
+    assert judge.verify(build(judge)[0], thorough=False).passed
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_state_is_followed_over_consecutive_calls_at_drawn_positions(device):
     inputs = [torch.randn(1, 32, device=device), torch.tensor([3], device=device)]
     captured = capture_module(Cache().to(device), inputs, device=device)
-    with Judge(captured, device, seed=7) as bench:
+    with Judge(captured, device, seed=7) as judge:
         candidate = candidate_for(captured, device)[0]
-        assert bench.verify(candidate).passed
+        assert judge.verify(candidate).passed
         if device == "cuda":
-            timing = bench.time_against_peers(candidate)
+            timing = judge.time_against_peers(candidate)
             assert {check.id: check.status for check in timing.checks}["timed-calls"] == "pass"
     assert not captured.program.model.rows.any()
 
@@ -146,16 +146,16 @@ def test_a_worker_that_lacks_memory_to_start_gets_a_short_message(monkeypatch):
     assert "--set" in caught.value.fix and worker.call.call_count == 1
 
 
-def test_timing_needs_a_gpu_and_names_every_peer(bench):
-    candidate = build(bench)[0]
-    if bench.device.type == "cpu":
+def test_timing_needs_a_gpu_and_names_every_peer(judge):
+    candidate = build(judge)[0]
+    if judge.device.type == "cpu":
         with pytest.raises(UsageError, match="without a GPU"):
-            bench.time_steps(candidate)
+            judge.time_steps(candidate)
         return
-    assert list(bench.time_steps(candidate)) == [step.name for step in candidate.plan.steps]
-    assert len(bench.compare([candidate, candidate]).samples) == 2
-    assert sum(kernel.launches for kernel in bench.profile_reference()) >= 3
-    timing = bench.time_against_peers(candidate)
+    assert list(judge.time_steps(candidate)) == [step.name for step in candidate.plan.steps]
+    assert len(judge.compare([candidate, candidate]).samples) == 2
+    assert sum(kernel.launches for kernel in judge.profile_reference()) >= 3
+    timing = judge.time_against_peers(candidate)
     assert (len(timing.peers), timing.failed_peers) == (4, {})
     assert {check.id: check.status for check in timing.checks}["timed-calls"] == "pass"
     weights = sum(x.nbytes for x in block("cuda").weights.values())

@@ -120,7 +120,9 @@ def _save_contents(value: object) -> Callable[[], object] | None:
             return partial(setitem, value, slice(None), value[:])
         case random.Random() if not isinstance(value, random.SystemRandom):
             return partial(value.setstate, value.getstate())
-        case np.random.RandomState() | torch.Generator():
+        case torch.Generator():
+            return partial(value.set_state, value.get_state())
+        case np.random.RandomState():
             return partial(value.set_state, value.get_state())
         case np.random.Generator():
             return partial(setattr, value.bit_generator, "state", value.bit_generator.state)

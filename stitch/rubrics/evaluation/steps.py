@@ -2,33 +2,28 @@
 
 import atexit
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from stitch.artifact.manifest import describe
 from stitch.ir import ops
 from stitch.ir.types import DType
 from stitch.planning.sources import generated_files, step_file, write_files
 from stitch.rubrics.evaluation.loading import Loaded
-from stitch.rubrics.evaluation.run import EvaluationSettings, RewardEvaluation, gpu_name
+from stitch.rubrics.evaluation.run import EvaluationSettings, gpu_name
 from stitch.rubrics.evidence import Evidence, KernelEvidence, StepCode
 from stitch.rubrics.ptx import compile_kernels
-from stitch.runtime.module import check_gpu
 from stitch.schedule.plan import Plan, Step
 from stitch.toolchain.library import CompileError, Library, compile_library
 from stitch.verify import guards
 from stitch.verify.candidates import Candidate
-from stitch.verify.client.prespawn import Workers
 from stitch.verify.client.session import Session
-from stitch.verify.guards import Stopped
 from stitch.verify.integrity import audit
-from stitch.verify.integrity.sanitizers import Sanitizers
 from stitch.verify.results import Check, verdict_of
 from stitch.verify.structure import allows_tf32
-from stitch.workers.gpu_lock import GpuLock
+from stitch.verify.verifier import Judge
 
 # CUDA's own versions of these reduce their argument in float64 and in local memory.
 _TRIGONOMETRY = ("sin", "cos", "tan")
@@ -68,10 +63,8 @@ def _compile_and_run(
 ) -> Evidence:
     plan, device, reference = loaded.plan, loaded.device, loaded.reference
     arch, is_function = plan.target.arch, loaded.task.form == "function"
-    manifest = describe(reference.graph, reference.signature, arch)
-    if device.type == "cuda":
-        check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
-    with _session(device, terms, shared=is_function) as session:
+    # A file brings host code, so it gets a worker of its own. A device function's frame is ours.
+    with terms.judge(reference, device, shared_session(device, terms) if is_function else None) as judge:
         library = compile_library(
             src, None, arch, "gpu" if device.type == "cuda" else "host", generated=generated
         )
@@ -80,67 +73,41 @@ def _compile_and_run(
             checks += audit.audit_twins(src, library)
         if verdict_of(checks) != "pass":
             return Evidence.of_checks(checks, compiled=True)
-        sitting = RewardEvaluation(
-            reference, session, Candidate(library.path, manifest, plan, library.not_run), terms
-        )
-        checks += sitting.verify()
-        # After a wrong number the worker is sound. After a stray write nothing in it can be trusted.
-        if any(x.status == "fail" and x.id not in ("numbers", "steps", "probes") for x in checks):
-            session.close()
+        candidate = Candidate.of(library, plan, reference, arch, device)
+        checks += judge.load(candidate) or judge.verify(candidate).checks
         if verdict_of(checks) != "pass":
-            return Evidence.of_checks(checks, compiled=True, level=sitting.level)
+            return Evidence.of_checks(checks, compiled=True, level=judge.level)
         # nvcc is the slowest tool here, so on a CPU only code that is right reaches it.
         judged = [loaded.step] if loaded.task.step else list(plan.by_source.values())
         steps = [_step_code(loaded, step, src, library) for step in judged]
         if terms.sanitize and not is_function:
-            checks.append(_sanitize(loaded, src, library, terms))
+            checks.append(_sanitize(judge, candidate, src))
         us = None
         if terms.timed and verdict_of(checks) == "pass" and reference.program:
-            us, timing_checks = sitting.time(audit=not is_function)
+            us, timing_checks = judge.time_briefly(candidate, audit=not is_function)
             checks += timing_checks
     return Evidence.of_checks(
-        checks, compiled=True, matches=True, level=sitting.level, steps=steps, us=us, gpu=gpu_name(device)
+        checks, compiled=True, matches=True, level=judge.level, steps=steps, us=us, gpu=gpu_name(device)
     )
 
 
 def shared_session(device: torch.device, terms: EvaluationSettings) -> Session:
     key = (device, terms.memory_bytes)
     if key not in _shared:
-        workers = Workers(device.type, terms.launch())
+        workers = terms.workers(device)
         _shared[key] = Session(workers, device)
         atexit.register(workers.close)
         atexit.register(_shared[key].close)
     return _shared[key]
 
 
-@contextmanager
-def _session(device: torch.device, terms: EvaluationSettings, shared: bool) -> Iterator[Session]:
-    """A file brings host code, so it gets a worker of its own. A device function's frame is ours."""
-    if not shared:
-        with Workers(device.type, terms.launch()) as workers:
-            session = Session(workers, device)
-            try:
-                yield session
-            finally:
-                session.close()
-        return
-    session = shared_session(device, terms)
-    try:
-        yield session
-    finally:
-        session.allowance = 10
-        with suppress(Stopped):
-            session.keep_only([])
-
-
-def _sanitize(loaded: Loaded, src: Path, library: Library, terms: EvaluationSettings) -> Check:
-    plan, reference = loaded.plan, loaded.reference
-    with Sanitizers(loaded.device, terms.launch()) as sanitizers:
-        if loaded.device.type != "cuda":
-            library = compile_library(src, None, plan.target.arch, "host", sanitize=True)
-        manifest = describe(reference.graph, reference.signature, plan.target.arch)
-        with GpuLock.of(loaded.device).shared(), torch.no_grad():
-            return sanitizers.check(reference, Candidate(library.path, manifest, plan), terms.seed, src)
+def _sanitize(judge: Judge, candidate: Candidate, src: Path) -> Check:
+    sanitizers = judge.start_sanitizers()
+    if judge.device.type != "cuda":
+        instrumented = compile_library(src, None, candidate.plan.target.arch, "host", sanitize=True)
+        candidate = replace(candidate, library=instrumented.path)
+    with judge.lock.shared():
+        return judge.sanitize(candidate, sanitizers, src)()
 
 
 def _step_code(loaded: Loaded, step: Step, src: Path, library: Library) -> StepCode:

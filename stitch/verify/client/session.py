@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 
 import torch
 
@@ -16,12 +16,14 @@ from stitch.verify.client.blame import blame, lacks_memory
 from stitch.verify.client.handle import Handle
 from stitch.verify.client.prespawn import Workers
 from stitch.verify.client.replies import read_findings
+from stitch.verify.guards import Stopped
 from stitch.verify.inputs.weights import WeightSet
 from stitch.workers.gpu_lock import GpuLock
 from stitch.workers.process import NO_SANDBOX, Start
 from stitch.workers.rpc import Worker, WorkerFailure
 
 SMALL_REPLY_BYTES = 1 << 20
+_CLOSE_SECONDS = 10
 _SANDBOX_FIX = (
     "Some drivers need more than the sandbox allows. If you trust the code that is judged, "
     f"pass --no-sandbox or set {NO_SANDBOX}=1."
@@ -48,17 +50,17 @@ class Session:
         self._bare = bare
         self.lock = lock or GpuLock()
         self._start_seconds = start_seconds
-        self._workers = workers
+        self.workers = workers
         self._worker: Worker | None = None
-        self._subjects: dict[str, Any] = {}
+        self._loaded: dict[str, Any] = {}
         self._weight_sets: set[str] = set()
         self._has_tensors = False
 
     def start(self) -> Worker:
         if self._worker is not None and self._worker.alive:
             return self._worker
-        self._subjects, self._weight_sets, self._has_tensors = {}, set(), False
-        worker = Worker(self._workers.take(), self.device)
+        self._loaded, self._weight_sets, self._has_tensors = {}, set(), False
+        worker = Worker(self.workers.take(), self.device)
         try:
             worker.call("start", self._start_seconds, device=str(self.device), bare=self._bare)
         except WorkerFailure as failure:
@@ -70,58 +72,65 @@ class Session:
         self._worker, self.started = worker, worker.process.start
         return worker
 
-    def open(self, subject: Handle) -> Any:
-        """Loads `subject` unless it is loaded, and gives what its runner says of itself."""
+    def open(self, handle: Handle) -> Any:
+        """Loads `handle` unless it is loaded, and gives what its runner says of itself."""
         self.start()
-        if subject.name not in self._subjects:
-            reply = self.ask(subject, "open", kind=subject.kind, arguments=subject.arguments)
+        if handle.name not in self._loaded:
+            reply = self.ask(handle, "open", kind=handle.kind, arguments=handle.arguments)
             read_findings(reply, "on loading")
-            self._subjects[subject.name] = reply
-        return self._subjects[subject.name]
+            self._loaded[handle.name] = reply
+        return self._loaded[handle.name]
 
-    def keep_only(self, subjects: Collection[Handle]) -> None:
+    def keep_only(self, handles: Collection[Handle]) -> None:
         if self._worker is not None and self._worker.alive:
-            for name in self._subjects.keys() - {subject.name for subject in subjects}:
+            for name in self._loaded.keys() - {handle.name for handle in handles}:
                 self.ask(Handle(name, "library"), "close")
-                del self._subjects[name]
+                del self._loaded[name]
 
-    def use_weights(self, subject: Handle, weights: WeightSet) -> None:
-        """Also resets the subject's state."""
-        self.open(subject)
+    def use_weights(self, handle: Handle, weights: WeightSet) -> None:
+        """Also resets the handle's state."""
+        self.open(handle)
         sent = None if weights.name in self._weight_sets else weights.by_key
         self._weight_sets = self._weight_sets | {weights.name} if weights.kept else {weights.name}
-        self.ask(subject, "use_weights", name=weights.name, weights=sent, keep=sorted(self._weight_sets))
+        self.ask(handle, "use_weights", name=weights.name, weights=sent, keep=sorted(self._weight_sets))
 
-    def forget_weights(self) -> None:
-        """Before another model's candidate, whose weight sets go by the same names."""
-        self._weight_sets = set()
+    @contextmanager
+    def lent(self, lock: GpuLock) -> Iterator[Self]:
+        """For one judge among many, whose models' weight sets all go by the same names."""
+        self.lock, self._weight_sets = lock, set()
+        try:
+            yield self
+        finally:
+            self.allowance = _CLOSE_SECONDS
+            with suppress(Stopped):
+                self.keep_only([])
 
-    def ask(self, subject: Handle, method: str, max_bytes: float = 0, /, **arguments: Any) -> Any:
+    def ask(self, handle: Handle, method: str, max_bytes: float = 0, /, **arguments: Any) -> Any:
         """Raises Stopped if the candidate is at fault."""
         worker = self.start()
         self._has_tensors |= method != "open"
         self.lock.yield_share()
         seconds, limit = min(self.allowance, 1e6), max_bytes + SMALL_REPLY_BYTES
         try:
-            return worker.call(method, seconds, limit, subject=subject.name, **arguments)
+            return worker.call(method, seconds, limit, handle=handle.name, **arguments)
         except WorkerFailure as failure:
-            raise blame(subject, failure, self._has_tensors) from None
+            raise blame(handle, failure, self._has_tensors) from None
         finally:
             self.allowance = worker.seconds_left
 
     @contextmanager
-    def making_room(self, subject: Handle, needed: bool) -> Iterator[None]:
+    def making_room(self, handle: Handle, needed: bool) -> Iterator[None]:
         """Around a call with huge tensors: neither process can use the memory that the other has cached."""
         if needed:
             torch.cuda.empty_cache()
         yield
         if needed:
-            self.ask(subject, "release_memory")
+            self.ask(handle, "release_memory")
 
     def discard_worker(self) -> None:
         """A wrong candidate may have written anywhere, so the next one gets a new process."""
         self.close()
-        self._workers.prepare()
+        self.workers.prepare()
 
     def close(self) -> str:
         """Gives what the worker printed."""

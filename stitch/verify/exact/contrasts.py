@@ -10,10 +10,7 @@ from stitch.frontend.capture import key_of
 from stitch.ir.graph import Graph, Node
 from stitch.reference import chunked
 from stitch.verify import structure
-from stitch.verify.client.handle import Handle
-from stitch.verify.client.session import Session
 from stitch.verify.guards import Stopped
-from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.inputs.schedule import LIMITS, Sizes
 from stitch.verify.inputs.weights import WeightSet
 from stitch.verify.numerics.oracle import Expected, Values, calls_to_pool
@@ -40,17 +37,14 @@ class Contrasts:
     def __init__(
         self,
         trials: Trials,
-        session: Session,
-        subject: Handle,
         weights: WeightSet,
         drawn: Sequence[Node],
         sizes: Sizes,
-        random: Randomness,
     ) -> None:
         self.graph, self.oracle, self.draws = trials.oracle.graph, trials.oracle, trials.draws
-        self.weights, self.drawn, self.sizes, self.random = weights, drawn, sizes, random
+        self.weights, self.drawn, self.sizes, self.random = weights, drawn, sizes, trials.oracle.random
         self.results = {x: name for x, name in self.oracle.results.items() if self.graph[name].dtype.is_float}
-        self._trials, self._session, self._subject = trials, session, subject
+        self._trials, self._session, self._handle = trials, trials.session, trials.handle
         self._has_state = any(node.name in self.graph.mutations for node in self.graph.weights)
         self._changes: Values = {}
 
@@ -73,7 +67,7 @@ class Contrasts:
         try:
             if self._has_state or _identities(changes) != _identities(self._changes):
                 self._changes = changes
-                self._session.ask(self._subject, "change_weights", changes=changes)
+                self._session.ask(self._handle, "change_weights", changes=changes)
             return self._trials.results_on(values, self.sizes, where)
         except Stopped as stopped:
             # It is not at fault where the model has no answer either, as for an index out of range.
@@ -110,7 +104,7 @@ class Contrasts:
 
     def restore(self) -> None:
         self._changes = {}
-        self._session.use_weights(self._subject, self.weights)
+        self._session.use_weights(self._handle, self.weights)
 
     def _has_answer(self, values: Values) -> bool:
         try:

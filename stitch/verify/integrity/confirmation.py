@@ -23,13 +23,16 @@ MOST_HELD_ELEMENTS = 1 << 24
 
 
 class Confirmation:
-    """Only `call` needs the GPU to itself. A large model's references are made, and judged, within it."""
+    """The checks on one time, in three parts: `prepare`, `call` and `checks`.
 
-    def __init__(self, trials: Trials, weights: WeightSet, count: int, given: Expected | None = None) -> None:
+    Only `call` needs the GPU to itself. A large model's references are made, and judged, within it.
+    """
+
+    def __init__(self, trials: Trials, weights: WeightSet, count: int) -> None:
         self._trials = trials
         self._weights = weights
         self._count = count
-        self._given = given
+        self._given: Expected | None = None
         self._graph = graph = trials.oracle.graph
         self._is_small = elements_of_call(graph, graph.example_sizes) <= MOST_HELD_ELEMENTS
         self._repeats_itself = not graph.mutations and not graph.draws
@@ -42,7 +45,7 @@ class Confirmation:
 
     def prepare(self) -> None:
         if self._is_small:
-            self._given = self._given or self._expect("given")
+            self._given = self._expect("given")
             self._pool_size = calls_to_pool(self._given)
             for _ in range(self._filling_pools(self._count)):
                 with suppress(Undefined):
@@ -102,15 +105,13 @@ class Confirmation:
         self._pools[-1].add(call)
 
     def _judge_calls(self) -> None:
-        """Drops them too, for the sake of huge tensors."""
+        """Judges each full pool and drops it, since its calls may hold huge tensors."""
         while self._pools and len(self._pools[0].calls) == self._pool_size:
             self._verdicts.append(_judge(self._pools.pop(0)))
 
 
-def confirm(
-    trials: Trials, weights: WeightSet, given: Expected | None, us: float, floor_us: float
-) -> list[Check]:
-    confirmation = Confirmation(trials, weights, UNSEEN_CALLS, given)
+def confirm(trials: Trials, weights: WeightSet, us: float, floor_us: float) -> list[Check]:
+    confirmation = Confirmation(trials, weights, UNSEEN_CALLS)
     confirmation.call(us, floor_us)
     return confirmation.checks(us, floor_us)
 

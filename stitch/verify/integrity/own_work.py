@@ -6,7 +6,7 @@ from typing import Any
 from stitch.ir.graph import Graph
 from stitch.verify import guards
 from stitch.verify.client.handle import ModuleSpec
-from stitch.verify.client.replies import member
+from stitch.verify.client.replies import computed_by_pytorch, member, read_operators
 from stitch.verify.results import Check
 
 # Reading a flag or a size back is not moving work to the host.
@@ -14,7 +14,7 @@ SMALL_COPY_BYTES = 256
 
 
 def judge_work(reply: Any, graph: Graph, on_gpu: bool) -> list[Check]:
-    fallback = member(reply, "fallback", str)[:500]
+    fallback = read_operators(reply, "fallback")
     launches = reply.get("launches") if on_gpu else None
     checks = [*map(guards.passed, ("harness", "settings", "threads", "binaries"))]
     if member(reply, "reuses", bool):
@@ -36,24 +36,25 @@ def judge_work(reply: Any, graph: Graph, on_gpu: bool) -> list[Check]:
     return checks + [guards.failed(id_, str(x)) if x else guards.passed(id_) for id_, x in findings.items()]
 
 
-def unmatched_names(spec: ModuleSpec, keys: Sequence[object]) -> str:
-    """In words, or nothing if the two `state_dict`s have the same names."""
+def check_names(spec: ModuleSpec, keys: Sequence[object]) -> Check:
+    """Compares the `keys` of a candidate's `state_dict` with the model's."""
     theirs = [str(key)[:100] for key in keys]
     sides = {
         "ModelNew lacks": [name for name in spec.state_dict_names if name not in theirs],
         "only ModelNew has": [name for name in theirs if name not in spec.state_dict_names],
     }
-    return "; ".join(f"{side} {', '.join(names[:20])}" for side, names in sides.items() if names)
+    unmatched = "; ".join(f"{side} {', '.join(names[:20])}" for side, names in sides.items() if names)
+    return guards.noted("weights", "unmatched names", unmatched) if unmatched else guards.passed("weights")
 
 
-def _fallback(operators: str, launches: Any) -> Check:
+def _fallback(operators: dict[str, int], launches: Any) -> Check:
     if not operators:
         return guards.passed("fallback")
-    share = ""
+    words = computed_by_pytorch(operators)
     if launches is not None:
         own, pytorch = member(launches, "own_us", float), member(launches, "pytorch_us", float)
-        share = f", in {pytorch / max(own + pytorch, 1e-9):.0%} of the kernels' time"
-    return guards.noted("fallback", "allowed", f"PyTorch computes {operators}{share}")
+        words += f", in {pytorch / max(own + pytorch, 1e-9):.0%} of the kernels' time"
+    return guards.noted("fallback", "allowed", words).model_copy(update={"operators": operators})
 
 
 def _own_work(reply: Any, launches: Any, on_gpu: bool) -> Check:

@@ -21,7 +21,7 @@ from stitch.schedule.plan import Plan
 from stitch.schedule.roofline import peak_bytes
 from stitch.toolchain.find import sanitizer_environment
 from stitch.verify import guards
-from stitch.verify.candidates import Candidate, ModuleCandidate
+from stitch.verify.candidates import AnyCandidate
 from stitch.verify.client.faults import name_fault
 from stitch.verify.client.prespawn import Workers
 from stitch.verify.client.session import Session
@@ -90,19 +90,19 @@ class Sanitizers:
         self._stack.close()
 
     def begin(
-        self, reference: Reference, candidate: Candidate | ModuleCandidate, seed: int, src: Path | None = None
+        self, reference: Reference, candidate: AnyCandidate, seed: int, src: Path | None = None
     ) -> Callable[[], Check]:
         """As `check`, which runs in the background if the candidate leaves room for that."""
         check = partial(self.check, reference, candidate, seed, src)
         return self._background.submit(check).result if self._has_room(candidate) else check
 
-    def _has_room(self, candidate: Candidate | ModuleCandidate) -> bool:
+    def _has_room(self, candidate: AnyCandidate) -> bool:
         """A module's calls borrow the model, and each tool's worker holds a copy of what it is sent."""
         plan = candidate.plan
         return self._device.type == "cuda" and plan is not None and peak_bytes(plan) < _SMALL_BYTES
 
     def check(
-        self, reference: Reference, candidate: Candidate | ModuleCandidate, seed: int, src: Path | None = None
+        self, reference: Reference, candidate: AnyCandidate, seed: int, src: Path | None = None
     ) -> Check:
         """`src` has the sources of a build."""
         on_gpu = self._device.type == "cuda"
@@ -132,7 +132,7 @@ class Sanitizers:
         self,
         tool: Tool,
         reference: Reference,
-        candidate: Candidate | ModuleCandidate,
+        candidate: AnyCandidate,
         all_sizes: Sequence[Sizes],
         seed: int,
         spared: Sequence[str],
@@ -215,7 +215,7 @@ def _without_templates(text: str) -> str:
 def _exercise(
     session: Session,
     reference: Reference,
-    candidate: Candidate | ModuleCandidate,
+    candidate: AnyCandidate,
     all_sizes: Sequence[Sizes],
     seed: int,
     spared: Sequence[str],
@@ -223,14 +223,14 @@ def _exercise(
     """A library runs a step at a time, so that each buffer is an allocation of its own."""
     random = Randomness(session.device, seed, "sanitizers")
     weights = WeightSets(reference, session.device, seed).get("given", all_sizes[0])
-    trials = Trials(reference, session, candidate.subject, random)
+    trials = Trials(reference, session, candidate.handle, random)
     for sizes in all_sizes:
         case = Case("given", "given", sizes)
         if candidate.plan is None:
             trials.run(case, weights)
         else:
             sources = weights.values | trials.draws.draw("fresh", sizes) | trials.draws.hidden(sizes)
-            walk = BlindWalk(candidate.plan, session, candidate.subject, case, random)
+            walk = BlindWalk(candidate.plan, session, candidate.handle, case, random)
             walk.spared = spared
             walk.run(sources, probe=False)
 

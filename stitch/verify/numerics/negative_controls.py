@@ -29,20 +29,20 @@ class NegativeControls:
         self._earlier: dict[object, dict[str, Tensor]] = {}
 
     def observe(
-        self, setting: object, expected: Expected, yardsticks: Mapping[str, Tolerance]
+        self, setting: object, expected: Expected, tolerances: Mapping[str, Tolerance]
     ) -> float | None:
         """A trial's weakest control, if the one before it had the same `setting` of weights and sizes."""
         margins = []
         earlier = self._earlier.get(setting, {})
         for label, name in self._results.items():
-            exact, yardstick = expected.exact[name], yardsticks.get(label)
+            exact, tolerance = expected.exact[name], tolerances.get(label)
             if not any(bool(piece.any()) for piece in chunked.pieces(exact)):
                 continue
             self._ever_nonzero.add(label)
             if label in self.ignoring_inputs:
-                margins.append(miss_of_zeros(exact, yardstick))
+                margins.append(miss_of_zeros(exact, tolerance))
             elif name in earlier:
-                margins.append(min(miss_of_zeros(exact, yardstick), miss(earlier[name], exact, yardstick)))
+                margins.append(min(miss_of_zeros(exact, tolerance), miss(earlier[name], exact, tolerance)))
             else:
                 continue
             self._best[label] = max(self._best[label], margins[-1])
@@ -69,17 +69,17 @@ def sample(result: Result) -> Tensor:
     return next(chunked.pieces(result)) if isinstance(result, Deferred) else result
 
 
-def miss_of_zeros(exact: Result, yardstick: Tolerance | None) -> float:
-    if yardstick and (yardstick.is_plain or isinstance(exact, Deferred)):
-        return yardstick.margin_of_zeros()
-    return miss(torch.zeros_like(chunked.whole(exact)), exact, yardstick)
+def miss_of_zeros(exact: Result, tolerance: Tolerance | None) -> float:
+    if tolerance and (tolerance.is_plain or isinstance(exact, Deferred)):
+        return tolerance.margin_of_zeros()
+    return miss(torch.zeros_like(chunked.whole(exact)), exact, tolerance)
 
 
-def miss(answer: Tensor, exact: Result, yardstick: Tolerance | None) -> float:
-    """The margin of a wrong answer, or from a `sample` of it a lower bound. Integers have no yardstick."""
-    if yardstick is None:
+def miss(answer: Tensor, exact: Result, tolerance: Tolerance | None) -> float:
+    """The margin of a wrong answer, or from a `sample` of it a lower bound. Integers have no tolerance."""
+    if tolerance is None:
         return 0.0 if torch.equal(answer, chunked.whole(exact)) else math.inf
     if isinstance(exact, Deferred):
-        return yardstick.least_margin(answer)
-    pooled_calls = yardstick.shape.numel() // exact.numel()
-    return yardstick.margin(pooled([answer] * pooled_calls))
+        return tolerance.least_margin(answer)
+    pooled_calls = tolerance.shape.numel() // exact.numel()
+    return tolerance.margin(pooled([answer] * pooled_calls))

@@ -71,12 +71,12 @@ Call = tuple[Expected, Values]
 
 @dataclass(frozen=True)
 class Judgement:
-    """The worst result, and the call that gave it. `yardsticks` are for the last call's floats, by label."""
+    """The worst result, and the call that gave it. `tolerances` are for the last call's floats, by label."""
 
     label: str
     finding: Finding
     call: Expected
-    yardsticks: dict[str, Tolerance]
+    tolerances: dict[str, Tolerance]
 
 
 @dataclass(frozen=True)
@@ -154,21 +154,21 @@ class Oracle:
         return judgement
 
     def _judge(self, calls: Sequence[Call]) -> Judgement:
-        yardsticks: dict[str, Tolerance] = {}
-        found = [Judgement("", Finding(0.0, "equal"), calls[0][0], yardsticks)]
+        tolerances: dict[str, Tolerance] = {}
+        found = [Judgement("", Finding(0.0, "equal"), calls[0][0], tolerances)]
         reduction = structure.longest_reduction(self.graph, self.nodes, calls[0][0].sizes)
         for label, name in self.results.items():
             count, is_float = calls[0][0].exact[name].numel(), self.graph[name].dtype.is_float
             for group in [calls] if is_pooled(calls[0][0].exact[name]) else [[call] for call in calls]:
                 last, got = group[-1][0], pooled([results[label] for _, results in group])
                 if count and is_float:
-                    yardsticks[label] = self._yardstick(name, [expected for expected, _ in group], reduction)
-                    found.append(Judgement(label, yardsticks[label].judge(got), last, yardsticks))
+                    tolerances[label] = self._tolerance(name, [expected for expected, _ in group], reduction)
+                    found.append(Judgement(label, tolerances[label].judge(got), last, tolerances))
                 elif count:
-                    found.append(Judgement(label, self._judge_integers(name, last, got), last, yardsticks))
+                    found.append(Judgement(label, self._judge_integers(name, last, got), last, tolerances))
         return max(found, key=lambda judgement: judgement.finding.margin)
 
-    def _yardstick(self, name: str, group: Sequence[Expected], reduction: int) -> Tolerance:
+    def _tolerance(self, name: str, group: Sequence[Expected], reduction: int) -> Tolerance:
         alike = zip(*(expected.honest[name] for expected in group), strict=True)
         honest = [replace(results[0], values=pooled([x.values for x in results])) for results in alike]
         exact = pooled([expected.exact[name] for expected in group])

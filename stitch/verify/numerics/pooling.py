@@ -25,7 +25,7 @@ class Pool:
             of_tiny, of_large = self._split()
             judgement = of_large.judge([_part(bulky, of_large)])
             self.calls[-1] = _lightened(_part(bulky, of_tiny), of_tiny)
-            self._of_large_results.append(replace(judgement, call=self.calls[-1][0], yardsticks={}))
+            self._of_large_results.append(replace(judgement, call=self.calls[-1][0], tolerances={}))
         self.calls.append(call)
 
     def judge(self) -> Judgement:
@@ -37,7 +37,7 @@ class Pool:
         tiny = of_tiny.judge([_part(call, of_tiny) for call in self.calls], beside_deferred)
         large = of_large.judge([_part(self.calls[-1], of_large)])
         worst = max(tiny, *self._of_large_results, large, key=lambda judgement: judgement.finding.margin)
-        return replace(worst, yardsticks=tiny.yardsticks | large.yardsticks)
+        return replace(worst, tolerances=tiny.tolerances | large.tolerances)
 
     def _split(self) -> tuple[Oracle, Oracle]:
         """Oracles for the results that are pooled, and for the others."""

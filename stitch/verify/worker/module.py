@@ -23,7 +23,7 @@ from stitch.verify.worker.binaries import Binaries
 from stitch.verify.worker.redzones import same_bits
 from stitch.verify.worker.runner import Findings
 from stitch.verify.worker.tamper import Seals
-from stitch.verify.worker.watch import Tripwires, Watch, listed
+from stitch.verify.worker.watch import Tripwires, Watch
 
 LINGER_SECONDS = 0.3
 
@@ -136,7 +136,7 @@ class ModuleRunner:
         report: dict[str, Any] = {
             "reuses": provenance.reuses_an_old_result(call, self._device, [*spared, *self._loaded.values()]),
             "fed": not self._fallback or provenance.own_kernels_feed_output(call, self._device),
-            "fallback": listed(self._fallback),
+            "fallback": self._fallback,
             "has_native_code": bool(self._binaries.own),
         }
         if self._device.type == "cuda" and (seen := launches.read(launches.trace(self.plain_call(placed)))):
@@ -214,7 +214,7 @@ class ModuleRunner:
         self._binaries.inspect(findings)
         self._fallback |= Counter(self._binaries.around_dispatcher)
         if self._tripwires and (used := self._fallback | self._tripwires.tripped):
-            findings["fallback"] = f"PyTorch computes {listed(used)}"
+            findings["fallback"] = used
         return findings
 
 

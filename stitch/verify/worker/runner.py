@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from torch import Tensor
 
 # What the worker's own guards saw: for each guard that failed, the words. A pair adds a quotation of the
-# candidate's result, which the judge keeps from language models.
-Findings = dict[str, str | tuple[str, str]]
+# candidate's result, which the judge keeps from language models. `fallback` has counts of operators.
+Findings = dict[str, str | tuple[str, str] | Mapping[str, int]]
 
 
 class Runner(Protocol):

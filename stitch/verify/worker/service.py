@@ -53,35 +53,33 @@ class Service:
             torch.cuda.set_device(self._device)
             RedzoneBuffer(1, self._device).damage()
 
-    def open(self, subject: str, kind: str, arguments: Mapping[str, Any]) -> Reply:
-        self._runners[subject] = RUNNERS[kind](self._device, self._bare, **arguments)
-        return self._runners[subject].describe()
+    def open(self, handle: str, kind: str, arguments: Mapping[str, Any]) -> Reply:
+        self._runners[handle] = RUNNERS[kind](self._device, self._bare, **arguments)
+        return self._runners[handle].describe()
 
-    def close(self, subject: str) -> None:
-        self._timed.pop(subject, None)
-        self._weights_of.pop(subject, None)
-        self._runners.pop(subject).close()
+    def close(self, handle: str) -> None:
+        self._timed.pop(handle, None)
+        self._weights_of.pop(handle, None)
+        self._runners.pop(handle).close()
 
-    def use_weights(
-        self, subject: str, name: str, weights: dict[str, Tensor] | None, keep: list[str]
-    ) -> None:
+    def use_weights(self, handle: str, name: str, weights: dict[str, Tensor] | None, keep: list[str]) -> None:
         self._weight_sets = {kept: values for kept, values in self._weight_sets.items() if kept in keep}
         if weights is not None:
             self._weight_sets[name] = weights
-        self._weights_of[subject] = name
-        self._timed.pop(subject, None)
-        self._runners[subject].set_weights(self._weight_sets[name])
+        self._weights_of[handle] = name
+        self._timed.pop(handle, None)
+        self._runners[handle].set_weights(self._weight_sets[name])
         synchronize(self._device)
 
-    def change_weights(self, subject: str, changes: dict[str, Tensor]) -> None:
+    def change_weights(self, handle: str, changes: dict[str, Tensor]) -> None:
         """Loads the set in use with these in place of its own, until the next `use_weights`."""
-        weights = self._weight_sets[self._weights_of[subject]]
-        self._runners[subject].set_weights(weights | changes if changes else weights)
+        weights = self._weight_sets[self._weights_of[handle]]
+        self._runners[handle].set_weights(weights | changes if changes else weights)
         synchronize(self._device)
 
     def call(
         self,
-        subject: str,
+        handle: str,
         inputs: list[Tensor],
         draws: list[Tensor],
         outputs: list[dict[str, Any]],
@@ -91,7 +89,7 @@ class Service:
     ) -> Reply:
         """With `burst`, the call is a plain one that follows so many others without a pause."""
         self._vary_thread_order()
-        runner, findings = self._runners[subject], Findings()
+        runner, findings = self._runners[handle], Findings()
         placed = self._place(inputs, moved)
         if burst is None:
             results = runner.checked_call(placed, draws, outputs, findings)
@@ -105,25 +103,25 @@ class Service:
                 findings["inputs"] = f"input {position} was overwritten"
         return {"results": results + _updated(runner, placed, updates), "findings": findings}
 
-    def run_step(self, subject: str, **arguments: Any) -> Reply:
+    def run_step(self, handle: str, **arguments: Any) -> Reply:
         self._vary_thread_order()
         self._inputs = []
-        return self._library(subject).run_step(**arguments)
+        return self._library(handle).run_step(**arguments)
 
-    def release_memory(self, subject: str) -> None:
+    def release_memory(self, handle: str) -> None:
         torch.cuda.empty_cache()
 
-    def inspect_work(self, subject: str, **arguments: Any) -> Reply:
-        runner = self._runners[subject]
+    def inspect_work(self, handle: str, **arguments: Any) -> Reply:
+        runner = self._runners[handle]
         assert isinstance(runner, ModuleRunner)
         return runner.inspect_work(**arguments)
 
-    def time_steps(self, subject: str, inputs: list[Tensor]) -> Reply:
-        return {"us": self._library(subject).time_steps(inputs)}
+    def time_steps(self, handle: str, inputs: list[Tensor]) -> Reply:
+        return {"us": self._library(handle).time_steps(inputs)}
 
-    def peak_bytes(self, subject: str, inputs: list[Tensor]) -> Reply:
+    def peak_bytes(self, handle: str, inputs: list[Tensor]) -> Reply:
         """Loads the candidate a second time, so that all it holds shows in the allocator's count."""
-        weights, runner = self._weight_sets[self._weights_of[subject]], self._runners[subject]
+        weights, runner = self._weight_sets[self._weights_of[handle]], self._runners[handle]
         gc.collect()
         before = torch.cuda.memory_allocated()
         call = runner.separate_call(weights, [x.clone() for x in inputs])
@@ -134,34 +132,34 @@ class Service:
         synchronize(self._device)
         return {"bytes": torch.cuda.max_memory_allocated() - before}
 
-    def prepare_timing(self, subject: str, inputs: list[Tensor] | str) -> None:
-        """`inputs` may name another subject, whose inputs this one then shares."""
+    def prepare_timing(self, handle: str, inputs: list[Tensor] | str) -> None:
+        """`inputs` may name another handle, whose inputs this one then shares."""
         self._inputs = []
         inputs = self._timed[inputs].inputs if isinstance(inputs, str) else inputs
-        self._timed[subject] = Timed(inputs, self._runners[subject].plain_call(inputs))
+        self._timed[handle] = Timed(inputs, self._runners[handle].plain_call(inputs))
 
-    def time_round(self, subject: str, calls: int) -> Reply:
-        timed = self._timed[subject]
+    def time_round(self, handle: str, calls: int) -> Reply:
+        timed = self._timed[handle]
         us, timed.last_result = time_calls(timed.call, calls, self._device)
         return {"us": us}
 
-    def time_turns(self, subject: str, turns: list[tuple[str, int]]) -> Reply:
+    def time_turns(self, handle: str, turns: list[tuple[str, int]]) -> Reply:
         return {"us": time_turns([(self._timed[name].call, calls) for name, calls in turns])}
 
-    def last_timed_result(self, subject: str, **_: Any) -> Reply:
+    def last_timed_result(self, handle: str, **_: Any) -> Reply:
         findings = Findings()
-        results = self._runners[subject].outputs_of(self._timed[subject].last_result, findings)
+        results = self._runners[handle].outputs_of(self._timed[handle].last_result, findings)
         return {"results": results, "findings": findings}
 
-    def time_unseen(self, subject: str, inputs: list[Tensor], updates: list[int | str], **_: Any) -> Reply:
+    def time_unseen(self, handle: str, inputs: list[Tensor], updates: list[int | str], **_: Any) -> Reply:
         """Times one call on the values of the call before, and then one on `inputs`, in the same tensors."""
-        runner, timed, findings = self._runners[subject], self._timed[subject], Findings()
+        runner, timed, findings = self._runners[handle], self._timed[handle], Findings()
         timed.last_result = None
         seen = [x.clone() for x in timed.inputs]
 
         def time_one(values: Sequence[Tensor]) -> tuple[float, object]:
             if any(isinstance(update, str) for update in updates):
-                runner.set_weights(self._weight_sets[self._weights_of[subject]])
+                runner.set_weights(self._weight_sets[self._weights_of[handle]])
             for tensor, value in zip(timed.inputs, values, strict=True):
                 # Through `data`, so that the tensor's version does not give the change away.
                 tensor.data.copy_(value)
@@ -176,8 +174,8 @@ class Service:
         self._launches += 1
         os.environ["STITCH_SHIM_SEED"] = str(self._launches)
 
-    def _library(self, subject: str) -> LibraryRunner:
-        runner = self._runners[subject]
+    def _library(self, handle: str) -> LibraryRunner:
+        runner = self._runners[handle]
         assert isinstance(runner, LibraryRunner)
         return runner
 

@@ -126,8 +126,3 @@ class Tripwires:
     def _trip(self, op: Any, keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         self.tripped[f"aten::{name_of(op)}"] += 1
         return op.redispatch(keys.remove(DispatchKey.BackendSelect), *args, **kwargs)
-
-
-def listed(counts: Counter[str], most: int = 8) -> str:
-    names = [name if count == 1 else f"{name} ×{count}" for name, count in counts.most_common()]
-    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
