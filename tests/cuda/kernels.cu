@@ -106,12 +106,12 @@ __global__ void softmax_by_tiles(const float* in, float* out, int count) {
   for (int tile = 0; tile < count; ++tile) {
     float scores[4], factor[2];
     for (int i = 0; i < 4; ++i) scores[i] = in[place(tile, i)];
-    softmax.absorb(scores, factor);
+    softmax.update(scores, factor);
     for (int i = 0; i < 4 * tile; ++i) out[place(i / 4, i % 4)] *= factor[i % 4 / 2];
     for (int i = 0; i < 4; ++i) out[place(tile, i)] = scores[i];
   }
   softmax.finish();
-  for (int i = 0; i < 4 * count; ++i) out[place(i / 4, i % 4)] /= softmax.sum[i % 4 / 2];
+  for (int i = 0; i < 4 * count; ++i) out[place(i / 4, i % 4)] /= softmax.row_sum[i % 4 / 2];
 }
 
 // Sizes are the blocks, the threads of each, the bytes of dynamic shared memory, and `count`.
