@@ -73,18 +73,23 @@ def test_work_belongs_to_the_range_of_its_launch_and_overlap_is_no_gap(tmp_path)
     with closing(sqlite3.connect(tmp_path / "made_up.sqlite")) as database:
         database.executescript("""
             CREATE TABLE StringIds (id, value);
-            INSERT INTO StringIds VALUES (1, 'cudaLaunch'), (2, 'kernel'), (3, 'stitch call');
+            INSERT INTO StringIds VALUES (1, 'cudaLaunch'), (2, 'kernel'), (3, 'stitch call'),
+                (4, 'cudaStreamSynchronize');
             CREATE TABLE NVTX_EVENTS (start, end, text, textId);
             INSERT INTO NVTX_EVENTS VALUES (0, 10, 'norm', NULL), (11, 20, 'proj', NULL), (100, 110, NULL, 3);
             CREATE TABLE CUPTI_ACTIVITY_KIND_RUNTIME (start, end, nameId, correlationId);
-            INSERT INTO CUPTI_ACTIVITY_KIND_RUNTIME VALUES (1, 2, 1, 1), (12, 13, 1, 2), (101, 102, 1, 3);
+            INSERT INTO CUPTI_ACTIVITY_KIND_RUNTIME VALUES (1, 2, 1, 1), (12, 13, 1, 2), (101, 102, 1, 3),
+                (103, 104, 1, 4), (105, 106, 4, 5), (120, 121, 4, 6);
+            CREATE TABLE CUPTI_ACTIVITY_KIND_MEMSET (start, end, correlationId);
+            INSERT INTO CUPTI_ACTIVITY_KIND_MEMSET VALUES (15000, 15500, 4);
             CREATE TABLE CUPTI_ACTIVITY_KIND_KERNEL (start, end, shortName, correlationId);
             INSERT INTO CUPTI_ACTIVITY_KIND_KERNEL VALUES (15, 1015, 2, 1), (2000, 4000, 2, 2),
                 (10000, 15000, 2, 3), (11000, 12000, 2, 3), (17000, 18000, 2, 3);
         """)
     timeline = nsys.read_export(tmp_path / "made_up.sqlite", ["norm", "proj"])
     assert [(launch.step, launch.us) for launch in timeline.launches] == [("norm", 1), ("proj", 2)]
-    assert (timeline.span_us, timeline.gap_us, timeline.kernels, timeline.copies) == (8, 2, 3, 0)
+    assert (timeline.span_us, timeline.gap_us, timeline.kernels) == (8, 1.5, 3)
+    assert (timeline.copies, timeline.copy_us, timeline.syncs) == (1, 0.5, 1)
 
 
 def test_a_damaged_export_is_an_explained_failure(tmp_path):

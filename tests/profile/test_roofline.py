@@ -21,6 +21,8 @@ TARGET = Target(bandwidth=1e12, half_flops=1e14)
         (1e10, 1e6, {ncu.L1: 80, ncu.OCCUPANCY: 12}, "compute"),
         (1e10, 1e6, {ncu.DRAM: 85}, "memory"),
         (1e6, 1e8, {ncu.DRAM: 20, ncu.OCCUPANCY: 10}, "latency"),
+        (1e6, 1e8, {ncu.DRAM: 20, ncu.WAITING_FOR_MEMORY: 70}, "latency"),
+        (1e6, 1e8, {ncu.DRAM: 20, ncu.WAITING_FOR_MEMORY: 30}, "memory"),
     ],
 )
 def test_what_bounds_a_step(flops, nbytes, metrics, bound):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from stitch.rubrics.evaluation.loading import load
 from stitch.rubrics.evaluation.run import EvaluationSettings
 from stitch.rubrics.rubric import read_rubric
 from stitch.rubrics.tasks import Task
+from stitch.workers.executors import JobLost
 from tests.rubrics.examples import FUNCTION, PROGRAM, RIGHT, WRONG
 from tests.verify.corpus import against_harness, false_times, honest, not_own_work, wrong_answers  # noqa: F401
 from tests.verify.corpus.kit import CORPUS
@@ -98,14 +100,23 @@ def test_a_group_shares_its_draws_and_the_next_call_has_others(reward):
     assert first == second and expected_values()[1] != seed
 
 
-def test_a_hang_and_a_lost_worker_each_cost_one_sample(reward, monkeypatch):
-    # A program is trusted and runs in the reward's own worker, so this one takes that worker down.
-    fatal = FUNCTION.model_copy(update={"program": f"import os\nos._exit(9)\n{PROGRAM}"})
+def test_a_hang_scores_zero(reward, monkeypatch):
     monkeypatch.setattr(reward, "rubric", reward.rubric.model_copy(update={"timeout": 1.0}))
     (hung,) = reward([FUNCTION], ["for (volatile int go = 1; go;) {} return x;"])
     assert hung.reward == 0 and "deadline" in hung.feedback
-    monkeypatch.undo()
 
+
+def test_a_lost_job_abstains(reward, monkeypatch):
+    lost = Future()
+    lost.set_exception(JobLost("Killed"))
+    monkeypatch.setattr(reward, "_submit", lambda *_: lost)
+    assert reward.as_trl()(completions=[RIGHT, "Sorry!"], task=[FUNCTION.to_json()] * 2) == [None, 0]
+
+
+@pytest.mark.slow
+def test_a_lost_worker_costs_one_sample(reward):
+    # A program is trusted and runs in the reward's own worker, so this one takes that worker down.
+    fatal = FUNCTION.model_copy(update={"program": f"import os\nos._exit(9)\n{PROGRAM}"})
     logged = {}
     rewards = reward.as_trl()(
         prompts=["", ""],

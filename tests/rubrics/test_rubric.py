@@ -11,7 +11,7 @@ from stitch.llm import replies
 from stitch.rubrics import ptx
 from stitch.rubrics.evidence import BaselineTime, Evidence, KernelEvidence, StepCode
 from stitch.rubrics.rubric import read_rubric
-from stitch.rubrics.scorers import compliance, engineering
+from stitch.rubrics.scorers import compliance, coverage, engineering
 from stitch.rubrics.scoring import Scoring
 from stitch.verify import guards
 from tests.rubrics.examples import FUNCTION
@@ -51,7 +51,7 @@ def test_the_default_is_the_papers_formula():
     assert "stand-in" in reward(right(WIDE)).feedback and not reward(right(WIDE)).timed
 
 
-@pytest.mark.parametrize(("us", "expected"), [(30, 1), (19.5, 1), (15, 2), (5, 3)])
+@pytest.mark.parametrize(("us", "expected"), [(30, 1), (19.5, 1), (15, 2), (9.8, 2), (5, 3)])
 def test_the_stepped_reward(us, expected):
     stepped, baseline = Scoring(read_rubric("stepped")), BaselineTime(eager_us=20, compiled_us=10)
     assert stepped.score(FUNCTION, right(WIDE, us=us), baseline).reward == expected
@@ -129,6 +129,14 @@ def test_tensor_cores_count_only_where_they_must_have_run():
     assert score(TENSOR_PRODUCT) == score(TENSOR_PRODUCT, us=20) == 5
     assert score(PLAIN_PRODUCT) == score(PLAIN_PRODUCT, TENSOR_PRODUCT) == score(TENSOR_PRODUCT, us=300) == 3
     assert engineering(right(NARROW, WIDE, TENSOR_PRODUCT), FUNCTION)[0] == 4
+
+
+@pytest.mark.parametrize(("share", "score"), [(0.1, 1), (0.3, 2), (0.5, 3), (0.99, 4)])
+def test_coverage_goes_by_quarters_and_only_a_whole_model_gets_five(share, score):
+    assert (
+        coverage(Evidence(outcome="right", own_share=share, fallback={"aten::add": 1}), FUNCTION)[0] == score
+    )
+    assert coverage(Evidence(outcome="right"), FUNCTION)[0] == 5
 
 
 def test_handing_back_the_earlier_code_scores_low_even_with_more_beside_it():

@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 import stitch
 from stitch.cli import app
 from stitch.rubrics.tasks import read_tasks
-from stitch.training.data import _write_keeping
+from stitch.training.data import _write_keeping, split
 from tests.agents.llm.conftest import ROLE_BY_OPENING
-from tests.rubrics.examples import PROGRAM, RIGHT, WRONG
+from tests.rubrics.examples import FUNCTION, PROGRAM, RIGHT, WRONG
 
 SMALL = Path(__file__).parents[1] / "agents/small_program.py"
 
@@ -35,6 +35,16 @@ def test_a_data_set_that_is_written_again_keeps_the_earlier_files(tmp_path):
         found == {"train-1.jsonl": "curated", "train-2.jsonl": "new", "train.jsonl": "newer"}
         and len(said) == 2
     )
+
+
+def test_a_programs_tasks_stay_in_one_file_whatever_its_comments():
+    tasks = [
+        FUNCTION.model_copy(update={"id": f"{number} {twin}", "program": f"x = {number}  # {twin}"})
+        for number in range(8)
+        for twin in range(4)
+    ]
+    train, test = ({task.id[0] for task in part} for part in split(tasks, held_out=0.25, seed=0))
+    assert (len(train), len(test)) == (6, 2) and not train & test
 
 
 def test_data_is_seeded_portable_split_by_program_and_without_duplicates(tmp_path):

@@ -13,8 +13,12 @@ from typer.testing import CliRunner
 
 from stitch.cli import app
 from stitch.errors import UsageError
-from stitch.training.evaluation import bootstrap, wilson
+from stitch.rubrics.evidence import Evidence
+from stitch.rubrics.reward import Reward
+from stitch.rubrics.scoring import Score
+from stitch.training.evaluation import EvaluationResults, Sample, bootstrap, gain, wilson
 from stitch.training.recipe import FOLDER, read_recipe
+from tests.rubrics.examples import RIGHT
 
 
 def arguments(stage, folder, *flags):
@@ -44,6 +48,22 @@ def chances(folder):
     return logits[0, -1].softmax(0)[2:].tolist()
 
 
+def test_grpo_moves_toward_the_better_reply(tiny, monkeypatch):
+    def scripted(reward, tasks, completions):
+        rewards = [float(completion[-1]["content"] == RIGHT) for completion in completions]
+        evidence = Evidence(outcome="right")
+        return [Score(reward=x, parts={"correct": x}, feedback="", evidence=evidence) for x in rewards]
+
+    monkeypatch.setattr(Reward, "__call__", scripted)
+    monkeypatch.setattr(Reward, "warm_up", lambda *_: None)
+    status, report = train("grpo", tiny, "-o", tiny / "run")
+    assert status == 0, report
+    assert [line["correct"] for line in report["log"]] == [line["reward"] for line in report["log"]]
+    (right, wrong), (right_before, wrong_before) = chances(tiny / "run/model"), chances(tiny / "start")
+    assert right > right_before * 1.1 and wrong < wrong_before
+
+
+@pytest.mark.slow
 def test_grpo_survives_a_kill_and_moves_toward_the_better_reply(tiny):
     out = tiny / "run"
     command = [sys.executable, "-m", "stitch", *arguments("grpo", tiny, "-o", out, "--set", "grpo.steps=999")]
@@ -132,6 +152,17 @@ def test_eval_shows_what_sft_gained(tiny):
     rewards = [results["estimates"]["reward"]["mean"] for results in (before, after)]
     assert after["gain"]["mean"] == pytest.approx(rewards[1] - rewards[0]) and rewards[1] > rewards[0]
     assert "stand-in" in after["speed"][0]
+
+
+def test_a_gain_is_paired_by_task_and_skips_abstentions():
+    def results(**rewards):
+        samples = [
+            Sample(task=task, reply="", reward=x, parts={}, feedback="") for task, x in rewards.items()
+        ]
+        return EvaluationResults.model_construct(samples=samples)
+
+    found = gain(results(a=3, b=2, c=None, d=50), results(a=2, b=1, c=9))
+    assert (found.mean, found.interval) == (1, (1, 1))
 
 
 def test_intervals():
