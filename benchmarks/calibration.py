@@ -20,8 +20,8 @@ from stitch.artifact.manifest import describe
 from stitch.frontend.capture import Capture, capture
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.ir import ops
-from stitch.kernels.configs import CublasLtGemm
-from stitch.kernels.emit import step_source
+from stitch.kernels.gemm.cublaslt import CublasLtGemm
+from stitch.kernels.registry import step_source
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import write_sources
 from stitch.schedule.plan import Plan

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from stitch.artifact.manifest import describe
 from stitch.frontend.capture import Capture, capture
 from stitch.frontend.program.load import Program, ProgramOptions
-from stitch.kernels.candidates import candidates
+from stitch.kernels.registry import candidates
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import source_files, write_files
 from stitch.runtime.extension import Extension

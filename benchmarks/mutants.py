@@ -24,7 +24,7 @@ from stitch.artifact.manifest import describe
 from stitch.frontend.capture import Capture, capture
 from stitch.frontend.program.load import Program
 from stitch.ir.symbolic.expr import evaluate_shape
-from stitch.kernels.emit import step_source
+from stitch.kernels.registry import step_source
 from stitch.planning.planner import make_plan
 from stitch.planning.sources import source_files, step_file, write_files
 from stitch.runtime.extension import Extension

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from stitch.agents.state import BuildState
-from stitch.kernels.candidates import alternatives
-from stitch.kernels.configs import Strategy
-from stitch.planning.planner import replans
+from stitch.kernels.registry import alternatives
+from stitch.planning.planner import replans, strategy_for
 from stitch.progress import Progress
 from stitch.report import wording
 from stitch.report.model import Round
 from stitch.schedule.plan import PassOptions, Plan, Step
+from stitch.schedule.strategy import Strategy
 from stitch.tuning.compile_session import CompileSession
 from stitch.tuning.design import CodingTask, Design, Tuning
 
@@ -56,7 +56,8 @@ class Planner:
 
 def _inherited(plan: Plan, step: Step, tuning: Tuning) -> Strategy:
     """The strategy for `step`: an earlier plan's if it still applies, or the new plan would race untuned."""
-    earlier = tuning.strategies.get(step.source)
+    stored = tuning.strategies.get(step.source)
+    earlier = stored and strategy_for(plan, step, stored)
     if earlier and any(option.strategy == earlier for option in alternatives(plan, step)):
         return earlier
     return step.strategy

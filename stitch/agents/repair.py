@@ -1,7 +1,7 @@
 """Chooses plainer code for the steps of a draft that has failed."""
 
 from stitch.agents.state import BuildState
-from stitch.kernels.candidates import safest
+from stitch.kernels.registry import safest
 from stitch.report.model import BUILT_IN
 from stitch.tuning.compile_session import CompileSession
 from stitch.tuning.design import Attempt, CodingTask, Design

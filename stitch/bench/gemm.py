@@ -22,13 +22,14 @@ from stitch.ir.builder import Builder
 from stitch.ir.signature import Signature
 from stitch.ir.symbolic.expr import Size, var
 from stitch.ir.types import DType, Symbol
-from stitch.kernels.candidates import candidates
-from stitch.kernels.configs import CublasLtGemm, Strategy
+from stitch.kernels.gemm.cublaslt import CublasLtGemm
 from stitch.kernels.gemm.tiles import FEW_ROWS
+from stitch.kernels.registry import candidates
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import generated_files, source_files, write_files
 from stitch.runtime.extension import Extension
 from stitch.schedule.plan import Plan
+from stitch.schedule.strategy import Strategy
 from stitch.target.spec import Target
 from stitch.timing.clock import time_latency
 from stitch.timing.rounds import median_times, one_by_one

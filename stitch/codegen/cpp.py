@@ -9,8 +9,10 @@ import numpy as np
 from stitch.ir import ops
 from stitch.ir.naming import Numbering
 from stitch.ir.symbolic.bounds import Bounds
-from stitch.ir.symbolic.expr import Atom, Size, as_atom, format_terms, terms_of
+from stitch.ir.symbolic.expr import Atom, Size, as_atom, divides, format_terms, terms_of
 from stitch.ir.types import DType
+
+WARP_SIZE, WARPGROUP_SIZE = 32, 128
 
 _FLOAT_TYPES = {
     DType.FLOAT16: "fp16",
@@ -47,6 +49,17 @@ def storage_type(dtype: DType) -> str:
 
 def compute_type(dtype: DType) -> str:
     return storage_type(dtype.accumulator)
+
+
+def widest_vector(extents: Iterable[Size], limit: int) -> int:
+    """The largest power of two up to `limit` that divides every one of `extents`."""
+    sizes = list(extents)
+    return next(n for n in (16, 8, 4, 2, 1) if n <= limit and all(divides(n, size) for size in sizes))
+
+
+def power_of_two(count: float) -> int:
+    """The smallest power of two that is at least `count`."""
+    return 1 << (max(1, math.ceil(count)) - 1).bit_length()
 
 
 def boolean(value: object) -> str:

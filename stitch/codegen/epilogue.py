@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from stitch.codegen.cpp import indent
+from stitch.codegen.cpp import indent, widest_vector
 from stitch.codegen.expression import LANE, Scope, Value, Values
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
@@ -13,7 +13,6 @@ from stitch.ir.graph import Node
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Size, dot, names_in, var
 from stitch.ir.symbolic.index import Index
-from stitch.kernels.candidate import widest_vector
 from stitch.schedule.access_patterns import columns_between_rows
 from stitch.schedule.operands import heavy_op_of
 
@@ -25,23 +24,23 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
     edges = [domain.cols, *(edge for span in domain.spans.values() for edge in span)]
     if isinstance(matmul.op, ops.Convolution) and matmul.op.groups > 1:
         edges.append(matmul.shape[1] // matmul.op.groups)
-    lanes = widest_vector(edges, 16 // min(matmul.dtype.itemsize, 4))
+    width = widest_vector(edges, 16 // min(matmul.dtype.itemsize, 4))
     between = columns_between_rows(body.plan, body.step)
-    lanes = min([lanes, *(columns for columns in between.values() if columns > 1)])
-    while domain.cropped and not _lanes_are_cropped_alike(body, lanes):
-        lanes //= 2
+    width = min([width, *(columns for columns in between.values() if columns > 1)])
+    while domain.cropped and not _lanes_are_cropped_alike(body, width):
+        width //= 2
     names = {ROW: body.namer.fresh("row"), COL: body.namer.fresh("chunk")}
     visits, sections = [], []
     for name, (start, end) in domain.spans.items():
         method = body.namer.fresh(f"write_{name}")
-        first = f" - {body.size(start // lanes)}" if start != 0 else ""
-        span = f"{body.size(start // lanes)}, {body.size(end // lanes)}"
+        first = f" - {body.size(start // width)}" if start != 0 else ""
+        span = f"{body.size(start // width)}, {body.size(end // width)}"
         section = f"[this](Index row, Index chunk) {{ return {method}(row, chunk{first}); }}"
-        order = f", DownColumns<{max(1, between[name] // lanes)}>()" if name in between else ""
+        order = f", DownColumns<{max(1, between[name] // width)}>()" if name in between else ""
         visits.append(f"visit({span}, {section}{order});")
-        bounds = body.graph.bounds.with_indices({ROW: domain.rows, COL: (end - start) // lanes})
-        values = _EpilogueValues(body, lanes, bounds, names, matmul, tile_strides)
-        widened: dict[str, Size] = {COL: var(COL) * lanes + var(LANE)}
+        bounds = body.graph.bounds.with_indices({ROW: domain.rows, COL: (end - start) // width})
+        values = _EpilogueValues(body, width, bounds, names, matmul, tile_strides)
+        widened: dict[str, Size] = {COL: var(COL) * width + var(LANE)}
         lines = values.section(
             body.graph[name], tuple(values.bounds.simplify(s, widened) for s in domain.places[name])
         )
@@ -53,7 +52,7 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
         ]
     return [
         *sections,
-        f"static constexpr int kVector = {lanes}, kRatio = {domain.ratio};",
+        f"static constexpr int kVector = {width}, kRatio = {domain.ratio};",
         "template <class Visit>",
         "STITCH_DEVICE void sections(Visit visit) const {",
         *indent(visits),
@@ -61,13 +60,13 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
     ]
 
 
-def _lanes_are_cropped_alike(body: Body, lanes: int) -> bool:
+def _lanes_are_cropped_alike(body: Body, width: int) -> bool:
     domain = body.step.domain
     assert domain is not None
-    bounds = body.graph.bounds.with_indices({ROW: domain.rows, COL: domain.cols // lanes, LANE: lanes})
+    bounds = body.graph.bounds.with_indices({ROW: domain.rows, COL: domain.cols // width, LANE: width})
     for name, place in domain.places.items():
         for size, extent in zip(place, body.graph[name].shape, strict=True):
-            at = bounds.simplify(size, {COL: var(COL) * lanes + var(LANE)})
+            at = bounds.simplify(size, {COL: var(COL) * width + var(LANE)})
             if LANE in names_in(at) and not bounds.within(at, extent):
                 return False
     return True
@@ -79,13 +78,13 @@ class _EpilogueValues(Values):
     def __init__(
         self,
         body: Body,
-        lanes: int,
+        width: int,
         bounds: Bounds,
         variables: dict[str, str],
         matmul: Node,
         tile_strides: Sequence[Size],
     ) -> None:
-        super().__init__(body, lanes, bounds, variables)
+        super().__init__(body, width, bounds, variables)
         self._matmul, self._tile_strides = matmul, tile_strides
         self._window_start: list[Size] = []
         self._is_cropped = body.step.domain is not None and body.step.domain.cropped
@@ -138,7 +137,7 @@ class _EpilogueValues(Values):
         if self._window_start:
             inside = [position - start for position, start in zip(at, self._window_start, strict=True)]
             return self.bounds.simplify(dot(inside, self._tile_strides) + column)
-        return self.bounds.simplify(var(COL) * self.lanes + var(LANE)) if self._is_cropped else column
+        return self.bounds.simplify(var(COL) * self.width + var(LANE)) if self._is_cropped else column
 
     def _without_gaps(self, product: Value, index: Index) -> Value:
         """Sums a convolution's element again, term by term, if it is a NaN."""

@@ -10,20 +10,29 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from stitch.codegen.cpp import boolean, comment, compute_type, indent, literal, size_expression, storage_type
+from stitch.codegen.cpp import (
+    boolean,
+    comment,
+    compute_type,
+    indent,
+    literal,
+    size_expression,
+    storage_type,
+    widest_vector,
+)
+from stitch.codegen.scalar import cpp_call
 from stitch.codegen.step_struct import MAX_SPELT, Body
 from stitch.ir import ops
 from stitch.ir.access import concat_parts
 from stitch.ir.builder import replaced
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.bounds import Bounds
-from stitch.ir.symbolic.expr import Size, divides, dot, names_in, var
+from stitch.ir.symbolic.expr import Size, dot, names_in, var
 from stitch.ir.symbolic.index import Index, compose
 from stitch.ir.types import DType
 
 LANE = "_lane"
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 
 @dataclass(frozen=True)
@@ -47,11 +56,11 @@ class Values:
     """`variables` names the loop indices in `bounds`. With `reads_anywhere`, no operand is a mere tile."""
 
     def __init__(
-        self, body: Body, lanes: int, bounds: Bounds, variables: dict[str, str], reads_anywhere: bool = False
+        self, body: Body, width: int, bounds: Bounds, variables: dict[str, str], reads_anywhere: bool = False
     ) -> None:
         self._reads_anywhere = reads_anywhere
-        self.body, self.graph, self.lanes = body, body.graph, lanes
-        self.bounds = bounds.with_indices({LANE: lanes})
+        self.body, self.graph, self.width = body, body.graph, width
+        self.bounds = bounds.with_indices({LANE: width})
         self.variables = {**body.variables, **variables, LANE: "lane"}
         self.scope = Scope()
         # By name alone: the Planner fuses a reduction only where it is read at the thread's own row.
@@ -146,7 +155,7 @@ class Values:
             and self._varies(*place)
             and (node.op.combine or any(x.is_vector for x in operands[1:]))
         ):
-            with self.block(f"for (int lane = 0; lane < {self.lanes}; ++lane) {{", by_lane=True):
+            with self.block(f"for (int lane = 0; lane < {self.width}; ++lane) {{", by_lane=True):
                 self.write(node, place)
             return
         self.cite(node)
@@ -165,7 +174,7 @@ class Values:
         elif wide := self._wide_access(pointer, address):
             self.emit(f"store{wide}, {value.code});")
         else:
-            loop = f"for (int lane = 0; lane < {self.lanes}; ++lane)"
+            loop = f"for (int lane = 0; lane < {self.width}; ++lane)"
             self.emit(
                 f"{loop} store({self._at(pointer, address)}, {value.code}{'[lane]' * value.is_vector});"
             )
@@ -185,12 +194,12 @@ class Values:
         first = address - var(LANE)
         if LANE in names_in(first):
             return None
-        aligned = next(count for count in (16, 8, 4, 2, 1) if count <= self.lanes and divides(count, first))
-        return f"<{self.lanes}{f', {aligned}' * (aligned < self.lanes)}>({self._at(pointer, first)}"
+        aligned = widest_vector([first], self.width)
+        return f"<{self.width}{f', {aligned}' * (aligned < self.width)}>({self._at(pointer, first)}"
 
     def _by_lane(self, node: Node, scalar: Callable[[], Value]) -> Value:
         name = self.body.namer.fresh(node.name)
-        opening = f"const auto {name} = per_lane<{self.lanes}>([&]([[maybe_unused]] int lane) {{"
+        opening = f"const auto {name} = per_lane<{self.width}>([&]([[maybe_unused]] int lane) {{"
         with self.block(opening, "});", by_lane=True):
             result = scalar()
             self.emit(f"return {result.code};")
@@ -204,11 +213,8 @@ class Values:
     def _pointwise(self, node: Node, function: str, operands: list[Value]) -> Value:
         self.cite(node)
         if function == "sub" and node.dtype.is_float and self._is_extreme(self.graph[node.inputs[1]]):
-            code = f"op::sub_unfused({', '.join(x.code for x in operands)})"
-        elif function in _OPERATORS and node.dtype.is_float:
-            code = f" {_OPERATORS[function]} ".join(x.code for x in operands)
-        else:
-            code = f"op::{function}({', '.join(x.code for x in operands)})"
+            function = "sub_unfused"
+        code = cpp_call(function, [x.code for x in operands], infix=node.dtype.is_float)
         return self.define(node, code, any(x.is_vector for x in operands))
 
     def _is_extreme(self, node: Node) -> bool:
@@ -220,7 +226,7 @@ class Values:
     def _for_all_lanes(self, left: Size, right: Size) -> str | None:
         """`left < right` as one test, unless the lanes can disagree."""
         if self._varies(left, right):
-            if self._varies(self.bounds.simplify((left - right) // self.lanes)):
+            if self._varies(self.bounds.simplify((left - right) // self.width)):
                 return None
             left, right = (self.bounds.simplify(side, {LANE: 0}) for side in (left, right))
         return f"{self.size(right)} >= 0" if left == -1 else f"{self.size(left)} < {self.size(right)}"
@@ -229,7 +235,7 @@ class Values:
         name, element = self.body.namer.fresh(node.name), compute_type(node.dtype)
         is_vector = self._varies(*index)
         self.emit(
-            f"{f'Vec<{element}, {self.lanes}>' if is_vector else element} {name}{start and f' = {start}'};"
+            f"{f'Vec<{element}, {self.width}>' if is_vector else element} {name}{start and f' = {start}'};"
         )
         return Value(name, is_vector)
 

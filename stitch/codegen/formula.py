@@ -4,24 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from stitch.codegen.cpp import literal
+from stitch.codegen.scalar import Printed, Spelling, print_call
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.types import DType
 
-Spelling = Literal["maths", "c++", "pytorch"]
-
 PARAMETERS = ("x", "y", "z", "u", "v", "w")
 # So that a prompt and its answer stay short.
 MAX_OPERATIONS = 12
-
-_OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
-_ATOM = 3
-_FROM_LIBM = {
-    name: f"{name}f" for name in ("exp", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos", "pow")
-}
 
 
 @dataclass(frozen=True)
@@ -58,16 +50,16 @@ class Formula:
     def spelled(self, spelling: Spelling, inline: bool = False) -> tuple[list[tuple[str, str]], str]:
         """Each value that is used twice with its name, unless `inline`, and then the result."""
         uses = Counter(name for node in self.operations for name in node.inputs)
-        terms = {node.name: (name, _ATOM) for node, name in zip(self.operands, PARAMETERS, strict=False)}
+        terms = {node.name: Printed(name) for node, name in zip(self.operands, PARAMETERS, strict=False)}
         named: list[tuple[str, str]] = []
         for node in self.operations:
-            operands = [terms.get(x.name) or (_number(x, spelling), _ATOM) for x in self.graph.operands(node)]
+            operands = [terms.get(x.name) or Printed(_number(x, spelling)) for x in self.graph.operands(node)]
             assert isinstance(node.op, ops.Pointwise)
-            terms[node.name] = _applied(node.op.function, operands, spelling)
+            terms[node.name] = print_call(node.op.function, operands, spelling)
             if uses[node.name] > 1 and not inline:
-                named.append((f"t{len(named) + 1}", terms[node.name][0]))
-                terms[node.name] = (named[-1][0], _ATOM)
-        return named, terms[self.operations[-1].name][0]
+                named.append((f"t{len(named) + 1}", terms[node.name].text))
+                terms[node.name] = Printed(named[-1][0])
+        return named, terms[self.operations[-1].name].text
 
     @property
     def maths(self) -> str:
@@ -90,18 +82,3 @@ def _number(node: Node, spelling: Spelling) -> str:
     if spelling == "c++":
         return literal(value, DType.FLOAT32)
     return str(int(value) if math.isfinite(value) and value.is_integer() and abs(value) < 1e9 else value)
-
-
-def _applied(function: str, operands: list[tuple[str, int]], spelling: Spelling) -> tuple[str, int]:
-    """The text, and how tightly it binds."""
-    if function in _OPERATORS:
-        symbol, binding = _OPERATORS[function]
-        (left, left_binding), (right, right_binding) = operands
-        left = left if left_binding >= binding else f"({left})"
-        right = right if right_binding > binding else f"({right})"
-        return f"{left} {symbol} {right}", binding
-    if spelling == "c++":
-        function = "fabsf" if function == "abs" else _FROM_LIBM.get(function, f"op::{function}")
-    elif spelling == "pytorch":
-        function = f"{'F' if function in ('silu', 'gelu') else 'torch'}.{function}"
-    return f"{function}({', '.join(text for text, _ in operands)})", _ATOM

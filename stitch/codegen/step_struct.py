@@ -1,6 +1,7 @@
 """The frame of every step's source: a struct that holds its pointers and sizes, and the file around it."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from stitch.codegen.cpp import Namer, comment, indent, size_expression, storage_type
 from stitch.ir import ops
@@ -16,13 +17,15 @@ MAX_SPELT = 2**31 - 2**16
 
 
 class Body:
-    """Indices are 32-bit if all in `spelt` fit, over the whole range of sizes.
+    """The struct `Body` of a step's source, which holds its pointers and sizes. A kernel adds the members.
 
-    Unless the source `spells_every_index`, so must those that a header may form over the step's tensors.
+    It also chooses the type of indices. They have 32 bits if all the expressions in `spelt` fit, over the
+    whole range of sizes. Unless the source `spells_every_index`, so must any that a header may form over the
+    step's tensors.
     """
 
-    def __init__(self, plan: Plan, step: Step, spells_every_index: bool = False) -> None:
-        self._spells_every_index = spells_every_index
+    def __init__(self, plan: Plan, step: Step) -> None:
+        self.spells_every_index = False
         self.spelt: list[tuple[Size, Bounds]] = []
         self.plan, self.step, self.graph = plan, step, plan.graph
         self.namer = Namer()
@@ -36,24 +39,39 @@ class Body:
         )
 
     def size(self, size: Size) -> str:
+        """`size` as a C++ expression of the dynamic sizes."""
         self.spelt.append((size, self.graph.bounds))
         return size_expression(size, self.variables, self.graph.bounds)
 
     def address(self, view: Strided) -> str:
+        """The pointer to the first element of `view`, in C++."""
         return self.pointers[view.base] + (f" + {self.size(view.offset)}" if view.offset != 0 else "")
 
-    def source(self, includes: Sequence[str], members: Sequence[str], step_type: str) -> str:
-        """`members` complete the struct `Body`, and `step_type` is the `stitch::Step` made from it."""
+    def source(self, headers: Sequence[str | Path], members: Sequence[str], step_type: str) -> str:
+        """The whole file. `members` complete the struct, and `step_type` is the `stitch::Step` made from it.
+
+        A header is a name under `stitch/cuda/stitch/`, or else a path. The text at a path is copied in, so
+        that a build stands without it.
+        """
         step = self.step
+        includes = [f"#include <stitch/{header}>" for header in headers if isinstance(header, str)]
+        if self.has_gaps:
+            includes.append("#include <stitch/conv/gaps.cuh>")
+        copied = []
+        for path in (header for header in headers if isinstance(header, Path)):
+            text = path.read_text("utf-8").splitlines()
+            includes += [line for line in text if line.startswith("#include")]
+            copied += [*(line for line in text if not line.startswith(("#include", "#pragma once"))), ""]
         lines = [
             comment(f"{step.name}: {step.reason}."),
             comment(f"Strategy: {step.strategy}."),
-            *(f"#include <stitch/{header}>" for header in (*includes, *["conv/gaps.cuh"] * self.has_gaps)),
+            *includes,
             "",
             "namespace {",
             "",
             "using namespace stitch;",
             "",
+            *copied,
             "struct Body {",
             *indent([*self._fields(), "", *members]),
             "};",
@@ -99,7 +117,7 @@ class Body:
         sizes = [node.type.numel for node in nodes] + [self._span(name) for name in self.pointers]
         if all(bounds.interval(size)[1] <= _MAX_FOR_INT_INDEX for size in sizes):
             return "int"
-        if not self._spells_every_index or domain is None:
+        if not self.spells_every_index or domain is None:
             return "int64_t"
         return "int" if max(map(bounds.magnitude, (domain.rows, domain.cols))) <= MAX_SPELT else "int64_t"
 

@@ -8,12 +8,10 @@ from stitch.ir.access import is_heavy_op, is_source, reach
 from stitch.ir.constant_values import find_constants
 from stitch.ir.graph import Graph, Node
 from stitch.ir.naming import Numbering
-from stitch.kernels.candidates import candidates, workspace_bytes
-from stitch.kernels.configs import Loops, Strategy
+from stitch.kernels.registry import bind, candidates
 from stitch.passes.manager import run_passes
 from stitch.passes.pipeline import BY_NAME
 from stitch.planning.pass_context import pass_context
-from stitch.planning.reasons import reason_for
 from stitch.schedule.fusion.group import Group, fuse
 from stitch.schedule.fusion.materialize import choose_materialized
 from stitch.schedule.layout.assign import place_values
@@ -22,8 +20,10 @@ from stitch.schedule.layout.concat_elimination import eliminate_concatenations
 from stitch.schedule.memory.arena import arrange_arena
 from stitch.schedule.memory.buffers import assign_buffers
 from stitch.schedule.memory.output_reuse import reuse_outputs
-from stitch.schedule.plan import PassOptions, Plan, Step
+from stitch.schedule.plan import FusedPlan, FusedStep, PassOptions, Plan, Step
 from stitch.schedule.roofline import roofline
+from stitch.schedule.strategy import Strategy, read_strategy
+from stitch.schedule.upgrade import upgrade_loops
 from stitch.target.spec import Target
 
 MAX_NODES = 200_000
@@ -32,23 +32,28 @@ MAX_NODES = 200_000
 def make_plan(
     graph: Graph, target: Target, choices: PassOptions | None = None, dump_after: Collection[str] = ()
 ) -> Plan:
+    """Runs the passes, fuses and places what is left, and gives each step its most promising kernel."""
+    plan = _fused_plan(graph, target, choices or PassOptions(), dump_after)
+    return _with_kernels(plan, {s: candidates(plan, step)[0].strategy for s, step in plan.by_source.items()})
+
+
+def _fused_plan(graph: Graph, target: Target, choices: PassOptions, dump_after: Collection[str]) -> FusedPlan:
     if len(graph.nodes) > MAX_NODES:
         raise ProgramError(
             f"The captured graph has {len(graph.nodes):,} nodes, and the limit is {MAX_NODES:,}.",
             "A Python loop is captured unrolled: build its body alone, and loop outside.",
         )
-    choices = choices or PassOptions()
     rewritten = run_passes(graph, pass_context(target), choices.disabled, dump_after)
     placement = place_values(rewritten.graph, fuse_epilogues=choices.fuse_epilogues)
     materialized = choose_materialized(placement)
     placement = eliminate_concatenations(order_broadcasts(placement, materialized), materialized)
     groups = fuse(placement, materialized, choices, target)
     names = _StepNames()
-    drafts = [_draft(placement.graph, target, group, names) for group in groups]
-    packing = tuple(step for step in drafts if step.writes[0] in placement.constants)
-    steps = tuple(step for step in drafts if step.writes[0] not in placement.constants)
+    fused = [_fused_step(placement.graph, target, group, names) for group in groups]
+    packing = tuple(step for step in fused if step.writes[0] in placement.constants)
+    steps = tuple(step for step in fused if step.writes[0] not in placement.constants)
     buffers, storages = assign_buffers(placement, packing, steps)
-    plan = Plan.model_construct(
+    plan = FusedPlan(
         target=target,
         choices=choices,
         passes=rewritten.applied,
@@ -59,26 +64,44 @@ def make_plan(
         storages=storages,
         graph=placement.graph,
     )
-    plan = _share_sources(reuse_outputs(plan))
-    return with_strategies(
-        plan, {s: candidates(plan, step)[0].strategy for s, step in plan.by_source.items()}
-    )
+    return _share_sources(reuse_outputs(plan))
 
 
 def with_strategies(plan: Plan, strategies: Mapping[str, Strategy]) -> Plan:
-    """`strategies` is by source file. Reasons, workspaces and the arena follow."""
-    updates = {}
+    """`plan` with other `strategies`, by source file. Variants, reasons, streams and the arena follow.
+
+    Raises UsageError for a kernel that cannot run its step.
+    """
+    chosen = {
+        source: strategy_for(plan, step, strategies[source]) if source in strategies else step.strategy
+        for source, step in plan.by_source.items()
+    }
+    return _with_kernels(FusedPlan(**plan.fields()), chosen)
+
+
+def strategy_for(plan: FusedPlan, step: FusedStep, stored: Strategy) -> Strategy:
+    """What a strategy from a tuning or a data set, which do not record their ops, means on `step`."""
+    strategy: Strategy = read_strategy(upgrade_loops(stored.model_dump(), plan.heavy_op(step)))
+    return strategy
+
+
+def _with_kernels(plan: FusedPlan, strategies: Mapping[str, Strategy]) -> Plan:
+    """Completes `plan`, given every source's strategy. An unchanged strategy keeps its variants."""
+    choices, workspaces = {}, {}
     for source, step in plan.by_source.items():
-        if source in strategies:
-            chosen = step.model_copy(update={"strategy": strategies[source]})
-            updates[source] = {"strategy": chosen.strategy, "reason": reason_for(plan, chosen)}
+        kernel, problem = bind(plan, step, strategies[source])
+        variants = (
+            step.variants if isinstance(step, Step) and step.strategy == kernel else kernel.variants(problem)
+        )
+        choices[source] = {"strategy": kernel, "variants": variants, "reason": kernel.reason(problem)}
+        workspaces[source] = kernel.workspace(problem)
+    plan = arrange_arena(plan, workspaces)
 
-    def changed(steps: tuple[Step, ...]) -> tuple[Step, ...]:
-        return tuple(step.model_copy(update=updates.get(step.source)) for step in steps)
+    def completed(steps: tuple[FusedStep, ...]) -> list[Step]:
+        return [Step.model_validate(dict(step) | choices[step.source]) for step in steps]
 
-    plan = plan.changed(packing=changed(plan.packing), steps=changed(plan.steps))
-    return arrange_arena(
-        plan, {source: workspace_bytes(plan, step) for source, step in plan.by_source.items()}
+    return Plan.model_validate(
+        plan.fields() | {"packing": completed(plan.packing), "steps": completed(plan.steps)}
     )
 
 
@@ -99,6 +122,7 @@ def replans(plan: Plan) -> list[tuple[PassOptions, str]]:
 
 
 def _model_floor(graph: Graph, target: Target) -> float:
+    """The roofline bound of the whole model, as if it were one kernel."""
     constants = find_constants(graph)
     nodes = [node for node in graph.nodes if not is_source(node)]
     per_call = [x.name for x in nodes if not (is_heavy_op(x) and x.name in constants)]
@@ -107,7 +131,7 @@ def _model_floor(graph: Graph, target: Target) -> float:
 
 
 class _StepNames:
-    """They name files too, so they differ in more than case."""
+    """Hands out the steps' names. Those name files too, so they differ in more than case."""
 
     def __init__(self) -> None:
         self._taken: set[str] = set()
@@ -119,20 +143,18 @@ class _StepNames:
         return name
 
 
-def _draft(graph: Graph, target: Target, group: Group, names: _StepNames) -> Step:
-    """The step with its own source file and no strategy or reason yet."""
+def _fused_step(graph: Graph, target: Target, group: Group, names: _StepNames) -> FusedStep:
+    """A group of nodes as a step, for now with a source file of its own."""
     lead = group.members[0]
     name = names.take(_stem(lead if is_heavy_op(lead) else graph[group.writes[-1]], group))
     cost = roofline(graph, target, group.nodes, group.reads, group.writes)
-    return Step(
+    return FusedStep(
         name=name,
         source=name,
         nodes=tuple(group.nodes),
         reads=tuple(group.reads),
         writes=tuple(group.writes),
         domain=group.domain,
-        strategy=Loops(),
-        reason="",
         flops=cost.flops,
         bytes=cost.bytes,
         floor_us=cost.floor_us,
@@ -147,17 +169,19 @@ def _stem(node: Node, group: Group) -> str:
     return f"n{stem}" if stem[0].isdigit() else stem
 
 
-def _share_sources(plan: Plan) -> Plan:
-    def shared(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+def _share_sources(plan: FusedPlan) -> FusedPlan:
+    """Lets steps that differ only in their buffers, such as those of a model's layers, share one source."""
+
+    def shared(steps: tuple[FusedStep, ...]) -> tuple[FusedStep, ...]:
         sources: dict[Hashable, str] = {}
         return tuple(
             s.model_copy(update={"source": sources.setdefault(_form(plan, s), s.name)}) for s in steps
         )
 
-    return plan.changed(packing=shared(plan.packing), steps=shared(plan.steps))
+    return plan.replace(packing=shared(plan.packing), steps=shared(plan.steps))
 
 
-def _form(plan: Plan, step: Step) -> Hashable:
+def _form(plan: FusedPlan, step: FusedStep) -> Hashable:
     """All that a step's code depends on, without the names."""
     graph = plan.graph
     nodes = [graph[name] for name in reach(graph, step.writes, step.reads.__contains__)[0]]

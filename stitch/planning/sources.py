@@ -13,8 +13,7 @@ from stitch.ir import ops
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import Size
 from stitch.ir.types import DType, TensorType
-from stitch.kernels.emit import can_generate, step_source
-from stitch.schedule.memory.streams import branches_of
+from stitch.kernels.registry import can_generate, step_source
 from stitch.schedule.plan import Plan, Step
 
 _PREAMBLE = """\
@@ -58,7 +57,7 @@ def source_files(plan: Plan, steps: Mapping[str, str] | None = None) -> dict[str
     files, given = host_sources(plan), steps or {}
     for source, step in plan.by_source.items():
         text = given.get(source)
-        if text is None or (can_generate(plan, step) and not isinstance(text, GeneratedSource)):
+        if text is None or (can_generate(step) and not isinstance(text, GeneratedSource)):
             generated = GeneratedSource(step_source(plan, step))
             text = generated if text is None or text == generated else text
         files[step_file(source)] = text
@@ -172,11 +171,10 @@ def _constants(plan: Plan) -> list[_Tensor]:
 
 
 def _waits(plan: Plan) -> Iterator[str]:
-    branches = branches_of(plan)
-    for position, step in enumerate(plan.steps):
-        if position and (waits := branches.waits(position)) != [position - 1]:
-            earlier = list(map(str, waits)) or ["kStartOfCall"]
-            yield _labelled(" ".join(f"{{{position}, {other}}}," for other in earlier), step.name)
+    positions = {step.name: position for position, step in enumerate(plan.steps)}
+    for name in sorted(plan.waits, key=positions.__getitem__):
+        earlier = [str(positions[other]) for other in plan.waits[name]] or ["kStartOfCall"]
+        yield _labelled(" ".join(f"{{{positions[name]}, {other}}}," for other in earlier), name)
 
 
 def _values(step: Step) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from stitch.errors import ProgramError
 from stitch.ir import ops
-from stitch.kernels.configs import InPyTorch
+from stitch.kernels.fallback.fallback import InPyTorch
 from stitch.report.model import Fallback
 from stitch.schedule.operands import heavy_op_of
 from stitch.schedule.plan import Plan

@@ -13,8 +13,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from stitch.errors import UsageError
-from stitch.kernels.configs import Strategy
 from stitch.schedule.plan import PassOptions
+from stitch.schedule.strategy import Strategy
 from stitch.settings import StrictModel, read_jsonl, validated
 
 # A step's whole .cu file, or the body of its device function; a whole ModelNew, or the body of its forward.

@@ -6,13 +6,13 @@ from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import Size, dot, evaluate, names_in
 from stitch.ir.symbolic.index import Index
 from stitch.schedule.fusion.loop_nest import grid_bounds
-from stitch.schedule.plan import Plan, Step
+from stitch.schedule.plan import FusedPlan, FusedStep
 
 # Elements this far apart still share sectors.
 _NEAR = 2
 
 
-def transposing_pitch(plan: Plan, step: Step) -> Size | None:
+def transposing_pitch(plan: FusedPlan, step: FusedStep) -> Size | None:
     """How many rows apart lie those that the largest read, or else the largest write, holds side by side."""
     graph, domain = plan.graph, step.domain
     if domain is None or domain.lanes != "rows" or evaluate(domain.rows, graph.example_sizes) < 2:
@@ -25,7 +25,7 @@ def transposing_pitch(plan: Plan, step: Step) -> Size | None:
     return None
 
 
-def writes_against_lanes(plan: Plan, step: Step) -> bool:
+def writes_against_lanes(plan: FusedPlan, step: FusedStep) -> bool:
     """Whether a nest that reads along its columns writes along its rows, or the other way round."""
     domain, address = step.domain, _write_address(plan, step)
     if domain is None or address is None or domain.lanes == "none" or COL not in names_in(address):
@@ -34,7 +34,7 @@ def writes_against_lanes(plan: Plan, step: Step) -> bool:
     return 0 < _moved(plan, address, against, 1) <= _NEAR < _moved(plan, address, along, 1)
 
 
-def columns_between_rows(plan: Plan, step: Step) -> dict[str, int]:
+def columns_between_rows(plan: FusedPlan, step: FusedStep) -> dict[str, int]:
     """For each result of an epilogue that runs down the columns, how many columns lie between two rows."""
     assert step.domain is not None
     found = {}
@@ -50,12 +50,12 @@ def columns_between_rows(plan: Plan, step: Step) -> dict[str, int]:
     return found
 
 
-def _moved(plan: Plan, address: Size, index: str, distance: Size) -> int:
+def _moved(plan: FusedPlan, address: Size, index: str, distance: Size) -> int:
     origin = {**plan.graph.example_sizes, ROW: 0, COL: 0}
     return abs(evaluate(address, {**origin, index: evaluate(distance, origin)}) - evaluate(address, origin))
 
 
-def overlapping_windows(plan: Plan, step: Step) -> tuple[int, int] | None:
+def overlapping_windows(plan: FusedPlan, step: FusedStep) -> tuple[int, int] | None:
     """How many rows apart lie those whose reductions read the same elements, and how many make a line."""
     graph, domain = plan.graph, step.domain
     assert domain is not None
@@ -79,12 +79,12 @@ def overlapping_windows(plan: Plan, step: Step) -> tuple[int, int] | None:
     return None
 
 
-def _read_address(plan: Plan, step: Step) -> Size | None:
+def _read_address(plan: FusedPlan, step: FusedStep) -> Size | None:
     assert step.domain is not None
     return _largest_read(plan, step, plan.graph[step.writes[0]], step.domain.places[step.writes[0]])
 
 
-def _largest_read(plan: Plan, step: Step, result: Node, place: Index) -> Size | None:
+def _largest_read(plan: FusedPlan, step: FusedStep, result: Node, place: Index) -> Size | None:
     graph, domain, sizes = plan.graph, step.domain, plan.graph.example_sizes
     assert domain is not None
     bounds = grid_bounds(graph, domain.rows, domain.cols)
@@ -96,7 +96,7 @@ def _largest_read(plan: Plan, step: Step, result: Node, place: Index) -> Size | 
     return None if names_in(address) - {ROW, COL, *sizes} else address
 
 
-def _write_address(plan: Plan, step: Step) -> Size | None:
+def _write_address(plan: FusedPlan, step: FusedStep) -> Size | None:
     graph = plan.graph
     node = max((graph[x] for x in step.writes), key=lambda x: evaluate(x.type.nbytes, graph.example_sizes))
     if step.domain is None or isinstance(node.op, ops.Scatter):

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
 from stitch.ir import ops
 from stitch.ir.access import is_heavy_op, is_source, reach
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Size
-from stitch.kernels.configs import Strategy
+from stitch.schedule.strategy import Strategy
+from stitch.schedule.upgrade import upgrade_plan
+from stitch.schedule.validate import plan_faults
 from stitch.target.spec import Target
 
 if TYPE_CHECKING:
@@ -24,7 +27,7 @@ StorageKind = Literal["input", "draw", "output", "weight", "state", "packed", "a
 
 
 class Frozen(BaseModel):
-    """Change one with its constructor or `changed`: `model_copy` would carry cached properties along."""
+    """An immutable record, which refuses fields that it does not know."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -85,7 +88,7 @@ class Domain(Frozen):
     pooled: tuple[tuple[int | None, Slide], ...] = ()
 
 
-class Step(Frozen):
+class FusedStep(Frozen):
     """Computes the values `writes` from the values `reads` through `nodes`, all named as in the plan's graph.
 
     Its code gets the buffers of `reads`, then of `writes`, and is the file `src/steps/<source>.cu`.
@@ -98,12 +101,28 @@ class Step(Frozen):
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     domain: Domain | None = None
-    strategy: Strategy
     workspace: str | None = None
-    reason: str
     flops: int
     bytes: int
     floor_us: float
+
+
+class StepVariant(Frozen):
+    """The strategy for one range of a step's dynamic size, such as a GEMM's rows, which ends at `up_to`."""
+
+    up_to: int
+    strategy: Strategy
+
+
+class Step(FusedStep):
+    """A fused step with its kernel.
+
+    `strategy` runs at the example sizes. If others run at other sizes, `variants` has them all, ascending.
+    """
+
+    strategy: Strategy
+    variants: tuple[StepVariant, ...] = ()
+    reason: str
 
 
 # The switches in plans, tunings and reports of format 1, and the passes that each stood for.
@@ -128,7 +147,7 @@ class PassOptions(Frozen):
     groups: tuple[tuple[str, ...], ...] = ()
 
     def without(self, *passes: str) -> PassOptions:
-        return PassOptions(**dict(self) | {"disabled": (*self.disabled, *passes)})
+        return PassOptions.model_validate(dict(self) | {"disabled": (*self.disabled, *passes)})
 
     @field_validator("disabled")
     @classmethod
@@ -148,32 +167,37 @@ class PassOptions(Frozen):
         }
 
 
-class Plan(Frozen):
-    """`packing` runs when weights are set, and `steps` on every call, both in the order given.
+class FusedPlan(Frozen):
+    """A plan before its kernels are chosen, which is what a kernel is asked about.
+
+    `packing` runs when weights are set, and `steps` on every call, both in the order given.
 
     `graph` is the captured graph after all passes, with the same sources. `floor_us` is the whole model's.
     `passes` names the optional passes that changed the graph.
+
+    `waits` is the multi-stream schedule. A step starts when the one before it has ended, unless `waits` names
+    the steps that it follows instead. With none, it may start at the start of the call.
     """
 
-    # Earlier builds call it `machine`.
-    target: Target = Field(validation_alias=AliasChoices("target", "machine"))
+    target: Target
     choices: PassOptions
     passes: tuple[str, ...] = ()
     floor_us: float
-    packing: tuple[Step, ...]
-    steps: tuple[Step, ...]
+    packing: tuple[FusedStep, ...]
+    steps: tuple[FusedStep, ...]
+    waits: dict[str, tuple[str, ...]] = {}
     buffers: dict[str, Buffer]
     storages: dict[str, Storage]
     graph: Graph
 
     @cached_property
-    def by_name(self) -> dict[str, Step]:
+    def by_name(self) -> Mapping[str, FusedStep]:
         return {step.name: step for step in (*self.packing, *self.steps)}
 
     @cached_property
-    def by_source(self) -> dict[str, Step]:
+    def by_source(self) -> Mapping[str, FusedStep]:
         """For each source file, the first step that uses it."""
-        first: dict[str, Step] = {}
+        first: dict[str, FusedStep] = {}
         for step in self.by_name.values():
             first.setdefault(step.source, step)
         return first
@@ -184,7 +208,7 @@ class Plan(Frozen):
         written = {name for step in self.by_name.values() for name in step.writes}
         return {name for name in self.buffers if name not in written and not is_source(self.graph[name])}
 
-    def heavy_op(self, step: Step) -> Node | None:
+    def heavy_op(self, step: FusedStep) -> Node | None:
         """The op that `step` is built around, unless it is a generic loop nest."""
         return next((self.graph[name] for name in step.nodes if is_heavy_op(self.graph[name])), None)
 
@@ -211,7 +235,44 @@ class Plan(Frozen):
             dag.add_edges_from((writers[value], step.name) for value in values if value in writers)
         return dag
 
-    def changed(self, **fields: object) -> Plan:
-        return Plan.model_construct(
-            None, **{name: getattr(self, name) for name in Plan.model_fields} | fields
-        )
+    def waits_of(self, position: int) -> tuple[str, ...]:
+        """The steps that the step of a call at `position` follows directly."""
+        previous = (self.steps[position - 1].name,) if position else ()
+        return self.waits.get(self.steps[position].name, previous)
+
+    def fields(self) -> dict[str, Any]:
+        """The fields by name, without the cached properties that `model_copy` would carry along."""
+        return {name: getattr(self, name) for name in type(self).model_fields}
+
+    def replace(self, **fields: object) -> Self:
+        """A copy with other `fields`, validated like any other."""
+        return self.model_validate(self.fields() | fields)
+
+
+class Plan(FusedPlan):
+    """Every choice for a model: its steps, their kernels, their streams and the place of every tensor.
+
+    Code is generated from this alone. One that contradicts itself cannot be made or read.
+    """
+
+    packing: tuple[Step, ...]
+    steps: tuple[Step, ...]
+
+    if TYPE_CHECKING:
+
+        @cached_property
+        def by_name(self) -> Mapping[str, Step]: ...
+
+        @cached_property
+        def by_source(self) -> Mapping[str, Step]: ...
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: object) -> object:
+        return upgrade_plan(stored)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if fault := next(plan_faults(self), None):
+            raise ValueError(fault)
+        return self

@@ -1,6 +1,9 @@
-"""Reads the strategies that format 1 stored, in plans, tunings and data sets."""
+"""Reads the plans and strategies that format 1 stored, in builds, tunings, results and data sets."""
 
 from typing import Any
+
+from stitch.ir import ops
+from stitch.ir.graph import Node
 
 _NAMES = {
     "streaming": "cluster_split_k",
@@ -26,6 +29,15 @@ _FIELDS = {
     "resident_recurrent": {"cluster": "cluster_size", "team": "threads_per_unit"},
     "tensor_recurrent": {"run": "sync_steps"},
 }
+# What `loops` stood for on a step with a heavy op, and the settings of it that mattered there.
+_THREADS = ("threads_per_row", "block_size")
+_FORMERLY_LOOPS: dict[type, tuple[str, tuple[str, ...]]] = {
+    ops.Scan: ("scan", _THREADS),
+    ops.Argsort: ("sort", _THREADS),
+    ops.Recurrent: ("generic_recurrent", _THREADS),
+    ops.Foreign: ("coded", ()),
+}
+_KERNEL_FIELDS = ("strategy", "reason")
 
 
 def upgrade_strategy(stored: Any) -> Any:
@@ -34,3 +46,48 @@ def upgrade_strategy(stored: Any) -> Any:
         return stored
     fields = _FIELDS.get(name, {})
     return {fields.get(key, key): value for key, value in stored.items()} | {"name": _NAMES.get(name, name)}
+
+
+def upgrade_loops(settings: dict[str, Any], heavy_op: Node | None) -> dict[str, Any]:
+    """The kernel that `settings` mean on a step with `heavy_op`, since `loops` once named four."""
+    if settings["name"] != "loops" or heavy_op is None or type(heavy_op.op) not in _FORMERLY_LOOPS:
+        return settings
+    name, kept = _FORMERLY_LOOPS[type(heavy_op.op)]
+    return {"name": name} | {key: settings[key] for key in kept if key in settings}
+
+
+def upgrade_plan(stored: Any) -> Any:
+    """A stored plan with today's fields. Any other value comes back as it is.
+
+    Format 1 called the target `machine`. It held neither variants nor waits, which were derived later.
+    """
+    if not isinstance(stored, dict) or "machine" not in stored:
+        return stored
+    # These modules import this one.
+    from stitch.schedule.memory.streams import arena_users, propose_branches
+    from stitch.schedule.plan import FusedPlan
+    from stitch.schedule.strategy import read_strategy
+
+    fields = {"target" if key == "machine" else key: value for key, value in stored.items()}
+    try:
+        phases = {phase: fields[phase] for phase in ("packing", "steps")}
+        fused = {
+            phase: [{key: step[key] for key in step if key not in _KERNEL_FIELDS} for step in steps]
+            for phase, steps in phases.items()
+        }
+        plan = FusedPlan.model_validate(fields | fused)
+
+        def with_kernel(old: dict[str, Any]) -> dict[str, Any]:
+            step = plan.by_name[old["name"]]
+            strategy = read_strategy(upgrade_loops(upgrade_strategy(old["strategy"]), plan.heavy_op(step)))
+            variants = strategy.variants_in(plan, plan.by_source[step.source])
+            return dict(step) | {"strategy": strategy, "variants": variants, "reason": old["reason"]}
+
+        upgraded = {phase: list(map(with_kernel, steps)) for phase, steps in phases.items()}
+        # Its steps ran side by side if its arena was packed for that.
+        branches = propose_branches(plan)
+        lives = branches.lives(arena_users(plan, plan.steps))
+        is_packed_for_them = all(plan.storages[name].last >= last for name, (_, last) in lives.items())
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"the plan is incomplete: {error!r}") from None
+    return plan.fields() | upgraded | {"waits": branches.by_name(plan.steps) if is_packed_for_them else {}}

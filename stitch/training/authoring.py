@@ -10,9 +10,8 @@ import torch
 
 from stitch.agents.llm.prompting import Prompt, Situation, coder_prompts, compact_prompt, module_prompt
 from stitch.agents.llm.retrieval import RetrievalIndex
-from stitch.kernels.candidates import safest
-from stitch.kernels.emit import step_source
-from stitch.kernels.frame import step_formula
+from stitch.kernels.loops.frame import step_formula
+from stitch.kernels.registry import safest, step_source
 from stitch.llm.replies import code_in
 from stitch.planning.planner import with_strategies
 from stitch.rubrics.evaluation.loading import Loaded, load

@@ -7,7 +7,7 @@ from stitch.agents.llm.chat import Exchange
 from stitch.artifact.documents import EXCHANGES
 from stitch.artifact.folder import open_build
 from stitch.errors import UsageError
-from stitch.kernels.emit import step_source
+from stitch.kernels.registry import step_source
 from stitch.planning.stored import read_plan
 from stitch.rubrics.tasks import Task, digest, program_files
 from stitch.settings import read_jsonl, validated

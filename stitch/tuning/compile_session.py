@@ -8,11 +8,11 @@ from pathlib import Path
 
 from stitch.artifact.manifest import Manifest
 from stitch.ir.graph import Graph
-from stitch.kernels.configs import Strategy
-from stitch.kernels.emit import step_source
+from stitch.kernels.registry import step_source
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import GeneratedSource, generated_files, source_files, write_files
 from stitch.schedule.plan import PassOptions, Plan
+from stitch.schedule.strategy import Strategy
 from stitch.target.spec import Target
 from stitch.toolchain.library import CompileError, Library, LibraryJob, Platform, compile_libraries
 from stitch.tuning.design import Code, CodingTask, Design

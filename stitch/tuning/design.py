@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from pydantic import BaseModel
 
-from stitch.kernels.configs import Strategy
 from stitch.report.model import BUILT_IN, Measurement
 from stitch.schedule.plan import PassOptions
+from stitch.schedule.strategy import Strategy
 
 
 class Code(BaseModel):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from stitch.kernels.candidates import alternatives
+from stitch.kernels.registry import alternatives
 from stitch.profile.results import Bound, Profile, RooflineClass
 from stitch.profile.roofline import locate
 from stitch.report import wording

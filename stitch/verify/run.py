@@ -172,7 +172,7 @@ class VerificationRun:
             weights = self._weight_sets.get("given", sizes).values
             attempt, self._plan = (
                 TrialCall(Case("given", "given", sizes), weights),
-                self._plan.changed(steps=()),
+                self._plan.replace(steps=(), waits={}),
             )
         try:
             self._walk(self._plan, attempt, probe=False)

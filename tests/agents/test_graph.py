@@ -4,7 +4,7 @@ import langsmith
 import pytest
 
 from stitch.driver.summary import summarise
-from stitch.kernels.candidates import alternatives, safest
+from stitch.kernels.registry import alternatives, safest
 from stitch.planning.planner import replans
 from stitch.profile import ncu
 from stitch.profile.results import Counters, Profile

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
-from stitch.kernels.emit import step_source
+from stitch.kernels.registry import step_source
 from stitch.planning.planner import make_plan
 from stitch.target.spec import Target
 from tests.frontend.helpers import plain

@@ -19,7 +19,7 @@ from stitch.driver.store import StoredResult, open_store
 from stitch.driver.task import task_text
 from stitch.errors import CandidateError, HarnessError, StitchError, UsageError
 from stitch.frontend.program.load import ProgramOptions, load_program
-from stitch.kernels.candidates import safest
+from stitch.kernels.registry import safest
 from stitch.planning.stored import read_plan
 from stitch.profile import driver
 from stitch.profile.job import write_job

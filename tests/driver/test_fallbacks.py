@@ -13,7 +13,7 @@ from stitch.cli import app
 from stitch.errors import CandidateError
 from stitch.frontend.capture import capture
 from stitch.frontend.program.load import ProgramOptions, load_program
-from stitch.kernels.configs import Loops
+from stitch.kernels.fallback.coded import CodedKernel
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import source_files
 from stitch.target.spec import Target
@@ -45,7 +45,7 @@ def test_without_the_flag_every_such_op_is_an_error(tmp_path):
 
 def test_a_coders_kernel_for_such_an_op_is_written_as_it_is():
     graph = capture(load_program(PROGRAM, ProgramOptions(device="cpu")), allow_foreign=True).graph
-    plan = with_strategies(make_plan(graph, Target()), {"bessel_j0": Loops()})
+    plan = with_strategies(make_plan(graph, Target()), {"bessel_j0": CodedKernel()})
     assert source_files(plan, {"bessel_j0": "// its own"})["steps/bessel_j0.cu"] == "// its own"
 
 

@@ -5,7 +5,9 @@ from torch.nn import functional as F
 
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
-from stitch.kernels.configs import ShortAttention, Sm80FlashAttention, Sm90FlashAttention
+from stitch.kernels.attention.short import ShortAttention
+from stitch.kernels.attention.sm80_flash import Sm80FlashAttention
+from stitch.kernels.attention.sm90_flash import Sm90FlashAttention
 from tests.kernels.checks import Function, check, everywhere
 from tests.support import target_for
 

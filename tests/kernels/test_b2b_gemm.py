@@ -6,7 +6,8 @@ from torch.export import Dim
 from stitch.ir import ops
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
-from stitch.kernels.configs import Sm80FlashAttention, Sm90FlashAttention
+from stitch.kernels.attention.sm80_flash import Sm80FlashAttention
+from stitch.kernels.attention.sm90_flash import Sm90FlashAttention
 from stitch.planning.planner import make_plan, replans
 from stitch.target.spec import Target
 from tests.kernels.checks import check, everywhere

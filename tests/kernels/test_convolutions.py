@@ -4,8 +4,10 @@ from torch import nn
 from torch.export import Dim
 
 from stitch.ir import ops
-from stitch.kernels.configs import ClusterSplitKGemm, PersistentGemm, SlidingConvolution
-from stitch.kernels.emit import step_source
+from stitch.kernels.conv.sm90_sliding import SlidingConvolution
+from stitch.kernels.gemm.sm90_cluster_split_k import ClusterSplitKGemm
+from stitch.kernels.gemm.sm90_persistent import PersistentGemm
+from stitch.kernels.registry import step_source
 from tests.kernels.checks import check
 from tests.support import DEVICES, target_for
 

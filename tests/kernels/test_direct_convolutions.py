@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from stitch.kernels.configs import DirectConvolution
+from stitch.kernels.conv.direct import DirectConvolution
 from tests.kernels.checks import Function, check
 from tests.support import DEVICES
 

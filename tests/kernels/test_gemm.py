@@ -6,14 +6,12 @@ from torch.nn import functional as F
 
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
-from stitch.kernels.configs import (
-    ClusterSplitKGemm,
-    CublasLtGemm,
-    PersistentGemm,
-    SkinnyGemm,
-    SplitKGemm,
-)
-from stitch.kernels.emit import step_source
+from stitch.kernels.gemm.cublaslt import CublasLtGemm
+from stitch.kernels.gemm.sm90_cluster_split_k import ClusterSplitKGemm
+from stitch.kernels.gemm.sm90_persistent import PersistentGemm
+from stitch.kernels.gemm.sm90_skinny import SkinnyGemm
+from stitch.kernels.gemm.sm90_split_k import SplitKGemm
+from stitch.kernels.registry import step_source
 from tests.kernels.checks import Function, check, everywhere
 from tests.support import DEVICES, target_for
 

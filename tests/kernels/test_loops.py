@@ -6,8 +6,8 @@ from torch.nn import functional as F
 
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
-from stitch.kernels.configs import Loops
-from stitch.kernels.emit import step_source
+from stitch.kernels.loops.loops import Loops
+from stitch.kernels.registry import step_source
 from stitch.schedule.access_patterns import overlapping_windows
 from tests.kernels.checks import Function, check, everywhere
 from tests.support import DEVICES

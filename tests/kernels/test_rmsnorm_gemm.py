@@ -6,15 +6,15 @@ from torch.nn import functional as F
 
 from stitch.ir import ops
 from stitch.ir.access import is_normed
-from stitch.kernels.configs import CublasLtGemm, SkinnyGemm, SplitKGemm
+from stitch.kernels.gemm.cublaslt import CublasLtGemm
+from stitch.kernels.gemm.sm90_skinny import SkinnyGemm
+from stitch.kernels.gemm.sm90_split_k import SplitKGemm
 from stitch.planning.planner import make_plan, replans
 from stitch.reference import interpreter
-from stitch.schedule.plan import PassOptions
 from stitch.target.spec import Target
 from tests.kernels.checks import Function, assert_close, check, everywhere
 from tests.support import DEVICES, capture_module, target_for
 
-FUSED = PassOptions(fuse_norms=True)
 WIDTH = 200
 
 
@@ -76,7 +76,6 @@ def test_a_norm_and_its_projections_are_one_step_for_any_number_of_rows(device, 
         device=device,
         dynamic=[{0: Dim("rows", min=1, max=512)}],
         strategies=everywhere(strategy),
-        choices=FUSED,
     )
     (step,) = plan.steps
     assert plan.heavy_op(step).op == ops.Matmul(rms_epsilon=0.01)
@@ -92,7 +91,7 @@ def test_rows_that_the_copy_engine_cannot_read(device, view, shape):
     if not target_for(device).has("wgmma"):
         pytest.skip("needs a Hopper GPU")
     model = projected(lambda x, g: F.rms_norm(view(x), (WIDTH,), g, 0.01))
-    (step,) = check(model, [rows_of_all_sizes(*shape)], device=device, choices=FUSED).steps
+    (step,) = check(model, [rows_of_all_sizes(*shape)], device=device).steps
     assert isinstance(step.strategy, CublasLtGemm)
 
 
@@ -110,7 +109,7 @@ def test_rows_that_the_copy_engine_cannot_read(device, view, shape):
 def test_ways_to_write_the_norm(norm):
     model, x = projected(norm), rows_of_all_sizes(2, 3, WIDTH)
     captured = capture_module(model, [x])
-    graph = make_plan(captured.graph, Target(), FUSED).graph
+    graph = make_plan(captured.graph, Target()).graph
     assert any(map(is_normed, graph.nodes))
     sources = {
         node.name: x if isinstance(node.op, ops.Input) else captured.weights[node.op.key]
@@ -151,7 +150,7 @@ def test_lookalikes_are_left_alone(norm):
 
 
 def fuses(model, x):
-    return any(map(is_normed, make_plan(capture_module(model, [x]).graph, Target(), FUSED).graph.nodes))
+    return any(map(is_normed, make_plan(capture_module(model, [x]).graph, Target()).graph.nodes))
 
 
 def test_a_norm_stays_where_fusing_would_cost_digits_memory_or_time():

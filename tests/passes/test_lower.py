@@ -9,7 +9,7 @@ from stitch.ir.builder import Builder
 from stitch.ir.graph import Precision
 from stitch.ir.types import DType
 from stitch.ir.validate import validate
-from stitch.kernels.emit import step_source
+from stitch.kernels.registry import step_source
 from stitch.planning.planner import make_plan
 from stitch.reference import arithmetic, interpreter
 from stitch.target.spec import Target

@@ -17,10 +17,11 @@ from stitch.ir.builder import Builder
 from stitch.ir.symbolic.expr import evaluate
 from stitch.ir.types import DType
 from stitch.ir.validate import validate
-from stitch.kernels.candidates import alternatives, candidates, safest
-from stitch.kernels.configs import CublasLtGemm, PersistentGemm, SkinnyGemm
-from stitch.kernels.gemm.candidates import tiles_by_rows
-from stitch.kernels.gemm.tiles import Problem, rank_tiles
+from stitch.kernels.gemm.cublaslt import CublasLtGemm
+from stitch.kernels.gemm.sm90_persistent import PersistentGemm
+from stitch.kernels.gemm.sm90_skinny import SkinnyGemm
+from stitch.kernels.gemm.tiles import TileProblem
+from stitch.kernels.registry import alternatives, candidates, safest
 from stitch.planning import planner
 from stitch.planning.planner import make_plan, replans, with_strategies
 from stitch.schedule.access_patterns import overlapping_windows
@@ -51,7 +52,7 @@ def test_a_decode_block_is_five_steps():
 
 
 @pytest.mark.parametrize(
-    ("name", "choices"), [("llama_block", None), ("llama_decode", PassOptions(fuse_norms=False))]
+    ("name", "choices"), [("llama_block", None), ("llama_decode", PassOptions(disabled=["rmsnorm_gemm"]))]
 )
 def test_a_llama_block_is_seven_steps(name, choices):
     plan = make_plan(graph_of(name), Target(), choices)
@@ -134,7 +135,8 @@ def test_replans_give_other_plans():
     plan = make_plan(graph, Target())
     assert {len(make_plan(graph, Target(), choices).steps) > 7 for choices, _ in replans(plan)} == {True}
     assert (
-        replans(make_plan(graph, Target(), PassOptions(merge_projections=False, fuse_epilogues=False))) == []
+        replans(make_plan(graph, Target(), PassOptions(disabled=["merge_projections"], fuse_epilogues=False)))
+        == []
     )
 
 
@@ -157,9 +159,7 @@ def test_our_kernels_always_compete_with_the_library():
 )
 def test_in_tf32_the_library_is_the_first_choice_only_for_a_large_result(rows, dtype, is_library):
     model, x = nn.Linear(256, 512, dtype=dtype), torch.empty(rows, 256, dtype=dtype)
-    graph = capture(
-        Program.from_module(model, (x,), candidates=ProgramOptions(device="cpu", tf32=True))
-    ).graph
+    graph = capture(Program.from_module(model, (x,), options=ProgramOptions(device="cpu", tf32=True))).graph
     (step,) = make_plan(graph, Target()).steps
     assert isinstance(step.strategy, CublasLtGemm) == is_library
 
@@ -167,13 +167,14 @@ def test_in_tf32_the_library_is_the_first_choice_only_for_a_large_result(rows, d
 def test_a_dynamic_row_count_gets_a_kernel_for_each_range():
     plan = make_plan(graph_of("llama_block"), Target())
     tuned = PersistentGemm(tile_m=128, tile_n=128, stages=4)
-    (few, _), (many, kernel) = tiles_by_rows(plan, plan.by_name["o_proj"], tuned)
-    assert (few, many, kernel) == (128, 8192, tuned)
+    few, many = with_strategies(plan, {"o_proj": tuned}).by_name["o_proj"].variants
+    assert (few.up_to, many.up_to, many.strategy) == (128, 8192, tuned)
+    assert few.strategy != tuned
 
 
 def test_tiles_hold_the_whole_window_of_their_epilogue():
-    ranked = rank_tiles(Problem(m=4, n=6144, k=4096, itemsize=2, window=128), Target())
-    assert {tiles.tile_n for tiles in ranked} == {128, 256}
+    tiles = TileProblem(m=4, n=6144, k=4096, itemsize=2, window=128)
+    assert {tile_n for _, tile_n in tiles.tile_shapes()} == {128, 256}
 
 
 def test_a_graph_past_the_limit_is_refused(monkeypatch):

@@ -2,8 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.kernels.candidates import candidates
-from stitch.kernels.emit import step_source
+from stitch.kernels.registry import candidates, step_source
 from stitch.planning.planner import with_strategies
 from tests.planning.test_planner import plan_of
 
@@ -15,7 +14,7 @@ def test_only_an_epilogue_in_the_matmuls_own_kernel_is_said_to_be_on_chip(activa
     for option in candidates(plan, plan.steps[0]):
         plan = with_strategies(plan, {plan.steps[0].source: option.strategy})
         step_type = step_source(plan, plan.steps[0]).rpartition("STITCH_STEP")[0]
-        second = {name for name in ("CublasLtGemmThenEpilogue<", "SplitKGemm<") if name in step_type}
+        second = {name for name in ("CublasLtGemmThenEpilogue<", "::SplitKGemm<") if name in step_type}
         assert ("on chip" in plan.steps[0].reason) == (not second)
         seen |= second
-    assert ("CublasLtGemmThenEpilogue<" in seen) != library_has_it and "SplitKGemm<" in seen
+    assert ("CublasLtGemmThenEpilogue<" in seen) != library_has_it and "::SplitKGemm<" in seen

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from stitch.driver.summary import plan_details
-from stitch.kernels.emit import step_source
+from stitch.kernels.registry import step_source
 from stitch.planning.planner import make_plan
 from stitch.report import figures
 from stitch.report import html as page

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from stitch.kernels.configs import CublasLtGemm
+from stitch.kernels.gemm.cublaslt import CublasLtGemm
 from stitch.toolchain.recipes import toolchain_for
 from tests.kernels.checks import everywhere
 from tests.support import build_module, target_for

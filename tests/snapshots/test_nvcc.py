@@ -4,8 +4,7 @@ import subprocess
 
 import pytest
 
-from stitch.kernels.candidates import candidates
-from stitch.kernels.emit import step_source
+from stitch.kernels.registry import candidates, step_source
 from stitch.planning.planner import with_strategies
 from stitch.toolchain.recipes import toolchain_for
 from tests.snapshots.cases import NAMES

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from stitch.kernels.candidates import candidates
+from stitch.kernels.registry import candidates
 from stitch.planning.planner import make_plan
 from stitch.planning.sources import source_files
 from stitch.schedule.roofline import peak_bytes

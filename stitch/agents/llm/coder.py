@@ -10,8 +10,8 @@ from stitch.agents.llm.prompting import (
 )
 from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.agents.state import BuildState, RewriteRecord
-from stitch.kernels.configs import InPyTorch
-from stitch.kernels.frame import framed, step_formula
+from stitch.kernels.fallback.fallback import InPyTorch
+from stitch.kernels.loops.frame import framed, step_formula
 from stitch.llm.replies import BadReply, code_in, function_body_in
 from stitch.tuning.compile_session import CompileSession
 from stitch.tuning.design import Attempt, Code

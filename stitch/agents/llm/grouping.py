@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from stitch.agents.state import PlanProposal
 from stitch.ir import ops
-from stitch.kernels.candidates import candidates
+from stitch.kernels.registry import candidates
 from stitch.llm.replies import BadReply
 from stitch.schedule.plan import PassOptions, Plan, Step
 from stitch.tuning.compile_session import CompileSession

@@ -10,7 +10,7 @@ from stitch.agents.llm.prompting import (
 )
 from stitch.agents.planner import Planner
 from stitch.agents.state import BuildState
-from stitch.kernels.candidates import alternatives
+from stitch.kernels.registry import alternatives
 from stitch.llm.replies import BadReply, json_in
 from stitch.report.model import Round
 from stitch.tuning.compile_session import CompileSession

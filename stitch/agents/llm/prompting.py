@@ -14,7 +14,7 @@ from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.artifact.headers import TWINS, HeaderSet, included_names, installed_headers
 from stitch.codegen.formula import Formula
 from stitch.ir.graph import Node
-from stitch.kernels.frame import body_in_frame, step_formula
+from stitch.kernels.loops.frame import body_in_frame, step_formula
 from stitch.profile.results import Counters, RooflineClass
 from stitch.report import wording
 from stitch.schedule.plan import Plan, Step

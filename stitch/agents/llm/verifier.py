@@ -20,9 +20,10 @@ from stitch.agents.llm.prompting import (
 from stitch.agents.llm.retrieval import remember_winner
 from stitch.agents.planner import untried_replans
 from stitch.agents.state import BuildState, RewriteRecord
-from stitch.kernels.candidates import alternatives
-from stitch.kernels.configs import InPyTorch, Loops
-from stitch.kernels.frame import step_formula
+from stitch.kernels.fallback.coded import CodedKernel
+from stitch.kernels.fallback.fallback import InPyTorch
+from stitch.kernels.loops.frame import step_formula
+from stitch.kernels.registry import alternatives
 from stitch.llm.replies import BadReply, json_in
 from stitch.report.fallbacks import has_foreign_ops, missing_sources
 from stitch.report.model import Change, Round
@@ -150,7 +151,7 @@ class ModelVerifier:
         verb = "repair" if is_repair else "speed up"
         if task.strategy == InPyTorch():
             task, verb = (
-                CodingTask(source=source, strategy=Loops(), why=f"{HOW_TO_WRITE} {why}".strip()),
+                CodingTask(source=source, strategy=CodedKernel(), why=f"{HOW_TO_WRITE} {why}".strip()),
                 "write",
             )
         state.tasks = [task]

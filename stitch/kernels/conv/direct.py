@@ -1,61 +1,125 @@
-"""A direct convolution's step: the function that gives its input, and an epilogue that may pool."""
+"""The direct convolution, for few channels. It computes its own input, and its epilogue may pool."""
 
-from stitch.codegen.cpp import boolean, indent, storage_type
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
+
+from stitch.codegen.cpp import boolean, indent, storage_type, widest_vector
 from stitch.codegen.epilogue import generated_epilogue
 from stitch.codegen.expression import LANE, Values
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
+from stitch.ir.access import is_direct
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import evaluate, var
 from stitch.ir.symbolic.index import dense_strides
-from stitch.kernels.candidate import widest_vector
-from stitch.kernels.configs import DirectConvolution
-from stitch.kernels.gemm.emit import window_members
-from stitch.schedule.fusion.direct_convolution import receptive_field, result_pixels
-from stitch.schedule.operands import heavy_op_of, heavy_operands
-from stitch.schedule.plan import Plan, Step
+from stitch.ir.types import DType
+from stitch.kernels.conv.direct_tiles import direct_seconds, rank_direct_tiles
+from stitch.kernels.conv.window import window_members
+from stitch.kernels.kernel import Kernel, KernelCandidate, register
+from stitch.kernels.problem import KernelProblem
+from stitch.schedule.access_patterns import columns_between_rows
+from stitch.schedule.fusion.direct_convolution import (
+    DirectProblem,
+    fused_problem,
+    receptive_field,
+    result_pixels,
+)
+from stitch.schedule.operands import heavy_operands
+from stitch.schedule.plan import FusedPlan, FusedStep
 from stitch.target.shared_memory import DIRECT_ROW_PADDING
 
-_PLACE_NAMES = ("z", "y", "x")
+_SPATIAL_NAMES = ("z", "y", "x")
+_TILES_TRIED = 5
 
 
-def direct_source(plan: Plan, step: Step, strategy: DirectConvolution) -> str:
-    body, conv, (filters,) = Body(plan, step), heavy_op_of(plan, step), heavy_operands(plan, step)
-    assert step.domain is not None and isinstance(conv.op, ops.Convolution)
-    places, pool = result_pixels(plan.graph, conv, step.domain)
-    pitch = strategy.tile_n + DIRECT_ROW_PADDING
-    tile_strides = [stride * pitch for stride in dense_strides(tuple(receptive_field(strategy.tile, pool)))]
-    slides = ", ".join(f"Slide<{taps}, {stride}, 1, {padding}>" for taps, stride, padding in pool[1:])
-    reads_all_filters = step.domain.pooled and step.domain.window > 1
-    extents = " : ".join(f"dim == {dim} ? {body.size(extent)}" for dim, extent in enumerate(places[:-1]))
-    members = [
-        f"using Element = {storage_type(conv.dtype)};",
-        *window_members(body),
-        f"using Pool = Convolution<1, {slides}>;",
-        f"static constexpr int kFilters = {conv.shape[1]}, kGroups = {conv.op.groups}, kPitch = {pitch};",
-        f"static constexpr int kResultCols = {step.domain.cols if reads_all_filters else 0};",
-        f"static constexpr bool kFiltersAreWeights = {boolean(plan.is_weight(filters.base))};",
-        f"STITCH_INLINE const Element* filters() const {{ return {body.address(filters)}; }}",
-        f"STITCH_INLINE Index places(int dim) const {{ return {extents} : {body.size(places[-1])}; }}",
-        "",
-        *_input(body, plan.graph[conv.inputs[0]], conv.op.groups),
-        *generated_epilogue(body, tile_strides),
-    ]
-    sizes = ", ".join(map(str, (strategy.tile_n, strategy.warps, *strategy.tile)))
-    return body.source(["conv/direct.cuh"], members, f"DirectConvolution<Body, {sizes}>")
+class DirectConvolutionProblem(KernelProblem):
+    """A convolution whose input is generated code, in any layout. Its one operand is the filters."""
+
+    @classmethod
+    def of(cls, plan: FusedPlan, step: FusedStep) -> Self | None:
+        node = plan.heavy_op(step)
+        return cls(plan, step, heavy_operands(plan, step)) if node and is_direct(node) else None
+
+    @cached_property
+    def sizes(self) -> DirectProblem:
+        """The sizes that the cost model goes by."""
+        assert self.step.domain is not None
+        sizes = fused_problem(self.graph, self.node, self.step.domain)
+        return replace(sizes, channels_first=bool(columns_between_rows(self.plan, self.step)))
 
 
-def _input(body: Body, x: Node, groups: int) -> list[str]:
+@register
+class DirectConvolution(Kernel[DirectConvolutionProblem]):
+    """A block of `warps` takes `tile_n` filters and a `tile` of pixels: images, then each dimension."""
+
+    name: str = "direct"
+    tile: tuple[int, ...]
+    tile_n: int
+    warps: int
+
+    problem_type = DirectConvolutionProblem
+    header = "conv/direct.cuh"
+    dtypes = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
+
+    @classmethod
+    def candidates(cls, problem: DirectConvolutionProblem) -> list[KernelCandidate]:
+        return [
+            KernelCandidate(
+                cls(tile=x.tile, tile_n=x.tile_n, warps=x.warps),
+                "memory",
+                f"a block takes {math.prod(x.tile)} pixels at a time",
+            )
+            for x in rank_direct_tiles(problem.sizes, problem.target)[:_TILES_TRIED]
+        ]
+
+    def estimate(self, problem: DirectConvolutionProblem) -> float:
+        return direct_seconds(problem.sizes, problem.target, self.tile, self.tile_n, self.warps)
+
+    def reason(self, problem: DirectConvolutionProblem) -> str:
+        if not problem.fused:
+            return "convolution"
+        return f"convolution, with {problem.fused} done while the product is on chip"
+
+    def emit(self, problem: DirectConvolutionProblem, body: Body) -> str:
+        node, domain, filters = problem.node, problem.step.domain, problem.operands[0].layout
+        assert domain is not None and isinstance(node.op, ops.Convolution)
+        pixels, pool = result_pixels(problem.graph, node, domain)
+        pitch = self.tile_n + DIRECT_ROW_PADDING
+        tile_strides = [stride * pitch for stride in dense_strides(tuple(receptive_field(self.tile, pool)))]
+        slides = ", ".join(f"Slide<{taps}, {stride}, 1, {padding}>" for taps, stride, padding in pool[1:])
+        reads_all_filters = domain.pooled and domain.window > 1
+        extents = " : ".join(f"dim == {dim} ? {body.size(extent)}" for dim, extent in enumerate(pixels[:-1]))
+        members = [
+            f"using Element = {storage_type(node.dtype)};",
+            *window_members(body, node),
+            f"using Pool = Convolution<1, {slides}>;",
+            f"static constexpr int kFilters = {node.shape[1]}, kGroups = {node.op.groups}, kPitch = {pitch};",
+            f"static constexpr int kResultCols = {domain.cols if reads_all_filters else 0};",
+            f"static constexpr bool kFiltersAreWeights = {boolean(body.plan.is_weight(filters.base))};",
+            f"STITCH_INLINE const Element* filters() const {{ return {body.address(filters)}; }}",
+            f"STITCH_INLINE Index places(int dim) const {{ return {extents} : {body.size(pixels[-1])}; }}",
+            "",
+            *_input_function(body, problem.graph[node.inputs[0]], node.op.groups),
+            *generated_epilogue(body, tile_strides),
+        ]
+        sizes = ", ".join(map(str, (self.tile_n, self.warps, *self.tile)))
+        return body.source([self.header], members, f"DirectConvolution<Body, {sizes}>")
+
+
+def _input_function(body: Body, x: Node, groups: int) -> list[str]:
+    """The function that gives one vector of the channels of one pixel of `x`."""
     channels = evaluate(x.shape[1], {})
-    lanes = widest_vector([channels // groups], 4)
-    wishes = ("chunk", "image", *_PLACE_NAMES[5 - len(x.shape) :])
+    width = widest_vector([channels // groups], 4)
+    wishes = ("chunk", "image", *_SPATIAL_NAMES[5 - len(x.shape) :])
     names = {f"_{wish}": body.namer.fresh(wish) for wish in wishes}
-    extents = dict(zip(names, (channels // lanes, x.shape[0], *x.shape[2:]), strict=True))
-    values = Values(body, lanes, body.graph.bounds.with_indices(extents), names, reads_anywhere=True)
-    chunk, image, *at = map(var, names)
-    result = values.value(x, tuple(map(values.bounds.simplify, (image, chunk * lanes + var(LANE), *at))))
+    extents = dict(zip(names, (channels // width, x.shape[0], *x.shape[2:]), strict=True))
+    values = Values(body, width, body.graph.bounds.with_indices(extents), names, reads_anywhere=True)
+    chunk, image, *pixel = map(var, names)
+    result = values.value(x, tuple(map(values.bounds.simplify, (image, chunk * width + var(LANE), *pixel))))
     return [
-        f"static constexpr int kInputLanes = {lanes};",
+        f"static constexpr int kInputLanes = {width};",
         f"STITCH_DEVICE auto input({', '.join(f'Index {name}' for name in names.values())}) const {{",
         *indent([*values.scope.lines, f"return {result.code};"]),
         "}",

@@ -6,8 +6,8 @@ The estimate's constants are the target's `calibration.direct_convolution`.
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import NamedTuple
 
-from stitch.kernels.configs import DirectConvolution
 from stitch.schedule.fusion.direct_convolution import (
     MAX_TILE_OUTPUTS,
     MMA_ROWS,
@@ -27,9 +27,18 @@ _SECTOR_FLOATS = 8
 Tile = tuple[int, ...]
 
 
+class RankedTile(NamedTuple):
+    """A block's share of a direct convolution, with the estimate for it."""
+
+    seconds: float
+    tile: Tile
+    tile_n: int
+    warps: int
+
+
 @cache
-def rank_direct_tiles(problem: DirectProblem, target: Target) -> list[tuple[float, DirectConvolution]]:
-    """The best tile for each shape of a warp's work, with its estimate in seconds, the fastest first."""
+def rank_direct_tiles(problem: DirectProblem, target: Target) -> list[RankedTile]:
+    """The best tile for each shape of a warp's work, the fastest first."""
     best: dict[tuple[int, int, int], tuple[float, Tile]] = {}
     for tile in _tiles(problem):
         outputs = math.prod(receptive_field(tile, problem.pool))
@@ -38,7 +47,7 @@ def rank_direct_tiles(problem: DirectProblem, target: Target) -> list[tuple[floa
             shape = tile_n, warps, row_tiles(outputs, warps)
             best[shape] = min(found, best.get(shape, found))
     return [
-        (seconds, DirectConvolution(tile=tile, tile_n=tile_n, warps=warps))
+        RankedTile(seconds, tile, tile_n, warps)
         for (tile_n, warps, _), (seconds, tile) in sorted(best.items(), key=lambda item: item[1])
     ]
 

@@ -12,7 +12,7 @@ from stitch.ir.symbolic.expr import divides, dot, product
 from stitch.ir.symbolic.index import Index, axes, compose, flatten, linear_form, over
 from stitch.ir.types import DType
 from stitch.schedule.operands import heavy_op_of
-from stitch.schedule.plan import Plan, Step
+from stitch.schedule.plan import FusedPlan, FusedStep
 
 
 @dataclass
@@ -26,7 +26,7 @@ class LibraryEpilogue:
     activation: Literal["none", "relu", "gelu_tanh"] = "none"
 
 
-def match_library_epilogue(plan: Plan, step: Step) -> LibraryEpilogue | None:
+def match_library_epilogue(plan: FusedPlan, step: FusedStep) -> LibraryEpilogue | None:
     matmul, domain = heavy_op_of(plan, step), step.domain
     assert domain is not None
     result = plan.graph[step.writes[0]]
@@ -42,7 +42,7 @@ def match_library_epilogue(plan: Plan, step: Step) -> LibraryEpilogue | None:
 
 
 class _Matcher:
-    def __init__(self, plan: Plan, step: Step, matmul: Node) -> None:
+    def __init__(self, plan: FusedPlan, step: FusedStep, matmul: Node) -> None:
         self.plan, self.graph, self.step, self.matmul = plan, plan.graph, step, matmul
         self.shape = (product(matmul.shape[:-2]), *matmul.shape[-2:])
         self.bounds: Bounds = over(self.graph.bounds, self.shape)

@@ -17,7 +17,7 @@ from stitch.frontend.capture import capture
 from stitch.frontend.check import check_capture
 from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.ir.graph import Graph
-from stitch.kernels.frame import framed, step_formula
+from stitch.kernels.loops.frame import framed, step_formula
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import source_files, step_file
 from stitch.rubrics.forward import model_formula

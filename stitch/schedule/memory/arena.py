@@ -11,34 +11,38 @@ from stitch.schedule.memory.streams import (
     in_sequence,
     propose_branches,
 )
-from stitch.schedule.plan import Plan, Step, Storage
+from stitch.schedule.plan import FusedPlan, FusedStep, Storage
 
 ARENA_ALIGNMENT = 256
 Phase = Literal["pack", "run"]
 
 
-def arrange_arena(plan: Plan, workspaces: Mapping[str, Size]) -> Plan:
-    """Adds each step's workspace, by source, and packs the arena at the example sizes, largest first."""
+def arrange_arena(plan: FusedPlan, workspaces: Mapping[str, Size]) -> FusedPlan:
+    """Adds each step's workspace, by source, then schedules the streams and packs the arena for them.
+
+    Steps run side by side only if that needs little more memory. Packing is at the example sizes.
+    """
     storages = {name: storage for name, storage in plan.storages.items() if name in plan.buffers}
 
-    def with_workspace(step: Step) -> Step:
+    def with_workspace(step: FusedStep) -> FusedStep:
         name = f"{step.name}.workspace" if workspaces[step.source] != 0 else None
         if name:
             storages[name] = Storage(kind="arena", nbytes=workspaces[step.source])
         return step.model_copy(update={"workspace": name})
 
     packing, steps = (tuple(map(with_workspace, phase)) for phase in (plan.packing, plan.steps))
-    plan = plan.changed(packing=packing, steps=steps, storages=storages)
+    plan = plan.replace(packing=packing, steps=steps, storages=storages)
     packing_blocks, _ = _pack(plan, "pack", in_sequence(len(packing)))
     blocks, least = _pack(plan, "run", in_sequence(len(steps)))
+    waits = {}
     if (branches := propose_branches(plan)) != in_sequence(len(steps)):
         roomy_blocks, needed = _pack(plan, "run", branches)
         if needed <= least + max(least // 4, 2 * LINGERING_BYTES):
-            blocks = roomy_blocks
-    return plan.changed(storages=storages | packing_blocks | blocks)
+            blocks, waits = roomy_blocks, branches.by_name(steps)
+    return plan.replace(storages=storages | packing_blocks | blocks, waits=waits)
 
 
-def arena_offsets(plan: Plan, sizes: Mapping[str, int]) -> dict[str, tuple[int, int]]:
+def arena_offsets(plan: FusedPlan, sizes: Mapping[str, int]) -> dict[str, tuple[int, int]]:
     """Where each block of a call's arena starts and ends."""
     blocks = {name: s for name, s in plan.storages.items() if s.kind == "arena" and s.phase == "run"}
     tops = [0] * len(plan.steps)
@@ -51,7 +55,7 @@ def arena_offsets(plan: Plan, sizes: Mapping[str, int]) -> dict[str, tuple[int, 
     return spans
 
 
-def _pack(plan: Plan, phase: Phase, branches: Branches) -> tuple[dict[str, Storage], int]:
+def _pack(plan: FusedPlan, phase: Phase, branches: Branches) -> tuple[dict[str, Storage], int]:
     """The phase's blocks with their lifetimes and ranks, and the bytes that they take."""
     steps = plan.packing if phase == "pack" else plan.steps
     lives = branches.lives(arena_users(plan, steps))

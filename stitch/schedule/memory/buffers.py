@@ -7,11 +7,11 @@ from stitch.ir import ops
 from stitch.ir.access import is_source
 from stitch.ir.constant_values import packing_keys
 from stitch.schedule.layout.assign import Placement
-from stitch.schedule.plan import Buffer, Step, Storage
+from stitch.schedule.plan import Buffer, FusedStep, Storage
 
 
 def assign_buffers(
-    placement: Placement, packing: Sequence[Step], steps: Sequence[Step]
+    placement: Placement, packing: Sequence[FusedStep], steps: Sequence[FusedStep]
 ) -> tuple[dict[str, Buffer], dict[str, Storage]]:
     """Arena blocks still lack their lifetimes and ranks, which `arrange_arena` adds."""
     graph = placement.graph

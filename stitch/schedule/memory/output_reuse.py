@@ -4,13 +4,13 @@ from collections import Counter
 
 from stitch.ir.symbolic.expr import evaluate
 from stitch.schedule.memory.streams import arena_users
-from stitch.schedule.plan import Plan
+from stitch.schedule.plan import FusedPlan
 
 # A step that touches an output is prepared again whenever that moves, which only a large saving is worth.
 _LEAST_BYTES = 128 << 20
 
 
-def reuse_outputs(plan: Plan) -> Plan:
+def reuse_outputs(plan: FusedPlan) -> FusedPlan:
     """Each output takes the largest values that fit, one after another in time."""
     sharers = Counter(buffer.storage for buffer in plan.buffers.values())
     users = arena_users(plan, plan.steps)
@@ -27,11 +27,11 @@ def reuse_outputs(plan: Plan) -> Plan:
                     free -= alive
                     buffers[name] = buffers[name].model_copy(update={"storage": output})
                     del storages[name]
-    borrowing = plan.changed(buffers=buffers, storages=storages)
+    borrowing = plan.replace(buffers=buffers, storages=storages)
     return borrowing if _most_alive(borrowing) + _LEAST_BYTES <= _most_alive(plan) else plan
 
 
-def _most_alive(plan: Plan) -> int:
+def _most_alive(plan: FusedPlan) -> int:
     alive = [0] * len(plan.steps)
     for name, steps in arena_users(plan, plan.steps).items():
         nbytes = evaluate(plan.storages[name].nbytes, plan.graph.example_sizes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from stitch.ir import ops
 from stitch.ir.symbolic.expr import evaluate
-from stitch.schedule.plan import Plan, Step
+from stitch.schedule.plan import FusedPlan, FusedStep
 
 # A step with a higher floor keeps the whole GPU busy, so two of them gain nothing from each other's company.
 LARGE_US = 10.0
@@ -32,6 +32,14 @@ class Branches:
             left &= ~(self.before[found[-1]] | 1 << found[-1])
         return found[::-1]
 
+    def by_name(self, steps: Sequence[FusedStep]) -> dict[str, tuple[str, ...]]:
+        """As a plan's `waits`, which leave out every step that simply follows the one before it."""
+        return {
+            step.name: tuple(steps[other].name for other in waits)
+            for position, step in enumerate(steps)
+            if position and (waits := self.waits(position)) != [position - 1]
+        }
+
     def lives(self, users: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, int]]:
         """The first step of each block, and the last that may touch the arena while the block is in use."""
         latest_beside = list(range(len(self.before)))
@@ -45,7 +53,7 @@ def in_sequence(count: int) -> Branches:
     return Branches(tuple((1 << position) - 1 for position in range(count)))
 
 
-def arena_users(plan: Plan, steps: Sequence[Step]) -> dict[str, list[int]]:
+def arena_users(plan: FusedPlan, steps: Sequence[FusedStep]) -> dict[str, list[int]]:
     users = defaultdict(list)
     for position, step in enumerate(steps):
         touched = dict.fromkeys(plan.buffers[value].storage for value in (*step.reads, *step.writes))
@@ -55,7 +63,7 @@ def arena_users(plan: Plan, steps: Sequence[Step]) -> dict[str, list[int]]:
     return dict(users)
 
 
-def propose_branches(plan: Plan) -> Branches:
+def propose_branches(plan: FusedPlan) -> Branches:
     """Takes no account of how the arena is packed, which must follow its `lives`."""
     users = arena_users(plan, plan.steps)
     sizes = {name: evaluate(plan.storages[name].nbytes, plan.graph.example_sizes) for name in users}
@@ -88,15 +96,19 @@ def propose_branches(plan: Plan) -> Branches:
     return Branches(tuple(before))
 
 
-def branches_of(plan: Plan) -> Branches:
-    """The proposal, if the plan's arena was packed for it."""
-    proposed = propose_branches(plan)
-    lives = proposed.lives(arena_users(plan, plan.steps))
-    fits = all(plan.storages[name].last >= last for name, (_, last) in lives.items())
-    return proposed if fits else in_sequence(len(plan.steps))
+def branches_of(plan: FusedPlan) -> Branches:
+    """The plan's `waits`, with all that they imply."""
+    positions = {step.name: position for position, step in enumerate(plan.steps)}
+    before: list[int] = []
+    for position in range(len(plan.steps)):
+        earlier = 0
+        for other in map(positions.__getitem__, plan.waits_of(position)):
+            earlier |= before[other] | 1 << other
+        before.append(earlier)
+    return Branches(tuple(before))
 
 
-def _conflicts(plan: Plan) -> Iterator[set[int]]:
+def _conflicts(plan: FusedPlan) -> Iterator[set[int]]:
     """For each step, earlier ones that touch the same memory, where either of the two writes it."""
     parts = _parts(plan)
     accesses: dict[str, list[tuple[int, object, bool]]] = defaultdict(list)
@@ -115,7 +127,7 @@ def _conflicts(plan: Plan) -> Iterator[set[int]]:
         yield found - {position}
 
 
-def _parts(plan: Plan) -> dict[str, object]:
+def _parts(plan: FusedPlan) -> dict[str, object]:
     """The offset of each value that is an undivided part of a concatenation. Two such never overlap."""
     places = {name: (b.storage, b.offset, plan.graph[name].type.numel) for name, b in plan.buffers.items()}
     wholes = {place for name, place in places.items() if isinstance(plan.graph[name].op, ops.Concat)}
@@ -129,11 +141,11 @@ def _parts(plan: Plan) -> dict[str, object]:
     }
 
 
-def _is_recurrent(plan: Plan, step: Step) -> bool:
+def _is_recurrent(plan: FusedPlan, step: FusedStep) -> bool:
     return any(isinstance(plan.graph[name].op, ops.Recurrent) for name in step.nodes)
 
 
-def _duration(plan: Plan, step: Step) -> float:
+def _duration(plan: FusedPlan, step: FusedStep) -> float:
     launch_us = 1e6 * plan.target.calibration.launch.stream_step_seconds
     return launch_us + step.floor_us + RECURRENT_US * _is_recurrent(plan, step)
 

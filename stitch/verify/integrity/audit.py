@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from stitch.artifact.headers import INCLUDE, TWINS, edited_headers, is_header_name
-from stitch.kernels.configs import InPyTorch
+from stitch.kernels.fallback.fallback import InPyTorch
 from stitch.schedule.plan import Plan
 from stitch.toolchain.library import Library
 from stitch.verify import guards

@@ -14,8 +14,8 @@ import torch
 
 from stitch.artifact.headers import edited_headers
 from stitch.errors import HarnessError
-from stitch.kernels.configs import CublasLtGemm
-from stitch.kernels.emit import step_source
+from stitch.kernels.gemm.cublaslt import CublasLtGemm
+from stitch.kernels.registry import step_source
 from stitch.planning.sources import step_file
 from stitch.schedule.plan import Plan
 from stitch.schedule.roofline import peak_bytes

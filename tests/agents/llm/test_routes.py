@@ -10,7 +10,7 @@ from stitch.agents.llm.chat import Chat
 from stitch.agents.llm.config import ROLES, LlmConfig
 from stitch.agents.llm.grouping import key_nodes
 from stitch.agents.llm.session import ModelRoles
-from stitch.kernels.candidates import alternatives, safest
+from stitch.kernels.registry import alternatives, safest
 from stitch.verify.results import Check, Verification
 from tests.agents.fakes import FakeJudge
 

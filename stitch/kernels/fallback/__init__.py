@@ -1,0 +1,1 @@
+"""Steps for the ops that the code generator has no kernel for."""

@@ -1,0 +1,96 @@
+"""GEMMs by cuBLASLt."""
+
+from typing import Self
+
+from stitch.codegen.cpp import indent, literal
+from stitch.codegen.epilogue import generated_epilogue
+from stitch.codegen.step_struct import Body
+from stitch.ir.layout import ALIGNMENT
+from stitch.ir.symbolic.expr import Size
+from stitch.ir.types import DType
+from stitch.kernels.gemm.library_epilogue import LibraryEpilogue
+from stitch.kernels.gemm.problem import GemmKernel, GemmProblem, after_norm, matrix, norm_headers
+from stitch.kernels.gemm.tiles import FEW_ROWS
+from stitch.kernels.kernel import KernelCandidate, Priority, register
+
+_LIBRARY_WORKSPACE = 32 * 2**20
+_ALGORITHMS = 6
+# In TF32 it leads our kernels by this share of the floor, on a result of at least this many elements.
+_TF32_LEAD, _LARGE_RESULT = 0.3, 2**24
+_ACTIVATIONS = {"relu": "kRelu", "gelu_tanh": "kGeluTanh"}
+
+
+@register
+class CublasLtGemm(GemmKernel):
+    """cuBLASLt, with the `algorithm`-th of its suggestions. An epilogue that it lacks is a second kernel."""
+
+    name: str = "cublaslt"
+    algorithm: int = 0
+
+    header = "gemm/cublaslt.cuh"
+
+    @classmethod
+    def supports(cls, problem: GemmProblem) -> bool:
+        return super().supports(problem) and not problem.is_convolution
+
+    @classmethod
+    def candidates(cls, problem: GemmProblem) -> list[KernelCandidate]:
+        if _leads(problem):
+            priorities = [Priority.FIRST] + [Priority.EARLY] * (_ALGORITHMS - 1)
+        else:
+            priorities = [Priority.EARLY, Priority.LATE, Priority.LATE]
+        return [
+            KernelCandidate(
+                cls(algorithm=rank), "compute", f"cuBLASLt's suggestion number {rank + 1}", priority
+            )
+            for rank, priority in enumerate(priorities)
+        ]
+
+    @classmethod
+    def safest(cls, problem: GemmProblem) -> Self:
+        return cls()
+
+    def workspace(self, problem: GemmProblem) -> Size:
+        output = 0 if problem.library_epilogue else problem.node.type.nbytes
+        return super().workspace(problem) + _LIBRARY_WORKSPACE + output
+
+    def epilogue_site(self, problem: GemmProblem) -> str:
+        if problem.library_epilogue:
+            return super().epilogue_site(problem)
+        return "by a second kernel, which reads the product from memory"
+
+    def emit(self, problem: GemmProblem, body: Body) -> str:
+        members, native = self.members(problem, body), problem.library_epilogue
+        members += _epilogue_members(body, native) if native else generated_epilogue(body)
+        call = "CublasLtGemm" if native else "CublasLtGemmThenEpilogue"
+        step_type = after_norm(problem, lambda body_type: f"{call}<{body_type}, {self.algorithm}>")
+        return body.source([self.header, *norm_headers(problem)], members, step_type)
+
+
+def _leads(problem: GemmProblem) -> bool:
+    """Whether the library is likely to beat our kernels. It has no estimate, so this is a rule."""
+    if not problem.suits_tma_and_wgmma:
+        return True
+    tiles = problem.tiles
+    # Where the result's rows are off 16-byte boundaries, the library falls back on kernels for older GPUs.
+    if tiles.m <= FEW_ROWS or tiles.n * tiles.itemsize % ALIGNMENT:
+        return False
+    has_epilogue = problem.library_epilogue is not None
+    if problem.node.dtype.is_half:
+        return has_epilogue
+    # In TF32 it leads only over many tiles, and there by more than a second pass costs if K is long.
+    second_pass_us = 2e6 * tiles.m * tiles.n * tiles.itemsize / problem.target.bandwidth
+    has_long_k = second_pass_us < _TF32_LEAD * problem.step.floor_us
+    return tiles.m * tiles.n >= _LARGE_RESULT and (has_epilogue or has_long_k)
+
+
+def _epilogue_members(body: Body, epilogue: LibraryEpilogue) -> list[str]:
+    fields = [f".output = {matrix(body, epilogue.output)},"]
+    if epilogue.scale != 1:
+        fields.append(f".scale = {literal(epilogue.scale, DType.FLOAT64)},")
+    for name, view in (("bias", epilogue.bias), ("residual", epilogue.residual)):
+        if view:
+            fields.append(f".{name} = {body.address(view)},")
+    if epilogue.activation != "none":
+        fields.append(f".activation = Activation::{_ACTIVATIONS[epilogue.activation]},")
+    return ["LibraryEpilogue<Element> epilogue() const {", "  return {", *indent(indent(fields)), "  };", "}"]

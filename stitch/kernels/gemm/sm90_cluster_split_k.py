@@ -1,0 +1,108 @@
+"""The non-persistent GEMM with split-K inside a cluster, for few tiles or a short K."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Self
+
+from stitch.codegen.cpp import WARP_SIZE, WARPGROUP_SIZE
+from stitch.kernels.gemm.problem import GemmProblem
+from stitch.kernels.gemm.sm90_main_loop import MainLoopEstimate, MainLoopGemm
+from stitch.kernels.gemm.tiles import FEW_ROWS, MIN_K_TILES_PER_SPLIT, most_stages
+from stitch.kernels.kernel import KernelCandidate, register
+from stitch.target.architectures import Limits
+from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS, main_loop_bytes
+
+
+@register
+class ClusterSplitKGemm(MainLoopGemm):
+    """`split_k` blocks of a cluster divide each tile's K, and add up through distributed shared memory.
+
+    Under PDL, it loads weights while the previous kernel still runs: those that fill its stages, and
+    `prefetch` stages' worth more into L2.
+    """
+
+    name: str = "cluster_split_k"
+    split_k: int = 1
+    prefetch: int = 0
+
+    header = "gemm/sm90_cluster_split_k.cuh"
+
+    @classmethod
+    def candidates(cls, problem: GemmProblem) -> Iterator[KernelCandidate]:
+        for tile_m, tile_n in problem.tiles.tile_shapes():
+            for strategy in (
+                *cls._deepest(problem, tile_m, tile_n),
+                *cls._co_resident(problem, tile_m, tile_n),
+            ):
+                if strategy.blocks_per_sm(problem.target.limits) > 1:
+                    why = "one block's epilogue runs beside another's loads"
+                    yield KernelCandidate(strategy, "memory", why, variety="co-resident")
+                else:
+                    yield KernelCandidate(
+                        strategy, "memory", "splits the work so that every SM streams weights"
+                    )
+
+    @classmethod
+    def _deepest(cls, problem: GemmProblem, tile_m: int, tile_n: int) -> Iterator[Self]:
+        """One block an SM, in clusters of at most 8."""
+        budget = problem.target.limits.shared_bytes - WGMMA_ROWS * K_TILE_BYTES
+        stages = most_stages(partial(main_loop_bytes, tile_m, tile_n), budget)
+        for multicast in problem.tiles.multicasts(tile_m, tile_n):
+            for split_k in (1, 2, 4, 8) if multicast == "none" else (1, 2, 4):
+                if split_k == 1 or problem.tiles.k_tiles >= MIN_K_TILES_PER_SPLIT * split_k:
+                    yield cls(
+                        tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=multicast, split_k=split_k
+                    )
+
+    @classmethod
+    def _co_resident(cls, problem: GemmProblem, tile_m: int, tile_n: int) -> Iterator[Self]:
+        """Few stages, so that blocks share an SM. All threads run the epilogue, which suits a short K."""
+        if problem.tiles.m <= FEW_ROWS or not problem.tiles.has_short_k:
+            return
+        limits = problem.target.limits
+        for blocks in (2, 3, 4):
+            stages = most_stages(partial(main_loop_bytes, tile_m, tile_n), limits.shared_bytes_each(blocks))
+            strategy = cls(tile_m=tile_m, tile_n=tile_n, stages=stages)
+            # After the main loop, the stages' memory takes the float32 output tile.
+            holds_output = stages * (tile_m + tile_n) * K_TILE_BYTES >= tile_m * (tile_n + 8) * 4
+            if stages >= 2 and holds_output and strategy.blocks_per_sm(limits) == blocks:
+                yield strategy
+
+    @classmethod
+    def safest(cls, problem: GemmProblem) -> Self | None:
+        """For a convolution, which the library does not take."""
+        if not problem.is_convolution:
+            return None
+        return cls(tile_m=WGMMA_ROWS, tile_n=max(64, problem.tiles.window), stages=4)
+
+    def blocks_per_sm(self, limits: Limits) -> int:
+        """The header's `kBlocksPerSm`."""
+        producer_threads = WARP_SIZE if self.tile_m < WGMMA_ROWS else WARPGROUP_SIZE
+        threads = math.ceil(self.tile_m / WGMMA_ROWS) * WARPGROUP_SIZE + producer_threads
+        by_registers = limits.registers // (threads * (self.tile_n // 2 + 32))
+        by_memory = limits.blocks_per_sm(main_loop_bytes(self.tile_m, self.tile_n, self.stages))
+        return max(1, min(by_memory, by_registers))
+
+    def estimate(self, problem: GemmProblem) -> float:
+        """Every wave waits for its first load, reduces across the cluster and runs its epilogue."""
+        blocks = self.blocks_per_sm(problem.target.limits)
+        model = MainLoopEstimate(
+            self, problem, split_k=self.split_k, splits_in_a_cluster=True, blocks_per_sm=blocks
+        )
+        costs, reduction = model.costs, 0.0
+        if self.split_k > 1:
+            reduction = costs.cluster_sync_seconds + costs.cluster_reduction_factor * model.store_seconds()
+        ends = model.waves * (
+            costs.memory_latency_seconds + model.epilogue_seconds() / self.split_k + reduction
+        )
+        if model.resident_blocks == 1:
+            return model.total(exposed=ends)
+        # While one block starts or ends, the others on its SM multiply. Only one wave's ends are exposed.
+        ends += model.waves * costs.block_start_seconds
+        each_block = (model.main_loop + ends) / model.resident_blocks
+        return model.overlapped(model.main_loop, model.dram_seconds(), each_block) + ends / model.waves
+
+    def step_type(self, body_type: str) -> str:
+        settings = f"{self.split_k}, {self.prefetch}"
+        return f"sm90::ClusterSplitKGemm<{self.main_loop_arguments(body_type)}, {settings}>"

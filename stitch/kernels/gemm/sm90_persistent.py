@@ -1,0 +1,107 @@
+"""The persistent, warp-specialised GEMM, for many tiles."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import partial
+from typing import Self
+
+from stitch.kernels.gemm.problem import GemmProblem
+from stitch.kernels.gemm.sm90_main_loop import MainLoopEstimate, MainLoopGemm
+from stitch.kernels.gemm.tiles import most_stages
+from stitch.kernels.kernel import KernelCandidate, register
+from stitch.target.shared_memory import WGMMA_ROWS, persistent_bytes
+
+_MANY_EPILOGUE_WARPS = 11
+# A tile no wider leaves the registers for them.
+_NARROW_TILE = 128
+# In instructions for each accumulator.
+_HEAVY_EPILOGUE = 8
+
+
+class PersistentKernel(MainLoopGemm):
+    """One block an SM works through the tiles, and `epilogue_warps` finish each during the next main loop."""
+
+    epilogue_warps: int = 3
+
+    @classmethod
+    @abstractmethod
+    def fitting(cls, problem: GemmProblem) -> Iterator[Self]:
+        """The strategies that fit in shared memory, with the usual number of epilogue warps."""
+
+    @classmethod
+    def with_any_warps(cls, problem: GemmProblem) -> list[Self]:
+        """Those, and then the same with many warps where the epilogue may set the pace. Fewer win a tie."""
+        usual, tiles = list(cls.fitting(problem)), problem.tiles
+        if not (tiles.is_convolution or tiles.work >= _HEAVY_EPILOGUE or tiles.has_short_k):
+            return usual
+        return [*usual, *(x._with_many_warps() for x in usual if x.tile_n <= _NARROW_TILE)]
+
+    def preferred(self, problem: GemmProblem) -> Self:
+        """Many warps are as fast as few on a light epilogue, and a convolution's is often underrated."""
+        return self._with_many_warps() if problem.is_convolution and self.tile_n <= _NARROW_TILE else self
+
+    def _with_many_warps(self) -> Self:
+        return self.model_copy(update={"epilogue_warps": _MANY_EPILOGUE_WARPS})
+
+    def seconds(self, model: MainLoopEstimate) -> float:
+        """The first load and the last epilogue are exposed, and the epilogue warps may set the pace."""
+        costs, epilogue, later_waves = model.costs, model.epilogue_seconds(), model.waves - 1
+        exposed_epilogues = costs.last_epilogue_factor + costs.earlier_epilogue_factor * later_waves
+        is_convolution = model.tiles.is_convolution
+        store = costs.convolution_store_instructions if is_convolution else costs.warp_store_instructions
+        rate = costs.warp_instruction_rate * self.epilogue_warps
+        each_tile = (
+            max(model.accumulators * (model.tiles.work + store) / rate, epilogue) + costs.handover_seconds
+        )
+        return model.total(
+            exposed=costs.memory_latency_seconds + epilogue * exposed_epilogues,
+            at_least=model.main_loop / model.waves + later_waves * each_tile,
+        )
+
+
+@register
+class PersistentGemm(PersistentKernel):
+    """The persistent GEMM or implicit GEMM. It visits the tiles in groups of `group_m` rows, which share L2.
+
+    A finished tile reaches the epilogue in `epilogue_subtiles` pieces. Two leave room for another stage.
+    """
+
+    name: str = "persistent"
+    group_m: int = 16
+    epilogue_subtiles: int = 1
+
+    header = "gemm/sm90_persistent.cuh"
+
+    @classmethod
+    def candidates(cls, problem: GemmProblem) -> list[KernelCandidate]:
+        why = "hides each tile's epilogue behind the next tile"
+        return [
+            KernelCandidate(x, "compute", why, variety=x.epilogue_warps) for x in cls.with_any_warps(problem)
+        ]
+
+    @classmethod
+    def fitting(cls, problem: GemmProblem) -> Iterator[Self]:
+        tiles = problem.tiles
+        for tile_m, tile_n in tiles.tile_shapes():
+            can_halve = tiles.itemsize == 2 and tile_n == 256 and tiles.window <= tile_n // 2
+            for multicast in tiles.multicasts(tile_m, tile_n):
+                for subtiles in (1, 2) if can_halve else (1,):
+                    size_of = partial(
+                        persistent_bytes, tile_m, tile_n, itemsize=tiles.itemsize, subtiles=subtiles
+                    )
+                    stages = most_stages(size_of, problem.target.limits.shared_bytes)
+                    if tile_m >= WGMMA_ROWS and stages >= 3:
+                        yield cls(
+                            tile_m=tile_m,
+                            tile_n=tile_n,
+                            stages=stages,
+                            multicast=multicast,
+                            epilogue_subtiles=subtiles,
+                        )
+
+    def estimate(self, problem: GemmProblem) -> float:
+        return self.seconds(MainLoopEstimate(self, problem))
+
+    def step_type(self, body_type: str) -> str:
+        settings = f"{self.group_m}, {self.epilogue_subtiles}, {self.epilogue_warps}"
+        return f"sm90::PersistentGemm<{self.main_loop_arguments(body_type)}, {settings}>"

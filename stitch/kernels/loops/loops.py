@@ -1,0 +1,171 @@
+"""The generic kernel: pointwise work, reductions, gathers and scatters, as one loop nest."""
+
+import math
+from functools import cached_property
+from typing import Literal, Self
+
+from stitch.codegen.cpp import WARP_SIZE, power_of_two, widest_vector
+from stitch.codegen.step_struct import Body
+from stitch.ir.symbolic.expr import Size
+from stitch.kernels.kernel import Kernel, KernelCandidate, register
+from stitch.kernels.loops.nest import SECTOR_BYTES, UNROLLED_PER_THREAD, ThreadMapping, nest_members
+from stitch.kernels.problem import KernelProblem
+from stitch.schedule.access_patterns import overlapping_windows, transposing_pitch, writes_against_lanes
+from stitch.schedule.operands import whole_buffer
+from stitch.schedule.plan import Domain, FusedPlan, FusedStep
+
+_LOADS_IN_FLIGHT = 4
+_CACHE_LINE_BYTES = 128
+# Limits on a thread that takes several windows.
+_MOST_TAPS, _MOST_ACCUMULATORS, _NARROWEST_PITCH = 64, 32, 8
+
+
+class LoopNestProblem(KernelProblem):
+    """A step with no heavy op: `rows` by `cols` iterations, with any reductions over the columns.
+
+    The operands are the buffers that it reads.
+    """
+
+    @classmethod
+    def of(cls, plan: FusedPlan, step: FusedStep) -> Self | None:
+        if plan.heavy_op(step):
+            return None
+        return cls(plan, step, tuple(whole_buffer(plan, name) for name in step.reads))
+
+    @property
+    def domain(self) -> Domain:
+        assert self.step.domain is not None
+        return self.step.domain
+
+    @cached_property
+    def extents(self) -> tuple[int, ...]:
+        """The rows and columns at the example sizes."""
+        return self.at_example((self.domain.rows, self.domain.cols))
+
+    @property
+    def contiguous_extent(self) -> Size:
+        """The extent that vectors divide."""
+        return {"rows": self.domain.rows, "cols": self.domain.cols, "none": 1}[self.domain.lanes]
+
+    @cached_property
+    def narrowest(self) -> int:
+        """The bytes of the smallest element that it reads or writes."""
+        return min(self.graph[name].dtype.itemsize for name in (*self.step.reads, *self.step.writes))
+
+    @cached_property
+    def transposes(self) -> bool:
+        return writes_against_lanes(self.plan, self.step)
+
+    @property
+    def gpu_threads(self) -> int:
+        """How many threads fill the GPU."""
+        return self.target.limits.threads * self.target.sm_count
+
+
+@register
+class Loops(Kernel[LoopNestProblem]):
+    """`threads_per_row` threads share each row of the nest, and take `vector_width` elements at a time.
+
+    Where rows are overlapping windows, as in a depthwise convolution, a thread may take several `windows`.
+    """
+
+    name: str = "loops"
+    vector_width: int = 1
+    threads_per_row: int = 1
+    block_size: int = 256
+    windows: int = 1
+
+    problem_type = LoopNestProblem
+    header = "loops.cuh"
+
+    @classmethod
+    def candidates(cls, problem: LoopNestProblem) -> list[KernelCandidate]:
+        usual, cols = min(8, 16 // problem.narrowest), problem.extents[1]
+        mapping = _vectors_along_rows if problem.domain.lanes == "cols" else _vectors_across_rows
+
+        def candidate(
+            width: int, scale: float, helps: Literal["memory", "latency"], why: str
+        ) -> KernelCandidate:
+            strategy = mapping(problem, widest_vector([problem.contiguous_extent], width), scale)
+            return KernelCandidate(strategy, helps, why)
+
+        found = [candidate(usual, 1, "memory", "16-byte accesses")]
+        if cols > 1:
+            found += [
+                candidate(usual, 2, "latency", "more threads a row"),
+                candidate(usual, 0.25, "memory", "fewer threads a row, so that more rows are in flight"),
+            ]
+        found += [
+            candidate(2 * usual, 1, "memory", "more bytes in flight for each thread"),
+            candidate(usual // 2, 1, "latency", "narrower vectors, for more threads"),
+        ]
+        filling: list[KernelCandidate] = []
+        too_few: list[KernelCandidate] = []
+        for strategy in _several_windows(problem, widest_vector([problem.contiguous_extent], usual)):
+            fills = problem.extents[0] >= strategy.vector_width * strategy.windows * problem.gpu_threads // 2
+            sharing = KernelCandidate(strategy, "compute", "neighbouring windows share their loads")
+            (filling if fills else too_few).append(sharing)
+        return [*filling[:2], *found, *too_few[-2:]]
+
+    @classmethod
+    def safest(cls, problem: LoopNestProblem) -> Self:
+        return cls()
+
+    def reason(self, problem: LoopNestProblem) -> str:
+        if not problem.fused:
+            return "a copy into the layout needed"
+        return f"{problem.fused} in one kernel, so that nothing between them is stored"
+
+    def emit(self, problem: LoopNestProblem, body: Body) -> str:
+        mapping = ThreadMapping(self.vector_width, self.threads_per_row, self.block_size, self.windows)
+        return body.source([self.header], nest_members(body, mapping), "LoopsStep<Body>")
+
+
+def _vectors_along_rows(problem: LoopNestProblem, width: int, scale: float) -> Loops:
+    """For contiguous rows, as in a layer norm. `scale` multiplies the threads that would suit a row."""
+    (rows, cols), most = problem.extents, problem.target.limits.threads
+    vectors = math.ceil(cols / width)
+    threads: float = vectors if vectors <= most else most // 2
+    if problem.transposes and vectors <= 8 * UNROLLED_PER_THREAD:
+        # A warp then has many rows, whose results lie side by side.
+        threads = min(vectors, max(2, vectors / UNROLLED_PER_THREAD * 2))
+    elif vectors <= WARP_SIZE * _LOADS_IN_FLIGHT:
+        # One warp needs no barrier, and several loads in flight keep memory busy.
+        is_large = rows * vectors >= _LOADS_IN_FLIGHT * problem.gpu_threads
+        threads = min(vectors, max(4, vectors / _LOADS_IN_FLIGHT) if is_large else WARP_SIZE)
+    threads = min(most, power_of_two(threads * scale))
+    return Loops(vector_width=width, threads_per_row=threads, block_size=max(threads, 128))
+
+
+def _vectors_across_rows(problem: LoopNestProblem, width: int, scale: float) -> Loops:
+    """For rows that lie side by side, as in pointwise work or a sum over the batch."""
+    rows, cols = problem.extents
+    is_small = rows * cols <= 2 * _LOADS_IN_FLIGHT * problem.gpu_threads * width and cols > WARP_SIZE
+    if problem.transposes:
+        threads = min(cols, WARP_SIZE // 2)
+    else:
+        threads = min(cols // (2 if is_small else 8), problem.gpu_threads * width // max(rows, 1))
+    # A block's rows cover a cache line where bandwidth counts, and else one sector.
+    covered = SECTOR_BYTES if is_small else _CACHE_LINE_BYTES
+    side_by_side = min(8, math.ceil(covered / (width * problem.narrowest)))
+    threads = min(power_of_two(threads * scale), (512 if is_small else 256) // side_by_side)
+    return Loops(vector_width=width, threads_per_row=threads, block_size=max(256, threads * side_by_side))
+
+
+def _several_windows(problem: LoopNestProblem, widest: int) -> list[Loops]:
+    """The ways for a thread to take several overlapping windows of a line, the most sharing first."""
+    if not 1 < problem.extents[1] <= _MOST_TAPS or problem.domain.lanes == "cols":
+        return []
+    line = overlapping_windows(problem.plan, problem.step)
+    if line is None or transposing_pitch(problem.plan, problem.step) is not None or problem.transposes:
+        return []
+    pitch, length = line
+    if pitch < _NARROWEST_PITCH:  # A warp's accesses would no longer fill their sectors.
+        return []
+    widest = min(widest, 4)
+    return [
+        Loops(vector_width=width, windows=windows)
+        for windows in (4, 7, 5, 3, 2)
+        for width in dict.fromkeys((widest, max(1, widest // 2)))
+        if length % windows == 0 and pitch % width == 0 and width * windows <= _MOST_ACCUMULATORS
+    ]

@@ -1,0 +1,318 @@
+"""Writes the body of a loop nest: pointwise work, and reductions that the threads of a row share."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+
+from stitch.codegen.cpp import WARP_SIZE, boolean, compute_type, indent
+from stitch.codegen.expression import LANE, Value, Values
+from stitch.codegen.step_struct import Body
+from stitch.ir import ops
+from stitch.ir.access import COL, ROW, reduced_index, work_shape
+from stitch.ir.graph import Node
+from stitch.ir.symbolic.expr import Size, divides, evaluate, maximum, product, var
+from stitch.ir.symbolic.index import Index, flatten
+from stitch.schedule.access_patterns import overlapping_windows, transposing_pitch, writes_against_lanes
+
+SECTOR_BYTES = 32
+# Up to this many iterations of a thread that shares its row are unrolled, with their values in registers.
+UNROLLED_PER_THREAD = 16
+
+# A thread that has a row to itself unrolls this many, so that a window's loads are issued together.
+_UNROLLED_WINDOW = 64
+# Up to this many vectors apart, a warp in plain order already reads whole sectors.
+_COALESCED_PITCH = 4
+_LONG_PITCH, _MANY_LINES = 256, 64
+# With more elements in one iteration of a block, transposing them could outgrow shared memory.
+_MOST_TRANSPOSED = 2048
+
+
+@dataclass(frozen=True)
+class ThreadMapping:
+    """How a block's threads cover the nest, as the settings of `Loops` say."""
+
+    vector_width: int
+    threads_per_row: int
+    block_size: int
+    windows: int
+
+
+def nest_members(body: Body, mapping: ThreadMapping) -> list[str]:
+    """The members that `loops.cuh` asks of a body."""
+    body.spells_every_index = True
+    nest = _Nest(body, mapping)
+    is_adjacent = not nest.across_rows or writes_against_lanes(body.plan, body.step)
+    return [
+        f"static constexpr int kBlock = {mapping.block_size};",
+        f"using Threads = Team<kBlock, {mapping.threads_per_row}, {boolean(is_adjacent)}>;",
+        f"STITCH_INLINE int64_t teams() const {{ return {body.size(nest.rows)}; }}",
+        *_transposing_members(body, mapping),
+        "",
+        "STITCH_DEVICE void operator()(const Threads& team) const {",
+        *indent(nest.statements()),
+        "}",
+    ]
+
+
+def _transposing_members(body: Body, mapping: ThreadMapping) -> list[str]:
+    """For a transpose, the 2-D order of threads in which both the reads and the writes coalesce."""
+    pitch = transposing_pitch(body.plan, body.step) if mapping.threads_per_row == 1 else None
+    vectors = 0 if pitch is None else evaluate(pitch, body.graph.example_sizes) // mapping.vector_width
+    if pitch is None or vectors <= _COALESCED_PITCH:
+        return []
+    assert body.step.domain is not None
+    apart = body.size(maximum(pitch // mapping.vector_width, 1))
+    lines = evaluate(body.step.domain.rows // pitch, body.graph.example_sizes)
+    return [
+        f"using Tiling = {'LongLines' if vectors >= _LONG_PITCH and lines >= _MANY_LINES else 'ShortLines'};",
+        f"STITCH_INLINE int64_t pitch() const {{ return {apart}; }}",
+    ]
+
+
+@dataclass(frozen=True)
+class _Window:
+    """One of a thread's rows, or vectors of rows. The compiler merges the loads that several share."""
+
+    places: dict[str, Index]
+    totals: dict[str, Value] = field(default_factory=dict)
+
+
+class _Nest:
+    """The statements of one thread. It makes a pass over its row for each level of reductions, then writes.
+
+    A softmax, for example, becomes:
+
+        for (chunk of mine) max_partial.add(load(x));          // the first pass
+        const auto max = max_partial.total(team);
+        for (chunk of mine) sum_partial.add(exp(load(x) - max));   // the second
+        const auto sum = sum_partial.total(team);
+        for (chunk of mine) store(y, exp(load(x) - max) / sum);
+
+    A vector spans columns where those are contiguous, and else neighbouring rows. `rows` and `iterations`
+    count in vectors.
+    """
+
+    def __init__(self, body: Body, mapping: ThreadMapping) -> None:
+        assert body.step.domain is not None
+        self.body, self.graph, self.domain, self.mapping = body, body.graph, body.step.domain, mapping
+        width, threads, domain = mapping.vector_width, mapping.threads_per_row, self.domain
+        self.across_rows = domain.lanes != "cols"
+        if not divides(width, domain.rows if self.across_rows else domain.cols):
+            raise ValueError(f"{body.step.name} cannot be divided into vectors of {width}")
+        self.rows = domain.rows // (width * mapping.windows) if self.across_rows else domain.rows
+        self.iterations = domain.cols if self.across_rows else domain.cols // width
+        spanned, plain = (ROW, COL) if self.across_rows else (COL, ROW)
+        self.names = {spanned: body.namer.fresh("chunk"), plain: body.namer.fresh(plain.lstrip("_"))}
+        bounds = self.graph.bounds.with_indices({ROW: self.rows, COL: self.iterations})
+        self.values = Values(body, width, bounds, self.names, reads_anywhere=True)
+        self.windows = [self._window({spanned: start + var(LANE)}) for start in self._starts(var(spanned))]
+        self.places = self.windows[0].places
+        # With a thread for every iteration, all passes share one scope, and so the values in registers.
+        self.is_resident = bounds.at_most(1, self.iterations) and bounds.at_most(self.iterations, threads)
+        # A thread's few iterations are unrolled, and the compiler keeps in registers what the passes share.
+        self.unrolled = 0
+        if (
+            isinstance(self.iterations, int)
+            and threads > 1
+            and self.iterations <= UNROLLED_PER_THREAD * threads
+        ):
+            self.unrolled = math.ceil(self.iterations / threads)
+
+    def statements(self) -> list[str]:
+        values, threads = self.values, self.mapping.threads_per_row
+        members = [self.graph[name] for name in self.places]
+        if threads == 1:
+            values.emit("if (!team.live) return;")
+        self._define_row("team")
+        if self.is_resident and self.iterations != 1:
+            rank = "team.rank" if self.iterations == threads else self._clamped("team.rank")
+            values.emit(f"const Index {self.names[COL]} = {rank};")
+        passes = self._passes()
+        for current in range(max(passes.values()) + 1):
+            ready = [node for node in members if passes[node.name] == current]
+            self._reduce([node for node in ready if isinstance(node.op, ops.Reduce)])
+            for _ in self._each_window():
+                for node in ready:
+                    if self._is_per_row(node) and not isinstance(node.op, ops.Reduce | ops.Scatter):
+                        values.value(node, self.places[node.name])
+        for _ in self._each_window():
+            self._write([self.graph[name] for name in self.body.step.writes])
+        return values.scope.lines
+
+    def _window(self, start: dict[str, Size]) -> _Window:
+        simplify, places = self.values.bounds.simplify, self.domain.places
+        return _Window(
+            {name: tuple(simplify(size, start) for size in place) for name, place in places.items()}
+        )
+
+    def _starts(self, chunk: Size) -> list[Size]:
+        """Where each of a thread's vectors starts."""
+        width, count = self.mapping.vector_width, self.mapping.windows
+        if count == 1:
+            return [chunk * width]
+        pitch, length = overlapping_windows(self.body.plan, self.body.step) or (1, 1)
+        if self.mapping.threads_per_row > 1 or not self.across_rows or pitch % width or length % count:
+            raise ValueError(f"{self.body.step.name} cannot be divided into runs of {count} windows")
+        across = pitch // width
+        return [(chunk // across * count + own) * pitch + chunk % across * width for own in range(count)]
+
+    def _each_window(self) -> Iterator[int]:
+        """Makes each window in turn the one that statements are written for."""
+        for number, window in enumerate(self.windows):
+            self.places, self.values.totals = window.places, window.totals
+            yield number
+
+    def _define_row(self, team: str) -> None:
+        row = f"assume_nonnegative<Index>({team}.row)"
+        self.values.emit(f"[[maybe_unused]] const Index {self.names[ROW]} = {row};")
+
+    def _clamped(self, iteration: str) -> str:
+        """A thread past the end of the row repeats the last iteration, so that its loads need no branch."""
+        return f"min_of({iteration}, {self.values.size(self.iterations - 1)})"
+
+    def _passes(self) -> dict[str, int]:
+        """How many passes over the row each node has to wait for."""
+        passes = dict.fromkeys(self.body.step.reads, 0)
+        for node in (self.graph[name] for name in self.body.step.nodes):
+            ready = max((passes[name] for name in node.inputs), default=0)
+            passes[node.name] = ready + 1 if isinstance(node.op, ops.Reduce) else ready
+        return passes
+
+    def _is_per_row(self, node: Node) -> bool:
+        return isinstance(node.op, ops.Reduce) or product(work_shape(self.graph, node)) == self.domain.rows
+
+    @contextmanager
+    def _each_iteration(self, rank: str = "team.rank") -> Iterator[list[str]]:
+        """Opens the loop over a thread's part of the row. Gives the conditions for being within the row."""
+        col, end, threads = self.names[COL], self.values.size(self.iterations), self.mapping.threads_per_row
+        if self.is_resident:
+            yield [] if self.iterations == threads else [f"team.rank < {end}"]
+        elif self.unrolled:
+            own, is_even = f"{rank} + turn * {threads}", self.iterations == self.unrolled * threads
+            self.values.emit("#pragma unroll")
+            with self.values.block(f"for (int turn = 0; turn < {self.unrolled}; ++turn) {{"):
+                self.values.emit(
+                    f"[[maybe_unused]] const Index {col} = {own if is_even else self._clamped(own)};"
+                )
+                yield [] if is_even else [f"{own} < {end}"]
+        else:
+            is_window = (
+                threads == 1 and isinstance(self.iterations, int) and self.iterations <= _UNROLLED_WINDOW
+            )
+            self.values.emit("#pragma unroll" if is_window else "#pragma unroll 4")
+            with self.values.block(f"for (Index {col} = team.rank; {col} < {end}; {col} += {threads}) {{"):
+                yield []
+
+    def _reduce(self, reductions: list[Node]) -> None:
+        """One pass over the row, for all of `reductions`."""
+        if not reductions:
+            return
+        values, width = self.values, self.mapping.vector_width
+        partials = [
+            {node: self.body.namer.fresh(f"{node.name}_partial") for node in reductions} for _ in self.windows
+        ]
+        for node, partial in (item for own in partials for item in own.items()):
+            assert isinstance(node.op, ops.Reduce)
+            element = compute_type(self.graph[node.inputs[0]].dtype)
+            values.emit(f"Partial<{node.op.function.title()}<{element}>, {width}> {partial};")
+        with self._each_iteration() as within_row:
+            guard = "".join(f"if ({condition}) " for condition in within_row)
+            for window in self._each_window():
+                for node, partial in partials[window].items():
+                    term = self._term(node)
+                    values.cite(node)
+                    values.emit(f"{guard}{partial}.add({term});")
+        is_vector = self.across_rows and width > 1
+        for window in self._each_window():
+            for node, partial in partials[window].items():
+                code = f"{partial}.{'totals' if is_vector else 'total'}(team)"
+                values.totals[node.name] = values.define(node, code, is_vector)
+
+    def _term(self, node: Node) -> str:
+        """What a reduction takes in at this iteration. An argmax or an argmin takes the position too."""
+        assert isinstance(node.op, ops.Reduce)
+        operand, place, values = self.graph[node.inputs[0]], self.places[node.name], self.values
+        term = values.value(operand, place).code
+        if not node.op.function.startswith("arg"):
+            return term
+        index, shape = (tuple(sizes[dim] for dim in node.op.dims) for sizes in (place, operand.shape))
+        position = values.number(flatten(index, shape, values.bounds), replace(node, name="position"))
+        return f"placed({term}, {position.code})"
+
+    def _write(self, results: list[Node]) -> None:
+        is_shared = self.mapping.threads_per_row > 1
+        live = ["team.live"] if is_shared else []
+        per_element = [x for x in results if not self._is_per_row(x)]
+        if self._is_transposed(per_element):
+            self._write_transposed(per_element[0])
+        elif per_element:
+            held = self._hold(per_element) if self.unrolled and not self.is_resident else {}
+            with self._each_iteration() as within_row:
+                self._recall(held)
+                self._write_if(per_element, [*live, *within_row])
+        per_row = [x for x in results if self._is_per_row(x)]
+        self._write_if(per_row, [*live, "team.rank == 0"] if is_shared else [])
+
+    def _is_transposed(self, results: list[Node]) -> bool:
+        """Whether to store through shared memory, as a warp would else write runs of a sector or less."""
+        mapping = self.mapping
+        if self.across_rows or self.is_resident or not self.unrolled or len(results) != 1:
+            return False
+        return (
+            not isinstance(results[0].op, ops.Scatter)
+            and writes_against_lanes(self.body.plan, self.body.step)
+            and WARP_SIZE // mapping.threads_per_row * results[0].dtype.itemsize <= SECTOR_BYTES
+            and mapping.threads_per_row <= WARP_SIZE < mapping.block_size
+            and mapping.block_size * mapping.vector_width <= _MOST_TRANSPOSED
+        )
+
+    def _write_transposed(self, result: Node) -> None:
+        values = self.values
+        held, taker = self._hold([result]), self.body.namer.fresh("taker")
+        values.emit(f"const auto {taker} = hand_across(team, teams(), {held[result]});")
+        with values.block(f"if ({taker}.live) {{"):
+            self._define_row(taker)
+            with self._each_iteration(f"{taker}.rank") as within_row:
+                self._recall(held)
+                self._write_if([result], within_row)
+
+    def _hold(self, results: list[Node]) -> dict[Node, str]:
+        """Computes every iteration's results into arrays first: after a store, inputs would be read again."""
+        values = self.values
+        names = {
+            x: self.body.namer.fresh(f"{x.name}_held") for x in results if not isinstance(x.op, ops.Scatter)
+        }
+        for node, name in names.items():
+            values.emit(f"Vec<{compute_type(node.dtype)}, {values.width}> {name}[{self.unrolled}];")
+        with self._each_iteration():
+            for node, name in names.items():
+                result = values.value(node, self.places[node.name])
+                values.emit(f"{name}[turn] = {result.code};")
+        return names
+
+    def _recall(self, held: dict[Node, str]) -> None:
+        """Makes this iteration's results known, from the arrays that `_hold` named."""
+        is_vector = self.values.width > 1
+        for node, name in held.items():
+            value = Value(f"{name}[turn]{'' if is_vector else '[0]'}", is_vector)
+            self.values.scope.known[node.name, self.places[node.name]] = value
+
+    def _write_if(self, results: list[Node], conditions: list[str]) -> None:
+        if not results:
+            return
+        values = self.values
+        places = {
+            x.name: reduced_index(x.op, self.places[x.name])
+            if isinstance(x.op, ops.Reduce)
+            else self.places[x.name]
+            for x in results
+        }
+        # All loads come before any store, which the compiler could not move them across.
+        computed: dict[str, Value | None] = {
+            x.name: None if isinstance(x.op, ops.Scatter) else values.value(x, places[x.name])
+            for x in results
+        }
+        with values.block(f"if ({' && '.join(conditions)}) {{") if conditions else nullcontext():
+            for node in results:
+                values.write(node, places[node.name], computed[node.name])

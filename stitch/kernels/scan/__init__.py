@@ -1,0 +1,1 @@
+"""Scans: cumulative sums, products and extremes."""
