@@ -51,7 +51,7 @@ class AlarmClock(WorkClock):
 def build_one(order: BuildOrder) -> Report:
     """Loads and builds a program. A failure is a report too."""
     device, progress = order.program_options["device"], Progress(Console(stderr=True), AlarmClock())
-    with Workers(device, timed=order.build_options.timing, baselines=_BASELINES) as workers:
+    with Workers(device, timed=order.build_options.needs_baselines, baselines=_BASELINES) as workers:
         with long_lived_imports():
             from stitch.agents import graph  # noqa: F401  Later, it would be imported while holding permits.
             from stitch.bench.memory_semaphore import MemorySemaphore

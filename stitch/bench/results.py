@@ -85,7 +85,7 @@ class Entry(BaseModel):
             (c.margin for c in report.checks if c.status == "pass" and c.margin), default=None
         )
         found["ignores_inputs"] = report.ignores_inputs
-        if report.timing and report.speedup is not None:
+        if report.timing and report.verdict == "pass":
             found |= report.timing.model_dump(include=_TIMING_FIELDS)
             found["tuning"] = report.tuning
         return self.model_copy(update=fields | found)

@@ -160,6 +160,7 @@ def _conditions(device: torch.device, target: Target, build: BuildOptions) -> st
         parts = ["the CPU", target.arch]
     elif build.timing:
         parts = [target.name, f"budget {build.budget:g} s", *(["max-autotune"] if build.max_autotune else [])]
+        parts += [] if build.peers else ["no peers"]
     else:
         parts = [target.name, "not timed"]
     return ", ".join([*parts, "quick checks"] if build.quick else parts)

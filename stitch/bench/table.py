@@ -40,6 +40,9 @@ def _layout(entries: list[Entry]) -> tuple[list[str], list[str], list[list[str]]
     if any(entry.speedup for entry in entries):
         words, figures = ["Program", "Verdict", "Best peer"], _FIGURES
         rows = [_timed_row(entry) for entry in entries]
+    elif any(entry.us for entry in entries):
+        words, figures = ["Program", "Verdict"], ["stitch", "Build"]
+        rows = [[x.name, x.verdict, wording.time(x.us), f"{x.seconds:.0f} s"] for x in entries]
     else:
         words, figures = ["Program", "Verdict"], ["Build"]
         rows = [[entry.name, entry.verdict, f"{entry.seconds:.0f} s"] for entry in entries]
@@ -95,7 +98,8 @@ def totals(report: SuiteReport) -> list[str]:
     if summary.median_seconds is not None:
         lines.append(f"The median build of those took {summary.median_seconds:.0f} s.")
     if not summary.timed:
-        return [*lines, "Nothing was timed."]
+        is_alone = any(entry.us for entry in report.programs)
+        return [*lines, "Nothing was timed beside a peer." if is_alone else "Nothing was timed."]
     faster = f"{summary.faster} of {summary.finished} ({summary.share_faster:.0%})"
     slower = f"{summary.slower} of {summary.finished} ({summary.share_slower:.0%})"
     lines.append(f"Faster than the best peer beyond noise: {faster}. Slower: {slower}.")

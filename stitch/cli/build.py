@@ -27,6 +27,7 @@ def build(
     resume: Annotated[bool, typer.Option("--resume", help="Go on from an interrupted build.")] = False,
     profile: Annotated[bool, typer.Option(help="Run Nsys and NCU.")] = True,
     timing: shared.Timing = True,
+    peers: shared.Peers = True,
     max_autotune: shared.MaxAutotune = False,
     cache: Annotated[bool, typer.Option(help="Reuse an earlier build's plan, sources and times.")] = True,
     allow_fallback: shared.AllowFallback = False,
@@ -50,6 +51,7 @@ def build(
             budget=budget,
             profile=profile,
             timing=timing,
+            peers=peers,
             max_autotune=max_autotune,
             cache=cache,
             resume=resume,
@@ -58,7 +60,7 @@ def build(
             llm=read_config(llm, base_url, llm_config, api_key_env),
         )
         # The worker imports PyTorch while this process does.
-        with Workers(device and device.value, timed=timing) as workers:
+        with Workers(device and device.value, timed=options.needs_baselines) as workers:
             with progress.stage("start"), long_lived_imports(), starting_gpu(device and device.value):
                 from stitch.driver import build as builder
                 from stitch.frontend.program.load import load_program

@@ -55,6 +55,9 @@ Budget = Annotated[
     typer.Option(metavar="SECONDS", help="For profiling and tuning. Default: 20. 0 tunes nothing."),
 ]
 Timing = Annotated[bool, typer.Option(help="On a GPU, tune and time. Without, only verify.")]
+Peers = Annotated[
+    bool, typer.Option(help="Time beside eager and torch.compile. Without, tune and time the build alone.")
+]
 MaxAutotune = Annotated[
     bool, typer.Option("--max-autotune", help="Add torch.compile's max-autotune mode to the peers.")
 ]

@@ -96,7 +96,7 @@ def open_job(
             check_gpu(manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
         with (
             open_store(build_key(captured.graph, target, device), progress) as store,
-            Judge(captured, device, workers=workers, lock=lock) as judge,
+            Judge(captured, device, workers=workers, lock=lock, peers=options.peers) as judge,
         ):
             runs_on: Platform = "gpu" if device.type == "cuda" else "host"
             compiler = CompileSession(captured.graph, manifest, target, runs_on, store.scratch)
@@ -255,9 +255,10 @@ class BuildJob:
             return None
         candidate = self.compiler.candidate(state.best)
         try:
-            with self.progress.stage("wait", "torch.compile is preparing the peer"):
-                self.judge.settle(max_autotune=self.options.max_autotune)
-            with self.progress.stage("time against the peers"):
+            if self.options.peers:
+                with self.progress.stage("wait", "torch.compile is preparing the peer"):
+                    self.judge.settle(max_autotune=self.options.max_autotune)
+            with self.progress.stage("time against the peers" if self.options.peers else "time"):
                 pace = QUICK if self.options.quick else FULL
                 timing = self.judge.time_against_peers(candidate, self.options.max_autotune, pace)
             if verdict_of(timing.checks) != "inconclusive":

@@ -14,6 +14,7 @@ _OF_COMPILE = ("kwargs", "dynamic_shapes", "tf32", "base_url", "api_key_env", "l
 class BuildOptions(BaseModel):
     """`budget` is the seconds for profiling, tuning and replanning, once a first design has been timed.
 
+    Without `peers`, a build is tuned and timed alone, and `torch.compile` is never started.
     `quick` is for suites: the last design gets only the quick checks, and no build is written.
     Without `freezing`, the weights are live: calls read them as they are, and none is packed.
     `disable_passes` names graph passes that no plan of the build runs.
@@ -25,6 +26,7 @@ class BuildOptions(BaseModel):
     budget: float = Field(default=DEFAULT_BUDGET, ge=0, allow_inf_nan=False)
     profile: bool = True
     timing: bool = True
+    peers: bool = True
     max_autotune: bool = False
     cache: bool = True
     resume: bool = False
@@ -35,6 +37,10 @@ class BuildOptions(BaseModel):
     quick: bool = False
 
     @property
+    def needs_baselines(self) -> bool:
+        return self.timing and self.peers
+
+    @property
     def allows_foreign_ops(self) -> bool:
         return self.allow_fallback or (self.llm is not None and "coder" in self.llm.roles)
 
@@ -42,7 +48,7 @@ class BuildOptions(BaseModel):
     def of(cls, **given: object) -> "BuildOptions":
         """None stands for an option's default."""
         try:
-            return cls.model_validate({name: value for name, value in given.items() if value is not None})
+            options = cls.model_validate({name: value for name, value in given.items() if value is not None})
         except ValidationError as error:
             first = error.errors()[0]
             if first["type"] == "extra_forbidden":
@@ -51,3 +57,6 @@ class BuildOptions(BaseModel):
                     f"There is no option {name}.", suggestion(name, known, "The options are")
                 ) from None
             raise UsageError(f"{first['loc'][0]} cannot be {first['input']!r}.", f"{first['msg']}.") from None
+        if options.max_autotune and not options.peers:
+            raise UsageError("--max-autotune adds a peer, and --no-peers allows none.", "Leave one out.")
+        return options

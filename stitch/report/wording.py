@@ -4,6 +4,7 @@ from collections import Counter
 
 from stitch.profile.results import Timeline
 from stitch.report.model import Change, Fallback, Report, Round
+from stitch.verify.results import Timing
 from stitch.workers.process import NO_SANDBOX, sandbox_is_on
 
 
@@ -46,15 +47,8 @@ def sandbox_notes() -> list[str]:
 def summary(report: Report) -> list[str]:
     """What a reader must know beside the verdict."""
     lines = []
-    if (timing := report.timing) and report.speedup is not None:
-        low, high = timing.interval
-        floor = f", {share(report.floor_us, timing.us)} of the floor's speed" if report.floor_us else ""
-        lines.append(
-            f"{time(timing.us)} a call{floor}: {timing.speedup:.3f}× the best peer, {timing.best_peer} "
-            f"(95% interval {low:.3f} to {high:.3f})."
-        )
-        lines.append(f"Peak memory {size(timing.peak_bytes)}; eager {size(timing.eager_peak_bytes)}.")
-        lines += [f"The peer {name} did not run: {why}" for name, why in timing.failed_peers.items()]
+    if report.timing and report.verdict == "pass":
+        lines += _timing_lines(report.timing, report.floor_us)
     if report.level == "host" and any(check.id == "own-work" for check in report.checks):
         lines.append("The candidate is a Python module, and ran on the CPU. Nothing was timed.")
     elif report.level == "host":
@@ -87,6 +81,21 @@ def summary(report: Report) -> list[str]:
             "Only the quick checks ran now; --no-cache runs everything again."
         )
     return lines + report.notes
+
+
+def _timing_lines(timing: Timing, floor_us: float | None) -> list[str]:
+    call = f"{time(timing.us)} a call"
+    if floor_us:
+        call += f", {share(floor_us, timing.us)} of the floor's speed"
+    if timing.interval is None:
+        return [f"{call}. No peer was timed.", f"Peak memory {size(timing.peak_bytes)}."]
+    low, high = timing.interval
+    return [
+        f"{call}: {timing.speedup:.3f}× the best peer, {timing.best_peer} "
+        f"(95% interval {low:.3f} to {high:.3f}).",
+        f"Peak memory {size(timing.peak_bytes)}; eager {size(timing.eager_peak_bytes)}.",
+        *(f"The peer {name} did not run: {why}" for name, why in timing.failed_peers.items()),
+    ]
 
 
 def left_in_pytorch(report: Report, fallback: Fallback) -> str:

@@ -54,6 +54,7 @@ class GateSettings:
     compile_only: bool = False
     sanitize: bool = True
     timed: bool = True
+    peers: bool = True
     allow_fallback: bool = False
     require: frozenset[str] = frozenset()
     min_speedup: float | None = None
@@ -122,7 +123,15 @@ class Gate:
 
     def _open_judge(self, reference: Reference) -> Judge:
         settings = self._settings
-        judge = Judge(reference, self._device, settings.seed, self._workers, settings.timeout, self._lock)
+        judge = Judge(
+            reference,
+            self._device,
+            settings.seed,
+            self._workers,
+            settings.timeout,
+            self._lock,
+            settings.peers,
+        )
         if not self._why_not_timed() and not settings.compile_only:
             judge.warm_peers()
         return judge
@@ -196,6 +205,8 @@ def _sandbox(workers: Sequence[Sequence[str]]) -> Check:
 
 
 def _speed(timing: Timing, least: float | None) -> Check:
+    if timing.interval is None:
+        return guards.passed("timing", f"{timing.us:.1f} µs, with no peer")
     words = f"{timing.speedup:.3f}× {timing.best_peer} ({timing.interval[0]:.3f} to {timing.interval[1]:.3f})"
     if least is not None and timing.interval[0] < least:
         return guards.failed("timing", f"{words}, and at least {least:g}× was asked for")

@@ -97,15 +97,16 @@ class Verification(BaseModel):
 class Timing(BaseModel):
     """A candidate beside its peers in one interleaved run. It counts only if no check in it failed.
 
-    `speedup` is over `best_peer`. Peak memory covers one call, with the weights and the inputs.
+    `speedup` is over `best_peer`, and None without peers. Peak memory covers one call, with the weights and
+    the inputs.
     """
 
     us: float
     peers: dict[str, float]
     failed_peers: dict[str, str] = Field(default_factory=dict)
     best_peer: str
-    speedup: float
-    interval: Interval
+    speedup: float | None
+    interval: Interval | None
     speedups: dict[str, Ratio] = Field(default_factory=dict)
     peak_bytes: int
     eager_peak_bytes: int

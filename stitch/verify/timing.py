@@ -105,6 +105,7 @@ def time_against_peers(
     floor_us: float,
     max_autotune: bool,
     pace: Pace = FULL,
+    with_peers: bool = True,
 ) -> Timing:
     """Times under the exclusive GPU lock. Raises Stopped if the candidate crashes before it has a time."""
     session, handle = trials.session, trials.handle
@@ -114,10 +115,10 @@ def time_against_peers(
     inputs = list(trials.draws.draw("given", trials.oracle.graph.example_sizes).values())
     with session.making_room(handle, baselines.are_huge):
         timed = TimedCandidate(session, handle, weights, inputs)
-    peers = baselines.ask("prepare", max_autotune=max_autotune)
-    if not peers["ready"]:
+    peers = baselines.ask("prepare", max_autotune=max_autotune) if with_peers else {"ready": [], "failed": {}}
+    if with_peers and not peers["ready"]:
         raise HarnessError(f"No peer could run: {peers['failed']}")
-    eager_peak_bytes = baselines.ask("eager_peak_bytes") if on_gpu else 0
+    eager_peak_bytes = baselines.ask("eager_peak_bytes") if on_gpu and with_peers else 0
     sides: list[Callable[[int], float]] = [
         timed,
         *(partial(_time_peer, baselines, name) for name in peers["ready"]),
@@ -139,14 +140,14 @@ def time_against_peers(
     marks.append(time.monotonic())
     samples = dict(zip(peers["ready"], others, strict=True))
     speedups = {name: ratio(times, own) for name, times in samples.items()}
-    best = min(speedups, key=lambda name: speedups[name].median)
+    best = min(speedups, key=lambda name: speedups[name].median, default="")
     return Timing(
         us=us,
         peers={name: statistics.median(times) for name, times in samples.items()},
         failed_peers=peers["failed"],
         best_peer=best,
-        speedup=speedups[best].median,
-        interval=speedups[best].interval,
+        speedup=speedups[best].median if best else None,
+        interval=speedups[best].interval if best else None,
         speedups=speedups,
         rounds=len(own),
         peak_bytes=peak_bytes,

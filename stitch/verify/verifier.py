@@ -62,11 +62,13 @@ class Judge:
         workers: Workers | Session | None = None,
         timeout: float | None = None,
         lock: GpuLock | None = None,
+        peers: bool = True,
     ) -> None:
         self.reference = capture if isinstance(capture, Reference) else Reference.of(capture)
         self.device = torch.empty(0, device=device).device
         self.seed = secrets.randbits(48) if seed is None else seed
         self.lock = lock or GpuLock()
+        self.has_peers = peers
         self._timeout = timeout or DEFAULT_TIMEOUT[self.device.type]
         self._weight_sets = WeightSets(self.reference, self.device, self.seed)
         self._streams = 0
@@ -195,14 +197,17 @@ class Judge:
     def time_against_peers(
         self, candidate: AnyCandidate, max_autotune: bool = False, pace: timing.Pace = timing.FULL
     ) -> Timing:
-        """Times a candidate beside eager PyTorch and `torch.compile`, and confirms that its time is true."""
+        """Times a candidate beside eager PyTorch and `torch.compile`, and confirms that its time is true.
+
+        A judge without `peers` times it alone, and never starts `torch.compile` or the baselines' process.
+        """
         if self._baselines is None:
             raise UsageError("The peers need the program.", "Pass --program.")
         self._baselines.wait()
         with self._timing([candidate]):
             trials, weights = self._trials(candidate), self._given_weights
             return timing.time_against_peers(
-                trials, weights, self._baselines, candidate.floor_us, max_autotune, pace
+                trials, weights, self._baselines, candidate.floor_us, max_autotune, pace, self.has_peers
             )
 
     def warm_peers(self, max_autotune: bool = False) -> None:
@@ -210,7 +215,7 @@ class Judge:
 
         That process takes the GPU lock too, so the caller must hold none of it when it waits for the process.
         """
-        if self._baselines and self.device.type == "cuda" and not self._baselines.are_huge:
+        if self._baselines and self.has_peers and self.device.type == "cuda" and not self._baselines.are_huge:
             self._baselines.start(self.lock.path, max_autotune)
 
     def wait_for_peers(self) -> None:
@@ -223,7 +228,7 @@ class Judge:
         Peers that had no room before start now, so that they compile while this holds no lock.
         """
         self._release_memory()
-        if self._baselines:
+        if self._baselines and self.has_peers:
             self._baselines.start(self.lock.path, max_autotune)
         self.wait_for_peers()
 

@@ -60,7 +60,11 @@ def model_roles(
         with Workers(judge.device.type) as workers:
             # Other steps may still be in PyTorch. The plan never says so of a model's file.
             settings = GateSettings(
-                judge.seed, CANDIDATE_SECONDS[judge.device.type], timed=verifier.timed, allow_fallback=True
+                judge.seed,
+                CANDIDATE_SECONDS[judge.device.type],
+                timed=verifier.timed,
+                peers=judge.has_peers,
+                allow_fallback=True,
             )
             gate = Gate(judge.reference, judge.device, workers, settings, progress, judge.lock)
             with Rebuild(src, plan, plan.target.arch, judge.device, True, workers.launch) as rebuild:
