@@ -23,7 +23,7 @@ from stitch.runtime.weights import is_usable, read_weights
 
 
 class BuiltModel(nn.Module):
-    """Makes and holds its weights as the program's `Model` does, so that one seed gives both the same ones.
+    """A build that makes and holds its weights as the program's `Model` does, from the same seed.
 
     All computing is the library's. Nothing shows every write to a tensor, so each call packs the weights
     again. With `freezing`, that happens only after one is replaced or loaded.
@@ -46,7 +46,7 @@ class BuiltModel(nn.Module):
             model.eval()
         vars(self).update(vars(model))
         self._stitch_mode, self._stitch_form = Mode.of(model), _form_of(model)
-        self._stitch_runner: _Runner | None = None
+        self._stitch_runner: _BoundLibrary | None = None
         self.freezing = os.environ.get("STITCH_FREEZING") == "1"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +69,7 @@ class BuiltModel(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_stitch_runner": None}
 
-    def _new_runner(self, arguments: Sequence[Any]) -> "_Runner":
+    def _new_runner(self, arguments: Sequence[Any]) -> "_BoundLibrary":
         if changed := _form_of(self).items() ^ self._stitch_form.items():
             raise UsageError(
                 f"The submodule {min(changed)[0]} has another class, size or mode than in the build.",
@@ -78,12 +78,12 @@ class BuiltModel(nn.Module):
         given = (*arguments, *self.parameters(), *self.buffers())
         device = resolve_device(next((x.device for x in given if isinstance(x, Tensor)), None))
         if (old := self._stitch_runner) and old.template.device == device:
-            return _Runner(self, old.build, old.template)
+            return _BoundLibrary(self, old.build, old.template)
         build = folder.open_build(self.stitch_build)
-        return _Runner(self, build, open_extension(build, device, _compile_for_host))
+        return _BoundLibrary(self, build, open_extension(build, device, _compile_for_host))
 
 
-class _Runner:
+class _BoundLibrary:
     """The library, bound to the tensors that `model` holds now."""
 
     def __init__(self, model: nn.Module, build: folder.Build, template: Extension) -> None:
@@ -128,7 +128,7 @@ def _form_of(model: nn.Module) -> dict[str, tuple[str, str, bool]]:
 
 
 def _make_usable(state: Held, dtype: torch.dtype, device: torch.device) -> None:
-    """The library updates state where it lies."""
+    """Replaces state that a kernel could not update in place with a dense, aligned copy."""
     tensor = state.tensor.detach()
     if not (is_usable(tensor) and (tensor.dtype, tensor.device) == (dtype, device)):
         state.install(torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor))

@@ -8,6 +8,7 @@ from torch import nn
 
 from stitch.artifact import folder
 from stitch.artifact.manifest import ProgramFile, describe
+from stitch.artifact.publish import staging
 from stitch.driver.write import _model_new
 from stitch.errors import UsageError
 from stitch.frontend.capture import capture
@@ -50,7 +51,7 @@ def built(request, tmp_path_factory):
     assert plan.packing
     file, options = ProgramFile(path="../program.py", sha256=""), {"mode": "eval", "overrides": {}}
     manifest = describe(captured.graph, captured.signature, plan.target.arch, file, options)
-    with folder.staging(target, manifest) as staged:
+    with staging(target, manifest) as staged:
         src = write_files(source_files(plan), staged / folder.SOURCES)
         write_weights(staged / folder.WEIGHTS, captured.weights)
         if device == "cuda":

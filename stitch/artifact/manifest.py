@@ -26,7 +26,7 @@ class Record(BaseModel):
 
 
 class TensorSpec(Record):
-    """`name` is the node's. A call overwrites a `mutated` input, and a mutated weight is state."""
+    """A tensor that crosses the build's boundary. A call overwrites a `mutated` input or weight."""
 
     name: str
     shape: Shape
@@ -35,11 +35,13 @@ class TensorSpec(Record):
 
 
 class DrawSpec(TensorSpec):
+    """An RNG input, which the runtime fills on every call."""
+
     distribution: Literal["uniform", "normal"]
 
 
 class WeightSpec(TensorSpec):
-    """A `persistent` weight is in the model's `state_dict`, so new weights must include it."""
+    """A weight, under its `state_dict` key. New weights must include every `persistent` one."""
 
     key: str
     tied_keys: tuple[str, ...] = ()
@@ -48,14 +50,14 @@ class WeightSpec(TensorSpec):
 
 
 class ProgramFile(Record):
-    """`path` is relative to the build's folder."""
+    """The program that a build was made from. `path` is relative to the build's folder."""
 
     path: str
     sha256: str
 
 
 class Mode(Record):
-    """`training` is the model's own flag. The mode is `mixed` if that of some submodule differs."""
+    """Train or eval: the model's `training` flag, and whether it is `mixed` with others in submodules."""
 
     training: bool = False
     mixed: bool = False
@@ -67,7 +69,7 @@ class Mode(Record):
 
 
 class Manifest(Record):
-    """`files` maps a path inside the folder to its SHA-256, and is filled when the build is published."""
+    """A build's description. `files` has the SHA-256 of each path in it, from when it was published."""
 
     generator: Literal["stitch"] = "stitch"
     format_version: int = FORMAT_VERSION
@@ -102,7 +104,7 @@ def describe(
     state_dict_keys: Collection[str] | None = None,
     mode: Mode | None = None,
 ) -> Manifest:
-    """`graph` is the captured one, so that weights which no step reads keep their names.
+    """The manifest of a captured graph, in which weights that no step reads still have their names.
 
     Without `state_dict_keys`, every parameter and buffer counts as persistent.
     """

@@ -17,8 +17,9 @@ from stitch.agents.planner import Planner
 from stitch.agents.state import BuildState
 from stitch.agents.verifier import Verifier
 from stitch.artifact.documents import EXCHANGES
-from stitch.artifact.folder import SOURCES, check_replaceable, staging
+from stitch.artifact.folder import SOURCES
 from stitch.artifact.manifest import Manifest, Mode, ProgramFile, describe
+from stitch.artifact.publish import check_replaceable, staging
 from stitch.driver import write
 from stitch.driver.options import BuildOptions
 from stitch.driver.store import Store, StoredResult, build_key, keeping_failure, open_store

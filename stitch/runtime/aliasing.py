@@ -1,4 +1,4 @@
-"""A build assumes that an input which it overwrites shares memory with nothing else."""
+"""Refuses a mutated input that aliases another, since a build assumes that none does."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _span(footprint: _Footprint) -> int:
 
 @lru_cache(maxsize=256)
 def _overlap(first: _Footprint, second: _Footprint, gap: int) -> bool:
-    """Exact, since interleaved views such as `cache[:, 0]` and `cache[:, 1]` are a fair thing to pass."""
+    """Whether they share a byte. Interleaved views, such as `cache[:, 0]` and `cache[:, 1]`, do not."""
     if gap < 0:
         return _overlap(second, first, -gap)
     taken = torch.zeros(max(_span(first), gap + _span(second)), dtype=torch.bool, device="cpu")

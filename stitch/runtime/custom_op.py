@@ -40,7 +40,7 @@ def register(extension: Extension) -> str:
 
 
 def call_as_operator(handle: str, extension: Extension, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """What a call updates is passed apart, so that the compiler neither drops nor reorders the call."""
+    """A traceable call. It declares what it mutates, so that the compiler neither drops nor reorders it."""
     specs = extension.manifest.inputs
     read = [tensor.detach() for spec, tensor in zip(specs, inputs, strict=True) if not spec.mutated]
     mutated = [tensor for spec, tensor in zip(specs, inputs, strict=True) if spec.mutated]

@@ -46,6 +46,8 @@ class _Shapes:
 
 
 class _Instance:
+    """A `stitch_instance`: the weights, and one copy of the state."""
+
     def __init__(
         self, library: NativeLibrary, store: WeightStore, state: dict[str, Tensor], device: torch.device
     ) -> None:
@@ -56,7 +58,7 @@ class _Instance:
 
 
 class _Context:
-    """What the calls on one stream share."""
+    """A `stitch_context`: the arena and the CUDA graphs that the calls on one stream share."""
 
     def __init__(self, library: NativeLibrary, instance: _Instance) -> None:
         self.instance = instance
@@ -79,7 +81,10 @@ class _Context:
 
 
 class Extension:
-    """Any thread may call it, on any stream. Calls that update state must be ordered by the caller."""
+    """A build's library with its weights and state.
+
+    Any thread may call it, on any stream. Calls that update state must be ordered by the caller.
+    """
 
     def __init__(self, library: Path, manifest: Manifest, device: torch.device | str) -> None:
         self.manifest = manifest
@@ -108,7 +113,7 @@ class Extension:
     def set_weights(
         self, weights: Mapping[str, Tensor], *, borrow: bool = True, share_state: bool = False
     ) -> None:
-        """Packs these, and starts from fresh state. With `borrow`, calls read the given tensors.
+        """Packs `weights`, and starts from fresh state. With `borrow`, calls read the given tensors.
 
         With `share_state`, calls also update the given state, which a kernel must be able to take as it is.
         """
@@ -189,16 +194,17 @@ class Extension:
         self.library.call("instance_check", self._loaded().handle)
 
     def state(self) -> dict[str, Tensor]:
-        """The tensors themselves, which later calls update."""
+        """The mutated buffers themselves, which later calls update."""
         return dict(self._loaded().state)
 
     def reset(self) -> None:
         self.store.restore(self._loaded().state)
 
     def fork(self) -> Extension:
-        twin = copy.copy(self)
-        twin.share_weights(self.store)
-        return twin
+        """An extension that shares these weights, and has fresh state."""
+        forked = copy.copy(self)
+        forked.share_weights(self.store)
+        return forked
 
     def close(self) -> None:
         """Frees the state, the arenas and the graphs, and the weights unless something else shares them."""

@@ -26,9 +26,8 @@ _Callback = ctypes.CFUNCTYPE(c_int32, c_char_p, POINTER(_View), c_int32, c_void_
 
 
 def serve_fallbacks(library: ctypes.CDLL, on_gpu: bool) -> None:
-    """A library from before there were fallbacks has no such function."""
-    if hasattr(library, "stitch_set_fallback"):
-        library.stitch_set_fallback(_CALLBACKS[on_gpu])
+    """Registers the callback that runs the library's fallback steps."""
+    library.stitch_set_fallback(_CALLBACKS[on_gpu])
 
 
 def _callback(on_gpu: bool) -> Any:

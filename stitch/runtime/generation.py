@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Streamer(Protocol):
-    """As in transformers: `put` gets the prompt and then each step's tokens, on the CPU."""
+    """transformers' streamer: `put` gets the prompt and then each step's tokens, on the CPU."""
 
     def put(self, value: Tensor) -> None: ...
     def end(self) -> None: ...
@@ -51,13 +51,13 @@ _LOCKS: weakref.WeakKeyDictionary[CompiledModule, _CacheLock] = weakref.WeakKeyD
 
 
 class CausalLM:
-    """Wraps a module from `stitch.compile_causal_lm`, or from `stitch.load` of its folder.
+    """A language model with `generate`, on a module from `stitch.compile_causal_lm` or its saved folder.
 
     `eos_token_id` replaces that of the build's `generation_config`.
     """
 
     def __init__(self, module: CompiledModule, eos_token_id: int | Sequence[int] | None = None) -> None:
-        from stitch.runtime.generation_settings import CONFIG_FILE, Reader, decode_config
+        from stitch.runtime.generation_settings import CONFIG_FILE, RequestReader, decode_config
 
         manifest = module.manifest
         caches = [spec for spec in manifest.weights if spec.mutated and len(spec.shape) == 4]
@@ -73,7 +73,7 @@ class CausalLM:
         self.module = module
         self.max_batch, self.max_length = (evaluate(caches[0].shape[dim], {}) for dim in (0, 2))
         self._vocabulary = evaluate(manifest.outputs[0].shape[1], {})
-        self._reader = Reader(
+        self._reader = RequestReader(
             self._vocabulary, module.device, decode_config(module.files.get(CONFIG_FILE, b"{}"))
         )
         self._lock = _LOCKS.setdefault(module, _CacheLock())
@@ -182,7 +182,7 @@ class CausalLM:
         return (given != 0 if is_mask else given).to(self.module.device, torch.int64)
 
     def _check(self, request: Request) -> Tensor:
-        """Gives the length of each row's padding."""
+        """Raises unless the build can serve `request`, and gives the length of each row's padding."""
         prompts, (rows, length) = request.prompts, request.prompts.shape
         if rows > self.max_batch:
             raise UsageError(

@@ -65,7 +65,7 @@ class Request:
         return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits)
 
 
-class Reader(PreTrainedModel, GenerationMixin):
+class RequestReader(PreTrainedModel, GenerationMixin):
     """A model with no layers. transformers' `generate` prepares a call on it, and gives the `Request`."""
 
     def __init__(self, vocabulary: int, device: torch.device, defaults: GenerationConfig) -> None:

@@ -41,12 +41,12 @@ class Binding:
         return is_same and _addresses_of(tensors) == self._addresses
 
     def refresh_copies(self) -> None:
-        """Enough before a call of a build whose weights are live. It does not wait for the device."""
+        """Copies again the weights that cannot be read in place. It does not wait for the device."""
         for resident, tensor in self._copies:
             resident.copy_(tensor)
 
     def repack(self) -> None:
-        """Enough before a call of any build. If that packs weights, this waits for the device."""
+        """Brings copied and packed weights up to date. Packing waits for the device."""
         is_on_gpu = self.extension.device.type == "cuda"
         if not self._packs:
             self.refresh_copies()

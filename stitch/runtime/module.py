@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from stitch.artifact import folder
+from stitch.artifact.documents import REPORT
 from stitch.artifact.folder import Build
 from stitch.artifact.manifest import Manifest, Mode
+from stitch.artifact.publish import staging
 from stitch.errors import HarnessError, UsageError
 from stitch.runtime.custom_op import call_as_operator, register
 from stitch.runtime.extension import Extension, resolve_device
@@ -59,7 +61,7 @@ class Snapshot(NamedTuple):
 
 
 class CompiledModule(nn.Module):
-    """Takes the model's arguments and returns its result. Its mode, device and dtypes are fixed."""
+    """A build as a module with the model's arguments and result. Its mode, device and dtypes are fixed."""
 
     def __init__(self, extension: Extension, snapshot: Snapshot | None = None) -> None:
         super().__init__()
@@ -73,7 +75,7 @@ class CompiledModule(nn.Module):
         self._gives_one_tensor = self._signature.output.kind == "tensor"
         self._snapshot = snapshot
         self._operator_handle = register(extension)
-        stored = snapshot.files.get("report.json") if snapshot else None
+        stored = snapshot.files.get(REPORT) if snapshot else None
         self.report: Any = json.loads(stored) if stored else None
 
     @property
@@ -105,9 +107,9 @@ class CompiledModule(nn.Module):
 
     def fork(self) -> CompiledModule:
         """A module that shares these weights, later ones too, and has fresh state of its own."""
-        twin = CompiledModule(self.extension.fork(), self._snapshot)
-        twin.report = self.report
-        return twin
+        forked = CompiledModule(self.extension.fork(), self._snapshot)
+        forked.report = self.report
+        return forked
 
     def check(self) -> None:
         """Waits for the device, and raises if a call met an index out of range."""
@@ -129,7 +131,7 @@ class CompiledModule(nn.Module):
             manifest = manifest.model_copy(
                 update={"program": manifest.program.model_copy(update={"path": path})}
             )
-        with folder.staging(target, manifest) as staged:
+        with staging(target, manifest) as staged:
             for name, content in {**self._snapshot.files, **(extra_files or {})}.items():
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).write_bytes(content)
@@ -268,17 +270,15 @@ def check_mode(built: Mode, training: bool) -> None:
 
 
 def check_gpu(manifest: Manifest, cuda_version: str | None, capability: tuple[int, int]) -> None:
-    """Says what a build needs before the loader or the driver says it less clearly."""
+    """Raises unless this CUDA and GPU can run the build, before the loader says it less clearly."""
     built_with = manifest.cuda_version.partition(".")[0]
     if built_with and built_with != (cuda_version or "").partition(".")[0]:
         raise HarnessError(
             f"This build needs CUDA {built_with}, and torch here has CUDA {cuda_version}.",
             f"Install a torch for CUDA {built_with}, or rebuild here.",
         )
-    needed, present = (
-        int(manifest.arch.removeprefix("sm_").removesuffix("a")),
-        capability[0] * 10 + capability[1],
-    )
+    needed = int(manifest.arch.removeprefix("sm_").removesuffix("a"))
+    present = capability[0] * 10 + capability[1]
     if present < needed or (needed == 90 and present != 90):
         raise HarnessError(
             f"This build is for {manifest.arch}, and the GPU is sm_{present}.",
@@ -287,7 +287,7 @@ def check_gpu(manifest: Manifest, cuda_version: str | None, capability: tuple[in
 
 
 def _mode_of(manifest: Manifest) -> Mode:
-    """Where a manifest has none, dropout's draws or running statistics show a model that was training."""
+    """The build's mode. Format 1 stores none: there, dropout or running statistics show training."""
     if manifest.mode:
         return manifest.mode
     drops = any(draw.distribution == "uniform" for draw in manifest.draws)

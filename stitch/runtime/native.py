@@ -26,6 +26,8 @@ class IndexFault(UsageError, IndexError):
 
 
 class Kind(enum.IntEnum):
+    """A tensor's role, as stitch.h numbers them."""
+
     INPUT, UNIFORM_DRAW, NORMAL_DRAW, OUTPUT, WEIGHT, STATE, PACKED = range(7)
 
 
@@ -43,7 +45,7 @@ class _Symbol(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("low", c_int64), ("high", c_int64), ("example", c_int64))
 
 
-class _Tensor(ctypes.Structure):
+class _TensorInfo(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p), ("kind", c_int), ("dtype", c_char_p),
         ("rank", c_int32), ("mutated", c_int32), ("packing_only", c_int32),
@@ -54,7 +56,7 @@ class _Model(ctypes.Structure):
     _fields_ = (
         ("abi_version", c_int32), ("arch", c_char_p),
         ("symbol_count", c_int32), ("symbols", POINTER(_Symbol)),
-        ("tensor_count", c_int32), ("tensors", POINTER(_Tensor)), ("argument_count", c_int32),
+        ("tensor_count", c_int32), ("tensors", POINTER(_TensorInfo)), ("argument_count", c_int32),
         ("step_count", c_int32), ("step_names", POINTER(c_char_p)), ("packing_step_count", c_int32),
     )  # fmt: skip
 
@@ -121,7 +123,7 @@ class NativeLibrary:
         ]
 
     def call(self, function: str, *arguments: object) -> None:
-        """For the functions that end in a `stitch_error`."""
+        """Calls `stitch_<function>`, whose last parameter is a `stitch_error`, and raises if it fails."""
         message = ctypes.create_string_buffer(ERROR_BYTES)
         if status := getattr(self.c, f"stitch_{function}")(*arguments, message):
             raise error_for(status, message.value)

@@ -24,7 +24,7 @@ WeightSource: TypeAlias = Mapping[str, Tensor] | str | os.PathLike[str]
 
 
 def read_weights(source: WeightSource) -> dict[str, Tensor]:
-    """From a `state_dict`, a safetensors file, or a folder of shards. Nothing is unpickled."""
+    """Reads a `state_dict`, a safetensors file, or a folder of shards. Nothing is unpickled."""
     if isinstance(source, Mapping):
         return dict(source)
     if not isinstance(source, str | os.PathLike):
@@ -117,7 +117,7 @@ def listed(items: Sequence[str], separator: str = ", ", most: int = 20) -> str:
 
 
 class WeightStore:
-    """`resident` holds what calls read, by key. Everything else stays on the CPU.
+    """A build's weights. `resident` holds on the device what calls read, and the rest stays on the CPU.
 
     A store that `borrows` uses the given tensors where it can, and keeps no weight that calls do not read.
     Otherwise it owns a copy of each, so it can give them back and take new values in place.

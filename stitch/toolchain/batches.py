@@ -15,7 +15,7 @@ from pathlib import Path
 from stitch.toolchain import cache
 from stitch.toolchain.objects import CompileError, CompilerPool, Unit
 
-# In the time of one small step, without its headers. Reading those costs about four.
+# Work is counted in compile times of one small step without its headers, which cost about four.
 _TENSOR_CORE_WORK = 4
 _LEAST_WORK, _MOST_WORK = 8, 24
 
@@ -58,7 +58,7 @@ def divide(units: Iterable[Unit], cores: int) -> list[list[Unit]]:
 
 
 def compile_batch(runner: CompilerPool, units: Sequence[Unit]) -> dict[str, Compiled | CompileError]:
-    """By the key of each unit."""
+    """Each unit's object or error, by its key."""
     if len(units) > 1:
         try:
             return dict(_compile_together(runner, units))
@@ -78,6 +78,7 @@ def _work(units: Sequence[Unit]) -> int:
 
 
 def _compile_together(runner: CompilerPool, units: Sequence[Unit]) -> dict[str, Compiled]:
+    """A unity build: the shared includes, then each step in a namespace. A `.member` file points to it."""
     batch_key = cache.key_of(*(unit.key for unit in units))
     factories = [f"stitch_step_{batch_key}_{position}" for position in range(len(units))]
     parts = _INCLUDE.findall(units[0].text)

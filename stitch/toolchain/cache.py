@@ -111,7 +111,7 @@ def scratch(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def making(entry: Path, gives_up: Callable[[], bool]) -> Iterator[None]:
-    """First waits for another process that is making `entry`, though not for one that seems stuck."""
+    """The lock on making `entry`. It goes ahead without it if the holder seems stuck, or it `gives_up`."""
     deadline = time.monotonic() + MAKING_SECONDS
     claim = filelock.FileLock(workspace(section("stamps")) / entry.name)
     with writing(), contextlib.ExitStack() as stack:
@@ -133,7 +133,7 @@ def publish(finished: Path, entry: Path) -> None:
 
 
 def entries() -> list[CacheEntry]:
-    """The least recently used first."""
+    """Every entry, the least recently used first."""
     found = []
     for folder in _sections():
         published = [(folder / receipt.name, receipt) for receipt in (folder / _RECEIPTS).glob("*")]
@@ -209,7 +209,7 @@ def _measure(section: str, path: Path, receipt: Path | None) -> CacheEntry:
 
 
 def _remove(entry: CacheEntry) -> int:
-    """An entry that was changed loses only its receipt, and is the user's from then on."""
+    """Gives the bytes freed. An entry that was changed loses only its receipt, and becomes the user's."""
     freed = 0
     if entry.receipt is None or _is_intact(entry.path):
         with contextlib.suppress(FileNotFoundError):

@@ -22,7 +22,7 @@ _INSTALL_CUDA = "Run `pip install 'cuda-toolkit[nvcc,crt,nvvm,cccl,cudart,cublas
 
 @dataclass(frozen=True)
 class Compiler:
-    """`identity` changes whenever the compiler's output may."""
+    """A compiler on this machine. `identity` changes whenever its output may."""
 
     path: Path
     version: str
@@ -36,7 +36,7 @@ class Nvcc(Compiler):
 
 @dataclass(frozen=True)
 class CudaLibraries:
-    """The copies that torch loads, so that a build shares them with it."""
+    """cudart and cuBLASLt: the copies that torch loads, so that a build shares them with it."""
 
     cudart: Path
     cublaslt: Path
@@ -123,7 +123,7 @@ def sanitizer_environment() -> dict[str, str]:
 
 
 def tool_environment() -> dict[str, str]:
-    """For compilers: English messages, no secrets, and no flags that the cache cannot see."""
+    """A compiler's environment: English messages, no secrets, and no flags that the cache cannot see."""
     dropped = ("LD_PRELOAD", "LD_RUN_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
     kept = {name: value for name, value in os.environ.items() if name not in dropped and not is_secret(name)}
     return kept | {"LC_ALL": "C"}

@@ -11,7 +11,7 @@ _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include(_next)?\b[ \t]*(?:"([^"\n]+)"|<([
 
 
 class IncludeScanner:
-    """Reads each file once, so it does not see later edits."""
+    """Finds the headers that a source reaches. It reads each file once, so does not see later edits."""
 
     def __init__(self) -> None:
         self._scanned: dict[tuple[Path, tuple[Path, ...]], tuple[bytes, list[Path]]] = {}

@@ -37,14 +37,14 @@ class LibraryJob:
     src_dir: Path
     output: Path | None
     arch: str
-    target: Platform
+    platform: Platform
     sanitize: bool = False
     generated: Collection[str] = ()
 
 
 @dataclass(frozen=True)
 class Library:
-    """`not_run` names the headers whose device code a host twin replaced.
+    """A compiled library. `not_run` names the headers whose device code a host twin replaced.
 
     `imports` are the symbols that the library takes from others. `step_imports` has them for each step's
     source, or for the batch of generated steps that it was compiled in, and so leaves out the runtime's.
@@ -60,11 +60,11 @@ def compile_library(
     src_dir: Path,
     output: Path | None,
     arch: str,
-    target: Platform,
+    platform: Platform,
     sanitize: bool = False,
     generated: Collection[str] = (),
 ) -> Library:
-    (result,) = compile_libraries([LibraryJob(src_dir, output, arch, target, sanitize, generated)])
+    (result,) = compile_libraries([LibraryJob(src_dir, output, arch, platform, sanitize, generated)])
     if isinstance(result, CompileError):
         raise result
     return result
@@ -73,9 +73,9 @@ def compile_library(
 def compile_libraries(
     jobs: Sequence[LibraryJob], runner: CompilerPool | None = None
 ) -> list[Library | CompileError]:
-    """Uses every core, and compiles a file that several jobs share only once. Stopping `runner` ends it."""
+    """Compiles the jobs on every core, and a file that several share only once. Stopping `runner` ends it."""
     cache.trim_when_due()
-    toolchains = [toolchain_for(job.arch, job.target, job.sanitize) for job in jobs]
+    toolchains = [toolchain_for(job.arch, job.platform, job.sanitize) for job in jobs]
     scanner = IncludeScanner()
     units = [_units_of(job, toolchain, scanner) for job, toolchain in zip(jobs, toolchains, strict=True)]
     runner = runner or CompilerPool()
@@ -157,7 +157,7 @@ def _replaced_by_twins(units: Sequence[Unit], src: Path) -> tuple[str, ...]:
 
 
 def _copy(library: Path, output: Path) -> Path:
-    """By rename, because writing into a library that a process has loaded crashes that process."""
+    """Copies by rename, because writing into a library that a process has loaded crashes that process."""
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=output.parent) as scratch:

@@ -22,14 +22,15 @@ def link(
     objects: Mapping[Path, Compiled],
     step_imports: Mapping[str, Mapping[str, str]],
 ) -> Path:
-    """`objects` maps each source to its object, and `step_imports` each step to its `undefined_symbols`."""
+    """Gives the library of `objects`, which are by source. `step_imports` are from `undefined_symbols`."""
     paths = dict.fromkeys(str(each.path) for each in objects.values())
     command = [*toolchain.link, "-Xlinker", f"--version-script={_EXPORTS}", *paths]
     for source, each in objects.items():
         if each.factory:
+            # model.cpp calls `stitch_make_<source>()`, whose mangled name stands for the batch's factory.
             name = f"stitch_make_{source.stem}"
             command.append(f"-Wl,--defsym=_Z{len(name)}{name}v={each.factory}")
-    if toolchain.target == "host":
+    if toolchain.platform == "host":
         # In the shim, `extern __shared__` declares a thread-local array that nothing defines.
         arrays = {
             name for symbols in step_imports.values() for name, kind in symbols.items() if kind == "TLS"
@@ -65,6 +66,7 @@ def undefined_symbols(runner: CompilerPool, binary: Path) -> dict[str, str]:
 def _blame(
     log: str, objects: Mapping[Path, Compiled], step_imports: Mapping[str, Mapping[str, str]]
 ) -> CompileError:
+    """Traces a linker's error to a step, where it can."""
     for source, each in objects.items():
         log = log.replace(str(each.path), source.name)
     if factory := re.search(r"undefined reference to `_Z\d+stitch_make_(\w+)v'", log):

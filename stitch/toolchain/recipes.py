@@ -58,7 +58,7 @@ class Toolchain:
     of `support`, which `host` compiles.
     """
 
-    target: Platform
+    platform: Platform
     device: CompileRecipe
     tables: CompileRecipe
     host: CompileRecipe
@@ -67,11 +67,11 @@ class Toolchain:
     libraries: tuple[str, ...]
 
 
-def toolchain_for(arch: str, target: Platform, sanitize: bool) -> Toolchain:
+def toolchain_for(arch: str, platform: Platform, sanitize: bool) -> Toolchain:
     number = arch_number(arch)
-    if sanitize and target == "gpu":
+    if sanitize and platform == "gpu":
         raise UsageError("AddressSanitizer runs only on the host.", "Use compute-sanitizer on a GPU.")
-    return _for_gpu(number) if target == "gpu" else _for_host(number, sanitize)
+    return _for_gpu(number) if platform == "gpu" else _for_host(number, sanitize)
 
 
 def arch_number(arch: str) -> int:
@@ -96,7 +96,7 @@ def _for_gpu(number: int) -> Toolchain:
     host = (str(cxx.path), *common, *host_flags, *(f"-isystem{d}" for d in nvcc.include_dirs))
     identity = cxx.identity + nvcc.identity + cuda.identity
     return Toolchain(
-        target="gpu",
+        platform="gpu",
         device=CompileRecipe(device, identity, (CUDA_ROOT,)),
         tables=CompileRecipe(host, identity, (CUDA_ROOT,)),
         host=CompileRecipe(host, identity, (CUDA_ROOT,)),
@@ -113,7 +113,7 @@ def _for_host(number: int, sanitize: bool) -> Toolchain:
     identity = cxx.identity + native_target(cxx.path)
     plain = CompileRecipe((*common, *_DEVICE_CODE_ON_HOST), identity, search, SHIM_ROOT / "shim/prelude.h")
     return Toolchain(
-        target="host",
+        platform="host",
         device=replace(plain, compiler=(*plain.compiler, *_SANITIZERS)) if sanitize else plain,
         # The steps' precompiled headers halve the time that these take.
         tables=plain,

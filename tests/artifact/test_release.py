@@ -1,5 +1,6 @@
 """What the release stored still opens whole. release/README.txt says how it was written."""
 
+import gzip
 import json
 import runpy
 import shutil
@@ -81,16 +82,23 @@ def test_the_task_for_a_step_speaks_of_the_releases_headers():
     assert "launch_pdl" not in result.stdout and "stitch/common/" not in result.stdout
 
 
-def test_a_data_set_opens():
-    for path in (RELEASE / "data").iterdir():
+@pytest.fixture
+def data(tmp_path):
+    copy = shutil.copytree(RELEASE / "data", tmp_path / "data")
+    (copy / "files.jsonl").write_bytes(gzip.decompress((copy / "files.jsonl.gz").read_bytes()))
+    return copy
+
+
+def test_a_data_set_opens(data):
+    for path in (data / f"{name}.jsonl" for name in ("train", "test", "files")):
         lines = [json.loads(line) for line in path.read_text().splitlines()]
         assert [task.model_dump(include=set(lines[0])) for task in read_tasks(path)] == lines
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["test.jsonl", "files.jsonl"])
-def test_a_data_sets_answers_are_still_rewarded(name):
-    (score,) = run("score", "--batch", RELEASE / "data" / name, "--device", "cpu")["scores"]
+def test_a_data_sets_answers_are_still_rewarded(data, name):
+    (score,) = run("score", "--batch", data / name, "--device", "cpu")["scores"]
     assert score["reward"] > 0, score
 
 

@@ -10,6 +10,7 @@ import torch
 
 from stitch.artifact import folder
 from stitch.artifact.manifest import ProgramFile, describe
+from stitch.artifact.publish import staging
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.signature import Signature
@@ -149,7 +150,7 @@ def tally_steps():
 def publish_tally(target, device="cpu"):
     """On the CPU the folder has no library, which loading there does not use."""
     arch = "sm_90" if device == "cpu" else "sm_{}{}".format(*torch.cuda.get_device_capability())
-    with folder.staging(target, tally_manifest(arch)) as staged:
+    with staging(target, tally_manifest(arch)) as staged:
         src = write_sources(staged / folder.SOURCES, tally_plan(arch), tally_steps())
         (staged / folder.HEADER).write_text((src / folder.HEADER).read_text())
         if device != "cpu":
