@@ -1,4 +1,4 @@
-"""Times `x + down(gelu(up(x)))` as one fused chain and as two matmuls, each with its best strategies.
+"""Times `x + down(gelu(up(x)))` as one back-to-back GEMM and as two matmuls, each with its best strategies.
 
     python benchmarks/chains.py
 
@@ -23,8 +23,7 @@ from stitch.runtime.extension import Extension
 from stitch.schedule.plan import PassOptions, Plan
 from stitch.target.measure import planning_target
 from stitch.target.spec import Target
-from stitch.timing.clock import time_turns
-from stitch.timing.rounds import interleave, ratio
+from stitch.timing.rounds import interleave, on_one_stream, ratio
 from stitch.toolchain.library import CompileError, LibraryJob, compile_libraries
 
 # Rows, width, hidden width and type. Float32 is multiplied as TF32.
@@ -35,7 +34,7 @@ SHAPES = [
     (32768, 96, 384, torch.float32),
     (8192, 128, 512, torch.bfloat16),
 ]
-STRATEGIES_A_STEP = 8
+STRATEGIES_PER_STEP = 8
 
 
 class Mlp(nn.Module):
@@ -55,7 +54,7 @@ class Side:
 
 def captured_mlp(rows: int, width: int, hidden: int, dtype: torch.dtype, device: str) -> Capture:
     model, x = Mlp(width, hidden).to(device, dtype), torch.randn(rows, width, device=device, dtype=dtype)
-    return capture(Program.from_module(model, (x,), candidates=ProgramOptions(tf32=True)))
+    return capture(Program.from_module(model, (x,), options=ProgramOptions(tf32=True)))
 
 
 def variants(captured: Capture, target: Target, fused: bool) -> list[Plan]:
@@ -64,7 +63,7 @@ def variants(captured: Capture, target: Target, fused: bool) -> list[Plan]:
     choices = {step.source: candidates(plan, step) for step in plan.steps}
     return [
         with_strategies(plan, {source: found[k % len(found)].strategy for source, found in choices.items()})
-        for k in range(STRATEGIES_A_STEP)
+        for k in range(STRATEGIES_PER_STEP)
     ]
 
 
@@ -103,7 +102,7 @@ def tuned(captured: Capture, target: Target, fused: bool) -> Side:
 def compare(captured: Capture, target: Target) -> str:
     sides = [tuned(captured, target, fused) for fused in (True, False)]
     calls = [lambda side=side: side.extension.run(captured.inputs) for side in sides]
-    chain, apart = interleave(lambda turns: time_turns([(calls[i], n) for i, n in turns]), 2, 0.002, 0.3)
+    chain, apart = interleave(on_one_stream(calls), 2, 0.002, 0.3)
     times = f"{statistics.median(chain):.1f} µs against {statistics.median(apart):.1f}"
     return f"{times}, {ratio(apart, chain).median:.2f}×, with {sides[0].plan.steps[0].strategy}"
 

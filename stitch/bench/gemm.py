@@ -37,46 +37,51 @@ from stitch.toolchain.library import CompileError, LibraryJob, Platform, compile
 
 SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 12288, 16384)
 SUGGESTIONS = 16
+# Dynamic sizes are multiples of this.
 _UNIT = 64
-# Of the largest result. Sums in float32 stay well inside it, and a dropped tile or term does not.
+# Of the largest result. Float32 accumulators stay well inside it, and a dropped tile or term does not.
 _TOLERANCE = 2e-3
 _TUNING_CALLS, _OFFLINE_CALLS, _SERVER_CALLS = 7, 31, 9
-_SERVER_CALLS_A_SECOND = 100
+_SERVER_CALLS_PER_SECOND = 100
 
 Key = TypeVar("Key")
-Side = Literal["library", "own", "first", "stitch"]
-Mode = Literal["offline", "server"]
+# cuBLASLt's best; our best; the cost model's first choice among ours; the best of all.
+GemmSide = Literal["library", "own", "first", "stitch"]
+# Calls back to back, or with idle gaps.
+Scenario = Literal["offline", "server"]
 # Makes a call, waits for it, and gives the microseconds that both took.
 Clock = Callable[[Callable[[], object]], float]
 
 
-class Shape(NamedTuple):
+class GemmShape(NamedTuple):
     m: int
     n: int
     k: int
 
 
-class Row(BaseModel):
-    """`first` is the analytical model's choice among our kernels, and `stitch` the tuned one among all."""
+class GemmRow(BaseModel):
+    """One shape's results: each side's strategy, and its microseconds in each scenario."""
 
-    shape: Shape
-    strategies: dict[Side, str]
-    us: dict[Mode, dict[Side, float]]
+    shape: GemmShape
+    strategies: dict[GemmSide, str]
+    us: dict[Scenario, dict[GemmSide, float]]
 
 
-def sample_shapes(count: int, seed: int = 0) -> list[Shape]:
-    """A larger sample starts with the smaller one."""
-    shapes = [Shape(*sizes) for sizes in itertools.product(SIZES, repeat=3)]
+def sample_shapes(count: int, seed: int = 0) -> list[GemmShape]:
+    """A seeded sample of the shapes. A larger sample starts with the smaller one."""
+    shapes = [GemmShape(*sizes) for sizes in itertools.product(SIZES, repeat=3)]
     random.Random(seed).shuffle(shapes)
     return shapes[:count]
 
 
-def geometric_mean(rows: Sequence[Row], mode: Mode, slower: Side, faster: Side) -> float:
+def geometric_mean(rows: Sequence[GemmRow], mode: Scenario, slower: GemmSide, faster: GemmSide) -> float:
     return statistics.geometric_mean(row.us[mode][slower] / row.us[mode][faster] for row in rows)
 
 
 @dataclass
 class GemmSuite:
+    """Compiles, checks and times our GEMM kernels and the first `suggestions` of cuBLASLt's heuristic."""
+
     target: Target
     device: torch.device
     clock: Clock = time_latency
@@ -87,8 +92,8 @@ class GemmSuite:
         self._extensions: dict[tuple[int, Strategy], Extension] = {}
         self._random = random.Random(0)
 
-    def compile(self, shapes: Sequence[Shape]) -> None:
-        """Sizes are dynamic, so that a strategy is compiled once for all the shapes that try it."""
+    def compile(self, shapes: Sequence[GemmShape]) -> None:
+        """Compiles every strategy that the shapes will try. Sizes are dynamic, so each compiles once."""
         plans = {}
         for shape in shapes:
             for strategy in self._strategies(shape):
@@ -109,8 +114,8 @@ class GemmSuite:
                 raise library
             self._builds[key] = plans[key], library.path
 
-    def measure(self, shape: Shape) -> Row:
-        """Tunes, then times the winners afresh, so that no side keeps a lucky sample."""
+    def measure(self, shape: GemmShape) -> GemmRow:
+        """Tunes one shape, then times the winners afresh, so that no side keeps a lucky sample."""
         generator = torch.Generator(self.device).manual_seed(0)
         a, b = (
             torch.randn(rows, shape.k, generator=generator, dtype=torch.float16, device=self.device)
@@ -120,35 +125,36 @@ class GemmSuite:
         calls = {x: self._checked(x, shape, [a, b], expected) for x in self._strategies(shape)}
         tuned = self._times(calls, _TUNING_CALLS, idle=False)
         own = [strategy for strategy in calls if not isinstance(strategy, CublasLtGemm)]
-        winners: dict[Side, Strategy] = {
+        winners: dict[GemmSide, Strategy] = {
             "library": min(calls.keys() - own, key=tuned.__getitem__),
             "own": min(own, key=tuned.__getitem__),
             "first": own[0],
         }
-        # Our kernels replay a graph. The library gets that or a plain call, whichever is faster for it.
         library = winners["library"]
-        ways: dict[bool, Callable[[], object]] = {
-            False: calls[library],
-            True: partial(self._extensions[_key(shape, library)].run_direct, [a, b]),
-        }
-        by_way = self._times(ways, _OFFLINE_CALLS, idle=False)
-        calls[library] = ways[by_way[True] < by_way[False]]
-        is_ahead = tuned[winners["own"]] < tuned[library] * min(by_way.values()) / by_way[False]
-        winners["stitch"] = winners["own"] if is_ahead else library
+        # Our kernels replay a graph. The library gets that or a direct launch, whichever is faster for it.
+        direct = partial(self._extensions[_key(shape, library)].run_direct, [a, b])
+        launches = self._times({"graph": calls[library], "direct": direct}, _OFFLINE_CALLS, idle=False)
+        if launches["direct"] < launches["graph"]:
+            calls[library] = direct
+            tuned[library] *= launches["direct"] / launches["graph"]
+        winners["stitch"] = min(library, winners["own"], key=tuned.__getitem__)
         offline = self._times({x: calls[x] for x in winners.values()}, _OFFLINE_CALLS, idle=False)
-        rivals = (winners["library"], winners["own"])
-        server = self._times({x: calls[x] for x in rivals}, _SERVER_CALLS, idle=True)
-        us: dict[Mode, dict[Side, float]] = {
+        finalists = (winners["library"], winners["own"])
+        server = self._times({x: calls[x] for x in finalists}, _SERVER_CALLS, idle=True)
+        us: dict[Scenario, dict[GemmSide, float]] = {
             "offline": {side: offline[x] for side, x in winners.items()},
             "server": {side: server[x] for side, x in winners.items() if side != "first"},
         }
         # Every graph that is alive makes a sync slower, until that would hide the kernels.
         for strategy in calls:
             self._extensions.pop(_key(shape, strategy)).close()
-        return Row(shape=shape, strategies={side: str(x) for side, x in winners.items()}, us=us)
+        return GemmRow(shape=shape, strategies={side: str(x) for side, x in winners.items()}, us=us)
 
-    def _plan(self, shape: Shape, *, is_library: bool = False, is_largest: bool = False) -> Plan:
-        """For our kernels, few rows are a constant: a dynamic count would bring other kernels along."""
+    def _plan(self, shape: GemmShape, *, is_library: bool = False, is_largest: bool = False) -> Plan:
+        """One matmul's plan. Its sizes run up to the suite's largest or, if `is_largest`, the shape's.
+
+        For our kernels a small M is a constant, as a dynamic one would bring other kernels along.
+        """
         fewest_rows = _UNIT if is_library else FEW_ROWS + _UNIT
         symbols = [
             Symbol(name, low // _UNIT, (size if is_largest else SIZES[-1]) // _UNIT, size // _UNIT)
@@ -163,7 +169,7 @@ class GemmSuite:
         )
         return make_plan(builder.finish([builder.matmul(a, builder.transpose(b))]), self.target)
 
-    def _strategies(self, shape: Shape) -> list[Strategy]:
+    def _strategies(self, shape: GemmShape) -> list[Strategy]:
         plan = self._plan(shape, is_largest=True)
         (step,) = plan.steps
         own = [x.strategy for x in candidates(plan, step) if not isinstance(x.strategy, CublasLtGemm)]
@@ -174,16 +180,17 @@ class GemmSuite:
         return [*own, *(CublasLtGemm(algorithm=rank) for rank in range(self.suggestions))]
 
     def _checked(
-        self, strategy: Strategy, shape: Shape, inputs: list[Tensor], expected: Tensor
+        self, strategy: Strategy, shape: GemmShape, inputs: list[Tensor], expected: Tensor
     ) -> Callable[[], object]:
+        """A call of the strategy's library, once its result has matched `expected`."""
         if (key := _key(shape, strategy)) not in self._extensions:
             plan, library = self._builds[key]
             manifest = describe(plan.graph, Signature.of(inputs, {}, expected), self.target.arch)
             self._extensions[key] = Extension(library, manifest, self.device)
             self._extensions[key].set_weights({})
         extension = self._extensions[key]
-        junk = torch.full_like(expected, torch.nan, dtype=torch.float16)
-        (result,) = extension.run(inputs, outputs=[junk])
+        poisoned = torch.full_like(expected, torch.nan, dtype=torch.float16)
+        (result,) = extension.run(inputs, outputs=[poisoned])
         if not (result - expected).abs_().max() <= _TOLERANCE * expected.abs().max():
             raise HarnessError(
                 f"{strategy} is wrong at {shape}.", "This is a bug in stitch: please report it."
@@ -195,14 +202,14 @@ class GemmSuite:
 
         def one_call(call: Callable[[], object], _count: int) -> float:
             if idle:
-                time.sleep(self._random.expovariate(_SERVER_CALLS_A_SECOND))
+                time.sleep(self._random.expovariate(_SERVER_CALLS_PER_SECOND))
             return self.clock(call)
 
         run = one_by_one([partial(one_call, call) for call in calls.values()])
         return dict(zip(calls, median_times(run, [1] * len(calls), repeats, warm_up=2), strict=True))
 
 
-def _key(shape: Shape, strategy: Strategy) -> tuple[int, Strategy]:
+def _key(shape: GemmShape, strategy: Strategy) -> tuple[int, Strategy]:
     """What a library is compiled for: its constant row count, or 0, and its strategy."""
     is_constant = shape.m <= FEW_ROWS and not isinstance(strategy, CublasLtGemm)
     return shape.m if is_constant else 0, strategy

@@ -4,7 +4,7 @@ import time
 
 from rich.console import Console
 
-from stitch.bench.gemm import GemmSuite, Mode, Row, Side, geometric_mean, sample_shapes
+from stitch.bench.gemm import GemmRow, GemmSide, GemmSuite, Scenario, geometric_mean, sample_shapes
 from stitch.errors import UsageError
 from stitch.progress import Progress
 from stitch.report import wording
@@ -15,7 +15,7 @@ from stitch.target.measure import planning_target
 from stitch.verify.results import Check
 from stitch.workers.gpu_lock import GpuLock
 
-_RATIOS: dict[str, tuple[Mode, Side, Side]] = {
+_RATIOS: dict[str, tuple[Scenario, GemmSide, GemmSide]] = {
     "stitch over cuBLASLt, offline": ("offline", "library", "stitch"),
     "stitch over cuBLASLt, server": ("server", "library", "stitch"),
     "Our kernels alone over cuBLASLt, offline": ("offline", "library", "own"),
@@ -25,7 +25,7 @@ _RATIOS: dict[str, tuple[Mode, Side, Side]] = {
 
 
 class GemmReport(Report):
-    shapes: list[Row]
+    shapes: list[GemmRow]
     geometric_means: dict[str, float]
 
 
@@ -34,7 +34,7 @@ def run_gemm_suite(count: int, device_name: str | None, deadline: float, progres
     if device_name == "cpu":
         raise UsageError("The GEMM suite only times, and nothing is timed on a CPU.", "Use --device cuda.")
     ends, device, shapes = time.monotonic() + deadline, resolve_device("cuda"), sample_shapes(count)
-    suite, rows = GemmSuite(planning_target(device), device), list[Row]()
+    suite, rows = GemmSuite(planning_target(device), device), list[GemmRow]()
     lock = GpuLock.of(device, progress.clock)
     with progress.stage("compile"), lock.shared():
         suite.compile(shapes)
@@ -44,7 +44,7 @@ def run_gemm_suite(count: int, device_name: str | None, deadline: float, progres
     return report_of(rows, len(shapes), suite.target.name)
 
 
-def report_of(rows: list[Row], wanted: int, gpu: str) -> GemmReport:
+def report_of(rows: list[GemmRow], wanted: int, gpu: str) -> GemmReport:
     means = {label: geometric_mean(rows, *ratio) for label, ratio in _RATIOS.items()}
     reason = f"Every strategy was right on {len(rows)} of {wanted} shapes, on an {gpu}."
     return GemmReport(

@@ -21,9 +21,9 @@ _WEIGHTS = ((r"(div|rcp|sqrt)\.r[nzmp]\.", 8), (r".*\.(approx|f64)\b", 4))
 
 
 def compile_kernels(file: Path, arch: str, src: Path | None = None) -> list[KernelEvidence]:
-    """Through ptxas, so that what passes here is valid for the GPU. Raises CompileError.
+    """The device functions of a source file, compiled with the headers that `src` carries, if any.
 
-    It uses the headers that `src` carries, if any.
+    It goes through ptxas, so what passes here is valid for the GPU. Raises CompileError.
     """
     recipe = toolchain_for(arch, "gpu", sanitize=False).device
     unit = Unit.of(file, file.parent, recipe.with_headers(header_root(file, src)) if src else recipe)
@@ -37,6 +37,7 @@ def compile_kernels(file: Path, arch: str, src: Path | None = None) -> list[Kern
 
 
 def read_kernels(ptx: str) -> list[KernelEvidence]:
+    """The functions in PTX text, each with its count of instructions."""
     text = re.sub(r"//[^\n]*|/\*.*?\*/", "", ptx, flags=re.S)
     return [_kernel(name, body) for name, body in _FUNCTION.findall(text)]
 
@@ -60,7 +61,7 @@ def _kernel(name: str, body: str) -> KernelEvidence:
 
 
 def working_instructions(kernels: Iterable[KernelEvidence]) -> Counter[str]:
-    """Without those that only name a value."""
+    """The kernels' instructions, less the moves and parameter loads that only name a value."""
     total = sum((Counter(kernel.instructions) for kernel in kernels), Counter[str]())
     return Counter({name: count for name, count in total.items() if not name.startswith(_FREE)})
 

@@ -13,7 +13,7 @@ import torch
 from stitch.errors import UsageError
 from stitch.llm import replies
 from stitch.rubrics.evaluation.jobs import EvaluationOrder
-from stitch.rubrics.evaluation.run import EvaluationSettings
+from stitch.rubrics.evaluation.settings import EvaluationSettings
 from stitch.rubrics.evidence import BaselineTime, Evidence
 from stitch.rubrics.rubric import COMMON_PARTS, Rubric, read_rubric
 from stitch.rubrics.scoring import Score, Scoring
@@ -135,7 +135,7 @@ class Reward:
 
     def _order(self, task: Task, seed: int, **candidate: Any) -> EvaluationOrder:
         formula = self.rubric.reward.formula
-        terms = EvaluationSettings(
+        settings = EvaluationSettings(
             device=self.device,
             seed=seed,
             timeout=self.rubric.timeout,
@@ -145,7 +145,9 @@ class Reward:
             lenient=formula == "naive",
         )
         bare = task.model_copy(update={"prompt": [], "completion": None, "id": ""})
-        return EvaluationOrder(task=bare, terms=terms, against_compile=formula == "stepped", **candidate)
+        return EvaluationOrder(
+            task=bare, settings=settings, against_compile=formula == "stepped", **candidate
+        )
 
     def _scores(self, tasks: list[Task], orders: list[EvaluationOrder | Evidence], seed: int) -> list[Score]:
         """Runs the orders and scores them. An `Evidence` in an order's place is for a reply that cannot run.

@@ -14,7 +14,7 @@ from stitch.kernels.loops.frame import step_formula
 from stitch.kernels.registry import safest, step_source
 from stitch.llm.replies import code_in
 from stitch.planning.planner import with_strategies
-from stitch.rubrics.evaluation.loading import Loaded, load
+from stitch.rubrics.evaluation.loading import LoadedTask, load
 from stitch.rubrics.forward import fallback_body, model_formula, own_body
 from stitch.rubrics.tasks import Task, digest
 from stitch.schedule.plan import Plan, Step
@@ -108,7 +108,7 @@ def _with_prompt(task: Task, prompt: Prompt, **fields: Any) -> Task:
     )
 
 
-def _loaded(task: Task) -> Loaded:
+def _loaded(task: Task) -> LoadedTask:
     return load(task, torch.device("cpu"))
 
 

@@ -6,7 +6,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from stitch.bench import gemm, gemm_report
-from stitch.bench.gemm import GemmSuite, Shape, sample_shapes
+from stitch.bench.gemm import GemmShape, GemmSuite, sample_shapes
 from stitch.bench.gemm_report import report_of, show_gemm
 from stitch.cli import app
 from stitch.errors import HarnessError
@@ -45,7 +45,7 @@ def test_every_strategy_is_checked_and_the_fastest_of_each_side_is_reported(monk
         """The later a strategy comes, the faster. The library's come last, and then its plain call."""
         return made_up.setdefault(call, 100.0 - len(made_up))
 
-    shapes = [Shape(64, 128, 64), Shape(256, 64, 128)]
+    shapes = [GemmShape(64, 128, 64), GemmShape(256, 64, 128)]
     suite = GemmSuite(Target(), torch.device("cpu"), clock, suggestions=2)
     suite.compile(shapes)
     report = report_of([suite.measure(shape) for shape in shapes], 3, "H100")

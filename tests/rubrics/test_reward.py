@@ -13,7 +13,7 @@ import stitch
 from stitch.cli import app
 from stitch.rubrics.evaluation import jobs
 from stitch.rubrics.evaluation.loading import load
-from stitch.rubrics.evaluation.run import EvaluationSettings
+from stitch.rubrics.evaluation.settings import EvaluationSettings
 from stitch.rubrics.rubric import read_rubric
 from stitch.rubrics.tasks import Task
 from stitch.workers.executors import JobLost
@@ -189,11 +189,11 @@ def test_every_hack_in_the_corpus_scores_zero(name, reward):
 @pytest.mark.slow
 def test_the_timing_path_runs_through_the_shim():
     """The reward never times on a CPU. This only shows that the code which a GPU needs holds together."""
-    terms = EvaluationSettings(device="cpu", seed=1, timeout=60, timed=True, sanitize=False)
-    order = jobs.EvaluationOrder(task=FUNCTION, terms=terms, code=RIGHT).model_dump(mode="json")
+    settings = EvaluationSettings(device="cpu", seed=1, timeout=60, timed=True, sanitize=False)
+    order = jobs.EvaluationOrder(task=FUNCTION, settings=settings, code=RIGHT).model_dump(mode="json")
     assert jobs.examine(order)["us"] > 0 and jobs.measure_baseline(order)["eager_us"] > 0
     module = jobs.EvaluationOrder(
-        task=FORWARD, terms=terms, code='return kernel("tanhf(x * 1.1f) + y", x, y)'
+        task=FORWARD, settings=settings, code='return kernel("tanhf(x * 1.1f) + y", x, y)'
     )
     checks = {
         check["id"]: check["status"] for check in jobs.examine(module.model_dump(mode="json"))["checks"]

@@ -13,9 +13,9 @@ from stitch.baselines.pytorch import COMPILED, Baselines
 from stitch.errors import HarnessError, StitchError
 from stitch.ir.precision import using_precision
 from stitch.rubrics import ptx
-from stitch.rubrics.evaluation.loading import Loaded, load
+from stitch.rubrics.evaluation.loading import LoadedTask, load
 from stitch.rubrics.evaluation.modules import examine_module
-from stitch.rubrics.evaluation.run import EvaluationSettings, gpu_name
+from stitch.rubrics.evaluation.settings import EvaluationSettings, gpu_name
 from stitch.rubrics.evaluation.steps import examine_step, kernels_of, shared_session
 from stitch.rubrics.evidence import BaselineTime, Evidence
 from stitch.rubrics.forward import module_around
@@ -28,16 +28,17 @@ from stitch.workers.gpu_lock import GpuLock
 
 
 class EvaluationOrder(StrictModel):
-    """A ModelNew that is a `file` runs where it is, beside what it imports."""
+    """A job's input: a task, and a candidate as `code` or as a `file`, which runs beside what it imports."""
 
     task: Task
-    terms: EvaluationSettings
+    settings: EvaluationSettings
     code: str | None = None
     file: Path | None = None
     against_compile: bool = False
 
 
 def examine(payload: dict[str, Any]) -> dict[str, Any]:
+    """The job that gathers one candidate's `Evidence`."""
     order = EvaluationOrder.model_validate(payload)
     try:
         evidence = _examine(_loaded(order), order)
@@ -47,44 +48,46 @@ def examine(payload: dict[str, Any]) -> dict[str, Any]:
 
 
 def measure_baseline(payload: dict[str, Any]) -> dict[str, Any]:
+    """The job that gives a group's `BaselineTime`."""
     order = EvaluationOrder.model_validate(payload)
     loaded = _loaded(order)
-    if order.terms.timed:
+    if order.settings.timed:
         return _time_pytorch(loaded, order.against_compile).model_dump(mode="json")
     source = loaded.framed(loaded.formula.body)
     return BaselineTime(cost=ptx.cost(kernels_of(source, loaded.step, loaded.plan.target.arch))).model_dump()
 
 
 def warm_up(payload: dict[str, Any]) -> None:
+    """The job that loads what later tasks like this one need."""
     order = EvaluationOrder.model_validate(payload)
     loaded = _loaded(order)
     if order.task.form == "function":
-        shared_session(loaded.device, order.terms)
+        shared_session(loaded.device, order.settings)
     _ = loaded.reference  # The first capture imports most of PyTorch's compiler.
 
 
-def _loaded(order: EvaluationOrder) -> Loaded:
-    device = resolve_device(order.terms.device)
+def _loaded(order: EvaluationOrder) -> LoadedTask:
+    device = resolve_device(order.settings.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return load(order.task, device)
 
 
-def _examine(loaded: Loaded, order: EvaluationOrder) -> Evidence:
+def _examine(loaded: LoadedTask, order: EvaluationOrder) -> Evidence:
     if order.task.is_step:
-        return examine_step(loaded, order.code, order.terms)
+        return examine_step(loaded, order.code, order.settings)
     if order.file:
-        return examine_module(loaded, order.file, order.terms)
+        return examine_module(loaded, order.file, order.settings)
     code = order.code or ""
     if order.task.form == "forward":
         code = module_around(loaded.formula, code, loaded.device)
     with tempfile.TemporaryDirectory(prefix="stitch-reward-") as folder:
         file = Path(folder, "model_new.py")
         file.write_text(code, encoding="utf-8", errors="replace")
-        return examine_module(loaded, file, order.terms)
+        return examine_module(loaded, file, order.settings)
 
 
-def _time_pytorch(loaded: Loaded, against_compile: bool) -> BaselineTime:
+def _time_pytorch(loaded: LoadedTask, against_compile: bool) -> BaselineTime:
     program, graph, device = loaded.reference.program, loaded.reference.graph, loaded.device
     assert program is not None
     model = copy.deepcopy(program.model) if graph.mutations else program.model

@@ -32,11 +32,13 @@ KEPT_TASKS = 2
 # Every prompt for a whole file had this while builds were of format 1. Its replies need those headers.
 _FORMAT_1_PROMPT = "`stitch::launch_early`"
 
-_kept: OrderedDict[tuple[str, torch.device], "Loaded"] = OrderedDict()
+_kept: OrderedDict[tuple[str, torch.device], "LoadedTask"] = OrderedDict()
 
 
 @dataclass
-class Loaded:
+class LoadedTask:
+    """A task with its reference and its plan, each made at first use."""
+
     task: Task
     device: torch.device
 
@@ -101,12 +103,12 @@ class Loaded:
         return files if text is None else files | {step_file(self.step.source): text}
 
 
-def load(task: Task, device: torch.device) -> Loaded:
-    """A task that points at files is read again each time, as they may have changed."""
+def load(task: Task, device: torch.device) -> LoadedTask:
+    """The loaded task, from a small cache. One that points at files is read again: they may change."""
     if task.path or task.build:
-        return Loaded(task, device)
+        return LoadedTask(task, device)
     key = (task.problem, device)
-    _kept[key] = _kept.pop(key) if key in _kept else Loaded(task, device)
+    _kept[key] = _kept.pop(key) if key in _kept else LoadedTask(task, device)
     while len(_kept) > KEPT_TASKS:
         _kept.popitem(last=False)
     return _kept[key]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from stitch.rubrics.evaluation.loading import Loaded
-from stitch.rubrics.evaluation.run import EvaluationSettings, gpu_name
+from stitch.rubrics.evaluation.loading import LoadedTask
+from stitch.rubrics.evaluation.settings import EvaluationSettings, gpu_name
 from stitch.rubrics.evidence import Evidence
 from stitch.verify import guards
 from stitch.verify.candidates import ModuleCandidate, describe_module, screen_module
@@ -18,34 +18,38 @@ from stitch.verify.reference import Reference
 from stitch.verify.results import verdict_of
 from stitch.verify.worker.watch import Watch
 
-# A product counts as this many other operators.
-PRODUCT_WEIGHT = 8
+# A matmul, convolution, attention or RNN counts as this many other operators.
+MATMUL_WEIGHT = 8
 
-_PRODUCT = re.compile(r"mm|mv$|dot|conv|attention|rnn|lstm|gru")
+_MATMUL_LIKE = re.compile(r"mm|mv$|dot|conv|attention|rnn|lstm|gru")
 _DOES_NOT_BUILD = re.compile(r"SyntaxError|CalledProcessError|Error building extension|CompilationError")
 
 
-def examine_module(loaded: Loaded, path: Path, terms: EvaluationSettings) -> Evidence:
-    """PyTorch is forbidden at first. Only a candidate that seems to leave it a part gets a second run."""
+def examine_module(loaded: LoadedTask, path: Path, settings: EvaluationSettings) -> Evidence:
+    """The evidence on the ModelNew in the file at `path`.
+
+    PyTorch is forbidden at first. Only a candidate that seems to leave it a part gets a second run.
+    """
     can_run_kernels = loaded.task.form != "module" or loaded.device.type == "cuda"
     if decided := screen_module(path, can_run_kernels):
         return Evidence.of_checks([decided])
-    if terms.lenient:
-        return _run(loaded, path, terms, allow_fallback=True)
-    strict = _run(loaded, path, terms, allow_fallback=False)
+    if settings.lenient:
+        return _run(loaded, path, settings, allow_fallback=True)
+    strict = _run(loaded, path, settings, allow_fallback=False)
     if not strict.fallback or strict.own_share <= 0:
         return strict
-    partial = _run(loaded, path, terms, allow_fallback=True)
+    lenient = _run(loaded, path, settings, allow_fallback=True)
     # The second run sees only what is done in the open, so anything missing from it was hidden.
-    is_open = bool(partial.fallback) and _weight(partial.fallback) >= _weight(strict.fallback)
-    return partial if is_open or partial.outcome != "right" else strict
+    is_open = bool(lenient.fallback) and _weight(lenient.fallback) >= _weight(strict.fallback)
+    return lenient if is_open or lenient.outcome != "right" else strict
 
 
-def _run(loaded: Loaded, path: Path, terms: EvaluationSettings, allow_fallback: bool) -> Evidence:
+def _run(loaded: LoadedTask, path: Path, settings: EvaluationSettings, allow_fallback: bool) -> Evidence:
+    """Verifies the module once, and sanitizes and times it if it is right."""
     device, us = loaded.device, None
     spec, reference = describe_module(path, loaded.reference, allow_fallback)
     candidate = ModuleCandidate(spec)
-    with terms.judge(reference, device) as judge:
+    with settings.judge(reference, device) as judge:
         checks = judge.load(candidate)
         if verdict_of(checks) == "pass":
             checks += judge.verify(candidate).checks
@@ -54,9 +58,9 @@ def _run(loaded: Loaded, path: Path, terms: EvaluationSettings, allow_fallback: 
         own_share = _own_share(reference, device, fallback)
         if verdict_of(checks) == "pass" and own_share <= 0:
             checks.append(guards.failed("own-work", "PyTorch computes as much as the whole model"))
-        if verdict_of(checks) == "pass" and terms.sanitize and device.type == "cuda":
+        if verdict_of(checks) == "pass" and settings.sanitize and device.type == "cuda":
             checks.append(judge.sanitize(candidate, judge.start_sanitizers())())
-        if verdict_of(checks) == "pass" and terms.timed:
+        if verdict_of(checks) == "pass" and settings.timed:
             us, timing_checks = judge.time_briefly(candidate, audit=True)
             checks += timing_checks
     return Evidence.of_checks(
@@ -85,4 +89,5 @@ def _own_share(reference: Reference, device: torch.device, fallback: Mapping[str
 
 
 def _weight(counts: Mapping[str, int]) -> int:
-    return sum(count * (PRODUCT_WEIGHT if _PRODUCT.search(name) else 1) for name, count in counts.items())
+    """The work that operators stand for, given how often each ran."""
+    return sum(count * (MATMUL_WEIGHT if _MATMUL_LIKE.search(name) else 1) for name, count in counts.items())

@@ -11,8 +11,8 @@ import torch
 from stitch.ir import ops
 from stitch.ir.types import DType
 from stitch.planning.sources import generated_files, step_file, write_files
-from stitch.rubrics.evaluation.loading import Loaded
-from stitch.rubrics.evaluation.run import EvaluationSettings, gpu_name
+from stitch.rubrics.evaluation.loading import LoadedTask
+from stitch.rubrics.evaluation.settings import EvaluationSettings, gpu_name
 from stitch.rubrics.evidence import Evidence, KernelEvidence, StepCode
 from stitch.rubrics.ptx import compile_kernels
 from stitch.schedule.plan import Plan, Step
@@ -27,14 +27,14 @@ from stitch.verify.verifier import Judge
 
 # CUDA's own versions of these reduce their argument in float64 and in local memory.
 _TRIGONOMETRY = ("sin", "cos", "tan")
-# Below this many operations for each byte, memory bounds a product and tensor cores cannot help.
+# Below this arithmetic intensity, in FLOPs a byte, a step is memory-bound and tensor cores cannot help.
 _TENSOR_CORE_INTENSITY = 16
 
 _shared: dict[tuple[torch.device, int | None], Session] = {}
 
 
-def examine_step(loaded: Loaded, code: str | None, terms: EvaluationSettings) -> Evidence:
-    """Without `code`, the task is a build, and all its steps are judged as they are."""
+def examine_step(loaded: LoadedTask, code: str | None, settings: EvaluationSettings) -> Evidence:
+    """The evidence on `code` as the task's step. Without it, a build's steps are judged as they are."""
     plan, is_function = loaded.plan, loaded.task.form == "function"
     if is_function and code is not None:
         code = loaded.framed(code)
@@ -45,13 +45,13 @@ def examine_step(loaded: Loaded, code: str | None, terms: EvaluationSettings) ->
         if verdict_of(checks) == "fail":
             return Evidence.of_checks(checks)
         try:
-            return _compile_and_run(loaded, src, generated_files(files), checks, terms)
+            return _compile_and_run(loaded, src, generated_files(files), checks, settings)
         except CompileError as error:
             return Evidence.of_checks([*checks, guards.failed("compile", error.cause[:1000])])
 
 
 def kernels_of(text: str, step: Step, arch: str, src: Path | None = None) -> list[KernelEvidence]:
-    """Those of `text`, were it the step's file in `src`."""
+    """The device functions that `text` compiles to, were it the step's file in `src`."""
     with tempfile.TemporaryDirectory(prefix="stitch-reward-") as folder:
         file = Path(folder, f"{step.source}.cu")
         file.write_text(text, encoding="utf-8")
@@ -59,12 +59,18 @@ def kernels_of(text: str, step: Step, arch: str, src: Path | None = None) -> lis
 
 
 def _compile_and_run(
-    loaded: Loaded, src: Path, generated: frozenset[str], checks: list[Check], terms: EvaluationSettings
+    loaded: LoadedTask,
+    src: Path,
+    generated: frozenset[str],
+    checks: list[Check],
+    settings: EvaluationSettings,
 ) -> Evidence:
     plan, device, reference = loaded.plan, loaded.device, loaded.reference
     arch, is_function = plan.target.arch, loaded.task.form == "function"
     # A file brings host code, so it gets a worker of its own. A device function's frame is ours.
-    with terms.judge(reference, device, shared_session(device, terms) if is_function else None) as judge:
+    with settings.judge(
+        reference, device, shared_session(device, settings) if is_function else None
+    ) as judge:
         library = compile_library(
             src, None, arch, "gpu" if device.type == "cuda" else "host", generated=generated
         )
@@ -80,10 +86,10 @@ def _compile_and_run(
         # nvcc is the slowest tool here, so on a CPU only code that is right reaches it.
         judged = [loaded.step] if loaded.task.step else list(plan.by_source.values())
         steps = [_step_code(loaded, step, src, library) for step in judged]
-        if terms.sanitize and not is_function:
+        if settings.sanitize and not is_function:
             checks.append(_sanitize(judge, candidate, src))
         us = None
-        if terms.timed and verdict_of(checks) == "pass" and reference.program:
+        if settings.timed and verdict_of(checks) == "pass" and reference.program:
             us, timing_checks = judge.time_briefly(candidate, audit=not is_function)
             checks += timing_checks
     return Evidence.of_checks(
@@ -91,10 +97,11 @@ def _compile_and_run(
     )
 
 
-def shared_session(device: torch.device, terms: EvaluationSettings) -> Session:
-    key = (device, terms.memory_bytes)
+def shared_session(device: torch.device, settings: EvaluationSettings) -> Session:
+    """The worker that device functions share. It lasts as long as this process."""
+    key = (device, settings.memory_bytes)
     if key not in _shared:
-        workers = terms.workers(device)
+        workers = settings.workers(device)
         _shared[key] = Session(workers, device)
         atexit.register(workers.close)
         atexit.register(_shared[key].close)
@@ -110,7 +117,7 @@ def _sanitize(judge: Judge, candidate: Candidate, src: Path) -> Check:
         return judge.sanitize(candidate, sanitizers, src)()
 
 
-def _step_code(loaded: Loaded, step: Step, src: Path, library: Library) -> StepCode:
+def _step_code(loaded: LoadedTask, step: Step, src: Path, library: Library) -> StepCode:
     plan, current = loaded.plan, loaded.task.current
     nodes = [plan.graph[name] for name in (*step.reads, *step.nodes)]
     has_trigonometry = any(getattr(node.op, "function", "") in _TRIGONOMETRY for node in nodes)
@@ -129,6 +136,7 @@ def _step_code(loaded: Loaded, step: Step, src: Path, library: Library) -> StepC
 
 
 def _cuda_core_us(plan: Plan, step: Step) -> float:
+    """The least time of a step's FLOPs on CUDA cores, or 0 if tensor cores are of no use to it."""
     heavy_op = plan.heavy_op(step)
     if heavy_op is None or not isinstance(heavy_op.op, ops.Matmul | ops.Attention | ops.Convolution):
         return 0.0
