@@ -40,8 +40,8 @@ def compile(
     """Builds `model` for the device of its tensors, in the mode that it is in. Raises unless it verifies.
 
     `args` and `kwargs` are an example call, and `dynamic_shapes` is as for `torch.export`. `build_options`
-    are `arch`, `budget`, `profile`, `timing`, `peers`, `max_autotune`, `cache`, `resume`, `allow_fallback`
-    and `disable_passes`, as on the command line.
+    are `arch`, `budget`, `profile`, `timing`, `peers`, `max_autotune`, `frozen_peers`, `cache`, `resume`,
+    `allow_fallback` and `disable_passes`, as on the command line.
     """
     if not isinstance(args, Tensor | tuple | list):
         raise UsageError(f"args is a {type(args).__name__}.", "Pass the positional arguments as a tuple.")

@@ -1,6 +1,6 @@
-"""Reaches the peers: in a process of their own for a program file, and in this one for a live module."""
+"""Reaches the baselines: in a process of their own for a program file, and in this one for a live module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -18,8 +18,8 @@ from stitch.timing.results import ReferenceKernel
 from stitch.workers.process import Process
 from stitch.workers.rpc import Worker, WorkerFailure
 
-PEER_SECONDS = 3600
-# Rough counts for the judge, its worker and the four peers together.
+TIMEOUT_SECONDS = 3600
+# Rough counts for the Verifier, its worker and the baselines together.
 _COPIES_OF_LARGEST, _COPIES_OF_WEIGHTS = 24, 4
 _USABLE_SHARE = 0.75
 
@@ -39,12 +39,15 @@ def _has_room(graph: Graph, device: torch.device) -> bool:
 
 
 class BaselineClient:
-    """Not a thread: while `torch.compile` traces, it patches `nn.Module` for the whole process."""
+    """A proxy for a program's `Baselines`. `spawn` gives the process that they compile and run in.
+
+    A thread would not do: while `torch.compile` traces, it patches `nn.Module` for the whole process.
+    """
 
     def __init__(
         self, program: Program, graph: Graph, device: torch.device, spawn: Callable[[], Process]
     ) -> None:
-        # Then they take too much of the GPU's memory to be kept beside the judge's references.
+        # Then they take too much of the GPU's memory to be kept beside the Verifier's references.
         self.are_huge = chunked.has_huge(graph, graph.example_sizes) and not _has_room(graph, device)
         self._spawn = spawn
         self._program = program
@@ -59,25 +62,26 @@ class BaselineClient:
         return Baselines(self._program, self._graph.precision, bool(self._graph.mutations), self._device)
 
     def eager_kernels(self) -> list[ReferenceKernel]:
-        """In this process, so that it need not wait for `torch.compile`."""
+        """Eager's kernels, profiled in this process so that it need not wait for `torch.compile`."""
         kernels = self.local.eager_kernels()
         if self._program.path is not None or self.are_huge:
             del self.local
         return kernels
 
-    def start(self, lock_file: Path | None = None, max_autotune: bool = False) -> None:
+    def start(self, lock_file: Path | None = None, extras: Sequence[str] = ()) -> None:
+        """Starts compiling in the background, under the GPU lock at `lock_file`, unless it has started."""
         program = self._program
         if self._worker is None and program.path is not None:
             self._worker = Worker(self._spawn(), self._device)
             self._worker.post(
                 "load",
-                PEER_SECONDS,
+                TIMEOUT_SECONDS,
                 path=str(program.path.absolute()),
                 options=program.options.model_dump_json(),
                 precision=asdict(self._graph.precision),
                 device=str(self._device),
                 lock_file=str(lock_file) if lock_file else None,
-                max_autotune=max_autotune,
+                extras=list(extras),
             )
             self.is_compiling = True
 
@@ -86,7 +90,7 @@ class BaselineClient:
         if self.is_compiling and self._worker is not None:
             self.is_compiling = False
             try:
-                self._worker.collect(PEER_SECONDS)
+                self._worker.collect(TIMEOUT_SECONDS)
             except WorkerFailure as failure:
                 self._failure = failure
 
@@ -98,7 +102,7 @@ class BaselineClient:
             return getattr(self.local, method)(**arguments)
         if self._failure is None:
             try:
-                return self._worker.call(method, PEER_SECONDS, **arguments)
+                return self._worker.call(method, TIMEOUT_SECONDS, **arguments)
             except WorkerFailure as failure:
                 self._failure = failure
         output = self._failure.output[-1500:]
@@ -108,7 +112,7 @@ class BaselineClient:
         )
 
     def close(self) -> None:
-        """The next question prepares them afresh."""
+        """Ends the process and frees the baselines. The next `ask` prepares them afresh."""
         vars(self).pop("local", None)
         worker, self._worker, self.is_compiling = self._worker, None, False
         if worker is not None:

@@ -1,21 +1,23 @@
-"""What a candidate has to beat: eager and `torch.compile`, each with and without a CUDA graph.
+"""What a candidate has to beat: eager and `torch.compile` in its modes, each with and without a CUDA graph.
 
-As a worker's main module, this serves the peers of a program file, so that they compile in the background.
+As a worker's main module, this serves the baselines of a program file, so they compile in the background.
 """
 
 import copy
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from stitch.baselines import frozen
 from stitch.baselines.locking import sharing_unless_compiling
+from stitch.baselines.names import AUTOTUNED, CHANNELS_LAST, COMPILED, EAGER, FROZEN, in_graph
 from stitch.errors import tells_of_no_memory
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.ir.graph import Precision
@@ -27,50 +29,65 @@ from stitch.workers.channel import Channel
 from stitch.workers.gpu_lock import GpuLock
 from stitch.workers.rpc import serve
 
-Call = Callable[[], object]
+BoundCall = Callable[[], object]
+Returned = TypeVar("Returned")
 
-EAGER, COMPILED, AUTOTUNED = "eager", "torch.compile", "max-autotune"
-_MODES = {COMPILED: None, AUTOTUNED: "max-autotune-no-cudagraphs"}
+_COMPILE_ARGUMENTS: dict[str, dict[str, Any]] = {
+    COMPILED: {},
+    AUTOTUNED: {"mode": "max-autotune-no-cudagraphs"},
+    FROZEN: {"options": frozen.OPTIONS},
+    CHANNELS_LAST: {"options": frozen.OPTIONS},
+}
+_FROZEN = {name for plain in (FROZEN, CHANNELS_LAST) for name in (plain, in_graph(plain))}
 
 
 class Baselines:
-    """Peers run on the example inputs, at their static shape. A `stateful` model is copied first."""
+    """One program's baselines, by name. They run on copies of the example inputs, at their static shape.
+
+    A `stateful` model is copied too. `extras` are `AUTOTUNED` and `FROZEN`, or some of them.
+    """
 
     def __init__(self, program: Program, precision: Precision, stateful: bool, device: torch.device) -> None:
         self._model = copy.deepcopy(program.model) if stateful else program.model
         self._args, self._kwargs = pytree.tree_map_only(Tensor, torch.clone, (program.args, program.kwargs))
         self._precision = precision
         self._device = device
-        self._calls: dict[str, Call] = {}
+        self._calls: dict[str, BoundCall] = {}
         self._failures: dict[str, str] = {}
+        self._copies: list[nn.Module] = []
         self._read_by_graphs: list[Tensor] = []
 
-    def prepare(self, max_autotune: bool) -> dict[str, Any]:
-        """The names of the peers that are ready, and why each other one is not."""
-        for name in _plain(max_autotune):
-            self._add(name, partial(self._call, name))
+    def warm(self, extras: Sequence[str] = ()) -> None:
+        """Compiles the baselines. It captures no graph, which would hold its memory until it is timed."""
+        for name in self._names(extras):
+            self._add(name, partial(self._first_call, name))
+        # Others may have given memory back by the next try.
+        self._failures = {name: why for name, why in self._failures.items() if not tells_of_no_memory(why)}
+
+    def prepare(self, extras: Sequence[str] = ()) -> dict[str, Any]:
+        """Captures the graphs. Gives the names of the baselines that are `ready`, and why others `failed`.
+
+        cuDNN benchmarks its algorithms for the frozen baselines here, so the GPU should be idle.
+        """
+        for name in self._names(extras):
+            self._add(name, partial(self._first_call, name))
             if name in self._calls:
-                self._add(_in_graph(name), partial(self._capture, self._calls[name]))
+                self._add(in_graph(name), partial(self._run_as, name, partial(self._capture, name)))
             else:
-                self._failures[_in_graph(name)] = self._failures[name]
-        asked = [variant for name in _plain(max_autotune) for variant in (name, _in_graph(name))]
+                self._failures[in_graph(name)] = self._failures[name]
+        asked = [variant for name in self._names(extras) for variant in (name, in_graph(name))]
         return {
             "ready": [name for name in asked if name in self._calls],
             "failed": {name: self._failures[name] for name in asked if name in self._failures},
         }
 
-    def warm(self, max_autotune: bool) -> None:
-        """Compiles, but captures no graph, which would hold its memory until it is timed."""
-        for name in _plain(max_autotune):
-            self._add(name, partial(self._call, name))
-        self._failures = {name: why for name, why in self._failures.items() if not tells_of_no_memory(why)}
-
     def time_round(self, name: str, calls: int) -> float:
-        with self._settings():
-            return time_calls(self._calls[name], calls, self._device)[0]
+        """The microseconds a call of one baseline, over so many back-to-back calls."""
+        return self._run_as(name, lambda: time_calls(self._calls[name], calls, self._device)[0])
 
     def eager_peak_bytes(self) -> int:
-        held = [*self._model_tensors(), *pytree.tree_leaves((self._args, self._kwargs))]
+        """Eager's peak GPU memory in one call, with its weights and inputs."""
+        held = [*_tensors_of(self._model), *pytree.tree_leaves((self._args, self._kwargs))]
         storages = [x.untyped_storage() for x in held if isinstance(x, Tensor) and x.is_cuda]
         gc.collect()
         with self._settings(), torch.cuda.device(self._device):
@@ -81,7 +98,7 @@ class Baselines:
         return during + sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     def eager_kernels(self) -> list[ReferenceKernel]:
-        """The slowest first."""
+        """The kernels of one eager call, the slowest first."""
         call = self._bind(self._model)
         with self._settings():
             call()
@@ -97,61 +114,97 @@ class Baselines:
                 kernel.us += event.time_range.elapsed_us()
         return sorted(kernels.values(), key=lambda kernel: -kernel.us)
 
-    def _add(self, name: str, make: Callable[[], Call]) -> None:
+    def _names(self, extras: Sequence[str]) -> list[str]:
+        """The baselines to run, without those in a graph.
+
+        Channels-last is slower for some models and breaks others' views, so it is beside plain freezing.
+        """
+        names = [EAGER, COMPILED, *extras]
+        return [*names, CHANNELS_LAST] if FROZEN in extras and frozen.has_convolutions(self._model) else names
+
+    def _add(self, name: str, make: Callable[[], BoundCall]) -> None:
+        """Makes a baseline once, or records why it cannot be made."""
         if name in self._calls or name in self._failures:
             return
-        with self._settings():
-            try:
-                self._calls[name] = make()
-            except Exception as error:
-                self._failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        try:
+            self._calls[name] = make()
+        except Exception as error:
+            self._failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
-    def _call(self, name: str) -> Call:
-        call = self._bind(self._model) if name == EAGER else self._compile(_MODES[name])
-        call()
-        synchronize(self._device)
+    def _first_call(self, name: str) -> BoundCall:
+        with self._settings(name):
+            call = self._bind(self._model) if name == EAGER else self._compile(name)
+            call()
+            synchronize(self._device)
         return call
 
-    def _compile(self, mode: str | None) -> Call:
-        # Nothing of an earlier peer's stays cached while this one compiles.
+    def _compile(self, name: str) -> BoundCall:
+        # Nothing of an earlier baseline's stays cached while this one compiles.
         torch.cuda.empty_cache()
-        call = self._bind(torch.compile(self._model, mode=mode, dynamic=False))
+        model = self._model
+        if name == CHANNELS_LAST:
+            model = frozen.with_channels_last(model)
+        call = self._bind(torch.compile(model, dynamic=False, **_COMPILE_ARGUMENTS[name]))
         # Past its limit, which earlier models in this process count towards, Dynamo quietly runs eager.
         with torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=4096):
             call()
+            if name in _FROZEN:
+                # A tensor that the model rebinds is a new constant each time: that would time the compiler.
+                call()
+                with torch._dynamo.config.patch(error_on_recompile=True):
+                    call()
+        if model is not self._model:
+            self._copies.append(model)
         return call
 
-    def _capture(self, call: Call) -> Call:
+    def _capture(self, name: str) -> BoundCall:
+        call = self._calls[name]
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self._device)
         # The outer context restores the current stream, which a failed capture does not.
         with torch.cuda.stream(stream):
             for _ in range(2):
                 call()
             # A model that rebinds an attribute would otherwise free memory that the graph reads.
-            self._read_by_graphs += self._model_tensors()
+            self._read_by_graphs += [x for model in (self._model, *self._copies) for x in _tensors_of(model)]
             with torch.cuda.graph(graph, stream=stream):
                 call()
         synchronize(self._device)
         return graph.replay
 
-    def _bind(self, model: Callable[..., object]) -> Call:
+    def _bind(self, model: Callable[..., object]) -> BoundCall:
         args, kwargs = self._args, self._kwargs
         return lambda: model(*args, **kwargs)
 
-    def _model_tensors(self) -> list[Tensor]:
-        attributes = (value for module in self._model.modules() for value in vars(module).values())
-        plain = [value for value in attributes if isinstance(value, Tensor)]
-        return [*self._model.parameters(), *self._model.buffers(), *plain]
+    def _run_as(self, name: str, work: Callable[[], Returned]) -> Returned:
+        """Does `work` under the settings of baseline `name`, and in its thread."""
+
+        def with_settings() -> Returned:
+            with self._settings(name):
+                return work()
+
+        return self._benchmarking.run(with_settings) if name in _FROZEN else with_settings()
+
+    @cached_property
+    def _benchmarking(self) -> frozen.CudnnBenchmarkThread:
+        return frozen.CudnnBenchmarkThread(self._device)
 
     @contextmanager
-    def _settings(self) -> Iterator[None]:
-        with torch.no_grad(), using_precision(self._precision):
+    def _settings(self, name: str = EAGER) -> Iterator[None]:
+        freezing = frozen.freezing() if name in _FROZEN else nullcontext()
+        with torch.no_grad(), using_precision(self._precision), freezing:
             yield
 
 
+def _tensors_of(model: nn.Module) -> list[Tensor]:
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    return [*model.parameters(), *model.buffers(), *(x for x in attributes if isinstance(x, Tensor))]
+
+
 class BaselineService:
+    """The worker's side of `BaselineClient`. After `load`, it has the methods of `Baselines`."""
+
     def __init__(self, channel: Channel) -> None:
-        self._peers: Baselines
+        self._baselines: Baselines
 
     def load(
         self,
@@ -160,7 +213,7 @@ class BaselineService:
         precision: dict[str, bool],
         device: str,
         lock_file: str | None,
-        max_autotune: bool,
+        extras: list[str],
     ) -> None:
         place = torch.device(device)
         if place.type == "cuda":
@@ -168,24 +221,16 @@ class BaselineService:
         lock = GpuLock(Path(lock_file) if lock_file else None)
         with sharing_unless_compiling(lock):
             program = load_program(Path(path), ProgramOptions.model_validate_json(options))
-            self._peers = Baselines(program, Precision(**precision), False, place)
-            self._warm(lock, max_autotune)
+            self._baselines = Baselines(program, Precision(**precision), False, place)
+            self._warm(lock, extras)
             torch.cuda.empty_cache()
 
-    def _warm(self, lock: GpuLock, max_autotune: bool) -> None:
+    def _warm(self, lock: GpuLock, extras: list[str]) -> None:
         """Compiles in the background. max-autotune times its kernels, so it waits until the build is idle."""
-        self._peers.warm(max_autotune=False)
+        self._baselines.warm([name for name in extras if name != AUTOTUNED])
 
     def __getattr__(self, method: str) -> Any:
-        return getattr(self._peers, method)
-
-
-def _plain(max_autotune: bool) -> list[str]:
-    return [EAGER, COMPILED, *([AUTOTUNED] if max_autotune else [])]
-
-
-def _in_graph(name: str) -> str:
-    return f"{name} + CUDA graph"
+        return getattr(self._baselines, method)
 
 
 def main(service: type[BaselineService]) -> None:

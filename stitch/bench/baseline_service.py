@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+from stitch.baselines.names import AUTOTUNED
 from stitch.baselines.pytorch import BaselineService, main
 from stitch.workers.gpu_lock import GpuLock, LockMode
 
@@ -29,13 +30,13 @@ def locking_benchmarks(lock: GpuLock, mode: LockMode) -> Iterator[None]:
 
 
 class SuiteBaselineService(BaselineService):
-    def _warm(self, lock: GpuLock, max_autotune: bool) -> None:
+    def _warm(self, lock: GpuLock, extras: list[str]) -> None:
         with locking_benchmarks(lock, "shared"):
-            self._peers.warm(max_autotune=False)
-        if max_autotune:
+            super()._warm(lock, extras)
+        if AUTOTUNED in extras:
             # It chooses kernels by their times, so its benchmarks must not meet anyone else's work.
             with locking_benchmarks(lock, "exclusive"):
-                self._peers.warm(max_autotune=True)
+                self._baselines.warm(extras)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from stitch.baselines.pytorch import COMPILED
+from stitch.baselines.names import COMPILED
 from stitch.errors import HarnessError, UsageError, shortened
 from stitch.progress import WAITING
 from stitch.report.model import Report

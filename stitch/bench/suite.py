@@ -159,7 +159,7 @@ def _conditions(device: torch.device, target: Target, build: BuildOptions) -> st
     if device.type != "cuda":
         parts = ["the CPU", target.arch]
     elif build.timing:
-        parts = [target.name, f"budget {build.budget:g} s", *(["max-autotune"] if build.max_autotune else [])]
+        parts = [target.name, f"budget {build.budget:g} s", *build.extra_peers]
         parts += [] if build.peers else ["no peers"]
     else:
         parts = [target.name, "not timed"]

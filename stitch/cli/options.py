@@ -58,6 +58,9 @@ Timing = Annotated[bool, typer.Option(help="On a GPU, tune and time. Without, on
 Peers = Annotated[
     bool, typer.Option(help="Time beside eager and torch.compile. Without, tune and time the build alone.")
 ]
+FrozenPeers = Annotated[
+    bool, typer.Option(help="Add torch.compile with Inductor's freezing and cudnn.benchmark to the peers.")
+]
 MaxAutotune = Annotated[
     bool, typer.Option("--max-autotune", help="Add torch.compile's max-autotune mode to the peers.")
 ]

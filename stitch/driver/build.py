@@ -212,7 +212,7 @@ class BuildJob:
 
     def _warm_peers(self) -> None:
         if self.timed:
-            self.judge.warm_peers(max_autotune=self.options.max_autotune)
+            self.judge.warm_peers(self.options.extra_peers)
 
     def _run_loop(self, start: BuildState) -> BuildState:
         # LangGraph and the OpenAI client take seconds to import, which builds without them can spare.
@@ -258,10 +258,10 @@ class BuildJob:
         try:
             if self.options.peers:
                 with self.progress.stage("wait", "torch.compile is preparing the peer"):
-                    self.judge.settle(max_autotune=self.options.max_autotune)
+                    self.judge.settle(self.options.extra_peers)
             with self.progress.stage("time against the peers" if self.options.peers else "time"):
                 pace = QUICK if self.options.quick else FULL
-                timing = self.judge.time_against_peers(candidate, self.options.max_autotune, pace)
+                timing = self.judge.time_against_peers(candidate, self.options.extra_peers, pace)
             if verdict_of(timing.checks) != "inconclusive":
                 return timing
             why = next(str(check) for check in timing.checks if check.status == "inconclusive")

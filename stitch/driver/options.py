@@ -3,6 +3,7 @@
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from stitch.agents.llm.config import LlmConfig
+from stitch.baselines.names import AUTOTUNED, FROZEN
 from stitch.errors import UsageError
 from stitch.suggestions import suggestion
 
@@ -28,6 +29,7 @@ class BuildOptions(BaseModel):
     timing: bool = True
     peers: bool = True
     max_autotune: bool = False
+    frozen_peers: bool = False
     cache: bool = True
     resume: bool = False
     allow_fallback: bool = False
@@ -44,6 +46,12 @@ class BuildOptions(BaseModel):
     def allows_foreign_ops(self) -> bool:
         return self.allow_fallback or (self.llm is not None and "coder" in self.llm.roles)
 
+    @property
+    def extra_peers(self) -> list[str]:
+        """The peers to time beside eager and the default `torch.compile`."""
+        wanted = {AUTOTUNED: self.max_autotune, FROZEN: self.frozen_peers}
+        return [name for name, is_wanted in wanted.items() if is_wanted]
+
     @classmethod
     def of(cls, **given: object) -> "BuildOptions":
         """None stands for an option's default."""
@@ -57,6 +65,7 @@ class BuildOptions(BaseModel):
                     f"There is no option {name}.", suggestion(name, known, "The options are")
                 ) from None
             raise UsageError(f"{first['loc'][0]} cannot be {first['input']!r}.", f"{first['msg']}.") from None
-        if options.max_autotune and not options.peers:
-            raise UsageError("--max-autotune adds a peer, and --no-peers allows none.", "Leave one out.")
+        if options.extra_peers and not options.peers:
+            flag = "--max-autotune" if options.max_autotune else "--frozen-peers"
+            raise UsageError(f"{flag} adds a peer, and --no-peers allows none.", "Leave one out.")
         return options

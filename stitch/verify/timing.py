@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +12,7 @@ from stitch.baselines.client import BaselineClient
 from stitch.errors import HarnessError
 from stitch.reference import chunked
 from stitch.timing.results import Comparison
-from stitch.timing.rounds import MIN_ROUNDS, brief_time, interleave, one_by_one, ratio
+from stitch.timing.rounds import MIN_ROUNDS, TimedSide, brief_time, interleave, one_by_one, ratio
 from stitch.verify import guards
 from stitch.verify.client.handle import Handle
 from stitch.verify.client.replies import member, read_duration
@@ -31,7 +31,7 @@ CLOCK_SHARE, MESSAGE_SECONDS = 0.8, 0.003
 
 @dataclass(frozen=True)
 class Pace:
-    """The most `seconds` that the rounds take, and on how many unseen inputs their time must hold."""
+    """How thorough a timing is: the most `seconds` of its rounds, and how many unseen inputs confirm it."""
 
     seconds: float
     unseen_calls: int
@@ -68,7 +68,7 @@ class TimedCandidate:
 def compare(
     session: Session, handles: Sequence[Handle], weights: WeightSet, inputs: Sequence[Tensor]
 ) -> Comparison:
-    """For libraries, which share a worker and a stream."""
+    """Times several libraries in one interleaved run. They share a worker and a stream."""
     huge = any(x.numel() > chunked.HUGE for x in inputs)
     for handle in handles:
         session.use_weights(handle, weights)
@@ -103,11 +103,14 @@ def time_against_peers(
     weights: WeightSet,
     baselines: BaselineClient,
     floor_us: float,
-    max_autotune: bool,
+    extras: Sequence[str],
     pace: Pace = FULL,
     with_peers: bool = True,
 ) -> Timing:
-    """Times under the exclusive GPU lock. Raises Stopped if the candidate crashes before it has a time."""
+    """Times a candidate beside eager, `torch.compile` and the `extras`, under the exclusive GPU lock.
+
+    Raises Stopped if the candidate crashes before it has a time.
+    """
     session, handle = trials.session, trials.handle
     marks, on_gpu = [time.monotonic()], session.device.type == "cuda"
     confirmation = Confirmation(trials, weights, pace.unseen_calls)
@@ -115,16 +118,15 @@ def time_against_peers(
     inputs = list(trials.draws.draw("given", trials.oracle.graph.example_sizes).values())
     with session.making_room(handle, baselines.are_huge):
         timed = TimedCandidate(session, handle, weights, inputs)
-    peers = baselines.ask("prepare", max_autotune=max_autotune) if with_peers else {"ready": [], "failed": {}}
-    if with_peers and not peers["ready"]:
-        raise HarnessError(f"No peer could run: {peers['failed']}")
+    if with_peers:
+        baselines.ask("warm", extras=list(extras))
     eager_peak_bytes = baselines.ask("eager_peak_bytes") if on_gpu and with_peers else 0
-    sides: list[Callable[[int], float]] = [
-        timed,
-        *(partial(_time_peer, baselines, name) for name in peers["ready"]),
-    ]
-
     with session.lock.exclusive():
+        # cuDNN benchmarks its algorithms for the frozen peers, which others' work would disturb.
+        peers = baselines.ask("prepare", extras=list(extras)) if with_peers else {"ready": [], "failed": {}}
+        if with_peers and not peers["ready"]:
+            raise HarnessError(f"No peer could run: {peers['failed']}")
+        sides: list[TimedSide] = [timed, *(partial(_time_peer, baselines, name) for name in peers["ready"])]
         marks.append(time.monotonic())
         own, *others = interleave(one_by_one(sides), len(sides), PEER_TURN_SECONDS, pace.seconds)
         marks.append(time.monotonic())

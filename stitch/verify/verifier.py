@@ -195,7 +195,7 @@ class Judge:
                 return None, [stopped.check]
 
     def time_against_peers(
-        self, candidate: AnyCandidate, max_autotune: bool = False, pace: timing.Pace = timing.FULL
+        self, candidate: AnyCandidate, extras: Sequence[str] = (), pace: timing.Pace = timing.FULL
     ) -> Timing:
         """Times a candidate beside eager PyTorch and `torch.compile`, and confirms that its time is true.
 
@@ -207,29 +207,29 @@ class Judge:
         with self._timing([candidate]):
             trials, weights = self._trials(candidate), self._given_weights
             return timing.time_against_peers(
-                trials, weights, self._baselines, candidate.floor_us, max_autotune, pace, self.has_peers
+                trials, weights, self._baselines, candidate.floor_us, extras, pace, self.has_peers
             )
 
-    def warm_peers(self, max_autotune: bool = False) -> None:
+    def warm_peers(self, extras: Sequence[str] = ()) -> None:
         """Starts `torch.compile` in the background, if there is a GPU with room, and a program file.
 
         That process takes the GPU lock too, so the caller must hold none of it when it waits for the process.
         """
         if self._baselines and self.has_peers and self.device.type == "cuda" and not self._baselines.are_huge:
-            self._baselines.start(self.lock.path, max_autotune)
+            self._baselines.start(self.lock.path, extras)
 
     def wait_for_peers(self) -> None:
         if self._baselines:
             self._baselines.wait()
 
-    def settle(self, max_autotune: bool = False) -> None:
+    def settle(self, extras: Sequence[str] = ()) -> None:
         """Gives the GPU's memory back, and returns once the peers are idle.
 
         Peers that had no room before start now, so that they compile while this holds no lock.
         """
         self._release_memory()
         if self._baselines and self.has_peers:
-            self._baselines.start(self.lock.path, max_autotune)
+            self._baselines.start(self.lock.path, extras)
         self.wait_for_peers()
 
     def profile_reference(self) -> list[ReferenceKernel]:

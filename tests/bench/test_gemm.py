@@ -39,12 +39,18 @@ def test_the_suite_has_the_gpu_alone_while_it_times(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_every_strategy_is_checked_and_the_fastest_of_each_side_is_reported(monkeypatch):
-    made_up = {}
+    made_up, checked = {}, GemmSuite._checked
+
+    def checked_and_clocked(*arguments):
+        call = checked(*arguments)
+        clock(call)
+        return call
 
     def clock(call):
         """The later a strategy comes, the faster. The library's come last, and then its plain call."""
         return made_up.setdefault(call, 100.0 - len(made_up))
 
+    monkeypatch.setattr(GemmSuite, "_checked", checked_and_clocked)
     shapes = [GemmShape(64, 128, 64), GemmShape(256, 64, 128)]
     suite = GemmSuite(Target(), torch.device("cpu"), clock, suggestions=2)
     suite.compile(shapes)

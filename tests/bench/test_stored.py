@@ -3,7 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from stitch.baselines.pytorch import COMPILED
+from stitch.baselines.names import COMPILED
 from stitch.bench.results import Entry, SuiteResults
 from stitch.cli import app
 

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from stitch.bench.results import Entry, SuiteReport, SuiteResults
-from stitch.bench.suite import SuiteItem, SuiteSettings, _items, _SuiteRunner, find_programs
+from stitch.bench.suite import SuiteItem, SuiteSettings, _conditions, _items, _SuiteRunner, find_programs
 from stitch.bench.table import problems, show_suite
 from stitch.cli import app
 from stitch.driver.options import BuildOptions
@@ -81,6 +82,23 @@ def test_a_program_that_takes_too_long_is_ended(tmp_path):
     (tmp_path / "hang.py").write_text("import time\ntime.sleep(600)\nclass Model: ...\n")
     status, report = bench(tmp_path, "--timeout", 0.5)
     assert status == 1 and "did not finish in 0.5 s" in report["programs"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "conditions"),
+    [
+        ([], "budget 20 s, freezing"),
+        (["--no-frozen-peers"], "budget 20 s"),
+        (["--max-autotune", "--quick"], "budget 20 s, max-autotune, freezing, quick checks"),
+        (["--no-peers"], "budget 20 s, no peers"),
+    ],
+)
+def test_a_suite_has_frozen_peers_by_default_and_its_results_say_so(tmp_path, monkeypatch, flags, conditions):
+    run = Mock(return_value=SuiteReport.of_entries([], [], []))
+    monkeypatch.setattr("stitch.bench.suite.run_suite", run)
+    bench(tmp_path, *flags)
+    build = run.call_args.args[1].build
+    assert _conditions(torch.device("cuda"), Target(name="a GPU"), build) == f"a GPU, {conditions}"
 
 
 def test_a_file_that_holds_something_else_is_left_alone(tmp_path):

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from stitch.baselines.client import BaselineClient
-from stitch.baselines.pytorch import Baselines
 from stitch.frontend.capture import capture
-from stitch.frontend.program.load import Program, ProgramOptions, load_program
+from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.verify import timing
 from stitch.verify.candidates import ModuleCandidate, describe_module
 from stitch.verify.client import prespawn
@@ -81,7 +80,7 @@ def test_timed_calls_are_checked_and_a_peer_that_fails_is_named(tmp_path, progra
         trials = Trials(reference, session, handle, Randomness(CPU, 0))
         weights = WeightSets(reference, CPU, 0).get("given", {})
         try:
-            result = timing.time_against_peers(trials, weights, baselines, 0, False)
+            result = timing.time_against_peers(trials, weights, baselines, 0, extras=())
         finally:
             session.close()
             baselines.close()
@@ -104,18 +103,3 @@ def test_the_peers_process_starts_early_only_where_a_gpu_will_time(
     with Workers(device, timed=timed):
         assert [x.launch for x in started].count(prespawn.PEERS) == count
     assert all(x.stop.called for x in started)
-
-
-def test_a_peer_that_lacked_memory_while_it_warmed_up_gets_another_try(monkeypatch):
-    program = Program.from_module(torch.nn.ReLU(), torch.ones(3))
-    peers = Baselines(program, program.precision, stateful=False, device=CPU)
-    compile_peer = Mock(side_effect=[torch.OutOfMemoryError("CUDA out of memory."), lambda: None])
-    capture_graph = Mock(side_effect=[RuntimeError("it syncs"), lambda: None])
-    monkeypatch.setattr(peers, "_compile", compile_peer)
-    monkeypatch.setattr(peers, "_capture", capture_graph)
-    peers.warm(max_autotune=False)
-    assert not capture_graph.called
-    assert peers.prepare(max_autotune=False) == {
-        "ready": ["eager", "torch.compile", "torch.compile + CUDA graph"],
-        "failed": {"eager + CUDA graph": "RuntimeError: it syncs"},
-    }

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from stitch.baselines.pytorch import COMPILED, Baselines
+from stitch.baselines.names import COMPILED
+from stitch.baselines.pytorch import Baselines
 from stitch.errors import HarnessError, StitchError
 from stitch.ir.precision import using_precision
 from stitch.rubrics import ptx
@@ -94,7 +95,7 @@ def _time_pytorch(loaded: LoadedTask, against_compile: bool) -> BaselineTime:
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, (program.args, program.kwargs))
     peers = Baselines(program, graph.precision, bool(graph.mutations), device) if against_compile else None
     with GpuLock.of(device).shared():
-        if peers and COMPILED in (failed := peers.prepare(max_autotune=False)["failed"]):
+        if peers and COMPILED in (failed := peers.prepare()["failed"]):
             raise HarnessError(f"torch.compile failed: {failed[COMPILED]}")
     with GpuLock.of(device).exclusive(), torch.no_grad(), using_precision(graph.precision):
         return BaselineTime(
