@@ -4,15 +4,20 @@ import subprocess
 
 import pytest
 
-from stitch.kernels.registry import candidates, step_source
+from stitch.kernels.registry import candidates, kernels, step_source
 from stitch.planning.planner import with_strategies
+from stitch.target.spec import Target
 from stitch.toolchain.recipes import toolchain_for
 from tests.snapshots.cases import NAMES
 from tests.snapshots.test_snapshots import PORTABLE, plan_of
 
-EVERYWHERE = {"loops", "cublaslt", "direct", "sm80_flash_attention", "short_attention"}
-SM_90 = {"persistent", "cluster_split_k", "split_k", "skinny", "sliding", "sm90_flash_attention"}
-SM_90 |= {"resident_recurrent", "tensor_recurrent"}
+# It calls into the process's Python, and tests/driver/test_fallbacks.py builds it.
+CALLBACK = "pytorch"
+
+
+def kernels_for(arch):
+    able = (name for name, kernel in kernels().items() if Target(arch=arch).has(*kernel.features))
+    return {name for name in able if kernels()[name].is_generated} - {CALLBACK}
 
 
 def one_step_of_each_kernel(arch):
@@ -33,7 +38,7 @@ def one_step_of_each_kernel(arch):
 )
 def test_nvcc_compiles_every_kernel(arch, tmp_path):
     sources = one_step_of_each_kernel(arch)
-    assert {name for name, _ in sources} == EVERYWHERE | (SM_90 if arch == "sm_90" else set())
+    assert {name for name, _ in sources} == kernels_for(arch)
     # As one file, so that the headers are read once.
     lines = [line for text in sources.values() for line in text.splitlines()]
     parts = [*dict.fromkeys(line for line in lines if line.startswith("#include"))]

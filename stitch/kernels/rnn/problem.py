@@ -3,6 +3,7 @@
 from stitch.codegen.cpp import boolean, compute_type
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
+from stitch.ir.types import DType
 from stitch.kernels.accessors import Accessors
 from stitch.kernels.kernel import Kernel
 from stitch.kernels.problem import KernelProblem
@@ -42,6 +43,7 @@ class RecurrentKernel(Kernel[RecurrentProblem]):
     """A kernel that runs all the time steps of a recurrent layer in one launch."""
 
     problem_type = RecurrentProblem
+    dtypes = frozenset({DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64})
 
     def reason(self, problem: RecurrentProblem) -> str:
         return f"{problem.op.kind} in one launch"

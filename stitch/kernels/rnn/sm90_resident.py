@@ -23,7 +23,7 @@ class ResidentRecurrent(RecurrentKernel):
 
     header = "rnn/sm90_resident.cuh"
     features = ("clusters",)
-    dtypes = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
+    dtypes = frozenset({DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32})
 
     @classmethod
     def supports(cls, problem: RecurrentProblem) -> bool:

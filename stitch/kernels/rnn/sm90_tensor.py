@@ -32,6 +32,7 @@ class TensorRecurrent(RecurrentKernel):
     sync_steps: int = 4
 
     header = "rnn/sm90_tensor.cuh"
+    features = ("clusters",)
 
     @classmethod
     def supports(cls, problem: RecurrentProblem) -> bool:
