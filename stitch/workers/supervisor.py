@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -29,7 +30,10 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 @dataclass(frozen=True)
 class SupervisedJob:
-    """`connection` becomes the worker's standard input. A trusted job keeps the caller's folder and home."""
+    """A worker's command and its limits.
+
+    `connection` becomes its standard input. A trusted job keeps the caller's folder and home.
+    """
 
     command: list[str]
     connection: int
@@ -69,7 +73,7 @@ def descendants() -> list[int]:
 
 
 def private_bytes(process: int) -> int:
-    """Address-space limits cannot do this job: CUDA and AddressSanitizer reserve terabytes."""
+    """A process's own resident memory. No address-space limit would do: CUDA and ASan reserve terabytes."""
     try:
         resident, shared = map(int, Path(f"/proc/{process}/statm").read_text().split()[1:3])
     except (OSError, ValueError):
@@ -77,7 +81,8 @@ def private_bytes(process: int) -> int:
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
-def become_worker(job: SupervisedJob, scratch: Path, output: int) -> NoReturn:
+def become_worker(job: SupervisedJob, scratch: Path, output: int) -> None:
+    """Confines this process, and connects its standard streams."""
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -92,11 +97,11 @@ def become_worker(job: SupervisedJob, scratch: Path, output: int) -> NoReturn:
     os.close(job.connection)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    os.execvp(job.command[0], job.command)
+    os.close(output)
 
 
 def watch(worker: int, job: SupervisedJob, output: Output) -> tuple[str, str]:
-    """The kind of ending, and the ending in words."""
+    """Waits for the worker to end or pass a limit. Gives the kind of ending, and the ending in words."""
     sources, next_patrol = [0, output.descriptor], 0.0
     while True:
         ready = select.select(sources, [], [], WAKE_SECONDS)[0]
@@ -120,7 +125,7 @@ def watch(worker: int, job: SupervisedJob, output: Output) -> tuple[str, str]:
 
 
 def end_descendants() -> None:
-    """Orphans come back to this process, so none escapes by forking twice or by leaving its session."""
+    """Kills them all. Orphans come back to this process, so none escapes by forking twice or by `setsid`."""
     while processes := descendants():
         for process in processes:
             with contextlib.suppress(ProcessLookupError):
@@ -131,14 +136,19 @@ def end_descendants() -> None:
                 pass
 
 
-def supervise(job: SupervisedJob) -> None:
+def supervise(job: SupervisedJob, run: Callable[[], NoReturn] | None = None) -> None:
+    """Runs the job's command as the worker, or `run` in its place."""
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
     with tempfile.TemporaryDirectory(prefix="stitch-worker-", ignore_cleanup_errors=True) as scratch:
         reader, writer = os.pipe()
         worker = os.fork()
         if worker == 0:
             try:
+                os.close(reader)
                 become_worker(job, Path(job.scratch or scratch), writer)
+                if run:
+                    run()
+                os.execvp(job.command[0], job.command)
             except OSError as error:
                 print(error, file=sys.stderr, flush=True)
             os._exit(127)

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -18,7 +19,23 @@ class Service:
         return value
 
     def surroundings(self):
-        return {"environment": dict(os.environ), "folder": os.getcwd(), "pid": os.getpid()}
+        return {
+            "environment": dict(os.environ),
+            "folder": os.getcwd(),
+            "temporary": tempfile.gettempdir(),
+            "pid": os.getpid(),
+            "is_forked": "stitch.workers.forkserver" in sys.orig_argv,
+        }
+
+    def descriptors(self):
+        return [str(path.readlink()) for path in Path("/proc/self/fd").iterdir() if path.is_symlink()]
+
+    def remember(self, value):
+        before, socket.remembered = getattr(socket, "remembered", None), value
+        return before
+
+    def raise_exit(self):
+        sys.exit(7)
 
     def write(self, path):
         return _is_allowed(lambda: Path(path).write_text("written"))

@@ -20,16 +20,25 @@ CPU = torch.device("cpu")
 PATIENT = 120
 
 
-def start(**settings):
-    return Worker(Process(Launch("tests.workers.service", **settings)), CPU)
+def start(forked=True, **settings):
+    launch = Launch("tests.workers.service", may_fork=forked, **settings)
+    if forked:
+        Process(launch).stop()  # The first of a kind is never forked.
+    return Worker(Process(launch), CPU)
 
 
-@pytest.fixture(scope="module")
-def worker():
+@pytest.fixture(scope="module", autouse=True)
+def keys():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENAI_API_KEY", "made-up")
         patch.setenv("STITCH_LLM_TOKEN", "made-up")
-        started = start()
+        yield
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["spawned", "forked"])
+def worker(request):
+    started = start(forked=request.param)
+    assert started.call("surroundings", PATIENT)["is_forked"] == request.param
     yield started
     started.close()
 
@@ -55,7 +64,23 @@ def test_the_worker_gets_no_keys_and_its_own_home(worker):
     seen = worker.call("surroundings", PATIENT)
     assert "made-up" not in seen["environment"].values()
     assert seen["environment"]["HOME"] == worker.process.start.scratch
+    assert seen["temporary"] == worker.process.start.scratch
     assert Path(seen["folder"]).samefile(worker.process.start.scratch)
+
+
+def test_it_holds_only_its_own_socket_and_output(worker):
+    held = worker.call("descriptors", PATIENT)
+    assert [len({x for x in held if x.startswith(kind)}) for kind in ("socket:", "pipe:")] == [1, 1]
+
+
+def test_forked_workers_share_no_state_and_one_that_is_not_needed_is_dropped():
+    first, second, unused = start(), start(), start()
+    unused.close()
+    first.call("remember", PATIENT, value="left over")
+    assert [x.call("remember", PATIENT, value="new") for x in (first, second)] == ["left over", None]
+    first.close()
+    assert second.call("echo", PATIENT, value=1) == 1
+    second.close()
 
 
 def test_it_writes_only_in_its_own_folder(worker, tmp_path):
@@ -84,7 +109,8 @@ def test_it_cannot_reach_a_server_that_the_judge_can(worker):
         ("hang", {}, 0.5, "hang", "no answer"),
         ("flood", {}, PATIENT, "flood", "printed more"),
         ("hoard", {"megabytes": 1100}, PATIENT, "memory", "1.0 GB"),
-        pytest.param("exit", {}, PATIENT, "crash", "status 0", marks=pytest.mark.slow),
+        ("exit", {}, PATIENT, "crash", "status 0"),
+        ("raise_exit", {}, PATIENT, "crash", "status 7"),
     ],
 )
 def test_a_failure_is_named_and_leaves_nothing_behind(method, arguments, seconds, kind, words):

@@ -26,7 +26,7 @@ class Workers:
         baselines: Launch = PEERS,
     ) -> None:
         self._baselines = baselines
-        self.launch = replace(launch or Launch(SERVICE), arguments=(device or "",))
+        self.launch = replace(launch or Launch(SERVICE), arguments=(device or "",), may_fork=True)
         self._spare: Process | None = Process(self.launch)
         self._latest: Process | None = None
         self._interrupted = False
