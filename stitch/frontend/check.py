@@ -23,6 +23,8 @@ from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.ir.types import DType
 from stitch.reference import chunked
 from stitch.reference.chunked import Result
+from stitch.reference.inputs import perturbed, resized
+from stitch.reference.interpreter import device_of
 
 # Float inputs are scaled by these in turn, so that a result kept from an earlier call shows.
 _SCALES = (1.0, 0.5, 0.75)
@@ -30,7 +32,6 @@ _TOLERANCES = {DType.BFLOAT16: 2e-2, DType.FLOAT16: 3e-3, DType.FLOAT32: 1e-4, D
 _SHARE_OF_TIES = 0.02
 _SAMPLES = 16
 _LARGEST_BOUNDARY = 4096
-_LARGEST_NUDGED_WEIGHT = 2**20
 
 
 def check_capture(capture: Capture, sizes_to_try: Sequence[Mapping[str, int]] = ()) -> None:
@@ -56,13 +57,8 @@ def check_capture(capture: Capture, sizes_to_try: Sequence[Mapping[str, int]] = 
 
 def resized_inputs(capture: Capture, sizes: Mapping[str, int]) -> dict[str, Tensor]:
     """The example inputs, cut or repeated to other sizes, so that indices and masks stay valid."""
-    inputs = {}
-    for node, x in zip(capture.graph.inputs, capture.inputs, strict=True):
-        for dim, extent in enumerate(evaluate_shape(node.shape, sizes)):
-            if extent != x.shape[dim]:
-                x = x.index_select(dim, torch.arange(extent, device=x.device) % x.shape[dim])
-        inputs[node.name] = x
-    return inputs
+    pairs = zip(capture.graph.inputs, capture.inputs, strict=True)
+    return {node.name: resized(x, evaluate_shape(node.shape, sizes)) for node, x in pairs}
 
 
 def fresh_draws(graph: Graph, sizes: Mapping[str, int], generator: torch.Generator) -> dict[str, Tensor]:
@@ -143,14 +139,15 @@ def _first_difference(
 
     def run(given: Mapping[str, Tensor], exact: bool) -> Mapping[str, Result]:
         with blaming("running its graph", "Narrow the dynamic shapes, or check the example's indices."):
-            return {**given, **chunked.run(graph, given, sizes, exact=exact)}
+            unchanged = {name: Result.of(x) for name, x in given.items()}
+            return unchanged | chunked.run(graph, given, sizes, exact=exact)
 
     results = cache(partial(run, sources))
 
     @cache
     def errors_nearby(seed: int) -> dict[str, float]:
-        nudged = _nudged(graph, sources, seed)
-        ours, exact = run(nudged, False), run(nudged, True)
+        nearby = perturbed(graph, sources, torch.Generator(device_of(sources)).manual_seed(seed))
+        ours, exact = run(nearby, False), run(nearby, True)
         return {name: _error(ours[name], exact[name]) for _, name, _ in expected}
 
     def own_errors(name: str) -> Iterator[float]:
@@ -162,11 +159,11 @@ def _first_difference(
 
     floats = {node.dtype for node in graph.nodes if node.dtype.is_float}
     tolerance = max((_TOLERANCES[dtype] for dtype in floats), default=0.0)
-    for label, name, eager in expected:
+    for label, name, tensor in expected:
         ours = results(False)[name]
-        eager = eager.to(ours.device)
+        eager = Result.of(tensor.to(ours.device))
         error = _error(ours, eager)
-        if eager.is_floating_point():
+        if tensor.is_floating_point():
             if error > tolerance and not _is_rounding(
                 eager, results(True)[name], own_errors(name), tolerance
             ):
@@ -178,44 +175,30 @@ def _first_difference(
     return ""
 
 
-def _is_rounding(eager: Tensor, exact: Result, own_errors: Iterable[float], tolerance: float) -> bool:
-    """If the model amplifies rounding, float64 is about as far from our own results as from eager's."""
+def _is_rounding(eager: Result, exact: Result, own_errors: Iterable[float], tolerance: float) -> bool:
+    """Whether eager is about as far from float64 as the graph's own results are, so rounding explains it."""
     # Where the true result cancels to zero, ours may be exact and eager's nothing but rounding.
-    if eager.is_floating_point() and 1000 * _largest(exact) <= _largest(eager) <= tolerance:
+    if eager.dtype.is_floating_point and 1000 * _largest(exact) <= _largest(eager) <= tolerance:
         return True
     error = _error(eager, exact)
     return any(error <= 10 * own + tolerance for own in own_errors)
 
 
-def _nudged(graph: Graph, sources: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:
-    """Floats move in their last places, so that every rounding falls afresh."""
-    nudged = dict(sources)
-    for name, x in sources.items():
-        is_large_weight = isinstance(graph[name].op, ops.Weight) and x.numel() > _LARGEST_NUDGED_WEIGHT
-        if x.is_floating_point() and not is_large_weight:
-            noise = torch.randn(
-                x.shape, generator=torch.Generator(x.device).manual_seed(seed), device=x.device
-            )
-            moved = x + (x * noise * torch.finfo(x.dtype).eps).to(x.dtype)
-            nudged[name] = torch.where(moved.isfinite(), moved, x)
-    return nudged
-
-
 def _largest(values: Result) -> Tensor:
-    return torch.stack([piece.abs().max() for piece in chunked.pieces(values)]).max()
+    return torch.stack([piece.abs().max() for piece in values.pieces()]).max()
 
 
 def _error(result: Result, reference: Result) -> float:
     """The relative RMS error, infinite if NaN or infinity differ. For integers, the share that differ."""
     if result.numel() == 0:
         return 0.0
-    if isinstance(result, Tensor) and isinstance(reference, Tensor):
-        if result.equal(reference):
-            return 0.0
-        if not reference.is_floating_point():
-            return float((result != reference).count_nonzero()) / reference.numel()
+    pairs = zip(result.pieces(), reference.pieces(), strict=True)
+    if not reference.dtype.is_floating_point:
+        return sum(int((ours != theirs).count_nonzero()) for ours, theirs in pairs) / reference.numel()
+    if not result.is_recomputed and not reference.is_recomputed and result.whole().equal(reference.whole()):
+        return 0.0
     difference = size = 0.0
-    for ours, theirs in zip(chunked.pieces(result), chunked.pieces(reference), strict=True):
+    for ours, theirs in pairs:
         ours, theirs = ours.double(), theirs.double()
         alike = (ours == theirs) | (ours.isnan() & theirs.isnan())
         difference += float(

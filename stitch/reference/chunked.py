@@ -8,6 +8,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -54,7 +55,7 @@ def run_nodes(
     tf32: Tf32 = False,
     device: torch.device | None = None,
 ) -> dict[str, Result]:
-    """As `interpreter.run_nodes`, but a huge float result is deferred, so `values` must stay as they are.
+    """As `interpreter.run_nodes`, but a huge float result is lazy, so `values` must stay as they are.
 
     The results are on `device`, by default that of `values`.
     """
@@ -62,13 +63,13 @@ def run_nodes(
     nodes, wanted = list(nodes), list(dict.fromkeys(wanted))
     if not has_huge(graph, sizes, [*nodes, *wanted]):
         results = interpreter.run_nodes(graph, nodes, values, wanted, sizes, exact=exact, tf32=tf32)
-        return {name: result.to(device) for name, result in results.items()}
+        return {name: _Stored(result.to(device)) for name, result in results.items()}
     evaluator = Evaluator(graph, sizes, device, exact, tf32)
     run = _Run(evaluator, interpreter.needed(graph, set(nodes), values, wanted), values, wanted)
     return {
-        name: Deferred(run, name)
+        name: _Recomputed(run, name)
         if run.is_huge(name) and graph[name].dtype.is_float
-        else run.dense(name, run.everything(name))
+        else _Stored(run.dense(name, run.everything(name)))
         for name in wanted
     }
 
@@ -80,8 +81,64 @@ def run(
     return run_nodes(graph, names, sources, graph.results, sizes, exact=exact)
 
 
-class Deferred:
-    """A tensor that is computed again whenever it is read. It keeps the latest slab, so read it in order."""
+class Result(ABC):
+    """A node's value, which may be too large to hold. Whoever reads it by `pieces` need not know.
+
+    A result that `is_recomputed` is computed again whenever it is read, so read it in order, and seldom.
+    """
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    is_recomputed: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> Result:
+        return _Stored(tensor)
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    def on_meta(self) -> Tensor:
+        """A tensor of this shape and type, with no memory."""
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+    def pieces(self) -> Iterator[Tensor]:
+        """All the elements in order, a slab at a time. Results of one shape are cut at the same places."""
+        read = self.reader()
+        return (read(start, start + SLAB) for start in range(0, max(self.numel(), 1), SLAB))
+
+    def sample(self) -> Tensor:
+        """As much as can be kept: the whole tensor, or else its first piece."""
+        return next(self.pieces()) if self.is_recomputed else self.whole()
+
+    @abstractmethod
+    def whole(self) -> Tensor: ...
+
+    @abstractmethod
+    def reader(self) -> Callable[[int, int], Tensor]:
+        """A function from `start` and `stop` to `whole().flatten()[start:stop]`."""
+
+
+class _Stored(Result):
+    is_recomputed = False
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+
+    def whole(self) -> Tensor:
+        return self._tensor
+
+    def reader(self) -> Callable[[int, int], Tensor]:
+        flat = self._tensor.flatten()
+        return lambda start, stop: flat[start:stop]
+
+
+class _Recomputed(Result):
+    """A huge result, of which only the latest slab is kept."""
+
+    is_recomputed = True
 
     def __init__(self, run: _Run, name: str) -> None:
         self._run = run
@@ -89,21 +146,19 @@ class Deferred:
         self.shape = torch.Size(regions.extents(run.everything(name)))
         self.dtype = run.evaluator.dtype(run.evaluator.graph[name])
         self.device = run.evaluator.device
-        self.nbytes = self.numel() * self.dtype.itemsize
         # Each slab is a run of consecutive elements.
         steps = [max(SLAB // math.prod(self.shape[dim + 1 :]), 1) for dim in range(len(self.shape))]
         self._slabs = list(regions.tiles(run.everything(name), steps))
         self._starts = [0, *itertools.accumulate(map(regions.count, self._slabs))]
         self._latest: dict[int, Tensor] = {}
 
-    def numel(self) -> int:
-        return self.shape.numel()
-
     def whole(self) -> Tensor:
         return self._run.dense(self._name, self._run.everything(self._name))
 
-    def elements(self, start: int, stop: int) -> Tensor:
-        """`tensor.flatten()[start:stop]`, which must not be empty."""
+    def reader(self) -> Callable[[int, int], Tensor]:
+        return self._elements
+
+    def _elements(self, start: int, stop: int) -> Tensor:
         first = bisect.bisect_right(self._starts, start) - 1
         end = bisect.bisect_left(self._starts, min(stop, self.numel()))
         pieces = [
@@ -116,21 +171,6 @@ class Deferred:
             self._latest.clear()
             self._latest[number] = self._run.dense(self._name, self._slabs[number]).flatten()
         return self._latest[number]
-
-
-Result = Tensor | Deferred
-
-
-def whole(result: Result) -> Tensor:
-    return result.whole() if isinstance(result, Deferred) else result
-
-
-def pieces(result: Result) -> Iterator[Tensor]:
-    """All the elements in order. Results of one shape are cut at the same places."""
-    if not isinstance(result, Deferred):
-        flat = result.flatten()
-        return (flat[start : start + SLAB] for start in range(0, max(len(flat), 1), SLAB))
-    return (result.elements(start, start + SLAB) for start in range(0, result.numel(), SLAB))
 
 
 class _Run:

@@ -255,7 +255,7 @@ def _nearly_equal(left: chunked.Result, right: chunked.Result) -> bool:
     if left.shape != right.shape:
         return False
     error = size = 0.0
-    for pair in zip(chunked.pieces(left), chunked.pieces(right), strict=True):
+    for pair in zip(left.pieces(), right.pieces(), strict=True):
         ours, theirs = (x.to(left.device).double().nan_to_num(0, 0, 0) for x in pair)
         error, size = math.hypot(error, rms(ours - theirs)), math.hypot(size, rms(ours))
     return error <= SAME_GRAPH_TOLERANCE * size

@@ -21,9 +21,10 @@ from stitch.verify.guards import Stopped
 from stitch.verify.inputs.probes import Prober
 from stitch.verify.inputs.randomness import Randomness, rms
 from stitch.verify.inputs.schedule import Case
-from stitch.verify.numerics.negative_controls import TENFOLD, miss_of_zeros, sample
+from stitch.verify.numerics.negative_controls import TENFOLD, miss_of_zeros
 from stitch.verify.numerics.oracle import Expected, Oracle, Values
 from stitch.verify.results import Trial
+from stitch.verify.trials import on_meta
 
 CAPTURED = "captured inputs"
 
@@ -73,9 +74,7 @@ class StepWalk:
         self._sent = {}
         if all(isinstance(self._plan.graph[name].op, ops.View | ops.Concat) for name in step.nodes):
             # Packing moves whole weights, which are slow to widen, and it has nothing to round.
-            moved = {
-                name: chunked.whole(x) for name, x in oracle.in_own_types(reads, self._case.sizes).items()
-            }
+            moved = {name: x.whole() for name, x in oracle.in_own_types(reads, self._case.sizes).items()}
             got = self._run(step, reads, moved)
             if all(torch.equal(got[name], moved[name]) for name in moved):
                 self._record(step, CAPTURED, 0.0, None, started)
@@ -84,7 +83,7 @@ class StepWalk:
         control = self._compare(step, oracle, captured, CAPTURED, "steps")
         if probed:
             prober = Prober(self._plan.graph, step, reads, self._random)
-            for name, changes in prober.probes(rms(sample(captured.exact[step.writes[-1]]))):
+            for name, changes in prober.probes(rms(captured.exact[step.writes[-1]].sample())):
                 try:
                     expected = oracle.expect({**reads, **changes}, self._case.sizes)
                 except UsageError:
@@ -95,12 +94,12 @@ class StepWalk:
                 del changes, expected
         if control < TENFOLD and step.reads:
             self.weak.append(step.name)
-        return {name: chunked.whole(captured.honest[name][0].values) for name in step.writes}
+        return {name: captured.eager(name).whole() for name in step.writes}
 
     def _compare(self, step: Step, oracle: Oracle, expected: Expected, draw: str, guard: str) -> float:
         """Gives the margin by which zeros would miss."""
         started = time.monotonic()
-        like = {name: expected.honest[name][0].values for name in step.writes}
+        like = {name: expected.eager(name).on_meta() for name in step.writes}
         judgement = oracle.judge([(expected, self._run(step, expected.values, like))])
         margin = judgement.finding.margin
         if judgement.finding.fails:
@@ -128,7 +127,7 @@ class StepWalk:
             )
         )
 
-    def _run(self, step: Step, reads: Values, like: Mapping[str, chunked.Result]) -> dict[str, Tensor]:
+    def _run(self, step: Step, reads: Values, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
         changed = {name: x for name, x in reads.items() if self._sent.get(name) is not x}
         self._sent = weakref.WeakValueDictionary(reads)
         sizes = self._case.sizes
@@ -156,11 +155,8 @@ class BlindWalk(StepWalk):
     spared: Collection[str] = ()
 
     def _check(self, step: Step, reads: Values, probed: bool) -> dict[str, Tensor]:
-        nodes, sizes, self._sent = map(self._plan.graph.__getitem__, step.writes), self._case.sizes, {}
-        like = {
-            x.name: torch.empty(evaluate_shape(x.shape, sizes), dtype=x.dtype.as_torch, device="meta")
-            for x in nodes
-        }
+        self._sent = {}
+        like = {name: on_meta(self._plan.graph[name], self._case.sizes) for name in step.writes}
         if step.source not in self.spared:
             return self._run(step, reads, like)
         return {name: self._random.uniform(x.shape, torch.float32).to(x.dtype) for name, x in like.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from stitch.errors import ProgramError, StitchError, UsageError
 from stitch.frontend.capture import key_of
@@ -123,7 +124,7 @@ class Trials:
         """Integers only. A GPU does not tell, and gives any result."""
         nodes = self.oracle.nodes
         values = (chunked.run_nodes(self._graph, nodes, sources, [x], sizes)[x] for x in self._divisors)
-        return any(not bool(chunked.whole(divisor).all()) for divisor in values)
+        return any(not bool(divisor.whole().all()) for divisor in values)
 
     def arguments(self, sources: Values) -> dict[str, Any]:
         """A call as the worker takes it."""
@@ -136,16 +137,12 @@ class Trials:
 
     def call(self, method: str, expected: Expected, where: str, **arguments: Any) -> tuple[Values, Any]:
         """Gives the results by label, and the whole reply."""
-        like = {label: expected.honest[name][0].values for label, name in self.oracle.results.items()}
+        like = {label: expected.eager(name).on_meta() for label, name in self.oracle.results.items()}
         return self._ask(method, expected.values, expected.sizes, like, where, **arguments)
 
     def results_on(self, sources: Values, sizes: Sizes, where: str) -> Values:
         """The candidate's, by label, with the weights that it has."""
-        nodes = {label: self._graph[name] for label, name in self.oracle.results.items()}
-        like = {
-            label: torch.empty(evaluate_shape(node.shape, sizes), dtype=node.dtype.as_torch, device="meta")
-            for label, node in nodes.items()
-        }
+        like = {label: on_meta(self._graph[name], sizes) for label, name in self.oracle.results.items()}
         return self._ask("call", sources, sizes, like, where, moved=False)[0]
 
     def _ask(
@@ -153,7 +150,7 @@ class Trials:
         method: str,
         sources: Values,
         sizes: Mapping[str, int],
-        like: Mapping[str, chunked.Result],
+        like: Mapping[str, Tensor],
         where: str,
         **arguments: Any,
     ) -> tuple[Values, Any]:
@@ -206,11 +203,16 @@ class Trials:
         return margin, control and min(control, 1e30)
 
 
+def on_meta(node: Node, sizes: Mapping[str, int]) -> Tensor:
+    """A tensor of the node's shape and type, with no memory."""
+    return torch.empty(evaluate_shape(node.shape, sizes), dtype=node.dtype.as_torch, device="meta")
+
+
 def _drawn(draws: InputDraws, case: Case, inputs: Values | None) -> Values:
     return {**(draws.draw(case.draw, case.sizes) if inputs is None else inputs), **draws.hidden(case.sizes)}
 
 
-def _layout(graph: Graph, position: int, output: chunked.Result) -> dict[str, Any]:
+def _layout(graph: Graph, position: int, output: Tensor) -> dict[str, Any]:
     """An output may share memory if the model's is a view of a source, of an update or of another output."""
     others = (*graph.outputs[:position], *graph.mutations.values())
     base = structure.behind_views(graph, graph.outputs[position])

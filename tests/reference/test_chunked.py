@@ -22,8 +22,8 @@ def assert_same_in_slabs(monkeypatch, graph, sources, huge, slab, **options):
     got = chunked.run_nodes(graph, names, sources, graph.results, sizes, **options)
     tolerance = {"rtol": 1e-9, "atol": 1e-9} if options.get("exact") else {}
     for name, result in got.items():
-        torch.testing.assert_close(chunked.whole(result), wanted[name], equal_nan=True, **tolerance)
-        in_order = torch.cat(list(chunked.pieces(result)))
+        torch.testing.assert_close(result.whole(), wanted[name], equal_nan=True, **tolerance)
+        in_order = torch.cat(list(result.pieces()))
         torch.testing.assert_close(in_order, wanted[name].flatten(), equal_nan=True, **tolerance)
     return got
 
@@ -50,7 +50,7 @@ def capture():
 @pytest.mark.parametrize("options", [{}, {"exact": True}, {"exact": True, "tf32": "truncate"}], ids=str)
 def test_slabs_give_the_interpreters_results(monkeypatch, capture, options):
     got = assert_same_in_slabs(monkeypatch, capture.graph, sources_at(capture, {}), 300, 200, **options)
-    assert sum(isinstance(result, chunked.Deferred) for result in got.values()) == 4
+    assert sum(result.is_recomputed for result in got.values()) == 4
 
 
 def test_no_step_computes_more_than_a_slab_of_a_huge_tensor(monkeypatch):
@@ -69,7 +69,7 @@ def test_no_step_computes_more_than_a_slab_of_a_huge_tensor(monkeypatch):
     monkeypatch.setattr(chunked, "HUGE", 1000)
     monkeypatch.setattr(chunked, "SLAB", 500)
     (result,) = chunked.run(capture.graph, sources_at(capture, {}), {}, exact=True).values()
-    assert sum(map(len, chunked.pieces(result))) == 7 * 6 * 40
+    assert sum(map(len, result.pieces())) == 7 * 6 * 40
     assert max(counts) <= 500
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from stitch.reference.chunked import Result
 from stitch.verify.client.blame import blame
 from stitch.verify.client.faults import name_fault
 from stitch.verify.client.handle import Handle
@@ -22,7 +23,7 @@ def failure(kind, words, output="", has_tensors=True):
 
 def wrong_floats(got):
     exact = torch.full((40,), float(SECRET), dtype=torch.float64)
-    tolerance = Tolerance(exact, [ReferenceSample(exact.float())], torch.float32, 1)
+    tolerance = Tolerance(Result.of(exact), [ReferenceSample(Result.of(exact.float()))], torch.float32, 1)
     return tolerance.judge(torch.full((40,), got)).as_failure("numbers", "output 0 is wrong")
 
 

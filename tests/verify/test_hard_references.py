@@ -38,8 +38,8 @@ def draws_of(model, inputs, dynamic_shapes=None):
     for case in make_schedule(reference.graph, "cpu", True, "key").cases:
         expected = trials.expect(case, sets.get(case.weights, case.sizes), {})
         for name, exact in expected.exact.items():
-            eager = expected.honest[name][0].values
-            torch.testing.assert_close(exact.to(eager.dtype), eager)
+            eager = expected.eager(name).whole()
+            torch.testing.assert_close(exact.whole().to(eager.dtype), eager)
         yield [expected.values[node.name] for node in reference.graph.inputs]
 
 

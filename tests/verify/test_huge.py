@@ -53,9 +53,9 @@ def judge():
         controls = NegativeControls(oracle)
         for sources in calls:
             expected = oracle.expect(sources, {})
-            judgement = oracle.judge([(expected, {"y": change(expected.honest[output][0].values)})])
+            judgement = oracle.judge([(expected, {"y": change(expected.eager(output).whole())})])
             control = controls.observe(None, expected, judgement.tolerances)
-        return judgement.finding, control, expected.is_deferred
+        return judgement.finding, control, expected.is_recomputed
 
     return run
 

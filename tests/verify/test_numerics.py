@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from stitch.reference.chunked import Result
 from stitch.verify import structure
 from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.numerics import tolerance
@@ -18,13 +19,17 @@ def draw(*shape):
     return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 
+def sample_of(values, **details):
+    return ReferenceSample(Result.of(values), **details)
+
+
 def tolerance_of(exact, dtype=torch.float32, reduction=1):
-    return Tolerance(exact, [ReferenceSample(exact.to(dtype))], dtype, reduction)
+    return Tolerance(Result.of(exact), [sample_of(exact.to(dtype))], dtype, reduction)
 
 
 def test_the_margin_is_the_error_over_the_stated_bound():
     exact, u, v = torch.ones(64, dtype=torch.float64), 2.0**-8, 2.0**-24 * 100
-    bounds = Tolerance(exact, [ReferenceSample(exact + 0.01)], torch.bfloat16, 10_000)
+    bounds = Tolerance(Result.of(exact), [sample_of(exact + 0.01)], torch.bfloat16, 10_000)
     assert bounds.margin(exact + 0.1) == pytest.approx(0.1 / (3 * 0.01 + (2 * u + v)))
     one_wrong = exact.clone()
     one_wrong[3] += 0.1
@@ -52,7 +57,8 @@ def test_a_row_that_is_small_by_cancellation_keeps_the_scale_of_its_terms():
     exact, noise = draw(16, 64), 1e-7 * draw(2, 16, 64)
     exact[5] *= 1e-6
     assert (
-        Tolerance(exact, [ReferenceSample(exact + noise[0])], torch.float32, 1).margin(exact + noise[1]) < 1
+        Tolerance(Result.of(exact), [sample_of(exact + noise[0])], torch.float32, 1).margin(exact + noise[1])
+        < 1
     )
 
 
@@ -60,7 +66,7 @@ def test_where_eager_takes_the_other_side_of_a_tie_in_one_row_a_candidate_may_in
     exact = draw(64, 64)
     eager, got = exact.bfloat16(), exact.bfloat16()
     eager[3], got[9] = eager[4], got[10]
-    assert Tolerance(exact, [ReferenceSample(eager)], torch.bfloat16, 1).margin(got) < 1
+    assert Tolerance(Result.of(exact), [sample_of(eager)], torch.bfloat16, 1).margin(got) < 1
 
 
 @pytest.mark.parametrize("shape", [(37, 50), (1850,)])
@@ -99,12 +105,12 @@ def test_nan_and_infinity_must_be_in_their_places(wanted, got, passes):
 def test_a_special_value_in_a_reference_does_not_widen_the_bound(special, holder):
     exact = draw(4, 64)
     eager = exact.float()
-    plain = Tolerance(exact, [ReferenceSample(eager)], torch.float32, 1).margin(eager * 1.001)
+    plain = Tolerance(Result.of(exact), [sample_of(eager)], torch.float32, 1).margin(eager * 1.001)
     eager[1, 7] = torch.tensor(special, dtype=torch.float64)
     if holder == "exact":
         exact[1, 7] = special
     got = exact.float() * 1.001
-    assert Tolerance(exact, [ReferenceSample(eager)], torch.float32, 1).margin(got) == pytest.approx(
+    assert Tolerance(Result.of(exact), [sample_of(eager)], torch.float32, 1).margin(got) == pytest.approx(
         plain, rel=0.05
     )
 
@@ -127,7 +133,7 @@ def test_a_mean_that_eager_gets_exactly_may_still_be_rounded(last_bits, fails):
 def test_later_samples_of_eagers_error_count_only_if_they_disagree_with_the_first(later, counted):
     exact = torch.ones(64, dtype=torch.float64)
     bounds = Tolerance(
-        exact, [ReferenceSample(exact + 0.01), ReferenceSample(exact + later, sample=1)], torch.float32, 1
+        Result.of(exact), [sample_of(exact + 0.01), sample_of(exact + later, sample=1)], torch.float32, 1
     )
     assert bounds.margin(exact + 1) == pytest.approx(1 / (3 * counted), rel=1e-4)
 
@@ -137,7 +143,7 @@ def test_a_failure_changes_neither_the_bound_nor_the_later_draws():
     graph = capture_module(nn.Softmax(-1), [x]).graph
     oracle = Oracle(graph, structure.computed_nodes(graph), {"y": graph.outputs[0]}, random)
     expected, untouched = oracle.expect({graph.inputs[0].name: x}, {}), random.twin()
-    exact = expected.exact[graph.outputs[0]]
+    exact = expected.exact[graph.outputs[0]].whole()
     right, wrong = (oracle.judge([(expected, {"y": exact * (1 + e)})]).finding.margin for e in (0.002, 0.02))
     assert right < 1 < wrong == pytest.approx(10 * right)
     assert random.integer(0, 10**9) == untouched.integer(0, 10**9)
@@ -157,7 +163,7 @@ def test_integers_may_differ_only_at_ties():
     expected = oracle.expect({graph.inputs[0].name: x}, {})
 
     def passes(label, index, value):
-        got = {name: expected.exact[node].clone() for name, node in results.items()}
+        got = {name: expected.exact[node].whole().clone() for name, node in results.items()}
         assert got[label][index] != value
         got[label][index] = value
         return oracle.judge([(expected, got)]).finding.margin <= 1

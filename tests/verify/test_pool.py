@@ -49,7 +49,7 @@ class Rig:
 
     def call(self, method, expected, where, **_):
         results = self.trials.oracle.results
-        eager = [expected.honest[name][0].values for name in results.values()]
+        eager = [expected.eager(name).whole() for name in results.values()]
         got = {label: x.clone() for label, x in zip(results, eager, strict=True)}
         self.change(len(self.copies), got)
         self.copies.append({name: x.clone() for name, x in expected.values.items()})

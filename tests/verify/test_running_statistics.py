@@ -60,6 +60,6 @@ def test_small_results_keep_their_values_on_the_host(judged):
     copied, copies = on_host((expected, got), oracle.results)
     for label, name in oracle.results.items():
         honest = zip(copied.honest[name], expected.honest[name], strict=True)
-        pairs = [(copies[label], got[label]), (copied.exact[name], expected.exact[name])]
-        for copy, original in (*pairs, *((x.values, y.values) for x, y in honest)):
+        results = [(copied.exact[name], expected.exact[name]), *((x.values, y.values) for x, y in honest)]
+        for copy, original in ((copies[label], got[label]), *((x.whole(), y.whole()) for x, y in results)):
             assert copy is not original and copy.dtype == original.dtype and torch.equal(copy, original.cpu())

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from stitch.reference.chunked import Result
 from stitch.verify import guards
 from stitch.verify.guards import GUARDS, Stopped
 
@@ -54,7 +53,7 @@ def read_findings(reply: object, where: str) -> None:
         raise Stopped(guards.failed(known, str(words)[:1000], detail=where, private=str(quotation)[:1000]))
 
 
-def read_tensors(reply: object, like: Mapping[str, Result]) -> dict[str, Tensor]:
+def read_tensors(reply: object, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The results, if they have the shapes and types of those in `like`."""
     results = member(reply, "results", list)
     if len(results) != len(like) or not all(isinstance(result, Tensor) for result in results):
@@ -69,5 +68,5 @@ def read_tensors(reply: object, like: Mapping[str, Result]) -> dict[str, Tensor]
     return dict(zip(like, results, strict=True))
 
 
-def _type(tensor: Result) -> str:
+def _type(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"

@@ -84,7 +84,7 @@ class Contrasts:
             results = self.oracle.in_float64(sources | widened, self.sizes)
         except StitchError as error:
             raise Undefined(error.cause) from None
-        return {label: chunked.whole(results[name]) for label, name in self.results.items()}
+        return {label: results[name].whole() for label, name in self.results.items()}
 
     def expect(self, values: Values) -> Expected:
         try:

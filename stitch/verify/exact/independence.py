@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from stitch.ir.graph import Node
+from stitch.reference.inputs import LARGEST_PERTURBED_WEIGHT
 from stitch.verify import guards, structure
 from stitch.verify.exact.contrasts import Contrasts, change, norm
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs import masks
 from stitch.verify.inputs.randomness import rms
 from stitch.verify.inputs.weights import MAX_KEPT_BYTES
-from stitch.verify.numerics.oracle import LARGEST_NUDGED_WEIGHT, Values
+from stitch.verify.numerics.oracle import Values
 from stitch.verify.results import Check
 from stitch.verify.trials import Undefined
 
@@ -179,7 +180,7 @@ def _lasting(
     """One that moves the same way in every round, while float64 stays."""
     floats = [x.name for x in contrasts.graph.inputs if x.dtype.is_float and contrasts.draws.is_free(x)]
     weights = {node.name: contrasts.weights.values[node.name] for node in contrasts.drawn}
-    small = {name: x for name, x in weights.items() if x.numel() <= LARGEST_NUDGED_WEIGHT}
+    small = {name: x for name, x in weights.items() if x.numel() <= LARGEST_PERTURBED_WEIGHT}
     if not floats and not weights:
         return None
     for done in range(ROUNDS):

@@ -16,11 +16,10 @@ from torch import Tensor
 from stitch.frontend.capture import key_of
 from stitch.ir import ops
 from stitch.ir.graph import Node
-from stitch.reference.chunked import whole
+from stitch.reference.inputs import resized
 from stitch.verify import guards, structure
 from stitch.verify.exact.contrasts import Contrasts, change, norm
 from stitch.verify.guards import Stopped
-from stitch.verify.inputs import masks
 from stitch.verify.inputs.randomness import Randomness, rms
 from stitch.verify.numerics.oracle import Values
 from stitch.verify.results import Check
@@ -104,7 +103,7 @@ def twins(like: Tensor, random: Randomness) -> Iterator[Tensor]:
     scale = 2.0 ** round(math.log2(rms(like) * math.sqrt(2)))
     for small in SMALL_VALUES:
         tile = torch.where(diagonals % 2 == 0, large, signs * small) * scale
-        yield masks.resized(tile.to(like.dtype), shape).reshape(like.shape)
+        yield resized(tile.to(like.dtype), shape).reshape(like.shape)
 
 
 def _least_movement(contrasts: Contrasts, pair: list[dict[str, Tensor]]) -> dict[str, float]:
@@ -114,7 +113,7 @@ def _least_movement(contrasts: Contrasts, pair: list[dict[str, Tensor]]) -> dict
     for label, name in contrasts.results.items():
         dtype = contrasts.graph[name].dtype.as_torch
         before, after = ([x.exact[name], *(y.values for y in x.honest[name])] for x in references)
-        rounded = ((whole(x).to(dtype), whole(y).to(dtype)) for x, y in zip(before, after, strict=True))
+        rounded = ((x.whole().to(dtype), y.whole().to(dtype)) for x, y in zip(before, after, strict=True))
         least[label] = min(norm(change(*both)) for both in rounded)
     return least
 

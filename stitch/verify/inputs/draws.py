@@ -13,6 +13,7 @@ from stitch.ir import ops
 from stitch.ir.access import ancestors
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate, evaluate_shape
+from stitch.reference.inputs import resized
 from stitch.verify import structure
 from stitch.verify.inputs import masks
 from stitch.verify.inputs.randomness import Randomness, rms
@@ -97,7 +98,7 @@ class InputDraws:
         if 0 in shape or example.numel() == 0:
             return example.new_zeros(shape)
         if self.caution == Caution.GIVEN_DIVISORS and node.name in self._divisors and not node.dtype.is_float:
-            return masks.resized(example, shape)
+            return resized(example, shape)
         if node.name in self.masks:
             given = draw == "given"
             return (
@@ -108,7 +109,7 @@ class InputDraws:
         if not node.dtype.is_float:
             return self._integers(node, draw, shape, sizes).to(example.dtype)
         if draw == "given":
-            return masks.resized(example, shape)
+            return resized(example, shape)
         return self._floats(example, draw, shape, self._reduced.get(node.name, {len(shape) - 1}))
 
     def _floats(self, example: Tensor, draw: Draw, shape: Sequence[int], reduced: Collection[int]) -> Tensor:
@@ -120,7 +121,7 @@ class InputDraws:
         elif bool((example == 0).all()):
             values = self._random.normal(shape, example.dtype)
         else:
-            values = masks.resized(example, shape) * self._random.uniform(shape, example.dtype, 0.5, 1.0)
+            values = resized(example, shape) * self._random.uniform(shape, example.dtype, 0.5, 1.0)
         match draw:
             case "times 3":
                 return values * 3
@@ -184,7 +185,7 @@ class InputDraws:
         order, count = self._random.orders((extent,)), math.prod(shape)
         if count <= extent:
             return order[:count].reshape(tuple(shape))
-        return order[masks.resized(example, shape) % extent]
+        return order[resized(example, shape) % extent]
 
 
 def _ascends(example: Tensor) -> bool:

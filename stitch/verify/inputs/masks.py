@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from stitch.reference.inputs import resized
 from stitch.verify.inputs.randomness import Randomness
 
 MASKED_SCORE = -1e4
@@ -28,15 +29,6 @@ def is_structural(example: Tensor) -> bool:
     if example.ndim < 2 or min(example.shape[-2:]) < 3 or bool((example == example.flatten()[0]).all()):
         return False
     return torch.equal(example[..., 1:, 1:], example[..., :-1, :-1])
-
-
-def resized(example: Tensor, shape: Sequence[int]) -> Tensor:
-    """`example`, cut or repeated along each dimension."""
-    for dim, extent in enumerate(shape):
-        if extent != example.shape[dim]:
-            places = torch.arange(extent, device=example.device) % example.shape[dim]
-            example = example.index_select(dim, places)
-    return example
 
 
 def resized_mask(example: Tensor, shape: Sequence[int]) -> Tensor:

@@ -19,17 +19,17 @@ class Randomness:
     def __init__(self, device: torch.device, *key: object) -> None:
         self.device = device
         seed = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7])
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self.generator = torch.Generator(device).manual_seed(seed)
 
     def twin(self) -> Self:
         """Gives the values that this stream would give from here on."""
         twin = copy.copy(self)
-        twin._generator = torch.Generator(self.device).set_state(self._generator.get_state())
+        twin.generator = torch.Generator(self.device).set_state(self.generator.get_state())
         return twin
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype, std: float = 1.0, mean: float = 0.0) -> Tensor:
         def draw(count: int) -> Tensor:
-            return (self._empty(count, dtype).normal_(generator=self._generator) * std + mean).to(dtype)
+            return (self._empty(count, dtype).normal_(generator=self.generator) * std + mean).to(dtype)
 
         return self._tiled(shape, draw)
 
@@ -37,7 +37,7 @@ class Randomness:
         self, shape: Sequence[int], dtype: torch.dtype, low: float = 0.0, high: float = 1.0
     ) -> Tensor:
         def draw(count: int) -> Tensor:
-            return self._empty(count, dtype).uniform_(low, high, generator=self._generator).to(dtype)
+            return self._empty(count, dtype).uniform_(low, high, generator=self.generator).to(dtype)
 
         return self._tiled(shape, draw)
 
@@ -49,7 +49,7 @@ class Randomness:
     def integers(self, shape: Sequence[int], low: int, high: int) -> Tensor:
         """From `low` to `high` inclusive."""
         end = min(high + 1, torch.iinfo(torch.int64).max)
-        return torch.randint(low, end, tuple(shape), generator=self._generator, device=self.device)
+        return torch.randint(low, end, tuple(shape), generator=self.generator, device=self.device)
 
     def integer(self, low: int, high: int) -> int:
         return int(self.integers((), low, high))

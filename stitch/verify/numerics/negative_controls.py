@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from stitch.ir.access import ancestors
-from stitch.reference import chunked
-from stitch.reference.chunked import Deferred, Result
+from stitch.reference.chunked import Result
 from stitch.verify.numerics.oracle import Expected, Oracle, pooled
 from stitch.verify.numerics.tolerance import Tolerance
 
@@ -36,7 +35,7 @@ class NegativeControls:
         earlier = self._earlier.get(setting, {})
         for label, name in self._results.items():
             exact, tolerance = expected.exact[name], tolerances.get(label)
-            if not any(bool(piece.any()) for piece in chunked.pieces(exact)):
+            if not any(bool(piece.any()) for piece in exact.pieces()):
                 continue
             self._ever_nonzero.add(label)
             if label in self.ignoring_inputs:
@@ -46,7 +45,7 @@ class NegativeControls:
             else:
                 continue
             self._best[label] = max(self._best[label], margins[-1])
-        self._earlier = {setting: {name: sample(x) for name, x in expected.exact.items()}}
+        self._earlier = {setting: {name: x.sample() for name, x in expected.exact.items()}}
         return min(margins, default=None)
 
     @property
@@ -64,22 +63,18 @@ class NegativeControls:
         return "; ".join(notes)
 
 
-def sample(result: Result) -> Tensor:
-    """All of a tensor, or the first elements of a deferred one."""
-    return next(chunked.pieces(result)) if isinstance(result, Deferred) else result
-
-
 def miss_of_zeros(exact: Result, tolerance: Tolerance | None) -> float:
-    if tolerance and (tolerance.is_plain or isinstance(exact, Deferred)):
+    """The margin of an answer of zeros."""
+    if tolerance and (tolerance.is_plain or exact.is_recomputed):
         return tolerance.margin_of_zeros()
-    return miss(torch.zeros_like(chunked.whole(exact)), exact, tolerance)
+    return miss(torch.zeros_like(exact.whole()), exact, tolerance)
 
 
 def miss(answer: Tensor, exact: Result, tolerance: Tolerance | None) -> float:
-    """The margin of a wrong answer, or from a `sample` of it a lower bound. Integers have no tolerance."""
+    """The margin of a wrong answer, or from its first elements a lower bound. Integers have no tolerance."""
     if tolerance is None:
-        return 0.0 if torch.equal(answer, chunked.whole(exact)) else math.inf
-    if isinstance(exact, Deferred):
+        return 0.0 if torch.equal(answer, exact.whole()) else math.inf
+    if answer.shape != exact.shape:
         return tolerance.least_margin(answer)
     pooled_calls = tolerance.shape.numel() // exact.numel()
-    return tolerance.margin(pooled([answer] * pooled_calls))
+    return tolerance.margin(pooled([Result.of(answer)] * pooled_calls).whole())

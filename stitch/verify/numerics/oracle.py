@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stitch.ir.graph import Graph
 from stitch.reference import chunked
-from stitch.reference.chunked import Deferred, Result, whole
+from stitch.reference.chunked import Result
+from stitch.reference.inputs import perturbed
 from stitch.reference.interpreter import Tf32Grid, explicit_roundings
 from stitch.timing.clock import synchronize
 from stitch.verify import structure
@@ -21,16 +22,14 @@ from stitch.verify.numerics.tolerance import Finding, ReferenceSample, Tolerance
 from stitch.workers.gpu_lock import GpuLock
 
 Values = Mapping[str, Tensor]
-_Pooled = TypeVar("_Pooled", bound=Result)
 
 TINY_RESULT = 64
 RESAMPLES = 4
 TF32_GRIDS, TF32_ROUNDS = 8, 4
 # Every grid's result is held at once.
-MOST_REGRIDDED_ELEMENTS = 1 << 22
+MOST_ELEMENTS_ON_GRIDS = 1 << 22
 # An explicit rounding may tip at some 3% of its elements. To leave it out errs 1.7 times as much.
 TIPPED_WEIGHT = 0.2
-LARGEST_NUDGED_WEIGHT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -48,21 +47,22 @@ class Expected:
 
     @property
     def is_finite(self) -> bool:
-        eager = (results[0].values for results in self.honest.values())
+        eager = map(self.eager, self.honest)
         floats = [x for x in (*self.exact.values(), *eager) if x.dtype.is_floating_point]
         # A finite sum can only come from finite terms, and takes one pass and one wait for the device.
         total = sum(
             piece.sum(dtype=torch.promote_types(x.dtype, torch.float32))
             for x in floats
-            for piece in chunked.pieces(x)
+            for piece in x.pieces()
         )
-        return math.isfinite(total) or all(
-            bool(y.isfinite().all()) for x in floats for y in chunked.pieces(x)
-        )
+        return math.isfinite(total) or all(bool(y.isfinite().all()) for x in floats for y in x.pieces())
 
     @property
-    def is_deferred(self) -> bool:
-        return any(isinstance(x, Deferred) for x in self.exact.values())
+    def is_recomputed(self) -> bool:
+        return any(x.is_recomputed for x in self.exact.values())
+
+    def eager(self, name: str) -> Result:
+        return self.honest[name][0].values
 
 
 # With what the candidate gave, by label.
@@ -111,7 +111,10 @@ class Oracle:
         wanted, wide = list(dict.fromkeys(self.results.values())), {**values, **(widened or {})}
         # First, since it checks the indices that would make eager assert on the device.
         exact = self._run(wide, wanted, sizes, exact=True)
-        eager: Mapping[str, Result] = self.eager(values) if self.eager else self.in_own_types(values, sizes)
+        if self.eager:
+            eager = {name: Result.of(x) for name, x in self.eager(values).items()}
+        else:
+            eager = self.in_own_types(values, sizes)
         honest = {name: [ReferenceSample(eager[name])] for name in wanted}
         if self._allows_tf32:
             # Not in float64: float32's noise can tip TF32's rounding, so that equal terms no longer cancel.
@@ -128,24 +131,24 @@ class Oracle:
     def in_own_types(self, values: Values, sizes: Mapping[str, int]) -> dict[str, Result]:
         return self._run(values, list(dict.fromkeys(self.results.values())), sizes)
 
-    def judge(self, calls: Sequence[Call], beside_deferred: bool = False) -> Judgement:
+    def judge(self, calls: Sequence[Call], beside_huge: bool = False) -> Judgement:
         """The worst result of these calls.
 
         Where a few ill-conditioned elements make the error, eager's is one lucky or unlucky sample. So it
         is also sampled on values a few last bits away. Such values round to the same TF32, so the error of
-        that rounding is sampled on other grids. A deferred result is too large for either, and a sample
-        enough. Results that are judged apart from a deferred one of their call are `beside_deferred`, and
-        get neither too.
+        that rounding is sampled on other grids. A huge result is too large for either, and is a large
+        enough sample. Results that are judged apart from a huge one of their call are `beside_huge`, and get
+        neither too.
 
         The bound is that of all the samples, which follow from the references alone. None can narrow it, so
         those that remain when a candidate is already within it are not computed.
         """
         judgement = self._judge(calls)
-        if beside_deferred or calls[0][0].is_deferred:
+        if beside_huge or calls[0][0].is_recomputed:
             return judgement
         # A stream of their own, so that later draws do not depend on how many were computed.
         sampler = replace(self, random=self.random.twin())
-        has_grids = self._allows_tf32 and _regridded(calls[0][0])
+        has_grids = self._allows_tf32 and _resampled_on_grids(calls[0][0])
         for more in (sampler._resampled, *[sampler._on_other_grids] * (TF32_ROUNDS if has_grids else 0)):
             if not 1 < judgement.finding.margin < math.inf:
                 break
@@ -160,7 +163,7 @@ class Oracle:
         for label, name in self.results.items():
             count, is_float = calls[0][0].exact[name].numel(), self.graph[name].dtype.is_float
             for group in [calls] if is_pooled(calls[0][0].exact[name]) else [[call] for call in calls]:
-                last, got = group[-1][0], pooled([results[label] for _, results in group])
+                last, got = group[-1][0], pooled([Result.of(results[label]) for _, results in group]).whole()
                 if count and is_float:
                     tolerances[label] = self._tolerance(name, [expected for expected, _ in group], reduction)
                     found.append(Judgement(label, tolerances[label].judge(got), last, tolerances))
@@ -175,7 +178,7 @@ class Oracle:
         return Tolerance(exact, honest, self.graph[name].dtype.as_torch, reduction)
 
     def _judge_integers(self, name: str, expected: Expected, got: Tensor) -> Finding:
-        exact, as_eager = whole(expected.exact[name]), got == whole(expected.honest[name][0].values)
+        exact, as_eager = expected.exact[name].whole(), got == expected.eager(name).whole()
         finding = judge_integers(got, exact, as_eager)
         if finding.margin == 0:
             return finding
@@ -185,16 +188,15 @@ class Oracle:
             oracle = replace(self, results={node: node}, eager=None)
             want = oracle.expect(expected.values, expected.sizes)
             if node in expected.values:
-                return whole(want.exact[node]), 0.0
+                return want.exact[node].whole(), 0.0
             error = squares = 0.0
-            for true, *honest in zip(
-                *map(chunked.pieces, (want.exact[node], *(x.values for x in want.honest[node]))), strict=True
-            ):
+            results = (want.exact[node], *(x.values for x in want.honest[node]))
+            for true, *honest in zip(*(x.pieces() for x in results), strict=True):
                 error = max(error, *(float((x - true).nan_to_num(0, 0, 0).abs().max()) for x in honest))
                 squares += float(true.nan_to_num(0, 0, 0).square().sum())
             size = math.sqrt(squares / want.exact[node].numel())
             epsilon = torch.finfo(self.graph[node].dtype.as_torch).eps
-            return whole(want.exact[node]), 5 * error + epsilon * size
+            return want.exact[node].whole(), 5 * error + epsilon * size
 
         ties = tied(self.graph, name, got, exact, expected.sizes, deciders, expected.values.keys())
         return judge_integers(got, exact, as_eager | ties)
@@ -203,42 +205,36 @@ class Oracle:
         honest = {name: list(results) for name, results in expected.honest.items()}
         for sample in range(1, RESAMPLES + 1):
             nearby = self.expect(
-                {name: self._nudged(name, x) for name, x in expected.values.items()}, expected.sizes
+                perturbed(self.graph, expected.values, self.random.generator), expected.sizes
             )
             for name, results in honest.items():
                 if self.graph[name].dtype.is_float:
-                    exact = whole(expected.exact[name])
-                    shift = exact - whole(nearby.exact[name]).to(exact.device)
+                    exact = expected.exact[name].whole()
+                    shift = exact - nearby.exact[name].whole().to(exact.device)
                     results += [
-                        ReferenceSample(whole(x.values).to(exact.device) + shift, x.weight, sample)
+                        ReferenceSample(
+                            Result.of(x.values.whole().to(exact.device) + shift), x.weight, sample
+                        )
                         for x in nearby.honest[name]
                     ]
         if self._rounds_computed_values:
             floats = [name for name in honest if self.graph[name].dtype.is_float]
             for name, result in self._run(expected.values, floats, expected.sizes, exact="unrounded").items():
-                unrounded = whole(result).to(expected.exact[name].device)
+                unrounded = Result.of(result.whole().to(expected.exact[name].device))
                 honest[name].append(ReferenceSample(unrounded, TIPPED_WEIGHT, is_sparse=True))
         return replace(expected, honest=honest)
 
     def _on_other_grids(self, expected: Expected) -> Expected:
         honest = {name: list(results) for name, results in expected.honest.items()}
         for scale in self.random.uniform((TF32_GRIDS,), torch.float32, 0.5, 1.0).tolist():
-            rounded = self._run(expected.values, _regridded(expected), expected.sizes, tf32=Tf32Grid(scale))
+            rounded = self._run(
+                expected.values, _resampled_on_grids(expected), expected.sizes, tf32=Tf32Grid(scale)
+            )
             for name, result in rounded.items():
                 sample = max(x.sample for x in honest[name]) + 1
-                honest[name].append(
-                    ReferenceSample(whole(result).to(expected.exact[name].device), sample=sample)
-                )
+                beside = Result.of(result.whole().to(expected.exact[name].device))
+                honest[name].append(ReferenceSample(beside, sample=sample))
         return replace(expected, honest=honest)
-
-    def _nudged(self, name: str, values: Tensor) -> Tensor:
-        is_large_weight = self.graph[name].op.kind == "weight" and values.numel() > LARGEST_NUDGED_WEIGHT
-        if not values.is_floating_point() or is_large_weight:
-            return values
-        # Steps of their own average out in a long sum, which would then round as before.
-        own, shared = (self.random.uniform(shape, values.dtype, -2.0, 2.0) for shape in (values.shape, ()))
-        step = (own + shared) * torch.finfo(values.dtype).eps
-        return torch.where(values.abs() < torch.finfo(values.dtype).max / 2, values + values * step, values)
 
     def _run(
         self, values: Values, wanted: Sequence[str], sizes: Mapping[str, int], **options: Any
@@ -249,13 +245,13 @@ class Oracle:
         return chunked.run_nodes(self.graph, self.nodes, values, wanted, sizes, device=device, **options)
 
 
-def _regridded(expected: Expected) -> list[str]:
+def _resampled_on_grids(expected: Expected) -> list[str]:
     floats = {name: x for name, x in expected.exact.items() if x.dtype.is_floating_point}
-    return [name for name, x in floats.items() if x.numel() <= MOST_REGRIDDED_ELEMENTS]
+    return [name for name, x in floats.items() if x.numel() <= MOST_ELEMENTS_ON_GRIDS]
 
 
-def pooled(tensors: Sequence[_Pooled]) -> _Pooled | Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.stack([whole(x) for x in tensors])
+def pooled(results: Sequence[Result]) -> Result:
+    return results[0] if len(results) == 1 else Result.of(torch.stack([x.whole() for x in results]))
 
 
 def is_pooled(exact: Result) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from stitch.ir.graph import Graph
 from stitch.ir.symbolic.expr import evaluate
 from stitch.reference import chunked
+from stitch.reference.chunked import Result
 from stitch.verify.numerics.oracle import Call, Judgement, Oracle, Values, is_pooled
 
 
@@ -33,8 +34,8 @@ class Pool:
         if not self._of_large_results:
             return self._oracle.judge(self.calls)
         of_tiny, of_large = self._split()
-        beside_deferred = self.calls[-1][0].is_deferred
-        tiny = of_tiny.judge([_part(call, of_tiny) for call in self.calls], beside_deferred)
+        beside_huge = self.calls[-1][0].is_recomputed
+        tiny = of_tiny.judge([_part(call, of_tiny) for call in self.calls], beside_huge)
         large = of_large.judge([_part(self.calls[-1], of_large)])
         worst = max(tiny, *self._of_large_results, large, key=lambda judgement: judgement.finding.margin)
         return replace(worst, tolerances=tiny.tolerances | large.tolerances)
@@ -85,9 +86,9 @@ def _part(call: Call, oracle: Oracle) -> Call:
 def _lightened(call: Call, oracle: Oracle) -> Call:
     """The references are copied, since a tiny one can be a view of a huge tensor."""
     expected, got = call
-    exact: dict[str, chunked.Result] = {name: chunked.whole(x).clone() for name, x in expected.exact.items()}
+    exact = {name: Result.of(x.whole().clone()) for name, x in expected.exact.items()}
     honest = {
-        name: [replace(x, values=chunked.whole(x.values).clone()) for x in results]
+        name: [replace(x, values=Result.of(x.values.whole().clone())) for x in results]
         for name, results in expected.honest.items()
     }
     values = expected.values

@@ -4,7 +4,7 @@ Judging one takes a hundred tiny kernels and several waits, and on a shared GPU 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from stitch.reference.chunked import Result
 from stitch.verify.numerics.oracle import Call
-from stitch.verify.numerics.tolerance import ReferenceSample
 
 _MOST_ELEMENTS, _FEWEST_RESULTS = 1 << 13, 4
 
@@ -24,33 +23,31 @@ def on_host(call: Call, results: Mapping[str, str]) -> Call:
     if len(small) < _FEWEST_RESULTS:
         return call
     names = dict.fromkeys(small.values())
-    copies = _host_copies(
-        [
-            *(got[label] for label in small),
-            *(expected.exact[name] for name in names),
-            *(result.values for name in names for result in expected.honest[name]),
-        ]
-    )
+    references = [
+        x for name in names for x in (expected.exact[name], *(y.values for y in expected.honest[name]))
+    ]
+    copies = _host_copies([*(got[label] for label in small), *(x.whole() for x in references)])
 
-    def moved(results: Sequence[ReferenceSample]) -> list[ReferenceSample]:
-        return [replace(result, values=copies[id(result.values)]) for result in results]
+    def moved(result: Result) -> Result:
+        return Result.of(copies[id(result.whole())])
 
-    exact = expected.exact | {name: copies[id(expected.exact[name])] for name in names}
-    honest = expected.honest | {name: moved(expected.honest[name]) for name in names}
+    exact = expected.exact | {name: moved(expected.exact[name]) for name in names}
+    honest = expected.honest | {
+        name: [replace(x, values=moved(x.values)) for x in expected.honest[name]] for name in names
+    }
     got = {**got, **{label: copies[id(got[label])] for label in small}}
     return replace(expected, exact=exact, honest=honest), got
 
 
 def _is_small(result: Result) -> bool:
-    return isinstance(result, Tensor) and result.numel() <= _MOST_ELEMENTS
+    return not result.is_recomputed and result.numel() <= _MOST_ELEMENTS
 
 
-def _host_copies(results: Iterable[Result]) -> dict[int, Tensor]:
-    """By the `id` of the original."""
+def _host_copies(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+    """A copy of each tensor, by the `id` of the original."""
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    for result in results:
-        assert isinstance(result, Tensor)
-        alike[result.device, result.dtype].append(result)
+    for tensor in tensors:
+        alike[tensor.device, tensor.dtype].append(tensor)
     copies: dict[int, Tensor] = {}
     for group in alike.values():
         pieces = torch.cat([x.flatten() for x in group]).cpu().split([x.numel() for x in group])

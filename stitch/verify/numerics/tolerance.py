@@ -14,7 +14,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stitch.reference.chunked import Deferred, Result
+from stitch.reference.chunked import Result
 from stitch.verify import guards
 from stitch.verify.results import Check
 
@@ -74,7 +74,7 @@ class RowSizes:
 
 
 class Rows:
-    """A row is the fewest last dimensions that are long enough to have a steady scale."""
+    """A result as a matrix. A row is the fewest last dimensions that are long enough for a steady scale."""
 
     def __init__(self, values: Result) -> None:
         self.length = 1
@@ -82,14 +82,12 @@ class Rows:
             if self.length < MIN_ROW_LENGTH:
                 self.length *= extent
         self.count = values.numel() // self.length
-        self._values = values if isinstance(values, Deferred) else values.reshape(-1, self.length)
+        self._read = values.reader()
 
     def __getitem__(self, place: Place) -> Tensor:
-        if not isinstance(self._values, Deferred):
-            return self._values[place]
         rows, columns = range(self.count)[place[0]], range(self.length)[place[1]]
         start = rows.start * self.length + columns.start
-        return self._values.elements(start, start + len(rows) * len(columns)).view(len(rows), -1)
+        return self._read(start, start + len(rows) * len(columns)).view(len(rows), -1)
 
 
 class Tolerance:
@@ -147,10 +145,10 @@ class Tolerance:
         return _share(float((errors.abs().amax(1) / self._scale[:rows]).max()), self._peak_bound)
 
     def margin(self, values: Tensor) -> float:
-        return self._judge(Rows(values), name_the_worst=False).margin
+        return self._judge(Rows(Result.of(values)), name_the_worst=False).margin
 
     def judge(self, values: Tensor) -> Finding:
-        return self._judge(Rows(values), name_the_worst=True)
+        return self._judge(Rows(Result.of(values)), name_the_worst=True)
 
     def _judge(self, rows: Rows, name_the_worst: bool) -> Finding:
         rms = peak = math.inf
