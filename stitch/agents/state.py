@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from pydantic import BaseModel
 
+from stitch.agents.feedback import Feedback
 from stitch.profile.results import Profile
 from stitch.progress import Progress
 from stitch.report import rounds
@@ -52,7 +53,7 @@ class RewriteRecord(BaseModel):
     """
 
     source: str
-    finding: str = ""
+    finding: Feedback = Feedback()
     rejected: str = ""
     races: bool = False
     failed: bool = False

@@ -22,7 +22,8 @@ from stitch.tuning.design import Attempt, Design
 from stitch.tuning.diagnosis import PROFILED_STEPS, Diagnosis, diagnose, dominant_steps
 from stitch.tuning.race import run_race
 from stitch.tuning.tuner import Tuner
-from stitch.verify.results import Check, Verification
+from stitch.verify import guards
+from stitch.verify.results import Verification
 from stitch.verify.verifier import Candidate, Judge
 
 MAX_REPAIRS = 8
@@ -224,7 +225,7 @@ class Verifier:
         except CompileError as error:
             step = self.compiler.plan(design).by_source.get(error.source)
             name = step.name if step else None
-            check = Check(id="compile", status="fail", reason=compile_failure(error), step=name)
+            check = guards.failed("compile", compile_failure(error), name)
             return Verification(
                 verdict="fail", level="compile", seed=self.judge.seed, checks=[check], first_wrong_step=name
             )

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stitch.agents.feedback import Feedback
 from stitch.agents.llm.prompting import Prompt, Situation, coder_prompts, compact_prompt, module_prompt
 from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.kernels.loops.frame import step_formula
@@ -87,7 +88,7 @@ def flawed_reply(task: Task, rng: random.Random) -> str | None:
     return right[: found.start()] + new + right[found.end() :]
 
 
-def feedback_task(task: Task, rejected: str, finding: str) -> Task:
+def feedback_task(task: Task, rejected: str, finding: Feedback) -> Task:
     """The task of the skill `feedback to code` that follows once the code `rejected` got `finding`."""
     loaded = _loaded(task)
     if task.form == "module":

@@ -9,7 +9,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from stitch.agents.llm.prompting import finding_for_a_model
+from stitch.agents.feedback import Feedback
 from stitch.bench.suite import find_programs
 from stitch.errors import ProgramError, UsageError
 from stitch.rubrics.reward import Reward
@@ -111,7 +111,7 @@ def _feedback_tasks(tasks: Sequence[Task], rng: random.Random, reward: Reward) -
     scores = reward([task for task, _ in flawed], [reply for _, reply in flawed])
     for (task, _), score in zip(flawed, scores, strict=True):
         if score.evidence.outcome in ("wrong", "hack"):
-            yield feedback_task(task, score.evidence.code, finding_for_a_model(score.evidence.problems))
+            yield feedback_task(task, score.evidence.code, Feedback.of(score.evidence.problems))
 
 
 def _with_right_replies_only(tasks: Sequence[Task], reward: Reward) -> Iterator[Task]:

@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from stitch.agents.feedback import Feedback
 from stitch.agents.llm.panel import Panel
-from stitch.agents.llm.prompting import (
-    Situation,
-    coder_prompts,
-    finding_for_a_model,
-)
+from stitch.agents.llm.prompting import Situation, coder_prompts
 from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.agents.state import BuildState, RewriteRecord
 from stitch.kernels.fallback.fallback import InPyTorch
@@ -37,16 +34,13 @@ class ModelCoder:
                 "coder", coder_prompts(situation, self.index, self.panel.is_compact), state
             )
             if formula:
-                body = function_body_in(answer)
-                code.text, code.title = (
-                    framed(situation.plan, situation.step, formula, body),
-                    "device function",
-                )
+                code.text = framed(situation.plan, situation.step, formula, function_body_in(answer))
+                code.title = "device function"
             else:
                 code.text, code.title = code_in(answer)
         except BadReply as error:
-            rewrite.finding = str(error)
-        state.proposals = [Attempt(source=task.source, code=code, failure=rewrite.finding)]
+            rewrite.finding = Feedback(text=str(error))
+        state.proposals = [Attempt(source=task.source, code=code, failure=rewrite.finding.text)]
 
 
 def situation_of(
@@ -63,6 +57,6 @@ def situation_of(
     if last := next((rewrite for rewrite in reversed(rewrites) if rewrite.source == source), None):
         return replace(situation, rejected=last.rejected, finding=last.finding)
     if state.best is None and state.verification:
-        finding = finding_for_a_model(state.verification.problems)
-        return replace(situation, finding=f"The current source is wrong. {finding}")
+        found = Feedback.of(state.verification.problems)
+        return replace(situation, finding=Feedback(text=f"The current source is wrong. {found.text}"))
     return situation

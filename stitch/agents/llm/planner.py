@@ -4,10 +4,7 @@ from dataclasses import dataclass
 
 from stitch.agents.llm import grouping
 from stitch.agents.llm.panel import Panel
-from stitch.agents.llm.prompting import (
-    describe_node,
-    render,
-)
+from stitch.agents.llm.prompting import describe_node, render
 from stitch.agents.planner import Planner
 from stitch.agents.state import BuildState
 from stitch.kernels.registry import alternatives

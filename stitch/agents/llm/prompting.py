@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from stitch.agents.feedback import Feedback
 from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.artifact.headers import TWINS, HeaderSet, included_names, installed_headers
 from stitch.codegen.formula import Formula
@@ -19,9 +19,9 @@ from stitch.profile.results import Counters, RooflineClass
 from stitch.report import wording
 from stitch.schedule.plan import Plan, Step
 from stitch.tuning.design import Attempt
-from stitch.verify.results import Check
 
-MAX_RIVALS = 4
+NO_FEEDBACK = Feedback()
+MAX_EARLIER_ATTEMPTS = 4
 # With these, a compact prompt stays within about 256 tokens.
 COMPACT_CODE_LENGTH, COMPACT_FINDING_LENGTH = 160, 100
 
@@ -32,9 +32,6 @@ HOW_TO_WRITE = (
     "the op as a kernel: any right file is kept. In its `code`, x0, x1, ... are its operands in order, and "
     "each call is of an operator in `torch.ops`, whose result you must match."
 )
-
-_QUOTED_VALUES = re.compile(r" is \S+, (where float64 gives \S+ and eager|and should be) [^\s;]+")
-_DECIMAL = re.compile(r"-?\d+\.\d+(e[-+]?\d+)?")
 
 
 def estimate_tokens(text: str) -> int:
@@ -69,29 +66,19 @@ class Situation:
     counters: Counters | None = None
     attempts: Sequence[Attempt] = field(default_factory=list)
     rejected: str = ""
-    finding: str = ""
+    finding: Feedback = NO_FEEDBACK
     advice: str = ""
     headers: HeaderSet = field(default_factory=installed_headers, repr=False)
 
     @property
-    def rivals(self) -> list[Attempt]:
+    def fastest(self) -> list[Attempt]:
+        """The fastest attempts at this step so far."""
         timed = [attempt for attempt in self.attempts if attempt.us is not None and not attempt.failure]
-        return sorted(timed, key=lambda attempt: attempt.us or 0.0)[:MAX_RIVALS]
-
-
-def finding_for_a_model(checks: Sequence[Check]) -> str:
-    """Findings quote elements of results, and what a candidate printed. Both can give weights away."""
-    lines = []
-    for check in checks[:3]:
-        reason = _QUOTED_VALUES.sub(" is wrong", check.reason)
-        if check.id == "runs":
-            reason = _DECIMAL.sub("#", reason.partition("\n")[0])
-        lines.append(str(check.model_copy(update={"reason": reason})))
-    return "\n".join(lines)
+        return sorted(timed, key=lambda attempt: attempt.us or 0.0)[:MAX_EARLIER_ATTEMPTS]
 
 
 def render(name: str, skill: str, subject: str, **values: Any) -> list[Prompt]:
-    """The whole prompt, then a short one for a model whose context it overflows."""
+    """Fills a template twice: the whole prompt, then a short one for a model whose context it overflows."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "prompts"),
         undefined=jinja2.StrictUndefined,
@@ -107,23 +94,27 @@ def render(name: str, skill: str, subject: str, **values: Any) -> list[Prompt]:
     return prompts
 
 
-def coder_prompts(situation: Situation, shelves: RetrievalIndex, compact: bool = False) -> list[Prompt]:
-    """The `compact` form asks only for the device function of a pointwise step."""
+def coder_prompts(situation: Situation, index: RetrievalIndex, compact: bool = False) -> list[Prompt]:
+    """The Coder's prompts. The `compact` form asks only for the device function of a pointwise step."""
     plan, step = situation.plan, situation.step
     if compact and (formula := step_formula(plan, step)):
         rejected = body_in_frame(situation.rejected)
         return [
-            compact_prompt("function", step.source, formula, rejected, situation.finding if rejected else "")
+            compact_prompt(
+                "function", step.source, formula, rejected, situation.finding if rejected else NO_FEEDBACK
+            )
         ]
     kinds = {getattr(plan.graph[name].op, "function", plan.graph[name].op.kind) for name in step.nodes}
     kinds |= {plan.graph[name].op.kind for name in step.nodes}
     bound = situation.position.bound if situation.position else ""
-    query = " ".join([*sorted(kinds), step.strategy.name, bound, situation.advice, situation.finding[:200]])
+    query = " ".join(
+        [*sorted(kinds), step.strategy.name, bound, situation.advice, situation.finding.text[:200]]
+    )
     # The notes and the prompt's own words name things in the installed headers, which a build's may lack.
     is_installed = situation.headers == installed_headers()
     extras = {
         "is_installed": is_installed,
-        "passages": shelves.search(query) if is_installed else [],
+        "passages": index.search(query) if is_installed else [],
         "headers": _shown_headers(situation.source, situation.headers),
         "index": _header_index(situation.headers),
     }
@@ -131,15 +122,12 @@ def coder_prompts(situation: Situation, shelves: RetrievalIndex, compact: bool =
 
 
 def compact_prompt(
-    form: str, subject: str, formula: Formula, rejected: str = "", finding: str = ""
+    form: str, subject: str, formula: Formula, rejected: str = "", finding: Feedback = NO_FEEDBACK
 ) -> Prompt:
-    """`form` is `function` for a step, or `forward` for a whole ModelNew."""
-    error = re.search(r"error: (.*)", finding)
-    # What follows a guard's first colon is figures, which a small model cannot use.
-    gist = error[1] if error else ": ".join(finding.partition("\n")[0].split(": ")[1:2]) or finding
+    """A prompt for a small model. `form` is `function` for a step, or `forward` for a whole ModelNew."""
     short = {
         "rejected": " ".join(rejected.split())[:COMPACT_CODE_LENGTH],
-        "finding": gist.partition(" (draw ")[0][:COMPACT_FINDING_LENGTH],
+        "finding": (finding.gist or finding.text)[:COMPACT_FINDING_LENGTH],
     }
     return render("compact", _skill(finding), subject, form=form, formula=formula, **short)[0]
 
@@ -149,14 +137,14 @@ def module_prompt(
     helpers: Mapping[str, str],
     options: Mapping[str, Any],
     rejected: str = "",
-    finding: str = "",
+    finding: Feedback = NO_FEEDBACK,
 ) -> Prompt:
     """Asks for a whole ModelNew."""
     files = {"program": program, "helpers": helpers, "options": options}
-    return render("module", _skill(finding), "ModelNew", **files, rejected=rejected, finding=finding)[0]
+    return render("module", _skill(finding), "ModelNew", **files, rejected=rejected, finding=finding.text)[0]
 
 
-def _skill(finding: str) -> str:
+def _skill(finding: Feedback) -> str:
     return "feedback to code" if finding else "task to code"
 
 

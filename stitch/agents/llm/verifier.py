@@ -8,15 +8,11 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from stitch.agents.feedback import Feedback
 from stitch.agents.llm.coder import situation_of
 from stitch.agents.llm.panel import Panel
 from stitch.agents.llm.planner import untried_tuning
-from stitch.agents.llm.prompting import (
-    HOW_TO_WRITE,
-    Situation,
-    finding_for_a_model,
-    verifier_prompts,
-)
+from stitch.agents.llm.prompting import HOW_TO_WRITE, Situation, verifier_prompts
 from stitch.agents.llm.retrieval import remember_winner
 from stitch.agents.planner import untried_replans
 from stitch.agents.state import BuildState, RewriteRecord
@@ -69,7 +65,7 @@ class ModelVerifier:
         verification = None if attempt.failure else self._verify(design)
         if verification and not verification.passed:
             attempt.failure = "; ".join(map(str, verification.problems[:2]))[:600]
-            rewrite.finding, rewrite.rejected = finding_for_a_model(verification.problems), attempt.code.text
+            rewrite.finding, rewrite.rejected = Feedback.of(verification.problems), attempt.code.text
         was_missing = before.strategy == InPyTorch()
         rewrite.races = not attempt.failure and state.best is not None and self.timed and not was_missing
         if rewrite.races:
@@ -91,7 +87,8 @@ class ModelVerifier:
         attempt, rewrite, round_ = state.attempts[-1], state.rewrites[-1], state.round
         if rewrite.races:
             took = f" It took {attempt.us:.1f} µs." if attempt.us else ""
-            rewrite.finding = f"Your last file, `{attempt.code.label}`, was right.{took} {round_.outcome}"
+            words = f"Your last file, `{attempt.code.label}`, was right.{took} {round_.outcome}"
+            rewrite.finding = Feedback(text=words)
         rewrite.failed, rewrite.kept = bool(attempt.failure), round_.accepted
         # Without timing, nothing more can be learnt about a step once a file for it is right.
         rewrite.closed = not self.timed and not attempt.failure
@@ -144,16 +141,15 @@ class ModelVerifier:
 
     def _order_rewrite(self, state: BuildState, situation: Situation, advice: Advice | None) -> None:
         source = situation.step.source
-        why = str(advice) if advice else state.proposal.ideas.get(source, "") if state.proposal else ""
+        ideas = state.proposal.ideas if state.proposal else {}
+        why = str(advice) if advice else ideas.get(source, "")
         is_repair = state.best is None or bool(situation.rejected)
         state.route = "rewrite"
         task = CodingTask(source=source, strategy=situation.step.strategy, why=why)
         verb = "repair" if is_repair else "speed up"
         if task.strategy == InPyTorch():
-            task, verb = (
-                CodingTask(source=source, strategy=CodedKernel(), why=f"{HOW_TO_WRITE} {why}".strip()),
-                "write",
-            )
+            task = CodingTask(source=source, strategy=CodedKernel(), why=f"{HOW_TO_WRITE} {why}".strip())
+            verb = "write"
         state.tasks = [task]
         state.rewrites.append(RewriteRecord(source=source))
         asked = f"{self.panel.model('coder')} is asked to {verb} {source}."

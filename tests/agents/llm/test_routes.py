@@ -28,7 +28,12 @@ class ReadingJudge(FakeJudge):
 
 def fake_judge(src, plan):
     wrong = any("bug" in file.read_text() for file in src.glob("steps/*.cu"))
-    check = Check(id="numbers", status="fail" if wrong else "pass", reason="a scripted finding")
+    check = Check(
+        id="numbers",
+        status="fail" if wrong else "pass",
+        reason="a scripted finding: 0.1234 is secret",
+        gist="a scripted finding",
+    )
     return Verification(verdict=check.status, level="gpu", seed=0, checks=[check])
 
 
@@ -87,6 +92,7 @@ def test_only_a_right_and_faster_file_replaces_a_step(with_models, server, plan,
     first, repair, again = server.prompts("coder")
     assert f"## The step: {last.source}" in first and "the fix" in first
     assert "bug us=1" in repair and "a scripted finding" in repair
+    assert not any("0.1234" in prompt for _, prompt in server.requests)
     # Only the last round's feedback, but every measured strategy.
     assert "a scripted finding" not in again and "slow us=300: 300.0 µs" in again
     assert "## The rejected file" in server.prompts("verifier")[1]
