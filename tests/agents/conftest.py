@@ -46,12 +46,12 @@ def plan(captured):
 @pytest.fixture
 def search(captured, tmp_path, monkeypatch):
     def run(
-        bench, budget=1000.0, timed=True, profiler=None, wrap=lambda roles: roles, start=None, quick=False
+        judge, budget=1000.0, timed=True, profiler=None, wrap=lambda roles: roles, start=None, quick=False
     ):
         def fake_source(plan, step):
             return (
                 f"#error {step.source}"
-                if (step.source, step.strategy) in bench.uncompilable
+                if (step.source, step.strategy) in judge.uncompilable
                 else str(step.strategy)
             )
 
@@ -63,12 +63,14 @@ def search(captured, tmp_path, monkeypatch):
         monkeypatch.setattr(sources, "step_source", fake_source)
         monkeypatch.setattr(compile_session, "compile_libraries", lambda jobs: list(map(fake_compile, jobs)))
         manifest = describe(captured.graph, captured.signature, "sm_90")
-        shop, progress = (
+        compiler, progress = (
             compile_session.CompileSession(captured.graph, manifest, Target(), "gpu", tmp_path),
             Progress(),
         )
-        verifier = Verifier(shop, bench, progress, timed, budget, profiler, quick)
-        roles = graph.Roles(Planner(shop, progress, start or Tuning()), Coder(shop, progress), verifier)
+        verifier = Verifier(compiler, judge, progress, timed, budget, profiler, quick)
+        roles = graph.Roles(
+            Planner(compiler, progress, start or Tuning()), Coder(compiler, progress), verifier
+        )
         return graph.run(wrap(roles), BuildState(), tmp_path / "checkpoint.sqlite", lambda state: None)
 
     return run

@@ -1,4 +1,4 @@
-"""A bench whose verdicts and times are made up by the test."""
+"""A judge whose verdicts and times are made up by the test."""
 
 from dataclasses import dataclass, field
 

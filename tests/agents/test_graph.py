@@ -1,14 +1,19 @@
-"""The loop's routes. The compiler and the bench are fakes, and every time here is made up by the test."""
+"""The loop's routes. The compiler and the judge are fakes, and every time here is made up by the test."""
+
+from contextlib import suppress
 
 import langsmith
 import pytest
 
+from stitch.agents import graph
+from stitch.agents.verifier import MAX_COMBINATIONS
 from stitch.driver.summary import summarise
 from stitch.kernels.registry import alternatives, safest
 from stitch.planning.planner import replans
 from stitch.profile import ncu
 from stitch.profile.results import Counters, Profile
 from stitch.report import html
+from stitch.tuning import compile_session
 from stitch.tuning.design import Tuning
 from stitch.tuning.diagnosis import MAX_ALTERNATIVES
 from tests.agents.fakes import FakeJudge
@@ -31,24 +36,24 @@ def kinds(state):
 
 
 def test_without_timing_one_thorough_verification_is_all(search):
-    bench = FakeJudge()
-    state = search(bench, timed=False)
-    assert (kinds(state), bench.verified, state.times) == (["plan"], [True], {})
+    judge = FakeJudge()
+    state = search(judge, timed=False)
+    assert (kinds(state), judge.verified, state.times) == (["plan"], [True], {})
 
 
 def test_no_budget_means_no_tuning(search):
-    bench = FakeJudge()
-    state = search(bench, budget=0)
-    assert (kinds(state), bench.verified) == (["plan"], [True])
+    judge = FakeJudge()
+    state = search(judge, budget=0)
+    assert (kinds(state), judge.verified) == (["plan"], [True])
     assert state.times
 
 
 @pytest.mark.parametrize("budget", [0, 1000])
 def test_a_quick_suite_never_verifies_thoroughly_and_still_repairs(search, plan, budget):
-    bench = FakeJudge(wrong={planned(plan.steps[0])})
-    state = search(bench, budget=budget, quick=True)
+    judge = FakeJudge(wrong={planned(plan.steps[0])})
+    state = search(judge, budget=budget, quick=True)
     assert kinds(state)[:2] == ["plan", "repair"]
-    assert state.verification.passed and not any(bench.verified)
+    assert state.verification.passed and not any(judge.verified)
     assert bool(state.times) == bool(budget)
 
 
@@ -67,17 +72,17 @@ def test_a_spent_budget_ends_the_search_and_says_so(search, plan):
 
 def test_the_best_of_each_step_is_combined_and_reported(search, plan):
     first, last = plan.steps[0], plan.steps[-1]
-    bench = FakeJudge(
+    judge = FakeJudge(
         us={other(plan, first, 0): 80.0, other(plan, first, 1): 60.0, other(plan, last, 2): 90.0}
     )
-    state = search(bench)
+    state = search(judge)
     assert (chosen(state, first), chosen(state, last)) == (other(plan, first, 1), other(plan, last, 2))
     tuned = state.rounds[1]
     assert tuned.accepted and tuned.before_us - tuned.after_us == 50
     assert [(change.before_us, change.after_us) for change in tuned.changes] == [(100, 60), (100, 90)]
     assert {80.0, 60.0, 90.0, 100.0} == {measurement.us for measurement in tuned.measurements}
     assert state.times[first.name] == 60
-    assert bench.verified[-1] is True and state.verification.thorough
+    assert judge.verified[-1] is True and state.verification.thorough
     assert "60.0 µs" in html.render(summarise(state, plan, None))
 
 
@@ -181,37 +186,94 @@ def test_counters_reach_the_diagnosis_and_are_taken_once(search, plan):
     assert state.profile.superseded == [step.name]
 
 
-def test_a_second_run_goes_on_from_the_last_whole_turn(search, plan):
-    step = plan.steps[0]
+def watching(before):
+    """Makes the graph call `before` with the name of each node that is about to run."""
 
-    def interrupted(roles):
-        def final_test(state):
-            raise KeyboardInterrupt
+    class Watched(graph.Roles):
+        def nodes(self):
+            def watched(name, function):
+                return lambda state: (before(name), function(state))
 
-        roles.verifier.final_test = final_test
-        return roles
+            return {name: (watched(name, node), edge) for name, (node, edge) in super().nodes().items()}
 
-    with pytest.raises(KeyboardInterrupt):
-        search(FakeJudge(us={other(plan, step): 50.0}), wrap=interrupted)
-    bench = FakeJudge()
-    state = search(bench)
-    assert bench.verified == [True]
-    assert chosen(state, step) == other(plan, step)
+    return lambda roles: Watched(**vars(roles))
 
 
-def test_tracing_is_turned_off_for_every_turn(search):
-    seen = []
+def eventful(plan):
+    """The fastest alternative is wrong, and the next one is kept."""
+    wrong, right = other(plan, plan.steps[0], 0), other(plan, plan.steps[0], 1)
+    return FakeJudge(us={wrong: 10.0, right: 70.0}, wrong={wrong})
 
-    def watched(roles):
-        generate = roles.coder.generate
 
-        def watching(state):
-            seen.append(langsmith.get_tracing_context()["enabled"])
-            generate(state)
+def test_each_part_of_a_round_is_a_node_and_none_is_traced(search, plan):
+    seen, tracing = [], set()
 
-        roles.coder.generate = watching
-        return roles
+    def note(name):
+        seen.append(name)
+        tracing.add(langsmith.get_tracing_context()["enabled"])
 
-    search(FakeJudge(), timed=False, wrap=watched)
+    search(eventful(plan), budget=1e-6, profiler=lambda *_: Profile(), wrap=watching(note))
+    assert " ".join(seen) == (
+        "plan generate compile check close_round measure profile diagnose "
+        "generate tune select compile check blame select compile check race close_round measure diagnose "
+        "final_test"
+    )
     # None would leave the choice to the environment.
-    assert seen == [False]
+    assert tracing == {False}
+
+
+def test_a_build_that_is_interrupted_at_every_node_repeats_none(search, plan, tmp_path):
+    whole, in_parts = eventful(plan), eventful(plan)
+    expected = search(whole, budget=1e-6)
+    (tmp_path / "checkpoint.sqlite").unlink()
+
+    def one_node_a_run(name):
+        if ran:
+            raise KeyboardInterrupt
+        ran.append(name)
+
+    state = None
+    while state is None:
+        ran = []
+        with suppress(KeyboardInterrupt):
+            state = search(in_parts, budget=1e-6, wrap=watching(one_node_a_run))
+    assert (state.rounds, state.best, in_parts.verified) == (expected.rounds, expected.best, whole.verified)
+
+
+def test_the_profilers_have_the_gpu_to_themselves_and_compiling_holds_none_of_it(search, plan, monkeypatch):
+    judge, modes = eventful(plan), set()
+
+    def profiler(*_):
+        modes.add(("profile", judge.lock.mode))
+        return Profile()
+
+    def compile_libraries(jobs):
+        modes.add(("compile", judge.lock.mode))
+        return compiling(jobs)
+
+    def start(name):
+        nonlocal compiling
+        if compiling is None:
+            compiling = compile_session.compile_libraries
+            monkeypatch.setattr(compile_session, "compile_libraries", compile_libraries)
+
+    compiling = None
+    search(judge, budget=1e-6, profiler=profiler, wrap=watching(start))
+    assert modes == {("profile", "exclusive"), ("compile", "released")}
+
+
+def test_a_combination_that_loses_lets_its_largest_gain_race_alone(search, plan, monkeypatch):
+    monkeypatch.setattr("stitch.tuning.reranking.MAX_SOURCES", 1)
+    large, harmful = other(plan, plan.steps[0]), other(plan, plan.steps[-1])
+    state = search(FakeJudge(us={large: 50.0, harmful: 95.0}, overlap={harmful: -80.0}), budget=1e-6)
+    assert state.round.accepted and [change.source for change in state.round.changes] == [large[0]]
+    assert (chosen(state, plan.steps[0]), chosen(state, plan.steps[-1])) == (large, planned(plan.steps[-1]))
+
+
+def test_a_round_verifies_only_so_many_combinations(search, plan):
+    step = plan.steps[-1]
+    wrong = {other(plan, step, place) for place in range(MAX_COMBINATIONS + 1)}
+    judge = FakeJudge(us=dict.fromkeys(wrong, 10.0), wrong=wrong)
+    state = search(judge, budget=1e-6)
+    assert sum(bool(row.failure) for row in state.round.measurements) == MAX_COMBINATIONS
+    assert chosen(state, step) == planned(step) and "wrong" in state.round.outcome

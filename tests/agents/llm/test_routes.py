@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from stitch.agents.llm.config import ROLES, LlmConfig
 from stitch.agents.llm.grouping import key_nodes
 from stitch.agents.llm.session import ModelRoles
 from stitch.kernels.registry import alternatives, safest
+from stitch.progress import WorkClock
 from stitch.verify.results import Check, Verification
 from tests.agents.fakes import FakeJudge
 
@@ -26,7 +28,7 @@ class ReadingJudge(FakeJudge):
         return times
 
 
-def fake_judge(src, plan):
+def fake_verify_sources(src, plan):
     wrong = any("bug" in file.read_text() for file in src.glob("steps/*.cu"))
     check = Check(
         id="numbers",
@@ -41,18 +43,27 @@ def fake_judge(src, plan):
 def with_models(search, server, tmp_path, monkeypatch):
     monkeypatch.setenv("STITCH_CACHE", str(tmp_path / "cache"))
 
-    def run(bench=None, roles=ROLES, turns=15, budget=0, timed=True, judge=fake_judge, **script):
+    def run(
+        judge=None,
+        roles=ROLES,
+        turns=15,
+        seconds=1800,
+        budget=0,
+        timed=True,
+        verify_sources=fake_verify_sources,
+        **script,
+    ):
         server.script = script
         endpoint = {"model": "scripted", "base_url": server.url, "retries": 0}
         config = LlmConfig.model_validate(
-            {"roles": dict.fromkeys(roles, endpoint), "budget": {"turns": turns}}
+            {"roles": dict.fromkeys(roles, endpoint), "budget": {"turns": turns, "seconds": seconds}}
         )
 
         def wrap(plain):
             chat = Chat(config, {}, tmp_path / "exchanges.jsonl", plain.verifier.progress)
-            return replace(plain, models=ModelRoles.of(chat, plain.planner, timed, judge))
+            return replace(plain, models=ModelRoles.of(chat, plain.planner, timed, verify_sources))
 
-        return search(bench or ReadingJudge(), budget=budget, timed=timed, wrap=wrap)
+        return search(judge or ReadingJudge(), budget=budget, timed=timed, wrap=wrap)
 
     return run
 
@@ -101,8 +112,8 @@ def test_only_a_right_and_faster_file_replaces_a_step(with_models, server, plan,
 
 def test_without_timing_a_right_file_replaces_only_a_wrong_step(with_models, plan):
     step = plan.steps[0]
-    bench = ReadingJudge(wrong={(step.source, step.strategy), (step.source, safest(plan, step))})
-    state = with_models(bench, ["coder"], turns=3, timed=False, coder=[file("mended"), file("needless")])
+    judge = ReadingJudge(wrong={(step.source, step.strategy), (step.source, safest(plan, step))})
+    state = with_models(judge, ["coder"], turns=3, timed=False, coder=[file("mended"), file("needless")])
     assert [round_.accepted for round_ in rewrites(state)] == [True, False]
     assert "without timing" in rewrites(state)[1].outcome
     assert {source for source, code in state.best.code.items() if code.author == "scripted"} == {step.source}
@@ -129,8 +140,8 @@ def test_an_invalid_plan_is_refused_and_the_model_is_told_why(with_models, serve
 def test_a_valid_plan_has_to_win_a_race(with_models, plan, groups, us, kept):
     step = plan.steps[0]
     strategy = alternatives(plan, step)[0].strategy
-    bench = ReadingJudge(us={(step.source, strategy): us})
-    state = with_models(bench, ["planner"], planner=[plan_of(groups, strategy=str(strategy))])
+    judge = ReadingJudge(us={(step.source, strategy): us})
+    state = with_models(judge, ["planner"], planner=[plan_of(groups, strategy=str(strategy))])
     assert (state.round.kind, state.round.accepted) == ("replan", kept)
     assert state.best.code[step.source].strategy == (strategy if kept else step.strategy)
 
@@ -150,8 +161,8 @@ def test_the_verifier_can_ask_for_a_replan_that_regroups(with_models, server, pl
 def test_advice_orders_the_built_in_coders_strategies(with_models, plan):
     step = plan.steps[0]
     unlikely = alternatives(plan, step)[-1].strategy
-    bench = ReadingJudge(us={(step.source, step.strategy): 900.0})
-    state = with_models(bench, ["verifier"], budget=1000, verifier=[advice(strategy=str(unlikely))])
+    judge = ReadingJudge(us={(step.source, step.strategy): 900.0})
+    state = with_models(judge, ["verifier"], budget=1000, verifier=[advice(strategy=str(unlikely))])
     own = [row.strategy for row in state.rounds[1].measurements if row.source == step.source]
     assert own[1] == str(unlikely) and "the fix" in state.rounds[1].diagnosis
 
@@ -172,7 +183,26 @@ def test_a_resumed_build_repeats_no_request(with_models, server, groups):
 
     with pytest.raises(KeyboardInterrupt):
         with_models(
-            turns=3, judge=interrupted, planner=[plan_of(groups)], verifier=[advice()], coder=[file("us=5")]
+            turns=3,
+            verify_sources=interrupted,
+            planner=[plan_of(groups)],
+            verifier=[advice()],
+            coder=[file("us=5")],
         )
     state = with_models(turns=3)
     assert len(server.requests) == 3 and rewrites(state)[0].accepted
+
+
+def test_judging_a_file_counts_towards_the_models_seconds(with_models, server, monkeypatch):
+    def slow(src, plan):
+        monkeypatch.setattr(WorkClock, "__call__", lambda _: time.monotonic() + 1000)
+        return fake_verify_sources(src, plan)
+
+    state = with_models(roles=["coder"], seconds=500, verify_sources=slow, coder=[file("us=5")] * 3)
+    assert len(rewrites(state)) == 1 and "budget of 500 seconds is spent" in state.notes[0]
+
+
+def test_a_replan_that_brings_nothing_new_keeps_the_design(with_models, groups):
+    state = with_models(planner=[plan_of(groups)] * 2, verifier=[advice("replan"), advice("finish")])
+    assert (state.round.kind, state.round.accepted) == ("replan", False)
+    assert "No new plan" in state.round.outcome and state.verification.passed
