@@ -1,4 +1,8 @@
-"""How a step moves through memory: where it reads in one order and writes in another, or reads twice."""
+"""How a step moves through memory: where it reads in one order and writes in another, or reads twice.
+
+Kernels choose their thread layout by these. Each is found by evaluating an address at the example sizes, so
+it may guide speed, but nothing that a result depends on.
+"""
 
 from stitch.ir import ops
 from stitch.ir.access import COL, ROW, reduced_index, trace

@@ -64,7 +64,7 @@ gemm:
     measurement: Set while tuning the TMA kernels. What was timed is not recorded.
   handover_seconds:
     value: 6.0e-07
-    measurement: Fitted to GEMM and convolution steps timed inside whole models.
+    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
   cluster_sync_seconds:
     value: 9.0e-07
     measurement: Fitted to GEMM and convolution steps timed inside whole models.
@@ -73,7 +73,7 @@ gemm:
     measurement: Set while tuning the TMA kernels. What was timed is not recorded.
   block_start_seconds:
     value: 3.0e-06
-    measurement: Fitted to GEMM and convolution steps timed inside whole models.
+    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
   partials_passes:
     value: 3.0
     measurement: Set while tuning the TMA kernels. What was timed is not recorded.

@@ -45,11 +45,12 @@ def skinny_bytes(
     """`SkinnyGemmKernel::Storage` in gemm/sm90_skinny.cuh: the stages, and each split's accumulators."""
     # A norm's sums of squares are one more group of 64 columns.
     groups = math.ceil(tile_n / WGMMA_ROWS) + has_norm
-    accumulators = split_k * tile_m * (groups * WGMMA_ROWS + 4) * 4
-    # The last group may reach past the tile, and that room holds the block's own accumulators afterwards.
-    overread = 48 * K_TILE_BYTES
+    accumulators = tile_m * groups * WGMMA_ROWS * 4
+    # The last group may reach past the tile, and that room holds the block's own padded rows afterwards.
+    overread, padded = -tile_n % WGMMA_ROWS * K_TILE_BYTES, accumulators + 16 * tile_m
+    tail = max(overread + (split_k - 1) * accumulators, split_k * padded)
     stage = k_tiles_per_stage * (tile_n + tile_m) * K_TILE_BYTES
-    return stages * stage + max(accumulators, overread) + 2 * _BARRIER_BYTES
+    return stages * stage + max(tail, 48 * K_TILE_BYTES) + 2 * _BARRIER_BYTES
 
 
 def direct_convolution_bytes(tile_n: int, *, k: int, channels: int, outputs: int, inputs: int) -> int:
@@ -62,6 +63,7 @@ def direct_convolution_bytes(tile_n: int, *, k: int, channels: int, outputs: int
 
 def flash_stage_bytes(head_bytes: int, few_rows: bool) -> int:
     """`Sm80FlashKernel::Stage` in attention/sm80_flash.cuh: a tile of keys, and their values."""
+    # For float32 heads of 33 to 64 elements, the kernel takes only 32 keys.
     tile_keys = 64 if few_rows or head_bytes <= 256 else 32
     return 2 * tile_keys * (head_bytes + 32)
 

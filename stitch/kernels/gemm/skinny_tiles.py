@@ -22,13 +22,9 @@ def skinny_tiles(problem: Problem, target: Target, late: bool, normed: bool = Fa
 
     `late` is the likelier choice of `late_pdl`, and `normed` says that the kernel applies an RMSNorm.
     """
-    widths = [width for width in _K_TILES_PER_STAGE if width % problem.window == 0]
-    if problem.m > MOST_ROWS or problem.is_convolution or not widths:
+    if not (ranked := rank_skinny_tiles(problem, target)):
         return []
-    splits = [s for s in (1, 2, 4) if s == 1 or problem.k_tiles >= _MIN_K_TILES_PER_SPLIT * s]
-    best, *others = sorted(
-        itertools.product(widths, splits), key=lambda tile: skinny_seconds(problem, target, *tile)
-    )[:3]
+    best, *others = ranked[:3]
     whole = target.limits.shared_bytes
     # A wide tile needs all the shared memory for enough stages.
     first, second = (whole, _USUAL_SHARED_BYTES) if best[0] > 128 else (_USUAL_SHARED_BYTES, whole)
@@ -39,8 +35,19 @@ def skinny_tiles(problem: Problem, target: Target, late: bool, normed: bool = Fa
         *((tile, _USUAL_SHARED_BYTES, late) for tile in others),
         (best, whole // 2, late),
     ]
-    configs = (_config(problem, *tile, budget, late_pdl, normed) for tile, budget, late_pdl in variations)
+    configs = (
+        skinny_config(problem, *tile, budget, late_pdl, normed) for tile, budget, late_pdl in variations
+    )
     return list(dict.fromkeys(configs))
+
+
+def rank_skinny_tiles(problem: Problem, target: Target) -> list[tuple[int, int]]:
+    """Each `tile_n` and `split_k` that can take `problem`, the fastest by the estimate first."""
+    if problem.m > MOST_ROWS or problem.is_convolution:
+        return []
+    widths = [width for width in _K_TILES_PER_STAGE if width % problem.window == 0]
+    splits = [s for s in (1, 2, 4) if s == 1 or problem.k_tiles >= _MIN_K_TILES_PER_SPLIT * s]
+    return sorted(itertools.product(widths, splits), key=lambda tile: skinny_seconds(problem, target, *tile))
 
 
 def skinny_seconds(problem: Problem, target: Target, tile_n: int, split_k: int) -> float:
@@ -57,8 +64,13 @@ def skinny_seconds(problem: Problem, target: Target, tile_n: int, split_k: int) 
     )
 
 
-def _config(
-    problem: Problem, tile_n: int, split_k: int, budget: int, late_pdl: bool, normed: bool
+def skinny_config(
+    problem: Problem,
+    tile_n: int,
+    split_k: int,
+    budget: int = _USUAL_SHARED_BYTES,
+    late_pdl: bool = False,
+    normed: bool = False,
 ) -> SkinnyGemm:
     """The config with as many stages as `budget` bytes of shared memory hold."""
     tile_m, per_stage = 8 if problem.m <= 8 else 16, _K_TILES_PER_STAGE[tile_n]
