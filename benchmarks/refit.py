@@ -16,6 +16,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -27,18 +28,18 @@ from torch.nn import functional
 from stitch.artifact.manifest import describe
 from stitch.frontend.capture import Capture, capture
 from stitch.frontend.program.load import Program, ProgramOptions
-from stitch.ir.access import is_direct
-from stitch.kernels.configs import DirectConvolution, SkinnyGemm
-from stitch.kernels.conv.direct_tiles import direct_seconds, rank_direct_tiles
-from stitch.kernels.gemm.candidates import tile_problem
-from stitch.kernels.gemm.skinny_tiles import rank_skinny_tiles, skinny_config, skinny_seconds
-from stitch.kernels.gemm.tiles import HopperMatmul, Problem, estimate_seconds, rank_tiles
+from stitch.kernels.conv.direct import DirectConvolution
+from stitch.kernels.conv.direct_tiles import rank_direct_tiles
+from stitch.kernels.gemm.sm90_main_loop import MainLoopGemm
+from stitch.kernels.gemm.sm90_skinny import SkinnyGemm
+from stitch.kernels.gemm.tiles import TileProblem
+from stitch.kernels.registry import supporting
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import generated_files, source_files, write_files
 from stitch.runtime.extension import Extension
-from stitch.schedule.access_patterns import columns_between_rows
-from stitch.schedule.fusion.direct_convolution import DirectProblem, fused_problem
+from stitch.schedule.fusion.direct_convolution import DirectProblem
 from stitch.schedule.plan import Plan, Step
+from stitch.schedule.strategy import Strategy
 from stitch.target.calibration import H100
 from stitch.target.fit import fit_constants, write_constants
 from stitch.target.measure import planning_target
@@ -74,41 +75,24 @@ EPILOGUES: dict[str, Callable[[Tensor], Tensor]] = {
     "gate": lambda y: functional.silu(y[:, 0::2]) * y[:, 1::2],
 }
 CHAIN_STEPS = 48
-# A round times one config of every problem. Two rounds are compiled together, to keep all cores busy.
-MAX_ROUNDS, ROUNDS_AT_ONCE = 16, 2
+# A round times one config of every problem. A few rounds are compiled together, to keep all cores busy.
+MAX_ROUNDS, ROUNDS_AT_ONCE = 24, 3
 # Configs that are estimated to be this much slower than the best say little about choosing one.
 MAX_SLOWDOWN = 2.5
 FOLDS = 3
 
 
-class GemmTiming(BaseModel):
-    group: Literal["gemm"] = "gemm"
-    problem: Problem
-    config: HopperMatmul
+class KernelTiming(BaseModel):
+    """One config's time on one problem. `group` is the part of the calibration that its estimate uses."""
+
+    group: Literal["gemm", "skinny_gemm", "direct_convolution"]
+    problem: TileProblem | DirectProblem
+    config: Strategy
     seconds: float = 0
 
     def estimate(self, target: Target) -> float:
-        return estimate_seconds(self.problem, self.config, target)
-
-
-class SkinnyTiming(BaseModel):
-    group: Literal["skinny_gemm"] = "skinny_gemm"
-    problem: Problem
-    config: SkinnyGemm
-    seconds: float = 0
-
-    def estimate(self, target: Target) -> float:
-        return skinny_seconds(self.problem, target, self.config.tile_n, self.config.split_k)
-
-
-class DirectTiming(BaseModel):
-    group: Literal["direct_convolution"] = "direct_convolution"
-    problem: DirectProblem
-    config: DirectConvolution
-    seconds: float = 0
-
-    def estimate(self, target: Target) -> float:
-        return direct_seconds(self.problem, target, self.config.tile, self.config.tile_n, self.config.warps)
+        # An estimate reads only its problem's sizes and target, so saved timings need no plan.
+        return self.config.estimate(SimpleNamespace(tiles=self.problem, sizes=self.problem, target=target))
 
 
 class LaunchTiming(BaseModel):
@@ -123,7 +107,6 @@ class LaunchTiming(BaseModel):
         return self.floor_seconds + getattr(target.calibration.launch, self.problem)
 
 
-KernelTiming = GemmTiming | SkinnyTiming | DirectTiming
 Timing = KernelTiming | LaunchTiming
 
 
@@ -205,17 +188,20 @@ def captured(model: nn.Module, inputs: tuple, device: torch.device) -> Capture:
 
 def configs_of(plan: Plan, step: Step) -> list[KernelTiming]:
     """All that the cost model of `step` ranks, the best first and not yet timed."""
-    heavy_op, target = plan.heavy_op(step), plan.target
-    if heavy_op is None:
-        return []
-    if is_direct(heavy_op):
-        direct = fused_problem(plan.graph, heavy_op, step.domain)
-        direct = replace(direct, channels_first=bool(columns_between_rows(plan, step)))
-        return [DirectTiming(problem=direct, config=x) for _, x in rank_direct_tiles(direct, target)]
-    problem = tile_problem(plan, step)
-    if tiles := rank_skinny_tiles(problem, target):
-        return [SkinnyTiming(problem=problem, config=skinny_config(problem, *tile)) for tile in tiles]
-    return [GemmTiming(problem=problem, config=config) for config in rank_tiles(problem, target)]
+    problems = dict(supporting(plan, step))
+    if problem := problems.get(DirectConvolution):
+        ranked = rank_direct_tiles(problem.sizes, plan.target)
+        configs = [DirectConvolution(tile=x.tile, tile_n=x.tile_n, warps=x.warps) for x in ranked]
+        return [KernelTiming(group="direct_convolution", problem=problem.sizes, config=x) for x in configs]
+    if (problem := problems.get(SkinnyGemm)) and (configs := SkinnyGemm.every_tile(problem)):
+        return [KernelTiming(group="skinny_gemm", problem=problem.tiles, config=x) for x in configs]
+    found = [
+        KernelTiming(group="gemm", problem=problem.tiles, config=candidate.strategy)
+        for kernel, problem in problems.items()
+        if issubclass(kernel, MainLoopGemm)
+        for candidate in kernel.candidates(problem)
+    ]
+    return sorted(found, key=lambda timing: timing.estimate(plan.target))
 
 
 def spread(ranked: Sequence[KernelTiming], target: Target, generator: random.Random) -> list[KernelTiming]:

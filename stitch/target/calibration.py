@@ -27,7 +27,7 @@ class LaunchCosts:
 
 @dataclass(frozen=True)
 class GemmCosts:
-    """The constants of kernels/gemm/tiles.py. Bandwidths are in bytes a second."""
+    """The constants of the TMA GEMMs in kernels/gemm/. Bandwidths are in bytes a second."""
 
     # A WGMMA takes as long as this many more columns would.
     mma_extra_columns: float
@@ -74,7 +74,7 @@ class GemmCosts:
 
 @dataclass(frozen=True)
 class SkinnyGemmCosts:
-    """The constants of kernels/gemm/skinny_tiles.py."""
+    """The constants of kernels/gemm/sm90_skinny.py."""
 
     # The bytes a second that one SM draws from memory when the others leave it room.
     sm_bandwidth: float

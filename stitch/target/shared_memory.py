@@ -73,5 +73,11 @@ def flash_stages(limits: Limits, head_bytes: int, few_rows: bool) -> int:
     return limits.shared_bytes // flash_stage_bytes(head_bytes, few_rows)
 
 
+def recurrent_bytes(hidden: int, gates: int, layers: int, itemsize: int) -> int:
+    """`RecurrentBlock` in rnn/generic.cuh, exactly: one sequence's state and its gates' projections."""
+    rows = gates * hidden
+    return (2 * hidden + rows + (rows if layers > 1 else 1)) * max(4, itemsize)
+
+
 def _output_tile_bytes(rows: int, cols: int, itemsize: int) -> int:
     return rows * (cols * itemsize + 16)

@@ -8,13 +8,13 @@ import yaml
 
 from benchmarks import refit
 from stitch.ir import ops
+from stitch.kernels.conv.direct import DirectConvolution
 from stitch.kernels.conv.direct_tiles import rank_direct_tiles
-from stitch.kernels.gemm.skinny_tiles import rank_skinny_tiles, skinny_config
-from stitch.kernels.gemm.tiles import Problem, rank_tiles
 from stitch.schedule.fusion.direct_convolution import plain_problem
 from stitch.target.calibration import H100, load_calibration
 from stitch.target.spec import Target
 from tests.support import DEVICES, target_for
+from tests.target.problems import gemm_step
 
 SHIPPED, EMPTY = Target(), 2.5e-6
 # What the synthetic GPU has, as factors of the shipped values.
@@ -29,20 +29,15 @@ TRUTH = {
 def untimed():
     yield refit.LaunchTiming(problem="kernel_seconds", floor_seconds=1e-7, seconds=0)
     for m, n, k, dtype, _ in refit.GEMMS:
-        problem = Problem(m, n, k, dtype.itemsize, 1)
-        if tiles := rank_skinny_tiles(problem, SHIPPED):
-            yield from (refit.SkinnyTiming(problem=problem, config=skinny_config(problem, *x)) for x in tiles)
-        else:
-            yield from (
-                refit.GemmTiming(problem=problem, config=x) for x in rank_tiles(problem, SHIPPED)[:56:5]
-            )
+        ranked = refit.configs_of(*gemm_step(m, n, k, dtype.itemsize))
+        yield from ranked[:56:5] if ranked[0].group == "gemm" else ranked
     for images, channels, side in [(1, 1, 16), (4, 3, 64), (64, 8, 30), (32, 3, 100)]:
         problem = plain_problem(
             ops.Convolution((1, 1), (0, 0), (1, 1)), (64, channels, 3, 3), (images, side, side)
         )
-        yield from (
-            refit.DirectTiming(problem=problem, config=x) for _, x in rank_direct_tiles(problem, SHIPPED)
-        )
+        for x in rank_direct_tiles(problem, SHIPPED):
+            config = DirectConvolution(tile=x.tile, tile_n=x.tile_n, warps=x.warps)
+            yield refit.KernelTiming(group="direct_convolution", problem=problem, config=config)
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +110,6 @@ def test_every_model_gets_timings(device):
     next(refit.time_kernels(found, refit.captured(model, inputs, device), device, repeats=1))
     assert refit.Timings.model_validate_json(found.model_dump_json()) == found
     assert {x.group: len(x.timings) for x in refit.refits(found)} == {
-        "launch": 3, "skinny_gemm": 2, "gemm": 2, "direct_convolution": 2,
+        "launch": 3, "skinny_gemm": 3, "gemm": 3, "direct_convolution": 3,
     }  # fmt: skip
     assert all(timing.seconds > 0 for timing in found.timings)

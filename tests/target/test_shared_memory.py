@@ -4,12 +4,11 @@ import itertools
 import math
 import subprocess
 
-from stitch.kernels.configs import PersistentGemm, SlidingConvolution
-from stitch.kernels.gemm.skinny_tiles import rank_skinny_tiles, skinny_config
-from stitch.kernels.gemm.tiles import Line, Problem, blocks_an_sm, rank_tiles
+from benchmarks.refit import configs_of
 from stitch.target import shared_memory
 from stitch.target.spec import Target
 from stitch.toolchain.recipes import toolchain_for
+from tests.target.problems import gemm_step
 
 TARGET = Target()
 ELEMENTS = {2: "bf16", 4: "float"}
@@ -20,6 +19,7 @@ PRELUDE = """
 #include <stitch/gemm/sm90_cluster_split_k.cuh>
 #include <stitch/gemm/sm90_persistent.cuh>
 #include <stitch/gemm/sm90_skinny.cuh>
+#include <stitch/rnn/generic.cuh>
 using namespace stitch;
 using namespace stitch::sm90;
 
@@ -27,6 +27,12 @@ struct Plain { using Element = bf16; };
 struct WithNorm : Plain { static float row_scale(float); };
 template <class T, int kHead>
 struct FlashBody { using Element = T; static constexpr int kWidth = kHead; };
+template <class R, Cell kKind, int kUnits, int kDepth>
+struct Layers {
+  using Real = R;
+  static constexpr Cell kCell = kKind;
+  static constexpr int kHidden = kUnits, kLayers = kDepth;
+};
 template <class W, int kTileN>
 struct Direct {
   using Index = int;
@@ -44,11 +50,12 @@ def covers(struct, nbytes, slack):
 
 
 def gemm_conditions():
-    for m, k, itemsize in itertools.product((8, 32, 1024), (128, 8192), ELEMENTS):
-        for x in rank_tiles(Problem(m, 1024, k, itemsize, 1), TARGET):
+    yield covers("MainLoop<bf16, 8, 32, 24, Multicast::kNone>", shared_memory.main_loop_bytes(8, 32, 24), 512)
+    for m, k, itemsize in itertools.product((20, 64, 1024), (128, 8192), ELEMENTS):
+        for x in (timing.config for timing in configs_of(*gemm_step(m, 1024, k, itemsize))):
             tile = x.tile_m, x.tile_n, x.stages
             loop = f"MainLoop<{ELEMENTS[itemsize]}, {x.tile_m}, {x.tile_n}, {x.stages}, Multicast::kNone>"
-            if isinstance(x, PersistentGemm):
+            if x.name == "persistent":
                 nbytes = shared_memory.persistent_bytes(
                     *tile, itemsize=itemsize, subtiles=x.epilogue_subtiles
                 )
@@ -56,35 +63,35 @@ def gemm_conditions():
             else:
                 yield covers(loop, shared_memory.main_loop_bytes(*tile), 512)
             if x.name == "cluster_split_k":
-                yield f"kBlocksPerSm<{loop}> == {blocks_an_sm(x)}"
+                yield f"kBlocksPerSm<{loop}> == {x.blocks_per_sm(TARGET.limits)}"
 
 
 def sliding_conditions():
-    for taps, dilation, itemsize in itertools.product((3, 7), (1, 4), ELEMENTS):
-        line = Line(56, taps, (taps - 1) * dilation)
-        for x in rank_tiles(Problem(4096, 256, 64 * taps, itemsize, 1, taps, line), TARGET):
-            if isinstance(x, SlidingConvolution):
-                window = f"Convolution<64, Slide<{taps}, 1, {dilation}, 0>>"
-                sizes = f"{x.tile_m}, {x.tile_n}, {x.stages}"
-                loop = f"SlidingLoop<{ELEMENTS[itemsize]}, {sizes}, Multicast::kNone, {window}>"
-                nbytes = shared_memory.sliding_bytes(
-                    x.tile_m, x.tile_n, x.stages, itemsize=itemsize, taps=taps, halo=line.halo
-                )
-                yield covers(f"PersistentStorage<{loop}, 1>", nbytes, 2048)
+    tiles = [(128, 32, 24), (128, 128, 7), (128, 256, 4), (256, 64, 9)]
+    for taps, dilation, itemsize, tile in itertools.product((3, 7), (1, 4), ELEMENTS, tiles):
+        window = f"Convolution<64, Slide<{taps}, 1, {dilation}, 0>>"
+        loop = f"SlidingLoop<{ELEMENTS[itemsize]}, {', '.join(map(str, tile))}, Multicast::kNone, {window}>"
+        nbytes = shared_memory.sliding_bytes(*tile, itemsize=itemsize, taps=taps, halo=(taps - 1) * dilation)
+        yield covers(f"PersistentStorage<{loop}, 1>", nbytes, 2048)
 
 
 def skinny_conditions():
-    for m, normed in itertools.product((1, 16), (False, True)):
-        problem = Problem(m, 4096, 8192, 2, 1)
-        for tile in rank_skinny_tiles(problem, TARGET):
-            x = skinny_config(problem, *tile, TARGET.limits.shared_bytes, normed=normed)
-            sizes = f"{x.tile_m}, {x.tile_n}, {x.k_tiles_per_stage}, {x.stages}, {x.split_k}"
-            nbytes = shared_memory.skinny_bytes(
-                x.tile_m, x.tile_n, x.stages,
-                k_tiles_per_stage=x.k_tiles_per_stage, split_k=x.split_k, has_norm=normed,
-            )  # fmt: skip
-            kernel = f"SkinnyGemmKernel<{'WithNorm' if normed else 'Plain'}, {sizes}, false>"
-            yield covers(f"{kernel}::Storage", nbytes, 8192)
+    for x, tile_m, has_norm in itertools.product(
+        configs_of(*gemm_step(1, 4096, 8192, 2)), (8, 16), (False, True)
+    ):
+        tile_n, per_stage, stages, split_k = (
+            x.config.tile_n,
+            x.config.k_tiles_per_stage,
+            x.config.stages,
+            x.config.split_k,
+        )
+        sizes = f"{tile_m}, {tile_n}, {per_stage}, {stages}, {split_k}"
+        nbytes = shared_memory.skinny_bytes(
+            tile_m, tile_n, stages, k_tiles_per_stage=per_stage, split_k=split_k, has_norm=has_norm
+        )
+        yield covers(
+            f"SkinnyGemmKernel<{'WithNorm' if has_norm else 'Plain'}, {sizes}, false>::Storage", nbytes, 8192
+        )
 
 
 def direct_conditions():
@@ -114,8 +121,16 @@ def flash_conditions():
         yield covers(stage, nbytes, 2048 + takes_half_the_keys * nbytes // 2)
 
 
+def recurrent_conditions():
+    cells, reals = {"kTanh": 1, "kGru": 3, "kLstm": 4}, {2: "float", 8: "double"}
+    for cell, itemsize, layers in itertools.product(cells, reals, (1, 3)):
+        block = f"RecurrentBlock<Layers<{reals[itemsize]}, Cell::{cell}, 37, {layers}>, 256, 1>"
+        yield covers(block, shared_memory.recurrent_bytes(37, cells[cell], layers, itemsize), 0)
+
+
 def test_the_sizes_in_python_cover_the_structs_in_cpp(tmp_path):
-    families = [gemm_conditions, sliding_conditions, skinny_conditions, direct_conditions, flash_conditions]
+    families = [gemm_conditions, sliding_conditions, skinny_conditions, direct_conditions]
+    families += [flash_conditions, recurrent_conditions]
     conditions = [dict.fromkeys(family()) for family in families]
     assert all(len(family) > 10 for family in conditions)
     checks = [f'static_assert({x}, "{x}");' for family in conditions for x in family]

@@ -43,14 +43,10 @@ class SkinnyGemm(TiledGemm):
     @classmethod
     def candidates(cls, problem: GemmProblem) -> list[KernelCandidate]:
         """The best by the estimate, then variations that only the neighbouring kernels can decide between."""
-        tiles, late = problem.tiles, _feeds_a_heavy_op(problem)
-        widths = [width for width in _K_TILES_PER_STAGE if width % tiles.window == 0]
-        if tiles.m > MOST_ROWS or not widths:
+        if not (ranked := cls.every_tile(problem)):
             return []
-        splits = [s for s in (1, 2, 4) if s == 1 or tiles.k_tiles >= _MIN_K_TILES_PER_SPLIT * s]
-        best, *others = sorted(itertools.product(widths, splits), key=lambda tile: _seconds(problem, *tile))[
-            :3
-        ]
+        best, *others = ((x.tile_n, x.split_k) for x in ranked[:3])
+        late = _feeds_a_heavy_op(problem)
         whole = problem.target.limits.shared_bytes
         # A wide tile needs all the shared memory for enough stages.
         first, second = (whole, _USUAL_SHARED_BYTES) if best[0] > 128 else (_USUAL_SHARED_BYTES, whole)
@@ -63,6 +59,17 @@ class SkinnyGemm(TiledGemm):
         ]
         why = "streams the weights with short ends"
         return [KernelCandidate(strategy, "memory", why, Priority.FIRST) for strategy in strategies]
+
+    @classmethod
+    def every_tile(cls, problem: GemmProblem) -> list[Self]:
+        """A strategy for each `tile_n` and `split_k` that suits `problem`, the best by the estimate first."""
+        tiles = problem.tiles
+        if tiles.m > MOST_ROWS:
+            return []
+        widths = [width for width in _K_TILES_PER_STAGE if width % tiles.window == 0]
+        splits = [s for s in (1, 2, 4) if s == 1 or tiles.k_tiles >= _MIN_K_TILES_PER_SPLIT * s]
+        ranked = sorted(itertools.product(widths, splits), key=lambda tile: _seconds(problem, *tile))
+        return [cls._within(_USUAL_SHARED_BYTES, problem, *tile, late_pdl=False) for tile in ranked]
 
     @classmethod
     def _within(cls, budget: int, problem: GemmProblem, tile_n: int, split_k: int, late_pdl: bool) -> Self:

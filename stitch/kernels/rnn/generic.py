@@ -7,6 +7,7 @@ from stitch.codegen.step_struct import Body
 from stitch.ir.symbolic.expr import Size
 from stitch.kernels.kernel import KernelCandidate, Priority, register
 from stitch.kernels.rnn.problem import RecurrentKernel, RecurrentProblem
+from stitch.target.shared_memory import recurrent_bytes
 
 
 @register
@@ -40,9 +41,9 @@ class GenericRecurrent(RecurrentKernel):
 
     def workspace(self, problem: RecurrentProblem) -> Size:
         """The header's `RecurrentBlock` for each sequence, if one does not fit in shared memory."""
-        rows = problem.gates * problem.hidden
-        elements = 2 * problem.hidden + rows + (rows if problem.op.layers > 1 else 1)
-        nbytes = elements * max(4, problem.node.dtype.itemsize)
+        nbytes = recurrent_bytes(
+            problem.hidden, problem.gates, problem.op.layers, problem.node.dtype.itemsize
+        )
         return problem.node.shape[1] * nbytes if nbytes > problem.target.limits.shared_bytes else 0
 
     def emit(self, problem: RecurrentProblem, body: Body) -> str:
