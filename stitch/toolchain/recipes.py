@@ -15,6 +15,7 @@ Platform: TypeAlias = Literal["gpu", "host"]
 
 SHIM_ROOT = CUDA_ROOT / TWINS
 
+_RUNTIME = (CUDA_ROOT / "runtime/unity.cpp", CUDA_ROOT / "runtime/defaults.cpp")
 _LANGUAGE = ("-std=c++20", "-O3")
 _PRIVATE = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-fno-gnu-unique")
 _DEVICE_CODE_ON_HOST = (
@@ -100,7 +101,7 @@ def _for_gpu(number: int) -> Toolchain:
         device=CompileRecipe(device, identity, (CUDA_ROOT,)),
         tables=CompileRecipe(host, identity, (CUDA_ROOT,)),
         host=CompileRecipe(host, identity, (CUDA_ROOT,)),
-        support=_sources_in(CUDA_ROOT / "runtime"),
+        support=_RUNTIME,
         link=_link_command(),
         libraries=(str(cuda.cudart), str(cuda.cublaslt), "-ldl"),
     )
@@ -119,7 +120,7 @@ def _for_host(number: int, sanitize: bool) -> Toolchain:
         tables=plain,
         # Shadow stacks (`-fcf-protection`) would stop the switch between fibers.
         host=CompileRecipe((*common, "-O2", "-fcf-protection=none"), cxx.identity, search),
-        support=_sources_in(CUDA_ROOT / "runtime") + _sources_in(SHIM_ROOT / "shim"),
+        support=(*_RUNTIME, *sorted(SHIM_ROOT.glob("shim/*.cpp"))),
         link=_link_command(),
         libraries=("-fsanitize=address",) if sanitize else (),
     )
@@ -127,7 +128,3 @@ def _for_host(number: int, sanitize: bool) -> Toolchain:
 
 def _link_command() -> tuple[str, ...]:
     return (str(find_cxx().path), "-shared", "-pthread", "-Wl,-z,defs,--as-needed,--no-demangle")
-
-
-def _sources_in(folder: Path) -> tuple[Path, ...]:
-    return tuple(sorted(folder.glob("*.cpp")))

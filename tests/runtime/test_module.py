@@ -260,5 +260,6 @@ def test_loading_imports_no_compiler_and_no_langgraph(tally_for, device):
         f"import stitch, sys; stitch.load({str(tally_for(device))!r}, device={device!r}); print(*sys.modules)"
     )
     unwanted = {"langgraph", "torch._dynamo", "stitch.planning", "stitch.codegen", "stitch.frontend"}
+    unwanted |= {"stitch.schedule", "stitch.kernels", "stitch.passes"}
     unwanted |= {"stitch.toolchain"} if device == "cuda" else set()
     assert not unwanted & set(run_python(code).split())

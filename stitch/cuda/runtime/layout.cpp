@@ -6,9 +6,6 @@
 
 namespace stitch {
 
-// For builds whose model.cpp has no such table.
-[[gnu::weak]] extern const model::Table<model::Wait> model::kWaits = {};
-
 Sizes example_sizes() {
   Sizes sizes;
   for (const stitch_symbol& symbol : model::kSymbols) sizes.push_back(symbol.example);
