@@ -37,6 +37,7 @@ class Task(StrictModel):
     The program is its text in `program`, with the modules beside it in `helpers`, or a `path`. `step` names
     a source of the plan that `arch`, `choices` and `strategies` give. `current` is code for it that is
     already right, and which a reply is to improve on. `completion` is the answer to train on.
+    `headers` is the header library that the prompt showed, and that a reply is therefore compiled with.
     """
 
     id: str = ""
@@ -55,6 +56,14 @@ class Task(StrictModel):
     choices: PassOptions = PassOptions()
     strategies: dict[str, Strategy] = Field(default_factory=dict)
     current: str = ""
+    headers: Literal["installed", "format 1"] = "installed"
+
+    @model_validator(mode="after")
+    def _migrate_format_1(self) -> Self:
+        """Its lines name no headers, and only its prompts for a whole file have these words."""
+        if any("`stitch::launch_early`" in message.get("content", "") for message in self.prompt):
+            object.__setattr__(self, "headers", "format 1")
+        return self
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

@@ -93,6 +93,10 @@ def test_a_data_set_opens(data):
     for path in (data / f"{name}.jsonl" for name in ("train", "test", "files")):
         lines = [json.loads(line) for line in path.read_text().splitlines()]
         assert [task.model_dump(include=set(lines[0])) for task in read_tasks(path)] == lines
+    assert [read_tasks(data / name)[0].headers for name in ("test.jsonl", "files.jsonl")] == [
+        "installed",
+        "format 1",
+    ]
 
 
 @pytest.mark.slow

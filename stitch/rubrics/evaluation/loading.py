@@ -29,8 +29,6 @@ from stitch.verify.reference import Reference
 
 # A group's replies come together, and a model's weights may be large.
 KEPT_TASKS = 2
-# Every prompt for a whole file had this while builds were of format 1. Its replies need those headers.
-_FORMAT_1_PROMPT = "`stitch::launch_early`"
 
 _kept: OrderedDict[tuple[str, torch.device], "LoadedTask"] = OrderedDict()
 
@@ -96,7 +94,7 @@ class LoadedTask:
                 files = {str(x.relative_to(home)): read_text(x) for x in home.rglob("*") if x.is_file()}
         else:
             files = source_files(self.plan)
-            if any(_FORMAT_1_PROMPT in message.get("content", "") for message in self.task.prompt):
+            if self.task.headers == "format 1":
                 files |= {
                     f"{INCLUDE}/{name}": content.decode() for name, content in format_1_headers().items()
                 }
