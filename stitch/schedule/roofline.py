@@ -19,6 +19,8 @@ _FUNCTION_INSTRUCTIONS = 14
 
 @dataclass(frozen=True)
 class Cost:
+    """The work of some nodes, and their roofline bound."""
+
     flops: int
     bytes: int
     floor_us: float
@@ -27,7 +29,7 @@ class Cost:
 def roofline(
     graph: Graph, target: Target, nodes: Sequence[str], reads: Collection[str], writes: Collection[str]
 ) -> Cost:
-    """At the example sizes. Only matmul work counts as FLOPs, and a value is moved once at most."""
+    """The cost at the example sizes. Only matmul work counts as FLOPs, and a value is moved once at most."""
     flops = [(matmul_flops(graph, graph[name]), graph[name]) for name in nodes]
     compute = sum(count / matmul_rate(graph, target, node) for count, node in flops)
     touched = _touched_elements(graph, nodes, writes)
@@ -39,7 +41,7 @@ def roofline(
 
 
 def pointwise_instructions(graph: Graph, nodes: Sequence[str]) -> int:
-    """Roughly, over all the elements at the example sizes."""
+    """About how many instructions the pointwise ones of `nodes` take in all, at the example sizes."""
     return sum(
         evaluate(node.type.numel, graph.example_sizes)
         * (1 if node.op.function in ONE_INSTRUCTION else _FUNCTION_INSTRUCTIONS)
@@ -49,6 +51,7 @@ def pointwise_instructions(graph: Graph, nodes: Sequence[str]) -> int:
 
 
 def matmul_rate(graph: Graph, target: Target, node: Node) -> float:
+    """The FLOPs a second at which `target` multiplies in the precision of `node`."""
     if node.dtype.is_half:
         return target.half_flops
     return target.tf32_flops if is_tf32(graph, node) else target.fp32_flops

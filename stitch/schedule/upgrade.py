@@ -64,7 +64,7 @@ def upgrade_plan(stored: Any) -> Any:
     if not isinstance(stored, dict) or "machine" not in stored:
         return stored
     # These modules import this one.
-    from stitch.schedule.memory.streams import arena_users, propose_branches
+    from stitch.schedule.memory.streams import arena_users, propose_streams
     from stitch.schedule.plan import FusedPlan
     from stitch.schedule.strategy import read_strategy
 
@@ -85,9 +85,9 @@ def upgrade_plan(stored: Any) -> Any:
 
         upgraded = {phase: list(map(with_kernel, steps)) for phase, steps in phases.items()}
         # Its steps ran side by side if its arena was packed for that.
-        branches = propose_branches(plan)
-        lives = branches.lives(arena_users(plan, plan.steps))
-        is_packed_for_them = all(plan.storages[name].last >= last for name, (_, last) in lives.items())
+        schedule = propose_streams(plan)
+        lifetimes = schedule.lifetimes(arena_users(plan, plan.steps))
+        is_packed_for_them = all(plan.storages[name].last >= last for name, (_, last) in lifetimes.items())
     except (KeyError, TypeError) as error:
         raise ValueError(f"the plan is incomplete: {error!r}") from None
-    return plan.fields() | upgraded | {"waits": branches.by_name(plan.steps) if is_packed_for_them else {}}
+    return plan.fields() | upgraded | {"waits": schedule.by_name(plan.steps) if is_packed_for_them else {}}

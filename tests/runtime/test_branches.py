@@ -63,7 +63,7 @@ class Built:
 
 def test_branches_give_the_models_results_at_any_size(device):
     built = Built(device)
-    assert streams.branches_of(built.plan) != streams.in_sequence(len(built.plan.steps))
+    assert streams.streams_of(built.plan) != streams.in_sequence(len(built.plan.steps))
     for rows in (5, 2, 20):
         for _ in range(3):
             built.check_call(built.example(rows))
@@ -109,7 +109,7 @@ def test_branches_wait_rather_than_hold_much_more_memory():
 
     model = type("Wide", (nn.Module,), {"forward": staticmethod(forks)})()
     plan = make_plan(capture_module(model, (torch.empty(1024, 2048),)).graph, target_for("cpu"))
-    found = streams.branches_of(plan)
+    found = streams.streams_of(plan)
     assert found != streams.in_sequence(len(plan.steps))
     peak = max(end for _, end in arena_offsets(with_strategies(plan, {}), {}).values())
     assert peak <= (16 << 20) + 2 * streams.LINGERING_BYTES

@@ -79,7 +79,7 @@ def test_code_is_generated_from_the_plan_alone(monkeypatch):
     stored, expected = forked().model_dump_json(), source_files(forked())
     assert "DispatchByRows" in expected["steps/linear.cu"] and forked().waits
     monkeypatch.delattr(tiled, "_fastest")
-    monkeypatch.delattr(streams, "propose_branches")
+    monkeypatch.delattr(streams, "propose_streams")
     assert source_files(Plan.model_validate_json(stored)) == expected
 
 

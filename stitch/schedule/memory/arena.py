@@ -1,4 +1,4 @@
-"""Lets short-lived buffers share the arena."""
+"""Packs the arena: the one allocation that intermediate values and workspaces share, by their lifetimes."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -6,10 +6,10 @@ from typing import Literal
 from stitch.ir.symbolic.expr import Size, evaluate
 from stitch.schedule.memory.streams import (
     LINGERING_BYTES,
-    Branches,
+    StreamSchedule,
     arena_users,
     in_sequence,
-    propose_branches,
+    propose_streams,
 )
 from stitch.schedule.plan import FusedPlan, FusedStep, Storage
 
@@ -35,10 +35,10 @@ def arrange_arena(plan: FusedPlan, workspaces: Mapping[str, Size]) -> FusedPlan:
     packing_blocks, _ = _pack(plan, "pack", in_sequence(len(packing)))
     blocks, least = _pack(plan, "run", in_sequence(len(steps)))
     waits = {}
-    if (branches := propose_branches(plan)) != in_sequence(len(steps)):
-        roomy_blocks, needed = _pack(plan, "run", branches)
+    if (schedule := propose_streams(plan)) != in_sequence(len(steps)):
+        roomy_blocks, needed = _pack(plan, "run", schedule)
         if needed <= least + max(least // 4, 2 * LINGERING_BYTES):
-            blocks, waits = roomy_blocks, branches.by_name(steps)
+            blocks, waits = roomy_blocks, schedule.by_name(steps)
     return plan.replace(storages=storages | packing_blocks | blocks, waits=waits)
 
 
@@ -55,28 +55,33 @@ def arena_offsets(plan: FusedPlan, sizes: Mapping[str, int]) -> dict[str, tuple[
     return spans
 
 
-def _pack(plan: FusedPlan, phase: Phase, branches: Branches) -> tuple[dict[str, Storage], int]:
+def _pack(plan: FusedPlan, phase: Phase, schedule: StreamSchedule) -> tuple[dict[str, Storage], int]:
     """The phase's blocks with their lifetimes and ranks, and the bytes that they take."""
     steps = plan.packing if phase == "pack" else plan.steps
-    lives = branches.lives(arena_users(plan, steps))
-    sizes = {name: _aligned(evaluate(plan.storages[name].nbytes, plan.graph.example_sizes)) for name in lives}
-    offsets = _first_fit(lives, sizes, len(steps))
+    lifetimes = schedule.lifetimes(arena_users(plan, steps))
+    sizes = {
+        name: _aligned(evaluate(plan.storages[name].nbytes, plan.graph.example_sizes)) for name in lifetimes
+    }
+    offsets = _first_fit(lifetimes, sizes, len(steps))
     blocks = {}
-    for rank, name in enumerate(sorted(lives, key=offsets.__getitem__)):
-        timing = {"phase": phase, "first": lives[name][0], "last": lives[name][1], "rank": rank}
+    for rank, name in enumerate(sorted(lifetimes, key=offsets.__getitem__)):
+        timing = {"phase": phase, "first": lifetimes[name][0], "last": lifetimes[name][1], "rank": rank}
         blocks[name] = plan.storages[name].model_copy(update=timing)
-    return blocks, max((offsets[name] + sizes[name] for name in lives), default=0)
+    return blocks, max((offsets[name] + sizes[name] for name in lifetimes), default=0)
 
 
 def _aligned(nbytes: int) -> int:
     return -(-nbytes // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
 
 
-def _first_fit(lives: Mapping[str, tuple[int, int]], sizes: Mapping[str, int], steps: int) -> dict[str, int]:
+def _first_fit(
+    lifetimes: Mapping[str, tuple[int, int]], sizes: Mapping[str, int], steps: int
+) -> dict[str, int]:
+    """Gives each block, the largest first, the lowest offset that is free for all its lifetime."""
     taken: list[list[tuple[int, int]]] = [[] for _ in range(steps)]
     offsets = {}
-    for name in sorted(lives, key=lambda name: -sizes[name]):
-        during = taken[lives[name][0] : lives[name][1] + 1]
+    for name in sorted(lifetimes, key=lambda name: -sizes[name]):
+        during = taken[lifetimes[name][0] : lifetimes[name][1] + 1]
         offset = 0
         for start, end in sorted({span for spans in during for span in spans}):
             if offset + sizes[name] <= start:

@@ -13,7 +13,10 @@ from stitch.schedule.plan import Buffer, FusedStep, Storage
 def assign_buffers(
     placement: Placement, packing: Sequence[FusedStep], steps: Sequence[FusedStep]
 ) -> tuple[dict[str, Buffer], dict[str, Storage]]:
-    """Arena blocks still lack their lifetimes and ranks, which `arrange_arena` adds."""
+    """The buffers by value, and their storages.
+
+    Arena blocks still lack their lifetimes and ranks, which `arrange_arena` adds.
+    """
     graph = placement.graph
     keys = packing_keys(graph, placement.constants)
     read_per_call = {name for step in steps for name in step.reads}
@@ -28,25 +31,27 @@ def assign_buffers(
             whole, offset = placement.concat_slots[node.name]
             buffers[node.name] = Buffer(storage=whole, strides=strides, offset=offset)
             continue
-        home = (
+        storage = (
             buffers[placement.overwrites[node.name]].storage
             if node.name in placement.overwrites
             else node.name
         )
-        buffers[node.name] = Buffer(storage=home, strides=strides)
+        buffers[node.name] = Buffer(storage=storage, strides=strides)
         if isinstance(node.op, ops.Input | ops.Random):
             is_input = isinstance(node.op, ops.Input)
-            storages[home] = Storage(
+            storages[storage] = Storage(
                 kind="input" if is_input else "draw", nbytes=nbytes, position=node.op.position
             )
         elif isinstance(node.op, ops.Weight):
             is_state = node.name in graph.mutations
-            storages[home] = Storage(kind="state" if is_state else "weight", nbytes=nbytes, key=node.op.key)
+            storages[storage] = Storage(
+                kind="state" if is_state else "weight", nbytes=nbytes, key=node.op.key
+            )
         elif node.name in graph.outputs:
-            storages[home] = Storage(kind="output", nbytes=nbytes, position=graph.outputs.index(node.name))
+            storages[storage] = Storage(kind="output", nbytes=nbytes, position=graph.outputs.index(node.name))
         elif node.name in placement.constants and node.name in read_per_call:
             layout = hashlib.sha256(repr(strides).encode()).hexdigest()[:4]
-            storages[home] = Storage(kind="packed", nbytes=nbytes, key=keys[node.name] + layout)
-        elif not is_source(graph[home]):
-            storages.setdefault(home, Storage(kind="arena", nbytes=nbytes))
+            storages[storage] = Storage(kind="packed", nbytes=nbytes, key=keys[node.name] + layout)
+        elif not is_source(graph[storage]):
+            storages.setdefault(storage, Storage(kind="arena", nbytes=nbytes))
     return buffers, storages

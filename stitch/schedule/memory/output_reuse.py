@@ -1,4 +1,4 @@
-"""Lets a large value lie in an output's memory, until the step that writes that output."""
+"""Output-buffer reuse: a large value lies in an output's memory, until the step that writes that output."""
 
 from collections import Counter
 
@@ -27,11 +27,12 @@ def reuse_outputs(plan: FusedPlan) -> FusedPlan:
                     free -= alive
                     buffers[name] = buffers[name].model_copy(update={"storage": output})
                     del storages[name]
-    borrowing = plan.replace(buffers=buffers, storages=storages)
-    return borrowing if _most_alive(borrowing) + _LEAST_BYTES <= _most_alive(plan) else plan
+    reusing = plan.replace(buffers=buffers, storages=storages)
+    return reusing if _peak_arena_bytes(reusing) + _LEAST_BYTES <= _peak_arena_bytes(plan) else plan
 
 
-def _most_alive(plan: FusedPlan) -> int:
+def _peak_arena_bytes(plan: FusedPlan) -> int:
+    """The most bytes of the arena that are alive at one step."""
     alive = [0] * len(plan.steps)
     for name, steps in arena_users(plan, plan.steps).items():
         nbytes = evaluate(plan.storages[name].nbytes, plan.graph.example_sizes)
