@@ -71,10 +71,12 @@ def compiled(plans: list[Plan]) -> list[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         folders = [write_files(source_files(plan), Path(scratch, str(k))) for k, plan in enumerate(plans)]
         built = compile_libraries([LibraryJob(src, None, plans[0].target.arch, "gpu") for src in folders])
+    paths = []
     for library in built:
         if isinstance(library, CompileError):
             raise library
-    return [library.path for library in built]
+        paths.append(library.path)
+    return paths
 
 
 def checked(captured: Capture, plans: list[Plan]) -> list[Side]:

@@ -32,7 +32,7 @@ TOLERANCE = 1e-4
 PHASES = 5
 
 
-def timed_load(folder: Path, device: torch.device) -> nn.Module:
+def timed_load(folder: Path, device: torch.device) -> stitch.CompiledModule:
     began = time.perf_counter()
     torch.zeros(1, device=device)
     synchronize(device)
@@ -82,7 +82,7 @@ class Client:
     def on_stream(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self.stream) if self.stream else nullcontext()
 
-    def serve(self, fast: nn.Module, until: int, deadline: float) -> None:
+    def serve(self, fast: stitch.CompiledModule, until: int, deadline: float) -> None:
         with self.on_stream():
             while self.calls < until and time.monotonic() < deadline:
                 results = torch.cat([fast(x) for x in self.inputs]).flatten(1)
@@ -92,7 +92,7 @@ class Client:
 
 
 def serve(
-    fast: nn.Module, model: nn.Module, example: Tensor, threads: int, calls: int, seconds: float
+    fast: stitch.CompiledModule, model: nn.Module, example: Tensor, threads: int, calls: int, seconds: float
 ) -> bool:
     clients, used = [Client(model, example) for _ in range(threads)], []
     synchronize(example.device)
@@ -111,7 +111,7 @@ def serve(
     return wrong == 0
 
 
-def c_example_agrees(folder: Path, fast: nn.Module, model: nn.Module, example: Tensor) -> bool:
+def c_example_agrees(folder: Path, fast: stitch.CompiledModule, model: nn.Module, example: Tensor) -> bool:
     from stitch.toolchain.find import find_cuda_libraries, find_nvcc
     from stitch.toolchain.library import compile_library
 
@@ -136,7 +136,7 @@ def c_example_agrees(folder: Path, fast: nn.Module, model: nn.Module, example: T
     return error <= TOLERANCE
 
 
-def example_inputs(fast: nn.Module) -> list[Tensor]:
+def example_inputs(fast: stitch.CompiledModule) -> list[Tensor]:
     from stitch.ir.symbolic.expr import evaluate_shape
 
     sizes = {symbol.name: symbol.example for symbol in fast.manifest.symbols}

@@ -41,9 +41,9 @@ def main() -> int:
         config, folder = Path(scratch, "llm.yaml"), Path(scratch, "build")
         coder = {"model": "scripted", "base_url": f"http://127.0.0.1:{server.server_port}/v1"}
         config.write_text(json.dumps({"coder": coder, "budget": {"turns": len(REPLIES)}}))
-        command = [sys.executable, "-m", "stitch", "build", HERE / "transpose.py", "-o", folder]
+        command = [sys.executable, "-m", "stitch", "build", str(HERE / "transpose.py"), "-o", str(folder)]
         environment = os.environ | {"NO_PROXY": "127.0.0.1", "OPENAI_API_KEY": "none"}
-        if status := subprocess.call([*command, "--llm-config", config, *sys.argv[1:]], env=environment):
+        if status := subprocess.call([*command, "--llm-config", str(config), *sys.argv[1:]], env=environment):
             return status
         rounds = json.loads((folder / "report.json").read_text())["rounds"]
     kept = [round_["accepted"] for round_ in rounds if round_["kind"] == "rewrite"]
