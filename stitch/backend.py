@@ -38,8 +38,9 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are those of `stitch.compile`. `mode` names settings of Inductor, and changes nothing.
+    """The back end. `options` are those of `stitch.compile`, such as `peers`.
 
+    `mode` names settings of Inductor, and changes nothing.
     Weights are live unless `freezing` is set. Inductor's own setting counts where Inductor would obey it.
     """
     freezing = torch._inductor.config.freezing and not torch.is_grad_enabled()
@@ -73,6 +74,8 @@ class _Build:
 
 
 class _CompiledGraph:
+    """What Dynamo calls for one graph: it finds or makes the build for each call's arguments."""
+
     def __init__(self, graph: fx.GraphModule, arguments: Arguments, options: dict[str, Any]) -> None:
         self._graph, self._arguments, self._options = graph, arguments, options
         self._builds: dict[tuple[Any, ...], _Build] = {}
@@ -111,10 +114,10 @@ class _CompiledGraph:
                 try:
                     self._builds[key] = self._build(args)
                 except (ProgramError, CandidateError, InconclusiveError) as error:
-                    self._give_way(error)
+                    self._fall_back(error)
             return self._builds.get(self._key(args))
 
-    def _give_way(self, error: StitchError) -> None:
+    def _fall_back(self, error: StitchError) -> None:
         if self._arguments.dims:
             # Dynamo's guards can rule out sizes inside a range, so a build for each size may still work.
             self._arguments, self._builds = self._arguments.static(), {}
@@ -135,7 +138,7 @@ class _CompiledGraph:
         return _Build(fast.extension, arguments, constants, is_live=not self._options["freezing"])
 
     def _mutated_weights(self, args: Sequence[Any]) -> list[int]:
-        """A build would update a copy of its own, so these have to be passed in."""
+        """The weights that the graph updates. They become inputs, or a build would update its own copy."""
         arguments = self._arguments
         program = Program.from_module(GraphAsModule(self._graph, arguments, args), _inputs(arguments, args))
         graph = capture(program, allow_foreign=True).graph

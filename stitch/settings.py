@@ -13,6 +13,8 @@ from stitch.errors import UsageError
 
 
 class StrictModel(BaseModel):
+    """A base for settings that people write: immutable, and with no unknown field."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
@@ -32,7 +34,7 @@ class StrictLoader(yaml.SafeLoader):
 
 
 def named_file(name: str | Path, folder: Path, kind: str) -> Path:
-    """`name` is a path, or one of the YAML files in `folder`."""
+    """The file that `name` stands for: one of the YAML files in `folder`, or else a path."""
     built_in = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
     if str(name) in built_in:
         return built_in[str(name)]
@@ -50,10 +52,10 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, loader: type[StrictLoader] = StrictLoader) -> dict[str, Any]:
     text = read_text(path)
     try:
-        fields = yaml.load(text, StrictLoader)
+        fields = yaml.load(text, loader)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         place = f" at line {mark.line + 1}: {problem}" if mark else ""
@@ -67,7 +69,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def read_jsonl(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each value with its place in words."""
+    """Yields each line's place in words, and its value."""
     for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
             if line.strip():
@@ -77,6 +79,7 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def validated(model: type[_Model], fields: object, what: str) -> _Model:
+    """Validates `fields`. An error names `what`, and the field at fault."""
     try:
         return model.model_validate(fields)
     except ValidationError as error:

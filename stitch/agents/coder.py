@@ -11,6 +11,8 @@ from stitch.tuning.design import Attempt
 
 @dataclass
 class Coder:
+    """The Coder's node, which the code generator stands behind."""
+
     compiler: CompileSession
     progress: Progress
 

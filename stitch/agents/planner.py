@@ -15,12 +15,15 @@ from stitch.tuning.design import CodingTask, Design, Tuning
 
 
 def untried_replans(state: BuildState, compiler: CompileSession) -> list[tuple[PassOptions, str]]:
+    """The pass options that are still worth a plan, each with the reason."""
     plan = compiler.plan(state.current)
     return [(choices, why) for choices, why in replans(plan) if choices not in state.tried_choices]
 
 
 @dataclass
 class Planner:
+    """The Planner's node. `start` is the tuning that the first plan begins from."""
+
     compiler: CompileSession
     progress: Progress
     start: Tuning = field(default_factory=Tuning)

@@ -8,7 +8,7 @@ from stitch.tuning.design import Attempt, CodingTask, Design
 
 
 def repair_tasks(state: BuildState, compiler: CompileSession, finding: str) -> list[CodingTask]:
-    """For each suspect, the Planner's own strategy and then the safest, whichever has not failed yet.
+    """A task for each suspect: its planned strategy or else the safest, whichever has not failed yet.
 
     The suspect is the first wrong step. If none is known, the suspects are the tuned steps after a failed
     final test, and otherwise all steps. Each one's code is recorded as having failed.

@@ -62,6 +62,8 @@ class RewriteRecord(BaseModel):
 
 
 class BuildState(BaseModel):
+    """One build's search, from its first plan to its final test."""
+
     # From the Verifier or the Planner to the Coder.
     route: Route = "replan"
     tasks: list[CodingTask] = []

@@ -87,7 +87,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print only the report, as JS
 
 
 def _leave_sandbox(context: typer.Context, chosen: bool) -> bool:
-    """Through the environment, which also reaches the processes that start workers of their own."""
+    """Turns the sandbox off through the environment, which also reaches workers' own workers."""
     if chosen and os.environ.get(NO_SANDBOX) != "1":
         os.environ[NO_SANDBOX] = "1"
         context.call_on_close(lambda: os.environ.pop(NO_SANDBOX, None))

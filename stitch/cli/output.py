@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class InterruptedByUser(StitchError):
+    """Ctrl-C, or a polite kill."""
+
     exit_status = 130
 
 

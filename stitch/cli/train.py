@@ -209,7 +209,7 @@ def _tasks(path: Path, name: str) -> list[Task]:
 
 
 def _policy_device(device: shared.DeviceName | None, cluster: str | None) -> str:
-    """With a cluster, --device is where candidates run, and the policy takes what this machine has."""
+    """Where the policy trains. With a cluster, --device is for candidates, and does not count."""
     from stitch.runtime.extension import resolve_device
 
     return resolve_device(device.value if device and not cluster else None).type

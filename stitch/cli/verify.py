@@ -129,7 +129,7 @@ def _check_usage(
 
 @contextmanager
 def _junit_on_error(path: Path | None) -> Iterator[None]:
-    """So that CI never shows an earlier run's results."""
+    """Writes an error as JUnit too, so that CI never shows an earlier run's results."""
     if path and path.is_file() and path.stat().st_size and b"<testsuite" not in path.read_bytes():
         raise UsageError(f"{path} exists, and is not a JUnit report.", "Pass --junit another file.")
     try:

@@ -108,6 +108,8 @@ def open_job(
 
 @dataclass
 class BuildJob:
+    """One build of a captured model: from the cache if it can be, and otherwise by a search."""
+
     capture: Capture
     device: torch.device
     options: BuildOptions
@@ -123,10 +125,12 @@ class BuildJob:
         return self.device.type == "cuda" and self.options.timing
 
     def start_baselines(self) -> None:
+        """Starts `torch.compile` in the background, unless the times will be stored ones."""
         if self._stored is None:
             self._warm_peers()
 
     def run(self) -> Report:
+        """Builds, and writes the folder unless the verdict is `fail`."""
         stored, output = self._stored, self.output
         with self.progress.stage("check the capture"), self.judge.lock.shared():
             check_capture(self.capture, _sizes_to_check(self.capture, self.device))
@@ -172,6 +176,7 @@ class BuildJob:
         return state.draft
 
     def _checked_again(self, result: StoredResult) -> StoredResult | None:
+        """A stored result, if it passes the quick checks with this build's weights."""
         with self.progress.stage("compile", "the stored sources"):
             (candidate,) = self.compiler.candidates([result.design])
         if isinstance(candidate, Candidate):
@@ -190,6 +195,7 @@ class BuildJob:
         return None
 
     def _search(self) -> StoredResult:
+        """Runs the graph, times its result and stores it."""
         start = BuildState()
         self._warm_peers()
         # Only a search or a language model acts on the reference's kernels.
@@ -285,7 +291,7 @@ class BuildJob:
 
 
 def _sizes_to_check(captured: Capture, device: torch.device) -> list[dict[str, int]]:
-    """The example and the high ends, as far as the device can afford them. The check adds the low ends."""
+    """The sizes for the capture's check, which adds the low ends: the example, and the largest that fit."""
     schedule = make_schedule(captured.graph, device.type, thorough=True, key="")
     by_size = sorted((case.sizes for case in schedule.cases), key=lambda sizes: math.prod(sizes.values()))
     return [schedule.main, *by_size[-1:]]

@@ -13,8 +13,9 @@ _OF_COMPILE = ("kwargs", "dynamic_shapes", "tf32", "base_url", "api_key_env", "l
 
 
 class BuildOptions(BaseModel):
-    """`budget` is the seconds for profiling, tuning and replanning, once a first design has been timed.
+    """The options of a build, as `stitch build` and `stitch.compile` take them.
 
+    `budget` is the seconds for profiling, tuning and replanning, once a first design has been timed.
     Without `peers`, a build is tuned and timed alone, and `torch.compile` is never started.
     `quick` is for suites: the last design gets only the quick checks, and no build is written.
     Without `freezing`, the weights are live: calls read them as they are, and none is packed.
@@ -54,7 +55,7 @@ class BuildOptions(BaseModel):
 
     @classmethod
     def of(cls, **given: object) -> "BuildOptions":
-        """None stands for an option's default."""
+        """Validates a user's options, of which None stands for the default."""
         try:
             options = cls.model_validate({name: value for name, value in given.items() if value is not None})
         except ValidationError as error:

@@ -25,12 +25,14 @@ from stitch.tuning.design import Design
 
 
 class StoredResult(BaseModel):
+    """A finished search, as the cache keeps it."""
+
     design: Design
     report: Report
 
 
 def build_key(graph: Graph, target: Target, device: torch.device) -> str:
-    """Weights are no part of it, as no code depends on their values."""
+    """The key of a model in the cache. Weights are no part of it, as no code depends on their values."""
     tools = (find_nvcc().identity, find_cxx().identity, find_cuda_libraries().identity, torch.__version__)
     graph_json = TypeAdapter(Graph).dump_json(graph)
     return cache.key_of(graph_json, target.model_dump_json(), device.type, *tools, own_sources_key())
@@ -97,7 +99,7 @@ def keeping_failure() -> Iterator[tuple[Path, Path]]:
 
 @contextlib.contextmanager
 def open_store(key: str, progress: Progress) -> Iterator[Store]:
-    """Holds the entry's lock, so a second build of the same model waits and then finds the first's result."""
+    """Opens and locks a model's store, so that a second build waits and then finds the first's result."""
     store = Store(cache.workspace(cache.section("builds")) / key)
     with cache.writing():
         store.progress.mkdir(parents=True, exist_ok=True)

@@ -46,6 +46,7 @@ def plan_details(plan: Plan, times: Mapping[str, float], profile: Profile | None
 
 
 def summarise(state: BuildState, plan: Plan, timing: Timing | None) -> Report:
+    """The report of a finished search, whose final design has `plan`."""
     assert state.verification is not None
     report = Report.of(
         state.verification,

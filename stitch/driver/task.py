@@ -17,7 +17,7 @@ from stitch.suggestions import suggestion
 
 
 def task_text(directory: Path, name: str) -> str:
-    """The source is the file as it is now, with any edits."""
+    """The prompt for the step `name`. It shows the file as it is now, with any edits."""
     build = open_build(directory)
     plan = read_plan(build.path)
     if name not in plan.by_name:

@@ -20,9 +20,9 @@ from stitch.tuning.design import Design
 
 
 def write_contents(
-    staged: Path, target: Path, capture: Capture, compiler: CompileSession, design: Design
+    staged: Path, output: Path, capture: Capture, compiler: CompileSession, design: Design
 ) -> None:
-    """Everything but the reports, for a folder that will be renamed to `target`."""
+    """Writes everything but the reports, for a folder that will be renamed to `output`."""
     src = compiler.write_sources(design, staged / folder.SOURCES)
     write_headers(installed_headers(), src)
     compile_library(src, staged / folder.LIBRARY, compiler.target.arch, "gpu")
@@ -32,7 +32,7 @@ def write_contents(
     write_weights(staged / folder.WEIGHTS, capture.weights)
     write_graph(capture.graph, staged)
     (staged / PLAN).write_text(plan_yaml(compiler.plan(design)), encoding="utf-8")
-    (staged / MODEL_NEW).write_text(_model_new(capture, target), encoding="utf-8")
+    (staged / MODEL_NEW).write_text(_model_new(capture, output), encoding="utf-8")
 
 
 def write_reports(staged: Path, report: Report, plan: Plan, design: Design) -> None:
@@ -41,7 +41,7 @@ def write_reports(staged: Path, report: Report, plan: Plan, design: Design) -> N
     (staged / REPORT_PAGE).write_text(html.render(report, plan, sources), encoding="utf-8")
 
 
-def _model_new(capture: Capture, target: Path) -> str:
+def _model_new(capture: Capture, output: Path) -> str:
     template = jinja2.Template(
         (Path(__file__).parent / f"{MODEL_NEW}.j2").read_text(encoding="utf-8"),
         undefined=jinja2.StrictUndefined,
@@ -49,7 +49,7 @@ def _model_new(capture: Capture, target: Path) -> str:
         keep_trailing_newline=True,
     )
     return template.render(
-        folder=repr(str(target.resolve())),
+        folder=repr(str(output.resolve())),
         has_program=capture.program.path is not None,
         arguments=repr(record_arguments(capture.program.init_inputs)),
     )

@@ -22,7 +22,7 @@ _LEAVES_THE_FUNCTION = re.compile(
 
 
 class BadReply(Exception):
-    """Its text says why, in words for the user and for the model's next try."""
+    """A reply of no use. Its text says why, in words for the user and for the model's next try."""
 
 
 def without_reasoning(reply: str) -> str:
@@ -93,7 +93,7 @@ def module_in(answer: str) -> str:
 
 
 def without_comments(source: str) -> str:
-    """For C++."""
+    """C++ source with a space for each comment."""
     return _COMMENT_OR_STRING.sub(lambda match: match[1] or " ", source)
 
 

@@ -45,7 +45,7 @@ class Server:
 
     @classmethod
     def of(cls, settings: ServerSettings, keys: Mapping[str, str]) -> Server:
-        """`keys` has the variables that hold keys. Only OpenAI's service gets one that was not named."""
+        """Resolves the URL, and the key among `keys`. Only OpenAI's service gets one that was not named."""
         from_environment = os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
         url = settings.base_url or from_environment or _OPENAI_URL
         is_openai = bool(_OPENAI_SERVICE.match(url))
@@ -68,7 +68,7 @@ class Server:
 
     @property
     def client_arguments(self) -> dict[str, Any]:
-        """For an OpenAI client, which must also pass each request to `screen`."""
+        """The arguments for an OpenAI client, which must also pass each request to `screen`."""
         key = self.key or "none"
         return {
             "base_url": self.url,

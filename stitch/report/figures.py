@@ -16,6 +16,8 @@ PLOT_LEFT, PLOT_RIGHT, PLOT_TOP, PLOT_BOTTOM = 60, 740, 15, 320
 
 @dataclass(frozen=True)
 class Mark:
+    """A labelled point of a figure, in pixels. `source` is the file that it links to."""
+
     x: float
     y: float
     label: str
@@ -35,6 +37,8 @@ class StepGraph:
 
 @dataclass(frozen=True)
 class Span:
+    """A step's part of a timeline."""
+
     label: str
     us: float
     kind: str
@@ -42,6 +46,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Strip:
+    """One row of the timeline: a call, as one tool or estimate sees it."""
+
     title: str
     spans: list[Span]
 
@@ -52,7 +58,7 @@ class Strip:
 
 @dataclass(frozen=True)
 class Roofline:
-    """Each roof is a pair of its end and the points of its line."""
+    """The roofline plot. Each roof is its label and the points of its line; the axes are lists of ticks."""
 
     roofs: list[tuple[Mark, str]]
     points: list[Mark]
@@ -96,7 +102,7 @@ def timeline(report: Report) -> list[Strip]:
 
 
 def roofline(steps: Sequence[StepRow], target: Target) -> Roofline | None:
-    """A step without a matmul stands at one FLOP a byte, where its height shows its bandwidth."""
+    """Plots the steps. One without a matmul stands at one FLOP a byte, where height shows bandwidth."""
     shown = {step.source: step for step in steps if step.bytes and (step.us or step.floor_us)}.values()
     if not shown:
         return None

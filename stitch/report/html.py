@@ -23,7 +23,7 @@ class Source:
 
 
 def render(report: Report, plan: Plan | None = None, sources: Mapping[str, str] | None = None) -> str:
-    """`sources` has the text of each of the plan's source files."""
+    """The page. `sources` has the text of each of the plan's source files."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

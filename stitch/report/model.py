@@ -18,6 +18,8 @@ BUILT_IN = "built-in"
 
 
 class Failure(BaseModel):
+    """Why a command could not finish."""
+
     cause: str
     fix: str
     exit_status: int
@@ -88,7 +90,7 @@ class Round(BaseModel):
 
 
 class Report(BaseModel):
-    """With `stored`, the plan, the rounds and every time come from an earlier build's run."""
+    """What a command found. With `stored`, the plan, the rounds and all times are an earlier build's."""
 
     schema_version: int = SCHEMA_VERSION
     verdict: Verdict
@@ -119,7 +121,7 @@ class Report(BaseModel):
 
     @classmethod
     def of(cls, verification: Verification, timing: Timing | None = None, **details: Any) -> Report:
-        """A check that fails while timing fails the build, and only a pass has a speedup."""
+        """The report of a verification. A failed timing check fails it, and only a pass has a speedup."""
         timing_checks = timing.checks if timing else []
         verdict = verification.verdict
         if any(check.status == "fail" for check in timing_checks):

@@ -40,7 +40,7 @@ def headline(report: Report) -> str:
 
 
 def sandbox_notes() -> list[str]:
-    """For the report of any command that runs candidates."""
+    """The note that the sandbox was off, for any command that runs candidates."""
     return [] if sandbox_is_on() else [f"The sandbox was off, as --no-sandbox or {NO_SANDBOX} asked."]
 
 

@@ -25,7 +25,7 @@ def compile_failure(error: CompileError) -> str:
 
 @dataclass
 class CompileSession:
-    """Candidates are built for `platform`, from sources that are written under `folder`."""
+    """One build's plans and libraries, by design. They run on `platform`; their sources go in `folder`."""
 
     graph: Graph
     manifest: Manifest
@@ -38,22 +38,20 @@ class CompileSession:
     _generated: set[str] = field(default_factory=set)
 
     def plan(self, design: Design) -> Plan:
-        """A source that `design` has no code for keeps the Planner's strategy."""
+        """The plan of `design`. A source that it has no code for keeps the Planner's strategy."""
         return self._plan(design.choices, {source: code.strategy for source, code in design.code.items()})
 
     def generate(self, design: Design, tasks: Sequence[CodingTask]) -> list[Code]:
         """The code generator's answer to each task."""
-        places = _places(tasks)
-        plans = [
-            self._plan(
-                design.choices, {t.source: t.strategy for t, at in zip(tasks, places, strict=True) if at == k}
-            )
-            for k in range(max(places, default=-1) + 1)
-        ]
-        written = [
-            Code(strategy=task.strategy, text=step_source(plans[at], plans[at].by_source[task.source]))
-            for task, at in zip(tasks, places, strict=True)
-        ]
+        indexes = _variant_indexes(tasks)
+        # One plan serves the k-th task of every source.
+        variants: dict[int, dict[str, Strategy]] = {}
+        for task, index in zip(tasks, indexes, strict=True):
+            variants.setdefault(index, {})[task.source] = task.strategy
+        written = []
+        for task, index in zip(tasks, indexes, strict=True):
+            plan = self._plan(design.choices, variants[index])
+            written.append(Code(strategy=task.strategy, text=step_source(plan, plan.by_source[task.source])))
         self._generated.update(code.text for code in written)
         return written
 
@@ -67,16 +65,14 @@ class CompileSession:
         return result
 
     def candidates(self, designs: Sequence[Design]) -> list[Candidate | CompileError]:
-        """Compiles on all cores. What will run on the host must compile for the GPU as well."""
+        """Compiles the designs on all cores. What will run on the host must compile for the GPU as well."""
         keys = [design.model_dump_json() for design in designs]
         new = {key: design for key, design in zip(keys, designs, strict=True) if key not in self._candidates}
         platforms: list[Platform] = ["gpu"] if self.platform == "gpu" else ["gpu", "host"]
         jobs = []
         for files in map(self._source_files, new.values()):
-            src, generated = (
-                write_files(files, Path(tempfile.mkdtemp(dir=self.folder))),
-                generated_files(files),
-            )
+            src = write_files(files, Path(tempfile.mkdtemp(dir=self.folder)))
+            generated = generated_files(files)
             jobs += [LibraryJob(src, None, self.target.arch, each, generated=generated) for each in platforms]
         results = iter(compile_libraries(jobs) if jobs else [])
         for key, design in new.items():
@@ -90,8 +86,9 @@ class CompileSession:
     def precompile(self, design: Design, tasks: Sequence[CodingTask]) -> None:
         """Fills the caches with what a round of these tasks will compile."""
         variants: dict[int, dict[str, Code]] = {}
-        for task, code, place in zip(tasks, self.generate(design, tasks), _places(tasks), strict=True):
-            variants.setdefault(place, {})[task.source] = code
+        written = self.generate(design, tasks)
+        for task, code, index in zip(tasks, written, _variant_indexes(tasks), strict=True):
+            variants.setdefault(index, {})[task.source] = code
         self.candidates([design.with_code(variant) for variant in variants.values()])
 
     def _source_files(self, design: Design) -> dict[str, str]:
@@ -117,11 +114,11 @@ class CompileSession:
         return self._plans[key]
 
 
-def _places(tasks: Sequence[CodingTask]) -> list[int]:
-    """For each task, how many before it are for the same source."""
+def _variant_indexes(tasks: Sequence[CodingTask]) -> list[int]:
+    """The variant that each task goes into: how many tasks before it are for the same source."""
     seen: Counter[str] = Counter()
-    places = []
+    indexes = []
     for task in tasks:
-        places.append(seen[task.source])
+        indexes.append(seen[task.source])
         seen[task.source] += 1
-    return places
+    return indexes

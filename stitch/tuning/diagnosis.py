@@ -43,6 +43,7 @@ def time_by_source(plan: Plan, times: dict[str, float]) -> dict[str, float]:
 
 
 def position(seen: Observations, plan: Plan, name: str) -> RooflineClass:
+    """Where the step `name` lies under the roofline, and what bounds it."""
     counters = seen.profile.current_counters(name) if seen.profile else None
     return locate(plan.by_name[name], seen.times[name], plan.target, counters)
 
@@ -75,6 +76,7 @@ def diagnose(seen: Observations, plan: Plan, max_tasks: int) -> Diagnosis | None
         if launch_bound:
             bounds.add("latency")
         tasks = _untried(seen, plan, source, bounds)
+        # A source's later alternatives are ever less likely to gain its room above the floor.
         ranked += [(room / place, task) for place, task in enumerate(tasks, start=1)]
     if not ranked:
         return None
@@ -97,11 +99,12 @@ def diagnose(seen: Observations, plan: Plan, max_tasks: int) -> Diagnosis | None
 
 
 def _running_step_names(plan: Plan) -> dict[str, str]:
-    """For each source, its first step that runs in a call. `Plan.by_source` may give a packing step."""
+    """The first step of each source that runs in a call. `Plan.by_source` may give a packing step."""
     return {step.source: step.name for step in reversed(plan.steps)}
 
 
 def _untried(seen: Observations, plan: Plan, source: str, bounds: set[Bound]) -> list[CodingTask]:
+    """The alternatives that `source` may still try. Those that help with `bounds` go first."""
     step = plan.by_source[source]
     tried = {attempt.code.strategy for attempt in seen.attempts if attempt.source == source}
     tried.add(step.strategy)

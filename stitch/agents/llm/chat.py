@@ -32,7 +32,7 @@ _TOO_LONG = re.compile(r"context|too long|too large|too many tokens|maximum.{0,3
 
 
 class Exchange(BaseModel):
-    """`messages` and `reply` are in the chat format that trainers read. With an `error` there is no reply."""
+    """A request and its reply, in the chat format that trainers read. With an `error` there is no reply."""
 
     number: int
     role: RoleName
@@ -62,6 +62,8 @@ def taking_keys(config: LlmConfig) -> Iterator[dict[str, str]]:
 
 @dataclass
 class Chat:
+    """One build's requests to its models, with their budget and their transcript."""
+
     config: LlmConfig
     keys: dict[str, str]
     transcript: Path
@@ -90,6 +92,7 @@ class Chat:
         return ""
 
     def used(self, state: BuildState) -> list[Exchange]:
+        """The exchanges that `state` has consumed. A resumed build has saved ones beyond those."""
         return [exchange for exchange in self.exchanges if exchange.number in state.exchanges]
 
     def ask(self, role: RoleName, prompts: Sequence[Prompt], state: BuildState) -> str:
@@ -157,7 +160,7 @@ class Chat:
         return [ROOMY_TOKENS, None] if was_cut_short and not endpoint.max_tokens else [endpoint.max_tokens]
 
     def _explained(self, error: Exception, server: Server) -> str:
-        """Raises for a fault in the settings, which asking again cannot cure."""
+        """A failed request in words. Raises for a fault in the settings, which no retry can cure."""
         endpoint, words = server.settings, self._redacted(" ".join(str(error).split()))[:300]
         status = getattr(error, "status_code", None)
         has_answered = any(x.model == endpoint.model and not x.error for x in self.exchanges)
@@ -187,7 +190,7 @@ class Chat:
 
 
 def _read_transcript(path: Path) -> list[Exchange]:
-    """Drops a last line that a kill cut off."""
+    """The saved exchanges. A last line that a kill cut off is removed from the file."""
     with path.open("a+b") as file:
         file.seek(0)
         whole = file.read()

@@ -17,6 +17,8 @@ from stitch.tuning.diagnosis import position
 
 @dataclass(frozen=True)
 class ModelCoder:
+    """The node in which a model writes a file. `index` supplies the references in its prompt."""
+
     panel: Panel
     compiler: CompileSession
     index: RetrievalIndex

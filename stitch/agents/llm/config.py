@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError
 
 from stitch.errors import UsageError
 from stitch.llm.server import ServerSettings
-from stitch.settings import StrictLoader, StrictModel
+from stitch.settings import StrictLoader, StrictModel, read_yaml
 from stitch.suggestions import suggestion
 
 RoleName: TypeAlias = Literal["planner", "coder", "verifier"]
@@ -37,7 +37,7 @@ class Endpoint(ServerSettings):
 
 
 class Budget(StrictModel):
-    """A turn is one request. `seconds` covers the requests and the judging of what they bring."""
+    """What all models may spend. A turn is one request, and `seconds` also covers judging their files."""
 
     turns: int = Field(default=15, ge=0)
     seconds: float = Field(default=1800, ge=0)
@@ -46,7 +46,7 @@ class Budget(StrictModel):
 
 
 class LlmConfig(StrictModel):
-    """A role that `roles` lacks is the built-in one.
+    """The language models of a build. A role that `roles` lacks is the built-in one.
 
     With `earlier_winners`, prompts may quote steps that models wrote in other builds, of any program.
     """
@@ -60,7 +60,7 @@ class LlmConfig(StrictModel):
 def read_config(
     model: str | None, base_url: str | None, path: Path | None, api_key_env: str | None = None
 ) -> LlmConfig | None:
-    """The other arguments replace the settings at the top of the file, which every role inherits."""
+    """Reads the config at `path`. The other arguments replace the settings that every role inherits."""
     flags = {"model": model, "base_url": base_url, "api_key_env": api_key_env}
     given = {name: value for name, value in flags.items() if value is not None}
     if model is None and path is None:
@@ -69,7 +69,7 @@ def read_config(
                 f"--{min(given).replace('_', '-')} is given without a model.", "Add --llm MODEL."
             )
         return None
-    shared = _read_yaml(path) if path else {}
+    shared = read_yaml(path, _Loader) if path else {}
     # A file that names a key and no server leaves the server to the command line.
     shared = _overridden(shared, given) if "base_url" in shared else shared | given
     _check_keys(shared, [*Endpoint.model_fields, *ROLES, *_OF_ALL_ROLES], "The config")
@@ -97,7 +97,7 @@ def read_config(
 
 
 def _overridden(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """A key belongs to its server, so settings that name another server do not inherit it."""
+    """Merges settings. A key belongs to its server, so those that name another do not inherit it."""
     if own.get("base_url", inherited.get("base_url")) != inherited.get("base_url"):
         return inherited | {"api_key_env": None} | own
     return inherited | own
@@ -115,20 +115,6 @@ class _Loader(StrictLoader):
                     "Give it one, or remove the line.",
                 )
         return node
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        fields = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
-    except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        place = f" at line {mark.line + 1}: {problem}" if mark else ""
-        raise UsageError(f"{path} is not valid YAML{place}.", _FIX) from None
-    if not isinstance(fields, dict):
-        raise UsageError(f"{path} holds no settings.", _FIX)
-    return fields
 
 
 def _check_keys(settings: object, known: list[str], place: str) -> None:

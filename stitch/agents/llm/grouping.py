@@ -15,12 +15,16 @@ from stitch.tuning.design import Design, Tuning
 
 
 class PlannedStep(BaseModel):
+    """One step of a model's plan: its nodes, and a strategy or an idea for the Coder."""
+
     nodes: list[str] = Field(min_length=1)
     strategy: str | None = None
     idea: str | None = None
 
 
 class PlanReply(BaseModel):
+    """The JSON that a model gives as its plan."""
+
     steps: list[PlannedStep] = Field(min_length=1)
 
 
@@ -37,24 +41,27 @@ def key_nodes(plan: Plan, step: Step) -> list[str]:
 
 
 def accept(reply: PlanReply, shown: Plan, compiler: CompileSession) -> PlanProposal:
-    """Raises BadReply unless the reply regroups the nodes of `shown` into steps that can run and be coded."""
+    """The proposal in `reply`. Raises BadReply unless it regroups `shown` into steps that can be coded."""
     groups = [step.nodes for step in reply.steps]
     _check_cover(groups, shown)
     _check_order(groups, shown)
-    for choices in _candidates(groups, shown.choices):
+    for choices in _options_to_try(groups, shown.choices):
         plan = compiler.plan(Design(choices=choices))
         home = {name: step for step in plan.steps for name in key_nodes(plan, step)}
         homes = [{home[name].name for name in group if name in home} for group in groups]
         shared = Counter(name for names in homes for name in names)
+        # A group fits if all of it lies in one step, which no other group has a part of.
         misfits = [
-            g for g, names in zip(groups, homes, strict=True) if [shared[name] for name in names] != [1]
+            group
+            for group, names in zip(groups, homes, strict=True)
+            if len(names) != 1 or any(shared[name] > 1 for name in names)
         ]
         if not misfits:
             return _proposal(reply, plan, [plan.by_name[names.pop()] for names in homes])
     raise BadReply(f"the code generator cannot make one step of exactly {', '.join(misfits[0])}")
 
 
-def _candidates(groups: list[list[str]], shown: PassOptions) -> list[PassOptions]:
+def _options_to_try(groups: list[list[str]], shown: PassOptions) -> list[PassOptions]:
     return [shown, shown.model_copy(update={"groups": tuple(map(tuple, groups))})]
 
 

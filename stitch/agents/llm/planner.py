@@ -18,6 +18,8 @@ PLAN_TRIES = 2
 
 @dataclass(frozen=True)
 class ModelPlanner:
+    """The nodes that ask a model for a plan, and make it the draft through the `built_in` Planner."""
+
     panel: Panel
     compiler: CompileSession
     built_in: Planner

@@ -40,6 +40,8 @@ def estimate_tokens(text: str) -> int:
 
 @dataclass(frozen=True)
 class Prompt:
+    """One request's text. `skill` and `subject` identify its reply in a transcript."""
+
     skill: str
     subject: str
     system: str
@@ -99,11 +101,8 @@ def coder_prompts(situation: Situation, index: RetrievalIndex, compact: bool = F
     plan, step = situation.plan, situation.step
     if compact and (formula := step_formula(plan, step)):
         rejected = body_in_frame(situation.rejected)
-        return [
-            compact_prompt(
-                "function", step.source, formula, rejected, situation.finding if rejected else NO_FEEDBACK
-            )
-        ]
+        finding = situation.finding if rejected else NO_FEEDBACK
+        return [compact_prompt("function", step.source, formula, rejected, finding)]
     kinds = {getattr(plan.graph[name].op, "function", plan.graph[name].op.kind) for name in step.nodes}
     kinds |= {plan.graph[name].op.kind for name in step.nodes}
     bound = situation.position.bound if situation.position else ""

@@ -18,7 +18,7 @@ def complete(
     max_tokens: int | None,
     temperature: float | None,
 ) -> AIMessage:
-    """Raises TimeoutError after `seconds`, even in the middle of a reply or of a wait between retries."""
+    """Gets one reply. Raises TimeoutError after `seconds`, even within a reply or between retries."""
 
     async def screen(request: object) -> None:
         server.screen(request)

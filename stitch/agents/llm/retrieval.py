@@ -15,6 +15,8 @@ SUFFIXES = {".md", ".txt", ".rst", ".cu", ".cuh", ".h", ".hpp", ".cpp"}
 
 @dataclass(frozen=True)
 class Passage:
+    """A piece of reference text for a prompt."""
+
     title: str
     text: str
 
@@ -28,12 +30,12 @@ def remember_winner(heading: str, text: str) -> None:
 
 
 class RetrievalIndex:
-    """Our `notes` on techniques, any program's earlier `winners` on request, and the user's `documents`."""
+    """A full-text index of our notes, the user's `documents` and, on request, earlier `winners`."""
 
     def __init__(self, documents: Sequence[Path] = (), winners: bool = False) -> None:
         self._index = sqlite3.connect(":memory:", check_same_thread=False)
         self._index.execute(
-            "CREATE VIRTUAL TABLE passages USING fts5(shelf UNINDEXED, title, text, tokenize=porter)"
+            "CREATE VIRTUAL TABLE passages USING fts5(collection UNINDEXED, title, text, tokenize=porter)"
         )
         rows = [("notes", *part) for part in _passages(Path(__file__).parent / "notes", whole=True)]
         if winners:
@@ -45,16 +47,16 @@ class RetrievalIndex:
         self._index.executemany("INSERT INTO passages VALUES (?, ?, ?)", rows)
 
     def search(self, query: str) -> list[Passage]:
-        """A few from each shelf, so that a large folder of documents cannot crowd out the others."""
+        """The best few passages of each collection, so that no large one crowds out the others."""
         words = dict.fromkeys(re.findall(r"[a-z]{3,}", query.lower()))
         match = " OR ".join(f'"{word}"' for word in words) or '""'
         statement = (
-            "SELECT title, text FROM passages WHERE passages MATCH ? AND shelf = ? ORDER BY rank LIMIT ?"
+            "SELECT title, text FROM passages WHERE passages MATCH ? AND collection = ? ORDER BY rank LIMIT ?"
         )
         return [
             Passage(title or "an earlier winning step", text)
-            for shelf, count in (("notes", 3), ("winners", 1), ("documents", 3))
-            for title, text in self._index.execute(statement, (match, shelf, count))
+            for collection, count in (("notes", 3), ("winners", 1), ("documents", 3))
+            for title, text in self._index.execute(statement, (match, collection, count))
         ]
 
 
@@ -75,7 +77,7 @@ def _passages(folder: Path, whole: bool) -> Iterator[tuple[str, str]]:
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Cuts between paragraphs where it can."""
+    """Cuts `text` into passages, between paragraphs where it can."""
     start = 0
     while start < len(text):
         end = start + PASSAGE_CHARS

@@ -53,6 +53,8 @@ class Advice(BaseModel):
 
 @dataclass(frozen=True)
 class ModelVerifier:
+    """The nodes around a model's work. Advice steers the search, but only measurements accept a file."""
+
     panel: Panel
     compiler: CompileSession
     verify_sources: SourceVerifier
