@@ -1,1 +1,1 @@
-"""The Planner, the Coder and the Verifier, and the build that runs them."""
+"""The Planner, the Coder and the Verifier, and the graph that joins them."""

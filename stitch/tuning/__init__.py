@@ -1,1 +1,1 @@
-"""Autotuning: which kernel configs to try, and the races between them."""
+"""Autotuning: which strategies to try, and the races between them."""
