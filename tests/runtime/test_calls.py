@@ -58,10 +58,12 @@ def test_later_calls_leave_outputs_alone_through_more_addresses_than_graphs(fast
         assert result[1] == 2 * count
 
 
-def test_sizes_change_over_the_whole_range_and_past_the_graph_cache(fast, device):
+def test_sizes_change_over_the_whole_range_and_past_the_graph_cache(fast, device, monkeypatch):
+    monkeypatch.setattr("stitch.runtime.extension.MOST_SHAPES", 100)
     for rows in (3, 0, 1, *range(260), 5000, 3):
         for seed in range(3):
             assert_call_is_right(fast, *example(rows, device, seed))
+    assert len(fast.extension._shapes) == 100
 
 
 def test_any_strides_and_alignment_are_accepted_also_for_a_mutated_input(fast, device):
@@ -72,6 +74,14 @@ def test_any_strides_and_alignment_are_accepted_also_for_a_mutated_input(fast, d
     assert_call_is_right(fast, torch._neg_view(x), index, total)
     interleaved = torch.stack([x, total], dim=1)
     assert_call_is_right(fast, interleaved[:, 0], index, interleaved[:, 1])
+
+
+def test_autograd_learns_that_an_input_was_overwritten(fast, device):
+    x, index, total = example(2, device)
+    loss = (torch.ones_like(total, requires_grad=True) * total).sum()
+    fast(x, index, total)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_a_mutated_input_that_shares_memory_is_refused_untouched(fast, device):

@@ -195,6 +195,18 @@ def test_a_manifest_that_does_not_fit_is_refused(build, fields, message):
         stitch.load(build, device="cpu")
 
 
+def test_a_build_with_a_damaged_file_runs_but_is_not_saved(build, tmp_path):
+    path = build / folder.MANIFEST
+    fields = json.loads(path.read_text())
+    path.write_text(json.dumps(fields | {"files": fields["files"] | {"plan.yaml": "0"}}))
+    (build / "plan.yaml").write_text("damaged")
+    fast = stitch.load(build, device="cpu")
+    assert_matches(fast, Tally())
+    with pytest.raises(UsageError, match=r"plan\.yaml is damaged"):
+        fast.save(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
 def test_a_build_says_which_gpu_and_cuda_it_needs():
     hopper, ampere = (
         tally_manifest(arch).model_copy(update={"cuda_version": "13.0"}) for arch in ("sm_90", "sm_80")

@@ -47,6 +47,8 @@ def test_a_gpu_library_is_portable_and_exports_only_its_interface(tmp_path):
         and "cudaMemsetAsync" not in library.step_imports["pack"]
     )
     assert library.not_run == ()
+    with pytest.raises(UsageError, match="compiled for a GPU"):
+        Extension(library.path, tally_manifest(), "cpu")
 
 
 def test_damaged_objects_libraries_and_symbols_are_made_again(tmp_path):
@@ -182,6 +184,25 @@ def test_a_full_disk_or_a_kill_is_no_verdict_and_leaves_no_entry(fake_compile, t
 def test_an_edit_during_a_compile_is_not_cached_under_the_old_text(fake_compile):
     unit, binary = fake_compile('echo new > "$source"; cp "$source" "$output"')
     assert binary.read_text() == "new\n" and not binary.with_name(f"{unit.key}.o").exists()
+
+
+def test_a_batch_whose_header_was_edited_meanwhile_is_not_found_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("STITCH_CACHE", str(tmp_path / "cache"))
+    (header := tmp_path / "shared.h").write_text("old")
+    recipe = CompileRecipe(("sh", "-c", f'echo new > {header}; echo object > "$4"'), "fake", (tmp_path,))
+    for name in "ab":
+        (tmp_path / f"{name}.cu").write_text("#include <shared.h>\n")
+    units = [objects.Unit.of(tmp_path / f"{name}.cu", tmp_path, recipe) for name in "ab"]
+    compiled = batches.compile_batch(objects.CompilerPool(), units)
+    assert all(each.factory for each in compiled.values())
+    assert [batches.cached(unit) for unit in units] == [None, None]
+
+
+def test_a_compiler_gets_no_secrets_and_no_hidden_flags(fake_compile, monkeypatch):
+    for name in ("SOME_API_KEY", "NVCC_APPEND_FLAGS", "HARMLESS"):
+        monkeypatch.setenv(name, "made-up")
+    _, binary = fake_compile('env | grep made-up > "$output"')
+    assert binary.read_text() == "HARMLESS=made-up\n"
 
 
 def test_a_compiler_that_never_ends_is_stopped(fake_compile, monkeypatch):
