@@ -59,7 +59,8 @@ class BaselineClient:
 
     @cached_property
     def local(self) -> Baselines:
-        return Baselines(self._program, self._graph.precision, bool(self._graph.mutations), self._device)
+        stateful = bool(self._graph.mutations)
+        return Baselines(self._program, self._graph.precision, stateful, self._device, self.are_huge)
 
     def eager_kernels(self) -> list[ReferenceKernel]:
         """Eager's kernels, profiled in this process so that it need not wait for `torch.compile`."""
@@ -80,6 +81,7 @@ class BaselineClient:
                 options=program.options.model_dump_json(),
                 precision=asdict(self._graph.precision),
                 device=str(self._device),
+                huge=self.are_huge,
                 lock_file=str(lock_file) if lock_file else None,
                 extras=list(extras),
             )

@@ -44,14 +44,18 @@ _FROZEN = {name for plain in (FROZEN, CHANNELS_LAST) for name in (plain, in_grap
 class Baselines:
     """One program's baselines, by name. They run on copies of the example inputs, at their static shape.
 
-    A `stateful` model is copied too. `extras` are `AUTOTUNED` and `FROZEN`, or some of them.
+    A `stateful` model is copied too. `extras` are `AUTOTUNED` and `FROZEN`, or some of them. If the
+    tensors are `huge`, the frozen baselines get no graph: each would hold gigabytes to save microseconds.
     """
 
-    def __init__(self, program: Program, precision: Precision, stateful: bool, device: torch.device) -> None:
+    def __init__(
+        self, program: Program, precision: Precision, stateful: bool, device: torch.device, huge: bool = False
+    ) -> None:
         self._model = copy.deepcopy(program.model) if stateful else program.model
         self._args, self._kwargs = pytree.tree_map_only(Tensor, torch.clone, (program.args, program.kwargs))
         self._precision = precision
         self._device = device
+        self._huge = huge
         self._calls: dict[str, BoundCall] = {}
         self._failures: dict[str, str] = {}
         self._copies: list[nn.Module] = []
@@ -69,13 +73,17 @@ class Baselines:
 
         cuDNN benchmarks its algorithms for the frozen baselines here, so the GPU should be idle.
         """
+        asked = []
         for name in self._names(extras):
+            asked.append(name)
             self._add(name, partial(self._first_call, name))
+            if self._huge and name in _FROZEN:
+                continue
+            asked.append(in_graph(name))
             if name in self._calls:
                 self._add(in_graph(name), partial(self._run_as, name, partial(self._capture, name)))
             else:
                 self._failures[in_graph(name)] = self._failures[name]
-        asked = [variant for name in self._names(extras) for variant in (name, in_graph(name))]
         return {
             "ready": [name for name in asked if name in self._calls],
             "failed": {name: self._failures[name] for name in asked if name in self._failures},
@@ -212,6 +220,7 @@ class BaselineService:
         options: str,
         precision: dict[str, bool],
         device: str,
+        huge: bool,
         lock_file: str | None,
         extras: list[str],
     ) -> None:
@@ -221,7 +230,7 @@ class BaselineService:
         lock = GpuLock(Path(lock_file) if lock_file else None)
         with sharing_unless_compiling(lock):
             program = load_program(Path(path), ProgramOptions.model_validate_json(options))
-            self._baselines = Baselines(program, Precision(**precision), False, place)
+            self._baselines = Baselines(program, Precision(**precision), False, place, huge)
             self._warm(lock, extras)
             torch.cuda.empty_cache()
 

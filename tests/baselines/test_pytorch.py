@@ -17,9 +17,9 @@ from stitch.frontend.program.load import Program
 CPU = torch.device("cpu")
 
 
-def baselines_of(model, x):
+def baselines_of(model, x, huge=False):
     program = Program.from_module(model.eval(), x)
-    return Baselines(program, program.precision, stateful=False, device=x.device)
+    return Baselines(program, program.precision, stateful=False, device=x.device, huge=huge)
 
 
 def convolutional():
@@ -79,6 +79,11 @@ def test_channels_last_is_only_for_convolutions_and_its_failure_leaves_plain_fre
     found = baselines_of(Flattens(4, 8, 3), torch.ones(2, 4, 8, 8)).prepare([FROZEN])
     assert FROZEN in found["ready"] and "view size" in found["failed"][CHANNELS_LAST]
     assert settings() == (False, False)
+
+
+def test_with_huge_tensors_freezing_holds_no_memory_in_graphs(uncompiled):
+    ready = [EAGER, in_graph(EAGER), COMPILED, in_graph(COMPILED), FROZEN, CHANNELS_LAST]
+    assert baselines_of(*convolutional(), huge=True).prepare([FROZEN]) == {"ready": ready, "failed": {}}
 
 
 def test_channels_last_takes_convolutions_of_both_ranks_in_one_model():
