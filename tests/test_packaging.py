@@ -5,6 +5,8 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -15,7 +17,8 @@ def build(kind, project, output):
     return archive
 
 
-def test_a_wheel_made_from_the_sdist_has_every_file_of_the_package(tmp_path):
+@pytest.mark.parametrize("from_sdist", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_wheel_has_every_file_of_the_package(tmp_path, from_sdist):
     project = tmp_path / "project"
     shutil.copytree(ROOT / "stitch", project / "stitch", ignore=shutil.ignore_patterns("__pycache__", ".*"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -24,9 +27,10 @@ def test_a_wheel_made_from_the_sdist_has_every_file_of_the_package(tmp_path):
         path.relative_to(project).as_posix() for path in (project / "stitch").rglob("*") if path.is_file()
     }
 
-    with tarfile.open(build("sdist", project, tmp_path / "sdist")) as sdist:
-        sdist.extractall(tmp_path / "unpacked", filter="data")
-    (unpacked,) = (tmp_path / "unpacked").iterdir()
-    with zipfile.ZipFile(build("wheel", unpacked, tmp_path / "wheel")) as wheel:
+    if from_sdist:
+        with tarfile.open(build("sdist", project, tmp_path / "sdist")) as sdist:
+            sdist.extractall(tmp_path / "unpacked", filter="data")
+        (project,) = (tmp_path / "unpacked").iterdir()
+    with zipfile.ZipFile(build("wheel", project, tmp_path / "wheel")) as wheel:
         assert {name for name in wheel.namelist() if name.startswith("stitch/")} == files
-    assert "stitch/cuda/runtime/stitch.h" in files
+    assert {"stitch/cuda/runtime/stitch.h", "stitch/artifact/shipped/format_1_headers.tar.gz"} <= files
