@@ -51,7 +51,9 @@ def build_module(model, args, dynamic_shapes=None, strategies=None, device="cpu"
     captured = capture_module(model, args, dynamic_shapes, device, kwargs)
     plan = make_plan(captured.graph, target_for(device), choices)
     if strategies:
-        plan = with_strategies(plan, strategies(plan) if callable(strategies) else strategies)
+        forced = strategies(plan) if callable(strategies) else strategies
+        plan = with_strategies(plan, forced)
+        assert forced == {source: plan.by_source[source].strategy for source in forced}
     platform = "host" if torch.device(device).type == "cpu" else "gpu"
     library = compile_sources(sources_of(plan), plan.target.arch, platform)
     keys = model.state_dict().keys()

@@ -55,13 +55,11 @@ def check(model, *calls, device="cpu", dynamic=None, strategies=None, tolerance=
 
 
 def everywhere(strategy):
-    """Forces `strategy` on every step that has a strategy of its family."""
-    family = (
-        "attention" if "attention" in strategy.name else "loops" if strategy.name == "loops" else "matmul"
-    )
+    """Forces `strategy` on every step of a call that is of its family. There must be one."""
 
     def choose(plan):
-        kinds = {step.source: getattr(plan.heavy_op(step), "op", None) for step in plan.steps}
-        return {source: strategy for source, op in kinds.items() if (op.kind if op else "loops") == family}
+        forced = {step.source: strategy for step in plan.steps if strategy.problem_type.of(plan, step)}
+        assert forced, f"no step is for {strategy}"
+        return forced
 
     return choose

@@ -11,10 +11,10 @@ from stitch.kernels.attention.sm90_flash import Sm90FlashAttention
 from tests.kernels.checks import Function, check, everywhere
 from tests.support import target_for
 
-# On the CPU every strategy is the same plain twin, so one of each family is enough there.
+# On the CPU every strategy is the same plain twin, so one is enough there.
 CASES = [
-    ("cpu", Sm80FlashAttention(), 24),
     ("cpu", Sm90FlashAttention(), 64),
+    pytest.param("cpu", Sm80FlashAttention(), 24, marks=pytest.mark.slow),
     *(
         pytest.param("cuda", strategy, width, marks=pytest.mark.gpu)
         for strategy, width in [
@@ -78,7 +78,9 @@ def test_a_computed_mask_with_rows_that_see_nothing(device, strategy, width):
     assert len(plan.steps) == 1
 
 
-@pytest.mark.parametrize(("device", "strategy", "width"), [CASES[0], CASES[3], CASES[6]], ids=str)
+@pytest.mark.parametrize(
+    ("device", "strategy", "width"), [("cpu", Sm80FlashAttention(), 24), CASES[3], CASES[6]], ids=str
+)
 def test_written_out_attention_gives_nan_for_a_hidden_row(device, strategy, width):
     model = Function(lambda q, k, v, bias: (q @ k.transpose(2, 3) * 0.1 + bias).softmax(3) @ v)
     bias = torch.randn(5, 150).bfloat16()
@@ -91,7 +93,7 @@ def test_written_out_attention_gives_nan_for_a_hidden_row(device, strategy, widt
 @pytest.mark.parametrize(
     ("device", "strategy", "width"),
     [
-        CASES[0],
+        ("cpu", Sm80FlashAttention(), 24),
         *(
             pytest.param("cuda", strategy, width, marks=pytest.mark.gpu)
             for strategy, width in [

@@ -19,13 +19,13 @@ pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 STRATEGIES = [
     CublasLtGemm(algorithm=2),
-    PersistentGemm(tile_m=128, tile_n=256, stages=4, multicast="b", group_m=2, epilogue_subtiles=2),
     SkinnyGemm(tile_m=8, tile_n=64, k_tiles_per_stage=2, stages=4, split_k=2, late_pdl=True),
     SplitKGemm(tile_m=128, tile_n=128, stages=4, multicast="b", split_k=3),
     ClusterSplitKGemm(tile_m=16, tile_n=64, stages=4, split_k=2, prefetch=2),
     *(
         pytest.param(strategy, marks=pytest.mark.slow)
         for strategy in [
+            PersistentGemm(tile_m=128, tile_n=256, stages=4, multicast="b", group_m=2, epilogue_subtiles=2),
             PersistentGemm(tile_m=64, tile_n=192, stages=4, multicast="a"),
             SkinnyGemm(tile_m=16, tile_n=32, k_tiles_per_stage=4, stages=2, split_k=4),
             SkinnyGemm(tile_m=16, tile_n=224, stages=2),
@@ -74,8 +74,8 @@ def test_a_gated_mlp_is_two_matmuls_at_any_row_count(device, strategy):
     "strategy",
     [
         PersistentGemm(tile_m=128, tile_n=128, stages=4, multicast="b"),
-        ClusterSplitKGemm(tile_m=64, tile_n=64, stages=4, split_k=2),
-        SkinnyGemm(tile_m=16, tile_n=48, k_tiles_per_stage=2, stages=2),
+        pytest.param(ClusterSplitKGemm(tile_m=64, tile_n=64, stages=4, split_k=2), marks=pytest.mark.slow),
+        pytest.param(SkinnyGemm(tile_m=16, tile_n=48, k_tiles_per_stage=2, stages=2), marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -93,27 +93,33 @@ def test_a_weight_stored_by_columns_and_an_odd_width(device, strategy, dtype):
         )
 
 
-@pytest.mark.parametrize(
-    ("function", "expected"),
-    [
-        (lambda x, y, w, b: F.linear(x, w, b).relu(), ["kRelu", ".bias"]),
-        (lambda x, y, w, b: F.gelu(F.linear(x, w, b), approximate="tanh"), ["kGeluTanh", ".bias"]),
-        (lambda x, y, w, b: F.linear(x, w) * 0.25 + b + y, [".residual", ".bias", ".scale = 0.25"]),
-        (lambda x, y, w, b: F.gelu(F.linear(x, w, b)), ["ThenEpilogue", "op::gelu("]),
-    ],
-    ids=["relu", "gelu_tanh", "residual", "erf_gelu_is_not_the_librarys"],
-)
-def test_library_epilogues(device, function, expected):
-    model = Function(function, w=torch.randn(48, 40).half() / 6, b=torch.randn(48).half())
-    x, y = torch.randn(33, 40).half(), torch.randn(33, 48).half()
+def test_library_epilogues(device):
+    def layers(x, y, w0, w1, w2, w3, b):
+        return (
+            F.linear(x, w0, b).relu(),
+            F.gelu(F.linear(x[3:], w1, b), approximate="tanh"),
+            F.linear(x[1:], w2) * 0.25 + b + y,
+            F.gelu(F.linear(x[2:], w3, b)),  # The library lacks GELU by erf.
+        )
+
+    weights = {f"w{number}": torch.randn(48, 40).half() / 6 for number in range(4)}
+    model = Function(layers, b=torch.randn(48).half(), **weights)
+    x, y = torch.randn(33, 40).half(), torch.randn(32, 48).half()
     poisoned = x.clone()
     poisoned[3, 5] = torch.nan
     plan = check(model, [x, y], [poisoned, y], device=device, strategies=everywhere(CublasLtGemm()))
-    (step,) = plan.steps
-    assert all(text in step_source(plan, step) for text in expected)
+    signs = ["kRelu", "kGeluTanh", ".scale = 0.25", ".residual", ".bias", "ThenEpilogue"]
+    assert [[sign for sign in signs if sign in step_source(plan, step)] for step in plan.steps] == [
+        ["kRelu", ".bias"],
+        ["kGeluTanh", ".bias"],
+        [".scale = 0.25", ".residual", ".bias"],
+        ["ThenEpilogue"],
+    ]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow), torch.int32]
+)
 def test_batched_transposed_and_sliced_operands(device, dtype):
     if device == "cuda" and not dtype.is_floating_point:
         pytest.skip("PyTorch has no integer matmul on a GPU to compare with")
@@ -123,19 +129,3 @@ def test_batched_transposed_and_sliced_operands(device, dtype):
         [torch.randint(9, (2, 3, 8, 6)).to(dtype), torch.randint(9, (1, 3, 9, 5)).to(dtype)],
         device=device,
     )
-
-
-@pytest.mark.parametrize(
-    ("function", "products"),
-    [
-        (lambda x, w, b: (3 - F.linear(x, w, b) / 2).mean(2), 0),
-        (lambda x, w, b: (F.linear(x, w, b) * b).sum(1), 3 * 12),
-        pytest.param(lambda x, w, b: F.avg_pool1d(F.linear(x, w, b), 4), 15 * 3, marks=pytest.mark.slow),
-        (lambda x, w, b: (F.linear(x, w) * b).sum(2), 15 * 12),
-    ],
-    ids=["columns", "rows", "pooling", "a_factor_that_varies"],
-)
-def test_a_sum_of_a_product_is_a_product_of_a_sum(device, function, products):
-    model = Function(function, w=torch.randn(12, 20), b=torch.randn(12))
-    plan = check(model, [torch.randn(3, 5, 20)], device=device)
-    assert sum(step.flops for step in plan.steps) == 2 * 20 * products

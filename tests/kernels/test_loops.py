@@ -23,10 +23,10 @@ def seed():
 @pytest.mark.parametrize(
     "strategy",
     [
-        Loops(),
+        pytest.param(Loops(), marks=pytest.mark.slow),
         Loops(vector_width=8, threads_per_row=32, block_size=64),
-        Loops(vector_width=4, threads_per_row=8, block_size=32),
-        Loops(vector_width=2, threads_per_row=128, block_size=128),
+        pytest.param(Loops(vector_width=4, threads_per_row=8, block_size=32), marks=pytest.mark.slow),
+        pytest.param(Loops(vector_width=2, threads_per_row=128, block_size=128), marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -53,7 +53,7 @@ def test_softmax_over_a_dynamic_length(device):
     "strategy",
     [
         Loops(vector_width=4, threads_per_row=16, block_size=128),
-        Loops(vector_width=2, threads_per_row=2, block_size=256),
+        pytest.param(Loops(vector_width=2, threads_per_row=2, block_size=256), marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -66,9 +66,15 @@ def test_reductions_across_memory(device, strategy):
     ("dtype", "strategy"),
     [
         (torch.float32, Loops(vector_width=4, threads_per_row=4, block_size=128)),
-        (torch.float32, Loops(vector_width=1, threads_per_row=16, block_size=64)),
-        (torch.bfloat16, Loops(vector_width=8, threads_per_row=2, block_size=256)),
-        (torch.float64, Loops(vector_width=4, threads_per_row=8, block_size=512)),
+        pytest.param(
+            torch.float32, Loops(vector_width=1, threads_per_row=16, block_size=64), marks=pytest.mark.slow
+        ),
+        pytest.param(
+            torch.bfloat16, Loops(vector_width=8, threads_per_row=2, block_size=256), marks=pytest.mark.slow
+        ),
+        pytest.param(
+            torch.float64, Loops(vector_width=4, threads_per_row=8, block_size=512), marks=pytest.mark.slow
+        ),
     ],
     ids=str,
 )
@@ -80,6 +86,7 @@ def test_a_result_that_runs_down_the_rows_is_handed_across_the_block(device, dty
     assert any("hand_across" in step_source(plan, step) for step in plan.steps)
 
 
+@pytest.mark.slow
 def test_long_reductions_are_split(device):
     model = Function(lambda x, y: (x.square().sum(), y.amax(0)))
     plan = check(model, [torch.randn(70_001), torch.randn(3500, 12)], device=device)
@@ -107,15 +114,19 @@ def test_a_transposing_step_is_tiled_at_any_size(device):
     assert "pitch()" in step_source(plan, plan.steps[0])
 
 
-def test_counters_are_updated_in_place_by_one_step(device):
+@pytest.mark.slow
+def test_counters_that_are_also_results(device):
     def count(a, b, c):
         return a.add_(1).sum() * 0, b.mul_(3), c.sub_(2)
 
+    check(Function(count), [torch.randint(9, (5,)) for _ in range(3)], device=device)
+
+
+def test_counters_are_updated_in_place_by_one_step(device):
     def silently(a, b, c, x):
         a.add_(1), b.mul_(3), c.sub_(2)
         return -x
 
-    check(Function(count), [torch.randint(9, (5,)) for _ in range(3)], device=device)
     plan = check(Function(silently), [torch.randint(9, (5,)) for _ in range(4)], device=device)
     assert len(plan.steps) == 2
 
@@ -134,6 +145,7 @@ def test_padding_concatenation_and_broadcasts_that_split_a_vector(device):
     check(Function(ragged), [torch.randn(4, 10).half(), torch.randn(4, 1).half()], device=device)
 
 
+@pytest.mark.slow
 def test_pooling_and_convolutions(device):
     def network(x, dense, depthwise, transposed):
         x = F.max_pool2d(F.conv2d(x, dense, padding=1).relu(), 3, 2, 1)
@@ -145,7 +157,14 @@ def test_pooling_and_convolutions(device):
         check(model, [torch.randn(2, 3, 11, 9)], device=device)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.float16])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float16,
+        pytest.param(torch.float32, marks=pytest.mark.slow),
+        pytest.param(torch.int64, marks=pytest.mark.slow),
+    ],
+)
 def test_gathers_and_scatters(device, dtype):
     def shuffle(table, index):
         rows = table[index]
@@ -198,7 +217,7 @@ class ChannelsLast(nn.Module):
     ("layer", "strategy"),
     [
         (nn.Conv2d(8, 8, 5, padding=2, groups=8), Loops(vector_width=4, windows=7)),
-        (nn.MaxPool2d(3, 2, 1), Loops(vector_width=2, windows=7)),
+        pytest.param(nn.MaxPool2d(3, 2, 1), Loops(vector_width=2, windows=7), marks=pytest.mark.slow),
     ],
     ids=["depthwise", "pooling"],
 )
@@ -218,6 +237,7 @@ def test_neighbouring_windows_share_a_thread(device, layer, strategy):
     ]
 
 
+@pytest.mark.slow
 def test_what_a_window_rereads_is_computed_once_and_an_interpolation_is_one_step(device):
     def model(x, w, taps):
         hidden = (x @ w).clamp(0, 6).permute(0, 3, 1, 2)

@@ -25,7 +25,10 @@ def test_sorts_are_stable_and_put_nan_last(device):
     check(model, [x], device=device)
 
 
-@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize(
+    "layer",
+    [nn.GRU, pytest.param(nn.LSTM, marks=pytest.mark.slow), pytest.param(nn.RNN, marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("hidden", [11, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 70, 256))])
 def test_recurrent_layers(device, layer, hidden):
     torch.manual_seed(0)

@@ -25,7 +25,8 @@ def for_sm_80(monkeypatch):
     monkeypatch.setattr(support, "target_for", lambda device: Target(arch="sm_80"))
 
 
-@pytest.mark.parametrize("queries", [1, pytest.param(70, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("queries", [1, 70])
 def test_wide_heads_stay_fused_within_the_smallest_shared_memory(for_sm_80, queries):
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, 1, length, 256).bfloat16() for length in (queries, 150, 150))

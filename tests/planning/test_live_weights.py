@@ -20,6 +20,7 @@ def copies_of_weights(plan):
 def test_live_weights_are_read_in_place_and_never_early(name):
     plan = make_plan(with_live_weights(graph_of(name)), Target())
     live = {node.name for node in plan.graph.weights if node.op.live}
+    assert len(live) >= 7
     assert live.isdisjoint(value for step in plan.packing for value in step.reads)
     assert live <= {value for step in plan.steps for value in step.reads}
     assert not any(map(plan.is_weight, live))

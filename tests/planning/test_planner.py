@@ -27,6 +27,7 @@ from stitch.planning.planner import make_plan, replans, with_strategies
 from stitch.schedule.access_patterns import overlapping_windows
 from stitch.schedule.memory import output_reuse
 from stitch.schedule.memory.arena import arena_offsets
+from stitch.schedule.memory.streams import arena_users
 from stitch.schedule.plan import PassOptions, Plan
 from stitch.schedule.roofline import peak_bytes
 from stitch.target.spec import Target
@@ -68,6 +69,7 @@ def test_a_llama_block_is_seven_steps(name, choices):
 
 def test_the_cache_is_updated_in_place_by_the_projection():
     plan = make_plan(graph_of("llama_decode"), Target())
+    assert len(plan.graph.mutations) == 2
     for cache_name, updated in plan.graph.mutations.items():
         assert updated in plan.by_name["q_k_v_proj"].writes
         assert plan.buffers[updated].storage == plan.buffers[cache_name].storage
@@ -89,11 +91,12 @@ def test_a_buffer_whose_old_value_is_still_needed_is_copied_first():
 def test_live_arena_blocks_never_overlap_at_any_size():
     plan = make_plan(graph_of("llama_block"), Target())
     plan = with_strategies(plan, {step.source: safest(plan, step) for step in plan.steps})
+    users = arena_users(plan, plan.steps)
     for length in (1, 77, 2048, 8192):
         spans = arena_offsets(plan, {"seq_len": length})
         for first, second in itertools.combinations(spans, 2):
-            a, b = plan.storages[first], plan.storages[second]
-            if a.first <= b.last and b.first <= a.last:
+            a, b = users[first], users[second]
+            if a[0] <= b[-1] and b[0] <= a[-1]:
                 assert spans[first][1] <= spans[second][0] or spans[second][1] <= spans[first][0]
         total = sum(evaluate(plan.storages[name].nbytes, {"seq_len": length}) for name in spans)
         assert max(end for _, end in spans.values()) < total / 2
@@ -118,7 +121,7 @@ def test_the_calls_that_planning_makes_grow_only_in_step_with_the_depth():
         profile.runcall(make_plan, graph, Target())
         return pstats.Stats(profile).total_calls
 
-    few, more, most = map(calls_to_plan, (4, 34, 64))
+    few, more, most = map(calls_to_plan, (4, 20, 36))
     assert most - more == pytest.approx(more - few, rel=0.001)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from stitch.kernels.configs import Loops
+from stitch.kernels.loops.loops import Loops
 from stitch.profile import ncu
 from stitch.profile.results import Counters
 from stitch.profile.roofline import locate

@@ -16,7 +16,7 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.signature import Signature
 from stitch.ir.symbolic.expr import var
 from stitch.ir.types import DType, Symbol, TensorType
-from stitch.kernels.configs import Loops
+from stitch.kernels.loops.loops import Loops
 from stitch.planning.sources import host_sources
 from stitch.runtime.weights import write_weights
 from stitch.schedule.plan import Buffer, PassOptions, Plan, Step, Storage

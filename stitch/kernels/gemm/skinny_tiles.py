@@ -4,7 +4,7 @@ import itertools
 import math
 from functools import partial
 
-from stitch.kernels.configs import SkinnyGemm
+from stitch.kernels.gemm.sm90_skinny import SkinnyGemm
 from stitch.kernels.gemm.tiles import Problem, most_stages
 from stitch.target.shared_memory import K_TILE_BYTES, skinny_bytes
 from stitch.target.spec import Target
