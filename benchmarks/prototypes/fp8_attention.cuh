@@ -11,7 +11,7 @@
 
 namespace stitch::sm90 {
 
-STITCH_DEVICE void wgmma_e4m3(float (&sum)[64], const uint32_t* a, uint64_t b) {
+STITCH_DEVICE void wgmma_e4m3(float (&acc)[64], const uint32_t* a, uint64_t b) {
   constexpr bool accumulate = true;
   STITCH_WGMMA(128, 64, "k32.f32.e4m3.e4m3", 64, "{%65,%66,%67,%68}, %69, keep, 1, 1", "r"(a[0]), "r"(a[1]),
                "r"(a[2]), "r"(a[3]), "l"(b));
@@ -77,7 +77,7 @@ struct Fp8Attention {
 
   STITCH_DEVICE void consume(Storage& shared, int warp) const {
     const int lane = threadIdx.x % 32, consumer = warp / 4, row = first_query() + 16 * warp + lane / 4;
-    float scores[kTileKeys / 2], mixed[64] = {}, base[2] = {-INFINITY, -INFINITY}, sum[2] = {}, factor[2];
+    float scores[kTileKeys / 2], mixed[64] = {}, base[2] = {-INFINITY, -INFINITY}, acc[2] = {}, factor[2];
     uint32_t weights[kTileKeys / 8];
     bool has_moved;
     PipelineState<kStages> k_at, v_at;
@@ -132,12 +132,12 @@ struct Fp8Attention {
         factor[half] = moves ? fast_exp2(base[half] - peak) : 1;
         base[half] = moves ? peak : base[half];
         has_moved |= moves;
-        sum[half] *= factor[half];
+        acc[half] *= factor[half];
       }
 #pragma unroll
       for (int i = 0; i < kTileKeys / 2; ++i) {
         scores[i] = fast_exp2(fmaf(scores[i], to_exponent, kWeightExponent - base[i / 2 % 2]));
-        sum[i / 2 % 2] += scores[i];
+        acc[i / 2 % 2] += scores[i];
       }
     };
     const auto hand_over = [&] {
@@ -191,8 +191,8 @@ struct Fp8Attention {
     end_mixing();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      sum[half] += shuffle_xor(sum[half], 1);
-      const float scale = v_scale / (sum[half] + shuffle_xor(sum[half], 2));
+      acc[half] += shuffle_xor(acc[half], 1);
+      const float scale = v_scale / (acc[half] + shuffle_xor(acc[half], 2));
       auto* to =
           reinterpret_cast<uint32_t*>(out + (int64_t(head()) * length + row + 8 * half) * 128) + lane % 4;
 #pragma unroll

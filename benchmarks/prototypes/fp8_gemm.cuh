@@ -11,7 +11,7 @@ namespace stitch::sm90 {
 enum class Accumulation { kFast, kPromoted, kBlockScaled };
 
 #define STITCH_DEFINE_FP8_WGMMA(n, count, p0, p1, p2)                                                  \
-  STITCH_DEVICE void wgmma_e4m3(float (&sum)[count], uint64_t a, uint64_t b, bool accumulate) {        \
+  STITCH_DEVICE void wgmma_e4m3(float (&acc)[count], uint64_t a, uint64_t b, bool accumulate) {        \
     STITCH_WGMMA(n, count, "k32.f32.e4m3.e4m3", p0, "%" #p1 ", %" #p2 ", keep, 1, 1", "l"(a), "l"(b)); \
   }
 STITCH_DEFINE_FP8_WGMMA(64, 32, 32, 33, 34)
