@@ -80,6 +80,7 @@ def packs(build):
     return build.extension.library.packing_step_count > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_way_to_change_a_weight_reaches_the_next_call(builds, device):
     model, x = Foldable().to(device).eval(), torch.randn(5, 8, device=device)

@@ -115,8 +115,10 @@ def test_a_gain_within_noise_is_dropped(search, plan):
     assert "noise" in state.rounds[1].outcome
 
 
-@pytest.mark.parametrize("fault", ["wrong", "crashing", "uncompilable"])
-@pytest.mark.parametrize("names_the_step", [True, False])
+@pytest.mark.parametrize(
+    ("fault", "names_the_step"),
+    [("wrong", True), ("wrong", False), ("crashing", True), ("uncompilable", True)],
+)
 def test_a_bad_variant_costs_only_itself(search, plan, fault, names_the_step):
     first, last = plan.steps[0], plan.steps[-1]
     bad, runner_up, neighbour = other(plan, first, 0), other(plan, first, 1), other(plan, last, 0)

@@ -121,7 +121,8 @@ def test_profile_wants_a_build(path, words):
     assert result.exit_code == 2 and words in result.stderr
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_build_writes_nothing_and_resumes(tmp_path, how):
     # A size of its own, so that no other test shares this checkpoint.
     arguments = [

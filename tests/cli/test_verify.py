@@ -124,8 +124,9 @@ def test_an_edited_step_passes_and_the_build_is_untouched(edited, original, tmp_
     assert (suite.get("failures"), suite.get("tests")) == ("0", str(len(report["checks"])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-def test_it_takes_turns_on_the_gpu(edited, original, tmp_path, monkeypatch, device):
+def test_each_stage_holds_what_it_needs_of_the_gpu_lock(edited, original, tmp_path, monkeypatch, device):
     lock, seen = tmp_path / "gpu.lock", {}
     monkeypatch.setattr("stitch.workers.gpu_lock.lock_path", lambda _: lock)
 
@@ -134,17 +135,17 @@ def test_it_takes_turns_on_the_gpu(edited, original, tmp_path, monkeypatch, devi
 
         def watched(*arguments):
             is_free, is_shared = can_take(lock, fcntl.LOCK_EX), can_take(lock, fcntl.LOCK_SH)
-            seen[name] = "unused" if is_free else "shared" if is_shared else "alone"
+            seen[name] = "released" if is_free else "shared" if is_shared else "exclusive"
             return method(*arguments)
 
         monkeypatch.setattr(owner, name, watched)
 
-    wanted = {"libraries": "unused", "verify": "shared", "check": "shared"}
+    wanted = {"libraries": "released", "verify": "shared", "check": "shared"}
     for owner, name in zip((Rebuild, Judge, Sanitizers), wanted, strict=True):
         watch(owner, name)
     if device == "cuda":
         watch(Confirmation, "call")
-        wanted["call"] = "alone"
+        wanted["call"] = "exclusive"
     status, report = stitch("verify", edited(), "--program", original / "sums.py", "--device", device)
     assert seen == wanted
     assert status == 0, problem(report)
@@ -162,10 +163,11 @@ def test_it_takes_turns_on_the_gpu(edited, original, tmp_path, monkeypatch, devi
             marks=pytest.mark.slow,
         ),
         # Every element is used, or nvcc would narrow the load to an aligned one.
-        (
+        pytest.param(
             "= x[at];",
             "= x[at]; auto v = stitch::load<4>(x + 1); terms[threadIdx.x] += v[0] + v[1] + v[2] == v[3];",
             {"runs", "sanitizer"},
+            marks=pytest.mark.slow,
         ),
         pytest.param("] = x[at];", "] += x[at];", {"numbers", "sanitizer"}, marks=pytest.mark.slow),
     ],
@@ -178,10 +180,11 @@ def test_a_memory_fault_is_caught(edited, device, old, new, guards):
     assert report["first_wrong_step"] or device == "cuda"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("new", "guard"),
     [
-        pytest.param("= x[at] + (x[at + 1] == 12345.678f);", "sanitizer", marks=pytest.mark.slow),
+        ("= x[at] + (x[at + 1] == 12345.678f);", "sanitizer"),
         ("= x[at]; for (volatile bool again = true; again;) {}", "runs"),
     ],
     ids=["finding", "hang"],

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import stitch
+from stitch.agents.verifier import Verifier
 from stitch.artifact.documents import read_graph
 from stitch.driver import write
 from stitch.driver.build import build
@@ -151,6 +152,18 @@ def test_a_bug_in_every_strategy_fails_and_leaves_the_previous_build(built, plan
     report = run_build(target, cache=False)
     assert (report.exit_status, report.first_wrong_step) == (1, good.steps[-1].name)
     assert contents(target.parent) == before
+
+
+def test_resume_goes_on_from_the_checkpoint_and_a_plain_build_does_not(program, monkeypatch):
+    def interrupted(self, state):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Verifier, "compile", interrupted)
+    for resume, plans in ((False, True), (True, False), (False, True)):
+        progress = Progress()
+        with pytest.raises(KeyboardInterrupt):
+            build(program, None, BuildOptions(cache=False, resume=resume), progress)
+        assert ("plan" in progress.seconds) == plans
 
 
 def test_a_failure_while_writing_leaves_the_previous_build(built, monkeypatch):

@@ -1,6 +1,8 @@
 """A chat server on loopback whose every reply is scripted by the test. No model is behind it."""
 
+import functools
 import json
+import ssl
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +15,10 @@ ROLE_BY_OPENING = {
     "You review": "verifier",
     "This only": "greeting",
 }
+
+
+# Each request makes clients of its own, whose certificates take longer to load than the rest of a test.
+cached_ssl_context = functools.cache(ssl.create_default_context)
 
 
 @dataclass
@@ -65,6 +71,7 @@ def server(monkeypatch):
         def log_message(self, *arguments):
             pass
 
+    monkeypatch.setattr(ssl, "create_default_context", cached_ssl_context)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:

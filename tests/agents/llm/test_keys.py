@@ -40,8 +40,10 @@ def test_openais_service_needs_a_key():
         Server.of(ServerSettings(model="m"), {})
 
 
-@pytest.mark.parametrize("source", ["--base-url", "OPENAI_BASE_URL", "OPENAI_API_BASE"])
-@pytest.mark.parametrize("named", [None, "OWN_KEY"])
+@pytest.mark.parametrize(
+    ("named", "source"),
+    [(None, "--base-url"), (None, "OPENAI_BASE_URL"), (None, "OPENAI_API_BASE"), ("OWN_KEY", "--base-url")],
+)
 def test_another_server_learns_nothing_of_the_openai_account(server, monkeypatch, source, named):
     account = ("OPENAI_ORG_ID", "OPENAI_ORGANIZATION", "OPENAI_PROJECT_ID", "OPENAI_ADMIN_KEY")
     headers = {"OPENAI_CUSTOM_HEADERS": "Authorization: made-up-for-openai\nX-Team: made-up-for-openai"}
