@@ -1,1 +1,1 @@
-"""A step to CUDA source, and the host code that stitches the steps together."""
+"""The emitters that kernels share: C++ spelling, expressions, epilogues and the frame of a step."""

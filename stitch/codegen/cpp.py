@@ -44,10 +44,12 @@ _TAKEN = frozenset(
 
 
 def storage_type(dtype: DType) -> str:
+    """The C++ type of an element in memory."""
     return _FLOAT_TYPES.get(dtype) or ("bool" if dtype == DType.BOOL else f"{dtype}_t")
 
 
 def compute_type(dtype: DType) -> str:
+    """The C++ type of an element in registers."""
     return storage_type(dtype.accumulator)
 
 
@@ -67,6 +69,7 @@ def boolean(value: object) -> str:
 
 
 def literal(value: ops.Scalar, dtype: DType) -> str:
+    """`value` as a C++ constant of the compute type of `dtype`."""
     if dtype == DType.BOOL:
         return boolean(value)
     if not dtype.is_float:
@@ -81,7 +84,10 @@ def literal(value: ops.Scalar, dtype: DType) -> str:
 
 
 def size_expression(size: Size, names: Mapping[str, str] | None = None, bounds: Bounds | None = None) -> str:
-    """`names` renames variables. With `bounds`, a division that is known to be of naturals is a plain one."""
+    """`size` in C++, with its variables renamed by `names`.
+
+    With `bounds`, a floor division whose operands cannot be negative is a plain one.
+    """
 
     def operand(part: Size) -> str:
         text = size_expression(part, names, bounds)
@@ -101,7 +107,7 @@ def size_expression(size: Size, names: Mapping[str, str] | None = None, bounds: 
 
 
 def comment(text: str) -> str:
-    """One line, whatever the text holds. A final backslash would swallow the next line."""
+    """A C++ comment of one line, whatever `text` holds. A final backslash would swallow the next line."""
     return "// " + re.sub(r"[\s\x00-\x1f]+", " ", text).rstrip("\\ ")[:160].rstrip("\\ ")
 
 
@@ -112,8 +118,8 @@ def indent(lines: Iterable[str]) -> list[str]:
 class Namer:
     """Hands out identifiers that are as close to the wish as they can be."""
 
-    def __init__(self) -> None:
-        self._taken = set(_TAKEN)
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._taken = {*_TAKEN, *reserved}
         self._numbering = Numbering()
 
     def fresh(self, wish: str) -> str:

@@ -1,7 +1,8 @@
 """Writes the statements that compute a node at an index, from the step's buffers.
 
-With several lanes, an index that holds `_lane` stands for that many neighbouring elements, and its value is a
-`Vec`. Whatever cannot be done for all lanes at once is done in a loop over them, with scalars.
+A thread takes a vector of neighbouring elements at a time. Here a lane is an element of that vector, as in
+SIMD code, and never a thread of a warp. An index that holds `LANE` stands for the whole vector, and its value
+is a `Vec`. Whatever cannot be done for all lanes at once is done in a loop over them, with scalars.
 """
 
 from __future__ import annotations
@@ -37,12 +38,16 @@ _COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 @dataclass(frozen=True)
 class Value:
+    """A C++ variable or literal that holds a node's element, or a vector of them."""
+
     code: str
     is_vector: bool = False
 
 
 @dataclass
 class Scope:
+    """A C++ block being written, with the values that it has defined. One `by_lane` handles a single lane."""
+
     parent: Scope | None = None
     by_lane: bool = False
     lines: list[str] = field(default_factory=list)
@@ -53,7 +58,19 @@ class Scope:
 
 
 class Values:
-    """`variables` names the loop indices in `bounds`. With `reads_anywhere`, no operand is a mere tile."""
+    """The emitter of one device function: it defines each node at each index once, when first asked.
+
+    For `y = relu(x + bias)` with vectors of 4, `write(y, (row, 4*chunk + LANE))` emits:
+
+        const auto x = load<4>(x_ptr + (64*row + 4*chunk));
+        const auto bias = load<4>(bias_ptr + 4*chunk);
+        const auto add = x + bias;
+        const auto y = op::relu(add);
+        store<4>(y_ptr + (64*row + 4*chunk), y);
+
+    `variables` gives the C++ names of the loop indices in `bounds`. `reads_anywhere` says that every operand
+    is in global memory and none is an on-chip tile, so that an index out of range may be clamped.
+    """
 
     def __init__(
         self, body: Body, width: int, bounds: Bounds, variables: dict[str, str], reads_anywhere: bool = False
@@ -63,7 +80,7 @@ class Values:
         self.bounds = bounds.with_indices({LANE: width})
         self.variables = {**body.variables, **variables, LANE: "lane"}
         self.scope = Scope()
-        # By name alone: the Planner fuses a reduction only where it is read at the thread's own row.
+        # The finished reductions. By name alone: fusion takes in only those read at the thread's own row.
         self.totals: dict[str, Value] = {}
         self._last_origin = ""
 
@@ -71,6 +88,7 @@ class Values:
         self.scope.lines += lines
 
     def size(self, size: Size) -> str:
+        """`size` as a C++ expression of the dynamic sizes and the loop indices."""
         self.body.spelt.append((size, self.bounds))
         is_wide = self.bounds.magnitude(size) > MAX_SPELT
         names = {**self.variables, LANE: "Index(lane)"} if is_wide else self.variables
@@ -78,20 +96,25 @@ class Values:
 
     @contextmanager
     def block(self, opening: str, closing: str = "}", *, by_lane: bool = False) -> Iterator[None]:
+        """Writes what is emitted inside it as a nested scope."""
         outer = self.scope
         self.scope = Scope(outer, by_lane or outer.by_lane)
         yield
-        outer.lines += [opening, *indent(self.scope.lines), *[closing] * bool(closing)]
+        outer.lines += [opening, *indent(self.scope.lines)]
+        if closing:
+            outer.lines.append(closing)
         self.scope = outer
 
     @contextmanager
     def loop(self, wish: str, extent: Size, *, unrolled: bool = True) -> Iterator[Size]:
+        """Opens a `for` loop, and gives its index."""
         name = self.body.namer.fresh(wish)
         self.emit("#pragma unroll" if unrolled else "#pragma unroll 1")
         with self.block(f"for (Index {name} = 0; {name} < {self.size(extent)}; ++{name}) {{"):
             yield self._ranging(name, name, extent)
 
     def define(self, node: Node, code: str, is_vector: bool) -> Value:
+        """Emits a variable that holds `code`, named after `node`."""
         name = self.body.namer.fresh(node.name)
         self.emit(f"const auto {name} = {code};")
         return Value(name, is_vector)
@@ -103,12 +126,14 @@ class Values:
             self.emit(comment(self._last_origin))
 
     def value(self, node: Node, index: Index) -> Value:
+        """The element of `node` at `index`, computed now unless an enclosing scope has it."""
         found = self.totals.get(node.name) or self.scope.find(node.name, index)
         if found is None:
             found = self.scope.known[node.name, index] = self.compute(node, index)
         return Value(f"{found.code}[lane]") if found.is_vector and self.scope.by_lane else found
 
     def compute(self, node: Node, index: Index) -> Value:
+        """Emits the load or the arithmetic for `node` at `index`, after those of its operands."""
         if node.name in self.body.step.reads:
             return self.load(node, self.body.pointers[node.name], self._address(node, index))
         operands = self.graph.operands(node)
@@ -134,10 +159,12 @@ class Values:
         raise AssertionError(f"{node.name} is not at hand at {index} in {self.body.step.name}")
 
     def number(self, size: Size, like: Node) -> Value:
+        """An index expression as a value of the type of `like`."""
         code = f"{compute_type(like.dtype)}({self.size(size)})"
         return self._by_lane(like, lambda: Value(code)) if self._varies(size) else Value(code)
 
     def load(self, node: Node, pointer: str, address: Size) -> Value:
+        """Loads a scalar, a whole vector, or else a vector lane by lane."""
         if not self._varies(address):
             return self.define(node, f"load({self._at(pointer, address)})", False)
         if wide := self._wide_access(pointer, address):
@@ -175,9 +202,8 @@ class Values:
             self.emit(f"store{wide}, {value.code});")
         else:
             loop = f"for (int lane = 0; lane < {self.width}; ++lane)"
-            self.emit(
-                f"{loop} store({self._at(pointer, address)}, {value.code}{'[lane]' * value.is_vector});"
-            )
+            element = f"{value.code}[lane]" if value.is_vector else value.code
+            self.emit(f"{loop} store({self._at(pointer, address)}, {element});")
 
     def _address(self, node: Node, index: Index) -> Size:
         return self.bounds.simplify(dot(index, self.body.plan.buffers[node.name].strides))
@@ -187,6 +213,7 @@ class Values:
         return pointer if address == 0 else f"{pointer} + ({text})" if " " in text else f"{pointer} + {text}"
 
     def _varies(self, *sizes: Size) -> bool:
+        """Whether any of `sizes` differs between the lanes."""
         return not self.scope.by_lane and LANE in names_in(*sizes)
 
     def _wide_access(self, pointer: str, address: Size) -> str | None:
@@ -195,9 +222,11 @@ class Values:
         if LANE in names_in(first):
             return None
         aligned = widest_vector([first], self.width)
-        return f"<{self.width}{f', {aligned}' * (aligned < self.width)}>({self._at(pointer, first)}"
+        arguments = f"{self.width}, {aligned}" if aligned < self.width else str(self.width)
+        return f"<{arguments}>({self._at(pointer, first)}"
 
     def _by_lane(self, node: Node, scalar: Callable[[], Value]) -> Value:
+        """A vector whose lanes are each computed by what `scalar` emits."""
         name = self.body.namer.fresh(node.name)
         opening = f"const auto {name} = per_lane<{self.width}>([&]([[maybe_unused]] int lane) {{"
         with self.block(opening, "});", by_lane=True):
@@ -232,11 +261,11 @@ class Values:
         return f"{self.size(right)} >= 0" if left == -1 else f"{self.size(left)} < {self.size(right)}"
 
     def _declare(self, node: Node, index: Index, start: str = "") -> Value:
+        """Emits a variable that branches or a loop will assign."""
         name, element = self.body.namer.fresh(node.name), compute_type(node.dtype)
         is_vector = self._varies(*index)
-        self.emit(
-            f"{f'Vec<{element}, {self.width}>' if is_vector else element} {name}{start and f' = {start}'};"
-        )
+        kind = f"Vec<{element}, {self.width}>" if is_vector else element
+        self.emit(f"{kind} {name} = {start};" if start else f"{kind} {name};")
         return Value(name, is_vector)
 
     def range_tests(self, node: Node, index: Index) -> list[str | None]:
@@ -255,19 +284,23 @@ class Values:
         return index
 
     def index_variable(self, wish: str, code: str, extent: Size) -> Size:
+        """Emits an index that holds `code`, which is below `extent`, and gives it as a variable."""
         name = self.body.namer.fresh(wish)
         self.emit(f"[[maybe_unused]] const Index {name} = {code};")
         return self._ranging(name, name, extent)
 
     def _ranging(self, name: str, code: str, extent: Size) -> Size:
+        """Makes `code` known to the index algebra, as a variable below `extent`."""
         self.variables[f"_{name}"] = code
         self.bounds = self.bounds.with_indices({f"_{name}": extent})
         return self.bounds.simplify(var(f"_{name}"))
 
     def _strays(self, node: Node, index: Index) -> list[int]:
+        """The dimensions along which `index` may lie outside `node`."""
         return [dim for dim, at in enumerate(index) if not self.bounds.within(at, node.shape[dim])]
 
     def _padded(self, node: Node, index: Index, inner: Index, fill: ops.Scalar) -> Value:
+        """A padded view: its operand at `inner`, or `fill` where that lies outside."""
         source = self.graph[node.inputs[0]]
         if any(self.bounds.at_most(right, left) for left, right in _limits(source, inner)):
             return Value(literal(fill, node.dtype))
@@ -311,6 +344,7 @@ class Values:
         )
 
     def _concat(self, node: Node, index: Index) -> Value:
+        """A concatenation: a branch for each part that `index` may fall in."""
         assert isinstance(node.op, ops.Concat)
         parts = concat_parts(self.graph, node, index, self.bounds)
         if len(parts) < 2:

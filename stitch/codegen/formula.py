@@ -18,7 +18,7 @@ MAX_OPERATIONS = 12
 
 @dataclass(frozen=True)
 class Formula:
-    """`operations` are in dependency order, and the last gives the result from `operands` and constants."""
+    """A pointwise function of a few `operands` and constants. Its last operation gives the result."""
 
     graph: Graph
     operands: tuple[Node, ...]
@@ -26,7 +26,7 @@ class Formula:
 
     @classmethod
     def of(cls, graph: Graph, names: Sequence[str], result: str) -> "Formula | None":
-        """None unless the nodes `names` are only views of their inputs, then arithmetic in float32."""
+        """The nodes `names` as a formula, if they are only views of inputs and then float arithmetic."""
         nodes = [graph[name] for name in names]
         operations = [node for node in nodes if isinstance(node.op, ops.Pointwise)]
         computed = {node.name for node in operations}
@@ -48,7 +48,7 @@ class Formula:
         return PARAMETERS[: len(self.operands)]
 
     def spelled(self, spelling: Spelling, inline: bool = False) -> tuple[list[tuple[str, str]], str]:
-        """Each value that is used twice with its name, unless `inline`, and then the result."""
+        """The subexpressions that are used twice, with their names, and the result. `inline` names none."""
         uses = Counter(name for node in self.operations for name in node.inputs)
         terms = {node.name: Printed(name) for node, name in zip(self.operands, PARAMETERS, strict=False)}
         named: list[tuple[str, str]] = []
@@ -63,12 +63,13 @@ class Formula:
 
     @property
     def maths(self) -> str:
+        """As in a prompt: `t1 * t1, where t1 = x + 1`."""
         named, result = self.spelled("maths")
         return result + "".join(f", where {name} = {text}" for name, text in reversed(named))
 
     @property
     def body(self) -> str:
-        """Of the C++ function."""
+        """The statements of the C++ function."""
         named, result = self.spelled("c++")
         return "".join(f"float {name} = {text};\n" for name, text in named) + f"return {result};"
 

@@ -1,1 +1,1 @@
-"""Graph to Plan: fusion, layout, memory and the cost model."""
+"""From a graph to a plan, and from a plan to its source files."""

@@ -26,7 +26,7 @@ _PREAMBLE = """\
 
 @dataclass(frozen=True)
 class _Tensor:
-    """`storage` is None for an argument that no step touches."""
+    """A row of the table of tensors. `storage` is None for an argument that no step touches."""
 
     name: str
     kind: str
@@ -77,6 +77,7 @@ def host_sources(plan: Plan) -> dict[str, str]:
 
 
 def _model_source(plan: Plan) -> str:
+    """`model.cpp`: the tensors, the arena's blocks, the steps, their waits, and functions of the sizes."""
     steps = (*plan.packing, *plan.steps)
     tensors = [*_arguments(plan), *_constants(plan)]
     blocks = {name: storage for name, storage in plan.storages.items() if storage.kind == "arena"}
@@ -134,6 +135,7 @@ def _model_source(plan: Plan) -> str:
 
 
 def _arguments(plan: Plan) -> list[_Tensor]:
+    """Inputs, random draws and outputs, in the order of a call's pointers."""
     graph = plan.graph
     storages = {(storage.kind, storage.position): name for name, storage in plan.storages.items()}
     inputs = [
@@ -171,6 +173,7 @@ def _constants(plan: Plan) -> list[_Tensor]:
 
 
 def _waits(plan: Plan) -> Iterator[str]:
+    """The rows of the multi-stream schedule: pairs of a step and one that it waits for."""
     positions = {step.name: position for position, step in enumerate(plan.steps)}
     for name in sorted(plan.waits, key=positions.__getitem__):
         earlier = [str(positions[other]) for other in plan.waits[name]] or ["kStartOfCall"]
@@ -186,6 +189,7 @@ def _table(row_type: str, name: str, rows: Iterable[str]) -> str:
 
 
 def _function(plan: Plan, name: str, rows: Iterable[str]) -> str:
+    """A C++ function that gives `rows` at any values of the dynamic sizes."""
     symbols = "".join(
         f"  [[maybe_unused]] const int64_t {symbol.name} = symbol_values[{i}];\n"
         for i, symbol in enumerate(plan.graph.symbols)

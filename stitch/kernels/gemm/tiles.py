@@ -76,9 +76,6 @@ class TileProblem:
         return ["none", "a"] if self.n > tile_n and not self.is_convolution else ["none"]
 
 
-Problem = TileProblem
-
-
 def most_stages(size_of: Callable[[int], int], budget: int, limit: int = _MAX_STAGES) -> int:
     """The deepest pipeline of at most `limit` stages whose `size_of` is within `budget` bytes, or 0."""
     return next((stages for stages in range(limit, 0, -1) if size_of(stages) <= budget), 0)
