@@ -17,6 +17,7 @@ class FakeJudge:
     overlap: dict = field(default_factory=dict)
     wrong: set = field(default_factory=set)
     wrong_when_thorough: set = field(default_factory=set)
+    inconclusive: set = field(default_factory=set)
     crashing: set = field(default_factory=set)
     uncompilable: set = field(default_factory=set)
     names_the_step: bool = True
@@ -33,7 +34,9 @@ class FakeJudge:
             (step.name for step in candidate.plan.steps if (step.source, step.strategy) in faults), None
         )
         step = bad if self.names_the_step else None
-        check = Check(id="numerics", status="fail" if bad else "pass", reason="scripted", step=step)
+        doubtful = any((each.source, each.strategy) in self.inconclusive for each in candidate.plan.steps)
+        status = "fail" if bad else "inconclusive" if doubtful else "pass"
+        check = Check(id="numerics", status=status, reason="scripted", step=step)
         return Verification(
             verdict=check.status,
             level="gpu",

@@ -15,7 +15,6 @@ from stitch.profile.results import Counters, Profile
 from stitch.report import html
 from stitch.tuning import compile_session
 from stitch.tuning.design import Tuning
-from stitch.tuning.diagnosis import MAX_ALTERNATIVES
 from tests.agents.fakes import FakeJudge
 
 
@@ -86,11 +85,12 @@ def test_the_best_of_each_step_is_combined_and_reported(search, plan):
     assert "60.0 µs" in html.render(summarise(state, plan, None))
 
 
-def test_no_strategy_is_measured_twice_and_none_too_many(search, plan):
+def test_no_strategy_is_measured_twice_and_none_too_many(search, plan, monkeypatch):
+    monkeypatch.setattr("stitch.tuning.diagnosis.MAX_ALTERNATIVES", 3)
     state = search(FakeJudge(us={other(plan, plan.steps[0]): 50.0}))
     for step in plan.steps:
         strategies = [attempt.code.strategy for attempt in state.attempts_at(step.source)]
-        assert 1 < len(strategies) == len(set(strategies)) <= MAX_ALTERNATIVES + 1
+        assert len(strategies) == len(set(strategies)) == 4 <= len(alternatives(plan, step))
 
 
 def test_a_gain_that_step_times_hide_is_found_in_whole_calls(search, plan):
@@ -106,6 +106,15 @@ def test_a_large_plan_is_tuned_by_step_times(search, plan, monkeypatch):
     state = search(FakeJudge(us={other(plan, step): 50.0}))
     assert chosen(state, step) == other(plan, step)
     assert not any(row.call_speedup for row in state.rounds[1].measurements)
+
+
+@pytest.mark.parametrize("incumbent_too", [False, True])
+def test_an_inconclusive_alternative_replaces_only_an_inconclusive_design(search, plan, incumbent_too):
+    step = plan.steps[0]
+    fast = other(plan, step)
+    doubtful = {fast, planned(step)} if incumbent_too else {fast}
+    state = search(FakeJudge(us={fast: 10.0}, inconclusive=doubtful), budget=1e-6)
+    assert chosen(state, step) == (fast if incumbent_too else planned(step))
 
 
 def test_a_gain_within_noise_is_dropped(search, plan):

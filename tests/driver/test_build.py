@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import stitch
 from stitch.agents.verifier import Verifier
 from stitch.artifact.documents import read_graph
 from stitch.driver import write
-from stitch.driver.build import build
+from stitch.driver.build import BuildJob, build
 from stitch.driver.options import BuildOptions
 from stitch.driver.store import StoredResult, open_store
 from stitch.driver.task import task_text
@@ -28,6 +29,8 @@ from stitch.progress import Progress
 from stitch.toolchain.library import compile_library
 from stitch.tuning import compile_session
 from stitch.tuning.design import Design
+from stitch.verify.results import Verification
+from stitch.verify.verifier import Judge
 
 PROGRAM = Path(__file__).parents[1] / "agents/small_program.py"
 
@@ -113,6 +116,15 @@ def test_compile_reuses_the_stored_build_and_checks_its_own_weights(built, progr
     assert fast.report["stored"] and fast.report["verdict"] == "pass"
     assert any(check["id"].startswith("again.") for check in fast.report["checks"])
     torch.testing.assert_close(fast(*program.args), program.model(*program.args))
+
+
+def test_a_stored_build_that_fails_with_these_weights_is_not_used(built, program, monkeypatch):
+    failure = Verification(verdict="fail", level="host", seed=0, checks=[])
+    monkeypatch.setattr(Judge, "verify", Mock(return_value=failure))
+    monkeypatch.setattr(BuildJob, "_search", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        run_build(None, program=program)
+    Judge.verify.assert_called_once()
 
 
 def test_a_damaged_result_is_not_found(built, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from stitch.agents.llm.config import ROLES, LlmConfig
 from stitch.agents.llm.grouping import key_nodes
 from stitch.agents.llm.session import ModelRoles
 from stitch.kernels.registry import alternatives, safest
+from stitch.profile.results import Profile
 from stitch.progress import WorkClock
 from stitch.verify.results import Check, Verification
 from tests.agents.fakes import FakeJudge
@@ -50,6 +51,7 @@ def with_models(search, server, tmp_path, monkeypatch):
         seconds=1800,
         budget=0,
         timed=True,
+        profiler=None,
         verify_sources=fake_verify_sources,
         **script,
     ):
@@ -63,7 +65,7 @@ def with_models(search, server, tmp_path, monkeypatch):
             chat = Chat(config, {}, tmp_path / "exchanges.jsonl", plain.verifier.progress)
             return replace(plain, models=ModelRoles.of(chat, plain.planner, timed, verify_sources))
 
-        return search(judge or ReadingJudge(), budget=budget, timed=timed, wrap=wrap)
+        return search(judge or ReadingJudge(), budget=budget, timed=timed, profiler=profiler, wrap=wrap)
 
     return run
 
@@ -206,3 +208,16 @@ def test_a_replan_that_brings_nothing_new_keeps_the_design(with_models, groups):
     state = with_models(planner=[plan_of(groups)] * 2, verifier=[advice("replan"), advice("finish")])
     assert (state.round.kind, state.round.accepted) == ("replan", False)
     assert "No new plan" in state.round.outcome and state.verification.passed
+
+
+def test_a_models_file_never_runs_in_the_profilers_unconfined_process(with_models, plan):
+    step = plan.steps[0]
+    judge = ReadingJudge(wrong={(step.source, step.strategy), (step.source, safest(plan, step))})
+    profiled = []
+
+    def profiler(*arguments):
+        profiled.append(arguments)
+        return Profile()
+
+    state = with_models(judge, ["coder"], turns=2, profiler=profiler, coder=[file("mended")])
+    assert state.best.code[step.source].author == "scripted" and state.times and not profiled
