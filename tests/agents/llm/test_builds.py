@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 from stitch.cli import app
 
 PROGRAM = Path(__file__).parents[1] / "small_program.py"
-FOREIGN_PROGRAM = PROGRAM.with_name("foreign_program.py")
+FOREIGN_PROGRAM = Path(__file__).parents[2] / "driver/foreign_program.py"
 KEY = "sk-made-up-for-this-test"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
