@@ -14,7 +14,7 @@ from stitch.baselines.names import COMPILED
 from stitch.errors import HarnessError, UsageError, shortened
 from stitch.progress import WAITING
 from stitch.report.model import Report
-from stitch.timing.results import Interval
+from stitch.timing.results import ConfidenceInterval
 from stitch.verify.results import Check, Level, Verdict
 
 _TIMING_FIELDS = {
@@ -49,7 +49,7 @@ class Entry(BaseModel):
     failed_peers: dict[str, str] = {}
     best_peer: str = ""
     speedup: float | None = None
-    interval: Interval | None = None
+    interval: ConfidenceInterval | None = None
     floor_us: float | None = None
     peak_bytes: int | None = None
     eager_peak_bytes: int | None = None

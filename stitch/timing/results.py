@@ -2,14 +2,14 @@
 
 from pydantic import BaseModel
 
-Interval = tuple[float, float]
+ConfidenceInterval = tuple[float, float]
 
 
 class Ratio(BaseModel):
     """The median over rounds of one time divided by another, with a 95% interval."""
 
     median: float
-    interval: Interval
+    interval: ConfidenceInterval
 
 
 class Comparison(BaseModel):

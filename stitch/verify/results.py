@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from stitch.timing.results import Interval, Ratio
+from stitch.timing.results import ConfidenceInterval, Ratio
 
 Status = Literal["pass", "fail", "inconclusive", "not_run"]
 Verdict = Literal["pass", "fail", "inconclusive", "error"]
@@ -106,7 +106,7 @@ class Timing(BaseModel):
     failed_peers: dict[str, str] = Field(default_factory=dict)
     best_peer: str
     speedup: float | None
-    interval: Interval | None
+    interval: ConfidenceInterval | None
     speedups: dict[str, Ratio] = Field(default_factory=dict)
     peak_bytes: int
     eager_peak_bytes: int
