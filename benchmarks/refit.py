@@ -244,7 +244,8 @@ def loaded(library: Path, model: Capture, target: Target, device: torch.device) 
 def time_launches(found: Timings, device: torch.device, count: int = CHAIN_STEPS, calls: int = 20) -> None:
     """Times whole calls of each chain, in which kernels overlap as they do in a model."""
     with device:
-        chains = {name: captured(chain, (x,), device) for name, (chain, x) in launch_chains(count).items()}
+        models = launch_chains(count)
+    chains = {name: captured(chain, (x,), device) for name, (chain, x) in models.items()}
     plans = [make_plan(chain.graph, found.target) for chain in chains.values()]
     for (name, chain), plan, library in zip(chains.items(), plans, compiled(plans, device), strict=True):
         with loaded(library, chain, found.target, device) as extension:
