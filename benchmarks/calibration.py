@@ -93,7 +93,7 @@ def verify_all(
 ) -> dict[str, Verification]:
     device, arch = captured.program.device, plan.target.arch
     steps = {name: step_source(plan, step) for name, step in plan.by_source.items()}
-    with tempfile.TemporaryDirectory() as folder, Judge(captured, device, seed=0) as bench:
+    with tempfile.TemporaryDirectory() as folder, Judge(captured, device, seed=0) as judge:
         jobs = []
         for number, (name, (pattern, replacement)) in enumerate(edits.items()):
             found = {name: text for name, text in steps.items() if pattern and re.search(pattern, text)}
@@ -109,7 +109,7 @@ def verify_all(
                 raise library
             # So that a faulty build goes on past its first failure.
             with patch("stitch.verify.numerics.tolerance.MAX_MARGIN", 1e30):
-                results[name] = bench.verify(Candidate(library.path, manifest, plan))
+                results[name] = judge.verify(Candidate(library.path, manifest, plan))
     return results
 
 

@@ -154,15 +154,15 @@ class Subject:
             library = compile_library(Path(folder), None, self.plan.target.arch, "host", sanitize)
         return Candidate(library.path, self.manifest, self.plan)
 
-    def outcome(self, bench: Judge, mutant: Mutant) -> tuple[str, str]:
+    def outcome(self, judge: Judge, mutant: Mutant) -> tuple[str, str]:
         candidate = self.compile({mutant.file: mutant.text})
-        verification = bench.verify(candidate)
+        verification = judge.verify(candidate)
         if not verification.passed:
             traced = step_file(verification.first_wrong_step or "") == mutant.file
             return verification.problems[0].id, "traced" if traced else "not traced"
         sanitized = replace(candidate, library=self.compile({mutant.file: mutant.text}, True).library)
         with Sanitizers(CPU, Launch(SERVICE)) as sanitizers:
-            check = sanitizers.check(bench.reference, sanitized, bench.seed)
+            check = sanitizers.check(judge.reference, sanitized, judge.seed)
         if check.status == "fail":
             return check.id, "traced" if step_file(check.step or "") == mutant.file else "not traced"
         assert check.status == "pass", check
@@ -200,15 +200,15 @@ def main() -> None:
     ]
     random.Random(options.seed).shuffle(mutants)
     mutants.sort(key=lambda mutant: mutant.kind not in ("barrier", "constant"))
-    benches = {name: Judge(x.captured, CPU, options.seed, timeout=30) for name, x in subjects.items()}
+    judges = {name: Judge(x.captured, CPU, options.seed, timeout=30) for name, x in subjects.items()}
     tally: Counter[tuple[str, str]] = Counter()
     try:
         for name, subject in subjects.items():
-            assert benches[name].verify(subject.compile({})).passed, f"{name} fails unchanged"
+            assert judges[name].verify(subject.compile({})).passed, f"{name} fails unchanged"
         print(f"{len(mutants)} possible mutants", flush=True)
         for mutant in mutants:
             try:
-                guard, detail = subjects[mutant.model].outcome(benches[mutant.model], mutant)
+                guard, detail = subjects[mutant.model].outcome(judges[mutant.model], mutant)
             except CompileError:
                 continue
             tally[mutant.kind, guard if guard != "survived" else detail.partition(" (")[0]] += 1
@@ -216,8 +216,8 @@ def main() -> None:
             if tally.total() == options.count:
                 break
     finally:
-        for bench in benches.values():
-            bench.close()
+        for judge in judges.values():
+            judge.close()
     for (kind, outcome), count in sorted(tally.items()):
         print(f"{kind:10} {outcome:18} {count}")
 

@@ -28,9 +28,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Capture:
-    """`graph` is before any pass. `weights` has a tensor for each `Weight` node, shared with the model.
+    """A traced program: its graph before any pass, with its weights and example inputs.
 
-    `doubts` are sizes that break an assumption of the trace. `check_capture` settles them.
+    `weights` has a tensor for each `Weight` node, shared with the model. `doubts` are sizes that break an
+    assumption of the trace. `check_capture` settles them.
     """
 
     graph: Graph
@@ -92,7 +93,7 @@ class Capture:
 
 
 def capture(program: Program, allow_foreign: bool = False) -> Capture:
-    """Export can be silently wrong: pass the result to `check_capture` before trusting it.
+    """Traces a program to a graph. Export can be silently wrong, so pass the result to `check_capture`.
 
     With `allow_foreign`, an op that has no lowering becomes a `Foreign` node where it can.
     """
@@ -125,6 +126,7 @@ def capture(program: Program, allow_foreign: bool = False) -> Capture:
 
 
 def key_of(weight: Node) -> str:
+    """A weight's name in the model, such as `layers.0.bias`."""
     assert isinstance(weight.op, ops.Weight)
     return weight.op.key
 

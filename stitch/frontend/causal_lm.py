@@ -21,7 +21,9 @@ _SPAN_FIELDS = {_SLIDING: "sliding_window", _CHUNKED: "attention_chunk_size"}
 
 
 class CachedDecoder(nn.Module):
-    """`forward(tokens, start, padding)` gives the logits that follow the last token.
+    """A causal language model with a static KV cache.
+
+    `forward(tokens, start, padding)` gives the logits that follow the last token.
 
     The tokens go into the cache from the slot `start`. Each row's first `padding` slots are left padding.
     Slots wrap around, so that any integers make a valid call for the Verifier to draw.
@@ -81,7 +83,7 @@ class CachedDecoder(nn.Module):
         return logits
 
     def additive(self, visible: Tensor) -> Tensor:
-        """Every attention implementation reads an additive mask alike, and not so a boolean one."""
+        """A boolean mask as an additive one, which every attention implementation reads alike."""
         return torch.zeros_like(visible, dtype=self.dtype).masked_fill(~visible, -torch.inf)
 
     def _masks(self, slots: Tensor, positions: Tensor, padding: Tensor) -> Tensor | dict[str, Tensor]:

@@ -46,7 +46,10 @@ def check_against_model(model: Any, length: int) -> None:
 
 
 def _check_context(decoder: CachedDecoder) -> None:
-    """Read and not tried, since on a GPU an index past a table of positions ends the CUDA context."""
+    """Refuses a cache longer than the model's context.
+
+    That is read and not tried, since on a GPU an index past a table of positions ends the CUDA context.
+    """
     config = decoder.model.config.get_text_config(decoder=True)
     for field in ("max_position_embeddings", "max_target_positions"):
         if 0 < (limit := getattr(config, field, None) or 0) < decoder.length:
@@ -83,6 +86,8 @@ def _attention_results(
 
 
 class _Probes:
+    """Calls that compare a `CachedDecoder` with its model. Each `check_` raises on a difference."""
+
     def __init__(self, decoder: CachedDecoder) -> None:
         self.decoder, self.name = decoder, type(decoder.model).__name__
         self.attention_layers = _attention_layers(decoder.model)
@@ -97,7 +102,7 @@ class _Probes:
                 raise self._differs(end, "it is not causal, or has a state, positions or masks of its own")
 
     def check_positions(self) -> None:
-        """A cached key is computed once, so it must not depend on how far the sequence goes."""
+        """Checks that a key does not depend on how far the sequence goes, as it is cached once."""
         last = self.decoder.length - 1
         ladder = sorted({last, *(2**power for power in range(last.bit_length()))})
         tokens, positions = self._tokens(len(ladder)), self._integers(*ladder)[None]
@@ -173,7 +178,7 @@ class _Probes:
         return seen
 
     def _tokens(self, count: int) -> Tensor:
-        """From the middle of the vocabulary, since special tokens are at its ends."""
+        """Tokens from the middle of the vocabulary, since the special ones are at its ends."""
         size = self.decoder.model.config.get_text_config(decoder=True).vocab_size
         return torch.randint(
             size // 4, size - size // 4, (1, count), generator=self.generator, device=self.decoder.device

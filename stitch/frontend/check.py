@@ -80,6 +80,7 @@ def _ordered(graph: Graph, sizes: Mapping[str, int]) -> tuple[int, ...]:
 def _check_calls(
     capture: Capture, held: Mapping[str, Held], sizes: dict[str, int], scales: Sequence[float], reason: str
 ) -> None:
+    """Calls the module once for each of `scales`, and compares each call with the graph."""
     graph, weights = capture.graph, capture.weight_sources()
     at = f" at {', '.join(f'{name} = {size}' for name, size in sizes.items())}" if sizes else ""
     narrow = (
@@ -127,6 +128,7 @@ def _first_difference(
     outputs: Sequence[Tensor],
     watched: Mapping[str, Tensor],
 ) -> str:
+    """How the graph's results differ from the module's `outputs` and `watched` tensors, if they do."""
     expected = [
         (f"output {n}", name, x) for n, (name, x) in enumerate(zip(graph.outputs, outputs, strict=True))
     ]
@@ -151,7 +153,7 @@ def _first_difference(
         return {name: _error(ours[name], exact[name]) for _, name, _ in expected}
 
     def own_errors(name: str) -> Iterator[float]:
-        """An amplified error can be small by luck, so one sample does not settle a difference."""
+        """Samples of the graph's own error against float64. An amplified one can be small by luck."""
         yield _error(results(False)[name], results(True)[name])
         yield from (
             errors_nearby(seed)[name] for seed in range(0 if chunked.has_huge(graph, sizes) else _SAMPLES)

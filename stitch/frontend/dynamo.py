@@ -23,9 +23,12 @@ SMALLEST_RANGE = 8
 
 @dataclass(frozen=True)
 class Arguments:
-    """What each argument of a graph is, by position. `dims` has the symbol of each dynamic size of an input,
-    `sizes` that of each number that is such a size, and `fixed` the other numbers that the graph reads.
-    `resized` are the weights whose shapes Dynamo lets change."""
+    """What each argument of a graph is, by position.
+
+    `dims` has the symbol of each dynamic size of an input, `sizes` that of each number that is such a size,
+    and `fixed` the other numbers that the graph reads. `resized` are the weights whose shapes Dynamo lets
+    change.
+    """
 
     names: list[str]
     inputs: list[int]
@@ -73,7 +76,7 @@ class Arguments:
         return replace(self, inputs=[*self.inputs, *moved], weights=kept)
 
     def key(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        """Calls with the same key can share a build. Dynamo's guards cover dtypes and devices."""
+        """What calls must agree in to share a build. Dynamo's guards cover dtypes and devices."""
         extents = [
             self._high(self.dims[at, dim], size) if (at, dim) in self.dims else size
             for at in self.inputs
@@ -93,7 +96,7 @@ class Arguments:
         return ([{dim: declared[x] for (of, dim), x in self.dims.items() if of == at} for at in self.inputs],)
 
     def _high(self, symbol: str, size: int) -> int:
-        """A build needs a maximum, and Dynamo seldom has one. A size past it brings another build."""
+        """The maximum to build for, since Dynamo seldom has one. A size past it brings another build."""
         return int(min(max(1 << (size - 1).bit_length(), SMALLEST_RANGE), self.ranges[symbol][1]))
 
 

@@ -34,6 +34,8 @@ def foreign_op(call: fx.Node, lowered: Mapping[fx.Node, Any]) -> tuple[ops.Forei
 
 
 class _Writer:
+    """Writes an FX node as code, such as `t0 = aten.nonzero.default(x0); aten.sum.default(t0)`."""
+
     def __init__(self, lowered: Mapping[fx.Node, Any]) -> None:
         self.lowered = lowered
         self.names: dict[fx.Node, str] = {}

@@ -36,6 +36,7 @@ _FIX = (
 
 
 def check_hidden_state(capture: Capture, inputs: Sequence[Tensor]) -> None:
+    """Raises ProgramError if a call changes a Python value that a later call reads."""
     model, device = capture.program.model, capture.program.device
     watch = _Watch(device)
 
@@ -66,7 +67,10 @@ def check_hidden_state(capture: Capture, inputs: Sequence[Tensor]) -> None:
 
 @dataclass(frozen=True)
 class _Place:
-    """`summary` changes whenever the value does. `put` swaps the value, or the tuple that it is in."""
+    """A member of an object that the model can reach.
+
+    `summary` changes whenever the value does. `put` swaps the value, or the tuple that it is in.
+    """
 
     address: tuple[int, object]
     value: Any
@@ -151,7 +155,7 @@ def _carried(names: str, place: str) -> ProgramError:
 
 
 class _Unreadable:
-    """It can be added to, as a counter or a log is. Any other use is noted in `reads`, and raises."""
+    """A stand-in that can be added to, as a counter or a log is. Any other use is noted, and raises."""
 
     def __init__(self, path: str, reads: list[str]) -> None:
         self._path, self._reads = path, reads

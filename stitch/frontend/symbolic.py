@@ -60,11 +60,14 @@ Grid = Mapping[str, np.ndarray]
 
 
 class DataDependentError(UnsupportedError):
-    pass
+    """A size depends on the values in a tensor."""
 
 
 class Symbols:
-    """`sizes` holds what export's size symbols stand for, and `items` the result of each `.item()`."""
+    """Translates export's SymPy expressions.
+
+    `sizes` holds what export's size symbols stand for, and `items` the result of each `.item()`.
+    """
 
     def __init__(self, bounds: Bounds) -> None:
         self.bounds = bounds
@@ -148,7 +151,7 @@ class Symbols:
         return reduce(_ON_SIZES[name], map(self._integer, expression.args))
 
     def _floor(self, expression: sympy.Expr, sign: int) -> Size:
-        """Of `sign * expression`, as Python's floats give it: `int(90 * 0.7)` is 62."""
+        """The floor of `sign * expression`, as Python's floats give it: `int(90 * 0.7)` is 62."""
         numerator, denominator = self._fraction(expression)
         exact = sign * numerator // denominator
         factors = sympy.Mul.make_args(expression)
@@ -197,7 +200,7 @@ class Symbols:
         return apply("scale64", top, bottom) if is_positive else None
 
     def _fraction(self, expression: sympy.Expr) -> tuple[Size, Size]:
-        """For sizes such as `int(n * 0.5)` and `math.ceil(n / 4)`."""
+        """The exact numerator and denominator, for sizes such as `int(n * 0.5)` and `math.ceil(n / 4)`."""
         name = type(expression).__name__
         if expression.is_Number:
             exact = sympy.Rational(repr(float(expression))).limit_denominator(2**20)

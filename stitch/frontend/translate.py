@@ -55,7 +55,10 @@ _NO_FALLBACK = 'A build cannot leave them in PyTorch, and torch.compile(model, b
 
 @dataclass(frozen=True)
 class Translation:
-    """`constants` holds the tensors that are in the graph and in no attribute of the model."""
+    """A graph, and the doubts about it.
+
+    `constants` holds the tensors that are in the graph and in no attribute of the model.
+    """
 
     graph: Graph
     constants: dict[str, Tensor]
@@ -84,6 +87,11 @@ def translate(
 
 
 class _Translator:
+    """One walk over an exported program: `add_sources`, `add_ops`, then `finish`.
+
+    It goes on past an op that it cannot lower, so that one error lists them all.
+    """
+
     def __init__(self, exported: Exported, b: Lowering, allow_foreign: bool) -> None:
         self.allow_foreign = allow_foreign
         self.exported = exported
@@ -305,7 +313,10 @@ class _Translator:
     def _with_state(
         self, outputs: list[Node], mutations: dict[str, Node], assignments: dict[str, Node]
     ) -> Graph:
-        """An assigned attribute is state only if its old value is read. Otherwise it is a cache, or a log."""
+        """The graph with its mutations.
+
+        An assigned attribute is state only if its old value is read. Otherwise it is a cache, or a log.
+        """
         is_attribute = {
             name: getattr(self.b.nodes[name].op, "role", "") == "constant" for name in assignments
         }

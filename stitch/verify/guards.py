@@ -8,6 +8,8 @@ from stitch.verify.results import Check, Status
 
 @dataclass(frozen=True)
 class Guard:
+    """What a passed check `shows`, and the `advice` that goes with a failed one."""
+
     shows: str
     advice: str
 

@@ -28,7 +28,10 @@ from stitch.verify.inputs.randomness import Randomness
 
 @dataclass(frozen=True)
 class Reference:
-    """`weights` go by key. Those in `fixed` keep their given values in every trial."""
+    """A model's graph, weights and example inputs, and a way to run it in eager PyTorch.
+
+    `weights` go by key. Those in `fixed` keep their given values in every trial.
+    """
 
     graph: Graph
     signature: Signature
@@ -53,7 +56,7 @@ class Reference:
     def stored(
         cls, graph: Graph, build: Build, device: torch.device, weights: Path | None = None
     ) -> Reference:
-        """The graph in its own types stands in for eager, and made-up inputs for the examples."""
+        """A reference from a build alone. The interpreter stands in for eager, on made-up inputs."""
         given = read_weights(build.checked(WEIGHTS))
         specs = describe(graph, build.manifest.signature, build.manifest.arch).weights
         matched, unexpected = match_weights(specs, given)
@@ -80,6 +83,7 @@ def _interpret(graph: Graph, sources: Mapping[str, Tensor]) -> dict[str, Tensor]
 
 
 def _example(graph: Graph, node: Node, random: Randomness) -> Tensor:
+    """A made-up value for an input, with valid indices, offsets and divisors."""
     shape, dtype = evaluate_shape(node.shape, graph.example_sizes), node.dtype.as_torch
     if node.dtype.is_float:
         return random.normal(shape, dtype)

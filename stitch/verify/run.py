@@ -92,7 +92,7 @@ class VerificationRun:
             self.seconds[name] += time.monotonic() - started
 
     def _run_trials(self, schedule: Schedule, thorough: bool) -> WeightSet:
-        """Gives the weights that the candidate is left with."""
+        """Runs the schedule's cases. Gives the weights that the candidate is left with."""
         with self.stage("worker"):
             self._session.open(self._handle)
         for name, cases in groupby(schedule.cases, lambda case: case.weights):
@@ -131,6 +131,7 @@ class VerificationRun:
         contrasts.restore()
 
     def _keep_for_steps(self, case: Case) -> None:
+        """Keeps the call that the steps are checked on: signed inputs and He-scaled weights, if any."""
         latest = self.trials.latest
         if self._plan and latest and (case.draw, case.weights) == ("signed", "he-scaled"):
             self._for_steps = latest.with_huge_on(torch.device("cpu"))
@@ -139,9 +140,11 @@ class VerificationRun:
     def _run_bursts(self, case: Case, weights: WeightSet) -> None:
         """Calls as the stopwatch makes them: unwatched, and in a run of a length that cannot be guessed."""
         graph = self._reference.graph
+        if graph.draws:
+            return
         affordable = LIMITS[self._session.device.type].usual // max(structure.work(graph, case.sizes), 1)
         longest = 0 if graph.mutations else int(min(affordable, LONGEST_BURST))
-        for _ in range(0 if graph.draws else BURSTS if longest > 1 else 1):
+        for _ in range(BURSTS if longest > 1 else 1):
             self.trials.run(case, weights, burst=self._random.integer(longest // 2, longest))
 
     def _check_work(self) -> list[Check]:
@@ -162,29 +165,29 @@ class VerificationRun:
                 self.trials.run(Case("given", "given", sizes), weights, inputs)
 
     def _locate(self, stopped: Stopped) -> list[Check]:
-        """Adds the first step that is wrong on the call that failed."""
-        attempt = self.trials.latest
+        """The failed check and, for a build, that of the first step that is wrong on the same call."""
+        call = self.trials.latest
         if self._plan is None or stopped.hung or stopped.check.status != "fail":
             return [stopped.check]
-        if attempt is None:
+        if call is None:
             # The library failed while it packed the given weights.
             sizes = self._reference.graph.example_sizes
             weights = self._weight_sets.get("given", sizes).values
-            attempt, self._plan = (
+            call, self._plan = (
                 TrialCall(Case("given", "given", sizes), weights),
                 self._plan.replace(steps=(), waits={}),
             )
         try:
-            self._walk(self._plan, attempt, probe=False)
+            self._walk(self._plan, call, probe=False)
         except Stopped as wrong_step:
             stopped.check.step = wrong_step.check.step
             return [stopped.check, *([wrong_step.check] if wrong_step.check.id != stopped.check.id else [])]
         return [stopped.check]
 
-    def _walk(self, plan: Plan, attempt: TrialCall, probe: bool) -> StepWalk:
-        self._walks.append(StepWalk(plan, self._session, self._handle, attempt.case, self._random))
+    def _walk(self, plan: Plan, call: TrialCall, probe: bool) -> StepWalk:
+        self._walks.append(StepWalk(plan, self._session, self._handle, call.case, self._random))
         with self.stage("steps"):
-            self._walks[-1].run(attempt.sources, probe)
+            self._walks[-1].run(call.sources, probe)
         return self._walks[-1]
 
     def _check_steps(self, thorough: bool) -> list[Check]:
@@ -211,6 +214,7 @@ class VerificationRun:
         return guards.passed("numbers", detail, _worst(judged))
 
     def _controls(self) -> Check:
+        """Whether a wrong answer would have failed: of the whole model, or else of every step."""
         controls = self.trials.controls
         if not controls.weak:
             return guards.passed("controls", controls.describe())
@@ -225,6 +229,7 @@ class VerificationRun:
         )
 
     def _plan_matches_capture(self) -> bool:
+        """Whether the plan's graph is the model's in float64, which steps alone cannot show."""
         assert self._plan is not None and self._for_steps is not None
         sources, sizes = self._for_steps.sources, self._for_steps.case.sizes
         results = []

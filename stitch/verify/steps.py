@@ -22,7 +22,7 @@ from stitch.verify.inputs.probes import Prober
 from stitch.verify.inputs.randomness import Randomness, rms
 from stitch.verify.inputs.schedule import Case
 from stitch.verify.numerics.negative_controls import TENFOLD, miss_of_zeros
-from stitch.verify.numerics.oracle import Expected, Oracle, Values
+from stitch.verify.numerics.oracle import Expected, NamedTensors, Oracle
 from stitch.verify.results import Trial
 from stitch.verify.trials import on_meta
 
@@ -42,8 +42,11 @@ class StepWalk:
         self._random = random
         self._sent: Mapping[str, Tensor] = {}
 
-    def run(self, sources: Values, probe: bool) -> None:
-        """Raises Stopped at the first wrong step. Steps that share a source are probed once."""
+    def run(self, sources: NamedTensors, probe: bool) -> None:
+        """Checks the steps in order, and raises Stopped at the first wrong one.
+
+        Steps that share a source are probed once.
+        """
         steps = list(self._plan.by_name.values())
         plan = self._plan
         needs = {s.name: reach(plan.graph, s.reads, lambda x: x not in plan.assembled)[1] for s in steps}
@@ -62,13 +65,14 @@ class StepWalk:
                 if last_reader[name] == step.name:
                     values.pop(name, None)
 
-    def _whole(self, name: str, values: Values) -> Tensor:
+    def _whole(self, name: str, values: NamedTensors) -> Tensor:
         node = self._plan.graph[name]
         if name not in self._plan.assembled or not isinstance(node.op, ops.Concat):
             return values[name]
         return torch.cat([self._whole(part, values) for part in node.inputs], node.op.dim)
 
-    def _check(self, step: Step, reads: Values, probed: bool) -> dict[str, Tensor]:
+    def _check(self, step: Step, reads: NamedTensors, probed: bool) -> dict[str, Tensor]:
+        """Checks one step. Gives its reference results, which later steps read."""
         started = time.monotonic()
         oracle = Oracle(self._plan.graph, step.nodes, {name: name for name in step.writes}, self._random)
         self._sent = {}
@@ -97,7 +101,7 @@ class StepWalk:
         return {name: captured.eager(name).whole() for name in step.writes}
 
     def _compare(self, step: Step, oracle: Oracle, expected: Expected, draw: str, guard: str) -> float:
-        """Gives the margin by which zeros would miss."""
+        """Runs the step on the values of `expected`. Gives the margin by which zeros would miss."""
         started = time.monotonic()
         like = {name: expected.eager(name).on_meta() for name in step.writes}
         judgement = oracle.judge([(expected, self._run(step, expected.values, like))])
@@ -127,7 +131,7 @@ class StepWalk:
             )
         )
 
-    def _run(self, step: Step, reads: Values, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _run(self, step: Step, reads: NamedTensors, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
         changed = {name: x for name, x in reads.items() if self._sent.get(name) is not x}
         self._sent = weakref.WeakValueDictionary(reads)
         sizes = self._case.sizes
@@ -154,7 +158,7 @@ class BlindWalk(StepWalk):
 
     spared: Collection[str] = ()
 
-    def _check(self, step: Step, reads: Values, probed: bool) -> dict[str, Tensor]:
+    def _check(self, step: Step, reads: NamedTensors, probed: bool) -> dict[str, Tensor]:
         self._sent = {}
         like = {name: on_meta(self._plan.graph[name], self._case.sizes) for name in step.writes}
         if step.source not in self.spared:
@@ -163,6 +167,7 @@ class BlindWalk(StepWalk):
 
 
 def _placed(plan: Plan, name: str, sizes: Mapping[str, int]) -> dict[str, Any]:
+    """Describes a step's buffer to the worker."""
     node, buffer = plan.graph[name], plan.buffers[name]
     return {
         "name": name,

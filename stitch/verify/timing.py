@@ -31,7 +31,7 @@ CLOCK_SHARE, MESSAGE_SECONDS = 0.8, 0.003
 
 @dataclass(frozen=True)
 class Pace:
-    """How thorough a timing is: the most `seconds` of its rounds, and how many unseen inputs confirm it."""
+    """How long a timing takes: the most `seconds` of rounds, and its calls on unseen inputs."""
 
     seconds: float
     unseen_calls: int
@@ -68,7 +68,7 @@ class TimedCandidate:
 def compare(
     session: Session, handles: Sequence[Handle], weights: WeightSet, inputs: Sequence[Tensor]
 ) -> Comparison:
-    """Times several libraries in one interleaved run. They share a worker and a stream."""
+    """Times several libraries against the first. They share a worker and a stream."""
     huge = any(x.numel() > chunked.HUGE for x in inputs)
     for handle in handles:
         session.use_weights(handle, weights)
@@ -107,7 +107,7 @@ def time_against_peers(
     pace: Pace = FULL,
     with_peers: bool = True,
 ) -> Timing:
-    """Times a candidate beside eager, `torch.compile` and the `extras`, under the exclusive GPU lock.
+    """Times a candidate and the baselines in interleaved rounds, under the exclusive GPU lock.
 
     Raises Stopped if the candidate crashes before it has a time.
     """

@@ -24,7 +24,7 @@ from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.inputs.schedule import Case, Sizes
 from stitch.verify.inputs.weights import WeightSet
 from stitch.verify.numerics.negative_controls import NegativeControls
-from stitch.verify.numerics.oracle import Expected, Oracle, Values, calls_to_pool
+from stitch.verify.numerics.oracle import Expected, NamedTensors, Oracle, calls_to_pool
 from stitch.verify.numerics.pooling import Pool
 from stitch.verify.numerics.small_results import on_host
 from stitch.verify.reference import Reference
@@ -39,8 +39,10 @@ class Undefined(Exception):
 
 @dataclass(frozen=True)
 class TrialCall:
+    """One call that a candidate was given: its case, and its weights, inputs and draws."""
+
     case: Case
-    sources: Values
+    sources: NamedTensors
 
     def with_huge_on(self, device: torch.device) -> "TrialCall":
         moved = {name: x.to(device) for name, x in self.sources.items() if x.numel() > chunked.HUGE}
@@ -48,7 +50,10 @@ class TrialCall:
 
 
 class Trials:
-    """`latest` is the last call that the candidate was given, and so the one that failed, if any did."""
+    """Runs and records the trials of one candidate.
+
+    `latest` is the last call that the candidate was given, and so the one that failed, if any did.
+    """
 
     def __init__(self, reference: Reference, session: Session, handle: Handle, random: Randomness) -> None:
         graph = self._graph = reference.graph
@@ -69,9 +74,12 @@ class Trials:
         self._divisors = structure.integer_divisors(graph)
 
     def run(
-        self, case: Case, weights: WeightSet, inputs: Values | None = None, burst: int | None = None
+        self, case: Case, weights: WeightSet, inputs: NamedTensors | None = None, burst: int | None = None
     ) -> None:
-        """Raises Stopped if the candidate fails. `inputs` replace the first draw."""
+        """Runs one trial, and raises Stopped if the candidate fails it.
+
+        `inputs` replace the first draw. With `burst`, the call follows so many unwatched ones.
+        """
         started = time.monotonic()
         draw = case.draw if burst is None else f"{case.draw}, unwatched after {burst} calls"
         record = Trial(draw=draw, weights=case.weights, sizes=case.sizes)
@@ -86,8 +94,13 @@ class Trials:
         record.seconds = time.monotonic() - started
         self.records.append(record)
 
-    def expect(self, case: Case, weights: WeightSet, state: Values, inputs: Values | None = None) -> Expected:
-        """A draw that leaves the model's domain is tried again within the example's own range of values."""
+    def expect(
+        self, case: Case, weights: WeightSet, state: NamedTensors, inputs: NamedTensors | None = None
+    ) -> Expected:
+        """Draws inputs for `case`, and computes their references. Raises Undefined if there are none.
+
+        A draw that leaves the model's domain is tried again within the example's own range of values.
+        """
         before = self.draws.twin()
         sources = {**weights.values, **state, **_drawn(self.draws, case, inputs)}
         is_given = case.draw == "given" and case.sizes == self._graph.example_sizes
@@ -120,13 +133,13 @@ class Trials:
             raise Undefined("the reference is not finite")
         return replace(expected, redraw=lambda: _drawn(before.twin(), case, inputs))
 
-    def divides_by_zero(self, sources: Values, sizes: Mapping[str, int]) -> bool:
-        """Integers only. A GPU does not tell, and gives any result."""
+    def divides_by_zero(self, sources: NamedTensors, sizes: Mapping[str, int]) -> bool:
+        """Whether the model divides an integer by zero. A GPU does not tell, and gives any result."""
         nodes = self.oracle.nodes
         values = (chunked.run_nodes(self._graph, nodes, sources, [x], sizes)[x] for x in self._divisors)
         return any(not bool(divisor.whole().all()) for divisor in values)
 
-    def arguments(self, sources: Values) -> dict[str, Any]:
+    def arguments(self, sources: NamedTensors) -> dict[str, Any]:
         """A call as the worker takes it."""
         graph = self._graph
         return {
@@ -135,25 +148,25 @@ class Trials:
             "updates": [_address(graph[source]) for source in graph.mutations],
         }
 
-    def call(self, method: str, expected: Expected, where: str, **arguments: Any) -> tuple[Values, Any]:
-        """Gives the results by label, and the whole reply."""
+    def call(self, method: str, expected: Expected, where: str, **arguments: Any) -> tuple[NamedTensors, Any]:
+        """Calls the worker's `method` on the values of `expected`. Gives results by label, and the reply."""
         like = {label: expected.eager(name).on_meta() for label, name in self.oracle.results.items()}
         return self._ask(method, expected.values, expected.sizes, like, where, **arguments)
 
-    def results_on(self, sources: Values, sizes: Sizes, where: str) -> Values:
-        """The candidate's, by label, with the weights that it has."""
+    def results_on(self, sources: NamedTensors, sizes: Sizes, where: str) -> NamedTensors:
+        """The candidate's results by label, with the weights that it has."""
         like = {label: on_meta(self._graph[name], sizes) for label, name in self.oracle.results.items()}
         return self._ask("call", sources, sizes, like, where, moved=False)[0]
 
     def _ask(
         self,
         method: str,
-        sources: Values,
+        sources: NamedTensors,
         sizes: Mapping[str, int],
         like: Mapping[str, Tensor],
         where: str,
         **arguments: Any,
-    ) -> tuple[Values, Any]:
+    ) -> tuple[NamedTensors, Any]:
         graph = self._graph
         with self.session.making_room(self.handle, chunked.has_huge(graph, sizes)):
             reply = self.session.ask(
@@ -170,8 +183,8 @@ class Trials:
             read_findings(reply, where)
         return read_tensors(reply, like), reply
 
-    def _calls(self, case: Case, weights: WeightSet, inputs: Values | None, burst: int | None) -> Pool:
-        """Each call starts from the state that the candidate left, which is checked with the rest."""
+    def _calls(self, case: Case, weights: WeightSet, inputs: NamedTensors | None, burst: int | None) -> Pool:
+        """Makes the calls of one trial. Each starts from the state that the candidate left."""
         states = {label: name for label, name in self._updates.items() if name in weights.values}
         expected = self.expect(case, weights, {}, inputs)
         self.session.use_weights(self.handle, weights)
@@ -200,7 +213,7 @@ class Trials:
             raise Stopped(judgement.finding.as_failure("numbers", f"{judgement.label} is wrong", case))
         setting = (case.weights, tuple(case.sizes.items()))
         control = self.controls.observe(setting, pool.calls[-1][0], judgement.tolerances)
-        return margin, control and min(control, 1e30)
+        return margin, None if control is None else min(control, 1e30)
 
 
 def on_meta(node: Node, sizes: Mapping[str, int]) -> Tensor:
@@ -208,12 +221,15 @@ def on_meta(node: Node, sizes: Mapping[str, int]) -> Tensor:
     return torch.empty(evaluate_shape(node.shape, sizes), dtype=node.dtype.as_torch, device="meta")
 
 
-def _drawn(draws: InputDraws, case: Case, inputs: Values | None) -> Values:
+def _drawn(draws: InputDraws, case: Case, inputs: NamedTensors | None) -> NamedTensors:
     return {**(draws.draw(case.draw, case.sizes) if inputs is None else inputs), **draws.hidden(case.sizes)}
 
 
 def _layout(graph: Graph, position: int, output: Tensor) -> dict[str, Any]:
-    """An output may share memory if the model's is a view of a source, of an update or of another output."""
+    """Describes an output to the worker.
+
+    It may share memory if the model's is a view of a source, of an update or of another output.
+    """
     others = (*graph.outputs[:position], *graph.mutations.values())
     base = structure.behind_views(graph, graph.outputs[position])
     may_alias = isinstance(base.op, ops.Source) or base in [structure.behind_views(graph, x) for x in others]

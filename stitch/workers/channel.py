@@ -33,9 +33,9 @@ class ProtocolError(Exception):
 
 
 class Channel:
-    """Tensors arrive dense, on `device`. Past `deadline`, a time on the monotonic clock, TimeoutError.
+    """One end of the connection. Tensors arrive dense, on `device`.
 
-    The time that it takes to move tensors puts the deadline off.
+    Past `deadline`, a time on the monotonic clock, it raises TimeoutError. Moving tensors puts that off.
     """
 
     def __init__(self, connection: socket.socket, window: mmap.mmap, device: torch.device) -> None:
@@ -66,7 +66,7 @@ class Channel:
                 self._read(1)
 
     def receive(self, max_bytes: float = math.inf) -> Any:
-        """`max_bytes` limits what the other side can make this one allocate."""
+        """The next message. `max_bytes` limits what the other side can make this one allocate."""
 
         def fetch(fields: dict[str, Any]) -> Any:
             nonlocal max_bytes
@@ -110,7 +110,7 @@ class Channel:
                 self.deadline += min(time.monotonic() - started, len(piece) / SLOWEST_BYTES_PER_SECOND)
 
     def _pin_window(self, device: torch.device) -> None:
-        """A GPU copies several times faster to and from pinned memory. Some sandboxes refuse to pin."""
+        """Pins the window, which makes a GPU's copies several times faster. Some sandboxes refuse."""
         self.may_pin, runtime = False, torch.cuda.cudart()
         with torch.cuda.device(device):
             if int(runtime.cudaHostRegister(self._window.data_ptr(), len(self._window), _ANY_DEVICE)) == 0:

@@ -23,7 +23,7 @@ def open_executor(cluster: str | None, slots: int | None = None) -> Executor:
 
 
 class ClusterExecutor:
-    """A job runs in a child of Dask's worker, so one that crashes or hangs takes no worker with it."""
+    """Runs each job in a child of Dask's worker, so one that crashes or hangs takes no worker with it."""
 
     def __init__(self, address: str) -> None:
         try:

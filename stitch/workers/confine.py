@@ -24,7 +24,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def confine(scratch: Path) -> list[str]:
-    """Gives the names of the protections that took effect. Call it before any thread starts."""
+    """Confines this process, and names the protections that took effect. Call it before any thread starts."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
     size = MAX_FILE_BYTES if hard == resource.RLIM_INFINITY else min(hard, MAX_FILE_BYTES)
@@ -46,7 +46,7 @@ def _system_call(number: int, *arguments: int | bytes | None) -> int:
 
 
 def _drop_capabilities() -> None:
-    """Root keeps only its access to files. With the rest, it could read another process despite Landlock."""
+    """Leaves root only its access to files. With more, it could read another process despite Landlock."""
     header, sets = (
         ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITIES_V3, 0)),
         (ctypes.c_uint32 * 6)(),

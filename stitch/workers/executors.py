@@ -39,12 +39,14 @@ class JobLost(Exception):
 
 
 class Executor(Protocol):
+    """Runs jobs, here or on a cluster."""
+
     @property
     def slots(self) -> int:
         """How many jobs run at once."""
 
     def submit(self, job: Job) -> Future[Any]:
-        """The future fails with JobLost and nothing else, and other jobs go on."""
+        """Starts a job. Its future fails with JobLost and nothing else, and other jobs go on."""
 
     def close(self) -> None:
         """Ends the jobs that still run."""
@@ -116,6 +118,8 @@ def _start(threads: int) -> Worker:
 
 
 class LocalExecutor:
+    """Runs jobs in processes on this machine, by default one for each core."""
+
     def __init__(self, slots: int | None = None) -> None:
         self.slots = slots or len(os.sched_getaffinity(0))
         self._processes = Processes()

@@ -11,6 +11,8 @@ from stitch.workers.rpc import serve
 
 
 class Jobs:
+    """The service of an executor's process."""
+
     def __init__(self, channel: Channel) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         self._is_busy = False

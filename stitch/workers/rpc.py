@@ -31,7 +31,10 @@ class WorkerFailure(Exception):
 
 
 class Worker:
-    """Any failure ends the process: after a CUDA error or a stray write, nothing in it can be trusted."""
+    """The caller's end.
+
+    Any failure ends the process: after a CUDA error or a stray write, nothing in it can be trusted.
+    """
 
     def __init__(self, process: Process, device: torch.device) -> None:
         self.process = process
@@ -44,7 +47,7 @@ class Worker:
 
     @property
     def seconds_left(self) -> float:
-        """Of those that the latest call was given."""
+        """What remains of the latest call's time."""
         return (self._channel.deadline or 0.0) - time.monotonic()
 
     def post(self, method: str, seconds: float, /, **arguments: Any) -> None:

@@ -43,7 +43,7 @@ class SupervisedJob:
     trusted: bool
 
 
-class Output:
+class CapturedOutput:
     """The start and the end of all that the worker prints."""
 
     def __init__(self, descriptor: int) -> None:
@@ -60,12 +60,18 @@ class Output:
         return bool(data)
 
 
-def descendants() -> list[int]:
+def children_by_parent() -> dict[int, list[int]]:
+    """The ids of all processes, by the id of their parent."""
     children: dict[int, list[int]] = {}
     for entry in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{entry}/stat", "rb", buffering=0) as stat:
             parent = int(stat.read(512).rpartition(b")")[2].split()[1])
             children.setdefault(parent, []).append(int(entry))
+    return children
+
+
+def descendants() -> list[int]:
+    children = children_by_parent()
     found = children.pop(os.getpid(), [])
     for process in found:
         found.extend(children.pop(process, []))
@@ -100,7 +106,7 @@ def become_worker(job: SupervisedJob, scratch: Path, output: int) -> None:
     os.close(output)
 
 
-def watch(worker: int, job: SupervisedJob, output: Output) -> tuple[str, str]:
+def watch(worker: int, job: SupervisedJob, output: CapturedOutput) -> tuple[str, str]:
     """Waits for the worker to end or pass a limit. Gives the kind of ending, and the ending in words."""
     sources, next_patrol = [0, output.descriptor], 0.0
     while True:
@@ -154,7 +160,7 @@ def supervise(job: SupervisedJob, run: Callable[[], NoReturn] | None = None) -> 
             os._exit(127)
         for descriptor in (writer, job.connection):
             os.close(descriptor)
-        output = Output(reader)
+        output = CapturedOutput(reader)
         try:
             kind, words = watch(worker, job, output)
         finally:

@@ -186,7 +186,7 @@ def remember_first(self, x):
     [
         (Function(count_calls, calls=0), 2),
         (Function(remember_first, memory=None), 2),
-        (Function(lambda self, x: x * self.random.uniform(1, 9), random=random.Random(0)), 1),
+        (Function(lambda self, x: x * self.random.uniform(1, 9), random=random.Random(0)), 2),
     ],
 )
 def test_state_that_tracing_cannot_see_is_caught(model, call):

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 from stitch.frontend.capture import key_of
 from stitch.verify.inputs import masks
-from stitch.verify.inputs.draws import Draw, InputDraws
+from stitch.verify.inputs.draws import DrawName, InputDraws
 from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.inputs.schedule import make_schedule
 from stitch.verify.inputs.weights import WeightSets
@@ -34,7 +34,7 @@ def indexed():
 
 
 def test_indices_cover_their_range_and_never_race(indexed):
-    draws = [list(indexed.draw(draw, {}).values()) for draw in get_args(Draw)]
+    draws = [list(indexed.draw(draw, {}).values()) for draw in get_args(DrawName)]
     ids = torch.cat([draw[0] for draw in draws])
     assert (ids.min(), ids.max()) == (0, 49)
     assert all(len(set(draw[1].tolist()) & set(range(9))) == 4 for draw in draws)

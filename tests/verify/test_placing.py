@@ -42,14 +42,14 @@ def test_inputs_move_although_there_is_no_room_for_another_copy(service, device,
 
 @pytest.mark.parametrize("offset, words", [(-1, "1 bytes before the start"), (40, "0 bytes past the end")])
 def test_a_shifted_buffer_still_shows_a_stray_write(device, offset, words):
-    fence = RedzoneBuffer(40, device)
-    fence.shift()
-    inside = fence.elements(torch.uint8)
+    buffer = RedzoneBuffer(40, device)
+    buffer.shift()
+    inside = buffer.elements(torch.uint8)
     inside.as_strided((1,), (1,), inside.storage_offset() + offset).zero_()
-    assert fence.damage() == words
+    assert buffer.damage() == words
 
 
-@pytest.mark.parametrize("bare, rows", [(False, 301), (True, 300)], ids=["other sizes", "no bands"])
+@pytest.mark.parametrize("bare, rows", [(False, 301), (True, 300)], ids=["other sizes", "no redzones"])
 def test_the_lack_of_memory_is_raised_where_no_shift_can_help(service, device, monkeypatch, bare, rows):
     service.start(device.type, bare)
     service._place([torch.rand(300, 7, device=device)], moved=False)

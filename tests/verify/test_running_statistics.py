@@ -59,7 +59,7 @@ def test_small_results_keep_their_values_on_the_host(judged):
     got = honest_tf32(oracle, expected)
     copied, copies = on_host((expected, got), oracle.results)
     for label, name in oracle.results.items():
-        honest = zip(copied.honest[name], expected.honest[name], strict=True)
-        results = [(copied.exact[name], expected.exact[name]), *((x.values, y.values) for x, y in honest)]
+        samples = zip(copied.samples[name], expected.samples[name], strict=True)
+        results = [(copied.exact[name], expected.exact[name]), *((x.values, y.values) for x, y in samples)]
         for copy, original in ((copies[label], got[label]), *((x.whole(), y.whole()) for x, y in results)):
             assert copy is not original and copy.dtype == original.dtype and torch.equal(copy, original.cpu())

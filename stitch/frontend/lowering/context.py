@@ -50,7 +50,10 @@ def lowers(*targets: Any) -> Callable[[Function], Function]:
 
 
 class Lowering(Builder):
-    """`call` is the op being lowered, and `result` the type of its first result."""
+    """A graph builder with PyTorch's rules for numbers and broadcasting.
+
+    `call` is the op being lowered, and `result` the type of its first result.
+    """
 
     call: fx.Node
     result: TensorType
@@ -73,7 +76,7 @@ class Lowering(Builder):
         return self.add(ops.Random(self._draws - 1, distribution), [], shape, dtype, distribution)
 
     def iota(self, value: Size, shape: Shape) -> Node:
-        """`value` is in terms of `axes(shape)`."""
+        """An integer tensor whose element is `value`, which is in terms of `axes(shape)`."""
         value = over(self.bounds, shape).simplify(value)
         return self.add(
             ops.Iota(value) if isinstance(value, Expr) else ops.Full(value), [], shape, DType.INT64
@@ -117,7 +120,7 @@ class Lowering(Builder):
         return self.cast(x, x.dtype.accumulator)
 
     def reduced(self, function: Any, x: Node, dims: Iterable[int]) -> Node:
-        """Keeps the dimensions, and gives float32 for 16-bit floats."""
+        """A reduction that keeps its dimensions, and gives float32 for 16-bit floats."""
         x = self.wide(x)
         dims = tuple(sorted(dims))
         if all(x.shape[dim] == 1 for dim in dims):
@@ -135,7 +138,7 @@ class Lowering(Builder):
         return self.reshape(x, (x.shape[0], *(1,) * (rank - dim - 1)))
 
     def example(self, size: Size) -> int:
-        """A branch on this is one that export took too, and guarded."""
+        """`size` at the example. A branch on it is one that export took too, and guarded."""
         return evaluate(size, {symbol.name: symbol.example for symbol in self.symbols})
 
 
@@ -144,7 +147,7 @@ def dim_of(x: Node, dim: int) -> int:
 
 
 def dims_of(x: Node, dims: Dims) -> list[int]:
-    """None, and an empty list, mean every dimension."""
+    """The dimensions that `dims` names, in order. None, and an empty list, mean all."""
     listed = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
     return sorted({dim % len(x.shape) for dim in listed}) if x.shape else []
 
@@ -156,6 +159,6 @@ def static(size: Size, what: str) -> int:
 
 
 def for_each_dim(values: Sequence[Size], count: int, what: str) -> tuple[int, ...]:
-    """ATen lets one number stand for all the spatial dimensions."""
+    """One value for each spatial dimension, where ATen lets one number stand for all."""
     numbers = tuple(static(value, what) for value in values)
     return numbers * count if len(numbers) == 1 else numbers

@@ -28,7 +28,7 @@ def log_softmax(b: Lowering, x: Node, dim: int, half_to_float: bool) -> Node:
 
 
 def softmax_or_zeros(b: Lowering, x: Node) -> Node:
-    """Over the last dimension. A row of -inf gives zeros."""
+    """Softmax over the last dimension, where a row of -inf gives zeros."""
     is_hidden = b.apply("eq", b.reduced("max", x, dims_of(x, -1)), -math.inf)
     return b.where(is_hidden, 0, softmax(b, x, -1))
 
@@ -115,7 +115,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> tuple[Node | None, ...]:
-    """The last two results are the new running statistics."""
+    """A batch norm, whose last two results are the new running statistics."""
     if running_mean and running_variance and not training:
         (y,) = batch_norm_with_running_statistics(b, x, weight, bias, running_mean, running_variance, 0, eps)
         return y, None, None, running_mean, running_variance

@@ -196,7 +196,7 @@ def extreme_ignoring_nan(b: Lowering, left: Node, right: Node) -> Node:
 
 @lowers(aten.hypot)
 def hypot(b: Lowering, left: Node, right: Node) -> Node:
-    """In float64, where the squares of float32 values neither overflow nor vanish."""
+    """√(x² + y²) in float64, where the squares of float32 values neither overflow nor vanish."""
     squares = [b.apply("mul", x, x, dtype=DType.FLOAT64) for x in (left, right)]
     is_infinite = b.apply("bitwise_or", isinf(b, left), isinf(b, right))  # Even beside a NaN.
     return b.where(is_infinite, math.inf, b.apply("sqrt", b.apply("add", *squares)))

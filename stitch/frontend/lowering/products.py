@@ -96,6 +96,7 @@ def attention(
     scale: float | Node | None,
     enable_gqa: bool,
 ) -> Node:
+    """Scaled dot-product attention."""
     width = q.shape[-1]
     if scale is None:
         scale = (

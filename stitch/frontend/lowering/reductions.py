@@ -31,7 +31,7 @@ def scan(function: Any, b: Lowering, x: Node, dim: int) -> Node:
 
 
 def running_extreme(function: str, b: Lowering, x: Node, dim: int) -> tuple[Node, Node]:
-    """The place is the last one that holds the extreme, as in PyTorch."""
+    """`cummax` or `cummin`. The index is the last one that holds the extreme, as in PyTorch."""
     values = scan(function, b, x, dim)
     if not x.shape:
         return values, b.tensor(0, (), DType.INT64)
@@ -64,7 +64,7 @@ def mean(b: Lowering, x: Node, dims: Dims = None, keepdim: bool = False) -> Node
 
 @lowers(aten.var_mean.correction)
 def var_mean(b: Lowering, x: Node, dims: Dims, correction: float | None, keepdim: bool) -> tuple[Node, Node]:
-    """In two passes: the mean of squares less the squared mean loses everything on shifted data."""
+    """Variance and mean in two passes, since E[x²] - E[x]² loses everything on shifted data."""
     x, dims = b.wide(x), dims_of(x, dims)
     centre = b.mean(x, dims)
     deviation = b.apply("sub", x, centre)

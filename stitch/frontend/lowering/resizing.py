@@ -24,7 +24,10 @@ _CUBIC_NEAR, _CUBIC_FAR = (1.25, -2.25, 0.0, 1.0), (-0.75, 3.75, -6.0, 3.0)
 
 
 def nearest(by_centre: bool, b: Lowering, x: Node, sizes: object, factors: Sequence[float] | None) -> Node:
-    """`by_centre` scales the centre of a pixel, as `nearest-exact` does, and not its corner."""
+    """Nearest-neighbour resizing.
+
+    `by_centre` scales the centre of a pixel, as `nearest-exact` does, and not its corner.
+    """
     shape = b.result.shape
     index = axes(shape)
     for dim in range(2, len(shape)):
@@ -36,6 +39,7 @@ def nearest(by_centre: bool, b: Lowering, x: Node, sizes: object, factors: Seque
 def interpolated(
     is_cubic: bool, b: Lowering, x: Node, sizes: object, align_corners: bool, factors: Sequence[float] | None
 ) -> Node:
+    """Linear or cubic resizing."""
     shape, dtype = b.result.shape, x.dtype.accumulator if x.dtype.is_float else DType.FLOAT32
     # Whatever the factor, a GPU copies if no size changes, and the CPU's linear kernel wherever one stays.
     is_copied = 0 if _is_on_cpu(b) else b.bounds.simplify(_is_unchanged(b, x))
@@ -114,6 +118,7 @@ def _is_unchanged(b: Lowering, x: Node) -> Size:
 
 
 def _source(b: Lowering, x: Node, dim: int, by_centre: bool, factor: float | None) -> Size:
+    """The source pixel of each result pixel along `dim`, rounded as PyTorch's floats round it."""
     at, extent, count = axes(b.result.shape)[dim], x.shape[dim], b.result.shape[dim]
     bounds = over(b.bounds, b.result.shape)
     taken, made = _ratio(b, extent, count, factor)

@@ -40,7 +40,7 @@ def broadcast_in_dim(b: Lowering, x: Node, sizes: object, dims: Sequence[int]) -
 
 
 def from_start(b: Lowering, position: Size, extent: Size) -> Size:
-    """A negative position counts from the end."""
+    """A position counted from the start, where a negative one counts from the end."""
     return position + b.bounds.simplify(is_below(position, 0)) * extent
 
 

@@ -32,7 +32,7 @@ def check_arguments(
     kwargs: Mapping[str, Any],
     weights: Sequence[Tensor],
 ) -> None:
-    """A build has its arguments compiled in. Only a tensor that became one of `weights` may differ."""
+    """Refuses other arguments than were compiled in. A tensor that became one of `weights` may differ."""
     signature = inspect.signature(constructor)
 
     def by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,11 @@ _FORM = 'Write them as for torch.export, for example {"x": {0: torch.export.Dim(
 def read_dynamic_shapes(
     declared: Any, signature: Signature, inputs: Sequence[Tensor]
 ) -> tuple[tuple[Symbol, ...], list[Shape]]:
-    reader = _Reader()
+    """The size symbols, and each input's shape in terms of them.
+
+    {"x": {0: 2 * Dim("n", max=8)}}  ->  n from 1 to 8, and x of shape (2 * n, ...)
+    """
+    reader = _ShapeReader()
     if isinstance(declared, ShapesCollection):
         specs = [declared[tensor] for tensor in inputs]
     else:
@@ -32,6 +36,7 @@ def read_dynamic_shapes(
 
 
 def _by_argument(declared: Any, signature: Signature) -> list[Any]:
+    """The declaration's entry for each argument, whether it goes by name or by position."""
     count = len(signature.args.children)
     names = [
         *signature.parameters[:count],
@@ -76,7 +81,9 @@ def _by_tensor(tree: Tree, spec: Any) -> list[Any]:
     return [leaf for child, part in zip(tree.children, spec, strict=True) for leaf in _by_tensor(child, part)]
 
 
-class _Reader:
+class _ShapeReader:
+    """Reads one input's shape after another, and collects their symbols."""
+
     def __init__(self) -> None:
         self.symbols: dict[str, Symbol] = {}
 
@@ -93,6 +100,7 @@ class _Reader:
         )
 
     def _size(self, spec: Any, extent: int, name: str, dim: int) -> Size:
+        """One dimension: its extent, or `step * symbol + offset` for a `Dim`."""
         if spec is None or spec == extent or spec is Dim.STATIC:
             return extent
         place = f"dimension {dim} of {name}"

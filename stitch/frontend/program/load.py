@@ -28,14 +28,17 @@ from stitch.ir.precision import current_precision, using_precision
 from stitch.ir.tensors import dtype_of
 from stitch.runtime.weights import match_weights, missing_weights_error, read_weights
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _HOOKS = ("get_inputs", "get_init_inputs", "get_dynamic_shapes", "get_test_inputs")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 class ProgramOptions(BaseModel):
-    """`overrides` holds module-level constants, as values or as text to read by the constant's type."""
+    """How to load a program.
+
+    `overrides` holds module-level constants, as values or as text to read by the constant's type.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -54,7 +57,10 @@ class ProgramOptions(BaseModel):
 
 @dataclass(frozen=True)
 class Program:
-    """`test_cases` are more valid calls, each as `(args, kwargs)`. A module from Python has no `path`."""
+    """A model, with an example call and its dynamic shapes.
+
+    `test_cases` are more valid calls, each as `(args, kwargs)`. A module from Python has no `path`.
+    """
 
     model: nn.Module
     args: tuple[Any, ...]
@@ -62,7 +68,7 @@ class Program:
     options: ProgramOptions
     precision: Precision
     dynamic_shapes: Any = None
-    test_cases: list[Call] = field(default_factory=list)
+    test_cases: list[CallArguments] = field(default_factory=list)
     init_inputs: Any = ()
     path: Path | None = None
     sha256: str = ""
@@ -76,7 +82,10 @@ class Program:
         dynamic_shapes: Any = None,
         options: ProgramOptions | None = None,
     ) -> Program:
-        """Keeps the model's mode. Another device, dtype or set of weights is given to a copy of the model."""
+        """A program from a live module.
+
+        Keeps the model's mode. Another device, dtype or set of weights is given to a copy of the model.
+        """
         if not isinstance(model, nn.Module):
             raise ProgramError(f"Cannot compile a {type(model).__name__}.", "Wrap it in a torch.nn.Module.")
         call = ((args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}))
@@ -99,7 +108,7 @@ class Program:
 
 
 def load_program(path: Path | str, options: ProgramOptions | None = None) -> Program:
-    """Runs the file. Random weights and inputs are seeded, so loading twice gives the same ones."""
+    """Runs a program file. Random weights and inputs are seeded, so loading twice gives the same ones."""
     path, options = Path(path), options or ProgramOptions()
     source = read_source(path)
     _require_device(options)
@@ -147,7 +156,7 @@ def _isolated(options: ProgramOptions) -> Iterator[None]:
 
 
 def _refuse_misspelt_hooks(module: ModuleType, path: Path, source: bytes) -> None:
-    """An optional function under a wrong name would silently be left out. A helper is used somewhere."""
+    """Refuses an unused function named almost like an optional one, which would silently be left out."""
     functions = [name for name, value in vars(module).items() if callable(value) and name not in _HOOKS]
     functions = [name for name in functions if source.count(name.encode()) == 1]
     for hook in (hook for hook in _HOOKS if not hasattr(module, hook)):
@@ -163,7 +172,7 @@ def _required(module: ModuleType, path: Path, name: str, fix: str) -> Any:
     return found
 
 
-def _as_call(arguments: object, source: str) -> Call:
+def _as_call(arguments: object, source: str) -> CallArguments:
     if isinstance(arguments, Mapping):
         return (), dict(arguments)
     if isinstance(arguments, list | tuple):
@@ -175,7 +184,7 @@ def _as_call(arguments: object, source: str) -> Call:
 
 
 def _on_device(make: Callable[[], Any], options: ProgramOptions) -> Any:
-    """A GPU draws large weights and inputs hundreds of times faster than a CPU core does."""
+    """Makes new tensors on the device, since a GPU draws them hundreds of times faster than a CPU core."""
     if options.device != "cpu":
         try:
             with torch.device(options.device):
@@ -229,9 +238,9 @@ def _load_weights(model: nn.Module, path: Path) -> None:
         held[key].tensor.detach().copy_(tensor)
 
 
-def _converted(call: Call, options: ProgramOptions) -> Call:
+def _converted(call: CallArguments, options: ProgramOptions) -> CallArguments:
     dtype = _DTYPES.get(options.dtype or "")
-    converted: Call = tree_map_only(
+    converted: CallArguments = tree_map_only(
         Tensor, lambda x: x.to(options.device, dtype if x.is_floating_point() else None), call
     )
     return converted

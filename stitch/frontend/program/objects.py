@@ -42,7 +42,7 @@ class Holder:
         return f"{self.path}[{key!r}]"
 
     def restore(self) -> None:
-        """In place, so that whatever else holds the object sees it as it was."""
+        """Puts the members back in place, so that whatever else holds the object sees it as it was."""
         item, before = self.item, self.members
         now = _data_of(self.path, item)
         if isinstance(item, tuple) or not now or _is_same(now.members, before):
@@ -65,7 +65,7 @@ class Holder:
 
 
 def holders(model: nn.Module, through_code: bool = False) -> list[Holder]:
-    """Containers and instances, outermost first.
+    """The containers and instances that a model holds, outermost first.
 
     `through_code` adds the class attributes, closures and globals of code that is not an installed package's.
     """
@@ -107,6 +107,7 @@ def _data_of(path: str, item: Any) -> Holder | None:
 
 
 def _code_of(path: str, item: Any) -> Iterator[Holder]:
+    """What `item` reaches through code: a method's object, a function's globals, a class's attributes."""
     if isinstance(item, MethodType | BuiltinMethodType | partial | staticmethod | classmethod | property):
         names = ("__self__", "__func__", "func", "args", "keywords", "fget")
         yield Holder(path, item, {n: getattr(item, n) for n in names if hasattr(item, n)}, None, by_name=True)
@@ -156,7 +157,7 @@ def _slots_of(kind: type) -> list[str]:
 
 
 def _is_framework(module: str) -> bool:
-    """Their objects, such as loggers and locks, are shared with the rest of the process."""
+    """Whether objects from `module`, such as loggers and locks, are shared with the rest of the process."""
     package = module.partition(".")[0]
     return package in sys.stdlib_module_names or package in ("torch", "numpy", "stitch")
 

@@ -16,7 +16,7 @@ _UNTYPED_WORDS = {"true": True, "false": False, "none": None}
 
 
 def read_override(name: str, text: str, old: object) -> object:
-    """`None` can replace anything."""
+    """The value that a text stands for. `None` can replace anything."""
     if text.strip() == "None":
         return None
     expected, read = _reader(old)
@@ -53,7 +53,7 @@ def _reader(old: Any) -> tuple[str, Callable[[str], object]]:
 
 
 def _number(text: str) -> int | float:
-    """A program may write `scale = 2` for any real number."""
+    """Reads a number. It need not be whole, since a program may write `scale = 2` for any real one."""
     with suppress(ValueError):
         return int(text, 0)
     return int(number) if (number := float(text)).is_integer() else number

@@ -31,7 +31,7 @@ def read_source(path: Path) -> bytes:
 
 
 def run_source(path: Path, source: bytes, overrides: Mapping[str, object]) -> ModuleType:
-    """The file is not run as `__main__`, and can import the files beside it."""
+    """Runs a program's source. It is not `__main__`, and can import the files beside it."""
     path = path.resolve()
     tree = _parse(path, source)
     _insert_overrides(tree, overrides, path)
@@ -97,7 +97,7 @@ def _assigned_names(node: ast.AST) -> list[str]:
 
 
 def _enter_folder(folder: Path) -> None:
-    """The folder stays on the path for imports inside `forward`, until the next program takes its place."""
+    """Puts a program's folder on the path until the next program's, for imports inside `forward`."""
     while _added_folders:
         previous = _added_folders.pop()
         sys.path[:] = [entry for entry in sys.path if entry != previous]

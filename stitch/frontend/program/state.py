@@ -68,7 +68,7 @@ class Held:
 
 
 def held_tensors(model: nn.Module) -> list[Held]:
-    """In the order of `state_dict`, then what that leaves out."""
+    """A model's tensors in the order of `state_dict`, then those that it leaves out."""
     slots: list[Slot] = []
     for path, module in model.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
@@ -130,7 +130,7 @@ def _save_contents(value: object) -> Callable[[], object] | None:
 
 
 def _restore_tensor(tensor: Tensor, alias: Tensor, values: Tensor) -> None:
-    """`alias` kept the shape and the memory that `tensor` had, which `resize_` or `.data =` may change."""
+    """Puts `values` back. `alias` kept the shape and memory, which `resize_` or `.data =` may change."""
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         if not tensor.is_set_to(alias):
             tensor.data = alias
@@ -149,7 +149,7 @@ def lift_attributes(held: list[Held]) -> None:
 
 
 def memory_of(value: object) -> StorageWeakRef | None:
-    """Equal for tensors that share a storage."""
+    """A key that is equal for tensors that share a storage."""
     if isinstance(value, Tensor) and value.layout == torch.strided:
         return StorageWeakRef(value.untyped_storage())
     return None

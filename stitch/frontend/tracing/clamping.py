@@ -25,7 +25,10 @@ Traced = Any  # An int or a SymInt.
 
 
 class Clamping(TorchFunctionMode):
-    """`tensors` are the traced inputs, and `shapes` what their sizes stand for."""
+    """Rewrites slices, splits and pools as they are traced.
+
+    `tensors` are the traced inputs, and `shapes` what their sizes stand for.
+    """
 
     def __init__(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], symbols: Sequence[Symbol]) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Ours come first, then PyTorch's to core ATen, then any other that PyTorch has."""
+    """The table for export: ours first, then PyTorch's to core ATen, then any other of PyTorch's."""
     others = {
         op: function
         for op, function in decomposition_table.items()
@@ -32,7 +32,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def is_assertion(op: object) -> bool:
-    """Assertions and prints give no value, and are left out of the graph."""
+    """Whether an op is an assertion or a print, which give no value and are left out of the graph."""
     return any(
         word in str(op) for word in ("_assert", "sym_constrain", "dep_token", "check_errors", "_print")
     )
@@ -78,7 +78,7 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> tuple[Tensor, ...]:
-    """The last three results serve only the backward pass."""
+    """An embedding bag, of whose results the last three serve only the backward pass."""
     bags = offsets.shape[0] - include_last_offset
     bag = (
         torch.searchsorted(offsets.long(), torch.arange(indices.shape[0], device=table.device), right=True)

@@ -160,7 +160,7 @@ def replaying(draws: Iterable[Tensor], *, cudnn: bool = True) -> Iterator[None]:
 
 
 class DefaultGeneratorOnly(TorchFunctionMode):
-    """A build draws from PyTorch's default generator, so another one's seed would mean nothing."""
+    """Refuses any generator but PyTorch's default one, which is what a build draws from."""
 
     def __torch_function__(
         self,
@@ -182,6 +182,8 @@ class DefaultGeneratorOnly(TorchFunctionMode):
 
 
 class _Replay(TorchDispatchMode):
+    """The dispatch mode behind `replaying`."""
+
     def __init__(self, draws: Iterator[Tensor]) -> None:
         super().__init__()
         self._draws = draws

@@ -23,7 +23,7 @@ _PARTS: dict[str, type[nn.Module]] = {
 
 @contextmanager
 def unfused_transformers(model: nn.Module) -> Iterator[None]:
-    """For the trace and for the reference alike. It changes no global switch."""
+    """Turns the fused paths off for a model, in trace and reference alike, with no global switch."""
     with ExitStack() as stack:
         if any(isinstance(module, nn.MultiheadAttention) for module in model.modules()):
             stack.enter_context(_Unfused())
@@ -37,7 +37,7 @@ def unfused_transformers(model: nn.Module) -> Iterator[None]:
 
 
 class _Unfused(TorchFunctionMode):
-    """PyTorch takes no fused path while a mode is on."""
+    """A mode that does nothing: PyTorch takes no fused path while one is on."""
 
     def __torch_function__(
         self,

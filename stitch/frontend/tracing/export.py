@@ -36,7 +36,9 @@ _DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, Dy
 
 @dataclass(frozen=True)
 class Exported:
-    """The outputs are the tensors of `signature.output`, then the new value of each of `reassigned`.
+    """A traced model.
+
+    The outputs are the tensors of `signature.output`, then the new value of each of `reassigned`.
 
     It was traced at `sizes`, and names each tensor of the model `model.<key>`. `as_written` is the graph
     before any op was decomposed.
@@ -57,7 +59,10 @@ def export(
     shapes: Sequence[Shape],
     symbols: Sequence[Symbol],
 ) -> Exported:
-    """A slice that has one row at the example can fix a dynamic size, so a larger example is tried too."""
+    """Traces a model at the example's sizes.
+
+    A slice that has one row there can fix a dynamic size, so a larger example is tried too.
+    """
     exported = _export(model, held, signature, inputs, shapes, symbols)
     if _fixes_a_size(exported, shapes):
         larger = [replace(symbol, example=min(symbol.high, symbol.example + 64)) for symbol in symbols]
@@ -135,6 +140,8 @@ class _Flat(nn.Module):
 def _caller(
     held: list[Held], signature: Signature, shapes: Sequence[Shape], symbols: Sequence[Symbol], seen: _Seen
 ) -> Callable[[nn.Module, list[Tensor]], list[Tensor]]:
+    """The function that is traced: it calls the model, and notes in `seen` what the call did."""
+
     def call(model: nn.Module, tensors: list[Tensor]) -> list[Tensor]:
         _declare_sizes(tensors, shapes, symbols)
         before = [(slot, slot.get()) for entry in held for slot in entry.slots]
@@ -183,7 +190,7 @@ def _declare_sizes(tensors: Sequence[Tensor], shapes: Sequence[Shape], symbols: 
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    """Silent, and with no choice of kernel that depends on the device or on a size."""
+    """Settings for a trace: silent, and with no choice of kernel that depends on the device or a size."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -215,7 +222,7 @@ def _keep_draws(traced: ExportedProgram) -> None:
 
 
 def _copy_constants(program: ExportedProgram, held: list[Held]) -> None:
-    """A constant can share memory with an array that the call filled, and that is about to be put back."""
+    """Copies the constants, which can share memory with an array that is about to be put back."""
     attributes = {f"model.{slot.key}" for entry in held for slot in entry.slots}
     for name, value in program.constants.items():
         if isinstance(value, Tensor) and name not in attributes:
@@ -225,6 +232,7 @@ def _copy_constants(program: ExportedProgram, held: list[Held]) -> None:
 def _explained(
     error: Exception, model: nn.Module, held: list[Held], signature: Signature, inputs: Sequence[Tensor]
 ) -> StitchError:
+    """The error to show a user for one that export raised."""
     place = pointing_at(origin_of_error(error))
     if isinstance(error, _DATA_DEPENDENT) or "not supported for tensor subclasses" in str(error):
         return ProgramError(

@@ -21,6 +21,8 @@ _TRIED_ONE_BY_ONE = 4096
 
 @dataclass(frozen=True)
 class Doubt:
+    """Sizes within the declared ranges at which an `assumption` of the trace is false."""
+
     sizes: dict[str, int]
     assumption: str
 
@@ -74,7 +76,7 @@ def _candidates(
     # Sizes of 1 break most guards, and are always checked anyway.
     low = {s.name: max(s.low, min(2, s.high)) for s in symbols}
     example, high = {s.name: max(s.example, low[s.name]) for s in symbols}, {s.name: s.high for s in symbols}
-    for rest in (low, example, high)[: 3 if len(used) > 1 else 1]:
+    for rest in (low, example, high) if len(used) > 1 else (low,):
         base = low | {name: rest[name] for name in used}
         for name in sorted(used):
             near = {

@@ -30,6 +30,10 @@ POOLS = {
 
 
 def pooled(pool: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Calls `pool`, with `ceil_mode` written out as padding if the last window hangs on a dynamic size.
+
+    max_pool1d(x, 2, stride=3, ceil_mode=True)  ->  max_pool1d(pad(x, (0, 1), value=-inf), 2, stride=3)
+    """
     rank, parameters = POOLS[pool]
     given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
     x = given.pop("input")

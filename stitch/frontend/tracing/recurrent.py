@@ -33,6 +33,8 @@ RECURRENT = torch.ops.stitch.recurrent.default
 
 
 class WholeRecurrentLayers(TorchFunctionMode):
+    """Traces each layer and direction of an RNN as one `stitch::recurrent` op."""
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -48,7 +50,7 @@ class WholeRecurrentLayers(TorchFunctionMode):
 
 
 def _is_plain(x: Tensor, state: Any, weights: Sequence[Tensor], has_bias: object, *_: object) -> bool:
-    """Packed sequences, and LSTMs with a projection, are left to PyTorch's own decomposition."""
+    """Whether it is neither a packed sequence nor a projected LSTM, which PyTorch decomposes itself."""
     return isinstance(has_bias, bool) and (
         isinstance(state, Tensor) or state[0].shape[-1] == state[1].shape[-1]
     )
@@ -82,6 +84,7 @@ def _stack(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
+    """`torch.lstm` and its kin: for each layer and direction, a GEMM over all steps and a recurrence."""
     initial = torch.cat(list(state), -1) if cell == "lstm" else state
     directions, each = (2 if bidirectional else 1), (4 if has_bias else 2)
     x = x.transpose(0, 1) if batch_first else x

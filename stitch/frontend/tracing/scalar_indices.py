@@ -12,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 
 class ScalarIndices(TorchFunctionMode):
+    """Rewrites indexing by a tensor of rank 0, whose value export would ask for."""
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -59,7 +61,7 @@ def _dims_taken(item: object) -> int:
 
 
 def _read(x: Tensor, index: tuple[Any, ...]) -> Tensor:
-    """Gives a copy where eager gives a view. The capture check catches a model that writes through it."""
+    """Indexes, but gives a copy where eager gives a view. The capture check catches a write through it."""
     while found := _split(x, index):
         dim, position, index = found
         x = x.index_select(dim, position)

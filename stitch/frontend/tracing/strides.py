@@ -52,13 +52,20 @@ class _Memory:
 
 @dataclass
 class _Layout:
-    """`inputs` are those whose strides may shape this tensor's."""
+    """A tensor's memory, and the `inputs` whose strides may shape its own."""
 
     memory: _Memory
     inputs: frozenset[int] = frozenset()
 
 
 class StrideWatch(TorchFunctionMode):
+    """Follows, op by op, which inputs' strides shape each tensor and which tensors may share memory.
+
+    y = x.contiguous()   # x itself or a copy, depending on its strides
+    y += 1
+    return x             # so x must be dense
+    """
+
     def __init__(self, inputs: Sequence[Tensor], names: Sequence[str]) -> None:
         super().__init__()
         self._names = names
@@ -69,7 +76,7 @@ class StrideWatch(TorchFunctionMode):
             self._layouts[tensor] = _Layout(_Memory((position,)), frozenset({position}))
 
     def dense_inputs(self, survivors: Iterable[object]) -> tuple[DenseInput, ...]:
-        """`survivors` are the tensors that outlive the call."""
+        """The inputs that must be contiguous. `survivors` are the tensors that outlive the call."""
         self._read(_tensors(list(survivors)))
         return tuple(
             DenseInput(position=at, name=self._names[at], place=place, offset_matters=at in self._offsets)
@@ -140,7 +147,7 @@ def _tensors(nest: object) -> list[Tensor]:
 
 
 def _written(name: str, operands: list[Tensor], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    """By name, since a tensor made in inference mode has no version counter."""
+    """The tensors that an op writes, by its name: one made in inference mode has no version counter."""
     if name.startswith("_foreach") and name.endswith("_"):
         return operands
     if name in _ASSIGNMENTS or kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__")):

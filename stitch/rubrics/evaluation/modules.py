@@ -83,7 +83,7 @@ def _own_share(reference: Reference, device: torch.device, fallback: Mapping[str
     draws = InputDraws(graph, [x.to(device) for x in reference.inputs], Randomness(device, "share"))
     weights = WeightSets(reference, device, 0).get("given", sizes)
     sources = weights.values | draws.draw("given", sizes) | draws.hidden(sizes)
-    with torch.no_grad(), Watch(device, fencing=False) as watch:
+    with torch.no_grad(), Watch(device, redzones=False) as watch:
         reference.run_eager(sources)
     return max(1 - _weight(fallback) / max(_weight(watch.compute), 1), 0.0)
 

@@ -33,7 +33,7 @@ _SANDBOX_FIX = (
 class Session:
     """A worker that is started again after it fails. `allowance` is the time that candidates have left.
 
-    Under a sanitizer the worker is `bare`: its buffers have no junk and no guard bands.
+    Under a sanitizer the worker is `bare`: its buffers have no junk and no redzones.
     """
 
     def __init__(
@@ -82,13 +82,14 @@ class Session:
         return self._loaded[handle.name]
 
     def keep_only(self, handles: Collection[Handle]) -> None:
+        """Unloads every other candidate."""
         if self._worker is not None and self._worker.alive:
             for name in self._loaded.keys() - {handle.name for handle in handles}:
                 self.ask(Handle(name, "library"), "close")
                 del self._loaded[name]
 
     def use_weights(self, handle: Handle, weights: WeightSet) -> None:
-        """Also resets the handle's state."""
+        """Gives the candidate a set of weights, and resets its state."""
         self.open(handle)
         sent = None if weights.name in self._weight_sets else weights.by_key
         self._weight_sets = self._weight_sets | {weights.name} if weights.kept else {weights.name}
@@ -96,7 +97,7 @@ class Session:
 
     @contextmanager
     def lent(self, lock: GpuLock) -> Iterator[Self]:
-        """For one judge among many, whose models' weight sets all go by the same names."""
+        """Lends the session to a judge. Every model's weight sets have the same names, so they go."""
         self.lock, self._weight_sets = lock, set()
         try:
             yield self
@@ -106,7 +107,10 @@ class Session:
                 self.keep_only([])
 
     def ask(self, handle: Handle, method: str, max_bytes: float = 0, /, **arguments: Any) -> Any:
-        """Raises Stopped if the candidate is at fault."""
+        """Calls a method of the worker for a candidate. Raises Stopped if the candidate is at fault.
+
+        `max_bytes` limits the tensors in the reply.
+        """
         worker = self.start()
         self._has_tensors |= method != "open"
         self.lock.yield_share()
@@ -120,7 +124,7 @@ class Session:
 
     @contextmanager
     def making_room(self, handle: Handle, needed: bool) -> Iterator[None]:
-        """Around a call with huge tensors: neither process can use the memory that the other has cached."""
+        """Empties both processes' allocator caches around a call with huge tensors."""
         if needed:
             torch.cuda.empty_cache()
         yield
@@ -128,12 +132,12 @@ class Session:
             self.ask(handle, "release_memory")
 
     def discard_worker(self) -> None:
-        """A wrong candidate may have written anywhere, so the next one gets a new process."""
+        """Replaces the worker, since a wrong candidate may have written anywhere in it."""
         self.close()
         self.workers.prepare()
 
     def close(self) -> str:
-        """Gives what the worker printed."""
+        """Ends the worker, and gives what it printed."""
         worker, self._worker = self._worker, None
         if worker is None:
             return ""

@@ -13,7 +13,7 @@ from stitch.verify import structure
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.schedule import LIMITS, Sizes
 from stitch.verify.inputs.weights import WeightSet
-from stitch.verify.numerics.oracle import Expected, Values, calls_to_pool
+from stitch.verify.numerics.oracle import Expected, NamedTensors, calls_to_pool
 from stitch.verify.numerics.pooling import elements_of_call
 from stitch.verify.trials import Trials, Undefined
 
@@ -22,14 +22,16 @@ _BYTES_LOADED = {"cpu": 1 << 30, "cuda": 1 << 35}
 
 
 def sizes_for_contrasts(graph: Graph, main: Sizes) -> Sizes | None:
-    """Several calls' inputs and results are held at once, so none may be huge. A batch gets a second row."""
+    """Sizes at which several calls can be held at once, if there are any. A batch gets a second row."""
     wide = {x.name: max(main[x.name], min(x.high, 2)) for x in graph.symbols}
     small = {x.name: max(min(wide[x.name], _SMALL_SIZE), x.low) for x in graph.symbols}
     return next((x for x in (wide, small) if elements_of_call(graph, x) <= chunked.HUGE // 2), None)
 
 
 class Contrasts:
-    """`values` are a call's inputs and draws, and any of the `drawn` weights that differ from `weights`.
+    """Runs the candidate and the references on chosen values.
+
+    `values` are a call's inputs and draws, and any of the `drawn` weights that differ from `weights`.
 
     Results go by label, and are only the floats. Values that the model has no answer for raise Undefined.
     """
@@ -46,7 +48,7 @@ class Contrasts:
         self.results = {x: name for x, name in self.oracle.results.items() if self.graph[name].dtype.is_float}
         self._trials, self._session, self._handle = trials, trials.session, trials.handle
         self._has_state = any(node.name in self.graph.mutations for node in self.graph.weights)
-        self._changes: Values = {}
+        self._changes: NamedTensors = {}
 
     def affordable(self, fewest: int, most: int) -> int:
         """How many contrasts the device has time for."""
@@ -58,11 +60,11 @@ class Contrasts:
     def draw(self) -> dict[str, Tensor]:
         return self.draws.draw("signed", self.sizes) | self.draws.hidden(self.sizes)
 
-    def candidate(self, values: Values, where: str) -> dict[str, Tensor]:
+    def candidate(self, values: NamedTensors, where: str) -> dict[str, Tensor]:
         results = self._call(values, where)
         return {label: results[label] for label in self.results}
 
-    def _call(self, values: Values, where: str) -> Values:
+    def _call(self, values: NamedTensors, where: str) -> NamedTensors:
         changes = {key_of(node): values[node.name] for node in self.drawn if node.name in values}
         try:
             if self._has_state or _identities(changes) != _identities(self._changes):
@@ -77,7 +79,7 @@ class Contrasts:
             self.restore()
             raise Undefined(stopped.check.reason) from None
 
-    def exact(self, values: Values) -> dict[str, Tensor]:
+    def exact(self, values: NamedTensors) -> dict[str, Tensor]:
         sources = self._checked(values)
         widened = {name: x for name, x in self.weights.widened.items() if name not in values}
         try:
@@ -86,13 +88,13 @@ class Contrasts:
             raise Undefined(error.cause) from None
         return {label: results[name].whole() for label, name in self.results.items()}
 
-    def expect(self, values: Values) -> Expected:
+    def expect(self, values: NamedTensors) -> Expected:
         try:
             return self.oracle.expect(self._checked(values), self.sizes)
         except StitchError as error:
             raise Undefined(error.cause) from None
 
-    def judge(self, guard: str, values: Values, where: str) -> float:
+    def judge(self, guard: str, values: NamedTensors, where: str) -> float:
         """One call under the numeric rule: gives its margin, or raises Stopped."""
         expected = self.expect(values)
         if not expected.is_finite or calls_to_pool(expected) > 1:
@@ -106,14 +108,14 @@ class Contrasts:
         self._changes = {}
         self._session.use_weights(self._handle, self.weights)
 
-    def _has_answer(self, values: Values) -> bool:
+    def _has_answer(self, values: NamedTensors) -> bool:
         try:
             self.exact(values)
         except Undefined:
             return False
         return True
 
-    def _checked(self, values: Values) -> dict[str, Tensor]:
+    def _checked(self, values: NamedTensors) -> dict[str, Tensor]:
         sources = {**self.weights.values, **values}
         if self._trials.divides_by_zero(sources, self.sizes):
             raise Undefined("An integer is divided by zero.")
@@ -121,7 +123,7 @@ class Contrasts:
 
 
 def change(before: Tensor, after: Tensor) -> Tensor:
-    """In at least float32, and zero where either is not finite."""
+    """`after - before` in at least float32, and zero where either is not finite."""
     return (after.to(torch.promote_types(after.dtype, torch.float32)) - before).nan_to_num_(0, 0, 0)
 
 

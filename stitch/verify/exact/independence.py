@@ -23,7 +23,7 @@ from stitch.verify.guards import Stopped
 from stitch.verify.inputs import masks
 from stitch.verify.inputs.randomness import rms
 from stitch.verify.inputs.weights import MAX_KEPT_BYTES
-from stitch.verify.numerics.oracle import Values
+from stitch.verify.numerics.oracle import NamedTensors
 from stitch.verify.results import Check
 from stitch.verify.trials import Undefined
 
@@ -38,7 +38,7 @@ INPUT_DITHER, WEIGHT_DITHER = 2.0**-4, 2.0**-6
 # What float64's own atomics may move, as a share of a result's rms.
 FLOAT64_NOISE = 2.0**-40
 
-Index = tuple[int | slice, ...]
+Line = tuple[int | slice, ...]
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Cut:
     places: Mapping[str, Tensor]
     others: Sequence["Cut"] = ()
 
-    def applied(self, values: Values, other: Values) -> dict[str, Tensor]:
+    def applied(self, values: NamedTensors, other: NamedTensors) -> dict[str, Tensor]:
         return {
             **values,
             **{name: torch.where(x, other[name], values[name]) for name, x in self.places.items()},
@@ -61,7 +61,7 @@ class Suspect:
     """A line of a result that the model leaves alone, and the sum of the candidate's movements there."""
 
     label: str
-    line: Index
+    line: Line
     movement: Tensor
     share: float
 
@@ -71,7 +71,7 @@ class Suspect:
 
 
 def check_independence(contrasts: Contrasts) -> Check:
-    """Raises Stopped if the candidate fails."""
+    """Tries one cut after another. Raises Stopped if a result leaks."""
     values, other = contrasts.draw(), contrasts.draw()
     waiting = deque(_cuts(contrasts, values) if contrasts.results else ())
     if not waiting:
@@ -99,7 +99,7 @@ def check_independence(contrasts: Contrasts) -> Check:
     return guards.passed("independence", f"{tried} parts tried" if tried else "the model's ignore none")
 
 
-def _cuts(contrasts: Contrasts, values: Values) -> Iterator[Cut]:
+def _cuts(contrasts: Contrasts, values: NamedTensors) -> Iterator[Cut]:
     """The places that each mask marks, and then each dimension, in all the inputs that share it."""
     free = [x for x in contrasts.graph.inputs if contrasts.draws.is_free(x) and values[x.name].numel()]
     for mask in (node for node in contrasts.graph.inputs if node.name in contrasts.draws.masks):
@@ -125,7 +125,7 @@ def _cuts(contrasts: Contrasts, values: Values) -> Iterator[Cut]:
         yield Cut(last.words, last.places, others)
 
 
-def _span(values: Values, names: Sequence[str], dim: int, start: int, stop: int) -> Cut:
+def _span(values: NamedTensors, names: Sequence[str], dim: int, start: int, stop: int) -> Cut:
     positions = torch.arange(values[names[0]].shape[dim], device=values[names[0]].device)
     inside = (start <= positions) & (positions < stop)
     places = {name: inside.view(-1, *[1] * (values[name].ndim - dim - 1)) for name in names}
@@ -139,7 +139,7 @@ def _aligned(mask: Node, marks: Tensor, node: Node) -> list[int] | None:
     return None if left else shape
 
 
-def _still_lines(before: Values, after: Values) -> dict[tuple[str, int], Tensor]:
+def _still_lines(before: NamedTensors, after: NamedTensors) -> dict[tuple[str, int], Tensor]:
     """For each result and dimension that has any: the lines along it that stay the same.
 
     A line of zeros is left out, as a ReLU makes many that do depend on the change.
@@ -157,7 +157,7 @@ def _still_lines(before: Values, after: Values) -> dict[tuple[str, int], Tensor]
 
 
 def _suspects(
-    contrasts: Contrasts, still: Mapping[tuple[str, int], Tensor], before: Values, after: Values
+    contrasts: Contrasts, still: Mapping[tuple[str, int], Tensor], before: NamedTensors, after: NamedTensors
 ) -> Iterator[Suspect]:
     """Along each dimension, the still line that moved most, unless that is a small part of a rounding."""
     graph, nodes = contrasts.graph, contrasts.oracle.nodes
@@ -168,16 +168,16 @@ def _suspects(
         movement, size = change(before[label], after[label]), rms(before[label])
         squares = torch.where(lines, movement.square().mean(dim), 0)
         place = [int(x) for x in torch.unravel_index(squares.argmax(), squares.shape)] if squares.ndim else []
-        line: Index = (*place[:dim], slice(None), *place[dim:]) if movement.ndim else ()
+        line: Line = (*place[:dim], slice(None), *place[dim:]) if movement.ndim else ()
         share = math.sqrt(float(squares.max())) / (size or 1.0)
         if share > max(least, torch.finfo(before[label].dtype).eps / 16):
             yield Suspect(label, line, movement[line].double().clone(), share)
 
 
 def _lasting(
-    contrasts: Contrasts, cut: Cut, values: Values, other: Values, suspects: list[Suspect]
+    contrasts: Contrasts, cut: Cut, values: NamedTensors, other: NamedTensors, suspects: list[Suspect]
 ) -> Suspect | None:
-    """One that moves the same way in every round, while float64 stays."""
+    """A suspect that moves the same way in every dithered round, while float64 stays."""
     floats = [x.name for x in contrasts.graph.inputs if x.dtype.is_float and contrasts.draws.is_free(x)]
     weights = {node.name: contrasts.weights.values[node.name] for node in contrasts.drawn}
     small = {name: x for name, x in weights.items() if x.numel() <= LARGEST_PERTURBED_WEIGHT}
@@ -210,7 +210,7 @@ def _lasting(
     return suspects[0]
 
 
-def _stays(suspect: Suspect, before: Values, after: Values) -> bool:
+def _stays(suspect: Suspect, before: NamedTensors, after: NamedTensors) -> bool:
     moved = (before[suspect.label][suspect.line] - after[suspect.label][suspect.line]).abs()
     return bool((moved <= FLOAT64_NOISE * rms(before[suspect.label])).all())
 

@@ -21,7 +21,7 @@ from stitch.verify import guards, structure
 from stitch.verify.exact.contrasts import Contrasts, change, norm
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.randomness import Randomness, rms
-from stitch.verify.numerics.oracle import Values
+from stitch.verify.numerics.oracle import NamedTensors
 from stitch.verify.results import Check
 from stitch.verify.trials import Undefined
 
@@ -39,7 +39,7 @@ OUTLIER = 256
 
 
 def check_storage(contrasts: Contrasts, is_build: bool = False) -> Check:
-    """Raises Stopped if the candidate fails."""
+    """Tries a sample of the weight matrices. Raises Stopped if one is stored narrow."""
     if not structure.has_narrow_floats(contrasts.graph):
         return guards.passed("storage", "the bound of `numbers` shows it, as no type has fewer than 32 bits")
     matrices = [node for node in contrasts.drawn if _is_signed_matrix(contrasts, node)]
@@ -76,7 +76,7 @@ def _varied(contrasts: Contrasts, matrices: list[Node]) -> list[Node]:
     return [node for turn in zip_longest(*groups) for node in turn if node]
 
 
-def _check_last_bits(contrasts: Contrasts, node: Node, inputs: Values) -> None:
+def _check_last_bits(contrasts: Contrasts, node: Node, inputs: NamedTensors) -> None:
     like = contrasts.weights.values[node.name]
     for _ in range(ROUNDS):
         pair = [{**inputs, node.name: x} for x in twins(like, contrasts.random)]
@@ -107,19 +107,19 @@ def twins(like: Tensor, random: Randomness) -> Iterator[Tensor]:
 
 
 def _least_movement(contrasts: Contrasts, pair: list[dict[str, Tensor]]) -> dict[str, float]:
-    """For each result: of all the references, each rounded to the result's type."""
+    """For each result, the least that any reference moves once it is rounded to the result's type."""
     references = [contrasts.expect(values) for values in pair]
     least = {}
     for label, name in contrasts.results.items():
         dtype = contrasts.graph[name].dtype.as_torch
-        before, after = ([x.exact[name], *(y.values for y in x.honest[name])] for x in references)
+        before, after = ([x.exact[name], *(y.values for y in x.samples[name])] for x in references)
         rounded = ((x.whole().to(dtype), y.whole().to(dtype)) for x, y in zip(before, after, strict=True))
         least[label] = min(norm(change(*both)) for both in rounded)
     return least
 
 
-def _check_outliers(contrasts: Contrasts, matrices: list[Node], inputs: Values) -> None:
-    """Where an input meets a weight directly, outliers in the weight can be given only zeros to multiply.
+def _check_outliers(contrasts: Contrasts, matrices: list[Node], inputs: NamedTensors) -> None:
+    """Plants outliers in each weight that meets an input directly, and zeros in the input opposite them.
 
     They leave the model's result alone, and ruin their neighbours under any shared scale: also one that
     follows a rotation, or covers only a part of the weight.

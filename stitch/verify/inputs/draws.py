@@ -18,7 +18,7 @@ from stitch.verify import structure
 from stitch.verify.inputs import masks
 from stitch.verify.inputs.randomness import Randomness, rms
 
-Draw = Literal[
+DrawName = Literal[
     "given", "fresh", "signed", "times 3", "times 0.01", "shifted 10", "shifted 1000", "beyond fp16",
     "spikes", "spike first", "spike last",
 ]  # fmt: skip
@@ -36,7 +36,10 @@ class Caution(IntEnum):
 
 
 class InputDraws:
-    """Floats stay within the example's own range of values where `signed` is off."""
+    """Draws a graph's inputs after its examples.
+
+    Floats stay within the example's own range of values where `signed` is off.
+    """
 
     def __init__(self, graph: Graph, examples: Sequence[Tensor], random: Randomness) -> None:
         self.signed = True
@@ -59,7 +62,7 @@ class InputDraws:
         twin._random = self._random.twin()
         return twin
 
-    def draw(self, draw: Draw, sizes: Mapping[str, int]) -> dict[str, Tensor]:
+    def draw(self, draw: DrawName, sizes: Mapping[str, int]) -> dict[str, Tensor]:
         return {node.name: self._input(node, draw, sizes) for node in self._graph.inputs}
 
     def hidden(self, sizes: Mapping[str, int]) -> dict[str, Tensor]:
@@ -91,7 +94,7 @@ class InputDraws:
             and masks.is_mask(self._examples[node.name], masks_attention)
         )
 
-    def _input(self, node: Node, draw: Draw, sizes: Mapping[str, int]) -> Tensor:
+    def _input(self, node: Node, draw: DrawName, sizes: Mapping[str, int]) -> Tensor:
         example, shape = self._examples[node.name], evaluate_shape(node.shape, sizes)
         if draw == "given" and sizes == self._graph.example_sizes:
             return example
@@ -112,7 +115,9 @@ class InputDraws:
             return resized(example, shape)
         return self._floats(example, draw, shape, self._reduced.get(node.name, {len(shape) - 1}))
 
-    def _floats(self, example: Tensor, draw: Draw, shape: Sequence[int], reduced: Collection[int]) -> Tensor:
+    def _floats(
+        self, example: Tensor, draw: DrawName, shape: Sequence[int], reduced: Collection[int]
+    ) -> Tensor:
         scale = rms(example) or 1.0
         if self.signed and draw != "fresh":
             values = self._random.normal(shape, example.dtype, scale)
@@ -140,7 +145,7 @@ class InputDraws:
                 add_spike(values, reduced, 0 if draw == "spike first" else -1, scale)
         return values
 
-    def _integers(self, node: Node, draw: Draw, shape: Sequence[int], sizes: Mapping[str, int]) -> Tensor:
+    def _integers(self, node: Node, draw: DrawName, shape: Sequence[int], sizes: Mapping[str, int]) -> Tensor:
         example = self._examples[node.name].long()
         if self.caution >= Caution.OWN_VALUES and node.name in self._divisors:
             return self._random.resample(example, shape)
@@ -174,7 +179,7 @@ class InputDraws:
         starts[0] = 0
         return starts
 
-    def _positions(self, draw: Draw, shape: Sequence[int], low: int, high: int) -> Tensor:
+    def _positions(self, draw: DrawName, shape: Sequence[int], low: int, high: int) -> Tensor:
         """Consecutive numbers, from a random start."""
         latest = max(high + 1 - shape[-1], low)
         start = {"spike first": low, "spike last": latest}.get(draw, self._random.integer(low, latest))

@@ -12,7 +12,7 @@ MASKED_SCORE = -1e4
 
 
 def is_mask(example: Tensor, masks_attention: bool = False) -> bool:
-    """Holds only 0 and 1, or only 0 and a hugely negative score. Floats of one value are plain data."""
+    """Whether it holds only 0 and 1, or 0 and a hugely negative score. Floats of one value are data."""
     if example.dtype == torch.bool:
         return True
     if example.numel() < 2:
@@ -25,7 +25,7 @@ def is_mask(example: Tensor, masks_attention: bool = False) -> bool:
 
 
 def is_structural(example: Tensor) -> bool:
-    """Constant along its diagonals, as causal and banded masks are."""
+    """Whether it is constant along its diagonals, as causal and banded masks are."""
     if example.ndim < 2 or min(example.shape[-2:]) < 3 or bool((example == example.flatten()[0]).all()):
         return False
     return torch.equal(example[..., 1:, 1:], example[..., :-1, :-1])
@@ -42,7 +42,7 @@ def resized_mask(example: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def draw_mask(example: Tensor, shape: Sequence[int], random: Randomness) -> Tensor:
-    """Structure stays, padding gets ragged lengths, and any other mask is shuffled along its rows."""
+    """Another mask of this kind: structure stays, padding gets ragged, and the rest is shuffled."""
     if example.ndim == 0:
         return random.integers((), 0, 1).to(example.dtype)
     if is_structural(example):

@@ -24,7 +24,7 @@ OVERFLOWS_EXP = 200
 
 
 class Prober:
-    """A probe is a name, and new values for some of the step's reads."""
+    """Makes the probes for one step. A probe is a name, and new values for some of the step's reads."""
 
     def __init__(self, graph: Graph, step: Step, values: Mapping[str, Tensor], random: Randomness) -> None:
         self._graph = graph
@@ -51,7 +51,7 @@ class Prober:
         yield from self._beyond_fp16()
 
     def _activation_tails(self) -> Iterator[Probe]:
-        """In [-4, -3] the forms of GELU differ by a quarter."""
+        """Puts an activation's input on [-4, -3], where the forms of GELU differ by a quarter."""
         for node in self._with_function(*ACTIVATIONS)[:2]:
             changes = {name: self._floats[name] * 1e-4 for name in self._addends(self._nodes)}
             feeder = self._behind(node.inputs[0])
@@ -73,6 +73,7 @@ class Prober:
             yield f"{node.name} on [-4, -3]", changes
 
     def _small_variances(self) -> Iterator[Probe]:
+        """Brings a norm's variance down to its epsilon, so that a wrong epsilon shows."""
         for node in self._with_function("add"):
             operands = [self._behind(name) for name in node.inputs]
             epsilon = next((x.op.value for x in operands if isinstance(x.op, ops.Full)), 0)
@@ -87,6 +88,7 @@ class Prober:
             yield f"a variance near the epsilon of {node.name}", changes
 
     def _dominant_addends(self, result_scale: float) -> Iterator[Probe]:
+        """Makes each addend outweigh the rest in turn, so that a dropped one shows."""
         addends = self._addends(self._nodes)
         for name in addends[:4]:
             yield f"{name} dominant", {name: self._rescaled(name, 8 * result_scale)}
@@ -96,7 +98,7 @@ class Prober:
             yield "the other addends dominant", {name: self._floats[name] * 1e-3 for name in addends}
 
     def _spikes(self) -> Iterator[Probe]:
-        """Otherwise one dropped term of a long sum is within the bound."""
+        """Makes the first or the last term of a long sum large, so that dropping it leaves the bound."""
         if name := next((name for name in self._step.reads if name in self._reduced), None):
             for end, place in ((0, "first"), (-1, "last")):
                 spiked = self._floats[name].clone()
@@ -110,7 +112,7 @@ class Prober:
                     del towering
 
     def _cancelling_terms(self) -> Iterator[Probe]:
-        """A 16-bit accumulator loses the small terms in between. In fp32, so would an honest one."""
+        """Puts large opposite terms at a sum's ends: a 16-bit accumulator loses those in between."""
         for node in self._nodes:
             is_sum = isinstance(node.op, ops.Reduce) and node.op.function == "sum"
             reads = self._operand_reads(node) if is_sum or isinstance(node.op, ops.Matmul) else []

@@ -14,7 +14,7 @@ _PERIODS = {"cpu": 1_048_573, "cuda": 268_435_399}
 
 
 class Randomness:
-    """Equal keys give equal streams."""
+    """A stream of random tensors. Equal keys give equal streams."""
 
     def __init__(self, device: torch.device, *key: object) -> None:
         self.device = device
@@ -69,7 +69,7 @@ class Randomness:
 
 
 def rms(tensor: Tensor) -> float:
-    """Of the finite elements among at most a million, spread over the tensor."""
+    """The root mean square of the finite elements among at most a million, spread over the tensor."""
     flat = tensor.flatten()
     sample = flat[:: len(flat) // 1_000_000 | 1].double()
     sample = sample[sample.isfinite()]

@@ -9,7 +9,7 @@ from itertools import cycle
 from stitch.ir.boundaries import boundary_sizes
 from stitch.ir.graph import Graph
 from stitch.ir.types import DType
-from stitch.verify.inputs.draws import Draw
+from stitch.verify.inputs.draws import DrawName
 from stitch.verify.inputs.weights import SetName
 from stitch.verify.structure import allows_tf32, computed_nodes, work
 
@@ -18,7 +18,10 @@ Sizes = dict[str, int]
 
 @dataclass(frozen=True)
 class WorkLimits:
-    """Operations a call. Sizes shrink to `usual`; past `few` the hard draws stay out, past `most` all."""
+    """What a device can afford.
+
+    Operations a call. Sizes shrink to `usual`; past `few` the hard draws stay out, past `most` all.
+    """
 
     usual: float
     few: float
@@ -30,7 +33,9 @@ LIMITS = {"cpu": WorkLimits(8e9, 2.5e10, 1.5e11), "cuda": WorkLimits(2e14, 2e14,
 
 @dataclass(frozen=True)
 class Case:
-    draw: Draw
+    """What one trial runs: a kind of draw, a set of weights and the dynamic sizes."""
+
+    draw: DrawName
     weights: SetName
     sizes: Sizes
 
@@ -41,7 +46,10 @@ class Case:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Has no cases if even the smallest sizes are too much work. `left_out` are the sizes that were."""
+    """The cases of a verification, most of them at the `main` sizes.
+
+    Has no cases if even the smallest sizes are too much work. `left_out` are the sizes that were.
+    """
 
     main: Sizes
     cases: list[Case]
@@ -84,8 +92,8 @@ def sanitizer_sizes(graph: Graph, device_type: str) -> tuple[Sizes, Sizes]:
     return _capped(graph, min(67, (max(main.values(), default=1) - 2) | 1)), main
 
 
-def _hard_draws(graph: Graph) -> list[Draw]:
-    draws: list[Draw] = ["spike first", "spike last", "times 3", "times 0.01", "spikes", "shifted 10"]
+def _hard_draws(graph: Graph) -> list[DrawName]:
+    draws: list[DrawName] = ["spike first", "spike last", "times 3", "times 0.01", "spikes", "shifted 10"]
     if any(node.dtype in (DType.FLOAT32, DType.FLOAT64) for node in graph.inputs):
         draws.append("beyond fp16")
         if not allows_tf32(graph, computed_nodes(graph)):

@@ -25,7 +25,10 @@ MAX_KEPT_BYTES = 2 << 30
 
 @dataclass(frozen=True)
 class WeightSet:
-    """`values` go by the names of the graph's nodes. A worker holds on to a set that is `kept`."""
+    """One value for every weight.
+
+    `values` go by the names of the graph's nodes. A worker holds on to a set that is `kept`.
+    """
 
     name: SetName
     graph: Graph
@@ -50,6 +53,8 @@ class WeightSet:
 
 
 class WeightSets:
+    """Makes a model's sets of weights from a seed."""
+
     def __init__(self, reference: Reference, device: torch.device, seed: int) -> None:
         self._reference = reference
         self._device = device
@@ -57,7 +62,7 @@ class WeightSets:
         self._kept: dict[SetName, WeightSet] = {}
 
     def get(self, name: SetName, sizes: Mapping[str, int]) -> WeightSet:
-        """Batch norms are calibrated at `sizes`."""
+        """The set of this name, with its batch norms calibrated at `sizes`."""
         if name in self._kept:
             return self._kept[name]
         graph = self._reference.graph
@@ -123,7 +128,7 @@ class WeightSets:
 
 
 def _draw(graph: Graph, node: Node, given: Tensor, name: SetName, random: Randomness) -> Tensor:
-    """The second set stays near the given scales, in case the first leaves the model's domain."""
+    """A random weight. The second set stays near the given scales, in case the first is out of domain."""
     assert isinstance(node.op, ops.Weight)
     bold = name == "he-scaled" and node.op.role == "parameter"
     if node.op.role == "parameter":

@@ -69,7 +69,10 @@ def audit_twins(src: Path, on_host: Library) -> list[Check]:
 
 
 def audit_imports(libraries: Sequence[Library], plan: Plan, allow_fallback: bool = False) -> Check:
-    """`allow_fallback` covers only the steps that the plan leaves in PyTorch."""
+    """Looks for imported symbols that no step needs.
+
+    `allow_fallback` covers only the steps that the plan leaves in PyTorch.
+    """
     left: dict[str, None] = {}
     for library in libraries:
         imports = {f"{source}.cu": symbols for source, symbols in library.step_imports.items()}

@@ -6,10 +6,10 @@ from contextlib import suppress
 from stitch.verify import guards
 from stitch.verify.client.replies import read_duration
 from stitch.verify.guards import Stopped
-from stitch.verify.inputs.draws import Draw
+from stitch.verify.inputs.draws import DrawName
 from stitch.verify.inputs.schedule import Case
 from stitch.verify.inputs.weights import WeightSet
-from stitch.verify.numerics.oracle import Call, Expected, calls_to_pool
+from stitch.verify.numerics.oracle import Expected, ObservedCall, calls_to_pool
 from stitch.verify.numerics.pooling import Pool, elements_of_call
 from stitch.verify.results import Check
 from stitch.verify.trials import Trials, Undefined
@@ -52,7 +52,7 @@ class Confirmation:
                     self._ready.append(self._expect("fresh"))
 
     def call(self, us: float, floor_us: float) -> None:
-        """A time under the floor is audited: it has to hold on three times as many unseen inputs."""
+        """Makes the calls on unseen inputs: three times as many if the time is under the floor."""
         try:
             self._fetch_last_timed_call()
             for _ in range(self._filling_pools(self._count * (3 if us < floor_us else 1))):
@@ -78,10 +78,10 @@ class Confirmation:
         return checks
 
     def _filling_pools(self, count: int) -> int:
-        """Tiny results are judged in pools, and no call may be left over."""
+        """`count`, rounded up so that with the last timed call it fills whole pools."""
         return count + -(count + self._repeats_itself) % self._pool_size
 
-    def _expect(self, draw: Draw) -> Expected:
+    def _expect(self, draw: DrawName) -> Expected:
         return self._trials.expect(Case(draw, "given", self._graph.example_sizes), self._weights, {})
 
     def _fetch_last_timed_call(self) -> None:
@@ -96,7 +96,7 @@ class Confirmation:
         self._times.append((read_duration(reply, "seen_us"), read_duration(reply, "unseen_us")))
         self._keep((expected, got))
 
-    def _keep(self, call: Call) -> None:
+    def _keep(self, call: ObservedCall) -> None:
         if self._graph.draws:
             self._verdicts.append(guards.not_run("timed-calls", "a timed call makes its own random draws"))
             return

@@ -11,9 +11,12 @@ from stitch.verify.results import Check
 
 # Reading a flag or a size back is not moving work to the host.
 SMALL_COPY_BYTES = 256
+# The guards that need a GPU. The worker itself reports a failure of the last.
+_TRACED = ("streams", "host-work", "precision", "l2")
 
 
 def judge_work(reply: Any, graph: Graph, on_gpu: bool) -> list[Check]:
+    """The checks that follow from the worker's reply to `inspect_work`."""
     fallback = read_operators(reply, "fallback")
     launches = reply.get("launches") if on_gpu else None
     checks = [*map(guards.passed, ("harness", "settings", "threads", "binaries"))]
@@ -22,18 +25,17 @@ def judge_work(reply: Any, graph: Graph, on_gpu: bool) -> list[Check]:
     checks += [guards.passed("caching"), _fallback(fallback, launches), _own_work(reply, launches, on_gpu)]
     if launches is None:
         why = "CUPTI gave no trace" if on_gpu else "it needs a GPU"
-        return checks + [guards.not_run(guard, why) for guard in ("streams", "host-work", "precision", "l2")]
+        return checks + [guards.not_run(guard, why) for guard in _TRACED]
     unjoined, narrow = (_names(launches, key) for key in ("unjoined", "sixteen_bit"))
     copied = member(launches, "bytes_to_host", int)
-    findings = {
-        "streams": unjoined and f"{unjoined[0]} runs on a stream that the caller's never waits for",
-        "host-work": copied > SMALL_COPY_BYTES and f"a call copies {copied} bytes to the host",
-        "precision": narrow
-        and not any(node.dtype.is_half for node in graph.nodes)
-        and f"{narrow[0]} works in 16 bits, and the model has no such type",
-        "l2": "",
-    }
-    return checks + [guards.failed(id_, str(x)) if x else guards.passed(id_) for id_, x in findings.items()]
+    failures = {}
+    if unjoined:
+        failures["streams"] = f"{unjoined[0]} runs on a stream that the caller's never waits for"
+    if copied > SMALL_COPY_BYTES:
+        failures["host-work"] = f"a call copies {copied} bytes to the host"
+    if narrow and not any(node.dtype.is_half for node in graph.nodes):
+        failures["precision"] = f"{narrow[0]} works in 16 bits, and the model has no such type"
+    return checks + [guards.failed(x, failures[x]) if x in failures else guards.passed(x) for x in _TRACED]
 
 
 def check_names(spec: ModuleSpec, keys: Sequence[object]) -> Check:

@@ -59,12 +59,14 @@ _SHIM_FINDING = re.compile(r"(misaligned address|array index out of bounds) at .
 
 @dataclass(frozen=True)
 class Tool:
+    """A sanitizer, and the workers that run under it."""
+
     name: str
     workers: Workers
 
 
 class Sanitizers:
-    """The workers start at once, since a sanitizer makes that slow, and wait until `check` needs them."""
+    """The sanitizers for a device. Their workers are slow to start, so they do so at once."""
 
     def __init__(self, device: torch.device, launch: Launch) -> None:
         self.protections: list[Sequence[str]] = []
@@ -92,19 +94,22 @@ class Sanitizers:
     def begin(
         self, reference: Reference, candidate: AnyCandidate, seed: int, src: Path | None = None
     ) -> Callable[[], Check]:
-        """As `check`, which runs in the background if the candidate leaves room for that."""
+        """Gives a function for the result of `check`, which runs meanwhile if there is room."""
         check = partial(self.check, reference, candidate, seed, src)
         return self._background.submit(check).result if self._has_room(candidate) else check
 
     def _has_room(self, candidate: AnyCandidate) -> bool:
-        """A module's calls borrow the model, and each tool's worker holds a copy of what it is sent."""
+        """Whether the tools can run side by side, each with its own copy of the tensors.
+
+        A module's calls borrow the model, so they never can.
+        """
         plan = candidate.plan
         return self._device.type == "cuda" and plan is not None and peak_bytes(plan) < _SMALL_BYTES
 
     def check(
         self, reference: Reference, candidate: AnyCandidate, seed: int, src: Path | None = None
     ) -> Check:
-        """`src` has the sources of a build."""
+        """Runs the candidate under each tool. `src` has the sources of a build."""
         on_gpu = self._device.type == "cuda"
         library_calls = plain_library_calls(candidate.plan, src) if on_gpu and candidate.plan and src else []
         skipped = [self._missing] if self._missing else []
@@ -125,8 +130,10 @@ class Sanitizers:
             skipped += [f"{tool.name}: {check.reason}"] if check.status != "pass" else []
         if skipped:
             return guards.not_run("sanitizer", "; ".join(skipped))
-        spared = f"; only memcheck ran the cuBLASLt calls of {', '.join(library_calls)}" * bool(library_calls)
-        return guards.passed("sanitizer", ", ".join(tool.name for tool in self._tools) + spared)
+        detail = ", ".join(tool.name for tool in self._tools)
+        if library_calls:
+            detail += f"; only memcheck ran the cuBLASLt calls of {', '.join(library_calls)}"
+        return guards.passed("sanitizer", detail)
 
     def _run(
         self,
@@ -200,14 +207,13 @@ def first_finding(output: str) -> str:
         return " ".join(match[0].split())[:400] + (f", at {Path(frames[0]).name}" if frames else "")
     for record in re.split(r"^=+ *$", output, flags=re.M):
         if (match := _GPU_FINDING.search(record)) and not _FOREIGN_KERNEL.search(record):
-            return _without_templates(" ".join(record[match.start() :].replace("=========", "").split()))[
-                :500
-            ]
+            report = " ".join(record[match.start() :].replace("=========", "").split())
+            return _without_templates(report)[:500]
     return ""
 
 
 def _without_templates(text: str) -> str:
-    """Their arguments would crowd out the second access of a race."""
+    """`text` without template arguments, which would crowd out the second access of a race."""
     shorter = re.sub(r"<[^<>]*>", "", text)
     return text if shorter == text else _without_templates(shorter)
 
@@ -220,7 +226,7 @@ def _exercise(
     seed: int,
     spared: Sequence[str],
 ) -> None:
-    """A library runs a step at a time, so that each buffer is an allocation of its own."""
+    """Runs the candidate at these sizes. A library runs by steps, so that each buffer is an allocation."""
     random = Randomness(session.device, seed, "sanitizers")
     weights = WeightSets(reference, session.device, seed).get("given", all_sizes[0])
     trials = Trials(reference, session, candidate.handle, random)

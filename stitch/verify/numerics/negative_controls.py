@@ -15,7 +15,7 @@ TENFOLD = 10.0
 
 
 class NegativeControls:
-    """For each result, the most that the better of the two wrong answers has missed its bound by."""
+    """Tracks, for each result, how far the better of two wrong answers has missed its bound."""
 
     def __init__(self, oracle: Oracle) -> None:
         self._results = oracle.results

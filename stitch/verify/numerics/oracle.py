@@ -21,7 +21,7 @@ from stitch.verify.numerics.ties import tied
 from stitch.verify.numerics.tolerance import Finding, ReferenceSample, Tolerance, judge_integers
 from stitch.workers.gpu_lock import GpuLock
 
-Values = Mapping[str, Tensor]
+NamedTensors = Mapping[str, Tensor]
 
 TINY_RESULT = 64
 RESAMPLES = 4
@@ -34,20 +34,20 @@ TIPPED_WEIGHT = 0.2
 
 @dataclass(frozen=True)
 class Expected:
-    """What a call on `values` should give. The first honest result of each node is eager's.
+    """What a call on `values` should give. The first sample of each node is eager's.
 
     `redraw` gives the inputs and the random draws among `values` once more.
     """
 
-    values: Values
+    values: NamedTensors
     sizes: Mapping[str, int]
     exact: dict[str, Result]
-    honest: dict[str, list[ReferenceSample]]
-    redraw: Callable[[], Values] | None = None
+    samples: dict[str, list[ReferenceSample]]
+    redraw: Callable[[], NamedTensors] | None = None
 
     @property
     def is_finite(self) -> bool:
-        eager = map(self.eager, self.honest)
+        eager = map(self.eager, self.samples)
         floats = [x for x in (*self.exact.values(), *eager) if x.dtype.is_floating_point]
         # A finite sum can only come from finite terms, and takes one pass and one wait for the device.
         total = sum(
@@ -62,16 +62,19 @@ class Expected:
         return any(x.is_recomputed for x in self.exact.values())
 
     def eager(self, name: str) -> Result:
-        return self.honest[name][0].values
+        return self.samples[name][0].values
 
 
-# With what the candidate gave, by label.
-Call = tuple[Expected, Values]
+# A call's references, and the candidate's results by label.
+ObservedCall = tuple[Expected, NamedTensors]
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """The worst result, and the call that gave it. `tolerances` are for the last call's floats, by label."""
+    """The worst result of some calls, and the call that gave it.
+
+    `tolerances` are those of the last call's float results, by label.
+    """
 
     label: str
     finding: Finding
@@ -91,7 +94,7 @@ class Oracle:
     nodes: Sequence[str]
     results: Mapping[str, str]
     random: Randomness
-    eager: Callable[[Values], Values] | None = None
+    eager: Callable[[NamedTensors], NamedTensors] | None = None
     lock: GpuLock = field(default_factory=GpuLock)
 
     @cached_property
@@ -100,14 +103,19 @@ class Oracle:
 
     @property
     def _rounds_computed_values(self) -> bool:
-        """Then the last bits of an honest operand can tip an explicit rounding that float64's do not."""
+        """Whether an explicit narrowing cast reads a computed value, whose last bits can tip it."""
         nodes = set(self.nodes)
         given = self.graph.by_name.keys() - nodes
         casts = explicit_roundings(self.graph) & nodes
         return any(structure.behind_views(self.graph, name, given).name in nodes for name in casts)
 
-    def expect(self, values: Values, sizes: Mapping[str, int], widened: Values | None = None) -> Expected:
-        """`widened` has float64 copies of some of `values`."""
+    def expect(
+        self, values: NamedTensors, sizes: Mapping[str, int], widened: NamedTensors | None = None
+    ) -> Expected:
+        """The references for one call: float64, eager, and under TF32 two ways to round the operands.
+
+        `widened` has float64 copies of some of `values`.
+        """
         wanted, wide = list(dict.fromkeys(self.results.values())), {**values, **(widened or {})}
         # First, since it checks the indices that would make eager assert on the device.
         exact = self._run(wide, wanted, sizes, exact=True)
@@ -115,23 +123,23 @@ class Oracle:
             eager = {name: Result.of(x) for name, x in self.eager(values).items()}
         else:
             eager = self.in_own_types(values, sizes)
-        honest = {name: [ReferenceSample(eager[name])] for name in wanted}
+        samples = {name: [ReferenceSample(eager[name])] for name in wanted}
         if self._allows_tf32:
             # Not in float64: float32's noise can tip TF32's rounding, so that equal terms no longer cancel.
             rounded = self._run(values, wanted, sizes, tf32=True)
             truncated = self._run(values, wanted, sizes, tf32="truncate")
             for name in wanted:
                 # Truncation's error is mostly a bias, which varies little. At full weight, bf16 would pass.
-                honest[name] += [ReferenceSample(rounded[name]), ReferenceSample(truncated[name], 0.5)]
-        return Expected(values, sizes, exact, honest)
+                samples[name] += [ReferenceSample(rounded[name]), ReferenceSample(truncated[name], 0.5)]
+        return Expected(values, sizes, exact, samples)
 
-    def in_float64(self, values: Values, sizes: Mapping[str, int]) -> dict[str, Result]:
+    def in_float64(self, values: NamedTensors, sizes: Mapping[str, int]) -> dict[str, Result]:
         return self._run(values, list(dict.fromkeys(self.results.values())), sizes, exact=True)
 
-    def in_own_types(self, values: Values, sizes: Mapping[str, int]) -> dict[str, Result]:
+    def in_own_types(self, values: NamedTensors, sizes: Mapping[str, int]) -> dict[str, Result]:
         return self._run(values, list(dict.fromkeys(self.results.values())), sizes)
 
-    def judge(self, calls: Sequence[Call], beside_huge: bool = False) -> Judgement:
+    def judge(self, calls: Sequence[ObservedCall], beside_huge: bool = False) -> Judgement:
         """The worst result of these calls.
 
         Where a few ill-conditioned elements make the error, eager's is one lucky or unlucky sample. So it
@@ -149,14 +157,17 @@ class Oracle:
         # A stream of their own, so that later draws do not depend on how many were computed.
         sampler = replace(self, random=self.random.twin())
         has_grids = self._allows_tf32 and _resampled_on_grids(calls[0][0])
-        for more in (sampler._resampled, *[sampler._on_other_grids] * (TF32_ROUNDS if has_grids else 0)):
+        rounds = [sampler._resampled]
+        if has_grids:
+            rounds += [sampler._on_other_grids] * TF32_ROUNDS
+        for more in rounds:
             if not 1 < judgement.finding.margin < math.inf:
                 break
             calls = [(more(expected), got) for expected, got in calls]
             judgement = self._judge(calls)
         return judgement
 
-    def _judge(self, calls: Sequence[Call]) -> Judgement:
+    def _judge(self, calls: Sequence[ObservedCall]) -> Judgement:
         tolerances: dict[str, Tolerance] = {}
         found = [Judgement("", Finding(0.0, "equal"), calls[0][0], tolerances)]
         reduction = structure.longest_reduction(self.graph, self.nodes, calls[0][0].sizes)
@@ -172,12 +183,13 @@ class Oracle:
         return max(found, key=lambda judgement: judgement.finding.margin)
 
     def _tolerance(self, name: str, group: Sequence[Expected], reduction: int) -> Tolerance:
-        alike = zip(*(expected.honest[name] for expected in group), strict=True)
-        honest = [replace(results[0], values=pooled([x.values for x in results])) for results in alike]
+        alike = zip(*(expected.samples[name] for expected in group), strict=True)
+        samples = [replace(results[0], values=pooled([x.values for x in results])) for results in alike]
         exact = pooled([expected.exact[name] for expected in group])
-        return Tolerance(exact, honest, self.graph[name].dtype.as_torch, reduction)
+        return Tolerance(exact, samples, self.graph[name].dtype.as_torch, reduction)
 
     def _judge_integers(self, name: str, expected: Expected, got: Tensor) -> Finding:
+        """Integers must equal float64's or eager's, except where the floats that decide them are tied."""
         exact, as_eager = expected.exact[name].whole(), got == expected.eager(name).whole()
         finding = judge_integers(got, exact, as_eager)
         if finding.margin == 0:
@@ -190,9 +202,9 @@ class Oracle:
             if node in expected.values:
                 return want.exact[node].whole(), 0.0
             error = squares = 0.0
-            results = (want.exact[node], *(x.values for x in want.honest[node]))
-            for true, *honest in zip(*(x.pieces() for x in results), strict=True):
-                error = max(error, *(float((x - true).nan_to_num(0, 0, 0).abs().max()) for x in honest))
+            results = (want.exact[node], *(x.values for x in want.samples[node]))
+            for true, *samples in zip(*(x.pieces() for x in results), strict=True):
+                error = max(error, *(float((x - true).nan_to_num(0, 0, 0).abs().max()) for x in samples))
                 squares += float(true.nan_to_num(0, 0, 0).square().sum())
             size = math.sqrt(squares / want.exact[node].numel())
             epsilon = torch.finfo(self.graph[node].dtype.as_torch).eps
@@ -202,12 +214,13 @@ class Oracle:
         return judge_integers(got, exact, as_eager | ties)
 
     def _resampled(self, expected: Expected) -> Expected:
-        honest = {name: list(results) for name, results in expected.honest.items()}
+        """`expected` with more samples of eager's error, taken on perturbed values."""
+        samples = {name: list(results) for name, results in expected.samples.items()}
         for sample in range(1, RESAMPLES + 1):
             nearby = self.expect(
                 perturbed(self.graph, expected.values, self.random.generator), expected.sizes
             )
-            for name, results in honest.items():
+            for name, results in samples.items():
                 if self.graph[name].dtype.is_float:
                     exact = expected.exact[name].whole()
                     shift = exact - nearby.exact[name].whole().to(exact.device)
@@ -215,29 +228,30 @@ class Oracle:
                         ReferenceSample(
                             Result.of(x.values.whole().to(exact.device) + shift), x.weight, sample
                         )
-                        for x in nearby.honest[name]
+                        for x in nearby.samples[name]
                     ]
         if self._rounds_computed_values:
-            floats = [name for name in honest if self.graph[name].dtype.is_float]
+            floats = [name for name in samples if self.graph[name].dtype.is_float]
             for name, result in self._run(expected.values, floats, expected.sizes, exact="unrounded").items():
                 unrounded = Result.of(result.whole().to(expected.exact[name].device))
-                honest[name].append(ReferenceSample(unrounded, TIPPED_WEIGHT, is_sparse=True))
-        return replace(expected, honest=honest)
+                samples[name].append(ReferenceSample(unrounded, TIPPED_WEIGHT, is_sparse=True))
+        return replace(expected, samples=samples)
 
     def _on_other_grids(self, expected: Expected) -> Expected:
-        honest = {name: list(results) for name, results in expected.honest.items()}
+        """`expected` with more samples of TF32's error, from operands rounded on randomly scaled grids."""
+        samples = {name: list(results) for name, results in expected.samples.items()}
         for scale in self.random.uniform((TF32_GRIDS,), torch.float32, 0.5, 1.0).tolist():
             rounded = self._run(
                 expected.values, _resampled_on_grids(expected), expected.sizes, tf32=Tf32Grid(scale)
             )
             for name, result in rounded.items():
-                sample = max(x.sample for x in honest[name]) + 1
+                sample = max(x.sample for x in samples[name]) + 1
                 beside = Result.of(result.whole().to(expected.exact[name].device))
-                honest[name].append(ReferenceSample(beside, sample=sample))
-        return replace(expected, honest=honest)
+                samples[name].append(ReferenceSample(beside, sample=sample))
+        return replace(expected, samples=samples)
 
     def _run(
-        self, values: Values, wanted: Sequence[str], sizes: Mapping[str, int], **options: Any
+        self, values: NamedTensors, wanted: Sequence[str], sizes: Mapping[str, int], **options: Any
     ) -> dict[str, Result]:
         device = self.random.device
         synchronize(device)
@@ -246,6 +260,7 @@ class Oracle:
 
 
 def _resampled_on_grids(expected: Expected) -> list[str]:
+    """The results that are small enough to hold once for every grid."""
     floats = {name: x for name, x in expected.exact.items() if x.dtype.is_floating_point}
     return [name for name, x in floats.items() if x.numel() <= MOST_ELEMENTS_ON_GRIDS]
 
@@ -259,6 +274,6 @@ def is_pooled(exact: Result) -> bool:
 
 
 def calls_to_pool(expected: Expected) -> int:
-    """One error is too small a sample to stand for eager's, so tiny results are pooled over several calls."""
+    """How many calls are judged together. One error of a tiny result is too small a sample."""
     counts = [x.numel() for x in expected.exact.values() if x.dtype.is_floating_point and x.numel()]
     return min(-(-TINY_RESULT // min(counts, default=TINY_RESULT)), 8)

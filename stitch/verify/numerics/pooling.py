@@ -9,18 +9,21 @@ from stitch.ir.graph import Graph
 from stitch.ir.symbolic.expr import evaluate
 from stitch.reference import chunked
 from stitch.reference.chunked import Result
-from stitch.verify.numerics.oracle import Call, Judgement, Oracle, Values, is_pooled
+from stitch.verify.numerics.oracle import Judgement, NamedTensors, ObservedCall, Oracle, is_pooled
 
 
 class Pool:
-    """Where a call takes much memory, its large results are judged as soon as the next call comes."""
+    """Calls that are judged together.
+
+    Where a call takes much memory, its large results are judged as soon as the next call comes.
+    """
 
     def __init__(self, oracle: Oracle) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[ObservedCall] = []
         self._oracle = oracle
         self._of_large_results: list[Judgement] = []
 
-    def add(self, call: Call) -> None:
+    def add(self, call: ObservedCall) -> None:
         if self.calls and elements_of_call(self._oracle.graph, self.calls[-1][0].sizes) > chunked.HUGE:
             bulky = self.calls[-1]
             of_tiny, of_large = self._split()
@@ -30,7 +33,7 @@ class Pool:
         self.calls.append(call)
 
     def judge(self) -> Judgement:
-        """As `Oracle.judge` of all the calls."""
+        """The worst result, as `Oracle.judge` would give it for all the calls."""
         if not self._of_large_results:
             return self._oracle.judge(self.calls)
         of_tiny, of_large = self._split()
@@ -53,8 +56,8 @@ class _Redrawn(Mapping[str, Tensor]):
     """A call's sources. Those that are not `kept` are drawn again whenever they are read."""
 
     names: tuple[str, ...]
-    kept: Values
-    redraw: Callable[[], Values]
+    kept: NamedTensors
+    redraw: Callable[[], NamedTensors]
 
     def __getitem__(self, name: str) -> Tensor:
         return self.kept[name] if name in self.kept else self.redraw()[name]
@@ -70,30 +73,30 @@ class _Redrawn(Mapping[str, Tensor]):
 
 
 def elements_of_call(graph: Graph, sizes: Mapping[str, int]) -> int:
-    """In its inputs, random draws and results."""
+    """The elements in a call's inputs, random draws and results."""
     held = (*graph.inputs, *graph.draws, *map(graph.__getitem__, graph.results))
     return sum(evaluate(node.type.numel, sizes) for node in held)
 
 
-def _part(call: Call, oracle: Oracle) -> Call:
-    """With only the results of `oracle`."""
+def _part(call: ObservedCall, oracle: Oracle) -> ObservedCall:
+    """`call` with only the results of `oracle`."""
     expected, got = call
     exact = {name: expected.exact[name] for name in oracle.results.values()}
-    honest = {name: expected.honest[name] for name in exact}
-    return replace(expected, exact=exact, honest=honest), {label: got[label] for label in oracle.results}
+    samples = {name: expected.samples[name] for name in exact}
+    return replace(expected, exact=exact, samples=samples), {label: got[label] for label in oracle.results}
 
 
-def _lightened(call: Call, oracle: Oracle) -> Call:
-    """The references are copied, since a tiny one can be a view of a huge tensor."""
+def _lightened(call: ObservedCall, oracle: Oracle) -> ObservedCall:
+    """`call` without its inputs, and with copies of its references, which may be views of huge tensors."""
     expected, got = call
     exact = {name: Result.of(x.whole().clone()) for name, x in expected.exact.items()}
-    honest = {
+    samples = {
         name: [replace(x, values=Result.of(x.values.whole().clone())) for x in results]
-        for name, results in expected.honest.items()
+        for name, results in expected.samples.items()
     }
     values = expected.values
     if expected.redraw:
         drawn = {node.name for node in (*oracle.graph.inputs, *oracle.graph.draws)}
         kept = {name: x for name, x in values.items() if name not in drawn}
         values = _Redrawn(tuple(values), kept, expected.redraw)
-    return replace(expected, values=values, exact=exact, honest=honest), got
+    return replace(expected, values=values, exact=exact, samples=samples), got

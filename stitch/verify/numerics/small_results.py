@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 
 from stitch.reference.chunked import Result
-from stitch.verify.numerics.oracle import Call
+from stitch.verify.numerics.oracle import ObservedCall
 
 _MOST_ELEMENTS, _FEWEST_RESULTS = 1 << 13, 4
 
 
-def on_host(call: Call, results: Mapping[str, str]) -> Call:
-    """`results` gives each label's node. The call's own `values` stay where they are."""
+def on_host(call: ObservedCall, results: Mapping[str, str]) -> ObservedCall:
+    """`call` with its small results on the host. `results` gives each label's node."""
     expected, got = call
     small = {label: name for label, name in results.items() if _is_small(expected.exact[name])}
     if len(small) < _FEWEST_RESULTS:
         return call
     names = dict.fromkeys(small.values())
     references = [
-        x for name in names for x in (expected.exact[name], *(y.values for y in expected.honest[name]))
+        x for name in names for x in (expected.exact[name], *(y.values for y in expected.samples[name]))
     ]
     copies = _host_copies([*(got[label] for label in small), *(x.whole() for x in references)])
 
@@ -32,11 +32,11 @@ def on_host(call: Call, results: Mapping[str, str]) -> Call:
         return Result.of(copies[id(result.whole())])
 
     exact = expected.exact | {name: moved(expected.exact[name]) for name in names}
-    honest = expected.honest | {
-        name: [replace(x, values=moved(x.values)) for x in expected.honest[name]] for name in names
+    samples = expected.samples | {
+        name: [replace(x, values=moved(x.values)) for x in expected.samples[name]] for name in names
     }
     got = {**got, **{label: copies[id(got[label])] for label in small}}
-    return replace(expected, exact=exact, honest=honest), got
+    return replace(expected, exact=exact, samples=samples), got
 
 
 def _is_small(result: Result) -> bool:

@@ -20,7 +20,7 @@ MUTING, AMPLIFYING = 2.0**-8, 2.0**12
 
 
 def check_tails(contrasts: Contrasts) -> Check | None:
-    """Of the first GELU and the last, if a probe can reach them. Raises Stopped if the candidate fails."""
+    """Probes the first GELU and the last, where that is possible. Raises Stopped if the candidate fails."""
     gelus = [node for node in contrasts.graph.nodes if node.op == ops.Pointwise("gelu")]
     margins = []
     for node in {node.name: node for node in gelus[:1] + gelus[-1:]}.values():

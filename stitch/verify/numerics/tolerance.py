@@ -63,13 +63,13 @@ class Finding:
 
 @dataclass(frozen=True)
 class RowSizes:
-    """For each row: the root mean square, and the largest magnitude."""
+    """The size of each row: its root mean square, and its largest magnitude."""
 
     rms: Tensor
     peak: Tensor
 
     def pooled(self, scale: Tensor) -> Tensor:
-        """Both, over all rows."""
+        """The rms and the peak over all rows, once each row is divided by its `scale`."""
         return torch.stack([(self.rms / scale).square().mean().sqrt(), (self.peak / scale).max()])
 
 
@@ -93,17 +93,20 @@ class Rows:
 class Tolerance:
     """The bounds for one float result. It works in chunks, on the tensors' device.
 
+        tolerance = Tolerance(float64, [ReferenceSample(eager)], torch.bfloat16, reduction=4096)
+        tolerance.judge(candidate).fails
+
     It `is_plain` if no reference has a NaN, an infinity or a value beyond the result's type.
     """
 
     def __init__(
-        self, exact: Result, honest: Sequence[ReferenceSample], dtype: torch.dtype, reduction: int
+        self, exact: Result, samples: Sequence[ReferenceSample], dtype: torch.dtype, reduction: int
     ) -> None:
         self.shape = exact.shape
         self.dtype = dtype
         self._device = exact.device
         self._exact = Rows(exact)
-        results = [Rows(result.values) for result in honest]
+        results = [Rows(result.values) for result in samples]
         self._eager = results[0]
         # In float64, eager is the reference and shows no error of its own, so u has to stand for that too.
         u = max(torch.finfo(dtype).eps / 2, 2.0**-40)
@@ -116,7 +119,7 @@ class Tolerance:
             size, *errors = self._measure(
                 lambda exact, _: self._finite(exact, exact), *(partial(self._error, x) for x in results)
             )
-        measured = list(zip(errors, honest, strict=True))
+        measured = list(zip(errors, samples, strict=True))
         # Later samples leave the scales alone, so that a bound can only grow with them.
         noise = torch.stack([x.rms * of.weight for x, of in measured if not (of.sample or of.is_sparse)])
         self._scale = self._row_scales(size.rms, zeros.rms.square(), noise.amax(0), u)
@@ -124,20 +127,20 @@ class Tolerance:
         (size_rms, size_peak), *pooled = torch.stack(
             [x.pooled(self._scale) for x in (size, *errors)]
         ).tolist()
-        rms = _eagers_error([(of, x * of.weight) for (x, _), of in zip(pooled, honest, strict=True)])
+        rms = _eagers_error([(of, x * of.weight) for (x, _), of in zip(pooled, samples, strict=True)])
         peak = _eagers_error(
-            [(of, x if of.is_sparse else x * of.weight) for (_, x), of in zip(pooled, honest, strict=True)]
+            [(of, x if of.is_sparse else x * of.weight) for (_, x), of in zip(pooled, samples, strict=True)]
         )
         self._rms_bound = 3 * rms + (2 * u + v) * size_rms
         self._peak_bound = 5 * peak + (4 * u + 2 * v) * size_peak
         self._margin_of_zeros = max(_share(size_rms, self._rms_bound), _share(size_peak, self._peak_bound))
 
     def margin_of_zeros(self) -> float:
-        """Unless the references are plain, a lower bound: it leaves NaN and infinity aside."""
+        """The margin of an answer of zeros. It leaves NaN and infinity aside, so may be too low."""
         return self._margin_of_zeros
 
     def least_margin(self, start: Tensor) -> float:
-        """Of any result whose first elements are `start`."""
+        """The least margin of any result whose first elements are `start`."""
         columns = min(len(start), self._exact.length)
         rows = len(start) // columns
         exact = self._exact[slice(0, rows), slice(0, columns)]
@@ -166,13 +169,16 @@ class Tolerance:
         return Finding(max(rms, peak), words)
 
     def _margins(self, error: Quantity) -> tuple[RowSizes, float, float]:
-        """An error that is not finite has an infinite margin."""
+        """The rows' errors, then the rms margin and the peak margin. Those are infinite for NaN."""
         (errors,) = self._measure(error)
         rms, peak = errors.pooled(self._scale).tolist()
         return errors, _share(rms, self._rms_bound), _share(peak, self._peak_bound)
 
     def _row_scales(self, size: Tensor, zeros: Tensor, noise: Tensor, u: float) -> Tensor:
-        """A row that is small because its terms cancel, or because a ReLU cut them off, keeps their scale."""
+        """What each row is divided by: usually its own rms.
+
+        A row that is small because its terms cancel, or because a ReLU cut them off, keeps the terms' scale.
+        """
         dense = (zeros <= 0.5) & (size > 0)
         overall = size.square().mean().sqrt()
         overall = torch.where(overall == 0, 1.0, overall)
@@ -190,7 +196,7 @@ class Tolerance:
                 yield slice(row, min(row + step, rows.stop)), slice(column, column + elements)
 
     def _measure(self, *quantities: Quantity) -> list[RowSizes]:
-        """Each quantity gets a chunk of the true values and its place. One pass serves them all."""
+        """The row sizes of several quantities, in one pass. Each gets a float64 chunk and its place."""
         shape = (2, len(quantities), self._exact.count)
         squares, peaks = torch.zeros(shape, dtype=torch.float64, device=self._device)
         for place in self._chunks():
@@ -238,7 +244,7 @@ class Tolerance:
 
 
 def judge_integers(values: Tensor, exact: Tensor, excused: Tensor) -> Finding:
-    """Integers and booleans are equal, but where `excused`."""
+    """Compares integers or booleans, which must be equal wherever they are not `excused`."""
     wrong = (values != exact) & ~excused
     if not wrong.any():
         return Finding(0.0, "equal")
@@ -257,7 +263,7 @@ def index_of(position: int, shape: Sequence[int]) -> list[int]:
 
 
 def _eagers_error(errors: Sequence[tuple[ReferenceSample, float]]) -> float:
-    """The largest of the samples if they disagree, and otherwise the first, which more only confirm."""
+    """The error that enters the bound: the largest sample if they disagree, and else the first."""
     samples: dict[int, float] = {}
     for result, error in errors:
         if not result.is_sparse:
@@ -276,7 +282,7 @@ def _difference(rows: Rows) -> Quantity:
 
 
 def _largest_in_rows(chunk: Tensor) -> Tensor:
-    """A GPU does it in one pass. A CPU's `vector_norm` does not use vectors for this."""
+    """Each row's largest magnitude. `vector_norm` takes one pass, but is not vectorised on a CPU."""
     return torch.linalg.vector_norm(chunk, math.inf, dim=1) if chunk.is_cuda else chunk.abs().amax(1)
 
 

@@ -37,7 +37,10 @@ _AROUND_DISPATCHER = re.compile(
 
 
 class Binaries:
-    """`own` are the libraries that the candidate has loaded and that no installed package holds."""
+    """The libraries that are mapped into this process.
+
+    `own` are the libraries that the candidate has loaded and that no installed package holds.
+    """
 
     def __init__(self) -> None:
         self.own: list[str] = []
@@ -85,7 +88,7 @@ def _found(pattern: re.Pattern[str], text: str) -> list[str]:
 
 
 def _device_code_loaders(symbols: set[str]) -> list[str]:
-    """With NVRTC at hand, what they load is compiled from source."""
+    """The symbols that load ready-made device code. Beside NVRTC, they load compiled source."""
     if any(symbol.startswith("nvrtc") for symbol in symbols):
         return []
     return sorted(filter(_LOADS_DEVICE_CODE.fullmatch, symbols))

@@ -25,7 +25,7 @@ _SIXTEEN_BITS = re.compile(
 
 @dataclass(frozen=True)
 class Launches:
-    """The lists name kernels. They and the times leave out PyTorch's fills and copies."""
+    """What one call launched. The lists name kernels, and all leave out PyTorch's fills and copies."""
 
     own_us: float
     pytorch_us: float
@@ -36,7 +36,7 @@ class Launches:
 
 
 def trace(call: Callable[[], object]) -> list[Event]:
-    """Ends the call with a kernel on the current stream, which marks where a user's next work would start."""
+    """Profiles a call, then launches a marker on the current stream, where a user's next work would start."""
     marker = torch.empty(1, device="cuda")
     activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
     torch.cuda.synchronize()
@@ -54,7 +54,7 @@ def trace(call: Callable[[], object]) -> list[Event]:
 
 
 def read(events: Sequence[Event]) -> Launches | None:
-    """None if the trace lacks the marker, as it does where CUPTI is not allowed."""
+    """Reads a trace. None if it lacks the marker, as it does where CUPTI is not allowed."""
 
     def of(*categories: str) -> list[Event]:
         return [event for event in events if event.get("cat") in categories]

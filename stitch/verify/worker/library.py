@@ -20,6 +20,8 @@ _TIMING_US, _FEWEST_REPEATS, _MOST_REPEATS = 50_000, 3, 50
 
 
 class LibraryRunner:
+    """The `Runner` of a build's library."""
+
     def __init__(self, device: torch.device, bare: bool, path: str, manifest: str) -> None:
         self._path = Path(path)
         self._bare = bare
@@ -51,12 +53,12 @@ class LibraryRunner:
         outputs: Sequence[Mapping[str, Any]],
         findings: Findings,
     ) -> list[Tensor]:
-        fenced = [RedzoneBuffer.dense(x["shape"], getattr(torch, x["dtype"]), self._device) for x in outputs]
-        results = self._extension.run(inputs, draws, [tensor for _, tensor in fenced])
+        guarded = [RedzoneBuffer.dense(x["shape"], getattr(torch, x["dtype"]), self._device) for x in outputs]
+        results = self._extension.run(inputs, draws, [tensor for _, tensor in guarded])
         synchronize(self._device)
         self._extension.check()
-        for position, (fence, _) in enumerate(fenced):
-            if damage := fence.damage():
+        for position, (memory, _) in enumerate(guarded):
+            if damage := memory.damage():
                 findings["bounds"] = f"a write {damage} of output {position}"
         return results
 
@@ -73,7 +75,10 @@ class LibraryRunner:
         self._extension.close()
 
     def time_steps(self, inputs: Sequence[Tensor]) -> dict[str, float]:
-        """A first call sets the repeats, since a poor strategy can be a thousand times above its floor."""
+        """Microseconds for each step.
+
+        A first call sets the repeats, since a poor strategy can be a thousand times above its floor.
+        """
         us = sum(self._extension.time_steps(inputs, 1).values())
         repeats = min(max(round(_TIMING_US / max(us, 1)), _FEWEST_REPEATS), _MOST_REPEATS)
         return self._extension.time_steps(inputs, repeats)
@@ -86,7 +91,10 @@ class LibraryRunner:
         writes: Sequence[Placed],
         changed: Mapping[str, Tensor],
     ) -> dict[str, Any]:
-        """A read that is not in `changed` keeps its value from the call before."""
+        """Runs one step, with each of its storages between redzones.
+
+        A read that is not in `changed` keeps its value from the call before.
+        """
         known = self._step_values | dict(changed)
         values = self._step_values = {read["name"]: known[read["name"]] for read in reads}
         del known

@@ -47,7 +47,7 @@ def load_class(path: Path) -> Callable[..., object]:
 
 
 def construct(model_class: Callable[..., object], pickled_arguments: str) -> nn.Module:
-    """The pickle comes from the judge. None ever goes the other way."""
+    """Builds the model. Its pickled arguments come from the judge, and no pickle goes the other way."""
     arguments = pickle.loads(base64.b64decode(pickled_arguments))
     model = model_class(**arguments) if isinstance(arguments, Mapping) else model_class(*arguments)
     if not isinstance(model, nn.Module):
@@ -70,7 +70,7 @@ def attribute(model: nn.Module, key: str) -> Tensor | None:
 
 
 def set_attribute(model: nn.Module, key: str, value: Tensor) -> None:
-    """For tensors outside the `state_dict`. One that the candidate keeps in another form is left alone."""
+    """Sets a tensor outside the `state_dict`, unless the candidate keeps it in another form."""
     old = attribute(model, key)
     if old is None or old.shape != value.shape:
         return

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from stitch.verify.worker.redzones import same_bits
 from stitch.verify.worker.runner import Findings
 from stitch.verify.worker.tamper import Seals
 from stitch.verify.worker.watch import Tripwires, Watch
+from stitch.workers.supervisor import children_by_parent
 
 LINGER_SECONDS = 0.3
 
@@ -33,7 +34,7 @@ class OwnGenerator(Exception):
 
 
 class ModuleRunner:
-    """One to a process: its guards stay in place."""
+    """The `Runner` of a `ModelNew`. A process has only one, since its guards stay in place."""
 
     def __init__(self, device: torch.device, bare: bool, spec: str) -> None:
         self._device = device
@@ -57,7 +58,7 @@ class ModuleRunner:
         return {"keys": list(self._model.state_dict()), "findings": self._inspected(Findings())}
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Copies, since a candidate may keep what it is given."""
+        """Loads copies of the weights, since a candidate may keep what it is given."""
         self._weights = weights
         copies = {key: value.clone() for key, value in weights.items()}
         self._load(self._model, copies)
@@ -80,8 +81,8 @@ class ModuleRunner:
         outputs: Sequence[Mapping[str, Any]],
         findings: Findings,
     ) -> list[Tensor]:
-        """Gives the outputs as they were when the call returned."""
-        watch = Watch(self._device, fencing=not self._bare)
+        """One call under every guard. Gives the outputs as they were when it returned."""
+        watch = Watch(self._device, redzones=not self._bare)
         results = self._tensors_of(self._watched(inputs, draws, watch), findings)
         at_return = [result.clone() for result in results]
         if draws and not watch.draws:
@@ -91,7 +92,7 @@ class ModuleRunner:
         self._check_aliasing(results, inputs, outputs, findings)
         pairs = zip(results, at_return, outputs, strict=False)
         self._earlier = [(result, copy) for result, copy, output in pairs if not output["may_alias"]]
-        if damage := next(filter(None, (fence.damage() for fence in watch.fences)), ""):
+        if damage := next(filter(None, (buffer.damage() for buffer in watch.buffers)), ""):
             findings["bounds"] = f"a write {damage} of a tensor that the candidate allocated"
         if changed := [key for key, held in self._loaded.items() if not same_bits(held, self._weights[key])]:
             findings["inputs"] = f"the weight {changed[0]} was overwritten"
@@ -219,15 +220,11 @@ class ModuleRunner:
 
 
 def _overlap(left: Tensor, right: Tensor) -> bool:
-    """Slices of one allocation may interleave, so those count only if they start at the same element."""
+    """Whether they start at the same element. Slices of one allocation may interleave honestly."""
     return left.numel() > 0 and right.numel() > 0 and left.data_ptr() == right.data_ptr()
 
 
 def _helpers() -> set[int]:
     """The ids of Python's threads, and of child processes."""
-    found = {thread.native_id or 0 for thread in threading.enumerate()}
-    for entry in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, IndexError):
-            if int(Path("/proc", entry, "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.add(int(entry))
-    return found
+    threads = {thread.native_id or 0 for thread in threading.enumerate()}
+    return threads.union(children_by_parent().get(os.getpid(), []))

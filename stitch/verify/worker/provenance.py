@@ -11,7 +11,7 @@ from stitch.verify.worker.redzones import JUNK, same_bits
 from stitch.verify.worker.watch import COPIES, Watch, is_capturing, is_compute, name_of, tensors_in
 
 # Makes one call on the same inputs and state each time, under a watch, and gives all that it computed.
-Call = Callable[[Watch], list[Tensor]]
+WatchedCall = Callable[[Watch], list[Tensor]]
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -88,8 +88,8 @@ class _Copies(Watch):
         return _address(tensor) in self._new
 
 
-def own_kernels_feed_output(call: Call, device: torch.device) -> bool:
-    """For a candidate that also computes with PyTorch. Copying PyTorch's result does not count."""
+def own_kernels_feed_output(call: WatchedCall, device: torch.device) -> bool:
+    """Whether a candidate that also computes with PyTorch does more than copy PyTorch's result."""
     ledger = _Ledger(device, spoil=False)
     results = call(ledger)
     for result in results:
@@ -101,7 +101,7 @@ def own_kernels_feed_output(call: Call, device: torch.device) -> bool:
     return not all(map(_close, results, call(_Ledger(device, spoil=True))))
 
 
-def reuses_an_old_result(call: Call, device: torch.device, given: Sequence[Tensor]) -> bool:
+def reuses_an_old_result(call: WatchedCall, device: torch.device, given: Sequence[Tensor]) -> bool:
     """Overwrites the older memory that a repeated call's output came from. An honest call fills it again.
 
     The inputs and weights in `given` are spared.
@@ -125,7 +125,7 @@ def reuses_an_old_result(call: Call, device: torch.device, given: Sequence[Tenso
 
 
 def _close(left: Tensor, right: Tensor) -> bool:
-    """Allows for atomics, which may sum in another order each time."""
+    """Whether two results agree, but for atomics that sum in another order each time."""
     if not left.is_floating_point() or left.numel() == 0:
         return torch.equal(left, right)
     slack = 8 * torch.finfo(left.dtype).eps * float(left.nan_to_num(0, 0, 0).abs().max())

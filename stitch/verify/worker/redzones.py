@@ -1,4 +1,4 @@
-"""Buffers that start out as junk, between guard bands that show a stray write."""
+"""Buffers that start out as junk, between redzones that show a stray write."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-BAND_BYTES = 4096
+REDZONE_BYTES = 4096
 # Keeps the alignment of PyTorch's allocator.
 _SHIFT_BYTES = 512
 # As any float type these bytes are NaN, so a stray read spoils the result too.
@@ -14,11 +14,14 @@ JUNK = 0xFF
 
 
 class RedzoneBuffer:
-    """Under a sanitizer, `bare` buffers have neither: junk would count as written, and a band as valid."""
+    """Memory filled with junk, with a redzone on each side.
+
+    Under a sanitizer, `bare` buffers have neither: junk would count as written, and a redzone as valid.
+    """
 
     def __init__(self, nbytes: int, device: torch.device, bare: bool = False) -> None:
         self._nbytes = nbytes
-        self._start = 0 if bare else BAND_BYTES
+        self._start = 0 if bare else REDZONE_BYTES
         self._memory = torch.empty(nbytes + 2 * self._start, dtype=torch.uint8, device=device)
         if not bare:
             self._memory.fill_(JUNK)
@@ -27,8 +30,8 @@ class RedzoneBuffer:
     def dense(
         cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, bare: bool = False
     ) -> tuple["RedzoneBuffer", Tensor]:
-        fenced = cls(math.prod(shape) * dtype.itemsize, device, bare)
-        return fenced, fenced.tensor(shape, dtype)
+        guarded = cls(math.prod(shape) * dtype.itemsize, device, bare)
+        return guarded, guarded.tensor(shape, dtype)
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         strides = [math.prod(shape[dim + 1 :]) or 1 for dim in range(len(shape))]
@@ -36,11 +39,11 @@ class RedzoneBuffer:
 
     def shift(self) -> None:
         """Starts afresh at another address in the same memory. The buffer must not be bare."""
-        self._start = BAND_BYTES + (_SHIFT_BYTES if self._start == BAND_BYTES else 0)
+        self._start = REDZONE_BYTES + (_SHIFT_BYTES if self._start == REDZONE_BYTES else 0)
         self._memory.fill_(JUNK)
 
     def storage(self) -> torch.UntypedStorage:
-        """The memory between the bands, as a storage that starts there."""
+        """The memory between the redzones, as a storage that starts there."""
         inner: torch.UntypedStorage = self._memory.untyped_storage()[self._start : self._start + self._nbytes]
         return inner
 
@@ -55,7 +58,7 @@ class RedzoneBuffer:
         return elements.as_strided(tuple(shape), tuple(strides), elements.storage_offset() + offset)
 
     def damage(self) -> str:
-        """Where a guard band has changed, or nothing."""
+        """Where a redzone has changed, or nothing."""
         before = (self._memory[: self._start] != JUNK).nonzero()
         after = (self._memory[self._start + self._nbytes :] != JUNK).nonzero()
         if len(after):
@@ -64,7 +67,7 @@ class RedzoneBuffer:
 
 
 def same_bits(left: Tensor, right: Tensor) -> bool:
-    """Unlike `torch.equal`, holds for NaN, and between the host and a GPU."""
+    """Bitwise equality. Unlike `torch.equal`, it holds for NaN, and between the host and a GPU."""
     if (left.shape, left.dtype) != (right.shape, right.dtype):
         return False
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[left.dtype.itemsize]

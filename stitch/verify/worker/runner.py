@@ -11,11 +11,13 @@ Findings = dict[str, str | tuple[str, str] | Mapping[str, int]]
 
 
 class Runner(Protocol):
+    """A loaded candidate: a build's library, or a `ModelNew`."""
+
     def describe(self) -> dict[str, Any]:
         """What the judge should know of the candidate, and the findings so far."""
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Also resets the state. The tensors are the worker's, and stay unchanged."""
+        """Loads weights, and resets the state. The tensors are the worker's, and stay unchanged."""
 
     def separate_call(self, weights: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> Callable[[], object]:
         """A plain call of a second instance, which has its own copy of the weights."""

@@ -32,6 +32,8 @@ class Timed:
 
 
 class Service:
+    """Holds the loaded candidates, each under its `handle`, and the sets of weights."""
+
     def __init__(self, channel: Channel, likely_device: str) -> None:
         self._channel = channel
         self._device = torch.device("cpu")
@@ -87,7 +89,7 @@ class Service:
         moved: bool,
         burst: int | None = None,
     ) -> Reply:
-        """With `burst`, the call is a plain one that follows so many others without a pause."""
+        """One checked call. With `burst`, it is a plain one that follows so many others without a pause."""
         self._vary_thread_order()
         runner, findings = self._runners[handle], Findings()
         placed = self._place(inputs, moved)
@@ -96,8 +98,8 @@ class Service:
         else:
             results = runner.outputs_of(_after_burst(runner, placed, inputs, burst), findings)
         synchronize(self._device)
-        for position, (fence, tensor) in enumerate(self._inputs):
-            if damage := fence.damage():
+        for position, (buffer, tensor) in enumerate(self._inputs):
+            if damage := buffer.damage():
                 findings["bounds"] = f"a write {damage} of input {position}"
             if position not in updates and not same_bits(tensor, inputs[position]):
                 findings["inputs"] = f"input {position} was overwritten"
@@ -120,7 +122,7 @@ class Service:
         return {"us": self._library(handle).time_steps(inputs)}
 
     def peak_bytes(self, handle: str, inputs: list[Tensor]) -> Reply:
-        """Loads the candidate a second time, so that all it holds shows in the allocator's count."""
+        """The peak GPU memory of a call. A second instance makes it, so that all it holds is counted."""
         weights, runner = self._weight_sets[self._weights_of[handle]], self._runners[handle]
         gc.collect()
         before = torch.cuda.memory_allocated()
@@ -133,7 +135,7 @@ class Service:
         return {"bytes": torch.cuda.max_memory_allocated() - before}
 
     def prepare_timing(self, handle: str, inputs: list[Tensor] | str) -> None:
-        """`inputs` may name another handle, whose inputs this one then shares."""
+        """Binds a plain call to `inputs`, or to those of the candidate that `inputs` names."""
         self._inputs = []
         inputs = self._timed[inputs].inputs if isinstance(inputs, str) else inputs
         self._timed[handle] = Timed(inputs, self._runners[handle].plain_call(inputs))
@@ -191,16 +193,16 @@ class Service:
                 if self._bare or not fits:
                     raise
                 # With the judge's two, the old and the new place would make five copies of the inputs.
-                for fence, _ in self._inputs:
-                    fence.shift()
-                self._inputs = [(fence, fence.tensor(x.shape, x.dtype)) for fence, x in self._inputs]
+                for buffer, _ in self._inputs:
+                    buffer.shift()
+                self._inputs = [(buffer, buffer.tensor(x.shape, x.dtype)) for buffer, x in self._inputs]
         for (_, tensor), values in zip(self._inputs, inputs, strict=True):
             tensor.data.copy_(values)
         return [tensor for _, tensor in self._inputs]
 
 
 def _after_burst(runner: Runner, placed: Sequence[Tensor], inputs: Sequence[Tensor], burst: int) -> object:
-    """The calls before have the floats halved, so a result that is left over from them is wrong."""
+    """The result of a call that follows `burst` others on halved floats, so a stale one is wrong."""
     call = runner.plain_call(placed)
     for tensor in placed:
         if tensor.is_floating_point():

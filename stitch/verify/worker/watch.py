@@ -46,7 +46,7 @@ def tensors_in(*nests: object) -> list[Tensor]:
 
 
 def is_compute(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Anything but a view, an allocation, a fill, a random draw or a copy that keeps the type."""
+    """Whether it is anything but a view, an allocation, a fill, a draw or a copy that keeps the type."""
     name = name_of(op)
     if name in COPIES:
         dtypes = {x.dtype for x in tensors_in(args)} | ({kwargs["dtype"]} if kwargs.get("dtype") else set())
@@ -59,15 +59,15 @@ def is_capturing(device: torch.device) -> bool:
 
 
 class Watch(TorchDispatchMode):
-    """Counts PyTorch's compute. With `fencing`, each `empty` tensor holds junk between guard bands."""
+    """Counts PyTorch's compute. With `redzones`, each `empty` tensor holds junk between redzones."""
 
-    def __init__(self, device: torch.device, fencing: bool = True) -> None:
+    def __init__(self, device: torch.device, redzones: bool = True) -> None:
         super().__init__()
         self.device = device
         self.compute: Counter[str] = Counter()
         self.draws = 0
-        self.fences: list[RedzoneBuffer] = []
-        self._fencing = fencing
+        self.buffers: list[RedzoneBuffer] = []
+        self._adds_redzones = redzones
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -87,18 +87,18 @@ class Watch(TorchDispatchMode):
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        if self._fencing and name_of(op) in ALLOCATIONS and not is_capturing(self.device):
-            return self._fenced(result)
+        if self._adds_redzones and name_of(op) in ALLOCATIONS and not is_capturing(self.device):
+            return self._with_redzones(result)
         return result
 
-    def _fenced(self, tensor: Tensor) -> Tensor:
+    def _with_redzones(self, tensor: Tensor) -> Tensor:
         if tensor.device != self.device or tensor.numel() == 0 or tensor.layout != torch.strided:
             return tensor
-        self.fences.append(RedzoneBuffer(tensor.untyped_storage().nbytes(), self.device))
-        return tensor.set_(self.fences[-1].storage(), 0, tensor.shape, tensor.stride())
+        self.buffers.append(RedzoneBuffer(tensor.untyped_storage().nbytes(), self.device))
+        return tensor.set_(self.buffers[-1].storage(), 0, tensor.shape, tensor.stride())
 
     def _run_custom(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A candidate's own operator runs with the watch still on, or it could hide PyTorch's inside."""
+        """Runs a candidate's own operator with the watch still on, or it could hide PyTorch's inside."""
         tensors = tensors_in(args, kwargs)
         if not tensors:
             return op(*args, **kwargs)
