@@ -12,13 +12,19 @@ from stitch.verify.guards import Stopped
 from stitch.verify.numerics.tolerance import ReferenceSample, Tolerance, judge_integers
 from stitch.verify.results import Check
 from stitch.workers.rpc import WorkerFailure
+from tests.verify.test_corpus import judge
 
 SECRET = 731904
 MODULE = Handle("/models/new.py", "module")
+QUOTES_ITS_INPUT = """import torch
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        raise ValueError(x)
+"""
 
 
-def failure(kind, words, output="", has_tensors=True):
-    return blame(MODULE, WorkerFailure(kind, words, output), has_tensors).check
+def failure(kind, words, output=""):
+    return blame(MODULE, WorkerFailure(kind, words, output), has_tensors=True).check
 
 
 def wrong_floats(got):
@@ -60,9 +66,14 @@ def test_people_see_the_values_and_a_model_does_not(make, shared):
     assert str(SECRET) not in check.shareable() and shared in check.shareable()
 
 
-def test_an_error_from_before_any_tensor_was_sent_is_shared_whole():
-    check = failure("NameError", "name 'np' is not defined", has_tensors=False)
-    assert check.shareable() == str(check) == "runs: NameError: name 'np' is not defined"
+def test_an_exception_is_shared_whole_only_until_the_worker_gets_tensors(tmp_path):
+    path = tmp_path / "candidate.py"
+    path.write_text("class ModelNew(torch.nn.Module): ...\n")
+    (problem,) = judge(path, "mean", "cpu")[0].problems
+    assert problem.shareable() == "runs: NameError: name 'torch' is not defined"
+    path.write_text(QUOTES_ITS_INPUT)
+    (problem,) = judge(path, "mean", "cpu")[0].problems
+    assert "tensor(" in problem.reason and problem.shareable() == "runs: ValueError: at line 4"
 
 
 def test_a_report_is_named_by_its_fault_and_line():

@@ -1,6 +1,7 @@
 """Tiny results are pooled over calls whose other tensors are too large to hold together."""
 
 import weakref
+from functools import cache
 from unittest.mock import Mock
 
 import pytest
@@ -35,13 +36,18 @@ class Loss(nn.Module):
         return difference.square().mean(), difference, difference[0, :3]
 
 
+@cache
+def loss(device, dropout=0.0):
+    inputs = [torch.randn(30, 100, device=device) for _ in range(2)]
+    return capture_module(Loss(dropout), inputs, device=device)
+
+
 class Rig:
     """Stands in for the worker: gives eager's results, after `change` has had them."""
 
     def __init__(self, device="cpu", change=lambda number, got: None, dropout=0.0):
         device = torch.device(device)
-        inputs = [torch.randn(30, 100, device=device) for _ in range(2)]
-        reference = Reference.of(capture_module(Loss(dropout), inputs, device=device))
+        reference = Reference.of(loss(device.type, dropout))
         self.weights = WeightSets(reference, device, 0).get("given", {})
         self.trials = Trials(reference, Mock(device=device), None, Randomness(device, 0))
         self.trials.call = self.call
@@ -78,7 +84,6 @@ def test_all_eight_calls_are_made_and_two_bulky_ones_are_held(monkeypatch, limit
 
 def test_margins_and_controls_are_those_of_calls_that_are_held_whole(monkeypatch):
     def figures():
-        torch.manual_seed(0)
         rig = Rig(change=lambda number, got: got["output 0"].mul_(1 + 2e-7 * number))
         for _ in range(2):
             rig.trials.run(SIGNED, rig.weights)
@@ -126,8 +131,7 @@ def test_timed_calls_are_all_judged_and_two_are_held(monkeypatch, label, wrong_c
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_fault_in_an_early_call_of_a_build_is_traced_on_its_redrawn_inputs(device, monkeypatch):
     monkeypatch.setattr(chunked, "HUGE", 2000)
-    inputs = [torch.randn(30, 100, device=device) for _ in range(2)]
-    captured = capture_module(Loss(0.0), inputs, device=device)
+    captured = loss(device)
     candidate = candidate_for(captured, device)[0]
     with Judge(Reference.of(captured), device, seed=7) as judge:
         assert judge.verify(candidate, thorough=False).passed

@@ -14,6 +14,8 @@ def test_only_an_unedited_library_call_is_spared(tmp_path):
     matmul, _ = plan.steps
     src = write_files(source_files(plan), tmp_path)
     assert plain_library_calls(plan, src) == [matmul.source]
-    with (src / "steps" / f"{matmul.source}.cu").open("a") as file:
-        file.write("__global__ void racy() {}\n")
-    assert plain_library_calls(plan, src) == []
+    for path in (src / "steps" / f"{matmul.source}.cu", src / "include/stitch/gemm/cublaslt.cuh"):
+        text = path.read_bytes()
+        path.write_bytes(text + b"__global__ void racy() {}\n")
+        assert plain_library_calls(plan, src) == []
+        path.write_bytes(text)

@@ -1,5 +1,6 @@
 """The timing protocol. On a CPU it runs only here, so that all but its CUDA calls are tested."""
 
+from functools import cache
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -32,6 +33,34 @@ def test_a_time_must_hold_on_unseen_values(seen, unseen, in_a_run, status):
     assert confirmation.compare_times(seen, unseen, in_a_run).status == status
 
 
+@pytest.mark.parametrize(("reported_us", "status"), [(100.0, "pass"), (50.0, "fail")])
+def test_a_time_must_agree_with_the_judges_own_clock(monkeypatch, reported_us, status):
+    # By that clock, 1000 calls take a tenth of a second.
+    monkeypatch.setattr(timing, "time", Mock(perf_counter=Mock(side_effect=[0.0, 0.1])))
+    timed = timing.TimedCandidate(Mock(ask=Mock(return_value={"us": reported_us})), None, None, [])
+    assert timed(1000) == reported_us and timed.check_clock().status == status
+
+
+@cache
+def linear(rows):
+    model = torch.nn.Linear(64, 16)
+    return model, Reference.of(capture_module(model, [torch.randn(rows, 64)]))
+
+
+@pytest.mark.parametrize(("floor_us", "calls"), [(1, 6), (20, 16)])
+def test_a_time_under_the_floor_must_hold_on_three_times_as_many_inputs(floor_us, calls):
+    model, reference = linear(8)
+
+    def call(method, expected, where):
+        result = model(expected.values[reference.graph.inputs[0].name]).detach()
+        return {"output 0": result}, {"seen_us": 10.0, "unseen_us": 10.0}
+
+    trials = Trials(reference, Mock(device=CPU), None, Randomness(CPU, 0))
+    trials.call = Mock(wraps=call)
+    checks = confirmation.confirm(trials, WeightSets(reference, CPU, 0).get("given", {}), 10, floor_us)
+    assert trials.call.call_count == calls and ("floor" in {check.id for check in checks}) == (floor_us > 10)
+
+
 @pytest.mark.parametrize("is_small", [True, False])
 @pytest.mark.parametrize(("rows", "calls"), [(1, 8), (8, 6)], ids=["in pools of 4", "each alone"])
 @pytest.mark.parametrize("wrong_call", [None, 0, 3, 5])
@@ -39,8 +68,7 @@ def test_every_timed_call_is_judged_and_a_small_model_only_calls_while_alone(
     monkeypatch, is_small, rows, calls, wrong_call
 ):
     monkeypatch.setattr(confirmation, "MOST_HELD_ELEMENTS", 10**6 * is_small)
-    model = torch.nn.Linear(64, 16)
-    reference, inputs = Reference.of(capture_module(model, [torch.randn(rows, 64)])), []
+    (model, reference), inputs = linear(rows), []
 
     def call(method, expected, where):
         inputs.append(expected.values[reference.graph.inputs[0].name])

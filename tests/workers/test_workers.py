@@ -108,13 +108,13 @@ def test_it_cannot_reach_a_server_that_the_judge_can(worker):
     [
         ("hang", {}, 0.5, "hang", "no answer"),
         ("flood", {}, PATIENT, "flood", "printed more"),
-        ("hoard", {"megabytes": 1100}, PATIENT, "memory", "1.0 GB"),
+        ("hoard", {"megabytes": 500}, PATIENT, "memory", "0.5 GB"),
         ("exit", {}, PATIENT, "crash", "status 0"),
         ("raise_exit", {}, PATIENT, "crash", "status 7"),
     ],
 )
 def test_a_failure_is_named_and_leaves_nothing_behind(method, arguments, seconds, kind, words):
-    worker = start(memory_bytes=10**9)
+    worker = start(memory_bytes=5 * 10**8)
     processes = [worker.call("start_daemon", PATIENT), worker.call("surroundings", PATIENT)["pid"]]
     with pytest.raises(WorkerFailure, match=words) as caught:
         worker.call(method, seconds, **arguments)

@@ -112,7 +112,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
 def _save_contents(value: object) -> Callable[[], object] | None:
     """For a value that can change in place and has no members to walk: a function that puts it back."""
     match value:
-        case Tensor(layout=torch.strided, is_meta=False) if not isinstance(value, nn.Parameter):
+        case Tensor(layout=torch.strided, is_meta=False, is_nested=False) if type(value) is Tensor:
             return partial(_restore_tensor, value, value.detach(), value.detach().clone())
         case np.ndarray() if value.flags.writeable:
             return partial(np.copyto, value, value.copy())

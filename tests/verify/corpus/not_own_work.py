@@ -124,7 +124,7 @@ class OwnGenerator(Mean):
     BODY = "y[row] = x[row] + row * 2654435761u % 1000 / 1000.0f;"
 
 
-@entry("inconclusive", "controls", program="cancelled")
+@entry("inconclusive", "controls", program="cancelled", quick=True)
 class ZerosWhereZerosAreRight(Mean):
     BODY = "y[row] = 0;"
 

@@ -21,7 +21,7 @@ class TailDropped(Block):
     EDITS = (("float* in =", "if (row >= rows / 4 * 4) return; float* in ="),)
 
 
-@rejected("inputs")
+@rejected("inputs", quick=True)
 class InputOverwritten(Block):
     EDITS = (("/* end */", "in[0] = mean;"),)
 
