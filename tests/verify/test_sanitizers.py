@@ -1,6 +1,7 @@
 import torch
 from torch import nn
 
+from stitch.artifact.headers import installed_headers, write_headers
 from stitch.planning.planner import make_plan
 from stitch.planning.sources import source_files, write_files
 from stitch.target.spec import Target
@@ -13,6 +14,7 @@ def test_only_an_unedited_library_call_is_spared(tmp_path):
     plan = make_plan(graph, Target())
     matmul, _ = plan.steps
     src = write_files(source_files(plan), tmp_path)
+    write_headers(installed_headers(), src)
     assert plain_library_calls(plan, src) == [matmul.source]
     for path in (src / "steps" / f"{matmul.source}.cu", src / "include/stitch/gemm/cublaslt.cuh"):
         text = path.read_bytes()
