@@ -1,6 +1,5 @@
 """Reads YAML and JSONL files that people write, and names the field that is wrong."""
 
-import difflib
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from stitch.errors import UsageError
+from stitch.suggestions import nearest
 
 
 class StrictModel(BaseModel):
@@ -94,12 +94,6 @@ def validated(model: type[_Model], fields: object, what: str) -> _Model:
         raise UsageError(
             f"{what} has an unknown field, {place}.", nearest(str(first["loc"][-1]), known)
         ) from None
-
-
-def nearest(word: str, known: Sequence[str]) -> str:
-    spellings = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), spellings, 1)
-    return f"Did you mean {spellings[close[0]]}?" if close else f"Choose from {', '.join(known)}."
 
 
 def _fields_at(model: type[BaseModel], place: Sequence[str | int]) -> list[str]:

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
-import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from stitch.cli import options as shared
 from stitch.cli.output import working
-from stitch.errors import HarnessError, UsageError
-
-if TYPE_CHECKING:
-    from stitch.rubrics.reward import Reward
-    from stitch.rubrics.tasks import Task
-    from stitch.training.recipe import Recipe
+from stitch.errors import UsageError
 
 app = typer.Typer(help="Fine-tune a Coder on rewards from real execution.", no_args_is_help=True)
 
@@ -70,6 +63,7 @@ def data(
 ) -> None:
     """Write train.jsonl and test.jsonl, with tasks for both skills."""
     with working(as_json) as progress:
+        from stitch.training import launch
         from stitch.training.data import Sources, write_data
         from stitch.training.recipe import read_recipe
 
@@ -81,7 +75,7 @@ def data(
         sources = Sources(
             programs or (), builds or (), options.model_dump(exclude_defaults=True, exclude={"device"})
         )
-        with _reward(recipe, device, cluster, seed=recipe.seed) as reward:
+        with launch.open_reward(recipe, device and device.value, cluster, seed=recipe.seed) as reward:
             counts = write_data(out, sources, recipe.data, recipe.seed, reward, progress.say)
     lines = [
         f"{out / name}: {', '.join(f'{n} {kind}' for kind, n in part.items())}"
@@ -104,12 +98,24 @@ def sft(
 ) -> None:
     """Train on the answers in a data set."""
     with working(as_json, _IF_INTERRUPTED) as progress:
-        recipe = _recipe(recipe_name, assignments, model=model, seed=seed)
-        known = _tasks(tasks, "train.jsonl")
+        from stitch.training import launch
+
+        recipe = launch.training_recipe(recipe_name, assignments, model=model, seed=seed)
+        known = launch.prompted_tasks(tasks, "train.jsonl")
         from stitch.training.run import Run
         from stitch.training.sft import train_sft
 
-        log = train_sft(Run("sft", recipe, known, out, _policy_device(device, None), resume, progress.say))
+        log = train_sft(
+            Run(
+                "sft",
+                recipe,
+                known,
+                out,
+                launch.policy_device(device and device.value, None),
+                resume,
+                progress.say,
+            )
+        )
     _finish_run(as_json, out, log)
 
 
@@ -130,15 +136,25 @@ def grpo(
 ) -> None:
     """Train on the rewards of the model's own replies."""
     with working(as_json, _IF_INTERRUPTED) as progress:
-        recipe = _recipe(recipe_name, assignments, model=model, seed=seed, rubric=rubric)
-        known = _tasks(tasks, "train.jsonl")
-        with _reward(recipe, device, cluster) as reward:
+        from stitch.training import launch
+
+        recipe = launch.training_recipe(recipe_name, assignments, model=model, seed=seed, rubric=rubric)
+        known = launch.prompted_tasks(tasks, "train.jsonl")
+        with launch.open_reward(recipe, device and device.value, cluster) as reward:
             # The workers start while this process imports the trainer.
             reward.warm_up(known[0])
             from stitch.training.grpo import train_grpo
             from stitch.training.run import Run
 
-            run = Run("grpo", recipe, known, out, _policy_device(device, cluster), resume, progress.say)
+            run = Run(
+                "grpo",
+                recipe,
+                known,
+                out,
+                launch.policy_device(device and device.value, cluster),
+                resume,
+                progress.say,
+            )
             log = train_grpo(run, reward)
     _finish_run(as_json, out, log)
 
@@ -164,8 +180,10 @@ def evaluate(
 ) -> None:
     """Give a model's rates and mean reward on held-out tasks, with intervals."""
     with working(as_json) as progress:
-        recipe = _recipe(recipe_name, assignments, model=model, seed=seed, rubric=rubric)
-        known = _tasks(tasks, "test.jsonl")
+        from stitch.training import launch
+
+        recipe = launch.training_recipe(recipe_name, assignments, model=model, seed=seed, rubric=rubric)
+        known = launch.prompted_tasks(tasks, "test.jsonl")
         from stitch.training import evaluation
 
         earlier = evaluation.read_results(against) if against else None
@@ -178,53 +196,14 @@ def evaluate(
                 ) from None
         if out:
             out.parent.mkdir(parents=True, exist_ok=True)
-        with _reward(recipe, device, cluster, seed=recipe.seed) as reward:
+        with launch.open_reward(recipe, device and device.value, cluster, seed=recipe.seed) as reward:
             results = evaluation.evaluate(
-                recipe, known, _policy_device(device, cluster), reward, progress.say
+                recipe, known, launch.policy_device(device and device.value, cluster), reward, progress.say
             )
         results.gain = evaluation.gain(results, earlier) if earlier else None
         if out:
             out.write_text(results.model_dump_json(indent=1) + "\n", encoding="utf-8")
     _finish(as_json, results.model_dump(mode="json", exclude={"samples"}), results.lines())
-
-
-def _recipe(name: str, assignments: list[str] | None, **flags: object) -> Recipe:
-    if missing := [x for x in ("trl", "peft", "matplotlib") if importlib.util.find_spec(x) is None]:
-        raise HarnessError(f"Training needs {missing[0]}.", "Run `pip install 'stitch-cuda[train]'`.")
-    # TRL would otherwise report each run to its makers. The hub reads this when it is imported.
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from stitch.training.recipe import read_recipe
-
-    return read_recipe(name, assignments or (), **flags)
-
-
-def _tasks(path: Path, name: str) -> list[Task]:
-    from stitch.rubrics.tasks import digest, read_tasks
-
-    file = path / name if path.is_dir() else path
-    tasks = read_tasks(file)
-    if bare := [position for position, task in enumerate(tasks, 1) if not task.prompt]:
-        raise UsageError(f"Task {bare[0]} of {file} has no field prompt.", "`stitch train data` writes one.")
-    return [task.model_copy(update={"id": task.id or digest(task.prompt)}) for task in tasks]
-
-
-def _policy_device(device: shared.DeviceName | None, cluster: str | None) -> str:
-    """Where the policy trains. With a cluster, --device is for candidates, and does not count."""
-    from stitch.runtime.extension import resolve_device
-
-    return resolve_device(device.value if device and not cluster else None).type
-
-
-def _reward(
-    recipe: Recipe, device: shared.DeviceName | None, cluster: str | None, seed: int | None = None
-) -> Reward:
-    from stitch.rubrics.reward import Reward
-
-    name = device.value if device else None
-    # Under accelerate, each process judges its own groups on its own GPU.
-    if not cluster and "LOCAL_RANK" in os.environ and _policy_device(device, None) == "cuda":
-        name = f"cuda:{os.environ['LOCAL_RANK']}"
-    return Reward(recipe.rubric, name, cluster, recipe.workers, seed)
 
 
 def _finish_run(as_json: bool, out: Path, log: list[dict[str, Any]]) -> None:

@@ -8,7 +8,8 @@ from stitch.artifact.folder import SOURCES, open_build
 from stitch.errors import UsageError
 from stitch.planning.stored import read_plan
 from stitch.rubrics.tasks import StoredBuild, Task
-from stitch.settings import nearest, read_text
+from stitch.settings import read_text
+from stitch.suggestions import nearest
 
 
 def task_to_score(

@@ -13,7 +13,8 @@ from stitch.errors import StitchError, UsageError
 from stitch.frontend.program.source import read_source, run_source
 from stitch.llm.server import ServerSettings
 from stitch.rubrics.scorers import BUILT_IN
-from stitch.settings import StrictModel, named_file, nearest, read_yaml, validated
+from stitch.settings import StrictModel, named_file, read_yaml, validated
+from stitch.suggestions import nearest
 
 FOLDER = Path(__file__).parent / "rubrics"
 JUDGE = "judge"

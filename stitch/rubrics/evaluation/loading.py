@@ -23,7 +23,8 @@ from stitch.planning.sources import source_files, step_file
 from stitch.rubrics.forward import model_formula
 from stitch.rubrics.tasks import Task
 from stitch.schedule.plan import Plan, Step
-from stitch.settings import nearest, read_text, validated
+from stitch.settings import read_text, validated
+from stitch.suggestions import nearest
 from stitch.target.spec import Target
 from stitch.verify.reference import Reference
 
