@@ -12,7 +12,7 @@ class Ratio(BaseModel):
     interval: ConfidenceInterval
 
 
-class Comparison(BaseModel):
+class TimeComparison(BaseModel):
     """Whole calls of several candidates in one interleaved run. Each `speedup` is over the first of them.
 
     A clearly slower candidate leaves early, and has fewer `samples`. `us` follows from the ratios.

@@ -11,7 +11,7 @@ from torch import Tensor
 from stitch.baselines.client import BaselineClient
 from stitch.errors import HarnessError
 from stitch.reference import chunked
-from stitch.timing.results import Comparison
+from stitch.timing.results import TimeComparison
 from stitch.timing.rounds import MIN_ROUNDS, TimedSide, brief_time, interleave, one_by_one, ratio
 from stitch.verify import guards
 from stitch.verify.client.handle import Handle
@@ -67,7 +67,7 @@ class TimedCandidate:
 
 def compare(
     session: Session, handles: Sequence[Handle], weights: WeightSet, inputs: Sequence[Tensor]
-) -> Comparison:
+) -> TimeComparison:
     """Times several libraries against the first. They share a worker and a stream."""
     huge = any(x.numel() > chunked.HUGE for x in inputs)
     for handle in handles:
@@ -86,7 +86,7 @@ def compare(
     samples = interleave(run, len(handles), turn_seconds, BUILD_SECONDS)
     speedups = [ratio(samples[0], times) for times in samples]
     us = [statistics.median(samples[0]) / speedup.median for speedup in speedups]
-    return Comparison(us=us, speedups=speedups, samples=samples)
+    return TimeComparison(us=us, speedups=speedups, samples=samples)
 
 
 def time_briefly(

@@ -15,7 +15,7 @@ import torch
 from stitch.baselines.client import BaselineClient
 from stitch.errors import CandidateError, UsageError
 from stitch.frontend.capture import Capture
-from stitch.timing.results import Comparison, ReferenceKernel
+from stitch.timing.results import ReferenceKernel, TimeComparison
 from stitch.verify import guards, timing
 from stitch.verify.candidates import AnyCandidate, Candidate, ModuleCandidate
 from stitch.verify.client.prespawn import Workers
@@ -176,7 +176,7 @@ class Judge:
             reply = self._session.ask(candidate.handle, "time_steps", inputs=list(self.reference.inputs))
             return {str(step): float(us) for step, us in member(reply, "us", dict).items()}
 
-    def compare(self, candidates: Sequence[Candidate]) -> Comparison:
+    def compare(self, candidates: Sequence[Candidate]) -> TimeComparison:
         """Times whole calls of several builds in one interleaved run."""
         with self.lock.exclusive(), self._timing(candidates):
             handles = [candidate.handle for candidate in candidates]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from stitch.errors import CandidateError
-from stitch.timing.results import Comparison
+from stitch.timing.results import TimeComparison
 from stitch.timing.rounds import ratio
 from stitch.verify.results import Check, Verification
 from stitch.workers.gpu_lock import GpuLock
@@ -64,4 +64,6 @@ class FakeJudge:
             [us[0]] * 9,
             *([each * (1 + self.noise * sign) for sign in (-1, 0, 1) * 3] for each in us[1:]),
         ]
-        return Comparison(us=us, speedups=[ratio(samples[0], times) for times in samples], samples=samples)
+        return TimeComparison(
+            us=us, speedups=[ratio(samples[0], times) for times in samples], samples=samples
+        )
