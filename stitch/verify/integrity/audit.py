@@ -42,12 +42,14 @@ _RUNTIME_NEEDS = ("dlopen", "dlsym", "getenv", "cudaHostAlloc", "cudaStreamSynch
 
 def audit_sources(src: Path, plan: Plan) -> Check:
     """Reads every file under `src`, but for the carried headers that are just as stitch shipped them."""
+    paths = sorted(src.rglob("*"))
+    # Before anything is read, since a link can lead anywhere.
+    if link := next((path for path in paths if path.is_symlink()), None):
+        return guards.failed("includes", f"src/{link.relative_to(src).as_posix()} is a link")
     edited = edited_headers(src)
-    for path in sorted(src.rglob("*")):
+    for path in paths:
         name = path.relative_to(src).as_posix()
         step = plan.by_source.get(path.stem) if name.startswith("steps/") else None
-        if path.is_symlink():
-            return guards.failed("includes", f"src/{name} is a link")
         if path.is_file() and name.startswith(f"{INCLUDE}/"):
             header = name.removeprefix(f"{INCLUDE}/")
             if not is_header_name(header):
