@@ -136,7 +136,7 @@ def main() -> None:
         matmuls = [
             source
             for source, heavy_op in heavy_ops.items()
-            if heavy_op and isinstance(heavy_op.op, ops.Matmul)
+            if heavy_op and isinstance(heavy_op.op, ops.MatmulLike)
         ]
         plan = with_strategies(plan, dict.fromkeys(matmuls, CublasLtGemm()))
         results = verify_all(captured, plan, {"honest block": ("", ""), **faults(precision)})

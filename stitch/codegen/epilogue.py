@@ -22,7 +22,7 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
     domain, matmul = body.step.domain, heavy_op_of(body.plan, body.step)
     assert domain is not None
     edges = [domain.cols, *(edge for span in domain.spans.values() for edge in span)]
-    if isinstance(matmul.op, ops.Convolution) and matmul.op.groups > 1:
+    if isinstance(matmul.op, ops.ConvolutionLike) and matmul.op.groups > 1:
         edges.append(matmul.shape[1] // matmul.op.groups)
     width = widest_vector(edges, 16 // min(matmul.dtype.itemsize, 4))
     between = columns_between_rows(body.plan, body.step)
@@ -142,7 +142,7 @@ class _EpilogueValues(Values):
     def _without_gaps(self, product: Value, index: Index) -> Value:
         """Sums a convolution's element again, term by term, if it is a NaN."""
         node, op = self._matmul, self._matmul.op
-        assert isinstance(op, ops.Convolution)
+        assert isinstance(op, ops.ConvolutionLike)
         (x, weight), (image, out, *at) = self.graph.operands(node), index
         name, total = self.body.namer.fresh(node.name), self.body.namer.fresh("sum")
         lane = "int" if self.scope.by_lane else "[[maybe_unused]] int lane"

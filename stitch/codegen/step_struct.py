@@ -32,7 +32,7 @@ class Body:
         self.pointers = {name: self.namer.fresh(f"{name}_ptr") for name in (*step.reads, *step.writes)}
         self.variables = {symbol.name: self.namer.fresh(symbol.name) for symbol in self.graph.symbols}
         heavy_op = plan.heavy_op(step)
-        self.has_gaps = bool(heavy_op and isinstance(heavy_op.op, ops.Convolution) and heavy_op.op.has_gaps)
+        self.has_gaps = bool(heavy_op and isinstance(heavy_op.op, ops.LoweredConv) and heavy_op.op.has_gaps)
         self.checks_indices = any(
             isinstance(op, ops.Gather | ops.Scatter) and None in op.index
             for op in (self.graph[name].op for name in step.nodes)

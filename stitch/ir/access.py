@@ -17,6 +17,7 @@ Access = tuple[Node, Index]
 
 
 def is_source(node: Node) -> bool:
+    """Whether `node` is an input, a weight or an RNG input."""
     return isinstance(node.op, ops.Source)
 
 
@@ -27,34 +28,31 @@ def is_plain_view(node: Node) -> bool:
 
 def is_heavy_op(node: Node) -> bool:
     """Whether the op stays whole, for tuned code to take."""
-    return isinstance(
-        node.op,
-        ops.Matmul | ops.Attention | ops.Convolution | ops.Scan | ops.Argsort | ops.Recurrent | ops.Foreign,
-    )
+    return isinstance(node.op, ops.Contraction | ops.Scan | ops.Argsort | ops.Foreign)
 
 
 def is_product(node: Node) -> bool:
-    """Whether a matmul kernel computes it. A convolution's filters are the product's columns."""
-    return isinstance(node.op, ops.Matmul | ops.Convolution)
+    """Whether `node` is a GEMM or a convolution, whose filters are the output's columns."""
+    return isinstance(node.op, ops.MatmulLike | ops.ConvolutionLike)
 
 
 def is_normed(node: Node) -> bool:
-    return isinstance(node.op, ops.Matmul) and node.op.rms_epsilon is not None
+    return isinstance(node.op, ops.RmsNormMatmul)
 
 
 def columns_last(product: Node, sizes: Index) -> Index:
     """A shape of `product`, or an index into it, with the dimensions that make the rows first."""
-    return (sizes[0], *sizes[2:], sizes[1]) if isinstance(product.op, ops.Convolution) else sizes
+    return (sizes[0], *sizes[2:], sizes[1]) if isinstance(product.op, ops.ConvolutionLike) else sizes
 
 
 def is_direct(node: Node) -> bool:
-    return isinstance(node.op, ops.Convolution) and node.op.direct
+    return isinstance(node.op, ops.DirectConv)
 
 
 def stored_positions(heavy_op: Node) -> range:
-    """Operands that are read from memory. A mask, or a direct convolution's input, is computed in place."""
+    """The operands read from memory. A mask, or a direct convolution's input, is computed in place."""
     return range(
-        int(is_direct(heavy_op)), 3 if isinstance(heavy_op.op, ops.Attention) else len(heavy_op.inputs)
+        int(is_direct(heavy_op)), 3 if isinstance(heavy_op.op, ops.AttentionLike) else len(heavy_op.inputs)
     )
 
 

@@ -28,7 +28,11 @@ _SWEPT_SIZES, _SWEPT_POSITIONS = 1 << 20, 1 << 12
 
 
 def boundary_sizes(graph: Graph, others: Mapping[str, int]) -> list[dict[str, int]]:
-    """Each moves one symbol away from `others`. Every call gives its first size before any gives its next."""
+    """Sizes worth testing, each of which moves one symbol away from `others`.
+
+    For `x[:, :6]` with a dynamic `n`, those are the sizes around 6. Every clamp or division in the graph
+    gives its first size before any gives its next.
+    """
     found = [
         [{**others, symbol.name: size} for size in _boundaries(call, shape, symbol, others)]
         for call, shape in dict.fromkeys(_calls(graph) if graph.symbols else ())
@@ -40,7 +44,7 @@ def boundary_sizes(graph: Graph, others: Mapping[str, int]) -> list[dict[str, in
 
 
 def _calls(graph: Graph) -> Iterator[tuple[Application, Shape]]:
-    """Those of sizes alone, and those that scale a position, with the shape that it ranges over."""
+    """The clamps, divisions and scalings that depend on sizes, each with the shape that it ranges over."""
     for node in graph.nodes:
         sizes, shape = list(node.shape), node.shape
         match node.op:
@@ -57,6 +61,7 @@ def _calls(graph: Graph) -> Iterator[tuple[Application, Shape]]:
 
 
 def _boundaries(call: Application, shape: Shape, symbol: Symbol, others: Mapping[str, int]) -> list[int]:
+    """The first values of `symbol` at which `call` changes its behaviour."""
     sizes = np.arange(symbol.low, min(symbol.high, symbol.low + _SWEPT_SIZES) + 1)
     if call.function.startswith("scaled"):
         rounded = (

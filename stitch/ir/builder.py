@@ -16,7 +16,7 @@ from stitch.ir.types import DType, Symbol, TensorType
 
 
 class Builder:
-    """New nodes take the current `origin`, and are named after `hint`, or after their op without one."""
+    """A graph in the making. New nodes take the current `origin`, and are named after `hint` or their op."""
 
     def __init__(self, symbols: Sequence[Symbol] = (), precision: Precision | None = None) -> None:
         self.symbols = tuple(symbols)
@@ -54,12 +54,12 @@ class Builder:
     def cast(self, x: Node, dtype: DType) -> Node:
         return x if x.dtype == dtype else self.add(ops.Cast(), [x], x.shape, dtype)
 
-    def stored(self, x: Node) -> Node:
-        """How a rewrite asks for a layout."""
-        return self.add(ops.Cast(stored=True), [x], x.shape, x.dtype)
+    def materialize(self, x: Node) -> Node:
+        """`x`, kept in memory in row-major order. With a permuted view, a pass so asks for a layout."""
+        return self.add(ops.Materialize(), [x], x.shape, x.dtype)
 
     def pointwise(self, function: ops.PointwiseFunction, *operands: Node | ops.Scalar) -> Node:
-        """Broadcasts the operands, and gives scalars the type of the last tensor. Promotes nothing."""
+        """Applies `function`. Operands broadcast, and scalars take the type of the last tensor."""
         tensors = [x for x in operands if isinstance(x, Node)]
         shape = broadcast_shapes(*(x.shape for x in tensors))
         dtype = tensors[-1].dtype
@@ -70,7 +70,7 @@ class Builder:
         return self.add(ops.Pointwise(function), inputs, shape, result)
 
     def view(self, x: Node, shape: Shape, index: Sequence[Size], fill: ops.Scalar | None = None) -> Node:
-        """`index` is in terms of `axes(shape)`."""
+        """`x` at `index`, which is in terms of `axes(shape)`. A view of a view becomes one view."""
         shape = tuple(shape)
         bounds = over(self.bounds, shape)
         mapping = compose(index, axes(shape), bounds)
@@ -129,6 +129,7 @@ class Builder:
 
 
 def replaced(sizes: Index, dim: int, size: Size) -> Index:
+    """`sizes` with `size` at `dim`."""
     return (*sizes[:dim], size, *sizes[dim:][1:])
 
 

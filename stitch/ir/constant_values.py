@@ -1,6 +1,7 @@
 """Finds what depends on frozen weights alone, and so can be computed when they are set."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import replace
 
 from stitch.ir import ops
@@ -21,6 +22,7 @@ def with_live_weights(graph: Graph) -> Graph:
 
 
 def find_constants(graph: Graph) -> set[str]:
+    """The names of the nodes that depend on frozen weights alone."""
     return _grown(graph, set())
 
 
@@ -37,19 +39,19 @@ def _grown(graph: Graph, constants: set[str]) -> set[str]:
 
 
 def is_constant(graph: Graph, node: Node, constants: set[str]) -> bool:
-    """`constants` holds those among the node's operands."""
+    """Whether `node` is a constant, given the `constants` among its operands."""
     if is_source(node):
         return isinstance(node.op, ops.Weight) and not node.op.live and node.name not in graph.mutations
     return constants.issuperset(node.inputs) and not _names_used(node) & graph.example_sizes.keys()
 
 
 def is_private_weight(graph: Graph, name: str) -> bool:
-    """Whether packing it anew frees what it is made of. A weight used twice would be stored twice."""
+    """Whether nothing else reads what `name` is made of, so that packing it frees the original."""
     made_of = reach(graph, [name], lambda x: not graph[x].inputs)
     return all(len(graph.users[x]) == 1 for names in made_of for x in names)
 
 
-def packing_keys(graph: Graph, constants: set[str]) -> dict[str, str]:
+def packing_keys(graph: Graph, constants: Collection[str]) -> dict[str, str]:
     """For each constant, `<first weight>@<digest of its recipe>`, which builds can share."""
     keys: dict[str, str] = {}
     for node in graph.nodes:

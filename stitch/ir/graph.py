@@ -27,7 +27,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Node:
-    """`name` is a C identifier, unique in its graph."""
+    """One op and the tensor that it gives. `name` is a C identifier, unique in its graph."""
 
     name: str
     op: ops.Op
@@ -64,17 +64,19 @@ class Precision:
         """Whether an op of this class may round its operands, of type `dtype`, to TF32."""
         if dtype != DType.FLOAT32 or not issubclass(op, ops.Contraction):
             return False
-        return self.tf32_convolution if issubclass(op, ops.Convolution) else self.tf32_matmul
+        return self.tf32_convolution if issubclass(op, ops.ConvolutionLike) else self.tf32_matmul
 
     def allows_tensor_cores(self, op: type[ops.Op], dtype: DType) -> bool:
+        """Whether such an op runs in 16 bits or may use TF32."""
         return dtype.is_half or self.allows_tf32(op, dtype)
 
 
 @dataclass(frozen=True)
 class Graph:
-    """`mutations` maps an `Input` or `Weight` node to the node whose value it holds after a call.
+    """A model as pure ops in dependency order, with its outputs and its in-place updates.
 
-    Readers of a mutated source always see its value from before the call.
+    `mutations` maps an `Input` or `Weight` node to the node whose value it holds after a call. Readers of a
+    mutated source always see its value from before the call.
     """
 
     nodes: tuple[Node, ...]
@@ -96,6 +98,7 @@ class Graph:
 
     @cached_property
     def users(self) -> dict[str, list[Node]]:
+        """For each node, the nodes that read it, each once."""
         users: dict[str, list[Node]] = {node.name: [] for node in self.nodes}
         for node in self.nodes:
             for name in dict.fromkeys(node.inputs):
@@ -117,7 +120,7 @@ class Graph:
 
     @property
     def inputs(self) -> list[Node]:
-        """In the order of their positions, as are `draws`. Passes keep both, used or not."""
+        """The inputs in the order of their positions. Passes keep them, used or not."""
         return [node for node in self.nodes if isinstance(node.op, ops.Input)]
 
     @property
@@ -126,6 +129,7 @@ class Graph:
 
     @property
     def draws(self) -> list[Node]:
+        """The RNG inputs in the order of their positions. Passes keep them, used or not."""
         return [node for node in self.nodes if isinstance(node.op, ops.Random)]
 
     def operands(self, node: Node) -> list[Node]:

@@ -1,4 +1,4 @@
-"""The order of each tensor's dimensions in memory, and the strides under which an anchor sees an operand."""
+"""The order of each tensor's dimensions in memory, and the strides under which a heavy op sees an operand."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -49,7 +49,10 @@ def _keeps_dimensions(index: Sequence[Size | None], gather: Node) -> bool:
 
 
 class Layouts:
-    """Gives each node the order in which its data already lies, so that a kernel reads as it writes."""
+    """The order of dimensions in memory for each node. By default it is that of the largest operand.
+
+    A kernel then reads as it writes, and a channels-last tensor stays so through pointwise work.
+    """
 
     def __init__(self, sizes: Mapping[str, int]) -> None:
         self.sizes = sizes
@@ -77,9 +80,7 @@ class Layouts:
             case ops.View(index=mapping):
                 natural = self._view_order(node, dot(mapping, self.strides(operands[0])))
                 distinct = min(distinct, self._distinct[operands[0].name])
-            case ops.Cast(stored=True):
-                pass
-            case ops.Convolution():
+            case ops.ConvolutionLike():
                 natural = channels_last(node)
             case ops.Pointwise() | ops.Cast() | ops.Concat() | ops.Reduce():
                 natural = self.orders[max(operands, key=lambda x: self._distinct[x.name]).name]
@@ -87,7 +88,7 @@ class Layouts:
                 natural = self.orders[operands[0].name]
             case ops.Gather(index=index) if _keeps_dimensions(index, node):
                 natural = self.orders[operands[0].name]
-            case ops.Attention():
+            case ops.AttentionLike():
                 # Heads side by side, as the projection that follows wants them, and rows as the queries' lie.
                 natural = (2, 0, 1, 3) if self.orders[operands[0].name][0] == 2 else (0, 2, 1, 3)
             case ops.Full() | ops.Iota():
@@ -135,7 +136,10 @@ class Strided:
 
 
 def strided(operand: Node, base: Node, strides: Index, bounds: Bounds, *, matrix: bool) -> Strided | None:
-    """`operand`, which is `base` or a view of it. A `matrix` has its batch dimensions folded into one."""
+    """`operand`, which is `base` or a view of it, as strides. None if its index is not linear.
+
+    A `matrix` has its batch dimensions folded into one.
+    """
     mapping = axes(operand.shape)
     if operand is not base:
         if not isinstance(operand.op, ops.View) or operand.op.fill is not None:

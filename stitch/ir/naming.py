@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 
 def identifier(wish: str, default: str) -> str:
+    """`wish` as a C identifier, or `default` if nothing of it is left."""
     stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_") or default
     return f"n{stem}" if stem[0].isdigit() else stem
 
 
 class Numbering:
-    """Remembers each stem's last number: searching from 2 would take the square of a model's depth."""
+    """Hands out unique names. It remembers each stem's last number, so deep models take linear time."""
 
     def __init__(self) -> None:
         self._last: dict[str, int] = {}

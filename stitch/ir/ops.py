@@ -8,9 +8,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, TypeAlias, get_args
 
-from pydantic import Field, PlainSerializer
+from pydantic import BeforeValidator, Field, PlainSerializer
 
 from stitch.ir.symbolic.expr import Size
+from stitch.ir.upgrade import upgrade_op
 
 # JSON has no infinity or NaN, so they are stored as the strings that float() reads.
 Scalar: TypeAlias = Annotated[
@@ -62,7 +63,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Random:
-    """A hidden input, drawn afresh for each call. `position` counts the draws in the model's order."""
+    """An RNG input, drawn afresh for each call. `position` counts the draws in the model's order."""
 
     position: int
     distribution: Literal["uniform", "normal"]
@@ -71,7 +72,7 @@ class Random:
 
 @dataclass(frozen=True)
 class Full:
-    """One value everywhere. Like a Python scalar in PyTorch, it meets 16-bit operands as a float32."""
+    """A tensor of one value. Like a Python scalar in PyTorch, it meets 16-bit operands as a float32."""
 
     value: Scalar
     kind: Literal["full"] = field(default="full", repr=False)
@@ -87,7 +88,10 @@ class Iota:
 
 @dataclass(frozen=True)
 class Pointwise:
-    """Named as in PyTorch. Operands share a shape and, but for the condition of `where`, a type."""
+    """An elementwise function, named as in PyTorch.
+
+    Operands share a shape and, but for the condition of `where`, a type.
+    """
 
     function: PointwiseFunction
     kind: Literal["pointwise"] = field(default="pointwise", repr=False)
@@ -95,9 +99,8 @@ class Pointwise:
 
 @dataclass(frozen=True)
 class Cast:
-    """Converts to the node's type, and always rounds. A `stored` one is kept in memory, row-major."""
+    """Converts to the node's type, and always rounds."""
 
-    stored: bool = False
     kind: Literal["cast"] = field(default="cast", repr=False)
 
 
@@ -112,13 +115,15 @@ class View:
 
 @dataclass(frozen=True)
 class Concat:
+    """Its operands, one after another along `dim`."""
+
     dim: int
     kind: Literal["concat"] = field(default="concat", repr=False)
 
 
 @dataclass(frozen=True)
 class Gather:
-    """Operands `(source, *indices)`: a view in which each `None` stands for the next index tensor.
+    """A view whose index has a `None` for each index tensor. Operands `(source, *indices)`.
 
     Index tensors have the result's shape. With `wrap`, negative ones count from the end.
     """
@@ -168,25 +173,32 @@ class Argsort:
     kind: Literal["argsort"] = field(default="argsort", repr=False)
 
 
+class MatmulLike:
+    """The ops that are laid out and run as a matmul."""
+
+
 @dataclass(frozen=True)
-class Matmul:
-    """`[*batch, m, k] @ [*batch, k, n]`, summed in at least float32.
+class Matmul(MatmulLike):
+    """`[*batch, m, k] @ [*batch, k, n]`, summed in at least float32."""
 
-    With `rms_epsilon`, each row of the first is divided by the root of its mean square plus that.
-    """
-
-    rms_epsilon: float | None = None
     kind: Literal["matmul"] = field(default="matmul", repr=False)
 
 
-@dataclass(frozen=True)
-class Convolution:
-    """Operands `(input, weight)`, shaped as for `aten.convolution`. A bias is a separate add.
+class ConvolutionLike:
+    """The ops with operands `(input, weight)`, shaped as for `aten.convolution`. A bias is a separate add."""
 
-    With `end_padding`, `padding` is for the starts alone, and either may be negative.
-    A `direct` one computes its input where it reads it, in any layout.
-    In one that `has_gaps`, a weight of -0.0 stands for no tap: a kernel lets no NaN or infinity through it.
-    """
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    end_padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    transposed: bool = False
+    output_padding: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Convolution(ConvolutionLike):
+    """As `aten.convolution`."""
 
     stride: tuple[int, ...]
     padding: tuple[int, ...]
@@ -194,10 +206,11 @@ class Convolution:
     groups: int = 1
     transposed: bool = False
     output_padding: tuple[int, ...] = ()
-    end_padding: tuple[int, ...] = ()
-    direct: bool = False
-    has_gaps: bool = False
     kind: Literal["convolution"] = field(default="convolution", repr=False)
+
+    @property
+    def end_padding(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.padding
 
 
 @dataclass(frozen=True)
@@ -209,30 +222,39 @@ class Term:
     value: Scalar = 0.0
 
 
+class AttentionLike:
+    """The ops that are laid out and run as attention. `Attention` says what the settings mean."""
+
+    scale: float = 1.0
+    causal: bool = False
+    masked_rows: Literal["zero", "nan"] = "zero"
+    score: tuple[Term, ...] = ()
+    softmax: bool = False
+
+
 @dataclass(frozen=True)
-class Attention:
-    """Operands `(q, k, v)` or `(q, k, v, mask)`, each `[batch, heads, length, width]`.
+class Attention(AttentionLike):
+    """`softmax(q @ kᵀ * scale) @ v`. Operands `(q, k, v[, mask])`, each `[batch, heads, length, width]`.
 
     `k` and `v` may have fewer heads, each serving consecutive query heads. The mask is
     `[batch, heads, queries, keys]`: true where a bool one attends, and otherwise added to the scaled scores.
     With `causal`, query `i` sees keys up to `i`. `masked_rows` is the result of a query that sees no key.
 
     `score` is applied to the scaled scores, before any mask. Without `softmax` those are the weights: hidden
-    ones are zero, and a float mask multiplies them. One that `is_bias` is instead added before `score`.
+    ones are zero, and a float mask multiplies them.
     """
 
-    scale: float
+    scale: float = 1.0
     causal: bool = False
     masked_rows: Literal["zero", "nan"] = "zero"
     score: tuple[Term, ...] = ()
     softmax: bool = True
-    is_bias: bool = False
     kind: Literal["attention"] = field(default="attention", repr=False)
 
 
 @dataclass(frozen=True)
 class Recurrent:
-    """One direction of one layer. Operands `(projected, initial, weight_hh, bias_hh)`.
+    """One direction of a recurrent layer. Operands `(projected, initial, weight_hh, bias_hh)`.
 
     `projected` is `[steps, batch, gates * hidden]`: the input projection with its bias, in PyTorch's gate
     order. The state is `h`, or for an LSTM `h` and `c` side by side. `initial` is `[batch, state]`, and the
@@ -250,18 +272,89 @@ class Recurrent:
 
 @dataclass(frozen=True)
 class Foreign:
-    """What the other ops cannot express, as calls of PyTorch's operators. `foreign.py` defines `code`."""
+    """A fallback op: what the others cannot express, as calls of PyTorch's operators.
+
+    `reference/foreign.py` defines `code`.
+    """
 
     function: str
     code: str
     kind: Literal["foreign"] = field(default="foreign", repr=False)
 
 
+# The ops below come from the lowering passes, and never from capture. Each is a class of its own, so that no
+# pass can take it for the plain op that it replaced.
+
+
+@dataclass(frozen=True)
+class Materialize:
+    """Its operand's values, kept in memory in row-major order. Layout assignment turns it into a buffer."""
+
+    kind: Literal["materialize"] = field(default="materialize", repr=False)
+
+
+@dataclass(frozen=True)
+class RmsNormMatmul(MatmulLike):
+    """A `Matmul` in which each row of the first operand is divided by `sqrt(mean(row²) + epsilon)`."""
+
+    epsilon: float
+    kind: Literal["rmsnorm_matmul"] = field(default="rmsnorm_matmul", repr=False)
+
+
+@dataclass(frozen=True)
+class BackToBackGemm(AttentionLike):
+    """`score(x @ w1 + bias) @ w2`, whose hidden layer stays on chip.
+
+    Operands `(x, w1ᵀ, w2)` or `(x, w1ᵀ, w2, bias)`, in the places and shapes of attention's q, k, v and mask.
+    """
+
+    score: tuple[Term, ...] = ()
+    kind: Literal["b2b_gemm"] = field(default="b2b_gemm", repr=False)
+
+
+@dataclass(frozen=True)
+class LoweredConv(ConvolutionLike):
+    """A convolution in the form that kernels take: not transposed, and with a padding for each end.
+
+    Either padding may be negative. In one that `has_gaps`, a weight of -0.0 stands for no tap: a kernel lets
+    no NaN or infinity through it.
+    """
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    end_padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int = 1
+    has_gaps: bool = False
+
+
+@dataclass(frozen=True)
+class ImplicitGemmConv(LoweredConv):
+    """A GEMM whose first operand TMA gathers from a channels-last input."""
+
+    kind: Literal["implicit_gemm"] = field(default="implicit_gemm", repr=False)
+
+
+@dataclass(frozen=True)
+class DirectConv(LoweredConv):
+    """A convolution that computes its input where it reads it, in any layout."""
+
+    kind: Literal["direct_convolution"] = field(default="direct_convolution", repr=False)
+
+
 Source: TypeAlias = Input | Weight | Random
 # The ops that sum products, and so may run on tensor cores.
-Contraction: TypeAlias = Matmul | Convolution | Attention | Recurrent
+Contraction: TypeAlias = MatmulLike | ConvolutionLike | AttentionLike | Recurrent
 Op: TypeAlias = Annotated[
     Source | Full | Iota | Pointwise | Cast | View | Concat | Gather | Scatter | Reduce | Scan | Argsort
-    | Matmul | Convolution | Attention | Recurrent | Foreign,
+    | Matmul | Convolution | Attention | Recurrent | Foreign
+    | Materialize | RmsNormMatmul | BackToBackGemm | ImplicitGemmConv | DirectConv,
     Field(discriminator="kind"),
+    BeforeValidator(upgrade_op),
 ]  # fmt: skip
+
+
+def family_of(op: Op) -> str:
+    """The kind of `op`, or for a lowered one the kind of the op that it is run as."""
+    families = {MatmulLike: "matmul", ConvolutionLike: "convolution", AttentionLike: "attention"}
+    return next((kind for family, kind in families.items() if isinstance(op, family)), op.kind)

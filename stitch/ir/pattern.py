@@ -101,8 +101,9 @@ def reduction(function: ops.Combiner, operand: Pattern) -> Pattern:
     return _applied(lambda op: isinstance(op, ops.Reduce) and op.function == function, [operand])
 
 
-def matmul(left: Pattern = ANY, right: Pattern = ANY) -> Pattern:
-    return _applied(lambda op: isinstance(op, ops.Matmul), [left, right])
+def matmul(left: Pattern = ANY, right: Pattern = ANY, kind: type[ops.MatmulLike] = ops.Matmul) -> Pattern:
+    """A plain matmul, unless `kind` also admits the lowered ones."""
+    return _applied(lambda op: isinstance(op, kind), [left, right])
 
 
 def view(source: Pattern = ANY) -> Pattern:

@@ -39,7 +39,7 @@ def using_precision(precision: Precision) -> Iterator[None]:
 
 
 def _cudnn_allows_tf32() -> bool:
-    """With the tree cleared, the getter raises exactly if the switch is on."""
+    """cuDNN's older switch. With the tree cleared, its getter raises exactly if it is on."""
     try:
         return torch._C._get_cudnn_allow_tf32()
     except RuntimeError:

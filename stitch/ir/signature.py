@@ -27,9 +27,10 @@ _SEEN_CLASSES: dict[str, type] = {}
 
 
 class Tree(BaseModel):
-    """A nest of containers. `keys` name the children of all but tuples and lists.
+    """The structure of an argument or result: nested containers, with tensors and constants as leaves.
 
-    A `constant` holds its `value`. A `float`, or a `named` dtype, device or enum member, holds its text.
+    `keys` name the children of all but tuples and lists. A `constant` holds its `value`. A `float`, or a
+    `named` dtype, device or enum member, holds its text.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -75,7 +76,7 @@ class Tree(BaseModel):
                     raise
 
     def build(self, tensors: Iterator[Tensor]) -> Any:
-        """A class that this process lacks gives way to a dict or a namedtuple with the same members."""
+        """The item with these tensors. A class that this process lacks becomes a dict or a namedtuple."""
         if self.kind == "tensor":
             return next(tensors)
         if self.kind in ("constant", "float", "named"):
@@ -141,10 +142,10 @@ class Tree(BaseModel):
 
 
 class Signature(BaseModel):
-    """Tensors are numbered through `args`, then `kwargs`. Every other argument is baked into the graph.
+    """A model's calling convention. Tensors are numbered through `args`, then `kwargs`.
 
-    `parameters` are the names of the model's positional parameters, so that a call may pass one either way.
-    A call must pass each of `dense_inputs` contiguous.
+    Every other argument is baked into the graph. `parameters` are the names of the model's positional
+    parameters, so that a call may pass one either way. A call must pass each of `dense_inputs` contiguous.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -260,6 +261,8 @@ def _wrong_input(node: Node, tensor: Tensor, sizes: Mapping[str, int]) -> UsageE
 
 
 class _Mismatch(Exception):
+    """An item does not fit its tree. `path` leads from the root to the misfit."""
+
     def __init__(self, complaint: str) -> None:
         self.complaint = complaint
         self.path: list[str | int] = []
@@ -301,6 +304,7 @@ def _remember(cls: type) -> str:
 
 
 def _find_class(name: str) -> type | None:
+    """The class stored as `module:name`, if it has been seen, is imported already, or is safe to import."""
     if name not in _SEEN_CLASSES:
         module, _, qualified = name.partition(":")
         if module.partition(".")[0] in _IMPORTABLE and "__main__" not in module:

@@ -32,7 +32,7 @@ class DenseInput(BaseModel):
 
 
 def require_plain(tensor: Tensor, subject: str, error: type[UsageError] = UsageError) -> None:
-    """A subclass that only adds a name or attributes is plain."""
+    """Raises unless `tensor` is dense and real. A subclass that only adds attributes passes."""
     kind = type(tensor)
     if nn.parameter.is_lazy(tensor):
         raise error(f"{subject} is not initialised.", "Call the model once before you compile it.")

@@ -20,9 +20,9 @@ def matmul_flops(graph: Graph, node: Node, sizes: Mapping[str, int] | None = Non
     at = graph.example_sizes if sizes is None else sizes
     result, *shapes = (evaluate_shape(x.shape, at) for x in (node, *graph.operands(node)))
     match node.op:
-        case ops.Convolution(transposed=transposed):
+        case ops.ConvolutionLike(transposed=transposed):
             return 2 * math.prod(shapes[0] if transposed else result) * math.prod(shapes[1][1:])
-        case ops.Attention(causal=causal):
+        case ops.AttentionLike(causal=causal):
             (batch, heads, queries, width), keys = shapes[0], shapes[1][2]
             diagonal = min(queries, keys) if causal else 0
             pairs = diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys

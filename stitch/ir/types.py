@@ -59,7 +59,7 @@ class DType(StrEnum):
 
 @dataclass(frozen=True)
 class TensorType:
-    """A shape and an element type. How the elements lie in memory is the Planner's choice."""
+    """A shape and an element type. How the elements lie in memory is decided by layout assignment."""
 
     shape: Shape
     dtype: DType

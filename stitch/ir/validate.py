@@ -24,11 +24,11 @@ _GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
 
 
 class InvalidGraphError(HarnessError):
-    pass
+    """A graph breaks a rule of the IR."""
 
 
 class _Broken(Exception):
-    pass
+    """A broken rule, before `validate` has added where."""
 
 
 def validate(graph: Graph, when: str = "") -> None:
@@ -102,11 +102,11 @@ def _operand_counts(op: ops.Op, given: int) -> tuple[int, ...]:
             return (op.index.count(None) + (1 if isinstance(op, ops.Gather) else 2),)
         case ops.Concat():
             return (max(given, 1),)
-        case ops.Cast() | ops.View() | ops.Reduce() | ops.Scan() | ops.Argsort():
+        case ops.Cast() | ops.Materialize() | ops.View() | ops.Reduce() | ops.Scan() | ops.Argsort():
             return (1,)
-        case ops.Matmul() | ops.Convolution():
+        case ops.MatmulLike() | ops.ConvolutionLike():
             return (2,)
-        case ops.Attention():
+        case ops.AttentionLike():
             return (3, 4)
         case ops.Recurrent():
             return (4 if op.layers == 1 else 6,)
@@ -130,6 +130,8 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             return _pointwise_type(graph, op, operands)
         case ops.Cast():
             return TensorType(operands[0].shape, node.dtype)
+        case ops.Materialize():
+            return operands[0].type
         case ops.View():
             _check_map(graph, op.index, node.shape, operands[0], [], may_leave=op.fill is not None)
             return TensorType(node.shape, operands[0].dtype)
@@ -150,14 +152,14 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             (x,) = operands
             _require(0 <= op.dim < len(x.shape), "its dim is out of range")
             return TensorType(x.shape, DType.INT64 if isinstance(op, ops.Argsort) else x.dtype)
-        case ops.Matmul():
+        case ops.MatmulLike():
             a, b = (x.shape for x in operands)
             _require(len(a) == len(b) >= 2, "its operands need one rank, of at least 2")
             _require(_same_shape(graph, (*a[:-2], a[-1]), b[:-1]), "the shapes of its operands do not fit")
             return TensorType((*a[:-1], b[-1]), _float_dtype(operands))
-        case ops.Convolution():
+        case ops.ConvolutionLike():
             return TensorType(_convolution_shape(op, *operands), _float_dtype(operands))
-        case ops.Attention():
+        case ops.AttentionLike():
             return TensorType(_attention_shape(graph, op, operands), _float_dtype(operands[:3]))
         case ops.Recurrent():
             return TensorType(_recurrent_shape(graph, op, operands), _float_dtype(operands))
@@ -165,7 +167,7 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
 
 
 def _same_shape(graph: Graph, left: Shape, right: Shape) -> bool:
-    """One size can be written in several ways, so unlike expressions are compared at sample values."""
+    """Whether the shapes agree. Expressions that are written differently are compared at sample values."""
     if left == right or len(left) != len(right):
         return left == right
     example = graph.example_sizes
@@ -211,6 +213,7 @@ def _check_map(
     tensors: Sequence[Node],
     may_leave: bool = False,
 ) -> None:
+    """Checks that `index`, over `domain`, addresses `target`. `tensors` fill the places that are None."""
     _require(len(index) == len(target.shape), f"its index does not have the rank of {target.name}")
     _check_names(graph, [position for position in index if position is not None], domain)
     for tensor in tensors:
@@ -236,7 +239,7 @@ def _concat_type(graph: Graph, op: ops.Concat, parts: list[Node]) -> TensorType:
     return TensorType(shape, _common_dtype(parts))
 
 
-def _convolution_shape(op: ops.Convolution, x: Node, weight: Node) -> Shape:
+def _convolution_shape(op: ops.ConvolutionLike, x: Node, weight: Node) -> Shape:
     extra = op.output_padding or (0,) * len(op.stride)
     ranks = {len(x.shape) - 2, len(weight.shape) - 2, *map(len, (op.stride, op.padding, op.dilation, extra))}
     _require(len(ranks) == 1, "its operands and settings differ in rank")
@@ -252,12 +255,12 @@ def _convolution_shape(op: ops.Convolution, x: Node, weight: Node) -> Shape:
         if op.transposed:
             extents.append((extent - 1) * stride - 2 * op.padding[dim] + span + extra[dim])
         else:
-            margins = op.padding[dim] + (op.end_padding or op.padding)[dim]
+            margins = op.padding[dim] + op.end_padding[dim]
             extents.append((extent + margins - span) // stride + 1)
     return (x.shape[0], given, *extents)
 
 
-def _attention_shape(graph: Graph, op: ops.Attention, operands: list[Node]) -> Shape:
+def _attention_shape(graph: Graph, op: ops.AttentionLike, operands: list[Node]) -> Shape:
     in_order = all(0 <= n <= line for line, term in enumerate(op.score) for n in term.operands)
     _require(in_order, "its score function reads a line before that is computed")
     _require(all(len(x.shape) == 4 for x in operands), "its operands must have rank 4")
@@ -267,8 +270,7 @@ def _attention_shape(graph: Graph, op: ops.Attention, operands: list[Node]) -> S
     for mask in operands[3:]:
         _require(_same_shape(graph, mask.shape, (*q[:3], k[2])), "its mask has the wrong shape")
         _require(mask.dtype.is_float or mask.dtype == DType.BOOL, "its mask must be a bool or a float")
-    has_bias = bool(op.score) and not op.softmax and any(mask.dtype.is_float for mask in operands[3:])
-    _require(has_bias or not op.is_bias, "a bias is a float mask ahead of a score function, with no softmax")
+        _require(mask.dtype.is_float or isinstance(op, ops.Attention), "its bias must be a float")
     return (*q[:3], v[3])
 
 

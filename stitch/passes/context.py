@@ -17,5 +17,5 @@ class PassContext:
     """
 
     target: Target
-    direct_convolution_seconds: Callable[[ops.Convolution, tuple[int, ...], tuple[int, ...]], float]
+    direct_convolution_seconds: Callable[[ops.ConvolutionLike, tuple[int, ...], tuple[int, ...]], float]
     fits_rnn_stack: Callable[[Graph, Node, int], bool]

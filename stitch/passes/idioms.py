@@ -49,9 +49,9 @@ def square(x: Pattern) -> Pattern:
     return x.named("squared") * capture("squared")
 
 
-def linear(bias: Pattern) -> Pattern:
+def linear(bias: Pattern, kind: type[ops.MatmulLike] = ops.Matmul) -> Pattern:
     """`x @ weight`, captured as "matmul", with or without an added "bias"."""
-    gemm = matmul(capture("x"), capture("weight")).named("matmul")
+    gemm = matmul(capture("x"), capture("weight"), kind).named("matmul")
     return gemm | gemm + bias.named("bias")
 
 

@@ -8,11 +8,11 @@ from stitch.ir.graph import Graph
 from stitch.passes.canonical.constant_fold import fold_constants
 from stitch.passes.canonical.cse import merge_common_subexpressions
 from stitch.passes.context import PassContext
-from stitch.passes.lower.b2b_gemm import fuse_chains
+from stitch.passes.lower.b2b_gemm import fuse_back_to_back_gemms
 from stitch.passes.lower.conv import choose_direct_convolutions, lower_convolutions, share_channels_last
 from stitch.passes.lower.decompose import decompose_heavy_ops
 from stitch.passes.lower.merge_projections import merge_projections
-from stitch.passes.lower.rmsnorm_gemm import fuse_norms
+from stitch.passes.lower.rmsnorm_gemm import fuse_rmsnorms
 from stitch.passes.lower.split_reduction import split_reductions
 from stitch.passes.lower.stack_rnn import stack_recurrent_layers
 from stitch.passes.reassociate.fold_affine import OneScaleAndShift
@@ -105,7 +105,7 @@ PASSES: tuple[Pass, ...] = (
     Pass(
         "b2b_gemm",
         "lower",
-        fuse_chains,
+        fuse_back_to_back_gemms,
         "Runs a narrow MLP as one back-to-back GEMM.",
         needs_context=True,
         gain_without="two GEMMs have more tiles and epilogues to choose from than a back-to-back GEMM",
@@ -152,7 +152,7 @@ PASSES: tuple[Pass, ...] = (
     Pass(
         "rmsnorm_gemm",
         "lower",
-        fuse_norms,
+        fuse_rmsnorms,
         "Moves an RMSNorm into the skinny GEMM after it.",
         needs_context=True,
         gain_without="without its norm, a GEMM rounds as the model does and has less to do",

@@ -12,7 +12,7 @@ from stitch.target.spec import Target
 
 
 def pass_context(target: Target) -> PassContext:
-    def direct_seconds(op: ops.Convolution, weight: tuple[int, ...], pixels: tuple[int, ...]) -> float:
+    def direct_seconds(op: ops.ConvolutionLike, weight: tuple[int, ...], pixels: tuple[int, ...]) -> float:
         ranked = rank_direct_tiles(plain_problem(op, weight, pixels), target)
         return ranked[0].seconds if ranked else math.inf
 

@@ -108,10 +108,10 @@ def _with_kernels(plan: FusedPlan, strategies: Mapping[str, Strategy]) -> Plan:
 def replans(plan: Plan) -> list[tuple[PassOptions, str]]:
     """Other options that would give another plan, each with what it might gain.
 
-    The last passes come first: they choose kernels, so their estimates are the likeliest to be wrong.
+    The lowering passes come first: they choose kernels, so their estimates are the likeliest to be wrong.
     """
     choices = plan.choices
-    applied = [BY_NAME[name] for name in reversed(plan.passes)]
+    applied = sorted((BY_NAME[name] for name in plan.passes), key=lambda each: each.stage != "lower")
     found = [(choices.without(each.name), each.gain_without) for each in applied if each.gain_without]
     if choices.fuse_epilogues and any(
         s.domain and s.domain.spans and s.domain.window > 1 for s in plan.steps

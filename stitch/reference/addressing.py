@@ -23,13 +23,15 @@ _ON_TENSORS: dict[Function, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class _Strided(NamedTuple):
+    """A view as `as_strided` takes it, with the dimensions to flip afterwards."""
+
     offset: int
     strides: tuple[int, ...]
     backwards: tuple[int, ...]
 
 
 def scalar(value: ops.Scalar, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Converts as a cast does, where `torch.full` refuses a value that overflows."""
+    """A 0-d tensor. It converts as a cast does, where `torch.full` refuses a value that overflows."""
     wide = torch.float64 if isinstance(value, float) else torch.int64
     return torch.full((), value, dtype=wide, device=device).to(dtype)
 
@@ -59,7 +61,7 @@ def index_values(size: Size, shape: Sequence[int], device: torch.device) -> Tens
 
 
 def view(source: Tensor, shape: tuple[int, ...], index: Sequence[Size], fill: ops.Scalar | None) -> Tensor:
-    """Shares the memory of `source` where strides can express the map."""
+    """What a `View` gives. It shares the memory of `source` where strides can express the map."""
     if 0 in shape:
         return source.new_empty(shape)
     if fill is not None:
@@ -75,7 +77,7 @@ def view(source: Tensor, shape: tuple[int, ...], index: Sequence[Size], fill: op
 def _place(
     shape: tuple[int, ...], index: tuple[Size, ...], source_strides: tuple[int, ...]
 ) -> _Strided | Size:
-    """Strides, or else a formula for the address. Every draw asks again, and the algebra is slow."""
+    """The view as strides, or else as a formula for the address. Cached, since the algebra is slow."""
     address = over(Bounds({}), shape).simplify(dot(index, source_strides))
     form = linear_form(address, shape)
     if form is None:
@@ -153,6 +155,7 @@ def _padded(
 def _addresses(
     target: Tensor, shape: Sequence[int], index: Sequence[Size | None], tensors: Sequence[Tensor], wrap: bool
 ) -> Tensor:
+    """The offsets into `target` that a gather or scatter touches. Raises if an index is out of range."""
     known = [0 if position is None else position for position in index]
     addresses = index_values(dot(known, target.stride()), shape, target.device)
     for dim, tensor in zip((d for d, position in enumerate(index) if position is None), tensors, strict=True):

@@ -31,7 +31,7 @@ def pointwise(function: ops.PointwiseFunction, *operands: Tensor) -> Tensor:
 
 
 def round_to_tf32(x: Tensor, truncate: bool = False) -> Tensor:
-    """Keeps ten bits of the fraction."""
+    """`x` with ten bits of its fraction, rounded to nearest or truncated."""
     rounded = ((x.float().view(torch.int32) + (0 if truncate else 0x1000)) & ~0x1FFF).view(torch.float32)
     return torch.where(x.isnan(), x, rounded.to(x.dtype))
 
@@ -65,10 +65,10 @@ def argsort(op: ops.Argsort, x: Tensor) -> Tensor:
     return keys.argsort(stable=True, dim=op.dim, descending=op.descending)
 
 
-def convolution(op: ops.Convolution, x: Tensor, weight: Tensor) -> Tensor:
+def convolution(op: ops.ConvolutionLike, x: Tensor, weight: Tensor) -> Tensor:
     extra = op.output_padding or (0,) * len(op.stride)
     padding = op.padding
-    if op.end_padding and (op.end_padding != padding or min(padding) < 0):
+    if op.end_padding != padding or min(padding) < 0:
         margins = [side for pair in zip(padding[::-1], op.end_padding[::-1], strict=True) for side in pair]
         x, padding = torch.nn.functional.pad(x, margins), (0,) * len(padding)
     return torch.convolution(
@@ -77,8 +77,9 @@ def convolution(op: ops.Convolution, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def attention(
-    op: ops.Attention, rounded: Rounding, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
+    op: ops.AttentionLike, rounded: Rounding, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
 ) -> Tensor:
+    """Attention, a block of queries at a time. `rounded` is applied to the operands of both matmuls."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     q, k, v = rounded(q), rounded(k), rounded(v)
     result = q.new_empty(batch, heads, queries, v.shape[-1])
@@ -90,7 +91,7 @@ def attention(
         for first in range(0, queries, rows):
             chunk = (some, slice(None), slice(first, first + rows))
             scores, own_mask = (q[chunk] @ some_k.mT).mul_(op.scale), None if mask is None else mask[chunk]
-            if op.is_bias and own_mask is not None:
+            if isinstance(op, ops.BackToBackGemm) and own_mask is not None:
                 scores, own_mask = scores.add_(own_mask), None
             weights = _weights(op, _apply_terms(op.score, scores), own_mask, first)
             result[chunk] = rounded(weights) @ some_v
@@ -107,8 +108,8 @@ def _apply_terms(terms: tuple[ops.Term, ...], argument: Tensor) -> Tensor:
     return values[-1]
 
 
-def _weights(op: ops.Attention, scores: Tensor, mask: Tensor | None, first_query: int) -> Tensor:
-    """Overwrites `scores`."""
+def _weights(op: ops.AttentionLike, scores: Tensor, mask: Tensor | None, first_query: int) -> Tensor:
+    """The masked scores, after any softmax. Overwrites `scores`."""
     hidden = -math.inf if op.softmax else 0
     if mask is not None and mask.dtype == torch.bool:
         scores.masked_fill_(~mask, hidden)

@@ -1,4 +1,4 @@
-"""The interpreter for graphs with huge tensors: those are never held whole, but computed a slab at a time.
+"""The interpreter for graphs with huge tensors: those are never held whole, but computed a chunk at a time.
 
 Every other value is computed once and kept, such as the statistics of a norm.
 """
@@ -25,7 +25,7 @@ from stitch.reference.regions import Part, Region
 
 # In elements: 2 GB and 256 MB of float64.
 HUGE = 1 << 28
-SLAB = 1 << 25
+CHUNK = 1 << 25
 
 _COMBINERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum,
@@ -104,9 +104,9 @@ class Result(ABC):
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     def pieces(self) -> Iterator[Tensor]:
-        """All the elements in order, a slab at a time. Results of one shape are cut at the same places."""
+        """All the elements in order, a chunk at a time. Results of one shape are cut at the same places."""
         read = self.reader()
-        return (read(start, start + SLAB) for start in range(0, max(self.numel(), 1), SLAB))
+        return (read(start, start + CHUNK) for start in range(0, max(self.numel(), 1), CHUNK))
 
     def sample(self) -> Tensor:
         """As much as can be kept: the whole tensor, or else its first piece."""
@@ -136,7 +136,7 @@ class _Stored(Result):
 
 
 class _Recomputed(Result):
-    """A huge result, of which only the latest slab is kept."""
+    """A huge result, of which only the latest chunk is kept."""
 
     is_recomputed = True
 
@@ -146,10 +146,10 @@ class _Recomputed(Result):
         self.shape = torch.Size(regions.extents(run.everything(name)))
         self.dtype = run.evaluator.dtype(run.evaluator.graph[name])
         self.device = run.evaluator.device
-        # Each slab is a run of consecutive elements.
-        steps = [max(SLAB // math.prod(self.shape[dim + 1 :]), 1) for dim in range(len(self.shape))]
-        self._slabs = list(regions.tiles(run.everything(name), steps))
-        self._starts = [0, *itertools.accumulate(map(regions.count, self._slabs))]
+        # Each chunk is a run of consecutive elements.
+        steps = [max(CHUNK // math.prod(self.shape[dim + 1 :]), 1) for dim in range(len(self.shape))]
+        self._chunks = list(regions.tiles(run.everything(name), steps))
+        self._starts = [0, *itertools.accumulate(map(regions.count, self._chunks))]
         self._latest: dict[int, Tensor] = {}
 
     def whole(self) -> Tensor:
@@ -162,14 +162,15 @@ class _Recomputed(Result):
         first = bisect.bisect_right(self._starts, start) - 1
         end = bisect.bisect_left(self._starts, min(stop, self.numel()))
         pieces = [
-            self._slab(k)[max(start - self._starts[k], 0) : stop - self._starts[k]] for k in range(first, end)
+            self._chunk(k)[max(start - self._starts[k], 0) : stop - self._starts[k]]
+            for k in range(first, end)
         ]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
-    def _slab(self, number: int) -> Tensor:
+    def _chunk(self, number: int) -> Tensor:
         if number not in self._latest:
             self._latest.clear()
-            self._latest[number] = self._run.dense(self._name, self._slabs[number]).flatten()
+            self._latest[number] = self._run.dense(self._name, self._chunks[number]).flatten()
         return self._latest[number]
 
 
@@ -255,11 +256,11 @@ class _Run:
         return regions.tiles(region, self._tile_shapes[key])
 
     def _first_tile(self, name: str, tile: Region) -> Region:
-        """Halves `tile` until no huge tensor is needed beyond a slab, or no cut helps."""
+        """Halves `tile` until no huge tensor is needed beyond a chunk, or no cut helps."""
 
         def excess(tile: Region) -> int:
             needs = self._trace(name, tile)[1]
-            return sum(max(regions.count(part) - SLAB, 0) for x, part in needs.items() if self.is_huge(x))
+            return sum(max(regions.count(part) - CHUNK, 0) for x, part in needs.items() if self.is_huge(x))
 
         left = excess(tile)
         while left:

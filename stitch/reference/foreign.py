@@ -32,6 +32,7 @@ _EXACT = {torch.complex32: torch.complex128, torch.complex64: torch.complex128}
 
 
 def is_allowed(op: object) -> bool:
+    """Whether `op` is a pure, deterministic operator of PyTorch's own."""
     return (
         isinstance(op, torch._ops.OpOverload)
         and op.namespace in _NAMESPACES
@@ -43,7 +44,7 @@ def is_allowed(op: object) -> bool:
 
 
 def run(code: str, operands: Sequence[Tensor], device: torch.device, exact: bool = False) -> Tensor:
-    """With `exact`, every float that the code asks for is a float64. Raises UsageError if PyTorch refuses."""
+    """The result of `code`, with every float a float64 if `exact`. Raises UsageError if PyTorch refuses."""
     names: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "device": device}
     for position, operand in enumerate(operands):
         # `view_as_complex` takes only dense pairs that start at an even place.

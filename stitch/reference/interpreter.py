@@ -22,7 +22,7 @@ from stitch.reference import addressing, arithmetic, foreign
 
 @dataclass(frozen=True)
 class Tf32Grid:
-    """Rounds `x * scale` to nearest, which errs as much as rounding `x`, but differently."""
+    """TF32 resampling: rounds `x * scale`, which errs as much as rounding `x`, but differently."""
 
     scale: float
 
@@ -87,6 +87,7 @@ def run_nodes(
 
 @contextmanager
 def settings() -> Iterator[None]:
+    """PyTorch's settings for a reference: no gradients, and no TF32 of its own."""
     with torch.no_grad(), using_precision(Precision()):
         yield
 
@@ -131,6 +132,7 @@ def explicit_roundings(graph: Graph) -> set[str]:
 
 
 def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, which keeps an expanded tensor expanded."""
     return x if x.dtype == dtype else addressing.compact(x).to(dtype).expand(x.shape)
 
 
@@ -149,6 +151,8 @@ def _at_sizes(index: tuple[Size, ...], sizes: tuple[tuple[str, int], ...]) -> tu
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Evaluates one node at a time, in the arithmetic that `exact` and `tf32` ask for."""
+
     graph: Graph
     sizes: Mapping[str, int]
     device: torch.device
@@ -174,7 +178,7 @@ class Evaluator:
                 return addressing.index_values(substitute(op.value, self.sizes), shape, self.device)
             case ops.Cast() if node.name in self._roundings:
                 return convert(operands[0], node.dtype.as_torch)
-            case ops.Cast():
+            case ops.Cast() | ops.Materialize():
                 return operands[0]
             case ops.View():
                 index = _at_sizes(tuple(op.index), tuple(self.sizes.items()))
@@ -205,15 +209,15 @@ class Evaluator:
                 return arithmetic.scan(op, *operands)
             case ops.Argsort():
                 return arithmetic.argsort(op, *operands)
-            case ops.Matmul(rms_epsilon=epsilon):
+            case ops.Matmul():
+                return rounded(operands[0]) @ rounded(operands[1])
+            case ops.RmsNormMatmul(epsilon=epsilon):
                 rows, weight = operands
-                if epsilon is not None:
-                    rows = rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-                    rows = _widen(convert(rows, self.dtype(node)))
-                return rounded(rows) @ rounded(weight)
-            case ops.Convolution():
+                normalised = rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+                return rounded(_widen(convert(normalised, self.dtype(node)))) @ rounded(weight)
+            case ops.ConvolutionLike():
                 return arithmetic.convolution(op, *map(rounded, operands))
-            case ops.Attention():
+            case ops.AttentionLike():
                 return arithmetic.attention(op, rounded, *operands)
             case ops.Recurrent():
                 return arithmetic.recurrent(op, rounded, *operands)

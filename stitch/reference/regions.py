@@ -21,7 +21,7 @@ INDIVISIBLE = ops.Scatter | ops.Recurrent | ops.Foreign
 
 @dataclass(frozen=True)
 class Part:
-    """`node` gives the `region` of the original's result, from these regions of its `operands`."""
+    """A node cut down to a `region` of its result, with the regions that it needs of its `operands`."""
 
     node: Node
     region: Region
@@ -29,7 +29,7 @@ class Part:
 
 
 def part_of(node: Node, wanted: Region, wholes: Mapping[str, Region], sizes: Mapping[str, int]) -> Part:
-    """Covers `wanted`, and the whole of each dimension that the op does not keep apart."""
+    """The part of `node` that covers `wanted`, and all of each dimension that the op cannot cut."""
     apart = _kept_apart(node)
     region = tuple(wanted[dim] if dim in apart else span for dim, span in enumerate(wholes[node.name]))
     operands = [list(wholes[name]) for name in node.inputs]
@@ -65,7 +65,7 @@ def _kept_apart(node: Node) -> dict[int, dict[int, int]]:
         return {dim: dict.fromkeys(positions, dim) for dim in range(rank) if dim not in mixed}
 
     match node.op:
-        case ops.Pointwise() | ops.Cast():
+        case ops.Pointwise() | ops.Cast() | ops.Materialize():
             return shared(everyone)
         case ops.View() | ops.Full() | ops.Iota():
             return shared(())
@@ -75,17 +75,17 @@ def _kept_apart(node: Node) -> dict[int, dict[int, int]]:
             return shared(everyone, *dims)
         case ops.Scan(dim=dim) | ops.Argsort(dim=dim) | ops.Concat(dim=dim):
             return shared(everyone, dim)
-        case ops.Matmul():
+        case ops.MatmulLike():
             return shared(everyone) | {rank - 2: {0: rank - 2}, rank - 1: {1: rank - 1}}
-        case ops.Convolution(groups=groups, transposed=transposed):
+        case ops.ConvolutionLike(groups=groups, transposed=transposed):
             return {0: {0: 0}} | ({1: {1: int(transposed)}} if groups == 1 else {})
-        case ops.Attention():
+        case ops.AttentionLike():
             return {0: dict.fromkeys(everyone, 0)}
     return {}
 
 
 def _clipped(low: int, high: int, extent: int) -> range:
-    """A view that shows only its fill still gets one element, where there is one."""
+    """The indices from `low` to `high` that exist. A view of nothing but its fill still gets one."""
     start = max(min(low, extent - 1), 0)
     return range(start, min(max(high, start) + 1, extent))
 
@@ -103,11 +103,12 @@ def count(region: Region) -> int:
 
 
 def hull(left: Region, right: Region) -> Region:
+    """The smallest region that holds both."""
     return tuple(range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(left, right, strict=True))
 
 
 def tiles(region: Region, shape: Sequence[int]) -> Iterator[Region]:
-    """In row-major order."""
+    """`region`, cut into tiles of `shape`, in row-major order."""
     cuts = (
         [span[first : first + step] for first in range(0, len(span), step)]
         for span, step in zip(region, shape, strict=True)

@@ -15,7 +15,7 @@ _latest: dict[torch.device, torch.cuda.CUDAGraph] = {}
 
 
 def repeat(work: Callable[[], None], times: int, device: torch.device) -> None:
-    """A GPU replays a recording, so `work` must keep all its state in tensors, and update them in place."""
+    """Runs `work` so many times. A GPU replays a CUDA graph, so `work` must update tensors in place."""
     if device.type != "cuda" or times < WORTH_RECORDING or torch.cuda.is_current_stream_capturing():
         for _ in range(times):
             work()
@@ -39,5 +39,5 @@ def repeat(work: Callable[[], None], times: int, device: torch.device) -> None:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, since cuBLAS keeps memory for each stream that it has served."""
+    """The stream to record on. There is one, since cuBLAS keeps memory for each stream that it has served."""
     return torch.cuda.Stream(device)

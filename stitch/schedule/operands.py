@@ -83,7 +83,7 @@ def heavy_operands(plan: FusedPlan, step: FusedStep) -> tuple[Operand, ...]:
     for node in strided_operands(graph, heavy_op):
         base = node if node.name in step.reads else graph[node.inputs[0]]
         strides = plan.buffers[base.name].strides
-        layout = strided(node, base, strides, graph.bounds, matrix=isinstance(heavy_op.op, ops.Matmul))
+        layout = strided(node, base, strides, graph.bounds, matrix=isinstance(heavy_op.op, ops.MatmulLike))
         assert layout is not None, f"{node.name} was placed where {heavy_op.name} cannot read it"
         operands.append(Operand.plain(node.dtype, layout))
     return tuple(operands)

@@ -12,6 +12,8 @@ from stitch.target.architectures import Limits
 K_TILE_BYTES = 128
 # WGMMA reads this many rows of its first operand, even of a shorter tile.
 WGMMA_ROWS = 64
+# The skinny GEMM swaps A and B, and so takes at most this many rows as the N of its WGMMA.
+SKINNY_ROWS = 16
 # The floats that pad each row of a direct convolution's output tile, to spread a column over the banks.
 DIRECT_ROW_PADDING = 4
 _BARRIER_BYTES = 512

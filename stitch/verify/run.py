@@ -210,7 +210,7 @@ class VerificationRun:
             f", and {dropped} that the reference has no answer for" if dropped else ""
         )
         if any(chunked.has_huge(self._reference.graph, trial.sizes) for trial in judged):
-            detail += "; float64 ran in slabs, over every element"
+            detail += "; float64 ran in chunks, over every element"
         return guards.passed("numbers", detail, _worst(judged))
 
     def _controls(self) -> Check:

@@ -84,11 +84,11 @@ def terms_summed(graph: Graph, node: Node, sizes: Mapping[str, int]) -> int:
             return math.prod(shapes[0][dim] for dim in dims)
         case ops.Scan(dim=dim):
             return shapes[0][dim]
-        case ops.Matmul():
+        case ops.MatmulLike():
             return shapes[0][-1]
-        case ops.Convolution(groups=groups):
+        case ops.ConvolutionLike(groups=groups):
             return shapes[0][1] // groups * math.prod(shapes[1][2:])
-        case ops.Attention():
+        case ops.AttentionLike():
             return max(shapes[1][-2:])
         case ops.Recurrent():
             return shapes[2][-1]
@@ -142,11 +142,11 @@ def _reduced_operands(graph: Graph, node: Node, later: set[int]) -> list[tuple[s
             return [(node.inputs[0], set(dims))]
         case ops.Scan(dim=dim):
             return [(node.inputs[0], {dim})]
-        case ops.Matmul():
+        case ops.MatmulLike():
             return [(node.inputs[0], {rank - 1}), (node.inputs[1], {rank - 2})]
-        case ops.Convolution(transposed=transposed):
+        case ops.ConvolutionLike(transposed=transposed):
             return [(node.inputs[0], {1}), (node.inputs[1], {0 if transposed else 1})]
-        case ops.Attention():
+        case ops.AttentionLike():
             return [(node.inputs[2], {2})]
         case ops.Pointwise() | ops.Cast() | ops.Concat():
             return [(name, later) for name in node.inputs]

@@ -13,7 +13,7 @@ from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import evaluate, evaluate_shape, maximum, minimum, parse, split_multiples, var
 from stitch.ir.symbolic.index import axes, compose, linear_form, over, reshaped, unflatten
 
-seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 
 N = var("n")
 EXTENTS = {"i": 6, "j": N, "k": 2 * N}

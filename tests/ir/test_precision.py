@@ -67,6 +67,7 @@ def test_frozen_flags_are_no_obstacle(monkeypatch):
         assert current_precision() == Precision(True, False)
 
 
+@pytest.mark.slow
 def test_cudnn_still_inherits_in_a_process_that_has_set_only_the_root():
     code = """
 import torch

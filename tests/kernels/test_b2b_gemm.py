@@ -51,8 +51,8 @@ def test_a_narrow_mlp_keeps_its_hidden_layer_on_chip(device, strategy, dtype, bi
             strategies=everywhere(strategy),
             tolerance=3e-3 if dtype == torch.float32 else None,
         )
-    (op,) = [heavy_op.op for step in plan.steps if (heavy_op := plan.heavy_op(step))]
-    assert isinstance(op, ops.Attention) and op.is_bias == bias
+    (fused,) = [heavy_op for step in plan.steps if (heavy_op := plan.heavy_op(step))]
+    assert isinstance(fused.op, ops.BackToBackGemm) and len(fused.inputs) == 3 + bias
 
 
 @pytest.mark.parametrize(

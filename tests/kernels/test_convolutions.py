@@ -16,7 +16,9 @@ slow = pytest.mark.slow
 
 
 def gathers(plan):
-    return [s for s in plan.steps if plan.heavy_op(s) and isinstance(plan.heavy_op(s).op, ops.Convolution)]
+    return [
+        s for s in plan.steps if plan.heavy_op(s) and isinstance(plan.heavy_op(s).op, ops.ConvolutionLike)
+    ]
 
 
 @pytest.mark.parametrize(

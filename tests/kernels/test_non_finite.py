@@ -60,4 +60,4 @@ def test_only_a_kernel_that_is_no_multiple_of_its_stride_has_gaps(kernel, has_ga
     graph = lower_convolutions(
         captured(up(64, 32, kernel, 2), torch.randn(2, 64, 8, 8)).graph, pass_context(Target())
     )
-    assert [x.op.has_gaps for x in graph.nodes if isinstance(x.op, ops.Convolution)] == [has_gaps]
+    assert [x.op.has_gaps for x in graph.nodes if isinstance(x.op, ops.ConvolutionLike)] == [has_gaps]

@@ -78,7 +78,7 @@ def test_a_norm_and_its_projections_are_one_step_for_any_number_of_rows(device, 
         strategies=everywhere(strategy),
     )
     (step,) = plan.steps
-    assert plan.heavy_op(step).op == ops.Matmul(rms_epsilon=0.01)
+    assert plan.heavy_op(step).op == ops.RmsNormMatmul(0.01)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,5 +1,6 @@
 """A plan's graph computes what the graph that it was made from does."""
 
+import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -15,9 +16,12 @@ from stitch.reference import arithmetic, interpreter
 from stitch.target.spec import Target
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
-@given(st.data())
-def test_every_form_of_a_convolution(data):
+@pytest.mark.parametrize("examples", [25, pytest.param(300, marks=pytest.mark.slow)])
+def test_every_form_of_a_convolution(examples):
+    settings(max_examples=examples, derandomize=True, deadline=None)(given(st.data())(check_a_convolution))()
+
+
+def check_a_convolution(data):
     rank, transposed = data.draw(st.integers(1, 3)), data.draw(st.booleans())
 
     def each(low, high):

@@ -1,6 +1,8 @@
 """Passes are listed, dumped, disabled and validated by name."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from stitch.driver.options import BuildOptions
 from stitch.errors import UsageError
 from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.ir import ops
+from stitch.ir.builder import Builder
+from stitch.ir.types import DType
 from stitch.ir.validate import InvalidGraphError
 from stitch.passes.manager import run_passes
 from stitch.passes.pipeline import BY_NAME, PASSES, Pass
@@ -99,3 +103,20 @@ def test_the_switches_of_released_files_become_names():
     assert PassOptions.model_validate(stored) == PassOptions(
         disabled=["rmsnorm_gemm", *algebra], fuse_epilogues=False
     )
+
+
+def test_the_manual_lists_the_passes_and_its_example_works():
+    text = (Path(__file__).parents[2] / "docs" / "passes.md").read_text()
+    rows = dict(re.findall(r"(?m)^\| `(\w+)`([^|]*)\|", text))
+    assert list(rows) == list(BY_NAME)
+    for name, marks in rows.items():
+        each = BY_NAME[name]
+        assert ("required" in marks, "replan" in marks) == (not each.optional, bool(each.gain_without))
+
+    example = {}
+    exec(re.search(r"(?s)```python\n(.*?)```", text)[1], example)
+    builder = Builder()
+    x = builder.add(ops.Input(0), [], (4,), DType.FLOAT32)
+    graph = builder.finish([builder.pointwise("mul", builder.pointwise("sigmoid", x), x)])
+    fused = run_passes(graph, None, passes=[Pass("silu", "canonical", example["fuse_silu"], "")]).graph
+    assert [node.op for node in fused.nodes] == [ops.Input(0), ops.Pointwise("silu")]

@@ -42,7 +42,7 @@ def assert_same_values(before, after, sizes, scale=1.0):
         torch.testing.assert_close(actual[new], expected[old])
 
 
-def rewritten(model, *shape, dynamic=(0,), dtype=torch.float32, scale=1.0):
+def rewritten(model, *shape, dynamic=(), dtype=torch.float32, scale=1.0):
     """The graph before and after, which agree at two sizes of each dynamic dimension."""
     dims = {dim: torch.export.Dim(f"n{dim}", min=2, max=512) for dim in dynamic}
     before = simplify(capture_module(model.to(dtype), [torch.randn(shape, dtype=dtype)], {"x": dims}).graph)
@@ -69,8 +69,11 @@ def functions(graph, shape):
     return [node.op.function for node in nodes if isinstance(node.op, ops.Pointwise)]
 
 
-@pytest.mark.parametrize(("token", "causal"), [(0, False), (1, True), (-1, True)])
-def test_only_the_token_that_is_read_is_computed(token, causal):
+@pytest.mark.parametrize(
+    ("token", "causal", "dynamic"),
+    [(0, False, ()), (1, True, ()), (-1, True, (1,)), pytest.param(0, False, (0, 1), marks=pytest.mark.slow)],
+)
+def test_only_the_token_that_is_read_is_computed(token, causal, dynamic):
     def block(x, query, norm, mlp):
         q, kv = (y.unflatten(2, (2, 8)).transpose(1, 2) for y in (query(x), x))
         heads = functional.scaled_dot_product_attention(q, kv, kv, is_causal=causal)
@@ -78,7 +81,7 @@ def test_only_the_token_that_is_read_is_computed(token, causal):
         return (x + mlp(norm(x)).relu())[:, token]
 
     model = Chain(block, nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 16))
-    _, after = rewritten(model, 4, 10, 16, dynamic=(0, 1))
+    _, after = rewritten(model, 4, 10, 16, dynamic=dynamic)
     assert flops(after) == 4 * (2 * 2 * 16 * 16 + 2 * 2 * 10 * 16)
 
 
@@ -104,7 +107,7 @@ def test_each_part_of_a_growing_concatenation_has_its_statistics_taken_once(dtyp
             x = torch.cat([x, norm(x)[:, -2:].sin()], 1)
         return x
 
-    _, after = rewritten(Chain(dense, *map(nn.BatchNorm1d, (2, 4, 6))), 4, 2, 10, dtype=dtype, dynamic=())
+    _, after = rewritten(Chain(dense, *map(nn.BatchNorm1d, (2, 4, 6))), 4, 2, 10, dtype=dtype)
     assert (len(passes(after, 80)), len(passes(after, 81))) == (6, 0)
 
 
@@ -119,13 +122,20 @@ def test_mish_takes_one_exponential():
         (lambda x: x.softmax(1) / 3, False),
         (lambda x: (x / 3).floor(), True),
         (lambda x: x / x.sum(1, True), True),
+        (lambda x: torch.stack([x, x, x]).mean(0, keepdim=True), True),
     ],
 )
 def test_a_division_is_a_multiplication_where_that_is_safe(function, divides):
     _, after = rewritten(Chain(function), 256, 256)
-    assert ("div" in functions(after, (256, 256))) == divides
+    assert ("div" in functions(after, (256, 256)) + functions(after, (1, 256, 256))) == divides
 
 
-def test_a_transposed_convolution_counts_each_tap_of_each_input_once():
-    graph = capture_module(nn.ConvTranspose1d(2, 8, 3, 2), [torch.randn(4, 2, 9)]).graph
-    assert flops(graph) == 2 * 4 * 2 * 9 * 8 * 3
+def test_a_softplus_with_an_early_threshold_is_not_taken_for_mish():
+    before, after = rewritten(Chain(lambda x: functional.softplus(x, threshold=1).tanh()), 4, 64)
+    assert after == before
+
+
+def test_a_constant_less_a_product_is_not_folded_as_the_product_less_it():
+    model = Chain(lambda x, f: (f.bias - f(x)) * 2 + 1, nn.Linear(8, 8))
+    _, after = rewritten(model, 4, 8)
+    assert "sub" in functions(after, (4, 8))

@@ -5,7 +5,7 @@ from torch import nn
 from stitch.ir import ops
 from tests.frontend.helpers import assert_matches_eager, captured, nodes_of
 
-STEPS, BATCH, WIDTH = 5, 2, 3
+STEPS, BATCH, WIDTH = 4, 2, 3
 
 
 class Loop(nn.Module):

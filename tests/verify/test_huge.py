@@ -25,7 +25,7 @@ def model():
 
 def lower_threshold(monkeypatch):
     monkeypatch.setattr(chunked, "HUGE", 5000)
-    monkeypatch.setattr(chunked, "SLAB", 3000)
+    monkeypatch.setattr(chunked, "CHUNK", 3000)
     monkeypatch.setitem(tolerance.CHUNK_ELEMENTS, "cpu", 1700)
 
 
@@ -64,21 +64,21 @@ def test_the_margin_is_that_of_the_whole_tensor_and_the_control_no_stronger(judg
     whole, whole_control, deferred = judge(lambda y: y * 1.0002)
     assert not deferred
     lower_threshold(monkeypatch)
-    in_slabs, control, deferred = judge(lambda y: y * 1.0002)
-    # The TF32 references sum in float32, in an order that follows the slab.
-    assert deferred and in_slabs.margin == pytest.approx(whole.margin, rel=1e-4)
+    in_chunks, control, deferred = judge(lambda y: y * 1.0002)
+    # The TF32 references sum in float32, in an order that follows the chunk.
+    assert deferred and in_chunks.margin == pytest.approx(whole.margin, rel=1e-4)
     assert 10 < control <= whole_control * (1 + 1e-6)
 
 
 @pytest.mark.parametrize("how", [lambda x: x + 0.1, lambda x: x * torch.nan], ids=["off", "nan"])
-def test_one_wrong_element_in_the_last_slab_is_named(judge, monkeypatch, how):
+def test_one_wrong_element_in_the_last_chunk_is_named(judge, monkeypatch, how):
     lower_threshold(monkeypatch)
     finding, _, deferred = judge(lambda y: spoil_last(y, how))
     assert deferred and finding.fails and "element [6, 5, 8, 36]" in finding.words
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_build_is_verified_in_slabs_and_a_fault_in_the_last_is_traced(device, monkeypatch):
+def test_a_build_is_verified_in_chunks_and_a_fault_in_the_last_is_traced(device, monkeypatch):
     lower_threshold(monkeypatch)
     monkeypatch.setitem(tolerance.CHUNK_ELEMENTS, "cpu", 3000)
     layers = nn.Sequential(nn.LayerNorm(200), nn.GELU()).to(device)
@@ -88,7 +88,7 @@ def test_a_build_is_verified_in_slabs_and_a_fault_in_the_last_is_traced(device, 
     with Judge(Reference.of(captured), device, seed=7) as verifier:
         verification = verifier.verify(candidate)
         reasons = {check.id: check.reason for check in verification.checks}
-        assert verification.passed and "in slabs" in reasons["numbers"] and "probes" in reasons
+        assert verification.passed and "in chunks" in reasons["numbers"] and "probes" in reasons
         if device == "cuda":
             assert len(verifier.compare([candidate, candidate]).samples) == 2
             timing = verifier.time_against_peers(candidate)

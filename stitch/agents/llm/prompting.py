@@ -13,6 +13,7 @@ from stitch.agents.feedback import Feedback
 from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.artifact.headers import TWINS, HeaderSet, included_names, installed_headers
 from stitch.codegen.formula import Formula
+from stitch.ir import ops
 from stitch.ir.graph import Node
 from stitch.kernels.loops.frame import body_in_frame, step_formula
 from stitch.profile.results import Counters, RooflineClass
@@ -104,7 +105,7 @@ def coder_prompts(situation: Situation, index: RetrievalIndex, compact: bool = F
         finding = situation.finding if rejected else NO_FEEDBACK
         return [compact_prompt("function", step.source, formula, rejected, finding)]
     kinds = {getattr(plan.graph[name].op, "function", plan.graph[name].op.kind) for name in step.nodes}
-    kinds |= {plan.graph[name].op.kind for name in step.nodes}
+    kinds |= {ops.family_of(plan.graph[name].op) for name in step.nodes}
     bound = situation.position.bound if situation.position else ""
     query = " ".join(
         [*sorted(kinds), step.strategy.name, bound, situation.advice, situation.finding.text[:200]]

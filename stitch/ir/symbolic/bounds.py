@@ -42,12 +42,12 @@ _SWEPT, _SWEPT_TO_AGREE = 1 << 16, 1 << 22
 
 
 def remembered(question: _Question) -> _Question:
-    """Planning and coding ask the same few things of equal bounds again and again."""
+    """Caches `question`: planning and code generation ask the same of equal bounds again and again."""
     return cast(_Question, lru_cache(_REMEMBERED_ANSWERS, typed=True)(question))
 
 
 class Bounds:
-    """Size symbols with inclusive ranges, and loop indices that run from 0 to below an extent."""
+    """The ranges of variables: inclusive ones for size symbols, and 0 to below an extent for loop indices."""
 
     def __init__(self, symbols: Mapping[str, Interval], extents: Mapping[str, Size] | None = None) -> None:
         self.symbols = symbols
@@ -66,6 +66,7 @@ class Bounds:
 
     @remembered
     def interval(self, size: Size) -> Interval:
+        """An inclusive range that holds every value of `size`. It may be wider than needed."""
         terms = terms_of(size)
         is_of_sizes = any(calls_in(size)) and names_in(size).isdisjoint(self.extents)
         if is_of_sizes and (values := self._swept(size, _SWEPT)) is not None:
@@ -93,6 +94,7 @@ class Bounds:
         return gaps is not None and not gaps.any()
 
     def within(self, index: Size, extent: Size) -> bool:
+        """True only if `0 <= index < extent` always holds."""
         return self.at_most(0, index) and self.at_most(index + 1, extent)
 
     def simplify(self, size: Size, values: Mapping[str, Size] | None = None) -> Size:
@@ -132,7 +134,7 @@ class Bounds:
 
     @remembered
     def _is_never_positive(self, size: Size) -> bool:
-        """Opens up calls, so that a size cancels against itself inside one, as in `min(n, 6) - n`."""
+        """Whether `size <= 0`. It opens up calls, so that `n` cancels in `min(n, 6) - n`."""
         if self.interval(size)[1] <= 0:
             return True
         for monomial, factor in terms_of(size).items():
@@ -206,6 +208,7 @@ class Bounds:
         return self._atom_interval(atom)[1]
 
     def _call(self, function: Function, left: Size, right: Size) -> Size:
+        """`function(left, right)`, without the call where the ranges decide it."""
         left = self._recombine(left)
         if function in ("min", "max"):
             for low, high in ((left, right), (right, left)):
@@ -217,6 +220,10 @@ class Bounds:
 
     @remembered
     def _divmod(self, size: Size, divisor: Size) -> tuple[Size, Size]:
+        """`size // divisor` and `size % divisor`, each as simple as the ranges allow.
+
+        With `j` below 4, `4 * i + j` over 8 gives `i // 2` and `(i % 2) * 4 + j`.
+        """
         whole, rest = split_multiples(size, divisor)
         if self.within(rest, divisor):
             return whole, rest

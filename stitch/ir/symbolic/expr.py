@@ -25,6 +25,8 @@ Function: TypeAlias = Literal["//", "%", "min", "max"] | Rounded
 
 @dataclass(frozen=True)
 class Application:
+    """A call of `//`, `%`, `min`, `max` or a rounding function, which a polynomial treats as a variable."""
+
     function: Function
     left: Size
     right: Size
@@ -153,6 +155,7 @@ def var(name: Atom) -> Expr:
 
 
 def terms_of(size: Size) -> Terms:
+    """The coefficient of each monomial. The constant is that of `()`."""
     if isinstance(size, Expr):
         return size.terms
     return {(): size} if size else {}
@@ -215,7 +218,7 @@ def is_equal(left: Size, right: Size) -> Size:
 
 
 def chosen(condition: Size, then: Size, otherwise: Size) -> Size:
-    """`condition` is 1 or 0."""
+    """`then` where `condition` is 1, and `otherwise` where it is 0."""
     return otherwise + condition * (then - otherwise)
 
 
@@ -243,6 +246,7 @@ def divides(divisor: Size, size: Size) -> bool:
 
 
 def apply(function: Function, left: Size, right: Size) -> Size:
+    """`function(left, right)`, simplified as far as is possible without ranges."""
     if isinstance(left, int) and isinstance(right, int):
         return int((_ON_INTS.get(function) or ROUNDED[function])(left, right))
     if function in ROUNDED:

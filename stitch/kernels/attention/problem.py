@@ -29,11 +29,11 @@ class AttentionProblem(KernelProblem):
     A mask is not an operand: it is generated code, which may read buffers of its own.
     """
 
-    op_type = ops.Attention
+    op_type = ops.AttentionLike
 
     @property
-    def op(self) -> ops.Attention:
-        assert isinstance(self.node.op, ops.Attention)
+    def op(self) -> ops.AttentionLike:
+        assert isinstance(self.node.op, ops.AttentionLike)
         return self.node.op
 
     @property
@@ -139,10 +139,10 @@ class AttentionKernel(Kernel[AttentionProblem]):
 
 
 def _mask_kind(problem: AttentionProblem) -> str:
-    if problem.op.is_bias:
-        return "Bias"
     if problem.mask is None:
         return "None"
+    if isinstance(problem.op, ops.BackToBackGemm):
+        return "Bias"
     return "Bool" if problem.mask.dtype == DType.BOOL else "Float"
 
 

@@ -84,7 +84,7 @@ class DirectConvolution(Kernel[DirectConvolutionProblem]):
 
     def emit(self, problem: DirectConvolutionProblem, body: Body) -> str:
         node, domain, filters = problem.node, problem.step.domain, problem.operands[0].layout
-        assert domain is not None and isinstance(node.op, ops.Convolution)
+        assert domain is not None and isinstance(node.op, ops.ConvolutionLike)
         pixels, pool = result_pixels(problem.graph, node, domain)
         pitch = self.tile_n + DIRECT_ROW_PADDING
         tile_strides = [stride * pitch for stride in dense_strides(tuple(receptive_field(self.tile, pool)))]

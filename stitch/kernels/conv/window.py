@@ -8,7 +8,7 @@ from stitch.ir.graph import Node
 def window_members(body: Body, convolution: Node) -> list[str]:
     """The window's type, with its size, stride, dilation and padding, and the extents that it moves over."""
     op, (x, weight) = convolution.op, body.graph.operands(convolution)
-    assert isinstance(op, ops.Convolution)
+    assert isinstance(op, ops.ConvolutionLike)
     settings = zip(weight.shape[2:], op.stride, op.dilation, op.padding, strict=True)
     slides = ", ".join(f"Slide<{', '.join(map(str, slide))}>" for slide in settings)
     inputs, outputs = (", ".join(map(body.size, sizes[2:])) for sizes in (x.shape, convolution.shape))

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stitch.ir import ops
-from stitch.ir.access import COL, ROW, Access
+from stitch.ir.access import COL, ROW, Access, look_through
 from stitch.ir.graph import Node
 from stitch.ir.layout import ALIGNMENT, Strided
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import divides, dot, product
-from stitch.ir.symbolic.index import Index, axes, compose, flatten, linear_form, over
+from stitch.ir.symbolic.index import Index, axes, flatten, linear_form, over
 from stitch.ir.types import DType
 from stitch.schedule.operands import heavy_op_of
 from stitch.schedule.plan import FusedPlan, FusedStep
@@ -54,7 +54,7 @@ class _Matcher:
         epilogue = LibraryEpilogue(output)
         node, place = self._plain(result, place)
         # The library's GELU uses a fast tanh, which is too coarse for full float32.
-        is_coarse = result.dtype.is_half or self.graph.precision.tf32_matmul
+        is_coarse = self.graph.precision.allows_tensor_cores(ops.Matmul, result.dtype)
         for activation in ("relu", "gelu_tanh") if is_coarse else ("relu",):
             if self._is(node, activation) and epilogue.activation == "none":
                 epilogue.activation = activation
@@ -79,13 +79,12 @@ class _Matcher:
 
     def _plain(self, node: Node, index: Index) -> Access:
         """Looks through views, and through casts that cannot round more than the product's type does."""
-        while node.name not in self.step.reads:
-            if isinstance(node.op, ops.View) and node.op.fill is None:
-                index = compose(node.op.index, index, self.bounds)
-            elif not isinstance(node.op, ops.Cast) or node.dtype not in (self.matmul.dtype, DType.FLOAT32):
-                break
-            node = self.graph[node.inputs[0]]
-        return node, index
+
+        def skips(x: Node) -> bool:
+            is_exact = isinstance(x.op, ops.View) or x.dtype in (self.matmul.dtype, DType.FLOAT32)
+            return is_exact and x.name not in self.step.reads
+
+        return look_through(self.graph, node, index, self.bounds, skips)
 
     def _addends(self, node: Node, index: Index) -> list[Access]:
         if not self._is(node, "add"):

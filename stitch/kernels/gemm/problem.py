@@ -53,7 +53,9 @@ class GemmProblem(KernelProblem):
         if node is None or not is_product(node) or is_direct(node):
             return None
         a, b = heavy_operands(plan, step)
-        return cls(plan, step, _as_matrices(node, a, b) if isinstance(node.op, ops.Convolution) else (a, b))
+        return cls(
+            plan, step, _as_matrices(node, a, b) if isinstance(node.op, ops.ConvolutionLike) else (a, b)
+        )
 
     @property
     def a(self) -> Operand:
@@ -65,7 +67,7 @@ class GemmProblem(KernelProblem):
 
     @property
     def is_convolution(self) -> bool:
-        return isinstance(self.node.op, ops.Convolution)
+        return isinstance(self.node.op, ops.ConvolutionLike)
 
     @property
     def has_norm(self) -> bool:
@@ -93,7 +95,7 @@ class GemmProblem(KernelProblem):
         work = pointwise_instructions(self.graph, self.step.nodes) // max(m * n, 1)
         may_grow = most_rows * most_cols > _GROWTH * m * n
         tiles = TileProblem(m, n, k, self.a.layout.itemsize, self.step.domain.window, 0, None, work, may_grow)
-        if isinstance(op := self.node.op, ops.Convolution):
+        if isinstance(op := self.node.op, ops.ConvolutionLike):
             kernel = self.at_example(self.graph[self.node.inputs[1]].shape[2:])
             halo = (kernel[-1] - 1) * op.dilation[-1]
             slides = op.stride[-1] == 1 and 0 < halo <= _MAX_HALO
@@ -140,7 +142,7 @@ class GemmKernel(Kernel[GemmProblem]):
         return ceil_div(nbytes, ARENA_ALIGNMENT) * ARENA_ALIGNMENT
 
     def reason(self, problem: GemmProblem) -> str:
-        kind = "RMS norm and matmul" if problem.has_norm else problem.node.op.kind
+        kind = "RMS norm and matmul" if problem.has_norm else ops.family_of(problem.node.op)
         return f"{kind}, with {problem.fused} done {self.epilogue_site(problem)}" if problem.fused else kind
 
     def epilogue_site(self, problem: GemmProblem) -> str:
@@ -193,7 +195,7 @@ def matrix(body: Body, layout: Strided, *, prefer_transposed: bool = False) -> s
 
 
 def _row_scale(body: Body, node: Node) -> list[str]:
-    assert isinstance(node.op, ops.Matmul) and node.op.rms_epsilon is not None
-    k, epsilon = body.graph[node.inputs[0]].shape[-1], literal(node.op.rms_epsilon, DType.FLOAT32)
+    assert isinstance(node.op, ops.RmsNormMatmul)
+    k, epsilon = body.graph[node.inputs[0]].shape[-1], literal(node.op.epsilon, DType.FLOAT32)
     scale = f"op::rsqrt(squares / {body.size(k)} + {epsilon})"
     return [f"STITCH_DEVICE static float row_scale(float squares) {{ return {scale}; }}", ""]

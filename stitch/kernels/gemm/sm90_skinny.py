@@ -10,9 +10,8 @@ from stitch.kernels.gemm.problem import GemmProblem
 from stitch.kernels.gemm.tiled import TiledGemm
 from stitch.kernels.gemm.tiles import most_stages
 from stitch.kernels.kernel import KernelCandidate, Priority, register
-from stitch.target.shared_memory import K_TILE_BYTES, skinny_bytes
+from stitch.target.shared_memory import K_TILE_BYTES, SKINNY_ROWS, skinny_bytes
 
-MOST_ROWS = 16
 # For each width of a tile, the k-tiles in one stage.
 _K_TILES_PER_STAGE = {32: 4, 48: 2, 64: 2, 96: 1, 112: 1, 128: 2, 160: 1, 192: 1, 224: 1, 256: 1}
 # Over half an SM's shared memory, so that no SM gets two blocks, and yet with room for a small kernel.
@@ -64,7 +63,7 @@ class SkinnyGemm(TiledGemm):
     def every_tile(cls, problem: GemmProblem) -> list[Self]:
         """A strategy for each `tile_n` and `split_k` that suits `problem`, the best by the estimate first."""
         tiles = problem.tiles
-        if tiles.m > MOST_ROWS:
+        if tiles.m > SKINNY_ROWS:
             return []
         widths = [width for width in _K_TILES_PER_STAGE if width % tiles.window == 0]
         splits = [s for s in (1, 2, 4) if s == 1 or tiles.k_tiles >= _MIN_K_TILES_PER_SPLIT * s]
@@ -74,7 +73,7 @@ class SkinnyGemm(TiledGemm):
     @classmethod
     def _within(cls, budget: int, problem: GemmProblem, tile_n: int, split_k: int, late_pdl: bool) -> Self:
         """The strategy with as many stages as `budget` bytes of shared memory hold."""
-        tile_m, per_stage = 8 if problem.tiles.m <= 8 else MOST_ROWS, _K_TILES_PER_STAGE[tile_n]
+        tile_m, per_stage = 8 if problem.tiles.m <= 8 else SKINNY_ROWS, _K_TILES_PER_STAGE[tile_n]
         size_of = partial(
             skinny_bytes,
             tile_m,
@@ -110,7 +109,7 @@ def _seconds(problem: GemmProblem, tile_n: int, split_k: int) -> float:
     sm_share = 1 if split_k <= 2 else target.calibration.gemm.large_cluster_sm_share
     waves = math.ceil(blocks / (sm_share * target.sm_count))
     # Every block reads the activations too, which makes a narrow tile the dearer one.
-    block_bytes = (tile_n + MOST_ROWS) * tiles.k_tiles * K_TILE_BYTES / split_k
+    block_bytes = (tile_n + SKINNY_ROWS) * tiles.k_tiles * K_TILE_BYTES / split_k
     each_wave = block_bytes / costs.sm_bandwidth + costs.block_seconds
     return waves * each_wave + (split_k - 1) * costs.split_k_seconds
 

@@ -1,4 +1,8 @@
-"""Writes out, in simpler ops, the anchors that no tuned kernel takes. Coverage comes from here."""
+"""Writes out, in simpler ops, the attention and matmuls that no kernel takes. Coverage comes from here.
+
+Attention(q, k, v)  ->  softmax(q @ kᵀ * scale) @ v     in full float32, or at an odd head dimension
+a @ b               ->  sum(a[m, k, 1] * b[1, k, n])    for integers, K = 1, or one very long column
+"""
 
 import math
 
@@ -29,6 +33,7 @@ def decompose_heavy_ops(graph: Graph, context: PassContext) -> Graph:
 
 
 def has_fused_attention(builder: Builder, operands: list[Node], target: Target) -> bool:
+    """Whether an attention kernel takes these q, k and v."""
     q, k, v = operands[:3]
     width = q.shape[-1]
     if not isinstance(width, int) or width != v.shape[-1] or names_in(q.shape[1], k.shape[1]):
@@ -40,9 +45,10 @@ def has_fused_attention(builder: Builder, operands: list[Node], target: Target) 
 
 
 def _suits_library(builder: Builder, a: Node, b: Node) -> bool:
+    """Whether cuBLASLt takes `a @ b`, so that at least one GEMM kernel does."""
     is_long_vector = b.shape[-1] == 1 and builder.bounds.at_most(MAX_TENSOR_CORE_K + 1, a.shape[-1])
-    has_depth = builder.bounds.at_most(1, a.shape[-1]) and a.shape[-1] != 1
-    return a.dtype.is_float and has_depth and not is_long_vector
+    has_k = builder.bounds.at_most(1, a.shape[-1]) and a.shape[-1] != 1
+    return a.dtype.is_float and has_k and not is_long_vector
 
 
 def matmul_or_sum(builder: Builder, a: Node, b: Node) -> Node:
@@ -51,9 +57,9 @@ def matmul_or_sum(builder: Builder, a: Node, b: Node) -> Node:
 
 def _matmul_as_sum(builder: Builder, a: Node, b: Node) -> Node:
     shape = (*a.shape, b.shape[-1])
-    *batch, row, depth, col = axes(shape)
-    left = builder.view(builder.cast(a, a.dtype.accumulator), shape, (*batch, row, depth))
-    right = builder.view(builder.cast(b, b.dtype.accumulator), shape, (*batch, depth, col))
+    *batch, row, k, col = axes(shape)
+    left = builder.view(builder.cast(a, a.dtype.accumulator), shape, (*batch, row, k))
+    right = builder.view(builder.cast(b, b.dtype.accumulator), shape, (*batch, k, col))
     total = builder.reduce(ops.Reduce("sum", (len(shape) - 2,)), builder.pointwise("mul", left, right))
     return builder.cast(builder.reshape(total, (*a.shape[:-1], b.shape[-1])), a.dtype)
 
@@ -67,10 +73,7 @@ def _attention(builder: Builder, op: ops.Attention, operands: list[Node]) -> Nod
     rows = (batch, k.shape[1], heads // k.shape[1] * queries)
     scores = matmul_or_sum(builder, builder.reshape(q, (*rows, q.shape[3])), builder.transpose(k))
     scores = builder.pointwise("mul", builder.reshape(scores, shape), op.scale)
-    masks = operands[3:]
-    if op.is_bias:
-        scores = builder.pointwise("add", scores, builder.cast(masks.pop(), scores.dtype))
-    weights = _masked(builder, op, _apply_terms(builder, op.score, scores), masks)
+    weights = _masked(builder, op, _apply_terms(builder, op.score, scores), operands[3:])
     if op.softmax:
         top = builder.reduce(ops.Reduce("max", (3,)), weights)
         weights = builder.pointwise("exp", builder.pointwise("sub", weights, top))

@@ -17,10 +17,9 @@ from stitch.ir.pattern import ANY, constant, reduction, through, value_of
 from stitch.ir.symbolic.expr import divides, evaluate, names_in
 from stitch.ir.symbolic.index import Index, axes, axis_name, over
 from stitch.ir.types import DType
-from stitch.kernels.gemm.skinny_tiles import MOST_ROWS
-from stitch.passes.canonical.dce import remove_dead_code
 from stitch.passes.context import PassContext
 from stitch.passes.idioms import mean, reduced_dims, square
+from stitch.target.shared_memory import SKINNY_ROWS
 from stitch.target.spec import Target
 
 _VECTOR = 8
@@ -36,7 +35,7 @@ class _Norm:
     gains: tuple[Access, ...]
 
 
-def fuse_norms(graph: Graph, context: PassContext) -> Graph:
+def fuse_rmsnorms(graph: Graph, context: PassContext) -> Graph:
     norms = _find_norms(graph, context.target)
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
@@ -46,9 +45,9 @@ def fuse_norms(graph: Graph, context: PassContext) -> Graph:
         rows = builder.view(builder.nodes[x.name], operands[0].shape, index)
         builder.hint = f"{node.name}_weight"
         weight = _with_gains(builder, operands[1], norm.gains)
-        return builder.keep(replace(node, op=ops.Matmul(rms_epsilon=norm.epsilon)), [rows, weight])
+        return builder.keep(replace(node, op=ops.RmsNormMatmul(norm.epsilon)), [rows, weight])
 
-    return remove_dead_code(rewrite(graph, rule)) if norms else graph
+    return rewrite(graph, rule) if norms else graph
 
 
 def _with_gains(builder: Builder, weight: Node, gains: tuple[Access, ...]) -> Node:
@@ -73,7 +72,7 @@ def _find_norms(graph: Graph, target: Target) -> dict[str, _Norm]:
             node.name not in constants
             and weight.name in constants
             and is_private_weight(graph, weight.name)
-            and 0 < evaluate(rows.shape[0], graph.example_sizes) <= MOST_ROWS
+            and 0 < evaluate(rows.shape[0], graph.example_sizes) <= SKINNY_ROWS
             and divides(_VECTOR, rows.shape[1])
         )
 
@@ -83,12 +82,12 @@ def _find_norms(graph: Graph, target: Target) -> dict[str, _Norm]:
         rows = graph[node.inputs[0]]
         # With another reader, the norm's kernel would stay.
         is_all_fused = all(user.name in matmuls for user in graph.users[rows.name])
-        if is_all_fused and (norm := _Reader(graph, constants, rows).norm()):
+        if is_all_fused and (norm := _NormReader(graph, constants, rows).norm()):
             norms[name] = norm
     return norms
 
 
-class _Reader:
+class _NormReader:
     """Reads a matmul's first operand back to `rows * rsqrt(mean(rows ** 2) + epsilon) * gains`."""
 
     def __init__(self, graph: Graph, constants: set[str], operand: Node) -> None:

@@ -29,6 +29,8 @@ _SOFTPLUS = _SMOOTH | pointwise("where", pointwise("gt", _X, _THRESHOLD), _X, _S
 
 
 class CheaperFunctions(RewriteRule):
+    """The pass. It applies only in 32 bits or more, where one more rounding does not show."""
+
     def replace(self, node: Node, operands: list[Node]) -> Node | None:
         if node.dtype not in WIDE:
             return None

@@ -36,7 +36,7 @@ def find_moments(graph: Graph) -> list[Moments]:
 
 
 class MomentsOfParts(RewriteRule):
-    """Norms whose concatenations start with the same part are a family, and are rewritten together."""
+    """The pass. Norms whose concatenations start with the same part are a family, rewritten together."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         super().__init__(graph, target)

@@ -19,7 +19,7 @@ WIDE = (DType.FLOAT32, DType.FLOAT64)
 
 
 class RewriteRule:
-    """A rewrite whose methods take and give nodes of the new graph. What it builds in vain is dropped."""
+    """A pass that replaces one node at a time. Its helpers take and give nodes of the new graph."""
 
     builder: Builder
 

@@ -32,6 +32,8 @@ _Slice = tuple[_Span | None, ...]
 
 
 class NeededSlices(RewriteRule):
+    """The pass. `_slices` has what is needed of each node, and `_cut` the nodes that compute only that."""
+
     def __init__(self, graph: Graph, target: Target) -> None:
         super().__init__(graph, target)
         self._slices = {name: _whole(graph[name]) for name in graph.results}
@@ -96,7 +98,7 @@ class NeededSlices(RewriteRule):
         match node.op:
             case _ if not any(wanted) or self.is_constant(node):
                 return _whole(node)
-            case ops.Pointwise() | ops.Cast(stored=False) | ops.View() | ops.Reduce() | ops.Matmul():
+            case ops.Pointwise() | ops.Cast() | ops.View() | ops.Reduce() | ops.Matmul():
                 return wanted
             case ops.Concat(dim=dim):
                 return wanted if self._part(node, wanted[dim]) else (*wanted[:dim], None, *wanted[dim + 1 :])

@@ -138,7 +138,9 @@ def _step_code(loaded: LoadedTask, step: Step, src: Path, library: Library) -> S
 def _cuda_core_us(plan: Plan, step: Step) -> float:
     """The least time of a step's FLOPs on CUDA cores, or 0 if tensor cores are of no use to it."""
     heavy_op = plan.heavy_op(step)
-    if heavy_op is None or not isinstance(heavy_op.op, ops.Matmul | ops.Attention | ops.Convolution):
+    if heavy_op is None or not isinstance(
+        heavy_op.op, ops.MatmulLike | ops.AttentionLike | ops.ConvolutionLike
+    ):
         return 0.0
     is_allowed = heavy_op.dtype.is_half or allows_tf32(plan.graph, step.nodes)
     is_of_use = step.flops > _TENSOR_CORE_INTENSITY * step.bytes

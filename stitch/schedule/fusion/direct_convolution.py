@@ -58,7 +58,7 @@ def result_pixels(graph: Graph, conv: Node, domain: Domain) -> tuple[Shape, tupl
 
 def fused_problem(graph: Graph, conv: Node, domain: Domain) -> DirectProblem:
     """The convolution with the epilogue `domain`, at the example sizes."""
-    assert isinstance(conv.op, ops.Convolution)
+    assert isinstance(conv.op, ops.ConvolutionLike)
     (pixels, pool), sizes = result_pixels(graph, conv, domain), graph.example_sizes
     weight = evaluate_shape(graph[conv.inputs[1]].shape, {})
     problem = plain_problem(conv.op, weight, evaluate_shape(pixels, sizes))
@@ -67,7 +67,7 @@ def fused_problem(graph: Graph, conv: Node, domain: Domain) -> DirectProblem:
     return replace(problem, pool=pool, min_tile_n=domain.window, result_bytes=result_bytes)
 
 
-def plain_problem(op: ops.Convolution, weight: tuple[int, ...], pixels: tuple[int, ...]) -> DirectProblem:
+def plain_problem(op: ops.ConvolutionLike, weight: tuple[int, ...], pixels: tuple[int, ...]) -> DirectProblem:
     """The convolution with no epilogue, for a weight of the shape `weight`."""
     filters, channels, *kernel = weight
     settings = zip(kernel, op.stride, op.dilation, op.padding, strict=True)

@@ -6,7 +6,7 @@ scatter that cannot work in place, and for results that need a buffer of their o
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from stitch.ir import ops
@@ -15,9 +15,11 @@ from stitch.ir.builder import Builder
 from stitch.ir.constant_values import find_constants, find_weight_values
 from stitch.ir.graph import Graph, Node
 from stitch.ir.layout import Layouts, Order, channels_last, row_major, strided
+from stitch.ir.pattern import ANY
 from stitch.ir.symbolic.expr import Size, evaluate
 from stitch.ir.symbolic.index import dense_strides
 from stitch.passes.canonical.dce import remove_dead_code
+from stitch.passes.idioms import linear
 
 
 class ConcatSlot(NamedTuple):
@@ -76,11 +78,13 @@ class _Placer:
                     operands[position] = self._heavy_operand(node, position, operands[position])
             elif isinstance(node.op, ops.Scatter):
                 operands[0] = self._scatter_base(node, operands[0])
-            elif node.op == ops.Cast(stored=True):
+            is_row_major = node.name in self.old.outputs and not isinstance(node.op, ops.Scatter)
+            if isinstance(node.op, ops.Materialize):
+                # From here on the request is plan data, and the node a cast that changes nothing.
+                node, is_row_major = replace(node, op=ops.Cast()), True
                 self.forced.add(node.name)
-            is_output = node.name in self.old.outputs and not isinstance(node.op, ops.Scatter)
             kept = self.builder.keep(node, operands)
-            self.layouts.place(kept, operands, row_major(node) if is_output else None)
+            self.layouts.place(kept, operands, row_major(node) if is_row_major else None)
         outputs = [self._output(position) for position in range(len(self.old.outputs))]
         staged = {mutated: self._staged(mutated, value) for mutated, value in self.old.mutations.items()}
         # The copies back come last, so that every reader of an old value stands before them.
@@ -119,44 +123,40 @@ class _Placer:
             # A private view, so that nothing else can put it in memory in another layout.
             return operand if operand is base else self._duplicate(operand)
         order: Order | None = (1, 0) if wants_k_major else row_major(operand)
-        if isinstance(heavy_op.op, ops.Attention) and self.layouts.orders[operand.name][-1] == 3:
+        if isinstance(heavy_op.op, ops.AttentionLike) and self.layouts.orders[operand.name][-1] == 3:
             order = None
-        elif isinstance(heavy_op.op, ops.Convolution):
+        elif isinstance(heavy_op.op, ops.ConvolutionLike):
             order = channels_last(operand)
         if (operand.name, order) not in self.copies:
             self.copies[operand.name, order] = self._copy(operand, order)
         return self.copies[operand.name, order]
 
     def _is_matmul_weight(self, heavy_op: Node, position: int, operand: Node) -> bool:
-        is_second = isinstance(heavy_op.op, ops.Matmul) and position == 1
+        is_second = isinstance(heavy_op.op, ops.MatmulLike) and position == 1
         return is_second and len(operand.shape) == 2 and operand.name in self.weight_values
 
     def _readable(self, heavy_op: Node, operand: Node, base: Node, k_major: bool) -> bool:
         """Whether the kernels of `heavy_op` can read `operand` through strides into the buffer of `base`."""
         bounds = self.builder.bounds
-        is_matmul = isinstance(heavy_op.op, ops.Matmul)
+        is_matmul = isinstance(heavy_op.op, ops.MatmulLike)
         view = strided(operand, base, self.layouts.strides(base), bounds, matrix=is_matmul)
         if view is None:
             return False
         if is_matmul:
             forms = [view.transposed] if k_major else [view, view.transposed]
             return any(form.row_pitch(bounds) is not None for form in forms)
-        if isinstance(heavy_op.op, ops.Convolution):
+        if isinstance(heavy_op.op, ops.ConvolutionLike):
             dense = dense_strides(operand.shape, channels_last(operand))
             moves = zip(operand.shape, view.strides, dense, strict=True)
             return view.offset == 0 and all(extent == 1 or found == wanted for extent, found, wanted in moves)
-        return view.is_aligned if isinstance(heavy_op.op, ops.Attention) else True
+        return view.is_aligned if isinstance(heavy_op.op, ops.AttentionLike) else True
 
     def _is_slice_for_an_epilogue(self, operand: Node, base: Node) -> bool:
         """Whether `operand` is a slice of a GEMM's output, whose other parts an epilogue will work on."""
         sizes = self.old.example_sizes
         if not self.fuse_epilogues or evaluate(operand.type.numel, sizes) >= evaluate(base.type.numel, sizes):
             return False
-        source = self.old[base.name]
-        is_biased = isinstance(source.op, ops.Pointwise) and source.op.function == "add"
-        if not any(
-            isinstance(x.op, ops.Matmul) for x in (self.old.operands(source) if is_biased else [source])
-        ):
+        if not linear(ANY, ops.MatmulLike).match(self.old, self.old[base.name]):
             return False
         parts = self.old.users[base.name]
         return any(not is_heavy_op(user) for part in parts for user in self.old.users[part.name])

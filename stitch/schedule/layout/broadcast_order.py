@@ -25,7 +25,7 @@ def order_broadcasts(placement: Placement, materialized: set[str]) -> Placement:
         chain = _inlined_chain(graph, table, materialized)
         operand, reader = chain[-1], graph.users[chain[-1].name][0]
         is_broadcast = evaluate(operand.type.numel, sizes) >= 2 * evaluate(table.type.numel, sizes)
-        if is_broadcast and isinstance(reader.op, ops.Pointwise | ops.Cast | ops.Attention):
+        if is_broadcast and isinstance(reader.op, ops.Pointwise | ops.Cast | ops.AttentionLike):
             read_order = row_major(operand) if is_heavy_op(reader) else layouts.orders[reader.name]
             layouts.orders[table.name] = _order_as_read(graph, chain, layouts.orders[table.name], read_order)
     return replace(placement, layouts=layouts)

@@ -146,7 +146,7 @@ def _check_outliers(contrasts: Contrasts, matrices: list[Node], inputs: NamedTen
 def _input_that_meets(contrasts: Contrasts, weight: Node) -> str | None:
     """The input that a weight's only use multiplies it with."""
     users = [user for user, _ in structure.uses(contrasts.graph, weight.name)]
-    if len(users) != 1 or not isinstance(users[0].op, ops.Matmul):
+    if len(users) != 1 or not isinstance(users[0].op, ops.MatmulLike):
         return None
     operands = (structure.behind_views(contrasts.graph, name) for name in users[0].inputs)
     inputs = (x for x in operands if isinstance(x.op, ops.Input) and x.dtype.is_float)

@@ -86,7 +86,7 @@ class InputDraws:
 
     def _is_mask(self, node: Node) -> bool:
         users = structure.uses(self._graph, node.name)
-        masks_attention = any(isinstance(user.op, ops.Attention) and place == 3 for user, place in users)
+        masks_attention = any(isinstance(user.op, ops.AttentionLike) and place == 3 for user, place in users)
         is_index = bool(structure.index_uses(self._graph, node.name))
         return (
             not is_index

@@ -62,7 +62,7 @@ class Prober:
                 changes[addends[0]] = self._uniform(addends[0], -4, -3)
             elif feeder.name in self._floats:
                 changes[feeder.name] = self._uniform(feeder.name, -4, -3)
-            elif isinstance(feeder.op, ops.Matmul | ops.Convolution) and (
+            elif isinstance(feeder.op, ops.MatmulLike | ops.ConvolutionLike) and (
                 pair := self._operand_reads(feeder)
             ):
                 terms = self._floats[pair[1]].numel() // self._lines(pair[1])
@@ -115,7 +115,7 @@ class Prober:
         """Puts large opposite terms at a sum's ends: a 16-bit accumulator loses those in between."""
         for node in self._nodes:
             is_sum = isinstance(node.op, ops.Reduce) and node.op.function == "sum"
-            reads = self._operand_reads(node) if is_sum or isinstance(node.op, ops.Matmul) else []
+            reads = self._operand_reads(node) if is_sum or isinstance(node.op, ops.MatmulLike) else []
             if not reads or not self._graph[reads[0]].dtype.is_half:
                 continue
             changes = {name: self._floats[name].clone() for name in reads}
@@ -129,7 +129,7 @@ class Prober:
 
     def _beyond_fp16(self) -> Iterator[Probe]:
         name = next((name for name in self._floats if self._graph[name].dtype == DType.FLOAT32), None)
-        if name and any(isinstance(node.op, ops.Matmul | ops.Convolution) for node in self._nodes):
+        if name and any(isinstance(node.op, ops.MatmulLike | ops.ConvolutionLike) for node in self._nodes):
             yield "values beyond the range of fp16", {name: self._rescaled(name, BEYOND_FP16)}
 
     def _with_function(self, *functions: str) -> list[Node]:
@@ -177,7 +177,7 @@ class Prober:
     def _lines(self, name: str) -> int:
         """How many reductions the read `name` feeds. A convolution also sums over its window."""
         shape = self._floats[name].shape
-        if any(isinstance(node.op, ops.Convolution) for node in self._nodes):
+        if any(isinstance(node.op, ops.ConvolutionLike) for node in self._nodes):
             return shape[1 - min(self._reduced[name])]
         return math.prod(extent for dim, extent in enumerate(shape) if dim not in self._reduced[name])
 

@@ -134,7 +134,7 @@ def _draw(graph: Graph, node: Node, given: Tensor, name: SetName, random: Random
     if node.op.role == "parameter":
         for user, position in structure.uses(graph, node.name):
             terms = max(structure.terms_summed(graph, user, graph.example_sizes), 1)
-            if isinstance(user.op, ops.Matmul | ops.Convolution):
+            if isinstance(user.op, ops.MatmulLike | ops.ConvolutionLike):
                 return random.normal(given.shape, given.dtype, math.sqrt((2 if bold else 1) / terms))
             if isinstance(user.op, ops.Recurrent) and position == 2:
                 # A larger gain makes the recurrence chaotic.

@@ -52,7 +52,11 @@ def _into_the_tail(contrasts: Contrasts, gelu: Node) -> dict[str, Tensor]:
         source = biases[0]
     else:
         return {}
-    users = [x for x, _ in structure.uses(graph, gelu.name) if isinstance(x.op, ops.Matmul | ops.Convolution)]
+    users = [
+        x
+        for x, _ in structure.uses(graph, gelu.name)
+        if isinstance(x.op, ops.MatmulLike | ops.ConvolutionLike)
+    ]
     tail = contrasts.random.uniform(
         evaluate_shape(source.shape, contrasts.sizes), source.dtype.as_torch, -4, -3
     )
