@@ -248,4 +248,4 @@ def test_a_large_value_borrows_an_output_that_is_not_yet_written(device, monkeyp
     (output,) = plan.graph.outputs
     borrowers = [name for name, buffer in plan.buffers.items() if buffer.storage == output != name]
     assert borrowers and not set(borrowers) & set(plan.steps[-1].reads)
-    assert output_reuse._most_alive(plan) < output_reuse._most_alive(roomy)
+    assert output_reuse._peak_arena_bytes(plan) < output_reuse._peak_arena_bytes(roomy)
