@@ -24,11 +24,12 @@ class Body:
     step's tensors.
     """
 
-    def __init__(self, plan: Plan, step: Step) -> None:
+    def __init__(self, plan: Plan, step: Step, reserved: Sequence[str] = ()) -> None:
+        """No pointer, size or value gets one of the `reserved` names."""
         self.spells_every_index = False
         self.spelt: list[tuple[Size, Bounds]] = []
         self.plan, self.step, self.graph = plan, step, plan.graph
-        self.namer = Namer()
+        self.namer = Namer(reserved)
         self.pointers = {name: self.namer.fresh(f"{name}_ptr") for name in (*step.reads, *step.writes)}
         self.variables = {symbol.name: self.namer.fresh(symbol.name) for symbol in self.graph.symbols}
         heavy_op = plan.heavy_op(step)

@@ -60,6 +60,8 @@ class Kernel(KernelConfig, Generic[P]):
     header: ClassVar[str | Path]
     features: ClassVar[tuple[Feature, ...]] = ()
     dtypes: ClassVar[Collection[DType]] = frozenset(DType)
+    # What `emit` adds to the body, which is otherwise named after the model's tensors and sizes.
+    member_names: ClassVar[tuple[str, ...]] = ()
     # False where the source comes from elsewhere, and `emit` cannot give it.
     is_generated: ClassVar[bool] = True
 

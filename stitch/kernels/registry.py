@@ -94,7 +94,7 @@ def can_generate(step: Step) -> bool:
 def step_source(plan: Plan, step: Step) -> str:
     """The source file of `step`."""
     kernel, problem = bind(plan, step, step.strategy)
-    return kernel.emit(problem, Body(plan, step))
+    return kernel.emit(problem, Body(plan, step, kernel.member_names))
 
 
 def _varied(ranked: list[KernelCandidate]) -> list[KernelCandidate]:

@@ -31,7 +31,11 @@ def heavy_ops(plan):
     return [heavy_op.op.kind for step in plan.steps if (heavy_op := plan.heavy_op(step))]
 
 
-@pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, True), (torch.float32, False)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "bias"),
+    [(torch.bfloat16, True), pytest.param(torch.float32, False, marks=pytest.mark.slow)],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("device", "strategy"),
     [("cpu", Sm80FlashAttention()), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in ON_GPU)],

@@ -26,7 +26,7 @@ def gathers(plan):
     [
         (lambda: nn.Conv2d(40, 72, (3, 2), (2, 1), (1, 2), (1, 3)), (3, 40, 13, 11)),
         (lambda: nn.Conv2d(3, 20, 7, 2, 3), (2, 3, 21, 18)),
-        (lambda: nn.ConvTranspose2d(32, 12, (3, 4), 2, 1, (1, 0)), (2, 32, 7, 9)),
+        pytest.param(lambda: nn.ConvTranspose2d(32, 12, (3, 4), 2, 1, (1, 0)), (2, 32, 7, 9), marks=slow),
         pytest.param(lambda: nn.Conv1d(64, 33, 5, 3, 4, 2), (5, 64, 101), marks=slow),
         pytest.param(
             lambda: nn.Conv3d(32, 8, (1, 3, 2), (1, 2, 3), (2, 1, 0)), (2, 32, 5, 9, 11), marks=slow
@@ -39,7 +39,7 @@ def gathers(plan):
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=slow)])
-def test_a_dense_convolution_stores_no_patches(device, layer, shape, dtype):
+def test_a_dense_convolution_needs_no_explicit_im2col(device, layer, shape, dtype):
     model = nn.Sequential(layer(), nn.ReLU()).to(dtype)
     tolerance = 2e-3 if dtype == torch.float32 else None
     plan = check(model, [torch.randn(shape).to(dtype)], device=device, tolerance=tolerance)
@@ -76,7 +76,7 @@ class Residual(nn.Module):
 @pytest.mark.parametrize(
     "strategy",
     [
-        PersistentGemm(tile_m=128, tile_n=64, stages=4, multicast="b"),
+        pytest.param(PersistentGemm(tile_m=128, tile_n=64, stages=4, multicast="b"), marks=slow),
         SlidingConvolution(tile_m=256, tile_n=64, stages=5, multicast="b"),
         pytest.param(SlidingConvolution(tile_m=128, tile_n=64, stages=5, multicast="b"), marks=slow),
         pytest.param(SlidingConvolution(tile_m=128, tile_n=32, stages=13, epilogue_warps=11), marks=slow),
@@ -106,7 +106,7 @@ def test_a_residual_block_is_one_copy_and_two_kernels_at_any_size(device, strate
 @pytest.mark.parametrize(
     "layer",
     [
-        lambda: nn.Conv2d(12, 12, 3, 2, 1, groups=12),
+        pytest.param(lambda: nn.Conv2d(12, 12, 3, 2, 1, groups=12), marks=slow),
         lambda: nn.ConvTranspose2d(12, 18, (3, 5), (2, 3), (1, 2), (1, 0), groups=3, dilation=(2, 1)),
         pytest.param(lambda: nn.ConvTranspose2d(12, 24, 3, 2, 1, groups=12), marks=slow),
         pytest.param(lambda: nn.Conv2d(12, 18, 3, groups=3), marks=slow),

@@ -49,7 +49,7 @@ def graph_of_sums():
 def test_a_kernel_from_outside_is_chosen_and_runs(toy, device):
     model = Function(lambda x, y: (x.cumsum(1), y.cumsum(1)))
     calls = [[torch.randn(rows, 7), torch.randn(3, 12)] for rows in (9, 200)]
-    plan = check(model, *calls, device=device, dynamic=[{0: Dim("count", min=2, max=256)}, None])
+    plan = check(model, *calls, device=device, dynamic=[{0: Dim("rows", min=2, max=256)}, None])
     assert [step.strategy for step in plan.steps] == [toy(block_size=64)] * 2
     assert "row_sums_kernel<Body>" in step_source(plan, plan.steps[0])
 

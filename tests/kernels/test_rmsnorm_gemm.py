@@ -84,10 +84,10 @@ def test_a_norm_and_its_projections_are_one_step_for_any_number_of_rows(device, 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("view", "shape"),
-    [(lambda x: x[:, 3:-1], (5, WIDTH + 4)), (torch.t, (WIDTH, 5))],
+    [(lambda x: x[:, 3:-1], (5, WIDTH + 4)), pytest.param(torch.t, (WIDTH, 5), marks=pytest.mark.slow)],
     ids=["offset", "columns"],
 )
-def test_rows_that_the_copy_engine_cannot_read(device, view, shape):
+def test_rows_that_tma_cannot_read(device, view, shape):
     if not target_for(device).has("wgmma"):
         pytest.skip("needs a Hopper GPU")
     model = projected(lambda x, g: F.rms_norm(view(x), (WIDTH,), g, 0.01))
@@ -170,4 +170,5 @@ def test_a_replan_takes_the_norm_out_again():
     first = make_plan(graph, Target())
     apart = make_plan(graph, Target(), replans(first)[-1][0])
     assert (len(first.steps), len(apart.steps)) == (1, 2)
-    assert first.choices not in [choices for choices, _ in replans(apart)]
+    assert apart.choices.disabled == ("rmsnorm_gemm",)
+    assert apart.choices not in [choices for choices, _ in replans(apart)]

@@ -18,6 +18,7 @@ class RowSums(Kernel[ScanProblem]):
     problem_type = ScanProblem
     header = Path(__file__).with_suffix(".cuh")
     dtypes = (DType.FLOAT32,)
+    member_names = ("rows", "x", "y")
 
     @classmethod
     def supports(cls, problem):
