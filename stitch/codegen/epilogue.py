@@ -15,13 +15,13 @@ from stitch.ir.symbolic.expr import Size, dot, names_in, var
 from stitch.ir.symbolic.index import Index
 from stitch.schedule.access_patterns import columns_between_rows
 from stitch.schedule.operands import heavy_op_of
+from stitch.schedule.plan import PooledEpilogue
 
 
 def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[str]:
     """One that pools needs the `tile_strides` of the product, along the images and each spatial dimension."""
-    domain, matmul = body.step.domain, heavy_op_of(body.plan, body.step)
-    assert domain is not None
-    edges = [domain.cols, *(edge for span in domain.spans.values() for edge in span)]
+    domain, matmul = body.step.epilogue, heavy_op_of(body.plan, body.step)
+    edges = [domain.cols, *(edge for span in domain.column_ranges.values() for edge in span)]
     if isinstance(matmul.op, ops.ConvolutionLike) and matmul.op.groups > 1:
         edges.append(matmul.shape[1] // matmul.op.groups)
     width = widest_vector(edges, 16 // min(matmul.dtype.itemsize, 4))
@@ -31,7 +31,7 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
         width //= 2
     names = {ROW: body.namer.fresh("row"), COL: body.namer.fresh("chunk")}
     visits, sections = [], []
-    for name, (start, end) in domain.spans.items():
+    for name, (start, end) in domain.column_ranges.items():
         method = body.namer.fresh(f"write_{name}")
         first = f" - {body.size(start // width)}" if start != 0 else ""
         span = f"{body.size(start // width)}, {body.size(end // width)}"
@@ -42,7 +42,7 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
         values = _EpilogueValues(body, width, bounds, names, matmul, tile_strides)
         widened: dict[str, Size] = {COL: var(COL) * width + var(LANE)}
         lines = values.section(
-            body.graph[name], tuple(values.bounds.simplify(s, widened) for s in domain.places[name])
+            body.graph[name], tuple(values.bounds.simplify(s, widened) for s in domain.indices[name])
         )
         sections += [
             f"STITCH_DEVICE auto {method}(Index {names[ROW]}, Index {names[COL]}) const {{",
@@ -52,7 +52,7 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
         ]
     return [
         *sections,
-        f"static constexpr int kVector = {width}, kRatio = {domain.ratio};",
+        f"static constexpr int kVector = {width}, kRatio = {domain.column_ratio};",
         "template <class Visit>",
         "STITCH_DEVICE void sections(Visit visit) const {",
         *indent(visits),
@@ -61,10 +61,9 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
 
 
 def _lanes_are_cropped_alike(body: Body, width: int) -> bool:
-    domain = body.step.domain
-    assert domain is not None
+    domain = body.step.epilogue
     bounds = body.graph.bounds.with_indices({ROW: domain.rows, COL: domain.cols // width, LANE: width})
-    for name, place in domain.places.items():
+    for name, place in domain.indices.items():
         for size, extent in zip(place, body.graph[name].shape, strict=True):
             at = bounds.simplify(size, {COL: var(COL) * width + var(LANE)})
             if LANE in names_in(at) and not bounds.within(at, extent):
@@ -87,7 +86,7 @@ class _EpilogueValues(Values):
         super().__init__(body, width, bounds, variables)
         self._matmul, self._tile_strides = matmul, tile_strides
         self._window_start: list[Size] = []
-        self._is_cropped = body.step.domain is not None and body.step.domain.cropped
+        self._is_cropped = body.step.epilogue.cropped
         self._early = self.scope
         self._late: Scope | None = None
         self._needs_product = {matmul.name}
@@ -109,8 +108,9 @@ class _EpilogueValues(Values):
 
     def _with_named_places(self, result: Node, place: Index) -> Index:
         """Each pooled dimension gets a variable, which then cancels from places within its window."""
-        assert self.body.step.domain is not None
-        for dim, (_, stride, padding) in self.body.step.domain.pooled:
+        if not isinstance(epilogue := self.body.step.epilogue, PooledEpilogue):
+            return place
+        for dim, (_, stride, padding) in epilogue.pooling:
             if dim is not None:
                 place = replaced(
                     place, dim, self.index_variable("at", self.size(place[dim]), result.shape[dim])

@@ -31,6 +31,7 @@ from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Size, dot, names_in, var
 from stitch.ir.symbolic.index import Index, compose
 from stitch.ir.types import DType
+from stitch.schedule.plan import PooledEpilogue
 
 LANE = "_lane"
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
@@ -150,7 +151,7 @@ class Values:
                 return self._concat(node, index)
             case ops.Gather():
                 return self._gather(node, index)
-            case ops.Reduce() if self.body.step.domain and self.body.step.domain.pooled:
+            case ops.Reduce() if isinstance(self.body.step.domain, PooledEpilogue):
                 return self._reduced(node, index)
             case ops.Cast():
                 return self._cast(node, operands[0], self.value(operands[0], index))

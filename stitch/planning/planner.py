@@ -20,7 +20,7 @@ from stitch.schedule.layout.concat_elimination import eliminate_concatenations
 from stitch.schedule.memory.arena import arrange_arena
 from stitch.schedule.memory.buffers import assign_buffers
 from stitch.schedule.memory.output_reuse import reuse_outputs
-from stitch.schedule.plan import FusedPlan, FusedStep, PassOptions, Plan, Step
+from stitch.schedule.plan import Epilogue, FusedPlan, FusedStep, PassOptions, Plan, Step
 from stitch.schedule.roofline import roofline
 from stitch.schedule.strategy import Strategy, read_strategy
 from stitch.schedule.upgrade import upgrade_loops
@@ -114,7 +114,7 @@ def replans(plan: Plan) -> list[tuple[PassOptions, str]]:
     applied = sorted((BY_NAME[name] for name in plan.passes), key=lambda each: each.stage != "lower")
     found = [(choices.without(each.name), each.gain_without) for each in applied if each.gain_without]
     if choices.fuse_epilogues and any(
-        s.domain and s.domain.spans and s.domain.window > 1 for s in plan.steps
+        isinstance(s.domain, Epilogue) and s.domain.column_window > 1 for s in plan.steps
     ):
         why = "without their epilogues, matmuls are free to use any tile"
         found.insert(1, (choices.model_copy(update={"fuse_epilogues": False}), why))

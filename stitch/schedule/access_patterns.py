@@ -1,14 +1,12 @@
 """How a step moves through memory: where it reads in one order and writes in another, or reads twice.
 
-Kernels choose their thread layout by these. Each is found by evaluating an address at the example sizes, so
-it may guide speed, but nothing that a result depends on.
+Kernels choose their thread mappings by these. Each is found by evaluating an address at the example sizes.
 """
 
 from stitch.ir import ops
 from stitch.ir.access import COL, ROW, reduced_index, trace
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import Size, dot, evaluate, names_in
-from stitch.ir.symbolic.index import Index
 from stitch.schedule.fusion.loop_nest import grid_bounds
 from stitch.schedule.plan import FusedPlan, FusedStep
 
@@ -17,35 +15,44 @@ _NEAR = 2
 
 
 def transposing_pitch(plan: FusedPlan, step: FusedStep) -> Size | None:
-    """How many rows apart lie those that the largest read, or else the largest write, holds side by side."""
-    graph, domain = plan.graph, step.domain
-    if domain is None or domain.lanes != "rows" or evaluate(domain.rows, graph.example_sizes) < 2:
+    """In a loop nest that transposes, how many rows apart lie those that are neighbours on its other side.
+
+    That side is the largest read, or else the largest write. For `x.T` with `x` of 64 by 100, rows follow
+    the result, and those 64 apart read neighbours in `x`.
+    """
+    graph, nest = plan.graph, step.loop_nest
+    if nest.contiguous != "rows" or evaluate(nest.rows, graph.example_sizes) < 2:
         return None
     result = graph[step.writes[0]]
     pitches = [*plan.buffers[result.name].strides, *result.shape]
-    for address in (_read_address(plan, step) if domain.cols == 1 else None, _write_address(plan, step)):
+    for address in (
+        _largest_read(plan, step, result) if nest.cols == 1 else None,
+        _largest_write(plan, step),
+    ):
         if address is not None and _moved(plan, address, ROW, 1) > _NEAR:
             return next((pitch for pitch in pitches if 0 < _moved(plan, address, ROW, pitch) <= _NEAR), None)
     return None
 
 
-def writes_against_lanes(plan: FusedPlan, step: FusedStep) -> bool:
-    """Whether a nest that reads along its columns writes along its rows, or the other way round."""
-    domain, address = step.domain, _write_address(plan, step)
-    if domain is None or address is None or domain.lanes == "none" or COL not in names_in(address):
+def writes_transposed(plan: FusedPlan, step: FusedStep) -> bool:
+    """Whether a loop nest that reads along its columns writes along its rows, or the other way round."""
+    nest, address = step.loop_nest, _largest_write(plan, step)
+    if address is None or nest.contiguous == "none" or COL not in names_in(address):
         return False
-    along, against = (COL, ROW) if domain.lanes == "cols" else (ROW, COL)
+    along, against = (COL, ROW) if nest.contiguous == "cols" else (ROW, COL)
     return 0 < _moved(plan, address, against, 1) <= _NEAR < _moved(plan, address, along, 1)
 
 
 def columns_between_rows(plan: FusedPlan, step: FusedStep) -> dict[str, int]:
-    """For each result of an epilogue that runs down the columns, how many columns lie between two rows."""
-    assert step.domain is not None
+    """For each result of an epilogue that runs down the columns, how many columns lie between two rows.
+
+    That is 1 for a convolution's channels-first result, and 2 after a pixel shuffle by 2.
+    """
     found = {}
-    for name, place in step.domain.places.items():
+    for name, index in step.epilogue.indices.items():
         if isinstance(plan.graph[name].op, ops.Scatter):
             continue
-        address = dot(place, plan.buffers[name].strides)
+        address = dot(index, plan.buffers[name].strides)
         below = _moved(plan, address, ROW, 1)
         if below in (2, 4) and _moved(plan, address, COL, below - 1) == below - 1:
             found[name] = below
@@ -54,27 +61,22 @@ def columns_between_rows(plan: FusedPlan, step: FusedStep) -> dict[str, int]:
     return found
 
 
-def _moved(plan: FusedPlan, address: Size, index: str, distance: Size) -> int:
-    origin = {**plan.graph.example_sizes, ROW: 0, COL: 0}
-    return abs(evaluate(address, {**origin, index: evaluate(distance, origin)}) - evaluate(address, origin))
-
-
 def overlapping_windows(plan: FusedPlan, step: FusedStep) -> tuple[int, int] | None:
-    """How many rows apart lie those whose reductions read the same elements, and how many make a line."""
-    graph, domain = plan.graph, step.domain
-    assert domain is not None
-    reduction = next((graph[name] for name in domain.places if isinstance(graph[name].op, ops.Reduce)), None)
-    if reduction is None or not isinstance(domain.cols, int):
+    """How many rows apart lie those whose reductions read the same elements, and how many make a line.
+
+    For a pool of size 3 and stride 1 along 50 pixels of 8 channels, stored channels-last, that is (8, 48).
+    """
+    graph, nest = plan.graph, step.loop_nest
+    reduction = next((graph[name] for name in nest.indices if isinstance(graph[name].op, ops.Reduce)), None)
+    if reduction is None or not isinstance(nest.cols, int):
         return None
-    terms, place = graph[reduction.inputs[0]], domain.places[reduction.name]
-    address = _largest_read(plan, step, reduction, place)
-    if address is None:
+    if (address := _largest_read(plan, step, reduction)) is None:
         return None
-    taps, pitch = {_moved(plan, address, COL, col) for col in range(1, domain.cols)} - {0}, 1
-    for _ in place:
-        extent = next(
-            (n for at, n in zip(place, terms.shape, strict=True) if _moved(plan, at, ROW, pitch)), None
-        )
+    dims = list(zip(nest.indices[reduction.name], graph[reduction.inputs[0]].shape, strict=True))
+    taps, pitch = {_moved(plan, address, COL, col) for col in range(1, nest.cols)} - {0}, 1
+    # From the innermost dimension of the rows outwards.
+    for _ in dims:
+        extent = next((extent for at, extent in dims if _moved(plan, at, ROW, pitch)), None)
         if not isinstance(extent, int):
             return None
         if _moved(plan, address, ROW, pitch) in taps:
@@ -83,16 +85,17 @@ def overlapping_windows(plan: FusedPlan, step: FusedStep) -> tuple[int, int] | N
     return None
 
 
-def _read_address(plan: FusedPlan, step: FusedStep) -> Size | None:
-    assert step.domain is not None
-    return _largest_read(plan, step, plan.graph[step.writes[0]], step.domain.places[step.writes[0]])
+def _moved(plan: FusedPlan, address: Size, axis: str, distance: Size) -> int:
+    """How far `address` moves when the grid's first point moves by `distance` along `axis`."""
+    origin = {**plan.graph.example_sizes, ROW: 0, COL: 0}
+    return abs(evaluate(address, {**origin, axis: evaluate(distance, origin)}) - evaluate(address, origin))
 
 
-def _largest_read(plan: FusedPlan, step: FusedStep, result: Node, place: Index) -> Size | None:
-    graph, domain, sizes = plan.graph, step.domain, plan.graph.example_sizes
-    assert domain is not None
-    bounds = grid_bounds(graph, domain.rows, domain.cols)
-    reads = trace(graph, result, place, bounds, lambda x: x.name in step.reads)
+def _largest_read(plan: FusedPlan, step: FusedStep, result: Node) -> Size | None:
+    """The address at which `result` reads the largest of its buffers, unless data decides it."""
+    graph, nest, sizes = plan.graph, step.loop_nest, plan.graph.example_sizes
+    bounds = grid_bounds(graph, nest.rows, nest.cols)
+    reads = trace(graph, result, nest.indices[result.name], bounds, lambda x: x.name in step.reads)
     if not reads:
         return None
     node, index = max(reads, key=lambda read: evaluate(read[0].type.nbytes, sizes))
@@ -100,11 +103,13 @@ def _largest_read(plan: FusedPlan, step: FusedStep, result: Node, place: Index) 
     return None if names_in(address) - {ROW, COL, *sizes} else address
 
 
-def _write_address(plan: FusedPlan, step: FusedStep) -> Size | None:
+def _largest_write(plan: FusedPlan, step: FusedStep) -> Size | None:
+    """The address at which a loop nest writes the largest of its buffers, unless that is a scatter's."""
     graph = plan.graph
     node = max((graph[x] for x in step.writes), key=lambda x: evaluate(x.type.nbytes, graph.example_sizes))
-    if step.domain is None or isinstance(node.op, ops.Scatter):
+    if isinstance(node.op, ops.Scatter):
         return None
-    place = step.domain.places[node.name]
-    index = reduced_index(node.op, place) if isinstance(node.op, ops.Reduce) else place
+    index = step.loop_nest.indices[node.name]
+    if isinstance(node.op, ops.Reduce):
+        index = reduced_index(node.op, index)
     return dot(index, plan.buffers[node.name].strides)

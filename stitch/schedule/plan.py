@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from stitch.ir import ops
 from stitch.ir.access import is_heavy_op, is_source, reach
@@ -20,9 +20,9 @@ from stitch.target.spec import Target
 if TYPE_CHECKING:
     import networkx as nx
 
-Lanes = Literal["rows", "cols", "none"]
-# How a window moves along a dimension: its span, its stride and the padding before it.
-Slide = tuple[int, int, int]
+GridAxis = Literal["rows", "cols", "none"]
+# A window along one dimension: its size, its stride and the padding before it.
+SlidingWindow = tuple[int, int, int]
 StorageKind = Literal["input", "draw", "output", "weight", "state", "packed", "arena"]
 
 
@@ -54,7 +54,7 @@ class Storage(Frozen):
 class Buffer(Frozen):
     """The layout of one value, in elements. It starts on a 16-byte boundary.
 
-    Values share a storage when one updates the other in place, is a part of the other, or borrows an output.
+    Values share a storage when one updates the other in place, is a part of the other, or reuses an output.
     """
 
     storage: str
@@ -62,30 +62,62 @@ class Buffer(Frozen):
     offset: Size = 0
 
 
-class Domain(Frozen):
+class IterationSpace(Frozen):
     """The `rows` by `cols` grid that a step's generated code runs over.
 
-    `places` gives, in terms of `_row` and `_col`, the element that each result computes there; for a
-    reduction or a scatter, the element that it takes in. Reductions run over the columns. `lanes` is the
-    direction in which memory is contiguous.
-
-    In a matmul's epilogue, `ratio` columns of the product make one column of the grid, each result covers
-    the columns in `spans`, and all that it reads lies in one aligned `window` of the product's columns.
-    If it is `cropped`, every result reads its own column only, and places outside a result are skipped.
-
-    A direct convolution's one result may be `pooled`, and its place is then that of a finished element.
-    For the images and each spatial dimension, that gives the result's dimension and the window under it.
+    `indices` gives, in terms of `_row` and `_col`, the element that each result computes at a point. For a
+    reduction or a scatter, that is the element that it takes in.
     """
 
     rows: Size
     cols: Size
-    places: dict[str, tuple[Size, ...]]
-    lanes: Lanes
-    spans: dict[str, tuple[Size, Size]] = {}
-    ratio: int = 1
-    window: int = 1
+    indices: dict[str, tuple[Size, ...]]
+
+
+class LoopNest(IterationSpace):
+    """The grid of a step without a heavy op. Reductions run over the columns."""
+
+    kind: Literal["loop_nest"] = "loop_nest"
+    # The direction in which neighbouring points are neighbours in memory, if either.
+    contiguous: GridAxis
+
+
+class GemmEpilogue(IterationSpace):
+    """The grid of the pointwise work on a GEMM's or a convolution's output, which has the same rows.
+
+    fusion/epilogue.py has examples.
+    """
+
+    kind: Literal["gemm_epilogue"] = "gemm_epilogue"
+    # The first of the grid's columns that each result covers, and the one after its last.
+    column_ranges: dict[str, tuple[Size, Size]]
+    # How many of the output's columns make one of the grid's.
+    column_ratio: int = 1
+    # All that a point reads lies in one aligned group of this many of the output's columns.
+    column_window: int = 1
+    # Whether the grid overhangs a result. Then each point reads only its own column.
     cropped: bool = False
-    pooled: tuple[tuple[int | None, Slide], ...] = ()
+
+
+class PooledEpilogue(IterationSpace):
+    """The grid of a direct convolution's one pooled result. Each point computes a finished element."""
+
+    kind: Literal["pooled_epilogue"] = "pooled_epilogue"
+    # For the images and each spatial dimension: the result's dimension, if it has one, and the window.
+    pooling: tuple[tuple[int | None, SlidingWindow], ...]
+    # 1 if a point reads only its own filter, and otherwise the number of filters.
+    column_window: int = 1
+
+    column_ratio: ClassVar[int] = 1
+    cropped: ClassVar[bool] = False
+
+    @property
+    def column_ranges(self) -> dict[str, tuple[Size, Size]]:
+        return dict.fromkeys(self.indices, (0, self.cols))
+
+
+Epilogue = GemmEpilogue | PooledEpilogue
+Domain = Annotated[LoopNest | Epilogue, Field(discriminator="kind")]
 
 
 class FusedStep(Frozen):
@@ -100,11 +132,22 @@ class FusedStep(Frozen):
     nodes: tuple[str, ...]
     reads: tuple[str, ...]
     writes: tuple[str, ...]
+    # Other heavy ops than GEMMs and convolutions have none.
     domain: Domain | None = None
     workspace: str | None = None
     flops: int
     bytes: int
     floor_us: float
+
+    @property
+    def loop_nest(self) -> LoopNest:
+        assert isinstance(self.domain, LoopNest), f"{self.name} has a heavy op"
+        return self.domain
+
+    @property
+    def epilogue(self) -> Epilogue:
+        assert isinstance(self.domain, Epilogue), f"{self.name} has neither a GEMM nor a convolution"
+        return self.domain
 
 
 class StepVariant(Frozen):
@@ -203,7 +246,7 @@ class FusedPlan(Frozen):
         return first
 
     @cached_property
-    def assembled(self) -> set[str]:
+    def eliminated_concats(self) -> set[str]:
         """The concatenations that no step writes, since their parts are written into them."""
         written = {name for step in self.by_name.values() for name in step.writes}
         return {name for name in self.buffers if name not in written and not is_source(self.graph[name])}
@@ -231,7 +274,7 @@ class FusedPlan(Frozen):
         dag.add_nodes_from(self.by_name)
         writers = {value: step.name for step in self.by_name.values() for value in step.writes}
         for step in self.by_name.values():
-            values = reach(self.graph, step.reads, lambda x: x not in self.assembled)[1]
+            values = reach(self.graph, step.reads, lambda x: x not in self.eliminated_concats)[1]
             dag.add_edges_from((writers[value], step.name) for value in values if value in writers)
         return dag
 

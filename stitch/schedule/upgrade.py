@@ -37,6 +37,7 @@ _FORMERLY_LOOPS: dict[type, tuple[str, tuple[str, ...]]] = {
     ops.Recurrent: ("generic_recurrent", _THREADS),
     ops.Foreign: ("coded", ()),
 }
+_DOMAIN_DEFAULTS: dict[str, Any] = {"spans": {}, "ratio": 1, "window": 1, "cropped": False, "pooled": ()}
 _KERNEL_FIELDS = ("strategy", "reason")
 
 
@@ -56,6 +57,25 @@ def upgrade_loops(settings: dict[str, Any], heavy_op: Node | None) -> dict[str, 
     return {"name": name} | {key: settings[key] for key in kept if key in settings}
 
 
+def _upgrade_domain(old: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Format 1 had one type for the three kinds of iteration space."""
+    if old is None:
+        return None
+    grid = {"rows": old["rows"], "cols": old["cols"], "indices": old["places"]}
+    old = _DOMAIN_DEFAULTS | old
+    if not old["spans"]:
+        return grid | {"kind": "loop_nest", "contiguous": old["lanes"]}
+    if old["pooled"]:
+        return grid | {"kind": "pooled_epilogue", "pooling": old["pooled"], "column_window": old["window"]}
+    columns = {"column_ranges": old["spans"], "column_ratio": old["ratio"], "column_window": old["window"]}
+    return grid | columns | {"kind": "gemm_epilogue", "cropped": old["cropped"]}
+
+
+def _without_kernel(old: dict[str, Any]) -> dict[str, Any]:
+    fields = {key: value for key, value in old.items() if key not in _KERNEL_FIELDS}
+    return fields | {"domain": _upgrade_domain(old.get("domain"))}
+
+
 def upgrade_plan(stored: Any) -> Any:
     """A stored plan with today's fields. Any other value comes back as it is.
 
@@ -71,10 +91,7 @@ def upgrade_plan(stored: Any) -> Any:
     fields = {"target" if key == "machine" else key: value for key, value in stored.items()}
     try:
         phases = {phase: fields[phase] for phase in ("packing", "steps")}
-        fused = {
-            phase: [{key: step[key] for key in step if key not in _KERNEL_FIELDS} for step in steps]
-            for phase, steps in phases.items()
-        }
+        fused = {phase: list(map(_without_kernel, steps)) for phase, steps in phases.items()}
         plan = FusedPlan.model_validate(fields | fused)
 
         def with_kernel(old: dict[str, Any]) -> dict[str, Any]:

@@ -49,7 +49,9 @@ class StepWalk:
         """
         steps = list(self._plan.by_name.values())
         plan = self._plan
-        needs = {s.name: reach(plan.graph, s.reads, lambda x: x not in plan.assembled)[1] for s in steps}
+        needs = {
+            s.name: reach(plan.graph, s.reads, lambda x: x not in plan.eliminated_concats)[1] for s in steps
+        }
         last_reader = {name: step.name for step in steps for name in needs[step.name]}
         values = dict(sources)
         self._session.open(self._handle)
@@ -67,7 +69,7 @@ class StepWalk:
 
     def _whole(self, name: str, values: NamedTensors) -> Tensor:
         node = self._plan.graph[name]
-        if name not in self._plan.assembled or not isinstance(node.op, ops.Concat):
+        if name not in self._plan.eliminated_concats or not isinstance(node.op, ops.Concat):
             return values[name]
         return torch.cat([self._whole(part, values) for part in node.inputs], node.op.dim)
 
@@ -176,6 +178,6 @@ def _placed(plan: Plan, name: str, sizes: Mapping[str, int]) -> dict[str, Any]:
         "strides": evaluate_shape(buffer.strides, sizes),
         "offset": evaluate(buffer.offset, sizes),
         # Probes change reads one by one, so the parts of a concatenation must not overlap here.
-        "storage": name if buffer.storage in plan.assembled else buffer.storage,
+        "storage": name if buffer.storage in plan.eliminated_concats else buffer.storage,
         "nbytes": evaluate(plan.storages[buffer.storage].nbytes, sizes),
     }

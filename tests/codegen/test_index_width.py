@@ -36,5 +36,5 @@ def test_the_range_decides_the_width(function, steps, rows, index):
 def test_a_concatenation_of_over_two_billion_elements(device):
     x = torch.randint(0, 100, (720_000, 16), dtype=torch.uint8, device=device)
     fast = build_module(plain(joined), [x[:8]], ({0: Dim("n", max=len(x))},), device=device)
-    assert fast.plan.assembled
+    assert fast.plan.eliminated_concats
     assert fast(x)[-3:].equal(joined(x[-3:]))

@@ -67,7 +67,7 @@ def test_a_gated_mlp_is_two_matmuls_at_any_row_count(device, strategy):
     calls = [[torch.randn(rows, 200).bfloat16()] for rows in counts]
     dynamic = [{0: Dim("rows", min=1, max=30_000)}]
     plan = check(Gated().bfloat16(), *calls, device=device, dynamic=dynamic, strategies=everywhere(strategy))
-    assert [step.domain.ratio for step in plan.steps] == [2, 1]
+    assert [step.epilogue.column_ratio for step in plan.steps] == [2, 1]
 
 
 @pytest.mark.parametrize(

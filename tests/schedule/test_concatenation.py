@@ -31,7 +31,7 @@ def test_a_growing_concatenation_is_held_once(device):
     calls = [[torch.randn(rows, 8)] for rows in (5, 1, 33)]
     plan = check(Growing(), *calls, device=device, dynamic=[{0: Dim("n", min=1, max=40)}])
     assert not concatenating_steps(plan)
-    assert len({plan.buffers[name].storage for name in plan.assembled}) == 1
+    assert len({plan.buffers[name].storage for name in plan.eliminated_concats}) == 1
     assert plan.dag().in_degree(plan.steps[-2].name) == 3
 
 
@@ -45,4 +45,4 @@ def test_a_part_may_repeat_or_start_off_a_boundary(device, width):
     model = Function(function, a=torch.randn(4, width), b=torch.randn(4, 12))
     plan = check(model, [torch.randn(7, 4), torch.randn(7, 4)], device=device)
     # A part lies in one whole only. The last gets it, unless a part of that would start off a boundary.
-    assert [len(plan.graph[name].inputs) for name in plan.assembled] == [3 if width == 8 else 2]
+    assert [len(plan.graph[name].inputs) for name in plan.eliminated_concats] == [3 if width == 8 else 2]

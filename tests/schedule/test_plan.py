@@ -15,6 +15,7 @@ from stitch.schedule.memory import streams
 from stitch.schedule.plan import Plan
 from stitch.schedule.strategy import read_strategy
 from stitch.target.spec import Target
+from tests.schedule.stored_forms import domain_in_format_1
 from tests.support import capture_module
 
 
@@ -90,6 +91,7 @@ def test_a_plan_of_format_1_gains_its_variants_its_waits_and_todays_kernels():
     renamed = set()
     for step in (*stored["packing"], *stored["steps"]):
         del step["variants"]
+        step["domain"] = domain_in_format_1(step["domain"])
         if (new := step["strategy"])["name"] in ("scan", "sort", "generic_recurrent"):
             threads = {"team": new["threads_per_row"], "block": new["block_size"]}
             step["strategy"] = {"name": "loops", "vector": 1, **threads, "windows": 1}

@@ -162,7 +162,7 @@ def _facts(situation: Situation) -> dict[str, Any]:
         if (
             not is_read
             and buffer.storage in storages[: len(step.reads)]
-            and buffer.storage not in plan.assembled
+            and buffer.storage not in plan.eliminated_concats
         ):
             use += f" in place, in the memory of buffer {storages.index(buffer.storage)}"
         buffers.append(

@@ -45,8 +45,7 @@ class DirectConvolutionProblem(KernelProblem):
     @cached_property
     def sizes(self) -> DirectProblem:
         """The sizes that the cost model goes by."""
-        assert self.step.domain is not None
-        sizes = fused_problem(self.graph, self.node, self.step.domain)
+        sizes = fused_problem(self.graph, self.node, self.step.epilogue)
         return replace(sizes, channels_first=bool(columns_between_rows(self.plan, self.step)))
 
 
@@ -83,13 +82,13 @@ class DirectConvolution(Kernel[DirectConvolutionProblem]):
         return f"convolution, with {problem.fused} done while the product is on chip"
 
     def emit(self, problem: DirectConvolutionProblem, body: Body) -> str:
-        node, domain, filters = problem.node, problem.step.domain, problem.operands[0].layout
-        assert domain is not None and isinstance(node.op, ops.ConvolutionLike)
+        node, domain, filters = problem.node, problem.step.epilogue, problem.operands[0].layout
+        assert isinstance(node.op, ops.ConvolutionLike)
         pixels, pool = result_pixels(problem.graph, node, domain)
         pitch = self.tile_n + DIRECT_ROW_PADDING
         tile_strides = [stride * pitch for stride in dense_strides(tuple(receptive_field(self.tile, pool)))]
         slides = ", ".join(f"Slide<{taps}, {stride}, 1, {padding}>" for taps, stride, padding in pool[1:])
-        reads_all_filters = domain.pooled and domain.window > 1
+        reads_all_filters = domain.column_window > 1
         extents = " : ".join(f"dim == {dim} ? {body.size(extent)}" for dim, extent in enumerate(pixels[:-1]))
         members = [
             f"using Element = {storage_type(node.dtype)};",

@@ -27,17 +27,20 @@ class LibraryEpilogue:
 
 
 def match_library_epilogue(plan: FusedPlan, step: FusedStep) -> LibraryEpilogue | None:
-    matmul, domain = heavy_op_of(plan, step), step.domain
-    assert domain is not None
+    matmul, domain = heavy_op_of(plan, step), step.epilogue
     result = plan.graph[step.writes[0]]
-    if len(step.writes) != 1 or domain.window != 1 or domain.spans[result.name] != (0, matmul.shape[-1]):
+    if (
+        len(step.writes) != 1
+        or domain.column_window != 1
+        or domain.column_ranges[result.name] != (0, matmul.shape[-1])
+    ):
         return None
     if domain.cropped:
         return None
     matcher = _Matcher(plan, step, matmul)
     batch, row, col = axes(matcher.shape)
     grid = {ROW: batch * matmul.shape[-2] + row, COL: col}
-    place = tuple(matcher.bounds.simplify(size, grid) for size in domain.places[result.name])
+    place = tuple(matcher.bounds.simplify(size, grid) for size in domain.indices[result.name])
     return None if isinstance(result.op, ops.Scatter) else matcher.match(result, place)
 
 

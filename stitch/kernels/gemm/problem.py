@@ -86,7 +86,6 @@ class GemmProblem(KernelProblem):
     @cached_property
     def tiles(self) -> TileProblem:
         """The sizes that the cost models go by."""
-        assert self.step.domain is not None
         rows, cols = self.a.shape[1], self.b.shape[2]
         m, n, k = self.at_example((rows, cols, self.a.shape[2]))
         most_rows, most_cols = (self.graph.bounds.interval(size)[1] for size in (rows, cols))
@@ -94,7 +93,9 @@ class GemmProblem(KernelProblem):
             most_rows = m  # More than a few go to another variant.
         work = pointwise_instructions(self.graph, self.step.nodes) // max(m * n, 1)
         may_grow = most_rows * most_cols > _GROWTH * m * n
-        tiles = TileProblem(m, n, k, self.a.layout.itemsize, self.step.domain.window, 0, None, work, may_grow)
+        tiles = TileProblem(
+            m, n, k, self.a.layout.itemsize, self.step.epilogue.column_window, 0, None, work, may_grow
+        )
         if isinstance(op := self.node.op, ops.ConvolutionLike):
             kernel = self.at_example(self.graph[self.node.inputs[1]].shape[2:])
             halo = (kernel[-1] - 1) * op.dilation[-1]

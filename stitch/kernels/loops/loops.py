@@ -10,9 +10,9 @@ from stitch.ir.symbolic.expr import Size
 from stitch.kernels.kernel import Kernel, KernelCandidate, register
 from stitch.kernels.loops.nest import SECTOR_BYTES, UNROLLED_PER_THREAD, ThreadMapping, nest_members
 from stitch.kernels.problem import KernelProblem
-from stitch.schedule.access_patterns import overlapping_windows, transposing_pitch, writes_against_lanes
+from stitch.schedule.access_patterns import overlapping_windows, transposing_pitch, writes_transposed
 from stitch.schedule.operands import whole_buffer
-from stitch.schedule.plan import Domain, FusedPlan, FusedStep
+from stitch.schedule.plan import FusedPlan, FusedStep, LoopNest
 
 _LOADS_IN_FLIGHT = 4
 _CACHE_LINE_BYTES = 128
@@ -33,9 +33,8 @@ class LoopNestProblem(KernelProblem):
         return cls(plan, step, tuple(whole_buffer(plan, name) for name in step.reads))
 
     @property
-    def domain(self) -> Domain:
-        assert self.step.domain is not None
-        return self.step.domain
+    def domain(self) -> LoopNest:
+        return self.step.loop_nest
 
     @cached_property
     def extents(self) -> tuple[int, ...]:
@@ -45,7 +44,7 @@ class LoopNestProblem(KernelProblem):
     @property
     def contiguous_extent(self) -> Size:
         """The extent that vectors divide."""
-        return {"rows": self.domain.rows, "cols": self.domain.cols, "none": 1}[self.domain.lanes]
+        return {"rows": self.domain.rows, "cols": self.domain.cols, "none": 1}[self.domain.contiguous]
 
     @cached_property
     def narrowest(self) -> int:
@@ -54,7 +53,7 @@ class LoopNestProblem(KernelProblem):
 
     @cached_property
     def transposes(self) -> bool:
-        return writes_against_lanes(self.plan, self.step)
+        return writes_transposed(self.plan, self.step)
 
     @property
     def gpu_threads(self) -> int:
@@ -81,7 +80,7 @@ class Loops(Kernel[LoopNestProblem]):
     @classmethod
     def candidates(cls, problem: LoopNestProblem) -> list[KernelCandidate]:
         usual, cols = min(8, 16 // problem.narrowest), problem.extents[1]
-        mapping = _vectors_along_rows if problem.domain.lanes == "cols" else _vectors_across_rows
+        mapping = _vectors_along_rows if problem.domain.contiguous == "cols" else _vectors_across_rows
 
         def candidate(
             width: int, scale: float, helps: Literal["memory", "latency"], why: str
@@ -154,7 +153,7 @@ def _vectors_across_rows(problem: LoopNestProblem, width: int, scale: float) -> 
 
 def _several_windows(problem: LoopNestProblem, widest: int) -> list[Loops]:
     """The ways for a thread to take several overlapping windows of a line, the most sharing first."""
-    if not 1 < problem.extents[1] <= _MOST_TAPS or problem.domain.lanes == "cols":
+    if not 1 < problem.extents[1] <= _MOST_TAPS or problem.domain.contiguous == "cols":
         return []
     line = overlapping_windows(problem.plan, problem.step)
     if line is None or transposing_pitch(problem.plan, problem.step) is not None or problem.transposes:

@@ -13,7 +13,7 @@ from stitch.ir.access import COL, ROW, reduced_index, work_shape
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import Size, divides, evaluate, maximum, product, var
 from stitch.ir.symbolic.index import Index, flatten
-from stitch.schedule.access_patterns import overlapping_windows, transposing_pitch, writes_against_lanes
+from stitch.schedule.access_patterns import overlapping_windows, transposing_pitch, writes_transposed
 
 SECTOR_BYTES = 32
 # Up to this many iterations of a thread that shares its row are unrolled, with their values in registers.
@@ -42,7 +42,7 @@ def nest_members(body: Body, mapping: ThreadMapping) -> list[str]:
     """The members that `loops.cuh` asks of a body."""
     body.spells_every_index = True
     nest = _Nest(body, mapping)
-    is_adjacent = not nest.across_rows or writes_against_lanes(body.plan, body.step)
+    is_adjacent = not nest.across_rows or writes_transposed(body.plan, body.step)
     return [
         f"static constexpr int kBlock = {mapping.block_size};",
         f"using Threads = Team<kBlock, {mapping.threads_per_row}, {boolean(is_adjacent)}>;",
@@ -61,9 +61,8 @@ def _transposing_members(body: Body, mapping: ThreadMapping) -> list[str]:
     vectors = 0 if pitch is None else evaluate(pitch, body.graph.example_sizes) // mapping.vector_width
     if pitch is None or vectors <= _COALESCED_PITCH:
         return []
-    assert body.step.domain is not None
     apart = body.size(maximum(pitch // mapping.vector_width, 1))
-    lines = evaluate(body.step.domain.rows // pitch, body.graph.example_sizes)
+    lines = evaluate(body.step.loop_nest.rows // pitch, body.graph.example_sizes)
     return [
         f"using Tiling = {'LongLines' if vectors >= _LONG_PITCH and lines >= _MANY_LINES else 'ShortLines'};",
         f"STITCH_INLINE int64_t pitch() const {{ return {apart}; }}",
@@ -94,10 +93,9 @@ class _Nest:
     """
 
     def __init__(self, body: Body, mapping: ThreadMapping) -> None:
-        assert body.step.domain is not None
-        self.body, self.graph, self.domain, self.mapping = body, body.graph, body.step.domain, mapping
+        self.body, self.graph, self.domain, self.mapping = body, body.graph, body.step.loop_nest, mapping
         width, threads, domain = mapping.vector_width, mapping.threads_per_row, self.domain
-        self.across_rows = domain.lanes != "cols"
+        self.across_rows = domain.contiguous != "cols"
         if not divides(width, domain.rows if self.across_rows else domain.cols):
             raise ValueError(f"{body.step.name} cannot be divided into vectors of {width}")
         self.rows = domain.rows // (width * mapping.windows) if self.across_rows else domain.rows
@@ -141,7 +139,7 @@ class _Nest:
         return values.scope.lines
 
     def _window(self, start: dict[str, Size]) -> _Window:
-        simplify, places = self.values.bounds.simplify, self.domain.places
+        simplify, places = self.values.bounds.simplify, self.domain.indices
         return _Window(
             {name: tuple(simplify(size, start) for size in place) for name, place in places.items()}
         )
@@ -261,7 +259,7 @@ class _Nest:
             return False
         return (
             not isinstance(results[0].op, ops.Scatter)
-            and writes_against_lanes(self.body.plan, self.body.step)
+            and writes_transposed(self.body.plan, self.body.step)
             and WARP_SIZE // mapping.threads_per_row * results[0].dtype.itemsize <= SECTOR_BYTES
             and mapping.threads_per_row <= WARP_SIZE < mapping.block_size
             and mapping.block_size * mapping.vector_width <= _MOST_TRANSPOSED

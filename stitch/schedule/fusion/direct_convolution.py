@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Shape, evaluate, evaluate_shape
-from stitch.schedule.plan import Domain, Slide
+from stitch.schedule.plan import Epilogue, PooledEpilogue, SlidingWindow
 from stitch.target.architectures import Limits
 from stitch.target.shared_memory import direct_convolution_bytes
 
@@ -22,7 +22,7 @@ MMA_ROWS = 16
 _MAX_ROW_TILES, _MAX_ACCUMULATOR_COLUMNS = 4, 128
 _WARPS = (4, 8)
 MAX_TILE_OUTPUTS = MMA_ROWS * _MAX_ROW_TILES * max(_WARPS)
-_ONE_PIXEL: Slide = (1, 1, 0)
+_ONE_PIXEL: SlidingWindow = (1, 1, 0)
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class DirectProblem:
 
     # The extents of the results, after any pooling.
     pixels: tuple[int, ...]
-    pool: tuple[Slide, ...]
-    window: tuple[Slide, ...]
+    pool: tuple[SlidingWindow, ...]
+    window: tuple[SlidingWindow, ...]
     # The input channels of one group, and those times the taps.
     channels: int
     k: int
@@ -46,25 +46,25 @@ class DirectProblem:
     channels_first: bool = False
 
 
-def result_pixels(graph: Graph, conv: Node, domain: Domain) -> tuple[Shape, tuple[Slide, ...]]:
+def result_pixels(graph: Graph, conv: Node, epilogue: Epilogue) -> tuple[Shape, tuple[SlidingWindow, ...]]:
     """The extents of the pixels that the epilogue's rows count, and the pooling window under each."""
-    if not domain.pooled:
+    if not isinstance(epilogue, PooledEpilogue):
         pixels = (conv.shape[0], *conv.shape[2:])
         return pixels, (_ONE_PIXEL,) * len(pixels)
-    (result,) = map(graph.__getitem__, domain.places)
-    dims, windows = zip(*domain.pooled, strict=True)
+    (result,) = map(graph.__getitem__, epilogue.indices)
+    dims, windows = zip(*epilogue.pooling, strict=True)
     return tuple(1 if dim is None else result.shape[dim] for dim in dims), windows
 
 
-def fused_problem(graph: Graph, conv: Node, domain: Domain) -> DirectProblem:
-    """The convolution with the epilogue `domain`, at the example sizes."""
+def fused_problem(graph: Graph, conv: Node, epilogue: Epilogue) -> DirectProblem:
+    """The convolution with its `epilogue`, at the example sizes."""
     assert isinstance(conv.op, ops.ConvolutionLike)
-    (pixels, pool), sizes = result_pixels(graph, conv, domain), graph.example_sizes
+    (pixels, pool), sizes = result_pixels(graph, conv, epilogue), graph.example_sizes
     weight = evaluate_shape(graph[conv.inputs[1]].shape, {})
     problem = plain_problem(conv.op, weight, evaluate_shape(pixels, sizes))
-    written = sum(evaluate(graph[name].type.nbytes, sizes) for name in domain.places)
+    written = sum(evaluate(graph[name].type.nbytes, sizes) for name in epilogue.indices)
     result_bytes = written / (math.prod(problem.pixels) * problem.filters)
-    return replace(problem, pool=pool, min_tile_n=domain.window, result_bytes=result_bytes)
+    return replace(problem, pool=pool, min_tile_n=epilogue.column_window, result_bytes=result_bytes)
 
 
 def plain_problem(op: ops.ConvolutionLike, weight: tuple[int, ...], pixels: tuple[int, ...]) -> DirectProblem:
@@ -83,7 +83,7 @@ def plain_problem(op: ops.ConvolutionLike, weight: tuple[int, ...], pixels: tupl
     )
 
 
-def receptive_field(tile: Sequence[int], windows: Sequence[Slide]) -> list[int]:
+def receptive_field(tile: Sequence[int], windows: Sequence[SlidingWindow]) -> list[int]:
     """The extents that the windows of `tile` cover."""
     return [(side - 1) * stride + size for side, (size, stride, _) in zip(tile, windows, strict=True)]
 

@@ -36,7 +36,7 @@ from stitch.ir.symbolic.expr import (
 )
 from stitch.ir.symbolic.index import Index, axes, axis_name, compose, flatten, over
 from stitch.schedule.fusion.loop_nest import dims_in, grid_bounds, grid_index
-from stitch.schedule.plan import Domain
+from stitch.schedule.plan import GemmEpilogue
 
 # The widest tile of any GEMM kernel.
 _MAX_COLUMN_WINDOW = 256
@@ -58,7 +58,7 @@ class _Mapping:
 
 def find_epilogue(
     graph: Graph, gemm: Node, results: Sequence[Node], in_memory: Callable[[Node], bool]
-) -> Domain | None:
+) -> GemmEpilogue | None:
     """The epilogue of `gemm` that computes all of `results`, if there is one.
 
     `in_memory` must be false for whatever the step computes, so that results recompute one another.
@@ -75,14 +75,13 @@ def find_epilogue(
     if len(ratios) != 1 or (is_cropped and not is_one_to_one):
         return None
     (ratio,) = ratios
-    return Domain(
+    return GemmEpilogue(
         rows=output.rows,
         cols=output.cols // ratio,
-        places={name: mapping.index for name, mapping in mappings.items()},
-        lanes="cols",
-        spans={name: (x.start, x.start + x.width) for name, x in mappings.items()},
-        ratio=ratio,
-        window=max(mapping.column_window for mapping in mappings.values()),
+        indices={name: mapping.index for name, mapping in mappings.items()},
+        column_ranges={name: (x.start, x.start + x.width) for name, x in mappings.items()},
+        column_ratio=ratio,
+        column_window=max(mapping.column_window for mapping in mappings.values()),
         cropped=is_cropped,
     )
 

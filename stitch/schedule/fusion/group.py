@@ -22,7 +22,7 @@ from stitch.schedule.fusion.epilogue import find_epilogue
 from stitch.schedule.fusion.loop_nest import find_loop_nest
 from stitch.schedule.fusion.pooled_epilogue import find_pooled_epilogue
 from stitch.schedule.layout.assign import Placement
-from stitch.schedule.plan import Domain, PassOptions
+from stitch.schedule.plan import Domain, Epilogue, PassOptions
 from stitch.target.spec import Target
 
 _MAX_MEMBERS = 12
@@ -191,7 +191,7 @@ class _Fuser:
             return None
         return find_loop_nest(self.graph, self.placement.layouts, members, lambda x: self._in_memory(x.name))
 
-    def _epilogue(self, members: list[Node]) -> Domain | None:
+    def _epilogue(self, members: list[Node]) -> Epilogue | None:
         graph, lead, results = self.graph, members[0], self._stored(members)
         names = {member.name for member in members}
 
@@ -201,12 +201,12 @@ class _Fuser:
         has_reduction = any(isinstance(member.op, ops.Reduce) for member in members)
         if not is_direct(lead):
             return None if has_reduction else find_epilogue(graph, lead, results, is_read)
-        found: Domain | None
+        found: Epilogue | None
         if has_reduction:
             found = find_pooled_epilogue(graph, lead, results[0], is_read) if len(results) == 1 else None
         else:
             plain = find_epilogue(graph, lead, results, is_read)
-            found = plain if plain and plain.window == 1 else None
+            found = plain if plain and plain.column_window == 1 else None
         if found is None:
             return None
         problem = direct_convolution.fused_problem(graph, lead, found)

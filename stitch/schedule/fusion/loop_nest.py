@@ -15,7 +15,7 @@ from stitch.ir.layout import Layouts, Order, steps_along, unflatten_dims
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Shape, Size, dot, evaluate, evaluate_shape, names_in, product, var
 from stitch.ir.symbolic.index import Index, axes, axis_name, flatten, over, unflatten
-from stitch.schedule.plan import Domain, Lanes
+from stitch.schedule.plan import GridAxis, LoopNest
 
 # Threads spread over a row if this many of its columns lie side by side, or if it is this long.
 _MIN_ADJACENT_COLS, _MANY_COLS = 16, 1024
@@ -43,7 +43,7 @@ def dims_in(graph: Graph, position: Size, shape: Shape) -> list[int]:
 
 def find_loop_nest(
     graph: Graph, layouts: Layouts, members: Sequence[Node], in_memory: Callable[[Node], bool]
-) -> Domain | None:
+) -> LoopNest | None:
     """A loop nest in which every member reads the others only at the element that its own thread computes."""
     lead = next((node for node in members if isinstance(node.op, ops.Reduce)), members[0])
     grid = _Grid(graph, layouts, lead, in_memory)
@@ -52,7 +52,7 @@ def find_loop_nest(
         if index is None:
             return None
         grid.indices[node.name] = index
-    return Domain(rows=grid.rows, cols=grid.cols, places=grid.indices, lanes=grid.contiguous)
+    return LoopNest(rows=grid.rows, cols=grid.cols, indices=grid.indices, contiguous=grid.contiguous)
 
 
 class _Grid:
@@ -77,7 +77,7 @@ class _Grid:
         operand = {ops.Reduce: 0, ops.Scatter: 1}.get(type(node.op))
         return self.layouts.orders[node.name if operand is None else node.inputs[operand]]
 
-    def _contiguous_axis(self, order: Order) -> Lanes:
+    def _contiguous_axis(self, order: Order) -> GridAxis:
         inner_first = [dim for dim in reversed(order) if self.shape[dim] != 1]
         if not inner_first or inner_first[0] not in self.reduced:
             return "rows"
