@@ -77,7 +77,7 @@ class Block(nn.Module):
 
 def faults(precision: str) -> dict[str, tuple[str, str]]:
     """Each is a pattern in the generated steps, and its replacement."""
-    narrowed = f"lanewise([](float v) {{ return cut<{NARROWER[precision]}>(v); }}, op::gelu(\\1))"
+    narrowed = f"elementwise([](float v) {{ return cut<{NARROWER[precision]}>(v); }}, op::gelu(\\1))"
     return {
         "epsilon 1e-6 for 1e-5": (r"1e-05f", "1e-06f"),
         "tanh GELU for erf": (r"op::gelu\(", "op::gelu_tanh("),

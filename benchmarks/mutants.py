@@ -42,8 +42,8 @@ SWAPS = {
         ("op::rsqrt", "op::sqrt"), ("op::exp(", "op::exp2("), ("op::gelu(", "op::gelu_tanh("),
         ("op::silu", "op::gelu"), ("op::tanh", "op::sigmoid"), ("Sum<", "Max<"), ("Max<", "Min<"),
     ],
-    "bound": [(" < ", " <= "), (" >= ", " > "), ("team.live", "true")],
-    "index": [("row * ", "0 * "), ("chunk * ", "0 * "), ("team.rank;", "team.rank / 2;")],
+    "bound": [(" < ", " <= "), (" >= ", " > "), ("group.live", "true")],
+    "index": [("row * ", "0 * "), ("chunk * ", "0 * "), ("group.rank;", "group.rank / 2;")],
 }  # fmt: skip
 
 
@@ -128,9 +128,13 @@ def mutants_of(model: str, file: str, source: str) -> Iterator[Mutant]:
             for kind, changed in mutations_of(code):
                 text = "\n".join([*lines[:number], changed, *lines[number + 1 :]])
                 yield Mutant(model, file, kind, f"line {number + 1}: {changed.strip()}", text)
-    team = re.search(r"Team<\w+, (\d+)", source)
+    group = re.search(r"RowGroup<\w+, (\d+)", source)
     headers = (
-        ["scan.cuh"] if "scan.cuh" in source else ["common/reduce.cuh"] if team and int(team[1]) > 32 else []
+        ["scan.cuh"]
+        if "scan.cuh" in source
+        else ["common/reduce.cuh"]
+        if group and int(group[1]) > 32
+        else []
     )
     for header in headers:
         for number, line in enumerate((CUDA_ROOT / "stitch" / header).read_text().splitlines(), 1):

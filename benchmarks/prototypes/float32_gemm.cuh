@@ -30,7 +30,7 @@ __global__ void split_halves_kernel(const float* x, fp16* halves, float* scales,
 #pragma unroll 8
   for (int col = first; col < k; col += 128) {
     const auto v = load<4>(x + row * k + col) * up;
-    const auto high = per_lane<4>([&](int i) { return __half2float(__float2half_rn(v[i])); });
+    const auto high = per_element<4>([&](int i) { return __half2float(__float2half_rn(v[i])); });
     fp16* to = halves + 2 * (row * k + col / 32 * 32) + col % 32;
     store<4>(to, high);
     store<4>(to + 32, v - high);

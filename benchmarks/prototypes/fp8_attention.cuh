@@ -77,7 +77,7 @@ struct Fp8Attention {
 
   STITCH_DEVICE void consume(Storage& shared, int warp) const {
     const int lane = threadIdx.x % 32, consumer = warp / 4, row = first_query() + 16 * warp + lane / 4;
-    float scores[kTileKeys / 2], mixed[64] = {}, base[2] = {-INFINITY, -INFINITY}, acc[2] = {}, factor[2];
+    float scores[kTileKeys / 2], mixed[64] = {}, base[2] = {-INFINITY, -INFINITY}, row_sum[2] = {}, factor[2];
     uint32_t weights[kTileKeys / 8];
     bool has_moved;
     PipelineState<kStages> k_at, v_at;
@@ -132,12 +132,12 @@ struct Fp8Attention {
         factor[half] = moves ? fast_exp2(base[half] - peak) : 1;
         base[half] = moves ? peak : base[half];
         has_moved |= moves;
-        acc[half] *= factor[half];
+        row_sum[half] *= factor[half];
       }
 #pragma unroll
       for (int i = 0; i < kTileKeys / 2; ++i) {
         scores[i] = fast_exp2(fmaf(scores[i], to_exponent, kWeightExponent - base[i / 2 % 2]));
-        acc[i / 2 % 2] += scores[i];
+        row_sum[i / 2 % 2] += scores[i];
       }
     };
     const auto hand_over = [&] {
@@ -191,8 +191,8 @@ struct Fp8Attention {
     end_mixing();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      acc[half] += shuffle_xor(acc[half], 1);
-      const float scale = v_scale / (acc[half] + shuffle_xor(acc[half], 2));
+      row_sum[half] += shuffle_xor(row_sum[half], 1);
+      const float scale = v_scale / (row_sum[half] + shuffle_xor(row_sum[half], 2));
       auto* to =
           reinterpret_cast<uint32_t*>(out + (int64_t(head()) * length + row + 8 * half) * 128) + lane % 4;
 #pragma unroll

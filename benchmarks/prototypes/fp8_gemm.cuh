@@ -82,11 +82,11 @@ struct Fp8Loop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticast> {
     } else {
       for (int step = 0; step < work.end_k_tile; ++step, at.advance()) {
         this->pipeline.consumer_wait(at);
-        const auto by_row = per_lane<2>([&](int half) {
+        const auto by_row = per_element<2>([&](int half) {
           return kIsBlockScaled ? row_scales[at.slot][16 * warp + threadIdx.x % 32 / 4 + 8 * half] : 1.f;
         });
         const auto by_part =
-            per_lane<kParts>([&](int part) { return kIsBlockScaled ? part_scales[at.slot][part] : 1.f; });
+            per_element<kParts>([&](int part) { return kIsBlockScaled ? part_scales[at.slot][part] : 1.f; });
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
           float partial[kPartN / 2];

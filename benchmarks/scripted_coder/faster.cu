@@ -18,12 +18,12 @@ __global__ void mul_kernel(const bf16* x, bf16* mul) {
   for (int first = 0; first < kTile; first += kRowsAPass) {
     const auto values = load<kWidth>(x + (first + row) * kSize + column);
 #pragma unroll
-    for (int lane = 0; lane < kWidth; ++lane) tile[first + row][column + lane] = values[lane];
+    for (int element = 0; element < kWidth; ++element) tile[first + row][column + element] = values[element];
   }
   __syncthreads();
 #pragma unroll
   for (int first = 0; first < kTile; first += kRowsAPass) {
-    const auto values = per_lane<kWidth>([&](int lane) { return tile[column + lane][first + row] * 0.5f; });
+    const auto values = per_element<kWidth>([&](int element) { return tile[column + element][first + row] * 0.5f; });
     store<kWidth>(mul + (first + row) * kSize + column, values);
   }
 }

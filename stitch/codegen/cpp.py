@@ -34,10 +34,11 @@ _TAKEN = frozenset(
         static static_assert static_cast struct switch template this thread_local throw true try
         typedef typeid typename typeof union unsigned using virtual void volatile while xor xor_eq
         errno linux unix stdin stdout stderr assert offsetof bf16 fp16 int8_t int16_t int32_t
-        int64_t uint8_t op stitch sm90 load store per_lane placed min_of max_of floor_div floor_mod
+        int64_t uint8_t op stitch sm90 load store per_element with_index min_of max_of floor_div floor_mod
         scale32 scale64 scaled32 scaled64 scaled_centre32 without_gaps is_gap
-        assume_nonnegative turn input places filters window dim row_scale normed_rows hand_across
-        check_index bind binding fault lane team teams live product visit sections matmul epilogue
+        assume_nonnegative iteration input pooled_extent filters window dim row_scale normed_rows
+        transpose_rows check_index
+        bind binding fault element group groups live product visit sections matmul epilogue
         attention mask length read write slot value steps batch projected initial weight bias""",
     )
 )

@@ -145,7 +145,7 @@ class _EpilogueValues(Values):
         assert isinstance(op, ops.ConvolutionLike)
         (x, weight), (image, out, *at) = self.graph.operands(node), index
         name, total = self.body.namer.fresh(node.name), self.body.namer.fresh("sum")
-        lane = "int" if self.scope.by_lane else "[[maybe_unused]] int lane"
+        lane = "int" if self.scope.by_lane else "[[maybe_unused]] int element"
         opening = f"const auto {name} = without_gaps({product.code}, [&]({lane}) {{"
         with self.block(opening, "});", by_lane=True):
             self.emit(f"float {total} = 0.0f;")

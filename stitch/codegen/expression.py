@@ -79,7 +79,7 @@ class Values:
         self._reads_anywhere = reads_anywhere
         self.body, self.graph, self.width = body, body.graph, width
         self.bounds = bounds.with_indices({LANE: width})
-        self.variables = {**body.variables, **variables, LANE: "lane"}
+        self.variables = {**body.variables, **variables, LANE: "element"}
         self.scope = Scope()
         # The finished reductions. By name alone: fusion takes in only those read at the thread's own row.
         self.totals: dict[str, Value] = {}
@@ -92,7 +92,7 @@ class Values:
         """`size` as a C++ expression of the dynamic sizes and the loop indices."""
         self.body.spelt.append((size, self.bounds))
         is_wide = self.bounds.magnitude(size) > MAX_SPELT
-        names = {**self.variables, LANE: "Index(lane)"} if is_wide else self.variables
+        names = {**self.variables, LANE: "Index(element)"} if is_wide else self.variables
         return size_expression(size, names, self.bounds)
 
     @contextmanager
@@ -131,7 +131,7 @@ class Values:
         found = self.totals.get(node.name) or self.scope.find(node.name, index)
         if found is None:
             found = self.scope.known[node.name, index] = self.compute(node, index)
-        return Value(f"{found.code}[lane]") if found.is_vector and self.scope.by_lane else found
+        return Value(f"{found.code}[element]") if found.is_vector and self.scope.by_lane else found
 
     def compute(self, node: Node, index: Index) -> Value:
         """Emits the load or the arithmetic for `node` at `index`, after those of its operands."""
@@ -183,7 +183,7 @@ class Values:
             and self._varies(*place)
             and (node.op.combine or any(x.is_vector for x in operands[1:]))
         ):
-            with self.block(f"for (int lane = 0; lane < {self.width}; ++lane) {{", by_lane=True):
+            with self.block(f"for (int element = 0; element < {self.width}; ++element) {{", by_lane=True):
                 self.write(node, place)
             return
         self.cite(node)
@@ -202,8 +202,8 @@ class Values:
         elif wide := self._wide_access(pointer, address):
             self.emit(f"store{wide}, {value.code});")
         else:
-            loop = f"for (int lane = 0; lane < {self.width}; ++lane)"
-            element = f"{value.code}[lane]" if value.is_vector else value.code
+            loop = f"for (int element = 0; element < {self.width}; ++element)"
+            element = f"{value.code}[element]" if value.is_vector else value.code
             self.emit(f"{loop} store({self._at(pointer, address)}, {element});")
 
     def _address(self, node: Node, index: Index) -> Size:
@@ -229,7 +229,7 @@ class Values:
     def _by_lane(self, node: Node, scalar: Callable[[], Value]) -> Value:
         """A vector whose lanes are each computed by what `scalar` emits."""
         name = self.body.namer.fresh(node.name)
-        opening = f"const auto {name} = per_lane<{self.width}>([&]([[maybe_unused]] int lane) {{"
+        opening = f"const auto {name} = per_element<{self.width}>([&]([[maybe_unused]] int element) {{"
         with self.block(opening, "});", by_lane=True):
             result = scalar()
             self.emit(f"return {result.code};")

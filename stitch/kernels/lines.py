@@ -65,12 +65,12 @@ class LineKernel(Kernel[KernelProblem]):
         call = self.line_function(problem)
         members = [
             f"static constexpr int kBlock = {self.block_size};",
-            f"using Threads = Team<kBlock, {self.threads_per_row}, true>;",
-            f"STITCH_INLINE int64_t teams() const {{ return {body.size(extents['line'])}; }}",
+            f"using Threads = RowGroup<kBlock, {self.threads_per_row}, true>;",
+            f"STITCH_INLINE int64_t groups() const {{ return {body.size(extents['line'])}; }}",
             f"STITCH_INLINE int64_t length() const {{ return {body.size(extents['position'])}; }}",
             accessors.reader("read", problem.operands[0], index),
             self.output(problem, accessors, index),
-            f"STITCH_DEVICE void operator()(const Threads& team) const {{ {call}(*this, team); }}",
+            f"STITCH_DEVICE void operator()(const Threads& group) const {{ {call}(*this, group); }}",
         ]
         return body.source([self.header], members, "LoopsStep<Body>")
 

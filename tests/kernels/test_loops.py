@@ -83,7 +83,7 @@ def test_a_result_that_runs_down_the_rows_is_handed_across_the_block(device, dty
     calls = [[torch.randn(2, rows, 104).to(dtype)] for rows in (75, 3, 129)]
     dynamic = [{1: Dim("rows", min=2, max=256)}]
     plan = check(model, *calls, device=device, dynamic=dynamic, strategies=everywhere(strategy))
-    assert any("hand_across" in step_source(plan, step) for step in plan.steps)
+    assert any("transpose_rows" in step_source(plan, step) for step in plan.steps)
 
 
 @pytest.mark.slow
@@ -194,7 +194,9 @@ def test_integer_and_float_division_round_as_in_pytorch(device):
 
 
 def test_names_that_cpp_reserves(device):
-    model = Function(lambda x, **w: x * w["default"] + w["lane"], default=torch.randn(8), lane=torch.randn(8))
+    model = Function(
+        lambda x, **w: x * w["default"] + w["element"], default=torch.randn(8), element=torch.randn(8)
+    )
     check(model, [torch.randn(3, 8)], device=device, dynamic=[{0: Dim("row", min=1, max=9)}])
 
 

@@ -26,7 +26,7 @@ using namespace stitch::sm90;
 struct Plain { using Element = bf16; };
 struct WithNorm : Plain { static float row_scale(float); };
 template <class T, int kHead>
-struct FlashBody { using Element = T; static constexpr int kWidth = kHead; };
+struct FlashBody { using Element = T; static constexpr int kHeadDim = kHead; };
 template <class R, Cell kKind, int kUnits, int kDepth>
 struct Layers {
   using Real = R;
@@ -37,8 +37,8 @@ template <class W, int kTileN>
 struct Direct {
   using Index = int;
   using Window = W;
-  using Pool = Convolution<1, Slide<2, 2, 1, 0>, Slide<2, 2, 1, 0>>;
-  static constexpr int kFilters = kTileN, kGroups = 1, kResultCols = 0, kInputLanes = 1;
+  using Pool = Convolution<1, WindowDim<2, 2, 1, 0>, WindowDim<2, 2, 1, 0>>;
+  static constexpr int kFilters = kTileN, kGroups = 1, kResultCols = 0, kInputVector = 1;
   static constexpr int kPitch = kTileN + PADDING;
 };
 """
@@ -69,7 +69,7 @@ def gemm_conditions():
 def sliding_conditions():
     tiles = [(128, 32, 24), (128, 128, 7), (128, 256, 4), (256, 64, 9)]
     for taps, dilation, itemsize, tile in itertools.product((3, 7), (1, 4), ELEMENTS, tiles):
-        window = f"Convolution<64, Slide<{taps}, 1, {dilation}, 0>>"
+        window = f"Convolution<64, WindowDim<{taps}, 1, {dilation}, 0>>"
         loop = f"SlidingLoop<{ELEMENTS[itemsize]}, {', '.join(map(str, tile))}, Multicast::kNone, {window}>"
         nbytes = shared_memory.sliding_bytes(*tile, itemsize=itemsize, taps=taps, halo=(taps - 1) * dilation)
         yield covers(f"PersistentStorage<{loop}, 1>", nbytes, 2048)
@@ -98,7 +98,7 @@ def direct_conditions():
     for channels, taps, stride, tile_n, tile in itertools.product(
         (1, 3, 8), (3, 7), (1, 2), (16, 64), ((1, 1), (3, 16))
     ):
-        slide = f"Slide<{taps}, {stride}, 1, 0>"
+        slide = f"WindowDim<{taps}, {stride}, 1, 0>"
         body = f"Direct<Convolution<{channels}, {slide}, {slide}>, {tile_n}>"
         nbytes = shared_memory.direct_convolution_bytes(
             tile_n,

@@ -16,26 +16,26 @@ struct Logsumexp {
   }
 };
 
-// The combination of all that the members before this one hold, and of all that the team holds.
-template <class Combiner, int kSize, class T>
-STITCH_DEVICE Vec<T, 2> scan_team(T own, int rank) {
+// The exclusive scan over a row's threads, and their total.
+template <class Combiner, int kThreadsPerRow, class T>
+STITCH_DEVICE Vec<T, 2> scan_group(T own, int rank) {
   Vec<T, 2> result = Combiner::identity();
   result[1] = own;
-  if constexpr (kSize > 1) {
+  if constexpr (kThreadsPerRow > 1) {
 #pragma unroll
-    for (int distance = 1; distance < min_of(kSize, 32); distance *= 2) {
+    for (int distance = 1; distance < min_of(kThreadsPerRow, 32); distance *= 2) {
       const T other = shuffle_xor(result[1], distance);
       if (rank & distance) result[0] = Combiner::combine(other, result[0]);
       result[1] = Combiner::combine(result[1], other);
     }
   }
-  if constexpr (kSize > 32) {
+  if constexpr (kThreadsPerRow > 32) {
     __shared__ T warps[32];
     __syncthreads();
     if (rank % 32 == 0) warps[threadIdx.x / 32] = result[1];
     __syncthreads();
     result[1] = Combiner::identity();
-    for (int warp = 0; warp < kSize / 32; ++warp) {
+    for (int warp = 0; warp < kThreadsPerRow / 32; ++warp) {
       if (warp == rank / 32) result[0] = Combiner::combine(result[1], result[0]);
       result[1] = Combiner::combine(result[1], warps[(threadIdx.x - rank) / 32 + warp]);
     }
@@ -43,24 +43,24 @@ STITCH_DEVICE Vec<T, 2> scan_team(T own, int rank) {
   return result;
 }
 
-template <class Combiner, class Body, int kBlock, int kSize>
-STITCH_DEVICE void scan_line(const Body& body, const Team<kBlock, kSize, true>& team) {
+template <class Combiner, class Body, int kBlock, int kThreadsPerRow>
+STITCH_DEVICE void scan_line(const Body& body, const RowGroup<kBlock, kThreadsPerRow, true>& group) {
   using T = typename Combiner::Value;
   constexpr int kItems = 4;
   T carried = Combiner::identity();
-  for (int64_t start = 0; start < body.length(); start += kSize * kItems) {
-    const int64_t first = start + team.rank * kItems;
-    auto items = per_lane<kItems>([&](int item) {
-      return first + item < body.length() ? T(body.read(team.row, first + item)) : Combiner::identity();
+  for (int64_t start = 0; start < body.length(); start += kThreadsPerRow * kItems) {
+    const int64_t first = start + group.rank * kItems;
+    auto items = per_element<kItems>([&](int item) {
+      return first + item < body.length() ? T(body.read(group.row, first + item)) : Combiner::identity();
     });
 #pragma unroll
     for (int item = 1; item < kItems; ++item) items[item] = Combiner::combine(items[item - 1], items[item]);
-    const Vec<T, 2> others = scan_team<Combiner, kSize>(items[kItems - 1], team.rank);
+    const Vec<T, 2> others = scan_group<Combiner, kThreadsPerRow>(items[kItems - 1], group.rank);
     const T before = Combiner::combine(carried, others[0]);
 #pragma unroll
     for (int item = 0; item < kItems; ++item) {
-      if (!team.live || first + item >= body.length()) continue;
-      body.write(team.row, first + item, Combiner::combine(before, items[item]));
+      if (!group.live || first + item >= body.length()) continue;
+      body.write(group.row, first + item, Combiner::combine(before, items[item]));
     }
     carried = Combiner::combine(carried, others[1]);
   }

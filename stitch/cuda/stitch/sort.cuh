@@ -15,22 +15,22 @@ STITCH_DEVICE bool sorts_before(T a, T b) {
 }
 
 // A bitonic network whose comparisons all point one way, so that positions past the end need not exist.
-template <bool kDescending, class Body, int kBlock, int kSize>
-STITCH_DEVICE void sort_line(const Body& body, const Team<kBlock, kSize, true>& team) {
-  const int64_t length = body.length(), own_length = team.live ? length : 0;
-  for (int64_t position = team.rank; position < own_length; position += kSize)
-    body.slot(team.row, position) = position;
+template <bool kDescending, class Body, int kBlock, int kThreadsPerRow>
+STITCH_DEVICE void sort_line(const Body& body, const RowGroup<kBlock, kThreadsPerRow, true>& group) {
+  const int64_t length = body.length(), own_length = group.live ? length : 0;
+  for (int64_t position = group.rank; position < own_length; position += kThreadsPerRow)
+    body.slot(group.row, position) = position;
   for (int64_t run = 2; run / 2 < length; run *= 2) {
     for (int64_t distance = run / 2; distance > 0; distance /= 2) {
       __syncthreads();
-      for (int64_t low = team.rank; low < own_length; low += kSize) {
+      for (int64_t low = group.rank; low < own_length; low += kThreadsPerRow) {
         const int64_t high = low ^ (distance == run / 2 ? run - 1 : distance);
         if (high < low || high >= length) continue;
-        const int64_t first = body.slot(team.row, low), second = body.slot(team.row, high);
-        const auto a = body.read(team.row, first), b = body.read(team.row, second);
+        const int64_t first = body.slot(group.row, low), second = body.slot(group.row, high);
+        const auto a = body.read(group.row, first), b = body.read(group.row, second);
         if (sorts_before<kDescending>(b, a) || (!sorts_before<kDescending>(a, b) && second < first)) {
-          body.slot(team.row, low) = second;
-          body.slot(team.row, high) = first;
+          body.slot(group.row, low) = second;
+          body.slot(group.row, high) = first;
         }
       }
     }

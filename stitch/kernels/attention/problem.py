@@ -116,7 +116,7 @@ class AttentionKernel(Kernel[AttentionProblem]):
         )
         return [
             f"using Element = {storage_type(problem.node.dtype)};",
-            f"static constexpr int kWidth = {problem.head_dim};",
+            f"static constexpr int kHeadDim = {problem.head_dim};",
             f"static constexpr float kScale = {literal(op.scale, DType.FLOAT32)};",
             f"static constexpr bool kCausal = {boolean(op.causal)}, kSoftmax = {boolean(op.softmax)};",
             f"static constexpr bool kShapesScores = {boolean(op.score)};",

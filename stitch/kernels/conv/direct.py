@@ -87,7 +87,7 @@ class DirectConvolution(Kernel[DirectConvolutionProblem]):
         pixels, pool = result_pixels(problem.graph, node, domain)
         pitch = self.tile_n + DIRECT_ROW_PADDING
         tile_strides = [stride * pitch for stride in dense_strides(tuple(receptive_field(self.tile, pool)))]
-        slides = ", ".join(f"Slide<{taps}, {stride}, 1, {padding}>" for taps, stride, padding in pool[1:])
+        slides = ", ".join(f"WindowDim<{taps}, {stride}, 1, {padding}>" for taps, stride, padding in pool[1:])
         reads_all_filters = domain.column_window > 1
         extents = " : ".join(f"dim == {dim} ? {body.size(extent)}" for dim, extent in enumerate(pixels[:-1]))
         members = [
@@ -98,7 +98,8 @@ class DirectConvolution(Kernel[DirectConvolutionProblem]):
             f"static constexpr int kResultCols = {domain.cols if reads_all_filters else 0};",
             f"static constexpr bool kFiltersAreWeights = {boolean(body.plan.is_weight(filters.base))};",
             f"STITCH_INLINE const Element* filters() const {{ return {body.address(filters)}; }}",
-            f"STITCH_INLINE Index places(int dim) const {{ return {extents} : {body.size(pixels[-1])}; }}",
+            "STITCH_INLINE Index pooled_extent(int dim) const "
+            f"{{ return {extents} : {body.size(pixels[-1])}; }}",
             "",
             *_input_function(body, problem.graph[node.inputs[0]], node.op.groups),
             *generated_epilogue(body, tile_strides),
@@ -118,7 +119,7 @@ def _input_function(body: Body, x: Node, groups: int) -> list[str]:
     chunk, image, *pixel = map(var, names)
     result = values.value(x, tuple(map(values.bounds.simplify, (image, chunk * width + var(LANE), *pixel))))
     return [
-        f"static constexpr int kInputLanes = {width};",
+        f"static constexpr int kInputVector = {width};",
         f"STITCH_DEVICE auto input({', '.join(f'Index {name}' for name in names.values())}) const {{",
         *indent([*values.scope.lines, f"return {result.code};"]),
         "}",

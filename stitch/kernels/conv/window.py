@@ -10,7 +10,7 @@ def window_members(body: Body, convolution: Node) -> list[str]:
     op, (x, weight) = convolution.op, body.graph.operands(convolution)
     assert isinstance(op, ops.ConvolutionLike)
     settings = zip(weight.shape[2:], op.stride, op.dilation, op.padding, strict=True)
-    slides = ", ".join(f"Slide<{', '.join(map(str, slide))}>" for slide in settings)
+    slides = ", ".join(f"WindowDim<{', '.join(map(str, slide))}>" for slide in settings)
     inputs, outputs = (", ".join(map(body.size, sizes[2:])) for sizes in (x.shape, convolution.shape))
     return [
         f"using Window = Convolution<{weight.shape[1]}, {slides}>;",

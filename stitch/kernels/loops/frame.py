@@ -22,7 +22,7 @@ STITCH_DEVICE float f({parameters}) {{
 
 template <class... Operands>
 STITCH_DEVICE auto coded(const Operands&... operands) {{
-  return lanewise([](auto... values) {{ return f(values...); }}, operands...);
+  return elementwise([](auto... values) {{ return f(values...); }}, operands...);
 }}
 
 }}  // namespace

@@ -45,11 +45,11 @@ def nest_members(body: Body, mapping: ThreadMapping) -> list[str]:
     is_adjacent = not nest.across_rows or writes_transposed(body.plan, body.step)
     return [
         f"static constexpr int kBlock = {mapping.block_size};",
-        f"using Threads = Team<kBlock, {mapping.threads_per_row}, {boolean(is_adjacent)}>;",
-        f"STITCH_INLINE int64_t teams() const {{ return {body.size(nest.rows)}; }}",
+        f"using Threads = RowGroup<kBlock, {mapping.threads_per_row}, {boolean(is_adjacent)}>;",
+        f"STITCH_INLINE int64_t groups() const {{ return {body.size(nest.rows)}; }}",
         *_transposing_members(body, mapping),
         "",
-        "STITCH_DEVICE void operator()(const Threads& team) const {",
+        "STITCH_DEVICE void operator()(const Threads& group) const {",
         *indent(nest.statements()),
         "}",
     ]
@@ -83,9 +83,9 @@ class _Nest:
     A softmax, for example, becomes:
 
         for (chunk of mine) max_partial.add(load(x));          // the first pass
-        const auto max = max_partial.total(team);
+        const auto max = max_partial.total(group);
         for (chunk of mine) sum_partial.add(exp(load(x) - max));   // the second
-        const auto sum = sum_partial.total(team);
+        const auto sum = sum_partial.total(group);
         for (chunk of mine) store(y, exp(load(x) - max) / sum);
 
     A vector spans columns where those are contiguous, and else neighbouring rows. `rows` and `iterations`
@@ -121,10 +121,10 @@ class _Nest:
         values, threads = self.values, self.mapping.threads_per_row
         members = [self.graph[name] for name in self.places]
         if threads == 1:
-            values.emit("if (!team.live) return;")
-        self._define_row("team")
+            values.emit("if (!group.live) return;")
+        self._define_row("group")
         if self.is_resident and self.iterations != 1:
-            rank = "team.rank" if self.iterations == threads else self._clamped("team.rank")
+            rank = "group.rank" if self.iterations == threads else self._clamped("group.rank")
             values.emit(f"const Index {self.names[COL]} = {rank};")
         passes = self._passes()
         for current in range(max(passes.values()) + 1):
@@ -161,8 +161,8 @@ class _Nest:
             self.places, self.values.totals = window.places, window.totals
             yield number
 
-    def _define_row(self, team: str) -> None:
-        row = f"assume_nonnegative<Index>({team}.row)"
+    def _define_row(self, group: str) -> None:
+        row = f"assume_nonnegative<Index>({group}.row)"
         self.values.emit(f"[[maybe_unused]] const Index {self.names[ROW]} = {row};")
 
     def _clamped(self, iteration: str) -> str:
@@ -181,15 +181,15 @@ class _Nest:
         return isinstance(node.op, ops.Reduce) or product(work_shape(self.graph, node)) == self.domain.rows
 
     @contextmanager
-    def _each_iteration(self, rank: str = "team.rank") -> Iterator[list[str]]:
+    def _each_iteration(self, rank: str = "group.rank") -> Iterator[list[str]]:
         """Opens the loop over a thread's part of the row. Gives the conditions for being within the row."""
         col, end, threads = self.names[COL], self.values.size(self.iterations), self.mapping.threads_per_row
         if self.is_resident:
-            yield [] if self.iterations == threads else [f"team.rank < {end}"]
+            yield [] if self.iterations == threads else [f"group.rank < {end}"]
         elif self.unrolled:
-            own, is_even = f"{rank} + turn * {threads}", self.iterations == self.unrolled * threads
+            own, is_even = f"{rank} + iteration * {threads}", self.iterations == self.unrolled * threads
             self.values.emit("#pragma unroll")
-            with self.values.block(f"for (int turn = 0; turn < {self.unrolled}; ++turn) {{"):
+            with self.values.block(f"for (int iteration = 0; iteration < {self.unrolled}; ++iteration) {{"):
                 self.values.emit(
                     f"[[maybe_unused]] const Index {col} = {own if is_even else self._clamped(own)};"
                 )
@@ -199,7 +199,7 @@ class _Nest:
                 threads == 1 and isinstance(self.iterations, int) and self.iterations <= _UNROLLED_WINDOW
             )
             self.values.emit("#pragma unroll" if is_window else "#pragma unroll 4")
-            with self.values.block(f"for (Index {col} = team.rank; {col} < {end}; {col} += {threads}) {{"):
+            with self.values.block(f"for (Index {col} = group.rank; {col} < {end}; {col} += {threads}) {{"):
                 yield []
 
     def _reduce(self, reductions: list[Node]) -> None:
@@ -224,7 +224,7 @@ class _Nest:
         is_vector = self.across_rows and width > 1
         for window in self._each_window():
             for node, partial in partials[window].items():
-                code = f"{partial}.{'totals' if is_vector else 'total'}(team)"
+                code = f"{partial}.{'totals' if is_vector else 'total'}(group)"
                 values.totals[node.name] = values.define(node, code, is_vector)
 
     def _term(self, node: Node) -> str:
@@ -236,11 +236,11 @@ class _Nest:
             return term
         index, shape = (tuple(sizes[dim] for dim in node.op.dims) for sizes in (place, operand.shape))
         position = values.number(flatten(index, shape, values.bounds), replace(node, name="position"))
-        return f"placed({term}, {position.code})"
+        return f"with_index({term}, {position.code})"
 
     def _write(self, results: list[Node]) -> None:
         is_shared = self.mapping.threads_per_row > 1
-        live = ["team.live"] if is_shared else []
+        live = ["group.live"] if is_shared else []
         per_element = [x for x in results if not self._is_per_row(x)]
         if self._is_transposed(per_element):
             self._write_transposed(per_element[0])
@@ -250,7 +250,7 @@ class _Nest:
                 self._recall(held)
                 self._write_if(per_element, [*live, *within_row])
         per_row = [x for x in results if self._is_per_row(x)]
-        self._write_if(per_row, [*live, "team.rank == 0"] if is_shared else [])
+        self._write_if(per_row, [*live, "group.rank == 0"] if is_shared else [])
 
     def _is_transposed(self, results: list[Node]) -> bool:
         """Whether to store through shared memory, as a warp would else write runs of a sector or less."""
@@ -268,7 +268,7 @@ class _Nest:
     def _write_transposed(self, result: Node) -> None:
         values = self.values
         held, taker = self._hold([result]), self.body.namer.fresh("taker")
-        values.emit(f"const auto {taker} = hand_across(team, teams(), {held[result]});")
+        values.emit(f"const auto {taker} = transpose_rows(group, groups(), {held[result]});")
         with values.block(f"if ({taker}.live) {{"):
             self._define_row(taker)
             with self._each_iteration(f"{taker}.rank") as within_row:
@@ -286,14 +286,14 @@ class _Nest:
         with self._each_iteration():
             for node, name in names.items():
                 result = values.value(node, self.places[node.name])
-                values.emit(f"{name}[turn] = {result.code};")
+                values.emit(f"{name}[iteration] = {result.code};")
         return names
 
     def _recall(self, held: dict[Node, str]) -> None:
         """Makes this iteration's results known, from the arrays that `_hold` named."""
         is_vector = self.values.width > 1
         for node, name in held.items():
-            value = Value(f"{name}[turn]{'' if is_vector else '[0]'}", is_vector)
+            value = Value(f"{name}[iteration]{'' if is_vector else '[0]'}", is_vector)
             self.values.scope.known[node.name, self.places[node.name]] = value
 
     def _write_if(self, results: list[Node], conditions: list[str]) -> None:

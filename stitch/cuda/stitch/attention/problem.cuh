@@ -2,7 +2,7 @@
 //
 // Its `Body` holds the step's pointers and sizes, and has:
 //   using Element;  static Body bind(const Binding&);  Attention<Element> attention() const;
-//   kWidth               the head dimension
+//   kHeadDim             the head dimension
 //   kScale, kCausal
 //   kMaskedRowsAreNan    what a query that sees no key gives; otherwise zero
 //   kShapesScores        if so, `static float score(float)` is applied to each scaled score (a score_mod)

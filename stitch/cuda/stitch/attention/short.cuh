@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kShortAttentionBlock) short_attention_kernel(c
   const typename Body::Index row = min_of(wanted, rows - 1);
   const int head = row % problem.heads, query = row / problem.heads % problem.queries,
             batch = row / problem.heads / problem.queries;
-  const bool has_columns = threadIdx.x % kThreadsPerRow * 4 < Body::kWidth;
+  const bool has_columns = threadIdx.x % kThreadsPerRow * 4 < Body::kHeadDim;
   const int col = has_columns ? threadIdx.x % kThreadsPerRow * 4 : 0, kv_head = head / problem.group();
   pdl_launch_dependents_and_wait();
   const Vec<float, 4> q = load<4>(problem.q.row(batch, head, query) + col);

@@ -20,10 +20,11 @@ struct Sm80FlashKernel {
   using Softmax = OnlineSoftmax<Body>;
   static constexpr int kThreads = 128, kChunk = 16 / sizeof(T);
   // Wide rows take shorter tiles, so that several blocks still share an SM.
-  static constexpr int kTileKeys = kFewRows || Body::kWidth <= (kIsHalf<T> ? 128 : 32) ? 64 : 32;
+  static constexpr int kTileKeys = kFewRows || Body::kHeadDim <= (kIsHalf<T> ? 128 : 32) ? 64 : 32;
   static constexpr int kRows = kFewRows ? 16 : 64, kWarpKeys = kFewRows ? 16 : kTileKeys;
-  static constexpr int kWidth = ceil_div(Body::kWidth, 2 * kChunk) * 2 * kChunk, kQuads = Body::kWidth / 4;
-  static constexpr int kChunks = kWidth / kChunk, kPitch = kWidth + kChunk;
+  static constexpr int kPaddedHeadDim = ceil_div(Body::kHeadDim, 2 * kChunk) * 2 * kChunk,
+                       kQuads = Body::kHeadDim / 4;
+  static constexpr int kChunks = kPaddedHeadDim / kChunk, kPitch = kPaddedHeadDim + kChunk;
 
   // The padding spreads a column over the banks.
   using Tile = T[kTileKeys][kPitch];
@@ -32,7 +33,7 @@ struct Sm80FlashKernel {
   };
   // A row's partial result, over some of the keys.
   struct alignas(8) PartialRow {
-    float acc_o[Body::kWidth];
+    float acc_o[Body::kHeadDim];
     float row_max, row_sum;
   };
   // Four columns of a row's result from each block of the cluster, then that block's `row_max` and `row_sum`.
@@ -85,7 +86,7 @@ struct Sm80FlashKernel {
 #pragma unroll
     for (int word = 0; word < 2 * kChunks; ++word) {
       const T* from = problem.q.row(block.batch, heads[word % 2], queries[word % 2]) + word / 2 * kChunk;
-      q[word] = word / 2 * kChunk < Body::kWidth
+      q[word] = word / 2 * kChunk < Body::kHeadDim
                     ? operand<T>(reinterpret_cast<const uint32_t*>(from)[lane % 4])
                     : 0;
     }
@@ -93,7 +94,7 @@ struct Sm80FlashKernel {
       end = end_of_visible(block, first + kStages - 1, end);
 
     Softmax softmax;
-    float acc_o[kWidth / 2] = {};
+    float acc_o[kPaddedHeadDim / 2] = {};
     for (int tile = first; tile < end; ++tile) {
       cp_async_wait<kStages - 2>();
       __syncthreads();
@@ -131,7 +132,7 @@ struct Sm80FlashKernel {
  private:
   // Safe before the previous kernel has written the newest keys, since L2 is where its writes go.
   STITCH_DEVICE void prefetch(const Block& block, int first_key, int end_key) const {
-    constexpr int kLine = 8 * kChunk, kLines = ceil_div(Body::kWidth, kLine);
+    constexpr int kLine = 8 * kChunk, kLines = ceil_div(Body::kHeadDim, kLine);
     for (int item = threadIdx.x; item < (end_key - first_key) * kLines; item += kThreads) {
       prefetch_to_l2(problem.k.row(block.batch, block.kv_head, first_key + item / kLines) +
                      item % kLines * kLine);
@@ -147,7 +148,7 @@ struct Sm80FlashKernel {
         const int item = iteration * kThreads + threadIdx.x, row = item / kChunks,
                   col = item % kChunks * kChunk;
         if (kTileKeys * kChunks % kThreads != 0 && row >= kTileKeys) break;
-        const bool valid = tile * kTileKeys + row < problem.keys && col < Body::kWidth;
+        const bool valid = tile * kTileKeys + row < problem.keys && col < Body::kHeadDim;
         const int key = valid ? tile * kTileKeys + row : 0, from = valid ? col : 0;
         cp_async(&stage.k[row][col], problem.k.row(block.batch, block.kv_head, key) + from, valid);
         cp_async(&stage.v[row][col], problem.v.row(block.batch, block.kv_head, key) + from, valid);
@@ -186,8 +187,8 @@ struct Sm80FlashKernel {
 
   // O += P V. A thread holds the probabilities of two neighbouring keys, where mma expects them four apart. V
   // is read in the same order, so the sum is the same.
-  STITCH_DEVICE static void multiply_pv(float (&acc_o)[kWidth / 2], const float (&probs)[kWarpKeys / 2],
-                                        const T (*v)[kPitch])
+  STITCH_DEVICE static void multiply_pv(float (&acc_o)[kPaddedHeadDim / 2],
+                                        const float (&probs)[kWarpKeys / 2], const T (*v)[kPitch])
     requires(!kIsHalf<T>)
   {
     const int lane = threadIdx.x % 32;
@@ -197,15 +198,15 @@ struct Sm80FlashKernel {
       const uint32_t a[4] = {round_to_tf32(own[0]), round_to_tf32(own[2]), round_to_tf32(own[1]),
                              round_to_tf32(own[3])};
 #pragma unroll
-      for (int col = 0; col < kWidth; col += 8) {
+      for (int col = 0; col < kPaddedHeadDim; col += 8) {
         const T* first = &v[key + lane % 4 * 2][col + lane / 4];
         mma<T>(acc_o + col / 2, a, round_to_tf32(first[0]), round_to_tf32(first[kPitch]));
       }
     }
   }
 
-  STITCH_DEVICE static void multiply_pv(float (&acc_o)[kWidth / 2], const float (&probs)[kWarpKeys / 2],
-                                        const T (*v)[kPitch])
+  STITCH_DEVICE static void multiply_pv(float (&acc_o)[kPaddedHeadDim / 2],
+                                        const float (&probs)[kWarpKeys / 2], const T (*v)[kPitch])
     requires kIsHalf<T>
   {
     const int lane = threadIdx.x % 32;
@@ -214,7 +215,7 @@ struct Sm80FlashKernel {
 #pragma unroll
     for (int key = 0; key < kWarpKeys; key += 16) {
 #pragma unroll
-      for (int col = 0; col < kWidth; col += 16) {
+      for (int col = 0; col < kPaddedHeadDim; col += 16) {
         uint32_t b[4];
         ldmatrix_x4<true>(b, &v[key + lane % 16][col + lane / 16 * 8]);
         mma<T>(acc_o + col / 2, a + key / 4, b[0], b[1]);
@@ -264,9 +265,9 @@ struct Sm80FlashKernel {
   }
 
   STITCH_DEVICE static void send(Inbox& inbox, int split, int item, const Merged& merged) {
-    const auto acc_o = per_lane<4>([&](int i) { return __float_as_uint(merged.acc_o[i]); });
+    const auto acc_o = per_element<4>([&](int i) { return __float_as_uint(merged.acc_o[i]); });
     const uint32_t statistics[4] = {__float_as_uint(merged.row_max), __float_as_uint(merged.row_sum)};
-    sm90::st_async(inbox.acc_o[split][item / kSplits], acc_o.lanes, inbox.arrived, item % kSplits);
+    sm90::st_async(inbox.acc_o[split][item / kSplits], acc_o.elements, inbox.arrived, item % kSplits);
     sm90::st_async(inbox.statistics[split][item / kSplits], statistics, inbox.arrived, item % kSplits);
   }
 
@@ -292,14 +293,14 @@ struct Sm80FlashKernel {
 
   // Merges the warps' results through shared memory, and writes the output or this split's part.
   STITCH_DEVICE void finish(PartialRow* staged, const Block& block, const Softmax& softmax,
-                            const float (&acc_o)[kWidth / 2]) const {
+                            const float (&acc_o)[kPaddedHeadDim / 2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       PartialRow& own = staged[threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half];
       own.row_max = softmax.row_max[half];
       own.row_sum = softmax.row_sum[half];
 #pragma unroll
-      for (int j = 0; j < Body::kWidth / 8; ++j) {
+      for (int j = 0; j < Body::kHeadDim / 8; ++j) {
         *reinterpret_cast<float2*>(own.acc_o + 8 * j + threadIdx.x % 4 * 2) = {acc_o[4 * j + 2 * half],
                                                                                acc_o[4 * j + 2 * half + 1]};
       }

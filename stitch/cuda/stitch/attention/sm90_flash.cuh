@@ -20,9 +20,9 @@ struct Sm90FlashKernel {
   using Softmax = OnlineSoftmax<Body>;
   using Map = MaskMap<Body, kTileQueries, kTileKeys>;
   static constexpr int kConsumers = kTileQueries / 64, kThreads = (kConsumers + 1) * kWarpgroup;
-  static constexpr int kKBlock = kTileRowElements<T>, kKBlocks = ceil_div(Body::kWidth, kKBlock);
-  static constexpr int kWidth = kKBlocks * kKBlock, kMmaK = kKBlock / 4,
-                       kKSteps = ceil_div(Body::kWidth, kMmaK);
+  static constexpr int kKBlock = kTileRowElements<T>, kKBlocks = ceil_div(Body::kHeadDim, kKBlock);
+  static constexpr int kPaddedHeadDim = kKBlocks * kKBlock, kMmaK = kKBlock / 4,
+                       kKSteps = ceil_div(Body::kHeadDim, kMmaK);
   static constexpr bool kTransposesV = !kIsHalf<T>;
   // Queries in registers spare shared memory's bandwidth, and let the next ones arrive early.
   static constexpr bool kQInRegisters = kTransposesV || (kKBlocks == 1 && kConsumers < 3);
@@ -31,7 +31,7 @@ struct Sm90FlashKernel {
 
   template <int kRows>
   using Tile = T[kKBlocks][kRows][kKBlock];
-  using Transposed = float[kTileKeys / 32][kWidth][32];
+  using Transposed = float[kTileKeys / 32][kPaddedHeadDim][32];
   using OutputStage = T[16][64 + 8];
   struct Storage {
     Tile<kTileQueries> q;
@@ -131,7 +131,7 @@ struct Sm90FlashKernel {
       const int queries[2] = {min_of(row, problem.queries - 1), min_of(row + 8, problem.queries - 1)};
       Softmax softmax;
       typename Map::Bits visible;
-      float scores[kTileKeys / 2], acc_o[kWidth / 2] = {}, rescale[2];
+      float scores[kTileKeys / 2], acc_o[kPaddedHeadDim / 2] = {}, rescale[2];
       uint32_t q_fragments[kKSteps][4], probs[4 * kTileKeys / kMmaK];
 
       const auto issue_qk = [&](int index) {
@@ -158,7 +158,7 @@ struct Sm90FlashKernel {
         for (int k_step = 0; k_step < kTileKeys / kMmaK; ++k_step) {
           if constexpr (kTransposesV) {
             const uint64_t v = smem_descriptor(shared.staged[v_state.slot]);
-            wgmma_rs<T>(acc_o, probs + 4 * k_step, v + offset_of<kWidth>(k_step), true);
+            wgmma_rs<T>(acc_o, probs + 4 * k_step, v + offset_of<kPaddedHeadDim>(k_step), true);
           } else {
             const uint64_t v = smem_descriptor(shared.v[v_state.slot], kTileKeys * kTileRowBytes);
             wgmma_rs_mn_major<T>(acc_o, probs + 4 * k_step, v + k_step * 128, true);
@@ -311,23 +311,23 @@ struct Sm90FlashKernel {
     }
   }
 
-  STITCH_DEVICE void write_floats(const float (&acc_o)[kWidth / 2], const Work& work, int row) const {
+  STITCH_DEVICE void write_floats(const float (&acc_o)[kPaddedHeadDim / 2], const Work& work, int row) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row + 8 * half >= problem.queries) break;
       T* to = problem.output.row(work.batch, work.head, row + 8 * half) + threadIdx.x % 4 * 2;
 #pragma unroll
-      for (int j = 0; j < Body::kWidth / 8; ++j)
+      for (int j = 0; j < Body::kHeadDim / 8; ++j)
         *reinterpret_cast<float2*>(to + 8 * j) = {acc_o[4 * j + 2 * half], acc_o[4 * j + 2 * half + 1]};
     }
     __syncwarp();
   }
 
   // A warp's 16 rows go through shared memory, 64 columns at a time, to leave in 16-byte pieces.
-  STITCH_DEVICE void write_halves(OutputStage& output_stage, const float (&acc_o)[kWidth / 2],
+  STITCH_DEVICE void write_halves(OutputStage& output_stage, const float (&acc_o)[kPaddedHeadDim / 2],
                                   const Work& work, int first_query) const {
     const int lane = threadIdx.x % 32;
-    uint32_t words[kWidth / 4];
+    uint32_t words[kPaddedHeadDim / 4];
     pack_fragment<T>(words, acc_o);
 #pragma unroll
     for (int k_block = 0; k_block < kKBlocks; ++k_block) {
@@ -341,7 +341,7 @@ struct Sm90FlashKernel {
         const int row = 4 * iteration + lane / 8, col = lane % 8 * 8;
         const uint4 piece = *reinterpret_cast<const uint4*>(&output_stage[row][col]);
         T* to = problem.output.row(work.batch, work.head, first_query + row) + 64 * k_block + col;
-        if (first_query + row < problem.queries && 64 * k_block + col < Body::kWidth)
+        if (first_query + row < problem.queries && 64 * k_block + col < Body::kHeadDim)
           *reinterpret_cast<uint4*>(to) = piece;
       }
       __syncwarp();
@@ -397,7 +397,7 @@ class Sm90FlashAttention : public Step {
     blocks_ = 0;
     if (problem.is_empty()) return;
     const auto map = [&](const auto& heads, int count, int length, int tile_rows) {
-      return tensor_map(heads.data, {Body::kWidth, length, count, problem.batch},
+      return tensor_map(heads.data, {Body::kHeadDim, length, count, problem.batch},
                         {heads.position_stride, heads.head_stride, heads.batch_stride}, tile_rows);
     };
     kernel_ = {map(problem.q, problem.heads, problem.queries, kTileQueries),
@@ -421,7 +421,7 @@ class Sm90FlashAttention : public Step {
   // If it can, a number whose tiles make whole rounds back and forth, so that every block gets the same work.
   int heads_together() const {
     const auto& problem = kernel_.problem;
-    const int64_t kv_bytes = 2 * int64_t(problem.keys) * Body::kWidth * sizeof(typename Body::Element);
+    const int64_t kv_bytes = 2 * int64_t(problem.keys) * Body::kHeadDim * sizeof(typename Body::Element);
     const int64_t most = max_of(kL2Budget / kv_bytes, 1) * problem.group();
     if (most >= problem.heads * problem.batch) return problem.heads * problem.batch;
     int even = 1;

@@ -7,11 +7,11 @@
 
 namespace stitch {
 
-#define STITCH_OPERATOR(symbol)                                       \
-  template <class A, class B>                                         \
-    requires(kLanes<A> + kLanes<B> > 0)                               \
-  STITCH_DEVICE auto operator symbol(const A& a, const B& b) {        \
-    return lanewise([](auto x, auto y) { return x symbol y; }, a, b); \
+#define STITCH_OPERATOR(symbol)                                          \
+  template <class A, class B>                                            \
+    requires(kVectorWidth<A> + kVectorWidth<B> > 0)                      \
+  STITCH_DEVICE auto operator symbol(const A& a, const B& b) {           \
+    return elementwise([](auto x, auto y) { return x symbol y; }, a, b); \
   }
 STITCH_OPERATOR(+)
 STITCH_OPERATOR(-)
@@ -32,15 +32,15 @@ STITCH_DEVICE float fast_exp2(float x) {
 namespace op {
 
 // In `expression`, the operands are `x` and `y`, both of type `T`.
-#define STITCH_UNARY(name, expression)                                \
-  template <class A>                                                  \
-  STITCH_DEVICE auto name(const A& a) {                               \
-    return lanewise([]<class T>(T x) -> T { return expression; }, a); \
+#define STITCH_UNARY(name, expression)                                   \
+  template <class A>                                                     \
+  STITCH_DEVICE auto name(const A& a) {                                  \
+    return elementwise([]<class T>(T x) -> T { return expression; }, a); \
   }
-#define STITCH_BINARY(name, Result, expression)                                    \
-  template <class A, class B>                                                      \
-  STITCH_DEVICE auto name(const A& a, const B& b) {                                \
-    return lanewise([]<class T>(T x, T y) -> Result { return expression; }, a, b); \
+#define STITCH_BINARY(name, Result, expression)                                       \
+  template <class A, class B>                                                         \
+  STITCH_DEVICE auto name(const A& a, const B& b) {                                   \
+    return elementwise([]<class T>(T x, T y) -> Result { return expression; }, a, b); \
   }
 #define STITCH_FROM_LIBM(name) STITCH_UNARY(name, scalar::name(x))
 
@@ -248,13 +248,13 @@ STITCH_BINARY(ge, bool, x >= y)
 
 template <class C, class A, class B>
 STITCH_DEVICE auto where(const C& condition, const A& a, const B& b) {
-  return lanewise([](bool chosen, auto x, auto y) { return chosen ? x : y; }, condition, a, b);
+  return elementwise([](bool chosen, auto x, auto y) { return chosen ? x : y; }, condition, a, b);
 }
 
 // A 16-bit result is rounded, and then held as a float again.
 template <class To, class A>
 STITCH_DEVICE auto cast(const A& a) {
-  return lanewise(
+  return elementwise(
       []<class From>(From x) -> Wide<To> {
         // A negative float wraps into a small unsigned type, as it does in PyTorch.
         if constexpr (std::is_same_v<To, uint8_t>)

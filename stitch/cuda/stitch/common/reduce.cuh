@@ -1,4 +1,4 @@
-// Reductions: the ways to combine values, and the team of threads that shares one row.
+// Reductions: the ways to combine values, and the group of threads that reduces one row.
 #pragma once
 
 #include <stitch/common/math.cuh>
@@ -37,29 +37,31 @@ STITCH_COMBINER(Max, lowest<T>(), maximum)
 STITCH_COMBINER(Min, highest<T>(), minimum)
 #undef STITCH_COMBINER
 
+// A value and its index, for argmax and argmin.
 template <class T>
-struct Placed {
+struct Indexed {
   T value;
-  int64_t place;
+  int64_t index;
 };
 
 template <class A, class B>
-STITCH_DEVICE auto placed(const A& values, const B& places) {
-  return lanewise([]<class T>(T value, int64_t place) { return Placed<T>{value, place}; }, values, places);
+STITCH_DEVICE auto with_index(const A& values, const B& indices) {
+  return elementwise([]<class T>(T value, int64_t index) { return Indexed<T>{value, index}; }, values,
+                     indices);
 }
 
-// NaN beats every number, and the earlier place wins a tie.
+// Argmax or argmin. NaN beats every number, and the lower index wins a tie.
 template <class T, bool kLargest>
 struct ArgExtreme {
-  using Value = Placed<T>;
+  using Value = Indexed<T>;
   STITCH_DEVICE static Value identity() {
     return {kLargest ? lowest<T>() : highest<T>(), highest<int64_t>()};
   }
   STITCH_DEVICE static bool beats(T a, T b) { return (kLargest ? a > b : a < b) || (a != a && b == b); }
   STITCH_DEVICE static Value combine(Value a, Value b) {
-    return beats(a.value, b.value) || (!beats(b.value, a.value) && a.place < b.place) ? a : b;
+    return beats(a.value, b.value) || (!beats(b.value, a.value) && a.index < b.index) ? a : b;
   }
-  STITCH_DEVICE static int64_t result(Value total) { return total.place; }
+  STITCH_DEVICE static int64_t result(Value total) { return total.index; }
 };
 template <class T>
 using Argmax = ArgExtreme<T, true>;
@@ -76,32 +78,33 @@ STITCH_DEVICE T shuffle_xor(T value, int distance) {
   return value;
 }
 
-// The `kSize` threads that share a row. They are neighbours if `kAdjacent`; otherwise neighbours take
-// neighbouring rows. A team past the last row repeats that row, so that it can take part in every barrier.
-template <int kBlock, int kSize, bool kAdjacent>
-struct Team {
-  static constexpr int kThreads = kBlock, kPerBlock = kBlock / kSize;
+// The `kThreadsPerRow` threads that share a row. They are neighbours if `kAdjacent`; otherwise neighbours
+// take neighbouring rows. A group past the last row repeats that row, so that it can take part in every
+// barrier.
+template <int kBlock, int kThreadsPerRow, bool kAdjacent>
+struct RowGroup {
+  static constexpr int kThreads = kBlock, kPerBlock = kBlock / kThreadsPerRow;
   static constexpr int kStride = kAdjacent ? 1 : kPerBlock;
 
   int rank;
   int64_t row;
   bool live;
 
-  STITCH_DEVICE explicit Team(int64_t rows) : rank(threadIdx.x / kStride % kSize) {
+  STITCH_DEVICE explicit RowGroup(int64_t rows) : rank(threadIdx.x / kStride % kThreadsPerRow) {
     const int64_t own =
-        int64_t(blockIdx.x) * kPerBlock + (kAdjacent ? threadIdx.x / kSize : threadIdx.x % kStride);
+        int64_t(blockIdx.x) * kPerBlock + (kAdjacent ? threadIdx.x / kThreadsPerRow : threadIdx.x % kStride);
     live = own < rows;
     row = live ? own : rows - 1;
   }
 
-  // Every member gets the same total, bit for bit.
+  // An all-reduce: every member gets the same total, bit for bit.
   template <class Combiner, class T>
   STITCH_DEVICE T total(T value) const {
     value = in_warp<Combiner>(value);
-    if constexpr (kSize > kInWarp) {
-      constexpr int kParts = kSize / kInWarp;
+    if constexpr (kThreadsPerRow > kInWarp) {
+      constexpr int kParts = kThreadsPerRow / kInWarp;
       __shared__ T partial[kParts][kPerBlock];
-      const int own = kAdjacent ? threadIdx.x / kSize : threadIdx.x % kStride;
+      const int own = kAdjacent ? threadIdx.x / kThreadsPerRow : threadIdx.x % kStride;
       __syncthreads();
       if (rank % kInWarp == 0) partial[rank / kInWarp][own] = value;
       __syncthreads();
@@ -116,7 +119,7 @@ struct Team {
   }
 
  private:
-  static constexpr int kInWarp = min_of(kSize, ceil_div(32, kStride));
+  static constexpr int kInWarp = min_of(kThreadsPerRow, ceil_div(32, kStride));
 
   template <class Combiner, class T>
   STITCH_DEVICE static T in_warp(T value) {
@@ -127,42 +130,43 @@ struct Team {
   }
 };
 
-// One thread's part of a reduction, kept apart for each of `N` lanes.
+// One thread's part of a reduction, kept apart for each of a vector's `N` elements.
 template <class Combiner, int N>
 struct Partial {
-  Vec<typename Combiner::Value, N> lanes{Combiner::identity()};
+  Vec<typename Combiner::Value, N> elements{Combiner::identity()};
 
   template <class Values>
   STITCH_DEVICE void add(const Values& values) {
 #pragma unroll
-    for (int lane = 0; lane < N; ++lane) lanes[lane] = Combiner::combine(lanes[lane], lane_of(values, lane));
+    for (int element = 0; element < N; ++element)
+      elements[element] = Combiner::combine(elements[element], element_of(values, element));
   }
 
-  STITCH_DEVICE static auto identity() { return Partial().lanes; }
+  STITCH_DEVICE static auto identity() { return Partial().elements; }
 
-  STITCH_DEVICE static auto combine(const decltype(lanes)& a, const decltype(lanes)& b) {
-    return per_lane<N>([&](int lane) { return Combiner::combine(a[lane], b[lane]); });
+  STITCH_DEVICE static auto combine(const decltype(elements)& a, const decltype(elements)& b) {
+    return per_element<N>([&](int element) { return Combiner::combine(a[element], b[element]); });
   }
 
-  // Where the lanes are columns of one row.
-  template <class Members>
-  STITCH_DEVICE auto total(const Members& team) const {
-    auto folded = lanes[0];
+  // The result, where the elements are columns of one row.
+  template <class Group>
+  STITCH_DEVICE auto total(const Group& group) const {
+    auto folded = elements[0];
 #pragma unroll
-    for (int lane = 1; lane < N; ++lane) folded = Combiner::combine(folded, lanes[lane]);
-    return Combiner::result(team.template total<Combiner>(folded));
+    for (int element = 1; element < N; ++element) folded = Combiner::combine(folded, elements[element]);
+    return Combiner::result(group.template total<Combiner>(folded));
   }
 
-  // Where each lane is a row.
-  template <class Members>
-  STITCH_DEVICE auto totals(const Members& team) const {
-    // One exchange for all lanes saves barriers, where it fits in shared memory.
-    if constexpr (sizeof(lanes) <= 32 && Members::kThreads <= 512) {
-      const auto all = team.template total<Partial>(lanes);
-      return per_lane<N>([&](int lane) { return Combiner::result(all[lane]); });
+  // The results, where each element is a row.
+  template <class Group>
+  STITCH_DEVICE auto totals(const Group& group) const {
+    // One exchange for all elements saves barriers, where it fits in shared memory.
+    if constexpr (sizeof(elements) <= 32 && Group::kThreads <= 512) {
+      const auto all = group.template total<Partial>(elements);
+      return per_element<N>([&](int element) { return Combiner::result(all[element]); });
     } else {
-      return per_lane<N>(
-          [&](int lane) { return Combiner::result(team.template total<Combiner>(lanes[lane])); });
+      return per_element<N>(
+          [&](int element) { return Combiner::result(group.template total<Combiner>(elements[element])); });
     }
   }
 };

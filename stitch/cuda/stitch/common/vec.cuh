@@ -1,4 +1,4 @@
-// A few neighbouring elements in registers, and moving them to and from memory in wide accesses.
+// Vec, a few neighbouring elements in registers, and vectorised loads and stores.
 // 16-bit floats are widened to float as they are loaded, and rounded as they are stored.
 #pragma once
 
@@ -19,49 +19,49 @@ using Wide = std::conditional_t<kIsHalf<T>, float, T>;
 
 template <class T, int N>
 struct Vec {
-  T lanes[N];
+  T elements[N];
 
   Vec() = default;
   STITCH_DEVICE Vec(T value) {
 #pragma unroll
-    for (int lane = 0; lane < N; ++lane) lanes[lane] = value;
+    for (int element = 0; element < N; ++element) elements[element] = value;
   }
-  STITCH_DEVICE T& operator[](int lane) { return lanes[lane]; }
-  STITCH_DEVICE const T& operator[](int lane) const { return lanes[lane]; }
+  STITCH_DEVICE T& operator[](int element) { return elements[element]; }
+  STITCH_DEVICE const T& operator[](int element) const { return elements[element]; }
 };
 
-// 0 for a scalar.
+// A Vec's width, or 0 for a scalar.
 template <class T>
-constexpr int kLanes = 0;
+constexpr int kVectorWidth = 0;
 template <class T, int N>
-constexpr int kLanes<Vec<T, N>> = N;
+constexpr int kVectorWidth<Vec<T, N>> = N;
 
 template <class T>
-STITCH_DEVICE auto lane_of(const T& value, int lane) {
-  if constexpr (kLanes<T> > 0)
-    return value[lane];
+STITCH_DEVICE auto element_of(const T& value, int element) {
+  if constexpr (kVectorWidth<T> > 0)
+    return value[element];
   else
     return value;
 }
 
 template <int N, class F>
-STITCH_DEVICE auto per_lane(F f) {
+STITCH_DEVICE auto per_element(F f) {
   Vec<decltype(f(0)), N> result;
 #pragma unroll
-  for (int lane = 0; lane < N; ++lane) result[lane] = f(lane);
+  for (int element = 0; element < N; ++element) result[element] = f(element);
   return result;
 }
 
-// `f` on scalars, or on each lane where an argument is a vector.
+// `f` on scalars, or on each element where an argument is a vector.
 template <class F, class... Args>
-STITCH_DEVICE auto lanewise(F f, const Args&... args) {
-  constexpr int kCount = (kLanes<Args> | ...);
+STITCH_DEVICE auto elementwise(F f, const Args&... args) {
+  constexpr int kCount = (kVectorWidth<Args> | ...);
   if constexpr (kCount == 0) {
     return f(args...);
   } else {
-    Vec<decltype(f(lane_of(args, 0)...)), kCount> result;
+    Vec<decltype(f(element_of(args, 0)...)), kCount> result;
 #pragma unroll
-    for (int lane = 0; lane < kCount; ++lane) result[lane] = f(lane_of(args, lane)...);
+    for (int element = 0; element < kCount; ++element) result[element] = f(element_of(args, element)...);
     return result;
   }
 }
@@ -126,19 +126,20 @@ STITCH_DEVICE Vec<Wide<T>, N> load(const T* address, bool kept = true) {
     const auto& stored = *reinterpret_cast<const Word<kPiece * sizeof(T)>*>(address + first);
     const auto word = stored;
     if constexpr (std::is_same_v<T, bf16> && kPiece > 1) {
-      // One instruction a lane, where the compiler would first take the halves apart.
+      // One instruction an element, where the compiler would first take the halves apart.
       uint32_t pairs[kPiece / 2];
       memcpy(pairs, &word, sizeof word);
 #pragma unroll
-      for (int lane = 0; lane < kPiece; ++lane) {
-        const uint32_t pair = pairs[lane / 2] & -uint32_t(kept);
-        result[first + lane] = __uint_as_float(lane % 2 ? pair & 0xffff0000u : pair << 16);
+      for (int element = 0; element < kPiece; ++element) {
+        const uint32_t pair = pairs[element / 2] & -uint32_t(kept);
+        result[first + element] = __uint_as_float(element % 2 ? pair & 0xffff0000u : pair << 16);
       }
     } else {
       T piece[kPiece];
       memcpy(static_cast<void*>(piece), &word, sizeof word);
 #pragma unroll
-      for (int lane = 0; lane < kPiece; ++lane) result[first + lane] = kept ? widen(piece[lane]) : Wide<T>(0);
+      for (int element = 0; element < kPiece; ++element)
+        result[first + element] = kept ? widen(piece[element]) : Wide<T>(0);
     }
   }
   return result;
@@ -165,7 +166,7 @@ STITCH_DEVICE void store(T* address, const std::type_identity_t<Vec<Wide<T>, N>>
     } else {
       T piece[kPiece];
 #pragma unroll
-      for (int lane = 0; lane < kPiece; ++lane) piece[lane] = narrow<T>(values[first + lane]);
+      for (int element = 0; element < kPiece; ++element) piece[element] = narrow<T>(values[first + element]);
       memcpy(&word, piece, sizeof word);
     }
     *reinterpret_cast<decltype(word)*>(address + first) = word;

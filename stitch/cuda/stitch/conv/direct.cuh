@@ -5,13 +5,13 @@
 // window of outputs, and the epilogue's rows are those positions.
 //
 // Dimensions are the batch, then the spatial ones. Besides what gemm/epilogue.cuh asks for, `Body` has:
-//   using Pool = Convolution<1, Slide<...>...>;    the window of outputs under each position
+//   using Pool = Convolution<1, WindowDim<...>...>;    the window of outputs under each position
 //   kFilters, kGroups          a tile has one group's filters, and the window has that group's channels
 //   kResultCols                the results' columns are the tile's if that is 0, and else read all filters
 //   kPitch                     between the tile's rows; a section is handed the first row of its window
 //   kFiltersAreWeights;  const Element* filters() const;
-//   Index places(int dim) const;                   how many positions there are along `dim`
-//   kInputLanes;  auto input(Index chunk, Index image, Index position...) const;      that many channels
+//   Index pooled_extent(int dim) const;            how many positions there are along `dim`
+//   kInputVector;  auto input(Index chunk, Index image, Index position...) const;      that many channels
 #pragma once
 
 #include <stitch/conv/direct_mma.cuh>
@@ -34,12 +34,12 @@ struct Extents {
   }
 };
 
-// The tile that the windows of a tile of `places` cover: its receptive field.
+// The tile that the windows of a tile of `positions` cover: its receptive field.
 template <class Window, int kDims>
-STITCH_INLINE constexpr Extents<kDims> receptive_field(Extents<kDims> places) {
+STITCH_INLINE constexpr Extents<kDims> receptive_field(Extents<kDims> positions) {
   for (int dim = 1; dim < kDims; ++dim)
-    places.of[dim] = (places.of[dim] - 1) * Window::stride(dim - 1) + Window::span(dim - 1);
-  return places;
+    positions.of[dim] = (positions.of[dim] - 1) * Window::stride(dim - 1) + Window::span(dim - 1);
+  return positions;
 }
 
 // One block's tile. `kTile` is its extents, in pooled positions.
@@ -51,8 +51,8 @@ struct DirectTile {
   static constexpr int kDims = sizeof...(kTile), kThreads = 32 * kWarps;
   static constexpr int kFilters = Body::kGroups > 1 ? Body::kFilters / Body::kGroups : kTileN;
 
-  STITCH_INLINE static constexpr Extents<kDims> places() { return {kTile...}; }
-  STITCH_INLINE static constexpr Extents<kDims> outputs() { return receptive_field<Pool>(places()); }
+  STITCH_INLINE static constexpr Extents<kDims> positions() { return {kTile...}; }
+  STITCH_INLINE static constexpr Extents<kDims> outputs() { return receptive_field<Pool>(positions()); }
   STITCH_INLINE static constexpr Extents<kDims> inputs() { return receptive_field<Window>(outputs()); }
 
   static constexpr int kRowTiles = ceil_div(outputs().count(), 16 * kWarps);
@@ -82,7 +82,7 @@ struct DirectTile {
   };
 
   // As `OutputTile`, for the epilogue.
-  static constexpr int kCols = Body::kResultCols ? Body::kResultCols : kFilters, rows = places().count();
+  static constexpr int kCols = Body::kResultCols ? Body::kResultCols : kFilters, rows = positions().count();
   const Body& body;
   Staged& staged;
   Index col, corner[kDims];
@@ -91,7 +91,7 @@ struct DirectTile {
     bool inside = row < rows;
 #pragma unroll
     for (int dim = 0; dim < kDims; ++dim)
-      inside &= corner[dim] + places().coordinate(row, dim) < body.places(dim);
+      inside &= corner[dim] + positions().coordinate(row, dim) < body.pooled_extent(dim);
     return inside;
   }
 
@@ -99,27 +99,27 @@ struct DirectTile {
     Index flat = 0;
 #pragma unroll
     for (int dim = 0; dim < kDims; ++dim)
-      flat =
-          flat * body.places(dim) + min_of(corner[dim] + places().coordinate(row, dim), body.places(dim) - 1);
+      flat = flat * body.pooled_extent(dim) +
+             min_of(corner[dim] + positions().coordinate(row, dim), body.pooled_extent(dim) - 1);
     return flat;
   }
 
   STITCH_DEVICE const float* output_row(int row) const {
-    return staged.output[window_start<Pool>(places(), outputs(), row)] - col;
+    return staged.output[window_start<Pool>(positions(), outputs(), row)] - col;
   }
 
   STITCH_INLINE static Index count(const Body& body) {
     Index tiles = 1;
 #pragma unroll
-    for (int dim = 0; dim < kDims; ++dim) tiles *= ceil_div(body.places(dim), places().of[dim]);
+    for (int dim = 0; dim < kDims; ++dim) tiles *= ceil_div(body.pooled_extent(dim), positions().of[dim]);
     return tiles;
   }
 
   STITCH_DEVICE void move_to(Index tile) {
 #pragma unroll
     for (int dim = kDims - 1; dim >= 0; --dim) {
-      const Index across = ceil_div(body.places(dim), places().of[dim]);
-      corner[dim] = assume_nonnegative<Index>(tile) % across * places().of[dim];
+      const Index across = ceil_div(body.pooled_extent(dim), positions().of[dim]);
+      corner[dim] = assume_nonnegative<Index>(tile) % across * positions().of[dim];
       tile = assume_nonnegative<Index>(tile) / across;
     }
   }
@@ -142,14 +142,14 @@ struct DirectTile {
   }
 
   STITCH_DEVICE void stage_image() const {
-    constexpr int kLanes = Body::kInputLanes, kChunks = Window::kChannels / kLanes;
+    constexpr int kVectorWidth = Body::kInputVector, kChunks = Window::kChannels / kVectorWidth;
     // All of a round's loads are issued before its first store.
     constexpr int kIterations =
         min_of(ceil_div(inputs().count(), kThreads), max_of(1, 32 / Window::kChannels));
     const auto window = body.window();
 #pragma unroll 1
     for (int first = threadIdx.x; first < inputs().count(); first += kIterations * kThreads) {
-      Vec<float, kLanes> held[kIterations][kChunks];
+      Vec<float, kVectorWidth> held[kIterations][kChunks];
 #pragma unroll
       for (int iteration = 0; iteration < kIterations; ++iteration) {
         Index at[kDims];
@@ -159,7 +159,8 @@ struct DirectTile {
           const Index start =
               dim == 0 ? corner[0] : Window::start(dim - 1, Pool::start(dim - 1, corner[dim]));
           at[dim] = start + inputs().coordinate(first + iteration * kThreads, dim);
-          inside &= at[dim] >= 0 && at[dim] < (dim == 0 ? body.places(0) : Index(window.input[dim - 1]));
+          inside &=
+              at[dim] >= 0 && at[dim] < (dim == 0 ? body.pooled_extent(0) : Index(window.input[dim - 1]));
         }
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; ++chunk)
@@ -171,7 +172,7 @@ struct DirectTile {
 #pragma unroll
         for (int channel = 0; channel < Window::kChannels; ++channel)
           staged.image[channel * kPlane + first + iteration * kThreads] =
-              as_operand(held[iteration][channel / kLanes][channel % kLanes]);
+              as_operand(held[iteration][channel / kVectorWidth][channel % kVectorWidth]);
       }
     }
   }
@@ -193,7 +194,7 @@ struct DirectTile {
       for (int j = 0; j < kTileN / 8; ++j) {
         const float* pair = acc[i / 2] + 4 * j + i % 2 * 2;
         store<2>(&staged.output[first_row + 8 * i][8 * j + lane % 4 * 2],
-                 per_lane<2>([&](int e) { return pair[e]; }));
+                 per_element<2>([&](int e) { return pair[e]; }));
       }
     }
   }
@@ -210,9 +211,9 @@ struct DirectTile {
   }
 
   template <int... kDim>
-  STITCH_DEVICE Vec<float, Body::kInputLanes> input(int chunk, const Index* at,
-                                                    std::integer_sequence<int, kDim...>) const {
-    const Index first = Body::kGroups > 1 ? Index(blockIdx.y) * (Window::kChannels / Body::kInputLanes) : 0;
+  STITCH_DEVICE Vec<float, Body::kInputVector> input(int chunk, const Index* at,
+                                                     std::integer_sequence<int, kDim...>) const {
+    const Index first = Body::kGroups > 1 ? Index(blockIdx.y) * (Window::kChannels / Body::kInputVector) : 0;
     return body.input(first + chunk, assume_nonnegative<Index>(at[kDim])...);
   }
 };

@@ -12,7 +12,7 @@ namespace stitch {
 
 // The window along one dimension: size, stride, dilation and the padding before the image.
 template <int kWindowSize, int kWindowStride, int kWindowDilation, int kWindowPadding>
-struct Slide {
+struct WindowDim {
   static constexpr int kTaps = kWindowSize, kStride = kWindowStride, kDilation = kWindowDilation,
                        kPadding = kWindowPadding;
 };

@@ -16,24 +16,24 @@ size_t normed_rows_bytes(const Matmul<T>& matmul) {
 template <class Body, bool kAligned, class T>
 __global__ void __launch_bounds__(kNormBlock) norm_rows_kernel(const Matmul<T> matmul, T* normed) {
   pdl_launch_dependents_and_wait();
-  const Team<kNormBlock, kNormBlock, true> team(matmul.m);
+  const RowGroup<kNormBlock, kNormBlock, true> group(matmul.m);
   const int64_t stride = matmul.a.transposed ? matmul.a.pitch : 1;
-  const T* row = matmul.a.data + team.row * (matmul.a.transposed ? 1 : matmul.a.pitch);
+  const T* row = matmul.a.data + group.row * (matmul.a.transposed ? 1 : matmul.a.pitch);
   const auto chunk = [&](int64_t at) {
     if constexpr (kAligned)
       return load<kNormVector>(row + at);
     else
-      return per_lane<kNormVector>([&](int lane) { return load(row + (at + lane) * stride); });
+      return per_element<kNormVector>([&](int element) { return load(row + (at + element) * stride); });
   };
   float squares = 0;
-  for (int64_t at = team.rank * kNormVector; at < matmul.k; at += kNormBlock * kNormVector) {
+  for (int64_t at = group.rank * kNormVector; at < matmul.k; at += kNormBlock * kNormVector) {
     const auto values = chunk(at);
 #pragma unroll
-    for (int lane = 0; lane < kNormVector; ++lane) squares += values[lane] * values[lane];
+    for (int element = 0; element < kNormVector; ++element) squares += values[element] * values[element];
   }
-  const float scale = Body::row_scale(team.template total<Sum<float>>(squares));
-  for (int64_t at = team.rank * kNormVector; at < matmul.k; at += kNormBlock * kNormVector)
-    store<kNormVector>(normed + team.row * matmul.k + at, chunk(at) * scale);
+  const float scale = Body::row_scale(group.template total<Sum<float>>(squares));
+  for (int64_t at = group.rank * kNormVector; at < matmul.k; at += kNormBlock * kNormVector)
+    store<kNormVector>(normed + group.row * matmul.k + at, chunk(at) * scale);
 }
 
 // The body that the GEMM gets: A is the normalised rows, and its workspace follows them.

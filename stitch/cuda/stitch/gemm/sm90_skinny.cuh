@@ -149,8 +149,8 @@ struct SkinnyGemmKernel {
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       const float* own = &acc[quad / (kTileM / 8)][quad % (kTileM / 8) * 4];
-      const auto words = per_lane<4>([&](int i) { return __float_as_uint(own[i]); });
-      st_async(shared.inbox[(part - 1) * kQuads + quad][threadIdx.x], words.lanes, shared.arrived, 0);
+      const auto words = per_element<4>([&](int i) { return __float_as_uint(own[i]); });
+      st_async(shared.inbox[(part - 1) * kQuads + quad][threadIdx.x], words.elements, shared.arrived, 0);
     }
   }
 
@@ -163,7 +163,7 @@ struct SkinnyGemmKernel {
     for (int iteration = 0; iteration < kQuads; ++iteration) {
       const int quad = (iteration + kWeightQuads) % kQuads;
       const int group = quad / (kTileM / 8), eighth = quad % (kTileM / 8);
-      auto total = per_lane<4>([&](int i) { return acc[group][4 * eighth + i]; });
+      auto total = per_element<4>([&](int i) { return acc[group][4 * eighth + i]; });
 #pragma unroll
       for (int other = 1; other < kSplitK; ++other)
         total = total + load<4>(shared.inbox[(other - 1) * kQuads + quad][threadIdx.x]);
@@ -173,7 +173,7 @@ struct SkinnyGemmKernel {
           share_scales(shared, total, row, col - (64 * kGroups - kTileM), quad == kQuads - 1);
           continue;
         }
-        total = total * per_lane<4>([&](int i) { return shared.scales[row + i % 2]; });
+        total = total * per_element<4>([&](int i) { return shared.scales[row + i % 2]; });
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

@@ -132,7 +132,7 @@ struct TensorRecurrentKernel {
     const auto fetch = [&](int count) {
       if constexpr (kStages > 1) shared.wavefront.await_step(count, known);
       const auto each = [&](auto read) {
-        return per_lane<kGroups * kGateCount>([&](int i) {
+        return per_element<kGroups * kGateCount>([&](int i) {
           return read(cell.sequences[i / kGateCount], i % kGateCount * kHidden + cell.unit);
         });
       };
@@ -181,7 +181,7 @@ struct TensorRecurrentKernel {
     int known = 0;
     const auto fetch = [&](int count) {
       shared.wavefront.await_step(count, known);
-      return per_lane<kGroups>([&](int index) -> float {
+      return per_element<kGroups>([&](int index) -> float {
         return body.written(step_of(count), cell.sequences[index], layer * kState + cell.unit);
       });
     };
@@ -264,7 +264,7 @@ struct TensorRecurrentKernel {
                                                       const float (&bias)[kGateCount]) {
     __syncwarp();
     asm volatile("bar.sync %0, %1;" ::"r"(1 + index), "n"(kMmaThreads + 32 * kCellWarps) : "memory");
-    return per_lane<kGateCount>([&](int gate) {
+    return per_element<kGateCount>([&](int gate) {
       const auto at = [&](int quarter) {
         return shared.groups[index].quarters[quarter][gate][cell.slot][threadIdx.x % kUnits];
       };

@@ -12,12 +12,12 @@ void attend_row(const Body& body, int batch, int head, int query) {
   const auto problem = body.attention();
   const int kv_head = head / problem.group();
   std::vector<float> scores(Body::kCausal ? min_of(problem.keys, query + 1) : problem.keys);
-  float row_max = -INFINITY, row_sum = 0, acc_o[Body::kWidth] = {};
+  float row_max = -INFINITY, row_sum = 0, acc_o[Body::kHeadDim] = {};
   for (int key = 0; key < int(scores.size()); ++key) {
     const auto *q = problem.q.row(batch, head, query), *k = problem.k.row(batch, kv_head, key);
     float dot = 0;
 #pragma omp simd reduction(+ : dot)
-    for (int i = 0; i < Body::kWidth; ++i) dot += load(q + i) * load(k + i);
+    for (int i = 0; i < Body::kHeadDim; ++i) dot += load(q + i) * load(k + i);
     scores[key] = masked(body, score_of<Body>(dot), batch, head, query, key);
     row_max = std::fmax(row_max, scores[key]);
   }
@@ -26,9 +26,9 @@ void attend_row(const Body& body, int batch, int head, int query) {
         Body::kSoftmax ? std::exp(scores[key] - (row_max == -INFINITY ? 0 : row_max)) : scores[key];
     const auto* v = problem.v.row(batch, kv_head, key);
     row_sum += prob;
-    for (int i = 0; i < Body::kWidth; ++i) acc_o[i] += prob * load(v + i);
+    for (int i = 0; i < Body::kHeadDim; ++i) acc_o[i] += prob * load(v + i);
   }
-  for (int i = 0; i < Body::kWidth; ++i)
+  for (int i = 0; i < Body::kHeadDim; ++i)
     store(problem.output.row(batch, head, query) + i, acc_o[i] * normaliser<Body>(row_sum));
 }
 
