@@ -1,4 +1,4 @@
-"""The generated epilogue of a matmul or a convolution."""
+"""The generated epilogue of a GEMM or a convolution."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -19,30 +19,37 @@ from stitch.schedule.plan import PooledEpilogue
 
 
 def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[str]:
-    """One that pools needs the `tile_strides` of the product, along the images and each spatial dimension."""
-    domain, matmul = body.step.epilogue, heavy_op_of(body.plan, body.step)
-    edges = [domain.cols, *(edge for span in domain.column_ranges.values() for edge in span)]
-    if isinstance(matmul.op, ops.ConvolutionLike) and matmul.op.groups > 1:
-        edges.append(matmul.shape[1] // matmul.op.groups)
-    width = widest_vector(edges, 16 // min(matmul.dtype.itemsize, 4))
+    """The members that `gemm/epilogue.cuh` asks of a body: a section for each result, and their visitor.
+
+    A section takes a row and a vector of columns, and works in two halves. For `relu(x @ w + bias)`, it loads
+    `bias` at once, and returns a lambda that takes the accumulators, adds, applies `relu` and stores. So a
+    kernel can issue an epilogue's loads before its main loop has ended.
+
+    An epilogue that pools needs `tile_strides`: those of the output tile, by image and spatial dimension.
+    """
+    epilogue, gemm = body.step.epilogue, heavy_op_of(body.plan, body.step)
+    edges = [epilogue.cols, *(edge for span in epilogue.column_ranges.values() for edge in span)]
+    if isinstance(gemm.op, ops.ConvolutionLike) and gemm.op.groups > 1:
+        edges.append(gemm.shape[1] // gemm.op.groups)
+    width = widest_vector(edges, 16 // min(gemm.dtype.itemsize, 4))
     between = columns_between_rows(body.plan, body.step)
     width = min([width, *(columns for columns in between.values() if columns > 1)])
-    while domain.cropped and not _lanes_are_cropped_alike(body, width):
+    while epilogue.cropped and not _lanes_are_cropped_alike(body, width):
         width //= 2
     names = {ROW: body.namer.fresh("row"), COL: body.namer.fresh("chunk")}
     visits, sections = [], []
-    for name, (start, end) in domain.column_ranges.items():
+    for name, (start, end) in epilogue.column_ranges.items():
         method = body.namer.fresh(f"write_{name}")
         first = f" - {body.size(start // width)}" if start != 0 else ""
         span = f"{body.size(start // width)}, {body.size(end // width)}"
         section = f"[this](Index row, Index chunk) {{ return {method}(row, chunk{first}); }}"
         order = f", DownColumns<{max(1, between[name] // width)}>()" if name in between else ""
         visits.append(f"visit({span}, {section}{order});")
-        bounds = body.graph.bounds.with_indices({ROW: domain.rows, COL: (end - start) // width})
-        values = _EpilogueValues(body, width, bounds, names, matmul, tile_strides)
+        bounds = body.graph.bounds.with_indices({ROW: epilogue.rows, COL: (end - start) // width})
+        values = _EpilogueValues(body, width, bounds, names, gemm, tile_strides)
         widened: dict[str, Size] = {COL: var(COL) * width + var(LANE)}
         lines = values.section(
-            body.graph[name], tuple(values.bounds.simplify(s, widened) for s in domain.indices[name])
+            body.graph[name], tuple(values.bounds.simplify(s, widened) for s in epilogue.indices[name])
         )
         sections += [
             f"STITCH_DEVICE auto {method}(Index {names[ROW]}, Index {names[COL]}) const {{",
@@ -52,7 +59,7 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
         ]
     return [
         *sections,
-        f"static constexpr int kVector = {width}, kRatio = {domain.column_ratio};",
+        f"static constexpr int kVector = {width}, kRatio = {epilogue.column_ratio};",
         "template <class Visit>",
         "STITCH_DEVICE void sections(Visit visit) const {",
         *indent(visits),
@@ -61,9 +68,10 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
 
 
 def _lanes_are_cropped_alike(body: Body, width: int) -> bool:
-    domain = body.step.epilogue
-    bounds = body.graph.bounds.with_indices({ROW: domain.rows, COL: domain.cols // width, LANE: width})
-    for name, place in domain.indices.items():
+    """Whether every vector of `width` lies wholly inside each result or wholly outside."""
+    epilogue = body.step.epilogue
+    bounds = body.graph.bounds.with_indices({ROW: epilogue.rows, COL: epilogue.cols // width, LANE: width})
+    for name, place in epilogue.indices.items():
         for size, extent in zip(place, body.graph[name].shape, strict=True):
             at = bounds.simplify(size, {COL: var(COL) * width + var(LANE)})
             if LANE in names_in(at) and not bounds.within(at, extent):
@@ -72,7 +80,7 @@ def _lanes_are_cropped_alike(body: Body, width: int) -> bool:
 
 
 class _EpilogueValues(Values):
-    """Computes whatever does not need the product ahead of the function that is handed the product."""
+    """The emitter of one section. What needs no accumulator goes ahead of the lambda that gets them."""
 
     def __init__(
         self,
@@ -80,22 +88,23 @@ class _EpilogueValues(Values):
         width: int,
         bounds: Bounds,
         variables: dict[str, str],
-        matmul: Node,
+        gemm: Node,
         tile_strides: Sequence[Size],
     ) -> None:
         super().__init__(body, width, bounds, variables)
-        self._matmul, self._tile_strides = matmul, tile_strides
+        self._gemm, self._tile_strides = gemm, tile_strides
         self._window_start: list[Size] = []
         self._is_cropped = body.step.epilogue.cropped
         self._early = self.scope
         self._late: Scope | None = None
-        self._needs_product = {matmul.name}
+        self._needs_accumulator = {gemm.name}
         for name in body.step.nodes:
-            if self._needs_product.intersection(self.graph[name].inputs):
-                self._needs_product.add(name)
+            if self._needs_accumulator.intersection(self.graph[name].inputs):
+                self._needs_accumulator.add(name)
 
     def section(self, result: Node, place: Index) -> list[str]:
-        tests, place = [], self._with_named_places(result, place)
+        """The statements that write `result` at `place`."""
+        tests, place = [], self._with_pooled_variables(result, place)
         if self._is_cropped:
             tests = self.range_tests(result, place)
             place = self.clamped(result, place)
@@ -106,7 +115,7 @@ class _EpilogueValues(Values):
             self.write(result, place)
         return self.scope.lines
 
-    def _with_named_places(self, result: Node, place: Index) -> Index:
+    def _with_pooled_variables(self, result: Node, place: Index) -> Index:
         """Each pooled dimension gets a variable, which then cancels from places within its window."""
         if not isinstance(epilogue := self.body.step.epilogue, PooledEpilogue):
             return place
@@ -119,7 +128,7 @@ class _EpilogueValues(Values):
         return place
 
     def value(self, node: Node, index: Index) -> Value:
-        if self.scope is not self._late or node.name in self._needs_product:
+        if self.scope is not self._late or node.name in self._needs_accumulator:
             return super().value(node, index)
         late, self.scope = self.scope, self._early
         found = super().value(node, index)
@@ -127,21 +136,26 @@ class _EpilogueValues(Values):
         return found
 
     def compute(self, node: Node, index: Index) -> Value:
-        if node is not self._matmul:
+        if node is not self._gemm:
             return super().compute(node, index)
-        product = self.load(node, "product", self._place_in_tile(index))
+        product = self.load(node, "product", self._offset_in_tile(index))
         return self._without_gaps(product, index) if self.body.has_gaps else product
 
-    def _place_in_tile(self, index: Index) -> Size:
-        *at, column = columns_last(self._matmul, index)
+    def _offset_in_tile(self, index: Index) -> Size:
+        """Where the accumulator at `index` lies, from the pointer that the lambda gets."""
+        *at, column = columns_last(self._gemm, index)
         if self._window_start:
             inside = [position - start for position, start in zip(at, self._window_start, strict=True)]
             return self.bounds.simplify(dot(inside, self._tile_strides) + column)
         return self.bounds.simplify(var(COL) * self.width + var(LANE)) if self._is_cropped else column
 
     def _without_gaps(self, product: Value, index: Index) -> Value:
-        """Sums a convolution's element again, term by term, if it is a NaN."""
-        node, op = self._matmul, self._matmul.op
+        """A convolution's output, summed again tap by tap if it is a NaN.
+
+        A phase of a transposed convolution may lack a tap. The zero in its place would turn an infinite
+        input into a NaN that the model does not have.
+        """
+        node, op = self._gemm, self._gemm.op
         assert isinstance(op, ops.ConvolutionLike)
         (x, weight), (image, out, *at) = self.graph.operands(node), index
         name, total = self.body.namer.fresh(node.name), self.body.namer.fresh("sum")

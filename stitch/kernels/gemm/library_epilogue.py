@@ -1,4 +1,4 @@
-"""Recognises the epilogues that cuBLASLt has: `activation(scale * product + bias + residual)`."""
+"""Recognises the epilogues that cuBLASLt has: `activation(scale * (a @ b) + bias + residual)`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,7 +17,7 @@ from stitch.schedule.plan import FusedPlan, FusedStep
 
 @dataclass
 class LibraryEpilogue:
-    """Matrices are `[batch, rows, columns]`."""
+    """The arguments of cuBLASLt's own epilogue. Matrices are `[batch, rows, columns]`."""
 
     output: Strided
     scale: float = 1.0
@@ -27,24 +27,27 @@ class LibraryEpilogue:
 
 
 def match_library_epilogue(plan: FusedPlan, step: FusedStep) -> LibraryEpilogue | None:
-    matmul, domain = heavy_op_of(plan, step), step.epilogue
+    """The step's epilogue as the library's, or None if it does anything else."""
+    matmul, fused = heavy_op_of(plan, step), step.epilogue
     result = plan.graph[step.writes[0]]
     if (
         len(step.writes) != 1
-        or domain.column_window != 1
-        or domain.column_ranges[result.name] != (0, matmul.shape[-1])
+        or fused.column_window != 1
+        or fused.column_ranges[result.name] != (0, matmul.shape[-1])
     ):
         return None
-    if domain.cropped:
+    if fused.cropped:
         return None
     matcher = _Matcher(plan, step, matmul)
     batch, row, col = axes(matcher.shape)
     grid = {ROW: batch * matmul.shape[-2] + row, COL: col}
-    place = tuple(matcher.bounds.simplify(size, grid) for size in domain.indices[result.name])
+    place = tuple(matcher.bounds.simplify(size, grid) for size in fused.indices[result.name])
     return None if isinstance(result.op, ops.Scatter) else matcher.match(result, place)
 
 
 class _Matcher:
+    """Walks back from a step's one result to its GEMM, and follows each element's index on the way."""
+
     def __init__(self, plan: FusedPlan, step: FusedStep, matmul: Node) -> None:
         self.plan, self.graph, self.step, self.matmul = plan, plan.graph, step, matmul
         self.shape = (product(matmul.shape[:-2]), *matmul.shape[-2:])
@@ -63,25 +66,26 @@ class _Matcher:
                 epilogue.activation = activation
                 node, place = self._plain(self.graph[node.inputs[0]], place)
         addends = self._addends(node, place)
-        products = [scale for addend in addends if (scale := self._scaled_product(*addend)) is not None]
-        others = [addend for addend in addends if self._scaled_product(*addend) is None]
-        if len(products) != 1 or not all(self._take(epilogue, *addend) for addend in others):
+        scales = [scale for addend in addends if (scale := self._scale_of_gemm(*addend)) is not None]
+        others = [addend for addend in addends if self._scale_of_gemm(*addend) is None]
+        if len(scales) != 1 or not all(self._take(epilogue, *addend) for addend in others):
             return None
-        epilogue.scale = products[0]
+        epilogue.scale = scales[0]
         is_fused = epilogue.bias is not None or epilogue.activation != "none"
-        return None if is_fused and not self._is_routine(output) else epilogue
+        return None if is_fused and not self._has_fused_kernel(output) else epilogue
 
-    def _is_routine(self, output: Strided) -> bool:
-        """The library has bias and activation kernels only for some problems; these it always takes."""
+    def _has_fused_kernel(self, output: Strided) -> bool:
+        """Whether the library is sure to have a kernel with a bias or an activation for this problem."""
         is_aligned = output.is_aligned and divides(ALIGNMENT // output.itemsize, self.shape[2])
         return self.shape[0] == 1 and self.matmul.dtype != DType.FLOAT64 and is_aligned
 
     def _is(self, node: Node, function: str) -> bool:
+        """Whether the step computes `node`, by the pointwise `function`."""
         is_computed = node.name not in self.step.reads
         return is_computed and isinstance(node.op, ops.Pointwise) and node.op.function == function
 
     def _plain(self, node: Node, index: Index) -> Access:
-        """Looks through views, and through casts that cannot round more than the product's type does."""
+        """Looks through views, and through casts that cannot round more than the GEMM's type does."""
 
         def skips(x: Node) -> bool:
             is_exact = isinstance(x.op, ops.View) or x.dtype in (self.matmul.dtype, DType.FLOAT32)
@@ -90,11 +94,13 @@ class _Matcher:
         return look_through(self.graph, node, index, self.bounds, skips)
 
     def _addends(self, node: Node, index: Index) -> list[Access]:
+        """The terms of a tree of additions."""
         if not self._is(node, "add"):
             return [(node, index)]
         return [term for x in self.graph.operands(node) for term in self._addends(*self._plain(x, index))]
 
-    def _scaled_product(self, node: Node, index: Index) -> float | None:
+    def _scale_of_gemm(self, node: Node, index: Index) -> float | None:
+        """`c`, if `node` at `index` is a constant `c` times the GEMM's own element there."""
         if node is self.matmul:
             in_place = flatten(index, node.shape, self.bounds) == flatten(
                 axes(self.shape), self.shape, self.bounds
@@ -102,13 +108,14 @@ class _Matcher:
             return 1.0 if in_place else None
         if self._is(node, "mul"):
             for value, factor in (self.graph.operands(node), self.graph.operands(node)[::-1]):
-                # With a factor of zero the library skips the product, and with it any NaN.
+                # With a factor of zero the library skips the GEMM, and with it any NaN.
                 if isinstance(factor.op, ops.Full) and 0 < abs(factor.op.value) < 1e30:
-                    inner = self._scaled_product(*self._plain(value, index))
+                    inner = self._scale_of_gemm(*self._plain(value, index))
                     return None if inner is None else inner * factor.op.value
         return None
 
     def _take(self, epilogue: LibraryEpilogue, node: Node, index: Index) -> bool:
+        """Makes a stored addend the bias or the residual of `epilogue`, if it can be either."""
         view = self._in_memory(node, index) if node.name in self.step.reads else None
         if view is None:
             return False
@@ -121,6 +128,7 @@ class _Matcher:
         return True
 
     def _in_memory(self, node: Node, index: Index) -> Strided | None:
+        """`node` at `index` as a strided matrix of the GEMM's shape and type, if it is one."""
         address = self.bounds.simplify(dot(index, self.plan.buffers[node.name].strides))
         form = linear_form(address, self.shape)
         if form is None or node.dtype != self.matmul.dtype:
