@@ -31,12 +31,14 @@ SIZES = ("blocks", "threads", "shared", "count")
 def load_kernels(device, sanitize=False):
     source = Path(__file__).with_name("kernels.cu").read_text()
     scalar = TensorType((), DType.FLOAT32)
-    nodes = (Node("source", ops.Input(0), (), scalar), Node("result", ops.Full(0.0), (), scalar))
-    graph = Graph(nodes, ("result",), symbols=tuple(Symbol(name, 0, 2**30, 1) for name in SIZES))
-    steps = tuple(step(name, ("source",), ("result",)) for name in re.findall(r"STITCH_STEP\((\w+)", source))
+    names = re.findall(r"STITCH_STEP\((\w+)", source)
+    nodes = (Node("source", ops.Input(0), (), scalar), *(Node(x, ops.Full(0.0), (), scalar) for x in names))
+    graph = Graph(nodes, (names[-1],), symbols=tuple(Symbol(name, 0, 2**30, 1) for name in SIZES))
+    steps = tuple(step(name, ("source",), (name,)) for name in names)
     storages = {"source": Storage(kind="input", nbytes=4), "result": Storage(kind="output", nbytes=4)}
     arch = target_for(device).arch
-    sources = host_sources(make_plan(graph, (), steps, storages, arch=arch)) | {"steps/kernels.cu": source}
+    plan = make_plan(graph, (), steps, storages, dict.fromkeys(names, "result"), arch)
+    sources = host_sources(plan) | {"steps/kernels.cu": source}
     library = compile_sources(sources, arch, "host" if device == "cpu" else "gpu", sanitize)
     return Extension(library.path, describe(graph, Signature.of((), {}, None), arch), device)
 

@@ -14,6 +14,7 @@ import torch
 import stitch
 from stitch.agents.verifier import Verifier
 from stitch.artifact.documents import read_graph
+from stitch.artifact.headers import installed_headers, read_headers
 from stitch.driver import write
 from stitch.driver.build import BuildJob, build
 from stitch.driver.options import BuildOptions
@@ -77,6 +78,7 @@ def test_the_folder_is_whole_and_computes_the_model(built, program):
         *("manifest.json", "graph.json", "plan.yaml", "src", "libmodel.so", "stitch.h"),
         *("weights.safetensors", "model_new.py", "report.json", "report.html"),
     }
+    assert read_headers(target / "src/include") == installed_headers()
     plan = read_plan(target)
     assert [step.name for step in plan.steps] == [row.name for row in report.steps]
     assert {path.stem for path in (target / "src/steps").iterdir()} == set(plan.by_source)
