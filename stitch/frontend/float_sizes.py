@@ -7,6 +7,7 @@ another number at n = 10. The traced graph still has the operations in Python's 
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import fx
 
 from stitch.errors import ProgramError
 from stitch.frontend.lowering import UnsupportedError
-from stitch.frontend.symbolic import Grid, Symbols
+from stitch.frontend.symbolic import Grid, Symbols, first_difference
 from stitch.ir.symbolic.expr import evaluate_over
 
 _MOST_SIZES_TRIED = 1 << 24
@@ -26,6 +27,7 @@ _IN_NUMPY: dict[Any, Callable[..., Any]] = {
     math.trunc: np.trunc,
     math.floor: np.floor,
     math.ceil: np.ceil,
+    round: lambda value, _=None: np.round(value),
 }
 _FIX = "Compute it with integers and //."
 
@@ -44,8 +46,9 @@ def check_float_sizes(graph: fx.Graph, symbols: Symbols) -> None:
 
 
 def _check(call: fx.Node, symbols: Symbols) -> None:
-    traced = call.meta["val"]
-    formula, ranges = symbols.size(traced), symbols.ranges_of(traced.node.expr)
+    expression = call.meta["val"].node.expr
+    ranges, formula = symbols.ranges_of(expression), partial(symbols.in_floats, expression)
+    formula({name: np.array(values[:1]) for name, values in ranges.items()})  # Raises if it is unsupported.
 
     def replay(node: Any, grid: Grid) -> Any:
         if not isinstance(node, fx.Node):
@@ -62,7 +65,7 @@ def _check(call: fx.Node, symbols: Symbols) -> None:
             "try their rounding at each.",
             f"{_FIX} Or narrow the dynamic shapes.",
         )
-    if at := symbols.first_difference(lambda grid: replay(call, grid), formula, ranges):
+    if at := first_difference(partial(replay, call), formula, ranges):
         raise ProgramError(f"The model computes a size that hangs on a float's rounding at {at}.", _FIX)
 
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import permutations
 from typing import Any
 
@@ -104,20 +104,18 @@ class Symbols:
         names = sorted(names_in(*(self.sizes[symbol] for symbol in expression.free_symbols)))
         return {name: range(self.bounds.symbols[name][0], self.bounds.symbols[name][1] + 1) for name in names}
 
-    @staticmethod
-    def first_difference(in_floats: Callable[[Grid], Any], formula: Size, ranges: Mapping[str, range]) -> str:
-        """The first sizes in `ranges` at which the two give other numbers, in words, or nothing."""
-        extents = [len(values) for values in ranges.values()]
-        total = math.prod(extents) if ranges else 0
-        for start in range(0, total, _GRID_POINTS):
-            steps = np.unravel_index(np.arange(start, min(start + _GRID_POINTS, total)), extents)
-            grid = {name: ranges[name].start + step for name, step in zip(ranges, steps, strict=True)}
-            with np.errstate(all="ignore"):
-                rounded = in_floats(grid)
-                differs = np.isfinite(rounded) & (rounded != evaluate_over(formula, grid))
-            if differs.any():
-                return ", ".join(f"{name} = {sizes[differs][0]}" for name, sizes in grid.items())
-        return ""
+    def in_floats(self, expression: sympy.Expr, grid: Grid) -> Any:
+        """`expression` over `grid` in float64, with its operations in SymPy's order."""
+        name = type(expression).__name__
+        if name == "ToFloat":
+            return self.in_floats(expression.args[0], grid)
+        if name == "RoundToInt":
+            return np.round(self.in_floats(expression.args[0], grid))
+        if expression.is_Number:
+            return float(expression)
+        if name not in _ON_FLOATS:
+            return evaluate_over(self._integer(expression), grid)
+        return reduce(_ON_FLOATS[name], (self.in_floats(operand, grid) for operand in expression.args))
 
     def number(self, b: Lowering, value: Any) -> Size | float | Node:
         """A `SymInt` or `SymFloat` as an argument of an op."""
@@ -173,18 +171,12 @@ class Symbols:
         ranges = self.ranges_of(expression)
         most = round(_GRID_POINTS ** (1 / max(len(ranges), 1)))
 
-        def in_floats(part: sympy.Expr, grid: Grid) -> Any:
-            name = type(part).__name__
-            if name == "ToFloat":
-                return in_floats(part.args[0], grid)
-            if part.is_Number:
-                return float(part)
-            if name not in _ON_FLOATS:
-                return evaluate_over(self._integer(part), grid)
-            return reduce(_ON_FLOATS[name], (in_floats(operand, grid) for operand in part.args))
-
         low_ends = {name: values[:most] for name, values in ranges.items()}
-        if at := self.first_difference(lambda x: np.floor(sign * in_floats(expression, x)), exact, low_ends):
+
+        def rounded(grid: Grid) -> Any:
+            return np.floor(sign * self.in_floats(expression, grid))
+
+        if at := first_difference(rounded, partial(evaluate_over, exact), low_ends):
             raise UnsupportedError(
                 f"with a size that hangs on a float's rounding at {at} (compute it with //)"
             )
@@ -232,3 +224,20 @@ class Symbols:
         if not others:
             return first if name == "ToFloat" else b.apply(_ON_SCALARS[name], first)
         return reduce(lambda left, right: b.apply(_ON_SCALARS[name], left, right), others, first)
+
+
+def first_difference(
+    rounded: Callable[[Grid], Any], formula: Callable[[Grid], Any], ranges: Mapping[str, range]
+) -> str:
+    """The first sizes in `ranges` at which the two give other numbers, in words, or nothing."""
+    extents = [len(values) for values in ranges.values()]
+    total = math.prod(extents) if ranges else 0
+    for start in range(0, total, _GRID_POINTS):
+        steps = np.unravel_index(np.arange(start, min(start + _GRID_POINTS, total)), extents)
+        grid = {name: ranges[name].start + step for name, step in zip(ranges, steps, strict=True)}
+        with np.errstate(all="ignore"):
+            values = rounded(grid)
+            differs = np.isfinite(values) & (values != formula(grid))
+        if differs.any():
+            return ", ".join(f"{name} = {sizes[differs][0]}" for name, sizes in grid.items())
+    return ""

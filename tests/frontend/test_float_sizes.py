@@ -32,6 +32,29 @@ def test_a_size_that_depends_on_the_order_of_its_floats_is_refused_or_right(size
         assert all(evaluate_shape(shape, {"n": n}) == (size(n) + 2,) for n in range(11, 3001))
 
 
+def folded(n):
+    return floor(5 * (n / 35) * 7)
+
+
+def under_autocast(x):
+    with torch.autocast("cpu", enabled=False):
+        return x.new_ones(folded(x.shape[0]))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        under_autocast,
+        lambda x: (x.new_ones(floor(35 * (x.shape[0] / 35))), x.new_ones(folded(x.shape[0]))),
+        lambda x: x * (round(5 * (x.shape[0] / 70) * 7) * 0.5),
+    ],
+    ids=["in a subgraph", "beside its folded twin", "as a factor"],
+)
+def test_it_is_found_wherever_export_puts_it(forward):
+    with pytest.raises(ProgramError, match="rounding at n = 19"):
+        captured(forward, torch.ones(12), dynamic_shapes=[{0: Dim("n", min=11, max=60)}])
+
+
 def test_sizes_whose_rounding_is_known_need_no_trial_however_wide_the_range():
     sizes = [
         lambda n: floor(n * 0.7),

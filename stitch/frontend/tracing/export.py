@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -41,7 +42,7 @@ class Exported:
     The outputs are the tensors of `signature.output`, then the new value of each of `reassigned`.
 
     It was traced at `sizes`, and names each tensor of the model `model.<key>`. `as_written` is the graph
-    before any op was decomposed.
+    before any of export's passes.
     """
 
     program: ExportedProgram
@@ -114,7 +115,7 @@ def _export(
     except Exception as error:
         raise _explained(error, model, held, signature, inputs) from error
     signature = signature.model_copy(update={"output": seen.output, "dense_inputs": seen.dense_inputs})
-    return Exported(program, signature, seen.reassigned, sizes, traced.graph)
+    return Exported(program, signature, seen.reassigned, sizes, seen.as_written)
 
 
 class _Seen:
@@ -123,6 +124,7 @@ class _Seen:
     output: Tree
     dense_inputs: tuple[DenseInput, ...]
     reassigned: list[Slot]
+    as_written: fx.Graph
 
 
 class _Flat(nn.Module):
@@ -155,6 +157,7 @@ def _caller(
             strides,
         ):
             result = model(*args, **kwargs)
+        seen.as_written = _graph_so_far() if symbols else fx.Graph()
         seen.output = Tree.of(result, "the result")
         outputs: list[Tensor] = []
         seen.output.collect(result, outputs)
@@ -171,6 +174,14 @@ def _caller(
         return outputs + [new for _, _, new in changed]
 
     return call
+
+
+def _graph_so_far() -> fx.Graph:
+    """A copy of the graph that is being traced. Export goes on to merge sizes that SymPy takes for equal."""
+    mode, copy = get_proxy_mode(), fx.Graph()
+    assert mode is not None
+    copy.graph_copy(mode.tracer.graph, {})
+    return copy
 
 
 def _declare_sizes(tensors: Sequence[Tensor], shapes: Sequence[Shape], symbols: Sequence[Symbol]) -> None:
