@@ -122,3 +122,11 @@ def test_each_iteration_space_of_format_1_opens_as_its_own_type():
         del step["variants"]
         step["domain"] = domain_in_format_1(step["domain"])
     assert [step.domain for step in Plan.model_validate(stored).steps] == [x.domain for x in plan.steps]
+
+
+@pytest.mark.parametrize(("width", "is_eliminated"), [(8, True), (6, False)])
+def test_a_concatenation_is_eliminated_only_if_its_parts_stay_aligned(width, is_eliminated):
+    plan = plan_of(
+        lambda x, a, b: torch.cat([(x @ a).relu(), (x @ b).tanh()], 1), (7, 4), (4, width), (4, 12)
+    )
+    assert bool(plan.eliminated_concats) == is_eliminated
