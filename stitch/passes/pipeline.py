@@ -18,6 +18,7 @@ from stitch.passes.lower.stack_rnn import stack_recurrent_layers
 from stitch.passes.reassociate.fold_affine import OneScaleAndShift
 from stitch.passes.reassociate.functions import CheaperFunctions
 from stitch.passes.reassociate.moments import MomentsOfParts
+from stitch.passes.reassociate.pool_first import PoolFirst
 from stitch.passes.reassociate.slice_pushdown import NeededSlices
 from stitch.passes.recognize.attention import recognise_attention
 from stitch.passes.recognize.causal_mask import recover_causal_masks
@@ -85,6 +86,14 @@ PASSES: tuple[Pass, ...] = (
         "Takes the mean and variance of a concatenation from those of its parts.",
         needs_context=True,
         gain_without="statistics of whole concatenations need fewer launches",
+    ),
+    Pass(
+        "pool_first",
+        "reassociate",
+        PoolFirst.run,
+        "Moves an average pool ahead of a 1x1 convolution.",
+        needs_context=True,
+        gain_without="a convolution's result may have fewer channels to pool",
     ),
     Pass(
         "fold_affine",

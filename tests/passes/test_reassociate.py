@@ -92,6 +92,24 @@ def test_a_batch_norm_in_eval_mode_is_one_multiply_add(dtype):
     assert functions(after, (4, 8, 7)) == ["mul", "add"]
 
 
+@pytest.mark.parametrize(
+    ("conv", "pool", "dynamic", "share"),
+    [
+        (nn.Conv2d(6, 4, 1, bias=False), nn.AvgPool2d(2), (0,), 1 / 4),
+        (nn.Conv2d(6, 4, 1, groups=2, bias=False), nn.AvgPool2d((4, 2), 2), (), 3 / 16),
+        (nn.Conv2d(6, 4, 1, bias=False), nn.AvgPool2d(3, 2, 1), (), 1),
+        (nn.Conv2d(6, 4, 1, 2, bias=False), nn.AvgPool2d(2), (), 1),
+        (nn.Conv2d(6, 4, 3, padding=1, bias=False), nn.AvgPool2d(2), (), 1),
+        (nn.Conv2d(6, 4, 1, bias=False), nn.MaxPool2d(2), (), 1),
+        (nn.Conv2d(6, 4, 1, bias=False), nn.AvgPool3d(2), (), 1),
+    ],
+)
+def test_only_an_average_pool_over_pixels_moves_ahead_of_a_1x1_convolution(conv, pool, dynamic, share):
+    model = Chain(lambda x, conv, pool: pool(conv(x)), conv, pool)
+    before, after = rewritten(model, 5, 6, 8, 8, dynamic=dynamic)
+    assert flops(after) == share * flops(before)
+
+
 def passes(graph, elements):
     """The dimensions of each reduction that reads at least so many elements."""
     sums = (node for node in graph.nodes if isinstance(node.op, ops.Reduce))
