@@ -46,6 +46,7 @@ class BuiltModel(nn.Module):
             model.eval()
         vars(self).update(vars(model))
         self._stitch_mode, self._stitch_form = Mode.of(model), _form_of(model)
+        self._stitch_scalars = _scalars_of(model)
         self._stitch_runner: _BoundLibrary | None = None
         self.freezing = os.environ.get("STITCH_FREEZING") == "1"
 
@@ -73,6 +74,11 @@ class BuiltModel(nn.Module):
         if changed := _form_of(self).items() ^ self._stitch_form.items():
             raise UsageError(
                 f"The submodule {min(changed)[0]} has another class, size or mode than in the build.",
+                "Only weights can change. Change the program and rebuild.",
+            )
+        if edited := self._stitch_scalars.items() - _scalars_of(self).items():
+            raise UsageError(
+                f"The attribute {min(key for key, _ in edited)} has changed, and its value is compiled in.",
                 "Only weights can change. Change the program and rebuild.",
             )
         given = (*arguments, *self.parameters(), *self.buffers())
@@ -105,7 +111,8 @@ class _BoundLibrary:
         self._tensors = list(tensors.values())
         places: list[tuple[dict[str, Any], str]] = []
         for module in model.modules():
-            places += [(vars(module), "training"), *((module._modules, name) for name in module._modules)]
+            places += [(vars(module), name) for name in _scalar_names(module)]
+            places += [(module._modules, name) for name in module._modules]
         for slot in (slots[name][1] for name in names):
             owners: list[dict[str, Any]] = [slot.module._parameters, slot.module._buffers, vars(slot.module)]
             places.append((next(owner for owner in owners if slot.name in owner), slot.name))
@@ -120,6 +127,18 @@ class _BoundLibrary:
     def reread(self) -> None:
         self._binding.repack()
         self.is_stale = False
+
+
+def _scalar_names(module: nn.Module) -> list[str]:
+    """The module's public attributes that hold a number, a flag or a string, `training` among them."""
+    return [key for key, x in vars(module).items() if key[0] != "_" and isinstance(x, int | float | str)]
+
+
+def _scalars_of(model: nn.Module) -> dict[str, str]:
+    modules = model.named_modules()
+    return {
+        f"{name}.{key}".lstrip("."): repr(vars(x)[key]) for name, x in modules for key in _scalar_names(x)
+    }
 
 
 def _form_of(model: nn.Module) -> dict[str, tuple[str, str, bool]]:

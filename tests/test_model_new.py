@@ -111,6 +111,11 @@ def test_it_refuses_what_is_compiled_in(built):
     with pytest.raises(UsageError, match="cannot change to train"):
         new.train()
     new(*program.args)
+    new.gain = 7.0
+    with pytest.raises(UsageError, match="attribute gain"):
+        new(*program.args)
+    new.gain = 2
+    new(*program.args)
     new.norm.train()
     with pytest.raises(UsageError, match="submodule norm"):
         new(*program.args)
