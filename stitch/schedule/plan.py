@@ -171,7 +171,7 @@ class Step(FusedStep):
 # The switches in plans, tunings and reports of format 1, and the passes that each stood for.
 _RELEASED_SWITCHES = {
     "merge_projections": ("merge_projections",),
-    "algebra": ("slice_pushdown", "concat_moments", "fold_affine", "cheaper_functions"),
+    "algebra": ("slice_pushdown", "concat_moments", "pool_first", "fold_affine", "cheaper_functions"),
     "direct_convolutions": ("direct_convolutions",),
     "fuse_chains": ("b2b_gemm",),
     "fuse_norms": ("rmsnorm_gemm",),
