@@ -19,7 +19,6 @@ def outcomes(*entries):
     return {line["entry"]: line["outcome"] for line in lines}
 
 
-@pytest.mark.slow
 def test_a_few_entries():
     right = ["as_strided", "index_put", "logcumsumexp", "nn.functional.dropout"]
     assert outcomes(*right, "nonzero") == dict.fromkeys(right, "right") | {"nonzero": "refused"}
