@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from stitch.rubrics.reward import Reward
     from stitch.runtime.generation import CausalLM
     from stitch.runtime.module import CompiledModule
-    from stitch.runtime.weights import WeightSource
+    from stitch.runtime.weight_files import WeightSource
 
 __all__ = ["CausalLM", "CompiledModule", "Reward", "compile", "compile_causal_lm", "load"]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import stitch
 from stitch.agents.llm.config import read_config
-from stitch.driver.build import build
+from stitch.driver.build import open_job
 from stitch.driver.options import BuildOptions
 from stitch.errors import CandidateError, InconclusiveError, UsageError
 from stitch.frontend.causal_lm import CachedDecoder
@@ -19,6 +19,7 @@ from stitch.frontend.causal_lm_check import check_against_model
 from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.progress import Progress
 from stitch.report import wording
+from stitch.report.model import Report
 from stitch.runtime.generation import CausalLM
 from stitch.runtime.module import CompiledModule
 
@@ -51,7 +52,8 @@ def compile(
     program = Program.from_module(model, args, kwargs, dynamic_shapes, ProgramOptions(tf32=tf32))
     with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
         folder = Path(scratch) / "build"
-        report = build(program, folder, options, Progress(Console(stderr=True) if verbose else None))
+        progress = Progress(Console(stderr=True) if verbose else None)
+        report, weights = _build_without_weights(program, folder, options, progress)
         if report.verdict != "pass":
             error = InconclusiveError if report.verdict == "inconclusive" else CandidateError
             advice = [check.advice for check in report.problems if check.advice]
@@ -59,7 +61,15 @@ def compile(
                 " ".join([wording.headline(report), *map(str, report.problems)]),
                 " ".join(advice + report.notes),
             )
-        return stitch.load(folder, device=program.device)
+        return stitch.load(folder, weights, program.device)
+
+
+def _build_without_weights(
+    program: Program, folder: Path, options: BuildOptions, progress: Progress
+) -> tuple[Report, dict[str, Tensor]]:
+    """Writes a build but for its weights, and gives those where they lie, which spares a trip to the disk."""
+    with open_job(program, folder, options, progress) as job:
+        return job.run(writes_weights=False), job.capture.weights
 
 
 def compile_causal_lm(model: nn.Module, max_batch: int, max_length: int, **options: Any) -> CausalLM:

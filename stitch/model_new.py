@@ -19,7 +19,8 @@ from stitch.frontend.program.state import Held, held_tensors
 from stitch.runtime.extension import Extension, resolve_device
 from stitch.runtime.live import Binding
 from stitch.runtime.module import CompiledModule, check_mode, open_extension
-from stitch.runtime.weights import is_usable, read_weights
+from stitch.runtime.weight_files import open_weights, values_of
+from stitch.runtime.weights import is_usable
 
 
 class BuiltModel(nn.Module):
@@ -103,8 +104,8 @@ class _BoundLibrary:
         tensors = {name: slots[name][1].get() for name in names}
         constants = {}
         if absent := {key for key, spec in specs.items() if not spec.persistent} - tensors.keys():
-            stored = read_weights(build.checked(folder.WEIGHTS))
-            constants = {key: stored[key].clone() for key in absent}
+            stored = open_weights(build.checked(folder.WEIGHTS))
+            constants = {key: values_of(stored[key]) for key in absent}
 
         self._binding = Binding(template, tensors, constants)
         self.module, self.is_stale = CompiledModule(self._binding.extension), False

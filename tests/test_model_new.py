@@ -15,7 +15,8 @@ from stitch.frontend.capture import capture
 from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.planning.planner import make_plan
 from stitch.planning.sources import source_files, write_files
-from stitch.runtime.weights import WeightStore, write_weights
+from stitch.runtime.weight_files import write_weights
+from stitch.runtime.weights import WeightStore
 from stitch.toolchain.library import compile_library
 from tests.support import DEVICES, target_for
 

@@ -129,7 +129,7 @@ class BuildJob:
         if self._stored is None:
             self._warm_peers()
 
-    def run(self) -> Report:
+    def run(self, writes_weights: bool = True) -> Report:
         """Builds, and writes the folder unless the verdict is `fail`."""
         stored, output = self._stored, self.output
         with self.progress.stage("check the capture"), self.judge.lock.shared():
@@ -145,7 +145,9 @@ class BuildJob:
         elif output:
             with staging(output, self.compiler.manifest, report.notes.append) as staged:
                 with self.progress.stage("write"):
-                    write.write_contents(staged, output, self.capture, self.compiler, result.design)
+                    write.write_contents(
+                        staged, output, self.capture, self.compiler, result.design, writes_weights
+                    )
                 report.seconds = self.progress.seconds
                 self._write_reports(staged, result)
             report.folder = str(output)

@@ -12,7 +12,7 @@ from stitch.frontend.capture import Capture
 from stitch.frontend.program.constructor import record_arguments
 from stitch.report import html
 from stitch.report.model import Report
-from stitch.runtime.weights import write_weights
+from stitch.runtime.weight_files import write_weights
 from stitch.schedule.plan import Plan
 from stitch.toolchain.library import compile_library
 from stitch.tuning.compile_session import CompileSession
@@ -20,7 +20,7 @@ from stitch.tuning.design import Design
 
 
 def write_contents(
-    staged: Path, output: Path, capture: Capture, compiler: CompileSession, design: Design
+    staged: Path, output: Path, capture: Capture, compiler: CompileSession, design: Design, with_weights: bool
 ) -> None:
     """Writes everything but the reports, for a folder that will be renamed to `output`."""
     src = compiler.write_sources(design, staged / folder.SOURCES)
@@ -29,7 +29,8 @@ def write_contents(
     shutil.copyfile(src / folder.HEADER, staged / folder.HEADER)
     # The library's mode is from the cache, and so from whatever the umask was then.
     shutil.copymode(staged / folder.HEADER, staged / folder.LIBRARY)
-    write_weights(staged / folder.WEIGHTS, capture.weights)
+    if with_weights:
+        write_weights(staged / folder.WEIGHTS, capture.weights)
     write_graph(capture.graph, staged)
     (staged / PLAN).write_text(plan_yaml(compiler.plan(design)), encoding="utf-8")
     (staged / MODEL_NEW).write_text(_model_new(capture, output), encoding="utf-8")

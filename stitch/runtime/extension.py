@@ -24,6 +24,7 @@ from stitch.ir.tensors import require_plain
 from stitch.runtime import devices, native
 from stitch.runtime.aliasing import check_aliasing
 from stitch.runtime.native import TENSOR_ALIGNMENT, Kind, NativeLibrary
+from stitch.runtime.weight_files import Weight, values_of
 from stitch.runtime.weights import WeightStore, is_usable, match_weights, missing_weights_error
 
 MOST_SHAPES = 4096
@@ -111,7 +112,7 @@ class Extension:
         return self._loaded().store
 
     def set_weights(
-        self, weights: Mapping[str, Tensor], *, borrow: bool = True, share_state: bool = False
+        self, weights: Mapping[str, Weight], *, borrow: bool = True, share_state: bool = False
     ) -> None:
         """Packs `weights`, and starts from fresh state. With `borrow`, calls read the given tensors.
 
@@ -126,7 +127,7 @@ class Extension:
         state = None
         if share_state:
             specs = [spec for spec in self.manifest.weights if spec.mutated]
-            state = {spec.key: matched.pop(spec.key) for spec in specs}
+            state = {spec.key: values_of(matched.pop(spec.key)) for spec in specs}
             types = [(evaluate_shape(spec.shape, {}), spec.dtype.as_torch) for spec in specs]
             self._check_given(list(state.values()), types, "mutated buffers")
         store = WeightStore(self.library, self.manifest.weights, matched, self.device, borrow)

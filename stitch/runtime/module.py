@@ -20,13 +20,8 @@ from stitch.artifact.publish import staging
 from stitch.errors import HarnessError, UsageError
 from stitch.runtime.custom_op import call_as_operator, register
 from stitch.runtime.extension import Extension, resolve_device
-from stitch.runtime.weights import (
-    WeightSource,
-    match_weights,
-    missing_weights_error,
-    read_weights,
-    write_weights,
-)
+from stitch.runtime.weight_files import Weight, WeightSource, open_weights, write_weights
+from stitch.runtime.weights import match_weights, missing_weights_error
 
 # Compiles a `src` folder for an architecture through the host shim, and gives the library.
 HostCompiler: TypeAlias = Callable[[Path, str], Path]
@@ -140,8 +135,8 @@ class CompiledModule(nn.Module):
     def load_state_dict(
         self, state_dict: WeightSource, strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Takes a `state_dict`, a safetensors file or a folder of shards. Nothing changes if it raises."""
-        matched, keys = self._match(read_weights(state_dict))
+        """Takes a `state_dict`, a safetensors file or a folder of shards. A bad one changes nothing."""
+        matched, keys = self._match(open_weights(state_dict))
         if strict and any(keys):
             raise missing_weights_error(*keys)
         self._update(matched)
@@ -172,11 +167,11 @@ class CompiledModule(nn.Module):
             return list(WithoutGradient.apply(lambda: self.extension.run(inputs), *inputs))
         return self.extension.run(inputs)
 
-    def _match(self, weights: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], IncompatibleKeys]:
+    def _match(self, weights: Mapping[str, Weight]) -> tuple[dict[str, Weight], IncompatibleKeys]:
         matched, unexpected = match_weights(self.manifest.weights, weights)
         return matched, IncompatibleKeys(_missing(self.manifest, matched), unexpected)
 
-    def _update(self, matched: Mapping[str, Tensor]) -> None:
+    def _update(self, matched: Mapping[str, Weight]) -> None:
         store = self.extension.store
         store.update(matched)
         store.restore({key: tensor for key, tensor in self.extension.state().items() if key in matched})
@@ -295,16 +290,16 @@ def _mode_of(manifest: Manifest) -> Mode:
     return Mode(training=manifest.options.get("mode") == "as-is" and (drops or tracks))
 
 
-def _missing(manifest: Manifest, matched: Mapping[str, Tensor]) -> list[str]:
+def _missing(manifest: Manifest, matched: Mapping[str, Weight]) -> list[str]:
     return [spec.key for spec in manifest.weights if spec.persistent and spec.key not in matched]
 
 
-def _weights_for(build: Build, source: WeightSource | None) -> dict[str, Tensor]:
+def _weights_for(build: Build, source: WeightSource | None) -> dict[str, Weight]:
     if source is None:
-        return read_weights(build.checked(folder.WEIGHTS))
-    matched, unexpected = match_weights(build.manifest.weights, read_weights(source))
+        return open_weights(build.checked(folder.WEIGHTS))
+    matched, unexpected = match_weights(build.manifest.weights, open_weights(source))
     if (missing := _missing(build.manifest, matched)) or unexpected:
         raise missing_weights_error(missing, unexpected)
     if len(matched) == len(build.manifest.weights):
         return matched
-    return read_weights(build.checked(folder.WEIGHTS)) | matched
+    return open_weights(build.checked(folder.WEIGHTS)) | matched

@@ -1,92 +1,58 @@
-"""Weights by name: reading, checking and writing them, and the store that holds them on a device."""
+"""Weights by name: checking them, and the store that holds them on a device."""
 
 from __future__ import annotations
 
 import difflib
-import json
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TypeAlias
+from typing import TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from stitch.artifact.manifest import WeightSpec
-from stitch.errors import HarnessError, UsageError
+from stitch.errors import UsageError
 from stitch.ir.tensors import require_plain
 from stitch.runtime import devices, native
 from stitch.runtime.native import Kind, NativeLibrary
+from stitch.runtime.weight_files import StoredTensor, Weight, WeightSource, bytes_of, open_weights, values_of
 
-WeightSource: TypeAlias = Mapping[str, Tensor] | str | os.PathLike[str]
+_Given = TypeVar("_Given", Tensor, Weight)
 
 
 def read_weights(source: WeightSource) -> dict[str, Tensor]:
-    """Reads a `state_dict`, a safetensors file, or a folder of shards. Nothing is unpickled."""
-    if isinstance(source, Mapping):
-        return dict(source)
-    if not isinstance(source, str | os.PathLike):
-        raise UsageError(
-            f"Weights cannot be a {type(source).__name__}.", "Pass a state_dict, a file or a folder."
-        )
-    weights: dict[str, Tensor] = {}
-    for path in _shards(Path(source)):
-        try:
-            with safe_open(path, "pt") as shard:
-                keys = shard.keys()
-                if twice := weights.keys() & keys:
-                    raise UsageError(f"{min(twice)} is in several files of {source}.", "Name one file.")
-                weights |= {key: shard.get_tensor(key) for key in keys}
-        except (SafetensorError, OSError) as error:
-            raise UsageError(
-                f"Cannot read {path} as safetensors: {error}.",
-                "Copy it again if it was cut off. Convert a pickle with `safetensors.torch.save_file`.",
-            ) from None
-    return weights
-
-
-def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
-    tensors, storages = {}, set()
-    for key, weight in weights.items():
-        tensor = weight.detach().cpu().contiguous()
-        # safetensors refuses tensors that share memory.
-        tensors[key] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
-        storages.add(tensor.untyped_storage().data_ptr())
-    try:
-        # safetensors renames a private temporary file into place, whatever the umask.
-        path.touch()
-        mode = path.stat().st_mode
-        save_file(tensors, path)
-        path.chmod(mode)
-    except (SafetensorError, OSError) as error:
-        raise HarnessError(f"Cannot write {path}: {error}.", "Free some space there.") from error
+    """Reads every weight at once."""
+    return {key: values_of(weight) for key, weight in open_weights(source).items()}
 
 
 def match_weights(
-    specs: Sequence[WeightSpec], given: Mapping[str, Tensor]
-) -> tuple[dict[str, Tensor], list[str]]:
-    """Those of `specs` that are given, each under its main key, and the names that nothing has."""
-    matched, problems = {}, []
+    specs: Sequence[WeightSpec], given: Mapping[str, _Given]
+) -> tuple[dict[str, _Given], list[str]]:
+    """Those of `specs` that are given, each under its main key, and the names that nothing has.
+
+    Of a file, only weights that are there under several tied names are read.
+    """
+    matched: dict[str, _Given] = {}
+    problems = []
     for spec in specs:
         names = [name for name in (spec.key, *spec.tied_keys) if name in given]
         for name in names:
             tensor = given[name]
-            if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.layout != torch.strided:
+            if isinstance(tensor, Tensor) and not tensor.is_meta and tensor.layout == torch.strided:
+                require_plain(tensor, f"Weight {name}")
+                tensor = tensor.detach()
+            elif not isinstance(tensor, StoredTensor):
                 problems.append(f"{name} is not a dense tensor with values")
                 continue
-            require_plain(tensor, f"Weight {name}")
             if (
                 tensor.shape != spec.shape
-                or tensor.is_floating_point() != spec.dtype.is_float
-                or tensor.is_complex()
+                or tensor.dtype.is_floating_point != spec.dtype.is_float
+                or tensor.dtype.is_complex
             ):
                 found = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
                 problems.append(f"{name} must be {spec.dtype}{list(spec.shape)}, and is {found}")
             elif spec.key not in matched:
-                matched[spec.key] = tensor.detach()
-            elif not _same_values(matched[spec.key], tensor):
+                matched[spec.key] = tensor
+            elif not _same_values(values_of(matched[spec.key]), values_of(tensor)):
                 problems.append(f"{name} is tied to {names[0]} in this build, and their values differ")
     if problems:
         raise UsageError(
@@ -124,7 +90,7 @@ class WeightStore:
     """
 
     def __init__(
-        self, library: NativeLibrary, specs: Sequence[WeightSpec], weights: Mapping[str, Tensor],
+        self, library: NativeLibrary, specs: Sequence[WeightSpec], weights: Mapping[str, Weight],
         device: torch.device, borrows: bool,
     ) -> None:  # fmt: skip
         self._library, self._device, self._borrows = library, device, borrows
@@ -137,12 +103,12 @@ class WeightStore:
         self._on_host: dict[str, Tensor] = {}
         self._take(weights)
 
-    def update(self, weights: Mapping[str, Tensor]) -> None:
+    def update(self, weights: Mapping[str, Weight]) -> None:
         """Takes matched weights. Resident tensors keep their addresses, so captured graphs stay valid."""
         self._require_ownership()
         self._take(weights)
 
-    def reread(self, weights: Mapping[str, Tensor]) -> None:
+    def reread(self, weights: Mapping[str, Weight]) -> None:
         """Takes the tensors that it has borrowed again, all of them, after their values have changed."""
         self._take({key: weights[key] for key, spec in self._specs.items() if not spec.mutated})
 
@@ -176,26 +142,30 @@ class WeightStore:
         if self._borrows:
             raise UsageError("These weights are borrowed.", "Set them with `borrow=False`.")
 
-    def _take(self, weights: Mapping[str, Tensor]) -> None:
+    def _take(self, weights: Mapping[str, Weight]) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # calls on any stream may be reading the old values
         with torch.inference_mode(False), torch.no_grad():
             for key, weight in weights.items():
-                if key in self.resident:
-                    if not (self._borrows and self.resident[key].data_ptr() == weight.data_ptr()):
-                        self.resident[key].copy_(weight)
-                elif key in self._read_in_calls:
-                    self.resident[key] = self._placed(key, weight, self._device, copy=not self._borrows)
-                elif self._specs[key].mutated or not self._borrows:
-                    self._on_host[key] = self._kept_on_host(key, weight)
+                self._take_one(key, values_of(weight), is_callers=isinstance(weight, Tensor))
             self._pack(weights)
 
-    def _kept_on_host(self, key: str, weight: Tensor) -> Tensor:
+    def _take_one(self, key: str, weight: Tensor, is_callers: bool) -> None:
+        if key in self.resident:
+            if not (self._borrows and self.resident[key].data_ptr() == weight.data_ptr()):
+                self.resident[key].copy_(weight)
+        elif key in self._read_in_calls:
+            copy = is_callers and not self._borrows
+            self.resident[key] = self._placed(key, weight, self._device, copy)
+        elif self._specs[key].mutated or not self._borrows:
+            self._on_host[key] = self._kept_on_host(key, weight, copy=is_callers)
+
+    def _kept_on_host(self, key: str, weight: Tensor, copy: bool) -> Tensor:
         spec = self._specs[key]
-        if spec.mutated and not weight.contiguous().reshape(-1).view(torch.uint8).any():
+        if spec.mutated and not bytes_of(weight).any():
             # Caches are large and start as zeros: one zero stands for them all.
             return torch.zeros((), dtype=spec.dtype.as_torch, device="cpu").expand(weight.shape)
-        return self._placed(key, weight, torch.device("cpu"), copy=True)
+        return self._placed(key, weight, torch.device("cpu"), copy)
 
     def _placed(self, key: str, weight: Tensor, device: torch.device, copy: bool) -> Tensor:
         dtype = self._specs[key].dtype.as_torch
@@ -203,14 +173,14 @@ class WeightStore:
             return weight
         return torch.empty(weight.shape, dtype=dtype, device=device).copy_(weight)
 
-    def _pack(self, fresh: Mapping[str, Tensor]) -> None:
+    def _pack(self, fresh: Mapping[str, Weight]) -> None:
         table = dict(self.resident)
+        # A given tensor may be on the device already, and a stored one need not be read again.
+        originals = {**fresh, **self._on_host, **{k: x for k, x in fresh.items() if isinstance(x, Tensor)}}
         for constant in self._library.constants:
             key = constant.key
             if key not in table and constant.kind == Kind.WEIGHT:
-                table[key] = self._placed(
-                    key, fresh[key] if key in fresh else self._on_host[key], self._device, copy=False
-                )
+                table[key] = self._placed(key, values_of(originals[key]), self._device, copy=False)
             elif key not in table and constant.kind == Kind.PACKED:
                 table[key] = torch.empty(constant.nbytes, dtype=torch.uint8, device=self._device)
                 if not constant.packing_only:
@@ -230,24 +200,5 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
     second = second.to(first)
     if first.data_ptr() == second.data_ptr() and first.stride() == second.stride():
         return True
-    return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
-
-
-def _shards(source: Path) -> list[Path]:
-    if not source.exists():
-        raise UsageError(
-            f"There are no weights at {source}.", "Pass a safetensors file, or a folder of them."
-        )
-    index = next(source.glob("*.safetensors.index.json"), None) if source.is_dir() else source
-    if index and index.suffix == ".json":
-        try:
-            names = json.loads(index.read_text("utf-8-sig"))["weight_map"].values()
-            return [index.parent / name for name in sorted(set(names))]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise UsageError(f"{index} is not an index of shards.", "Copy it again.") from None
-    shards = sorted(source.glob("*.safetensors")) if source.is_dir() else [source]
-    if not shards:
-        raise UsageError(
-            f"{source} has no .safetensors file.", "Convert a pickle with `safetensors.torch.save_file`."
-        )
-    return shards
+    # Only NaNs need `allclose`, which makes several tensors of this size.
+    return torch.equal(first, second) or torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)

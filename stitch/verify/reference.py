@@ -21,7 +21,8 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.signature import Signature, bind_sizes
 from stitch.ir.symbolic.expr import evaluate, evaluate_shape
 from stitch.reference import interpreter
-from stitch.runtime.weights import match_weights, missing_weights_error, read_weights
+from stitch.runtime.weight_files import open_weights
+from stitch.runtime.weights import match_weights, missing_weights_error
 from stitch.verify import structure
 from stitch.verify.inputs.randomness import Randomness
 
@@ -57,12 +58,12 @@ class Reference:
         cls, graph: Graph, build: Build, device: torch.device, weights: Path | None = None
     ) -> Reference:
         """A reference from a build alone. The interpreter stands in for eager, on made-up inputs."""
-        given = read_weights(build.checked(WEIGHTS))
+        given = open_weights(build.checked(WEIGHTS))
         specs = describe(graph, build.manifest.signature, build.manifest.arch).weights
         matched, unexpected = match_weights(specs, given)
         if missing := [spec.key for spec in specs if spec.key not in matched]:
             raise missing_weights_error(missing, unexpected)
-        matched |= match_weights(specs, read_weights(weights))[0] if weights else {}
+        matched |= match_weights(specs, open_weights(weights))[0] if weights else {}
         on_device = {spec.key: matched[spec.key].to(device, spec.dtype.as_torch) for spec in specs}
         random = Randomness(device, "stored")
         inputs = [_example(graph, node, random) for node in graph.inputs]

@@ -18,7 +18,7 @@ from stitch.ir.symbolic.expr import var
 from stitch.ir.types import DType, Symbol, TensorType
 from stitch.kernels.loops.loops import Loops
 from stitch.planning.sources import host_sources
-from stitch.runtime.weights import write_weights
+from stitch.runtime.weight_files import write_weights
 from stitch.schedule.plan import Buffer, PassOptions, Plan, Step, Storage
 from stitch.target.spec import Target
 from stitch.toolchain.library import compile_library
