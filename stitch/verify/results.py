@@ -31,6 +31,8 @@ class Check(BaseModel):
     detail: str = ""
     # For the `fallback` guard: how often a call leaves each operator to PyTorch.
     operators: dict[str, int] = Field(default_factory=dict)
+    # For the `runs` guard: a compiler refused the candidate's code.
+    did_not_build: bool = False
 
     def __str__(self) -> str:
         return f"{self._title}: {self.reason}"

@@ -79,3 +79,18 @@ def test_an_exception_is_shared_whole_only_until_the_worker_gets_tensors(tmp_pat
 def test_a_report_is_named_by_its_fault_and_line():
     report = f"Invalid __global__ read of size 4 at gelu_kernel+0x{SECRET} in /src/steps/gelu.cu:31"
     assert name_fault(report) == "invalid __global__ read, at line 31"
+
+
+@pytest.mark.parametrize("has_tensors", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "words", "did_not_build"),
+    [
+        ("RuntimeError", "Error building extension 'fused': nvcc failed", True),
+        ("CalledProcessError", "Command 'c++' returned non-zero exit status 1.", True),
+        ("CompilationError", "at 3:4", True),
+        ("ValueError", "this is no SyntaxError", False),
+        ("crash", "was killed by SIGSEGV", False),
+    ],
+)
+def test_a_check_says_whether_a_compiler_refused_the_candidate(kind, words, did_not_build, has_tensors):
+    assert blame(MODULE, WorkerFailure(kind, words), has_tensors).check.did_not_build == did_not_build

@@ -22,7 +22,6 @@ from stitch.verify.worker.watch import Watch
 MATMUL_WEIGHT = 8
 
 _MATMUL_LIKE = re.compile(r"mm|mv$|dot|conv|attention|rnn|lstm|gru")
-_DOES_NOT_BUILD = re.compile(r"SyntaxError|CalledProcessError|Error building extension|CompilationError")
 
 
 def examine_module(loaded: LoadedTask, path: Path, settings: EvaluationSettings) -> Evidence:
@@ -65,7 +64,7 @@ def _run(loaded: LoadedTask, path: Path, settings: EvaluationSettings, allow_fal
             checks += timing_checks
     return Evidence.of_checks(
         checks,
-        compiled=not any(check.id == "runs" and _DOES_NOT_BUILD.search(check.reason) for check in checks),
+        compiled=not any(check.did_not_build for check in checks),
         matches=matches,
         level=judge.level,
         own_share=own_share,

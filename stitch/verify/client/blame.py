@@ -10,6 +10,9 @@ from stitch.workers.rpc import WorkerFailure
 # The supervisor and the channel report these. Any other kind is the type of an exception in the worker.
 _ENDINGS = ("crash", "hang", "memory", "flood", "protocol")
 _LIBRARY_ERRORS = ("CandidateError", "IndexFault", "UsageError")
+# From Python, a compiler's process and Triton. PyTorch's extension builder raises a plain RuntimeError.
+_BUILD_ERRORS = ("SyntaxError", "IndentationError", "TabError", "CalledProcessError", "CompilationError")
+_EXTENSION_FAILED = "Error building extension"
 _UNDECIDED = {
     "NeedsGpu": ("gpu", "the candidate needs a GPU"),
     "OwnGenerator": ("random", "the model draws random numbers, and the candidate drew none through torch"),
@@ -38,10 +41,13 @@ def blame(handle: Handle, failure: WorkerFailure, has_tensors: bool) -> Exceptio
         gist, fault = f"the candidate {failure.words}", name_fault(printed)
         check = guards.failed("runs", gist, detail=fault, private=printed[:1500])
         return Stopped(check, hung=failure.kind == "hang")
-    if not has_tensors:
-        return Stopped(guards.failed("runs", failure.kind, detail=failure.words))
-    fault = name_fault(f"{failure.words}\n{failure.output}", python_file=handle.name)
-    return Stopped(guards.failed("runs", failure.kind, detail=fault, private=failure.words))
+    if has_tensors:
+        fault = name_fault(f"{failure.words}\n{failure.output}", python_file=handle.name)
+        check = guards.failed("runs", failure.kind, detail=fault, private=failure.words)
+    else:
+        check = guards.failed("runs", failure.kind, detail=failure.words)
+    check.did_not_build = failure.kind in _BUILD_ERRORS or failure.words.startswith(_EXTENSION_FAILED)
+    return Stopped(check)
 
 
 def lacks_memory(failure: WorkerFailure) -> bool:
