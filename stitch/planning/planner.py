@@ -1,7 +1,7 @@
 """From a captured graph to a Plan."""
 
 import re
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 
 from stitch.errors import ProgramError
 from stitch.ir.access import is_heavy_op, is_source, reach
@@ -173,15 +173,15 @@ def _share_sources(plan: FusedPlan) -> FusedPlan:
     """Lets steps that differ only in their buffers, such as those of a model's layers, share one source."""
 
     def shared(steps: tuple[FusedStep, ...]) -> tuple[FusedStep, ...]:
-        sources: dict[Hashable, str] = {}
+        sources: dict[str, str] = {}
         return tuple(
-            s.model_copy(update={"source": sources.setdefault(_form(plan, s), s.name)}) for s in steps
+            s.model_copy(update={"source": sources.setdefault(form_of(plan, s), s.name)}) for s in steps
         )
 
     return plan.replace(packing=shared(plan.packing), steps=shared(plan.steps))
 
 
-def _form(plan: FusedPlan, step: FusedStep) -> Hashable:
+def form_of(plan: FusedPlan, step: FusedStep) -> str:
     """All that a step's code depends on, without the names."""
     graph = plan.graph
     nodes = [graph[name] for name in reach(graph, step.writes, step.reads.__contains__)[0]]

@@ -1,7 +1,7 @@
 """The roofline: how much arithmetic and traffic a set of nodes needs, and their time at best."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from stitch.ir import ops
@@ -57,9 +57,9 @@ def matmul_rate(graph: Graph, target: Target, node: Node) -> float:
     return target.tf32_flops if is_tf32(graph, node) else target.fp32_flops
 
 
-def peak_bytes(plan: Plan) -> int:
-    """The device memory of a call at the example sizes: weights, state, arguments, results, arena."""
-    sizes = plan.graph.example_sizes
+def peak_bytes(plan: Plan, sizes: Mapping[str, int] | None = None) -> int:
+    """A call's device memory at `sizes` or else the example's: weights, state, arguments, results, arena."""
+    sizes = sizes or plan.graph.example_sizes
     used = {plan.buffers[value].storage for step in plan.steps for value in (*step.reads, *step.writes)}
     held = sum(
         evaluate(plan.storages[name].nbytes, sizes) for name in used if plan.storages[name].kind != "arena"
