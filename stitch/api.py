@@ -1,5 +1,6 @@
 """`stitch.compile` and `stitch.compile_causal_lm`."""
 
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,10 +17,12 @@ from stitch.driver.options import BuildOptions
 from stitch.errors import CandidateError, InconclusiveError, UsageError
 from stitch.frontend.causal_lm import CachedDecoder
 from stitch.frontend.causal_lm_check import check_against_model
+from stitch.frontend.causal_lm_checkpoint import load_checkpoint
 from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.progress import Progress
 from stitch.report import wording
 from stitch.report.model import Report
+from stitch.runtime.extension import resolve_device
 from stitch.runtime.generation import CausalLM
 from stitch.runtime.module import CompiledModule
 
@@ -72,12 +75,23 @@ def _build_without_weights(
         return job.run(writes_weights=False), job.capture.weights
 
 
-def compile_causal_lm(model: nn.Module, max_batch: int, max_length: int, **options: Any) -> CausalLM:
-    """Builds a transformers decoder for generation, tuned for one token a step. `options` are `compile`'s."""
+def compile_causal_lm(
+    model: nn.Module | str | os.PathLike[str],
+    max_batch: int,
+    max_length: int,
+    *,
+    device: torch.device | str | int | None = None,
+    **options: Any,
+) -> CausalLM:
+    """Builds a transformers decoder for generation, tuned for one token a step. `options` are `compile`'s.
+
+    `model` may be a checkpoint folder. That is loaded onto `device`, by default the GPU where there is one.
+    """
     from stitch.runtime.generation_settings import CONFIG_FILE, decode_config, encode_config
 
     if max_batch < 1 or max_length < 2:
         raise UsageError("max_batch must be at least 1, and max_length at least 2.")
+    model = _decoder_on(model, device)
     check_against_model(model, max_length)
     # A config that cannot be stored or read back is refused before the build, and not after it.
     decode_config(settings := encode_config(model.generation_config))
@@ -88,3 +102,16 @@ def compile_causal_lm(model: nn.Module, max_batch: int, max_length: int, **optio
     module = compile(decoder, example, dynamic_shapes=({1: length}, None, None), **options)
     module.files[CONFIG_FILE] = settings
     return CausalLM(module)
+
+
+def _decoder_on(
+    model: nn.Module | str | os.PathLike[str], device: torch.device | str | int | None
+) -> nn.Module:
+    if isinstance(model, str | os.PathLike):
+        return load_checkpoint(Path(model).expanduser(), resolve_device(device))
+    if device is not None and (wanted := resolve_device(device)) != getattr(model, "device", wanted):
+        raise UsageError(
+            f"The model is on {model.device}, and device is {wanted}.",
+            "Move it with `model.to(device)`, or pass its checkpoint folder.",
+        )
+    return model
