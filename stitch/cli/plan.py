@@ -43,16 +43,15 @@ def plan(
     as_yaml: Annotated[bool, typer.Option("--yaml", help="Print the whole plan, as in plan.yaml.")] = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Show a program's steps, each with its reason and its floor. Nothing is compiled."""
+    """Show a program's steps, floors and memory. Nothing is compiled, and no weight is allocated."""
     with working(as_json) as progress:
         from stitch.artifact.documents import plan_yaml
         from stitch.driver.inspection import plan_program
-        from stitch.frontend.program.load import load_program
         from stitch.report.terminal import show_plan
 
-        loaded = load_program(program, shared.program_options(device, dtype, tf32, mode, assignments))
+        options = shared.program_options(device, dtype, tf32, mode, assignments)
         whole, report = plan_program(
-            loaded, arch, progress, allow_fallback, disable_passes or (), dump_after or ()
+            program, options, arch, progress, allow_fallback, disable_passes or (), dump_after or ()
         )
     if as_json:
         finish(report, as_json)

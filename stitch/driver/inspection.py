@@ -9,7 +9,8 @@ from stitch.artifact import folder
 from stitch.driver.summary import plan_details
 from stitch.errors import HarnessError, UsageError
 from stitch.frontend.capture import capture
-from stitch.frontend.program.load import Program, ProgramOptions, load_program
+from stitch.frontend.program.load import ProgramOptions, load_program, require_device
+from stitch.frontend.weightless import capture_weightless
 from stitch.passes.manager import check_pass_names
 from stitch.planning.planner import make_plan
 from stitch.planning.stored import read_plan
@@ -30,7 +31,8 @@ from stitch.workers.gpu_lock import GpuLock
 
 
 def plan_program(
-    program: Program,
+    path: Path,
+    options: ProgramOptions,
     arch: str | None,
     progress: Progress,
     allow_fallback: bool = False,
@@ -38,10 +40,14 @@ def plan_program(
     dump_after: Collection[str] = (),
 ) -> tuple[Plan, Report]:
     check_pass_names(disable_passes, dump_after)
-    target = planning_target(resolve_device(program.device), arch)
+    require_device(options)
+    target = planning_target(resolve_device(torch.device(options.device)), arch)
     arch_number(target.arch)
     with progress.stage("capture"), explaining_memory("capturing"):
-        graph = capture(program, allow_fallback).graph
+        graph = capture_weightless(path, options, allow_fallback)
+        if graph is None:
+            progress.say("The program cannot be captured without its tensors' values, so they are allocated.")
+            graph = capture(load_program(path, options), allow_fallback).graph
     with progress.stage("plan"):
         plan = make_plan(graph, target, PassOptions().without(*disable_passes), dump_after)
     summary = (

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from stitch.errors import ProgramError, UsageError
 from stitch.frontend.program.dynamic import read_dynamic_shapes
 from stitch.frontend.program.load import Program
-from stitch.frontend.program.state import Held, borrowed, held_tensors
+from stitch.frontend.program.state import Held, borrowed, held_tensors, memory_of
 from stitch.frontend.tracing.draws import replaying
 from stitch.frontend.tracing.encoders import unfused_transformers
 from stitch.ir import ops
@@ -105,7 +105,7 @@ def capture(program: Program, allow_foreign: bool = False) -> Capture:
     signature = Signature.of(program.args, program.kwargs, None, _positional_parameters(model))
     examples = signature.flatten(program.args, program.kwargs)
     held = held_tensors(model)
-    _require_plain_tensors(dict(zip(signature.input_names(), examples, strict=True)), held)
+    _require_plain_tensors(dict(zip(signature.input_names(), examples, strict=True)), held, program.is_fake)
     symbols, shapes = read_dynamic_shapes(program.dynamic_shapes, signature, examples)
     inputs = [x.detach() for x in examples]
     exported = export(model, held, signature, inputs, shapes, symbols)
@@ -144,25 +144,29 @@ def _positional_parameters(model: nn.Module) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def _require_plain_tensors(inputs: Mapping[str, Tensor], held: Sequence[Held]) -> None:
+def _require_plain_tensors(inputs: Mapping[str, Tensor], held: Sequence[Held], allow_fake: bool) -> None:
     for name, tensor in inputs.items():
-        require_plain(tensor, f"The input {name}", ProgramError)
+        require_plain(tensor, f"The input {name}", ProgramError, allow_fake)
         dtype_of(tensor, f"The input {name}")
     for entry in held:
-        require_plain(entry.tensor, f"The tensor {entry.key}", ProgramError)
+        require_plain(entry.tensor, f"The tensor {entry.key}", ProgramError, allow_fake)
 
 
 def _refuse_shared_state(graph: Graph, weights: Mapping[str, Tensor]) -> None:
     for key in (key_of(node) for node in graph.weights if node.name in graph.mutations):
-        memory = weights[key].untyped_storage().data_ptr()
-        others = [
-            k for k, x in weights.items() if k != key and memory and x.untyped_storage().data_ptr() == memory
-        ]
+        others = [k for k, x in weights.items() if k != key and _share_memory(x, weights[key])]
         if others:
             raise ProgramError(
                 f"forward() changes {key}, which shares memory with {others[0]}.",
                 "Give each its own with .clone().",
             )
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    one, other = first.untyped_storage(), second.untyped_storage()
+    if one.device.type == "meta" or other.device.type == "meta":  # A fake tensor has no address.
+        return one.nbytes() > 0 and memory_of(first) == memory_of(second)
+    return one.data_ptr() == other.data_ptr() != 0
 
 
 def _check_test_cases(graph: Graph, signature: Signature, program: Program) -> None:

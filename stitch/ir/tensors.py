@@ -3,6 +3,7 @@
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
 from stitch.errors import ProgramError, UsageError
 from stitch.ir.types import DType
@@ -31,9 +32,11 @@ class DenseInput(BaseModel):
             )
 
 
-def require_plain(tensor: Tensor, subject: str, error: type[UsageError] = UsageError) -> None:
+def require_plain(
+    tensor: Tensor, subject: str, error: type[UsageError] = UsageError, allow_fake: bool = False
+) -> None:
     """Raises unless `tensor` is dense and real. A subclass that only adds attributes passes."""
-    kind = type(tensor)
+    kind = Tensor if allow_fake and type(tensor) is FakeTensor else type(tensor)
     if nn.parameter.is_lazy(tensor):
         raise error(f"{subject} is not initialised.", "Call the model once before you compile it.")
     if _overrides(kind, "__torch_dispatch__") or _overrides(kind, "__torch_function__"):

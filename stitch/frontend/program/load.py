@@ -6,7 +6,7 @@ import copy
 import difflib
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +15,7 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stitch.artifact.manifest import WeightSpec
@@ -60,6 +61,7 @@ class Program:
     """A model, with an example call and its dynamic shapes.
 
     `test_cases` are more valid calls, each as `(args, kwargs)`. A module from Python has no `path`.
+    One that `is_fake` has tensors without values, and serves only for its graph.
     """
 
     model: nn.Module
@@ -72,6 +74,7 @@ class Program:
     init_inputs: Any = ()
     path: Path | None = None
     sha256: str = ""
+    is_fake: bool = False
 
     @classmethod
     def from_module(
@@ -94,7 +97,7 @@ class Program:
         options = options or ProgramOptions()
         device = options.device if "device" in options.model_fields_set else home
         options = options.model_copy(update={"device": device, "mode": "as-is"})
-        _require_device(options)
+        require_device(options)
         if device != home or options.dtype or options.weights:
             with blaming("copying the model"):
                 model, call = _prepared(copy.deepcopy(model), options), _converted(call, options)
@@ -107,11 +110,17 @@ class Program:
         return next(gpus, torch.device(self.options.device))
 
 
-def load_program(path: Path | str, options: ProgramOptions | None = None) -> Program:
-    """Runs a program file. Random weights and inputs are seeded, so loading twice gives the same ones."""
+def load_program(
+    path: Path | str, options: ProgramOptions | None = None, fake_mode: FakeTensorMode | None = None
+) -> Program:
+    """Runs a program file. Random weights and inputs are seeded, so loading twice gives the same ones.
+
+    With `fake_mode`, the model and the inputs are made of its tensors, which take no memory.
+    """
+    making = fake_mode or nullcontext()
     path, options = Path(path), options or ProgramOptions()
     source = read_source(path)
-    _require_device(options)
+    require_device(options)
     with _isolated(options):
         module = run_source(path, source, options.overrides)
         _refuse_misspelt_hooks(module, path, source)
@@ -119,24 +128,24 @@ def load_program(path: Path | str, options: ProgramOptions | None = None) -> Pro
         get_inputs = _required(module, path, "get_inputs", "Define it to return a list of example inputs.")
         with blaming("running get_init_inputs()"):
             init_inputs: Any = getattr(module, "get_init_inputs", list)()
-        with blaming("constructing Model"):
+        with making, blaming("constructing Model"):
             init_args, init_kwargs = _as_call(init_inputs, "get_init_inputs()")
             model = _on_device(lambda: model_class(*init_args, **init_kwargs), options)
             if not isinstance(model, nn.Module):
                 raise ProgramError("Model is not a torch.nn.Module.", "Derive it from torch.nn.Module.")
             _prepared(model, options)
-        with blaming("running get_inputs()"):
+        with making, blaming("running get_inputs()"):
             call = _converted(_as_call(_on_device(get_inputs, options), "get_inputs()"), options)
-        with blaming("running get_test_inputs()"):
+        with making, blaming("running get_test_inputs()"):
             cases = _on_device(lambda: list(getattr(module, "get_test_inputs", list)()), options)
             test_cases = [_converted(_as_call(case, "get_test_inputs()"), options) for case in cases]
         with blaming("running get_dynamic_shapes()"):
             dynamic_shapes = getattr(module, "get_dynamic_shapes", lambda: None)()
         program = Program(model, *call, options, _precision(options), dynamic_shapes, test_cases, init_inputs)
-    return replace(program, path=path, sha256=hashlib.sha256(source).hexdigest())
+    return replace(program, path=path, sha256=hashlib.sha256(source).hexdigest(), is_fake=bool(fake_mode))
 
 
-def _require_device(options: ProgramOptions) -> None:
+def require_device(options: ProgramOptions) -> None:
     if options.device == "cuda" and not torch.cuda.is_available():
         raise HarnessError(
             "There is no CUDA GPU that PyTorch can use.",

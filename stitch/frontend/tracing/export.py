@@ -1,7 +1,6 @@
 """Traces a model to functional ATen ops with `torch.export`, and steps around its traps."""
 
 import io
-import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
@@ -24,7 +23,7 @@ from stitch.frontend.tracing.draws import DefaultGeneratorOnly
 from stitch.frontend.tracing.encoders import unfused_transformers
 from stitch.frontend.tracing.recurrent import WholeRecurrentLayers
 from stitch.frontend.tracing.scalar_indices import ScalarIndices
-from stitch.frontend.tracing.settings import without_cudnn
+from stitch.frontend.tracing.settings import without_cudnn, without_logging
 from stitch.frontend.tracing.strides import StrideWatch
 from stitch.ir.precision import current_precision, using_precision
 from stitch.ir.signature import Signature, Tree
@@ -202,22 +201,18 @@ def _declare_sizes(tensors: Sequence[Tensor], shapes: Sequence[Shape], symbols: 
 @contextmanager
 def _tracing() -> Iterator[None]:
     """Settings for a trace: silent, and with no choice of kernel that depends on the device or a size."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            redirect_stderr(io.StringIO()),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            sdpa_kernel(SDPBackend.MATH),
-            without_cudnn(),
-            # Export reads the TF32 switches in a way that can raise, and does not put them all back.
-            using_precision(current_precision()),
-        ):
-            yield
-    finally:
-        logging.disable(disabled)
+    with (
+        without_logging(),
+        warnings.catch_warnings(action="ignore"),
+        redirect_stderr(io.StringIO()),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        sdpa_kernel(SDPBackend.MATH),
+        without_cudnn(),
+        # Export reads the TF32 switches in a way that can raise, and does not put them all back.
+        using_precision(current_precision()),
+    ):
+        yield
 
 
 def _keep_draws(traced: ExportedProgram) -> None:

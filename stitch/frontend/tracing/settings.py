@@ -1,5 +1,6 @@
 """Changes PyTorch's global settings for a while, and puts them back."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,3 +16,13 @@ def without_cudnn() -> Iterator[None]:
         yield
     finally:
         torch._C._set_cudnn_enabled(enabled)
+
+
+@contextmanager
+def without_logging() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(disabled)
