@@ -90,7 +90,7 @@ def test_a_program_that_reads_values_is_planned_with_them(tmp_path, parts):
         ("self.b = torch.eye(8).to_sparse()", "x + 1", "sparse"),
         (
             "self.a = torch.zeros(8)\nself.b = self.a[:]",
-            "setattr(self, 'a', self.a + x[0]) or self.b + x",
+            "setattr(self, 'a', self.a + x[0]) or self.a + self.b",
             "shares memory",
         ),
         ("pass", "self.first(x.T)", "cannot be multiplied"),
