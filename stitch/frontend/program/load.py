@@ -27,7 +27,8 @@ from stitch.frontend.program.state import held_tensors
 from stitch.ir.graph import Precision
 from stitch.ir.precision import current_precision, using_precision
 from stitch.ir.tensors import dtype_of
-from stitch.runtime.weights import match_weights, missing_weights_error, read_weights
+from stitch.runtime.weight_files import open_weights, values_of
+from stitch.runtime.weights import match_weights, missing_weights_error
 
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -238,13 +239,13 @@ def _load_weights(model: nn.Module, path: Path) -> None:
         )
         for key, entry in held.items()
     ]
-    matched, unknown = match_weights(specs, read_weights(path))
+    matched, unknown = match_weights(specs, open_weights(path))
     missing = [key for key, entry in held.items() if key not in matched and entry.slots[0].is_saved]
     unexpected = [key for key in unknown if not key.startswith(CONSTANT_PREFIX)]  # As in a build's own file.
     if missing or unexpected:
         raise missing_weights_error(missing, unexpected)
     for key, tensor in matched.items():
-        held[key].tensor.detach().copy_(tensor)
+        held[key].tensor.detach().copy_(values_of(tensor))
 
 
 def _converted(call: CallArguments, options: ProgramOptions) -> CallArguments:
