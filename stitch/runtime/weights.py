@@ -14,14 +14,9 @@ from stitch.errors import UsageError
 from stitch.ir.tensors import require_plain
 from stitch.runtime import devices, native
 from stitch.runtime.native import Kind, NativeLibrary
-from stitch.runtime.weight_files import StoredTensor, Weight, WeightSource, bytes_of, open_weights, values_of
+from stitch.runtime.weight_files import StoredTensor, Weight, bytes_of, values_of
 
 _Given = TypeVar("_Given", Tensor, Weight)
-
-
-def read_weights(source: WeightSource) -> dict[str, Tensor]:
-    """Reads every weight at once."""
-    return {key: values_of(weight) for key, weight in open_weights(source).items()}
 
 
 def match_weights(
