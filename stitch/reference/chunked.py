@@ -18,7 +18,7 @@ from torch import Tensor
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate_shape
-from stitch.ir.types import TensorType
+from stitch.ir.types import DType, TensorType
 from stitch.reference import interpreter, regions
 from stitch.reference.interpreter import Evaluator, Exact, Tf32
 from stitch.reference.regions import Part, Region
@@ -225,7 +225,8 @@ class _Run:
     def _compute(self, node: Node) -> Tensor:
         region = self.everything(node.name)
         if not any(map(self.is_huge, node.inputs)):
-            return self._evaluate(node.name, region)
+            with interpreter.settings():
+                return self.evaluator.evaluate(node, [self._known[name] for name in node.inputs])
         if isinstance(node.op, ops.Reduce) and node.op.function in _COMBINERS and node.dtype.is_float:
             return self._reduce(node, node.op)
         return self.dense(node.name, region)
@@ -237,14 +238,13 @@ class _Run:
         total = torch.full(
             regions.extents(region), identity, dtype=torch.float64, device=self.evaluator.device
         )
-        wide = replace(self.evaluator, exact=True)
+        dtype = DType.FLOAT32 if node.dtype.is_half else node.dtype
         for tile in self._tiles(source, self.everything(source)):
             place = tuple(range(1) if dim in op.dims else span for dim, span in enumerate(tile))
-            local = replace(node, type=TensorType(regions.extents(place), node.dtype))
+            local = replace(node, type=TensorType(regions.extents(place), dtype))
             so_far = regions.cut(total, region, place)
-            so_far.copy_(
-                _COMBINERS[op.function](so_far, wide.evaluate(local, [self._evaluate(source, tile)]))
-            )
+            part = self.evaluator.evaluate(local, [self._evaluate(source, tile)])
+            so_far.copy_(_COMBINERS[op.function](so_far, part))
         return total.to(self.evaluator.dtype(node))
 
     def _tiles(self, name: str, region: Region) -> Iterator[Region]:
@@ -296,8 +296,7 @@ class _Run:
         def read(name: str, place: Region) -> Tensor:
             if name in live:
                 return regions.cut(live[name], needs[name], place)
-            given = regions.cut(self._known[name], self.everything(name), place)
-            return interpreter.convert(given, self.evaluator.dtype(self._graph[name]))
+            return regions.cut(self._known[name], self.everything(name), place)
 
         with interpreter.settings():
             for part in parts:
@@ -306,4 +305,4 @@ class _Run:
                 for operand in node.inputs:
                     if last_reader[operand] == node.name:
                         live.pop(operand, None)
-            return read(name, region)
+            return self.evaluator.typed(name, read(name, region))

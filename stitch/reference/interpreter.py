@@ -34,6 +34,9 @@ Tf32 = bool | Literal["truncate"] | Tf32Grid
 Exact = bool | Literal["unrounded"]
 
 DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
+# The elements of a large operand that are widened at a time. A CPU's stay in its cache.
+PIECE = {"cpu": 1 << 19, "cuda": 1 << 25}
+_FEWEST_COLUMNS = 64
 
 
 def run(
@@ -73,8 +76,7 @@ def run_nodes(
     live: dict[str, Tensor] = {}
 
     def read(name: str) -> Tensor:
-        # Given values are widened at each use, so that a model's weights are never all held in float64.
-        return live[name] if name in live else convert(values[name], evaluator.dtype(graph[name]))
+        return live[name] if name in live else values[name]
 
     with settings():
         for node in order:
@@ -82,7 +84,10 @@ def run_nodes(
             for name in node.inputs:
                 if last_reader[name] == node.name and name not in kept:
                     live.pop(name, None)
-        return {name: read(name).clone(memory_format=torch.contiguous_format) for name in kept}
+        return {
+            name: evaluator.typed(name, read(name)).clone(memory_format=torch.contiguous_format)
+            for name in kept
+        }
 
 
 @contextmanager
@@ -144,6 +149,24 @@ def _widen(x: Tensor) -> Tensor:
     return convert(x, torch.float32) if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
+def _is_large(x: Tensor) -> bool:
+    return addressing.compact(x).numel() > _piece(x)
+
+
+def _piece(x: Tensor) -> int:
+    return PIECE["cuda" if x.is_cuda else "cpu"]
+
+
+def _read_in_pieces(op: ops.Op) -> int | None:
+    """The position of the operand that `op` need not widen as a whole."""
+    match op:
+        case ops.View(fill=None) | ops.Gather():
+            return 0
+        case ops.Matmul() | ops.RmsNormMatmul():
+            return 1
+    return None
+
+
 @lru_cache(maxsize=1 << 14)
 def _at_sizes(index: tuple[Size, ...], sizes: tuple[tuple[str, int], ...]) -> tuple[Size, ...]:
     return tuple(substitute(position, dict(sizes)) for position in index)
@@ -151,7 +174,11 @@ def _at_sizes(index: tuple[Size, ...], sizes: tuple[tuple[str, int], ...]) -> tu
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Evaluates one node at a time, in the arithmetic that `exact` and `tf32` ask for."""
+    """Evaluates one node at a time, in the arithmetic that `exact` and `tf32` ask for.
+
+    Operands come in any type and are converted at each use, so that weights are never held in float64. A view
+    of a large one stays in its type: pass a value through `typed` before it leaves.
+    """
 
     graph: Graph
     sizes: Mapping[str, int]
@@ -166,9 +193,17 @@ class Evaluator:
     def dtype(self, node: Node) -> torch.dtype:
         return torch.float64 if self.exact and node.dtype.is_float else node.dtype.as_torch
 
+    def typed(self, name: str, value: Tensor) -> Tensor:
+        return convert(value, self.dtype(self.graph[name]))
+
     def evaluate(self, node: Node, operands: list[Tensor]) -> Tensor:
-        shape = evaluate_shape(node.shape, self.sizes)
-        return convert(self._compute(node, shape, operands), self.dtype(node)).expand(shape)
+        shape, spared = evaluate_shape(node.shape, self.sizes), _read_in_pieces(node.op)
+        operands = [
+            x if position == spared and _is_large(x) else self.typed(name, x)
+            for position, (name, x) in enumerate(zip(node.inputs, operands, strict=True))
+        ]
+        result = self._compute(node, shape, operands)
+        return (result if isinstance(node.op, ops.View) else convert(result, self.dtype(node))).expand(shape)
 
     def _compute(self, node: Node, shape: tuple[int, ...], operands: list[Tensor]) -> Tensor:
         match op := node.op:
@@ -198,7 +233,29 @@ class Evaluator:
                 return arithmetic.pointwise(
                     op.function, *map(self._operand, self.graph.operands(node), operands)
                 )
+            case ops.Matmul():
+                return self._product(node, _widen(operands[0]), operands[1])
+            case ops.RmsNormMatmul(epsilon=epsilon):
+                rows = _widen(operands[0])
+                normalised = rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+                return self._product(node, _widen(convert(normalised, self.dtype(node))), operands[1])
         return self._accumulate(node, [_widen(x) for x in operands])
+
+    def _product(self, node: Node, left: Tensor, right: Tensor) -> Tensor:
+        """`left @ right`. A large `right` is widened a block of columns at a time, which cuts no sum."""
+        rounded = self._rounding(node)
+        left = rounded(left)
+
+        def times(columns: Tensor) -> Tensor:
+            return left @ rounded(_widen(self.typed(node.inputs[1], columns)))
+
+        if right.dtype == left.dtype or not _is_large(right):
+            return times(right)
+        width = max(_piece(right) // addressing.compact(right[..., :1]).numel(), _FEWEST_COLUMNS)
+        result = left.new_empty(evaluate_shape(node.shape, self.sizes), dtype=self.dtype(node))
+        for place, columns in zip(result.split(width, -1), right.split(width, -1), strict=True):
+            place.copy_(times(columns))
+        return result
 
     def _accumulate(self, node: Node, operands: list[Tensor]) -> Tensor:
         rounded = self._rounding(node)
@@ -209,12 +266,6 @@ class Evaluator:
                 return arithmetic.scan(op, *operands)
             case ops.Argsort():
                 return arithmetic.argsort(op, *operands)
-            case ops.Matmul():
-                return rounded(operands[0]) @ rounded(operands[1])
-            case ops.RmsNormMatmul(epsilon=epsilon):
-                rows, weight = operands
-                normalised = rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-                return rounded(_widen(convert(normalised, self.dtype(node)))) @ rounded(weight)
             case ops.ConvolutionLike():
                 return arithmetic.convolution(op, *map(rounded, operands))
             case ops.AttentionLike():

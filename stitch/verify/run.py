@@ -76,6 +76,7 @@ class VerificationRun:
         try:
             for check in self._check_dependence(weights, schedule) if thorough else ():
                 checks.append(check)
+            del weights
             checks += self._check_steps(thorough) if self._plan else self._check_work()
         except Stopped as stopped:
             return [*(check for check in checks if check.id != stopped.check.id), stopped.check]
@@ -96,6 +97,9 @@ class VerificationRun:
         with self.stage("worker"):
             self._session.open(self._handle)
         for name, cases in groupby(schedule.cases, lambda case: case.weights):
+            # The set before goes first, so that at most one random set is alive.
+            weights = None
+            self.trials.latest = self.trials.latest and self.trials.latest.without(self._weight_sets.large)
             with self.stage("weights"):
                 weights = self._weight_sets.get(name, schedule.main)
                 self._session.use_weights(self._handle, weights)
@@ -105,6 +109,7 @@ class VerificationRun:
                     self._keep_for_steps(case)
                 if name == "given" and thorough:
                     self._run_test_cases(weights)
+        assert weights is not None
         if thorough:
             with self.stage("trials"):
                 self._run_bursts(Case("fresh", weights.name, schedule.main), weights)
@@ -132,10 +137,18 @@ class VerificationRun:
 
     def _keep_for_steps(self, case: Case) -> None:
         """Keeps the call that the steps are checked on: signed inputs and He-scaled weights, if any."""
-        latest = self.trials.latest
+        latest, large = self.trials.latest, self._weight_sets.large
         if self._plan and latest and (case.draw, case.weights) == ("signed", "he-scaled"):
-            self._for_steps = latest.with_huge_on(torch.device("cpu"))
-        self._for_steps = self._for_steps or latest
+            self._for_steps = latest.without(large).with_huge_on(torch.device("cpu"))
+        elif latest and not self._for_steps:
+            self._for_steps = latest.without(large)
+
+    def _completed(self, call: TrialCall) -> TrialCall:
+        """`call` with its large weights drawn again, if it was kept without them."""
+        if all(name in call.sources for name in self._weight_sets.large):
+            return call
+        weights = self._weight_sets.get(call.case.weights, call.case.sizes)
+        return TrialCall(call.case, {**weights.values, **call.sources})
 
     def _run_bursts(self, case: Case, weights: WeightSet) -> None:
         """Calls as the stopwatch makes them: unwatched, and in a run of a length that cannot be guessed."""
@@ -178,7 +191,7 @@ class VerificationRun:
                 self._plan.replace(steps=(), waits={}),
             )
         try:
-            self._walk(self._plan, call, probe=False)
+            self._walk(self._plan, self._completed(call), probe=False)
         except Stopped as wrong_step:
             stopped.check.step = wrong_step.check.step
             return [stopped.check, *([wrong_step.check] if wrong_step.check.id != stopped.check.id else [])]
@@ -194,7 +207,7 @@ class VerificationRun:
         if self._plan is None or self._for_steps is None or not (thorough or self.trials.controls.weak):
             return []
         self.trials.latest = None
-        self._for_steps = self._for_steps.with_huge_on(self._session.device)
+        self._for_steps = self._completed(self._for_steps).with_huge_on(self._session.device)
         trials = self._walk(self._plan, self._for_steps, probe=thorough).trials
         captured = [trial for trial in trials if trial.draw == CAPTURED]
         probes = [trial for trial in trials if trial.draw != CAPTURED]

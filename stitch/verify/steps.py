@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -47,14 +47,16 @@ class StepWalk:
 
         Steps that share a source are probed once.
         """
-        steps = list(self._plan.by_name.values())
         plan = self._plan
         needs = {
-            s.name: reach(plan.graph, s.reads, lambda x: x not in plan.eliminated_concats)[1] for s in steps
+            name: reach(plan.graph, step.reads, lambda x: x not in plan.eliminated_concats)[1]
+            for name, step in plan.by_name.items()
         }
+        steps = _packing_late(plan, needs)
         last_reader = {name: step.name for step in steps for name in needs[step.name]}
         values = dict(sources)
         self._session.open(self._handle)
+        self._session.drop_weights(self._handle)
         for step in steps:
             reads = {name: self._whole(name, values) for name in step.reads}
             probed = probe and self._plan.by_source[step.source] is step and step not in self._plan.packing
@@ -166,6 +168,26 @@ class BlindWalk(StepWalk):
         if step.source not in self.spared:
             return self._run(step, reads, like)
         return {name: self._random.uniform(x.shape, torch.float32).to(x.dtype) for name, x in like.items()}
+
+
+def _packing_late(plan: Plan, needs: Mapping[str, Iterable[str]]) -> list[Step]:
+    """Every step, each of `plan.packing` just before its first reader, so that few packed weights are held.
+
+    `needs` has the values that each step reads.
+    """
+    packers = {name: step for step in plan.packing for name in step.writes}
+    order: dict[str, Step] = {}
+
+    def add(step: Step) -> None:
+        if step.name not in order:
+            for name in needs[step.name]:
+                if name in packers:
+                    add(packers[name])
+            order[step.name] = step
+
+    for step in (*plan.steps, *plan.packing):
+        add(step)
+    return list(order.values())
 
 
 def _placed(plan: Plan, name: str, sizes: Mapping[str, int]) -> dict[str, Any]:

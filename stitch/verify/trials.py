@@ -1,7 +1,7 @@
 """Calls a whole candidate on one draw after another, and compares each call with the references."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,6 +43,9 @@ class TrialCall:
 
     case: Case
     sources: NamedTensors
+
+    def without(self, names: Collection[str]) -> "TrialCall":
+        return TrialCall(self.case, {name: self.sources[name] for name in self.sources if name not in names})
 
     def with_huge_on(self, device: torch.device) -> "TrialCall":
         moved = {name: x.to(device) for name, x in self.sources.items() if x.numel() > chunked.HUGE}
@@ -107,7 +110,7 @@ class Trials:
         try:
             if not is_given and self.divides_by_zero(sources, case.sizes):
                 raise UsageError("An integer is divided by zero.")
-            expected = self.oracle.expect(sources, case.sizes, weights.widened)
+            expected = self.oracle.expect(sources, case.sizes)
         except StitchError as error:
             if is_given:
                 raise ProgramError(f"The model fails on its own inputs: {error.cause}") from None

@@ -91,3 +91,19 @@ def test_random_graphs_give_the_same_in_chunks(monkeypatch, seeds):
             largest = max(evaluate(graph[name].type.numel, {}) for name in graph.results)
             size = max(largest, program.calls[0][0].numel(), 40) // 5
             assert_same_in_chunks(monkeypatch, graph, sources_at(capture, {}), size, size, exact=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"exact": True}], ids=str)
+def test_weights_widened_in_pieces_give_the_same_results(monkeypatch, options):
+    def lookup(self, x, index):
+        weight = self.linear.weight
+        return self.linear(x + self.table(index)), x @ weight.T.expand(2, -1, -1), weight.T, weight.T.sum(0)
+
+    model = Function(lookup, table=nn.Embedding(50, 24), linear=nn.Linear(24, 150)).bfloat16()
+    capture = capture_module(model, [torch.randn(2, 3, 24).bfloat16(), torch.randint(50, (2, 3))])
+    graph, sources = capture.graph, sources_at(capture, {})
+    whole = interpreter.run(graph, sources, {}, **options)
+    monkeypatch.setitem(interpreter.PIECE, "cpu", 100)
+    tolerance = {"rtol": 1e-12, "atol": 1e-12} if options else {}
+    torch.testing.assert_close(interpreter.run(graph, sources, {}, **options), whole, **tolerance)
+    assert_same_in_chunks(monkeypatch, graph, sources, 1000, 500, **options)

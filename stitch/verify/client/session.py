@@ -53,13 +53,14 @@ class Session:
         self.workers = workers
         self._worker: Worker | None = None
         self._loaded: dict[str, Any] = {}
-        self._weight_sets: set[str] = set()
+        # The sets in the worker, and whether each is kept.
+        self._weight_sets: dict[str, bool] = {}
         self._has_tensors = False
 
     def start(self) -> Worker:
         if self._worker is not None and self._worker.alive:
             return self._worker
-        self._loaded, self._weight_sets, self._has_tensors = {}, set(), False
+        self._loaded, self._weight_sets, self._has_tensors = {}, {}, False
         worker = Worker(self.workers.take(), self.device)
         try:
             worker.call("start", self._start_seconds, device=str(self.device), bare=self._bare)
@@ -91,14 +92,21 @@ class Session:
     def use_weights(self, handle: Handle, weights: WeightSet) -> None:
         """Gives the candidate a set of weights, and resets its state."""
         self.open(handle)
-        sent = None if weights.name in self._weight_sets else weights.by_key
-        self._weight_sets = self._weight_sets | {weights.name} if weights.kept else {weights.name}
-        self.ask(handle, "use_weights", name=weights.name, weights=sent, keep=sorted(self._weight_sets))
+        sent = None
+        if weights.name not in self._weight_sets:
+            self.drop_weights(handle)
+            self._weight_sets[weights.name], sent = weights.kept, weights.by_key
+        self.ask(handle, "use_weights", name=weights.name, weights=sent)
+
+    def drop_weights(self, handle: Handle) -> None:
+        """Frees the worker's sets that are not kept, and what candidates made of them."""
+        self._weight_sets = {name: True for name, kept in self._weight_sets.items() if kept}
+        self.ask(handle, "drop_weights", keep=list(self._weight_sets))
 
     @contextmanager
     def lent(self, lock: GpuLock) -> Iterator[Self]:
         """Lends the session to a judge. Every model's weight sets have the same names, so they go."""
-        self.lock, self._weight_sets = lock, set()
+        self.lock, self._weight_sets = lock, {}
         try:
             yield self
         finally:

@@ -81,9 +81,8 @@ class Contrasts:
 
     def exact(self, values: NamedTensors) -> dict[str, Tensor]:
         sources = self._checked(values)
-        widened = {name: x for name, x in self.weights.widened.items() if name not in values}
         try:
-            results = self.oracle.in_float64(sources | widened, self.sizes)
+            results = self.oracle.in_float64(sources, self.sizes)
         except StitchError as error:
             raise Undefined(error.cause) from None
         return {label: results[name].whole() for label, name in self.results.items()}

@@ -29,7 +29,7 @@ class Randomness:
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype, std: float = 1.0, mean: float = 0.0) -> Tensor:
         def draw(count: int) -> Tensor:
-            return (self._empty(count, dtype).normal_(generator=self.generator) * std + mean).to(dtype)
+            return self._empty(count, dtype).normal_(generator=self.generator).mul_(std).add_(mean).to(dtype)
 
         return self._tiled(shape, draw)
 
@@ -65,7 +65,8 @@ class Randomness:
         count, period = math.prod(shape), _PERIODS[self.device.type]
         if count <= period:
             return draw(count).reshape(tuple(shape))
-        return draw(period).repeat(-(-count // period))[:count].reshape(tuple(shape))
+        values = draw(period)
+        return torch.cat([values[: count - start] for start in range(0, count, period)]).reshape(tuple(shape))
 
 
 def rms(tensor: Tensor) -> float:

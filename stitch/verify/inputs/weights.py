@@ -1,7 +1,8 @@
 """The given weights, and two random sets in which a model's output depends on all of its parts."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -21,6 +22,10 @@ from stitch.verify.reference import Reference
 SetName = Literal["given", "he-scaled", "own-scale"]
 
 MAX_KEPT_BYTES = 2 << 30
+# In elements. Random weights of this size share their memory, and are drawn again rather than held.
+LARGE = 1 << 20
+# In elements: aligned as an allocation's vectors are, and with a prime factor, so that rows do not line up.
+_WINDOW_STEP = 16 * 257
 
 
 @dataclass(frozen=True)
@@ -38,14 +43,6 @@ class WeightSet:
     @property
     def by_key(self) -> dict[str, Tensor]:
         return {key_of(node): self.values[node.name] for node in self.graph.weights}
-
-    @cached_property
-    def widened(self) -> dict[str, Tensor]:
-        """Float64 copies where they pay: a CPU takes longer to convert weights than to use them."""
-        if self.nbytes > MAX_KEPT_BYTES:
-            return {}
-        constant = {name: x for name, x in self.values.items() if name not in self.graph.mutations}
-        return {name: x.double() for name, x in constant.items() if x.is_floating_point() and not x.is_cuda}
 
     @property
     def nbytes(self) -> int:
@@ -66,11 +63,10 @@ class WeightSets:
         if name in self._kept:
             return self._kept[name]
         graph = self._reference.graph
-        values = {node.name: self._reference.weights[key_of(node)].to(self._device) for node in graph.weights}
-        if name != "given":
-            random = Randomness(self._device, self._seed, name)
-            for node in self.drawn:
-                values[node.name] = _draw(graph, node, values[node.name], name, random)
+        random = Randomness(self._device, self._seed, name)
+        drawn = {} if name == "given" else self._draw(name, random)
+        values = {x.name: drawn[x.name] if x.name in drawn else self._given(x) for x in graph.weights}
+        if drawn:
             self._calibrate_batch_norms(values, sizes, random)
         small = sum(value.nbytes for value in values.values()) <= MAX_KEPT_BYTES
         weights = WeightSet(name, graph, values, kept=small and self._device.type == "cuda")
@@ -82,6 +78,34 @@ class WeightSets:
     def drawn(self) -> list[Node]:
         """The weights that the random sets replace."""
         return list(filter(self._is_drawn, self._reference.graph.weights))
+
+    @cached_property
+    def large(self) -> set[str]:
+        """The drawn weights that are large, and that no call changes."""
+        graph, given = self._reference.graph, self._reference.weights
+        return {x.name for x in self.drawn if given[key_of(x)].numel() >= LARGE} - graph.mutations.keys()
+
+    def _given(self, node: Node) -> Tensor:
+        return self._reference.weights[key_of(node)].to(self._device)
+
+    def _draw(self, name: SetName, random: Randomness) -> dict[str, Tensor]:
+        """The second set stays near the given scales, in case the first is out of domain."""
+        values: dict[str, Tensor] = {}
+        alike: dict[tuple[torch.dtype, float], dict[str, torch.Size]] = defaultdict(dict)
+        for node in self.drawn:
+            assert isinstance(node.op, ops.Weight)
+            given = self._reference.weights[node.op.key]
+            bold = name == "he-scaled" and node.op.role == "parameter"
+            std = _std_of_operand(self._reference.graph, node, bold)
+            if std is None:
+                values[node.name] = _like(self._given(node), bold, random)
+            elif node.name in self.large:
+                alike[given.dtype, std][node.name] = given.shape
+            else:
+                values[node.name] = random.normal(given.shape, given.dtype, std)
+        for (dtype, std), shapes in alike.items():
+            values.update(zip(shapes, _windows(list(shapes.values()), dtype, std, random), strict=True))
+        return values
 
     def _is_drawn(self, node: Node) -> bool:
         assert isinstance(node.op, ops.Weight)
@@ -127,18 +151,40 @@ class WeightSets:
                 hook.remove()
 
 
-def _draw(graph: Graph, node: Node, given: Tensor, name: SetName, random: Randomness) -> Tensor:
-    """A random weight. The second set stays near the given scales, in case the first is out of domain."""
+def _std_of_operand(graph: Graph, node: Node, bold: bool) -> float | None:
+    """For a parameter that is an operand of a product: the scale at which that keeps its input's."""
     assert isinstance(node.op, ops.Weight)
-    bold = name == "he-scaled" and node.op.role == "parameter"
     if node.op.role == "parameter":
         for user, position in structure.uses(graph, node.name):
             terms = max(structure.terms_summed(graph, user, graph.example_sizes), 1)
             if isinstance(user.op, ops.MatmulLike | ops.ConvolutionLike):
-                return random.normal(given.shape, given.dtype, math.sqrt((2 if bold else 1) / terms))
+                return math.sqrt((2 if bold else 1) / terms)
             if isinstance(user.op, ops.Recurrent) and position == 2:
                 # A larger gain makes the recurrence chaotic.
-                return random.normal(given.shape, given.dtype, 0.6 / math.sqrt(terms))
+                return 0.6 / math.sqrt(terms)
+    return None
+
+
+def _windows(
+    shapes: Sequence[torch.Size], dtype: torch.dtype, std: float, random: Randomness
+) -> list[Tensor]:
+    """Normal tensors that take the memory of the largest: views of one draw, each from another start.
+
+    Each is as random as a draw of its own, and any two are independent at every position.
+    """
+    starts = [_WINDOW_STEP * place for place in random.orders((len(shapes),)).tolist()]
+    values = random.normal((max(starts) + max(shape.numel() for shape in shapes),), dtype, std)
+
+    def window(start: int, shape: torch.Size) -> Tensor:
+        # A storage that starts there, since a model may call `as_strided` with an offset.
+        memory = values.untyped_storage()[start * dtype.itemsize : (start + shape.numel()) * dtype.itemsize]
+        return values.new_empty(0).set_(memory).view(shape)
+
+    return list(map(window, starts, shapes))
+
+
+def _like(given: Tensor, bold: bool, random: Randomness) -> Tensor:
+    """Random values with the signs that `given` allows."""
     if bool(given.min() > 0):
         factors = random.uniform(given.shape, given.dtype, 0.5, 1.5 if bold else 1.0)
         return factors if bold else given * factors

@@ -109,16 +109,11 @@ class Oracle:
         casts = explicit_roundings(self.graph) & nodes
         return any(structure.behind_views(self.graph, name, given).name in nodes for name in casts)
 
-    def expect(
-        self, values: NamedTensors, sizes: Mapping[str, int], widened: NamedTensors | None = None
-    ) -> Expected:
-        """The references for one call: float64, eager, and under TF32 two ways to round the operands.
-
-        `widened` has float64 copies of some of `values`.
-        """
-        wanted, wide = list(dict.fromkeys(self.results.values())), {**values, **(widened or {})}
+    def expect(self, values: NamedTensors, sizes: Mapping[str, int]) -> Expected:
+        """The references for one call: float64, eager, and under TF32 two ways to round the operands."""
+        wanted = list(dict.fromkeys(self.results.values()))
         # First, since it checks the indices that would make eager assert on the device.
-        exact = self._run(wide, wanted, sizes, exact=True)
+        exact = self._run(values, wanted, sizes, exact=True)
         if self.eager:
             eager = {name: Result.of(x) for name, x in self.eager(values).items()}
         else:

@@ -41,6 +41,10 @@ class LibraryRunner:
             self._extension.set_weights(weights)
             self._weights = weights
 
+    def drop_weights(self) -> None:
+        self._weights = None
+        self._extension.close()
+
     def separate_call(self, weights: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> Callable[[], object]:
         second = Extension(self._path, self._extension.manifest, self._device)
         second.set_weights(weights, borrow=False)

@@ -68,6 +68,9 @@ class ModuleRunner:
         if self._tripwires:
             self._tripwires.tripped.clear()
 
+    def drop_weights(self) -> None:
+        self._weights, self._loaded = {}, {}
+
     def separate_call(self, weights: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> Callable[[], object]:
         twin = self._build()
         self._load(twin, weights)

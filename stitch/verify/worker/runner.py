@@ -19,6 +19,9 @@ class Runner(Protocol):
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Loads weights, and resets the state. The tensors are the worker's, and stay unchanged."""
 
+    def drop_weights(self) -> None:
+        """Lets go of the weights. Only steps can run until the next `set_weights`."""
+
     def separate_call(self, weights: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> Callable[[], object]:
         """A plain call of a second instance, which has its own copy of the weights."""
 

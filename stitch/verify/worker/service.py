@@ -64,8 +64,15 @@ class Service:
         self._weights_of.pop(handle, None)
         self._runners.pop(handle).close()
 
-    def use_weights(self, handle: str, name: str, weights: dict[str, Tensor] | None, keep: list[str]) -> None:
-        self._weight_sets = {kept: values for kept, values in self._weight_sets.items() if kept in keep}
+    def drop_weights(self, handle: str, keep: list[str]) -> None:
+        """Frees the other sets. It is a request of its own, so that they go before the next one arrives."""
+        self._weight_sets = {name: values for name, values in self._weight_sets.items() if name in keep}
+        for user in [user for user, name in self._weights_of.items() if name not in keep]:
+            del self._weights_of[user]
+            self._timed.pop(user, None)
+            self._runners[user].drop_weights()
+
+    def use_weights(self, handle: str, name: str, weights: dict[str, Tensor] | None) -> None:
         if weights is not None:
             self._weight_sets[name] = weights
         self._weights_of[handle] = name
