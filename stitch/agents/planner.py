@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from stitch.agents.recall import recall
 from stitch.agents.state import BuildState
 from stitch.kernels.registry import alternatives
 from stitch.planning.planner import replans, strategy_for
@@ -11,6 +12,7 @@ from stitch.report.model import Round
 from stitch.schedule.plan import PassOptions, Plan, Step
 from stitch.schedule.strategy import Strategy
 from stitch.tuning.compile_session import CompileSession
+from stitch.tuning.database import TuningDatabase
 from stitch.tuning.design import CodingTask, Design, Tuning
 
 
@@ -22,27 +24,34 @@ def untried_replans(state: BuildState, compiler: CompileSession) -> list[tuple[P
 
 @dataclass
 class Planner:
-    """The Planner's node. `start` is the tuning that the first plan begins from."""
+    """The Planner's node. `start` is the tuning that the first plan begins from.
+
+    A step whose problem has a winner in the `database` begins from that instead.
+    """
 
     compiler: CompileSession
     progress: Progress
     start: Tuning = field(default_factory=Tuning)
+    database: TuningDatabase | None = None
 
     def plan(self, state: BuildState) -> None:
         """Begins the first round from `start`, and a later one with the next untried pass options."""
         if not state.rounds:
-            self.adopt(state, self.start, "")
+            self.adopt(state, self.start, "", self.database)
             return
         choices, why = untried_replans(state, self.compiler)[0]
-        self.adopt(
-            state, Tuning(choices=choices, strategies=state.best.tuning.strategies if state.best else {}), why
-        )
+        strategies = state.best.tuning.strategies if state.best else {}
+        self.adopt(state, Tuning(choices=choices, strategies=strategies), why, self.database)
 
-    def adopt(self, state: BuildState, tuning: Tuning, why: str) -> None:
-        """Begins a round whose draft is the plan that `tuning` gives."""
+    def adopt(
+        self, state: BuildState, tuning: Tuning, why: str, database: TuningDatabase | None = None
+    ) -> None:
+        """Begins a round whose draft is the plan that `tuning` gives, with the winners in `database`."""
         choices = tuning.choices
         with self.progress.stage("plan"):
             plan = self.compiler.plan(Design(choices=choices))
+        if database:
+            tuning = Tuning(choices=choices, strategies=tuning.strategies | recall(state, plan, database))
         state.tasks = [
             CodingTask(source=source, strategy=_inherited(plan, step, tuning), why=step.reason)
             for source, step in plan.by_source.items()

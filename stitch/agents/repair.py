@@ -1,5 +1,6 @@
 """Chooses plainer code for the steps of a draft that has failed."""
 
+from stitch.agents.recall import recalled_sources
 from stitch.agents.state import BuildState
 from stitch.kernels.registry import safest
 from stitch.report.model import BUILT_IN
@@ -11,7 +12,8 @@ def repair_tasks(state: BuildState, compiler: CompileSession, finding: str) -> l
     """A task for each suspect: its planned strategy or else the safest, whichever has not failed yet.
 
     The suspect is the first wrong step. If none is known, the suspects are the tuned steps after a failed
-    final test, and otherwise all steps. Each one's code is recorded as having failed.
+    final test or if the tuning database chose one, and otherwise all steps. Each one's code is recorded as
+    having failed.
     """
     assert state.verification is not None
     plan = compiler.plan(state.draft)
@@ -24,7 +26,8 @@ def repair_tasks(state: BuildState, compiler: CompileSession, finding: str) -> l
             for source, code in state.draft.code.items()
             if code.strategy != planned[source].strategy or code.author != BUILT_IN
         ]
-        suspects = tuned if tuned and not state.searching else list(planned)
+        is_recalled = not set(tuned).isdisjoint(recalled_sources(state, plan))
+        suspects = tuned if tuned and (is_recalled or not state.searching) else list(planned)
     tasks = []
     for source in suspects:
         state.attempts.append(Attempt(source=source, code=state.draft.code[source], failure=finding))

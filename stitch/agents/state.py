@@ -12,9 +12,11 @@ from stitch.progress import Progress
 from stitch.report import rounds
 from stitch.report.model import Round
 from stitch.schedule.plan import PassOptions
+from stitch.schedule.strategy import Strategy
 from stitch.timing.results import ReferenceKernel
 from stitch.tuning.design import Attempt, CodingTask, Design, Tuning
 from stitch.tuning.diagnosis import Observations
+from stitch.tuning.winners import Winner
 from stitch.verify.results import Verification
 
 # What the Verifier has decided that the next round is for. The last three need a language model.
@@ -93,6 +95,10 @@ class BuildState(BaseModel):
     seconds_spent: float = 0.0
     last_sweep_seconds: float = 0.0
 
+    # By problem: the tuning database's strategies, and its winners with this build's measurements added.
+    recalled: dict[str, Strategy] = {}
+    winners: dict[str, Winner] = {}
+
     # For language models. `plan_feedback` is why the Verifier asks the Planner for another plan.
     proposal: PlanProposal | None = None
     plan_feedback: str = ""
@@ -108,6 +114,10 @@ class BuildState(BaseModel):
     @property
     def current(self) -> Design:
         return self.best or self.draft
+
+    @property
+    def was_tuned(self) -> bool:
+        return any(round_.kind == "optimise" for round_ in self.rounds)
 
     @property
     def observations(self) -> Observations:

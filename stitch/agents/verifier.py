@@ -5,10 +5,11 @@ Each public method that takes the state and returns nothing is a node of the gra
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from stitch.agents.planner import untried_replans
+from stitch.agents.recall import known_losers, note_winners
 from stitch.agents.repair import repair_tasks
 from stitch.agents.state import BuildState, Sweep
 from stitch.profile.results import Profile
@@ -107,6 +108,7 @@ class Verifier:
             state.round.measurements = [attempt.measurement() for attempt in tried]
             retimed = {(attempt.source, attempt.code.text) for attempt in sweep.incumbents.values()}
             state.attempts = [a for a in state.attempts if (a.source, a.code.text) not in retimed] + tried
+            note_winners(state, self.compiler.plan(state.current), sweep)
             state.sweep, state.last_sweep_seconds = None, sweep.seconds
         state.draft, state.draft_verification = state.current, None
         rounds.conclude(self.progress, state.round)
@@ -164,9 +166,11 @@ class Verifier:
             state.tried_choices = [state.draft.choices]
 
     def _route_search(self, state: BuildState) -> None:
-        tuned = any(round_.kind == "optimise" for round_ in state.rounds)
+        tuned = state.was_tuned
         # The first round always runs: slow profilers must not use up the budget for what they diagnose.
-        if self._seconds_left(state) < state.last_sweep_seconds / 2 and tuned:
+        # Where the tuning database has left nothing to tune, that round is a replan.
+        has_searched = tuned or (state.recalled and state.round.kind == "replan")
+        if self._seconds_left(state) < state.last_sweep_seconds / 2 and has_searched:
             state.notes.append(f"The search stopped at its budget of {self.budget:g} s.")
             return
         replans = untried_replans(state, self.compiler)
@@ -201,7 +205,8 @@ class Verifier:
     def _diagnosis(self, state: BuildState) -> Diagnosis | None:
         # As many files as all cores compile in three waves.
         files = min(max(3 * len(os.sched_getaffinity(0)), 12), 96)
-        return diagnose(state.observations, self.compiler.plan(state.current), files)
+        plan = self.compiler.plan(state.current)
+        return diagnose(replace(state.observations, beaten=known_losers(state, plan)), plan, files)
 
     def _tuner(self, state: BuildState) -> Tuner:
         return Tuner(

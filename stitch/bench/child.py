@@ -70,7 +70,15 @@ def build_one(order: BuildOrder) -> Report:
             # The permits outlast the job, which gives the GPU's memory back as it closes.
             with (
                 ExitStack() as held,
-                open_job(program, order.target, order.build_options, progress, workers, start) as job,
+                open_job(
+                    program,
+                    order.target,
+                    order.build_options,
+                    progress,
+                    workers,
+                    start,
+                    waits_for_memory=True,
+                ) as job,
             ):
                 permits = MemorySemaphore.for_build(job.capture.graph, job.device)
                 held.callback(permits.close)

@@ -30,7 +30,7 @@ def build(
     peers: shared.Peers = True,
     max_autotune: shared.MaxAutotune = False,
     frozen_peers: shared.FrozenPeers = False,
-    cache: Annotated[bool, typer.Option(help="Reuse an earlier build's plan, sources and times.")] = True,
+    cache: Annotated[bool, typer.Option(help="Reuse earlier builds' results and tuning.")] = True,
     allow_fallback: shared.AllowFallback = False,
     disable_passes: shared.DisablePass = None,
     device: shared.Device = None,

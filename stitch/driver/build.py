@@ -14,6 +14,7 @@ import torch
 
 from stitch.agents.coder import Coder
 from stitch.agents.planner import Planner
+from stitch.agents.recall import remember
 from stitch.agents.state import BuildState
 from stitch.agents.verifier import Verifier
 from stitch.artifact.documents import EXCHANGES
@@ -21,6 +22,7 @@ from stitch.artifact.folder import SOURCES
 from stitch.artifact.manifest import Manifest, Mode, ProgramFile, describe
 from stitch.artifact.publish import check_replaceable, staging
 from stitch.driver import write
+from stitch.driver.memory import check_fit
 from stitch.driver.options import BuildOptions
 from stitch.driver.store import Store, StoredResult, build_key, keeping_failure, open_store
 from stitch.driver.summary import summarise
@@ -42,6 +44,7 @@ from stitch.target.measure import planning_target
 from stitch.toolchain.find import find_nvcc
 from stitch.toolchain.recipes import Platform, toolchain_for
 from stitch.tuning.compile_session import CompileSession
+from stitch.tuning.database import TuningDatabase
 from stitch.tuning.design import Design, Tuning
 from stitch.verify.client.prespawn import Workers
 from stitch.verify.client.session import explaining_memory
@@ -73,8 +76,12 @@ def open_job(
     progress: Progress,
     workers: Workers | None = None,
     start: Tuning | None = None,
+    waits_for_memory: bool = False,
 ) -> Iterator["BuildJob"]:
-    """Captures the program, and gives its build, ready to run."""
+    """Captures the program, and gives its build, ready to run.
+
+    A build that cannot fit is refused. If the caller `waits_for_memory`, what others hold counts as free.
+    """
     if output and options.quick:
         raise UsageError("The quick checks alone are too few for a build to be kept.", "Leave out `quick`.")
     check_pass_names(options.disable_passes)
@@ -102,6 +109,8 @@ def open_job(
             runs_on: Platform = "gpu" if device.type == "cuda" else "host"
             compiler = CompileSession(captured.graph, manifest, target, runs_on, store.scratch)
             job = BuildJob(captured, device, options, progress, store, compiler, judge, start, output)
+            # Before the baselines start, since they take memory for a while and can do without.
+            check_fit(compiler.plan(job.first_design), device, waits_for_memory)
             job.start_baselines()
             yield job
 
@@ -164,18 +173,30 @@ class BuildJob:
     def precompile(self) -> None:
         """Does what needs little of the GPU's memory: compiles the first design, and the baselines."""
         with self.progress.stage("compile", "while other builds have the GPU's memory"):
-            self.compiler.candidates([self._stored.design if self._stored else self._first_draft()])
+            self.compiler.candidates([self.first_design])
             self.judge.wait_for_peers()
 
     @cached_property
     def _stored(self) -> StoredResult | None:
         return self.store.find(self.options) if self.options.cache else None
 
-    def _first_draft(self) -> Design:
+    @cached_property
+    def _database(self) -> TuningDatabase:
+        return TuningDatabase.of(self.compiler.target, self.device.type, self.progress)
+
+    @cached_property
+    def first_design(self) -> Design:
+        """What the build will compile and run first."""
+        if self._stored:
+            return self._stored.design
         state, silent = BuildState(), Progress()
-        Planner(self.compiler, silent, self.start).plan(state)
-        Coder(self.compiler, silent).generate(state)
+        with self.progress.stage("draft", "to see whether it fits"):
+            self._planner(silent).plan(state)
+            Coder(self.compiler, silent).generate(state)
         return state.draft
+
+    def _planner(self, progress: Progress) -> Planner:
+        return Planner(self.compiler, progress, self.start, self._database if self.options.cache else None)
 
     def _checked_again(self, result: StoredResult) -> StoredResult | None:
         """A stored result, if it passes the quick checks with this build's weights."""
@@ -211,7 +232,10 @@ class BuildJob:
             self.progress.say("There is no checkpoint for this model, so the build starts afresh.")
         state = self._run_loop(start)
         timing = self._time_against_peers(state)
-        report = summarise(state, self.compiler.plan(state.current), timing)
+        plan = self.compiler.plan(state.current)
+        report = summarise(state, plan, timing)
+        if report.verdict == "pass":
+            remember(state, plan, self._database)
         result = StoredResult(design=state.current, report=report)
         # Whoever names a language model wants it asked, so such a result is never a cache hit.
         if report.verdict == "pass" and (timing or not self.timed) and self.options.llm is None:
@@ -227,7 +251,7 @@ class BuildJob:
         from stitch.agents import graph
 
         options, compiler, progress = self.options, self.compiler, self.progress
-        planner, coder = Planner(compiler, progress, self.start), Coder(compiler, progress)
+        planner, coder = self._planner(progress), Coder(compiler, progress)
         profiler = self._profile if options.profile else None
         verifier = Verifier(
             compiler, self.judge, progress, self.timed, options.budget, profiler, options.quick
@@ -276,7 +300,7 @@ class BuildJob:
         except CandidateError as error:
             raise CandidateError(
                 f"The build verified, then failed while it was timed: {error.cause}",
-                "Build with --budget 0 to leave the tuned strategies out, and report this.",
+                "Build with --budget 0 --no-cache to leave the tuned strategies out, and report this.",
             ) from None
         except HarnessError as error:
             why = f"{error.cause} {error.fix}"

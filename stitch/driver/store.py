@@ -40,11 +40,7 @@ def build_key(graph: Graph, target: Target, device: torch.device) -> str:
 
 @functools.cache
 def own_sources_key() -> str:
-    root = Path(__file__).parents[1]
-    files = sorted(path for path in root.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-    return cache.key_of(
-        *(part for path in files for part in (str(path.relative_to(root)), path.read_bytes()))
-    )
+    return cache.key_of_sources(Path(__file__).parents[1])
 
 
 @dataclass(frozen=True)

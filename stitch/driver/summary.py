@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from stitch.agents.recall import recalled_sources
 from stitch.agents.state import BuildState
 from stitch.ir.access import ancestors
 from stitch.profile.results import Profile
@@ -57,7 +58,8 @@ def summarise(state: BuildState, plan: Plan, timing: Timing | None) -> Report:
         notes=list(dict.fromkeys(state.notes)),
         **plan_details(plan, state.times if state.best else {}, state.profile),
     )
+    recalled = set(recalled_sources(state, plan))
     for row in report.steps:
         code = state.current.code[row.source]
-        row.strategy, row.author = code.label, code.author
+        row.strategy, row.author, row.from_database = code.label, code.author, row.source in recalled
     return report

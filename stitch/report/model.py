@@ -26,12 +26,16 @@ class Failure(BaseModel):
 
 
 class StepRow(BaseModel):
-    """A step of the plan. `us` and `position` are None where nothing was timed."""
+    """A step of the plan. `us` and `position` are None where nothing was timed.
+
+    With `from_database`, its strategy is a winner that the tuning database had from an earlier build.
+    """
 
     name: str
     source: str
     strategy: str
     author: str = BUILT_IN
+    from_database: bool = False
     reason: str
     flops: int
     bytes: int

@@ -7,6 +7,8 @@ from stitch.report.model import Change, Fallback, Report, Round
 from stitch.verify.results import Timing
 from stitch.workers.process import NO_SANDBOX, sandbox_is_on
 
+MAX_NAMES = 8
+
 
 def time(us: float | None) -> str:
     if us is None:
@@ -75,6 +77,9 @@ def summary(report: Report) -> list[str]:
             f"No {tool} profile, so CUDA events stood in. {why}"
             for tool, why in report.profile.skipped.items()
         ]
+    if recalled := list(dict.fromkeys(step.source for step in report.steps if step.from_database)):
+        more = f" and {len(recalled) - MAX_NAMES} more" if len(recalled) > MAX_NAMES else ""
+        lines.append(f"Strategies from the tuning database: {', '.join(recalled[:MAX_NAMES])}{more}.")
     if report.stored:
         lines.append(
             "The plan, the sources and all measurements are stored ones, from an earlier build. "

@@ -70,7 +70,7 @@ def section(name: str) -> Path:
 
 
 def workspace(folder: Path) -> Path:
-    """A section's hidden folder for locks and unfinished work. All that is in it is stitch's to delete."""
+    """A section's hidden folder for locks and files that change. All that is in it is stitch's to delete."""
     with writing():
         (folder / _WORK).mkdir(parents=True, exist_ok=True)
     return folder / _WORK
@@ -82,6 +82,12 @@ def key_of(*parts: str | bytes) -> str:
         data = part if isinstance(part, bytes) else part.encode("utf-8", "surrogateescape")
         digest.update(b"%d:" % len(data) + data)
     return digest.hexdigest()[:32]
+
+
+def key_of_sources(root: Path) -> str:
+    """The key of the names and contents of all files under `root`, but for Python's bytecode."""
+    files = sorted(path for path in root.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return key_of(*(part for path in files for part in (str(path.relative_to(root)), path.read_bytes())))
 
 
 def use(entry: Path) -> bool:

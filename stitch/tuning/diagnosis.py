@@ -1,13 +1,14 @@
 """The diagnosis: from measurements to one bottleneck, a strategy for it, and what else is worth trying."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stitch.kernels.registry import alternatives
 from stitch.profile.results import Bound, Profile, RooflineClass
 from stitch.profile.roofline import locate
 from stitch.report import wording
 from stitch.schedule.plan import Plan
+from stitch.schedule.strategy import Strategy
 from stitch.tuning.design import Attempt, CodingTask
 
 MAX_ALTERNATIVES = 12
@@ -20,11 +21,15 @@ GAP_SHARE = 0.15
 
 @dataclass(frozen=True)
 class Observations:
-    """What has been measured of the best design: its `times` by step, its profile and the attempts so far."""
+    """What has been measured of the best design: its `times` by step, its profile and the attempts so far.
+
+    `beaten` has, by source, the strategies that earlier builds found no faster.
+    """
 
     times: dict[str, float]
     profile: Profile | None
     attempts: list[Attempt]
+    beaten: dict[str, list[Strategy]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,7 @@ def _untried(seen: Observations, plan: Plan, source: str, bounds: set[Bound]) ->
     """The alternatives that `source` may still try. Those that help with `bounds` go first."""
     step = plan.by_source[source]
     tried = {attempt.code.strategy for attempt in seen.attempts if attempt.source == source}
-    tried.add(step.strategy)
+    tried |= {step.strategy, *seen.beaten.get(source, ())}
     options = [option for option in alternatives(plan, step) if option.strategy not in tried]
     options.sort(key=lambda option: option.helps not in bounds)
     allowed = max(0, MAX_ALTERNATIVES - (len(tried) - 1))

@@ -17,11 +17,10 @@ from stitch.tuning.compile_session import CompileSession, compile_failure
 from stitch.tuning.design import Attempt, Design
 from stitch.tuning.diagnosis import time_by_source
 from stitch.tuning.race import may_race
+from stitch.tuning.winners import MIN_GAIN
 from stitch.verify.results import Verification
 from stitch.verify.verifier import Candidate, Judge
 
-# A step must gain this share of its time to be worth a verification.
-MIN_GAIN = 0.01
 # A proposal within this factor of the lead after one pass is timed again.
 CONTENDER = 1.08
 

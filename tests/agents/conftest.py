@@ -7,6 +7,7 @@ from torch import nn
 from stitch.agents import graph
 from stitch.agents.coder import Coder
 from stitch.agents.planner import Planner
+from stitch.agents.recall import remember
 from stitch.agents.state import BuildState
 from stitch.agents.verifier import Verifier
 from stitch.artifact.manifest import describe
@@ -46,7 +47,14 @@ def plan(captured):
 @pytest.fixture
 def search(captured, tmp_path, monkeypatch):
     def run(
-        judge, budget=1000.0, timed=True, profiler=None, wrap=lambda roles: roles, start=None, quick=False
+        judge,
+        budget=1000.0,
+        timed=True,
+        profiler=None,
+        wrap=lambda roles: roles,
+        start=None,
+        quick=False,
+        database=None,
     ):
         def fake_source(plan, step):
             return (
@@ -69,8 +77,12 @@ def search(captured, tmp_path, monkeypatch):
         )
         verifier = Verifier(compiler, judge, progress, timed, budget, profiler, quick)
         roles = graph.Roles(
-            Planner(compiler, progress, start or Tuning()), Coder(compiler, progress), verifier
+            Planner(compiler, progress, start or Tuning(), database), Coder(compiler, progress), verifier
         )
-        return graph.run(wrap(roles), BuildState(), tmp_path / "checkpoint.sqlite", lambda state: None)
+        state = graph.run(wrap(roles), BuildState(), tmp_path / "checkpoint.sqlite", lambda state: None)
+        if database:
+            remember(state, compiler.plan(state.current), database)
+            (tmp_path / "checkpoint.sqlite").unlink()
+        return state
 
     return run

@@ -16,20 +16,22 @@ from stitch.agents.verifier import Verifier
 from stitch.artifact.documents import read_graph
 from stitch.artifact.headers import installed_headers, read_headers
 from stitch.driver import write
-from stitch.driver.build import BuildJob, build
+from stitch.driver.build import BuildJob, build, open_job
 from stitch.driver.options import BuildOptions
 from stitch.driver.store import StoredResult, open_store
 from stitch.driver.task import task_text
 from stitch.errors import CandidateError, HarnessError, StitchError, UsageError
 from stitch.frontend.program.load import ProgramOptions, load_program
-from stitch.kernels.registry import safest
+from stitch.kernels.registry import alternatives, safest
 from stitch.planning.stored import read_plan
 from stitch.profile import driver
 from stitch.profile.job import write_job
 from stitch.progress import Progress
 from stitch.toolchain.library import compile_library
 from stitch.tuning import compile_session
+from stitch.tuning.database import TuningDatabase
 from stitch.tuning.design import Design
+from stitch.tuning.winners import Winner, problem_key
 from stitch.verify.results import Verification
 from stitch.verify.verifier import Judge
 
@@ -234,3 +236,18 @@ def test_a_build_on_the_gpu_is_tuned_profiled_and_timed(tmp_path):
     assert report.rounds[1].kind == "optimise" and report.rounds[1].measurements
     assert report.profile.timeline or "Nsys" in report.profile.skipped
     assert report.profile.counters or "NCU" in report.profile.skipped
+
+
+def test_a_build_takes_known_winners_unless_the_cache_is_off(monkeypatch):
+    program = load_program(PROGRAM, ProgramOptions(device="cpu"))
+    with open_job(program, None, BuildOptions(cache=False), Progress()) as job:
+        plan = job.compiler.plan(job.first_design)
+    step = plan.steps[0]
+    winner = alternatives(plan, step)[0].strategy
+    # A version of its own keeps this winner from the other tests' builds.
+    monkeypatch.setattr("stitch.tuning.database.kernels_version", lambda: "a test's")
+    database = TuningDatabase.of(plan.target, "cpu", Progress())
+    database.keep({problem_key(plan, step.source): Winner(strategy=winner)})
+    for use_cache, expected in ((True, winner), (False, step.strategy)):
+        with open_job(program, None, BuildOptions(cache=use_cache, budget=0.25), Progress()) as job:
+            assert job.first_design.code[step.source].strategy == expected

@@ -1,0 +1,65 @@
+"""Stops a build that cannot fit in the GPU's memory, before anything is compiled."""
+
+import gc
+from dataclasses import dataclass
+
+import torch
+
+from stitch.errors import OUT_OF_MEMORY_FIX, HarnessError
+from stitch.report.wording import size
+from stitch.schedule.plan import Plan
+from stitch.schedule.roofline import peak_bytes
+from stitch.verify.inputs.schedule import make_schedule
+
+# The driver and the CUDA contexts of a build's own processes may take this much outside PyTorch's count.
+_CONTEXT_BYTES = 2e9
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """A GPU's bytes. This process's tensors take `allocated`, and with PyTorch's cached blocks `reserved`."""
+
+    total: int
+    free: int
+    allocated: int
+    reserved: int
+
+    @property
+    def elsewhere(self) -> int:
+        return self.total - self.free - self.reserved
+
+    def available(self, waits_for_others: bool) -> int:
+        """The most that a build can get. Cached blocks count, since PyTorch can give them back."""
+        return self.total - self.allocated - (0 if waits_for_others else self.elsewhere)
+
+
+def gpu_memory(device: torch.device) -> GpuMemory | None:
+    """The memory of `device` as it is now, or None for the CPU."""
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    return GpuMemory(total, free, torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device))
+
+
+def least_bytes(plan: Plan, device: torch.device) -> int:
+    """A lower bound on a build's memory: one call in the worker, at the sizes that are always verified."""
+    schedule = make_schedule(plan.graph, device.type, thorough=False, key="")
+    return peak_bytes(plan, schedule.main) if schedule.cases else 0
+
+
+def check_fit(plan: Plan, device: torch.device, waits_for_others: bool = False) -> None:
+    """Raises HarnessError if `plan` cannot run. With `waits_for_others`, their memory counts as free."""
+    needed, memory = least_bytes(plan, device), gpu_memory(device)
+    if memory and needed > memory.available(waits_for_others):
+        # Garbage may still hold tensors.
+        gc.collect()
+        memory = gpu_memory(device)
+    if memory is None or needed <= (available := memory.available(waits_for_others)):
+        return
+    cause = (
+        f"The build would run out of memory: it needs at least {size(needed)} more on the GPU, and "
+        f"{size(available)} of {size(memory.total)} is free. This process holds {size(memory.allocated)}."
+    )
+    if not waits_for_others and memory.elsewhere > _CONTEXT_BYTES:
+        raise HarnessError(f"{cause} Other processes hold {size(memory.elsewhere)}.", OUT_OF_MEMORY_FIX)
+    raise HarnessError(cause, "Lower a size with --set NAME=VALUE, or use a GPU with more memory.")
