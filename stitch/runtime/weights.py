@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from stitch.runtime import devices, native
 from stitch.runtime.native import Kind, NativeLibrary
 from stitch.runtime.weight_files import StoredTensor, Weight, bytes_of, values_of
 
-_Given = TypeVar("_Given", Tensor, Weight)
+_Given = TypeVar("_Given", bound=Weight)
 
 
 def match_weights(
@@ -34,7 +34,7 @@ def match_weights(
             tensor = given[name]
             if isinstance(tensor, Tensor) and not tensor.is_meta and tensor.layout == torch.strided:
                 require_plain(tensor, f"Weight {name}")
-                tensor = tensor.detach()
+                tensor = cast(_Given, tensor.detach())
             elif not isinstance(tensor, StoredTensor):
                 problems.append(f"{name} is not a dense tensor with values")
                 continue
