@@ -26,6 +26,18 @@ def long_lived_imports() -> Iterator[None]:
 
 
 @contextmanager
+def gc_paused() -> Iterator[None]:
+    """Turns the cycle collector off for a while."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
 def starting_gpu(device: str | None) -> Iterator[None]:
     """If the command will use a GPU, CUDA and cuBLAS start on another thread meanwhile."""
     import torch

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from stitch.ir import ops
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Shape
 from stitch.ir.types import DType, Symbol, TensorType
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,17 @@ class Graph:
     @cached_property
     def example_sizes(self) -> dict[str, int]:
         return {symbol.name: symbol.example for symbol in self.symbols}
+
+    def analysis(self, analyse: Callable[[Graph], Result]) -> Result:
+        """`analyse(self)`, computed once for this graph. Callers share the result, and must not change it."""
+        if analyse not in self._analyses:
+            self._analyses[analyse] = analyse(self)
+        result: Result = self._analyses[analyse]
+        return result
+
+    @cached_property
+    def _analyses(self) -> dict[object, Any]:
+        return {}
 
     @property
     def results(self) -> tuple[str, ...]:

@@ -1,19 +1,19 @@
 """The clocks. Each gives microseconds a call, and they differ in what the time covers."""
 
-import gc
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
+
+from stitch.startup import gc_paused
 
 Returned = TypeVar("Returned")
 
 
 def time_calls(call: Callable[[], Returned], count: int, device: torch.device) -> tuple[float, Returned]:
     """The time of `count` back-to-back calls, on all streams of the device, and the last call's result."""
-    with _gc_paused():
+    with gc_paused():
         stop = _start(device)
         for _ in range(count - 1):
             call()
@@ -27,7 +27,7 @@ def time_turns(turns: Sequence[tuple[Callable[[], object], int]]) -> list[float]
     Nothing synchronises between the turns, so the GPU never idles.
     """
     events = [torch.cuda.Event(enable_timing=True) for _ in range(len(turns) + 1)]
-    with _gc_paused():
+    with gc_paused():
         # So that the first turn, like the others, is queued while the GPU is busy.
         first_call, _ = turns[0]
         first_call()
@@ -51,17 +51,6 @@ def time_latency(call: Callable[[], object]) -> float:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-
-
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _start(device: torch.device) -> Callable[[], float]:

@@ -30,6 +30,7 @@ from stitch.ir.signature import Signature, Tree
 from stitch.ir.symbolic.expr import Expr, Shape, Size, evaluate, evaluate_shape
 from stitch.ir.tensors import DenseInput
 from stitch.ir.types import Symbol
+from stitch.startup import gc_paused
 
 _DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 
@@ -202,6 +203,8 @@ def _declare_sizes(tensors: Sequence[Tensor], shapes: Sequence[Shape], symbols: 
 def _tracing() -> Iterator[None]:
     """Settings for a trace: silent, and with no choice of kernel that depends on the device or a size."""
     with (
+        # A trace keeps most of what it makes, and the collector would scan that again and again.
+        gc_paused(),
         without_logging(),
         warnings.catch_warnings(action="ignore"),
         redirect_stderr(io.StringIO()),

@@ -23,8 +23,9 @@ def is_glue(graph: Graph, node: Node, kept: int = 2) -> bool:
     if not source.dtype.is_float or not node.dtype.is_float or source.shape[-kept:] != node.shape[-kept:]:
         return False
     if isinstance(node.op, ops.Cast):
+        widens = node.dtype.itemsize >= source.dtype.itemsize
         # Attention would leave out a rounding that the model asks for.
-        return node.dtype.itemsize >= source.dtype.itemsize or node.name not in explicit_roundings(graph)
+        return widens or node.name not in graph.analysis(explicit_roundings)
     is_whole = node.op.fill is None and source.type.numel == node.type.numel
     return is_whole and node.op.index == reshaped(source.shape, node.shape, over(graph.bounds, node.shape))
 
