@@ -89,7 +89,7 @@ class Builder:
         return self.add(ops.View(axes(x.shape)), [x], x.shape, x.dtype)
 
     def reshape(self, x: Node, shape: Shape) -> Node:
-        return self.view(x, shape, reshaped(x.shape, shape, over(self.bounds, shape)))
+        return self.view(x, shape, reshaped(x.shape, tuple(shape), over(self.bounds, shape)))
 
     def permute(self, x: Node, dims: Sequence[int]) -> Node:
         shape = tuple(x.shape[dim] for dim in dims)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 import torch
 
@@ -29,7 +30,7 @@ class DType(StrEnum):
         """Raises ValueError for a type that the IR lacks."""
         return cls(str(dtype).removeprefix("torch."))
 
-    @property
+    @cached_property
     def as_torch(self) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self.value)
         return dtype
@@ -39,11 +40,11 @@ class DType(StrEnum):
         """The width of one element in memory."""
         return 8 * self.as_torch.itemsize
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return self.bits // 8
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.as_torch.is_floating_point
 

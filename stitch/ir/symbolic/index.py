@@ -52,6 +52,7 @@ def unflatten(position: Size, shape: Shape, bounds: Bounds) -> Index:
     return tuple(digits)
 
 
+@remembered
 def reshaped(source: Shape, shape: Shape, bounds: Bounds) -> Index:
     """The map of a reshape from `source` to `shape`. `bounds` must range over `shape`.
 
@@ -72,6 +73,7 @@ def reshaped(source: Shape, shape: Shape, bounds: Bounds) -> Index:
     return tuple(index)
 
 
+@remembered
 def linear_form(address: Size, shape: Shape) -> tuple[Size, Index] | None:
     """`(offset, strides)` if `address` is linear in the axes of `shape`."""
     strides = []
