@@ -188,7 +188,7 @@ class Evaluator:
 
     @cached_property
     def _roundings(self) -> set[str]:
-        return explicit_roundings(self.graph) if self.exact is True else set()
+        return self.graph.analysis(explicit_roundings) if self.exact is True else set()
 
     def dtype(self, node: Node) -> torch.dtype:
         return torch.float64 if self.exact and node.dtype.is_float else node.dtype.as_torch

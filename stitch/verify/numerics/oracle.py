@@ -106,7 +106,7 @@ class Oracle:
         """Whether an explicit narrowing cast reads a computed value, whose last bits can tip it."""
         nodes = set(self.nodes)
         given = self.graph.by_name.keys() - nodes
-        casts = explicit_roundings(self.graph) & nodes
+        casts = self.graph.analysis(explicit_roundings) & nodes
         return any(structure.behind_views(self.graph, name, given).name in nodes for name in casts)
 
     def expect(self, values: NamedTensors, sizes: Mapping[str, int]) -> Expected:
