@@ -4,6 +4,7 @@ They are made as fake tensors, which have a shape, strides and a device, and rai
 Export turns a module's tensors into fake ones anyway, so it traces the same graph.
 """
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ from stitch.ir.graph import Graph
 def capture_weightless(path: Path, options: ProgramOptions, allow_foreign: bool = False) -> Graph | None:
     """The graph of a program file, or None if it takes real tensors to tell."""
     try:
-        with without_logging():
+        # PyTorch logs a fake op that fails, and warns when its own layers ask for a fake address.
+        with without_logging(), warnings.catch_warnings(action="ignore"):
             program = load_program(path, options, _Fakes())
         return None if _has_loose_fakes(program) else capture(program, allow_foreign).graph
     except StitchError as error:
