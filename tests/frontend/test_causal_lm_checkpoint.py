@@ -122,7 +122,7 @@ def test_a_model_is_not_moved_to_another_device():
 
 @pytest.mark.slow
 def test_a_folder_builds_and_generates_the_models_tokens(saved, folder, device, tmp_path):
-    lm = stitch.compile_causal_lm(folder, 2, 16, device=device, budget=0, peers=False, profile=False)
+    lm = stitch.compile_causal_lm(folder, 2, 16, device=device, timing=False)
     shutil.rmtree(folder)
     lm.save(tmp_path / "lm")
     expected = saved[0].generate(PROMPTS, attention_mask=MASK)
