@@ -1,6 +1,6 @@
 import cProfile
+import gc
 import itertools
-import pstats
 from functools import cache
 from pathlib import Path
 
@@ -118,8 +118,10 @@ def test_the_calls_that_planning_makes_grow_only_in_step_with_the_depth():
         layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(depth)))
         graph, profile = capture_module(layers, [torch.randn(4, 8)]).graph, cProfile.Profile()
         make_plan(graph, Target())  # Fills the caches.
+        gc.collect()  # Or the finalisers of earlier garbage would be counted.
         profile.runcall(make_plan, graph, Target())
-        return pstats.Stats(profile).total_calls
+        # pstats would drop functions that share a place, as generated methods do.
+        return sum(entry.callcount for entry in profile.getstats())
 
     few, more, most = map(calls_to_plan, (4, 20, 36))
     assert most - more == pytest.approx(more - few, rel=0.001)
