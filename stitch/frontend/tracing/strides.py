@@ -90,6 +90,9 @@ class StrideWatch(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            # Dynamo traces the branches of `torch.cond` through this mode, and cannot follow the rest.
+            return func(*args, **(kwargs or {}))
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         operands = _tensors((args, kwargs))
         result = func(*args, **kwargs)
