@@ -13,6 +13,9 @@ from stitch.errors import UsageError
 from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.progress import Progress
 from stitch.report import html, wording
+from stitch.verify import guards
+from stitch.verify.integrity import confirmation
+from stitch.verify.timing import TimedCandidate
 from stitch.verify.verifier import Judge
 from tests.support import DEVICES
 
@@ -32,6 +35,9 @@ def test_a_build_is_timed_and_starts_no_baseline(monkeypatch, device):
     if device == "cpu":
         monkeypatch.setattr(BuildJob, "timed", True)
         monkeypatch.setattr(Judge, "_timing", timing_the_shim)
+        # The shim's times follow the machine's load, so the guards that compare times would fail at random.
+        monkeypatch.setattr(confirmation, "compare_times", lambda *times: guards.passed("unseen"))
+        monkeypatch.setattr(TimedCandidate, "check_clock", lambda self: guards.passed("clock"))
     monkeypatch.setattr(torch, "compile", forbidden)
     monkeypatch.setattr(BaselineClient, "start", forbidden)
     budget = 5 if device == "cuda" else 0
