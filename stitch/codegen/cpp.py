@@ -15,6 +15,8 @@ from stitch.ir.types import DType
 WARP_SIZE, WARPGROUP_SIZE = 32, 128
 
 _FLOAT_TYPES = {
+    DType.FLOAT8_E4M3FN: "e4m3",
+    DType.FLOAT8_E5M2: "e5m2",
     DType.FLOAT16: "fp16",
     DType.BFLOAT16: "bf16",
     DType.FLOAT32: "float",
@@ -33,7 +35,7 @@ _TAKEN = frozenset(
         or_eq private protected public register reinterpret_cast requires return short signed sizeof
         static static_assert static_cast struct switch template this thread_local throw true try
         typedef typeid typename typeof union unsigned using virtual void volatile while xor xor_eq
-        errno linux unix stdin stdout stderr assert offsetof bf16 fp16 int8_t int16_t int32_t
+        errno linux unix stdin stdout stderr assert offsetof bf16 fp16 e4m3 e5m2 int8_t int16_t int32_t
         int64_t uint8_t op stitch sm90 load store per_element with_index min_of max_of floor_div floor_mod
         scale32 scale64 scaled32 scaled64 scaled_centre32 without_gaps is_gap
         assume_nonnegative iteration input pooled_extent filters window dim row_scale normed_rows

@@ -236,7 +236,7 @@ class Values:
         return Value(name, True)
 
     def _cast(self, node: Node, source: Node, value: Value) -> Value:
-        if source.dtype.is_half and node.dtype == DType.FLOAT32:
+        if source.dtype.accumulator == node.dtype == DType.FLOAT32:
             return value
         return self.define(node, f"op::cast<{storage_type(node.dtype)}>({value.code})", value.is_vector)
 

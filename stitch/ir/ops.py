@@ -99,7 +99,7 @@ class Pointwise:
 
 @dataclass(frozen=True)
 class Cast:
-    """Converts to the node's type, and always rounds."""
+    """Converts to the node's type, and always rounds. E4M3 saturates, as from PyTorch 2.13 on."""
 
     kind: Literal["cast"] = field(default="cast", repr=False)
 

@@ -20,6 +20,8 @@ class DType(StrEnum):
     INT16 = "int16"
     INT32 = "int32"
     INT64 = "int64"
+    FLOAT8_E4M3FN = "float8_e4m3fn"
+    FLOAT8_E5M2 = "float8_e5m2"
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
@@ -53,9 +55,13 @@ class DType(StrEnum):
         return self in (DType.FLOAT16, DType.BFLOAT16)
 
     @property
+    def is_fp8(self) -> bool:
+        return self in (DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2)
+
+    @property
     def accumulator(self) -> DType:
         """The type in which values of this one are computed and summed."""
-        return DType.FLOAT32 if self.is_half else self
+        return DType.FLOAT32 if self.is_half or self.is_fp8 else self
 
 
 @dataclass(frozen=True)

@@ -30,10 +30,18 @@ class _Strided(NamedTuple):
     backwards: tuple[int, ...]
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`. E4M3 saturates, also under versions of PyTorch that would give NaN."""
+    if dtype == torch.float8_e4m3fn != x.dtype:
+        limit = torch.finfo(dtype).max
+        x = x.float().clamp(-limit, limit)
+    return x.to(dtype)
+
+
 def scalar(value: ops.Scalar, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A 0-d tensor. It converts as a cast does, where `torch.full` refuses a value that overflows."""
     wide = torch.float64 if isinstance(value, float) else torch.int64
-    return torch.full((), value, dtype=wide, device=device).to(dtype)
+    return cast(torch.full((), value, dtype=wide, device=device), dtype)
 
 
 def index_values(size: Size, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -70,7 +78,14 @@ def view(source: Tensor, shape: tuple[int, ...], index: Sequence[Size], fill: op
     if not isinstance(place, _Strided):
         return _memory(source)[index_values(place, shape, source.device)].expand(shape)
     strided = source.as_strided(shape, place.strides, source.storage_offset() + place.offset)
-    return strided.flip(place.backwards) if place.backwards else strided
+    if not place.backwards:
+        return strided
+    # PyTorch cannot flip FP8.
+    return (
+        (strided.view(torch.uint8) if source.itemsize == 1 else strided)
+        .flip(place.backwards)
+        .view(source.dtype)
+    )
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -115,7 +115,7 @@ def needed(graph: Graph, nodes: set[str], values: Mapping[str, Tensor], wanted: 
 def explicit_roundings(graph: Graph) -> set[str]:
     """The casts that are a model's own maths, as in `x.half().float()`, and not the noise of a narrow type.
 
-    Each goes to a narrower float than any that its operand was computed from, and is widened again.
+    Each goes to FP8, or to a narrower float than any that its operand was computed from and is widened again.
     """
     narrowest: dict[str, float] = {}
     narrowed: dict[str, str] = {}
@@ -127,7 +127,9 @@ def explicit_roundings(graph: Graph) -> set[str]:
         if not is_typed or not isinstance(node.op, ops.Cast | ops.View):
             continue
         (operand,) = graph.operands(node)
-        if operand.dtype.is_float and narrowest[node.name] < before < math.inf:
+        if node.dtype.is_fp8 and isinstance(node.op, ops.Cast):
+            found.add(node.name)
+        elif operand.dtype.is_float and narrowest[node.name] < before < math.inf:
             narrowed[node.name] = node.name
         elif operand.name in narrowed and node.dtype.itemsize > operand.dtype.itemsize:
             found.add(narrowed[operand.name])
@@ -138,7 +140,7 @@ def explicit_roundings(graph: Graph) -> set[str]:
 
 def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`, which keeps an expanded tensor expanded."""
-    return x if x.dtype == dtype else addressing.compact(x).to(dtype).expand(x.shape)
+    return x if x.dtype == dtype else addressing.cast(addressing.compact(x), dtype).expand(x.shape)
 
 
 def _has_zero_on_cpu(x: Tensor) -> bool:
@@ -146,7 +148,7 @@ def _has_zero_on_cpu(x: Tensor) -> bool:
 
 
 def _widen(x: Tensor) -> Tensor:
-    return convert(x, torch.float32) if x.dtype in (torch.float16, torch.bfloat16) else x
+    return convert(x, torch.float32) if x.is_floating_point() and x.itemsize < 4 else x
 
 
 def _is_large(x: Tensor) -> bool:

@@ -30,7 +30,7 @@ class Intercepting(torch.Tensor):
     [
         (lambda: Packed((3,)), "is a Packed, a tensor subclass"),
         (lambda: torch.ones(3).as_subclass(Intercepting), "is a Intercepting, a tensor subclass"),
-        (lambda: torch.ones(3).to(torch.float8_e4m3fn), "is a torch.float8_e4m3fn"),
+        (lambda: torch.ones(3).to(torch.float8_e4m3fnuz), "is a torch.float8_e4m3fnuz"),
         (lambda: torch.ones(3).to_sparse(), "is torch.sparse_coo"),
         (lambda: torch.ones(3, device="meta"), "is on the meta device"),
         (nn.UninitializedParameter, "is not initialised"),
@@ -43,9 +43,9 @@ def test_as_a_weight_or_an_input(make, message):
         captured(lambda x: x.float(), make())
 
 
-def test_a_cast_to_float8_is_named_with_its_line():
-    with pytest.raises(ProgramError, match=r"float8_e5m2\n.*helpers.py:"):
-        captured(lambda x: x.to(torch.float8_e5m2).float(), torch.ones(3))
+def test_a_cast_to_an_unknown_type_is_named_with_its_line():
+    with pytest.raises(ProgramError, match=r"float8_e5m2fnuz\n.*helpers.py:"):
+        captured(lambda x: x.to(torch.float8_e5m2fnuz).float(), torch.ones(3))
 
 
 def test_a_subclass_that_only_marks_a_parameter_is_plain():

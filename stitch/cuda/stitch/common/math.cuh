@@ -251,7 +251,7 @@ STITCH_DEVICE auto where(const C& condition, const A& a, const B& b) {
   return elementwise([](bool chosen, auto x, auto y) { return chosen ? x : y; }, condition, a, b);
 }
 
-// A 16-bit result is rounded, and then held as a float again.
+// A narrower float is rounded, and then held as a float again.
 template <class To, class A>
 STITCH_DEVICE auto cast(const A& a) {
   return elementwise(

@@ -1,7 +1,8 @@
 // Vec, a few neighbouring elements in registers, and vectorised loads and stores.
-// 16-bit floats are widened to float as they are loaded, and rounded as they are stored.
+// Narrower floats are widened to float as they are loaded, and rounded as they are stored.
 #pragma once
 
+#include <stitch/common/fp8.cuh>
 #include <stitch/common/index.cuh>
 #include <stitch/step.cuh>
 
@@ -15,7 +16,7 @@ template <class T>
 constexpr bool kIsHalf = std::is_same_v<T, bf16> || std::is_same_v<T, fp16>;
 
 template <class T>
-using Wide = std::conditional_t<kIsHalf<T>, float, T>;
+using Wide = std::conditional_t<kIsHalf<T> || kIsFp8<T>, float, T>;
 
 template <class T, int N>
 struct Vec {
@@ -72,6 +73,8 @@ STITCH_DEVICE Wide<T> widen(T value) {
     return __bfloat162float(value);
   else if constexpr (std::is_same_v<T, fp16>)
     return __half2float(value);
+  else if constexpr (kIsFp8<T>)
+    return value.decode();
   else
     return value;
 }
@@ -82,6 +85,8 @@ STITCH_DEVICE T narrow(Wide<T> value) {
     return __float2bfloat16_rn(value);
   else if constexpr (std::is_same_v<T, fp16>)
     return __float2half_rn(value);
+  else if constexpr (kIsFp8<T>)
+    return {uint8_t(T::encode(value, 0))};
   else
     return value;
 }
@@ -162,6 +167,12 @@ STITCH_DEVICE void store(T* address, const std::type_identity_t<Vec<Wide<T>, N>>
       for (int pair = 0; pair < kPiece / 2; ++pair) {
         pairs[pair] = pack_pair<T>(values[first + 2 * pair], values[first + 2 * pair + 1]);
       }
+      memcpy(&word, pairs, sizeof word);
+    } else if constexpr (kIsFp8<T> && kPiece > 1) {
+      uint16_t pairs[kPiece / 2];
+#pragma unroll
+      for (int pair = 0; pair < kPiece / 2; ++pair)
+        pairs[pair] = T::encode(values[first + 2 * pair], values[first + 2 * pair + 1]);
       memcpy(&word, pairs, sizeof word);
     } else {
       T piece[kPiece];
