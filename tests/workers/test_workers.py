@@ -54,6 +54,7 @@ def test_tensors_cross_whole_whatever_their_layout_and_size(worker):
         torch.randn(3, 5).bfloat16().t(),
         torch.tensor([[True], [False]]).expand(2, 3),
         torch.tensor(2.5, dtype=torch.float64),
+        *(torch.tensor([1.5, -3]).to(dtype) for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)),
         torch.empty(0, 4),
     ]
     back = worker.call("echo", PATIENT, value={"nested": tensors})["nested"]
