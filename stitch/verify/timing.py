@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,13 +12,13 @@ from stitch.baselines.client import BaselineClient
 from stitch.errors import HarnessError
 from stitch.reference import chunked
 from stitch.timing.results import TimeComparison
-from stitch.timing.rounds import MIN_ROUNDS, TimedSide, brief_time, interleave, one_by_one, ratio
+from stitch.timing.rounds import MIN_ROUNDS, TimedSide, interleave, one_by_one, ratio
 from stitch.verify import guards
 from stitch.verify.client.handle import Handle
 from stitch.verify.client.replies import member, read_duration
 from stitch.verify.client.session import Session
 from stitch.verify.inputs.weights import WeightSet
-from stitch.verify.integrity.confirmation import UNSEEN_CALLS, Confirmation, confirm
+from stitch.verify.integrity.confirmation import UNSEEN_CALLS, Confirmation
 from stitch.verify.results import Check, Timing, verdict_of
 from stitch.verify.trials import Trials
 
@@ -90,12 +90,18 @@ def compare(
 
 
 def time_briefly(
-    trials: Trials, weights: WeightSet, floor_us: float, audit: bool
+    trials: Trials, weights: WeightSet, floor_us: float, audit: bool, stopwatch: Callable[[TimedSide], float]
 ) -> tuple[float, list[Check]]:
     """Microseconds a call and, with `audit`, the checks that they are true."""
+    confirmation = Confirmation(trials, weights, UNSEEN_CALLS)
+    if audit:
+        confirmation.prepare()
     timed = TimedCandidate(trials.session, trials.handle, weights, list(trials.reference.inputs))
-    us = brief_time(timed)
-    return us, [timed.check_clock(), *confirm(trials, weights, us, floor_us)] if audit else []
+    with trials.session.lock.exclusive():
+        us = stopwatch(timed)
+        if audit:
+            confirmation.call(us, floor_us)
+    return us, [timed.check_clock(), *confirmation.checks(us, floor_us)] if audit else []
 
 
 def time_against_peers(

@@ -16,6 +16,7 @@ from stitch.baselines.client import BaselineClient
 from stitch.errors import CandidateError, UsageError
 from stitch.frontend.capture import Capture
 from stitch.timing.results import ReferenceKernel, TimeComparison
+from stitch.timing.rounds import TimedSide, brief_time
 from stitch.verify import guards, timing
 from stitch.verify.candidates import AnyCandidate, Candidate, ModuleCandidate
 from stitch.verify.client.prespawn import Workers
@@ -182,15 +183,23 @@ class Judge:
             handles = [candidate.handle for candidate in candidates]
             return timing.compare(self._session, handles, self._given_weights, list(self.reference.inputs))
 
-    def time_briefly(self, candidate: AnyCandidate, audit: bool) -> tuple[float | None, list[Check]]:
+    def timed_side(self, candidate: Candidate) -> TimedSide:
+        """A trusted candidate, ready for the rounds of another judge's stopwatch. A turn raises Stopped."""
+        with self._judging([candidate], "timing"):
+            inputs = list(self.reference.inputs)
+            return timing.TimedCandidate(self._session, candidate.handle, self._given_weights, inputs)
+
+    def time_briefly(
+        self, candidate: AnyCandidate, audit: bool, stopwatch: Callable[[TimedSide], float] = brief_time
+    ) -> tuple[float | None, list[Check]]:
         """Microseconds a call, with no baseline and quickly enough for training, and the checks on them.
 
         `audit` looks for false times, which only a candidate with host code of its own can make.
         """
-        with self.lock.exclusive(), self._judging([candidate], "timing"):
+        with self._judging([candidate], "timing"):
             try:
                 trials = self._trials(candidate)
-                return timing.time_briefly(trials, self._given_weights, candidate.floor_us, audit)
+                return timing.time_briefly(trials, self._given_weights, candidate.floor_us, audit, stopwatch)
             except Stopped as stopped:
                 return None, [stopped.check]
 

@@ -123,7 +123,9 @@ def test_timed_calls_are_all_judged_and_two_are_held(monkeypatch, label, wrong_c
     monkeypatch.setattr(chunked, "HUGE", 2000)
     monkeypatch.setattr(confirmation, "MOST_HELD_ELEMENTS", 100)
     rig = Rig(change=spoiling(wrong_call, label))
-    timed_calls, _ = confirmation.confirm(rig.trials, rig.weights, 10, 1)
+    confirming = confirmation.Confirmation(rig.trials, rig.weights, confirmation.UNSEEN_CALLS)
+    confirming.call(10, 1)
+    timed_calls, _ = confirming.checks(10, 1)
     assert timed_calls.status == ("pass" if wrong_call is None else "fail")
     assert (len(rig.copies), rig.most_alive) == (8, 2)
 

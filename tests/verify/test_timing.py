@@ -57,7 +57,10 @@ def test_a_time_under_the_floor_must_hold_on_three_times_as_many_inputs(floor_us
 
     trials = Trials(reference, Mock(device=CPU), None, Randomness(CPU, 0))
     trials.call = Mock(wraps=call)
-    checks = confirmation.confirm(trials, WeightSets(reference, CPU, 0).get("given", {}), 10, floor_us)
+    weights = WeightSets(reference, CPU, 0).get("given", {})
+    confirming = confirmation.Confirmation(trials, weights, confirmation.UNSEEN_CALLS)
+    confirming.call(10, floor_us)
+    checks = confirming.checks(10, floor_us)
     assert trials.call.call_count == calls and ("floor" in {check.id for check in checks}) == (floor_us > 10)
 
 

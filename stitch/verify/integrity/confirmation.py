@@ -110,12 +110,6 @@ class Confirmation:
             self._verdicts.append(_judge(self._pools.pop(0)))
 
 
-def confirm(trials: Trials, weights: WeightSet, us: float, floor_us: float) -> list[Check]:
-    confirmation = Confirmation(trials, weights, UNSEEN_CALLS)
-    confirmation.call(us, floor_us)
-    return confirmation.checks(us, floor_us)
-
-
 def _judge(pool: Pool) -> Check:
     judgement = pool.judge()
     margin = judgement.finding.margin

@@ -65,6 +65,15 @@ class Tool:
     workers: Workers
 
 
+@dataclass(frozen=True)
+class Subject:
+    """A candidate to run under the sanitizers. `src` has the sources of a build."""
+
+    reference: Reference
+    candidate: AnyCandidate
+    src: Path | None = None
+
+
 class Sanitizers:
     """The sanitizers for a device. Their workers are slow to start, so they do so at once."""
 
@@ -110,20 +119,24 @@ class Sanitizers:
         self, reference: Reference, candidate: AnyCandidate, seed: int, src: Path | None = None
     ) -> Check:
         """Runs the candidate under each tool. `src` has the sources of a build."""
+        return self.check_together([Subject(reference, candidate, src)], seed)
+
+    def check_together(self, subjects: Sequence[Subject], seed: int) -> Check:
+        """Runs them all in one worker for each tool. A pass holds for each; a finding may be anyone's."""
         on_gpu = self._device.type == "cuda"
-        library_calls = plain_library_calls(candidate.plan, src) if on_gpu and candidate.plan and src else []
+        spared = [
+            plain_library_calls(x.candidate.plan, x.src) if on_gpu and x.candidate.plan and x.src else []
+            for x in subjects
+        ]
+        library_calls = [source for sources in spared for source in sources]
         skipped = [self._missing] if self._missing else []
-        small, main = sanitizer_sizes(reference.graph, self._device.type)
 
         def run(tool: Tool) -> Check:
-            is_slow = tool.name in ("racecheck", "initcheck")
-            all_sizes = [small] if is_slow or small == main else [small, main]
             with torch.no_grad():
-                return self._run(
-                    tool, reference, candidate, all_sizes, seed, library_calls if is_slow else []
-                )
+                return self._run(tool, subjects, seed, spared)
 
-        checks = _side_by_side(run, self._tools) if self._has_room(candidate) else map(run, self._tools)
+        has_room = all(self._has_room(x.candidate) for x in subjects)
+        checks = _side_by_side(run, self._tools) if has_room else map(run, self._tools)
         for tool, check in zip(self._tools, checks, strict=True):
             if check.status == "fail":
                 return check
@@ -135,20 +148,17 @@ class Sanitizers:
             detail += f"; only memcheck ran the cuBLASLt calls of {', '.join(library_calls)}"
         return guards.passed("sanitizer", detail)
 
-    def _run(
-        self,
-        tool: Tool,
-        reference: Reference,
-        candidate: AnyCandidate,
-        all_sizes: Sequence[Sizes],
-        seed: int,
-        spared: Sequence[str],
-    ) -> Check:
+    def _run(self, tool: Tool, subjects: Sequence[Subject], seed: int, spared: Sequence[list[str]]) -> Check:
         session = Session(tool.workers, self._device, bare=True, start_seconds=START_SECONDS)
-        session.allowance = RUN_SECONDS[self._device.type]
+        is_slow = tool.name in ("racecheck", "initcheck")
         trouble: Check | None = None
         try:
-            _exercise(session, reference, candidate, all_sizes, seed, spared)
+            for x, sources in zip(subjects, spared, strict=True):
+                small, main = sanitizer_sizes(x.reference.graph, self._device.type)
+                all_sizes = [small] if is_slow or small == main else [small, main]
+                session.allowance = RUN_SECONDS[self._device.type]
+                session.keep_only([])
+                _exercise(session, x.reference, x.candidate, all_sizes, seed, sources if is_slow else [])
         except Stopped as stopped:
             trouble = stopped.check
         except HarnessError as error:
@@ -157,7 +167,7 @@ class Sanitizers:
             output = session.close()
         self.protections += [session.started.protections] if session.started else []
         if finding := first_finding(output):
-            steps = candidate.plan.by_name if candidate.plan else {}
+            steps = [step for x in subjects if x.candidate.plan for step in x.candidate.plan.by_name]
             named = next((step for step in steps if re.search(rf"\b{step}(_kernel)?\b", finding)), None)
             also = f" The run ended at: {' '.join(trouble.reason.split())[:200]}" if trouble else ""
             return _failure(tool, finding + also, (trouble and trouble.step) or named)
