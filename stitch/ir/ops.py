@@ -253,6 +253,25 @@ class Attention(AttentionLike):
 
 
 @dataclass(frozen=True)
+class PagedAttention:
+    """Causal attention over a paged KV cache. Operands `(q, k, v, table, rows, positions[, sinks])`.
+
+    `q` is `[tokens, heads, width]`, and `k` and `v` are `[kv heads, slots, width]`. Key `j` of row `r` is in
+    slot `j % page_size` of page `table[r, j // page_size]`. Token `t` sees the keys of row `rows[t]` up to
+    `positions[t]`, or only the last `window` of those. All three indices are clamped into their ranges.
+
+    A scaled score `s` becomes `soft_cap * tanh(s / soft_cap)`. `sinks` has one more score for each head,
+    which takes part in the softmax and has no value.
+    """
+
+    scale: float
+    page_size: int
+    window: int | None = None
+    soft_cap: float | None = None
+    kind: Literal["paged_attention"] = field(default="paged_attention", repr=False)
+
+
+@dataclass(frozen=True)
 class Recurrent:
     """One direction of a recurrent layer. Operands `(projected, initial, weight_hh, bias_hh)`.
 
@@ -344,10 +363,10 @@ class DirectConv(LoweredConv):
 
 Source: TypeAlias = Input | Weight | Random
 # The ops that sum products, and so may run on tensor cores.
-Contraction: TypeAlias = MatmulLike | ConvolutionLike | AttentionLike | Recurrent
+Contraction: TypeAlias = MatmulLike | ConvolutionLike | AttentionLike | PagedAttention | Recurrent
 Op: TypeAlias = Annotated[
     Source | Full | Iota | Pointwise | Cast | View | Concat | Gather | Scatter | Reduce | Scan | Argsort
-    | Matmul | Convolution | Attention | Recurrent | Foreign
+    | Matmul | Convolution | Attention | PagedAttention | Recurrent | Foreign
     | Materialize | RmsNormMatmul | BackToBackGemm | ImplicitGemmConv | DirectConv,
     Field(discriminator="kind"),
     BeforeValidator(upgrade_op),

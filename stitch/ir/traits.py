@@ -27,6 +27,10 @@ def matmul_flops(graph: Graph, node: Node, sizes: Mapping[str, int] | None = Non
             diagonal = min(queries, keys) if causal else 0
             pairs = diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys
             return 2 * batch * heads * pairs * (width + shapes[2][-1])
+        case ops.PagedAttention(page_size=page_size, window=window):
+            # The lengths are data, so this is for rows that are half full.
+            keys = min(shapes[3][1] * page_size // 2, window or math.inf)
+            return 2 * math.prod(result[:2]) * int(keys) * (shapes[1][2] + shapes[2][2])
         case ops.Recurrent():
             steps, batch, _ = result
             weights = shapes[2::2]  # weight_hh, and in a stack weight_ih

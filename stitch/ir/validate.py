@@ -108,6 +108,8 @@ def _operand_counts(op: ops.Op, given: int) -> tuple[int, ...]:
             return (2,)
         case ops.AttentionLike():
             return (3, 4)
+        case ops.PagedAttention():
+            return (6, 7)
         case ops.Recurrent():
             return (4 if op.layers == 1 else 6,)
         case ops.Foreign():
@@ -161,6 +163,9 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             return TensorType(_convolution_shape(op, *operands), _float_dtype(operands))
         case ops.AttentionLike():
             return TensorType(_attention_shape(graph, op, operands), _float_dtype(operands[:3]))
+        case ops.PagedAttention():
+            floats = [*operands[:3], *operands[6:]]
+            return TensorType(_paged_attention_shape(graph, op, operands), _float_dtype(floats))
         case ops.Recurrent():
             return TensorType(_recurrent_shape(graph, op, operands), _float_dtype(operands))
     return node.type
@@ -272,6 +277,18 @@ def _attention_shape(graph: Graph, op: ops.AttentionLike, operands: list[Node]) 
         _require(mask.dtype.is_float or mask.dtype == DType.BOOL, "its mask must be a bool or a float")
         _require(mask.dtype.is_float or isinstance(op, ops.Attention), "its bias must be a float")
     return (*q[:3], v[3])
+
+
+def _paged_attention_shape(graph: Graph, op: ops.PagedAttention, operands: list[Node]) -> Shape:
+    ranks = [len(x.shape) for x in operands]
+    _require(ranks == [3, 3, 3, 2, 1, 1, 1][: len(operands)], "its operands have the wrong ranks")
+    _require(all(x.dtype == DType.INT64 for x in operands[3:6]), "its indices must be int64")
+    q, k, v, table, *vectors = (x.shape for x in operands)
+    _require(not names_in(*q[1:], *k, *v, *table), "only its tokens may be dynamic")
+    _require(min(op.page_size, op.window or 1) > 0 and k[1] % op.page_size == 0, "its pages do not fit")
+    fits = all(_same_shape(graph, x, (n,)) for x, n in zip(vectors, (q[0], q[0], q[1]), strict=False))
+    _require(fits and k == (*v[:2], q[2]) and q[1] % k[0] == 0, "the shapes of its operands do not fit")
+    return (*q[:2], v[2])
 
 
 def _recurrent_shape(graph: Graph, op: ops.Recurrent, operands: list[Node]) -> Shape:

@@ -18,6 +18,7 @@ from stitch.ir.precision import using_precision
 from stitch.ir.symbolic.expr import Size, evaluate_shape, substitute
 from stitch.ir.traits import is_tf32
 from stitch.reference import addressing, arithmetic, foreign
+from stitch.reference.paged_attention import paged_attention
 
 
 @dataclass(frozen=True)
@@ -272,6 +273,8 @@ class Evaluator:
                 return arithmetic.convolution(op, *map(rounded, operands))
             case ops.AttentionLike():
                 return arithmetic.attention(op, rounded, *operands)
+            case ops.PagedAttention():
+                return paged_attention(op, rounded, *operands)
             case ops.Recurrent():
                 return arithmetic.recurrent(op, rounded, *operands)
         raise ValueError(f"{node.name} is a source, and has no value")
