@@ -40,6 +40,11 @@ def is_normed(node: Node) -> bool:
     return isinstance(node.op, ops.RmsNormMatmul)
 
 
+def is_quantized(node: Node) -> bool:
+    """Whether `node` is a GEMM that reads codes, so that its operands' types are not its own."""
+    return isinstance(node.op, ops.NarrowMatmul | ops.PackedMatmul)
+
+
 def columns_last(product: Node, sizes: Index) -> Index:
     """A shape of `product`, or an index into it, with the dimensions that make the rows first."""
     return (sizes[0], *sizes[2:], sizes[1]) if isinstance(product.op, ops.ConvolutionLike) else sizes

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, TypeAlias, get_args
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
+from stitch.ir.packed_weights import WeightFormat
 from stitch.ir.symbolic.expr import Size
 from stitch.ir.upgrade import upgrade_op
 
@@ -179,8 +180,12 @@ class MatmulLike:
 
 @dataclass(frozen=True)
 class Matmul(MatmulLike):
-    """`[*batch, m, k] @ [*batch, k, n]`, summed in at least float32."""
+    """`[*batch, m, k] @ [*batch, k, n]`, summed in at least float32. Integers are summed exactly.
 
+    With `fast_accumulation`, operands that were FP8 may be summed in the tensor cores' own 14 bits or so.
+    """
+
+    fast_accumulation: bool = field(default=False, repr=False)
     kind: Literal["matmul"] = field(default="matmul", repr=False)
 
 
@@ -320,6 +325,33 @@ class RmsNormMatmul(MatmulLike):
     kind: Literal["rmsnorm_matmul"] = field(default="rmsnorm_matmul", repr=False)
 
 
+SCALE_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class NarrowMatmul(MatmulLike):
+    """`[m, k] @ [k, n]` of two E4M3 or two int8 operands, as a float of the node's type.
+
+    Two more operands are float32 scales for each `SCALE_BLOCK` of K. The first is `[m, k / 128]`. The second
+    is `[n / 128, 2, k / 128]`: a block of columns has one scale for its even runs of 8, and one for its odd
+    runs, which differ where the two weights of a gated activation are interleaved.
+    """
+
+    fast_accumulation: bool = False
+    kind: Literal["narrow_matmul"] = field(default="narrow_matmul", repr=False)
+
+
+@dataclass(frozen=True)
+class PackedMatmul(MatmulLike):
+    """`[m, k]` in 16 bits times weight-only quantised weights, as a float of the node's type.
+
+    Operands `(a, codes[, table])`, the last two as `[k-tiles, strips, elements]`: see `packed_weights.py`.
+    """
+
+    weights: WeightFormat
+    kind: Literal["packed_matmul"] = field(default="packed_matmul", repr=False)
+
+
 @dataclass(frozen=True)
 class BackToBackGemm(AttentionLike):
     """`score(x @ w1 + bias) @ w2`, whose hidden layer stays on chip.
@@ -367,7 +399,8 @@ Contraction: TypeAlias = MatmulLike | ConvolutionLike | AttentionLike | PagedAtt
 Op: TypeAlias = Annotated[
     Source | Full | Iota | Pointwise | Cast | View | Concat | Gather | Scatter | Reduce | Scan | Argsort
     | Matmul | Convolution | Attention | PagedAttention | Recurrent | Foreign
-    | Materialize | RmsNormMatmul | BackToBackGemm | ImplicitGemmConv | DirectConv,
+    | Materialize | RmsNormMatmul | NarrowMatmul | PackedMatmul
+    | BackToBackGemm | ImplicitGemmConv | DirectConv,
     Field(discriminator="kind"),
     BeforeValidator(upgrade_op),
 ]  # fmt: skip

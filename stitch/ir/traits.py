@@ -4,13 +4,14 @@ import math
 from collections.abc import Mapping
 
 from stitch.ir import ops
+from stitch.ir.access import is_quantized
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate_shape
 
 
 def is_tf32(graph: Graph, node: Node) -> bool:
     """Whether `node` multiplies float32 operands that it may round to TF32."""
-    return graph.precision.allows_tf32(type(node.op), node.dtype)
+    return not is_quantized(node) and graph.precision.allows_tf32(type(node.op), node.dtype)
 
 
 def matmul_flops(graph: Graph, node: Node, sizes: Mapping[str, int] | None = None) -> int:

@@ -7,8 +7,9 @@ from stitch.errors import HarnessError
 from stitch.ir import ops
 from stitch.ir.builder import replaced
 from stitch.ir.graph import Graph, Node
+from stitch.ir.packed_weights import K_TILE, STRIP
 from stitch.ir.symbolic.bounds import Bounds
-from stitch.ir.symbolic.expr import Shape, Size, evaluate, evaluate_shape, names_in, substitute
+from stitch.ir.symbolic.expr import Shape, Size, ceil_div, evaluate, evaluate_shape, names_in, substitute
 from stitch.ir.symbolic.index import axis_name, linear_form, over
 from stitch.ir.types import DType, TensorType
 
@@ -104,6 +105,10 @@ def _operand_counts(op: ops.Op, given: int) -> tuple[int, ...]:
             return (max(given, 1),)
         case ops.Cast() | ops.Materialize() | ops.View() | ops.Reduce() | ops.Scan() | ops.Argsort():
             return (1,)
+        case ops.NarrowMatmul():
+            return (2, 4)
+        case ops.PackedMatmul():
+            return (2 if op.weights.shift == "none" else 3,)
         case ops.MatmulLike() | ops.ConvolutionLike():
             return (2,)
         case ops.AttentionLike():
@@ -154,11 +159,13 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             (x,) = operands
             _require(0 <= op.dim < len(x.shape), "its dim is out of range")
             return TensorType(x.shape, DType.INT64 if isinstance(op, ops.Argsort) else x.dtype)
+        case ops.PackedMatmul():
+            return _packed_matmul_type(op, node, operands)
         case ops.MatmulLike():
-            a, b = (x.shape for x in operands)
+            a, b = (x.shape for x in operands[:2])
             _require(len(a) == len(b) >= 2, "its operands need one rank, of at least 2")
             _require(_same_shape(graph, (*a[:-2], a[-1]), b[:-1]), "the shapes of its operands do not fit")
-            return TensorType((*a[:-1], b[-1]), _float_dtype(operands))
+            return TensorType((*a[:-1], b[-1]), _matmul_dtype(node, operands))
         case ops.ConvolutionLike():
             return TensorType(_convolution_shape(op, *operands), _float_dtype(operands))
         case ops.AttentionLike():
@@ -188,6 +195,29 @@ def _common_dtype(operands: Sequence[Node]) -> DType:
 def _float_dtype(operands: Sequence[Node]) -> DType:
     _require(operands[0].dtype.is_float, "its operands must be floats")
     return _common_dtype(operands)
+
+
+def _matmul_dtype(node: Node, operands: list[Node]) -> DType:
+    dtype = _common_dtype(operands[:2])
+    if not isinstance(node.op, ops.NarrowMatmul):
+        _require(dtype.is_float or dtype == DType.INT32, "its operands must be floats or int32")
+        return dtype
+    _require(dtype in (DType.FLOAT8_E4M3FN, DType.INT8), "its operands must be E4M3 or int8")
+    if scales := operands[2:]:
+        k_blocks, n_blocks = (ceil_div(extent, ops.SCALE_BLOCK) for extent in operands[1].shape)
+        shapes = [(node.shape[0], k_blocks), (n_blocks, 2, k_blocks)]
+        fit = [x.type for x in scales] == [TensorType(shape, DType.FLOAT32) for shape in shapes]
+        _require(fit, "its scales do not fit")
+    return node.dtype
+
+
+def _packed_matmul_type(op: ops.PackedMatmul, node: Node, operands: list[Node]) -> TensorType:
+    (m, k), n, form = operands[0].shape, node.shape[-1], op.weights
+    _require(operands[0].dtype.is_half and node.dtype.is_float, "it multiplies 16-bit floats")
+    tiles = (ceil_div(k, K_TILE), ceil_div(n, STRIP))
+    shapes = [(*tiles, STRIP * K_TILE * form.bits // 8), (*tiles, 2 * STRIP * K_TILE // form.group_size)]
+    _require([x.shape for x in operands[1:]] == shapes[: len(operands) - 1], "its weights do not fit")
+    return TensorType((m, n), node.dtype)
 
 
 def _pointwise_type(graph: Graph, op: ops.Pointwise, operands: list[Node]) -> TensorType:

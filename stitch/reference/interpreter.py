@@ -14,10 +14,11 @@ from stitch.errors import UsageError
 from stitch.ir import ops
 from stitch.ir.access import is_source, reach
 from stitch.ir.graph import Graph, Node, Precision
+from stitch.ir.packed_weights import STRIP
 from stitch.ir.precision import using_precision
 from stitch.ir.symbolic.expr import Size, evaluate_shape, substitute
 from stitch.ir.traits import is_tf32
-from stitch.reference import addressing, arithmetic, foreign
+from stitch.reference import addressing, arithmetic, foreign, quantized
 from stitch.reference.paged_attention import paged_attention
 
 
@@ -165,7 +166,7 @@ def _read_in_pieces(op: ops.Op) -> int | None:
     match op:
         case ops.View(fill=None) | ops.Gather():
             return 0
-        case ops.Matmul() | ops.RmsNormMatmul():
+        case ops.MatmulLike():
             return 1
     return None
 
@@ -236,8 +237,13 @@ class Evaluator:
                 return arithmetic.pointwise(
                     op.function, *map(self._operand, self.graph.operands(node), operands)
                 )
+            case ops.Matmul() if not node.dtype.is_float:
+                # CUDA has no integer matmul, and float64 holds such sums exactly.
+                return (operands[0].double() @ operands[1].double()).long()
             case ops.Matmul():
                 return self._product(node, _widen(operands[0]), operands[1])
+            case ops.NarrowMatmul() | ops.PackedMatmul():
+                return self._quantized_product(node, shape[1], operands)
             case ops.RmsNormMatmul(epsilon=epsilon):
                 rows = _widen(operands[0])
                 normalised = rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt()
@@ -259,6 +265,27 @@ class Evaluator:
         for place, columns in zip(result.split(width, -1), right.split(width, -1), strict=True):
             place.copy_(times(columns))
         return result
+
+    def _quantized_product(self, node: Node, n: int, operands: list[Tensor]) -> Tensor:
+        """The product with quantised weights, which are widened a block of columns at a time."""
+        wide = torch.float64 if self.exact else torch.float32
+        a, b, *scales = operands
+        a, k = a.to(wide), a.shape[1]
+        width = max(_piece(b) // k // ops.SCALE_BLOCK, 1) * ops.SCALE_BLOCK
+        parts = []
+        for start in range(0, n, width):
+            if isinstance(node.op, ops.PackedMatmul):
+                codes, *table = (x[:, start // STRIP : (start + width) // STRIP] for x in operands[1:])
+                weights = quantized.unpacked(node.op.weights, k, wide, codes, *table)
+                # The model rounds its weights to the type of its activations.
+                left, right = a, weights.to(operands[0].dtype).to(wide)
+            else:
+                left, right = a, b[:, start : start + width].to(wide)
+                if scales:
+                    own = scales[1][start // ops.SCALE_BLOCK :]
+                    left, right = quantized.block_scaled(left, right, scales[0], own)
+            parts.append(left @ right)
+        return torch.cat(parts, 1)[:, :n]
 
     def _accumulate(self, node: Node, operands: list[Tensor]) -> Tensor:
         rounded = self._rounding(node)

@@ -1,0 +1,38 @@
+"""The values of the operands that quantised GEMMs read: codes with block scales, and packed weights."""
+
+import torch
+from torch import Tensor
+
+from stitch.ir.ops import SCALE_BLOCK
+from stitch.ir.packed_weights import STRIP, Tiling, WeightFormat
+
+
+def block_scaled(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The operands of a `NarrowMatmul`, each times its scales."""
+    k, n = b.shape
+    column = torch.arange(n, device=b.device)
+    by_column = b_scales[column // SCALE_BLOCK, column // 8 % 2].T
+    return (
+        a * a_scales.repeat_interleave(SCALE_BLOCK, 1)[:, :k],
+        b * by_column.repeat_interleave(SCALE_BLOCK, 0)[:k],
+    )
+
+
+def unpacked(
+    form: WeightFormat, k: int, dtype: torch.dtype, codes: Tensor, table: Tensor | None = None
+) -> Tensor:
+    """The weights `[k, n]` of a `PackedMatmul`, with their padding columns, computed in `dtype`."""
+    n = STRIP * codes.shape[1]
+    if form.codes == "int4":
+        codes = torch.stack([codes & 15, codes >> 4], -1)
+    values = _untiled(codes.to(dtype), form.code_tiling(k, n)).reshape(-1, form.group_size, n)
+    if table is not None:
+        scale, shift = _untiled(table.to(dtype), form.table_tiling(k, n)).reshape(-1, 1, n, 2).unbind(3)
+        values = (
+            (values - form.centre) * scale + shift if form.shift == "offset" else (values - shift) * scale
+        )
+    return values.reshape(-1, n)[:k]
+
+
+def _untiled(tiled: Tensor, tiling: Tiling) -> Tensor:
+    return tiled.reshape(tiling.permuted).permute(tiling.inverse)
