@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,16 +15,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stitch import api
 from stitch.errors import CandidateError, InconclusiveError, ProgramError, StitchError
-from stitch.frontend import dynamo
-from stitch.frontend.capture import capture, key_of
-from stitch.frontend.dynamo import Arguments, GraphAsModule
-from stitch.frontend.program.load import Program
+from stitch.frontend.dynamo import graph as dynamo
+from stitch.frontend.dynamo.arguments import Arguments, GraphAsModule
+from stitch.frontend.dynamo.results import split_results
+from stitch.frontend.dynamo.sizes import STATIC
 from stitch.ir.precision import current_precision
 from stitch.report import wording
 from stitch.report.model import Report
 from stitch.runtime.extension import Extension
 from stitch.runtime.live import Binding
-from stitch.runtime.module import WithoutGradient
+from stitch.runtime.module import CompiledModule
 
 MAX_BUILDS = 12
 
@@ -38,17 +39,48 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """The back end. `options` are those of `stitch.compile`, such as `peers`.
+    """The back end. `options` are those of `stitch.compile`, such as `budget`.
 
     `mode` names settings of Inductor, and changes nothing.
     Weights are live unless `freezing` is set. Inductor's own setting counts where Inductor would obey it.
     """
+    if dynamo.needs_gradients(graph):
+        return _with_gradients(graph)
+    if not dynamo.has_work(graph):
+        return graph
     freezing = torch._inductor.config.freezing and not torch.is_grad_enabled()
     given = {name: value for name, value in (options or {}).items() if value is not None}
-    options = {"allow_fallback": True, "freezing": freezing, **given}
+    # Nobody reads a back end's report, so peers are timed only on request.
+    peers = any(given.get(name) for name in ("max_autotune", "frozen_peers"))
+    options = {"allow_fallback": True, "peers": peers, "freezing": freezing, **given}
     graph, lifted = dynamo.lift_tensors(graph)
+    graph, finish = split_results(graph) or (graph, None)
     compiled = _CompiledGraph(graph, Arguments.of(graph, examples, lifted), options)
-    return (lambda *args: compiled(*args, *lifted)) if lifted else compiled
+
+    def call(*args: Any) -> Any:
+        results = compiled(*args, *lifted)
+        return finish(*args, *lifted, results) if finish else results
+
+    return call
+
+
+def _with_gradients(graph: fx.GraphModule) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        _warn_of_gradients()
+        return graph(*args)
+
+    return call
+
+
+@cache
+def _warn_of_gradients() -> None:
+    """Warns once in a process. A script that trains has many such graphs."""
+    warnings.warn(
+        "Left in PyTorch: every call that needs gradients. stitch builds the calls made under "
+        "torch.no_grad() or torch.inference_mode().",
+        FallbackWarning,
+        stacklevel=1,
+    )
 
 
 @dataclass
@@ -82,23 +114,22 @@ class _CompiledGraph:
         self._building = threading.Lock()
         self._obstacle = dynamo.obstacle(graph)
         self._has_warned = False
+        self._has_failed = False
+        self._doubted = STATIC
         # Later code may view a result in a way that only eager's layout allows.
-        self._orders = [_order(x) for x in dynamo.traced_outputs(graph)]
+        self._orders = [_order(x) for x in dynamo.traced_results(graph) if isinstance(x, Tensor)]
+        kind = arguments.device.type
+        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def __call__(self, *args: Any) -> Any:
         build = self._builds.get(self._key(args)) or self._new_build(args)
         if build is None:
             return self._in_pytorch(args, self._obstacle)
-        extension, inputs = build.extension_for(args), [args[at] for at in build.arguments.inputs]
+        extension, inputs = build.extension_for(args), build.arguments.tensors(args)
         for dense in extension.manifest.signature.dense_inputs:
             if not dense.fits(inputs[dense.position]):
                 return self._in_pytorch(args, f"It depends on the strides of an input.\n  {dense.place}")
-
-        def run() -> list[Tensor]:
-            return list(map(_laid_out, extension.run(inputs), self._orders))
-
-        learners = [x for x in args if getattr(x, "requires_grad", False)] if torch.is_grad_enabled() else []
-        outputs = WithoutGradient.apply(run, *learners) if learners else run()
+        outputs = list(map(_laid_out, extension.run(inputs), self._orders))
         return extension.manifest.signature.result(outputs)
 
     def _key(self, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -107,6 +138,7 @@ class _CompiledGraph:
 
     def _new_build(self, args: Sequence[Any]) -> _Build | None:
         with self._building:
+            self._adapt_sizes(args)
             while not self._obstacle and (key := self._key(args)) not in self._builds:
                 if len(self._builds) == MAX_BUILDS:
                     self._obstacle = f"It has {MAX_BUILDS} builds already, for other sizes or numbers."
@@ -117,18 +149,33 @@ class _CompiledGraph:
                     self._fall_back(error)
             return self._builds.get(self._key(args))
 
+    def _adapt_sizes(self, args: Sequence[Any]) -> None:
+        if (sizes := self._doubted.observed(args)).ties:
+            self._doubted = STATIC
+        else:
+            sizes = self._arguments.sizes.untied(args)
+        self._arguments = self._arguments.with_sizes(sizes)
+
     def _fall_back(self, error: StitchError) -> None:
-        if self._arguments.dims:
-            # Dynamo's guards can rule out sizes inside a range, so a build for each size may still work.
-            self._arguments, self._builds = self._arguments.static(), {}
+        """Dynamo's guards can rule out sizes inside a range, or all but one.
+
+        So a build for each size is tried, and at the next size one for only what has changed.
+        """
+        if (sizes := self._arguments.sizes).ties:
+            self._doubted, self._has_failed = STATIC if self._has_failed else sizes, True
+            self._arguments = self._arguments.with_sizes(STATIC)
         else:
             self._obstacle = error.cause
 
     def _build(self, args: Sequence[Any]) -> _Build:
-        with torch.inference_mode(False), torch.no_grad():
-            arguments = self._arguments.with_inputs(self._mutated_weights(args))
-            module, inputs = GraphAsModule(self._graph, arguments, args), _inputs(arguments, args)
-            fast = api.compile(module, inputs, None, arguments.dynamic_shapes(args), **self._options)
+        arguments = self._arguments.for_call(args)
+        fast = self._compile(arguments, args)
+        mutated = {spec.key for spec in fast.manifest.weights if spec.mutated}
+        if moved := [at for at in arguments.weights if arguments.names[at] in mutated]:
+            # A weight that the graph updates becomes an input, or the build would update its own copy.
+            fast.extension.close()
+            self._arguments, arguments = self._arguments.with_inputs(moved), arguments.with_inputs(moved)
+            fast = self._compile(arguments, args)
         report = Report.model_validate(fast.report)
         for fallback in report.fallbacks:
             warnings.warn(wording.left_in_pytorch(report, fallback), FallbackWarning, stacklevel=1)
@@ -137,13 +184,13 @@ class _CompiledGraph:
         fast.extension.close()  # Calls borrow the model's own weights, so this copy can go.
         return _Build(fast.extension, arguments, constants, is_live=not self._options["freezing"])
 
-    def _mutated_weights(self, args: Sequence[Any]) -> list[int]:
-        """The weights that the graph updates. They become inputs, or a build would update its own copy."""
-        arguments = self._arguments
-        program = Program.from_module(GraphAsModule(self._graph, arguments, args), _inputs(arguments, args))
-        graph = capture(program, allow_foreign=True).graph
-        mutated = {key_of(node) for node in graph.weights if node.name in graph.mutations}
-        return [at for at in arguments.weights if arguments.names[at] in mutated]
+    def _compile(self, arguments: Arguments, args: Sequence[Any]) -> CompiledModule:
+        # The module turns autocast on for itself, and the reference that judges it has to run without.
+        without_autocast = torch.autocast(arguments.device.type, enabled=False)
+        with torch.inference_mode(False), torch.no_grad(), without_autocast:
+            module = GraphAsModule(self._graph, arguments, args, self._autocast)
+            inputs = [x.detach().clone() for x in arguments.tensors(args)]
+            return api.compile(module, (inputs,), None, arguments.dynamic_shapes(args), **self._options)
 
     def _in_pytorch(self, args: Sequence[Any], why: str) -> Any:
         if self._has_warned:
@@ -159,10 +206,6 @@ class _CompiledGraph:
             stacklevel=1,
         )
         return result
-
-
-def _inputs(arguments: Arguments, args: Sequence[Any]) -> tuple[list[Tensor]]:
-    return ([args[at].detach().clone() for at in arguments.inputs],)
 
 
 def _order(traced: Tensor) -> tuple[int, ...]:

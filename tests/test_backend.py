@@ -49,12 +49,11 @@ def test_a_compiled_model_follows_its_own_weights_and_updates_its_buffers(builds
         for _ in range(2):
             model.load_state_dict({"scale": torch.randn(16)}, strict=False)
             twin.load_state_dict(model.state_dict())
-            got, expected = fast(x), twin(x)
+            with torch.no_grad():
+                got, expected = fast(x), twin(x)
             torch.testing.assert_close(got, expected, check_stride=True)
             torch.testing.assert_close(model.total, twin.total)
     assert len(builds) == 1 and builds[0].report["verdict"] == "pass"
-    with pytest.raises(UsageError, match="computes no gradients"):
-        got.sum().backward()
 
     weight = weakref.ref(model.scale.untyped_storage())
     del model, fast, got
@@ -138,7 +137,8 @@ def test_tensors_with_static_addresses_are_read_and_updated_in_the_model(builds)
     for _ in range(2):
         model.scale.data.normal_()
         twin.load_state_dict(model.state_dict())
-        torch.testing.assert_close((fast(x), model.total), (twin(x), twin.total))
+        with torch.no_grad():
+            torch.testing.assert_close((fast(x), model.total), (twin(x), twin.total))
     assert len(builds) == 1
 
 
@@ -168,12 +168,12 @@ def test_sizes_that_vary_share_a_build_up_to_a_power_of_two(builds):
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_unsupported_op_and_a_branch_on_values_stay_in_pytorch(builds, device):
     def model(x):
-        y = torch.fft.rfft(x.tanh()).abs()
+        y = torch.linalg.eigvals(x[:, :4].tanh()).abs().sort()[0]
         return y + 1 if y.sum() > 0 else y - 1
 
     x = torch.randn(4, 16, device=device)
     with pytest.warns(
-        FallbackWarning, match=r"Left in PyTorch: fft_r2c .* test_backend.py:\d+: y = torch.fft"
+        FallbackWarning, match=r"Left in PyTorch: linalg_eig .* test_backend.py:\d+: y = torch.linalg"
     ):
         torch.testing.assert_close(compiled(model)(x), model(x))
     assert [len(build.report["fallbacks"]) for build in builds] == [1, 0]
@@ -182,8 +182,8 @@ def test_an_unsupported_op_and_a_branch_on_values_stay_in_pytorch(builds, device
 @pytest.mark.parametrize(
     ("model", "why"),
     [
-        (lambda x: torch.fft.rfft(x), "cannot compile"),
-        (lambda x: (x.sin(), x[1:]), "a view of an input"),
+        (lambda x: torch.linalg.eigvals(x[:, :4]), "cannot compile"),
+        (lambda x: (x.sin(), x[1:].view_as(x[1:].cos())), "a view of an input"),
     ],
 )
 def test_a_graph_that_cannot_be_built_is_named_once_with_its_cost(builds, model, why):

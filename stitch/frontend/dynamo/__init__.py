@@ -1,0 +1,1 @@
+"""A graph from `torch.compile`, as a module that stitch can capture."""
