@@ -119,7 +119,8 @@ def capture(program: Program, allow_foreign: bool = False) -> Capture:
             "The model returns no tensor, and changes none.", "Return the result from forward()."
         )
     tensors = {entry.key: entry.tensor.detach() for entry in held} | translation.constants
-    weights = {key_of(node): tensors[key_of(node)].to(program.device) for node in graph.weights}
+    device = program.device
+    weights = {key_of(node): tensors[key_of(node)].to(device) for node in graph.weights}
     _refuse_shared_state(graph, weights)
     _check_test_cases(graph, exported.signature, program)
     return Capture(graph, exported.signature, weights, inputs, program, translation.doubts)

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +21,8 @@ from stitch.frontend.tracing.clamping import Clamping
 from stitch.frontend.tracing.decompositions import decompositions
 from stitch.frontend.tracing.draws import DefaultGeneratorOnly
 from stitch.frontend.tracing.encoders import unfused_transformers
+from stitch.frontend.tracing.folding import decompose_folded
+from stitch.frontend.tracing.memo import Memoized
 from stitch.frontend.tracing.recurrent import WholeRecurrentLayers
 from stitch.frontend.tracing.scalar_indices import ScalarIndices
 from stitch.frontend.tracing.settings import without_cudnn, without_logging
@@ -32,6 +34,7 @@ from stitch.ir.tensors import DenseInput
 from stitch.ir.types import Symbol
 from stitch.startup import gc_paused
 
+_ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 _DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 
 
@@ -100,22 +103,35 @@ def _export(
         {dim: Dim.AUTO for dim, size in enumerate(shape) if isinstance(size, Expr)} for shape in shapes
     ]
     seen = _Seen()
-    try:
+
+    def trace(reuses: bool) -> ExportedProgram:
         with borrowed(model), unfused_transformers(model), _tracing():
             lift_attributes(held)
-            flat = _Flat(model, _caller(held, signature, shapes, symbols, seen))
+            flat = _Flat(model, _caller(held, signature, shapes, symbols, seen, reuses))
             traced = torch.export.export(
                 flat, (examples,), dynamic_shapes=(dynamic,) if symbols else None, strict=False
             )
             _keep_draws(traced)
-            program = traced.run_decompositions(dict(decompositions()))
+            decompose = decompose_folded if reuses else ExportedProgram.run_decompositions
+            program = decompose(traced, dict(decompositions()))
             _copy_constants(program, held)
+        return program
+
+    try:
+        program = _reusing_if_possible(trace)
     except StitchError:
         raise
     except Exception as error:
         raise _explained(error, model, held, signature, inputs) from error
     signature = signature.model_copy(update={"output": seen.output, "dense_inputs": seen.dense_inputs})
     return Exported(program, signature, seen.reassigned, sizes, seen.as_written)
+
+
+def _reusing_if_possible(trace: Callable[[bool], ExportedProgram]) -> ExportedProgram:
+    """Traces with repeated ops and layers done once. If that fails, plain export has the last word."""
+    with suppress(Exception):
+        return trace(True)
+    return trace(False)
 
 
 class _Seen:
@@ -140,7 +156,12 @@ class _Flat(nn.Module):
 
 
 def _caller(
-    held: list[Held], signature: Signature, shapes: Sequence[Shape], symbols: Sequence[Symbol], seen: _Seen
+    held: list[Held],
+    signature: Signature,
+    shapes: Sequence[Shape],
+    symbols: Sequence[Symbol],
+    seen: _Seen,
+    reuses: bool,
 ) -> Callable[[nn.Module, list[Tensor]], list[Tensor]]:
     """The function that is traced: it calls the model, and notes in `seen` what the call did."""
 
@@ -150,6 +171,7 @@ def _caller(
         args, kwargs = signature.unflatten(tensors)
         strides = StrideWatch(tensors, signature.input_names())
         with (
+            Memoized() if reuses else nullcontext(),
             WholeRecurrentLayers(),
             ScalarIndices(),
             Clamping(tensors, shapes, symbols),
@@ -226,7 +248,8 @@ def _keep_draws(traced: ExportedProgram) -> None:
                 is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
                 if is_random and isinstance(node.meta.get("val"), Tensor):
                     with module.graph.inserting_after(node):
-                        module.graph.call_function(torch.ops.aten._assert_tensor_metadata.default, (node,))
+                        reader = module.graph.call_function(_ASSERT_METADATA, (node,))
+                    reader.meta = node.meta | {"val": None}  # In the same module, so its layer stays whole.
             module.recompile()
 
 
