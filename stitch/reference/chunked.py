@@ -9,8 +9,10 @@ import bisect
 import itertools
 import math
 from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -44,6 +46,12 @@ def has_huge(graph: Graph, sizes: Mapping[str, int], names: Iterable[str] | None
     return any(math.prod(evaluate_shape(shape, sizes)) > HUGE for shape in {x.shape for x in stored})
 
 
+def are_bulky(graph: Graph, names: Iterable[str], sizes: Mapping[str, int]) -> bool:
+    """Whether these values together are too large to hold several times over, as a KV cache is."""
+    shapes = Counter(graph[name].shape for name in names)
+    return sum(count * math.prod(evaluate_shape(shape, sizes)) for shape, count in shapes.items()) > HUGE // 2
+
+
 def run_nodes(
     graph: Graph,
     nodes: Iterable[str],
@@ -57,19 +65,23 @@ def run_nodes(
 ) -> dict[str, Result]:
     """As `interpreter.run_nodes`, but a huge float result is lazy, so `values` must stay as they are.
 
-    The results are on `device`, by default that of `values`.
+    The results are on `device`, by default that of `values`. Where they are bulky, the `exact` value of one
+    of 16 bits is stored in float32, whose rounding is 2¹³ times finer than its own.
     """
     device = device or interpreter.device_of(values)
     nodes, wanted = list(nodes), list(dict.fromkeys(wanted))
-    if not has_huge(graph, sizes, [*nodes, *wanted]):
+    narrows = bool(exact) and are_bulky(graph, wanted, sizes)
+    if not narrows and not has_huge(graph, sizes, [*nodes, *wanted]):
         results = interpreter.run_nodes(graph, nodes, values, wanted, sizes, exact=exact, tf32=tf32)
         return {name: _Stored(result.to(device)) for name, result in results.items()}
     evaluator = Evaluator(graph, sizes, device, exact, tf32)
-    run = _Run(evaluator, interpreter.needed(graph, set(nodes), values, wanted), values, wanted)
+    run = _Run(evaluator, interpreter.needed(graph, set(nodes), values, wanted), values, wanted, narrows)
     return {
         name: _Recomputed(run, name)
         if run.is_huge(name) and graph[name].dtype.is_float
-        else _Stored(run.dense(name, run.everything(name)))
+        else _Stored(
+            run.finished.pop(name) if name in run.finished else run.dense(name, run.everything(name))
+        )
         for name in wanted
     }
 
@@ -175,44 +187,58 @@ class _Recomputed(Result):
 
 
 class _Run:
-    """Computes the nodes of `order` that are not huge, and any region of the others on demand."""
+    """Computes the nodes of `order` that are not huge, and any region of the others on demand.
+
+    The `wanted` among the former are `finished`, as dense tensors, as soon as no node reads them.
+    """
 
     def __init__(
-        self, evaluator: Evaluator, order: list[Node], values: Mapping[str, Tensor], wanted: list[str]
-    ) -> None:
+        self, evaluator: Evaluator, order: list[Node], values: Mapping[str, Tensor], wanted: list[str],
+        narrows: bool,
+    ) -> None:  # fmt: skip
         self.evaluator = evaluator
+        self.finished: dict[str, Tensor] = {}
         self._graph = evaluator.graph
         self._order = order
-        self._wholes = {
-            name: regions.everything(evaluate_shape(self._graph[name].shape, evaluator.sizes))
-            for name in {*wanted, *(name for node in order for name in node.inputs)}
-        }
+        whole = cache(lambda shape: regions.everything(evaluate_shape(shape, evaluator.sizes)))
+        names = {*wanted, *(name for node in order for name in node.inputs)}
+        self._wholes = {name: whole(self._graph[name].shape) for name in names}
+        huge = {region for region in set(self._wholes.values()) if regions.count(region) > HUGE}
+        self._huge = {name for name, region in self._wholes.items() if region in huge} if huge else set()
         self._tile_shapes: dict[tuple[str, tuple[int, ...]], list[int]] = {}
         deferred = {
             x.name for x in order if self.is_huge(x.name) and not isinstance(x.op, regions.INDIVISIBLE)
         }
         # A deferred node reads its operands whenever it is read itself.
-        last_read = dict.fromkeys(wanted, len(order))
+        positions = {node.name: position for position, node in enumerate(order)}
+        early = {name: positions[name] for name in wanted if name in positions and not self.is_huge(name)}
+        last_read = dict.fromkeys(wanted, len(order)) | early
         for position, node in reversed(list(enumerate(order))):
             for name in node.inputs:
                 when = last_read[node.name] if node.name in deferred else position
                 last_read[name] = max(last_read.get(name, 0), when)
-        computed = {node.name for node in order}
-        self._known = {name: values[name] for name in last_read if name not in computed}
-        for position, node in enumerate(order):
-            if node.name not in deferred:
-                self._known[node.name] = self._compute(node)
-                self._known = {name: x for name, x in self._known.items() if last_read[name] > position}
-            elif isinstance(node.op, ops.Gather):
-                # An index out of range must raise now, and not when someone reads the result.
-                for tile in self._tiles(node.name, self.everything(node.name)):
-                    self._evaluate(node.name, tile)
+        expiring = defaultdict(list)
+        for name in last_read.keys() - deferred:
+            expiring[last_read[name]].append(name)
+        self._known = {name: values[name] for name in last_read if name not in positions}
+        with interpreter.settings():
+            for position, node in enumerate(order):
+                if node.name not in deferred:
+                    self._known[node.name] = self._compute(node)
+                elif isinstance(node.op, ops.Gather):
+                    # An index out of range must raise now, and not when someone reads the result.
+                    for tile in self._tiles(node.name, self.everything(node.name)):
+                        self._evaluate(node.name, tile)
+                for name in expiring[position]:
+                    if name in early:
+                        self._finish(name, narrows)
+                    del self._known[name]
 
     def everything(self, name: str) -> Region:
         return self._wholes[name]
 
     def is_huge(self, name: str) -> bool:
-        return regions.count(self.everything(name)) > HUGE
+        return name in self._huge
 
     def dense(self, name: str, region: Region) -> Tensor:
         """A new tensor."""
@@ -222,11 +248,17 @@ class _Run:
             regions.cut(result, region, tile).copy_(self._evaluate(name, tile))
         return result
 
+    def _finish(self, name: str, narrows: bool) -> None:
+        node, value = self._graph[name], self._known[name]
+        dtype = torch.float32 if narrows and node.dtype.is_half else self.evaluator.dtype(node)
+        self.finished[name] = value.to(
+            self.evaluator.device, dtype, copy=True, memory_format=torch.contiguous_format
+        )
+
     def _compute(self, node: Node) -> Tensor:
         region = self.everything(node.name)
-        if not any(map(self.is_huge, node.inputs)):
-            with interpreter.settings():
-                return self.evaluator.evaluate(node, [self._known[name] for name in node.inputs])
+        if self._huge.isdisjoint(node.inputs):
+            return self.evaluator.evaluate(node, [self._known[name] for name in node.inputs])
         if isinstance(node.op, ops.Reduce) and node.op.function in _COMBINERS and node.dtype.is_float:
             return self._reduce(node, node.op)
         return self.dense(node.name, region)

@@ -1,5 +1,6 @@
 """PyTorch's memory, streams and devices, in the form that the C interface takes them."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from stitch.runtime.native import ARENA_ALIGNMENT, address_table
+
+_STAGING_BYTES = 32 << 20
 
 
 def table_of(tensors: Mapping[str, Tensor]) -> tuple[object, int]:
@@ -20,6 +23,22 @@ def scratch_memory(nbytes: int, device: torch.device) -> Tensor:
     padded = torch.full((nbytes + ARENA_ALIGNMENT,), 0xFF, dtype=torch.uint8, device=device)
     start = -padded.data_ptr() % ARENA_ALIGNMENT
     return padded[start : start + nbytes]
+
+
+def fill(target: Tensor, source: Tensor) -> Tensor:
+    """`target.copy_(source)`. All cores stage a large upload in pinned memory, where the driver uses one."""
+    is_upload = target.is_cuda and source.is_cpu and source.nbytes > _STAGING_BYTES
+    if not (is_upload and target.is_contiguous() and source.is_contiguous()):
+        return target.copy_(source)
+    stream, step = torch.cuda.current_stream(target.device), _STAGING_BYTES // source.itemsize
+    under_way: deque[torch.Event] = deque()
+    for place, piece in zip(target.view(-1).split(step), source.view(-1).split(step), strict=True):
+        place.copy_(piece.pin_memory(), non_blocking=True)
+        under_way.append(stream.record_event())
+        if len(under_way) > 2:
+            under_way.popleft().synchronize()
+    stream.synchronize()
+    return target
 
 
 def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:

@@ -112,11 +112,13 @@ class Extension:
         return self._loaded().store
 
     def set_weights(
-        self, weights: Mapping[str, Weight], *, borrow: bool = True, share_state: bool = False
-    ) -> None:
+        self, weights: Mapping[str, Weight], *, borrow: bool = True, share_state: bool = False,
+        ready: Mapping[str, Tensor] | None = None,
+    ) -> None:  # fmt: skip
         """Packs `weights`, and starts from fresh state. With `borrow`, calls read the given tensors.
 
         With `share_state`, calls also update the given state, which a kernel must be able to take as it is.
+        `ready` has the `tensors` of other builds with the same weights: they are shared, the state too.
         """
         matched, unexpected = match_weights(self.manifest.weights, weights)
         used = {constant.key for constant in self.library.constants}
@@ -130,7 +132,10 @@ class Extension:
             state = {spec.key: values_of(matched.pop(spec.key)) for spec in specs}
             types = [(evaluate_shape(spec.shape, {}), spec.dtype.as_torch) for spec in specs]
             self._check_given(list(state.values()), types, "mutated buffers")
-        store = WeightStore(self.library, self.manifest.weights, matched, self.device, borrow)
+        store = WeightStore(self.library, self.manifest.weights, matched, self.device, borrow, ready)
+        keys = [spec.key for spec in self.manifest.weights if spec.mutated]
+        if ready and all(key in ready for key in keys):
+            store.restore(state := {key: ready[key] for key in keys})
         self.share_weights(store, state)
 
     def share_weights(self, store: WeightStore, state: dict[str, Tensor] | None = None) -> None:
@@ -197,6 +202,10 @@ class Extension:
     def state(self) -> dict[str, Tensor]:
         """The mutated buffers themselves, which later calls update."""
         return dict(self._loaded().state)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What calls read on the device, by key: weights, packed weights and state."""
+        return self._instance.store.resident | self._instance.state if self._instance else {}
 
     def reset(self) -> None:
         self.store.restore(self._loaded().state)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Mapping
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,12 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "time_steps": (c_int, *_CALL, c_int32, c_void_p, c_char_p),
     "run_step": (c_int, c_int32, c_char_p, c_char_p, c_size_t, c_void_p, c_void_p, c_char_p),
 }
+# Libraries from before these were added lack them.
+_GROUP_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "pack_group_count": (c_int32,),
+    "pack_group_tensors": (POINTER(c_int32), c_int32, POINTER(c_int32)),
+    "pack_group": (c_int, c_int32, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_char_p),
+}
 
 _ERRORS: dict[int, tuple[type[StitchError], str]] = {
     1: (UsageError, ""),
@@ -122,6 +129,15 @@ class NativeLibrary:
             if i >= model.argument_count
         ]
 
+    @cached_property
+    def pack_groups(self) -> list[list[Constant]]:
+        """The constants of each group that can be packed apart. An older library has no groups."""
+        groups, count = [], c_int32()
+        for group in range(self.c.stitch_pack_group_count() if _has_groups(self.c) else 0):
+            tensors = self.c.stitch_pack_group_tensors(group, ctypes.byref(count))
+            groups.append([self.constants[index - self.argument_count] for index in tensors[: count.value]])
+        return groups
+
     def call(self, function: str, *arguments: object) -> None:
         """Calls `stitch_<function>`, whose last parameter is a `stitch_error`, and raises if it fails."""
         message = ctypes.create_string_buffer(ERROR_BYTES)
@@ -147,6 +163,10 @@ def pack_integers(values: list[int]) -> bytes:
 def address_table(addresses: Mapping[str, int]) -> tuple[object, int]:
     entries = [_Entry(key.encode(), address) for key, address in addresses.items()]
     return (_Entry * len(entries))(*entries), len(entries)
+
+
+def _has_groups(library: ctypes.CDLL) -> bool:
+    return hasattr(library, "stitch_pack_group")
 
 
 def _open(path: Path) -> ctypes.CDLL:
@@ -176,7 +196,8 @@ def _open(path: Path) -> ctypes.CDLL:
             f"{path} has version {version} of the C interface, and this stitch knows up to {ABI_VERSION}.",
             "Upgrade stitch, or rebuild with this one.",
         )
-    for name, (result, *parameters) in _FUNCTIONS.items():
+    functions = _FUNCTIONS | (_GROUP_FUNCTIONS if _has_groups(library) else {})
+    for name, (result, *parameters) in functions.items():
         function = getattr(library, f"stitch_{name}")
         function.restype, function.argtypes = result, parameters
     return library

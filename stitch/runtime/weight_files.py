@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stitch.errors import HarnessError, UsageError
+from stitch.runtime.deferred import DeferredTensor
 
 WeightSource: TypeAlias = Mapping[str, Tensor] | str | os.PathLike[str]
 
@@ -26,6 +27,7 @@ _DTYPES = {
     "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
 }  # fmt: skip
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_WRITTEN_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ Weight: TypeAlias = Tensor | StoredTensor
 
 
 def values_of(weight: Weight) -> Tensor:
-    return weight.read() if isinstance(weight, StoredTensor) else weight
+    return weight.read() if isinstance(weight, StoredTensor | DeferredTensor) else weight
 
 
 def open_weights(source: WeightSource) -> dict[str, Weight]:
@@ -89,7 +91,9 @@ def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
         with path.open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
             for _, weight in ordered:
-                file.write(bytes_of(weight.cpu()).numpy().data)
+                # A copy, since NumPy would make a copy-on-write tensor take memory of its own for good.
+                for piece in bytes_of(values_of(weight)).split(_WRITTEN_BYTES):
+                    file.write(piece.to("cpu", copy=True).numpy().data)
     except OSError as error:
         raise HarnessError(f"Cannot write {path}: {error}.", "Free some space there.") from error
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar, cast
 
 import torch
@@ -13,10 +14,15 @@ from stitch.artifact.manifest import WeightSpec
 from stitch.errors import UsageError
 from stitch.ir.tensors import require_plain
 from stitch.runtime import devices, native
-from stitch.runtime.native import Kind, NativeLibrary
+from stitch.runtime.deferred import DeferredTensor
+from stitch.runtime.native import Constant, Kind, NativeLibrary
 from stitch.runtime.weight_files import StoredTensor, Weight, bytes_of, values_of
 
 _Given = TypeVar("_Given", bound=Weight)
+
+# Originals of up to this size come to the device together, which takes fewer waits.
+MOST_BYTES_PACKED_AT_ONCE = 256 << 20
+LEAST_BYTES_SHARED = 4 << 20
 
 
 def match_weights(
@@ -32,12 +38,12 @@ def match_weights(
         names = [name for name in (spec.key, *spec.tied_keys) if name in given]
         for name in names:
             tensor = given[name]
-            if isinstance(tensor, Tensor) and not tensor.is_meta and tensor.layout == torch.strided:
+            if _is_in_memory(tensor):
+                if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.layout != torch.strided:
+                    problems.append(f"{name} is not a dense tensor with values")
+                    continue
                 require_plain(tensor, f"Weight {name}")
                 tensor = cast(_Given, tensor.detach())
-            elif not isinstance(tensor, StoredTensor):
-                problems.append(f"{name} is not a dense tensor with values")
-                continue
             if (
                 tensor.shape != spec.shape
                 or tensor.dtype.is_floating_point != spec.dtype.is_float
@@ -82,11 +88,13 @@ class WeightStore:
 
     A store that `borrows` uses the given tensors where it can, and keeps no weight that calls do not read.
     Otherwise it owns a copy of each, so it can give them back and take new values in place.
+
+    `ready` has resident tensors of another store of the same weights, which this one then shares.
     """
 
     def __init__(
         self, library: NativeLibrary, specs: Sequence[WeightSpec], weights: Mapping[str, Weight],
-        device: torch.device, borrows: bool,
+        device: torch.device, borrows: bool, ready: Mapping[str, Tensor] | None = None,
     ) -> None:  # fmt: skip
         self._library, self._device, self._borrows = library, device, borrows
         self._specs = {spec.key: spec for spec in specs}
@@ -94,9 +102,12 @@ class WeightStore:
             c.key for c in library.constants if c.kind == Kind.WEIGHT and not c.packing_only
         }
         self.packs = any(c.kind == Kind.PACKED for c in library.constants)
-        self.resident: dict[str, Tensor] = {}
+        shared = {c.key for c in library.constants if c.kind != Kind.STATE and not c.packing_only}
+        self.resident = {key: tensor for key, tensor in (ready or {}).items() if key in shared}
         self._on_host: dict[str, Tensor] = {}
-        self._take(weights)
+        # How often weights have been taken, for those who keep results of the old ones.
+        self.revision = 0
+        self._take(weights, ready=set(self.resident))
 
     def update(self, weights: Mapping[str, Weight]) -> None:
         """Takes matched weights. Resident tensors keep their addresses, so captured graphs stay valid."""
@@ -137,53 +148,110 @@ class WeightStore:
         if self._borrows:
             raise UsageError("These weights are borrowed.", "Set them with `borrow=False`.")
 
-    def _take(self, weights: Mapping[str, Weight]) -> None:
+    def _take(self, weights: Mapping[str, Weight], ready: Collection[str] = ()) -> None:
+        self.revision += 1
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # calls on any stream may be reading the old values
         with torch.inference_mode(False), torch.no_grad():
             for key, weight in weights.items():
-                self._take_one(key, values_of(weight), is_callers=isinstance(weight, Tensor))
-            self._pack(weights)
+                if key not in ready:
+                    self._take_one(key, weight)
+            self._pack(weights, ready)
 
-    def _take_one(self, key: str, weight: Tensor, is_callers: bool) -> None:
+    def _take_one(self, key: str, weight: Weight) -> None:
+        is_callers = _is_in_memory(weight)
         if key in self.resident:
-            if not (self._borrows and self.resident[key].data_ptr() == weight.data_ptr()):
-                self.resident[key].copy_(weight)
+            values = values_of(weight)
+            if not (self._borrows and self.resident[key].data_ptr() == values.data_ptr()):
+                devices.fill(self.resident[key], values)
         elif key in self._read_in_calls:
             copy = is_callers and not self._borrows
-            self.resident[key] = self._placed(key, weight, self._device, copy)
+            self.resident[key] = self._placed(key, values_of(weight), self._device, copy)
         elif self._specs[key].mutated or not self._borrows:
-            self._on_host[key] = self._kept_on_host(key, weight, copy=is_callers)
+            self._on_host[key] = self._kept_on_host(key, values_of(weight), copy=is_callers)
 
     def _kept_on_host(self, key: str, weight: Tensor, copy: bool) -> Tensor:
-        spec = self._specs[key]
-        if spec.mutated and not bytes_of(weight).any():
+        dtype = self._specs[key].dtype.as_torch
+        if self._specs[key].mutated and not bytes_of(weight).any():
             # Caches are large and start as zeros: one zero stands for them all.
-            return torch.zeros((), dtype=spec.dtype.as_torch, device="cpu").expand(weight.shape)
+            return torch.zeros((), dtype=dtype, device="cpu").expand(weight.shape)
+        # Packing on the CPU would take the clone's address, which copies it.
+        may_share = copy and self._device.type == "cuda" and weight.dtype == dtype
+        if may_share and (clone := copy_on_write(weight)) is not None:
+            return clone
         return self._placed(key, weight, torch.device("cpu"), copy)
 
     def _placed(self, key: str, weight: Tensor, device: torch.device, copy: bool) -> Tensor:
-        dtype = self._specs[key].dtype.as_torch
-        if not copy and weight.device == device and weight.dtype == dtype and is_usable(weight):
+        if not copy and self._is_in_place(key, weight, device):
             return weight
-        return torch.empty(weight.shape, dtype=dtype, device=device).copy_(weight)
+        place = torch.empty(weight.shape, dtype=self._specs[key].dtype.as_torch, device=device)
+        return devices.fill(place, weight)
 
-    def _pack(self, fresh: Mapping[str, Weight]) -> None:
-        table = dict(self.resident)
+    def _is_in_place(self, key: str, weight: Weight, device: torch.device) -> bool:
+        if not isinstance(weight, Tensor) or not _is_in_memory(weight):
+            return False
+        return (
+            weight.device == device and weight.dtype == self._specs[key].dtype.as_torch and is_usable(weight)
+        )
+
+    def _pack(self, fresh: Mapping[str, Weight], ready: Collection[str]) -> None:
+        """Packs group by group where that saves memory, or work: what is `ready` needs no packing."""
+        library, device = self._library, self._device
         # A given tensor may be on the device already, and a stored one need not be read again.
-        originals = {**fresh, **self._on_host, **{k: x for k, x in fresh.items() if isinstance(x, Tensor)}}
-        for constant in self._library.constants:
-            key = constant.key
-            if key not in table and constant.kind == Kind.WEIGHT:
-                table[key] = self._placed(key, values_of(originals[key]), self._device, copy=False)
-            elif key not in table and constant.kind == Kind.PACKED:
-                table[key] = torch.empty(constant.nbytes, dtype=torch.uint8, device=self._device)
-                if not constant.packing_only:
-                    self.resident[key] = table[key]
-        arena = devices.scratch_memory(self._library.c.stitch_packing_arena_bytes(), self._device)
-        with devices.on_device(self._device):
-            stream = devices.current_stream(self._device)
-            self._library.call("pack", *devices.table_of(table), arena.data_ptr(), arena.numel(), stream)
+        originals = {**fresh, **self._on_host, **{k: x for k, x in fresh.items() if _is_in_memory(x)}}
+        for constant in library.constants:
+            if (
+                constant.kind == Kind.PACKED
+                and not constant.packing_only
+                and constant.key not in self.resident
+            ):
+                self.resident[constant.key] = _bytes_for(constant, device)
+        arena = devices.scratch_memory(library.c.stitch_packing_arena_bytes(), device)
+
+        def placed(constant: Constant) -> Tensor:
+            if constant.key in self.resident:
+                return self.resident[constant.key]
+            if constant.kind == Kind.PACKED:
+                return _bytes_for(constant, device)
+            return self._placed(constant.key, values_of(originals[constant.key]), device, copy=False)
+
+        def pack(constants: Sequence[Constant], *call: str | int) -> None:
+            table = {c.key: placed(c) for c in constants if c.kind != Kind.STATE}
+            with devices.on_device(device):
+                memory = (arena.data_ptr(), arena.numel(), devices.current_stream(device))
+                library.call(str(call[0]), *call[1:], *devices.table_of(table), *memory)
+
+        passing = sum(
+            c.nbytes
+            for c in library.constants
+            if c.packing_only
+            and (c.kind == Kind.PACKED or not self._is_in_place(c.key, originals[c.key], device))
+        )
+        if not ((ready or passing > MOST_BYTES_PACKED_AT_ONCE) and library.pack_groups):
+            pack(library.constants, "pack")
+            return
+        for number, group in enumerate(library.pack_groups):
+            if any(c.kind == Kind.PACKED and not c.packing_only and c.key not in ready for c in group):
+                pack(group, "pack_group", number)
+
+
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """A clone of a large CPU tensor that shares its memory until either is written, if there can be one."""
+    memory = tensor.untyped_storage()
+    # Memory that cannot be resized is a file's, or is known to NumPy, whose writes PyTorch does not see.
+    is_own = memory.resizable() and not memory.is_shared() and memory.nbytes() == tensor.nbytes
+    if tensor.is_cpu and is_own and tensor.is_contiguous() and tensor.nbytes >= LEAST_BYTES_SHARED:
+        with contextlib.suppress(RuntimeError):
+            return torch._lazy_clone(tensor)
+    return None
+
+
+def _is_in_memory(weight: Weight) -> bool:
+    return not isinstance(weight, StoredTensor | DeferredTensor)
+
+
+def _bytes_for(constant: Constant, device: torch.device) -> Tensor:
+    return torch.empty(constant.nbytes, dtype=torch.uint8, device=device)
 
 
 def is_usable(tensor: Tensor) -> bool:

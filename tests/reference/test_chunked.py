@@ -22,6 +22,9 @@ def assert_same_in_chunks(monkeypatch, graph, sources, huge, chunk, **options):
     got = chunked.run_nodes(graph, names, sources, graph.results, sizes, **options)
     tolerance = {"rtol": 1e-9, "atol": 1e-9} if options.get("exact") else {}
     for name, result in got.items():
+        is_narrowed = graph[name].dtype.is_half and chunked.are_bulky(graph, graph.results, sizes)
+        if options.get("exact") and is_narrowed and not result.is_recomputed:
+            wanted[name] = wanted[name].float()
         torch.testing.assert_close(result.whole(), wanted[name], equal_nan=True, **tolerance)
         in_order = torch.cat(list(result.pieces()))
         torch.testing.assert_close(in_order, wanted[name].flatten(), equal_nan=True, **tolerance)

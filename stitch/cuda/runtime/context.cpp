@@ -23,7 +23,7 @@ struct NvtxRange {
 }  // namespace
 
 Context::Context(const stitch_instance& instance)
-    : instance(instance), pipeline_(model::Phase::kRun, instance.device, instance.tensors) {
+    : instance(instance), pipeline_(instance.device, instance.tensors) {
   cudaStream_t stream;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   capture_stream_.reset(stream);

@@ -1,5 +1,6 @@
 // The functions of stitch.h. No exception gets past them.
 #include <runtime/context.h>
+#include <runtime/packing.h>
 
 #include <cstdio>
 
@@ -56,6 +57,25 @@ stitch_status in_context(stitch_context* context, stitch_error* error, Action ac
   });
 }
 
+const PackGroup& group_at(int32_t index) {
+  require(index >= 0 && size_t(index) < pack_groups().size(), "there is no such group");
+  return pack_groups()[index];
+}
+
+void pack(const PackGroup& group, const stitch_entry* table, size_t count, void* arena, size_t arena_bytes,
+          void* stream) {
+  const RelaxedCapture relaxed;
+  const Device device;
+  Pipeline packing(device, look_up(table, count, group.tensors), group.steps);
+  const Layout layout(example_sizes(), model::Phase::kPack);
+  packing.check(layout, {nullptr, arena}, arena_bytes);
+  packing.bind(layout, {nullptr, arena});
+  packing.launch(cudaStream_t(stream));
+  // Under PDL, kernels read weights without waiting, and the caller may now free the raw ones.
+  check(cudaStreamSynchronize(cudaStream_t(stream)), "packing the weights");
+  device.check_fault();
+}
+
 }  // namespace
 
 const stitch_model* stitch_describe() {
@@ -107,18 +127,26 @@ int64_t stitch_workspace_bytes(int32_t step, const int64_t* sizes) {
 
 stitch_status stitch_pack(const stitch_entry* table, size_t count, void* arena, size_t arena_bytes,
                           void* stream, stitch_error* error) {
-  return guarded(error, [&] {
-    const RelaxedCapture relaxed;
-    const Device device;
-    Pipeline packing(model::Phase::kPack, device, look_up(table, count, model::Phase::kPack));
-    const Layout layout(example_sizes(), model::Phase::kPack);
-    packing.check(layout, {nullptr, arena}, arena_bytes);
-    packing.bind(layout, {nullptr, arena});
-    packing.launch(cudaStream_t(stream));
-    // Under PDL, kernels read weights without waiting, and the caller may now free the raw ones.
-    check(cudaStreamSynchronize(cudaStream_t(stream)), "packing the weights");
-    device.check_fault();
+  return guarded(error, [&] { pack(whole_packing(), table, count, arena, arena_bytes, stream); });
+}
+
+int32_t stitch_pack_group_count() {
+  return measured([] { return pack_groups().size(); });
+}
+
+const int32_t* stitch_pack_group_tensors(int32_t group, int32_t* count) {
+  const int32_t* tensors = nullptr;
+  guarded(nullptr, [&] {
+    require(count, "no place was given for the count");
+    *count = group_at(group).tensors.size();
+    tensors = group_at(group).tensors.data();
   });
+  return tensors;
+}
+
+stitch_status stitch_pack_group(int32_t group, const stitch_entry* table, size_t count, void* arena,
+                                size_t arena_bytes, void* stream, stitch_error* error) {
+  return guarded(error, [&] { pack(group_at(group), table, count, arena, arena_bytes, stream); });
 }
 
 stitch_status stitch_instance_create(const stitch_entry* table, size_t count, stitch_instance** instance,
@@ -126,7 +154,7 @@ stitch_status stitch_instance_create(const stitch_entry* table, size_t count, st
   return guarded(error, [&] {
     require(instance, "no place was given for the instance");
     const RelaxedCapture relaxed;
-    *instance = new stitch_instance{look_up(table, count, model::Phase::kRun)};
+    *instance = new stitch_instance{look_up(table, count, instance_tensors())};
   });
 }
 

@@ -60,20 +60,25 @@ Layout::Layout(Sizes at, model::Phase phase)
   }
 }
 
-std::vector<void*> look_up(const stitch_entry* table, size_t count, model::Phase phase) {
+std::vector<int32_t> instance_tensors() {
+  std::vector<int32_t> held;
+  for (size_t index = argument_count(); index < model::kTensors.size(); ++index) {
+    const stitch_tensor& tensor = model::kTensors.begin()[index];
+    if (tensor.kind == STITCH_STATE || !tensor.packing_only) held.push_back(index);
+  }
+  return held;
+}
+
+std::vector<void*> look_up(const stitch_entry* table, size_t count, const std::vector<int32_t>& needed) {
   std::unordered_map<std::string_view, void*> given;
   for (size_t i = 0; table && i < count; ++i) {
     if (table[i].key) given[table[i].key] = table[i].data;
   }
   const std::vector<int64_t> bytes = model::storage_bytes(example_sizes().data());
-  std::vector<void*> addresses;
-  for (const stitch_tensor& tensor : model::kTensors) {
-    const bool is_constant = tensor.kind == STITCH_WEIGHT || tensor.kind == STITCH_PACKED;
-    const bool is_needed = phase == model::Phase::kPack
-                               ? is_constant
-                               : tensor.kind == STITCH_STATE || (is_constant && !tensor.packing_only);
-    if (is_needed) check_address(given[tensor.name], bytes[addresses.size()], 16, tensor.name);
-    addresses.push_back(is_needed ? given[tensor.name] : nullptr);
+  std::vector<void*> addresses(model::kTensors.size());
+  for (const int32_t tensor : needed) {
+    const char* name = model::kTensors.begin()[tensor].name;
+    check_address(addresses[tensor] = given[name], bytes[tensor], 16, name);
   }
   return addresses;
 }

@@ -34,7 +34,9 @@ struct Layout {
   int64_t arena_bytes = 0;
 };
 
-// The address of each tensor that `phase` takes from the caller's table, and null for the others.
-std::vector<void*> look_up(const stitch_entry* table, size_t count, model::Phase phase);
+// The tensors that an instance holds: the state, and the weights that calls read.
+std::vector<int32_t> instance_tensors();
+// For each tensor, its address in the caller's table if it is `needed`, and otherwise null.
+std::vector<void*> look_up(const stitch_entry* table, size_t count, const std::vector<int32_t>& needed);
 
 }  // namespace stitch

@@ -38,14 +38,17 @@ void BoundStep::launch(cudaStream_t stream) const {
   in_step(name, [&] { step_->launch(stream); });
 }
 
-Pipeline::Pipeline(model::Phase phase, const Device& device, std::vector<void*> tensors)
-    : argument_count(phase == model::Phase::kRun ? stitch::argument_count() : 0),
+Pipeline::Pipeline(const Device& device, std::vector<void*> tensors, const std::vector<int>& packing)
+    : argument_count(0), device_(device), tensors_(std::move(tensors)) {
+  for (const int index : packing) steps.emplace_back(index);
+}
+
+Pipeline::Pipeline(const Device& device, std::vector<void*> tensors)
+    : argument_count(stitch::argument_count()),
       device_(device),
       tensors_(std::move(tensors)),
       steps_of_argument_(argument_count) {
-  const bool packs = phase == model::Phase::kPack;
-  const int end = packs ? model::kPackingStepCount : model::kSteps.size();
-  for (int index = packs ? 0 : model::kPackingStepCount; index < end; ++index) {
+  for (size_t index = model::kPackingStepCount; index < model::kSteps.size(); ++index) {
     const model::StepRow& row = steps.emplace_back(index).row;
     for (int i = 0; i < row.buffer_count; ++i) {
       const int storage = model::kBufferStorages.begin()[row.first_buffer + i];

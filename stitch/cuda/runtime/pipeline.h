@@ -34,8 +34,10 @@ struct Addresses {
 
 class Pipeline {
  public:
-  // `tensors` has an address for each tensor of the model, but for the arguments.
-  Pipeline(model::Phase phase, const Device& device, std::vector<void*> tensors);
+  // The steps of a call. `tensors` has an address for each tensor of the model, but for the arguments.
+  Pipeline(const Device& device, std::vector<void*> tensors);
+  // Some of the packing steps.
+  Pipeline(const Device& device, std::vector<void*> tensors, const std::vector<int>& packing);
 
   void check(const Layout& layout, const Addresses& addresses, size_t arena_bytes) const;
   void bind(const Layout& layout, const Addresses& addresses);

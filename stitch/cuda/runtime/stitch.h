@@ -98,6 +98,16 @@ typedef struct stitch_entry {
 stitch_status stitch_pack(const stitch_entry* table, size_t count, void* arena, size_t arena_bytes,
                           void* stream, stitch_error* error);
 
+/* Packing falls into groups that can run apart, in any order, so that only one group's `packing_only` tensors
+ * need memory at a time. */
+int32_t stitch_pack_group_count(void);
+/* The indices of the `count` weights and packed tensors that a group uses, or NULL if there is no such group.
+ * A weight may be in several groups, and a packed tensor is in one. */
+const int32_t* stitch_pack_group_tensors(int32_t group, int32_t* count);
+/* As stitch_pack, for one group. `table` needs only that group's tensors. */
+stitch_status stitch_pack_group(int32_t group, const stitch_entry* table, size_t count, void* arena,
+                                size_t arena_bytes, void* stream, stitch_error* error);
+
 /* ---- Instances and contexts ---- */
 
 typedef struct stitch_instance stitch_instance;

@@ -5,5 +5,6 @@
 #include "fallback.cpp"
 #include "interface.cpp"
 #include "layout.cpp"
+#include "packing.cpp"
 #include "pipeline.cpp"
 #include "replay.cpp"
