@@ -71,10 +71,16 @@ def run_nodes(
     `graph.precision` allows that: to nearest, or towards zero for "truncate". An index out of range raises
     UsageError, and on a CPU so does an integer divisor of zero.
     """
-    kept = dict.fromkeys(wanted)
+    return run_with(Evaluator(graph, sizes, device_of(values), exact, tf32), nodes, values, wanted)
+
+
+def run_with(
+    evaluator: "Evaluator", nodes: Iterable[str], values: Mapping[str, Tensor], wanted: Iterable[str]
+) -> dict[str, Tensor]:
+    """`run_nodes` in the arithmetic of `evaluator`."""
+    graph, kept = evaluator.graph, dict.fromkeys(wanted)
     order = needed(graph, set(nodes), values, kept)
     last_reader = {name: node.name for node in order for name in node.inputs}
-    evaluator = Evaluator(graph, sizes, device_of(values), exact, tf32)
     live: dict[str, Tensor] = {}
 
     def read(name: str) -> Tensor:
