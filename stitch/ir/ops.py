@@ -189,6 +189,16 @@ class Matmul(MatmulLike):
     kind: Literal["matmul"] = field(default="matmul", repr=False)
 
 
+@dataclass(frozen=True)
+class GroupedMatmul:
+    """`result[i] = x[i] @ weights[groups[i]]`, as in a mixture of experts. The rows may come in any order.
+
+    Operands `(x, weights, groups)`: `[m, k]`, `[count, k, n]`, and `[m]` integers from 0 to `count - 1`.
+    """
+
+    kind: Literal["grouped_matmul"] = field(default="grouped_matmul", repr=False)
+
+
 class ConvolutionLike:
     """The ops with operands `(input, weight)`, shaped as for `aten.convolution`. A bias is a separate add."""
 
@@ -395,10 +405,12 @@ class DirectConv(LoweredConv):
 
 Source: TypeAlias = Input | Weight | Random
 # The ops that sum products, and so may run on tensor cores.
-Contraction: TypeAlias = MatmulLike | ConvolutionLike | AttentionLike | PagedAttention | Recurrent
+Contraction: TypeAlias = (
+    MatmulLike | GroupedMatmul | ConvolutionLike | AttentionLike | PagedAttention | Recurrent
+)
 Op: TypeAlias = Annotated[
     Source | Full | Iota | Pointwise | Cast | View | Concat | Gather | Scatter | Reduce | Scan | Argsort
-    | Matmul | Convolution | Attention | PagedAttention | Recurrent | Foreign
+    | Matmul | GroupedMatmul | Convolution | Attention | PagedAttention | Recurrent | Foreign
     | Materialize | RmsNormMatmul | NarrowMatmul | PackedMatmul
     | BackToBackGemm | ImplicitGemmConv | DirectConv,
     Field(discriminator="kind"),

@@ -111,6 +111,8 @@ def _operand_counts(op: ops.Op, given: int) -> tuple[int, ...]:
             return (2 if op.weights.shift == "none" else 3,)
         case ops.MatmulLike() | ops.ConvolutionLike():
             return (2,)
+        case ops.GroupedMatmul():
+            return (3,)
         case ops.AttentionLike():
             return (3, 4)
         case ops.PagedAttention():
@@ -166,6 +168,8 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             _require(len(a) == len(b) >= 2, "its operands need one rank, of at least 2")
             _require(_same_shape(graph, (*a[:-2], a[-1]), b[:-1]), "the shapes of its operands do not fit")
             return TensorType((*a[:-1], b[-1]), _matmul_dtype(node, operands))
+        case ops.GroupedMatmul():
+            return TensorType(_grouped_shape(graph, operands), _float_dtype(operands[:2]))
         case ops.ConvolutionLike():
             return TensorType(_convolution_shape(op, *operands), _float_dtype(operands))
         case ops.AttentionLike():
@@ -272,6 +276,15 @@ def _concat_type(graph: Graph, op: ops.Concat, parts: list[Node]) -> TensorType:
     fits = all(_same_shape(graph, replaced(part.shape, op.dim, shape[op.dim]), shape) for part in parts)
     _require(fits, "the shapes of its operands do not fit")
     return TensorType(shape, _common_dtype(parts))
+
+
+def _grouped_shape(graph: Graph, operands: list[Node]) -> Shape:
+    x, weights, groups = operands
+    _require([len(each.shape) for each in operands] == [2, 3, 1], "its operands have the wrong ranks")
+    fits = _same_shape(graph, x.shape, (*groups.shape, weights.shape[1]))
+    _require(fits, "the shapes of its operands do not fit")
+    _require(not groups.dtype.is_float and groups.dtype != DType.BOOL, f"{groups.name} cannot be an index")
+    return (x.shape[0], weights.shape[2])
 
 
 def _convolution_shape(op: ops.ConvolutionLike, x: Node, weight: Node) -> Shape:

@@ -11,6 +11,7 @@ from stitch.passes.context import PassContext
 from stitch.passes.lower.b2b_gemm import fuse_back_to_back_gemms
 from stitch.passes.lower.conv import choose_direct_convolutions, lower_convolutions, share_channels_last
 from stitch.passes.lower.decompose import decompose_heavy_ops
+from stitch.passes.lower.grouped_matmul import decompose_grouped_matmuls
 from stitch.passes.lower.merge_projections import merge_projections
 from stitch.passes.lower.rmsnorm_gemm import fuse_rmsnorms
 from stitch.passes.lower.split_reduction import split_reductions
@@ -140,6 +141,13 @@ PASSES: tuple[Pass, ...] = (
         lower_convolutions,
         "Turns the other convolutions into implicit GEMMs, im2col or sums.",
         needs_context=True,
+        optional=False,
+    ),
+    Pass(
+        "grouped_matmul",
+        "lower",
+        decompose_grouped_matmuls,
+        "Writes out a mixture's grouped matmuls as sums, or as GEMMs over tiles of rows.",
         optional=False,
     ),
     Pass(

@@ -19,6 +19,7 @@ from stitch.ir.precision import using_precision
 from stitch.ir.symbolic.expr import Size, evaluate_shape, substitute
 from stitch.ir.traits import is_tf32
 from stitch.reference import addressing, arithmetic, foreign, quantized
+from stitch.reference.grouped import grouped_matmul
 from stitch.reference.paged_attention import paged_attention
 
 
@@ -172,7 +173,7 @@ def _read_in_pieces(op: ops.Op) -> int | None:
     match op:
         case ops.View(fill=None) | ops.Gather():
             return 0
-        case ops.MatmulLike():
+        case ops.MatmulLike() | ops.GroupedMatmul():
             return 1
     return None
 
@@ -250,6 +251,8 @@ class Evaluator:
                 return self._product(node, _widen(operands[0]), operands[1])
             case ops.NarrowMatmul() | ops.PackedMatmul():
                 return self._quantized_product(node, shape[1], operands)
+            case ops.GroupedMatmul():
+                return self._grouped_product(node, *operands)
             case ops.RmsNormMatmul(epsilon=epsilon):
                 rows = _widen(operands[0])
                 normalised = rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt()
@@ -292,6 +295,12 @@ class Evaluator:
                     left, right = quantized.block_scaled(left, right, scales[0], own)
             parts.append(left @ right)
         return torch.cat(parts, 1)[:, :n]
+
+    def _grouped_product(self, node: Node, rows: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
+        rounded = self._rounding(node)
+        return grouped_matmul(
+            rounded(_widen(rows)), weights, groups, lambda x: rounded(_widen(self.typed(node.inputs[1], x)))
+        )
 
     def _accumulate(self, node: Node, operands: list[Tensor]) -> Tensor:
         rounded = self._rounding(node)
