@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from stitch.frontend.check import check_capture
 from stitch.reference import chunked, interpreter
 from stitch.verify.client.session import Session
-from stitch.verify.inputs import weights
+from stitch.verify.inputs import large, weights
 from stitch.verify.reference import Reference
 from stitch.verify.verifier import Judge
 from stitch.verify.worker.service import Service
@@ -65,7 +65,7 @@ def real_proportions(monkeypatch):
     """As in a real model, no set is kept, every matrix is large, and the two of the vocabulary are huge."""
     monkeypatch.setattr(weights, "MAX_KEPT_BYTES", 0)
     monkeypatch.setattr(weights, "LARGE", WIDTH * WIDTH)
-    monkeypatch.setattr(weights, "_WINDOW_STEP", 16 * 17)
+    monkeypatch.setattr(large, "_WINDOW_STEP", 16 * 17)
     monkeypatch.setattr(chunked, "HUGE", 3 * WIDTH * WIDTH)
     monkeypatch.setattr(chunked, "CHUNK", WIDTH * WIDTH)
     monkeypatch.setattr(interpreter, "PIECE", dict.fromkeys(interpreter.PIECE, WIDTH * 64))

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,9 +13,11 @@ from torch import Tensor
 from stitch.frontend.capture import key_of
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
+from stitch.runtime.deferred import release
 from stitch.verify import structure
 from stitch.verify.inputs import masks
 from stitch.verify.inputs.draws import Caution, InputDraws
+from stitch.verify.inputs.large import LargeWeights, Windows
 from stitch.verify.inputs.randomness import Randomness, rms
 from stitch.verify.reference import Reference
 
@@ -24,8 +26,6 @@ SetName = Literal["given", "he-scaled", "own-scale"]
 MAX_KEPT_BYTES = 2 << 30
 # In elements. Random weights of this size share their memory, and are drawn again rather than held.
 LARGE = 1 << 20
-# In elements: aligned as an allocation's vectors are, and with a prime factor, so that rows do not line up.
-_WINDOW_STEP = 16 * 257
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class WeightSet:
     graph: Graph
     values: dict[str, Tensor]
     kept: bool
+    windows: Windows = field(default_factory=Windows)
 
     @property
     def by_key(self) -> dict[str, Tensor]:
@@ -47,6 +48,11 @@ class WeightSet:
     @property
     def nbytes(self) -> int:
         return sum(value.nbytes for value in self.values.values())
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether a build's worker asks for each weight when it needs it, and keeps only what calls read."""
+        return self.nbytes > MAX_KEPT_BYTES
 
 
 class WeightSets:
@@ -64,12 +70,14 @@ class WeightSets:
             return self._kept[name]
         graph = self._reference.graph
         random = Randomness(self._device, self._seed, name)
-        drawn = {} if name == "given" else self._draw(name, random)
+        large = LargeWeights(random)
+        drawn = {} if name == "given" else self._draw(name, random, large)
         values = {x.name: drawn[x.name] if x.name in drawn else self._given(x) for x in graph.weights}
         if drawn:
             self._calibrate_batch_norms(values, sizes, random)
+        release(self._reference.weights.values())
         small = sum(value.nbytes for value in values.values()) <= MAX_KEPT_BYTES
-        weights = WeightSet(name, graph, values, kept=small and self._device.type == "cuda")
+        weights = WeightSet(name, graph, values, small and self._device.type == "cuda", large.windows)
         if weights.kept:
             self._kept[name] = weights
         return weights
@@ -88,7 +96,7 @@ class WeightSets:
     def _given(self, node: Node) -> Tensor:
         return self._reference.weights[key_of(node)].to(self._device)
 
-    def _draw(self, name: SetName, random: Randomness) -> dict[str, Tensor]:
+    def _draw(self, name: SetName, random: Randomness, large: LargeWeights) -> dict[str, Tensor]:
         """The second set stays near the given scales, in case the first is out of domain."""
         values: dict[str, Tensor] = {}
         alike: dict[tuple[torch.dtype, float], dict[str, torch.Size]] = defaultdict(dict)
@@ -97,6 +105,8 @@ class WeightSets:
             given = self._reference.weights[node.op.key]
             bold = name == "he-scaled" and node.op.role == "parameter"
             std = _std_of_operand(self._reference.graph, node, bold)
+            if std is None and node.name in self.large:
+                std = _std_if_signed(self._given(node), bold)
             if std is None:
                 values[node.name] = _like(self._given(node), bold, random)
             elif node.name in self.large:
@@ -104,7 +114,7 @@ class WeightSets:
             else:
                 values[node.name] = random.normal(given.shape, given.dtype, std)
         for (dtype, std), shapes in alike.items():
-            values.update(zip(shapes, _windows(list(shapes.values()), dtype, std, random), strict=True))
+            values |= large.normal(shapes, dtype, std)
         return values
 
     def _is_drawn(self, node: Node) -> bool:
@@ -165,30 +175,19 @@ def _std_of_operand(graph: Graph, node: Node, bold: bool) -> float | None:
     return None
 
 
-def _windows(
-    shapes: Sequence[torch.Size], dtype: torch.dtype, std: float, random: Randomness
-) -> list[Tensor]:
-    """Normal tensors that take the memory of the largest: views of one draw, each from another start.
-
-    Each is as random as a draw of its own, and any two are independent at every position.
-    """
-    starts = [_WINDOW_STEP * place for place in random.orders((len(shapes),)).tolist()]
-    values = random.normal((max(starts) + max(shape.numel() for shape in shapes),), dtype, std)
-
-    def window(start: int, shape: torch.Size) -> Tensor:
-        # A storage that starts there, since a model may call `as_strided` with an offset.
-        memory = values.untyped_storage()[start * dtype.itemsize : (start + shape.numel()) * dtype.itemsize]
-        return values.new_empty(0).set_(memory).view(shape)
-
-    return list(map(window, starts, shapes))
-
-
 def _like(given: Tensor, bold: bool, random: Randomness) -> Tensor:
     """Random values with the signs that `given` allows."""
+    if (std := _std_if_signed(given, bold)) is not None:
+        return random.normal(given.shape, given.dtype, std)
     if bool(given.min() > 0):
         factors = random.uniform(given.shape, given.dtype, 0.5, 1.5 if bold else 1.0)
         return factors if bold else given * factors
+    return given * random.uniform(given.shape, given.dtype, 0.5, 1.0)
+
+
+def _std_if_signed(given: Tensor, bold: bool) -> float | None:
+    """The scale of normal values in place of `given`, unless it has positive values and no negative one."""
     if bool(given.min() >= 0) and bool(given.max() > 0):
-        return given * random.uniform(given.shape, given.dtype, 0.5, 1.0)
+        return None
     scale = rms(given) or 0.3
-    return random.normal(given.shape, given.dtype, max(scale, 0.3) if bold else scale)
+    return max(scale, 0.3) if bold else scale
