@@ -75,6 +75,10 @@ def _kept_apart(node: Node) -> dict[int, dict[int, int]]:
             return shared(everyone, *dims)
         case ops.Scan(dim=dim) | ops.Argsort(dim=dim) | ops.Concat(dim=dim):
             return shared(everyone, dim)
+        case ops.NarrowMatmul():
+            return {0: dict.fromkeys(everyone[::2], 0)}
+        case ops.PackedMatmul():
+            return {0: {0: 0}}
         case ops.MatmulLike():
             return shared(everyone) | {rank - 2: {0: rank - 2}, rank - 1: {1: rank - 1}}
         case ops.ConvolutionLike(groups=groups, transposed=transposed):

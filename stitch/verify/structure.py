@@ -90,6 +90,8 @@ def terms_summed(graph: Graph, node: Node, sizes: Mapping[str, int]) -> int:
             return shapes[0][1] // groups * math.prod(shapes[1][2:])
         case ops.AttentionLike():
             return max(shapes[1][-2:])
+        case ops.PagedAttention(page_size=page_size):
+            return max(shapes[3][1] * page_size, shapes[0][-1])
         case ops.Recurrent():
             return shapes[2][-1]
         case ops.Scatter(combine="sum" | "prod"):
