@@ -4,27 +4,31 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from rich.console import Console
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 import stitch
 from stitch.agents.llm.config import read_config
+from stitch.driver import placement
 from stitch.driver.build import open_job
 from stitch.driver.options import BuildOptions
 from stitch.errors import CandidateError, InconclusiveError, UsageError
-from stitch.frontend.causal_lm import CachedDecoder
-from stitch.frontend.causal_lm_check import check_against_model
 from stitch.frontend.causal_lm_checkpoint import load_checkpoint
 from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.progress import Progress
 from stitch.report import wording
 from stitch.report.model import Report
+from stitch.runtime.deferred import WeightCache, release
 from stitch.runtime.extension import resolve_device
 from stitch.runtime.generation import CausalLM
 from stitch.runtime.module import CompiledModule
+from stitch.runtime.weight_files import values_of
+
+Device: TypeAlias = torch.device | str | int | None
 
 
 def compile(
@@ -32,6 +36,34 @@ def compile(
     args: Sequence[Any] | Tensor = (),
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    *,
+    device: Device = None,
+    **options: Any,
+) -> CompiledModule:
+    """Builds `model` in the mode that it is in. Raises unless it verifies.
+
+    It is built for the device of its tensors. With a GPU as `device`, a model on the CPU stays there.
+
+    `args` and `kwargs` are an example call, and `dynamic_shapes` is as for `torch.export`. `options` are
+    `tf32`, `llm`, `base_url`, `api_key_env`, `llm_config`, `verbose` and the fields of `BuildOptions`,
+    such as `budget`, as on the command line.
+    """
+    if not isinstance(args, Tensor | tuple | list):
+        raise UsageError(f"args is a {type(args).__name__}.", "Pass the positional arguments as a tuple.")
+    weight_cache = _cache_for(model, device)
+    if device is not None:
+        home = "cpu" if weight_cache else resolve_device(device)
+        args, kwargs = tree_map_only(Tensor, lambda x: x.to(home), (args, kwargs))
+    return _compile(model, args, kwargs, dynamic_shapes, weight_cache, **options)
+
+
+def _compile(
+    model: nn.Module,
+    args: Sequence[Any] | Tensor,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    weight_cache: WeightCache | None,
+    /,
     *,
     tf32: bool | None = None,
     llm: str | None = None,
@@ -41,14 +73,6 @@ def compile(
     verbose: bool = False,
     **build_options: Any,
 ) -> CompiledModule:
-    """Builds `model` for the device of its tensors, in the mode that it is in. Raises unless it verifies.
-
-    `args` and `kwargs` are an example call, and `dynamic_shapes` is as for `torch.export`. `build_options`
-    are `arch`, `budget`, `profile`, `timing`, `peers`, `max_autotune`, `frozen_peers`, `cache`, `resume`,
-    `allow_fallback` and `disable_passes`, as on the command line.
-    """
-    if not isinstance(args, Tensor | tuple | list):
-        raise UsageError(f"args is a {type(args).__name__}.", "Pass the positional arguments as a tuple.")
     options = BuildOptions.of(
         llm=read_config(llm, base_url, Path(llm_config) if llm_config else None, api_key_env), **build_options
     )
@@ -56,7 +80,7 @@ def compile(
     with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
         folder = Path(scratch) / "build"
         progress = Progress(Console(stderr=True) if verbose else None)
-        report, weights = _build_without_weights(program, folder, options, progress)
+        report, weights = _build_without_weights(program, folder, options, progress, weight_cache)
         if report.verdict != "pass":
             error = InconclusiveError if report.verdict == "inconclusive" else CandidateError
             advice = [check.advice for check in report.problems if check.advice]
@@ -64,15 +88,17 @@ def compile(
                 " ".join([wording.headline(report), *map(str, report.problems)]),
                 " ".join(advice + report.notes),
             )
-        return stitch.load(folder, weights, program.device)
+        return stitch.load(folder, weights, weight_cache.device if weight_cache else program.device)
 
 
 def _build_without_weights(
-    program: Program, folder: Path, options: BuildOptions, progress: Progress
+    program: Program, folder: Path, options: BuildOptions, progress: Progress, cache: WeightCache | None
 ) -> tuple[Report, dict[str, Tensor]]:
     """Writes a build but for its weights, and gives those where they lie, which spares a trip to the disk."""
-    with open_job(program, folder, options, progress) as job:
-        return job.run(writes_weights=False), job.capture.weights
+    with open_job(program, folder, options, progress, cache=cache) as job:
+        report = job.run(writes_weights=False)
+        release(job.capture.weights.values())
+        return report, {key: values_of(weight) for key, weight in job.capture.weights.items()}
 
 
 def compile_causal_lm(
@@ -80,38 +106,32 @@ def compile_causal_lm(
     max_batch: int,
     max_length: int,
     *,
-    device: torch.device | str | int | None = None,
+    device: Device = None,
     **options: Any,
 ) -> CausalLM:
     """Builds a transformers decoder for generation, tuned for one token a step. `options` are `compile`'s.
 
-    `model` may be a checkpoint folder. That is loaded onto `device`, by default the GPU where there is one.
+    `model` may be a checkpoint folder. That is built for `device`, by default the GPU where there is one.
     """
-    from stitch.runtime.generation_settings import CONFIG_FILE, decode_config, encode_config
+    from stitch.driver.causal_lm import build_causal_lm  # It imports transformers.
 
-    if max_batch < 1 or max_length < 2:
-        raise UsageError("max_batch must be at least 1, and max_length at least 2.")
-    model = _decoder_on(model, device)
-    check_against_model(model, max_length)
-    # A config that cannot be stored or read back is refused before the build, and not after it.
-    decode_config(settings := encode_config(model.generation_config))
-    decoder = CachedDecoder(model, max_batch, max_length).eval()
-    zeros = torch.zeros(max_batch, dtype=torch.int64, device=decoder.device)
-    example = (zeros[:, None] + 1, zeros.new_tensor([max_length // 2]), zeros)
-    length = torch.export.Dim("length", min=1, max=max_length)
-    module = compile(decoder, example, dynamic_shapes=({1: length}, None, None), **options)
-    module.files[CONFIG_FILE] = settings
-    return CausalLM(module)
-
-
-def _decoder_on(
-    model: nn.Module | str | os.PathLike[str], device: torch.device | str | int | None
-) -> nn.Module:
     if isinstance(model, str | os.PathLike):
-        return load_checkpoint(Path(model).expanduser(), resolve_device(device))
-    if device is not None and (wanted := resolve_device(device)) != getattr(model, "device", wanted):
+        device = resolve_device(device)
+        model = load_checkpoint(Path(model).expanduser())
+    return build_causal_lm(_compile, model, _cache_for(model, device), max_batch, max_length, **options)
+
+
+def _cache_for(model: nn.Module, device: Device) -> WeightCache | None:
+    """Where the weights of a model on the host go, if `device` is a GPU."""
+    if device is None or not isinstance(model, nn.Module):
+        return None
+    wanted = resolve_device(device)
+    homes = {x.device for x in (*model.parameters(), *model.buffers())} or {torch.device("cpu")}
+    if homes == {wanted}:
+        return None
+    if homes != {torch.device("cpu")}:
         raise UsageError(
-            f"The model is on {model.device}, and device is {wanted}.",
-            "Move it with `model.to(device)`, or pass its checkpoint folder.",
+            f"The model is on {' and '.join(sorted(map(str, homes)))}, and device is {wanted}.",
+            "Move it to that device or to the CPU, or leave `device` out.",
         )
-    return model
+    return placement.new_cache(wanted)

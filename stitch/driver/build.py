@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,7 +21,7 @@ from stitch.artifact.documents import EXCHANGES
 from stitch.artifact.folder import SOURCES
 from stitch.artifact.manifest import Manifest, Mode, ProgramFile, describe
 from stitch.artifact.publish import check_replaceable, staging
-from stitch.driver import write
+from stitch.driver import placement, write
 from stitch.driver.memory import check_fit
 from stitch.driver.options import BuildOptions
 from stitch.driver.store import Store, StoredResult, build_key, keeping_failure, open_store
@@ -38,6 +38,7 @@ from stitch.progress import Progress
 from stitch.report import wording
 from stitch.report.fallbacks import unwritten_error
 from stitch.report.model import Report
+from stitch.runtime.deferred import WeightCache
 from stitch.runtime.extension import resolve_device
 from stitch.runtime.module import check_gpu
 from stitch.target.measure import planning_target
@@ -77,10 +78,12 @@ def open_job(
     workers: Workers | None = None,
     start: Tuning | None = None,
     waits_for_memory: bool = False,
+    cache: WeightCache | None = None,
 ) -> Iterator["BuildJob"]:
     """Captures the program, and gives its build, ready to run.
 
     A build that cannot fit is refused. If the caller `waits_for_memory`, what others hold counts as free.
+    With a `cache`, the program is on the host, and is built for the cache's device.
     """
     if output and options.quick:
         raise UsageError("The quick checks alone are too few for a build to be kept.", "Leave out `quick`.")
@@ -89,7 +92,7 @@ def open_job(
     start = start.model_copy(update={"choices": start.choices.without(*options.disable_passes)})
     if output:
         check_replaceable(output)
-    device = resolve_device(program.device)
+    device = cache.device if cache else resolve_device(program.device)
     lock = GpuLock.of(device, progress.clock)
     with explaining_memory("building"):
         with progress.stage("find tools"), lock.shared():
@@ -97,6 +100,12 @@ def open_job(
             toolchain_for(target.arch, "gpu", sanitize=False)
         with progress.stage("capture"):
             captured = capture(program, options.allows_foreign_ops)
+        if cache:
+            captured = placement.moved(captured, cache)
+        elif program.path and not placement.has_room_for_copies(captured, device):
+            with progress.stage("offload", "the weights wait on the host"):
+                cache = placement.offload(captured, device)
+        options, notes = placement.affordable(options, captured, device)
         if not options.freezing:
             captured = replace(captured, graph=with_live_weights(captured.graph))
         manifest = _manifest(captured, target.arch, output)
@@ -108,9 +117,9 @@ def open_job(
         ):
             runs_on: Platform = "gpu" if device.type == "cuda" else "host"
             compiler = CompileSession(captured.graph, manifest, target, runs_on, store.scratch)
-            job = BuildJob(captured, device, options, progress, store, compiler, judge, start, output)
+            job = BuildJob(captured, device, options, progress, store, compiler, judge, start, output, notes)
             # Before the baselines start, since they take memory for a while and can do without.
-            check_fit(compiler.plan(job.first_design), device, waits_for_memory)
+            check_fit(compiler.plan(job.first_design), device, waits_for_memory, cache)
             job.start_baselines()
             yield job
 
@@ -128,6 +137,7 @@ class BuildJob:
     judge: Judge
     start: Tuning
     output: Path | None
+    notes: Sequence[str] = ()
 
     @property
     def timed(self) -> bool:
@@ -146,7 +156,7 @@ class BuildJob:
         result = (stored and self._checked_again(stored)) or self._search()
         report = result.report
         report.program = _name_of(self.capture.program)
-        report.notes += self._sandbox_notes()
+        report.notes += [*self.notes, *self._sandbox_notes()]
         if report.verdict == "fail":
             self._keep_for_debugging(result)
         elif report.fallbacks and not self.options.allow_fallback:
@@ -222,7 +232,8 @@ class BuildJob:
         start = BuildState()
         self._warm_peers()
         # Only a search or a language model acts on the reference's kernels.
-        if self.timed and (self.options.profile or self.options.budget or self.options.llm):
+        is_wanted = self.options.profile or self.options.budget or self.options.llm
+        if self.timed and is_wanted and not placement.is_deferred(self.capture):
             with self.progress.stage("profile the reference"), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*Profiler clears events")
                 start.reference_kernels = self.judge.profile_reference()

@@ -7,6 +7,7 @@ import torch
 
 from stitch.errors import OUT_OF_MEMORY_FIX, HarnessError
 from stitch.report.wording import size
+from stitch.runtime.deferred import WeightCache
 from stitch.schedule.plan import Plan
 from stitch.schedule.roofline import peak_bytes
 from stitch.verify.inputs.schedule import make_schedule
@@ -47,9 +48,13 @@ def least_bytes(plan: Plan, device: torch.device) -> int:
     return peak_bytes(plan, schedule.main) if schedule.cases else 0
 
 
-def check_fit(plan: Plan, device: torch.device, waits_for_others: bool = False) -> None:
+def check_fit(
+    plan: Plan, device: torch.device, waits_for_others: bool = False, cache: WeightCache | None = None
+) -> None:
     """Raises HarnessError if `plan` cannot run. With `waits_for_others`, their memory counts as free."""
     needed, memory = least_bytes(plan, device), gpu_memory(device)
+    if memory and cache:
+        needed -= cache.nbytes
     if memory and needed > memory.available(waits_for_others):
         # Garbage may still hold tensors.
         gc.collect()

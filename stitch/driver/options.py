@@ -9,7 +9,16 @@ from stitch.suggestions import suggestion
 
 DEFAULT_BUDGET = 20.0
 # `stitch.compile` takes these itself.
-_OF_COMPILE = ("kwargs", "dynamic_shapes", "tf32", "base_url", "api_key_env", "llm_config", "verbose")
+_OF_COMPILE = (
+    "kwargs",
+    "dynamic_shapes",
+    "device",
+    "tf32",
+    "base_url",
+    "api_key_env",
+    "llm_config",
+    "verbose",
+)
 
 
 class BuildOptions(BaseModel):

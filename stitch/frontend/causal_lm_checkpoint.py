@@ -21,8 +21,8 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _LOAD_IT_YOURSELF = "Copy the checkpoint again, or load it with transformers yourself and pass the model."
 
 
-def load_checkpoint(folder: Path, device: torch.device) -> nn.Module:
-    """The decoder in `folder`, on `device` and in eval mode. It downloads and unpickles nothing."""
+def load_checkpoint(folder: Path) -> nn.Module:
+    """The decoder in `folder`, in eval mode, on its mapped shards. Nothing is downloaded or unpickled."""
     from transformers import AutoModelForCausalLM
 
     config = _read_config(folder)
@@ -46,9 +46,8 @@ def load_checkpoint(folder: Path, device: torch.device) -> nn.Module:
             output_loading_info=True,
         )
         _require_fit(folder, found)
-        # The tensors are views of the mapped shards, so each goes from its file to the device.
-        placed: nn.Module = model.to(device)
-    return placed
+    loaded: nn.Module = model
+    return loaded
 
 
 def _read_config(folder: Path) -> Any:

@@ -47,7 +47,7 @@ class WeightCache:
         if read not in self._kept and read not in self._latest:
             self._latest.clear()  # First, so that its memory can serve again.
             values = read()
-            if values.device != self.device or values.stride() != weight.stride():
+            if values.device != self.device or values.stride() != weight.stride() or values.storage_offset():
                 place = torch.empty_strided(
                     weight.shape, weight.stride(), dtype=weight.dtype, device=self.device
                 )
@@ -82,7 +82,7 @@ class DeferredTensor(Tensor):
         args, kwargs = tree_map_only(cls, lambda x: x.cache.fetch(x), (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"DeferredTensor({self.dtype}{list(self.shape)}, device={self.device})"
 
 

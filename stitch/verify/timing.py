@@ -71,7 +71,7 @@ def compare(
     """Times several libraries against the first. They share a worker and a stream."""
     huge = any(x.numel() > chunked.HUGE for x in inputs)
     for handle in handles:
-        session.use_weights(handle, weights)
+        session.use_weights(handle, weights, shares=True)
         shares = huge and handle.name != handles[0].name
         session.ask(handle, "prepare_timing", inputs=handles[0].name if shares else inputs)
 

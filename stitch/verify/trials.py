@@ -14,6 +14,7 @@ from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.reference import chunked
+from stitch.runtime.deferred import release
 from stitch.verify import structure
 from stitch.verify.client.handle import Handle
 from stitch.verify.client.replies import read_findings, read_tensors
@@ -111,6 +112,7 @@ class Trials:
             if not is_given and self.divides_by_zero(sources, case.sizes):
                 raise UsageError("An integer is divided by zero.")
             expected = self.oracle.expect(sources, case.sizes)
+            release(sources.values())
         except StitchError as error:
             if is_given:
                 raise ProgramError(f"The model fails on its own inputs: {error.cause}") from None
@@ -203,8 +205,11 @@ class Trials:
             pool.add(on_host((expected, got), self.oracle.results))
             if len(pool.calls) == count:
                 return pool
+            state = {name: got[label] for label, name in states.items()}
+            del expected, got
+            pool.make_room()
             try:
-                expected = self.expect(later, weights, {name: got[label] for label, name in states.items()})
+                expected = self.expect(later, weights, state)
             except Undefined:
                 return pool
 
@@ -215,7 +220,9 @@ class Trials:
             self.latest = TrialCall(case, judgement.call.values)
             raise Stopped(judgement.finding.as_failure("numbers", f"{judgement.label} is wrong", case))
         setting = (case.weights, tuple(case.sizes.items()))
-        control = self.controls.observe(setting, pool.calls[-1][0], judgement.tolerances)
+        last = pool.calls[-1][0]
+        is_whole = last.exact.keys() >= set(self.oracle.results.values())
+        control = self.controls.observe(setting, last, judgement.tolerances) if is_whole else None
         return margin, None if control is None else min(control, 1e30)
 
 

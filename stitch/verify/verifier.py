@@ -173,7 +173,7 @@ class Judge:
     def time_steps(self, candidate: Candidate) -> dict[str, float]:
         """Median microseconds of each step, within the whole pipeline."""
         with self.lock.exclusive(), self._timing([candidate]):
-            self._session.use_weights(candidate.handle, self._given_weights)
+            self._session.use_weights(candidate.handle, self._given_weights, shares=True)
             reply = self._session.ask(candidate.handle, "time_steps", inputs=list(self.reference.inputs))
             return {str(step): float(us) for step, us in member(reply, "us", dict).items()}
 

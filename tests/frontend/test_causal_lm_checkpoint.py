@@ -10,7 +10,6 @@ from stitch.errors import UsageError
 from stitch.frontend.causal_lm_checkpoint import load_checkpoint
 from tests.decoders import MASK, PROMPTS, tiny
 
-CPU = torch.device("cpu")
 INDEX = "model.safetensors.index.json"
 
 
@@ -56,11 +55,9 @@ def with_code(folder):
     configure(folder, model_type="own", auto_map={"AutoConfig": "own.A", "AutoModelForCausalLM": "own.B"})
 
 
-def test_shards_ties_and_settings_arrive_on_the_device(saved, device):
-    model, place = saved[0], torch.empty(0, device=device).device
-    loaded = load_checkpoint(saved[1], place)
-    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0, check_device=False)
-    assert {x.device for x in (*loaded.parameters(), *loaded.buffers())} == {place}
+def test_shards_ties_and_settings_arrive(saved):
+    model, loaded = saved[0], load_checkpoint(saved[1])
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight and not loaded.training
     assert loaded.generation_config.repetition_penalty == 1.5
 
@@ -78,12 +75,12 @@ def test_the_dtype_is_the_checkpoints_and_rounds_no_weight(tmp_path, stored, nam
     tiny("qwen3").to(stored).save_pretrained(tmp_path)
     configure(tmp_path, dtype=named)
     (tmp_path / "generation_config.json").unlink()
-    assert {x.dtype for x in load_checkpoint(tmp_path, CPU).parameters()} == {expected}
+    assert {x.dtype for x in load_checkpoint(tmp_path).parameters()} == {expected}
 
 
 def test_the_attention_that_a_config_names_is_not_used(folder):
     configure(folder, attn_implementation="flash_attention_2")
-    assert load_checkpoint(folder, CPU).config._attn_implementation == "sdpa"
+    assert load_checkpoint(folder).config._attn_implementation == "sdpa"
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,8 @@ def spoiling(wrong_call, label):
     return lambda number, got: got[label].mul_(1.01) if number == wrong_call else None
 
 
-@pytest.mark.parametrize("limit, most_alive", [(chunked.HUGE, 8), (5000, 2), (2000, 2)])
-def test_all_eight_calls_are_made_and_two_bulky_ones_are_held(monkeypatch, limit, most_alive):
+@pytest.mark.parametrize("limit, most_alive", [(chunked.HUGE, 8), (5000, 1), (2000, 1)])
+def test_all_eight_calls_are_made_and_one_bulky_one_is_held(monkeypatch, limit, most_alive):
     monkeypatch.setattr(chunked, "HUGE", limit)
     rig = Rig()
     rig.trials.run(SIGNED, rig.weights)
@@ -91,7 +91,10 @@ def test_margins_and_controls_are_those_of_calls_that_are_held_whole(monkeypatch
 
     whole = figures()
     monkeypatch.setattr(chunked, "HUGE", 5000)
-    assert figures() == whole and whole[1][1] > 10
+    first, (margin, control) = figures()
+    # A bulky result for another input is kept in its own type.
+    assert (first, margin, control) == (whole[0], whole[1][0], pytest.approx(whole[1][1], rel=1e-4))
+    assert control > 10
 
 
 @pytest.mark.parametrize("limit", LIMITS)

@@ -1,17 +1,21 @@
 """The judge's end of a worker: what it holds, how long it may take, and whose fault a failure is."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from stitch.errors import (
     OUT_OF_MEMORY_FIX,
     HarnessError,
     memory_error,
 )
+from stitch.frontend.capture import key_of
+from stitch.runtime.weight_files import values_of
+from stitch.verify import guards
 from stitch.verify.client.blame import blame, lacks_memory
 from stitch.verify.client.handle import Handle
 from stitch.verify.client.prespawn import Workers
@@ -24,6 +28,8 @@ from stitch.workers.rpc import Worker, WorkerFailure
 
 SMALL_REPLY_BYTES = 1 << 20
 _CLOSE_SECONDS = 10
+# On average, in one call. A library asks once for each group of packing steps that reads the weight.
+_REQUESTS_FOR_A_WEIGHT = 64
 _SANDBOX_FIX = (
     "Some drivers need more than the sandbox allows. If you trust the code that is judged, "
     f"pass --no-sandbox or set {NO_SANDBOX}=1."
@@ -55,12 +61,14 @@ class Session:
         self._loaded: dict[str, Any] = {}
         # The sets in the worker, and whether each is kept.
         self._weight_sets: dict[str, bool] = {}
+        # The weights that the worker may ask for, by key.
+        self._streamed: dict[str, Tensor] = {}
         self._has_tensors = False
 
     def start(self) -> Worker:
         if self._worker is not None and self._worker.alive:
             return self._worker
-        self._loaded, self._weight_sets, self._has_tensors = {}, {}, False
+        self._loaded, self._weight_sets, self._streamed, self._has_tensors = {}, {}, {}, False
         worker = Worker(self.workers.take(), self.device)
         try:
             worker.call("start", self._start_seconds, device=str(self.device), bare=self._bare)
@@ -89,24 +97,46 @@ class Session:
                 self.ask(Handle(name, "library"), "close")
                 del self._loaded[name]
 
-    def use_weights(self, handle: Handle, weights: WeightSet) -> None:
-        """Gives the candidate a set of weights, and resets its state."""
+    def use_weights(self, handle: Handle, weights: WeightSet, shares: bool = False) -> None:
+        """Gives the candidate a set of weights, and resets its state.
+
+        A library that `shares`, to be timed, takes others' state, and what they packed of a streamed set.
+        """
         self.open(handle)
-        sent = None
-        if weights.name not in self._weight_sets:
+        is_streamed, sent = weights.is_streamed and handle.kind == "library", None
+        if weights.name not in self._weight_sets or is_streamed != bool(self._streamed):
             self.drop_weights(handle)
-            self._weight_sets[weights.name], sent = weights.kept, weights.by_key
-        self.ask(handle, "use_weights", name=weights.name, weights=sent)
+            self._weight_sets[weights.name] = weights.kept
+            if is_streamed:
+                self._stream(handle, weights)
+            else:
+                sent = weights.by_key
+        self.ask(handle, "use_weights", name=weights.name, weights=sent, shares=shares)
+
+    def _stream(self, handle: Handle, weights: WeightSet) -> None:
+        # The worker is about to take the memory that this process has cached.
+        torch.cuda.empty_cache()
+        layouts = {
+            key_of(node): {
+                "shape": list(weights.values[node.name].shape),
+                "dtype": str(weights.values[node.name].dtype).removeprefix("torch."),
+                "window": weights.windows.places.get(node.name),
+            }
+            for node in weights.graph.weights
+        }
+        self.ask(handle, "stream_weights", name=weights.name, layouts=layouts, draws=weights.windows.draws)
+        self._streamed = weights.by_key
 
     def drop_weights(self, handle: Handle) -> None:
         """Frees the worker's sets that are not kept, and what candidates made of them."""
         self._weight_sets = {name: True for name, kept in self._weight_sets.items() if kept}
+        self._streamed = {}
         self.ask(handle, "drop_weights", keep=list(self._weight_sets))
 
     @contextmanager
     def lent(self, lock: GpuLock) -> Iterator[Self]:
         """Lends the session to a judge. Every model's weight sets have the same names, so they go."""
-        self.lock, self._weight_sets = lock, {}
+        self.lock, self._weight_sets, self._streamed = lock, {}, {}
         try:
             yield self
         finally:
@@ -119,6 +149,18 @@ class Session:
 
         `max_bytes` limits the tensors in the reply.
         """
+        reply = self._exchange(handle, method, max_bytes, arguments)
+        for _ in range(_REQUESTS_FOR_A_WEIGHT * len(self._streamed)):
+            key = reply.get("needs") if isinstance(reply, dict) else None
+            if not isinstance(key, str) or key not in self._streamed:
+                return reply
+            reply = self._exchange(handle, "supply", max_bytes, {"values": values_of(self._streamed[key])})
+        if self._streamed:
+            self.discard_worker()
+            raise Stopped(guards.failed("runs", "the worker asks for weights without end"))
+        return reply
+
+    def _exchange(self, handle: Handle, method: str, max_bytes: float, arguments: Mapping[str, Any]) -> Any:
         worker = self.start()
         self._has_tensors |= method != "open"
         self.lock.yield_share()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stitch.ir.access import ancestors
+from stitch.reference import chunked
 from stitch.reference.chunked import Result
 from stitch.verify.numerics.oracle import Expected, Oracle, pooled
 from stitch.verify.numerics.tolerance import Tolerance
@@ -18,7 +19,7 @@ class NegativeControls:
     """Tracks, for each result, how far the better of two wrong answers has missed its bound."""
 
     def __init__(self, oracle: Oracle) -> None:
-        self._results = oracle.results
+        self._results, self._graph = oracle.results, oracle.graph
         inputs = {node.name for node in (*oracle.graph.inputs, *oracle.graph.draws)}
         self.ignoring_inputs = [
             label for label, name in self._results.items() if not ancestors(oracle.graph, [name]) & inputs
@@ -33,7 +34,9 @@ class NegativeControls:
         """A trial's weakest control, if the one before it had the same `setting` of weights and sizes."""
         margins = []
         earlier = self._earlier.get(setting, {})
-        for label, name in self._results.items():
+        # A result needs one trial that can accept. Where they are bulky, none is tried beyond that.
+        are_bulky = chunked.are_bulky(self._graph, self._results.values(), expected.sizes)
+        for label, name in self._unsettled().items() if are_bulky else self._results.items():
             exact, tolerance = expected.exact[name], tolerances.get(label)
             if not any(bool(piece.any()) for piece in exact.pieces()):
                 continue
@@ -45,8 +48,17 @@ class NegativeControls:
             else:
                 continue
             self._best[label] = max(self._best[label], margins[-1])
-        self._earlier = {setting: {name: x.sample() for name, x in expected.exact.items()}}
+        del earlier
+        self._earlier = {}
+        if are_bulky:
+            types = {name: self._graph[name].dtype.as_torch for name in self._unsettled().values()}
+            self._earlier[setting] = {name: expected.exact[name].sample().to(x) for name, x in types.items()}
+        else:
+            self._earlier[setting] = {name: x.sample() for name, x in expected.exact.items()}
         return min(margins, default=None)
+
+    def _unsettled(self) -> dict[str, str]:
+        return {label: name for label, name in self._results.items() if self._best[label] < TENFOLD}
 
     @property
     def weak(self) -> list[str]:

@@ -15,30 +15,47 @@ from stitch.verify.numerics.oracle import Judgement, NamedTensors, ObservedCall,
 class Pool:
     """Calls that are judged together.
 
-    Where a call takes much memory, its large results are judged as soon as the next call comes.
+    Where a call takes much memory, its large results are judged before the next call comes.
     """
 
     def __init__(self, oracle: Oracle) -> None:
         self.calls: list[ObservedCall] = []
         self._oracle = oracle
         self._of_large_results: list[Judgement] = []
+        self._has_huge = False
 
     def add(self, call: ObservedCall) -> None:
-        if self.calls and elements_of_call(self._oracle.graph, self.calls[-1][0].sizes) > chunked.HUGE:
-            bulky = self.calls[-1]
-            of_tiny, of_large = self._split()
-            judgement = of_large.judge([_part(bulky, of_large)])
-            self.calls[-1] = _lightened(_part(bulky, of_tiny), of_tiny)
-            self._of_large_results.append(replace(judgement, call=self.calls[-1][0], tolerances={}))
+        self.make_room()
         self.calls.append(call)
+        self._has_huge = call[0].is_recomputed
+
+    def make_room(self) -> None:
+        """Judges the large results of the last call, if it takes much memory, and lets go of them."""
+        if len(self._of_large_results) == len(self.calls):
+            return
+        bulky, graph = self.calls[-1], self._oracle.graph
+        sizes = bulky[0].sizes
+        if elements_of_call(graph, sizes) <= chunked.HUGE and not chunked.are_bulky(
+            graph, graph.results, sizes
+        ):
+            return
+        of_tiny, of_large = self._split()
+        judgement = of_large.judge([_part(bulky, of_large)])
+        expected, got = _lightened(_part(bulky, of_tiny), of_tiny)
+        if not of_tiny.results and not judgement.finding.fails:
+            # Only more samples, or the search for a wrong step, would read the state that it began with.
+            expected = replace(expected, values={})
+        self.calls[-1] = (expected, got)
+        self._of_large_results.append(replace(judgement, call=expected, tolerances={}))
 
     def judge(self) -> Judgement:
         """The worst result, as `Oracle.judge` would give it for all the calls."""
         if not self._of_large_results:
             return self._oracle.judge(self.calls)
         of_tiny, of_large = self._split()
-        beside_huge = self.calls[-1][0].is_recomputed
-        tiny = of_tiny.judge([_part(call, of_tiny) for call in self.calls], beside_huge)
+        tiny = of_tiny.judge([_part(call, of_tiny) for call in self.calls], self._has_huge)
+        if len(self._of_large_results) == len(self.calls):
+            return max(tiny, *self._of_large_results, key=lambda judgement: judgement.finding.margin)
         large = of_large.judge([_part(self.calls[-1], of_large)])
         worst = max(tiny, *self._of_large_results, large, key=lambda judgement: judgement.finding.margin)
         return replace(worst, tolerances=tiny.tolerances | large.tolerances)
@@ -46,7 +63,9 @@ class Pool:
     def _split(self) -> tuple[Oracle, Oracle]:
         """Oracles for the results that are pooled, and for the others."""
         oracle, exact = self._oracle, self.calls[-1][0].exact
-        tiny = {label: name for label, name in oracle.results.items() if is_pooled(exact[name])}
+        tiny = {
+            label: name for label, name in oracle.results.items() if name in exact and is_pooled(exact[name])
+        }
         large = {label: name for label, name in oracle.results.items() if label not in tiny}
         return replace(oracle, results=tiny), replace(oracle, results=large)
 

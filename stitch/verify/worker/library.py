@@ -28,6 +28,7 @@ class LibraryRunner:
         self._device = device
         self._extension = Extension(self._path, Manifest.model_validate_json(manifest), device)
         self._weights: Mapping[str, Tensor] | None = None
+        self._shares = False
         self._step_values: dict[str, Tensor] = {}
 
     def describe(self) -> dict[str, Any]:
@@ -40,6 +41,28 @@ class LibraryRunner:
         else:
             self._extension.set_weights(weights)
             self._weights = weights
+
+    def stream_weights(self, weights: Mapping[str, Tensor], ready: dict[str, Tensor]) -> None:
+        """`set_weights` for a streamed set. It shares what it can of `ready`, and frees the rest first."""
+        if weights is self._weights and (ready or not self._shares):
+            self.set_weights(weights)
+            return
+        self.drop_weights()
+        self._step_values = {}
+        for key in ready.keys() - {constant.key for constant in self._extension.library.constants}:
+            del ready[key]
+        self._extension.set_weights(weights, ready=ready)
+        self._weights, self._shares = weights, bool(ready)
+        # The originals of the packed weights have left memory that the judge can use.
+        torch.cuda.empty_cache()
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._extension.tensors()
+
+    def forked_call(self, inputs: Sequence[Tensor]) -> tuple[Callable[[], object], int]:
+        """A plain call of a second instance, and the bytes of the weights that it shares with the first."""
+        shared = sum(tensor.nbytes for tensor in self._extension.store.resident.values())
+        return _bound(self._extension.fork(), inputs), shared
 
     def drop_weights(self) -> None:
         self._weights = None

@@ -14,6 +14,7 @@ from stitch.verify.worker.library import LibraryRunner
 from stitch.verify.worker.module import ModuleRunner
 from stitch.verify.worker.redzones import RedzoneBuffer, same_bits
 from stitch.verify.worker.runner import Findings, Runner
+from stitch.verify.worker.streaming import streamed_weights
 from stitch.workers.channel import Channel
 from stitch.workers.rpc import serve
 
@@ -42,6 +43,9 @@ class Service:
         self._runners: dict[str, Runner] = {}
         self._weight_sets: dict[str, dict[str, Tensor]] = {}
         self._weights_of: dict[str, str] = {}
+        # The set that is streamed, and what the latest library made of it, which outlasts that library.
+        self._streamed: str | None = None
+        self._placed: dict[str, Tensor] = {}
         self._inputs: list[tuple[RedzoneBuffer, Tensor]] = []
         self._timed: dict[str, Timed] = {}
         torch.set_grad_enabled(False)
@@ -71,20 +75,28 @@ class Service:
             del self._weights_of[user]
             self._timed.pop(user, None)
             self._runners[user].drop_weights()
+        if self._streamed:
+            self._streamed, self._placed = None, {}
+            torch.cuda.empty_cache()
 
-    def use_weights(self, handle: str, name: str, weights: dict[str, Tensor] | None) -> None:
+    def stream_weights(
+        self, handle: str, name: str, layouts: dict[str, dict[str, Any]], draws: list[Tensor]
+    ) -> None:
+        self._streamed, self._weight_sets[name] = name, streamed_weights(self._channel, layouts, draws)
+
+    def use_weights(
+        self, handle: str, name: str, weights: dict[str, Tensor] | None, shares: bool = False
+    ) -> None:
         if weights is not None:
             self._weight_sets[name] = weights
         self._weights_of[handle] = name
         self._timed.pop(handle, None)
-        self._runners[handle].set_weights(self._weight_sets[name])
-        synchronize(self._device)
+        self._load(handle, self._weight_sets[name], shares)
 
     def change_weights(self, handle: str, changes: dict[str, Tensor]) -> None:
         """Loads the set in use with these in place of its own, until the next `use_weights`."""
         weights = self._weight_sets[self._weights_of[handle]]
-        self._runners[handle].set_weights(weights | changes if changes else weights)
-        synchronize(self._device)
+        self._load(handle, weights | changes if changes else weights)
 
     def call(
         self,
@@ -133,7 +145,12 @@ class Service:
         weights, runner = self._weight_sets[self._weights_of[handle]], self._runners[handle]
         gc.collect()
         before = torch.cuda.memory_allocated()
-        call = runner.separate_call(weights, [x.clone() for x in inputs])
+        if self._weights_of[handle] == self._streamed:
+            # There is no room for a second copy of the weights, so the first is shared, and counted.
+            call, shared_bytes = self._library(handle).forked_call([x.clone() for x in inputs])
+            before -= shared_bytes
+        else:
+            call = runner.separate_call(weights, [x.clone() for x in inputs])
         call()
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
@@ -178,6 +195,17 @@ class Service:
         unseen_us, result = time_one(inputs)
         results = runner.outputs_of(result, findings) + _updated(runner, timed.inputs, updates)
         return {"results": results, "findings": findings, "seen_us": seen_us, "unseen_us": unseen_us}
+
+    def _load(self, handle: str, weights: Mapping[str, Tensor], shares: bool = False) -> None:
+        if self._weights_of[handle] != self._streamed:
+            self._runners[handle].set_weights(weights)
+        else:
+            runner, ready, self._placed = self._library(handle), self._placed if shares else {}, {}
+            for user, name in self._weights_of.items() if shares else ():
+                ready |= self._library(user).tensors() if name == self._streamed else {}
+            runner.stream_weights(weights, ready)
+            self._placed = runner.tensors() if weights is self._weight_sets[self._streamed] else {}
+        synchronize(self._device)
 
     def _vary_thread_order(self) -> None:
         self._launches += 1

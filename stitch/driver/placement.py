@@ -1,0 +1,122 @@
+"""Where a model's weights are during a build: a large model's stay on the host, and visit the device."""
+
+import copy
+import gc
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from stitch.driver.options import BuildOptions
+from stitch.frontend.blame import blaming
+from stitch.frontend.capture import Capture
+from stitch.frontend.program.state import Held, held_tensors
+from stitch.runtime.deferred import DeferredTensor, WeightCache
+from stitch.verify.inputs import weights as weight_sets
+
+# Smaller tensors are not worth a transfer on each use.
+LEAST_DEFERRED_BYTES = 256 << 10
+# Of a GPU's memory: what the checks of a capture get beside the weights, and the most for weights that the
+# judge, its worker, the peers and the profilers each hold.
+_WORKING_SHARE, _COPIED_SHARE = 1 / 6, 1 / 8
+
+
+def new_cache(device: torch.device) -> WeightCache:
+    """A cache that keeps as many weights as there is room for, until the worker needs that room."""
+    if device.type != "cuda":
+        return WeightCache(device)
+    free, total = torch.cuda.mem_get_info(device)
+    return WeightCache(device, int(free - _WORKING_SHARE * total))
+
+
+def stand_in(model: nn.Module, cache: WeightCache) -> nn.Module:
+    """A copy of a model on the host that runs on the cache's device. A large one's weights are deferred."""
+    held = held_tensors(model)
+    defers = _nbytes(entry.tensor for entry in held) > weight_sets.MAX_KEPT_BYTES
+    copies = {}
+    for entry in held:
+        values = entry.tensor.detach()
+        placed = (
+            cache.from_host(values) if defers and _may_defer(entry) else values.to(cache.device, copy=True)
+        )
+        is_parameter = isinstance(entry.tensor, nn.Parameter)
+        copies[id(entry.tensor)] = nn.Parameter(placed, requires_grad=False) if is_parameter else placed
+    with blaming("copying the model"):
+        twin = copy.deepcopy(model, copies)
+    for module in twin.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+    return twin
+
+
+def moved(capture: Capture, cache: WeightCache) -> Capture:
+    """The capture of a model on the host, as if it had been made on the cache's device."""
+    program, device = capture.program, cache.device
+    args, kwargs, test_cases, inputs = tree_map_only(
+        Tensor, lambda x: x.to(device), (program.args, program.kwargs, program.test_cases, capture.inputs)
+    )
+    model, options = (
+        stand_in(program.model, cache),
+        program.options.model_copy(update={"device": device.type}),
+    )
+    program = replace(program, model=model, args=args, kwargs=kwargs, test_cases=test_cases, options=options)
+    return replace(capture, program=program, inputs=inputs, weights=_weights_in(model, capture, device))
+
+
+def offload(capture: Capture, device: torch.device) -> WeightCache:
+    """Moves the weights of a model that the build owns to the host, in the model and in `capture`."""
+    model = capture.program.model
+    # What the weights take now, they can take again until the worker needs it.
+    cache = WeightCache(device, _nbytes(capture.weights.values()))
+    for entry in filter(_may_defer, held_tensors(model)):
+        entry.install(cache.from_host(entry.tensor.to("cpu", copy=True)))
+    capture.weights.update(_weights_in(model, capture, device))
+    gc.collect()  # The trace still refers to the originals.
+    return cache
+
+
+def affordable(
+    options: BuildOptions, capture: Capture, device: torch.device
+) -> tuple[BuildOptions, list[str]]:
+    """`options` without the work that needs another copy of large weights, and notes that say so."""
+    notes: list[str] = []
+    deferred = is_deferred(capture)
+    if device.type != "cuda" or not options.timing:
+        return options, notes
+    # A program file's peers load it for themselves.
+    if options.peers and deferred and capture.program.path is None:
+        options = options.model_copy(update={"peers": False, "max_autotune": False, "frozen_peers": False})
+        notes.append("The build was timed alone. For the peers, move the model to the GPU first.")
+    if options.profile and (deferred or not has_room_for_copies(capture, device)):
+        options = options.model_copy(update={"profile": False})
+        notes.append("Nsys and NCU did not run, since each needs its own copy of the weights.")
+    return options, notes
+
+
+def is_deferred(capture: Capture) -> bool:
+    return any(isinstance(weight, DeferredTensor) for weight in capture.weights.values())
+
+
+def has_room_for_copies(capture: Capture, device: torch.device) -> bool:
+    """Whether several processes can each hold the weights."""
+    if device.type != "cuda":
+        return True
+    total = torch.cuda.get_device_properties(device).total_memory
+    return bool(_nbytes(capture.weights.values()) <= _COPIED_SHARE * total)
+
+
+def _weights_in(model: nn.Module, capture: Capture, device: torch.device) -> dict[str, Tensor]:
+    own = {entry.key: entry.tensor.detach() for entry in held_tensors(model)}
+    return {key: own[key] if key in own else x.to(device) for key, x in capture.weights.items()}
+
+
+def _may_defer(entry: Held) -> bool:
+    # cuDNN takes a recurrent layer's weights by their addresses.
+    is_recurrent = any(isinstance(slot.module, nn.RNNBase) for slot in entry.slots)
+    return entry.tensor.nbytes >= LEAST_DEFERRED_BYTES and not is_recurrent
+
+
+def _nbytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
