@@ -177,6 +177,9 @@ class Sanitizers:
             return guards.not_run("sanitizer", " ".join(trouble.reason.split())[:300])
         if self._device.type == "cuda" and not _GPU_SUMMARY.search(output):
             return guards.not_run("sanitizer", f"it gave no summary: {output[-200:]}")
+        # One subject's findings in foreign kernels could use up the print limit, and hide the next one's.
+        if len(subjects) > 1 and re.search(rf"{_GPU_SUMMARY.pattern}: [1-9]", output, re.M):
+            return guards.not_run("sanitizer", "it counted errors, which may be anyone's")
         return guards.passed("sanitizer")
 
 
