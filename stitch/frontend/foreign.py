@@ -1,6 +1,6 @@
 """Keeps ops that have no lowering as `Foreign` nodes, for PyTorch to run or a language model to write.
 
-A value that the IR cannot hold, such as a complex tensor or one whose size depends on the data, is left open.
+A value that the IR cannot hold, such as one whose size depends on the data, is left open.
 It becomes part of the code of each later op that closes it, so `x[mask].sum()` is one node.
 """
 
@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from stitch.frontend.lowering import UnsupportedError
+from stitch.frontend.lowering.complex_numbers import is_complex
 from stitch.ir import ops
 from stitch.ir.graph import Node
 from stitch.reference import foreign
@@ -29,6 +30,8 @@ def foreign_op(call: fx.Node, lowered: Mapping[fx.Node, Any]) -> tuple[ops.Forei
     """The op that computes `call` from values in `lowered`, and its operands."""
     writer = _Writer(lowered)
     last = writer.expression(call)
+    if is_complex(call.meta.get("val")):
+        last = f"aten.view_as_real.default(aten.resolve_conj.default({last}))"
     code = "; ".join([*writer.statements, last])
     return ops.Foreign(writer.first_op, code), writer.operands
 
@@ -76,7 +79,8 @@ class _Writer:
 
     def _name(self, call: fx.Node) -> str:
         if isinstance(node := self.lowered.get(call), Node):
-            self.names[call] = f"x{len(self.operands)}"
+            name, is_pair = f"x{len(self.operands)}", is_complex(call.meta.get("val"))
+            self.names[call] = f"aten.view_as_complex.default({name})" if is_pair else name
             self.operands.append(node)
         else:
             expression = self.expression(call)

@@ -29,9 +29,9 @@ def captured(function):
 @pytest.mark.parametrize(
     ("function", "count"),
     [
-        (lambda x: torch.fft.irfft(torch.fft.rfft(x.tanh(), dim=0) * 0.5j, x.shape[0], dim=0) + 1, 1),
+        (lambda x: torch.fft.irfft(torch.fft.rfft(x, dim=0).conj().tanh().conj(), x.shape[0], dim=0), 1),
         (lambda x: x[x > 0].sum() * x, 1),
-        pytest.param(lambda x: torch.linalg.slogdet(x.t() @ x + torch.eye(6)), 2, marks=pytest.mark.slow),
+        pytest.param(lambda x: torch.linalg.eigh(x.t() @ x + torch.eye(6)), 2, marks=pytest.mark.slow),
         pytest.param(lambda x: x / x.round().unique().numel(), 1, marks=pytest.mark.slow),
     ],
 )

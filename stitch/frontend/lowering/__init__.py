@@ -2,6 +2,7 @@
 
 from stitch.frontend.lowering import (
     factories,
+    fourier,
     indexing,
     norms,
     ordering,
@@ -19,6 +20,7 @@ __all__ = [
     "Lowering",
     "UnsupportedError",
     "factories",
+    "fourier",
     "indexing",
     "norms",
     "ordering",

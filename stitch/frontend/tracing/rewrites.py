@@ -1,0 +1,27 @@
+"""The rewrites that are in force while a model is traced."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from stitch.frontend.tracing.clamping import Clamping
+from stitch.frontend.tracing.draws import DefaultGeneratorOnly
+from stitch.frontend.tracing.recurrent import WholeRecurrentLayers
+from stitch.frontend.tracing.scalar_indices import ScalarIndices
+from stitch.ir.symbolic.expr import Shape
+from stitch.ir.types import Symbol
+
+
+@contextmanager
+def rewrites(
+    model: nn.Module, tensors: Sequence[Tensor], shapes: Sequence[Shape], symbols: Sequence[Symbol]
+) -> Iterator[None]:
+    """`tensors` are the traced inputs, and `shapes` what their sizes stand for."""
+    with (
+        WholeRecurrentLayers(),
+        ScalarIndices(),
+        Clamping(tensors, shapes, symbols),
+        DefaultGeneratorOnly(),
+    ):
+        yield
