@@ -30,12 +30,14 @@ class Tree(BaseModel):
     """The structure of an argument or result: nested containers, with tensors and constants as leaves.
 
     `keys` name the children of all but tuples and lists. A `constant` holds its `value`. A `float`, or a
-    `named` dtype, device or enum member, holds its text.
+    `named` dtype, device or enum member, holds its text. A `complex` tensor crosses as its `view_as_real`.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    kind: Literal["tensor", "constant", "float", "named", "tuple", "list", "dict", "namedtuple", "dataclass"]
+    kind: Literal[
+        "tensor", "complex", "constant", "float", "named", "tuple", "list", "dict", "namedtuple", "dataclass"
+    ]
     children: tuple[Tree, ...] = ()
     keys: tuple[str | int, ...] = ()
     value: bool | int | str | None = None
@@ -44,7 +46,7 @@ class Tree(BaseModel):
     @classmethod
     def of(cls, item: object, path: str) -> Tree:
         if isinstance(item, Tensor):
-            return cls(kind="tensor")
+            return cls(kind="complex" if item.is_complex() else "tensor")
         if isinstance(item, torch.dtype | torch.device | enum.Enum):
             return cls(kind="named", value=str(item), class_name=_remember(type(item)))
         if isinstance(item, float):
@@ -64,6 +66,10 @@ class Tree(BaseModel):
             if not isinstance(item, Tensor):
                 raise _Mismatch(f"must be a tensor, not {_describe(item)}")
             tensors.append(item)
+        elif kind == "complex":
+            if not isinstance(item, Tensor) or not item.is_complex():
+                raise _Mismatch(f"must be a complex tensor, not {_describe(item)}")
+            tensors.append(torch.view_as_real(item.resolve_conj()))
         elif kind in ("constant", "float", "named"):
             if not self._is_constant(item):
                 raise _Mismatch(f"was {self.value} when the model was compiled, and is now {_describe(item)}")
@@ -79,6 +85,8 @@ class Tree(BaseModel):
         """The item with these tensors. A class that this process lacks becomes a dict or a namedtuple."""
         if self.kind == "tensor":
             return next(tensors)
+        if self.kind == "complex":
+            return torch.view_as_complex(next(tensors).contiguous())
         if self.kind in ("constant", "float", "named"):
             return self._constant()
         members = [child.build(tensors) for child in self.children]
@@ -99,7 +107,7 @@ class Tree(BaseModel):
 
     def paths(self) -> list[tuple[str | int, ...]]:
         """The way down to each tensor."""
-        if self.kind == "tensor":
+        if self.kind in ("tensor", "complex"):
             return [()]
         keys = self.keys or range(len(self.children))
         return [
