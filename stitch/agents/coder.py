@@ -27,3 +27,5 @@ class Coder:
             state.proposals = attempts
         else:
             state.draft = state.draft.with_attempts(attempts)
+        if state.round.kind == "repair":
+            state.kernels_tried = False

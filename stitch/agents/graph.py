@@ -9,8 +9,8 @@ Verifier   tune ─► select ─► compile ─► check ─► race ─► clo
                      ▲                    │                                                    ▼    ▲
                      └─────── blame ◄─────┘                                          end ◄─ final_test
 
-With language models, `review` takes over wherever `diagnose` would finish. It leads to `ask_for_plan` and
-`adopt_plan`, or to `rewrite` and `audit`, whose results go through the same checks and the same race.
+Where `diagnose` would finish, `race_kernels` tries the user's folder of kernels, and then `review` brings
+in the language models. It leads to `ask_for_plan` and `adopt_plan`, or to `rewrite` and `audit`.
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ from stitch.agents.coder import Coder
 from stitch.agents.planner import Planner
 from stitch.agents.state import BuildState, Route
 from stitch.agents.verifier import Verifier
+from stitch.agents.written.contest import Contest
+from stitch.agents.written.lasting import KernelFolder
 from stitch.errors import HarnessError
 from stitch.tuning.race import may_race
 
@@ -60,12 +62,13 @@ _JUDGING = {"audit", "tune", "select", "compile", "check", "blame", "race", "mea
 
 @dataclass(frozen=True)
 class Roles:
-    """The built-in roles, and the language models that work beside them, if there are any."""
+    """The built-in roles, with the language models and the folder of `kernels`, if there are any."""
 
     planner: Planner
     coder: Coder
     verifier: Verifier
     models: ModelRoles | None = None
+    kernels: Path | None = None
 
     def nodes(self) -> dict[str, tuple[NodeFunction, Edge]]:
         """Each node by name, with the edge that leaves it."""
@@ -85,6 +88,9 @@ class Roles:
             "diagnose": (verifier.diagnose, self._after_diagnose),
             "final_test": (verifier.final_test, _after_final_test),
         }
+        if self.kernels:
+            folder = KernelFolder(self.kernels, Contest.of(verifier), self.planner.start.choices.disabled)
+            nodes["race_kernels"] = (folder.race_kernels, self._after_diagnose)
         if models:
             nodes |= {
                 "greet": (models.panel.greet, "ask_for_plan"),
@@ -111,6 +117,8 @@ class Roles:
         return "profile" if self.verifier.needs_profiling(state) else "diagnose"
 
     def _after_diagnose(self, state: BuildState) -> str:
+        if self.kernels and state.route == "finish" and not state.kernels_tried:
+            return "race_kernels"
         if self.models and state.route == "finish":
             return "review"
         if self.models and state.route == "optimise" and not self.models.panel.has("coder"):

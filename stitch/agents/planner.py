@@ -19,6 +19,8 @@ from stitch.tuning.design import CodingTask, Design, Tuning
 def untried_replans(state: BuildState, compiler: CompileSession) -> list[tuple[PassOptions, str]]:
     """The pass options that are still worth a plan, each with the reason."""
     plan = compiler.plan(state.current)
+    if plan.choices.merges:
+        return []  # They name steps of this plan, and another would lose their files.
     return [(choices, why) for choices, why in replans(plan) if choices not in state.tried_choices]
 
 
@@ -53,8 +55,8 @@ class Planner:
         if database:
             tuning = Tuning(choices=choices, strategies=tuning.strategies | recall(state, plan, database))
         state.tasks = [
-            CodingTask(source=source, strategy=_inherited(plan, step, tuning), why=step.reason)
-            for source, step in plan.by_source.items()
+            CodingTask(source=source, strategy=strategy, why=plan.by_source[source].reason)
+            for source, strategy in inherited_strategies(plan, tuning).items()
         ]
         state.draft = Design(choices=choices)
         state.tried_choices.append(choices)
@@ -66,8 +68,12 @@ class Planner:
         )
 
 
+def inherited_strategies(plan: Plan, tuning: Tuning) -> dict[str, Strategy]:
+    """Each source's strategy: an earlier plan's if it still applies, or the new plan would race untuned."""
+    return {source: _inherited(plan, step, tuning) for source, step in plan.by_source.items()}
+
+
 def _inherited(plan: Plan, step: Step, tuning: Tuning) -> Strategy:
-    """The strategy for `step`: an earlier plan's if it still applies, or the new plan would race untuned."""
     stored = tuning.strategies.get(step.source)
     earlier = stored and strategy_for(plan, step, stored)
     if earlier and any(option.strategy == earlier for option in alternatives(plan, step)):

@@ -99,6 +99,9 @@ class BuildState(BaseModel):
     recalled: dict[str, Strategy] = {}
     winners: dict[str, Winner] = {}
 
+    # Whether the user's folder of kernels has raced the generator's present design.
+    kernels_tried: bool = False
+
     # For language models. `plan_feedback` is why the Verifier asks the Planner for another plan.
     proposal: PlanProposal | None = None
     plan_feedback: str = ""

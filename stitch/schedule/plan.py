@@ -32,6 +32,10 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+def _is_unset(value: object) -> bool:
+    return not value
+
+
 class Storage(Frozen):
     """A block of device memory that starts on a 16-byte boundary.
 
@@ -125,6 +129,9 @@ class FusedStep(Frozen):
 
     Its code gets the buffers of `reads`, then of `writes`, and is the file `src/steps/<source>.cu`.
     Steps that differ only in their buffers share a source. Costs are at the example sizes.
+
+    A merged step names the generator's steps that it replaces as its `members`. If it has a `packer`, that
+    packing step writes its last read, in a format that only their file knows.
     """
 
     name: str
@@ -135,6 +142,8 @@ class FusedStep(Frozen):
     # Other heavy ops than GEMMs and convolutions have none.
     domain: Domain | None = None
     workspace: str | None = None
+    members: tuple[str, ...] = Field(default=(), exclude_if=_is_unset)
+    packer: str = Field(default="", exclude_if=_is_unset)
     flops: int
     bytes: int
     floor_us: float
@@ -178,19 +187,36 @@ _RELEASED_SWITCHES = {
 }
 
 
+class Merge(Frozen):
+    """The `groups` of the generator's steps that one written file replaces, each with one step.
+
+    `packing` identifies the code that fills the `packed_bytes`, so that no other format shares their key.
+    """
+
+    groups: tuple[tuple[str, ...], ...]
+    workspace: Size = 0
+    packed_bytes: int = 0
+    packing: str = ""
+
+
 class PassOptions(Frozen):
     """The options that shape a whole plan. A replan changes one of them.
 
     `disabled` names the passes that do not run. Nodes in one of the `groups` share a step where they can,
-    and nodes in different ones never do.
+    and nodes in different ones never do. `merges` name steps of the plan that the other options give.
     """
 
     disabled: tuple[str, ...] = ()
     fuse_epilogues: bool = True
     groups: tuple[tuple[str, ...], ...] = ()
+    merges: tuple[Merge, ...] = Field(default=(), exclude_if=_is_unset)
 
     def without(self, *passes: str) -> PassOptions:
         return PassOptions.model_validate(dict(self) | {"disabled": (*self.disabled, *passes)})
+
+    def with_merges(self, *merges: Merge) -> PassOptions:
+        """These options with no other merges than `merges`."""
+        return self.model_copy(update={"merges": merges})
 
     @field_validator("disabled")
     @classmethod
@@ -251,8 +277,15 @@ class FusedPlan(Frozen):
         written = {name for step in self.by_name.values() for name in step.writes}
         return {name for name in self.buffers if name not in written and not is_source(self.graph[name])}
 
+    @cached_property
+    def packers(self) -> set[str]:
+        """The packing steps of merged steps. The graph does not say what they write."""
+        return {step.packer for step in self.steps if step.packer}
+
     def heavy_op(self, step: FusedStep) -> Node | None:
-        """The op that `step` is built around, unless it is a generic loop nest."""
+        """The op that `step` is built around, unless it is a generic loop nest or a merged step."""
+        if step.members:
+            return None
         return next((self.graph[name] for name in step.nodes if is_heavy_op(self.graph[name])), None)
 
     def is_weight(self, value: str) -> bool:

@@ -34,6 +34,9 @@ def _unknown_names(plan: Plan, steps: Sequence[Step]) -> Iterator[str]:
         yield from (f"{x}, of {step.name}, has no buffer" for x in values if x not in plan.buffers)
         if step.workspace is not None and step.workspace not in plan.storages:
             yield f"the workspace of {step.name} has no storage"
+        packer = plan.by_name.get(step.packer)
+        if step.packer and not (packer and packer.writes == step.reads[-1:] and {*packer.reads} <= {*values}):
+            yield f"{step.packer} does not pack weights of {step.name}"
     yield from (
         f"{name} has no storage" for name, x in plan.buffers.items() if x.storage not in plan.storages
     )

@@ -32,19 +32,23 @@ class Tuning(BaseModel):
 
 
 class Design(BaseModel):
-    """A whole build: the pass options that its plan is made with, and its code by source name."""
+    """A whole build: the pass options that its plan is made with, and its code by source name.
+
+    With merges, `unmerged` has the strategies of the generator's plan, to which a step can go back.
+    """
 
     choices: PassOptions = PassOptions()
     code: dict[str, Code] = {}
+    unmerged: dict[str, Strategy] = {}
 
     @property
     def tuning(self) -> Tuning:
-        return Tuning(
-            choices=self.choices, strategies={name: code.strategy for name, code in self.code.items()}
-        )
+        """The generator's share of the design. A merge is nothing without its file, so it has none."""
+        own = {name: code.strategy for name, code in self.code.items()}
+        return Tuning(choices=self.choices.with_merges(), strategies=self.unmerged or own)
 
     def with_code(self, code: Mapping[str, Code]) -> Design:
-        return Design(choices=self.choices, code=self.code | dict(code))
+        return self.model_copy(update={"code": self.code | dict(code)})
 
     def with_attempts(self, attempts: Iterable[Attempt]) -> Design:
         return self.with_code({attempt.source: attempt.code for attempt in attempts})

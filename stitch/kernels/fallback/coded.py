@@ -1,30 +1,49 @@
-"""The step whose kernel a language model writes."""
+"""The step whose kernel a language model or a user writes."""
+
+from typing import Self
 
 from stitch.codegen.step_struct import Body
 from stitch.errors import UsageError
-from stitch.kernels.fallback.fallback import FallbackProblem
+from stitch.ir import ops
+from stitch.ir.symbolic.expr import Size
 from stitch.kernels.kernel import Kernel, KernelCandidate, register
+from stitch.kernels.problem import KernelProblem
+from stitch.schedule.plan import FusedPlan, FusedStep
+
+
+class CodedProblem(KernelProblem):
+    """A merged step, or an op that has no lowering."""
+
+    @classmethod
+    def of(cls, plan: FusedPlan, step: FusedStep) -> Self | None:
+        node = plan.heavy_op(step)
+        return cls(plan, step, ()) if step.members or (node and isinstance(node.op, ops.Foreign)) else None
 
 
 @register
-class CodedKernel(Kernel[FallbackProblem]):
-    """A kernel that the Coder writes for an op that has no lowering. The planner never proposes it."""
+class CodedKernel(Kernel[CodedProblem]):
+    """A kernel that the code generator cannot write. Its file says how much workspace it needs."""
 
     name: str = "coded"
+    workspace_bytes: Size = 0
 
-    problem_type = FallbackProblem
+    problem_type = CodedProblem
     header = "step.cuh"
     is_generated = False
 
     @classmethod
-    def candidates(cls, problem: FallbackProblem) -> list[KernelCandidate]:
-        return []
+    def candidates(cls, problem: CodedProblem) -> list[KernelCandidate]:
+        step = problem.step
+        own = getattr(step, "strategy", cls())
+        return [KernelCandidate(own, "latency", "only a written file can run it")] if step.members else []
 
-    def reason(self, problem: FallbackProblem) -> str:
-        return problem.reason
+    def workspace(self, problem: CodedProblem) -> Size:
+        return self.workspace_bytes
 
-    def emit(self, problem: FallbackProblem, body: Body) -> str:
+    def reason(self, problem: CodedProblem) -> str:
+        return getattr(problem.step, "reason", "a written kernel")
+
+    def emit(self, problem: CodedProblem, body: Body) -> str:
         raise UsageError(
-            f"Only a Coder can write {problem.step.name}, as {problem.op.function} has no lowering.",
-            "Give the step's source, or leave the op in PyTorch.",
+            f"The code generator cannot write {problem.step.name}.", "Give the step's source file."
         )
