@@ -28,7 +28,7 @@ class LoopNestProblem(KernelProblem):
 
     @classmethod
     def of(cls, plan: FusedPlan, step: FusedStep) -> Self | None:
-        if plan.heavy_op(step):
+        if plan.heavy_op(step) or step.members:
             return None
         return cls(plan, step, tuple(whole_buffer(plan, name) for name in step.reads))
 
