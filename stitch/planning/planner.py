@@ -11,6 +11,7 @@ from stitch.ir.naming import Numbering
 from stitch.kernels.registry import bind, candidates
 from stitch.passes.manager import run_passes
 from stitch.passes.pipeline import BY_NAME
+from stitch.planning.merges import merge_steps
 from stitch.planning.pass_context import pass_context
 from stitch.schedule.fusion.group import Group, fuse
 from stitch.schedule.fusion.materialize import choose_materialized
@@ -34,7 +35,8 @@ def make_plan(
 ) -> Plan:
     """Runs the passes, fuses and places what is left, and gives each step its most promising kernel."""
     plan = _fused_plan(graph, target, choices or PassOptions(), dump_after)
-    return _with_kernels(plan, {s: candidates(plan, step)[0].strategy for s, step in plan.by_source.items()})
+    strategies = {source: candidates(plan, step)[0].strategy for source, step in plan.by_source.items()}
+    return merge_steps(_with_kernels(plan, strategies), plan.choices.merges)
 
 
 def _fused_plan(graph: Graph, target: Target, choices: PassOptions, dump_after: Collection[str]) -> FusedPlan:

@@ -9,6 +9,7 @@ from pathlib import Path
 from stitch.artifact.manifest import Manifest
 from stitch.ir.graph import Graph
 from stitch.kernels.registry import step_source
+from stitch.planning.merges import merge_steps
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import GeneratedSource, generated_files, source_files, write_files
 from stitch.schedule.plan import PassOptions, Plan
@@ -102,6 +103,8 @@ class CompileSession:
         return Candidate(library.path, self.manifest, self.plan(design), library.not_run)
 
     def _plan(self, choices: PassOptions, strategies: dict[str, Strategy]) -> Plan:
+        if choices not in self._base_plans and choices.merges:
+            self._base_plans[choices] = merge_steps(self._plan(choices.with_merges(), {}), choices.merges)
         if choices not in self._base_plans:
             self._base_plans[choices] = make_plan(self.graph, self.target, choices)
         base = self._base_plans[choices]
