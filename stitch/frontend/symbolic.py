@@ -92,7 +92,8 @@ class Symbols:
         if tensor.layout != torch.strided:
             raise UnsupportedError("on a sparse tensor")
         try:
-            return TensorType(self.shape(tensor.shape), DType.of(tensor.dtype))
+            parts = (2,) if tensor.is_complex() else ()  # The IR holds it as `view_as_real` shows it.
+            return TensorType((*self.shape(tensor.shape), *parts), DType.of(tensor.dtype.to_real()))
         except ValueError:
             raise UnsupportedError(f"on {tensor.dtype}") from None
 

@@ -15,7 +15,8 @@ from stitch.errors import ProgramError
 from stitch.frontend.blame import origin_in_trace
 from stitch.frontend.float_sizes import check_float_sizes
 from stitch.frontend.foreign import can_be_foreign, foreign_op
-from stitch.frontend.lowering import LOWERINGS, Lowering, UnsupportedError
+from stitch.frontend.lowering import Lowering, UnsupportedError
+from stitch.frontend.lowering.complex_numbers import as_operand, lowering_of
 from stitch.frontend.names import RESERVED
 from stitch.frontend.program.state import Held
 from stitch.frontend.symbolic import DataDependentError, Symbols
@@ -161,7 +162,9 @@ class _Translator:
                 raise ProgramError(f"The model changes {spec.target} in place.", "Register it as a buffer.")
         count = len(self.exported.signature.output.paths())
         assigned = zip(self.exported.reassigned, outputs[count:], strict=True)
-        assignments = {self.sources[f"model.{slot.key}"].name: value for slot, value in assigned}
+        # A complex attribute is no source. If the model read its old value, `_constant` has refused it.
+        sources = ((self.sources.get(f"model.{slot.key}"), value) for slot, value in assigned)
+        assignments = {source.name: value for source, value in sources if source}
         return self._tidy(self._with_state(outputs[:count], mutations, assignments), symbols)
 
     def _source(self, op: ops.Op, shape: Shape, dtype: DType, wish: str) -> Node:
@@ -179,9 +182,13 @@ class _Translator:
         self.sources |= {f"model.{slot.key}": node for slot in entry.slots}
 
     def _constant(self, target: Any, call: fx.Node) -> Node:
-        dtype_of(call.meta["val"], f"The tensor {target.removeprefix('model.')}")
+        value = self.program.constants.get(target, call.meta["val"])
+        is_assigned = any(f"model.{slot.key}" == target for slot in self.exported.reassigned)
+        if value.is_complex() and target in self.program.constants and not is_assigned:
+            value = torch.view_as_real(value.resolve_conj()).clone()
+        dtype_of(value, f"The tensor {target.removeprefix('model.')}")
         self.b.origin = Origin()
-        node = self.b.constant(self.program.constants[target])
+        node = self.b.constant(value)
         self.wishes[node.name] = "constant"
         return node
 
@@ -258,7 +265,7 @@ class _Translator:
             return None
         tensors = list(traced) if isinstance(traced, tuple | list) else [traced]
         types = [self.symbols.type(x) if isinstance(x, Tensor) else None for x in tensors]
-        if call.target not in LOWERINGS:
+        if not (lowering := lowering_of(call)):
             raise UnsupportedError()
         if not all(map(self._is_lowered, call.all_input_nodes)):
             if not self.unsupported:
@@ -268,7 +275,7 @@ class _Translator:
         else:
             self.b.call, self.b.result = call, types[0] or TensorType((), DType.BOOL)
             args, kwargs = self._arguments(call)
-            lowered = LOWERINGS[call.target](self.b, *args, **kwargs)
+            lowered = lowering(self.b, *args, **kwargs)
             results = [lowered] if isinstance(lowered, Node) else list(lowered)
         results += [None] * (len(types) - len(results))
         used = {user.args[1] for user in call.users if user.target is operator.getitem}
@@ -294,7 +301,7 @@ class _Translator:
         def read(operand: fx.Node) -> Any:
             traced = operand.meta.get("val")
             if not isinstance(traced, _NUMBERS):
-                return self.values[operand]
+                return as_operand(self.b, traced, self.values[operand])
             if self.symbols.depends_on_data(traced) and not takes_items:
                 raise UnsupportedError("with an argument that is read from a tensor")
             return self.symbols.number(self.b, traced)

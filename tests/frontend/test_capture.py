@@ -229,21 +229,25 @@ def test_state_that_grows_is_refused():
 def test_every_unsupported_op_is_listed_with_its_line():
     class Net(nn.Module):
         def forward(self, x):
-            a = torch.linalg.inv(x).relu()
-            b = torch.fft.rfft(a).abs()
+            a = torch.linalg.pinv(x).relu()
+            b = torch.special.bessel_j0(a).abs()
             return b.sum() + x[x > 0].exp().sum()
 
     with pytest.raises(ProgramError) as caught:
         captured(Net(), torch.eye(4))
     lines = [line.strip() for line in caught.value.cause.splitlines()[1:]]
-    assert [line.split()[0] for line in lines[::2]] == ["aten.linalg_inv_ex", "aten._fft_r2c", "aten.index"]
+    assert [line.split()[0] for line in lines[::2]] == [
+        "aten.linalg_pinv",
+        "aten.special_bessel_j0",
+        "aten.index",
+    ]
     assert [line.split(": ")[1][:5] for line in lines[1::2]] == ["a = t", "b = t", "retur"]
 
 
 @pytest.mark.slow
 def test_an_op_that_is_not_aten_is_named_too():
     with pytest.raises(ProgramError, match="cannot compile:\n  cond\n"):
-        captured(lambda x: torch.cond(x.sum() > 0, lambda: x + 1, lambda: x - 1), torch.ones(3))
+        captured(lambda x: torch.cond(x.sum() > 0, lambda: x + torch.rand(3), lambda: x - 1), torch.ones(3))
 
 
 @pytest.mark.parametrize(

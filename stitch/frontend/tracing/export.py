@@ -17,14 +17,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from stitch.errors import ProgramError, StitchError
 from stitch.frontend.blame import blaming, is_out_of_memory, origin_of_error, pointing_at, summary
 from stitch.frontend.program.state import Held, Slot, borrowed, lift_attributes
-from stitch.frontend.tracing.clamping import Clamping
+from stitch.frontend.tracing.branches import inline_branches
 from stitch.frontend.tracing.decompositions import decompositions
-from stitch.frontend.tracing.draws import DefaultGeneratorOnly
 from stitch.frontend.tracing.encoders import unfused_transformers
 from stitch.frontend.tracing.folding import decompose_folded
 from stitch.frontend.tracing.memo import Memoized
-from stitch.frontend.tracing.recurrent import WholeRecurrentLayers
-from stitch.frontend.tracing.scalar_indices import ScalarIndices
+from stitch.frontend.tracing.rewrites import rewrites
 from stitch.frontend.tracing.settings import without_cudnn, without_logging
 from stitch.frontend.tracing.strides import StrideWatch
 from stitch.ir.precision import current_precision, using_precision
@@ -114,6 +112,7 @@ def _export(
             _keep_draws(traced)
             decompose = decompose_folded if reuses else ExportedProgram.run_decompositions
             program = decompose(traced, dict(decompositions()))
+            inline_branches(program)
             _copy_constants(program, held)
         return program
 
@@ -172,10 +171,7 @@ def _caller(
         strides = StrideWatch(tensors, signature.input_names())
         with (
             Memoized() if reuses else nullcontext(),
-            WholeRecurrentLayers(),
-            ScalarIndices(),
-            Clamping(tensors, shapes, symbols),
-            DefaultGeneratorOnly(),
+            rewrites(model, tensors, shapes, symbols),
             strides,
         ):
             result = model(*args, **kwargs)
