@@ -35,6 +35,7 @@ def build(
     disable_passes: shared.DisablePass = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
+    quantize: shared.Quantize = None,
     tf32: shared.Tf32 = None,
     mode: shared.Mode = shared.ModeName.EVAL,
     assignments: shared.Set = None,
@@ -68,7 +69,7 @@ def build(
                 from stitch.frontend.program.load import load_program
             with progress.stage("load", program.name):
                 loaded = load_program(
-                    program, shared.program_options(device, dtype, tf32, mode, assignments, weights)
+                    program, shared.program_options(device, dtype, tf32, mode, assignments, weights, quantize)
                 )
             with progress.stage("start", "the tracer"):
                 import_tracer()

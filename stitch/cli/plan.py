@@ -34,6 +34,7 @@ def plan(
     allow_fallback: shared.AllowFallback = False,
     device: shared.Device = None,
     dtype: shared.DType = None,
+    quantize: shared.Quantize = None,
     tf32: shared.Tf32 = None,
     mode: shared.Mode = shared.ModeName.EVAL,
     assignments: shared.Set = None,
@@ -49,7 +50,7 @@ def plan(
         from stitch.driver.inspection import plan_program
         from stitch.report.terminal import show_plan
 
-        options = shared.program_options(device, dtype, tf32, mode, assignments)
+        options = shared.program_options(device, dtype, tf32, mode, assignments, quantize=quantize)
         whole, report = plan_program(
             program, options, arch, progress, allow_fallback, disable_passes or (), dump_after or ()
         )

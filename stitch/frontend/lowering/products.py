@@ -35,7 +35,7 @@ def _rows(b: Lowering, x: Node) -> Node:
     return b.reshape(x, (product(x.shape[:-1]), x.shape[-1]))
 
 
-@lowers(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten._int_mm)
+@lowers(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv)
 def matmul(b: Lowering, left: Node, right: Node) -> Node:
     if len(right.shape) == 1:
         right = b.reshape(right, (*right.shape, 1))
@@ -58,6 +58,60 @@ def add_product(b: Lowering, addend: Node, left: Node, right: Node, beta: float,
     if beta == 0:  # The addend is not read, so a NaN in it does not spread.
         return y
     return b.apply("add", y, addend if beta == 1 else b.apply("mul", addend, beta))
+
+
+@lowers(aten._int_mm)
+def int8_product(b: Lowering, left: Node, right: Node) -> Node:
+    if left.shape[-1] in (0, 1):
+        return _batched(b, left, right)
+    return b.matmul(b.cast(left, DType.INT32), b.cast(right, DType.INT32))
+
+
+@lowers(aten._scaled_mm)
+def scaled_product(
+    b: Lowering,
+    left: Node,
+    right: Node,
+    left_scale: Node,
+    right_scale: Node,
+    bias: Node | None,
+    result_scale: Node | None,
+    out_dtype: object,
+    use_fast_accum: bool,
+) -> Node:
+    """A product of FP8 matrices. Scales that vary along K multiply the operands, and the others the sums."""
+    if result_scale and b.result.dtype.is_fp8:
+        raise UnsupportedError("with scale_result, which a CPU and a GPU apply differently")
+    (rows, depth), columns = left.shape, right.shape[1]
+    if depth == 0:
+        raise UnsupportedError("of empty matrices")
+    operands, later = [], []
+    for x, scale, k in ((left, left_scale, 1), (right, right_scale, 0)):
+        x = b.cast(x, DType.FLOAT32)
+        if len(scale.shape) != 2:
+            scale = b.reshape(scale, replaced((scale.type.numel,) * 2, k, 1))
+        if scale.shape[k] == 1:
+            later.append(_spread(b, scale, (rows, columns)))
+        else:
+            x = b.apply("mul", x, _spread(b, scale, x.shape))
+        operands.append(x)
+    y = b.add(ops.Matmul(use_fast_accum), operands, (rows, columns), DType.FLOAT32)
+    for scale in later:
+        y = b.apply("mul", y, scale)
+    return b.apply("add", y, bias) if bias else y
+
+
+def _spread(b: Lowering, scale: Node, shape: Shape) -> Node:
+    """Scales at every element that they cover. Along a dimension there is one for all, for each, or a block."""
+    index: list[Size] = []
+    for place, count, extent in zip(axes(shape), scale.shape, shape, strict=True):
+        if count == 1 or b.example(count) == b.example(extent):
+            index.append(0 if count == 1 else place)
+        elif b.example(count) == math.ceil(b.example(extent) / ops.SCALE_BLOCK):
+            index.append(place // ops.SCALE_BLOCK)
+        else:
+            raise UnsupportedError(f"with scales that are not by tensor, by row or by blocks of {ops.SCALE_BLOCK}")
+    return b.view(scale, shape, index)
 
 
 @lowers(aten.convolution)

@@ -24,10 +24,14 @@ from stitch.frontend.blame import blaming, is_out_of_memory
 from stitch.frontend.names import CONSTANT_PREFIX
 from stitch.frontend.program.source import read_source, run_source
 from stitch.frontend.program.state import held_tensors
+from stitch.frontend.quantized.plain import plain_model, sharing_tensors
+from stitch.frontend.quantized.recipes import float_results, quantize_layers, relative_error
+from stitch.frontend.quantized.summary import Quantization
 from stitch.ir.graph import Precision
 from stitch.ir.precision import current_precision, using_precision
 from stitch.ir.tensors import dtype_of
-from stitch.runtime.weight_files import open_weights, values_of
+from stitch.runtime.quantization import Recipe, is_torchao, part_key
+from stitch.runtime.weight_files import Weight, open_weights, values_of
 from stitch.runtime.weights import match_weights, missing_weights_error
 
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -50,6 +54,7 @@ class ProgramOptions(BaseModel):
     mode: Literal["eval", "as-is"] = "eval"
     overrides: dict[str, Any] = {}
     weights: Path | None = None
+    quantize: Recipe | None = None
 
     @field_validator("device", mode="before")
     @classmethod
@@ -63,6 +68,8 @@ class Program:
 
     `test_cases` are more valid calls, each as `(args, kwargs)`. A module from Python has no `path`.
     One that `is_fake` has tensors without values, and serves only for its graph.
+
+    `model` holds only plain tensors. If it is the plain form of a quantised model, `original` is that model.
     """
 
     model: nn.Module
@@ -76,6 +83,8 @@ class Program:
     path: Path | None = None
     sha256: str = ""
     is_fake: bool = False
+    original: nn.Module | None = None
+    quantization: Quantization | None = None
 
     @classmethod
     def from_module(
@@ -88,7 +97,7 @@ class Program:
     ) -> Program:
         """A program from a live module.
 
-        Keeps the model's mode. Another device, dtype or set of weights is given to a copy of the model.
+        Keeps the model's mode. Another device, dtype, recipe or set of weights is given to a copy of the model.
         """
         if not isinstance(model, nn.Module):
             raise ProgramError(f"Cannot compile a {type(model).__name__}.", "Wrap it in a torch.nn.Module.")
@@ -102,7 +111,14 @@ class Program:
         if device != home or options.dtype or options.weights:
             with blaming("copying the model"):
                 model, call = _prepared(copy.deepcopy(model), options), _converted(call, options)
-        return cls(model, *call, options, _precision(options), dynamic_shapes)
+        elif options.quantize:
+            model = sharing_tensors(model)
+        return _with_weights(cls(model, *call, options, _precision(options), dynamic_shapes))
+
+    @property
+    def peer(self) -> nn.Module:
+        """The model that a build is timed against."""
+        return self.model if self.original is None else self.original
 
     @property
     def device(self) -> torch.device:
@@ -143,7 +159,9 @@ def load_program(
         with blaming("running get_dynamic_shapes()"):
             dynamic_shapes = getattr(module, "get_dynamic_shapes", lambda: None)()
         program = Program(model, *call, options, _precision(options), dynamic_shapes, test_cases, init_inputs)
-    return replace(program, path=path, sha256=hashlib.sha256(source).hexdigest(), is_fake=bool(fake_mode))
+        with making:
+            program = _with_weights(replace(program, is_fake=bool(fake_mode)))
+    return replace(program, path=path, sha256=hashlib.sha256(source).hexdigest())
 
 
 def require_device(options: ProgramOptions) -> None:
@@ -210,6 +228,8 @@ def _prepared(model: nn.Module, options: ProgramOptions) -> nn.Module:
         model.eval()
     model.to(options.device)
     for held in held_tensors(model):
+        if is_torchao(held.tensor):
+            continue
         # Rounding a float32 buffer such as RoPE's frequencies changes what the model computes. PyTorch's
         # batch norm then wants the parameters beside such statistics in float32 too.
         beside = (
@@ -217,17 +237,38 @@ def _prepared(model: nn.Module, options: ProgramOptions) -> nn.Module:
         )
         stays = held.kind != "attribute" and beside is not None and beside.dtype == torch.float32
         dtype = torch.float32 if stays and options.dtype else _DTYPES.get(options.dtype or "")
-        converted = held.tensor.detach().to(
-            options.device, dtype if held.tensor.is_floating_point() else None
-        )
+        converted = _moved(held.tensor.detach(), options.device, dtype)
         if converted.dtype != held.tensor.dtype or converted.device != held.tensor.device:
             held.install(converted)
-    if options.weights:
-        _load_weights(model, options.weights)
     return model
 
 
-def _load_weights(model: nn.Module, path: Path) -> None:
+def _moved(tensor: Tensor, device: str, dtype: torch.dtype | None) -> Tensor:
+    """`tensor` on `device`, and as `dtype` unless it holds integers or FP8 codes."""
+    return tensor.to(device, dtype if tensor.is_floating_point() and tensor.itemsize > 1 else None)
+
+
+def _with_weights(program: Program) -> Program:
+    """Gives the model the weights and the recipe that the options name, and puts it in its plain form."""
+    model, options, quantization = program.model, program.options, None
+    weights = open_weights(options.weights) if options.weights else None
+    # A quantised build's own file has the weights as the recipe leaves them.
+    are_narrow = any(key.endswith(part_key("weight", "qdata")) for key in weights or ())
+    if weights is not None and not (options.quantize and are_narrow):
+        _load_weights(plain_model(model), weights)
+    is_measured = options.quantize and not program.is_fake and not are_narrow
+    before = float_results(plain_model(model), program.args, program.kwargs) if is_measured else None
+    if options.quantize:
+        quantization = quantize_layers(model, options.quantize)
+    plain = plain_model(model)
+    if weights is not None and options.quantize and are_narrow:
+        _load_weights(plain, weights)
+    if quantization and before is not None:
+        quantization.error = relative_error(float_results(plain, program.args, program.kwargs), before)
+    return replace(program, model=plain, original=None if plain is model else model, quantization=quantization)
+
+
+def _load_weights(model: nn.Module, weights: Mapping[str, Weight]) -> None:
     held = {entry.key: entry for entry in held_tensors(model)}
     specs = [
         WeightSpec(
@@ -239,7 +280,7 @@ def _load_weights(model: nn.Module, path: Path) -> None:
         )
         for key, entry in held.items()
     ]
-    matched, unknown = match_weights(specs, open_weights(path))
+    matched, unknown = match_weights(specs, weights)
     missing = [key for key, entry in held.items() if key not in matched and entry.slots[0].is_saved]
     unexpected = [key for key in unknown if not key.startswith(CONSTANT_PREFIX)]  # As in a build's own file.
     if missing or unexpected:
@@ -250,9 +291,7 @@ def _load_weights(model: nn.Module, path: Path) -> None:
 
 def _converted(call: CallArguments, options: ProgramOptions) -> CallArguments:
     dtype = _DTYPES.get(options.dtype or "")
-    converted: CallArguments = tree_map_only(
-        Tensor, lambda x: x.to(options.device, dtype if x.is_floating_point() else None), call
-    )
+    converted: CallArguments = tree_map_only(Tensor, lambda x: _moved(x, options.device, dtype), call)
     return converted
 
 
