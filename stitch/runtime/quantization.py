@@ -81,7 +81,9 @@ def _unquantised(key: str, weight: Weight, recipe: str, manifest: Any) -> Tensor
     """A weight that is about to be narrowed, in the dtype that the build's own had."""
     is_dense = isinstance(weight, StoredTensor) or (isinstance(weight, Tensor) and not weight.is_meta)
     if not (is_dense and is_wide(weight.dtype) and fits(recipe, weight.shape)):
-        raise UsageError(f"{key} is not a weight that {recipe} can narrow.", "Give weights of the compiled model.")
+        raise UsageError(
+            f"{key} is not a weight that {recipe} can narrow.", "Give weights of the compiled model."
+        )
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
     return values_of(weight).to(dtype.get(manifest.options.get("dtype"), weight.dtype))
 

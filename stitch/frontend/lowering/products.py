@@ -102,7 +102,7 @@ def scaled_product(
 
 
 def _spread(b: Lowering, scale: Node, shape: Shape) -> Node:
-    """Scales at every element that they cover. Along a dimension there is one for all, for each, or a block."""
+    """Scales at every element that they cover. A dimension has one in all, one each, or one a block."""
     index: list[Size] = []
     for place, count, extent in zip(axes(shape), scale.shape, shape, strict=True):
         if count == 1 or b.example(count) == b.example(extent):
@@ -110,7 +110,9 @@ def _spread(b: Lowering, scale: Node, shape: Shape) -> Node:
         elif b.example(count) == math.ceil(b.example(extent) / ops.SCALE_BLOCK):
             index.append(place // ops.SCALE_BLOCK)
         else:
-            raise UnsupportedError(f"with scales that are not by tensor, by row or by blocks of {ops.SCALE_BLOCK}")
+            raise UnsupportedError(
+                f"with scales that are not by tensor, by row or by blocks of {ops.SCALE_BLOCK}"
+            )
     return b.view(scale, shape, index)
 
 

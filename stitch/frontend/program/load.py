@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -19,7 +19,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stitch.artifact.manifest import WeightSpec
-from stitch.errors import HarnessError, ProgramError
+from stitch.errors import HarnessError, ProgramError, UsageError
 from stitch.frontend.blame import blaming, is_out_of_memory
 from stitch.frontend.names import CONSTANT_PREFIX
 from stitch.frontend.program.source import read_source, run_source
@@ -55,6 +55,13 @@ class ProgramOptions(BaseModel):
     overrides: dict[str, Any] = {}
     weights: Path | None = None
     quantize: Recipe | None = None
+
+    @classmethod
+    def of(cls, tf32: bool | None, quantize: Any) -> ProgramOptions:
+        """The options that `stitch.compile` takes."""
+        if quantize not in (None, *get_args(Recipe)):
+            raise UsageError(f"quantize cannot be {quantize!r}.", f"Use {' or '.join(get_args(Recipe))}.")
+        return cls(tf32=tf32, quantize=quantize)
 
     @field_validator("device", mode="before")
     @classmethod
@@ -265,7 +272,9 @@ def _with_weights(program: Program) -> Program:
         _load_weights(plain, weights)
     if quantization and before is not None:
         quantization.error = relative_error(float_results(plain, program.args, program.kwargs), before)
-    return replace(program, model=plain, original=None if plain is model else model, quantization=quantization)
+    return replace(
+        program, model=plain, original=None if plain is model else model, quantization=quantization
+    )
 
 
 def _load_weights(model: nn.Module, weights: Mapping[str, Weight]) -> None:

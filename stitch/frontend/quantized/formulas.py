@@ -26,7 +26,9 @@ def tinygemm_weight(codes: Tensor, group: int, scales_and_zeros: Tensor) -> Tens
     return (codes.to(scales.dtype) - 8) * scales + zeros
 
 
-def block_scaled_product(x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
+def block_scaled_product(
+    x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, block: Sequence[int]
+) -> Tensor:
     """`x @ weightᵀ` in float32, for FP8 matrices. `x` has a scale for each row and block of K."""
     left = x.float() * spread(x_scales, (1, block[1]), x.shape)
     return F.linear(left, weight.float() * spread(scales, block, weight.shape))

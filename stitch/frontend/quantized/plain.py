@@ -10,6 +10,11 @@ from stitch.frontend.quantized.subclasses import take_apart
 from stitch.runtime.quantization import is_torchao
 
 
+def runnable(model: nn.Module) -> nn.Module:
+    """`model` in a form that PyTorch can run."""
+    return model
+
+
 def plain_model(model: nn.Module) -> nn.Module:
     """`model` itself, or a copy that computes the same from the plain tensors inside its quantised ones."""
     if not any(is_torchao(held.tensor) for held in held_tensors(model)):

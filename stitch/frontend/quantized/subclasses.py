@@ -27,7 +27,12 @@ _TRACED_AS_THEY_ARE = ("Float8Tensor", "PrototypeFloat8Tensor", "Int8Tensor", "I
 def take_apart(held: Held) -> None:
     """Replaces a torchao tensor, in every module that holds it, with its parts and a property."""
     tensor: Any = held.tensor
-    kind, (_, settings), shape, strides = type(tensor), tensor.__tensor_flatten__(), tensor.shape, tensor.stride()
+    kind, (_, settings), shape, strides = (
+        type(tensor),
+        tensor.__tensor_flatten__(),
+        tensor.shape,
+        tensor.stride(),
+    )
     formula = _formula_for(tensor, held.key)
     traceable = _with_linear(kind, formula) if formula else kind
     settings = {name: _without_mslk(name, value) for name, value in settings.items()}
@@ -107,7 +112,9 @@ def _tile_packed_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
 
 def _plain_int4_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     codes = (unpacked(weight.qdata, 4) ^ 8).to(x.dtype) - 8  # They are in two's complement.
-    scales, zeros = (spread(x.t(), weight.block_size, weight.shape) for x in (weight.scale, weight.zero_point))
+    scales, zeros = (
+        spread(x.t(), weight.block_size, weight.shape) for x in (weight.scale, weight.zero_point)
+    )
     return F.linear(x, codes * scales + zeros, bias)
 
 

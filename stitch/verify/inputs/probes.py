@@ -34,7 +34,10 @@ class Prober:
         self._floats = {
             name: x
             for name, x in values.items()
-            if x.is_floating_point() and x.numel() and not masks.is_mask(x.flatten()[:4096])
+            if x.is_floating_point()
+            and x.itemsize > 1
+            and x.numel()
+            and not masks.is_mask(x.flatten()[:4096])
         }
         self._reduced = {
             name: dims

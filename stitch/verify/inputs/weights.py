@@ -18,6 +18,7 @@ from stitch.verify import structure
 from stitch.verify.inputs import masks
 from stitch.verify.inputs.draws import Caution, InputDraws
 from stitch.verify.inputs.large import LargeWeights, Windows
+from stitch.verify.inputs.quantized import draw_layers, quantized_layers
 from stitch.verify.inputs.randomness import Randomness, rms
 from stitch.verify.reference import Reference
 
@@ -84,25 +85,37 @@ class WeightSets:
 
     @cached_property
     def drawn(self) -> list[Node]:
-        """The weights that the random sets replace."""
+        """The weights that the random sets replace, and that any float values suit: no codes or scales."""
+        return [x for x in self._replaced if x.name not in self._quantized and not x.dtype.is_fp8]
+
+    @cached_property
+    def _replaced(self) -> list[Node]:
         return list(filter(self._is_drawn, self._reference.graph.weights))
 
     @cached_property
     def large(self) -> set[str]:
         """The drawn weights that are large, and that no call changes."""
         graph, given = self._reference.graph, self._reference.weights
-        return {x.name for x in self.drawn if given[key_of(x)].numel() >= LARGE} - graph.mutations.keys()
+        return {x.name for x in self._replaced if given[key_of(x)].numel() >= LARGE} - graph.mutations.keys()
+
+    @cached_property
+    def _quantized(self) -> set[str]:
+        return {name for layer in self._reference.graph.analysis(quantized_layers) for name in layer.weights}
 
     def _given(self, node: Node) -> Tensor:
         return self._reference.weights[key_of(node)].to(self._device)
 
     def _draw(self, name: SetName, random: Randomness, large: LargeWeights) -> dict[str, Tensor]:
         """The second set stays near the given scales, in case the first is out of domain."""
-        values: dict[str, Tensor] = {}
+        names = {node.name for node in self._replaced}
+        values = draw_layers(self._reference.graph, names, self._given, name == "he-scaled", random)
         alike: dict[tuple[torch.dtype, float], dict[str, torch.Size]] = defaultdict(dict)
-        for node in self.drawn:
+        for node in [node for node in self._replaced if node.name not in values]:
             assert isinstance(node.op, ops.Weight)
             given = self._reference.weights[node.op.key]
+            if node.dtype.is_fp8:
+                values[node.name] = random.normal(given.shape, given.dtype, rms(given) or 1.0)
+                continue
             bold = name == "he-scaled" and node.op.role == "parameter"
             std = _std_of_operand(self._reference.graph, node, bold)
             if std is None and node.name in self.large:
@@ -120,9 +133,11 @@ class WeightSets:
     def _is_drawn(self, node: Node) -> bool:
         assert isinstance(node.op, ops.Weight)
         given = self._reference.weights[node.op.key]
-        if not node.dtype.is_float or node.op.role == "constant" or given.numel() == 0:
+        if node.op.role == "constant" or given.numel() == 0 or node.op.key in self._reference.fixed:
             return False
-        if node.op.key in self._reference.fixed:
+        if node.name in self._quantized or node.dtype.is_fp8:
+            return True
+        if not node.dtype.is_float:
             return False
         return node.op.role == "parameter" or not (masks.is_mask(given) or masks.is_structural(given))
 
