@@ -17,6 +17,7 @@ from stitch.agents.planner import Planner
 from stitch.agents.recall import remember
 from stitch.agents.state import BuildState
 from stitch.agents.verifier import Verifier
+from stitch.agents.written.folder import check_folder
 from stitch.artifact.documents import EXCHANGES
 from stitch.artifact.folder import SOURCES
 from stitch.artifact.manifest import Manifest, Mode, ProgramFile, describe
@@ -32,6 +33,7 @@ from stitch.frontend.check import check_capture
 from stitch.frontend.program.load import Program
 from stitch.ir.constant_values import with_live_weights
 from stitch.passes.manager import check_pass_names
+from stitch.planning.planner import replans
 from stitch.profile.results import Profile
 from stitch.profile.session import profile_call
 from stitch.progress import Progress
@@ -92,6 +94,7 @@ def open_job(
     start = start.model_copy(update={"choices": start.choices.without(*options.disable_passes)})
     if output:
         check_replaceable(output)
+    check_folder(options.kernels, output, may_be_new=options.has_model_coder)
     device = cache.device if cache else resolve_device(program.device)
     lock = GpuLock.of(device, progress.clock)
     with explaining_memory("building"):
@@ -102,7 +105,7 @@ def open_job(
             captured = capture(program, options.allows_foreign_ops)
         if cache:
             captured = placement.moved(captured, cache)
-        elif program.path and not placement.has_room_for_copies(captured, device):
+        elif program.path and not placement.has_room(captured.graph, device):
             with progress.stage("offload", "the weights wait on the host"):
                 cache = placement.offload(captured, device)
         options, notes = placement.affordable(options, captured, device)
@@ -230,6 +233,9 @@ class BuildJob:
     def _search(self) -> StoredResult:
         """Runs the graph, times its result and stores it."""
         start = BuildState()
+        if not placement.has_room(self.capture.graph, self.device, placement.TWO_COPIES):
+            # Another plan packs the weights another way, and would have to race beside the first.
+            start.tried_choices = [choices for choices, _ in replans(self.compiler.plan(self.first_design))]
         self._warm_peers()
         # Only a search or a language model acts on the reference's kernels.
         is_wanted = self.options.profile or self.options.budget or self.options.llm
@@ -248,8 +254,9 @@ class BuildJob:
         if report.verdict == "pass":
             remember(state, plan, self._database)
         result = StoredResult(design=state.current, report=report)
-        # Whoever names a language model wants it asked, so such a result is never a cache hit.
-        if report.verdict == "pass" and (timing or not self.timed) and self.options.llm is None:
+        # Whoever names a language model or a folder of kernels wants it asked, so that is never a cache hit.
+        is_generated = self.options.llm is None and self.options.kernels is None
+        if report.verdict == "pass" and (timing or not self.timed) and is_generated:
             self.store.keep(self.options, result)
         return result
 
@@ -268,14 +275,14 @@ class BuildJob:
             compiler, self.judge, progress, self.timed, options.budget, profiler, options.quick
         )
         checkpoint = self.store.checkpoint(options)
+        roles = graph.Roles(planner, coder, verifier, kernels=options.kernels)
         if options.llm is None:
-            return graph.run(graph.Roles(planner, coder, verifier), start, checkpoint, self._say_resumed)
+            return graph.run(roles, start, checkpoint, self._say_resumed)
 
         from stitch.agents.llm.session import model_roles, usage_summary
 
         with model_roles(options.llm, self.store.progress / EXCHANGES, planner, verifier) as models:
-            roles = graph.Roles(planner, coder, verifier, models)
-            state = graph.run(roles, start, checkpoint, self._say_resumed)
+            state = graph.run(replace(roles, models=models), start, checkpoint, self._say_resumed)
             state.notes.append(usage_summary(models.panel.chat, state))
         return state
 

@@ -1,5 +1,7 @@
 """How a build searches. What it builds is decided by the program's own options."""
 
+from pathlib import Path
+
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from stitch.agents.llm.config import LlmConfig
@@ -28,6 +30,7 @@ class BuildOptions(BaseModel):
     Without `peers`, a build is tuned and timed alone, and `torch.compile` is never started.
     `quick` is for suites: the last design gets only the quick checks, and no build is written.
     Without `freezing`, the weights are live: calls read them as they are, and none is packed.
+    `kernels` is the user's folder of written kernels, which race the generator's.
     `disable_passes` names graph passes that no plan of the build runs.
     """
 
@@ -46,6 +49,7 @@ class BuildOptions(BaseModel):
     freezing: bool = True
     disable_passes: tuple[str, ...] = ()
     llm: LlmConfig | None = None
+    kernels: Path | None = None
     quick: bool = False
 
     @property
@@ -54,7 +58,11 @@ class BuildOptions(BaseModel):
 
     @property
     def allows_foreign_ops(self) -> bool:
-        return self.allow_fallback or (self.llm is not None and "coder" in self.llm.roles)
+        return self.allow_fallback or self.has_model_coder or self.kernels is not None
+
+    @property
+    def has_model_coder(self) -> bool:
+        return self.llm is not None and "coder" in self.llm.roles
 
     @property
     def extra_peers(self) -> list[str]:

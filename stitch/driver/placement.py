@@ -13,14 +13,17 @@ from stitch.driver.options import BuildOptions
 from stitch.frontend.blame import blaming
 from stitch.frontend.capture import Capture
 from stitch.frontend.program.state import Held, held_tensors
+from stitch.ir.graph import Graph
+from stitch.ir.symbolic.expr import evaluate
 from stitch.runtime.deferred import DeferredTensor, WeightCache
 from stitch.verify.inputs import weights as weight_sets
 
 # Smaller tensors are not worth a transfer on each use.
 LEAST_DEFERRED_BYTES = 256 << 10
-# Of a GPU's memory: what the checks of a capture get beside the weights, and the most for weights that the
-# judge, its worker, the peers and the profilers each hold.
-_WORKING_SHARE, _COPIED_SHARE = 1 / 6, 1 / 8
+# The share of a GPU's memory that the checks of a capture get beside the weights.
+_WORKING_SHARE = 1 / 6
+# Of the weights, with room to work: for the judge, its worker, the peers and the profilers, or for two.
+MANY_COPIES, TWO_COPIES = 8, 2.5
 
 
 def new_cache(device: torch.device) -> WeightCache:
@@ -86,10 +89,11 @@ def affordable(
     if device.type != "cuda" or not options.timing:
         return options, notes
     # A program file's peers load it for themselves.
-    if options.peers and deferred and capture.program.path is None:
+    is_file = capture.program.path is not None
+    if options.peers and deferred and not (is_file and has_room(capture.graph, device, TWO_COPIES)):
         options = options.model_copy(update={"peers": False, "max_autotune": False, "frozen_peers": False})
-        notes.append("The build was timed alone. For the peers, move the model to the GPU first.")
-    if options.profile and (deferred or not has_room_for_copies(capture, device)):
+        notes.append("The build was timed alone, since the peers need the whole model on the GPU.")
+    if options.profile and (deferred or not has_room(capture.graph, device)):
         options = options.model_copy(update={"profile": False})
         notes.append("Nsys and NCU did not run, since each needs its own copy of the weights.")
     return options, notes
@@ -99,12 +103,12 @@ def is_deferred(capture: Capture) -> bool:
     return any(isinstance(weight, DeferredTensor) for weight in capture.weights.values())
 
 
-def has_room_for_copies(capture: Capture, device: torch.device) -> bool:
-    """Whether several processes can each hold the weights."""
+def has_room(graph: Graph, device: torch.device, copies: float = MANY_COPIES) -> bool:
+    """Whether the device is large enough for so many `copies` of the weights."""
     if device.type != "cuda":
         return True
-    total = torch.cuda.get_device_properties(device).total_memory
-    return bool(_nbytes(capture.weights.values()) <= _COPIED_SHARE * total)
+    nbytes = sum(evaluate(node.type.nbytes, {}) for node in graph.weights)
+    return bool(copies * nbytes <= torch.cuda.get_device_properties(device).total_memory)
 
 
 def _weights_in(model: nn.Module, capture: Capture, device: torch.device) -> dict[str, Tensor]:

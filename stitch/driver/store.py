@@ -54,8 +54,8 @@ class Store:
         return self.folder / "progress"
 
     def checkpoint(self, options: BuildOptions) -> Path:
-        """A build resumes only with the same language-model roles and the same passes."""
-        roles = options.llm.roles if options.llm else ()
+        """A build resumes only with the same language-model roles and passes, and with kernels or without."""
+        roles = [*(options.llm.roles if options.llm else ()), *(["kernels"] if options.kernels else [])]
         return self.progress / f"{'-'.join(['checkpoint', *roles, *sorted(options.disable_passes)])}.sqlite"
 
     @property

@@ -77,6 +77,9 @@ class StepWalk:
 
     def _check(self, step: Step, reads: NamedTensors, probed: bool) -> dict[str, Tensor]:
         """Checks one step. Gives its reference results, which later steps read."""
+        if step.name in self._plan.packers:
+            # Its bytes have no reference. The step that reads them is judged with it, and packs them itself.
+            return {name: torch.empty(0) for name in step.writes}
         started = time.monotonic()
         oracle = Oracle(self._plan.graph, step.nodes, {name: name for name in step.writes}, self._random)
         self._sent = {}
@@ -136,6 +139,9 @@ class StepWalk:
         )
 
     def _run(self, step: Step, reads: NamedTensors, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if packer := self._plan.by_name.get(step.packer):
+            packed = {name: on_meta(self._plan.graph[name], {}) for name in packer.writes}
+            reads = {**reads, **self._run(packer, {name: reads[name] for name in packer.reads}, packed)}
         changed = {name: x for name, x in reads.items() if self._sent.get(name) is not x}
         self._sent = weakref.WeakValueDictionary(reads)
         sizes = self._case.sizes

@@ -2,10 +2,10 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -43,11 +43,19 @@ class Rebuilt:
 class Rebuild:
     """Audits and compiles a build's sources. It needs no reference, so a program can be captured meanwhile.
 
-    With `run`, it compiles for `device` too. With `sanitizing`, the slow `sanitizers` start now.
+    With `run`, it compiles for `device` too. With `sanitizing`, the slow `sanitizers` start now. The
+    `generated` files have just come from the code generator, and may share its object files.
     """
 
     def __init__(
-        self, src: Path, plan: Plan, arch: str, device: torch.device, run: bool, sanitizing: Launch | None
+        self,
+        src: Path,
+        plan: Plan,
+        arch: str,
+        device: torch.device,
+        run: bool,
+        sanitizing: Launch | None,
+        generated: Collection[str] = (),
     ) -> None:
         self.plan, self.arch = plan, arch
         self.sanitizers: Sanitizers | None = None
@@ -64,6 +72,7 @@ class Rebuild:
                     jobs.append(LibraryJob(self.src, None, arch, "host"))
                     if sanitizing:
                         jobs.append(LibraryJob(self.src, None, arch, "host", sanitize=True))
+                jobs = [replace(job, generated=generated) for job in jobs]
                 runner, background = CompilerPool(), stack.enter_context(ThreadPoolExecutor(1))
                 stack.callback(runner.stop)
                 self._libraries = background.submit(compile_libraries, jobs, runner)
