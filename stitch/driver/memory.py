@@ -1,11 +1,15 @@
 """Stops a build that cannot fit in the GPU's memory, before anything is compiled."""
 
 import gc
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from stitch.errors import OUT_OF_MEMORY_FIX, HarnessError
+from stitch.ir.graph import Node
+from stitch.ir.symbolic.expr import evaluate
+from stitch.reference import chunked
 from stitch.report.wording import size
 from stitch.runtime.deferred import WeightCache
 from stitch.schedule.plan import Plan
@@ -42,29 +46,55 @@ def gpu_memory(device: torch.device) -> GpuMemory | None:
     return GpuMemory(total, free, torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device))
 
 
-def least_bytes(plan: Plan, device: torch.device) -> int:
-    """A lower bound on a build's memory: one call in the worker, at the sizes that are always verified."""
-    schedule = make_schedule(plan.graph, device.type, thorough=False, key="")
-    return peak_bytes(plan, schedule.main) if schedule.cases else 0
+def least_bytes(plan: Plan, device: torch.device, defers: bool = False) -> int:
+    """What one trial holds at once beside the model, at the sizes that are always verified.
+
+    A judge that `defers` the weights brings them to the device one at a time.
+    """
+    graph = plan.graph
+    schedule = make_schedule(graph, device.type, thorough=False, key="")
+    if not schedule.cases:
+        return 0
+    sizes = schedule.main
+
+    def nbytes(nodes: Iterable[Node]) -> list[int]:
+        return [evaluate(node.type.nbytes, sizes) for node in nodes]
+
+    results = [graph[name] for name in graph.results]
+    # The judge draws the inputs and the state, and the worker receives the inputs before it places them.
+    sources = 2 * sum(nbytes(graph.inputs)) + sum(
+        nbytes(x for x in graph.weights if x.name in graph.mutations)
+    )
+    # Eager's results, the candidate's, and the exact ones.
+    references = 2 * sum(nbytes(results)) + chunked.exact_bytes(graph, graph.results, sizes)
+    return (
+        peak_bytes(plan, sizes)
+        + sources
+        + references
+        + (max(nbytes(graph.weights), default=0) if defers else 0)
+    )
 
 
 def check_fit(
     plan: Plan, device: torch.device, waits_for_others: bool = False, cache: WeightCache | None = None
 ) -> None:
     """Raises HarnessError if `plan` cannot run. With `waits_for_others`, their memory counts as free."""
-    needed, memory = least_bytes(plan, device), gpu_memory(device)
-    if memory and cache:
-        needed -= cache.nbytes
-    if memory and needed > memory.available(waits_for_others):
+    needed, memory = least_bytes(plan, device, cache is not None), gpu_memory(device)
+    # The cache gives its memory up before the worker takes any.
+    cached = cache.nbytes if cache else 0
+    if memory and needed > memory.available(waits_for_others) + cached:
         # Garbage may still hold tensors.
         gc.collect()
         memory = gpu_memory(device)
-    if memory is None or needed <= (available := memory.available(waits_for_others)):
+    if memory is None or needed <= (available := memory.available(waits_for_others) + cached):
         return
     cause = (
         f"The build would run out of memory: it needs at least {size(needed)} more on the GPU, and "
-        f"{size(available)} of {size(memory.total)} is free. This process holds {size(memory.allocated)}."
+        f"{size(available)} of {size(memory.total)} is free. This process holds {size(memory.allocated - cached)}."
     )
     if not waits_for_others and memory.elsewhere > _CONTEXT_BYTES:
         raise HarnessError(f"{cause} Other processes hold {size(memory.elsewhere)}.", OUT_OF_MEMORY_FIX)
-    raise HarnessError(cause, "Lower a size with --set NAME=VALUE, or use a GPU with more memory.")
+    fix = "Lower a size with --set NAME=VALUE, or use a GPU with more memory."
+    if cache is None and needed <= available + sum(evaluate(x.type.nbytes, {}) for x in plan.graph.weights):
+        fix += ' From Python, keep the model on the CPU and pass device="cuda".'
+    raise HarnessError(cause, fix)

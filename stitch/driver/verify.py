@@ -1,12 +1,15 @@
 """`stitch verify`: finds the reference, runs the gate on a build or a `ModelNew`, and makes the report."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from stitch.artifact.documents import read_graph
-from stitch.artifact.folder import open_build
+from stitch.artifact.folder import Build, open_build
+from stitch.driver import placement
 from stitch.errors import UsageError
 from stitch.frontend.capture import capture
 from stitch.frontend.check import check_capture
@@ -16,6 +19,7 @@ from stitch.progress import Progress
 from stitch.report import wording
 from stitch.report.fallbacks import has_foreign_ops
 from stitch.report.model import Report
+from stitch.runtime.deferred import WeightCache
 from stitch.runtime.extension import resolve_device
 from stitch.startup import import_tracer
 from stitch.verify.client.prespawn import Workers
@@ -58,9 +62,7 @@ class VerifyJob:
         arch, runs = build.manifest.arch, not self.settings.compile_only
         with build.sources() as src, Rebuild(src, plan, arch, self._device, runs, sanitizing) as rebuild:
             if program is None:
-                reference = Reference.stored(
-                    read_graph(build.path), build, self._device, self.options.weights
-                )
+                reference = self._stored(build)
                 notes = [_NO_PROGRAM]
             else:
                 own = {
@@ -76,12 +78,25 @@ class VerifyJob:
     def _gate(self, reference: Reference) -> Gate:
         return Gate(reference, self._device, self.workers, self.settings, self.progress, self._lock)
 
+    def _stored(self, build: Build) -> Reference:
+        graph, device = read_graph(build.path), self._device
+        if placement.has_room(graph, device):
+            return Reference.stored(graph, build, device, self.options.weights)
+        on_host, cache = (
+            Reference.stored(graph, build, torch.device("cpu"), self.options.weights),
+            WeightCache(device),
+        )
+        weights = {key: cache.from_host(weight) for key, weight in on_host.weights.items()}
+        return replace(on_host, weights=weights, inputs=[x.to(device) for x in on_host.inputs])
+
     def _captured(self, path: Path, options: ProgramOptions, allow_foreign: bool = False) -> Reference:
         with self.progress.stage("start", "the tracer"):
             import_tracer()
         with self.progress.stage("capture", path.name), self._lock.shared():
             captured = capture(load_program(path, options), allow_foreign)
             check_capture(captured)
+            if not placement.has_room(captured.graph, self._device):
+                placement.offload(captured, self._device)
         return Reference.of(captured)
 
     def _report(self, outcome: Outcome, program: Path | None, notes: list[str]) -> Report:

@@ -10,7 +10,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -50,6 +50,18 @@ def are_bulky(graph: Graph, names: Iterable[str], sizes: Mapping[str, int]) -> b
     """Whether these values together are too large to hold several times over, as a KV cache is."""
     shapes = Counter(graph[name].shape for name in names)
     return sum(count * math.prod(evaluate_shape(shape, sizes)) for shape, count in shapes.items()) > HUGE // 2
+
+
+def exact_bytes(graph: Graph, names: Sequence[str], sizes: Mapping[str, int]) -> int:
+    """The memory that `run_nodes` leaves for the exact values of these results."""
+    narrows, total = are_bulky(graph, names, sizes), 0
+    for node in map(graph.__getitem__, set(names)):
+        count = math.prod(evaluate_shape(node.shape, sizes))
+        if not node.dtype.is_float:
+            total += count * node.dtype.itemsize
+        elif count <= HUGE:
+            total += count * (4 if narrows and node.dtype.is_half else 8)
+    return total
 
 
 def run_nodes(

@@ -14,6 +14,7 @@ from stitch.errors import HarnessError
 from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.planning.planner import make_plan
 from stitch.progress import Progress
+from stitch.runtime.deferred import WeightCache
 from stitch.schedule.roofline import peak_bytes
 from stitch.target.spec import Target
 from stitch.tuning import compile_session
@@ -42,10 +43,11 @@ def refusal(monkeypatch, plan, *figures, waits=False):
 
 def test_only_a_build_that_cannot_fit_is_refused(monkeypatch, plan):
     needed, total = least_bytes(plan, CPU), 80 * GB
-    assert needed == 4 * (2 * 1000 * 64 + 2 * 64)
+    # A call in the worker, two more copies of its input and of its output, and that in float64.
+    assert needed == 4 * (2 * 1000 * 64 + 2 * 64) + 1000 * 64 * (2 * 4 + 2 * 4 + 8)
     crowded = GpuMemory(total, free=needed - 1, allocated=GB, reserved=GB)
     said = refusal(monkeypatch, plan, crowded)
-    assert "at least 0.5 MB" in said and "0.5 MB of 80.00 GB is free" in said
+    assert "at least 2.0 MB" in said and "2.0 MB of 80.00 GB is free" in said
     assert "Other processes hold 79.00 GB" in said
     roomy = GpuMemory(total, free=needed, allocated=GB, reserved=GB)
     cached = GpuMemory(total, free=0, allocated=GB, reserved=GB + needed)
@@ -56,6 +58,18 @@ def test_only_a_build_that_cannot_fit_is_refused(monkeypatch, plan):
     full = GpuMemory(total, free=1000, allocated=total - 1000, reserved=total - 1000)
     for waits in (False, True):
         assert "Other processes" not in refusal(monkeypatch, plan, full, waits=waits)
+
+
+def test_a_model_on_the_host_needs_its_largest_weight_and_may_use_what_is_cached(monkeypatch, plan):
+    needed, cache = least_bytes(plan, CPU, defers=True), WeightCache(CPU)
+    assert needed == least_bytes(plan, CPU) + 4 * 64
+    monkeypatch.setattr(
+        memory, "gpu_memory", lambda _: GpuMemory(GB, needed - 400, GB - needed + 400, GB - needed + 400)
+    )
+    with pytest.raises(HarnessError, match="out of memory"):
+        check_fit(plan, CPU, cache=cache)
+    cache.from_host(torch.ones(100)).sum()
+    check_fit(plan, CPU, cache=cache)
 
 
 def test_the_bound_is_for_the_sizes_that_will_run(monkeypatch, plan):

@@ -1,5 +1,7 @@
 """The memory that checking a model takes beside its weights, with the thresholds lowered."""
 
+from contextlib import closing
+from dataclasses import replace
 from itertools import combinations
 from unittest.mock import Mock
 
@@ -11,7 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from stitch.frontend.check import check_capture
 from stitch.reference import chunked, interpreter
+from stitch.verify.client.prespawn import Workers
 from stitch.verify.client.session import Session
+from stitch.verify.guards import Stopped
 from stitch.verify.inputs import large, weights
 from stitch.verify.reference import Reference
 from stitch.verify.verifier import Judge
@@ -115,6 +119,44 @@ def test_the_worker_frees_a_set_and_its_packed_weights(captured):
         assert not any(x.expired() for x in storages)
         service.drop_weights(handle.name, keep=[])
         assert all(x.expired() for x in storages)
+
+
+def test_a_wrong_step_is_found_while_the_weights_stream(captured):
+    device = captured.inputs[0].device.type
+    candidate, step = candidate_for(captured, device, "op::sigmoid(", "op::tanh(")
+    with Judge(captured, device, seed=7) as judge:
+        verification = judge.verify(candidate, thorough=False)
+    assert (verification.verdict, verification.first_wrong_step) == ("fail", step)
+
+
+def test_libraries_share_packed_weights_to_be_timed_and_pack_their_own_to_be_verified(captured, monkeypatch):
+    device, supplied, exchange = captured.inputs[0].device, [], Session._exchange
+    monkeypatch.setattr(Session, "_exchange", lambda *args: supplied.append(args[2]) or exchange(*args))
+    first = candidate_for(captured, device.type)[0].handle
+    second, given = (
+        replace(first, name="second"),
+        weights.WeightSets(Reference.of(captured), device, 0).get("given", {}),
+    )
+
+    def requests(handle, shares):
+        supplied.clear()
+        session.use_weights(handle, given, shares)
+        return supplied.count("supply")
+
+    with Workers(device.type) as workers, closing(Session(workers, device)) as session:
+        assert requests(first, True) == len(captured.weights)
+        session.keep_only([])
+        assert requests(second, True) == 0
+        assert requests(second, False) == len(captured.weights)
+        assert requests(second, False) == 0
+
+
+def test_a_worker_that_asks_for_weights_without_end_fails(monkeypatch):
+    session = Session(Mock(), torch.device("cpu"))
+    session._streamed = {"weight": torch.ones(1)}
+    monkeypatch.setattr(Session, "_exchange", lambda *_: {"needs": "weight"})
+    with pytest.raises(Stopped, match="without end"):
+        session.ask(Mock(), "use_weights")
 
 
 def test_weights_that_share_memory_are_uncorrelated_and_come_again_from_the_seed(captured):
