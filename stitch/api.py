@@ -45,8 +45,8 @@ def compile(
     It is built for the device of its tensors. With a GPU as `device`, a model on the CPU stays there.
 
     `args` and `kwargs` are an example call, and `dynamic_shapes` is as for `torch.export`. `options` are
-    `tf32`, `llm`, `base_url`, `api_key_env`, `llm_config`, `verbose` and the fields of `BuildOptions`,
-    such as `budget`, as on the command line.
+    `tf32`, `quantize`, `llm`, `base_url`, `api_key_env`, `llm_config`, `verbose` and the fields of
+    `BuildOptions`, such as `budget`, as on the command line.
     """
     if not isinstance(args, Tensor | tuple | list):
         raise UsageError(f"args is a {type(args).__name__}.", "Pass the positional arguments as a tuple.")
@@ -66,6 +66,7 @@ def _compile(
     /,
     *,
     tf32: bool | None = None,
+    quantize: str | None = None,
     llm: str | None = None,
     base_url: str | None = None,
     api_key_env: str | None = None,
@@ -76,7 +77,7 @@ def _compile(
     options = BuildOptions.of(
         llm=read_config(llm, base_url, Path(llm_config) if llm_config else None, api_key_env), **build_options
     )
-    program = Program.from_module(model, args, kwargs, dynamic_shapes, ProgramOptions(tf32=tf32))
+    program = Program.from_module(model, args, kwargs, dynamic_shapes, ProgramOptions.of(tf32, quantize))
     with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
         folder = Path(scratch) / "build"
         progress = Progress(Console(stderr=True) if verbose else None)

@@ -16,6 +16,7 @@ _OF_COMPILE = (
     "dynamic_shapes",
     "device",
     "tf32",
+    "quantize",
     "base_url",
     "api_key_env",
     "llm_config",

@@ -65,7 +65,11 @@ def moved(capture: Capture, cache: WeightCache) -> Capture:
         program.options.model_copy(update={"device": device.type}),
     )
     program = replace(program, model=model, args=args, kwargs=kwargs, test_cases=test_cases, options=options)
-    return replace(capture, program=program, inputs=inputs, weights=_weights_in(model, capture, device))
+    capture = replace(capture, program=program, inputs=inputs, weights=_weights_in(model, capture, device))
+    # A quantised model is timed in its own form, and a deferred one has no peers.
+    original = None if is_deferred(capture) else copy.deepcopy(program.original)
+    original = None if original is None else original.to(device)
+    return replace(capture, program=replace(program, original=original))
 
 
 def offload(capture: Capture, device: torch.device) -> WeightCache:

@@ -29,7 +29,7 @@ from stitch.verify.reference import Reference
 from stitch.workers.gpu_lock import GpuLock
 
 # The program options that a build passes on to its verification, unless a flag sets them.
-INHERITED = ("dtype", "tf32", "mode", "overrides")
+INHERITED = ("dtype", "tf32", "mode", "overrides", "quantize")
 # A pass of these checks may come with a detail that a reader of the verdict should see.
 _TELLING = ("weights", "fallback", "controls", "sandbox", "floor")
 _NO_PROGRAM = "Judged against the graph stored in the build, not against a program. CI should pass --program."
@@ -57,7 +57,9 @@ class VerifyJob:
         build = open_build(folder)
         plan = read_plan(build.path)
         if program is None and flagged:
-            raise UsageError("--dtype, --tf32, --mode and --set change a program.", "Pass --program too.")
+            raise UsageError(
+                "--dtype, --quantize, --tf32, --mode and --set change a program.", "Pass --program too."
+            )
         sanitizing = self.workers.launch if self.settings.sanitize else None
         arch, runs = build.manifest.arch, not self.settings.compile_only
         with build.sources() as src, Rebuild(src, plan, arch, self._device, runs, sanitizing) as rebuild:

@@ -20,6 +20,7 @@ from stitch.artifact.publish import staging
 from stitch.errors import HarnessError, UsageError
 from stitch.runtime.custom_op import call_as_operator, register
 from stitch.runtime.extension import Extension, resolve_device
+from stitch.runtime.quantization import as_stored
 from stitch.runtime.weight_files import Weight, WeightSource, open_weights, write_weights
 from stitch.runtime.weights import match_weights, missing_weights_error
 
@@ -168,7 +169,7 @@ class CompiledModule(nn.Module):
         return self.extension.run(inputs)
 
     def _match(self, weights: Mapping[str, Weight]) -> tuple[dict[str, Weight], IncompatibleKeys]:
-        matched, unexpected = match_weights(self.manifest.weights, weights)
+        matched, unexpected = match_weights(self.manifest.weights, as_stored(weights, self.manifest))
         return matched, IncompatibleKeys(_missing(self.manifest, matched), unexpected)
 
     def _update(self, matched: Mapping[str, Weight]) -> None:
@@ -297,7 +298,8 @@ def _missing(manifest: Manifest, matched: Mapping[str, Weight]) -> list[str]:
 def _weights_for(build: Build, source: WeightSource | None) -> dict[str, Weight]:
     if source is None:
         return open_weights(build.checked(folder.WEIGHTS))
-    matched, unexpected = match_weights(build.manifest.weights, open_weights(source))
+    given = as_stored(open_weights(source), build.manifest)
+    matched, unexpected = match_weights(build.manifest.weights, given)
     if (missing := _missing(build.manifest, matched)) or unexpected:
         raise missing_weights_error(missing, unexpected)
     if len(matched) == len(build.manifest.weights):

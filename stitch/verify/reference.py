@@ -21,6 +21,7 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.signature import Signature, bind_sizes
 from stitch.ir.symbolic.expr import evaluate, evaluate_shape
 from stitch.reference import interpreter
+from stitch.runtime.quantization import as_stored
 from stitch.runtime.weight_files import open_weights
 from stitch.runtime.weights import match_weights, missing_weights_error
 from stitch.verify import structure
@@ -63,7 +64,8 @@ class Reference:
         matched, unexpected = match_weights(specs, given)
         if missing := [spec.key for spec in specs if spec.key not in matched]:
             raise missing_weights_error(missing, unexpected)
-        matched |= match_weights(specs, open_weights(weights))[0] if weights else {}
+        if weights:
+            matched |= match_weights(specs, as_stored(open_weights(weights), build.manifest))[0]
         on_device = {spec.key: matched[spec.key].to(device, spec.dtype.as_torch) for spec in specs}
         random = Randomness(device, "stored")
         inputs = [_example(graph, node, random) for node in graph.inputs]

@@ -84,7 +84,7 @@ def terms_summed(graph: Graph, node: Node, sizes: Mapping[str, int]) -> int:
             return math.prod(shapes[0][dim] for dim in dims)
         case ops.Scan(dim=dim):
             return shapes[0][dim]
-        case ops.MatmulLike():
+        case ops.MatmulLike() | ops.GroupedMatmul():
             return shapes[0][-1]
         case ops.ConvolutionLike(groups=groups):
             return shapes[0][1] // groups * math.prod(shapes[1][2:])
@@ -146,6 +146,8 @@ def _reduced_operands(graph: Graph, node: Node, later: set[int]) -> list[tuple[s
             return [(node.inputs[0], {dim})]
         case ops.MatmulLike():
             return [(node.inputs[0], {rank - 1}), (node.inputs[1], {rank - 2})]
+        case ops.GroupedMatmul():
+            return [(node.inputs[0], {1}), (node.inputs[1], {1})]
         case ops.ConvolutionLike(transposed=transposed):
             return [(node.inputs[0], {1}), (node.inputs[1], {0 if transposed else 1})]
         case ops.AttentionLike():

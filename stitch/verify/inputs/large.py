@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stitch.reference import chunked
+from stitch.reference.addressing import cast
 from stitch.runtime.deferred import WeightCache
 from stitch.verify.inputs.randomness import Randomness
 
@@ -44,7 +45,9 @@ class LargeWeights:
 
         def draw() -> Tensor:
             generator = torch.Generator(device).manual_seed(seed)
-            return torch.empty(shape, dtype=dtype, device=device).normal_(0, std, generator=generator)
+            # PyTorch draws no FP8.
+            values = torch.empty(shape, dtype=dtype if dtype.itemsize > 1 else torch.bfloat16, device=device)
+            return cast(values.normal_(0, std, generator=generator), dtype)
 
         return self._cache.defer(torch.empty(shape, dtype=dtype, device="meta"), draw)
 

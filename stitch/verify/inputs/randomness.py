@@ -9,6 +9,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from stitch.reference.addressing import cast
+
 # Larger tensors repeat their values. The periods are prime, so that no two rows come out alike.
 _PERIODS = {"cpu": 1_048_573, "cuda": 268_435_399}
 
@@ -29,7 +31,8 @@ class Randomness:
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype, std: float = 1.0, mean: float = 0.0) -> Tensor:
         def draw(count: int) -> Tensor:
-            return self._empty(count, dtype).normal_(generator=self.generator).mul_(std).add_(mean).to(dtype)
+            values = self._empty(count, dtype).normal_(generator=self.generator)
+            return cast(values.mul_(std).add_(mean), dtype)
 
         return self._tiled(shape, draw)
 
@@ -59,7 +62,8 @@ class Randomness:
         return self.uniform(shape, torch.float32).argsort(-1)
 
     def _empty(self, count: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(count, dtype=torch.promote_types(dtype, torch.float32), device=self.device)
+        wide = torch.float64 if dtype == torch.float64 else torch.float32
+        return torch.empty(count, dtype=wide, device=self.device)
 
     def _tiled(self, shape: Sequence[int], draw: Callable[[int], Tensor]) -> Tensor:
         count, period = math.prod(shape), _PERIODS[self.device.type]
