@@ -22,6 +22,7 @@ from stitch.errors import tells_of_no_memory
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
+from stitch.runtime.quantization import is_torchao, parts_of
 from stitch.startup import long_lived_imports
 from stitch.timing.clock import synchronize, time_calls
 from stitch.timing.results import ReferenceKernel
@@ -51,7 +52,7 @@ class Baselines:
     def __init__(
         self, program: Program, precision: Precision, stateful: bool, device: torch.device, huge: bool = False
     ) -> None:
-        self._model = copy.deepcopy(program.model) if stateful else program.model
+        self._model = copy.deepcopy(program.peer) if stateful else program.peer
         self._args, self._kwargs = pytree.tree_map_only(Tensor, torch.clone, (program.args, program.kwargs))
         self._precision = precision
         self._device = device
@@ -205,7 +206,8 @@ class Baselines:
 
 def _tensors_of(model: nn.Module) -> list[Tensor]:
     attributes = (value for module in model.modules() for value in vars(module).values())
-    return [*model.parameters(), *model.buffers(), *(x for x in attributes if isinstance(x, Tensor))]
+    held = [*model.parameters(), *model.buffers(), *(x for x in attributes if isinstance(x, Tensor))]
+    return [part for x in held for part in (parts_of(x).values() if is_torchao(x) else [x])]
 
 
 class BaselineService:

@@ -159,7 +159,7 @@ def _first_difference(
             errors_nearby(seed)[name] for seed in range(0 if chunked.has_huge(graph, sizes) else _SAMPLES)
         )
 
-    floats = {node.dtype for node in graph.nodes if node.dtype.is_float}
+    floats = {node.dtype for node in graph.nodes if node.dtype.is_float and not node.dtype.is_fp8}
     tolerance = max((_TOLERANCES[dtype] for dtype in floats), default=0.0)
     for label, name, tensor in expected:
         ours = results(False)[name]
