@@ -9,6 +9,7 @@ from stitch.driver import placement
 from stitch.errors import UsageError
 from stitch.frontend.causal_lm import CachedDecoder
 from stitch.frontend.causal_lm_check import check_against_model
+from stitch.frontend.quantized.plain import plain_model, runnable
 from stitch.runtime.deferred import WeightCache
 from stitch.runtime.generation import CausalLM
 from stitch.runtime.generation_settings import CONFIG_FILE, decode_config, encode_config
@@ -27,7 +28,9 @@ def build_causal_lm(
     """With a `cache`, the model is on the host, and is built for the cache's device."""
     if max_batch < 1 or max_length < 2:
         raise UsageError("max_batch must be at least 1, and max_length at least 2.")
-    check_against_model(placement.stand_in(model, cache) if cache else model, max_length)
+    model = runnable(model)
+    plain = plain_model(model)
+    check_against_model(placement.stand_in(plain, cache) if cache else plain, max_length)
     # A config that cannot be stored or read back is refused before the build, and not after it.
     decode_config(settings := encode_config(model.generation_config))
     decoder = CachedDecoder(model, max_batch, max_length).eval()
