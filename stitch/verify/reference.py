@@ -24,6 +24,7 @@ from stitch.reference import interpreter
 from stitch.runtime.quantization import as_stored
 from stitch.runtime.weight_files import open_weights
 from stitch.runtime.weights import match_weights, missing_weights_error
+from stitch.startup import gc_paused
 from stitch.verify import structure
 from stitch.verify.inputs.randomness import Randomness
 
@@ -74,7 +75,9 @@ class Reference:
 
 def _run_module(capture: Capture, sources: Mapping[str, Tensor]) -> dict[str, Tensor]:
     try:
-        return capture.run_eager(sources)
+        # Undoing a call takes many short-lived objects, which would set off scans of all others.
+        with gc_paused():
+            return capture.run_eager(sources)
     except (StitchError, torch.OutOfMemoryError):
         raise
     except Exception as error:

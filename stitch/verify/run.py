@@ -143,12 +143,12 @@ class VerificationRun:
         elif latest and not self._for_steps:
             self._for_steps = latest.without(large)
 
-    def _completed(self, call: TrialCall) -> TrialCall:
-        """`call` with its large weights drawn again, if it was kept without them."""
+    def _completed(self, call: TrialCall) -> tuple[TrialCall, WeightSet | None]:
+        """`call` with its large weights, and their set if they had to be drawn again."""
         if all(name in call.sources for name in self._weight_sets.large):
-            return call
+            return call, None
         weights = self._weight_sets.get(call.case.weights, call.case.sizes)
-        return TrialCall(call.case, {**weights.values, **call.sources})
+        return TrialCall(call.case, {**weights.values, **call.sources}), weights
 
     def _run_bursts(self, case: Case, weights: WeightSet) -> None:
         """Calls as the stopwatch makes them: unwatched, and in a run of a length that cannot be guessed."""
@@ -191,24 +191,27 @@ class VerificationRun:
                 self._plan.replace(steps=(), waits={}),
             )
         try:
-            self._walk(self._plan, self._completed(call), probe=False)
+            self._walk(self._plan, *self._completed(call), probe=False)
         except Stopped as wrong_step:
             stopped.check.step = wrong_step.check.step
             return [stopped.check, *([wrong_step.check] if wrong_step.check.id != stopped.check.id else [])]
         return [stopped.check]
 
-    def _walk(self, plan: Plan, call: TrialCall, probe: bool) -> StepWalk:
+    def _walk(self, plan: Plan, call: TrialCall, weights: WeightSet | None, probe: bool) -> StepWalk:
         self._walks.append(StepWalk(plan, self._session, self._handle, call.case, self._random))
         with self.stage("steps"):
-            self._walks[-1].run(call.sources, probe)
+            self._walks[-1].run(call.sources, probe, weights)
         return self._walks[-1]
 
     def _check_steps(self, thorough: bool) -> list[Check]:
         if self._plan is None or self._for_steps is None or not (thorough or self.trials.controls.weak):
             return []
         self.trials.latest = None
-        self._for_steps = self._completed(self._for_steps).with_huge_on(self._session.device)
-        trials = self._walk(self._plan, self._for_steps, probe=thorough).trials
+        self._session.drop_weights(self._handle)
+        call, weights = self._completed(self._for_steps)
+        self._for_steps = call.with_huge_on(self._session.device)
+        del call
+        trials = self._walk(self._plan, self._for_steps, weights, probe=thorough).trials
         captured = [trial for trial in trials if trial.draw == CAPTURED]
         probes = [trial for trial in trials if trial.draw != CAPTURED]
         checks = [guards.passed("steps", f"{len(captured)} steps", _worst(captured))]

@@ -13,6 +13,7 @@ from stitch.ir import ops
 from stitch.ir.access import reach
 from stitch.ir.symbolic.expr import evaluate, evaluate_shape
 from stitch.reference import chunked
+from stitch.runtime.weight_files import bytes_of
 from stitch.schedule.plan import Plan, Step
 from stitch.verify.client.handle import Handle
 from stitch.verify.client.replies import read_findings, read_tensors
@@ -21,6 +22,7 @@ from stitch.verify.guards import Stopped
 from stitch.verify.inputs.probes import Prober
 from stitch.verify.inputs.randomness import Randomness, rms
 from stitch.verify.inputs.schedule import Case
+from stitch.verify.inputs.weights import WeightSet
 from stitch.verify.numerics.negative_controls import TENFOLD, miss_of_zeros
 from stitch.verify.numerics.oracle import Expected, NamedTensors, Oracle
 from stitch.verify.results import Trial
@@ -40,12 +42,14 @@ class StepWalk:
         self._handle = handle
         self._case = case
         self._random = random
+        self._packing = {step.name for step in plan.packing}
+        # The values that the worker has from its last step.
         self._sent: Mapping[str, Tensor] = {}
 
-    def run(self, sources: NamedTensors, probe: bool) -> None:
+    def run(self, sources: NamedTensors, probe: bool, weights: WeightSet | None = None) -> None:
         """Checks the steps in order, and raises Stopped at the first wrong one.
 
-        Steps that share a source are probed once.
+        Steps that share a source are probed once. `weights` is the set that `sources` has its weights from.
         """
         plan = self._plan
         needs = {
@@ -57,9 +61,11 @@ class StepWalk:
         values = dict(sources)
         self._session.open(self._handle)
         self._session.drop_weights(self._handle)
+        if weights and weights.is_streamed:
+            self._session.stream(self._handle, weights)
         for step in steps:
             reads = {name: self._whole(name, values) for name in step.reads}
-            probed = probe and self._plan.by_source[step.source] is step and step not in self._plan.packing
+            probed = probe and self._plan.by_source[step.source] is step and step.name not in self._packing
             try:
                 values |= self._check(step, reads, probed)
             except Stopped as stopped:
@@ -82,14 +88,9 @@ class StepWalk:
             return {name: torch.empty(0) for name in step.writes}
         started = time.monotonic()
         oracle = Oracle(self._plan.graph, step.nodes, {name: name for name in step.writes}, self._random)
-        self._sent = {}
-        if all(isinstance(self._plan.graph[name].op, ops.View | ops.Concat) for name in step.nodes):
-            # Packing moves whole weights, which are slow to widen, and it has nothing to round.
-            moved = {name: x.whole() for name, x in oracle.in_own_types(reads, self._case.sizes).items()}
-            got = self._run(step, reads, moved)
-            if all(torch.equal(got[name], moved[name]) for name in moved):
-                self._record(step, CAPTURED, 0.0, None, started)
-                return moved
+        if (results := self._if_equal(step, oracle, reads)) is not None:
+            self._record(step, CAPTURED, 0.0, None, started)
+            return results
         captured = oracle.expect(reads, self._case.sizes)
         control = self._compare(step, oracle, captured, CAPTURED, "steps")
         if probed:
@@ -106,6 +107,24 @@ class StepWalk:
         if control < TENFOLD and step.reads:
             self.weak.append(step.name)
         return {name: captured.eager(name).whole() for name in step.writes}
+
+    def _if_equal(self, step: Step, oracle: Oracle, reads: NamedTensors) -> dict[str, Tensor] | None:
+        """The results of a step that moves or packs values, if they equal PyTorch's and so meet its bound.
+
+        That spares widening whole weights. Arithmetic that gives only zeros shows nothing.
+        """
+        moves = all(isinstance(self._plan.graph[name].op, ops.View | ops.Concat) for name in step.nodes)
+        if not moves and step.name not in self._packing:
+            return None
+        own = {name: x.whole() for name, x in oracle.in_own_types(reads, self._case.sizes).items()}
+        if not moves and not all(bool(bytes_of(x).any()) for x in own.values()):
+            return None
+        got = self._run(step, reads, own, keeps=step.name in self._packing)
+        if not all(torch.equal(got[name], own[name]) for name in own):
+            return None
+        if step.name in self._packing:
+            self._sent = weakref.WeakValueDictionary(own)
+        return own
 
     def _compare(self, step: Step, oracle: Oracle, expected: Expected, draw: str, guard: str) -> float:
         """Runs the step on the values of `expected`. Gives the margin by which zeros would miss."""
@@ -138,7 +157,10 @@ class StepWalk:
             )
         )
 
-    def _run(self, step: Step, reads: NamedTensors, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _run(
+        self, step: Step, reads: NamedTensors, like: Mapping[str, Tensor], keeps: bool = False
+    ) -> dict[str, Tensor]:
+        """Gives the candidate's results. If the worker `keeps` them, the next step can read them there."""
         if packer := self._plan.by_name.get(step.packer):
             packed = {name: on_meta(self._plan.graph[name], {}) for name in packer.writes}
             reads = {**reads, **self._run(packer, {name: reads[name] for name in packer.reads}, packed)}
@@ -154,7 +176,8 @@ class StepWalk:
                 sizes=sizes,
                 reads=[_placed(self._plan, name, sizes) for name in step.reads],
                 writes=[_placed(self._plan, name, sizes) for name in step.writes],
-                changed=changed,
+                changed=self._session.by_reference(changed),
+                keeps=keeps,
             )
             read_findings(reply, str(self._case))
         return read_tensors(reply, like)

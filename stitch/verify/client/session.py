@@ -106,14 +106,14 @@ class Session:
         is_streamed, sent = weights.is_streamed and handle.kind == "library", None
         if weights.name not in self._weight_sets or is_streamed != bool(self._streamed):
             self.drop_weights(handle)
-            self._weight_sets[weights.name] = weights.kept
             if is_streamed:
-                self._stream(handle, weights)
+                self.stream(handle, weights)
             else:
-                sent = weights.by_key
+                self._weight_sets[weights.name], sent = weights.kept, weights.by_key
         self.ask(handle, "use_weights", name=weights.name, weights=sent, shares=shares)
 
-    def _stream(self, handle: Handle, weights: WeightSet) -> None:
+    def stream(self, handle: Handle, weights: WeightSet) -> None:
+        """Sends a set's windows, and lets the worker ask for its other weights. Drop the last set first."""
         # The worker is about to take the memory that this process has cached.
         torch.cuda.empty_cache()
         layouts = {
@@ -125,7 +125,12 @@ class Session:
             for node in weights.graph.weights
         }
         self.ask(handle, "stream_weights", name=weights.name, layouts=layouts, draws=weights.windows.draws)
-        self._streamed = weights.by_key
+        self._weight_sets[weights.name], self._streamed = False, weights.by_key
+
+    def by_reference(self, values: Mapping[str, Tensor]) -> dict[str, Tensor | str]:
+        """`values`, with its key in place of each weight of the streamed set."""
+        keys = {id(weight): key for key, weight in self._streamed.items()}
+        return {name: keys.get(id(x), x) for name, x in values.items()}
 
     def drop_weights(self, handle: Handle) -> None:
         """Frees the worker's sets that are not kept, and what candidates made of them."""

@@ -117,10 +117,11 @@ class LibraryRunner:
         reads: Sequence[Placed],
         writes: Sequence[Placed],
         changed: Mapping[str, Tensor],
+        keeps: bool = False,
     ) -> dict[str, Any]:
         """Runs one step, with each of its storages between redzones.
 
-        A read that is not in `changed` keeps its value from the call before.
+        A read that is not in `changed` has its value from the call before: a read, or with `keeps` a write.
         """
         known = self._step_values | dict(changed)
         values = self._step_values = {read["name"]: known[read["name"]] for read in reads}
@@ -149,6 +150,8 @@ class LibraryRunner:
                 and not same_bits(views[name], values[name])
             ):
                 findings["inputs"] = f"{name} was overwritten"
+        if keeps:
+            self._step_values |= {write["name"]: views[write["name"]] for write in writes}
         return {"results": [views[write["name"]] for write in writes], "findings": findings}
 
 

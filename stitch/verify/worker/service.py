@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stitch.runtime.weight_files import values_of
 from stitch.timing.clock import synchronize, time_calls, time_turns
 from stitch.verify.worker.library import LibraryRunner
 from stitch.verify.worker.module import ModuleRunner
@@ -124,10 +125,13 @@ class Service:
                 findings["inputs"] = f"input {position} was overwritten"
         return {"results": results + _updated(runner, placed, updates), "findings": findings}
 
-    def run_step(self, handle: str, **arguments: Any) -> Reply:
+    def run_step(self, handle: str, changed: dict[str, Tensor | str], **arguments: Any) -> Reply:
+        """A string among the `changed` values is the key of a streamed weight."""
+        streamed = self._weight_sets.get(self._streamed or "", {})
+        values = {name: values_of(streamed[x]) if isinstance(x, str) else x for name, x in changed.items()}
         self._vary_thread_order()
         self._inputs = []
-        return self._library(handle).run_step(**arguments)
+        return self._library(handle).run_step(changed=values, **arguments)
 
     def release_memory(self, handle: str) -> None:
         torch.cuda.empty_cache()
