@@ -21,7 +21,7 @@ from stitch.ir.graph import Graph, Precision
 from stitch.ir.precision import using_precision
 from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.ir.types import DType
-from stitch.reference import chunked
+from stitch.reference import chunked, native
 from stitch.reference.chunked import Result
 from stitch.reference.inputs import perturbed, resized
 from stitch.reference.interpreter import device_of
@@ -31,11 +31,15 @@ _SCALES = (1.0, 0.5, 0.75)
 _TOLERANCES = {DType.BFLOAT16: 2e-2, DType.FLOAT16: 3e-3, DType.FLOAT32: 1e-4, DType.FLOAT64: 1e-9}
 _SHARE_OF_TIES = 0.02
 _SAMPLES = 16
+_LARGEST_ROUNDING = 0.1
 _LARGEST_BOUNDARY = 4096
 
 
 def check_capture(capture: Capture, sizes_to_try: Sequence[Mapping[str, int]] = ()) -> None:
-    """Compares three consecutive calls, then one at each other size. Raises ProgramError on a difference.
+    """Compares the graph with the module at several sizes. Raises ProgramError on a difference.
+
+    The cheapest size, and each that is in doubt, gets three consecutive calls. Any other gets one, and a
+    second if the graph has state, which is then no longer the initial one.
 
     The low end of every range, the sizes where rounding and clamping change, and those that the capture has
     doubts about, are always among them.
@@ -50,8 +54,8 @@ def check_capture(capture: Capture, sizes_to_try: Sequence[Mapping[str, int]] = 
     with capture.holding({}) as held, using_precision(Precision()):
         for values, reason in reasons.items():
             sizes = dict(zip(graph.example_sizes, values, strict=True))
-            scales = _SCALES if graph.mutations or reason or values == cheapest else _SCALES[:1]
-            _check_calls(capture, held, sizes, scales, reason)
+            calls = len(_SCALES) if reason or values == cheapest else 1 + bool(graph.mutations)
+            _check_calls(capture, held, sizes, _SCALES[:calls], reason)
     check_hidden_state(capture, list(resized_inputs(capture, lowest).values()))
 
 
@@ -94,13 +98,14 @@ def _check_calls(
     ]
     for name in held.keys() & state:
         held[name].install(weights[name].to(held[name].tensor.device, copy=True))
+    rounding: dict[str, float] = {}
     for call, scale in enumerate(scales, 1):
         inputs = {name: x * scale if x.is_floating_point() else x for name, x in examples.items()}
         draws = fresh_draws(graph, sizes, generator)
         with blaming(f"running forward(){at}", f"{narrow}Make it run in plain PyTorch, call after call."):
             outputs, after = capture.call_module(held, {k: x.clone() for k, x in inputs.items()} | draws)
         watched = {name: after[name] for name in (*inputs, *state) if name in after}
-        difference = _first_difference(graph, weights | inputs | draws, sizes, outputs, watched)
+        difference = _first_difference(graph, weights | inputs | draws, sizes, outputs, watched, rounding)
         if difference:
             raise ProgramError(
                 f"The captured graph and the model differ on call {call}{at}: {difference}.{reason}",
@@ -127,8 +132,12 @@ def _first_difference(
     sizes: Mapping[str, int],
     outputs: Sequence[Tensor],
     watched: Mapping[str, Tensor],
+    rounding: dict[str, float],
 ) -> str:
-    """How the graph's results differ from the module's `outputs` and `watched` tensors, if they do."""
+    """How the graph's results differ from the module's `outputs` and `watched` tensors, if they do.
+
+    `rounding` keeps the graph's own errors against float64 from one call at these sizes to the next.
+    """
     expected = [
         (f"output {n}", name, x) for n, (name, x) in enumerate(zip(graph.outputs, outputs, strict=True))
     ]
@@ -142,7 +151,9 @@ def _first_difference(
     def run(given: Mapping[str, Tensor], exact: bool) -> Mapping[str, Result]:
         with blaming("running its graph", "Narrow the dynamic shapes, or check the example's indices."):
             unchanged = {name: Result.of(x) for name, x in given.items()}
-            return unchanged | chunked.run(graph, given, sizes, exact=exact)
+            return unchanged | (partial(chunked.run, exact=True) if exact else native.run)(
+                graph, given, sizes
+            )
 
     results = cache(partial(run, sources))
 
@@ -154,7 +165,10 @@ def _first_difference(
 
     def own_errors(name: str) -> Iterator[float]:
         """Samples of the graph's own error against float64. An amplified one can be small by luck."""
-        yield _error(results(False)[name], results(True)[name])
+        own = _error(results(False)[name], results(True)[name])
+        # An error as large as the result says nothing of another call's.
+        rounding[name] = own if own < _LARGEST_ROUNDING else 0.0
+        yield own
         yield from (
             errors_nearby(seed)[name] for seed in range(0 if chunked.has_huge(graph, sizes) else _SAMPLES)
         )
@@ -166,9 +180,9 @@ def _first_difference(
         eager = Result.of(tensor.to(ours.device))
         error = _error(ours, eager)
         if tensor.is_floating_point():
-            if error > tolerance and not _is_rounding(
-                eager, results(True)[name], own_errors(name), tolerance
-            ):
+            # Well within what `_is_rounding` allows, so that a deep model needs float64 once a size.
+            is_close = error <= tolerance + 3 * rounding.get(name, 0.0)
+            if not is_close and not _is_rounding(eager, results(True)[name], own_errors(name), tolerance):
                 return f"{label} is off by {error:.2g} of its magnitude"
         elif error and not (
             floats and _is_rounding(eager, results(True)[name], own_errors(name), _SHARE_OF_TIES)
