@@ -2,7 +2,9 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,8 +18,11 @@ from stitch.schedule.plan import PassOptions, Plan
 from stitch.schedule.strategy import Strategy
 from stitch.target.spec import Target
 from stitch.toolchain.library import CompileError, Library, LibraryJob, Platform, compile_libraries
+from stitch.toolchain.objects import CompilerPool
 from stitch.tuning.design import Code, CodingTask, Design
 from stitch.verify.verifier import Candidate
+
+_Libraries = list[Library | CompileError]
 
 
 def compile_failure(error: CompileError) -> str:
@@ -37,6 +42,7 @@ class CompileSession:
     _plans: dict[tuple[PassOptions, frozenset[tuple[str, Strategy]]], Plan] = field(default_factory=dict)
     _candidates: dict[str, Candidate | CompileError] = field(default_factory=dict)
     _generated: set[str] = field(default_factory=set)
+    _background: list[tuple[dict[str, Design], Future[_Libraries]]] = field(default_factory=list)
 
     def plan(self, design: Design) -> Plan:
         """The plan of `design`. A source that it has no code for keeps the Planner's strategy."""
@@ -67,22 +73,25 @@ class CompileSession:
 
     def candidates(self, designs: Sequence[Design]) -> list[Candidate | CompileError]:
         """Compiles the designs on all cores. What will run on the host must compile for the GPU as well."""
+        while self._background:
+            started, libraries = self._background.pop()
+            self._keep(started, libraries.result())
         keys = [design.model_dump_json() for design in designs]
-        new = {key: design for key, design in zip(keys, designs, strict=True) if key not in self._candidates}
-        platforms: list[Platform] = ["gpu"] if self.platform == "gpu" else ["gpu", "host"]
-        jobs = []
-        for files in map(self._source_files, new.values()):
-            src = write_files(files, Path(tempfile.mkdtemp(dir=self.folder)))
-            generated = generated_files(files)
-            jobs += [LibraryJob(src, None, self.target.arch, each, generated=generated) for each in platforms]
-        results = iter(compile_libraries(jobs) if jobs else [])
-        for key, design in new.items():
-            built = [next(results) for _ in platforms]
-            outcome = next((result for result in built if isinstance(result, CompileError)), built[-1])
-            self._candidates[key] = (
-                self._candidate_of(design, outcome) if isinstance(outcome, Library) else outcome
-            )
+        if new := self._unknown(designs):
+            self._keep(new, compile_libraries(self._jobs(new)))
         return [self._candidates[key] for key in keys]
+
+    @contextmanager
+    def compiling(self, designs: Sequence[Design]) -> Iterator[None]:
+        """Compiles the designs in the background. `candidates` waits for them, and the end stops them."""
+        new, runner = self._unknown(designs), CompilerPool()
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                self._background.append((new, thread.submit(compile_libraries, self._jobs(new), runner)))
+                yield
+            finally:
+                self._background = [each for each in self._background if each[0] is not new]
+                runner.stop()
 
     def precompile(self, design: Design, tasks: Sequence[CodingTask]) -> None:
         """Fills the caches with what a round of these tasks will compile."""
@@ -91,6 +100,34 @@ class CompileSession:
         for task, code, index in zip(tasks, written, _variant_indexes(tasks), strict=True):
             variants.setdefault(index, {})[task.source] = code
         self.candidates([design.with_code(variant) for variant in variants.values()])
+
+    @property
+    def _platforms(self) -> list[Platform]:
+        return ["gpu"] if self.platform == "gpu" else ["gpu", "host"]
+
+    def _unknown(self, designs: Sequence[Design]) -> dict[str, Design]:
+        return {
+            key: design for design in designs if (key := design.model_dump_json()) not in self._candidates
+        }
+
+    def _jobs(self, designs: Mapping[str, Design]) -> list[LibraryJob]:
+        jobs = []
+        for files in map(self._source_files, designs.values()):
+            src = write_files(files, Path(tempfile.mkdtemp(dir=self.folder)))
+            generated = generated_files(files)
+            jobs += [
+                LibraryJob(src, None, self.target.arch, each, generated=generated) for each in self._platforms
+            ]
+        return jobs
+
+    def _keep(self, designs: Mapping[str, Design], libraries: _Libraries) -> None:
+        results = iter(libraries)
+        for key, design in designs.items():
+            built = [next(results) for _ in self._platforms]
+            outcome = next((result for result in built if isinstance(result, CompileError)), built[-1])
+            self._candidates[key] = (
+                self._candidate_of(design, outcome) if isinstance(outcome, Library) else outcome
+            )
 
     def _source_files(self, design: Design) -> dict[str, str]:
         steps = {
