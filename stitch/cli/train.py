@@ -85,6 +85,32 @@ def data(
 
 
 @app.command()
+def measure(
+    out: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The table to write.")],
+    programs: Annotated[
+        list[Path] | None, typer.Option(metavar="FOLDER", help="Default: layers of seven public models.")
+    ] = None,
+    dtype: shared.DType = None,
+    tf32: shared.Tf32 = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Time every strategy of the programs' steps on this GPU, so that training can run without one."""
+    with working(as_json) as progress:
+        from stitch.runtime.extension import resolve_device
+        from stitch.training.data import write_keeping
+        from stitch.training.table import FOLDER, measure_table
+
+        device = resolve_device("cuda")
+        options = shared.program_options(None, dtype, tf32, shared.ModeName.EVAL, None)
+        given = options.model_dump(exclude_defaults=True, exclude={"device"})
+        out.parent.mkdir(parents=True, exist_ok=True)
+        table = measure_table(programs or [FOLDER.with_name("programs")], given, device, progress.say)
+        write_keeping(out, table.to_yaml().encode(), progress.say)
+    rows = sum(len(program.rows) for program in table.programs.values())
+    _finish(as_json, {"table": str(out), "rows": rows}, [f"{out}: {rows} steps and sizes on {table.gpu}."])
+
+
+@app.command()
 def sft(
     tasks: Tasks,
     out: Out,

@@ -73,7 +73,7 @@ def write_data(
     counts = {}
     for name, part in zip((TRAIN, TEST), split(list(tasks.values()), settings.held_out, seed), strict=True):
         rng.shuffle(part)
-        _write_keeping(out / name, "".join(f"{task.to_json()}\n" for task in part).encode(), say)
+        write_keeping(out / name, "".join(f"{task.to_json()}\n" for task in part).encode(), say)
         kinds = Counter[str](
             kind for task in part for kind in (task.skill, task.label or "without an answer")
         )
@@ -81,7 +81,7 @@ def write_data(
     return counts
 
 
-def _write_keeping(path: Path, content: bytes, say: Callable[[str], None]) -> None:
+def write_keeping(path: Path, content: bytes, say: Callable[[str], None]) -> None:
     """Writes a file. People curate data sets, so an earlier one with other content is renamed first."""
     if path.exists() and path.read_bytes() != content:
         numbered = (path.with_stem(f"{path.stem}-{n}") for n in count(1))

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import stitch
 from stitch.cli import app
 from stitch.rubrics.tasks import read_tasks
-from stitch.training.data import _write_keeping, split
+from stitch.training.data import write_keeping, split
 from tests.agents.llm.conftest import ROLE_BY_OPENING
 from tests.rubrics.examples import FUNCTION, PROGRAM, RIGHT, WRONG
 
@@ -29,7 +29,7 @@ def data(out, *flags):
 def test_a_data_set_that_is_written_again_keeps_the_earlier_files(tmp_path):
     said = []
     for content in (b"curated", b"new", b"new", b"newer"):
-        _write_keeping(tmp_path / "train.jsonl", content, said.append)
+        write_keeping(tmp_path / "train.jsonl", content, said.append)
     found = {path.name: path.read_text() for path in tmp_path.iterdir()}
     assert (
         found == {"train-1.jsonl": "curated", "train-2.jsonl": "new", "train.jsonl": "newer"}

@@ -16,6 +16,7 @@ from stitch.errors import UsageError
 from stitch.frontend.capture import capture
 from stitch.frontend.check import check_capture
 from stitch.frontend.program.load import ProgramOptions, load_program
+from stitch.frontend.weightless import capture_weightless
 from stitch.ir.graph import Graph
 from stitch.kernels.loops.frame import framed, step_formula
 from stitch.planning.planner import make_plan, with_strategies
@@ -46,18 +47,33 @@ class LoadedTask:
 
     @cached_property
     def reference(self) -> Reference:
-        task = self.task
-        options = validated(ProgramOptions, task.options | {"device": self.device.type}, "The task's options")
+        task, options = self.task, self._options
         if task.build and not task.path:
             graph = TypeAdapter(Graph).validate_json(task.build.graph)
             return Reference.stored(graph, open_build(task.build.folder), self.device, options.weights)
-        path = task.path or Path(self._folder.name, "program.py")
-        if not task.path:
-            for name, text in (task.helpers | {path.name: task.program}).items():
-                path.with_name(name).write_text(text, encoding="utf-8")
-        captured = capture(load_program(path, options))
+        captured = capture(load_program(self._path, options))
         check_capture(captured)
         return Reference.of(captured)
+
+    @cached_property
+    def weightless_graph(self) -> Graph:
+        """The graph for work that needs no reference, which is far quicker to get, and the same anywhere."""
+        path, options = self._path, self._options.model_copy(update={"device": "cpu"})
+        return capture_weightless(path, options) or capture(load_program(path, options)).graph
+
+    @property
+    def _options(self) -> ProgramOptions:
+        fields = self.task.options | {"device": self.device.type}
+        return validated(ProgramOptions, fields, "The task's options")
+
+    @cached_property
+    def _path(self) -> Path:
+        if self.task.path:
+            return self.task.path
+        path = Path(self._folder.name, "program.py")
+        for name, text in (self.task.helpers | {path.name: self.task.program}).items():
+            path.with_name(name).write_text(text, encoding="utf-8")
+        return path
 
     @cached_property
     def plan(self) -> Plan:
