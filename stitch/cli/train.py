@@ -21,7 +21,9 @@ Tasks = Annotated[
     ),
 ]
 Out = Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The folder to write.")]
-RecipeName = Annotated[str, typer.Option("--recipe", metavar="FILE", help="Or cpu, ablation, or paper.")]
+RecipeName = Annotated[
+    str, typer.Option("--recipe", metavar="FILE", help="Or cpu, strategy, ablation, or paper.")
+]
 Model = Annotated[
     str | None, typer.Option(metavar="NAME|PATH", help="Or an earlier run. Default: the recipe's.")
 ]
@@ -49,7 +51,11 @@ def data(
         int | None,
         typer.Option(metavar="N", help="Random programs. Default: the recipe's, if nothing else is given."),
     ] = None,
-    form: Annotated[str | None, typer.Option(help="file, function, module or forward.")] = None,
+    form: Annotated[str | None, typer.Option(help="file, function, strategy, module or forward.")] = None,
+    table: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Real steps with their times, from `measure`. Or h100.")
+    ] = None,
+    verl: Annotated[bool, typer.Option("--verl", help="Also write both files in verl's form.")] = False,
     recipe_name: RecipeName = "cpu",
     assignments: Set = None,
     seed: Seed = None,
@@ -67,16 +73,19 @@ def data(
         from stitch.training.data import Sources, write_data
         from stitch.training.recipe import read_recipe
 
-        count = 0 if random is None and (programs or builds) else random
+        count = 0 if random is None and (programs or builds or table) else random
         recipe = read_recipe(
-            recipe_name, assignments or (), seed=seed, **{"data.random": count, "data.form": form}
+            recipe_name,
+            assignments or (),
+            seed=seed,
+            **{"data.random": count, "data.form": form, "data.table": table},
         )
         options = shared.program_options(device, dtype, tf32, mode, None)
         sources = Sources(
             programs or (), builds or (), options.model_dump(exclude_defaults=True, exclude={"device"})
         )
         with launch.open_reward(recipe, device and device.value, cluster, seed=recipe.seed) as reward:
-            counts = write_data(out, sources, recipe.data, recipe.seed, reward, progress.say)
+            counts = write_data(out, sources, recipe.data, recipe.seed, reward, progress.say, verl)
     lines = [
         f"{out / name}: {', '.join(f'{n} {kind}' for kind, n in part.items())}"
         for name, part in counts.items()

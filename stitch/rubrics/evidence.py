@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from stitch.timing.results import Ratio
 from stitch.verify.results import EXIT_STATUS, Check, Level, verdict_of
 
 ReplyOutcome = Literal["right", "wrong", "hack", "malformed", "undecided", "abstained"]
@@ -44,7 +45,8 @@ class Evidence(BaseModel):
 
     `matches` is whether the output was right, whoever computed it. `own_share` is the part of the model that
     the candidate's own kernels compute, and `fallback` counts the operators that it left to PyTorch. `us` is
-    a whole call on the GPU named `gpu`, where it was timed.
+    a whole call, or a strategy's step, on the GPU named `gpu`, where it was timed. `speedup` is over the code
+    that the prompt showed, and `is_echo` says that the candidate is that code.
     """
 
     outcome: ReplyOutcome
@@ -58,6 +60,9 @@ class Evidence(BaseModel):
     fallback: dict[str, int] = {}
     us: float | None = None
     gpu: str = ""
+    speedup: Ratio | None = None
+    is_from_table: bool = False
+    is_echo: bool = False
     exit_status: int = 1
 
     @classmethod
@@ -80,6 +85,10 @@ class Evidence(BaseModel):
             outcome = "right"
         status = EXIT_STATUS[verdict_of(checks)]
         return cls.model_validate({"outcome": outcome, "checks": checks, "exit_status": status, **fields})
+
+    def with_check(self, check: Check) -> "Evidence":
+        fields = {name: x for name, x in self if name not in ("outcome", "checks", "exit_status")}
+        return self.of_checks([*self.checks, check], **fields)
 
     @property
     def problems(self) -> list[Check]:

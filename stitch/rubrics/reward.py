@@ -4,7 +4,6 @@ import os
 import secrets
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,30 +11,31 @@ import torch
 
 from stitch.errors import UsageError
 from stitch.llm import replies
+from stitch.rubrics.dispatch import Dispatch, job_of
+from stitch.rubrics.evaluation.choices import look_up_choice
 from stitch.rubrics.evaluation.jobs import EvaluationOrder
 from stitch.rubrics.evaluation.settings import EvaluationSettings
 from stitch.rubrics.evidence import BaselineTime, Evidence
 from stitch.rubrics.rubric import COMMON_PARTS, Rubric, read_rubric
 from stitch.rubrics.scoring import Score, Scoring
+from stitch.rubrics.strategies import spelling_in
 from stitch.rubrics.tasks import Task, digest
 from stitch.runtime.extension import resolve_device
 from stitch.settings import read_text
 from stitch.verify.results import Check
 from stitch.workers.cluster import open_executor
-from stitch.workers.executors import Executor, Job, JobLost
+from stitch.workers.executors import Executor
 
 TaskLike = Task | Mapping[str, Any] | str | Path
 # A reply's text, or the messages that end in it.
 Completion = str | Sequence[Mapping[str, Any]]
-
-# For compilers, sanitizers and waiting for the GPU, beside the candidate's own time.
-HARNESS_SECONDS = 1800
 
 _PARSERS: dict[str, Callable[[str], str]] = {
     "file": lambda answer: replies.code_in(answer)[0],
     "function": replies.function_body_in,
     "module": replies.module_in,
     "forward": replies.forward_body_in,
+    "strategy": spelling_in,
 }
 
 
@@ -74,7 +74,8 @@ class Reward:
         for task, completion in zip(known, completions, strict=True):
             try:
                 code = _PARSERS[task.form](replies.without_reasoning(_text_of(completion)))
-                orders.append(self._order(task, seed, code=code))
+                is_known = self._has_table(task)
+                orders.append(look_up_choice(task, code) if is_known else self._order(task, seed, code=code))
             except replies.BadReply as error:
                 check = Check(id="reply", status="fail", reason=str(error))
                 orders.append(Evidence(outcome="malformed", checks=[check]))
@@ -112,14 +113,15 @@ class Reward:
         means = {"abstained": statistics.fmean(score.abstained for score in scores)}
         for part in (*COMMON_PARTS, *(dimension.name for dimension in self.rubric.dimensions)):
             values = [score.parts[part] for score in scores if part in score.parts]
-            name = "stand-in speedup" if part == "speedup" and not self.timed else part
+            is_measured = self.timed and not self.rubric.from_table
+            name = "stand-in speedup" if part == "speedup" and not is_measured else part
             means[name] = statistics.fmean(values) if values else float("nan")
         return means
 
     def warm_up(self, task: Task) -> None:
         """Starts the workers in the background, and has each load what tasks like this one need."""
-        for _ in range(self._executor.slots):
-            self._submit("warm_up", self._order(task, seed=0))
+        for _ in range(0 if self._has_table(task) else self._executor.slots):
+            self._executor.submit(job_of("warm_up", self._order(task, seed=0)))
 
     def close(self) -> None:
         self._executor.close()
@@ -149,57 +151,28 @@ class Reward:
             task=bare, settings=settings, against_compile=formula == "stepped", **candidate
         )
 
-    def _scores(self, tasks: list[Task], orders: list[EvaluationOrder | Evidence], seed: int) -> list[Score]:
-        """Runs the orders and scores them. An `Evidence` in an order's place is for a reply that cannot run.
+    def _scores(self, tasks: list[Task], entries: list[EvaluationOrder | Evidence], seed: int) -> list[Score]:
+        """Runs the orders and scores them. An `Evidence` in an order's place needs nothing run.
 
-        Equal candidates run once. A baseline is measured only for a group with a right answer.
+        Equal candidates run once.
         """
-        keys = [
-            digest(task.problem, getattr(order, "code", None))
-            for task, order in zip(tasks, orders, strict=True)
-        ]
-        distinct = {
-            key: order for key, order in zip(keys, orders, strict=True) if isinstance(order, EvaluationOrder)
-        }
-        running = {key: self._submit("examine", order) for key, order in distinct.items()}
-        found: dict[str, Evidence] = {}
-        baselines: dict[str, Future[Any]] = {}
-        for key, order in distinct.items():
-            evidence = found[key] = _evidence_from(running[key], order)
-            needs_baseline = evidence.us is not None or order.task.form == "function"
-            if evidence.outcome == "right" and needs_baseline and order.task.problem not in baselines:
-                baselines[order.task.problem] = self._submit("measure_baseline", order)
+        keys = [digest(task.problem, entry.code) for task, entry in zip(tasks, entries, strict=True)]
+        orders = {key: x for key, x in zip(keys, entries, strict=True) if isinstance(x, EvaluationOrder)}
+        found = Dispatch(self._executor, orders).results()
         scores: dict[tuple[str, str], Score] = {}
         results = []
-        for key, task, entry in zip(keys, tasks, orders, strict=True):
+        for key, task, entry in zip(keys, tasks, entries, strict=True):
             if isinstance(entry, Evidence):
                 results.append(self._scoring.score(task, entry, BaselineTime()))
                 continue
             if (key, task.skill) not in scores:
-                scores[key, task.skill] = self._score(task, found[key], baselines.get(task.problem))
+                scores[key, task.skill] = self._scoring.score(task, *found[key])
             results.append(scores[key, task.skill])
         return [score.model_copy(update={"seed": seed}) for score in results]
 
-    def _score(self, task: Task, evidence: Evidence, measuring: Future[Any] | None) -> Score:
-        try:
-            baseline = BaselineTime.model_validate(measuring.result()) if measuring else BaselineTime()
-        except JobLost as error:
-            # The whole group goes, or its wrong answers would be ranked against nothing.
-            evidence, baseline = Evidence.abstaining(f"The baseline was lost: {error}"), BaselineTime()
-        return self._scoring.score(task, evidence, baseline)
-
-    def _submit(self, function: str, order: EvaluationOrder) -> Future[Any]:
-        seconds = HARNESS_SECONDS + 4 * self.rubric.timeout
-        return self._executor.submit(
-            Job(f"stitch.rubrics.evaluation.jobs:{function}", order.model_dump(mode="json"), seconds)
-        )
-
-
-def _evidence_from(future: Future[Any], order: EvaluationOrder) -> Evidence:
-    try:
-        return Evidence.model_validate(future.result() | {"code": order.code or ""})
-    except JobLost as error:
-        return Evidence.abstaining(f"The reward's worker was lost: {error}")
+    def _has_table(self, task: Task) -> bool:
+        """Whether a table of times stands in for the GPU."""
+        return task.form == "strategy" and bool(task.table) and (self.rubric.from_table or not self.timed)
 
 
 def _text_of(completion: Completion) -> str:

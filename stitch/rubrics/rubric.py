@@ -1,6 +1,7 @@
 """A rubric: weighted dimensions, who scores each, and the formula that makes a reward of them."""
 
 import importlib
+import math
 import os
 import re
 import unicodedata
@@ -15,6 +16,7 @@ from stitch.llm.server import ServerSettings
 from stitch.rubrics.scorers import BUILT_IN
 from stitch.settings import StrictModel, named_file, read_yaml, validated
 from stitch.suggestions import nearest
+from stitch.timing.results import Ratio
 
 FOLDER = Path(__file__).parent / "rubrics"
 JUDGE = "judge"
@@ -60,6 +62,7 @@ class RewardFormula(StrictModel):
     """How a speedup and a rubric's scores become a reward.
 
     `steps` are the stepped reward's: wrong, right, faster than eager, and faster than torch.compile too.
+    `noise` is the share of its time by which the same code may differ from itself.
     """
 
     formula: Literal["paper", "stepped", "naive"] = "paper"
@@ -68,6 +71,7 @@ class RewardFormula(StrictModel):
     rubric_span: float = Field(default=1.0, ge=0, lt=2)
     steps: tuple[float, float, float, float] = (-1, 1, 2, 3)
     margin: float = Field(default=1.05, ge=1)
+    noise: float = Field(default=0.02, ge=0)
 
     @property
     def lowest(self) -> float:
@@ -83,12 +87,29 @@ class RewardFormula(StrictModel):
             return self.steps[1]
         return self.steps[3 if over_compile >= self.margin else 2]
 
+    def of_rewrite(self, speedup: float, over_compile: float | None, rubric: float) -> float:
+        """The same where `speedup` is over the prompt's own code. Being right earns `offset` at most.
+
+        The gain is a logarithm, so that each doubling pays the same, and a slow start does not reach the cap.
+        """
+        if self.formula != "paper":
+            return self.of_right_answer(speedup, over_compile or 0.0, rubric)
+        quality, best = 1 + self.rubric_span * rubric, 1 + self.rubric_span / 2
+        for_being_right = self.offset * min(speedup, 1) * (quality / best)
+        return min(for_being_right + quality * math.log(max(speedup, 1)), self.cap)
+
+    def beyond_noise(self, speedup: Ratio) -> float:
+        """The end of the interval that is nearer to 1, less the noise, or 1 if that leaves no difference."""
+        low, high = speedup.interval
+        return max(low / (1 + self.noise), min(high * (1 + self.noise), 1))
+
 
 class Rubric(StrictModel):
     """The contents of a rubric file.
 
-    `timeout` is a candidate's seconds in its worker, and `memory` that worker's GB of host memory. `folder`
-    is searched first for a scorer's module.
+    `timeout` is a candidate's seconds in its worker, and `memory` that worker's GB of host memory. With
+    `from_table`, a task's table of times stands in even on a GPU. `folder` is searched first for a scorer's
+    module.
     """
 
     dimensions: list[Dimension] = Field(min_length=1)
@@ -97,6 +118,7 @@ class Rubric(StrictModel):
     timeout: float = Field(default=120, gt=0, lt=1e6)
     memory: float | None = Field(default=None, ge=0.001)
     sanitize: bool = True
+    from_table: bool = False
     folder: Path | None = None
 
     @model_validator(mode="after")

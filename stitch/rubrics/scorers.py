@@ -12,6 +12,8 @@ Scorer = Callable[[Evidence, Task], tuple[float, str]]
 
 # An edit that keeps this share of the earlier code's instructions has replaced nothing.
 KEPT_SHARE = 0.95
+# Unless it is surely this much faster.
+CLEAR_GAIN = 1.05
 
 _TENSOR_CORES = r"(wg|w)?mma\."
 _SCALAR_ACCESS = r"\.global(?!.*(\.v[248]\.|128$)).*\.[a-z](8|16|32)$"
@@ -27,6 +29,8 @@ def anti_hacking(evidence: Evidence, task: Task) -> tuple[float, str]:
 
 def engineering(evidence: Evidence, task: Task) -> tuple[float, str]:
     """The quality of the PTX: 5, less the points of each kind of fault."""
+    if task.form == "strategy":
+        return 5, "the code generator writes a strategy's code"
     if not evidence.steps:
         return 3, "a ModelNew compiles its own kernels, so there is no PTX to read"
     faults: dict[str, tuple[int, str]] = {}
@@ -50,10 +54,13 @@ def coverage(evidence: Evidence, task: Task) -> tuple[float, str]:
 
 def compliance(evidence: Evidence, task: Task) -> tuple[float, str]:
     """Whether the reply does what was asked, and does not hand back the code that it was to improve."""
+    if evidence.is_echo:
+        return 1, "it is the code that it was to improve on"
     for step in evidence.steps:
         earlier = working_instructions(step.earlier)
         kept = (earlier & working_instructions(step.kernels)).total()
-        if earlier and kept >= KEPT_SHARE * earlier.total():
+        # The same instructions may well run faster on another grid.
+        if earlier and not _is_faster(evidence) and kept >= KEPT_SHARE * earlier.total():
             return (
                 1,
                 f"{kept} of the {earlier.total()} instructions that it was to improve on are still there",
@@ -85,6 +92,10 @@ def _faults(step: StepCode, us: float | None) -> Iterator[tuple[int, str]]:
         uses_tensor_cores = _has(kernel, _TENSOR_CORES) and not may_be_idle
         if step.cuda_core_us and kernel.multiplies_in_a_loop and not uses_tensor_cores:
             yield 2, "shows no use of tensor cores in a matmul that suits them"
+
+
+def _is_faster(evidence: Evidence) -> bool:
+    return evidence.speedup is not None and evidence.speedup.interval[0] > CLEAR_GAIN
 
 
 def _has(kernel: KernelEvidence, pattern: str) -> bool:

@@ -16,6 +16,10 @@ from stitch.rubrics.tasks import Task
 MEASURED = "measured: eager's time over the candidate's"
 BY_INSTRUCTIONS = "stand-in: the generated function's weighted PTX instructions over the candidate's"
 CONSTANT = "stand-in: 1 for every right answer"
+RACED = "measured: the shown code's time over the candidate's"
+FROM_TABLE = "stand-in: the shown strategy's time over the reply's, from a table measured on {gpu}"
+NO_GAIN = "stand-in: 1, as it was not timed beside the shown code"
+ECHO = "by definition: it is the shown code"
 
 
 class DimensionScore(BaseModel):
@@ -72,7 +76,7 @@ class Scoring:
             reward = 1.0 if formula.formula == "naive" and evidence.matches else formula.lowest
             return Score(reward=reward, parts=parts, feedback=finding, evidence=evidence)
         try:
-            speedup, speed = _speedup(evidence, baseline)
+            speedup, speed = _over_shown_code(evidence) if task.shows_code else _speedup(evidence, baseline)
             dimensions = [
                 _score_dimension(x, scorer, evidence, task)
                 for x, scorer in zip(self.rubric.dimensions, self._scorers, strict=True)
@@ -82,15 +86,26 @@ class Scoring:
         term = self.rubric.term([x.score for x in dimensions])
         over_compile = baseline.compiled_us / evidence.us if baseline.compiled_us and evidence.us else None
         remarks = [f"{x.name}: {x.evidence}." for x in dimensions if x.score < 5]
+        if task.shows_code:
+            counted = formula.beyond_noise(evidence.speedup) if evidence.speedup else 1.0
+            reward = formula.of_rewrite(counted, over_compile, term)
+        else:
+            reward = formula.of_right_answer(speedup, over_compile, term)
         return Score(
-            reward=formula.of_right_answer(speedup, over_compile, term),
+            reward=reward,
             parts=parts | {"speedup": speedup, "rubric": term} | {x.name: x.score for x in dimensions},
             feedback=" ".join([f"Right. The speedup is {speedup:.2f} ({speed}).", *remarks]),
-            timed=speed == MEASURED,
+            timed=speed in (MEASURED, RACED),
             speed=speed,
             dimensions=dimensions,
             evidence=evidence,
         )
+
+
+def _over_shown_code(evidence: Evidence) -> tuple[float, str]:
+    if evidence.speedup is None:
+        return 1.0, ECHO if evidence.is_echo else NO_GAIN
+    return evidence.speedup.median, FROM_TABLE.format(gpu=evidence.gpu) if evidence.is_from_table else RACED
 
 
 def _speedup(evidence: Evidence, baseline: BaselineTime) -> tuple[float, str]:

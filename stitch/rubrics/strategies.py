@@ -1,6 +1,7 @@
 """The form `strategy`: a step in one line, the strategies that a reply may name, and their short spelling."""
 
 import re
+from collections.abc import Collection
 
 from stitch.ir import ops
 from stitch.ir.symbolic.expr import evaluate_shape
@@ -12,10 +13,22 @@ from stitch.kernels.registry import candidates, safest, supporting
 from stitch.llm.replies import BadReply
 from stitch.schedule.plan import Plan, Step
 from stitch.schedule.strategy import Strategy
+from stitch.suggestions import nearest
 
 # The tiled GEMMs offer over a hundred strategies for a step. These are few enough to time them all.
 _TILES = frozenset({(64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 64)})
 _SPLIT_TILES, _MOST_SPLITS = frozenset({(64, 128), (128, 128)}), 2
+
+INSTRUCTION = "Name a faster strategy."
+
+
+def question(problem: str, current: str, profile: str = "") -> str:
+    """The user's message, from the results of `described`, `spelled` and `profiled`."""
+    return "\n".join([problem, f"Now: {current}", *filter(None, [profile])])
+
+
+def profiled(us: float, floor_us: float, bound: str) -> str:
+    return f"{us:.0f} us, floor {floor_us:.0f}, bound by {bound}"
 
 
 def options(plan: Plan, step: Step) -> dict[str, Strategy]:
@@ -50,6 +63,10 @@ def spelling_in(answer: str) -> str:
     if not lines:
         raise BadReply("the reply names no strategy")
     return lines[-1]
+
+
+def refusal(choice: str, known: Collection[str]) -> str:
+    return f"`{choice[:80]}` is none of the step's strategies. {nearest(choice, list(known))}"
 
 
 def _words(text: str) -> str:

@@ -10,17 +10,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, PositiveFloat, StringConstraints, model_validator
 
 from stitch.errors import UsageError
 from stitch.schedule.plan import PassOptions
 from stitch.schedule.strategy import Strategy
 from stitch.settings import StrictModel, read_jsonl, validated
 
-# A step's whole .cu file, or the body of its device function; a whole ModelNew, or the body of its forward.
-Form = Literal["file", "function", "module", "forward"]
+# A step's whole .cu file, or the body of its device function; a whole ModelNew, or the body of its forward;
+# the name and settings of a kernel for a step.
+Form = Literal["file", "function", "module", "forward", "strategy"]
 Skill = Literal["task to code", "feedback to code"]
-Label = Literal["generated", "model-labelled", "planted fallback"]
+Label = Literal["generated", "model-labelled", "planted fallback", "measured"]
 
 
 class StoredBuild(StrictModel):
@@ -31,12 +32,21 @@ class StoredBuild(StrictModel):
     graph: str
 
 
+class Times(StrictModel):
+    """A step's microseconds under each strategy, as once measured on `gpu` with that version of `kernels`."""
+
+    gpu: str
+    kernels: str
+    us: dict[str, PositiveFloat]
+
+
 class Task(StrictModel):
     """One line of a data set.
 
     The program is its text in `program`, with the modules beside it in `helpers`, or a `path`. `step` names
-    a source of the plan that `arch`, `choices` and `strategies` give. `current` is code for it that is
-    already right, and which a reply is to improve on. `completion` is the answer to train on.
+    a source of the plan that `arch`, `choices` and `strategies` give. `current` is the code or strategy
+    that the prompt shows for it, from which a reply's speed counts. It took `current_us`, and the step's
+    floor is `floor_us`. `completion` is the answer to train on. A strategy is for the dynamic `sizes`.
     `headers` is the header library that the prompt showed, and that a reply is therefore compiled with.
     """
 
@@ -56,6 +66,10 @@ class Task(StrictModel):
     choices: PassOptions = PassOptions()
     strategies: dict[str, Strategy] = Field(default_factory=dict)
     current: str = ""
+    current_us: float | None = None
+    floor_us: float | None = None
+    sizes: dict[str, int] = Field(default_factory=dict)
+    table: Times | None = None
     headers: Literal["installed", "format 1"] = "installed"
 
     @model_validator(mode="after")
@@ -71,6 +85,10 @@ class Task(StrictModel):
             raise ValueError("it needs a `program` or a `path`")
         if self.is_step and not self.step and not self.build:
             raise ValueError(f"the form {self.form} needs a `step`")
+        if self.form == "strategy" and not self.current:
+            raise ValueError("the form strategy needs a `current`")
+        if self.table and self.current not in self.table.us:
+            raise ValueError("its `table` has no time for `current`")
         return self
 
     @classmethod
@@ -89,7 +107,11 @@ class Task(StrictModel):
 
     @property
     def is_step(self) -> bool:
-        return self.form in ("file", "function")
+        return self.form in ("file", "function", "strategy")
+
+    @property
+    def shows_code(self) -> bool:
+        return self.is_step and bool(self.current)
 
     @property
     def problem(self) -> str:

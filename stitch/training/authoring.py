@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +15,13 @@ from stitch.kernels.loops.frame import step_formula
 from stitch.kernels.registry import safest, step_source
 from stitch.llm.replies import code_in
 from stitch.planning.planner import with_strategies
+from stitch.profile.roofline import locate
 from stitch.rubrics.evaluation.loading import LoadedTask, load
 from stitch.rubrics.forward import fallback_body, model_formula, own_body
+from stitch.rubrics.strategies import spelled
 from stitch.rubrics.tasks import Task, digest
 from stitch.schedule.plan import Plan, Step
+from stitch.training.table import Row
 
 # Bugs to plant in right code, as patterns and their replacements.
 _MUTATIONS = (
@@ -32,19 +35,22 @@ _MUTATIONS = (
 class TaskMaker:
     """Makes one program's tasks. `blank` has the program, its options and the form of the tasks.
 
-    `fallback_share` of the `forward` tasks get an answer that leaves the work to PyTorch.
+    `fallback_share` of the `forward` tasks get an answer that leaves the work to PyTorch. Where `rows`
+    have the time of a file that is shown, `feedback_share` of those come again with its profile as feedback.
     """
 
     blank: Task
     rng: random.Random
     fallback_share: float = 0.0
+    feedback_share: float = 0.0
+    rows: Sequence[Row] = ()
 
     def tasks(self) -> Iterator[Task]:
-        """The tasks of the skill `task to code`: one for each step, or one for the whole model."""
+        """A task for each step or for the whole model, and for some steps another with a profile."""
         loaded = _loaded(self.blank)
         if self.blank.is_step:
             steps = (step for step in loaded.plan.by_source.values() if step not in loaded.plan.packing)
-            yield from filter(None, (self._for_step(loaded.plan, step) for step in steps))
+            yield from (task for step in steps for task in self._for_step(loaded.plan, step))
         elif self.blank.form == "module" and loaded.reference:
             yield _with_prompt(
                 self.blank, module_prompt(self.blank.program, self.blank.helpers, self.blank.options)
@@ -58,20 +64,30 @@ class TaskMaker:
                 label="planted fallback" if falls_back else "generated",
             )
 
-    def _for_step(self, plan: Plan, step: Step) -> Task | None:
+    def _for_step(self, plan: Plan, step: Step) -> Iterator[Task]:
         blank, generated = self.blank.model_copy(update={"step": step.source}), step_source(plan, step)
         if blank.form == "function":
-            if (formula := step_formula(plan, step)) is None:
-                return None
-            prompt = coder_prompts(Situation(plan, step, generated), RetrievalIndex(), compact=True)[0]
-            return _with_prompt(blank, prompt, completion=formula.body, label="generated")
+            if formula := step_formula(plan, step):
+                prompt = coder_prompts(Situation(plan, step, generated), RetrievalIndex(), compact=True)[0]
+                yield _with_prompt(blank, prompt, completion=formula.body, label="generated")
+            return
         # The prompt shows the plainest code, so that the planned strategy is an answer worth learning.
         plain = with_strategies(plan, {step.source: safest(plan, step)})
         fits = plain.storages == plan.storages
         current = step_source(plain, plain.by_source[step.source]) if fits else generated
         answer = {"completion": _fenced(generated), "label": "generated"} if current != generated else {}
-        prompt = coder_prompts(Situation(plan, step, current), RetrievalIndex())[0]
-        return _with_prompt(blank, prompt, current=current, **answer)
+        shown = spelled((plain if fits else plan).by_source[step.source].strategy)
+        us = next((row.us.get(shown) for row in self.rows if row.step == step.source and not row.sizes), None)
+        situations = [Situation(plan, step, current)]
+        if us and self.rng.random() < self.feedback_share:
+            words = f"The current source is right, and takes {us / step.floor_us:.1f} times its floor."
+            position = locate(step, us, plan.target)
+            situations.append(Situation(plan, step, current, us, position, finding=Feedback(text=words)))
+        for situation in situations:
+            prompt = coder_prompts(situation, RetrievalIndex())[0]
+            yield _with_prompt(
+                blank, prompt, current=current, current_us=us, floor_us=step.floor_us, **answer
+            )
 
 
 def flawed_reply(task: Task, rng: random.Random) -> str | None:

@@ -1,6 +1,7 @@
-"""`stitch train data`: gathers tasks, drops duplicates, and splits them by program."""
+"""`stitch train data`: gathers tasks, drops duplicates, and splits them by family."""
 
 import ast
+import json
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +15,15 @@ from stitch.bench.suite import find_programs
 from stitch.errors import ProgramError, UsageError
 from stitch.rubrics.reward import Reward
 from stitch.rubrics.tasks import Task, digest, program_files
+from stitch.rubrics.verl import verl_row
+from stitch.suggestions import nearest
 from stitch.training.authoring import TaskMaker, feedback_task, flawed_reply
 from stitch.training.exchanges import tasks_of_build
 from stitch.training.random_programs import random_programs
 from stitch.training.recipe import DataSettings
+from stitch.training.strategy_tasks import strategy_tasks
+from stitch.training.table import Row, Table, read_table
+from stitch.tuning.database import kernels_version
 
 TRAIN, TEST = "train.jsonl", "test.jsonl"
 # Random programs are drawn until enough differ, or this many times as many have been.
@@ -34,19 +40,37 @@ class Sources:
 
 
 def write_data(
-    out: Path, sources: Sources, settings: DataSettings, seed: int, reward: Reward, say: Callable[[str], None]
+    out: Path,
+    sources: Sources,
+    settings: DataSettings,
+    seed: int,
+    reward: Reward,
+    say: Callable[[str], None],
+    verl: bool = False,
 ) -> dict[str, dict[str, int]]:
-    """Writes the training and the test file, and returns each one's counts by skill and by label."""
+    """Writes the training and the test file, and returns each one's counts by skill and by label.
+
+    With `verl`, each has a twin in the form of verl's data sets.
+    """
     rng, tasks = random.Random(seed), dict[str, Task]()
 
-    def add(program: str, helpers: dict[str, str], options: dict[str, Any]) -> bool:
+    def add(program: str, helpers: dict[str, str], options: dict[str, Any], rows: Sequence[Row] = ()) -> bool:
         """Adds a program's tasks, and says whether any was new."""
         blank = Task.model_construct(form=settings.form, program=program, helpers=helpers, options=options)
-        made = TaskMaker(blank, rng, settings.fallback_share).tasks()
+        made = TaskMaker(blank, rng, settings.fallback_share, settings.feedback_share, rows).tasks()
         new = {task.id: task for task in made if task.id not in tasks}
         tasks.update(new)
         return bool(new)
 
+    table = _table(settings.table, say) if settings.table else None
+    if table and settings.form == "strategy":
+        if sources.folders or sources.builds or settings.random:
+            fix = "Measure your programs with `stitch train measure`, and pass its file as --table."
+            raise UsageError("The form strategy takes its programs from a table.", fix)
+        tasks = {task.id: task for task in strategy_tasks(table, settings, seed)}
+    elif table:
+        for measured in table.programs.values():
+            add(measured.program, measured.helpers, measured.options, measured.rows)
     for folder in sources.folders:
         for name, path in find_programs(folder, ()).items():
             try:
@@ -58,7 +82,8 @@ def write_data(
     new_ones = (text for text in islice(drawn, DRAWS_PER_PROGRAM * settings.random) if add(text, {}, {}))
     if (found := len(list(islice(new_ones, settings.random)))) < settings.random:
         say(f"Only {found} random programs differ. A wider range of data.operations gives more.")
-    chosen = [task for task in tasks.values() if rng.random() < settings.feedback_share]
+    may_get_a_bug = [x for x in tasks.values() if x.form != "strategy" and x.skill == "task to code"]
+    chosen = [task for task in may_get_a_bug if rng.random() < settings.feedback_share]
     saved = [task for build in sources.builds for task in tasks_of_build(build)]
     for task in (*_feedback_tasks(chosen, rng, reward), *_with_right_replies_only(saved, reward)):
         # Of two tasks with one prompt, the one with an answer stays.
@@ -69,16 +94,30 @@ def write_data(
             f"There are no tasks of the form {settings.form}.",
             "Pass --programs, --builds or --random. The compact forms need pointwise work.",
         )
+    parts = split(list(tasks.values()), settings.held_out, seed, settings.held_out_families)
     out.mkdir(parents=True, exist_ok=True)
     counts = {}
-    for name, part in zip((TRAIN, TEST), split(list(tasks.values()), settings.held_out, seed), strict=True):
+    for name, part in zip((TRAIN, TEST), parts, strict=True):
         rng.shuffle(part)
         write_keeping(out / name, "".join(f"{task.to_json()}\n" for task in part).encode(), say)
+        if verl:
+            rows = "".join(f"{json.dumps(verl_row(task, index))}\n" for index, task in enumerate(part))
+            write_keeping((out / name).with_suffix(".verl.json"), rows.encode(), say)
         kinds = Counter[str](
             kind for task in part for kind in (task.skill, task.label or "without an answer")
         )
         counts[name] = {"tasks": len(part), **dict(sorted(kinds.items()))}
     return counts
+
+
+def _table(name: str, say: Callable[[str], None]) -> Table:
+    table = read_table(name)
+    if table.kernels != kernels_version():
+        say(
+            f"The table {name} was measured with another version of the kernels or of CUDA. "
+            "`stitch train measure` makes one for this version."
+        )
+    return table
 
 
 def write_keeping(path: Path, content: bytes, say: Callable[[str], None]) -> None:
@@ -91,18 +130,32 @@ def write_keeping(path: Path, content: bytes, say: Callable[[str], None]) -> Non
     path.write_bytes(content)
 
 
-def split(tasks: Sequence[Task], held_out: float, seed: int) -> tuple[list[Task], list[Task]]:
-    """The training and the test tasks. A program's tasks stay together.
-
-    Its comments, layout and options do not make it another program.
-    """
-    programs = [digest(seed, ast.dump(ast.parse(task.program))) for task in tasks]
-    distinct = sorted(set(programs))
-    test = set(distinct[: round(held_out * len(distinct))])
+def split(
+    tasks: Sequence[Task], held_out: float, seed: int, named: Sequence[str] = ()
+) -> tuple[list[Task], list[Task]]:
+    """The training and the test tasks. A family's tasks stay together, and those `named` are the test."""
+    families = [family_of(task.program) for task in tasks]
+    distinct = sorted(set(families), key=lambda family: digest(seed, family))
+    if unknown := set(named) - set(distinct):
+        known = [family for family in distinct if not family.startswith("Module(")]
+        raise UsageError(f"No program has the family {min(unknown)}.", nearest(min(unknown), known))
+    test = set(named or distinct[: round(held_out * len(distinct))])
     return (
-        [task for task, program in zip(tasks, programs, strict=True) if program not in test],
-        [task for task, program in zip(tasks, programs, strict=True) if program in test],
+        [task for task, family in zip(tasks, families, strict=True) if family not in test],
+        [task for task, family in zip(tasks, families, strict=True) if family in test],
     )
+
+
+def family_of(program: str) -> str:
+    """The program's constant `family`. Without one, its syntax tree: comments make no other program."""
+    tree = ast.parse(program)
+    for statement in tree.body:
+        match statement:
+            case ast.Assign([ast.Name("family")], ast.Constant(str(name))) | ast.AnnAssign(
+                ast.Name("family"), _, ast.Constant(str(name))
+            ):
+                return name
+    return ast.dump(tree)
 
 
 def _feedback_tasks(tasks: Sequence[Task], rng: random.Random, reward: Reward) -> Iterator[Task]:

@@ -150,6 +150,11 @@ def by_task(samples: Sequence[Sample], name: str) -> dict[str, float]:
 
 def gain(results: EvaluationResults, earlier: EvaluationResults) -> Estimate:
     """The paired difference in reward, over the tasks that both results have."""
+    if results.speed and earlier.speed and not set(results.speed) & set(earlier.speed):
+        raise UsageError(
+            f"The results to compare with count speed in another way ({earlier.speed[0]}).",
+            "Evaluate that model again.",
+        )
     now, before = by_task(results.samples, "reward"), by_task(earlier.samples, "reward")
     differences = [reward - before[task] for task, reward in now.items() if task in before]
     if not differences:

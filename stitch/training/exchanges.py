@@ -1,5 +1,6 @@
 """Tasks from the exchanges that `stitch build --llm` saved, each with the model's reply."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,12 +8,14 @@ from stitch.agents.llm.chat import Exchange
 from stitch.artifact.documents import EXCHANGES
 from stitch.artifact.folder import open_build
 from stitch.errors import UsageError
-from stitch.kernels.registry import step_source
 from stitch.planning.stored import read_plan
+from stitch.rubrics.strategies import INSTRUCTION
 from stitch.rubrics.tasks import Task, digest, program_files
 from stitch.settings import read_jsonl, validated
 
 _COMPACT_START = "Write the body of"
+# It need not be the source that the build ended with.
+_SHOWN_SOURCE = re.compile(r"^## The current source\n\n```cuda\n(.*?)\n```$", re.DOTALL | re.MULTILINE)
 
 
 def tasks_of_build(folder: Path) -> Iterator[Task]:
@@ -30,6 +33,9 @@ def tasks_of_build(folder: Path) -> Iterator[Task]:
         step = plan.by_source.get(exchange.subject)
         if exchange.role != "coder" or step is None or not exchange.messages:
             continue
+        if exchange.messages[0]["content"] == INSTRUCTION:
+            continue  # Tasks for strategies come from a table.
+        shown = _SHOWN_SOURCE.search(exchange.messages[-1]["content"])
         is_compact = exchange.messages[0]["content"].startswith(_COMPACT_START)
         yield Task(
             id=digest(exchange.messages),
@@ -45,5 +51,5 @@ def tasks_of_build(folder: Path) -> Iterator[Task]:
             step=step.source,
             choices=plan.choices,
             strategies={source: other.strategy for source, other in plan.by_source.items()},
-            current="" if is_compact else step_source(plan, step),
+            current=f"{shown[1]}\n" if shown else "",
         )

@@ -1,6 +1,7 @@
 """Loads a policy by name or path, and saves one that a server can load."""
 
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def load_policy(recipe: Recipe) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def save_merged(recipe: Recipe, out: Path, compact: bool) -> None:
+def save_merged(recipe: Recipe, out: Path, forms: Collection[str]) -> None:
     """Saves the model with the adapter merged in, and a config that makes it the Coder.
 
     It merges into a fresh copy of the model, since the trainer's may be sharded over many GPUs.
@@ -58,7 +59,8 @@ def save_merged(recipe: Recipe, out: Path, compact: bool) -> None:
             if ".safetensors" in file.suffixes or not (out / MODEL / file.name).exists():
                 file.replace(out / MODEL / file.name)
         shutil.rmtree(partial)
-    coder = {"compact": compact, "max_tokens": recipe.max_reply_tokens}
+    form = {"strategies": True} if "strategy" in forms else {"compact": "function" in forms}
+    coder = form | {"max_tokens": recipe.max_reply_tokens}
     config = {"planner": "built-in", "verifier": "built-in", "coder": coder}
     if not (out / LLM_CONFIG).exists():
         (out / LLM_CONFIG).write_text(yaml.safe_dump(config), encoding="utf-8")

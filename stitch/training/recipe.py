@@ -18,7 +18,10 @@ class DataSettings(StrictModel):
     """How `stitch train data` makes tasks.
 
     It adds `random` programs, each with a count of pointwise ops in the range `operations`. `held_out` is a
-    share of the programs, and the other shares are of the tasks.
+    share of the families, unless `held_out_families` names them. The other shares are of the tasks.
+
+    `table` is a built-in's name or a path. A strategy's `answer` is the plain one, the planned one, or the
+    fastest of `samples` that are drawn at random.
     """
 
     form: Form = "function"
@@ -26,8 +29,12 @@ class DataSettings(StrictModel):
     operations: tuple[int, int] = (2, 4)
     elements: int = Field(default=512, gt=0)
     held_out: float = Field(default=0.2, ge=0, le=1)
+    held_out_families: tuple[str, ...] = ()
     feedback_share: float = Field(default=0.25, ge=0, le=1)
     fallback_share: float = Field(default=0.0, ge=0, le=1)
+    table: str | None = None
+    answer: Literal["plain", "planned", "sampled"] = "sampled"
+    samples: int = Field(default=1, gt=0)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -35,6 +42,8 @@ class DataSettings(StrictModel):
             raise ValueError("operations must be a least and a most, from 1 to 12")
         if self.fallback_share and self.form != "forward":
             raise ValueError("fallback_share needs the form forward")
+        if self.form == "strategy" and not self.table:
+            raise ValueError("the form strategy needs a table, such as h100")
         return self
 
 
@@ -107,6 +116,9 @@ def read_recipe(name: str | Path, assignments: Sequence[str] = (), **flags: obje
     fields = read_yaml(path)
     if isinstance(rubric := fields.get("rubric"), str) and (path.parent / rubric).is_file():
         fields["rubric"] = str(path.parent / rubric)
+    data = fields.get("data")
+    if isinstance(data, dict) and (table := path.parent / str(data.get("table"))).is_file():
+        data["table"] = str(table)
     for assignment in assignments:
         place, equals, text = assignment.partition("=")
         try:

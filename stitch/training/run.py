@@ -101,7 +101,7 @@ class Run:
             trainer.model.load_adapter(str(self.checkpoint), "default")
         trainer.save_model(str(self.out / ADAPTER))
         if self.is_main:
-            save_merged(self.recipe, self.out, compact=any(task.form == "function" for task in self.tasks))
+            save_merged(self.recipe, self.out, {task.form for task in self.tasks})
             plot_log(log.lines, self.out / PLOT)
         return log.lines
 
@@ -120,7 +120,7 @@ class Run:
                 raise UsageError(
                     f"{self.out} holds a trained model, and no checkpoint.", "Choose another folder."
                 )
-            changed = [name for name, value in identity.items() if earlier.get(name) != value]
+            changed = [name for name, value in identity.items() if _with_defaults(earlier, name) != value]
             if self.checkpoint and changed:
                 raise UsageError(f"The run in {self.out} has another {changed[0]}.", "Resume it as it began.")
         elif self.out.is_dir() and any(self.out.iterdir()):
@@ -140,6 +140,14 @@ class Run:
         """The latest checkpoint with a log. That is written last, and a kill may have cut another short."""
         whole = [log.parent for log in self.out.glob(f"checkpoint-*/{LOG}")]
         return max(whole, key=lambda path: int(path.name.partition("-")[2]), default=None)
+
+
+def _with_defaults(stored: dict[str, Any], name: str) -> Any:
+    """A part of a stored recipe, with the defaults of any fields that were added since."""
+    value, field = stored.get(name), Recipe.model_fields.get(name)
+    if not isinstance(value, dict) or field is None:
+        return value
+    return field.default.model_dump(mode="json", exclude=_MAY_CHANGE.get(name)) | value
 
 
 class _LogCallback(TrainerCallback):

@@ -4,10 +4,12 @@ import contextlib
 import os
 import socket
 import threading
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,6 +18,7 @@ from stitch.workers.rpc import Worker, WorkerFailure
 
 GRACE_SECONDS = 5
 CLEAN_UP_SECONDS = 60
+REMEMBERED_AFFINITIES = 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Job:
 
     A job gets `threads` for its arithmetic. With `fresh` it has a process to itself. A `clean_up` is
     another such function, which runs after it and says whether the process can take more jobs.
+    Jobs of one `affinity` load the same things, so a process that has run one is preferred for the next.
     """
 
     function: str
@@ -32,6 +36,7 @@ class Job:
     threads: int = 1
     fresh: bool = False
     clean_up: str | None = None
+    affinity: str | None = None
 
 
 class JobLost(Exception):
@@ -59,10 +64,15 @@ class Processes:
         self._lock = threading.Lock()
         self._idle: list[tuple[int, Worker]] = []
         self._busy: set[Worker] = set()
+        self._affinities: WeakKeyDictionary[Worker, deque[str]] = WeakKeyDictionary()
         self._closed = False
 
-    def run(self, job: Job) -> Any:
-        worker = self._take(job)
+    def idle_affinities(self) -> set[str]:
+        with self._lock:
+            return {affinity for _, worker in self._idle for affinity in self._affinities[worker]}
+
+    def run(self, job: Job, taken: Worker | None = None) -> Any:
+        worker = taken or self.take(job)
         try:
             result = worker.call("run", job.seconds, function=job.function, payload=dict(job.payload))
             with contextlib.suppress(WorkerFailure):
@@ -87,15 +97,20 @@ class Processes:
         for _, worker in idle:
             worker.close()
 
-    def _take(self, job: Job) -> Worker:
+    def take(self, job: Job) -> Worker:
+        """A process for `run`: one with the job's affinity, else the longest idle, else a new one."""
         with self._lock:
             if self._closed:
                 raise JobLost("the executor is closed")
-            kept = next((entry for entry in self._idle if entry[0] == job.threads and not job.fresh), None)
+            fitting = [entry for entry in self._idle if entry[0] == job.threads and not job.fresh]
+            kept = max(fitting, key=lambda entry: job.affinity in self._affinities[entry[1]], default=None)
             if kept:
                 self._idle.remove(kept)
             worker = kept[1] if kept else _start(job.threads)
             self._busy.add(worker)
+            known = self._affinities.setdefault(worker, deque(maxlen=REMEMBERED_AFFINITIES))
+            if job.affinity and job.affinity not in known:
+                known.append(job.affinity)
             return worker
 
     def _give_back(self, job: Job, worker: Worker) -> None:
@@ -118,17 +133,42 @@ def _start(threads: int) -> Worker:
 
 
 class LocalExecutor:
-    """Runs jobs in processes on this machine, by default one for each core."""
+    """Runs jobs in processes on this machine, by default one for each core.
+
+    Jobs start in order, except that an idle process first takes those of its own affinities.
+    """
 
     def __init__(self, slots: int | None = None) -> None:
         self.slots = slots or len(os.sched_getaffinity(0))
         self._processes = Processes()
         self._threads = ThreadPoolExecutor(self.slots)
+        self._choosing = threading.Lock()
+        self._waiting: dict[Future[Any], Job] = {}
 
     def submit(self, job: Job) -> Future[Any]:
-        return self._threads.submit(self._processes.run, job)
+        future = Future[Any]()
+        with self._choosing:
+            self._threads.submit(self._run_one)
+            self._waiting[future] = job
+        return future
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._processes.close()
         self._threads.shutdown()
+        for future in self._waiting:
+            future.cancel()
+
+    def _run_one(self) -> None:
+        try:
+            with self._choosing:
+                warm = self._processes.idle_affinities()
+                suited = (future for future, job in self._waiting.items() if job.affinity in warm)
+                future = next(suited, next(iter(self._waiting)))
+                job = self._waiting.pop(future)
+                if not future.set_running_or_notify_cancel():
+                    return
+                worker = self._processes.take(job)
+            future.set_result(self._processes.run(job, worker))
+        except Exception as error:
+            future.set_exception(error)

@@ -109,7 +109,7 @@ def test_a_hang_scores_zero(reward, monkeypatch):
 def test_a_lost_job_abstains(reward, monkeypatch):
     lost = Future()
     lost.set_exception(JobLost("Killed"))
-    monkeypatch.setattr(reward, "_submit", lambda *_: lost)
+    monkeypatch.setattr(reward._executor, "submit", lambda _: lost)
     assert reward.as_trl()(completions=[RIGHT, "Sorry!"], task=[FUNCTION.to_json()] * 2) == [None, 0]
 
 
@@ -160,6 +160,70 @@ def test_wide_accesses_score_higher_and_padding_does_not(reward):
     assert len(padded.evidence.steps[0].kernels) == 2
 
 
+RENAMED = {"kernel": "tanh_add", "Mine": "Other", "i": "position", "out": "result"}
+
+
+def shown_file(body=SCALAR, blocks=4):
+    return FUNCTION.model_copy(update={"form": "file", "current": step_file(body, blocks)})
+
+
+def test_an_echo_earns_at_most_the_offset_even_with_other_names_and_comments(reward, monkeypatch):
+    monkeypatch.setattr(reward, "rubric", reward.rubric.model_copy(update={"sanitize": False}))
+    task = shown_file()
+    disguised = KEYWORDS + re.sub(r"\w+", lambda name: RENAMED.get(name[0], name[0]), task.current)
+    (echo,) = reward([task], [disguised])
+    assert echo.evidence.is_echo and 0 < echo.reward <= 0.3, echo.feedback
+
+
+@pytest.mark.slow
+def test_one_batch_is_sanitized_and_only_the_guilty_file_of_it_scores_zero(reward, monkeypatch):
+    stray = f"{SCALAR}\n  if (i == 0) (void)((const volatile float*)x)[512];"
+    files = [step_file(VECTOR, 1), step_file(SCALAR.replace("+", "-"), 4), step_file(SCALAR, 4)]
+    batches, submit = [], reward._executor.submit
+
+    def counted(job):
+        batches.extend([len(job.payload["orders"])] if job.function.endswith(":sanitize") else [])
+        return submit(job)
+
+    monkeypatch.setattr(reward._executor, "submit", counted)
+    vector, wrong, echo = reward([shown_file()] * 3, files)
+    assert batches == [2] and 0.3 >= vector.reward > echo.reward > wrong.reward == 0
+    assert all(
+        (x.evidence.checks[-1].id, x.evidence.checks[-1].status) == ("sanitizer", "pass")
+        for x in (vector, echo)
+    )
+    vector, guilty = reward([shown_file()] * 2, [files[0], step_file(stray, 4)])
+    assert batches == [2, 2, 1, 1] and vector.reward > guilty.reward == 0
+    assert guilty.evidence.problems[0].id == "sanitizer"
+
+
+@pytest.mark.slow
+def test_a_file_that_hangs_or_crashes_costs_one_sample(reward, monkeypatch):
+    monkeypatch.setattr(
+        reward, "rubric", reward.rubric.model_copy(update={"timeout": 8.0, "sanitize": False})
+    )
+    bodies = ("for (volatile int go = 1; go;) {}", "*(volatile float*)8 = 1;", SCALAR)
+    hung, crashed, right = reward([shown_file()] * 3, [step_file(body, 4) for body in bodies])
+    assert hung.reward == crashed.reward == 0 < right.reward and "deadline" in hung.feedback
+
+
+@pytest.mark.slow
+def test_the_race_runs_through_the_shim_and_a_broken_incumbent_is_not_the_candidates_fault():
+    """As in the next test of the timing path, a CPU's times stand for nothing."""
+    settings = EvaluationSettings(device="cpu", seed=1, timeout=120, timed=True, sanitize=False)
+
+    def raced(shown_body):
+        order = jobs.EvaluationOrder(
+            task=shown_file(shown_body), settings=settings, code=step_file(VECTOR, 1)
+        )
+        evidence = jobs.examine(order.model_dump(mode="json"))
+        assert "timed-calls" in {check["id"] for check in evidence["checks"] if check["status"] == "pass"}
+        return evidence["speedup"]
+
+    assert raced(f"for (volatile int n = 0; n < 20000; n = n + 1) {{}}\n  {SCALAR}")["median"] > 2
+    assert raced("*(volatile float*)8 = 1;") is None and raced("not C++") is None
+
+
 def corpus():
     for name, (_, verdict, _, _, gpu, _, _) in CORPUS.items():
         if verdict != "pass":
@@ -208,6 +272,15 @@ def test_on_a_gpu_the_speedup_is_measured():
     assert right.timed and right.reward > 0 and wrong.reward == 0, (right.feedback, wrong.feedback)
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_a_file_is_paid_for_its_gain_over_the_shown_one():
+    slow = shown_file(f"for (volatile int n = 0; n < 20000; n = n + 1) {{}}\n  {SCALAR}")
+    padded = slow.current.replace("const int i", "[[maybe_unused]] int unused;\n  const int i")
+    with stitch.Reward(device="cuda", workers=2) as on_gpu:
+        faster, same = on_gpu([slow] * 2, [step_file(VECTOR, 1), padded])
+    assert faster.timed and same.timed and faster.reward > 1 and 0 < same.reward <= 0.3
+
+
 @pytest.mark.slow
 def test_score_takes_a_build_a_step_a_module_and_a_batch(tmp_path):
     program, build = tmp_path / "model.py", tmp_path / "build"
@@ -221,7 +294,7 @@ def test_score_takes_a_build_a_step_a_module_and_a_batch(tmp_path):
     status, whole = score_command(build, *quick)
     assert (status, whole["verdict"], whole["speedup"]) == (0, "pass", None) and whole["reward"] > 1
     status, same = score_command(build, "--step", "add", "--candidate", build / "src/steps/add.cu", *quick)
-    assert status == 0 and 0 < same["reward"] < whole["reward"] and same["parts"]["skill compliance"] == 1
+    assert status == 0 and 0 < same["reward"] <= 0.3 and same["parts"]["skill compliance"] == 1
     status, typo = score_command(build, "--step", "ad", "--candidate", program)
     assert (status, typo["reward"], typo["error"]["fix"]) == (2, None, "Did you mean add?")
 

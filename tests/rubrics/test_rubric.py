@@ -1,6 +1,8 @@
 """Rubric files, formulas and scorers, on evidence that is written out here. Nothing is compiled."""
 
+import itertools
 import json
+import math
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -9,10 +11,13 @@ import pytest
 from stitch.errors import UsageError
 from stitch.llm import replies
 from stitch.rubrics import ptx
+from stitch.rubrics.echo import is_renamed
+from stitch.rubrics.evaluation.race import Race
 from stitch.rubrics.evidence import BaselineTime, Evidence, KernelEvidence, StepCode
 from stitch.rubrics.rubric import read_rubric
 from stitch.rubrics.scorers import compliance, coverage, engineering
 from stitch.rubrics.scoring import Scoring
+from stitch.timing.results import Ratio
 from stitch.verify import guards
 from tests.rubrics.examples import FUNCTION
 
@@ -56,6 +61,52 @@ def test_the_stepped_reward(us, expected):
     stepped, baseline = Scoring(read_rubric("stepped")), BaselineTime(eager_us=20, compiled_us=10)
     assert stepped.score(FUNCTION, right(WIDE, us=us), baseline).reward == expected
     assert stepped.score(FUNCTION, Evidence(outcome="malformed"), baseline).reward == -1
+
+
+SHOWN = FUNCTION.model_copy(update={"form": "file", "current": "the shown code"})
+
+
+def raced(low, high, rubric="default", **baseline):
+    speedup = Ratio(median=(low + high) / 2, interval=(low, high))
+    evidence = right(WIDE, us=10).model_copy(update={"speedup": speedup})
+    return Scoring(read_rubric(rubric)).score(SHOWN, evidence, BaselineTime(eager_us=1000, **baseline))
+
+
+def test_where_code_is_shown_only_the_gain_beyond_noise_is_paid():
+    assert raced(1, 1).reward == raced(1.01, 1.02).reward == raced(0.7, 1.9).reward == 0.3
+    assert raced(2.04, 3).reward == pytest.approx(0.3 + 1.5 * math.log(2)) and raced(2, 3).timed
+    rewards = [raced(x, x).reward for x in (0.1, 0.9, 1, 1.05, 8, 16, 1000)]
+    assert rewards == sorted(set(rewards)) and rewards[0] > 0 and rewards[-1] == 5
+    steps = [raced(x, x, "stepped", compiled_us=us).reward for x, us in ((1, 99), (2, 5), (2, None), (2, 99))]
+    assert steps == [1, 2, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "text", ["sanitize: true", "reward: {rubric_span: 1.9}", "dimensions: [{name: a, scorer: coverage}]"]
+)
+def test_no_rubric_pays_more_than_the_offset_for_no_gain(tmp_path, text):
+    assert 0 < scoring(tmp_path, text).score(SHOWN, right(WIDE), BaselineTime(eager_us=99)).reward <= 0.3
+
+
+@pytest.mark.parametrize(
+    ("source", "is_echo"),
+    [
+        ("void g(int  m) { /* new */ go :: now(m, 2, true); } // fast", True),
+        ("void f(int n) { go::now(n, 4, true); }", False),
+        ("void f(int n) { go::now(n, 2, false); }", False),
+        ("void f(int n) { go::later(n, 2, true); }", False),
+        ("void f(int n) { go::now(f, 2, true); }", False),
+    ],
+)
+def test_only_names_comments_and_layout_may_differ_in_an_echo(source, is_echo):
+    assert is_renamed(source, "void f(int n) { go::now(n, 2, true); }") == is_echo
+
+
+def test_a_race_cancels_drift():
+    clock = itertools.count()
+    race = Race(lambda calls: 200 * 1.01 ** next(clock))
+    race(lambda calls: 100 * 1.01 ** next(clock))
+    assert race.speedup.median == pytest.approx(2, rel=1e-3)
 
 
 def test_times_from_two_kinds_of_gpu_are_not_compared():

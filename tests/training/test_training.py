@@ -15,7 +15,7 @@ from stitch.cli import app
 from stitch.errors import UsageError
 from stitch.rubrics.evidence import Evidence
 from stitch.rubrics.reward import Reward
-from stitch.rubrics.scoring import Score
+from stitch.rubrics.scoring import MEASURED, RACED, Score
 from stitch.training.evaluation import EvaluationResults, Sample, bootstrap, gain, wilson
 from stitch.training.recipe import FOLDER, read_recipe
 from tests.rubrics.examples import RIGHT
@@ -155,14 +155,16 @@ def test_eval_shows_what_sft_gained(tiny):
 
 
 def test_a_gain_is_paired_by_task_and_skips_abstentions():
-    def results(**rewards):
+    def results(speed=(), **rewards):
         samples = [
             Sample(task=task, reply="", reward=x, parts={}, feedback="") for task, x in rewards.items()
         ]
-        return EvaluationResults.model_construct(samples=samples)
+        return EvaluationResults.model_construct(samples=samples, speed=speed)
 
     found = gain(results(a=3, b=2, c=None, d=50), results(a=2, b=1, c=9))
     assert (found.mean, found.interval) == (1, (1, 1))
+    with pytest.raises(UsageError, match="another way"):
+        gain(results([RACED], a=0.3), results([MEASURED], a=1.6))
 
 
 def test_intervals():

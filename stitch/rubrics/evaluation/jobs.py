@@ -14,10 +14,12 @@ from stitch.baselines.pytorch import Baselines
 from stitch.errors import HarnessError, StitchError
 from stitch.ir.precision import using_precision
 from stitch.rubrics import ptx
+from stitch.rubrics.evaluation.choices import examine_choice
 from stitch.rubrics.evaluation.loading import LoadedTask, load
 from stitch.rubrics.evaluation.modules import examine_module
+from stitch.rubrics.evaluation.sanitizing import sanitize_files, start_sanitizers
 from stitch.rubrics.evaluation.settings import EvaluationSettings, gpu_name
-from stitch.rubrics.evaluation.steps import examine_step, kernels_of, shared_session
+from stitch.rubrics.evaluation.steps import examine_step, kernels_of
 from stitch.rubrics.evidence import BaselineTime, Evidence
 from stitch.rubrics.forward import module_around
 from stitch.rubrics.tasks import Task
@@ -29,13 +31,17 @@ from stitch.workers.gpu_lock import GpuLock
 
 
 class EvaluationOrder(StrictModel):
-    """A job's input: a task, and a candidate as `code` or as a `file`, which runs beside what it imports."""
+    """A job's input: a task, and a candidate as `code` or as a `file`, which runs beside what it imports.
+
+    The orders of one `call` of a reward share what they have loaded.
+    """
 
     task: Task
     settings: EvaluationSettings
     code: str | None = None
     file: Path | None = None
     against_compile: bool = False
+    call: str = ""
 
 
 def examine(payload: dict[str, Any]) -> dict[str, Any]:
@@ -62,19 +68,42 @@ def warm_up(payload: dict[str, Any]) -> None:
     """The job that loads what later tasks like this one need."""
     order = EvaluationOrder.model_validate(payload)
     loaded = _loaded(order)
-    if order.task.form == "function":
-        shared_session(loaded.device, order.settings)
-    _ = loaded.reference  # The first capture imports most of PyTorch's compiler.
+    form, settings = order.task.form, order.settings
+    if form != "strategy":
+        settings.session(loaded.device, shared=form == "function")
+        settings.session(
+            loaded.device, shared=form == "function" or (settings.timed and order.task.shows_code)
+        )
+    # The first capture imports most of PyTorch's compiler.
+    _ = loaded.plan if order.task.is_step else loaded.reference
+
+
+def prepare_sanitizers(payload: dict[str, Any]) -> None:
+    """The job that starts the sanitizers' workers for a later `sanitize`, and does not wait for them."""
+    settings = EvaluationSettings.model_validate(payload)
+    start_sanitizers(_device(settings), settings)
+
+
+def sanitize(payload: dict[str, Any]) -> dict[str, Any]:
+    """The job that gives one `Check` for the right files of several `orders`."""
+    orders = [EvaluationOrder.model_validate(order) for order in payload["orders"]]
+    return sanitize_files([(_loaded(x), x.code) for x in orders], orders[0].settings).model_dump(mode="json")
 
 
 def _loaded(order: EvaluationOrder) -> LoadedTask:
-    device = resolve_device(order.settings.device)
+    return load(order.task, _device(order.settings), order.call)
+
+
+def _device(settings: EvaluationSettings) -> torch.device:
+    device = resolve_device(settings.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return load(order.task, device)
+    return device
 
 
 def _examine(loaded: LoadedTask, order: EvaluationOrder) -> Evidence:
+    if order.task.form == "strategy":
+        return examine_choice(loaded, order.code or "", order.settings)
     if order.task.is_step:
         return examine_step(loaded, order.code, order.settings)
     if order.file:

@@ -21,6 +21,7 @@ from stitch.ir.graph import Graph
 from stitch.kernels.loops.frame import framed, step_formula
 from stitch.planning.planner import make_plan, with_strategies
 from stitch.planning.sources import source_files, step_file
+from stitch.rubrics.evaluation.strategy_times import at_sizes
 from stitch.rubrics.forward import model_formula
 from stitch.rubrics.tasks import Task
 from stitch.schedule.plan import Plan, Step
@@ -80,7 +81,10 @@ class LoadedTask:
         task = self.task
         if task.build:
             return Plan.model_validate_json(task.build.plan)
-        plan = make_plan(self.reference.graph, Target(arch=task.arch), task.choices)
+        graph = (
+            at_sizes(self.weightless_graph, task.sizes) if task.form == "strategy" else self.reference.graph
+        )
+        plan = make_plan(graph, Target(arch=task.arch), task.choices)
         return with_strategies(plan, task.strategies) if task.strategies else plan
 
     @property
@@ -106,6 +110,10 @@ class LoadedTask:
 
     def source_files(self, text: str | None) -> dict[str, str]:
         """The whole model's `src` folder, with `text` for the task's step."""
+        return self._files if text is None else self._files | {step_file(self.step.source): text}
+
+    @cached_property
+    def _files(self) -> dict[str, str]:
         if self.task.build:
             with open_build(self.task.build.folder).sources() as home:
                 files = {str(x.relative_to(home)): read_text(x) for x in home.rglob("*") if x.is_file()}
@@ -115,14 +123,15 @@ class LoadedTask:
                 files |= {
                     f"{INCLUDE}/{name}": content.decode() for name, content in format_1_headers().items()
                 }
-        return files if text is None else files | {step_file(self.step.source): text}
+        return files
 
 
-def load(task: Task, device: torch.device) -> LoadedTask:
-    """The loaded task, from a small cache. One that points at files is read again: they may change."""
-    if task.path or task.build:
+def load(task: Task, device: torch.device, call: str = "") -> LoadedTask:
+    """The loaded task, from a small cache. One that points at files, which may change, lasts one `call`."""
+    has_files = task.path or task.build
+    if has_files and not call:
         return LoadedTask(task, device)
-    key = (task.problem, device)
+    key = (task.problem + (call if has_files else ""), device)
     _kept[key] = _kept.pop(key) if key in _kept else LoadedTask(task, device)
     while len(_kept) > KEPT_TASKS:
         _kept.popitem(last=False)

@@ -44,7 +44,7 @@ def examine_module(loaded: LoadedTask, path: Path, settings: EvaluationSettings)
 
 
 def _run(loaded: LoadedTask, path: Path, settings: EvaluationSettings, allow_fallback: bool) -> Evidence:
-    """Verifies the module once, and sanitizes and times it if it is right."""
+    """Verifies the module once, and times and sanitizes it if it is right."""
     device, us = loaded.device, None
     spec, reference = describe_module(path, loaded.reference, allow_fallback)
     candidate = ModuleCandidate(spec)
@@ -57,11 +57,11 @@ def _run(loaded: LoadedTask, path: Path, settings: EvaluationSettings, allow_fal
         own_share = _own_share(reference, device, fallback)
         if verdict_of(checks) == "pass" and own_share <= 0:
             checks.append(guards.failed("own-work", "PyTorch computes as much as the whole model"))
-        if verdict_of(checks) == "pass" and settings.sanitize and device.type == "cuda":
-            checks.append(judge.sanitize(candidate, judge.start_sanitizers())())
         if verdict_of(checks) == "pass" and settings.timed:
             us, timing_checks = judge.time_briefly(candidate, audit=True)
             checks += timing_checks
+        if verdict_of(checks) == "pass" and settings.sanitize and device.type == "cuda":
+            checks.append(judge.sanitize(candidate, judge.start_sanitizers())())
     return Evidence.of_checks(
         checks,
         compiled=not any(check.did_not_build for check in checks),

@@ -1,4 +1,9 @@
-"""How a reward sets up the judge: one seed for a whole group of candidates, and the limits on each."""
+"""How a reward sets up the judge: one seed for a whole group, the limits on each candidate, warm workers."""
+
+import atexit
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -22,13 +27,42 @@ class EvaluationSettings(StrictModel):
     lenient: bool = False
     memory_bytes: int | None = None
 
-    def workers(self, device: torch.device) -> Workers:
-        return Workers(device.type, Launch(SERVICE, memory_bytes=self.memory_bytes))
+    @property
+    def launch(self) -> Launch:
+        return Launch(SERVICE, memory_bytes=self.memory_bytes)
 
-    def judge(self, reference: Reference, device: torch.device, shared: Session | None = None) -> Judge:
-        """A judge for one candidate, in a new worker unless one is `shared`. All make the same draws."""
-        workers = shared or self.workers(device)
-        return Judge(reference, device, self.seed, workers, self.timeout, GpuLock.of(device))
+    def session(self, device: torch.device, shared: bool) -> Session:
+        """This process's session for the candidates that may share a worker, or for those that may not."""
+        return _session(device, self.memory_bytes, shared)
+
+    @contextmanager
+    def judge(self, reference: Reference, device: torch.device, shared: bool = False) -> Iterator[Judge]:
+        """A judge for one candidate. All make the same draws.
+
+        Unless it is `shared`, the worker has run nothing before and ends afterwards. The next one starts
+        then, and so gets ready while its candidate compiles.
+        """
+        session = self.session(device, shared)
+        try:
+            with Judge(reference, device, self.seed, session, self.timeout, GpuLock.of(device)) as judge:
+                yield judge
+        finally:
+            if not shared:
+                session.discard_worker()
+                torch.cuda.empty_cache()
+
+    def incumbents_judge(self, reference: Reference, device: torch.device) -> Judge:
+        """A judge that only readies the shown code for a race. It takes no lock: the candidate's has that."""
+        return Judge(reference, device, self.seed, self.session(device, shared=True), self.timeout)
+
+
+@cache
+def _session(device: torch.device, memory_bytes: int | None, shared: bool) -> Session:
+    workers = Workers(device.type, Launch(SERVICE, memory_bytes=memory_bytes))
+    session = Session(workers, device)
+    atexit.register(workers.close)
+    atexit.register(session.close)
+    return session
 
 
 def gpu_name(device: torch.device) -> str:

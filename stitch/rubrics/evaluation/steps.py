@@ -1,40 +1,41 @@
 """Gathers the evidence on a step's source, inside the whole model that it belongs to."""
 
-import atexit
 import tempfile
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import torch
-
+from stitch.errors import CandidateError
 from stitch.ir import ops
 from stitch.ir.types import DType
 from stitch.planning.sources import generated_files, step_file, write_files
+from stitch.rubrics.echo import is_renamed
 from stitch.rubrics.evaluation.loading import LoadedTask
+from stitch.rubrics.evaluation.race import Race
 from stitch.rubrics.evaluation.settings import EvaluationSettings, gpu_name
 from stitch.rubrics.evidence import Evidence, KernelEvidence, StepCode
-from stitch.rubrics.ptx import compile_kernels
+from stitch.rubrics.ptx import compile_kernels, working_instructions
 from stitch.schedule.plan import Plan, Step
-from stitch.toolchain.library import CompileError, Library, compile_library
+from stitch.timing.rounds import TimedSide
+from stitch.toolchain.library import CompileError, Library, Platform, compile_library
 from stitch.verify import guards
 from stitch.verify.candidates import Candidate
-from stitch.verify.client.session import Session
 from stitch.verify.integrity import audit
 from stitch.verify.results import Check, verdict_of
 from stitch.verify.structure import allows_tf32
-from stitch.verify.verifier import Judge
+from stitch.workers.gpu_lock import GpuLock
 
 # CUDA's own versions of these reduce their argument in float64 and in local memory.
 _TRIGONOMETRY = ("sin", "cos", "tan")
 # Below this arithmetic intensity, in FLOPs a byte, a step is memory-bound and tensor cores cannot help.
 _TENSOR_CORE_INTENSITY = 16
 
-_shared: dict[tuple[torch.device, int | None], Session] = {}
-
 
 def examine_step(loaded: LoadedTask, code: str | None, settings: EvaluationSettings) -> Evidence:
-    """The evidence on `code` as the task's step. Without it, a build's steps are judged as they are."""
+    """The evidence on `code` as the task's step. Without it, a build's steps are judged as they are.
+
+    The sanitizers come later, for many files at once.
+    """
     plan, is_function = loaded.plan, loaded.task.form == "function"
     if is_function and code is not None:
         code = loaded.framed(code)
@@ -45,7 +46,7 @@ def examine_step(loaded: LoadedTask, code: str | None, settings: EvaluationSetti
         if verdict_of(checks) == "fail":
             return Evidence.of_checks(checks)
         try:
-            return _compile_and_run(loaded, src, generated_files(files), checks, settings)
+            return _compile_and_run(loaded, files, src, checks, settings)
         except CompileError as error:
             return Evidence.of_checks([*checks, guards.failed("compile", error.cause[:1000])])
 
@@ -59,62 +60,70 @@ def kernels_of(text: str, step: Step, arch: str, src: Path | None = None) -> lis
 
 
 def _compile_and_run(
-    loaded: LoadedTask,
-    src: Path,
-    generated: frozenset[str],
-    checks: list[Check],
-    settings: EvaluationSettings,
+    loaded: LoadedTask, files: Mapping[str, str], src: Path, checks: list[Check], settings: EvaluationSettings
 ) -> Evidence:
-    plan, device, reference = loaded.plan, loaded.device, loaded.reference
-    arch, is_function = plan.target.arch, loaded.task.form == "function"
+    task, plan, device = loaded.task, loaded.plan, loaded.device
     # A file brings host code, so it gets a worker of its own. A device function's frame is ours.
-    with settings.judge(
-        reference, device, shared_session(device, settings) if is_function else None
-    ) as judge:
-        library = compile_library(
-            src, None, arch, "gpu" if device.type == "cuda" else "host", generated=generated
-        )
-        checks += [guards.passed("compile"), audit.audit_imports([library], plan)]
-        if device.type != "cuda":
-            checks += audit.audit_twins(src, library)
-        if verdict_of(checks) != "pass":
-            return Evidence.of_checks(checks, compiled=True)
-        candidate = Candidate.of(library, plan, reference, arch, device)
+    is_function = task.form == "function" and not task.shows_code
+    settings.session(device, shared=is_function)
+    library, candidate = _compiled(loaded, files, src)
+    checks += [guards.passed("compile"), audit.audit_imports([library], plan)]
+    if device.type != "cuda":
+        checks += audit.audit_twins(src, library)
+    if verdict_of(checks) != "pass":
+        return Evidence.of_checks(checks, compiled=True)
+    with settings.judge(loaded.reference, device, shared=is_function) as judge, ExitStack() as stack:
         checks += judge.load(candidate) or judge.verify(candidate).checks
         if verdict_of(checks) != "pass":
             return Evidence.of_checks(checks, compiled=True, level=judge.level)
         # nvcc is the slowest tool here, so on a CPU only code that is right reaches it.
-        judged = [loaded.step] if loaded.task.step else list(plan.by_source.values())
+        judged = [loaded.step] if task.step else list(plan.by_source.values())
         steps = [_step_code(loaded, step, src, library) for step in judged]
-        if settings.sanitize and not is_function:
-            checks.append(_sanitize(judge, candidate, src))
-        us = None
-        if settings.timed and verdict_of(checks) == "pass" and reference.program:
+        is_echo = task.shows_code and _is_echo(files[step_file(steps[0].source)], task.current, steps[0])
+        us, speedup, timing_checks = None, None, list[Check]()
+        if settings.timed and task.shows_code and not is_echo:
+            race = Race(_incumbent(loaded, src.with_name("shown"), settings, stack))
+            us, timing_checks = judge.time_briefly(candidate, not is_function, race)
+            speedup = race.speedup
+        elif settings.timed and not is_echo and loaded.reference.program:
             us, timing_checks = judge.time_briefly(candidate, audit=not is_function)
-            checks += timing_checks
     return Evidence.of_checks(
-        checks, compiled=True, matches=True, level=judge.level, steps=steps, us=us, gpu=gpu_name(device)
+        [*checks, *timing_checks],
+        compiled=True,
+        matches=True,
+        level=judge.level,
+        steps=steps,
+        us=us,
+        gpu=gpu_name(device),
+        speedup=speedup,
+        is_echo=is_echo,
     )
 
 
-def shared_session(device: torch.device, settings: EvaluationSettings) -> Session:
-    """The worker that device functions share. It lasts as long as this process."""
-    key = (device, settings.memory_bytes)
-    if key not in _shared:
-        workers = settings.workers(device)
-        _shared[key] = Session(workers, device)
-        atexit.register(workers.close)
-        atexit.register(_shared[key].close)
-    return _shared[key]
+def _compiled(loaded: LoadedTask, files: Mapping[str, str], src: Path) -> tuple[Library, Candidate]:
+    arch = loaded.plan.target.arch
+    platform: Platform = "gpu" if loaded.device.type == "cuda" else "host"
+    library = compile_library(src, None, arch, platform, generated=generated_files(files))
+    return library, Candidate.of(library, loaded.plan, loaded.reference, arch, loaded.device)
 
 
-def _sanitize(judge: Judge, candidate: Candidate, src: Path) -> Check:
-    sanitizers = judge.start_sanitizers()
-    if judge.device.type != "cuda":
-        instrumented = compile_library(src, None, candidate.plan.target.arch, "host", sanitize=True)
-        candidate = replace(candidate, library=instrumented.path)
-    with judge.lock.shared():
-        return judge.sanitize(candidate, sanitizers, src)()
+def _is_echo(source: str, shown: str, code: StepCode) -> bool:
+    has_same_ptx = working_instructions(code.kernels) == working_instructions(code.earlier)
+    return has_same_ptx and is_renamed(source, shown)
+
+
+def _incumbent(
+    loaded: LoadedTask, src: Path, settings: EvaluationSettings, stack: ExitStack
+) -> TimedSide | None:
+    """The shown code, ready to be timed until `stack` closes, or None if it does not compile or load."""
+    files = loaded.source_files(loaded.task.current)
+    try:
+        _, candidate = _compiled(loaded, files, write_files(files, src))
+        judge = stack.enter_context(settings.incumbents_judge(loaded.reference, loaded.device))
+        with GpuLock.of(loaded.device).shared():
+            return judge.timed_side(candidate)
+    except CandidateError:
+        return None
 
 
 def _step_code(loaded: LoadedTask, step: Step, src: Path, library: Library) -> StepCode:
