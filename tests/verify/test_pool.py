@@ -15,7 +15,9 @@ from stitch.verify.inputs.schedule import Case
 from stitch.verify.inputs.weights import WeightSets
 from stitch.verify.integrity import confirmation
 from stitch.verify.numerics.oracle import Oracle
+from stitch.verify.numerics.pooling import Pool
 from stitch.verify.reference import Reference
+from stitch.verify.structure import computed_nodes
 from stitch.verify.trials import Trials
 from stitch.verify.verifier import Judge
 from tests.support import DEVICES, capture_module
@@ -106,6 +108,24 @@ def test_a_wrong_result_of_any_call_fails(monkeypatch, limit, label, wrong_call)
     with pytest.raises(Stopped) as stopped:
         rig.trials.run(SIGNED, rig.weights)
     assert stopped.value.check.reason.startswith(f"{label} is wrong")
+
+
+def test_of_bulky_results_only_a_doubted_one_is_sampled_again_and_its_margin_is_the_same(monkeypatch):
+    graph, random = loss("cpu").graph, Randomness(torch.device("cpu"), 0)
+    results = {"whole": graph.outputs[1], "corner": graph.outputs[2]}
+    oracle = Oracle(graph, computed_nodes(graph), results, random)
+    expected = oracle.expect(dict(zip((x.name for x in graph.inputs), loss("cpu").inputs, strict=True)), {})
+    got = {label: expected.eager(name).whole() for label, name in results.items()}
+    got["corner"] = got["corner"] * 1.01
+    whole, sampled, resampled = oracle.judge([(expected, got)]), [], Oracle._resampled
+    monkeypatch.setattr(
+        Oracle, "_resampled", lambda self, x: sampled.append([*self.results]) or resampled(self, x)
+    )
+    monkeypatch.setattr(chunked, "HUGE", 5000)
+    (pool := Pool(oracle)).add((expected, got))
+    judgement = pool.judge()
+    assert (judgement.label, judgement.finding, sampled) == ("corner", whole.finding, [["corner"]])
+    assert judgement.finding.fails and judgement.tolerances.keys() == results.keys()
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -40,7 +40,7 @@ class Pool:
         ):
             return
         of_tiny, of_large = self._split()
-        judgement = of_large.judge([_part(bulky, of_large)])
+        judgement = _judged(of_large, bulky)
         expected, got = _lightened(_part(bulky, of_tiny), of_tiny)
         if not of_tiny.results and not judgement.finding.fails:
             # Only more samples, or the search for a wrong step, would read the state that it began with.
@@ -51,12 +51,13 @@ class Pool:
     def judge(self) -> Judgement:
         """The worst result, as `Oracle.judge` would give it for all the calls."""
         if not self._of_large_results:
-            return self._oracle.judge(self.calls)
+            is_alone = len(self.calls) == 1
+            return _judged(self._oracle, self.calls[0]) if is_alone else self._oracle.judge(self.calls)
         of_tiny, of_large = self._split()
         tiny = of_tiny.judge([_part(call, of_tiny) for call in self.calls], self._has_huge)
         if len(self._of_large_results) == len(self.calls):
             return max(tiny, *self._of_large_results, key=lambda judgement: judgement.finding.margin)
-        large = of_large.judge([_part(self.calls[-1], of_large)])
+        large = _judged(of_large, self.calls[-1])
         worst = max(tiny, *self._of_large_results, large, key=lambda judgement: judgement.finding.margin)
         return replace(worst, tolerances=tiny.tolerances | large.tolerances)
 
@@ -95,6 +96,26 @@ def elements_of_call(graph: Graph, sizes: Mapping[str, int]) -> int:
     """The elements in a call's inputs, random draws and results."""
     held = (*graph.inputs, *graph.draws, *map(graph.__getitem__, graph.results))
     return sum(evaluate(node.type.numel, sizes) for node in held)
+
+
+def _judged(oracle: Oracle, call: ObservedCall) -> Judgement:
+    """The judgement of one call. Of bulky results, only those that need more samples get them.
+
+    No sample can narrow a bound, so a result that is within its first one has passed.
+    """
+    expected, got = call = _part(call, oracle)
+    if expected.is_recomputed or not chunked.are_bulky(oracle.graph, expected.exact, expected.sizes):
+        return oracle.judge([call])
+    first = oracle.judge([call], beside_huge=True)  # which takes no more samples
+    if not first.finding.fails:
+        return first
+    passed = {label: x.judge(got[label]) for label, x in first.tolerances.items()}
+    passed = {label: finding for label, finding in passed.items() if not finding.fails}
+    doubted = replace(oracle, results={x: name for x, name in oracle.results.items() if x not in passed})
+    again = doubted.judge([_part(call, doubted)])
+    others = (replace(first, label=label, finding=finding) for label, finding in passed.items())
+    worst = max([again, *others], key=lambda judgement: judgement.finding.margin)
+    return replace(worst, tolerances=first.tolerances | again.tolerances)
 
 
 def _part(call: ObservedCall, oracle: Oracle) -> ObservedCall:
