@@ -154,9 +154,10 @@ class BuildJob:
     def run(self, writes_weights: bool = True) -> Report:
         """Builds, and writes the folder unless the verdict is `fail`."""
         stored, output = self._stored, self.output
-        with self.progress.stage("check the capture"), self.judge.lock.shared():
-            check_capture(self.capture, _sizes_to_check(self.capture, self.device))
-        result = (stored and self._checked_again(stored)) or self._search()
+        with self.compiler.compiling([self.first_design]):
+            with self.progress.stage("check the capture"), self.judge.lock.shared():
+                check_capture(self.capture, _sizes_to_check(self.capture, self.device))
+            result = (stored and self._checked_again(stored)) or self._search()
         report = result.report
         report.program = _name_of(self.capture.program)
         report.notes += [*self.notes, *self._sandbox_notes()]
