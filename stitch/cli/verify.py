@@ -54,6 +54,7 @@ def verify(
     weights: shared.Weights = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
+    quantize: shared.Quantize = None,
     tf32: shared.Tf32 = None,
     mode: Annotated[shared.ModeName | None, typer.Option(help="Default: the build's, or eval.")] = None,
     assignments: shared.Set = None,
@@ -87,13 +88,14 @@ def verify(
                 min_speedup=min_speedup,
             )
             options = shared.program_options(
-                device, dtype, tf32, mode or shared.ModeName.EVAL, assignments, weights
+                device, dtype, tf32, mode or shared.ModeName.EVAL, assignments, weights, quantize
             )
             job = VerifyJob(options, settings, workers, progress)
             if candidate is not None:
                 report = job.verify_module(target, candidate)
             else:
                 flags = {"dtype": dtype, "tf32": tf32, "mode": mode, "overrides": assignments or None}
+                flags["quantize"] = quantize
                 flagged = [name for name, value in flags.items() if value is not None]
                 report = job.verify_build(target, program, flagged)
         _write_junit(junit, report)

@@ -33,7 +33,8 @@ def perturbed(graph: Graph, values: Mapping[str, Tensor], generator: torch.Gener
 
     def moved(name: str, x: Tensor) -> Tensor:
         is_large_weight = isinstance(graph[name].op, ops.Weight) and x.numel() > LARGEST_PERTURBED_WEIGHT
-        if not x.is_floating_point() or is_large_weight:
+        # The last bit of FP8 is too coarse a step.
+        if not x.is_floating_point() or x.itemsize == 1 or is_large_weight:
             return x
         # Steps of their own average out in a long sum, which would then round as before.
         step = (steps(x.shape, x.dtype) + steps((), x.dtype)) * torch.finfo(x.dtype).eps

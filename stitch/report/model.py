@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from stitch.errors import StitchError
+from stitch.frontend.quantized.summary import Quantization
 from stitch.profile.results import Profile, RooflineClass
 from stitch.target.spec import Target
 from stitch.timing.results import Ratio, ReferenceKernel
@@ -107,6 +108,7 @@ class Report(BaseModel):
     folder: str = ""
     stored: bool = False
     ignores_inputs: bool = False
+    quantization: Quantization | None = None
     notes: list[str] = []
     first_wrong_step: str | None = None
     not_run: list[str] = []

@@ -85,6 +85,8 @@ def summary(report: Report) -> list[str]:
             "The plan, the sources and all measurements are stored ones, from an earlier build. "
             "Only the quick checks ran now; --no-cache runs everything again."
         )
+    if report.quantization:
+        lines.append(str(report.quantization))
     return lines + report.notes
 
 
