@@ -211,8 +211,9 @@ def round_to_decimals(b: Lowering, x: Node, decimals: int) -> Node:
 
 @lowers(prims.copy_strided)
 @lowers(aten._to_copy, aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy, prims.convert_element_type)
-def unchanged(b: Lowering, x: Node, *_: object) -> Node:
-    return x
+def unchanged(b: Lowering, x: Operand, *_: object) -> Node:
+    """Under `vmap`, a number can come here to be converted."""
+    return x if isinstance(x, Node) else b.tensor(x, (), b.result.dtype)
 
 
 @lowers(aten.copy.default)

@@ -141,12 +141,19 @@ class StrideWatch(TorchFunctionMode):
         memory = _Memory(layout.memory.of_inputs)
         blame = dict.fromkeys(layout.inputs, str(origin_of_call()))
         memory.links[layout.memory] = layout.memory.links[memory] = blame
-        self._layouts[result] = _Layout(memory, frozenset() if is_dense else layout.inputs)
+        self._layouts[_unbatched(result)] = _Layout(memory, frozenset() if is_dense else layout.inputs)
         return result
 
 
 def _tensors(nest: object) -> list[Tensor]:
-    return [x for x in tree_leaves(nest) if isinstance(x, Tensor)]
+    return [_unbatched(x) for x in tree_leaves(nest) if isinstance(x, Tensor)]
+
+
+def _unbatched(tensor: Tensor) -> Tensor:
+    """The tensor behind one that `vmap` shows, which has no memory of its own."""
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def _written(name: str, operands: list[Tensor], kwargs: Mapping[str, Any]) -> list[Tensor]:
