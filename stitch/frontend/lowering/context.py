@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import torch
 from torch import Tensor, fx
 
+from stitch.frontend.lowering.grouped import grouped_matmul
 from stitch.frontend.names import CONSTANT_PREFIX
 from stitch.ir import ops
 from stitch.ir.builder import Builder, broadcast_shapes
@@ -70,6 +71,9 @@ class Lowering(Builder):
         key = f"{CONSTANT_PREFIX} {len(self.constants)}>"
         self.constants[key] = tensor.detach()
         return self.add(ops.Weight(key, "constant"), [], tuple(tensor.shape), dtype, key)
+
+    def matmul(self, a: Node, b: Node) -> Node:
+        return grouped_matmul(self, a, b) or super().matmul(a, b)
 
     def draw(self, distribution: Literal["uniform", "normal"], shape: Shape, dtype: DType) -> Node:
         self._draws += 1

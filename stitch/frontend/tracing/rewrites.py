@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from stitch.frontend.tracing.clamping import Clamping
 from stitch.frontend.tracing.draws import DefaultGeneratorOnly
+from stitch.frontend.tracing.experts import GroupedMatmuls, batched_experts
 from stitch.frontend.tracing.flex import plain_flex_attention
 from stitch.frontend.tracing.recurrent import WholeRecurrentLayers
 from stitch.frontend.tracing.scalar_indices import ScalarIndices
@@ -23,6 +24,8 @@ def rewrites(
         WholeRecurrentLayers(),
         ScalarIndices(),
         Clamping(tensors, shapes, symbols),
+        batched_experts(model),
+        GroupedMatmuls(),
         plain_flex_attention(),
         DefaultGeneratorOnly(),
     ):
