@@ -1,0 +1,52 @@
+"""What `stitch coverage` found, as JSON and in the terminal."""
+
+from collections import Counter
+from typing import Literal, TypeAlias, get_args
+
+from pydantic import BaseModel
+from rich.console import Console
+from rich.table import Table
+
+Outcome: TypeAlias = Literal["right", "refused", "wrong", "crashed", "unfinished", "no instance"]
+
+
+class Result(BaseModel):
+    """One architecture, named `library/name`. `reason` is empty if it is right."""
+
+    name: str
+    outcome: Outcome
+    reason: str
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.outcome}" + (f". {self.reason}" if self.reason else "")
+
+
+class CoverageReport(BaseModel):
+    """`level` says how far each architecture was taken, and `versions` has those of the libraries."""
+
+    schema_version: int = 1
+    level: Literal["plan", "build"]
+    versions: dict[str, str]
+    results: list[Result]
+
+    @property
+    def exit_status(self) -> int:
+        """A refusal is an answer. Only a wrong result or a crash is a failure."""
+        return int(any(result.outcome in ("wrong", "crashed") for result in self.results))
+
+
+def show(report: CoverageReport, console: Console) -> None:
+    for result in report.results:
+        if result.outcome not in ("right", "no instance"):
+            console.print(str(result), markup=False, highlight=False, soft_wrap=True)
+    outcomes = get_args(Outcome)
+    table = Table(
+        "Library", *(outcome.capitalize() for outcome in outcomes), "Right, of those tried", box=None
+    )
+    for library in dict.fromkeys(result.name.partition("/")[0] for result in report.results):
+        counts = Counter(r.outcome for r in report.results if r.name.startswith(f"{library}/"))
+        tried = counts.total() - counts["no instance"]
+        share = f"{counts['right'] / tried:.1%}" if tried else ""
+        table.add_row(f"{library} {report.versions[library]}", *(str(counts[x]) for x in outcomes), share)
+    console.print(table)
