@@ -135,4 +135,4 @@ def _cache_for(model: nn.Module, device: Device) -> WeightCache | None:
             f"The model is on {' and '.join(sorted(map(str, homes)))}, and device is {wanted}.",
             "Move it to that device or to the CPU, or leave `device` out.",
         )
-    return placement.new_cache(wanted)
+    return placement.new_cache(model, wanted)

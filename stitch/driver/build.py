@@ -160,6 +160,7 @@ class BuildJob:
             result = (stored and self._checked_again(stored)) or self._search()
         report = result.report
         report.program = _name_of(self.capture.program)
+        report.quantization = self.capture.program.quantization
         report.notes += [*self.notes, *self._sandbox_notes()]
         if report.verdict == "fail":
             self._keep_for_debugging(result)

@@ -26,12 +26,14 @@ _WORKING_SHARE = 1 / 6
 MANY_COPIES, TWO_COPIES = 8, 2.5
 
 
-def new_cache(device: torch.device) -> WeightCache:
-    """A cache that keeps as many weights as there is room for, until the worker needs that room."""
-    if device.type != "cuda":
-        return WeightCache(device)
+def new_cache(model: nn.Module, device: torch.device) -> WeightCache:
+    """A cache that keeps as many weights as there is room for, until the worker needs that room.
+
+    It keeps none in place of the largest, so that the checks of the capture take no more than verification.
+    """
     free, total = torch.cuda.mem_get_info(device)
-    return WeightCache(device, int(free - _WORKING_SHARE * total))
+    sizes = sorted(entry.tensor.nbytes for entry in held_tensors(model) if _may_defer(entry))
+    return WeightCache(device, min(sum(sizes[:-1]), int(free - _WORKING_SHARE * total)))
 
 
 def stand_in(model: nn.Module, cache: WeightCache) -> nn.Module:

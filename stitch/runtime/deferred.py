@@ -26,7 +26,9 @@ class WeightCache:
 
     def defer(self, like: Tensor, read: Read) -> DeferredTensor:
         """A tensor with the layout of `like`. `read` gives its values, on any device and always the same."""
-        return DeferredTensor(torch.empty_like(like, device="meta"), read, self)
+        # `empty_like` on the meta device imports SymPy, which takes a worker two seconds.
+        dense = like if like.is_contiguous() else torch.empty_like(like, device="meta")
+        return DeferredTensor(dense, read, self)
 
     def from_host(self, tensor: Tensor) -> DeferredTensor:
         """`tensor` as if it were on the device. Aliases share their place in the cache."""

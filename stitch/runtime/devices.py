@@ -1,5 +1,6 @@
 """PyTorch's memory, streams and devices, in the form that the C interface takes them."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,7 +10,11 @@ from torch import Tensor
 
 from stitch.runtime.native import ARENA_ALIGNMENT, address_table
 
-_STAGING_BYTES = 32 << 20
+_LEAST_STAGED_BYTES, _STAGING_BYTES = 4 << 20, 32 << 20
+# The ends of the latest uploads. PyTorch reuses a piece of pinned memory once its upload has ended.
+_MOST_UPLOADS = 3
+_uploads: deque[torch.Event] = deque()
+_uploads_lock = threading.Lock()
 
 
 def table_of(tensors: Mapping[str, Tensor]) -> tuple[object, int]:
@@ -26,18 +31,22 @@ def scratch_memory(nbytes: int, device: torch.device) -> Tensor:
 
 
 def fill(target: Tensor, source: Tensor) -> Tensor:
-    """`target.copy_(source)`. All cores stage a large upload in pinned memory, where the driver uses one."""
-    is_upload = target.is_cuda and source.is_cpu and source.nbytes > _STAGING_BYTES
+    """`target.copy_(source)`, on the current stream.
+
+    All cores stage an upload in pinned memory, where the driver would use one. The next piece is staged
+    while the last is on its way, so the copy may still be running when this returns.
+    """
+    is_upload = target.is_cuda and source.is_cpu and source.nbytes >= _LEAST_STAGED_BYTES
     if not (is_upload and target.is_contiguous() and source.is_contiguous()):
         return target.copy_(source)
     stream, step = torch.cuda.current_stream(target.device), _STAGING_BYTES // source.itemsize
-    under_way: deque[torch.Event] = deque()
     for place, piece in zip(target.view(-1).split(step), source.view(-1).split(step), strict=True):
-        place.copy_(piece.pin_memory(), non_blocking=True)
-        under_way.append(stream.record_event())
-        if len(under_way) > 2:
-            under_way.popleft().synchronize()
-    stream.synchronize()
+        staged = torch.empty(piece.shape, dtype=piece.dtype, device="cpu", pin_memory=True)
+        place.copy_(staged.copy_(piece), non_blocking=True)
+        with _uploads_lock:
+            _uploads.append(stream.record_event())
+            if len(_uploads) > _MOST_UPLOADS:
+                _uploads.popleft().synchronize()
     return target
 
 

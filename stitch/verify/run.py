@@ -102,7 +102,9 @@ class VerificationRun:
             self.trials.latest = self.trials.latest and self.trials.latest.without(self._weight_sets.large)
             with self.stage("weights"):
                 weights = self._weight_sets.get(name, schedule.main)
-                self._session.use_weights(self._handle, weights)
+                # A trial loads them too, but after its references, which can use what the judge has cached.
+                if not (weights.is_streamed and name == "given"):
+                    self._session.use_weights(self._handle, weights)
             with self.stage("trials"):
                 for case in cases:
                     self.trials.run(case, weights)

@@ -14,6 +14,7 @@ from stitch.errors import (
     memory_error,
 )
 from stitch.frontend.capture import key_of
+from stitch.runtime.deferred import release
 from stitch.runtime.weight_files import values_of
 from stitch.verify import guards
 from stitch.verify.client.blame import blame, lacks_memory
@@ -103,6 +104,7 @@ class Session:
         A library that `shares`, to be timed, takes others' state, and what they packed of a streamed set.
         """
         self.open(handle)
+        release(weights.values.values())
         is_streamed, sent = weights.is_streamed and handle.kind == "library", None
         if weights.name not in self._weight_sets or is_streamed != bool(self._streamed):
             self.drop_weights(handle)
