@@ -104,7 +104,7 @@ class Program:
     ) -> Program:
         """A program from a live module.
 
-        Keeps the model's mode. Another device, dtype, recipe or set of weights is given to a copy of the model.
+        Keeps the model's mode. Another device, dtype, recipe or set of weights is given to a copy.
         """
         if not isinstance(model, nn.Module):
             raise ProgramError(f"Cannot compile a {type(model).__name__}.", "Wrap it in a torch.nn.Module.")
