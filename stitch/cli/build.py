@@ -20,6 +20,9 @@ def build(
     arch: shared.Arch = None,
     weights: shared.Weights = None,
     budget: shared.Budget = None,
+    kernels: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Your own kernels, which race the generator's.")
+    ] = None,
     llm: shared.Llm = None,
     base_url: shared.BaseUrl = None,
     api_key_env: shared.ApiKeyEnv = None,
@@ -51,6 +54,7 @@ def build(
         options = BuildOptions.of(
             arch=arch,
             budget=budget,
+            kernels=kernels,
             profile=profile,
             timing=timing,
             peers=peers,

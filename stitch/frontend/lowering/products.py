@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from torch.nn.functional import ScalingType
+
 from stitch.frontend.lowering.context import Lowering, UnsupportedError, aten, for_each_dim, lowers
 from stitch.frontend.lowering.norms import softmax_or_zeros
 from stitch.frontend.tracing.recurrent import RECURRENT
@@ -99,6 +101,36 @@ def scaled_product(
     for scale in later:
         y = b.apply("mul", y, scale)
     return b.apply("add", y, bias) if bias else y
+
+
+@lowers(aten._scaled_mm_v2)
+def scaled_product_by_recipe(
+    b: Lowering,
+    left: Node,
+    right: Node,
+    left_scales: Sequence[Node],
+    left_recipes: Sequence[int],
+    left_swizzles: object,
+    right_scales: Sequence[Node],
+    right_recipes: Sequence[int],
+    right_swizzles: object,
+    bias: Node | None,
+    out_dtype: object,
+    contraction: Sequence[int],
+    use_fast_accum: bool,
+) -> Node:
+    """`F.scaled_mm`, which lays its block scales out in other ways than `_scaled_mm`."""
+    if len(left_scales) != 1 or len(right_scales) != 1 or tuple(contraction) not in ((), (1, 0)):
+        raise UnsupportedError("with several levels of scales, or another contraction_dim")
+
+    def along_k(scale: Node, recipe: int, k: int) -> Node:
+        if recipe == ScalingType.BlockWise128x128.value:  # K comes first, and is padded.
+            scale = b.slice(scale, 0, 0, left.shape[1] // ops.SCALE_BLOCK)
+            return b.transpose(scale) if k else scale
+        return b.transpose(scale) if recipe == ScalingType.BlockWise1x128.value and not k else scale
+
+    scales = along_k(left_scales[0], left_recipes[0], 1), along_k(right_scales[0], right_recipes[0], 0)
+    return scaled_product(b, left, right, *scales, bias, None, out_dtype, use_fast_accum)
 
 
 def _spread(b: Lowering, scale: Node, shape: Shape) -> Node:

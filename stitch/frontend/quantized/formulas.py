@@ -1,13 +1,15 @@
 """The maths of kernels that take packed or block-scaled operands, in ops that can be traced."""
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stitch.runtime.quantization import tile_unpacked
+from stitch.runtime.quantization import tile_unpacked, unpacked
 
 aten = torch.ops.aten
 
@@ -38,11 +40,41 @@ def _int4pack_mm(x: Tensor, packed: Tensor, group: int, scales_and_zeros: Tensor
     return F.linear(x, tinygemm_weight(tile_unpacked(packed), group, scales_and_zeros))
 
 
+def _int4pack_mm_for_cpu(x: Tensor, packed: Tensor, group: int, scales_and_zeros: Tensor) -> Tensor:
+    """Its weights are `[n, k / 2]` bytes, in blocks of rows whose form depends on the CPU's vectors."""
+    rows, depth, vectors = packed.shape[0], x.shape[-1], torch.backends.cpu.get_cpu_capability()
+    height = 64 if vectors == "AVX512" else 32
+    whole, blocks = rows // height * height, []
+    if whole:
+        nibbles = unpacked(packed[:whole].view(-1, depth, height // 2), 4).unflatten(-1, (-1, 2))
+        # With vectors, a byte has a row from each half of the block, and otherwise two neighbours.
+        order = (0, 3, 2, 1) if vectors in ("AVX512", "AVX2") else (0, 2, 3, 1)
+        blocks.append(nibbles.permute(order).reshape(whole, depth))
+    if whole < rows:
+        blocks.append(unpacked(packed[whole:].view(depth, -1), 4).t())
+    return F.linear(x, tinygemm_weight(torch.cat(blocks), group, scales_and_zeros))
+
+
 def _int8pack_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     return F.linear(x, weight.to(x.dtype)) * scales.to(x.dtype)
 
 
+def _as_other_integers(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.view(dtype)` between integer types, which is how bytes and words of codes are often read."""
+    if x.dtype == dtype:
+        return x.clone()
+    if any(kind.is_floating_point or kind.is_complex or kind == torch.bool for kind in (x.dtype, dtype)):
+        return NotImplemented
+    if dtype.itemsize <= x.itemsize:
+        return (x if dtype.itemsize == x.itemsize else unpacked(x, 8 * dtype.itemsize)).to(dtype)
+    bits, count = 8 * x.itemsize, dtype.itemsize // x.itemsize
+    fields = (x.to(dtype) & (2**bits - 1)).unflatten(-1, (-1, count)).unbind(-1)
+    return reduce(operator.or_, (field << bits * place for place, field in enumerate(fields)))
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._weight_int4pack_mm.default: _int4pack_mm,
+    aten._weight_int4pack_mm_for_cpu.default: _int4pack_mm_for_cpu,
+    aten.view.dtype: _as_other_integers,
     aten._weight_int8pack_mm.default: _int8pack_mm,
 }

@@ -69,7 +69,7 @@ def _formula_for(tensor: Any, key: str) -> Linear | None:
         return _int8_linear
     if name == "Float8Tensor" and activations and list(tensor.block_size) == [128, 128]:
         return _block_scaled_linear
-    if name in _TRACED_AS_THEY_ARE:
+    if name in _TRACED_AS_THEY_ARE or (name == "Int4OpaqueTensor" and tensor.act_mapping_type is None):
         return None
     raise ProgramError(
         f"The tensor {key} is torchao's {name}, in a form that stitch cannot compile.",

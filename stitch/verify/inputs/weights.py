@@ -182,7 +182,7 @@ def _std_of_operand(graph: Graph, node: Node, bold: bool) -> float | None:
     if node.op.role == "parameter":
         for user, position in structure.uses(graph, node.name):
             terms = max(structure.terms_summed(graph, user, graph.example_sizes), 1)
-            if isinstance(user.op, ops.MatmulLike | ops.ConvolutionLike):
+            if isinstance(user.op, ops.MatmulLike | ops.ConvolutionLike | ops.GroupedMatmul):
                 return math.sqrt((2 if bold else 1) / terms)
             if isinstance(user.op, ops.Recurrent) and position == 2:
                 # A larger gain makes the recurrence chaotic.
