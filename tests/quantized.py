@@ -66,7 +66,9 @@ def fp8(activations, weights):
 
 def static_fp8(weight):
     from torchao.float8.inference import Float8MMConfig
-    from torchao.prototype.quantization.float8_static_quant.prototype_float8_tensor import PrototypeFloat8Tensor
+    from torchao.prototype.quantization.float8_static_quant.prototype_float8_tensor import (
+        PrototypeFloat8Tensor,
+    )
     from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
     return PrototypeFloat8Tensor.from_hp(
@@ -74,7 +76,7 @@ def static_fp8(weight):
         granularity=ao.PerTensor(),
         mm_config=Float8MMConfig(),
         act_quant_kwargs=QuantizeTensorToFloat8Kwargs(granularity=ao.PerTensor()),
-        act_quant_scale=torch.full((1, 1), 2 / 448, device=weight.device),
+        act_quant_scale=torch.full((1, 1, 1), 2 / 448, device=weight.device),
     )
 
 

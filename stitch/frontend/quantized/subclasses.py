@@ -33,8 +33,7 @@ def take_apart(held: Held) -> None:
         tensor.shape,
         tensor.stride(),
     )
-    formula = _formula_for(tensor, held.key)
-    traceable = _with_linear(kind, formula) if formula else kind
+    traceable = _traceable(kind, _formula_for(tensor, held.key))
     settings = {name: _without_mslk(name, value) for name, value in settings.items()}
     parts = {name: nn.Parameter(part, requires_grad=False) for name, part in parts_of(tensor).items()}
     names = list(parts)
@@ -78,14 +77,22 @@ def _formula_for(tensor: Any, key: str) -> Linear | None:
 
 
 @cache
-def _with_linear(kind: Any, formula: Linear) -> Any:
+def _traceable(kind: Any, formula: Linear | None) -> Any:
+    """A subclass whose layers are torch functions. Export does not reach ops that only ATen dispatches."""
+
+    def embedding(input: Tensor, weight: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return F.embedding(input, weight.dequantize(), *args, **kwargs)
+
     def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        assert formula is not None
         smoothing = getattr(weight, "act_pre_scale", None)
         rows = input if smoothing is None else input * smoothing
         return formula(rows, weight, bias).to(input.dtype)
 
     subclass: Any = type(kind.__name__, (kind,), {})
-    subclass.implements_torch_function(F.linear)(lambda _, __, args, kwargs: linear(*args, **kwargs))
+    subclass.implements_torch_function(F.embedding)(lambda _, __, args, kwargs: embedding(*args, **kwargs))
+    if formula:
+        subclass.implements_torch_function(F.linear)(lambda _, __, args, kwargs: linear(*args, **kwargs))
     return subclass
 
 
