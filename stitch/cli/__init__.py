@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from stitch.cli import bench, build, cache, doctor, plan, profile, score, task, train, verify
+from stitch.cli import bench, build, cache, coverage, doctor, plan, profile, score, task, train, verify
 from stitch.cli.output import print_failure
 from stitch.errors import UsageError
 
@@ -26,6 +26,7 @@ for command in (
     profile.profile,
     bench.bench,
     bench.results,
+    coverage.coverage,
     task.task,
     score.score,
     doctor.doctor,
