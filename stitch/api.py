@@ -15,6 +15,7 @@ import stitch
 from stitch.agents.llm.config import read_config
 from stitch.driver import placement
 from stitch.driver.build import open_job
+from stitch.driver.memory import check_weights_fit
 from stitch.driver.options import BuildOptions
 from stitch.errors import CandidateError, InconclusiveError, UsageError
 from stitch.frontend.causal_lm_checkpoint import load_checkpoint
@@ -119,7 +120,9 @@ def compile_causal_lm(
     if isinstance(model, str | os.PathLike):
         device = resolve_device(device)
         model = load_checkpoint(Path(model).expanduser())
-    return build_causal_lm(_compile, model, _cache_for(model, device), max_batch, max_length, **options)
+    if (cache := _cache_for(model, device)) and not options.get("quantize"):
+        check_weights_fit(model, cache.device)
+    return build_causal_lm(_compile, model, cache, max_batch, max_length, **options)
 
 
 def _cache_for(model: nn.Module, device: Device) -> WeightCache | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from stitch.errors import OUT_OF_MEMORY_FIX, HarnessError
 from stitch.ir.graph import Node
@@ -67,34 +68,45 @@ def least_bytes(plan: Plan, device: torch.device, defers: bool = False) -> int:
     )
     # Eager's results, the candidate's, and the exact ones.
     references = 2 * sum(nbytes(results)) + chunked.exact_bytes(graph, graph.results, sizes)
-    return (
-        peak_bytes(plan, sizes)
-        + sources
-        + references
-        + (max(nbytes(graph.weights), default=0) if defers else 0)
-    )
+    fetched = max(nbytes(graph.weights), default=0) if defers else 0
+    return peak_bytes(plan, sizes) + sources + references + fetched
 
 
 def check_fit(
     plan: Plan, device: torch.device, waits_for_others: bool = False, cache: WeightCache | None = None
 ) -> None:
     """Raises HarnessError if `plan` cannot run. With `waits_for_others`, their memory counts as free."""
-    needed, memory = least_bytes(plan, device, cache is not None), gpu_memory(device)
-    # The cache gives its memory up before the worker takes any.
+    # The cache gives its memory up before the worker takes any, as the model would by moving to the host.
     cached = cache.nbytes if cache else 0
+    movable = 0 if cache else sum(evaluate(node.type.nbytes, {}) for node in plan.graph.weights)
+    _require(least_bytes(plan, device, cache is not None), device, waits_for_others, cached, movable)
+
+
+def check_weights_fit(model: nn.Module, device: torch.device) -> None:
+    """Raises HarnessError if a decoder's own layers cannot fit, before any of its checks has run."""
+    layers = model.get_decoder() if hasattr(model, "get_decoder") else model  # type: ignore[operator]
+    # A quantised tensor gives the size that it would have in floats.
+    _require(sum(x.nbytes for x in layers.parameters() if type(x) is nn.Parameter), device)
+
+
+def _require(
+    needed: int, device: torch.device, waits_for_others: bool = False, cached: int = 0, movable: int = 0
+) -> None:
+    memory = gpu_memory(device)
     if memory and needed > memory.available(waits_for_others) + cached:
         # Garbage may still hold tensors.
         gc.collect()
         memory = gpu_memory(device)
     if memory is None or needed <= (available := memory.available(waits_for_others) + cached):
         return
+    held = memory.allocated - cached
     cause = (
         f"The build would run out of memory: it needs at least {size(needed)} more on the GPU, and "
-        f"{size(available)} of {size(memory.total)} is free. This process holds {size(memory.allocated - cached)}."
+        f"{size(available)} of {size(memory.total)} is free. This process holds {size(held)}."
     )
     if not waits_for_others and memory.elsewhere > _CONTEXT_BYTES:
         raise HarnessError(f"{cause} Other processes hold {size(memory.elsewhere)}.", OUT_OF_MEMORY_FIX)
     fix = "Lower a size with --set NAME=VALUE, or use a GPU with more memory."
-    if cache is None and needed <= available + sum(evaluate(x.type.nbytes, {}) for x in plan.graph.weights):
+    if needed <= available + movable:
         fix += ' From Python, keep the model on the CPU and pass device="cuda".'
     raise HarnessError(cause, fix)

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from stitch.driver.options import BuildOptions
 from stitch.frontend.blame import blaming
@@ -27,13 +26,9 @@ MANY_COPIES, TWO_COPIES = 8, 2.5
 
 
 def new_cache(model: nn.Module, device: torch.device) -> WeightCache:
-    """A cache that keeps as many weights as there is room for, until the worker needs that room.
-
-    It keeps none in place of the largest, so that the checks of the capture take no more than verification.
-    """
+    """A cache that keeps as many weights as there is room for, until the worker needs that room."""
     free, total = torch.cuda.mem_get_info(device)
-    sizes = sorted(entry.tensor.nbytes for entry in held_tensors(model) if _may_defer(entry))
-    return WeightCache(device, min(sum(sizes[:-1]), int(free - _WORKING_SHARE * total)))
+    return WeightCache(device, min(_cached_bytes(model), int(free - _WORKING_SHARE * total)))
 
 
 def stand_in(model: nn.Module, cache: WeightCache) -> nn.Module:
@@ -59,14 +54,10 @@ def stand_in(model: nn.Module, cache: WeightCache) -> nn.Module:
 def moved(capture: Capture, cache: WeightCache) -> Capture:
     """The capture of a model on the host, as if it had been made on the cache's device."""
     program, device = capture.program, cache.device
-    args, kwargs, test_cases, inputs = tree_map_only(
-        Tensor, lambda x: x.to(device), (program.args, program.kwargs, program.test_cases, capture.inputs)
-    )
-    model, options = (
-        stand_in(program.model, cache),
-        program.options.model_copy(update={"device": device.type}),
-    )
-    program = replace(program, model=model, args=args, kwargs=kwargs, test_cases=test_cases, options=options)
+    model, inputs = stand_in(program.model, cache), [x.to(device) for x in capture.inputs]
+    args, kwargs = capture.signature.unflatten(inputs)
+    options = program.options.model_copy(update={"device": device.type})
+    program = replace(program, model=model, args=args, kwargs=kwargs, options=options)
     capture = replace(capture, program=program, inputs=inputs, weights=_weights_in(model, capture, device))
     # A quantised model is timed in its own form, and a deferred one has no peers.
     original = None if is_deferred(capture) else copy.deepcopy(program.original)
@@ -77,8 +68,7 @@ def moved(capture: Capture, cache: WeightCache) -> Capture:
 def offload(capture: Capture, device: torch.device) -> WeightCache:
     """Moves the weights of a model that the build owns to the host, in the model and in `capture`."""
     model = capture.program.model
-    # What the weights take now, they can take again until the worker needs it.
-    cache = WeightCache(device, _nbytes(capture.weights.values()))
+    cache = WeightCache(device, _cached_bytes(model))
     for entry in filter(_may_defer, held_tensors(model)):
         entry.install(cache.from_host(entry.tensor.to("cpu", copy=True)))
     capture.weights.update(_weights_in(model, capture, device))
@@ -120,6 +110,11 @@ def has_room(graph: Graph, device: torch.device, copies: float = MANY_COPIES) ->
 def _weights_in(model: nn.Module, capture: Capture, device: torch.device) -> dict[str, Tensor]:
     own = {entry.key: entry.tensor.detach() for entry in held_tensors(model)}
     return {key: own[key] if key in own else x.to(device) for key, x in capture.weights.items()}
+
+
+def _cached_bytes(model: nn.Module) -> int:
+    """The size of all weights but the largest, so that checking the capture takes no more than verifying."""
+    return sum(sorted(entry.tensor.nbytes for entry in held_tensors(model) if _may_defer(entry))[:-1])
 
 
 def _may_defer(entry: Held) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from stitch.errors import UsageError
 from stitch.runtime import devices
 
 Read = Callable[[], Tensor]
@@ -61,7 +62,7 @@ class WeightCache:
 
 
 class DeferredTensor(Tensor):
-    """A tensor whose values `read` gives. Ops on it give plain tensors, and must not write to it."""
+    """A tensor whose values `read` gives. Ops on it give plain tensors, and may not write to it."""
 
     read: Read
     cache: WeightCache
@@ -81,6 +82,11 @@ class DeferredTensor(Tensor):
     ) -> Any:
         if func is torch.ops.aten.detach.default:
             return cls(args[0], args[0].read, args[0].cache)
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise UsageError(
+                f"The model writes to a weight with {func}, and that weight stays on the CPU.",
+                "Keep state in a buffer, or move the model to the GPU.",
+            )
         args, kwargs = tree_map_only(cls, lambda x: x.cache.fetch(x), (args, kwargs or {}))
         return func(*args, **kwargs)
 

@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from stitch import api
 from stitch.driver import memory
 from stitch.driver.build import build, open_job
 from stitch.driver.memory import GpuMemory, check_fit, gpu_memory, least_bytes
@@ -19,6 +20,7 @@ from stitch.schedule.roofline import peak_bytes
 from stitch.target.spec import Target
 from stitch.tuning import compile_session
 from stitch.verify.inputs import schedule
+from tests.decoders import tiny
 from tests.support import capture_module
 
 PROGRAM = Path(__file__).parents[1] / "agents/small_program.py"
@@ -86,6 +88,14 @@ def test_a_build_is_refused_before_it_compiles_unless_it_will_wait(monkeypatch, 
     assert refused.value.exit_status == 4 and not (tmp_path / "out").exists()
     with open_job(program, None, options, Progress(), waits_for_memory=True) as job:
         assert job.first_design.code
+
+
+def test_a_decoder_whose_weights_cannot_fit_is_refused_before_it_runs(monkeypatch):
+    monkeypatch.setattr(memory, "gpu_memory", lambda _: GpuMemory(80 * GB, 100, 0, 0))
+    monkeypatch.setattr(api, "_cache_for", lambda *_: WeightCache(CPU))
+    (model := tiny("llama")).register_forward_pre_hook(lambda *_: pytest.fail("It ran."))
+    with pytest.raises(HarnessError, match=r"at least 0\.1 MB .* Other processes hold"):
+        api.compile_causal_lm(model, 1, 16, device="cuda")
 
 
 @pytest.mark.gpu

@@ -1,21 +1,29 @@
 """A model that stays on the host while it is built, with the thresholds lowered."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
+from typer.testing import CliRunner
 
 import stitch
 from stitch import api
+from stitch.cli import app
 from stitch.driver import placement
 from stitch.driver.options import BuildOptions
+from stitch.errors import UsageError
 from stitch.frontend.check import check_capture
 from stitch.reference import chunked
 from stitch.runtime import weights as store
 from stitch.runtime.deferred import DeferredTensor, WeightCache
 from stitch.verify.inputs import large, weights
+from stitch.verify.verifier import Judge
 from tests.decoders import MASK, PROMPTS, tiny
 from tests.support import capture_module
+
+PROGRAM = Path(__file__).parents[1] / "agents/small_program.py"
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +60,8 @@ def test_a_cache_reads_again_only_what_it_has_no_room_for():
     )
     assert [int(x.sum()) for x in (first, second, second, third, first, second)] == [10, 20, 20, 30, 10, 20]
     assert reads == [1, 2, 3, 2]
+    with pytest.raises(UsageError, match="writes to a weight"):
+        first.data.zero_()
     cache.clear()
     assert cache.nbytes == 0 and int((first + third).sum()) == 40 and cache.nbytes == 40
 
@@ -84,6 +94,31 @@ def test_a_model_on_the_host_builds_and_keeps_its_own_weights(device, monkeypatc
         model[0].weight.zero_()
     torch.testing.assert_close(fast(x.to(device)).cpu(), expected)
     assert all(weight.is_cpu for weight in model.parameters()) and fast.state_dict()["0.weight"].any()
+
+
+@pytest.mark.slow
+def test_a_large_programs_weights_wait_on_the_host_while_it_is_built_and_verified(
+    device, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(placement, "has_room", lambda *_: False)
+    monkeypatch.setattr(placement, "LEAST_DEFERRED_BYTES", 0)
+    references, verify = [], Judge.verify
+    monkeypatch.setattr(
+        Judge, "verify", lambda *args, **kw: references.append(args[0].reference) or verify(*args, **kw)
+    )
+    scale, out = {"scale": torch.arange(32.0)}, str(tmp_path / "out")
+    save_file(scale, tmp_path / "model.safetensors")
+    commands = (
+        ["build", str(PROGRAM), "-o", out, "--weights", str(tmp_path), "--budget", "2"],
+        ["verify", out, "--no-sanitizer"],
+        ["verify", out, "--program", str(PROGRAM), "--no-sanitizer", "--no-timing"],
+    )
+    for command in commands:
+        references.clear()
+        result = CliRunner().invoke(app, [*command, "--device", device])
+        assert result.exit_code == 0, result.output
+        assert {type(reference.weights["scale"]) for reference in references} == {DeferredTensor}
+    torch.testing.assert_close(dict(stitch.load(out, device=device).state_dict()), scale)
 
 
 @pytest.mark.slow
