@@ -94,7 +94,7 @@ def test_a_decoder_whose_weights_cannot_fit_is_refused_before_it_runs(monkeypatc
     monkeypatch.setattr(memory, "gpu_memory", lambda _: GpuMemory(80 * GB, 100, 0, 0))
     monkeypatch.setattr(api, "_cache_for", lambda *_: WeightCache(CPU))
     (model := tiny("llama")).register_forward_pre_hook(lambda *_: pytest.fail("It ran."))
-    with pytest.raises(HarnessError, match=r"at least 0\.1 MB .* Other processes hold"):
+    with pytest.raises(HarnessError, match=r"at least 74\.4 kB .* Other processes hold"):
         api.compile_causal_lm(model, 1, 16, device="cuda")
 
 
