@@ -41,9 +41,10 @@ class Snapshot(NamedTuple):
     path: Path
     files: dict[str, bytes]
     damage: UsageError | None
+    compile_for_host: HostCompiler | None = None
 
     @classmethod
-    def of(cls, build: Build) -> Snapshot:
+    def of(cls, build: Build, compile_for_host: HostCompiler | None = None) -> Snapshot:
         names = [
             name for name in build.manifest.files if name != folder.WEIGHTS and (build.path / name).exists()
         ]
@@ -53,7 +54,7 @@ class Snapshot(NamedTuple):
                 files[name] = build.checked(name).read_bytes()
             except UsageError as error:
                 damage = damage or error.with_traceback(None)
-        return cls(build.path, files, damage)
+        return cls(build.path, files, damage, compile_for_host)
 
 
 class CompiledModule(nn.Module):
@@ -86,6 +87,11 @@ class CompiledModule(nn.Module):
     def files(self) -> dict[str, bytes]:
         """The build's intact files but for the weights, by name. Forks share them, and `save` writes them."""
         return self._snapshot.files if self._snapshot else {}
+
+    @property
+    def compile_for_host(self) -> HostCompiler | None:
+        """What it was loaded with, for a build that is stored among its `files`."""
+        return self._snapshot.compile_for_host if self._snapshot else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         is_plain = len(args) == self._plain_arity and not kwargs
@@ -235,7 +241,7 @@ def load(
     build = folder.open_build(directory)
     extension = open_extension(build, device, compile_for_host)
     extension.set_weights(_weights_for(build, weights), borrow=False)
-    return CompiledModule(extension, Snapshot.of(build))
+    return CompiledModule(extension, Snapshot.of(build, compile_for_host))
 
 
 def open_extension(
