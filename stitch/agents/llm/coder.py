@@ -6,6 +6,7 @@ from stitch.agents.feedback import Feedback
 from stitch.agents.llm.panel import Panel
 from stitch.agents.llm.prompting import Situation, coder_prompts
 from stitch.agents.llm.retrieval import RetrievalIndex
+from stitch.agents.llm.strategies import ask_for_strategy
 from stitch.agents.state import BuildState, RewriteRecord
 from stitch.kernels.fallback.fallback import InPyTorch
 from stitch.kernels.loops.frame import framed, step_formula
@@ -31,6 +32,10 @@ class ModelCoder:
         )
         code = Code(strategy=task.strategy, text="", author=self.panel.model("coder"), title="no code")
         try:
+            if self.panel.names_strategies:
+                code = ask_for_strategy(self.panel, self.compiler, state, situation)
+                state.proposals = [Attempt(source=task.source, code=code)]
+                return
             formula = step_formula(situation.plan, situation.step) if self.panel.is_compact else None
             answer = self.panel.chat.ask(
                 "coder", coder_prompts(situation, self.index, self.panel.is_compact), state

@@ -30,6 +30,10 @@ class Panel:
         """Whether the Coder writes only device functions."""
         return self.chat.config.roles["coder"].compact
 
+    @property
+    def names_strategies(self) -> bool:
+        return self.chat.config.roles["coder"].strategies
+
     def may_ask(self, role: RoleName, state: BuildState) -> bool:
         """Whether `role` has a model with budget left. If it is out of budget, the report says so."""
         if not self.has(role):

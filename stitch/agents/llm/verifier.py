@@ -19,7 +19,7 @@ from stitch.agents.state import BuildState, RewriteRecord
 from stitch.kernels.fallback.coded import CodedKernel
 from stitch.kernels.fallback.fallback import InPyTorch
 from stitch.kernels.loops.frame import step_formula
-from stitch.kernels.registry import alternatives
+from stitch.kernels.registry import alternatives, can_generate
 from stitch.llm.replies import BadReply, json_in
 from stitch.report.fallbacks import has_foreign_ops, missing_sources
 from stitch.report.model import Change, Round
@@ -185,6 +185,8 @@ class ModelVerifier:
             if self.panel.is_compact and step_formula(plan, plan.by_source[source]) is None:
                 continue
             history = [rewrite for rewrite in state.rewrites if rewrite.source == source]
+            if self.panel.names_strategies and (history or not can_generate(plan.by_source[source])):
+                continue
             latest = history[-MAX_MISSES:]
             is_stuck = len(latest) == MAX_MISSES and not any(rewrite.kept for rewrite in latest)
             if not is_stuck and not (history and history[-1].closed):
