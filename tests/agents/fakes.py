@@ -1,5 +1,6 @@
 """A judge whose verdicts and times are made up by the test."""
 
+import re
 from dataclasses import dataclass, field
 
 from stitch.errors import CandidateError
@@ -50,7 +51,7 @@ class FakeJudge:
         steps = candidate.plan.steps
         if any((step.source, step.strategy) in self.crashing for step in steps):
             raise CandidateError("an illegal address")
-        if candidate.plan.choices != type(candidate.plan.choices)():
+        if candidate.plan.choices.with_merges() != type(candidate.plan.choices)():
             return dict.fromkeys((step.name for step in steps), self.replan_us or 1000.0)
         return {step.name: self.us.get((step.source, step.strategy), 100.0) for step in steps}
 
@@ -67,3 +68,25 @@ class FakeJudge:
         return TimeComparison(
             us=us, speedups=[ratio(samples[0], times) for times in samples], samples=samples
         )
+
+
+class ReadingJudge(FakeJudge):
+    """A file that says `us=N` takes that long."""
+
+    def time_steps(self, candidate):
+        times = super().time_steps(candidate)
+        for step in candidate.plan.steps:
+            if stated := re.search(r"us=(\d+)", (candidate.library / f"steps/{step.source}.cu").read_text()):
+                times[step.name] = float(stated[1])
+        return times
+
+
+def fake_verify_sources(src, plan):
+    wrong = any("bug" in file.read_text() for file in src.glob("steps/*.cu"))
+    check = Check(
+        id="numbers",
+        status="fail" if wrong else "pass",
+        reason="a scripted finding: 0.1234 is secret",
+        gist="a scripted finding",
+    )
+    return Verification(verdict=check.status, level="gpu", seed=0, checks=[check])

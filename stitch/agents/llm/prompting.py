@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
 from stitch.agents.feedback import Feedback
+from stitch.agents.llm.references import header_outlines, worked_example
 from stitch.agents.llm.retrieval import RetrievalIndex
-from stitch.artifact.headers import TWINS, HeaderSet, included_names, installed_headers
+from stitch.artifact.headers import HeaderSet, installed_headers
 from stitch.codegen.formula import Formula
 from stitch.ir import ops
+from stitch.ir.access import is_source, reach
 from stitch.ir.graph import Node
+from stitch.ir.traits import is_tf32
 from stitch.kernels.loops.frame import body_in_frame, step_formula
 from stitch.profile.results import Counters, RooflineClass
 from stitch.report import wording
@@ -26,7 +29,10 @@ MAX_EARLIER_ATTEMPTS = 4
 # With these, a compact prompt stays within about 256 tokens.
 COMPACT_CODE_LENGTH, COMPACT_FINDING_LENGTH = 160, 100
 
-_BASIC_HEADERS = ("step.cuh", "vec.cuh", "reduce.cuh")
+# Of a group's steps, this many have their source shown, if it is no longer than this.
+MAX_SOURCES, MAX_SOURCE_LENGTH = 3, 6000
+# Longer lists of nodes or steps, which come from unrolled loops, are cut in the middle.
+MAX_NODES, MAX_STEPS = 240, 16
 
 HOW_TO_WRITE = (
     "The current source only hands this op to PyTorch, and a file of yours that does so is refused. Write "
@@ -57,9 +63,21 @@ class Prompt:
         return estimate_tokens(self.system + self.user)
 
 
+class ReplacedStep(NamedTuple):
+    """One of the steps that do a merged step's work now."""
+
+    step: Step
+    source: str
+    us: float | None
+
+
 @dataclass(frozen=True)
 class Situation:
-    """One step as the Coder and the Verifier see it. `rejected` is the last round's code, if it failed."""
+    """One step as the Coder and the Verifier see it. `rejected` is the last round's code, if it failed.
+
+    A group that is not one step yet has no `source`, but `replaced` steps. `tried` has further strategies in
+    words, and `parents` the files to build on. One who `submits` has a command to run, and gives no reply.
+    """
 
     plan: Plan
     step: Step
@@ -72,6 +90,18 @@ class Situation:
     finding: Feedback = NO_FEEDBACK
     advice: str = ""
     headers: HeaderSet = field(default_factory=installed_headers, repr=False)
+    replaced: Sequence[ReplacedStep] = ()
+    copies: int | None = None
+    tried: Sequence[str] = ()
+    parents: Sequence[Attempt] = ()
+    submits: bool = False
+
+    @property
+    def shown_sources(self) -> dict[str, str]:
+        """By name, the sources of the slowest replaced steps."""
+        slowest = sorted(self.replaced, key=lambda x: -(x.us or x.step.floor_us))
+        short = {x.step.source: x.source for x in slowest if len(x.source) <= MAX_SOURCE_LENGTH}
+        return dict(list(short.items())[: MAX_SOURCES if len(self.replaced) <= MAX_STEPS else 1])
 
     @property
     def fastest(self) -> list[Attempt]:
@@ -112,11 +142,15 @@ def coder_prompts(situation: Situation, index: RetrievalIndex, compact: bool = F
     )
     # The notes and the prompt's own words name things in the installed headers, which a build's may lack.
     is_installed = situation.headers == installed_headers()
+    nodes, sources = (
+        [plan.graph[x] for x in step.nodes],
+        [situation.source, *situation.shown_sources.values()],
+    )
     extras = {
         "is_installed": is_installed,
         "passages": index.search(query) if is_installed else [],
-        "headers": _shown_headers(situation.source, situation.headers),
-        "index": _header_index(situation.headers),
+        "headers": header_outlines(plan.graph, nodes, sources, situation.headers),
+        "example": worked_example(plan.graph, nodes) if is_installed and step.members else "",
     }
     return render("coder", _skill(situation.finding), step.source, **_facts(situation), **extras)
 
@@ -154,54 +188,58 @@ def verifier_prompts(situation: Situation, mode: str, strategies: Sequence[str] 
 
 def _facts(situation: Situation) -> dict[str, Any]:
     plan, step = situation.plan, situation.step
-    storages = [plan.buffers[name].storage for name in (*step.reads, *step.writes)]
-    buffers = []
-    for position, name in enumerate((*step.reads, *step.writes)):
-        buffer, is_read = plan.buffers[name], position < len(step.reads)
-        use = ("read, a weight" if plan.is_weight(name) else "read") if is_read else "written"
-        if (
-            not is_read
-            and buffer.storage in storages[: len(step.reads)]
-            and buffer.storage not in plan.eliminated_concats
-        ):
-            use += f" in place, in the memory of buffer {storages.index(buffer.storage)}"
-        buffers.append(
-            f"{name}: {plan.graph[name].type}, strides {list(buffer.strides)}, 16-byte aligned; {use}"
-        )
+    # A line of the program is named where it begins, and not at each of its nodes.
+    nodes = [plan.graph[name] for name in step.nodes]
+    maths = [
+        str(node) if position and node.origin.code == nodes[position - 1].origin.code else describe_node(node)
+        for position, node in enumerate(nodes)
+    ]
+    replaced = [
+        f"{x.step.name}: {x.step.strategy}, floor {wording.time(x.step.floor_us)}"
+        + (f", takes {wording.time(x.us)}" if x.us else "")
+        for x in situation.replaced
+    ]
+    is_packing = step in plan.packing
     return {
         "s": situation,
         "step": step,
         "target": plan.target,
-        "maths": [describe_node(plan.graph[name]) for name in step.nodes],
-        "buffers": buffers,
+        "maths": _cut(maths, MAX_NODES),
+        "replaced": _cut(replaced, MAX_STEPS),
+        "buffers": [_describe_buffer(plan, step, i) for i in range(len(step.reads) + len(step.writes))],
+        "weights": [name for name in step.reads if plan.is_weight(name) and not is_packing],
         "symbols": plan.graph.symbols,
         "workspace": plan.storages[step.workspace].nbytes if step.workspace else 0,
-        "tf32": plan.graph.precision.tf32_matmul,
-        "copies": sum(other.source == step.source for other in plan.by_name.values()),
+        "tf32": any(is_tf32(plan.graph, node) for node in nodes),
+        "copies": situation.copies or sum(other.source == step.source for other in plan.by_name.values()),
     }
+
+
+def _cut(lines: list[str], most: int) -> list[str]:
+    if len(lines) <= most:
+        return lines
+    head, tail = most - most // 4, most // 4
+    return [*lines[:head], f"... and so on, for {len(lines) - most} more lines ...", *lines[-tail:]]
+
+
+def _describe_buffer(plan: Plan, step: Step, position: int) -> str:
+    names = (*step.reads, *step.writes)
+    name, storages = names[position], [plan.buffers[x].storage for x in names]
+    storage, use = storages[position], "read" if position < len(step.reads) else "written"
+    if use == "read" and plan.is_weight(name):
+        use += f", a weight{_recipe(plan, name)}"
+    elif (
+        use == "written" and storage in storages[: len(step.reads)] and storage not in plan.eliminated_concats
+    ):
+        use += f" in place, in the memory of buffer {storages.index(storage)}"
+    return f"{name}: {plan.graph[name].type}, strides {list(plan.buffers[name].strides)}; {use}"
+
+
+def _recipe(plan: Plan, name: str) -> str:
+    """How a packed weight comes from the model's own, if that is short."""
+    made = reach(plan.graph, [name], lambda x: is_source(plan.graph[x]))[0]
+    return f", packed as {'; '.join(str(plan.graph[x]) for x in made[::-1])}" if 0 < len(made) <= 4 else ""
 
 
 def describe_node(node: Node) -> str:
     return f"{node}   # {node.origin.code}" if node.origin.code else str(node)
-
-
-def _shown_headers(source: str, headers: HeaderSet) -> dict[str, str]:
-    """What the source includes, in full, after the headers that every step stands on."""
-    basic = [name for file in _BASIC_HEADERS for name in headers if name.endswith(f"/{file}")]
-    names = [
-        name for name in (*basic, *included_names(source)) if name in headers and name.startswith("stitch/")
-    ]
-    return {name: headers[name].decode(errors="replace").strip() for name in names}
-
-
-def _header_index(headers: HeaderSet) -> list[str]:
-    """Each header with its first line, and whether the shim can run code that includes it."""
-    lines = []
-    for name in (name for name in headers if name.startswith("stitch/")):
-        text = headers[name].decode(errors="replace")
-        needs_gpu = (
-            "asm volatile" in text and f"{TWINS}/{name}" not in headers and "__CUDA_ARCH__" not in text
-        )
-        summary = text.partition("\n")[0].removeprefix("// ")
-        lines.append(f"<{name}>{' (GPU only)' if needs_gpu else ''}: {summary}")
-    return lines

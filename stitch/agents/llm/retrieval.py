@@ -55,7 +55,7 @@ class RetrievalIndex:
         )
         return [
             Passage(title or "an earlier winning step", text)
-            for collection, count in (("notes", 3), ("winners", 1), ("documents", 3))
+            for collection, count in (("notes", 1), ("winners", 1), ("documents", 3))
             for title, text in self._index.execute(statement, (match, collection, count))
         ]
 

@@ -30,7 +30,7 @@ from stitch.verify.gate import Gate, GateSettings
 from stitch.verify.integrity.audit import audit_sources
 from stitch.verify.integrity.rebuild import Rebuild
 from stitch.verify.results import Check, Verification
-from stitch.verify.verifier import Judge
+from stitch.verify.verifier import Candidate, Judge
 
 # A candidate's time in the worker. One that hangs holds the build for this long.
 CANDIDATE_SECONDS = {"cuda": 60.0, "cpu": 300.0}
@@ -67,7 +67,9 @@ class Entry:
         )
 
 
-def gate_verifier(judge: Judge, progress: Progress, timed: bool) -> SourceVerifier:
+def gate_verifier(
+    judge: Judge, progress: Progress, timed: bool, ready: Workers | None = None
+) -> SourceVerifier:
     """Verifies in a worker of its own, so that nothing a file does can touch the one that times the build."""
 
     def verify_sources(src: Path, plan: Plan) -> Verification:
@@ -77,7 +79,7 @@ def gate_verifier(judge: Judge, progress: Progress, timed: bool) -> SourceVerifi
             judge.seed, CANDIDATE_SECONDS[device.type], timed=timed, peers=False, allow_fallback=True
         )
         generated = [step_file(source) for source, step in plan.by_source.items() if can_generate(step)]
-        with Workers(device.type) as workers:
+        with ready or Workers(device.type) as workers:
             gate = Gate(judge.reference, device, workers, settings, progress, judge.lock)
             with Rebuild(src, plan, plan.target.arch, device, True, workers.launch, generated) as rebuild:
                 verification, timing = gate.verify_build(rebuild)
@@ -122,19 +124,22 @@ class Contest:
 
     def verify(self, entries: Sequence[Entry], standing: Verification | None) -> list[Entry]:
         """Compiles the entries side by side, and gives those that are as right as the `standing` design."""
-        plans = [self.compiler.plan(entry.design) for entry in entries]
-        folders = [
-            self.compiler.write_sources(entry.design, Path(tempfile.mkdtemp(dir=self.compiler.folder)))
-            for entry in entries
-        ]
         if len(entries) > 1:
-            # A compiler's log can quote any file that a source includes, so the audit comes first.
-            audits = zip(entries, map(audit_sources, folders, plans), strict=True)
             with self.progress.stage("compile", count(len(entries), "candidate")):
-                self.compiler.candidates([entry.design for entry, audit in audits if audit.status != "fail"])
-        for entry, src, plan in zip(entries, folders, plans, strict=True):
-            self._conclude(entry, self.verify_sources(src, plan), standing)
+                self.compiler.candidates([entry.design for entry in entries if self._passes_audit(entry)])
+        for entry in entries:
+            self._conclude(entry, self.verify_sources(*self._sources(entry)), standing)
         return [entry for entry in entries if not entry.failure]
+
+    def still_holds(self, entry: Entry) -> bool:
+        """Whether a file verified earlier passes the audit and, if it will race, the quick checks."""
+        if not self._passes_audit(entry):
+            return False
+        if not self.timed:
+            return True
+        with self.progress.stage("verify", f"{entry.author}, quickly"):
+            (candidate,) = self.compiler.candidates([entry.design])
+            return isinstance(candidate, Candidate) and self.judge.verify(candidate, False).verdict != "fail"
 
     def run(
         self,
@@ -184,6 +189,14 @@ class Contest:
         candidate = self.compiler.candidate(design)
         with self.progress.stage("time steps"):
             return self.judge.time_steps(candidate)
+
+    def _sources(self, entry: Entry) -> tuple[Path, Plan]:
+        src = self.compiler.write_sources(entry.design, Path(tempfile.mkdtemp(dir=self.compiler.folder)))
+        return src, self.compiler.plan(entry.design)
+
+    def _passes_audit(self, entry: Entry) -> bool:
+        """A compiler's log can quote any file that a source includes, so this comes before it."""
+        return audit_sources(*self._sources(entry)).status != "fail"
 
     def _time(self, entry: Entry) -> bool:
         """Times the entry's steps. Says whether it survived that."""

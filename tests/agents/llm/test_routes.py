@@ -1,7 +1,6 @@
 """Every route with a model in the roles. Replies are scripted, and verdicts and times are made up."""
 
 import json
-import re
 import time
 from dataclasses import replace
 
@@ -14,30 +13,7 @@ from stitch.agents.llm.session import ModelRoles
 from stitch.kernels.registry import alternatives, safest
 from stitch.profile.results import Profile
 from stitch.progress import WorkClock
-from stitch.verify.results import Check, Verification
-from tests.agents.fakes import FakeJudge
-
-
-class ReadingJudge(FakeJudge):
-    """A file that says `us=N` takes that long."""
-
-    def time_steps(self, candidate):
-        times = super().time_steps(candidate)
-        for step in candidate.plan.steps:
-            if stated := re.search(r"us=(\d+)", (candidate.library / f"steps/{step.source}.cu").read_text()):
-                times[step.name] = float(stated[1])
-        return times
-
-
-def fake_verify_sources(src, plan):
-    wrong = any("bug" in file.read_text() for file in src.glob("steps/*.cu"))
-    check = Check(
-        id="numbers",
-        status="fail" if wrong else "pass",
-        reason="a scripted finding: 0.1234 is secret",
-        gist="a scripted finding",
-    )
-    return Verification(verdict=check.status, level="gpu", seed=0, checks=[check])
+from tests.agents.fakes import ReadingJudge, fake_verify_sources
 
 
 @pytest.fixture
