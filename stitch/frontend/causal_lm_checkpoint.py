@@ -5,19 +5,33 @@ transformers fills in what a checkpoint lacks, with random weights or default se
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from safetensors.torch import load_file
+from torch import Tensor, nn
 
 from stitch.errors import ProgramError, StitchError, UsageError, memory_error, shortened
-from stitch.runtime.weight_files import open_weights
+from stitch.frontend.quantized.checkpoints import QuantizedCheckpoint
+from stitch.frontend.quantized.configs import Format, read_format
+from stitch.runtime.weight_files import StoredTensor, Weight, open_weights
 from stitch.runtime.weights import listed
 
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")  # in transformers' order of preference
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_LOADING: dict[str, Any] = {
+    "local_files_only": True,
+    "trust_remote_code": False,
+    # A config can name kernels on the Hub, which are remote code too.
+    "use_kernels": False,
+    "attn_implementation": None,
+    "experts_implementation": None,
+    # `_require_fit` names these.
+    "ignore_mismatched_sizes": True,
+    "output_loading_info": True,
+}
 _LOAD_IT_YOURSELF = "Copy the checkpoint again, or load it with transformers yourself and pass the model."
 
 
@@ -26,28 +40,56 @@ def load_checkpoint(folder: Path) -> nn.Module:
     from transformers import AutoModelForCausalLM
 
     config = _read_config(folder)
-    generation_config, stored = _read_generation_config(folder), _stored_dtype(folder)
+    stored_as = _take_quantization(config, folder)
+    options = _LOADING | {"config": config, "generation_config": _read_generation_config(folder)}
+    weights = _open_weights(folder)
+    if stored_as:
+        return _load_quantized(folder, stored_as, weights, options)
+    stored = _stored_dtype(folder, weights, "its config.json has no quantization_config")
     with _loading(folder):
+        # A config that names a narrower type than its weights have would round them.
+        dtype = torch.promote_types(config.dtype or stored, stored)
         model, found = AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=config,
-            generation_config=generation_config,
-            # A config that names a narrower type than its weights have would round them.
-            dtype=torch.promote_types(config.dtype or stored, stored),
-            use_safetensors=True,
-            local_files_only=True,
-            trust_remote_code=False,
-            # A config can name kernels on the Hub, which are remote code too.
-            use_kernels=False,
-            attn_implementation=None,
-            experts_implementation=None,
-            # `_require_fit` names these.
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
+            folder, dtype=dtype, use_safetensors=True, **options
         )
         _require_fit(folder, found)
     loaded: nn.Module = model
     return loaded
+
+
+def _load_quantized(
+    folder: Path, stored_as: Format, weights: Mapping[str, Weight], options: dict[str, Any]
+) -> nn.Module:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    config = options["config"]
+    with _loading(folder):
+        checkpoint = QuantizedCheckpoint(folder, stored_as, _mapped(weights))
+        # A config's wider type would only slow it down: the other weights say what the scales were made for.
+        dtype = _stored_dtype(folder, checkpoint.rest, f"it has no {' or '.join(stored_as.MARKS)} beside it")
+        kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        if not isinstance(config, kind.config_class):
+            options = options | {"config": config.get_text_config(decoder=True)}
+        model, found = kind.from_pretrained(
+            None, state_dict=checkpoint.state_dict(dtype), dtype=dtype, **options
+        )
+        unexpected = [key for key in found["unexpected_keys"] if not checkpoint.is_spare(key)]
+        _require_fit(folder, found | {"unexpected_keys": unexpected})
+        checkpoint.install(model)
+    loaded: nn.Module = model
+    return loaded
+
+
+def _mapped(weights: Mapping[str, Weight]) -> dict[str, Tensor]:
+    shards = {weight.path for weight in weights.values() if isinstance(weight, StoredTensor)}
+    return {key: tensor for shard in sorted(shards) for key, tensor in load_file(shard).items()}
+
+
+def _take_quantization(config: Any, folder: Path) -> Format | None:
+    """Takes the `quantization_config` out, so that transformers loads none of the libraries that it names."""
+    parts = (config, config.get_text_config(decoder=True))
+    given = [x for part in parts if (x := vars(part).pop("quantization_config", None)) not in (None, {})]
+    return read_format(given[0], folder / "config.json") if given else None
 
 
 def _read_config(folder: Path) -> Any:
@@ -63,11 +105,7 @@ def _read_config(folder: Path) -> Any:
             "`huggingface_hub.snapshot_download(NAME)` gives one.",
         )
     with _loading(path):
-        config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-        parts = (config, config.get_text_config(decoder=True))
-    if any(getattr(part, "quantization_config", None) for part in parts):
-        raise _quantised(folder, "its config has a quantization_config")
-    return config
+        return AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
 
 
 def _read_generation_config(folder: Path) -> Any:
@@ -80,8 +118,8 @@ def _read_generation_config(folder: Path) -> Any:
         return GenerationConfig.from_pretrained(folder, local_files_only=True)
 
 
-def _stored_dtype(folder: Path) -> torch.dtype:
-    """The type of most of the weights, by their headers. It raises for a shard that is missing or cut off."""
+def _open_weights(folder: Path) -> dict[str, Weight]:
+    """The weights' headers. It raises for a shard that is missing or cut off."""
     path = next((folder / name for name in _WEIGHT_FILES if (folder / name).exists()), None)
     if path is None:
         raise UsageError(
@@ -89,14 +127,24 @@ def _stored_dtype(folder: Path) -> torch.dtype:
             "Copy the weights there. If they are pickles that you trust, such as pytorch_model.bin, "
             "load them with transformers and call `save_pretrained`.",
         )
-    elements: Counter[torch.dtype] = Counter()
-    for weight in open_weights(path).values():
-        elements[weight.dtype] += weight.shape.numel()
-    if not elements:
+    if not (weights := open_weights(path)):
         raise UsageError(f"{path} has no weights.", "Copy it again.")
-    # uint8 is no sign of quantisation, as old checkpoints store their causal masks in it.
-    if narrow := [x for x in elements if x == torch.int8 or (x.is_floating_point and x not in _FLOATS)]:
-        raise _quantised(folder, f"it has weights of {narrow[0]}")
+    return weights
+
+
+def _stored_dtype(folder: Path, weights: Mapping[str, Weight], lack: str) -> torch.dtype:
+    """The type of most of these weights, of which none may be quantised, for the reason `lack`."""
+    elements: Counter[torch.dtype] = Counter()
+    for key, weight in weights.items():
+        # uint8 is no sign of quantisation, as old checkpoints store their causal masks in it.
+        is_narrow = weight.dtype == torch.int8 or (
+            weight.dtype.is_floating_point and weight.dtype not in _FLOATS
+        )
+        if is_narrow or key.endswith((".qweight", ".weight_packed")):
+            raise ProgramError(
+                f"In {folder}, {key} is quantised ({weight.dtype}), and {lack}.", "Copy the checkpoint again."
+            )
+        elements[weight.dtype] += weight.shape.numel()
     return max(_FLOATS, key=elements.__getitem__)
 
 
@@ -109,12 +157,6 @@ def _require_fit(folder: Path, found: dict[str, Any]) -> None:
         raise UsageError(
             f"The weights in {folder} do not fit its config.json. {' '.join(problems)}", _LOAD_IT_YOURSELF
         )
-
-
-def _quantised(folder: Path, sign: str) -> ProgramError:
-    return ProgramError(
-        f"{folder} is a quantised checkpoint: {sign}.", "Use the model's bfloat16, float16 or float32 one."
-    )
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ from stitch.frontend.blame import blaming, is_out_of_memory
 from stitch.frontend.names import CONSTANT_PREFIX
 from stitch.frontend.program.source import read_source, run_source
 from stitch.frontend.program.state import held_tensors
-from stitch.frontend.quantized.plain import plain_model, sharing_tensors
+from stitch.frontend.quantized.plain import plain_model, runnable, sharing_tensors
 from stitch.frontend.quantized.recipes import float_results, quantize_layers, relative_error
 from stitch.frontend.quantized.summary import Quantization
 from stitch.ir.graph import Precision
@@ -108,6 +108,7 @@ class Program:
         """
         if not isinstance(model, nn.Module):
             raise ProgramError(f"Cannot compile a {type(model).__name__}.", "Wrap it in a torch.nn.Module.")
+        model = runnable(model)
         call = ((args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}))
         tensors = [x for x in (*tree_leaves(call), *model.parameters()) if isinstance(x, Tensor)]
         home = "cuda" if any(x.is_cuda for x in tensors) else "cpu"
@@ -157,7 +158,7 @@ def load_program(
             model = _on_device(lambda: model_class(*init_args, **init_kwargs), options)
             if not isinstance(model, nn.Module):
                 raise ProgramError("Model is not a torch.nn.Module.", "Derive it from torch.nn.Module.")
-            _prepared(model, options)
+            model = _prepared(runnable(model), options)
         with making, blaming("running get_inputs()"):
             call = _converted(_as_call(_on_device(get_inputs, options), "get_inputs()"), options)
         with making, blaming("running get_test_inputs()"):

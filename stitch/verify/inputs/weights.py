@@ -76,7 +76,7 @@ class WeightSets:
         values = {x.name: drawn[x.name] if x.name in drawn else self._given(x) for x in graph.weights}
         if drawn:
             self._calibrate_batch_norms(values, sizes, random)
-        release(self._reference.weights.values())
+            release(self._reference.weights.values())
         small = sum(value.nbytes for value in values.values()) <= MAX_KEPT_BYTES
         weights = WeightSet(name, graph, values, small and self._device.type == "cuda", large.windows)
         if weights.kept:
