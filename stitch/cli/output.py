@@ -39,7 +39,7 @@ def working(as_json: bool, if_interrupted: str = "") -> Iterator[Progress]:
     except (Exception, KeyboardInterrupt) as error:
         if os.environ.get("STITCH_DEBUG"):
             traceback.print_exc()
-        raise typer.Exit(print_failure(_explained(error, if_interrupted), as_json)) from None
+        raise typer.Exit(print_failure(explained(error, if_interrupted), as_json)) from None
 
 
 def console() -> Console:
@@ -69,15 +69,15 @@ def print_failure(error: StitchError, as_json: bool) -> int:
     return error.exit_status
 
 
-def _explained(error: BaseException, if_interrupted: str) -> StitchError:
+def explained(error: BaseException, if_interrupted: str) -> StitchError:
     if isinstance(error, StitchError):
         return error
     if isinstance(error, KeyboardInterrupt):
         return InterruptedByUser("Interrupted.", if_interrupted)
     if isinstance(error, OSError):
         return HarnessError(str(error), "Check the path, its permissions and the free space on its disk.")
-    if explained := memory_error(error, "the command ran"):
-        return explained
+    if lack := memory_error(error, "the command ran"):
+        return lack
     place = traceback.extract_tb(error.__traceback__)[-1]
     return HarnessError(
         f"{type(error).__name__} at {os.path.basename(place.filename)}:{place.lineno}: {error}",
