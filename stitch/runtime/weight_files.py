@@ -91,9 +91,11 @@ def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
         with path.open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
             for _, weight in ordered:
-                # A copy, since NumPy would make a copy-on-write tensor take memory of its own for good.
-                for piece in bytes_of(values_of(weight)).split(_WRITTEN_BYTES):
-                    file.write(piece.to("cpu", copy=True).numpy().data)
+                # Copies, since NumPy would make a copy-on-write tensor take memory of its own for good.
+                file.writelines(
+                    piece.to("cpu", copy=True).numpy().data
+                    for piece in bytes_of(values_of(weight)).split(_WRITTEN_BYTES)
+                )
     except OSError as error:
         raise HarnessError(f"Cannot write {path}: {error}.", "Free some space there.") from error
 

@@ -86,7 +86,7 @@ def test_a_program_that_reads_values_is_planned_with_them(tmp_path, parts):
 @pytest.mark.parametrize(
     ("constructor", "result", "words"),
     [
-        ("pass", "torch.linalg.inv(self.first.weight) @ x.T", "cannot compile"),
+        ("pass", "torch.linalg.pinv(self.first.weight) @ x.T", "cannot compile"),
         ("self.b = torch.eye(8).to_sparse()", "x + 1", "sparse"),
         (
             "self.a = torch.zeros(8)\nself.b = self.a[:]",
