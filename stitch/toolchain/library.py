@@ -5,24 +5,29 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeAlias
 
 from stitch.artifact.headers import CUDA_ROOT, INCLUDE, TWINS, header_root
 from stitch.errors import HarnessError, UsageError
-from stitch.toolchain import batches, cache
+from stitch.toolchain import cache
 from stitch.toolchain.includes import IncludeScanner
 from stitch.toolchain.link import link, undefined_symbols
 from stitch.toolchain.objects import CompileError, CompilerPool, Unit
 from stitch.toolchain.recipes import CompileRecipe, Platform, Toolchain, toolchain_for
 
-__all__ = ["CompileError", "Library", "LibraryJob", "Platform", "compile_libraries", "compile_library"]
-
-# For the key of each unit, the results of the batch that it is in.
-_Objects: TypeAlias = dict[str, Future[dict[str, batches.Compiled | CompileError]]]
+__all__ = [
+    "CompileError",
+    "Library",
+    "LibraryJob",
+    "Platform",
+    "compile_libraries",
+    "compile_library",
+    "preparing",
+]
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class LibraryJob:
     """A `src` folder to compile. Without an `output`, the library stays in the cache.
 
     `generated` has the paths under `src_dir` of the steps that are just as the code generator wrote them, and
-    which therefore use the installed headers and may share an object file.
+    which therefore use the installed headers, and need no nvcc for their host code.
     `sanitize` needs `find.sanitizer_environment`.
     """
 
@@ -47,7 +52,7 @@ class Library:
     """A compiled library. `not_run` names the headers whose device code a host twin replaced.
 
     `imports` are the symbols that the library takes from others. `step_imports` has them for each step's
-    source, or for the batch of generated steps that it was compiled in, and so leaves out the runtime's.
+    source, and so leaves out the runtime's.
     """
 
     path: Path
@@ -78,29 +83,46 @@ def compile_libraries(
     toolchains = [toolchain_for(job.arch, job.platform, job.sanitize) for job in jobs]
     scanner = IncludeScanner()
     units = [_units_of(job, toolchain, scanner) for job, toolchain in zip(jobs, toolchains, strict=True)]
-    runner = runner or CompilerPool()
-    cores = len(os.sched_getaffinity(0))
-    with ThreadPoolExecutor(cores) as pool:
+    distinct = {unit.key: unit for group in units for unit in group}
+    with _threads(runner := runner or CompilerPool()) as pool:
+        longest_first = sorted(distinct.values(), key=_work, reverse=True)
+        objects = {unit.key: pool.submit(runner.compile, unit) for unit in longest_first}
+        # These queue behind every object, so none waits on work that has no thread.
+        libraries = [
+            pool.submit(_finish, runner, job, toolchain, group, objects)
+            for job, toolchain, group in zip(jobs, toolchains, units, strict=True)
+        ]
+        return [library.result() for library in libraries]
+
+
+@contextmanager
+def preparing(arch: str, platform: Platform) -> Iterator[None]:
+    """Compiles what every library needs in the background: the C runtime, and the precompiled header.
+
+    A library that is compiled meanwhile waits for them. It also meets any failure again, and reports it.
+    """
+    toolchain, runner = toolchain_for(arch, platform, sanitize=False), CompilerPool()
+    with _threads(runner) as pool:
+        pool.submit(runner.command_of, toolchain.device.host_pass or toolchain.device)
+        for source in toolchain.support:
+            pool.submit(runner.compile, Unit.of(source, CUDA_ROOT, toolchain.host))
+        yield
+
+
+@contextmanager
+def _threads(runner: CompilerPool) -> Iterator[ThreadPoolExecutor]:
+    """A thread for each core. What is unfinished at the end is stopped."""
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         try:
-            objects = _start_compiling(pool, runner, [unit for group in units for unit in group], cores)
-            # These queue behind every object, so none waits on work that has no thread.
-            libraries = [
-                pool.submit(_finish, runner, job, toolchain, group, objects)
-                for job, toolchain, group in zip(jobs, toolchains, units, strict=True)
-            ]
-            return [library.result() for library in libraries]
+            yield pool
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             runner.stop()
 
 
-def _start_compiling(pool: Executor, runner: CompilerPool, units: Sequence[Unit], cores: int) -> _Objects:
-    distinct = {unit.key: unit for unit in units}
-    ready = {key: found for key, unit in distinct.items() if (found := batches.cached(unit))}
-    objects: _Objects = dict.fromkeys(ready, pool.submit(dict, ready))
-    for batch in batches.divide((unit for key, unit in distinct.items() if key not in ready), cores):
-        objects |= dict.fromkeys((u.key for u in batch), pool.submit(batches.compile_batch, runner, batch))
-    return objects
+def _work(unit: Unit) -> int:
+    """A rank by compile time: the runtime, then the steps that reach the most headers."""
+    return len(unit.files) + 100 * unit.source.is_relative_to(CUDA_ROOT)
 
 
 def _units_of(job: LibraryJob, toolchain: Toolchain, scanner: IncludeScanner) -> list[Unit]:
@@ -121,15 +143,15 @@ def _units_of(job: LibraryJob, toolchain: Toolchain, scanner: IncludeScanner) ->
 
 
 def _finish(
-    runner: CompilerPool, job: LibraryJob, toolchain: Toolchain, units: list[Unit], compiled: _Objects
+    runner: CompilerPool,
+    job: LibraryJob,
+    toolchain: Toolchain,
+    units: list[Unit],
+    compiled: Mapping[str, Future[Path]],
 ) -> Library | CompileError:
-    objects = {}
-    for unit in units:
-        if isinstance(result := compiled[unit.key].result()[unit.key], CompileError):
-            return result
-        objects[unit.source] = result
     try:
-        steps = {source.stem: each.path for source, each in objects.items() if source.suffix == ".cu"}
+        objects = {unit.source: compiled[unit.key].result() for unit in units}
+        steps = {source.stem: binary for source, binary in objects.items() if source.suffix == ".cu"}
         step_imports = {name: undefined_symbols(runner, binary) for name, binary in steps.items()}
         path = link(runner, toolchain, objects, step_imports)
     except CompileError as error:

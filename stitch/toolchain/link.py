@@ -9,7 +9,6 @@ from pathlib import Path
 
 from stitch.artifact.headers import CUDA_ROOT
 from stitch.toolchain import cache
-from stitch.toolchain.batches import Compiled
 from stitch.toolchain.objects import CompileError, CompilerPool
 from stitch.toolchain.recipes import Toolchain
 
@@ -19,17 +18,11 @@ _EXPORTS = CUDA_ROOT / "runtime/exports.map"
 def link(
     runner: CompilerPool,
     toolchain: Toolchain,
-    objects: Mapping[Path, Compiled],
+    objects: Mapping[Path, Path],
     step_imports: Mapping[str, Mapping[str, str]],
 ) -> Path:
     """Gives the library of `objects`, which are by source. `step_imports` are from `undefined_symbols`."""
-    paths = dict.fromkeys(str(each.path) for each in objects.values())
-    command = [*toolchain.link, "-Xlinker", f"--version-script={_EXPORTS}", *paths]
-    for source, each in objects.items():
-        if each.factory:
-            # model.cpp calls `stitch_make_<source>()`, whose mangled name stands for the batch's factory.
-            name = f"stitch_make_{source.stem}"
-            command.append(f"-Wl,--defsym=_Z{len(name)}{name}v={each.factory}")
+    command = [*toolchain.link, "-Xlinker", f"--version-script={_EXPORTS}", *map(str, objects.values())]
     if toolchain.platform == "host":
         # In the shim, `extern __shared__` declares a thread-local array that nothing defines.
         arrays = {
@@ -64,11 +57,11 @@ def undefined_symbols(runner: CompilerPool, binary: Path) -> dict[str, str]:
 
 
 def _blame(
-    log: str, objects: Mapping[Path, Compiled], step_imports: Mapping[str, Mapping[str, str]]
+    log: str, objects: Mapping[Path, Path], step_imports: Mapping[str, Mapping[str, str]]
 ) -> CompileError:
     """Traces a linker's error to a step, where it can."""
     for source, each in objects.items():
-        log = log.replace(str(each.path), source.name)
+        log = log.replace(str(each), source.name)
     if factory := re.search(r"undefined reference to `_Z\d+stitch_make_(\w+)v'", log):
         return CompileError(
             factory[1], f"error: steps/{factory[1]}.cu must end with STITCH_STEP({factory[1]}, ...)"

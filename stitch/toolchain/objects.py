@@ -8,13 +8,14 @@ import re
 import signal
 import subprocess
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from stitch.artifact.headers import CUDA_ROOT
 from stitch.errors import CandidateError, HarnessError
-from stitch.toolchain import cache
+from stitch.toolchain import cache, device_code
 from stitch.toolchain.find import tool_environment
 from stitch.toolchain.includes import IncludeScanner
 from stitch.toolchain.recipes import CompileRecipe
@@ -48,13 +49,13 @@ class Unit:
     """A translation unit. The compiler starts in `root`, so that messages name it by a short path.
 
     `key` hashes all that decides its object, and `files` are the source and the headers that it reaches.
+    `is_generated` says that the code generator wrote all of it.
     """
 
     source: Path
     root: Path
     recipe: CompileRecipe
     key: str
-    text: bytes = field(repr=False)
     files: tuple[Path, ...]
     is_generated: bool = False
 
@@ -64,10 +65,10 @@ class Unit:
     ) -> Unit:
         scanner = scanner or IncludeScanner()
         files = scanner.files_of(source, recipe.search)
-        if recipe.prelude:
-            files |= scanner.files_of(recipe.prelude, recipe.search)
+        for each in filter(None, (recipe, recipe.host_pass)):
+            files |= scanner.files_of(each.prelude, each.search) if each.prelude else {}
         key = cache.key_of(source.name, recipe.identity, *recipe.compiler, *files.values())
-        return cls(source, root, recipe, key, files[source.resolve()], tuple(files))
+        return cls(source, root, recipe, key, tuple(files))
 
     def is_current(self) -> bool:
         return Unit.of(self.source, self.root, self.recipe).key == self.key
@@ -79,17 +80,29 @@ class CompilerPool:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._prelude_lock = threading.Lock()
+        self._preludes: dict[CompileRecipe, Path] = {}
         self._running: set[subprocess.Popen[str]] = set()
         self._stopped = False
 
     def compile(self, unit: Unit) -> Path:
-        entry = cache.section("objects") / f"{unit.key}.o"
+        entry = _entry(unit, ".o")
         if cache.use(entry):
             return entry
-        command = list(unit.recipe.command)
-        if unit.recipe.prelude:
-            command += ["-include", str(self._precompile(unit.recipe.prelude, unit.recipe)), "-x", "c++"]
-        return self._produce(unit, [*command, "-c"], entry)
+        if unit.is_generated and unit.recipe.host_pass:
+            return self._produce(unit, partial(self._compile_apart, unit, unit.recipe.host_pass), entry)
+        return self._produce(unit, partial(self._run_on, unit, [*self.command_of(unit.recipe), "-c"]), entry)
+
+    def command_of(self, recipe: CompileRecipe) -> list[str]:
+        """A recipe's command, with its precompiled header, which this makes if need be."""
+        if recipe.prelude is None:
+            return list(recipe.command)
+        with self._prelude_lock:
+            if recipe not in self._preludes:
+                unit = Unit.of(recipe.prelude, recipe.prelude.parent, recipe)
+                precompile = partial(self._run_on, unit, [*recipe.command, "-x", "c++-header"])
+                self._preludes[recipe] = self._produce(unit, precompile, _entry(unit, ".h.gch"))
+        # No such file exists: g++ takes the `.gch` beside that name instead.
+        return [*recipe.command, "-include", str(self._preludes[recipe].with_suffix("")), "-x", "c++"]
 
     def run(self, command: Sequence[str | Path], blame: str, folder: Path, scratch: Path) -> str:
         """Gives what the command printed. If it fails, the source named `blame` is at fault."""
@@ -133,28 +146,37 @@ class CompilerPool:
             for process in self._running:
                 _kill(process)
 
-    def _precompile(self, prelude: Path, recipe: CompileRecipe) -> Path:
-        """Makes a precompiled header. The path that it gives does not exist:
-        g++ takes the `.gch` beside that name instead."""
-        with self._prelude_lock:
-            unit = Unit.of(prelude, prelude.parent, recipe)
-            entry = cache.section("objects") / f"{unit.key}.h.gch"
-            if not cache.use(entry):
-                entry = self._produce(unit, [*recipe.command, "-x", "c++-header"], entry)
-            return entry.with_suffix("")
+    def _run_on(self, unit: Unit, command: Sequence[str | Path], output: Path) -> None:
+        source = f"./{unit.source.relative_to(unit.root)}"
+        self.run([*command, source, "-o", output], unit.source.stem, unit.root, output.parent)
 
-    def _produce(self, unit: Unit, command: list[str], entry: Path) -> Path:
+    def _compile_apart(self, unit: Unit, host_pass: CompileRecipe, output: Path) -> None:
+        """Gives nvcc only the device code. Its host passes read every header three times more."""
+        scratch = output.parent
+        fat_binary, glue = scratch / "device.fatbin", scratch / "registration.h"
+        self._run_on(unit, [*unit.recipe.command, "-fatbin", "--keep", "--keep-dir", scratch], fat_binary)
+        glue.write_text(device_code.registration(fat_binary, next(scratch.glob("*.ptx")).read_text()))
+        # If the machine is at fault, nvcc fails below in the same way.
+        with contextlib.suppress(CompileError, HarnessError):
+            host = [*self.command_of(host_pass), "-include", str(glue), "-I", str(scratch), "-c"]
+            self._run_on(unit, host, output)
+            undefined = self.run(["nm", "--undefined-only", output], unit.source.stem, scratch, scratch)
+            if device_code.UNNAMED_NAMESPACE not in undefined:
+                return
+        # g++ cannot read the step or this CUDA's headers, or spells a kernel's name in another way.
+        self._run_on(unit, [*unit.recipe.command, "-c"], output)
+
+    def _produce(self, unit: Unit, make: Callable[[Path], None], entry: Path) -> Path:
         if not unit.source.is_relative_to(CUDA_ROOT):
-            return self._compile_into(unit, command, entry)
+            return self._compile_into(unit, make, entry)
         # Every build needs these, so builds that start together would all compile them.
         with cache.making(entry, lambda: self._stopped):
-            return entry if cache.use(entry) else self._compile_into(unit, command, entry)
+            return entry if cache.use(entry) else self._compile_into(unit, make, entry)
 
-    def _compile_into(self, unit: Unit, command: list[str], entry: Path) -> Path:
+    def _compile_into(self, unit: Unit, make: Callable[[Path], None], entry: Path) -> Path:
         with cache.scratch(entry.parent) as scratch:
-            source = f"./{unit.source.relative_to(unit.root)}"
             try:
-                self.run([*command, source, "-o", scratch / entry.name], unit.source.stem, unit.root, scratch)
+                make(scratch / entry.name)
             except CompileError as error:
                 if unit.source.is_relative_to(CUDA_ROOT):
                     fix = "stitch needs g++ 11 or later, in a version that nvcc supports. CXX chooses one."
@@ -167,6 +189,10 @@ class CompilerPool:
                 return unique
             cache.publish(scratch / entry.name, entry)
         return entry
+
+
+def _entry(unit: Unit, suffix: str) -> Path:
+    return cache.section("objects") / f"{unit.key}{suffix}"
 
 
 def _kill(process: subprocess.Popen[str]) -> None:

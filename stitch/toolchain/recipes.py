@@ -32,12 +32,15 @@ class CompileRecipe:
 
     `search` has the folders of stitch's headers. An object's key holds their text and not their place, so
     a carried header shares its objects with an installed one that is the same.
+
+    With a `host_pass`, the compiler takes only the device code of a generated step, and that recipe the rest.
     """
 
     compiler: tuple[str, ...]
     identity: str
     search: tuple[Path, ...]
     prelude: Path | None = None
+    host_pass: CompileRecipe | None = None
 
     @property
     def command(self) -> tuple[str, ...]:
@@ -96,9 +99,11 @@ def _for_gpu(number: int) -> Toolchain:
     )  # fmt: skip
     host = (str(cxx.path), *common, *host_flags, *(f"-isystem{d}" for d in nvcc.include_dirs))
     identity = cxx.identity + nvcc.identity + cuda.identity
+    # nvcc has reported on the same text, and g++ would warn of each of CUDA's attributes.
+    host_pass = CompileRecipe((*host, "-w"), identity, (CUDA_ROOT,), CUDA_ROOT / "runtime/host_pass.h")
     return Toolchain(
         platform="gpu",
-        device=CompileRecipe(device, identity, (CUDA_ROOT,)),
+        device=CompileRecipe(device, identity, (CUDA_ROOT,), host_pass=host_pass),
         tables=CompileRecipe(host, identity, (CUDA_ROOT,)),
         host=CompileRecipe(host, identity, (CUDA_ROOT,)),
         support=_RUNTIME,

@@ -4,12 +4,11 @@ import re
 import subprocess
 
 import pytest
-import torch
 
 from stitch.artifact.headers import CUDA_ROOT
 from stitch.errors import HarnessError, UsageError
 from stitch.runtime.extension import Extension
-from stitch.toolchain import batches, find, objects
+from stitch.toolchain import find, objects
 from stitch.toolchain.includes import IncludeScanner
 from stitch.toolchain.library import CompileError, LibraryJob, compile_libraries, compile_library
 from stitch.toolchain.recipes import CompileRecipe, toolchain_for
@@ -56,42 +55,12 @@ def test_damaged_objects_libraries_and_symbols_are_made_again(tmp_path):
     src = sources(tmp_path / "src", "#include", f"// {os.urandom(8).hex()}\n#include")
     good = compile_library(src, None, "sm_90", "host")
     unit = objects.Unit.of(src / "steps/pack.cu", src, toolchain_for("sm_90", "host", False).device)
-    binaries = [good.path, batches.cached(unit).path]
+    binaries = [good.path, objects.CompilerPool().compile(unit)]
     sizes = {path: path.stat().st_size for path in (*binaries, *(x.with_suffix(".json") for x in binaries))}
     for path, size in sizes.items():
         os.truncate(path, size // 2)
     assert compile_library(src, None, "sm_90", "host") == good
     assert {path: path.stat().st_size for path in sizes} == sizes
-
-
-def test_generated_steps_share_a_run_of_the_compiler_and_others_never_join_them(tmp_path, monkeypatch):
-    src = sources(tmp_path / "src")
-    steps = {name: src / f"steps/{name}.cu" for name in ("pack", "multiply", "pick", "finish")}
-    for path in steps.values():
-        path.write_text(f"{path.read_text()}// {os.urandom(8).hex()}\n")
-    compiled, produce = [], objects.CompilerPool._produce
-    monkeypatch.setattr(
-        objects.CompilerPool, "_produce", lambda *x: compiled.append(x[1].source) or produce(*x)
-    )
-
-    def compile_steps():
-        compiled.clear()
-        generated = [f"steps/{name}.cu" for name in steps if name != "pick"]
-        library = compile_library(src, None, "sm_90", "host", generated=generated)
-        return library, sorted(source.stem for source in compiled if source.suffix == ".cu")
-
-    library, names = compile_steps()
-    assert names == ["pick", "steps"] and not any("Memset" in x for x in library.step_imports["pack"])
-    steps["pack"].write_text(steps["pack"].read_text().replace("2 * scale", "3 * scale"))
-    library, names = compile_steps()
-    extension, packed = Extension(library.path, tally_manifest(), "cpu"), torch.empty(8)
-    extension.run_step("pack", [torch.ones(8), packed], {"rows": 1})
-    assert names == ["pack"] and packed.tolist() == [3] * 8
-
-    for name, ending in (("pack", "// again"), ("finish", "mistake")):
-        steps[name].write_text(steps[name].read_text() + ending)
-    with pytest.raises(CompileError, match="`finish` does not compile"):
-        compile_steps()
 
 
 def test_each_failure_is_traced_to_its_step_and_spares_the_other_jobs(tmp_path):
@@ -184,18 +153,6 @@ def test_a_full_disk_or_a_kill_is_no_verdict_and_leaves_no_entry(fake_compile, t
 def test_an_edit_during_a_compile_is_not_cached_under_the_old_text(fake_compile):
     unit, binary = fake_compile('echo new > "$source"; cp "$source" "$output"')
     assert binary.read_text() == "new\n" and not binary.with_name(f"{unit.key}.o").exists()
-
-
-def test_a_batch_whose_header_was_edited_meanwhile_is_not_found_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("STITCH_CACHE", str(tmp_path / "cache"))
-    (header := tmp_path / "shared.h").write_text("old")
-    recipe = CompileRecipe(("sh", "-c", f'echo new > {header}; echo object > "$4"'), "fake", (tmp_path,))
-    for name in "ab":
-        (tmp_path / f"{name}.cu").write_text("#include <shared.h>\n")
-    units = [objects.Unit.of(tmp_path / f"{name}.cu", tmp_path, recipe) for name in "ab"]
-    compiled = batches.compile_batch(objects.CompilerPool(), units)
-    assert all(each.factory for each in compiled.values())
-    assert [batches.cached(unit) for unit in units] == [None, None]
 
 
 def test_a_compiler_gets_no_secrets_and_no_hidden_flags(fake_compile, monkeypatch):
