@@ -104,7 +104,8 @@ def _for_gpu(number: int) -> Toolchain:
     return Toolchain(
         platform="gpu",
         device=CompileRecipe(device, identity, (CUDA_ROOT,), host_pass=host_pass),
-        tables=CompileRecipe(host, identity, (CUDA_ROOT,)),
+        # Tables gain nothing from an optimiser, whose time would grow with the number of layers.
+        tables=CompileRecipe((*host, "-O0"), identity, (CUDA_ROOT,)),
         host=CompileRecipe(host, identity, (CUDA_ROOT,)),
         support=_RUNTIME,
         link=_link_command(),
