@@ -20,7 +20,7 @@ from stitch.report.wording import count
 from stitch.toolchain.library import CompileError
 from stitch.tuning.compile_session import CompileSession, compile_failure
 from stitch.tuning.design import Attempt, Design
-from stitch.tuning.diagnosis import PROFILED_STEPS, Diagnosis, diagnose, dominant_steps
+from stitch.tuning.diagnosis import PROFILED_STEPS, Diagnosis, Observations, diagnose, dominant_steps
 from stitch.tuning.race import run_race
 from stitch.tuning.tuner import Tuner
 from stitch.verify import guards
@@ -30,6 +30,8 @@ from stitch.verify.verifier import Candidate, Judge
 MAX_REPAIRS = 8
 # The most combinations of its winners that one tuning round verifies.
 MAX_COMBINATIONS = 4
+# About what a step takes above its floor, however small it is.
+_LAUNCH_US = 2.0
 
 # Takes a candidate, the steps to collect counters for, and work to do while waiting.
 Profiler = Callable[[Candidate, list[str], Callable[[], None]], Profile]
@@ -54,6 +56,8 @@ class Verifier:
     def compile(self, state: BuildState) -> None:
         """Compiles the draft. A compiler's error is the draft's verification."""
         state.draft_verification = None
+        if state.best is None and state.round.kind == "plan" and self._may_search(state):
+            self._speculate(state)
         if failure := self._compile_failure(state.draft):
             _record(state, failure)
 
@@ -207,6 +211,14 @@ class Verifier:
         files = min(max(3 * len(os.sched_getaffinity(0)), 12), 96)
         plan = self.compiler.plan(state.current)
         return diagnose(replace(state.observations, beaten=known_losers(state, plan)), plan, files)
+
+    def _speculate(self, state: BuildState) -> None:
+        """Starts on the files that the first round of tuning will want, if steps take their floors."""
+        plan = self.compiler.plan(state.draft)
+        floors = {step.name: step.floor_us + _LAUNCH_US for step in plan.steps}
+        guessed = Observations(floors, None, [], known_losers(state, plan))
+        if likely := diagnose(guessed, plan, 2 * len(os.sched_getaffinity(0))):
+            self.compiler.speculate(state.draft, likely.tasks)
 
     def _tuner(self, state: BuildState) -> Tuner:
         return Tuner(

@@ -1,10 +1,11 @@
 """Turns a design into a plan, source files and a library. Nothing here is made twice."""
 
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from stitch.tuning.design import Code, CodingTask, Design
 from stitch.verify.verifier import Candidate
 
 _Libraries = list[Library | CompileError]
+_SPECULATIVE_NICENESS = 10
 
 
 def compile_failure(error: CompileError) -> str:
@@ -42,7 +44,8 @@ class CompileSession:
     _plans: dict[tuple[PassOptions, frozenset[tuple[str, Strategy]]], Plan] = field(default_factory=dict)
     _candidates: dict[str, Candidate | CompileError] = field(default_factory=dict)
     _generated: set[str] = field(default_factory=set)
-    _background: list[tuple[dict[str, Design], Future[_Libraries]]] = field(default_factory=list)
+    _background: ExitStack | None = None
+    _started: list[tuple[dict[str, Design], Future[_Libraries]]] = field(default_factory=list)
 
     def plan(self, design: Design) -> Plan:
         """The plan of `design`. A source that it has no code for keeps the Planner's strategy."""
@@ -73,10 +76,10 @@ class CompileSession:
 
     def candidates(self, designs: Sequence[Design]) -> list[Candidate | CompileError]:
         """Compiles the designs on all cores. What will run on the host must compile for the GPU as well."""
-        while self._background:
-            started, libraries = self._background.pop()
-            self._keep(started, libraries.result())
         keys = [design.model_dump_json() for design in designs]
+        while self._started and not all(key in self._candidates for key in keys):
+            started, libraries = self._started.pop(0)
+            self._keep(started, libraries.result())
         if new := self._unknown(designs):
             self._keep(new, compile_libraries(self._jobs(new)))
         return [self._candidates[key] for key in keys]
@@ -84,22 +87,37 @@ class CompileSession:
     @contextmanager
     def compiling(self, designs: Sequence[Design]) -> Iterator[None]:
         """Compiles the designs in the background. `candidates` waits for them, and the end stops them."""
-        new, runner = self._unknown(designs), CompilerPool()
-        with ThreadPoolExecutor(1) as thread:
+        with ExitStack() as self._background:
             try:
-                self._background.append((new, thread.submit(compile_libraries, self._jobs(new), runner)))
+                self._start(designs)
                 yield
             finally:
-                self._background = [each for each in self._background if each[0] is not new]
-                runner.stop()
+                self._background, self._started = None, []
 
     def precompile(self, design: Design, tasks: Sequence[CodingTask]) -> None:
         """Fills the caches with what a round of these tasks will compile."""
+        self.candidates(self._variants(design, tasks))
+
+    def speculate(self, design: Design, tasks: Sequence[CodingTask]) -> None:
+        """Within `compiling`, starts to `precompile` on the cores that have nothing else to do."""
+        self._start(self._variants(design, tasks), niceness=_SPECULATIVE_NICENESS)
+
+    def _start(self, designs: Sequence[Design], niceness: int = 0) -> None:
+        if self._background is None or not (new := self._unknown(designs)):
+            return
+        # On Linux a priority belongs to one thread, and passes to the threads and processes that it starts.
+        thread = self._background.enter_context(
+            ThreadPoolExecutor(1, initializer=os.nice, initargs=(niceness,))
+        )
+        self._background.callback((runner := CompilerPool()).stop)
+        self._started.append((new, thread.submit(compile_libraries, self._jobs(new), runner)))
+
+    def _variants(self, design: Design, tasks: Sequence[CodingTask]) -> list[Design]:
         variants: dict[int, dict[str, Code]] = {}
         written = self.generate(design, tasks)
         for task, code, index in zip(tasks, written, _variant_indexes(tasks), strict=True):
             variants.setdefault(index, {})[task.source] = code
-        self.candidates([design.with_code(variant) for variant in variants.values()])
+        return [design.with_code(variant) for variant in variants.values()]
 
     @property
     def _platforms(self) -> list[Platform]:

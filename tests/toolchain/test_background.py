@@ -1,5 +1,6 @@
 """A session compiles a design while its caller does something else."""
 
+import os
 import threading
 
 import pytest
@@ -11,7 +12,7 @@ from stitch.errors import HarnessError
 from stitch.target.spec import Target
 from stitch.toolchain.library import Library
 from stitch.tuning import compile_session
-from stitch.tuning.design import Design
+from stitch.tuning.design import CodingTask, Design
 from tests.frontend.helpers import captured
 
 
@@ -47,3 +48,23 @@ def test_a_failure_of_the_caller_stops_the_compilers(session, monkeypatch, tmp_p
     with pytest.raises(KeyError), session.compiling([Design()]):
         raise KeyError
     assert stopped
+
+
+def test_speculation_yields_the_cores_and_holds_up_no_other_design(session, monkeypatch, tmp_path):
+    release, priorities = threading.Event(), []
+
+    def compile_libraries(jobs, runner):
+        priorities.append(os.nice(0))
+        assert len(priorities) == 1 or release.wait(30)
+        return [Library(tmp_path / "lib.so") for _ in jobs]
+
+    monkeypatch.setattr(compile_session, "compile_libraries", compile_libraries)
+    ((source, step),) = session.plan(Design()).by_source.items()
+    tasks, own = [CodingTask(source=source, strategy=step.strategy, why="")], os.nice(0)
+    with session.compiling([Design()]):
+        session.candidate(Design())
+        session.speculate(Design(), tasks)
+        session.candidate(Design())
+        release.set()
+        session.precompile(Design(), tasks)
+    assert priorities == [own, min(own + 10, 19)] and os.nice(0) == own
