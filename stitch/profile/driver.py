@@ -6,6 +6,7 @@ It goes through the C interface, since importing PyTorch under a profiler takes 
 import ctypes
 import json
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_size_t, c_void_p
@@ -16,8 +17,9 @@ import nvtx
 from stitch.runtime.native import ARENA_ALIGNMENT, NativeLibrary, address_table, pack_integers
 
 JOB, DATA = "job.json", "tensors.bin"
-# Appears once the GPU is free again, while the profiler may still be writing its report.
-FINISHED = "finished"
+# The two profilers start together, which is most of their time, and take turns to record. NCU's driver is
+# setting up while the first of these files is there, and Nsys's has yet to record while the second is.
+PREPARING, TRACING = "preparing", "tracing"
 # The NVTX range around the call that replays the CUDA graph. No step can have this name.
 CALL_RANGE = "stitch call"
 WARM_UP_CALLS = 3
@@ -117,7 +119,7 @@ def drive(folder: Path, mode: str) -> ProfiledCall:
     call("run_direct")
     for _ in range(WARM_UP_CALLS if mode == "timeline" else 0):
         call("run")
-    with _recording(call.device, folder):
+    with _recording(call.device, folder, mode == "timeline"):
         call("run_direct")
         if mode == "timeline":
             # Launching the first graph under the tracer is slow, and is left out of the range.
@@ -128,14 +130,23 @@ def drive(folder: Path, mode: str) -> ProfiledCall:
     return call
 
 
+def wait_until_gone(marker: Path) -> None:
+    """The profilers' time-out bounds this."""
+    while marker.exists():
+        time.sleep(0.01)
+
+
 @contextmanager
-def _recording(device: ShimDevice, folder: Path) -> Iterator[None]:
-    """The range that the profilers capture."""
+def _recording(device: ShimDevice, folder: Path, is_timeline: bool) -> Iterator[None]:
+    """The range that the profilers capture, in which the other driver leaves the GPU alone."""
     device.call("cudaDeviceSynchronize")
+    if not is_timeline:
+        (folder / PREPARING).unlink(missing_ok=True)
+    wait_until_gone(folder / (PREPARING if is_timeline else TRACING))
     device.call("cudaProfilerStart")
     yield
     device.call("cudaDeviceSynchronize")
-    (folder / FINISHED).touch()
+    (folder / TRACING).unlink(missing_ok=True)
     device.call("cudaProfilerStop")
 
 
