@@ -46,9 +46,8 @@ def build_block(title: str, folder: Path, *flags: str) -> tuple[float, Any]:
     seconds, report = time.monotonic() - started, json.loads(done.stdout)
     if done.returncode:
         raise SystemExit(f"{title}: {report['verdict']}. {report.get('error') or done.stderr}")
-    print(
-        f"{title}: {seconds:.1f} s, for a call of {report['timing']['us']:.0f} µs\n  {stages(report['seconds'])}"
-    )
+    print(f"{title}: {seconds:.1f} s, for a call of {report['timing']['us']:.0f} µs")
+    print(f"  {stages(report['seconds'])}")
     return seconds, report
 
 
@@ -62,13 +61,11 @@ def untuned(folder: Path) -> bool:
 
 def default(folder: Path) -> bool:
     seconds, report = build_block("With tuning, profiles and peers", folder)
-    print(
-        f"  {report['speedup']:.3f}x the best peer; profilers skipped: {report['profile']['skipped'] or 'none'}"
-    )
+    skipped = report["profile"]["skipped"] or "none"
+    print(f"  {report['speedup']:.3f}x the best peer. Profilers that did not run: {skipped}")
     steps = build_block("Untuned again, with that cache", folder, *UNTUNED)[1]["steps"]
-    print(
-        f"  {sum(step['from_database'] for step in steps)} of {len(steps)} steps are from the tuning database"
-    )
+    recalled = sum(step["from_database"] for step in steps)
+    print(f"  {recalled} of {len(steps)} steps are from the tuning database")
     return seconds <= DEFAULT_BAR_SECONDS
 
 
