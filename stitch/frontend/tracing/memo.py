@@ -4,10 +4,12 @@ The model's own Python still runs in full. What is saved is the shape inference 
 milliseconds when sizes are symbolic.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,6 +23,13 @@ from torch.utils._pytree import tree_leaves
 from stitch.frontend.program.state import memory_of
 from stitch.frontend.tracing.keys import key_of, layout_of
 from stitch.frontend.tracing.layers import is_plain_op, is_size, memory_written
+
+_METADATA = frozenset(
+    {
+        *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "layout", "ndim")),
+        Tensor.untyped_storage,
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,7 @@ class Memoized(TorchFunctionMode):
         super().__init__()
         self._mode: Any = proxy_tensor.get_proxy_mode()
         self._calls: dict[Hashable, _Call | None] = {}
+        self._stack_traces: dict[Hashable, str] = {}
 
     def __torch_function__(
         self,
@@ -53,7 +63,13 @@ class Memoized(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if torch.compiler.is_dynamo_compiling() or not _is_torch_function(func) or not self._is_plain_trace():
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        if func in _METADATA and type(args[0]) is FakeTensor:
+            # Most calls are these, and export's own modes have nothing to do with them.
+            with torch._C.DisableTorchFunction():
+                return func(*args, **kwargs)
+        if not _is_torch_function(func) or not self._is_plain_trace():
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             arguments, operands = _arguments_key((args, kwargs))
@@ -133,14 +149,27 @@ class Memoized(TorchFunctionMode):
             # A node's value is a snapshot, which `t_()` on the result must leave alone.
             results = [like(op.meta["val"]) if same is None else operands[same] for op, same in call.results]
         for op, value in values.items():
-            args, kwargs = fx.map_arg((op.args, op.kwargs), lambda x: copies.get(x, x))
-            copies[op] = tracer.create_node("call_function", op.target, args, kwargs)
+            copies[op] = self._add_node(
+                op.target, *fx.map_arg((op.args, op.kwargs), lambda x: copies.get(x, x))
+            )
             copies[op].meta["val"] = value
-        # Lazily, or each result's count of elements would be traced too.
-        with proxy_tensor._enable_thunkify(tracer):
-            for x, (op, _) in zip(results, call.results, strict=True):
-                proxy_tensor.track_tensor(x, tracer.proxy(copies[op]), constant=None, tracer=tracer)
+        # Their sizes are the first call's own objects, which the tracer knows.
+        for x, (op, _) in zip(results, call.results, strict=True):
+            proxy_tensor.set_proxy_slot(x, tracer, proxy_tensor._ProxyTensor(tracer.proxy(copies[op]), None))
         return call.container(results) if call.container else results[0]
+
+    def _add_node(self, target: Any, args: Any, kwargs: Any) -> fx.Node:
+        """Formats a stack trace once, which takes longer than all the rest."""
+        tracer = self._mode.tracer
+        place = tuple((id(frame.f_code), frame.f_lasti) for frame in _frames())
+        known, records = self._stack_traces.get(place), tracer.record_stack_traces
+        tracer.record_stack_traces = records and known is None
+        try:
+            node: fx.Node = tracer.create_node("call_function", target, args, kwargs)
+        finally:
+            tracer.record_stack_traces = records
+        node.stack_trace = self._stack_traces.setdefault(place, node.stack_trace or "")
+        return node
 
 
 def _arguments_key(arguments: object) -> tuple[Hashable, list[Tensor]]:
@@ -157,6 +186,13 @@ def _arguments_key(arguments: object) -> tuple[Hashable, list[Tensor]]:
         return is_plain and (position, memories.index(memories[position]), x.requires_grad, layout_of(x))
 
     return key_of(arguments, describe), operands
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 def _position(x: object, tensors: Sequence[Tensor]) -> int | None:
