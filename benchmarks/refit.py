@@ -30,7 +30,9 @@ from stitch.frontend.capture import Capture, capture
 from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.kernels.conv.direct import DirectConvolution
 from stitch.kernels.conv.direct_tiles import rank_direct_tiles
+from stitch.kernels.gemm.packed import PackedSizes
 from stitch.kernels.gemm.sm90_main_loop import MainLoopGemm
+from stitch.kernels.gemm.sm90_packed import Sm90PackedGemm
 from stitch.kernels.gemm.sm90_skinny import SkinnyGemm
 from stitch.kernels.gemm.tiles import TileProblem
 from stitch.kernels.registry import supporting
@@ -60,6 +62,12 @@ GEMMS = [
     (4096, 1536, 384, TF32, "none"), (16384, 384, 384, HALF, "none"), (65536, 256, 64, HALF, "gelu"),
     (65536, 64, 256, HALF, "none"),
 ]  # fmt: skip
+# M, N, K and the bits of weight-only quantised weights.
+PACKED_GEMMS = [
+    (1, 4096, 4096, 4), (1, 28672, 4096, 4), (1, 4096, 14336, 4), (4, 6144, 4096, 8), (16, 4096, 14336, 4),
+    (16, 16384, 2048, 4), (64, 4096, 4096, 4), (128, 28672, 4096, 4), (128, 4096, 14336, 8),
+    (512, 3072, 768, 8), (2048, 4096, 4096, 4), (4096, 768, 3072, 4),
+]  # fmt: skip
 # Images, their side, channels, filters, the kernel's side, the stride, the type and the pool's side.
 # Those of a few channels go to the direct convolution.
 CONVOLUTIONS = [
@@ -85,8 +93,8 @@ FOLDS = 3
 class KernelTiming(BaseModel):
     """One config's time on one problem. `group` is the part of the calibration that its estimate uses."""
 
-    group: Literal["gemm", "skinny_gemm", "direct_convolution"]
-    problem: TileProblem | DirectProblem
+    group: Literal["gemm", "skinny_gemm", "packed_gemm", "direct_convolution"]
+    problem: TileProblem | PackedSizes | DirectProblem
     config: Strategy
     seconds: float = 0
 
@@ -121,13 +129,30 @@ class Timings(BaseModel):
 # Timing.
 
 
+class PackedLinear(nn.Module):
+    """Codes of 4 or 8 `bits`, with a scale for each 128."""
+
+    def __init__(self, k: int, n: int, bits: int) -> None:
+        super().__init__()
+        self.mask = 2**bits - 1
+        self.register_buffer("codes", torch.randint(256, (n, k // 128, 128), dtype=torch.uint8))
+        self.register_buffer("scales", torch.rand(n, k // 128, 1, dtype=HALF) / k)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, ((self.codes & self.mask).to(HALF) * self.scales).flatten(1))
+
+
 class Sweep(nn.Module):
     """Independent layers, each with an input of its own, and a kernel that does next to nothing."""
 
-    def __init__(self, gemms: Sequence[tuple], convolutions: Sequence[tuple]) -> None:
+    def __init__(
+        self, gemms: Sequence[tuple], convolutions: Sequence[tuple], packed: Sequence[tuple]
+    ) -> None:
         super().__init__()
-        self.gemms, self.convolutions = gemms, convolutions
+        self.gemms = [*gemms, *((m, n, k, HALF, "none") for m, n, k, _ in packed)]
+        self.convolutions = convolutions
         self.linears = nn.ModuleList(nn.Linear(k, n, bias=False, dtype=dtype) for _, n, k, dtype, _ in gemms)
+        self.linears.extend(PackedLinear(k, n, bits) for _, n, k, bits in packed)
         self.convs = nn.ModuleList(
             nn.Conv2d(channels, filters, side, stride, side // 2, bias=False, dtype=dtype)
             for _, _, channels, filters, side, stride, dtype, _ in convolutions
@@ -195,6 +220,11 @@ def configs_of(plan: Plan, step: Step) -> list[KernelTiming]:
         return [KernelTiming(group="direct_convolution", problem=problem.sizes, config=x) for x in configs]
     if (problem := problems.get(SkinnyGemm)) and (configs := SkinnyGemm.every_tile(problem)):
         return [KernelTiming(group="skinny_gemm", problem=problem.tiles, config=x) for x in configs]
+    if problem := problems.get(Sm90PackedGemm):
+        strategies = sorted(
+            (x.strategy for x in Sm90PackedGemm.candidates(problem)), key=lambda x: x.estimate(problem)
+        )
+        return [KernelTiming(group="packed_gemm", problem=problem.sizes, config=x) for x in strategies]
     found = [
         KernelTiming(group="gemm", problem=problem.tiles, config=candidate.strategy)
         for kernel, problem in problems.items()
@@ -283,7 +313,7 @@ def measure(path: Path, deadline: float) -> Timings:
         raise SystemExit(f"The GEMM models are of sm_90 kernels, and this GPU is {found.target.arch}.")
     time_launches(found, device)
     with device:
-        model = Sweep(GEMMS, CONVOLUTIONS)
+        model = Sweep(GEMMS, CONVOLUTIONS, PACKED_GEMMS)
         inputs = model.inputs()
     sweep = captured(model, inputs, device)
     started = time.monotonic()

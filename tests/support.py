@@ -43,13 +43,15 @@ def compile_sources(sources, arch="sm_90", platform="host", sanitize=False):
         return compile_library(src, None, arch, platform, sanitize, generated_files(sources))
 
 
-def build_module(model, args, dynamic_shapes=None, strategies=None, device="cpu", kwargs=None, choices=None):
+def build_module(
+    model, args, dynamic_shapes=None, strategies=None, device="cpu", kwargs=None, choices=None, target=None
+):
     """`strategies` maps a step's source to a strategy, or is a function from the plan to such a mapping.
 
     The module's `plan` attribute is the plan that it runs.
     """
     captured = capture_module(model, args, dynamic_shapes, device, kwargs)
-    plan = make_plan(captured.graph, target_for(device), choices)
+    plan = make_plan(captured.graph, target or target_for(device), choices)
     if strategies:
         forced = strategies(plan) if callable(strategies) else strategies
         plan = with_strategies(plan, forced)

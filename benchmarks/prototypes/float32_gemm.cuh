@@ -6,8 +6,7 @@
 #pragma once
 
 #include <stitch/common/math.cuh>
-
-#include "fp8_gemm.cuh"
+#include <stitch/gemm/sm90_persistent.cuh>
 
 namespace stitch::sm90 {
 
@@ -42,14 +41,15 @@ inline void launch_split_halves(const float* x, fp16* halves, float* scales, int
   launch_pdl(split_halves_kernel<4>, {unsigned(ceil_div(m, 4)), 128}, stream, x, halves, scales, m, k);
 }
 
+// One for each row of A, and one for each row of B.
+struct GemmScales {
+  const float *a, *b;
+};
+
 // For `launch_scaled_gemm`. A tile is 128 rows by `kParts` wgmmas of `kPartN` columns.
 template <int kPartN, int kParts, int kStages, Multicast kMulticast>
 struct SplitHalvesLoop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticast> {
-  static constexpr bool kIsBlockScaled = false;
   using Accumulators = float[kParts][kPartN / 2];
-  using Output = float*;
-
-  static Output describe_output(void* out, int64_t, int64_t) { return static_cast<float*>(out); }
 
   STITCH_DEVICE void accumulate(Accumulators& acc, const Work& work, int warp, PipelineState<kStages>& at) {
     for (int step = 0; step < work.end_k_tile; ++step, at.advance()) {
@@ -76,7 +76,7 @@ struct SplitHalvesLoop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticas
   }
 
   STITCH_DEVICE void write(const Accumulators& acc, const Work& work, const GemmScales& scales, float* out,
-                           int m, int n, int warp, int&) {
+                           int m, int n, int warp) {
     const int lane = threadIdx.x % 32, row = work.row + 16 * warp + lane / 4;
     const float by_row[2] = {scales.a[min_of(row, m - 1)], scales.a[min_of(row + 8, m - 1)]};
 #pragma unroll
@@ -90,5 +90,57 @@ struct SplitHalvesLoop : MainLoop<bf16, 128, kPartN * kParts, kStages, kMulticas
     }
   }
 };
+
+template <class Loop>
+__global__ void __launch_bounds__(384, 1)
+    scaled_gemm_kernel(const __grid_constant__ typename Loop::Operands operands,
+                       float* out, const GemmScales scales) {
+  Loop& loop = shared_storage_in_register<Loop>();
+  const int warp = warp_index();
+  if (threadIdx.x == 0) loop.init(operands);
+  fence_mbarrier_init_and_sync<Loop::kMulticastBlocks == 2>();
+  const TileScheduler<Loop, 16> tiles(operands);
+  const int first = blockIdx.x / Loop::kMulticastBlocks, stride = gridDim.x / Loop::kMulticastBlocks;
+  typename Loop::State stage;
+  if (warp < 8) {
+    setmaxnreg_inc<232>();
+    pdl_wait();
+    for (int index = first; index < tiles.count(); index += stride) {
+      typename Loop::Accumulators acc = {};
+      const Work work = tiles[index];
+      loop.accumulate(acc, work, warp, stage);
+      loop.write(acc, work, scales, out, operands.m, operands.n, warp);
+    }
+  } else {
+    setmaxnreg_dec<40>();
+    if (warp == 8) {
+      loop.produce_first(operands, tiles[first], stage);
+      for (int index = first + stride; index < tiles.count(); index += stride)
+        loop.produce(operands, tiles[index], stage);
+    }
+  }
+  __syncwarp();
+  if constexpr (Loop::kMulticastBlocks == 2) sync_cluster_before_exit();
+}
+
+// out[m, n] = a[m, k] @ b[n, k].T, scaled. `k` counts bytes.
+template <class Loop>
+void launch_scaled_gemm(const void* a, const void* b, GemmScales scales, void* out, int m, int n, int k,
+                        int sm_count, cudaStream_t stream) {
+  const auto operands = Loop::describe({.a = {static_cast<const bf16*>(a), k / 2},
+                                        .b = {static_cast<const bf16*>(b), k / 2},
+                                        .batch = 1,
+                                        .m = m,
+                                        .n = n,
+                                        .k = k / 2,
+                                        .b_is_weight = true});
+  static_assert(sizeof(Loop) <= kMaxSharedBytes);
+  const unsigned blocks =
+      min_of(TileScheduler<Loop, 16>(operands).count(), sm_count / Loop::kMulticastBlocks) *
+      Loop::kMulticastBlocks;
+  allow_shared_bytes(scaled_gemm_kernel<Loop>, sizeof(Loop));
+  launch_pdl(scaled_gemm_kernel<Loop>, {blocks, 384, sizeof(Loop), Loop::kMulticastBlocks}, stream, operands,
+             static_cast<float*>(out), scales);
+}
 
 }  // namespace stitch::sm90

@@ -16,8 +16,6 @@ from torch import Tensor
 from stitch.toolchain.recipes import toolchain_for
 
 Launcher = Callable[..., None]
-# The Llama-3-8B block's GEMMs, as (N, K).
-LLAMA = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 
 _ENTRY = """
 extern "C" __attribute__((visibility("default"))) int entry_{number}(void** p, int* n, cudaStream_t stream) {{

@@ -94,8 +94,13 @@ def verify(
             if candidate is not None:
                 report = job.verify_module(target, candidate)
             else:
-                flags = {"dtype": dtype, "tf32": tf32, "mode": mode, "overrides": assignments or None}
-                flags["quantize"] = quantize
+                flags = {
+                    "dtype": dtype,
+                    "tf32": tf32,
+                    "mode": mode,
+                    "overrides": assignments or None,
+                    "quantize": quantize,
+                }
                 flagged = [name for name, value in flags.items() if value is not None]
                 report = job.verify_build(target, program, flagged)
         _write_junit(junit, report)

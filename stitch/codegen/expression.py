@@ -238,12 +238,42 @@ class Values:
     def _cast(self, node: Node, source: Node, value: Value) -> Value:
         if source.dtype.accumulator == node.dtype == DType.FLOAT32:
             return value
+        if node.dtype.is_fp8 and source.dtype.accumulator == DType.FLOAT32 and self._is_only_stored(node):
+            return value
         return self.define(node, f"op::cast<{storage_type(node.dtype)}>({value.code})", value.is_vector)
+
+    def _is_only_stored(self, node: Node) -> bool:
+        """Whether the step computes nothing from `node`, so that rounding it can be left to its store."""
+        users = (user for user in self.graph.users[node.name] if user.name in self.body.step.nodes)
+        return all(isinstance(x.op, ops.View | ops.Concat) and self._is_only_stored(x) for x in users)
+
+    def _is_quantized_next(self, node: Node) -> bool:
+        """Whether `node` is only clamped and rounded, to FP8 or a whole number."""
+        clamps = (ops.Pointwise("minimum"), ops.Pointwise("maximum"))
+        return node.name not in self.graph.results and all(
+            x.dtype.is_fp8
+            or x.op == ops.Pointwise("round")
+            or (x.op in clamps and self._is_quantized_next(x))
+            for x in self.graph.users[node.name]
+        )
 
     def _pointwise(self, node: Node, function: str, operands: list[Value]) -> Value:
         self.cite(node)
         if function == "sub" and node.dtype.is_float and self._is_extreme(self.graph[node.inputs[1]]):
             function = "sub_unfused"
+        shares_divisor = function == "div" and [x.is_vector for x in operands] == [True, False]
+        if shares_divisor and node.dtype.accumulator == DType.FLOAT32 and self._is_quantized_next(node):
+            function = "div_by_scale"
+            # Codes must be made with the very scale that is stored beside them.
+            scale = self.graph[node.inputs[1]]
+            while (
+                isinstance(scale.op, ops.View | ops.Cast)
+                and not scale.dtype.is_half
+                and scale.name not in self.body.step.reads
+            ):
+                scale = self.graph[scale.inputs[0]]
+            if scale.dtype.is_half:
+                operands[1] = Value(f"op::cast<{storage_type(scale.dtype)}>({operands[1].code})")
         code = cpp_call(function, [x.code for x in operands], infix=node.dtype.is_float)
         return self.define(node, code, any(x.is_vector for x in operands))
 

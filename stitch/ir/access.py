@@ -56,9 +56,8 @@ def is_direct(node: Node) -> bool:
 
 def stored_positions(heavy_op: Node) -> range:
     """The operands read from memory. A mask, or a direct convolution's input, is computed in place."""
-    return range(
-        int(is_direct(heavy_op)), 3 if isinstance(heavy_op.op, ops.AttentionLike) else len(heavy_op.inputs)
-    )
+    may_have_mask = isinstance(heavy_op.op, ops.Attention | ops.BackToBackGemm)
+    return range(int(is_direct(heavy_op)), 3 if may_have_mask else len(heavy_op.inputs))
 
 
 def strided_operands(graph: Graph, heavy_op: Node) -> list[Node]:
@@ -77,7 +76,7 @@ def reduced_index(op: ops.Reduce, place: Index) -> Index:
     return tuple(0 if dim in op.dims else position for dim, position in enumerate(place))
 
 
-def concat_parts(graph: Graph, node: Node, index: Index, bounds: Bounds) -> list[tuple[Size, Access]]:
+def concat_parts(graph: Nodes, node: Node, index: Index, bounds: Bounds) -> list[tuple[Size, Access]]:
     """The parts that `index` may fall in, each with the position at which it ends."""
     assert isinstance(node.op, ops.Concat)
     dim, position = node.op.dim, index[node.op.dim]
@@ -95,7 +94,7 @@ def concat_parts(graph: Graph, node: Node, index: Index, bounds: Bounds) -> list
     return parts
 
 
-def operand_accesses(graph: Graph, node: Node, index: Index, bounds: Bounds) -> list[Access]:
+def operand_accesses(graph: Nodes, node: Node, index: Index, bounds: Bounds) -> list[Access]:
     """What `node` reads at the point `index` of its work shape."""
     operands = graph.operands(node)
     match node.op:

@@ -7,7 +7,10 @@ from dataclasses import replace
 from stitch.ir import ops
 from stitch.ir.access import is_source, reach
 from stitch.ir.graph import Graph, Node
-from stitch.ir.symbolic.expr import names_in
+from stitch.ir.symbolic.expr import evaluate, names_in
+
+# A weight that is this many times smaller than another counts for nothing beside it.
+_NEGLIGIBLE = 1000
 
 
 def with_live_weights(graph: Graph) -> Graph:
@@ -47,8 +50,20 @@ def is_constant(graph: Graph, node: Node, constants: set[str]) -> bool:
 
 def is_private_weight(graph: Graph, name: str) -> bool:
     """Whether nothing else reads what `name` is made of, so that packing it frees the original."""
-    made_of = reach(graph, [name], lambda x: not graph[x].inputs)
-    return all(len(graph.users[x]) == 1 for names in made_of for x in names)
+    computed, leaves = reach(graph, [name], lambda x: not graph[x].inputs)
+    made_of = {*computed, *leaves}
+    # Shifts, masks and other small tables may be shared between layers, as they cost nothing to keep.
+    sizes = {x: evaluate(graph[x].type.numel, graph.example_sizes) for x in leaves if is_source(graph[x])}
+    held = {x for x, size in sizes.items() if size * _NEGLIGIBLE > max(sizes.values())}
+    pending = list(held)
+    while pending:
+        users = graph.users[current := pending.pop()]
+        if current != name and not made_of.issuperset(x.name for x in users):
+            return False
+        later = [x.name for x in users if x.name in made_of and x.name not in held]
+        held.update(later)
+        pending += later
+    return len(graph.users[name]) == 1
 
 
 def packing_keys(graph: Graph, constants: Collection[str]) -> dict[str, str]:

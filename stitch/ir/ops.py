@@ -245,6 +245,7 @@ class AttentionLike:
     masked_rows: Literal["zero", "nan"] = "zero"
     score: tuple[Term, ...] = ()
     softmax: bool = False
+    fp8_probabilities: bool = False
 
 
 @dataclass(frozen=True)
@@ -256,7 +257,8 @@ class Attention(AttentionLike):
     With `causal`, query `i` sees keys up to `i`. `masked_rows` is the result of a query that sees no key.
 
     `score` is applied to the scaled scores, before any mask. Without `softmax` those are the weights: hidden
-    ones are zero, and a float mask multiplies them.
+    ones are zero, and a float mask multiplies them. With `fp8_probabilities`, a kernel may round the
+    softmax's weights to E4M3.
     """
 
     scale: float = 1.0
@@ -264,6 +266,7 @@ class Attention(AttentionLike):
     masked_rows: Literal["zero", "nan"] = "zero"
     score: tuple[Term, ...] = ()
     softmax: bool = True
+    fp8_probabilities: bool = field(default=False, repr=False)
     kind: Literal["attention"] = field(default="attention", repr=False)
 
 
@@ -363,6 +366,25 @@ class PackedMatmul(MatmulLike):
 
 
 @dataclass(frozen=True)
+class NarrowAttention(AttentionLike):
+    """`Attention` of E4M3 codes, with no mask. Operands `(q, k, vᵀ, scales)`.
+
+    `vᵀ` is `[batch, heads, width, places]`, with the key `key_at(place)` at each, or else zero. `scales` is
+    `[batch, query heads, 2]`: a factor for the scores, and one for the result.
+    """
+
+    scale: float = 1.0
+    causal: bool = False
+    kind: Literal["narrow_attention"] = field(default="narrow_attention", repr=False)
+
+    softmax = fp8_probabilities = True
+
+    @staticmethod
+    def key_at(place: Size) -> Size:
+        return place // 16 * 16 + place // 2 % 2 * 8 + place // 4 % 4 * 2 + place % 2
+
+
+@dataclass(frozen=True)
 class BackToBackGemm(AttentionLike):
     """`score(x @ w1 + bias) @ w2`, whose hidden layer stays on chip.
 
@@ -411,7 +433,7 @@ Contraction: TypeAlias = (
 Op: TypeAlias = Annotated[
     Source | Full | Iota | Pointwise | Cast | View | Concat | Gather | Scatter | Reduce | Scan | Argsort
     | Matmul | GroupedMatmul | Convolution | Attention | PagedAttention | Recurrent | Foreign
-    | Materialize | RmsNormMatmul | NarrowMatmul | PackedMatmul
+    | Materialize | RmsNormMatmul | NarrowMatmul | PackedMatmul | NarrowAttention
     | BackToBackGemm | ImplicitGemmConv | DirectConv,
     Field(discriminator="kind"),
     BeforeValidator(upgrade_op),

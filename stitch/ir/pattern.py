@@ -134,7 +134,8 @@ def _applied(fits: Callable[[ops.Op], bool], *orders: Sequence[Pattern]) -> Patt
         if fits(node.op):
             inside = Match(match.graph, match.captures, (*match.inner, node))
             for patterns in orders:
-                yield from _in_turn(list(zip(patterns, match.graph.operands(node), strict=True)), inside)
+                # A quantised matmul has scales after its two operands.
+                yield from _in_turn(list(zip(patterns, match.graph.operands(node), strict=False)), inside)
 
     return Pattern(extend)
 

@@ -27,7 +27,7 @@ def matmul_flops(graph: Graph, node: Node, sizes: Mapping[str, int] | None = Non
             (batch, heads, queries, width), keys = shapes[0], shapes[1][2]
             diagonal = min(queries, keys) if causal else 0
             pairs = diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys
-            return 2 * batch * heads * pairs * (width + shapes[2][-1])
+            return 2 * batch * heads * pairs * (width + result[-1])
         case ops.PagedAttention(page_size=page_size, window=window):
             # The lengths are data, so this is for rows that are half full.
             keys = min(shapes[3][1] * page_size // 2, window or math.inf)

@@ -172,6 +172,13 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             return TensorType(_grouped_shape(graph, operands), _float_dtype(operands[:2]))
         case ops.ConvolutionLike():
             return TensorType(_convolution_shape(op, *operands), _float_dtype(operands))
+        case ops.NarrowAttention():
+            q, k, v, scales = operands
+            _require(_common_dtype([q, k, v]).is_fp8 and node.dtype.is_half, "it takes FP8 to 16 bits")
+            places = ceil_div(k.shape[2], 16) * 16
+            shapes = (*v.shape, *scales.shape), (*k.shape[:2], q.shape[3], places, *q.shape[:2], 2)
+            _require(_same_shape(graph, *shapes), "the shapes of its operands do not fit")
+            return TensorType(_attention_shape(graph, op, [q, k, k]), node.dtype)
         case ops.AttentionLike():
             return TensorType(_attention_shape(graph, op, operands), _float_dtype(operands[:3]))
         case ops.PagedAttention():

@@ -16,6 +16,8 @@ from stitch.passes.lower.merge_projections import merge_projections
 from stitch.passes.lower.rmsnorm_gemm import fuse_rmsnorms
 from stitch.passes.lower.split_reduction import split_reductions
 from stitch.passes.lower.stack_rnn import stack_recurrent_layers
+from stitch.passes.quantized.attention import lower_fp8_attention
+from stitch.passes.quantized.gemms import float_integer_matmuls, lower_quantized_gemms
 from stitch.passes.reassociate.fold_affine import OneScaleAndShift
 from stitch.passes.reassociate.functions import CheaperFunctions
 from stitch.passes.reassociate.moments import MomentsOfParts
@@ -151,6 +153,12 @@ PASSES: tuple[Pass, ...] = (
         optional=False,
     ),
     Pass(
+        "int8_matmuls",
+        "lower",
+        float_integer_matmuls,
+        "Writes an int8 matmul whose sums are only cast as a float one, for the next passes to find.",
+    ),
+    Pass(
         "decompose",
         "lower",
         decompose_heavy_ops,
@@ -165,6 +173,21 @@ PASSES: tuple[Pass, ...] = (
         merge_projections,
         "Merges the GEMMs of one input, such as Q, K and V, into one.",
         gain_without="separate projections may divide more evenly among the SMs",
+    ),
+    Pass(
+        "quantized_gemms",
+        "lower",
+        lower_quantized_gemms,
+        "Gives matmuls of FP8, int8 or int4 operands to the kernels that read their codes.",
+        needs_context=True,
+    ),
+    Pass(
+        "fp8_attention",
+        "lower",
+        lower_fp8_attention,
+        "Gives attention that was declared FP8 to the kernel that reads its codes.",
+        needs_context=True,
+        gain_without="over few keys, attention in 16 bits needs no transposed V",
     ),
     Pass(
         "rmsnorm_gemm",

@@ -15,6 +15,8 @@ Rounding = Callable[[Tensor], Tensor]
 
 # Attention holds no more scores than this at once: 256 MB in float64.
 SCORES_AT_ONCE = 2**25
+# What FP8 attention scales the largest weight of a row to. It is off the grid, as a kernel's may be.
+_TOP_FP8_WEIGHT = 67.0
 
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     "silu": functional.silu,
@@ -79,7 +81,10 @@ def convolution(op: ops.ConvolutionLike, x: Tensor, weight: Tensor) -> Tensor:
 def attention(
     op: ops.AttentionLike, rounded: Rounding, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
 ) -> Tensor:
-    """Attention, a block of queries at a time. `rounded` is applied to the operands of both matmuls."""
+    """Attention, a block of queries at a time. `rounded` is applied to the operands of both matmuls.
+
+    Unless they are float64, weights that may be rounded to FP8 are.
+    """
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     q, k, v = rounded(q), rounded(k), rounded(v)
     result = q.new_empty(batch, heads, queries, v.shape[-1])
@@ -94,6 +99,9 @@ def attention(
             if isinstance(op, ops.BackToBackGemm) and own_mask is not None:
                 scores, own_mask = scores.add_(own_mask), None
             weights = _weights(op, _apply_terms(op.score, scores), own_mask, first)
+            if op.fp8_probabilities and weights.dtype != torch.float64:
+                step = weights.amax(-1, keepdim=True).clamp_min(1e-30) / _TOP_FP8_WEIGHT
+                weights = (weights / step).to(torch.float8_e4m3fn).to(step.dtype) * step
             result[chunk] = rounded(weights) @ some_v
     return result
 

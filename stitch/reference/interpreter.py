@@ -313,6 +313,8 @@ class Evaluator:
                 return arithmetic.argsort(op, *operands)
             case ops.ConvolutionLike():
                 return arithmetic.convolution(op, *map(rounded, operands))
+            case ops.NarrowAttention():
+                return arithmetic.attention(op, rounded, *quantized.attention_operands(*operands))
             case ops.AttentionLike():
                 return arithmetic.attention(op, rounded, *operands)
             case ops.PagedAttention():

@@ -1,4 +1,4 @@
-"""The values of the operands that quantised GEMMs read: codes with block scales, and packed weights."""
+"""The values of the operands that quantised kernels read: codes with block scales, and packed weights."""
 
 import torch
 from torch import Tensor
@@ -32,6 +32,13 @@ def unpacked(
             (values - form.centre) * scale + shift if form.shift == "offset" else (values - shift) * scale
         )
     return values.reshape(-1, n)[:k]
+
+
+def attention_operands(q: Tensor, k: Tensor, v: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The q, k and v of a `NarrowAttention`, with a head of each for every query head."""
+    in_order = v.unflatten(3, (-1, 4, 2, 2)).transpose(4, 5).flatten(3).mT[:, :, : k.shape[2]]
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, in_order))
+    return q * scales[..., 0, None, None], k, v * scales[..., 1, None, None]
 
 
 def _untiled(tiled: Tensor, tiling: Tiling) -> Tensor:

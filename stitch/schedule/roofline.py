@@ -9,6 +9,7 @@ from stitch.ir.access import is_heavy_op, work_shape
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate, product
 from stitch.ir.traits import is_tf32, matmul_flops
+from stitch.ir.types import DType
 from stitch.schedule.memory.arena import arena_offsets
 from stitch.schedule.plan import Plan
 from stitch.target.spec import Target
@@ -52,9 +53,28 @@ def pointwise_instructions(graph: Graph, nodes: Sequence[str]) -> int:
 
 def matmul_rate(graph: Graph, target: Target, node: Node) -> float:
     """The FLOPs a second at which `target` multiplies in the precision of `node`."""
-    if node.dtype.is_half:
+    if (
+        isinstance(node.op, ops.NarrowMatmul)
+        or getattr(node.op, "fp8_probabilities", False)
+        or _multiplies_bytes(graph, node)
+    ):
+        return 2 * target.half_flops
+    if node.dtype.is_half or isinstance(node.op, ops.PackedMatmul):
         return target.half_flops
     return target.tf32_flops if is_tf32(graph, node) else target.fp32_flops
+
+
+def _multiplies_bytes(graph: Graph, node: Node) -> bool:
+    """Whether `node` is a matmul of two operands that were widened from 8 bits, and perhaps scaled."""
+
+    def is_byte(x: Node, depth: int = 4) -> bool:
+        passes_on = isinstance(x.op, ops.View | ops.Cast) or x.op == ops.Pointwise("mul")
+        is_stored = x.dtype.is_fp8 or x.dtype == DType.INT8
+        return is_stored or (
+            passes_on and depth > 0 and any(is_byte(y, depth - 1) for y in graph.operands(x))
+        )
+
+    return isinstance(node.op, ops.Matmul) and all(map(is_byte, graph.operands(node)))
 
 
 def peak_bytes(plan: Plan, sizes: Mapping[str, int] | None = None) -> int:

@@ -84,6 +84,20 @@ class SkinnyGemmCosts:
 
 
 @dataclass(frozen=True)
+class PackedGemmCosts:
+    """The constants of kernels/gemm/packed.py."""
+
+    # The weights that one SM unpacks in a second.
+    unpack_rate: float
+    # The share of the GPU's matmul rate that each kind of MMA reaches.
+    mma_sync_share: float
+    wgmma_share: float
+    # A stage's barriers, and a block's start and end.
+    stage_seconds: float
+    block_seconds: float
+
+
+@dataclass(frozen=True)
 class DirectConvolutionCosts:
     """The constants of kernels/conv/direct_tiles.py. Cycles are those of one SM."""
 
@@ -114,6 +128,7 @@ class Calibration:
     launch: LaunchCosts
     gemm: GemmCosts
     skinny_gemm: SkinnyGemmCosts
+    packed_gemm: PackedGemmCosts
     direct_convolution: DirectConvolutionCosts
 
 

@@ -99,6 +99,22 @@ skinny_gemm:
   split_k_seconds:
     value: 5.0e-07
     measurement: Set when the skinny GEMM was written. What was timed is not recorded.
+packed_gemm:
+  unpack_rate:
+    value: 70000000000.0
+    measurement: A round estimate. No timing is recorded.
+  mma_sync_share:
+    value: 0.6
+    measurement: A round estimate. No timing is recorded.
+  wgmma_share:
+    value: 1.0
+    measurement: A round estimate. No timing is recorded.
+  stage_seconds:
+    value: 2.0e-08
+    measurement: A round estimate. No timing is recorded.
+  block_seconds:
+    value: 1.5e-06
+    measurement: A round estimate. No timing is recorded.
 direct_convolution:
   cycles_per_second:
     value: 1700000000.0

@@ -14,6 +14,8 @@ K_TILE_BYTES = 128
 WGMMA_ROWS = 64
 # The skinny GEMM swaps A and B, and so takes at most this many rows as the N of its WGMMA.
 SKINNY_ROWS = 16
+# A main loop that promotes FP8 sums holds them beside its accumulators, which limits its tile.
+MAX_PROMOTED_TILE_N = 128
 # The floats that pad each row of a direct convolution's output tile, to spread a column over the banks.
 DIRECT_ROW_PADDING = 4
 _BARRIER_BYTES = 512
@@ -53,6 +55,22 @@ def skinny_bytes(
     tail = max(overread + (split_k - 1) * accumulators, split_k * padded)
     stage = k_tiles_per_stage * (tile_n + tile_m) * K_TILE_BYTES
     return stages * stage + max(tail, 48 * K_TILE_BYTES) + 2 * _BARRIER_BYTES
+
+
+def packed_stage_bytes(tile_m: int, tile_n: int, warps_k: int, strip_bytes: int) -> int:
+    """`Rows` and `Weights` in gemm/packed_tile.cuh. `strip_bytes` are those of 16 columns of a k-tile."""
+    rows = math.ceil(2 * warps_k * tile_m * K_TILE_BYTES / 1024) * 1024
+    return rows + warps_k * tile_n // 16 * strip_bytes + 128
+
+
+def packed_bytes(
+    tile_m: int, tile_n: int, warps_k: int, strip_bytes: int, stages: int, split_k: int = 1
+) -> int:
+    """`PackedGemmKernel::Storage` in gemm/sm80_packed.cuh and sm90_packed.cuh."""
+    row = 4 * (tile_n + 4)
+    pipeline = max(stages * packed_stage_bytes(tile_m, tile_n, warps_k, strip_bytes), warps_k * tile_m * row)
+    inbox = split_k * math.ceil(tile_m / split_k) * row if split_k > 1 else row
+    return (math.ceil(pipeline / 1024) + math.ceil((inbox + 16 * stages + 16) / 1024)) * 1024
 
 
 def direct_convolution_bytes(tile_n: int, *, k: int, channels: int, outputs: int, inputs: int) -> int:

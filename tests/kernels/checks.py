@@ -30,21 +30,25 @@ def widened(tensor):
 def assert_close(actual, expected, tolerance=None):
     """Errors count against the whole tensor, as an element that cancels has no scale of its own."""
     assert actual.shape == expected.shape
-    if not actual.is_floating_point():
-        assert torch.equal(actual, expected)
+    if actual.dtype not in TOLERANCE:
+        assert torch.equal(widened(actual), widened(expected))
         return
     scale = expected[expected.isfinite()].abs().max().item() if expected.isfinite().any() else 1
     bound = (tolerance or TOLERANCE[actual.dtype]) * scale
     torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=bound, equal_nan=True)
 
 
-def check(model, *calls, device="cpu", dynamic=None, strategies=None, tolerance=None, choices=None):
+def check(
+    model, *calls, device="cpu", dynamic=None, strategies=None, tolerance=None, choices=None, target=None
+):
     """Builds for the first of `calls`, runs them all, and gives the plan."""
     model = model.to(device)
     calls = [[x.to(device) for x in call] for call in calls]
     exact = copy.deepcopy(model).double()
     shapes = dynamic and tuple(dynamic)
-    fast = build_module(model, [x.clone() for x in calls[0]], shapes, strategies, device, choices=choices)
+    fast = build_module(
+        model, [x.clone() for x in calls[0]], shapes, strategies, device, choices=choices, target=target
+    )
     with torch.no_grad():
         for call in calls:
             wide = [widened(x) for x in call]

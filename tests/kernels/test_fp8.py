@@ -39,3 +39,18 @@ def test_the_float64_reference_rounds_where_the_model_goes_to_fp8():
 
 def test_e4m3_saturates():
     assert addressing.cast(torch.tensor([1e4, -torch.inf]), FP8[0]).tolist() == [448, -448]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_dividing_by_a_scale_gives_eagers_codes(device):
+    def quantize(x, scale):
+        return (x / scale).clamp(-448, 448).to(FP8[0]), (x / scale / 4).round().clamp(-128, 127)
+
+    scale = torch.cat([torch.rand(60).bfloat16().float(), torch.tensor([0, 1e-42, 1e30, torch.inf])])[:, None]
+    # Halves of steps, so that many quotients are ties.
+    x = scale.nan_to_num(posinf=1) * torch.randint(-1000, 1000, (64, 512)) / 2
+    x[:, :3] = torch.tensor([torch.inf, torch.nan, 3e38])
+    call = [x.to(device), scale.to(device)]
+    fast = build_module(Function(quantize), [torch.ones_like(each) for each in call], device=device)
+    for actual, expected in zip(fast(*call), quantize(x, scale), strict=True):
+        assert_same(actual, expected)

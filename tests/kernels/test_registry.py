@@ -108,13 +108,16 @@ def a_problem_for_each_kernel():
         Program.from_module(model, (torch.randn(4),), options=options), allow_foreign=True
     ).graph
     found = {}
-    for plan in (make_plan(foreign, Target()), *(plan_of(name, "sm_90") for name in NAMES)):
+    plans = [plan_of("quantized", "sm_80"), *(plan_of(name, "sm_90") for name in NAMES)]
+    for plan in (make_plan(foreign, Target()), *plans):
         for step in plan.by_source.values():
             found |= {kernel: problem for kernel, problem in supporting(plan, step) if problem.operands}
     return found
 
 
-@pytest.mark.parametrize("kernel", kernels().values(), ids=kernels())
+@pytest.mark.parametrize(
+    "kernel", [x for x in kernels().values() if x.is_generated], ids=lambda x: x.__name__
+)
 def test_a_kernel_refuses_operands_that_it_cannot_read(kernel):
     problem = a_problem_for_each_kernel()[kernel]
     for position, plain in enumerate(problem.operands):
@@ -125,6 +128,9 @@ def test_a_kernel_refuses_operands_that_it_cannot_read(kernel):
         ]
         if kernel.__module__.split(".")[2] not in ("loops", "scan", "sort", "fallback"):
             others.append(replace(plain, dtype=DType.INT8, bits=8))
+        if plain.dtype.bits == 8:
+            # Codes may be of another width, or scaled.
+            others = [x for x in others if x.index]
         for operand in (plain, *others):
             operands = (*problem.operands[:position], operand, *problem.operands[position + 1 :])
             assert kernel.supports(replace(problem, operands=operands)) == (operand is plain), operand

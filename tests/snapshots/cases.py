@@ -19,6 +19,7 @@ from stitch.frontend.capture import capture
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.ir.graph import Graph, Origin
 from tests.kernels.checks import Function
+from tests.kernels.quantized import Gated, Narrow, Side, WeightOnly, attend, attention_inputs, declared_fp8
 
 GRAPHS = Path(__file__).parent / "graphs"
 PROGRAMS = Path(__file__).parents[2] / "programs"
@@ -49,6 +50,22 @@ def function(body):
 
 def masked_attention(q, k, v, scores):
     return F.scaled_dot_product_attention(q, k, v, scores > 0)
+
+
+def quantized():
+    """Each kind of quantised step, for few rows and for many."""
+    layers = [WeightOnly(4096, 4096), Gated(lambda: WeightOnly(2048, 4096, "int8", None, None))]
+    layers += [
+        Narrow(4096, 4096, bias=True),
+        Narrow(2048, 1024, "block"),
+        Narrow(1024, 1024, codes=torch.int8),
+    ]
+    inputs = [(torch.empty(1, 4096).bfloat16(),), (torch.empty(512, 2048).bfloat16(),)]
+    inputs += [layer.inputs(rows) for layer, rows in zip(layers[2:], (2048, 8, 128), strict=True)]
+    model = Side([*layers, Function(attend)])
+    return Program.from_module(
+        model, (*inputs, tuple(attention_inputs(256, 256))), {}, None, ProgramOptions(device="cpu")
+    )
 
 
 def indexing(x, y):
@@ -99,6 +116,7 @@ CASES = {
     "float32_attention": module(
         function(F.scaled_dot_product_attention), *[(2, 4, 256, 64)] * 3, dtype=torch.float32, tf32=False
     ),
+    "quantized": quantized,
     "indexing": module(function(indexing), (4096, 64), (4096, 64), dtype=torch.float32),
     "reductions": module(function(reductions), (64, 48, 4096), dtype=torch.float32),
 }  # fmt: skip
@@ -106,6 +124,7 @@ CASES = {
 
 def store(name):
     graph = capture(CASES[name]()).graph
+    graph = declared_fp8(graph) if name == "quantized" else graph
     # Only the lines of our own programs are kept.
     nodes = [
         node if (PROGRAMS / node.origin.file).is_file() else replace(node, origin=Origin(node.origin.module))

@@ -13,11 +13,12 @@ from tests.snapshots.test_snapshots import PORTABLE, plan_of
 
 # It calls into the process's Python, and tests/driver/test_fallbacks.py builds it.
 CALLBACK = "pytorch"
+SUPERSEDED = {"sm_90": ["sm80_packed"]}
 
 
 def kernels_for(arch):
     able = (name for name, kernel in kernels().items() if Target(arch=arch).has(*kernel.features))
-    return {name for name in able if kernels()[name].is_generated} - {CALLBACK}
+    return {name for name in able if kernels()[name].is_generated} - {CALLBACK, *SUPERSEDED.get(arch, ())}
 
 
 def one_step_of_each_kernel(arch):

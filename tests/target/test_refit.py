@@ -105,11 +105,11 @@ def test_every_model_gets_timings(device):
     refit.time_launches(found, device, count=3, calls=1)
     with device:
         gemms = [(2, 64, 128, refit.HALF, "gate"), (70, 64, 64, refit.TF32, "gelu")]
-        model = refit.Sweep(gemms, [(2, 12, 3, 16, 3, 1, refit.TF32, 2)])
+        model = refit.Sweep(gemms, [(2, 12, 3, 16, 3, 1, refit.TF32, 2)], [(2, 64, 256, 4)])
         inputs = model.inputs()
     next(refit.time_kernels(found, refit.captured(model, inputs, device), device, repeats=1))
     assert refit.Timings.model_validate_json(found.model_dump_json()) == found
     assert {x.group: len(x.timings) for x in refit.refits(found)} == {
-        "launch": 3, "skinny_gemm": 3, "gemm": 3, "direct_convolution": 3,
+        "launch": 3, "skinny_gemm": 3, "gemm": 3, "packed_gemm": 3, "direct_convolution": 3,
     }  # fmt: skip
     assert all(timing.seconds > 0 for timing in found.timings)

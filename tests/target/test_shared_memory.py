@@ -17,6 +17,8 @@ PRELUDE = """
 #include <stitch/conv/direct.cuh>
 #include <stitch/conv/sm90_sliding.cuh>
 #include <stitch/gemm/sm90_cluster_split_k.cuh>
+#include <stitch/gemm/sm80_packed.cuh>
+#include <stitch/gemm/sm90_packed.cuh>
 #include <stitch/gemm/sm90_persistent.cuh>
 #include <stitch/gemm/sm90_skinny.cuh>
 #include <stitch/rnn/generic.cuh>
@@ -25,6 +27,8 @@ using namespace stitch::sm90;
 
 struct Plain { using Element = bf16; };
 struct WithNorm : Plain { static float row_scale(float); };
+template <class F>
+struct Packed { using Format = F; };
 template <class T, int kHead>
 struct FlashBody { using Element = T; static constexpr int kHeadDim = kHead; };
 template <class R, Cell kKind, int kUnits, int kDepth>
@@ -94,6 +98,24 @@ def skinny_conditions():
         )
 
 
+def packed_conditions():
+    formats = {"Codes::kInt8": 2048, "Codes::kInt4, Shift::kOffset, float, 32": 1536}
+    tiles = [
+        (1, 32, 1, 8, 9),
+        (2, 224, 7, 2, 1),
+        (16, 112, 7, 1, 5),
+        (128, 256, 8, 1, 2),
+        (256, 128, 8, 1, 1),
+    ]
+    for (form, strip_bytes), tile, split_k in itertools.product(formats.items(), tiles, (1, 4)):
+        (tile_m, tile_n, _, warps_k, stages), body = tile, f"Packed<WeightFormat<bf16, {form}>>"
+        nbytes = shared_memory.packed_bytes(tile_m, tile_n, warps_k, strip_bytes, stages, split_k)
+        sizes = ", ".join(map(str, tile))
+        yield covers(f"PackedGemmKernel<{body}, {sizes}, {split_k}, false>::Storage", nbytes, 3072)
+        if split_k == 1:
+            yield covers(f"sm80::PackedGemmKernel<{body}, {sizes}>::Storage", nbytes, 4096)
+
+
 def direct_conditions():
     for channels, taps, stride, tile_n, tile in itertools.product(
         (1, 3, 8), (3, 7), (1, 2), (16, 64), ((1, 1), (3, 16))
@@ -130,7 +152,7 @@ def recurrent_conditions():
 
 def test_the_sizes_in_python_cover_the_structs_in_cpp(tmp_path):
     families = [gemm_conditions, sliding_conditions, skinny_conditions, direct_conditions]
-    families += [flash_conditions, recurrent_conditions]
+    families += [packed_conditions, flash_conditions, recurrent_conditions]
     conditions = [dict.fromkeys(family()) for family in families]
     assert all(len(family) > 10 for family in conditions)
     checks = [f'static_assert({x}, "{x}");' for family in conditions for x in family]

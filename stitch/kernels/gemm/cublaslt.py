@@ -6,7 +6,7 @@ from stitch.codegen.cpp import indent, literal
 from stitch.codegen.epilogue import generated_epilogue
 from stitch.codegen.step_struct import Body
 from stitch.ir.layout import ALIGNMENT
-from stitch.ir.symbolic.expr import Size
+from stitch.ir.symbolic.expr import Size, divides
 from stitch.ir.types import DType
 from stitch.kernels.gemm.library_epilogue import LibraryEpilogue
 from stitch.kernels.gemm.problem import GemmKernel, GemmProblem, after_norm, matrix, norm_headers
@@ -29,8 +29,12 @@ class CublasLtGemm(GemmKernel):
 
     header = "gemm/cublaslt.cuh"
 
+    dtypes = GemmKernel.dtypes | {DType.FLOAT8_E4M3FN}
+
     @classmethod
     def supports(cls, problem: GemmProblem) -> bool:
+        if problem.is_narrow and not divides(ALIGNMENT // 2, problem.b.shape[2]):
+            return False
         return super().supports(problem) and not problem.is_convolution
 
     @classmethod
@@ -61,7 +65,8 @@ class CublasLtGemm(GemmKernel):
 
     def emit(self, problem: GemmProblem, body: Body) -> str:
         members, native = self.members(problem, body), problem.library_epilogue
-        members += _epilogue_members(body, native) if native else generated_epilogue(body)
+        output_type = "Output" if problem.is_narrow else "Element"
+        members += _epilogue_members(body, native, output_type) if native else generated_epilogue(body)
         call = "CublasLtGemm" if native else "CublasLtGemmThenEpilogue"
         step_type = after_norm(problem, lambda body_type: f"{call}<{body_type}, {self.algorithm}>")
         return body.source([self.header, *norm_headers(problem)], members, step_type)
@@ -75,6 +80,8 @@ def _leads(problem: GemmProblem) -> bool:
     # Where the result's rows are off 16-byte boundaries, the library falls back on kernels for older GPUs.
     if tiles.m <= FEW_ROWS or tiles.n * tiles.itemsize % ALIGNMENT:
         return False
+    if problem.is_narrow:
+        return problem.is_promoted and problem.library_epilogue is not None
     has_epilogue = problem.library_epilogue is not None
     if problem.node.dtype.is_half:
         return has_epilogue
@@ -84,13 +91,23 @@ def _leads(problem: GemmProblem) -> bool:
     return tiles.m * tiles.n >= _LARGE_RESULT and (has_epilogue or has_long_k)
 
 
-def _epilogue_members(body: Body, epilogue: LibraryEpilogue) -> list[str]:
+def _epilogue_members(body: Body, epilogue: LibraryEpilogue, output_type: str) -> list[str]:
     fields = [f".output = {matrix(body, epilogue.output)},"]
     if epilogue.scale != 1:
         fields.append(f".scale = {literal(epilogue.scale, DType.FLOAT64)},")
     for name, view in (("bias", epilogue.bias), ("residual", epilogue.residual)):
         if view:
             fields.append(f".{name} = {body.address(view)},")
+    for name, view in sorted(epilogue.scales.items(), reverse=True):
+        fields.append(f".{name}_scales = {body.address(view)},")
+    if any(any(view.strides) for view in epilogue.scales.values()):
+        fields.append(".scales_are_vectors = true,")
     if epilogue.activation != "none":
         fields.append(f".activation = Activation::{_ACTIVATIONS[epilogue.activation]},")
-    return ["LibraryEpilogue<Element> epilogue() const {", "  return {", *indent(indent(fields)), "  };", "}"]
+    return [
+        f"LibraryEpilogue<{output_type}> epilogue() const {{",
+        "  return {",
+        *indent(indent(fields)),
+        "  };",
+        "}",
+    ]

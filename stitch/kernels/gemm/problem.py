@@ -22,7 +22,7 @@ from stitch.kernels.kernel import Kernel
 from stitch.kernels.problem import KernelProblem
 from stitch.schedule.access_patterns import columns_between_rows
 from stitch.schedule.memory.arena import ARENA_ALIGNMENT
-from stitch.schedule.operands import Operand, heavy_operands
+from stitch.schedule.operands import Operand, OperandScales, heavy_operands
 from stitch.schedule.plan import FusedPlan, FusedStep
 from stitch.schedule.roofline import pointwise_instructions
 from stitch.target.architectures import MAX_TENSOR_CORE_K
@@ -50,9 +50,12 @@ class GemmProblem(KernelProblem):
     @classmethod
     def of(cls, plan: FusedPlan, step: FusedStep) -> Self | None:
         node = plan.heavy_op(step)
-        if node is None or not is_product(node) or is_direct(node):
+        if node is None or not is_product(node) or is_direct(node) or isinstance(node.op, ops.PackedMatmul):
             return None
-        a, b = heavy_operands(plan, step)
+        a, b, *scales = heavy_operands(plan, step)
+        if scales:
+            a = replace(a, scales=OperandScales(scales[0], (1, ops.SCALE_BLOCK)))
+            b = replace(b, scales=OperandScales(scales[1], (ops.SCALE_BLOCK, ops.SCALE_BLOCK)))
         return cls(
             plan, step, _as_matrices(node, a, b) if isinstance(node.op, ops.ConvolutionLike) else (a, b)
         )
@@ -73,6 +76,16 @@ class GemmProblem(KernelProblem):
     def has_norm(self) -> bool:
         """Whether an RMSNorm of the rows of `a` comes first."""
         return is_normed(self.node)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the operands are FP8 or int8, and the product a wider float."""
+        return isinstance(self.node.op, ops.NarrowMatmul)
+
+    @property
+    def is_promoted(self) -> bool:
+        """Whether FP8 sums must move to float32 after each k-tile."""
+        return self.a.dtype.is_fp8 and self.node.op != ops.NarrowMatmul(fast_accumulation=True)
 
     @property
     def allows_tf32(self) -> bool:
@@ -96,6 +109,8 @@ class GemmProblem(KernelProblem):
         tiles = TileProblem(
             m, n, k, self.a.layout.itemsize, self.step.epilogue.column_window, 0, None, work, may_grow
         )
+        if self.is_narrow:
+            tiles = replace(tiles, output_itemsize=self.node.dtype.itemsize, is_promoted=self.is_promoted)
         if isinstance(op := self.node.op, ops.ConvolutionLike):
             kernel = self.at_example(self.graph[self.node.inputs[1]].shape[2:])
             halo = (kernel[-1] - 1) * op.dilation[-1]
@@ -108,13 +123,13 @@ class GemmProblem(KernelProblem):
 
     @cached_property
     def suits_tma_and_wgmma(self) -> bool:
-        """Whether it is one GEMM in 16 bits or TF32, whose operands are K-major with aligned rows."""
+        """Whether it is one GEMM in 8 or 16 bits or TF32, whose operands are K-major with aligned rows."""
 
         def is_k_major(layout: Strided) -> bool:
             pitch = layout.row_pitch(self.graph.bounds)
             return pitch is not None and layout.is_aligned and divides(ALIGNMENT // layout.itemsize, pitch)
 
-        if not self.target.has("tma", "wgmma") or not (self.node.dtype.is_half or self.allows_tf32):
+        if not self.target.has("tma", "wgmma") or not (self.a.bits <= 16 or self.allows_tf32):
             return False
         if self.a.shape[0] != 1 or not (is_k_major(self.a.layout) and is_k_major(self.b.layout.transposed)):
             return False
@@ -155,13 +170,14 @@ class GemmKernel(Kernel[GemmProblem]):
         a, b = problem.a.layout, problem.b.layout
         batch, m, k, n = map(body.size, (*a.shape, b.shape[2]))
         return [
-            f"using Element = {storage_type(problem.node.dtype)};",
+            f"using Element = {storage_type(problem.a.dtype)};",
+            *(_narrow_members(problem) if problem.is_narrow else []),
             "Matmul<Element> matmul() const {",
             f"  return {{.a = {matrix(body, a)},",
             f"          .b = {matrix(body, b, prefer_transposed=True)},",
             f"          .batch = {batch}, .m = {m}, .n = {n}, .k = {k},",
             f"          .b_is_weight = {boolean(body.plan.is_weight(b.base))},"
-            f" .allow_tf32 = {boolean(problem.allows_tf32)}}};",
+            f" .allow_tf32 = {boolean(problem.allows_tf32)}{_block_scales(problem, body)}}};",
             "}",
             "",
             *(window_members(body, problem.node) if problem.is_convolution else []),
@@ -193,6 +209,23 @@ def matrix(body: Body, layout: Strided, *, prefer_transposed: bool = False) -> s
             )
             return f"{{{', '.join(fields)}}}"
     raise AssertionError(f"{layout.base} is not a matrix")
+
+
+def _narrow_members(problem: GemmProblem) -> list[str]:
+    accumulation = "BlockScaled" if problem.a.scales else "Promoted" if problem.is_promoted else "Direct"
+    return [
+        f"using Output = {storage_type(problem.node.dtype)};",
+        f"static constexpr Accumulation kAccumulation = Accumulation::k{accumulation};",
+    ]
+
+
+def _block_scales(problem: GemmProblem, body: Body) -> str:
+    """The last field of a `Matmul`, if it has scales by block."""
+    if not (problem.a.scales and problem.b.scales):
+        return ""
+    a, b = problem.a.scales.values.layout, problem.b.scales.values.layout
+    sizes = (f"int({body.size(size)})" for size in (a.shape[1], b.shape[0], b.shape[2]))
+    return f", .scales = {{{', '.join([body.address(a), body.address(b), *sizes])}}}"
 
 
 def _row_scale(body: Body, node: Node) -> list[str]:

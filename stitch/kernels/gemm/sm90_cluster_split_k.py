@@ -58,7 +58,7 @@ class ClusterSplitKGemm(MainLoopGemm):
     @classmethod
     def _co_resident(cls, problem: GemmProblem, tile_m: int, tile_n: int) -> Iterator[Self]:
         """Few stages, so that blocks share an SM. All threads run the epilogue, which suits a short K."""
-        if problem.tiles.m <= FEW_ROWS or not problem.tiles.has_short_k:
+        if problem.tiles.m <= FEW_ROWS or not problem.tiles.has_short_k or problem.tiles.is_promoted:
             return
         limits = problem.target.limits
         for blocks in (2, 3, 4):
@@ -71,8 +71,8 @@ class ClusterSplitKGemm(MainLoopGemm):
 
     @classmethod
     def safest(cls, problem: GemmProblem) -> Self | None:
-        """For a convolution, which the library does not take."""
-        if not problem.is_convolution:
+        """For a convolution or 8-bit operands, which the library does not always take."""
+        if not (problem.is_convolution or problem.is_narrow):
             return None
         return cls(tile_m=WGMMA_ROWS, tile_n=max(64, problem.tiles.window), stages=4)
 

@@ -80,7 +80,8 @@ class MainLoopEstimate:
     def dram_seconds(self) -> float:
         """Moving each operand and the output once, or else queueing for the weights' slices of L2."""
         tiles = self.tiles
-        elements = (tiles.m / max(tiles.taps, 1) + tiles.n) * tiles.k + tiles.m * tiles.n
+        elements = (tiles.m / max(tiles.taps, 1) + tiles.n) * tiles.k
+        elements += tiles.m * tiles.n * tiles.staged_itemsize / tiles.itemsize
         readers = self._tiles_m / (2 if self._kernel.multicast == "b" else 1)
         return max(elements * tiles.itemsize / self.target.bandwidth, readers * self.costs.l2_slice_seconds)
 
@@ -114,7 +115,9 @@ class MainLoopEstimate:
         charged_cols = max(
             cols + costs.mma_extra_columns, costs.narrow_mma_columns + costs.narrow_mma_share * cols
         )
-        sm_flops = (target.half_flops if itemsize == 2 else target.tf32_flops) / target.sm_count
+        sm_flops = (
+            target.tf32_flops if itemsize == 4 else target.half_flops * 2 / itemsize
+        ) / target.sm_count
         return 2 * rows * charged_cols * (K_TILE_BYTES / itemsize) / sm_flops
 
     def _multicast_seconds(self) -> float:

@@ -32,7 +32,9 @@ class PersistentKernel(MainLoopGemm):
     def with_any_warps(cls, problem: GemmProblem) -> list[Self]:
         """Those, and then the same with many warps where the epilogue may set the pace. Fewer win a tie."""
         usual, tiles = list(cls.fitting(problem)), problem.tiles
-        if not (tiles.is_convolution or tiles.work >= _HEAVY_EPILOGUE or tiles.has_short_k):
+        if tiles.is_promoted or not (
+            tiles.is_convolution or tiles.work >= _HEAVY_EPILOGUE or tiles.has_short_k
+        ):
             return usual
         return [*usual, *(x._with_many_warps() for x in usual if x.tile_n <= _NARROW_TILE)]
 
@@ -83,11 +85,11 @@ class PersistentGemm(PersistentKernel):
     def fitting(cls, problem: GemmProblem) -> Iterator[Self]:
         tiles = problem.tiles
         for tile_m, tile_n in tiles.tile_shapes():
-            can_halve = tiles.itemsize == 2 and tile_n == 256 and tiles.window <= tile_n // 2
+            can_halve = tiles.staged_itemsize == 2 and tile_n == 256 and tiles.window <= tile_n // 2
             for multicast in tiles.multicasts(tile_m, tile_n):
                 for subtiles in (1, 2) if can_halve else (1,):
                     size_of = partial(
-                        persistent_bytes, tile_m, tile_n, itemsize=tiles.itemsize, subtiles=subtiles
+                        persistent_bytes, tile_m, tile_n, itemsize=tiles.staged_itemsize, subtiles=subtiles
                     )
                     stages = most_stages(size_of, problem.target.limits.shared_bytes)
                     if tile_m >= WGMMA_ROWS and stages >= 3:

@@ -1,6 +1,5 @@
 """What our own GEMM kernels share: the generated epilogue, and a variant for each range of a dynamic M."""
 
-import itertools
 from abc import abstractmethod
 from dataclasses import replace
 from typing import ClassVar
@@ -9,13 +8,11 @@ from stitch.codegen.epilogue import generated_epilogue
 from stitch.codegen.step_struct import Body
 from stitch.ir.types import DType
 from stitch.kernels.gemm.problem import GemmKernel, GemmProblem, after_norm, norm_headers
-from stitch.kernels.gemm.tiles import FEW_ROWS
+from stitch.kernels.gemm.variants import dispatched_by_rows, variants_by_rows
 from stitch.kernels.kernel import Priority
 from stitch.kernels.registry import kernels
+from stitch.schedule.operands import Operand
 from stitch.schedule.plan import StepVariant
-
-# Beyond this many rows, the best tile no longer changes.
-_MANY_ROWS = 2048
 
 
 class TiledGemm(GemmKernel):
@@ -25,44 +22,42 @@ class TiledGemm(GemmKernel):
     tile_n: int
 
     features = ("tma", "wgmma")
-    dtypes = frozenset({DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32})
+    dtypes = frozenset({DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT8_E4M3FN, DType.INT8})
     # Whether it applies a fused RMSNorm itself, with no kernel before it.
     applies_norm: ClassVar[bool] = False
 
     @classmethod
     def supports(cls, problem: GemmProblem) -> bool:
-        return super().supports(problem) and problem.suits_tma_and_wgmma
+        return (
+            super().supports(problem) and problem.a.dtype == problem.b.dtype and problem.suits_tma_and_wgmma
+        )
+
+    @classmethod
+    def takes(cls, operand: Operand) -> bool:
+        return super().takes(replace(operand, scales=None) if operand.dtype.is_fp8 else operand)
 
     @abstractmethod
     def step_type(self, body_type: str) -> str:
         """The header's template with this strategy's settings."""
 
     def variants(self, problem: GemmProblem) -> tuple[StepVariant, ...]:
-        """This strategy serves the rows near the example, and the best estimate serves each other range.
-
-        For example, a decode step tuned at 1 row of up to 2048 has variants for 8, 128 and 2048 rows.
-        """
-        rows, (low, high) = problem.tiles.m, problem.graph.bounds.interval(problem.a.shape[1])
-        limits = [FEW_ROWS, max(high, FEW_ROWS + 1)]
-        if rows <= self.tile_m < FEW_ROWS:
-            limits.insert(0, self.tile_m)
-        variants = []
-        for above, limit in itertools.pairwise([0, *limits]):
-            if above < rows <= limit:
-                variants.append(StepVariant(up_to=limit, strategy=self))
-            elif max(low, above + 1) <= min(high, limit):
-                typical = replace(problem, assumed_rows=min(high, limit, _MANY_ROWS))
-                variants.append(StepVariant(up_to=limit, strategy=_fastest(typical)))
-        return tuple(variants) if len(variants) > 1 else ()
+        bounds = problem.graph.bounds.interval(problem.a.shape[1])
+        return variants_by_rows(
+            self,
+            self.tile_m,
+            problem.tiles.m,
+            bounds,
+            lambda rows: _fastest(replace(problem, assumed_rows=rows)),
+        )
 
     def emit(self, problem: GemmProblem, body: Body) -> str:
-        variants = [(x.up_to, x.strategy) for x in body.step.variants] or [(0, self)]
-        step_type, headers = "", set()
-        for rows, kernel in reversed(variants):
-            assert isinstance(kernel, TiledGemm)
-            own = kernel.step_type("Body") if kernel.applies_norm else after_norm(problem, kernel.step_type)
-            step_type = f"DispatchByRows<Body, {rows},\n    {own},\n    {step_type}>" if step_type else own
+        headers = set()
+
+        def type_of(kernel: TiledGemm) -> str:
             headers.add(kernel.header)
+            return kernel.step_type("Body") if kernel.applies_norm else after_norm(problem, kernel.step_type)
+
+        step_type = dispatched_by_rows(self, body.step.variants, type_of)
         members = [*self.members(problem, body), *generated_epilogue(body)]
         return body.source([*norm_headers(problem), *sorted(headers, key=str)], members, step_type)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stitch.codegen.cpp import power_of_two
-from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS
+from stitch.target.shared_memory import K_TILE_BYTES, MAX_PROMOTED_TILE_N, WGMMA_ROWS
 
 # The most rows that one tile covers. A GEMM with no more is bound by reading its weights.
 FEW_ROWS = 128
@@ -45,6 +45,15 @@ class TileProblem:
     work: int = 0
     # Whether it also runs at far larger sizes, where split-K's partial sums would take too much memory.
     may_grow: bool = False
+    # That of the product, where the operands have 8 bits.
+    output_itemsize: int | None = None
+    # Whether a thread holds a k-tile's sums beside its accumulators, which needs a narrow tile.
+    is_promoted: bool = False
+
+    @property
+    def staged_itemsize(self) -> int:
+        """That of the output tile in shared memory."""
+        return self.output_itemsize or self.itemsize
 
     @property
     def is_convolution(self) -> bool:
@@ -64,8 +73,13 @@ class TileProblem:
     def tile_shapes(self) -> Iterator[tuple[int, int]]:
         """The `tile_m` and `tile_n` worth estimating."""
         covering = max(8, power_of_two(self.m))
+        widths = [
+            x
+            for x in _TILE_WIDTHS
+            if x % self.window == 0 and (x <= MAX_PROMOTED_TILE_N or not self.is_promoted)
+        ]
         for tile_m in [covering] if covering <= WGMMA_ROWS else [FEW_ROWS, WGMMA_ROWS]:
-            yield from ((tile_m, tile_n) for tile_n in _TILE_WIDTHS if tile_n % self.window == 0)
+            yield from ((tile_m, tile_n) for tile_n in widths)
 
     def multicasts(self, tile_m: int, tile_n: int) -> list[Multicast]:
         """Two rows of tiles can share B. A single row can share A, unless that is loaded by im2col."""

@@ -146,11 +146,26 @@ def _fold_identity(op: ops.Pointwise, operands: list[Node]) -> Node | None:
 def _fold_cast(builder: Builder, node: Node, x: Node) -> Node | None:
     if node.dtype in (DType.INT64, DType.INT32) and (position := position_of(x)) is not None:
         return _iota(builder, node, position)
+    if node.dtype == DType.FLOAT8_E4M3FN and (inner := _unclamped(builder, x)) is not x:
+        return builder.cast(inner, node.dtype)
     if isinstance(x.op, ops.Cast):
         (original,) = builder.operands(x)
         if original.dtype.is_float and x.dtype.is_float and x.dtype.itemsize > original.dtype.itemsize:
             return builder.cast(original, node.dtype)
     return None
+
+
+def _unclamped(builder: Builder, x: Node) -> Node:
+    """`x` without a clamp to E4M3's range or a wider one, where the cast saturates by itself."""
+    for op, sign in ((ops.Pointwise("minimum"), 1), (ops.Pointwise("maximum"), -1)):
+        if x.op == op:
+            inner, limit = builder.operands(x)
+            if (
+                isinstance(limit.op, ops.Full)
+                and sign * limit.op.value >= torch.finfo(torch.float8_e4m3fn).max
+            ):
+                return _unclamped(builder, inner)
+    return x
 
 
 def _fold_gather(builder: Builder, node: Node, op: ops.Gather, operands: list[Node]) -> Node | None:

@@ -26,12 +26,12 @@ _GATE_DEPTH = 12
 
 def merge_projections(graph: Graph) -> Graph:
     constants = find_constants(graph)
-    by_input: dict[str, list[Node]] = defaultdict(list)
+    by_input: dict[tuple[str, ops.Op], list[Node]] = defaultdict(list)
     for node in graph.nodes:
         is_projection = isinstance(node.op, ops.Matmul) and len(node.shape) == 2
         has_weight = is_projection and node.inputs[1] in constants and node.name not in constants
         if has_weight and is_private_weight(graph, node.inputs[1]):
-            by_input[node.inputs[0]].append(node)
+            by_input[node.inputs[0], node.op].append(node)
     families = {node.name: family for family in by_input.values() if len(family) > 1 for node in family}
     if not families:
         return graph
@@ -66,7 +66,7 @@ def _merge(
     weight = joined([builder.transpose(builder.nodes[node.inputs[1]]) for node in family], "weight")
     weight = builder.transpose(weight)
     builder.hint = name
-    product = builder.matmul(x, weight)
+    product = builder.add(family[0].op, [x, weight], (x.shape[0], weight.shape[1]), x.dtype)
     results = {node.name: product for node in family}
     biases = [found for node in family if (found := _bias(graph, node, constants))]
     if len(biases) == len(family):

@@ -37,6 +37,7 @@ from stitch.ir.symbolic.expr import (
 from stitch.ir.symbolic.index import Index, axes, axis_name, compose, flatten, over
 from stitch.schedule.fusion.loop_nest import dims_in, grid_bounds, grid_index
 from stitch.schedule.plan import GemmEpilogue
+from stitch.target.shared_memory import MAX_PROMOTED_TILE_N
 
 # The widest tile of any GEMM kernel.
 _MAX_COLUMN_WINDOW = 256
@@ -154,7 +155,8 @@ class _GemmOutput:
             return None
         own = np.arange(width)
         read = np.stack([np.broadcast_to(evaluate_over(column, {COL: own}), width) for column in columns])
-        for window in (2**power for power in range(_MAX_COLUMN_WINDOW.bit_length())):
+        widest = MAX_PROMOTED_TILE_N if isinstance(self.gemm.op, ops.NarrowMatmul) else _MAX_COLUMN_WINDOW
+        for window in (2**power for power in range(widest.bit_length())):
             for ratio in _COLUMN_RATIOS:
                 start = int(read.min()) // ratio
                 is_inside = cols % ratio == 0 and start >= 0 and (start + width) * ratio <= cols

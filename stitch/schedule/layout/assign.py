@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from stitch.ir import ops
-from stitch.ir.access import is_heavy_op, is_source, stored_positions
+from stitch.ir.access import is_heavy_op, is_quantized, is_source, stored_positions
 from stitch.ir.builder import Builder
 from stitch.ir.constant_values import find_constants, find_weight_values
 from stitch.ir.graph import Graph, Node
-from stitch.ir.layout import Layouts, Order, channels_last, row_major, strided
+from stitch.ir.layout import ALIGNMENT, Layouts, Order, channels_last, row_major, strided
 from stitch.ir.pattern import ANY
-from stitch.ir.symbolic.expr import Size, evaluate
+from stitch.ir.symbolic.expr import Size, divides, evaluate
 from stitch.ir.symbolic.index import dense_strides
 from stitch.passes.canonical.dce import remove_dead_code
 from stitch.passes.idioms import linear
@@ -116,6 +116,8 @@ class _Placer:
         base = self.builder.operands(operand)[0] if isinstance(operand.op, ops.View) else operand
         # Transposing a weight pays only if it is done once.
         must_be_k_major = wants_k_major and operand.name in self.constants
+        if isinstance(heavy_op.op, ops.NarrowMatmul):
+            wants_k_major = must_be_k_major = position == 1
         if self._readable(heavy_op, operand, base, must_be_k_major) and not self._is_slice_for_an_epilogue(
             operand, base
         ):
@@ -142,6 +144,16 @@ class _Placer:
         view = strided(operand, base, self.layouts.strides(base), bounds, matrix=is_matmul)
         if view is None:
             return False
+        if is_quantized(heavy_op):
+            # No kernel of the library's stands behind these, to take any other layout.
+            form = view.transposed if k_major else view
+            pitch = form.row_pitch(bounds)
+            is_table = (
+                operand is base and operand.name in self.forced and not k_major and operand.dtype.bits > 16
+            )
+            return pitch is not None and (
+                is_table or (form.is_aligned and divides(ALIGNMENT // form.itemsize, pitch))
+            )
         if is_matmul:
             forms = [view.transposed] if k_major else [view, view.transposed]
             return any(form.row_pitch(bounds) is not None for form in forms)
@@ -149,7 +161,8 @@ class _Placer:
             dense = dense_strides(operand.shape, channels_last(operand))
             moves = zip(operand.shape, view.strides, dense, strict=True)
             return view.offset == 0 and all(extent == 1 or found == wanted for extent, found, wanted in moves)
-        return view.is_aligned if isinstance(heavy_op.op, ops.AttentionLike) else True
+        is_heads = isinstance(heavy_op.op, ops.AttentionLike) and len(operand.shape) == 4
+        return view.is_aligned or not is_heads
 
     def _is_slice_for_an_epilogue(self, operand: Node, base: Node) -> bool:
         """Whether `operand` is a slice of a GEMM's output, whose other parts an epilogue will work on."""

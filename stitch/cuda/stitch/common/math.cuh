@@ -246,6 +246,18 @@ STITCH_BINARY(ge, bool, x >= y)
 #undef STITCH_EACH_LIBM
 #undef STITCH_SAME_NAME
 
+// `x / scale` for a quotient that is then quantised, with one reciprocal for the whole vector. The
+// remainder's correction gives the division's own result, but in the last bits of quotients below 2^-60.
+template <int N>
+STITCH_DEVICE Vec<float, N> div_by_scale(const Vec<float, N>& x, float scale) {
+  if (!(fabsf(scale) > 0x1p-40f && fabsf(scale) < 0x1p40f)) return x / scale;
+  const float reciprocal = 1 / scale;
+  return per_element<N>([&](int element) {
+    const float rough = x[element] * reciprocal, rest = fmaf(-rough, scale, x[element]);
+    return fabsf(rough) < INFINITY ? fmaf(rest, reciprocal, rough) : rough;
+  });
+}
+
 template <class C, class A, class B>
 STITCH_DEVICE auto where(const C& condition, const A& a, const B& b) {
   return elementwise([](bool chosen, auto x, auto y) { return chosen ? x : y; }, condition, a, b);

@@ -64,9 +64,9 @@ struct SlidingLoop : MainLoop<T, kTileM, kTileN, kStages, kMulticast, Window, 0>
 
   // The swizzle is a function of the address, so a tile may start at any row.
   template <class Overlapped>
-  STITCH_DEVICE void consume(typename Base::Accumulator& acc, int consumer, int k_tile_count, State& state,
-                             Overlapped overlapped) {
-    this->multiply(acc, consumer, k_tile_count, state, overlapped,
+  STITCH_DEVICE void consume(typename Base::Accumulator& acc, int consumer, const Operands&, const Work& work,
+                             State& state, Overlapped overlapped) {
+    this->multiply(acc, consumer, work.end_k_tile, state, overlapped,
                    [&] { return runs[state.run] + state.tap * Line::kDilation * kTileRowBytes; });
   }
 };

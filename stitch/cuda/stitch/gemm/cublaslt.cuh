@@ -5,7 +5,12 @@
 
 namespace stitch {
 
-// One call, with one of the library's epilogues: `Body` also has `LibraryEpilogue<Element> epilogue() const`.
+template <class Body>
+using CublasLtCallOf = CublasLtCall<typename Body::Element, OutputOf<Body>,
+                                    OutputTraits<Body>::kAccumulation == Accumulation::kDirect>;
+
+// One call, with one of the library's epilogues: `Body` also has `LibraryEpilogue<OutputOf<Body>> epilogue()
+// const`.
 template <class Body, int kAlgorithm>
 class CublasLtGemm : public Step {
  public:
@@ -16,33 +21,33 @@ class CublasLtGemm : public Step {
   void launch(cudaStream_t stream) const override { call_.launch(stream); }
 
  private:
-  CublasLtCall<typename Body::Element> call_;
+  CublasLtCallOf<Body> call_;
 };
 
 constexpr int kEpilogueBlock = 128, kEpilogueCols = 256, kEpilogueRows = 16;
 
 template <class Body>
 __global__ void __launch_bounds__(kEpilogueBlock)
-    epilogue_kernel(const Body body, const typename Body::Element* output, int64_t rows, int64_t cols) {
+    epilogue_kernel(const Body body, const OutputOf<Body>* output, int64_t rows, int64_t cols) {
   using Index = typename Body::Index;
   pdl_launch_dependents_and_wait();
   const unsigned across = ceil_div(cols, kEpilogueCols);
   const Index row = Index(blockIdx.x / across) * kEpilogueRows,
               col = Index(blockIdx.x % across) * kEpilogueCols;
-  const OutputTile<typename Body::Element, kEpilogueCols, Index> tile{
-      output + row * cols + col, Index(cols), row, col, int(min_of(rows - row, kEpilogueRows))};
+  const OutputTile<OutputOf<Body>, kEpilogueCols, Index> tile{output + row * cols + col, Index(cols), row,
+                                                              col, int(min_of(rows - row, kEpilogueRows))};
   run_epilogue<4>(body, tile, threadIdx.x, kEpilogueBlock);
 }
 
 // The GEMM's output goes to the workspace, and a second kernel runs the generated epilogue over it.
 template <class Body, int kAlgorithm>
 class CublasLtGemmThenEpilogue : public Step {
-  using T = typename Body::Element;
+  using T = OutputOf<Body>;
 
  public:
   void prepare(const Binding& binding) override {
     body_ = Body::bind(binding);
-    const Matmul<T> matmul = body_.matmul();
+    const auto matmul = body_.matmul();
     output_ = reinterpret_cast<T*>(static_cast<char*>(binding.workspace) + kLibraryWorkspace);
     rows_ = matmul.batch * matmul.m;
     cols_ = matmul.n;
@@ -58,7 +63,7 @@ class CublasLtGemmThenEpilogue : public Step {
 
  private:
   Body body_{};
-  CublasLtCall<T> call_;
+  CublasLtCallOf<Body> call_;
   T* output_ = nullptr;
   int64_t rows_ = 0, cols_ = 0;
 };

@@ -48,11 +48,12 @@ inline cublasLtHandle_t cublaslt_handle() {
 }
 
 // A row-major GEMM. The library is column-major, so it is asked for the transpose: Bᵀ times Aᵀ.
-template <class T>
+// FP8 operands have an `Output` of another type.
+template <class T, class Output = T, bool kFastAccumulation = false>
 class CublasLtCall {
  public:
   // Takes the `rank`-th algorithm that the library suggests, or its last if there are fewer.
-  void prepare(const Matmul<T>& matmul, const LibraryEpilogue<T>& epilogue, int rank, void* workspace) {
+  void prepare(const Matmul<T>& matmul, const LibraryEpilogue<Output>& epilogue, int rank, void* workspace) {
     matmul_ = matmul;
     epilogue_ = epilogue;
     workspace_ = workspace;
@@ -75,13 +76,13 @@ class CublasLtCall {
       choose_algorithm(rank);
       shape_ = shape;
     }
-    if (epilogue.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, epilogue.bias);
+    set_pointers();
   }
 
   void launch(cudaStream_t stream) const {
     if (is_empty()) return;
     const Scale alpha = epilogue_.scale, beta = epilogue_.residual ? 1 : 0;
-    T* output = epilogue_.output.data;
+    Output* output = epilogue_.output.data;
     check(cublasLtMatmul(handle_, operation_.get(), &alpha, matmul_.b.data, b_.get(), matmul_.a.data,
                          a_.get(), &beta, epilogue_.residual ? epilogue_.residual : output, output_.get(),
                          output, output_.get(), &algorithm_, workspace_, kLibraryWorkspace, stream),
@@ -91,8 +92,10 @@ class CublasLtCall {
  private:
   static constexpr bool kIsDouble = std::is_same_v<T, double>;
   static constexpr cudaDataType_t kScaleType = kIsDouble ? CUDA_R_64F : CUDA_R_32F;
-  static constexpr cudaDataType_t kType = std::is_same_v<T, bf16>   ? CUDA_R_16BF
-                                          : std::is_same_v<T, fp16> ? CUDA_R_16F
+  template <class U>
+  static constexpr cudaDataType_t kType = std::is_same_v<U, bf16>   ? CUDA_R_16BF
+                                          : std::is_same_v<U, fp16> ? CUDA_R_16F
+                                          : std::is_same_v<U, e4m3> ? CUDA_R_8F_E4M3
                                                                     : kScaleType;
   static constexpr int kSuggestions = 16;
 
@@ -122,7 +125,7 @@ class CublasLtCall {
   template <class U>
   Layout layout(const Matrix<U>& matrix, int64_t rows, int64_t cols) const {
     cublasLtMatrixLayout_t made;
-    check(cublasLtMatrixLayoutCreate(&made, kType, matrix.transposed ? rows : cols,
+    check(cublasLtMatrixLayoutCreate(&made, kType<std::remove_const_t<U>>, matrix.transposed ? rows : cols,
                                      matrix.transposed ? cols : rows, matrix.pitch),
           "describing a matrix");
     Layout owned(made, cublasLtMatrixLayoutDestroy);
@@ -149,6 +152,12 @@ class CublasLtCall {
     }
   }
 
+  void set_pointers() {
+    if (epilogue_.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, epilogue_.bias);
+    if (epilogue_.col_scales) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, epilogue_.col_scales);
+    if (epilogue_.row_scales) set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, epilogue_.row_scales);
+  }
+
   void describe() {
     handle_ = cublaslt_handle();
     const bool tf32 = matmul_.allow_tf32 && std::is_same_v<T, float>;
@@ -161,7 +170,12 @@ class CublasLtCall {
     set(CUBLASLT_MATMUL_DESC_TRANSA, matmul_.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, matmul_.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_kind());
-    if (epilogue_.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, epilogue_.bias);
+    if constexpr (kIsFp8<T>) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t(kFastAccumulation));
+    if (epilogue_.scales_are_vectors) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    }
+    set_pointers();
     a_ = layout(matmul_.a, matmul_.m, matmul_.k);
     b_ = layout(matmul_.b, matmul_.k, matmul_.n);
     output_ = layout(epilogue_.output, matmul_.m, matmul_.n);
@@ -192,7 +206,7 @@ class CublasLtCall {
   }
 
   Matmul<T> matmul_{};
-  LibraryEpilogue<T> epilogue_{};
+  LibraryEpilogue<Output> epilogue_{};
   void* workspace_ = nullptr;
   Shape shape_{};
   cublasLtHandle_t handle_ = nullptr;

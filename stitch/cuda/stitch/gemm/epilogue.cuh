@@ -14,6 +14,7 @@
 //   using Window;  Window window() const;      it is an implicit-GEMM convolution (conv/window.cuh)
 //   static float row_scale(float squares);     an RMSNorm of A: each row's scale, from its sum of squares.
 //                                              SkinnyGemm fuses it; other kernels go in RmsNormThen
+//   using Output;  kAccumulation               Element is FP8 or int8, and the product is bf16 or float
 #pragma once
 
 #include <stitch/common/reduce.cuh>
@@ -32,6 +33,26 @@ struct Matrix {
   int64_t batch_stride = 0;
 };
 
+// How sums of FP8 products reach float32: at the end, or after each 128 of K, there perhaps times scales.
+enum class Accumulation { kDirect, kPromoted, kBlockScaled };
+
+constexpr int kScaleBlock = 128;
+
+// Scales for each 128 of K. `a` is [m, k blocks]. `b` is [n blocks, 2, k blocks], with one scale for the even
+// runs of 8 columns in a block of 128, and one for the odd. A place outside reads the nearest one inside.
+struct BlockScales {
+  const float *a = nullptr, *b = nullptr;
+  int m = 0, n_blocks = 0, k_blocks = 0;
+
+  STITCH_DEVICE float of_row(int row, int k_block) const {
+    return a[int64_t(min_of(row, m - 1)) * k_blocks + min_of(k_block, k_blocks - 1)];
+  }
+  STITCH_DEVICE float of_col(int col, int k_block) const {
+    const int line = 2 * min_of(col / kScaleBlock, n_blocks - 1) + col / 8 % 2;
+    return b[line * k_blocks + min_of(k_block, k_blocks - 1)];
+  }
+};
+
 // A GEMM problem: A [batch, m, k] times B [batch, k, n].
 template <class T>
 struct Matmul {
@@ -39,7 +60,23 @@ struct Matmul {
   int64_t batch, m, n, k;
   bool b_is_weight;
   bool allow_tf32;
+  BlockScales scales = {};
 };
+
+// The type to which a kernel may round its product before the epilogue.
+template <class Body>
+struct OutputTraits {
+  using Type = typename Body::Element;
+  static constexpr Accumulation kAccumulation = Accumulation::kDirect;
+};
+template <class Body>
+  requires requires { Body::kAccumulation; }
+struct OutputTraits<Body> {
+  using Type = typename Body::Output;
+  static constexpr Accumulation kAccumulation = Body::kAccumulation;
+};
+template <class Body>
+using OutputOf = typename OutputTraits<Body>::Type;
 
 template <class Body>
 concept HasNorm = requires { &Body::row_scale; };
@@ -140,7 +177,8 @@ constexpr size_t kLibraryWorkspace = 32 << 20;
 enum class Activation { kNone, kRelu, kGeluTanh };
 
 // An epilogue that cuBLASLt has: output = activation(scale * A B + bias + residual), where `residual` is laid
-// out as `output` is.
+// out as `output` is. An FP8 product may also have scales in memory: two numbers, or with
+// `scales_are_vectors` one for each row and each column.
 template <class T>
 struct LibraryEpilogue {
   Matrix<T> output;
@@ -148,6 +186,8 @@ struct LibraryEpilogue {
   const T* bias = nullptr;
   const T* residual = nullptr;
   Activation activation = Activation::kNone;
+  const float *row_scales = nullptr, *col_scales = nullptr;
+  bool scales_are_vectors = false;
 };
 
 // TMA multicast in a 2-CTA cluster: each block loads half of that operand's tile, for both.

@@ -4,7 +4,7 @@
 // shared memory, in a fixed order.
 #pragma once
 
-#include <stitch/gemm/sm90_main_loop.cuh>
+#include <stitch/gemm/sm90_narrow_loop.cuh>
 
 namespace stitch::sm90 {
 
@@ -46,7 +46,7 @@ constexpr int kBlocksPerSm = max_of(
 template <class Body, class Loop, int kStages, int kSplitK, int kPrefetch>
 __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
     cluster_split_k_gemm_kernel(const __grid_constant__ typename Loop::Operands operands, const Body body) {
-  using Staged = StagedOutput<typename Body::Element, Loop::kRows, kSplitK>;
+  using Staged = StagedOutput<OutputOf<Body>, Loop::kRows, kSplitK>;
   constexpr int kCluster = kSplitK * Loop::kMulticastBlocks, kPitch = Loop::kCols + 8,
                 kOwnRows = Loop::kRows / kSplitK;
   static_assert(Loop::kRows * kPitch * sizeof(Staged) <= sizeof(Loop::stages), "the sums reuse the stages");
@@ -66,8 +66,7 @@ __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
   const bool is_consumer = warp < 4 * Loop::kConsumers;
   if (is_consumer) {
     pdl_wait();
-    if (work.end_k_tile > work.first_k_tile)
-      loop.consume(acc, warp / 4, work.end_k_tile - work.first_k_tile, stage, [](int) {});
+    if (work.end_k_tile > work.first_k_tile) loop.consume(acc, warp / 4, operands, work, stage, [](int) {});
   } else {
     if (warp == 4 * Loop::kConsumers) loop.template produce_first<kPrefetch>(operands, work, stage);
     __syncwarp();
@@ -93,7 +92,7 @@ __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
 
 template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kSplitK, int kPrefetch>
 class ClusterSplitKGemm : public Step {
-  using Loop = MainLoop<typename Body::Element, kTileM, kTileN, kStages, kMulticast, WindowOf<Body>>;
+  using Loop = LoopOf<Body, kTileM, kTileN, kStages, kMulticast>;
   static constexpr size_t kSharedBytes = sizeof(Loop);
   static constexpr unsigned kCluster = kSplitK * Loop::kMulticastBlocks;
 

@@ -27,6 +27,7 @@ template <class T, int kTileM, int kTileN, int kStages, Multicast kMulticast, cl
           int kStagedRows = kTileM>
 struct MainLoop {
   using Element = T;
+  using Output = T;
   static constexpr bool kIsIm2col = Window::kRank > 0;
   static_assert(!kIsIm2col || kMulticast != Multicast::kA, "an im2col load is not multicast");
   static constexpr int kRows = kTileM, kCols = kTileN;
@@ -48,6 +49,7 @@ struct MainLoop {
     int k_tiles;
     bool b_is_weight;
     Window window;
+    BlockScales scales;
   };
   struct Stage {
     char bytes[(kStagedRows + kTileN) * kTileRowBytes];
@@ -68,7 +70,8 @@ struct MainLoop {
                       .m = int(matmul.m),
                       .n = int(matmul.n),
                       .b_is_weight = matmul.b_is_weight,
-                      .window = window};
+                      .window = window,
+                      .scales = matmul.scales};
     if constexpr (kIsIm2col) {
       operands.a = im2col_map(matmul.a.data, window, matmul.m, kTileM);
       operands.k_tiles = Window::kTaps * k_tiles_per_tap();
@@ -139,16 +142,17 @@ struct MainLoop {
     }
   }
 
-  // Multiplies `k_tile_count` k-tiles, at least 1. `overlapped(k_tile)` runs while that k-tile's wgmmas do.
-  template <class Overlapped>
-  STITCH_DEVICE void consume(Accumulator& acc, int consumer, int k_tile_count, PipelineState<kStages>& state,
-                             Overlapped overlapped) {
-    multiply(acc, consumer, k_tile_count, state, overlapped, [&] { return stages[state.slot].a(); });
+  // Multiplies the k-tiles of `work`, at least 1. `overlapped(i)` runs while the i-th one's wgmmas do.
+  template <class Sums, class Overlapped>
+  STITCH_DEVICE void consume(Sums& acc, int consumer, const Operands&, const Work& work,
+                             PipelineState<kStages>& state, Overlapped overlapped) {
+    multiply(acc, consumer, work.end_k_tile - work.first_k_tile, state, overlapped,
+             [&] { return stages[state.slot].a(); });
   }
 
   // `a_tile()` is where A lies for the k-tile that `state` stands on.
-  template <class LoopState, class Overlapped, class ATile>
-  STITCH_DEVICE void multiply(Accumulator& acc, int consumer, int k_tile_count, LoopState& state,
+  template <class Sums, class LoopState, class Overlapped, class ATile>
+  STITCH_DEVICE void multiply(Sums& acc, int consumer, int k_tile_count, LoopState& state,
                               Overlapped overlapped, ATile a_tile) {
     int previous = 0;
     for (int k_tile = 0; k_tile < k_tile_count; ++k_tile, state.advance()) {
@@ -186,17 +190,17 @@ struct MainLoop {
   }
 
   // The same, rounded, for all 16 rows.
-  template <int kPitch>
-  STITCH_DEVICE static void store_tile(T (*tile)[kPitch], const Accumulator& acc, int warp, int)
-    requires kIsHalf<T>
+  template <class Half, int kPitch>
+  STITCH_DEVICE static void store_tile(Half (*tile)[kPitch], const Accumulator& acc, int warp, int)
+    requires kIsHalf<Half>
   {
     uint32_t words[kTileN / 4];
-    pack_fragment<T>(words, acc);
+    pack_fragment<Half>(words, acc);
     store_packed<kTileN>(tile, words, warp);
   }
 
-  template <int kCount, int kPitch>
-  STITCH_DEVICE static void store_packed(T (*tile)[kPitch], const uint32_t* words, int warp) {
+  template <int kCount, class Half, int kPitch>
+  STITCH_DEVICE static void store_packed(Half (*tile)[kPitch], const uint32_t* words, int warp) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int col = 0; col < kCount; col += 16)
@@ -214,9 +218,7 @@ struct MainLoop {
   }
 
   // Consumers call this before they reuse the stages, which the other consumer may still be reading.
-  STITCH_DEVICE static void sync_consumers() {
-    asm volatile("bar.sync 1, %0;" ::"n"(kConsumers * kWarpgroup) : "memory");
-  }
+  STITCH_DEVICE static void sync_consumers() { sync_first_threads<kConsumers * kWarpgroup>(); }
 
  protected:
   STITCH_INLINE static constexpr int k_tiles_per_tap() {

@@ -4,7 +4,7 @@
 // and go straight on, while `kEpilogueWarps` other warps run its epilogue.
 #pragma once
 
-#include <stitch/gemm/sm90_main_loop.cuh>
+#include <stitch/gemm/sm90_narrow_loop.cuh>
 
 namespace stitch::sm90 {
 
@@ -17,7 +17,7 @@ constexpr int kPersistentThreads = Loop::kConsumers * kWarpgroup + 32 * (kEpilog
 // done.
 template <class Loop, int kParts>
 struct PersistentStorage {
-  using T = typename Loop::Element;
+  using T = typename Loop::Output;
   static constexpr int kCols = Loop::kCols / kParts;
   // The padding spreads a column over the banks.
   static constexpr int kPitch = kCols + 16 / sizeof(T);
@@ -59,7 +59,7 @@ struct TileScheduler {
 template <class Body, class Loop, int kGroupM, int kParts, int kEpilogueWarps>
 __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
     persistent_gemm_kernel(const __grid_constant__ typename Loop::Operands operands, const Body body) {
-  using T = typename Loop::Element;
+  using T = typename Loop::Output;
   using Storage = PersistentStorage<Loop, kParts>;
   constexpr int kConsumerWarps = 4 * Loop::kConsumers, kProducerWarp = kConsumerWarps + kEpilogueWarps;
   constexpr bool kUsesSetmaxnreg = kParts == 2 && Loop::kConsumers == 2;
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
     const uint32_t* right_half = words + Loop::kCols / 8;
     for (int index = first; index <= last; index += stride) {
       typename Loop::Accumulator acc;
-      shared.loop.consume(acc, warp / 4, operands.k_tiles, stage, [&](int k_tile) {
+      shared.loop.consume(acc, warp / 4, operands, tiles[index], stage, [&](int k_tile) {
         if (kParts == 1 || index == first || k_tile != operands.k_tiles / 2) return;
         shared.epilogue_pipeline.producer_acquire(epilogue_state);
         Storage::store_tile(shared.output, right_half, warp);
@@ -179,8 +179,6 @@ class PersistentStep : public Step {
 template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kGroupM, int kParts,
           int kEpilogueWarps = 3>
 using PersistentGemm =
-    PersistentStep<Body,
-                   MainLoop<typename Body::Element, kTileM, kTileN, kStages, kMulticast, WindowOf<Body>>,
-                   kGroupM, kParts, kEpilogueWarps>;
+    PersistentStep<Body, LoopOf<Body, kTileM, kTileN, kStages, kMulticast>, kGroupM, kParts, kEpilogueWarps>;
 
 }  // namespace stitch::sm90

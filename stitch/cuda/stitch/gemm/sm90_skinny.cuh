@@ -50,6 +50,7 @@ struct SkinnyGemmKernel {
   Body body;
   int m, k_tiles;
   bool b_is_weight;
+  BlockScales scales;
 
   STITCH_DEVICE void run(Storage& shared) const {
     const int warp = warp_index(), part = blockIdx.x % kSplitK, row = blockIdx.y * kTileM;
@@ -70,7 +71,10 @@ struct SkinnyGemmKernel {
     if constexpr (!kLatePdl) pdl_launch_dependents();
     if (warp < kWarpgroup / 32) {
       Accumulators acc = {};
-      multiply(acc, shared, k_tile_count);
+      if constexpr (sizeof(T) == 1)
+        multiply_narrow(acc, shared, work);
+      else
+        multiply(acc, shared, k_tile_count);
       if (kSplitK > 1 && part > 0)
         send(shared, acc, part);
       else
@@ -143,6 +147,65 @@ struct SkinnyGemmKernel {
     }
 #pragma unroll
     for (auto& group : acc) fence_operands(group);
+  }
+
+  // FP8 or int8. Each k-block has sums of its own, which are then promoted to float32 with any scales.
+  STITCH_DEVICE void multiply_narrow(Accumulators& acc, Storage& shared, const Work& work) const {
+    constexpr bool kIsBlockScaled = OutputTraits<Body>::kAccumulation == Accumulation::kBlockScaled;
+    struct Scales {
+      float of_row[kKBlocks][kTileM / 4], of_col[kKBlocks][kGroups][2];
+    } next;
+    const auto load_scales = [&](int k_tile) {
+#pragma unroll
+      for (int k_block = 0; k_block < kKBlocks; ++k_block) {
+        const int at = (work.first_k_tile + k_tile) * kKBlocks + k_block;
+#pragma unroll
+        for (int i = 0; i < kTileM / 4; ++i)
+          next.of_row[k_block][i] = scales.of_row(work.row + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, at);
+#pragma unroll
+        for (int i = 0; i < 2 * kGroups; ++i)
+          next.of_col[k_block][i / 2][i % 2] =
+              scales.of_col(work.col + i / 2 * 64 + threadIdx.x / 32 * 16 + i % 2 * 8, at);
+      }
+    };
+    if constexpr (kIsBlockScaled) {
+      pdl_wait();
+      load_scales(0);
+    }
+    PipelineState<kStages> state;
+    for (int k_tile = 0; k_tile < work.k_tile_count; ++k_tile, state.advance()) {
+      const Stage& stage = shared.stages[state.slot];
+      const uint64_t weights = smem_descriptor(stage.weights), rows = smem_descriptor(stage.rows);
+      std::conditional_t<kIsFp8<T>, float, uint32_t> sums[kKBlocks * kGroups][kTileM / 2];
+      const Scales own = next;
+      if constexpr (kIsBlockScaled) load_scales(k_tile + 1);
+      shared.pipeline.consumer_wait(state);
+#pragma unroll
+      for (auto& each : sums) fence_operands(each);
+      wgmma_fence();
+#pragma unroll
+      for (int part = 0; part < 4 * kKBlocks * kGroups; ++part) {
+        const int at = part % (kKBlocks * kGroups), k_block = at / kGroups,
+                  k_step = part / (kKBlocks * kGroups);
+        wgmma_ss<T>(sums[at], weights + (k_block * kTileN + at % kGroups * 64) * 8 + 2 * k_step,
+                    rows + k_block * kTileM * 8 + 2 * k_step, k_step > 0);
+      }
+      wgmma_commit();
+      wgmma_wait<0>();
+      if (threadIdx.x % 32 == 0) shared.pipeline.empty[state.slot].arrive();
+#pragma unroll
+      for (int at = 0; at < kKBlocks * kGroups; ++at) {
+        const int k_block = at / kGroups, group = at % kGroups;
+        fence_operands(sums[at]);
+#pragma unroll
+        for (int i = 0; i < kTileM / 2; ++i) {
+          const float sum = kIsFp8<T> ? float(sums[at][i]) : float(int32_t(sums[at][i]));
+          acc[group][i] += kIsBlockScaled ? sum * own.of_row[k_block][i / 4 * 2 + i % 2] *
+                                                own.of_col[k_block][group][i / 2 % 2]
+                                          : sum;
+        }
+      }
+    }
   }
 
   STITCH_DEVICE static void send(Storage& shared, const Accumulators& acc, int part) {
@@ -218,7 +281,8 @@ class SkinnyGemm : public Step {
                body,
                int(matmul.m),
                int(ceil_div(matmul.k, Kernel::kStageK)),
-               matmul.b_is_weight};
+               matmul.b_is_weight,
+               matmul.scales};
     allow_shared_bytes(skinny_gemm_kernel<Kernel>, kSharedBytes);
   }
 

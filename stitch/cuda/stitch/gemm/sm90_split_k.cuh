@@ -6,7 +6,7 @@
 #pragma once
 
 #include <stitch/gemm/sm90_awaited_tile.cuh>
-#include <stitch/gemm/sm90_main_loop.cuh>
+#include <stitch/gemm/sm90_narrow_loop.cuh>
 
 namespace stitch::sm90 {
 
@@ -38,8 +38,7 @@ __global__ void __launch_bounds__(Loop::kThreads, 1)
   if (warp < Partials<Loop, kSplitK>::kPieces) {
     typename Loop::Accumulator acc = {};
     pdl_wait();
-    if (work.end_k_tile > work.first_k_tile)
-      loop.consume(acc, warp / 4, work.end_k_tile - work.first_k_tile, stage, [](int) {});
+    if (work.end_k_tile > work.first_k_tile) loop.consume(acc, warp / 4, operands, work, stage, [](int) {});
     if (const int row = work.row + 16 * warp; row < operands.m && work.col < operands.n) {
       float4* to = partials.piece(row, work.col, split) + threadIdx.x % 32;
 #pragma unroll
@@ -87,7 +86,7 @@ __global__ void __launch_bounds__(kReduceThreads + kReduceEpilogueThreads)
 
 template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kSplitK>
 class SplitKGemm : public Step {
-  using Loop = MainLoop<typename Body::Element, kTileM, kTileN, kStages, kMulticast, WindowOf<Body>>;
+  using Loop = LoopOf<Body, kTileM, kTileN, kStages, kMulticast>;
   static_assert(kTileM == 64 || kTileM == 128);
 
  public:

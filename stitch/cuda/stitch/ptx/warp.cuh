@@ -20,6 +20,12 @@ STITCH_DEVICE bool elect_one() {
   return elected;
 }
 
+// A barrier of the block's first `kThreads` threads alone.
+template <int kThreads>
+STITCH_DEVICE void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
 // The block's dynamic shared memory, as a `Storage`. Swizzled tiles need its 1024-byte alignment.
 template <class Storage>
 STITCH_DEVICE Storage& shared_storage() {

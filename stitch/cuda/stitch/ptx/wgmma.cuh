@@ -1,4 +1,5 @@
-// wgmma, the warpgroup MMA of sm_90: m64nN over 32 bytes of K, with a float accumulator in registers.
+// wgmma, the warpgroup MMA of sm_90: m64nN over 32 bytes of K, with a float accumulator in registers, or an
+// int32 one for int8.
 //
 // ptx/mma_sync.cuh gives the accumulator's layout.
 #pragma once
@@ -57,25 +58,26 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
   STITCH_SLOTS_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
 #define STITCH_SLOTS_128 \
   STITCH_SLOTS_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define STITCH_ACC_4(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
-#define STITCH_ACC_8(i) STITCH_ACC_4(i), STITCH_ACC_4(i + 4)
-#define STITCH_ACC_16(i) STITCH_ACC_8(i), STITCH_ACC_8(i + 8)
-#define STITCH_ACC_32(i) STITCH_ACC_16(i), STITCH_ACC_16(i + 16)
-#define STITCH_ACC_48(i) STITCH_ACC_32(i), STITCH_ACC_16(i + 32)
-#define STITCH_ACC_64(i) STITCH_ACC_32(i), STITCH_ACC_32(i + 32)
-#define STITCH_ACC_96(i) STITCH_ACC_64(i), STITCH_ACC_32(i + 64)
-#define STITCH_ACC_128(i) STITCH_ACC_64(i), STITCH_ACC_64(i + 64)
+#define STITCH_ACC_4(c, i) c(acc[i]), c(acc[i + 1]), c(acc[i + 2]), c(acc[i + 3])
+#define STITCH_ACC_8(c, i) STITCH_ACC_4(c, i), STITCH_ACC_4(c, i + 4)
+#define STITCH_ACC_16(c, i) STITCH_ACC_8(c, i), STITCH_ACC_8(c, i + 8)
+#define STITCH_ACC_32(c, i) STITCH_ACC_16(c, i), STITCH_ACC_16(c, i + 16)
+#define STITCH_ACC_48(c, i) STITCH_ACC_32(c, i), STITCH_ACC_16(c, i + 32)
+#define STITCH_ACC_64(c, i) STITCH_ACC_32(c, i), STITCH_ACC_32(c, i + 32)
+#define STITCH_ACC_96(c, i) STITCH_ACC_64(c, i), STITCH_ACC_32(c, i + 64)
+#define STITCH_ACC_128(c, i) STITCH_ACC_64(c, i), STITCH_ACC_64(c, i + 64)
 
-#define STITCH_WGMMA(n, count, types, flag, operands, ...)                                                  \
+#define STITCH_WGMMA(...) STITCH_WGMMA_INTO("+f", __VA_ARGS__)
+#define STITCH_WGMMA_INTO(constraint, n, count, types, flag, operands, ...)                                 \
   asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, %" #flag                                             \
                ", 0;\n"                                                                                     \
                "wgmma.mma_async.sync.aligned.m64n" #n types " {" STITCH_SLOTS_##count "}, " operands ";\n}" \
-               : STITCH_ACC_##count(0)                                                                      \
+               : STITCH_ACC_##count(constraint, 0)                                                          \
                : "r"(int(accumulate)), __VA_ARGS__)
 
 // `wgmma_ss` takes A [64, K] and B [N, K] from shared memory. The other two take A from four registers:
-// `wgmma_rs_mn_major` with B as [K, N], and `wgmma_rs` with B as [N, K], the only order that TF32 has. p0 to
-// p5 number the asm operands after the accumulator.
+// `wgmma_rs_mn_major` with B as [K, N], and `wgmma_rs` with B as [N, K], the only order of TF32 and FP8. p0
+// to p5 number the asm operands after the accumulator.
 #define STITCH_DEFINE_WGMMA(n, count, p0, p1, p2, p3, p4, p5)                                                \
   template <class T>                                                                                         \
   STITCH_DEVICE void wgmma_ss(float (&acc)[count], uint64_t a, uint64_t b, bool accumulate) {                \
@@ -84,8 +86,15 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
                    "l"(b));                                                                                  \
     else if constexpr (std::is_same_v<T, fp16>)                                                              \
       STITCH_WGMMA(n, count, "k16.f32.f16.f16", p0, "%" #p1 ", %" #p2 ", keep, 1, 1, 0, 0", "l"(a), "l"(b)); \
+    else if constexpr (std::is_same_v<T, e4m3>)                                                              \
+      STITCH_WGMMA(n, count, "k32.f32.e4m3.e4m3", p0, "%" #p1 ", %" #p2 ", keep, 1, 1", "l"(a), "l"(b));     \
     else                                                                                                     \
       STITCH_WGMMA(n, count, "k8.f32.tf32.tf32", p0, "%" #p1 ", %" #p2 ", keep, 1, 1", "l"(a), "l"(b));      \
+  }                                                                                                          \
+  template <class T>                                                                                         \
+  STITCH_DEVICE void wgmma_ss(uint32_t (&acc)[count], uint64_t a, uint64_t b, bool accumulate) {             \
+    static_assert(std::is_same_v<T, int8_t>);                                                                \
+    STITCH_WGMMA_INTO("+r", n, count, "k32.s32.s8.s8", p0, "%" #p1 ", %" #p2 ", keep", "l"(a), "l"(b));      \
   }                                                                                                          \
   template <class T>                                                                                         \
   STITCH_DEVICE void wgmma_rs_mn_major(float (&acc)[count], const uint32_t* a, uint64_t b,                   \
@@ -108,6 +117,10 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
     else if constexpr (std::is_same_v<T, fp16>)                                                              \
       STITCH_WGMMA(n, count, "k16.f32.f16.f16", p0,                                                          \
                    "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1, 0", "r"(a[0]), "r"(a[1]),   \
+                   "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
+    else if constexpr (std::is_same_v<T, e4m3>)                                                              \
+      STITCH_WGMMA(n, count, "k32.f32.e4m3.e4m3", p0,                                                        \
+                   "{%" #p1 ",%" #p2 ",%" #p3 ",%" #p4 "}, %" #p5 ", keep, 1, 1", "r"(a[0]), "r"(a[1]),      \
                    "r"(a[2]), "r"(a[3]), "l"(b));                                                            \
     else                                                                                                     \
       STITCH_WGMMA(n, count, "k8.f32.tf32.tf32", p0,                                                         \

@@ -5,10 +5,10 @@
 
 namespace stitch {
 
-template <class T>
+template <class T, class Output = T, bool kFastAccumulation = false>
 class CublasLtCall {
  public:
-  void prepare(const Matmul<T>& matmul, const LibraryEpilogue<T>& epilogue, int, void*) {
+  void prepare(const Matmul<T>& matmul, const LibraryEpilogue<Output>& epilogue, int, void*) {
     matmul_ = matmul;
     epilogue_ = epilogue;
   }
@@ -21,6 +21,10 @@ class CublasLtCall {
           const int64_t at =
               batch * epilogue.output.batch_stride + i / matmul.n * epilogue.output.pitch + i % matmul.n;
           Wide<T> value = result[i] * epilogue.scale;
+          if (epilogue.row_scales)
+            value *= epilogue.row_scales[epilogue.scales_are_vectors ? i / matmul.n : 0];
+          if (epilogue.col_scales)
+            value *= epilogue.col_scales[epilogue.scales_are_vectors ? i % matmul.n : 0];
           if (epilogue.bias) value += load(epilogue.bias + i % matmul.n);
           if (epilogue.residual) value += load(epilogue.residual + at);
           if (epilogue.activation == Activation::kRelu) value = op::relu(value);
@@ -33,7 +37,7 @@ class CublasLtCall {
 
  private:
   Matmul<T> matmul_{};
-  LibraryEpilogue<T> epilogue_{};
+  LibraryEpilogue<Output> epilogue_{};
 };
 
 }  // namespace stitch

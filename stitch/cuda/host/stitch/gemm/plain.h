@@ -8,14 +8,17 @@
 
 namespace stitch::plain {
 
+template <class T>
+using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
 // Widens `count` rows of one matrix of a batch, from `first`, into dense rows of length `k`.
 template <class T>
-void widen_rows(std::vector<Wide<T>>& dense, const T* data, int64_t row_stride, int64_t k_stride,
+void widen_rows(std::vector<Real<T>>& dense, const T* data, int64_t row_stride, int64_t k_stride,
                 int64_t first, int64_t count, int64_t k) {
   dense.resize(count * k);
   for (int64_t row = 0; row < count; ++row) {
     const T* from = data + (first + row) * row_stride;
-    Wide<T>* to = dense.data() + row * k;
+    Real<T>* to = dense.data() + row * k;
     if (k_stride == 1) {
       for (int64_t i = 0; i < k; ++i) to[i] = widen(from[i]);
     } else {
@@ -26,21 +29,25 @@ void widen_rows(std::vector<Wide<T>>& dense, const T* data, int64_t row_stride, 
 
 // One matrix of the batch's output, dense and row-major.
 template <class T>
-std::vector<Wide<T>> multiply(const Matmul<T>& matmul, int64_t batch) {
+std::vector<Real<T>> multiply(const Matmul<T>& matmul, int64_t batch) {
   constexpr int kCols = 4;
   const auto [a, b] = std::pair(matmul.a, matmul.b);
   const int64_t k = matmul.k;
-  std::vector<Wide<T>> result(matmul.m * matmul.n), left, right;
+  std::vector<Real<T>> result(matmul.m * matmul.n), left, right;
   widen_rows(left, a.data + batch * a.batch_stride, a.transposed ? 1 : a.pitch, a.transposed ? a.pitch : 1, 0,
              matmul.m, k);
+  const BlockScales& scales = matmul.scales;
+  for (int64_t i = 0; scales.a && i < matmul.m * k; ++i) left[i] *= scales.of_row(i / k, i % k / kScaleBlock);
   for (int64_t col = 0; col < matmul.n; col += kCols) {
     const int64_t cols = min_of(kCols, matmul.n - col);
     widen_rows(right, b.data + batch * b.batch_stride, b.transposed ? b.pitch : 1, b.transposed ? 1 : b.pitch,
                col, cols, k);
+    for (int64_t i = 0; scales.b && i < cols * k; ++i)
+      right[i] *= scales.of_col(col + i / k, i % k / kScaleBlock);
     right.resize(kCols * k);
     for (int64_t row = 0; row < matmul.m; ++row) {
-      const Wide<T>*x = left.data() + row * k, *y = right.data();
-      Wide<T> s0 = 0, s1 = 0, s2 = 0, s3 = 0;
+      const Real<T>*x = left.data() + row * k, *y = right.data();
+      Real<T> s0 = 0, s1 = 0, s2 = 0, s3 = 0;
 #pragma omp simd reduction(+ : s0, s1, s2, s3)
       for (int64_t i = 0; i < k; ++i) {
         s0 += x[i] * y[i];
@@ -48,7 +55,7 @@ std::vector<Wide<T>> multiply(const Matmul<T>& matmul, int64_t batch) {
         s2 += x[i] * y[2 * k + i];
         s3 += x[i] * y[3 * k + i];
       }
-      const Wide<T> sums[kCols] = {s0, s1, s2, s3};
+      const Real<T> sums[kCols] = {s0, s1, s2, s3};
       for (int j = 0; j < cols; ++j) result[row * matmul.n + col + j] = sums[j];
     }
   }
@@ -87,8 +94,25 @@ void scale_rows(std::vector<float>& result, const Matmul<T>& matmul) {
   }
 }
 
+// The output of a GEMM or a convolution whose operands are plain matrices.
+template <bool kAppliesNorm>
+struct DenseProduct {
+  template <class Body>
+  static auto of(const Body& body) {
+    auto matmul = body.matmul();
+    std::vector<typename Body::Element> gathered;
+    if constexpr (WindowOf<Body>::kRank > 0) {
+      gathered = im2col(matmul, body.window());
+      matmul.a.data = gathered.data();
+    }
+    auto result = multiply(matmul, 0);
+    if constexpr (kAppliesNorm) scale_rows<Body>(result, matmul);
+    return result;
+  }
+};
+
 // Runs the generated epilogue on one tile at a time, held as `Staged`, so that a read outside the tile shows.
-template <class Body, class Staged, int kTileM, int kTileN, bool kAppliesNorm = false>
+template <class Body, class Staged, int kTileM, int kTileN, class Product = DenseProduct<false>>
 class TiledGemm : public Step {
  public:
   void prepare(const Binding& binding) override { body_ = Body::bind(binding); }
@@ -97,14 +121,8 @@ class TiledGemm : public Step {
     shim::enqueue(stream, [body = body_] {
       using Index = typename Body::Index;
       constexpr int kThreads = 3;
-      auto matmul = body.matmul();
-      std::vector<typename Body::Element> gathered;
-      if constexpr (WindowOf<Body>::kRank > 0) {
-        gathered = im2col(matmul, body.window());
-        matmul.a.data = gathered.data();
-      }
-      auto result = multiply(matmul, 0);
-      if constexpr (kAppliesNorm) scale_rows<Body>(result, matmul);
+      const auto matmul = body.matmul();
+      const auto result = Product::of(body);
       std::vector<Staged> staged(kTileM * kTileN);
       for (Index row = 0; row < matmul.m; row += kTileM) {
         for (Index col = 0; col < matmul.n; col += kTileN) {

@@ -7,6 +7,6 @@ namespace stitch::sm90 {
 
 template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kGroupM, int kParts,
           int kEpilogueWarps = 3>
-using PersistentGemm = plain::TiledGemm<Body, typename Body::Element, kTileM, kTileN / kParts>;
+using PersistentGemm = plain::TiledGemm<Body, OutputOf<Body>, kTileM, kTileN / kParts>;
 
 }  // namespace stitch::sm90

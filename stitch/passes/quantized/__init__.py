@@ -1,0 +1,1 @@
+"""The passes that give quantised matmuls to the kernels that read their codes."""
