@@ -211,3 +211,12 @@ def test_every_kernel_takes_8_bit_operands(device, rows, strategy):
     ]
     inputs = [x for layer in layers for x in layer.inputs(rows)]
     check(Side(layers, 2), inputs, device=device, strategies=everywhere(strategy))
+
+
+@slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_infinity_or_a_large_mean_in_few_rows_of_int4(device):
+    model = Side([WeightOnly(512, 64, shift="offset", dtype=dtype) for dtype in (BF16, FP16)], 1)
+    x = torch.randn(4, 512) + 100
+    spiked = x.index_put((torch.tensor(1), torch.tensor(200)), torch.tensor(torch.inf))
+    check(model, *([each.bfloat16(), each.half()] for each in (x, spiked)), device=device)
