@@ -14,6 +14,9 @@ K_TILE_BYTES = 128
 WGMMA_ROWS = 64
 # The skinny GEMM swaps A and B, and so takes at most this many rows as the N of its WGMMA.
 SKINNY_ROWS = 16
+# What a GEMM of so few rows usually takes. It is over half an SM's, so that no SM gets two blocks while
+# another stays idle, and yet it leaves room for a small kernel.
+SKINNY_SHARED_BYTES = 152 * 1024
 # A main loop that promotes FP8 sums holds them beside its accumulators, which limits its tile.
 MAX_PROMOTED_TILE_N = 128
 # The floats that pad each row of a direct convolution's output tile, to spread a column over the banks.

@@ -34,7 +34,7 @@ class PackedSizes:
 class PackedGemmProblem(KernelProblem):
     """`a @ b` and its epilogue, for 16-bit `a` and packed `b`. `assumed_rows` replaces the example's `m`."""
 
-    shortlist = 8
+    shortlist = 12
 
     assumed_rows: int | None = None
 
@@ -112,7 +112,8 @@ class PackedGemm(Kernel[PackedGemmProblem]):
         arithmetic = weights / costs.unpack_rate + 2 * max(self.tile_m, 8) * weights / sm_flops
         stage_bytes = packed_stage_bytes(self.tile_m, self.tile_n, self.warps_k, strip_bytes)
         loads = stages * stage_bytes / target.calibration.gemm.sm_bandwidth
-        waves = math.ceil(tiles * split_k / target.sm_count)
+        sm_share = 1 if split_k <= 2 else target.calibration.gemm.large_cluster_sm_share
+        waves = math.ceil(tiles * split_k / (sm_share * target.sm_count))
         from_dram = k_tiles * math.ceil(n / STRIP) * strip_bytes / target.bandwidth
         rows_from_l2 = (
             tiles * min(m, self.tile_m) * k_tiles * K_TILE * 2 / target.calibration.gemm.l2_bandwidth

@@ -8,11 +8,9 @@ from stitch.codegen.cpp import boolean
 from stitch.kernels.gemm.packed import PackedGemm, PackedGemmProblem
 from stitch.kernels.gemm.tiles import most_stages
 from stitch.kernels.kernel import KernelCandidate, register
-from stitch.target.shared_memory import SKINNY_ROWS, packed_bytes
+from stitch.target.shared_memory import SKINNY_ROWS, SKINNY_SHARED_BYTES, packed_bytes
 
 _MIN_K_TILES_PER_SPLIT = 4
-# The shared memory that is left for a small kernel, such as a norm, to run beside this one.
-_SPARE_BYTES = 4096
 
 
 @register
@@ -33,25 +31,36 @@ class Sm90PackedGemm(PackedGemm):
 
     @classmethod
     def candidates(cls, problem: PackedGemmProblem) -> Iterator[KernelCandidate]:
-        k_tiles, limits = problem.sizes.k_tiles, problem.target.limits
-        is_skinny = problem.sizes.m <= SKINNY_ROWS
-        for tile in cls.tiles(problem, (8, 16) if is_skinny else (8,)):
+        """Each tile and split. For few rows, also what only the neighbouring kernels can decide between."""
+        limits, is_skinny = problem.target.limits, problem.sizes.m <= SKINNY_ROWS
+        half = limits.shared_bytes_each(2)
+        for tiled in cls._tiled(problem):
             if not is_skinny:
+                settings = [(limits.shared_bytes, False)]
+            elif tiled.tile_count(problem) * tiled.split_k > problem.target.sm_count:
+                settings = [(half, True)]
+            else:
+                settings = [(SKINNY_SHARED_BYTES, True), (SKINNY_SHARED_BYTES, False), (half, True)]
+            for budget, late_pdl in settings:
+                if strategy := tiled.model_copy(update={"late_pdl": late_pdl})._within(budget, problem):
+                    variety = (len(settings), budget, late_pdl, tiled.split_k > 1)
+                    yield KernelCandidate(
+                        strategy, "memory", "unpacks the weights in registers", variety=variety
+                    )
+
+    @classmethod
+    def _tiled(cls, problem: PackedGemmProblem) -> Iterator[Self]:
+        """A strategy for each tile and split, with its stages yet to be chosen."""
+        m, k_tiles = problem.sizes.m, problem.sizes.k_tiles
+        # Eight warps leave registers for the next kernel. From nine rows on, a warp has more to wait for.
+        for tile in cls.tiles(problem, (8, 16) if 8 < m <= SKINNY_ROWS else (8,)):
+            if m > SKINNY_ROWS:
                 if tile["warps_n"] % 4:
                     continue
                 tile["warps_k"] = 8 // tile["warps_n"]
             for split_k in (1, 2, 4, 8):
-                if split_k > 1 and k_tiles < max(_MIN_K_TILES_PER_SPLIT, tile["warps_k"]) * split_k:
-                    continue
-                strategy = cls(**tile, stages=2, split_k=split_k, late_pdl=is_skinny)
-                # One wave gets over half of each SM. Else two blocks may share one, while others stay idle.
-                is_shared = is_skinny and strategy.tile_count(problem) * split_k > problem.target.sm_count
-                budget = limits.shared_bytes_each(2) if is_shared else limits.shared_bytes - _SPARE_BYTES
-                if fitted := strategy._within(budget, problem):
-                    variety = (is_shared, split_k > 1)
-                    yield KernelCandidate(
-                        fitted, "memory", "unpacks the weights in registers", variety=variety
-                    )
+                if split_k == 1 or k_tiles >= max(_MIN_K_TILES_PER_SPLIT, tile["warps_k"]) * split_k:
+                    yield cls(**tile, stages=1, split_k=split_k)
 
     def _within(self, budget: int, problem: PackedGemmProblem) -> Self | None:
         """The same with as many stages as it can use and `budget` bytes hold, if those are enough."""

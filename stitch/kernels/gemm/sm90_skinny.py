@@ -10,12 +10,10 @@ from stitch.kernels.gemm.problem import GemmProblem
 from stitch.kernels.gemm.tiled import TiledGemm
 from stitch.kernels.gemm.tiles import most_stages
 from stitch.kernels.kernel import KernelCandidate, Priority, register
-from stitch.target.shared_memory import K_TILE_BYTES, SKINNY_ROWS, skinny_bytes
+from stitch.target.shared_memory import K_TILE_BYTES, SKINNY_ROWS, SKINNY_SHARED_BYTES, skinny_bytes
 
 # For each width of a tile, the k-tiles in one stage.
 _K_TILES_PER_STAGE = {32: 4, 48: 2, 64: 2, 96: 1, 112: 1, 128: 2, 160: 1, 192: 1, 224: 1, 256: 1}
-# Over half an SM's shared memory, so that no SM gets two blocks, and yet with room for a small kernel.
-_USUAL_SHARED_BYTES = 152 * 1024
 _MIN_K_TILES_PER_SPLIT = 8
 
 
@@ -48,12 +46,12 @@ class SkinnyGemm(TiledGemm):
         late = _feeds_a_heavy_op(problem)
         whole = problem.target.limits.shared_bytes
         # A wide tile needs all the shared memory for enough stages.
-        first, second = (whole, _USUAL_SHARED_BYTES) if best[0] > 128 else (_USUAL_SHARED_BYTES, whole)
+        first, second = (whole, SKINNY_SHARED_BYTES) if best[0] > 128 else (SKINNY_SHARED_BYTES, whole)
         strategies = [
             cls._within(first, problem, *best, late),
             cls._within(first, problem, *best, not late),
             cls._within(second, problem, *best, late),
-            *(cls._within(_USUAL_SHARED_BYTES, problem, *tile, late) for tile in others),
+            *(cls._within(SKINNY_SHARED_BYTES, problem, *tile, late) for tile in others),
             cls._within(whole // 2, problem, *best, late),
         ]
         why = "streams the weights with short ends"
@@ -68,7 +66,7 @@ class SkinnyGemm(TiledGemm):
         widths = [width for width in _K_TILES_PER_STAGE if width % tiles.window == 0]
         splits = [s for s in (1, 2, 4) if s == 1 or tiles.k_tiles >= _MIN_K_TILES_PER_SPLIT * s]
         ranked = sorted(itertools.product(widths, splits), key=lambda tile: _seconds(problem, *tile))
-        return [cls._within(_USUAL_SHARED_BYTES, problem, *tile, late_pdl=False) for tile in ranked]
+        return [cls._within(SKINNY_SHARED_BYTES, problem, *tile, late_pdl=False) for tile in ranked]
 
     @classmethod
     def _within(cls, budget: int, problem: GemmProblem, tile_n: int, split_k: int, late_pdl: bool) -> Self:
