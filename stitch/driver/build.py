@@ -5,7 +5,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -45,6 +45,7 @@ from stitch.runtime.extension import resolve_device
 from stitch.runtime.module import check_gpu
 from stitch.target.measure import planning_target
 from stitch.toolchain.find import find_nvcc
+from stitch.toolchain.library import preparing
 from stitch.toolchain.recipes import Platform, toolchain_for
 from stitch.tuning.compile_session import CompileSession
 from stitch.tuning.database import TuningDatabase
@@ -97,10 +98,12 @@ def open_job(
     check_folder(options.kernels, output, may_be_new=options.has_model_coder)
     device = cache.device if cache else resolve_device(program.device)
     lock = GpuLock.of(device, progress.clock)
-    with explaining_memory("building"):
+    runs_on: Platform = "gpu" if device.type == "cuda" else "host"
+    with explaining_memory("building"), ExitStack() as background:
         with progress.stage("find tools"), lock.shared():
             target = planning_target(device, options.arch)
             toolchain_for(target.arch, "gpu", sanitize=False)
+            background.enter_context(preparing(target.arch, runs_on))
         with progress.stage("capture"):
             captured = capture(program, options.allows_foreign_ops)
         if cache:
@@ -118,7 +121,6 @@ def open_job(
             open_store(build_key(captured.graph, target, device), progress) as store,
             Judge(captured, device, workers=workers, lock=lock, peers=options.peers) as judge,
         ):
-            runs_on: Platform = "gpu" if device.type == "cuda" else "host"
             compiler = CompileSession(captured.graph, manifest, target, runs_on, store.scratch)
             job = BuildJob(captured, device, options, progress, store, compiler, judge, start, output, notes)
             # Before the baselines start, since they take memory for a while and can do without.
