@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from stitch.errors import UsageError
 from stitch.frontend.tracing.draws import replaying
 from stitch.ir.precision import using_precision
+from stitch.runtime.quantization import as_stored, is_torchao
 from stitch.timing.clock import synchronize
 from stitch.verify.client.handle import ModuleSpec
 from stitch.verify.worker import launches, loading, provenance
@@ -55,7 +56,7 @@ class ModuleRunner:
         self._model = self._build()
 
     def describe(self) -> dict[str, Any]:
-        return {"keys": list(self._model.state_dict()), "findings": self._inspected(Findings())}
+        return {"keys": list(as_stored(self._model.state_dict())), "findings": self._inspected(Findings())}
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Loads copies of the weights, since a candidate may keep what it is given."""
@@ -159,6 +160,10 @@ class ModuleRunner:
     def _load(self, model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         names = self._spec.state_dict_names
         model.load_state_dict({name: weights[key] for name, key in names.items()}, strict=False)
+        narrow = {name: x for name, x in model.state_dict().items() if is_torchao(x)}
+        for name, part in as_stored(narrow).items():
+            if name in names and isinstance(part, Tensor):
+                part.copy_(weights[names[name]])
         for key in weights.keys() - names.values():
             loading.set_attribute(model, key, weights[key])
 

@@ -244,8 +244,10 @@ def _after_burst(runner: Runner, placed: Sequence[Tensor], inputs: Sequence[Tens
     """The result of a call that follows `burst` others on halved floats, so a stale one is wrong."""
     call = runner.plain_call(placed)
     for tensor in placed:
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() and tensor.itemsize > 1:
             tensor.data.mul_(0.5)
+        elif tensor.is_floating_point():  # FP8 has no arithmetic of its own.
+            tensor.data.copy_(tensor.half() * 0.5)
     for _ in range(burst):
         call()
     for tensor, values in zip(placed, inputs, strict=True):
