@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,11 +14,13 @@ from stitch.artifact import folder
 from stitch.artifact.manifest import Mode
 from stitch.errors import UsageError
 from stitch.frontend.program.constructor import check_arguments
+from stitch.frontend.program.load import ProgramOptions, as_built
 from stitch.frontend.program.source import read_source, run_source
 from stitch.frontend.program.state import Held, held_tensors
 from stitch.runtime.extension import Extension, resolve_device
 from stitch.runtime.live import Binding
 from stitch.runtime.module import CompiledModule, check_mode, open_extension
+from stitch.runtime.quantization import as_stored
 from stitch.runtime.weight_files import open_weights, values_of
 from stitch.runtime.weights import is_usable
 
@@ -45,7 +47,15 @@ class BuiltModel(nn.Module):
         check_arguments(program.Model, self.stitch_arguments, args, kwargs, weights)
         if manifest.options["mode"] == "eval":
             model.eval()
+        before = {held.key for held in held_tensors(model)}
+        # The device is that of the first call, and here it may be any that the caller has made the default.
+        home = "cuda" if any(x.is_cuda for x in weights) else "cpu"
+        model = as_built(model, ProgramOptions.model_validate(manifest.options | {"device": home}))
         vars(self).update(vars(model))
+        self._stitch_manifest = manifest
+        self._stitch_narrow = {
+            key for key, x in model.named_parameters() if key not in before or x.itemsize == 1
+        }
         self._stitch_mode, self._stitch_form = Mode.of(model), _form_of(model)
         self._stitch_scalars = _scalars_of(model)
         self._stitch_runner: _BoundLibrary | None = None
@@ -59,10 +69,23 @@ class BuiltModel(nn.Module):
             runner.reread()
         return runner.module.forward(*args, **kwargs)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if self._stitch_runner:
             self._stitch_runner.is_stale = True
-        super()._load_from_state_dict(*args, **kwargs)
+        if self._stitch_narrow:  # PyTorch passes a copy, and gives each child its part of it afterwards.
+            own = {
+                key.removeprefix(prefix): state_dict.pop(key)
+                for key in list(state_dict)
+                if key.startswith(prefix)
+            }
+            state_dict.update({prefix + key: x for key, x in as_stored(own, self._stitch_manifest).items()})
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to(dtype)` and the like come here. Codes and their scales move, and keep their types."""
+        kept = {id(x) for key, x in self.named_parameters() if key in self._stitch_narrow}
+        super()._apply(lambda x: x.to(fn(x.new_empty(0)).device) if id(x) in kept else fn(x), recurse)
+        return self
 
     def train(self, mode: bool = True) -> Self:
         check_mode(self._stitch_mode, mode)

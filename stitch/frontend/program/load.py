@@ -172,6 +172,13 @@ def load_program(
     return replace(program, path=path, sha256=hashlib.sha256(source).hexdigest())
 
 
+def as_built(model: nn.Module, options: ProgramOptions) -> nn.Module:
+    """A program's new model with the plain tensors that its build reads, if those are quantised."""
+    if options.quantize:
+        quantize_layers(_prepared(model, options), options.quantize)
+    return plain_model(runnable(model))
+
+
 def require_device(options: ProgramOptions) -> None:
     if options.device == "cuda" and not torch.cuda.is_available():
         raise HarnessError(

@@ -45,7 +45,7 @@ class Contrasts:
     ) -> None:
         self.graph, self.oracle, self.draws = trials.oracle.graph, trials.oracle, trials.draws
         self.weights, self.drawn, self.sizes, self.random = weights, drawn, sizes, trials.oracle.random
-        self.results = {x: name for x, name in self.oracle.results.items() if self.graph[name].dtype.is_float}
+        self.results = {x: name for x, name in self.oracle.results.items() if self.oracle.has_tolerance(name)}
         self._trials, self._session, self._handle = trials, trials.session, trials.handle
         self._has_state = any(node.name in self.graph.mutations for node in self.graph.weights)
         self._changes: NamedTensors = {}

@@ -178,7 +178,7 @@ def _lasting(
     contrasts: Contrasts, cut: Cut, values: NamedTensors, other: NamedTensors, suspects: list[Suspect]
 ) -> Suspect | None:
     """A suspect that moves the same way in every dithered round, while float64 stays."""
-    floats = [x.name for x in contrasts.graph.inputs if x.dtype.is_float and contrasts.draws.is_free(x)]
+    floats = [x.name for x in contrasts.graph.inputs if _is_wide(x) and contrasts.draws.is_free(x)]
     weights = {node.name: contrasts.weights.values[node.name] for node in contrasts.drawn}
     small = {name: x for name, x in weights.items() if x.numel() <= LARGEST_PERTURBED_WEIGHT}
     if not floats and not weights:
@@ -208,6 +208,10 @@ def _lasting(
         if not suspects:
             return None
     return suspects[0]
+
+
+def _is_wide(node: Node) -> bool:
+    return node.dtype.is_float and not node.dtype.is_fp8
 
 
 def _stays(suspect: Suspect, before: NamedTensors, after: NamedTensors) -> bool:

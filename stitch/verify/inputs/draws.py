@@ -46,7 +46,11 @@ class InputDraws:
         self.caution = Caution.NONE
         self._graph = graph
         self._random = random
-        self._examples = {node.name: x for node, x in zip(graph.inputs, examples, strict=True)}
+        self._examples = {
+            # Few ops take FP8, so it is drawn as float16, which holds all its values.
+            node.name: x.half() if node.dtype.is_fp8 else x
+            for node, x in zip(graph.inputs, examples, strict=True)
+        }
         self._reduced = structure.reduced_dims(graph, structure.computed_nodes(graph))
         self._divisors = ancestors(graph, structure.integer_divisors(graph))
         self._offsets = {
@@ -63,7 +67,7 @@ class InputDraws:
         return twin
 
     def draw(self, draw: DrawName, sizes: Mapping[str, int]) -> dict[str, Tensor]:
-        return {node.name: self._input(node, draw, sizes) for node in self._graph.inputs}
+        return {node.name: _as_type_of(node, self._input(node, draw, sizes)) for node in self._graph.inputs}
 
     def hidden(self, sizes: Mapping[str, int]) -> dict[str, Tensor]:
         """The values of the model's own random draws, which both sides replay."""
@@ -191,6 +195,13 @@ class InputDraws:
         if count <= extent:
             return order[:count].reshape(tuple(shape))
         return order[resized(example, shape) % extent]
+
+
+def _as_type_of(node: Node, values: Tensor) -> Tensor:
+    if not node.dtype.is_fp8:
+        return values
+    largest = torch.finfo(node.dtype.as_torch).max
+    return values.clamp(-largest, largest).to(node.dtype.as_torch)
 
 
 def _ascends(example: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The references for a whole graph or for one step, and the comparison of a candidate's results with them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,9 +14,11 @@ from stitch.reference import chunked
 from stitch.reference.chunked import Result
 from stitch.reference.inputs import perturbed
 from stitch.reference.interpreter import Tf32Grid, explicit_roundings
+from stitch.reference.quantizers import Unrounded, quantizers, tipped, unrounded
 from stitch.timing.clock import synchronize
 from stitch.verify import structure
 from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.numerics import codes
 from stitch.verify.numerics.ties import tied
 from stitch.verify.numerics.tolerance import Finding, ReferenceSample, Tolerance, judge_integers
 from stitch.workers.gpu_lock import GpuLock
@@ -51,11 +53,9 @@ class Expected:
         floats = [x for x in (*self.exact.values(), *eager) if x.dtype.is_floating_point]
         # A finite sum can only come from finite terms, and takes one pass and one wait for the device.
         total = sum(
-            piece.sum(dtype=torch.promote_types(x.dtype, torch.float32))
-            for x in floats
-            for piece in x.pieces()
+            piece.sum(dtype=torch.promote_types(piece.dtype, torch.float32)) for piece in _pieces(floats)
         )
-        return math.isfinite(total) or all(bool(y.isfinite().all()) for x in floats for y in x.pieces())
+        return math.isfinite(total) or all(bool(piece.isfinite().all()) for piece in _pieces(floats))
 
     @property
     def is_recomputed(self) -> bool:
@@ -87,7 +87,7 @@ class Oracle:
     """Computes the `results`, each a label and its node, through `nodes`.
 
     `eager` is the original module where there is one. Otherwise the nodes run in their own types. It yields
-    its share of `lock` before each pass over the nodes.
+    its share of `lock` before each pass over the nodes. `noise` is a relative error that every bound allows.
     """
 
     graph: Graph
@@ -96,6 +96,7 @@ class Oracle:
     random: Randomness
     eager: Callable[[NamedTensors], NamedTensors] | None = None
     lock: GpuLock = field(default_factory=GpuLock)
+    noise: float = 0.0
 
     @cached_property
     def _allows_tf32(self) -> bool:
@@ -106,8 +107,27 @@ class Oracle:
         """Whether an explicit narrowing cast reads a computed value, whose last bits can tip it."""
         nodes = set(self.nodes)
         given = self.graph.by_name.keys() - nodes
-        casts = self.graph.analysis(explicit_roundings) & nodes
+        casts = (self.graph.analysis(explicit_roundings) & nodes) - self.graph.analysis(quantizers)
         return any(structure.behind_views(self.graph, name, given).name in nodes for name in casts)
+
+    @cached_property
+    def _quantizers(self) -> set[str]:
+        """The quantisers of computed values, whose last bits can tip them."""
+        nodes = set(self.nodes)
+        given, found = self.graph.by_name.keys() - nodes, self.graph.analysis(quantizers) & nodes
+        operands = {name: self.graph[name].inputs[0] for name in found}
+        return {x for x in found if structure.behind_views(self.graph, operands[x], given).name in nodes}
+
+    @cached_property
+    def _codes(self) -> dict[str, Unrounded]:
+        """The results that are quantised values."""
+        given = self.graph.by_name.keys() - set(self.nodes)
+        found = {name: unrounded(self.graph, name, given) for name in self.results.values()}
+        return {name: each for name, each in found.items() if each}
+
+    def has_tolerance(self, name: str) -> bool:
+        """Whether the result `name` is judged as floats, and not as integers or codes."""
+        return self.graph[name].dtype.is_float and not self.graph[name].dtype.is_fp8
 
     def expect(self, values: NamedTensors, sizes: Mapping[str, int]) -> Expected:
         """The references for one call: float64, eager, and under TF32 two ways to round the operands."""
@@ -153,6 +173,8 @@ class Oracle:
         sampler = replace(self, random=self.random.twin())
         has_grids = self._allows_tf32 and _resampled_on_grids(calls[0][0])
         rounds = [sampler._resampled]
+        if self._quantizers:
+            rounds.append(sampler._tipped)
         if has_grids:
             rounds += [sampler._on_other_grids] * TF32_ROUNDS
         for more in rounds:
@@ -166,26 +188,46 @@ class Oracle:
         tolerances: dict[str, Tolerance] = {}
         found = [Judgement("", Finding(0.0, "equal"), calls[0][0], tolerances)]
         reduction = structure.longest_reduction(self.graph, self.nodes, calls[0][0].sizes)
+        noise = self.noise + codes.summing_error(self.graph, self.nodes, calls[0][0].sizes)
         for label, name in self.results.items():
-            count, is_float = calls[0][0].exact[name].numel(), self.graph[name].dtype.is_float
-            for group in [calls] if is_pooled(calls[0][0].exact[name]) else [[call] for call in calls]:
+            count, is_float = calls[0][0].exact[name].numel(), self.has_tolerance(name)
+            pools = is_float and is_pooled(calls[0][0].exact[name])
+            for group in [calls] if pools else [[call] for call in calls]:
                 last, got = group[-1][0], pooled([Result.of(results[label]) for _, results in group]).whole()
                 if count and is_float:
-                    tolerances[label] = self._tolerance(name, [expected for expected, _ in group], reduction)
+                    references = [expected for expected, _ in group]
+                    tolerances[label] = self._tolerance(name, references, reduction, noise)
                     found.append(Judgement(label, tolerances[label].judge(got), last, tolerances))
+                elif count and name in self._codes:
+                    found.append(Judgement(label, self._judge_codes(name, last, got), last, tolerances))
                 elif count:
                     found.append(Judgement(label, self._judge_integers(name, last, got), last, tolerances))
         return max(found, key=lambda judgement: judgement.finding.margin)
 
-    def _tolerance(self, name: str, group: Sequence[Expected], reduction: int) -> Tolerance:
+    def _tolerance(self, name: str, group: Sequence[Expected], reduction: int, noise: float) -> Tolerance:
         alike = zip(*(expected.samples[name] for expected in group), strict=True)
         samples = [replace(results[0], values=pooled([x.values for x in results])) for results in alike]
         exact = pooled([expected.exact[name] for expected in group])
-        return Tolerance(exact, samples, self.graph[name].dtype.as_torch, reduction)
+        return Tolerance(exact, samples, self.graph[name].dtype.as_torch, reduction, noise)
+
+    def _judge_codes(self, name: str, expected: Expected, got: Tensor) -> Finding:
+        """Judges, of all the values that round to `got`, those nearest to the true ones before rounding."""
+        before = self._codes[name]
+        values = {key: x.float() if key in before.widened else x for key, x in expected.values.items()}
+        # One row has one scale, whose rounding is a single draw: eager's may be exact by luck.
+        noise = codes.unit_roundoff(self.graph, self.nodes) / 4
+        oracle = replace(self, graph=before.graph, results={name: name}, eager=None, noise=noise)
+        want = oracle.expect(values, expected.sizes)
+        exact = want.exact[name].whole().double()
+        nearest = codes.nearest_source(got.to(exact.device), exact, before.roundings)
+        return oracle.judge([(want, {name: nearest})]).finding
 
     def _judge_integers(self, name: str, expected: Expected, got: Tensor) -> Finding:
         """Integers must equal float64's or eager's, except where the floats that decide them are tied."""
-        exact, as_eager = expected.exact[name].whole(), got == expected.eager(name).whole()
+        exact, eager = expected.exact[name].whole(), expected.eager(name).whole()
+        if got.is_floating_point():
+            got, eager = got.float(), eager.float()
+        as_eager = got == eager
         finding = judge_integers(got, exact, as_eager)
         if finding.margin == 0:
             return finding
@@ -216,7 +258,7 @@ class Oracle:
                 perturbed(self.graph, expected.values, self.random.generator), expected.sizes
             )
             for name, results in samples.items():
-                if self.graph[name].dtype.is_float:
+                if self.has_tolerance(name):
                     exact = expected.exact[name].whole()
                     shift = exact - nearby.exact[name].whole().to(exact.device)
                     results += [
@@ -226,10 +268,24 @@ class Oracle:
                         for x in nearby.samples[name]
                     ]
         if self._rounds_computed_values:
-            floats = [name for name in samples if self.graph[name].dtype.is_float]
+            floats = list(filter(self.has_tolerance, samples))
             for name, result in self._run(expected.values, floats, expected.sizes, exact="unrounded").items():
-                unrounded = Result.of(result.whole().to(expected.exact[name].device))
-                samples[name].append(ReferenceSample(unrounded, TIPPED_WEIGHT, is_sparse=True))
+                beside = Result.of(result.whole().to(expected.exact[name].device))
+                samples[name].append(ReferenceSample(beside, TIPPED_WEIGHT, is_sparse=True))
+        return replace(expected, samples=samples)
+
+    def _tipped(self, expected: Expected) -> Expected:
+        """`expected` with two samples in which the values on a quantiser's boundaries fall the other way."""
+        samples = {name: list(results) for name, results in expected.samples.items()}
+        floats = list(filter(self.has_tolerance, samples))
+        error = codes.summing_error(self.graph, self.nodes, expected.sizes)
+        share = max(codes.LEAST_TIP, codes.unit_roundoff(self.graph, self.nodes), error)
+        for factor in (1 - share, 1 + share) if floats else ():
+            graph, added = tipped(self.graph, self._quantizers, factor)
+            oracle = replace(self, graph=graph, nodes=[*self.nodes, *added])
+            for name, result in oracle._run(expected.values, floats, expected.sizes, exact=True).items():
+                beside = Result.of(result.whole().to(expected.exact[name].device))
+                samples[name].append(ReferenceSample(beside, is_sparse=True))
         return replace(expected, samples=samples)
 
     def _on_other_grids(self, expected: Expected) -> Expected:
@@ -252,6 +308,11 @@ class Oracle:
         synchronize(device)
         self.lock.yield_share()
         return chunked.run_nodes(self.graph, self.nodes, values, wanted, sizes, device=device, **options)
+
+
+def _pieces(results: Iterable[Result]) -> Iterator[Tensor]:
+    """Their pieces, with FP8 widened, since few ops take it."""
+    return (x.float() if x.itemsize == 1 else x for result in results for x in result.pieces())
 
 
 def _resampled_on_grids(expected: Expected) -> list[str]:

@@ -96,11 +96,17 @@ class Tolerance:
         tolerance = Tolerance(float64, [ReferenceSample(eager)], torch.bfloat16, reduction=4096)
         tolerance.judge(candidate).fails
 
-    It `is_plain` if no reference has a NaN, an infinity or a value beyond the result's type.
+    It `is_plain` if no reference has a NaN, an infinity or a value beyond the result's type. `noise` adds to
+    v, for arithmetic that no sample shows.
     """
 
     def __init__(
-        self, exact: Result, samples: Sequence[ReferenceSample], dtype: torch.dtype, reduction: int
+        self,
+        exact: Result,
+        samples: Sequence[ReferenceSample],
+        dtype: torch.dtype,
+        reduction: int,
+        noise: float = 0.0,
     ) -> None:
         self.shape = exact.shape
         self.dtype = dtype
@@ -110,7 +116,7 @@ class Tolerance:
         self._eager = results[0]
         # In float64, eager is the reference and shows no error of its own, so u has to stand for that too.
         u = max(torch.finfo(dtype).eps / 2, 2.0**-40)
-        v = min(u, 2.0**-24) * math.sqrt(reduction)
+        v = min(u, 2.0**-24) * math.sqrt(reduction) + noise
         # Masking out NaN and infinity takes most of a pass, so it waits until a plain pass has met some.
         size, zeros, *errors = self._measure(lambda exact, _: exact, _is_zero, *map(_difference, results))
         sums = [size.peak.max().to(dtype).double(), *(each.rms.sum() for each in (size, *errors))]
@@ -121,8 +127,8 @@ class Tolerance:
             )
         measured = list(zip(errors, samples, strict=True))
         # Later samples leave the scales alone, so that a bound can only grow with them.
-        noise = torch.stack([x.rms * of.weight for x, of in measured if not (of.sample or of.is_sparse)])
-        self._scale = self._row_scales(size.rms, zeros.rms.square(), noise.amax(0), u)
+        own = torch.stack([x.rms * of.weight for x, of in measured if not (of.sample or of.is_sparse)])
+        self._scale = self._row_scales(size.rms, zeros.rms.square(), own.amax(0), u)
         # One transfer: on a GPU that others use too, each wait costs a time slice.
         (size_rms, size_peak), *pooled = torch.stack(
             [x.pooled(self._scale) for x in (size, *errors)]
