@@ -12,7 +12,7 @@ import warnings
 
 import torch
 from torch.testing._internal import common_methods_invocations as database
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from stitch.errors import ProgramError
 from stitch.frontend.check import fresh_draws
@@ -59,7 +59,7 @@ def compare(cases):
         eager = capture.run_eager(sources)
         expected = [eager[name] for name in graph.results]
     else:
-        expected = [x for x in tree_leaves(model(groups)) if torch.is_tensor(x)]
+        expected = capture.signature.flatten_result(model(groups))
     try:
         for each, values in results:
             ours = [values[name] for name in each.results]

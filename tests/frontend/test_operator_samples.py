@@ -27,4 +27,4 @@ def test_a_few_entries():
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_every_entry():
-    assert list(outcomes().values()).count("right") >= 500
+    assert list(outcomes().values()).count("right") >= 600

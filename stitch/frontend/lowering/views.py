@@ -136,11 +136,11 @@ def unfold(b: Lowering, x: Node, dim: int, size: Size, step: Size) -> Node:
 
 @lowers(aten.pad)
 def pad(b: Lowering, x: Node, amounts: Sequence[Size], mode: str, value: float | None) -> Node:
-    if mode == "circular" and any(b.example(amount) < 0 for amount in amounts):
-        raise UnsupportedError("that is circular and negative")
     index = list(axes(b.result.shape))
-    for dim, before in zip(reversed(range(len(index))), amounts[::2], strict=False):
-        index[dim] = _EDGES[mode](index[dim] - before, x.shape[dim])
+    for dim, before, after in zip(reversed(range(len(index))), amounts[::2], amounts[1::2], strict=False):
+        # A negative amount crops. Only circular padding then repeats what is left, and not the whole.
+        start, end = (b.bounds.simplify(maximum(-n, 0)) if mode == "circular" else 0 for n in (before, after))
+        index[dim] = start + _EDGES[mode](index[dim] - before - start, x.shape[dim] - start - end)
     if not isinstance(value, int | float | None):
         raise UnsupportedError("with a computed fill value")
     return b.view(x, b.result.shape, index, converted(value or 0, x.dtype) if mode == "constant" else None)

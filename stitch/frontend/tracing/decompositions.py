@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from torch._decomp import decomposition_table
 
 from stitch.frontend.lowering import LOWERINGS
 from stitch.frontend.tracing.draws import random_decompositions
+from stitch.frontend.tracing.linear_algebra import LINEAR_ALGEBRA
+from stitch.frontend.tracing.sampling import SAMPLING
+from stitch.frontend.tracing.special import SPECIAL_FUNCTIONS
 
 aten = torch.ops.aten
 
@@ -103,7 +107,89 @@ def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tens
     return (value, place) if keepdim and x.dim() else (value.squeeze(dim), place.squeeze(dim))
 
 
+def _nanmedian_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """NaN sorts last, so the median of the others is at half their count."""
+    values, places = torch.atleast_1d(x).sort(dim=dim, stable=True)
+    middle = ((values == values).sum(dim, keepdim=True) - 1).clamp(min=0) // 2
+    value, place = values.gather(dim, middle), places.gather(dim, middle)
+    return (value, place) if keepdim and x.dim() else (value.squeeze(dim), place.squeeze(dim))
+
+
+def _nanmedian(x: Tensor) -> Tensor:
+    return _nanmedian_along(x.flatten(), 0)[0] if x.numel() else x.new_full((), math.nan)
+
+
+def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    flags = x.flatten() != 0
+    ranks = torch.where(flags, flags.cumsum(0) - 1, size).clamp(max=size)  # One more row, which is dropped.
+    numbers = torch.arange(x.numel(), device=x.device)
+    found = numbers.new_full((size + 1,), -1).scatter_reduce(0, ranks, numbers, "amax")[:size, None]
+    digits = [found // max(math.prod(x.shape[dim + 1 :]), 1) % max(x.shape[dim], 1) for dim in range(x.dim())]
+    return torch.where(found < 0, fill_value, torch.cat([found[:, :0], *digits], 1))
+
+
+def _embedding_renorm(table: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    is_used = table.new_zeros(table.shape[0], dtype=torch.bool).index_put([indices], indices == indices)
+    norms = torch.linalg.vector_norm(table, norm_type, dim=1, keepdim=True)
+    return torch.where(is_used[:, None] & (norms > max_norm), table * (max_norm / (norms + 1e-7)), table)
+
+
+def _pdist(x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
+    distances: Tensor = torch.linalg.vector_norm(x[first] - x[second], p, dim=-1)
+    return distances
+
+
+def _combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
+    if not isinstance(count := x.shape[0], int) or r == 0:
+        return NotImplemented if r else x.new_empty(0)
+    grids = torch.meshgrid(*[torch.arange(count, device=x.device)] * r, indexing="ij")
+    ascends = torch.ones_like(grids[0], dtype=torch.bool)
+    for earlier, later in pairwise(grids):
+        ascends = ascends & (earlier <= later if with_replacement else earlier < later)
+    return x[_nonzero_static(ascends, size=math.comb(count + with_replacement * (r - 1), r))]
+
+
+def _segment_reduce(
+    data: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    indices: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    initial: float | None = None,
+) -> Tensor:
+    if offsets is None:
+        assert lengths is not None
+        offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
+    axis, count = axis % data.dim(), offsets.shape[-1] - 1
+    places = torch.arange(data.shape[axis], device=data.device)
+    # What lies before the first segment or after the last goes to one that is dropped.
+    segments = (offsets[..., None, :] <= places[:, None]).sum(-1)
+    trailing = (..., *(None,) * (data.dim() - axis - 1))
+    neutral = {"max": -math.inf, "min": math.inf, "prod": 1}.get(reduce, 0)
+    shape = (*data.shape[:axis], count + 2, *data.shape[axis + 1 :])
+    how = {"max": "amax", "min": "amin", "mean": "sum"}.get(reduce, reduce)
+    totals = data.new_full(shape, neutral if initial is None else initial)
+    totals = totals.scatter_reduce(axis, segments[trailing].expand_as(data), data, how).narrow(axis, 1, count)
+    sizes = offsets.diff()[trailing]
+    return totals / (sizes if initial is None else sizes.clamp(min=1)) if reduce == "mean" else totals.clone()
+
+
 _OURS: dict[Any, Callable[..., Any]] = {
+    **LINEAR_ALGEBRA,
+    **SAMPLING,
+    **SPECIAL_FUNCTIONS,
+    aten.take.default: lambda x, index: x.flatten()[index.flatten()].view(index.shape),
+    aten.nanmedian.default: _nanmedian,
+    aten.nanmedian.dim: _nanmedian_along,
+    aten.nonzero_static.default: _nonzero_static,
+    aten.embedding_renorm.default: _embedding_renorm,
+    aten._pdist_forward.default: _pdist,
+    aten.combinations.default: _combinations,
+    aten.segment_reduce.default: _segment_reduce,
     aten.addbmm.default: _addbmm,
     aten.bilinear.default: _bilinear,
     aten._cdist_forward.default: _cdist,

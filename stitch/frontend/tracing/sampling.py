@@ -1,0 +1,114 @@
+"""Ops that read an image or a volume at computed places, as gathers."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+_NEAREST, _BORDER, _REFLECTION = 1, 1, 2
+
+
+def _triangle(distance: Tensor) -> Tensor:
+    return (1 - distance).clamp(min=0)
+
+
+def _cubic(distance: Tensor) -> Tensor:
+    """Keys's kernel with a = -0.5, as Pillow has it."""
+    near = (1.5 * distance - 2.5) * distance * distance + 1
+    far = ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
+    return torch.where(distance < 1, near, torch.where(distance < 2, far, 0))
+
+
+def _antialiased(
+    kernel: Callable[[Tensor], Tensor],
+    radius: int,
+    x: Tensor,
+    sizes: Sequence[int],
+    align_corners: bool,
+    height_factor: float | None = None,
+    width_factor: float | None = None,
+) -> Tensor:
+    """Resizes one dimension after the other, with the kernel stretched over all that a pixel covers."""
+    if not x.is_floating_point() or not all(isinstance(n, int) for n in (*x.shape[-2:], *sizes)):
+        return NotImplemented
+    result = x.to(torch.promote_types(x.dtype, torch.float32))
+    for made, factor in ((sizes[1], width_factor), (sizes[0], height_factor)):
+        taken = result.shape[-1]
+        if taken != made or (not x.is_cpu and tuple(sizes) != x.shape[-2:]):
+            scale = (taken - 1) / (made - 1) if made > 1 else 0.0
+            scale = scale if align_corners else 1 / factor if factor else taken / made
+            stretch = max(scale, 1.0)
+            centres = (torch.arange(made, dtype=torch.float64, device=x.device)[:, None] + 0.5) * scale
+            taps = torch.arange(min(2 * math.ceil(radius * stretch) + 1, taken), device=x.device)
+            places = (centres - radius * stretch + 0.5).long().clamp(min=0) + taps
+            weights = torch.where(places < taken, kernel((places + 0.5 - centres).abs() / stretch), 0)
+            weights = (weights / weights.sum(1, keepdim=True)).to(result.dtype)
+            terms = result[..., places.clamp(max=taken - 1)] * weights
+            result = torch.where(weights == 0, 0, terms).sum(-1)
+        result = result.mT
+    return result.to(x.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _source_place(coordinate: Tensor, extent: int, padding: int, align_corners: bool) -> Tensor:
+    place = (coordinate + 1) / 2 * (extent - 1) if align_corners else ((coordinate + 1) * extent - 1) / 2
+    if padding == _REFLECTION:
+        first, span = (0.0, torch.sym_max(extent - 1, 1)) if align_corners else (-0.5, extent)
+        place = span - ((place - first).abs() % (2 * span) - span).abs() + first
+    return place.clamp(0, extent - 1) if padding in (_BORDER, _REFLECTION) else place
+
+
+def _grid_sample_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    wide, extents = torch.promote_types(x.dtype, torch.float32), x.shape[2:]
+    choices = []
+    for coordinate, extent in zip(reversed(grid.to(wide).unbind(-1)), extents, strict=True):
+        place = _source_place(coordinate, extent, padding, align_corners)
+        below = place.floor()
+        both = [(below, below + 1 - place), (below + 1, place - below)]
+        choices.append([(place.round(), torch.ones_like(place))] if mode == _NEAREST else both)
+    batch = torch.arange(x.shape[0], device=x.device).view(-1, 1, 1, 1)
+    total = x.new_zeros((), dtype=wide)
+    for corner in product(*choices):
+        (z, y, w), weights = zip(*corner, strict=True)
+        inside = [(at >= 0) & (at < extent) for at, extent in zip((z, y, w), extents, strict=True)]
+        is_inside = inside[0] & inside[1] & inside[2]
+        values = x.movedim(1, -1)[(batch, *(torch.where(is_inside, at, 0).long() for at in (z, y, w)))]
+        total = total + torch.where(is_inside[..., None], values * math.prod(weights)[..., None], 0)
+    return total.movedim(-1, 1).to(x.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _fractional_max_pool(
+    x: Tensor, kernel: Sequence[int], sizes: Sequence[int], samples: Tensor
+) -> tuple[Tensor, Tensor]:
+    rank = len(kernel)
+    planes = x.flatten(-rank)
+    samples = samples.reshape(-1, rank)[: planes.shape[:-1].numel()].view(*planes.shape[:-1], rank)
+    # In two dimensions the first sample is the width's, and in three the depth's.
+    shifts = reversed(samples.unbind(-1)) if rank == 2 else samples.unbind(-1)
+    places = x.new_zeros((), dtype=torch.int64)
+    for dim, (shift, taps, made) in enumerate(zip(shifts, kernel, sizes, strict=True)):
+        last, steps = x.shape[dim - rank] - taps, torch.arange(made, device=x.device)
+        stride = shift.new_full((), last) / max(made - 1, 1)
+        starts = ((steps + shift[..., None]) * stride).long() - (shift[..., None] * stride).long()
+        windows = torch.where(steps == made - 1, last, starts)[..., None] + torch.arange(
+            taps, device=x.device
+        )
+        shape = [extent if at == dim else 1 for extent in (made, taps) for at in range(rank)]
+        places = places * x.shape[dim - rank] + windows.view(*planes.shape[:-1], *shape)
+    places = places.flatten(-rank)
+    values, best = planes.gather(-1, places.flatten(-rank - 1)).view(places.shape).max(-1)
+    return values, places.gather(-1, best[..., None]).squeeze(-1)
+
+
+SAMPLING: dict[Any, Callable[..., Any]] = {
+    aten._upsample_bilinear2d_aa.default: partial(_antialiased, _triangle, 1),
+    aten._upsample_bicubic2d_aa.default: partial(_antialiased, _cubic, 2),
+    aten.grid_sampler_3d.default: _grid_sample_3d,
+    aten.fractional_max_pool2d.default: _fractional_max_pool,
+    aten.fractional_max_pool3d.default: _fractional_max_pool,
+}
