@@ -18,10 +18,13 @@ BATCH, TOKENS, VOCABULARY, HEADS = 2, 12, 128, 4
 NARROW, WIDE = 16, 128
 
 _LAYERS = r"(^|_)(layers?|blocks)$|^depth$"
+_NO_DEPTH = r"dense|shared|nextn|feat_extract"
+_OFTEN_UNSET = r"num_experts_per_tok|n_routed_experts|n_shared_experts|vocab_size"
 # By a setting's whole name, the most that it may be. The first match counts.
 _LIMITS = {
     r".*vocab_size.*": VOCABULARY,
-    r".*experts_per_tok.*|.*top_?k|num_selected_experts": 2,
+    r".*experts_per_tok.*|.*top_?k|num_selected_experts|moe_k": 2,
+    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     r"topk_group|first_k_dense_replace|.*_layer_offset|n_groups|mamba_n_groups|num_dense_layers": 1,
     r"n_group|.*_layer_period|.*_interval|sliding_window_pattern": 2,
     r"(.*_)?(num|n)_.*experts": 4,
@@ -31,7 +34,9 @@ _LIMITS = {
     r".*heads?": HEADS,
 }
 _HEAD_WIDTH = r".*head_(dim|size)|.*d_head|d_kv|kv_channels|dim_head"
-_WIDTH = r".*(hidden|intermediate|embed|ffn|proj|inner|rank|width|_dim).*|d_model|d_ff|n_embd|dim"
+_WIDTH = (
+    r"(?!num_|conv_dim).*(hidden|intermediate|embed|ffn|proj|inner|rank|width|_dim).*|d_model|d_ff|n_embd|dim"
+)
 _FEATURE_WIDTHS = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "input_dim")
 _ALL = {**modeling_auto.MODEL_MAPPING_NAMES, **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
 
@@ -42,7 +47,7 @@ def architectures() -> list[str]:
 
 def recipes(name: str) -> Iterator[Recipe]:
     """Narrow heads, then heads as wide as rotary sections expect, then the default widths."""
-    for head_width in (NARROW, WIDE, None):
+    for head_width in (NARROW, WIDE, WIDE // 2, None):
         yield Recipe(partial(_model, name, head_width), _calls)
 
 
@@ -79,9 +84,11 @@ def _shrunk(config: Any, head_width: int | None) -> dict[str, Any]:
         elif name == "image_size" and head_width == NARROW and value:
             side = 4 * patch if isinstance(patch := defaults.get("patch_size"), int) and patch > 8 else 128
             changes[name] = min(value, side) if isinstance(value, int) else [min(n, side) for n in value]
-        elif name in ("depths", "depth", "blocks_per_stage") and isinstance(value, list | tuple):
+        elif name in ("depths", "blocks_per_stage") and isinstance(value, list | tuple):
             changes[name] = [min(count, 2) for count in value]
-        elif type(value) is int and re.search(_LAYERS, name) and name != "num_dense_layers":
+        elif value is None and re.fullmatch(_OFTEN_UNSET, name):
+            changes[name] = _limit(name, VOCABULARY, defaults, NARROW)
+        elif type(value) is int and re.search(_LAYERS, name) and not re.search(_NO_DEPTH, name):
             changes[name] = min(value, len(kept))
         elif type(value) is int and (limit := _limit(name, value, defaults, head_width)) < value:
             changes[name] = limit

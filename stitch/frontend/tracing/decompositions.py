@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -140,14 +139,25 @@ def _pdist(x: Tensor, p: float = 2) -> Tensor:
     return distances
 
 
-def _combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
-    if not isinstance(count := x.shape[0], int) or r == 0:
-        return NotImplemented if r else x.new_empty(0)
-    grids = torch.meshgrid(*[torch.arange(count, device=x.device)] * r, indexing="ij")
-    ascends = torch.ones_like(grids[0], dtype=torch.bool)
-    for earlier, later in pairwise(grids):
-        ascends = ascends & (earlier <= later if with_replacement else earlier < later)
-    return x[_nonzero_static(ascends, size=math.comb(count + with_replacement * (r - 1), r))]
+def _histogram(
+    x: Tensor, edges: Tensor, *, weight: Tensor | None = None, density: bool = False
+) -> tuple[Tensor, Tensor]:
+    values, bins = x.flatten(), edges.shape[0] - 1
+    is_inside = (values >= edges[0]) & (values <= edges[-1])
+    places = (torch.searchsorted(edges, values, right=True) - 1).clamp(0, bins - 1)
+    amounts = torch.where(is_inside, 1 if weight is None else weight.flatten(), 0).to(x.dtype)
+    counts = x.new_zeros(bins).scatter_add(0, places, amounts)
+    return counts / (counts.sum() * edges.diff()) if density else counts, edges.clone()
+
+
+def _even_histogram(
+    x: Tensor, bins: int = 100, *, range: Any = None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    low, high = x.aminmax() if x.numel() and not range else (x.new_full((), end) for end in range or (0, 1))
+    margin = (low == high) / 2
+    shares = torch.arange(bins + 1, dtype=torch.float64, device=x.device) / bins
+    edges = torch.lerp((low - margin).double(), (high + margin).double(), shares)
+    return _histogram(x, edges.to(x.dtype), **options)
 
 
 def _segment_reduce(
@@ -188,7 +198,8 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.nonzero_static.default: _nonzero_static,
     aten.embedding_renorm.default: _embedding_renorm,
     aten._pdist_forward.default: _pdist,
-    aten.combinations.default: _combinations,
+    aten.histogram.bins_tensor: _histogram,
+    aten.histogram.bin_ct: _even_histogram,
     aten.segment_reduce.default: _segment_reduce,
     aten.addbmm.default: _addbmm,
     aten.bilinear.default: _bilinear,
