@@ -36,15 +36,18 @@ class UnsupportedError(Exception):
     """This use of an op has no lowering. The message says what about it is the trouble."""
 
 
+def functional_overloads(target: Any) -> list[Any]:
+    """A packet's overloads, or the one given, but for those that mutate or that only TorchScript has."""
+    is_packet = isinstance(target, torch._ops.OpOverloadPacket)
+    overloads = [getattr(target, name) for name in target.overloads()] if is_packet else [target]
+    return [op for op in overloads if not op._schema.is_mutable and torch._C._dispatch_has_kernel(op.name())]
+
+
 def lowers(*targets: Any) -> Callable[[Function], Function]:
     """Registers a function for overloads, or for every overload of a packet that mutates nothing."""
 
     def register(function: Function) -> Function:
-        for target in targets:
-            is_packet = isinstance(target, torch._ops.OpOverloadPacket)
-            for overload in [getattr(target, name) for name in target.overloads()] if is_packet else [target]:
-                if not overload._schema.is_mutable and torch._C._dispatch_has_kernel(overload.name()):
-                    LOWERINGS[overload] = function
+        LOWERINGS.update({op: function for target in targets for op in functional_overloads(target)})
         return function
 
     return register

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from stitch.frontend.lowering import LOWERINGS
+from stitch.frontend.quantized import formulas
 from stitch.frontend.tracing.draws import random_decompositions
 from stitch.frontend.tracing.linear_algebra import LINEAR_ALGEBRA
 from stitch.frontend.tracing.sampling import SAMPLING
@@ -18,9 +19,14 @@ from stitch.frontend.tracing.special import SPECIAL_FUNCTIONS
 aten = torch.ops.aten
 
 
-@cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """The table for export: ours first, then PyTorch's to core ATen, then any other of PyTorch's."""
+    return _table(len(torch._C._dispatch_get_all_op_names()))
+
+
+@lru_cache(maxsize=1)
+def _table(known_ops: int) -> dict[Any, Callable[..., Any]]:
+    """It is made anew once a library such as torchao has registered more ops."""
     others = {
         op: function
         for op, function in decomposition_table.items()
@@ -189,6 +195,7 @@ def _segment_reduce(
 
 
 _OURS: dict[Any, Callable[..., Any]] = {
+    **formulas.DECOMPOSITIONS,
     **LINEAR_ALGEBRA,
     **SAMPLING,
     **SPECIAL_FUNCTIONS,

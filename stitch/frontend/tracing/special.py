@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stitch.frontend.lowering.context import functional_overloads
+
 aten = torch.ops.aten
 
 # B₂, B₄, ..., for Euler-Maclaurin tails, which reach float64's precision after `_FIRST_TERMS` terms.
@@ -179,6 +181,5 @@ SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {
 } | {
     overload: partial(_in_float64, formula)
     for name, formula in _FORMULAS.items()
-    for overload in getattr(aten, name).op_overloads()
-    if not overload._schema.is_mutable
+    for overload in functional_overloads(getattr(aten, name))
 }

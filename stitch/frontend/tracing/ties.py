@@ -13,7 +13,9 @@ from stitch.ir.graph import Graph
 
 
 def ties_settled_as_in(graph: Graph) -> AbstractContextManager[Any]:
-    ranks = any(isinstance(x.op, ops.Argsort) or getattr(x.op, "function", "") == "argmax" for x in graph.nodes)
+    ranks = any(
+        isinstance(x.op, ops.Argsort) or getattr(x.op, "function", "") == "argmax" for x in graph.nodes
+    )
     return _StableTopK() if ranks else nullcontext()
 
 
