@@ -25,10 +25,13 @@ from stitch.reference import chunked, native
 from stitch.reference.chunked import Result
 from stitch.reference.inputs import perturbed, resized
 from stitch.reference.interpreter import device_of
+from stitch.reference.quantizers import quantizers
 
 # Float inputs are scaled by these in turn, so that a result kept from an earlier call shows.
 _SCALES = (1.0, 0.5, 0.75)
 _TOLERANCES = {DType.BFLOAT16: 2e-2, DType.FLOAT16: 3e-3, DType.FLOAT32: 1e-4, DType.FLOAT64: 1e-9}
+# One value that gets another code moves the next layer's, until all the noise of quantising is drawn afresh.
+_QUANTIZED_TOLERANCE = 5e-2
 _SHARE_OF_TIES = 0.02
 _SAMPLES = 16
 _LARGEST_ROUNDING = 0.1
@@ -100,7 +103,7 @@ def _check_calls(
         held[name].install(weights[name].to(held[name].tensor.device, copy=True))
     rounding: dict[str, float] = {}
     for call, scale in enumerate(scales, 1):
-        inputs = {name: x * scale if x.is_floating_point() else x for name, x in examples.items()}
+        inputs = {name: _scaled(x, scale) for name, x in examples.items()}
         draws = fresh_draws(graph, sizes, generator)
         with blaming(f"running forward(){at}", f"{narrow}Make it run in plain PyTorch, call after call."):
             outputs, after = capture.call_module(held, {k: x.clone() for k, x in inputs.items()} | draws)
@@ -114,6 +117,12 @@ def _check_calls(
         # Both go on from the module's state, so that rounding does not pile up.
         weights |= {name: watched[name].clone() for name in state if name in graph.mutations}
         del inputs, outputs, after, watched
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    if not x.is_floating_point():
+        return x
+    return x * scale if x.itemsize > 1 else (x.float() * scale).to(x.dtype)
 
 
 def _advice(call: int, at_example: bool) -> str:
@@ -175,6 +184,8 @@ def _first_difference(
 
     floats = {node.dtype for node in graph.nodes if node.dtype.is_float and not node.dtype.is_fp8}
     tolerance = max((_TOLERANCES[dtype] for dtype in floats), default=0.0)
+    if graph.analysis(quantizers):
+        tolerance = _QUANTIZED_TOLERANCE
     for label, name, tensor in expected:
         ours = results(False)[name]
         eager = Result.of(tensor.to(ours.device))
