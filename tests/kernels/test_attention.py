@@ -26,6 +26,7 @@ CASES = [
             (Sm90FlashAttention(tile_queries=64, tile_keys=128), 64),
             (Sm90FlashAttention(tile_keys=64), 256),
             (Sm90FlashAttention(tile_queries=192), 40),
+            (Sm80FlashAttention(decode=True, stages=4, kv_splits=6, clustered=True), 64),
         ]
     ),
 ]
@@ -41,7 +42,8 @@ def heads(length, width, count, dtype=torch.bfloat16):
 
 
 def forced(device, strategy):
-    if isinstance(strategy, Sm90FlashAttention) and not target_for(device).has("wgmma"):
+    needs_hopper = isinstance(strategy, Sm90FlashAttention) or getattr(strategy, "clustered", False)
+    if needs_hopper and not target_for(device).has("wgmma"):
         pytest.skip("needs a Hopper GPU")
     return everywhere(strategy)
 

@@ -1,0 +1,246 @@
+// FlashAttention over a paged KV cache, with mma.sync. A tile of keys lies in one page.
+//
+// A block takes one KV head of a run: neighbouring tokens of one cache row. Its rows are their (token, head)
+// pairs. Among few tokens, as in decoding, each is a run, and several blocks take its tiles in turn. Among
+// many, runs are as long as a block's rows allow. The work follows the positions, and not the cache's size.
+#pragma once
+
+#include <stitch/attention/paged.cuh>
+#include <stitch/attention/sm80_tiles.cuh>
+
+namespace stitch {
+
+template <class Body, bool kFewRows, int kStages, int kMostSplits, bool kClustered>
+struct PagedFlashKernel {
+  using Problem = PagedProblem<Body>;
+  using Tiles = FlashTiles<PagedScores<Body>, kFewRows, kStages, kMostSplits, kClustered>;
+  using Softmax = typename Tiles::Softmax;
+  using Stage = typename Tiles::Stage;
+  using Merged = typename Tiles::Merged;
+  static constexpr int kThreads = Tiles::kThreads, kTileKeys = Tiles::kTileKeys, kQuads = Tiles::kQuads;
+  static constexpr int kGroup = Problem::kGroup, kRunTokens = kFewRows ? 1 : Tiles::kRows / kGroup;
+  static_assert(kGroup <= Tiles::kRows && Body::kPageSize % kTileKeys == 0 &&
+                Body::kValueDim == Body::kHeadDim);
+
+  Problem problem;
+  int splits;                         // a power of two
+  typename Tiles::PartialRow* parts;  // [token, head, split]
+
+  // Every `kRunTokens`-th token starts a run. So does one where the cache row changes; a packed batch has at
+  // most as many of those as there are spare blocks.
+  STITCH_INLINE int regular_runs() const { return ceil_div(problem.tokens, kRunTokens); }
+  STITCH_INLINE int spare_blocks() const {
+    return kRunTokens == 1 ? 0 : min_of(problem.tokens, Body::kCacheRows) - 1;
+  }
+  unsigned blocks() const { return (regular_runs() + spare_blocks()) * Body::kKvHeads * splits; }
+
+  STITCH_DEVICE void attend(Stage* stages) const {
+    const int split = blockIdx.x % split_count(), kv_head = blockIdx.x / split_count() % Body::kKvHeads;
+    // The last tokens go first, because they have the most keys.
+    const int number = regular_runs() - 1 - int(blockIdx.x / split_count() / Body::kKvHeads);
+    if constexpr (kFewRows) prefetch(number, kv_head, split);
+    if constexpr (kClustered) {
+      if (splits > 1) Tiles::open_inbox(stages, kGroup * kQuads, split, splits);
+    }
+    pdl_launch_dependents_and_wait();
+    int token = number >= 0 ? number * kRunTokens : next_change(0, -number);
+    while (token < problem.tokens) {
+      attend_run(stages, run_at(token), kv_head, split);
+      if (kFewRows || number >= 0) break;
+      __syncthreads();
+      token = next_change(token + 1, spare_blocks());
+    }
+  }
+
+  STITCH_DEVICE void merge_splits() const {
+    pdl_launch_dependents_and_wait();
+    const int item = blockIdx.x * kThreads + threadIdx.x, row = item / kQuads, col = item % kQuads * 4;
+    if (row < problem.tokens * Body::kHeads)
+      write(row / Body::kHeads, row % Body::kHeads, col, Tiles::merge(parts + row * splits, splits, 1, col));
+  }
+
+ private:
+  struct Run {
+    int token, tokens, row, lowest, highest;  // the last two are positions
+  };
+
+  STITCH_DEVICE int split_count() const { return kMostSplits == 1 ? 1 : splits; }
+
+  // The `count`-th token from `first` on that starts a run between the regular ones, or else the end.
+  STITCH_DEVICE int next_change(int first, int count) const {
+    for (; first < problem.tokens; first += 32) {
+      const int token = first + threadIdx.x % 32;
+      const bool changes = token < problem.tokens && token % kRunTokens != 0 &&
+                           problem.row_of(token) != problem.row_of(token - 1);
+      for (unsigned found = __ballot_sync(~0u, changes); found; found &= found - 1)
+        if (--count == 0) return first + __ffs(found) - 1;
+    }
+    return problem.tokens;
+  }
+
+  STITCH_DEVICE Run run_at(int token) const {
+    const int position = problem.position_of(token);
+    Run run{token, 1, problem.row_of(token), position, position};
+    const int end = min_of(problem.tokens, (token / kRunTokens + 1) * kRunTokens);
+#pragma unroll
+    for (int first = 1; first < kRunTokens; first += 32) {
+      const int lane = threadIdx.x % 32, own = min_of(token + first + lane, end - 1);
+      const int own_position = problem.position_of(own);
+      const bool ends = token + first + lane >= end || problem.row_of(own) != run.row;
+      const unsigned ended = __ballot_sync(~0u, ends);
+      const int count = ended ? __ffs(ended) - 1 : 32;
+      run.tokens += count;
+      run.lowest = __reduce_min_sync(~0u, lane < count ? min_of(own_position, run.lowest) : run.lowest);
+      run.highest = __reduce_max_sync(~0u, lane < count ? max_of(own_position, run.highest) : run.highest);
+      if (ended) break;
+    }
+    return run;
+  }
+
+  STITCH_DEVICE static auto rows_of(const Strided<const typename Tiles::T>& cache, int kv_head,
+                                    int64_t slot) {
+    return [first = cache.at(kv_head, slot), stride = int(cache.strides[1])](int key) {
+      return first + key * stride;
+    };
+  }
+
+  // Only a hint, so it does not matter that the indices may not have been written yet.
+  STITCH_DEVICE void prefetch(int token, int kv_head, int split) const {
+    const int row = problem.template row_of<true>(token), last = problem.template position_of<true>(token);
+    int key = (problem.first_key(last) / kTileKeys + split) * kTileKeys;
+    for (int ahead = 0; ahead < kStages && key <= last; ++ahead, key += split_count() * kTileKeys) {
+      const int64_t slot = problem.template slot_of<true>(row, key);
+      Tiles::prefetch(min_of(kTileKeys, last + 1 - key), rows_of(problem.k, kv_head, slot),
+                      rows_of(problem.v, kv_head, slot));
+    }
+  }
+
+  // Keys that no token of the run sees become zeros: they are stale, and a NaN there would spread.
+  STITCH_DEVICE void fetch(Stage& stage, const Run& run, int kv_head, int tile_key) const {
+    const int64_t slot = problem.slot_of(run.row, min_of(tile_key, Problem::kMostKeys - kTileKeys));
+    const int first = problem.first_key(run.lowest) - tile_key, last = run.highest - tile_key;
+    if (last >= 0) {
+      Tiles::copy_tile(
+          stage, [&](int key) { return first <= key && key <= last; }, rows_of(problem.k, kv_head, slot),
+          rows_of(problem.v, kv_head, slot));
+    }
+    cp_async_commit();
+  }
+
+  STITCH_DEVICE void attend_run(Stage* stages, const Run& run, int kv_head, int split) const {
+    int positions[2];
+    const typename Tiles::T* queries[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = Tiles::own_row() + 8 * half;
+      const int token = kFewRows ? run.token : run.token + min_of(row / kGroup, run.tokens - 1);
+      positions[half] = kFewRows ? run.highest : problem.position_of(token);
+      queries[half] = problem.q.at(token, kv_head * kGroup + row % kGroup);
+    }
+    uint32_t q[2 * Tiles::kChunks];
+    Tiles::load_queries(q, queries);
+    const int stride = split_count() * kTileKeys;
+    int tile_key = (problem.first_key(run.lowest) / kTileKeys + split) * kTileKeys;
+#pragma unroll
+    for (int ahead = 0; ahead < kStages - 1; ++ahead)
+      fetch(stages[ahead], run, kv_head, tile_key + ahead * stride);
+
+    Softmax softmax;
+    float acc_o[Tiles::kPaddedHeadDim / 2] = {};
+    for (int done = 0; tile_key <= run.highest; ++done, tile_key += stride) {
+      cp_async_wait<kStages - 2>();
+      __syncthreads();
+      fetch(stages[(done + kStages - 1) % kStages], run, kv_head, tile_key + (kStages - 1) * stride);
+      const Stage& stage = stages[done % kStages];
+      float scores[Tiles::kWarpKeys / 2] = {}, rescale[2];
+      Tiles::multiply_qk(scores, q, stage.k + Tiles::warp_key());
+      Softmax::modify_scores(scores);
+      if (tile_key + kTileKeys - 1 > run.lowest || tile_key < problem.first_key(run.highest))
+        hide_unseen(scores, positions, tile_key + Tiles::warp_key());
+      softmax.update(scores, rescale);
+      scale_rows(acc_o, rescale);
+      Tiles::multiply_pv(acc_o, scores, stage.v + Tiles::warp_key());
+    }
+    Tiles::stage_results(stages, softmax, acc_o);
+    finish(stages, run, kv_head, split);
+  }
+
+  template <int N>
+  STITCH_DEVICE static void hide_unseen(float (&scores)[N], const int (&positions)[2], int first_key) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const int distance = positions[i / 2 % 2] - first_key - int(threadIdx.x % 4 * 2) - (i / 4 * 8 + i % 2);
+      if (unsigned(distance) >= unsigned(Body::kWindow)) scores[i] = -INFINITY;
+    }
+  }
+
+  STITCH_DEVICE void write(int token, int head, int col, const Merged& merged) const {
+    const float row_max = merged.row_max * (Softmax::kFoldsScale ? Body::kScale : 1.0f);
+    store<4>(problem.output.at(token, head) + col,
+             merged.acc_o * problem.normaliser(head, row_max, merged.row_sum));
+  }
+
+  // Writes the output, or this split's part.
+  STITCH_DEVICE void finish(Stage* stages, const Run& run, int kv_head, int split) const {
+    const int items = run.tokens * kGroup * kQuads;
+    const auto write_item = [&](int item, const Merged& merged) {
+      const int token = run.token + item / kQuads / kGroup, head = kv_head * kGroup + item / kQuads % kGroup;
+      if (kClustered || split_count() == 1)
+        write(token, head, item % kQuads * 4, merged);
+      else
+        Tiles::store_part(parts[(token * Body::kHeads + head) * splits + split], item % kQuads * 4, merged);
+    };
+    if constexpr (kClustered) {
+      if (splits > 1) return Tiles::merge_cluster(stages, items, split, splits, write_item);
+    }
+    for (int item = threadIdx.x; item < items; item += kThreads)
+      write_item(item, Tiles::merge_warps(stages, item));
+  }
+};
+
+// Up to `kFewTokens` tokens are runs of their own, with `kStages` tiles in flight, and up to `kMostSplits`
+// blocks for each. A second kernel merges those blocks' results, unless they are a cluster (sm_90).
+template <class Body, int kFewTokens, int kStages, int kMostSplits, bool kClustered>
+class PagedFlashAttention : public Step {
+  using Prefill = PagedFlashKernel<Body, false, 2, 1, false>;
+  using Decode = std::conditional_t<(kFewTokens > 0),
+                                    PagedFlashKernel<Body, true, kStages, kMostSplits, kClustered>, Prefill>;
+  static constexpr int kBlocksPerSm = 2;
+
+ public:
+  void prepare(const Binding& binding) override {
+    problem_ = Body::bind(binding).paged();
+    workspace_ = binding.workspace;
+    const int blocks = problem_.tokens * Body::kKvHeads;
+    for (splits_ = kMostSplits; splits_ > 1 && blocks * splits_ > kBlocksPerSm * binding.sm_count;)
+      splits_ /= 2;
+    if (problem_.tokens <= kFewTokens)
+      allow_shared_bytes(sm80_flash_kernel<Decode>, Decode::Tiles::kSharedBytes);
+    else
+      allow_shared_bytes(sm80_flash_kernel<Prefill>, Prefill::Tiles::kSharedBytes);
+  }
+
+  void launch(cudaStream_t stream) const override {
+    if (problem_.tokens > kFewTokens) return launch_kernel(Prefill{problem_, 1, nullptr}, stream);
+    const Decode kernel{problem_, splits_, static_cast<typename Decode::Tiles::PartialRow*>(workspace_)};
+    launch_kernel(kernel, stream);
+    if constexpr (!kClustered && kMostSplits > 1) {
+      const unsigned blocks = ceil_div(problem_.tokens * Body::kHeads * Decode::kQuads, Decode::kThreads);
+      if (splits_ > 1) launch_pdl(merge_splits_kernel<Decode>, {blocks, Decode::kThreads}, stream, kernel);
+    }
+  }
+
+ private:
+  template <class Kernel>
+  static void launch_kernel(const Kernel& kernel, cudaStream_t stream) {
+    const unsigned cluster = kClustered ? kernel.splits : 1;
+    launch_pdl(sm80_flash_kernel<Kernel>,
+               {kernel.blocks(), Kernel::kThreads, Kernel::Tiles::kSharedBytes, cluster}, stream, kernel);
+  }
+
+  PagedProblem<Body> problem_{};
+  void* workspace_ = nullptr;
+  int splits_ = 1;
+};
+
+}  // namespace stitch

@@ -1,0 +1,255 @@
+// The parts of FlashAttention with mma.sync and cp.async, in 16 bits or TF32, that do not depend on where the
+// keys lie: a block's tiles, its two matmuls, and the merging of partial results.
+//
+// Four warps take 64 rows. With `kFewRows`, as in decoding, they share 16 and divide each tile's keys.
+// An item is four columns of one row's result. Up to `kMostSplits` blocks may divide the keys (split-KV).
+#pragma once
+
+#include <stitch/attention/online_softmax.cuh>
+#include <stitch/ptx/mbarrier.cuh>
+#include <stitch/ptx/mma_sync.cuh>
+
+namespace stitch {
+
+template <class Body, bool kFewRows, int kStages, int kMostSplits, bool kClustered>
+struct FlashTiles {
+  using T = typename Body::Element;
+  using Softmax = OnlineSoftmax<Body>;
+  static constexpr int kThreads = 128, kChunk = 16 / sizeof(T);
+  // Wide rows take shorter tiles, so that several blocks still share an SM.
+  static constexpr int kTileKeys = kFewRows || Body::kHeadDim <= (kIsHalf<T> ? 128 : 32) ? 64 : 32;
+  static constexpr int kRows = kFewRows ? 16 : 64, kWarpKeys = kFewRows ? 16 : kTileKeys;
+  static constexpr int kPaddedHeadDim = ceil_div(Body::kHeadDim, 2 * kChunk) * 2 * kChunk,
+                       kQuads = Body::kHeadDim / 4;
+  static constexpr int kChunks = kPaddedHeadDim / kChunk, kPitch = kPaddedHeadDim + kChunk;
+
+  // The padding spreads a column over the banks.
+  using Tile = T[kTileKeys][kPitch];
+  struct Stage {
+    Tile k, v;
+  };
+  // A row's partial result, over some of the keys.
+  struct alignas(8) PartialRow {
+    float acc_o[Body::kHeadDim];
+    float row_max, row_sum;
+  };
+  struct Merged {
+    Vec<float, 4> acc_o = 0.0f;
+    float row_max = -INFINITY, row_sum = 0;
+  };
+  // The items that each block of the cluster sends to this one, then their `row_max` and `row_sum`.
+  struct Inbox {
+    static constexpr int kItems = kMostSplits * ceil_div(kRows * kQuads, kMostSplits);
+    alignas(16) float acc_o[kItems][4];
+    float statistics[kItems][4];
+    sm90::Mbarrier arrived;
+  };
+  static constexpr size_t kInboxAt = max_of(kStages * sizeof(Stage), 64 * sizeof(PartialRow));
+  static constexpr size_t kSharedBytes = kInboxAt + kClustered * sizeof(Inbox);
+
+  // A thread holds this row of the block, and the one 8 after it.
+  STITCH_DEVICE static int own_row() { return (kFewRows ? 0 : threadIdx.x / 32 * 16) + threadIdx.x % 32 / 4; }
+  // The first of a tile's keys that this warp takes.
+  STITCH_DEVICE static int warp_key() { return kFewRows ? threadIdx.x / 32 * 16 : 0; }
+
+  STITCH_DEVICE static void load_queries(uint32_t (&q)[2 * kChunks], const T* const (&rows)[2]) {
+#pragma unroll
+    for (int word = 0; word < 2 * kChunks; ++word) {
+      const auto* from = reinterpret_cast<const uint32_t*>(rows[word % 2] + word / 2 * kChunk);
+      q[word] = word / 2 * kChunk < Body::kHeadDim ? operand<T>(from[threadIdx.x % 4]) : 0;
+    }
+  }
+
+  // Starts to copy a tile. `k(i)` and `v(i)` give the rows of its key `i`. One that does not pass
+  // `exists` becomes zeros.
+  template <class Exists, class Keys, class Values>
+  STITCH_DEVICE static void copy_tile(Stage& stage, Exists exists, Keys k, Values v) {
+#pragma unroll
+    for (int iteration = 0; iteration < ceil_div(kTileKeys * kChunks, kThreads); ++iteration) {
+      const int item = iteration * kThreads + threadIdx.x, row = item / kChunks,
+                col = item % kChunks * kChunk;
+      if (kTileKeys * kChunks % kThreads != 0 && row >= kTileKeys) break;
+      const bool valid = exists(row) && col < Body::kHeadDim;
+      const int key = valid ? row : 0, from = valid ? col : 0;
+      cp_async(&stage.k[row][col], k(key) + from, valid);
+      cp_async(&stage.v[row][col], v(key) + from, valid);
+    }
+  }
+
+  // Safe before the previous kernel has written the newest keys, since L2 is where its writes go.
+  template <class Keys, class Values>
+  STITCH_DEVICE static void prefetch(int count, Keys k, Values v) {
+    constexpr int kLine = 8 * kChunk, kLines = ceil_div(Body::kHeadDim, kLine);
+    for (int item = threadIdx.x; item < count * kLines; item += kThreads) {
+      prefetch_to_l2(k(item / kLines) + item % kLines * kLine);
+      prefetch_to_l2(v(item / kLines) + item % kLines * kLine);
+    }
+  }
+
+  STITCH_DEVICE static void multiply_qk(float (&scores)[kWarpKeys / 2], const uint32_t* q,
+                                        const T (*k)[kPitch]) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; chunk += 2) {
+#pragma unroll
+      for (int key = 0; key < kWarpKeys; key += 16) {
+        uint32_t b[4];
+        ldmatrix_x4<false>(b, &k[key + lane / 16 * 8 + lane % 8][(chunk + lane / 8 % 2) * kChunk]);
+        mma<T>(scores + key / 2, q + 2 * chunk, operand<T>(b[0]), operand<T>(b[1]));
+        mma<T>(scores + key / 2 + 4, q + 2 * chunk, operand<T>(b[2]), operand<T>(b[3]));
+      }
+    }
+  }
+
+  // O += P V. A thread holds the probabilities of two neighbouring keys, where mma expects them four apart. V
+  // is read in the same order, so the sum is the same.
+  STITCH_DEVICE static void multiply_pv(float (&acc_o)[kPaddedHeadDim / 2],
+                                        const float (&probs)[kWarpKeys / 2], const T (*v)[kPitch])
+    requires(!kIsHalf<T>)
+  {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int key = 0; key < kWarpKeys; key += 8) {
+      const float* own = probs + key / 2;
+      const uint32_t a[4] = {round_to_tf32(own[0]), round_to_tf32(own[2]), round_to_tf32(own[1]),
+                             round_to_tf32(own[3])};
+#pragma unroll
+      for (int col = 0; col < kPaddedHeadDim; col += 8) {
+        const T* first = &v[key + lane % 4 * 2][col + lane / 4];
+        mma<T>(acc_o + col / 2, a, round_to_tf32(first[0]), round_to_tf32(first[kPitch]));
+      }
+    }
+  }
+
+  STITCH_DEVICE static void multiply_pv(float (&acc_o)[kPaddedHeadDim / 2],
+                                        const float (&probs)[kWarpKeys / 2], const T (*v)[kPitch])
+    requires kIsHalf<T>
+  {
+    const int lane = threadIdx.x % 32;
+    uint32_t a[kWarpKeys / 4];
+    pack_fragment<T>(a, probs);
+#pragma unroll
+    for (int key = 0; key < kWarpKeys; key += 16) {
+#pragma unroll
+      for (int col = 0; col < kPaddedHeadDim; col += 16) {
+        uint32_t b[4];
+        ldmatrix_x4<true>(b, &v[key + lane % 16][col + lane / 16 * 8]);
+        mma<T>(acc_o + col / 2, a + key / 4, b[0], b[1]);
+        mma<T>(acc_o + col / 2 + 4, a + key / 4, b[2], b[3]);
+      }
+    }
+  }
+
+  STITCH_DEVICE static Merged merge(const PartialRow* first, int count, int64_t stride, int col) {
+    Merged merged;
+#pragma unroll
+    for (int part = 0; part < count; ++part)
+      merged.row_max = fmaxf(merged.row_max, first[part * stride].row_max);
+#pragma unroll
+    for (int part = 0; part < count; ++part) {
+      const PartialRow& other = first[part * stride];
+      const float rescale = Softmax::rescale_factor(other.row_max, merged.row_max);
+      merged.row_sum += other.row_sum * rescale;
+      merged.acc_o = merged.acc_o + load<4, 2>(other.acc_o + col) * rescale;
+    }
+    return merged;
+  }
+
+  // Puts each warp's results in shared memory, in place of the stages, for `merge_warps`.
+  STITCH_DEVICE static void stage_results(Stage* stages, Softmax& softmax,
+                                          const float (&acc_o)[kPaddedHeadDim / 2]) {
+    cp_async_wait<0>();
+    __syncthreads();
+    softmax.finish();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      PartialRow& own =
+          reinterpret_cast<PartialRow*>(stages)[threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half];
+      own.row_max = softmax.row_max[half];
+      own.row_sum = softmax.row_sum[half];
+#pragma unroll
+      for (int j = 0; j < Body::kHeadDim / 8; ++j) {
+        *reinterpret_cast<float2*>(own.acc_o + 8 * j + threadIdx.x % 4 * 2) = {acc_o[4 * j + 2 * half],
+                                                                               acc_o[4 * j + 2 * half + 1]};
+      }
+    }
+    __syncthreads();
+  }
+
+  STITCH_DEVICE static Merged merge_warps(const Stage* stages, int item) {
+    const auto* staged = reinterpret_cast<const PartialRow*>(stages);
+    return merge(staged + item / kQuads, 64 / kRows, kRows, item % kQuads * 4);
+  }
+
+  // For a second kernel to `merge`.
+  STITCH_DEVICE static void store_part(PartialRow& part, int col, const Merged& merged) {
+    store<4, 2>(part.acc_o + col, merged.acc_o);
+    if (col == 0) {
+      part.row_max = merged.row_max;
+      part.row_sum = merged.row_sum;
+    }
+  }
+
+  // Every block of a cluster calls this at its start. Item `i` will go to block `i % splits`.
+  STITCH_DEVICE static void open_inbox(Stage* stages, int items, int split, int splits) {
+    Inbox& inbox = inbox_behind(stages);
+    if (threadIdx.x == 0) {
+      inbox.arrived.init(1);
+      inbox.arrived.arrive_expect_tx(ceil_div(items - split, splits) * splits * 32);
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncwarp();
+    sm90::cluster_arrive_relaxed();
+  }
+
+  // Merges the staged results of a cluster through DSMEM, and calls `write(item, merged)` for this block's.
+  template <class Write>
+  STITCH_DEVICE static void merge_cluster(Stage* stages, int items, int split, int splits, Write write) {
+    Inbox& inbox = inbox_behind(stages);
+    const int pitch = Inbox::kItems / splits;
+    sm90::cluster_wait();
+    for (int item = threadIdx.x; item < items; item += kThreads) {
+      const Merged merged = merge_warps(stages, item);
+      const auto acc_o = per_element<4>([&](int i) { return __float_as_uint(merged.acc_o[i]); });
+      const uint32_t statistics[4] = {__float_as_uint(merged.row_max), __float_as_uint(merged.row_sum)};
+      const int place = split * pitch + item / splits;
+      sm90::st_async(inbox.acc_o[place], acc_o.elements, inbox.arrived, item % splits);
+      sm90::st_async(inbox.statistics[place], statistics, inbox.arrived, item % splits);
+    }
+    inbox.arrived.wait(0);
+    for (int own = threadIdx.x, item; (item = own * splits + split) < items; own += kThreads) {
+      Merged merged;
+#pragma unroll
+      for (int other = 0; other < kMostSplits; ++other)
+        if (other < splits) merged.row_max = fmaxf(merged.row_max, inbox.statistics[other * pitch + own][0]);
+#pragma unroll
+      for (int other = 0; other < kMostSplits; ++other) {
+        if (other >= splits) continue;
+        const float* statistics = inbox.statistics[other * pitch + own];
+        const float rescale = Softmax::rescale_factor(statistics[0], merged.row_max);
+        merged.row_sum += statistics[1] * rescale;
+        merged.acc_o = merged.acc_o + load<4>(inbox.acc_o[other * pitch + own]) * rescale;
+      }
+      write(item, merged);
+    }
+  }
+
+ private:
+  STITCH_DEVICE static Inbox& inbox_behind(Stage* stages) {
+    return *reinterpret_cast<Inbox*>(reinterpret_cast<char*>(stages) + kInboxAt);
+  }
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads) sm80_flash_kernel(const __grid_constant__ Kernel kernel) {
+  extern __shared__ uint4 attention_stages[];
+  kernel.attend(reinterpret_cast<typename Kernel::Stage*>(attention_stages));
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads)
+    merge_splits_kernel(const __grid_constant__ Kernel kernel) {
+  kernel.merge_splits();
+}
+
+}  // namespace stitch

@@ -1,0 +1,86 @@
+"""Flash attention over a paged KV cache, with `mma.sync`."""
+
+import math
+
+from stitch.codegen.cpp import boolean, power_of_two
+from stitch.codegen.step_struct import Body
+from stitch.ir import ops
+from stitch.ir.symbolic.expr import Size
+from stitch.kernels.attention.paged import PagedAttention, PagedKernel, PagedProblem
+from stitch.kernels.attention.problem import DECODE_ROWS, TILE_KEYS
+from stitch.kernels.kernel import KernelCandidate, Priority, register
+from stitch.target.shared_memory import flash_stages
+
+_TILE_ROWS = 64
+_FEW_TOKENS = 32
+_MOST_STAGES, _MOST_SPLITS = 4, 8
+_MOST_HEAD_BYTES = 512
+# Stages times a head's bytes. With more, the blocks of a cluster do not fit in one GPC.
+_MOST_CLUSTERED_BYTES = 1024
+
+
+@register
+class PagedFlashAttention(PagedKernel):
+    """One kernel for up to `few_tokens` tokens, as in decoding, and one for more.
+
+    In the first, up to `kv_splits` blocks divide a token's keys, and merge their results themselves if they
+    are `clustered`.
+    """
+
+    name: str = "paged_flash_attention"
+    few_tokens: int = 0
+    stages: int = 2
+    kv_splits: int = 1
+    clustered: bool = False
+
+    header = "attention/paged_flash.cuh"
+    dtypes = PagedAttention.dtypes
+
+    @classmethod
+    def supports(cls, problem: PagedProblem) -> bool:
+        return (
+            super().supports(problem)
+            and problem.graph.precision.allows_tensor_cores(ops.PagedAttention, problem.node.dtype)
+            and all(operand.layout.is_aligned for operand in (*problem.operands[:3], problem.result))
+            and problem.head_dim == problem.value_dim
+            and problem.head_dim % 8 == 0
+            and problem.heads <= _TILE_ROWS * problem.kv_heads
+            and problem.op.page_size % TILE_KEYS == 0
+            and _head_bytes(problem) <= _MOST_HEAD_BYTES
+            and flash_stages(problem.target.limits, _head_bytes(problem), few_rows=False) >= 2
+        )
+
+    @classmethod
+    def candidates(cls, problem: PagedProblem) -> list[KernelCandidate]:
+        head_bytes = _head_bytes(problem)
+        fitting = flash_stages(problem.target.limits, head_bytes, few_rows=True)
+        if fitting < 2 or problem.heads > DECODE_ROWS * problem.kv_heads:
+            return [KernelCandidate(cls(), "compute", "uses the tensor cores", Priority.FIRST)]
+        deepest = max(2, min(_MOST_STAGES, fitting, _MOST_CLUSTERED_BYTES // head_bytes))
+        most = min(_MOST_SPLITS, power_of_two(math.ceil(problem.most_keys / TILE_KEYS)))
+        tried = [(deepest, most, True), (2, most, True), (deepest, most, False), (deepest, 1, False)]
+        strategies = [
+            cls(
+                few_tokens=_FEW_TOKENS,
+                stages=stages,
+                kv_splits=splits,
+                clustered=clustered and splits > 1 and problem.target.has("clusters"),
+            )
+            for stages, splits, clustered in tried
+        ]
+        return [KernelCandidate(x, "memory", "splits the keys", Priority.FIRST) for x in strategies]
+
+    def workspace(self, problem: PagedProblem) -> Size:
+        """Each split's rows in float32, with their maximum and their sum."""
+        rows = self.few_tokens * problem.heads * self.kv_splits
+        return 0 if self.clustered or self.kv_splits == 1 else rows * (problem.head_dim + 2) * 4
+
+    def emit(self, problem: PagedProblem, body: Body) -> str:
+        settings = f"{self.few_tokens}, {self.stages}, {self.kv_splits}, {boolean(self.clustered)}"
+        return body.source(
+            [self.header], self.members(problem, body), f"PagedFlashAttention<Body, {settings}>"
+        )
+
+
+def _head_bytes(problem: PagedProblem) -> int:
+    return problem.head_dim * problem.node.dtype.itemsize
