@@ -1,8 +1,8 @@
-"""A Hugging Face causal language model as one module with a static KV cache, for prefill and decode alike."""
+"""Calling a Hugging Face causal language model, and the decoder for one whose KV cache cannot be paged."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,24 @@ OTHER_MODEL_FIX = (
     "or call `stitch.compile` on a module of your own."
 )
 
-_FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
-_SPAN_FIELDS = {_SLIDING: "sliding_window", _CHUNKED: "attention_chunk_size"}
+FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+_SPAN_FIELDS = {SLIDING: "sliding_window", CHUNKED: "attention_chunk_size"}
+
+
+class Heads(NamedTuple):
+    """One token's keys, or its values, in one layer."""
+
+    number: int
+    width: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Heads":
+        return Heads(tensor.shape[-3], tensor.shape[-1], tensor.dtype)
+
+
+# The keys and the values of each layer that has a cache, by its number.
+Layers = dict[int, tuple[Heads, Heads]]
 
 
 class CachedDecoder(nn.Module):
@@ -29,37 +45,15 @@ class CachedDecoder(nn.Module):
     Slots wrap around, so that any integers make a valid call for the Verifier to draw.
     """
 
-    def __init__(self, model: Any, batch: int, length: int) -> None:
+    def __init__(self, model: Any, batch: int, length: int, layers: Layers | None = None) -> None:
+        """Without `layers`, the model is run once to find them."""
         super().__init__()
-        _refuse_other_architectures(model)
-        if model.training:
-            raise UsageError("The model is in training mode.", "Call `model.eval()` first.")
+        refuse_other_models(model)
         self.model, self.length = model, length
-        parameters = inspect.signature(model.forward).parameters
-        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
-        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
-        if "position_ids" not in parameters or self._cache_argument not in parameters:
-            raise ProgramError(
-                f"{type(model).__name__} takes no `position_ids`, or no cache.", OTHER_MODEL_FIX
-            )
         self.device, self.dtype = model.device, model.dtype
-        self._spans = _spans(model.config.get_text_config(decoder=True), length)
-        self.layers: list[int] = []
-
-        def allocate(keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-            self.layers.append(layer)
-            for name, new in ((f"keys_{layer}", keys), (f"values_{layer}", values)):
-                cache = new.new_zeros(batch, new.shape[1], length, new.shape[3])
-                self.register_buffer(name, cache, persistent=False)
-            return keys, values
-
-        zero = torch.zeros(1, 1, dtype=torch.int64, device=self.device)
-        with torch.no_grad():
-            self.logits(zero, zero, self.additive(zero[None, None] == 0), cache_that_calls(allocate))
-        if not self.layers:
-            raise ProgramError(
-                f"{type(model).__name__} puts no keys or values in its cache.", OTHER_MODEL_FIX
-            )
+        self._spans = spans_of(model.config.get_text_config(decoder=True), length)
+        self.layers = layers or self._find_layers()
+        add_caches(self, lambda heads, width: (batch, heads, length, width))
 
     def forward(self, tokens: Tensor, start: Tensor, padding: Tensor) -> Tensor:
         slots = (start + torch.arange(tokens.shape[1], device=tokens.device)) % self.length
@@ -70,21 +64,28 @@ class CachedDecoder(nn.Module):
             return all_keys.index_copy_(2, slots, keys), all_values.index_copy_(2, slots, values)
 
         masks = self._masks(slots, positions, padding)
-        return self.logits(tokens, positions, masks, cache_that_calls(store, slots[0]))
+        return last_logits(self.model, tokens, positions, masks, cache_that_calls(store, slots[0]))
 
     def cache_of(self, layer: int) -> tuple[Tensor, Tensor]:
         return self.get_buffer(f"keys_{layer}"), self.get_buffer(f"values_{layer}")
 
-    def logits(self, tokens: Tensor, positions: Tensor | None, mask: Any, cache: Any) -> Tensor:
-        """The model's own call, for the last token."""
-        options = {self._cache_argument: cache, "use_cache": cache is not None, **self._last_only}
-        result = self.model(tokens, position_ids=positions, attention_mask=mask, **options)
-        logits: Tensor = result.logits[:, -1]
-        return logits
+    def _find_layers(self) -> Layers:
+        layers: Layers = {}
 
-    def additive(self, visible: Tensor) -> Tensor:
-        """A boolean mask as an additive one, which every attention implementation reads alike."""
-        return torch.zeros_like(visible, dtype=self.dtype).masked_fill(~visible, -torch.inf)
+        def note(keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+            layers[layer] = (Heads.of(keys), Heads.of(values))
+            return keys, values
+
+        zero = torch.zeros(1, 1, dtype=torch.int64, device=self.device)
+        with torch.no_grad():
+            last_logits(
+                self.model, zero, zero, additive(zero[None, None] == 0, self.dtype), cache_that_calls(note)
+            )
+        if not layers:
+            raise ProgramError(
+                f"{type(self.model).__name__} puts no keys or values in its cache.", OTHER_MODEL_FIX
+            )
+        return layers
 
     def _masks(self, slots: Tensor, positions: Tensor, padding: Tensor) -> Tensor | dict[str, Tensor]:
         """One mask, or as transformers takes them, one for each type of layer."""
@@ -95,14 +96,36 @@ class CachedDecoder(nn.Module):
             visible = causal
             if span := self._spans[layer_type]:
                 # Chunks count from the first token after the padding.
-                behind = positions[:, None, :, None] % span if layer_type == _CHUNKED else span - 1
+                behind = positions[:, None, :, None] % span if layer_type == CHUNKED else span - 1
                 visible = causal & (key >= query - behind)
             # A padding token sees itself, so that no row of the attention is empty.
-            return self.additive(visible | (key == query))
+            return additive(visible | (key == query), self.dtype)
 
         if len(self._spans) > 1 and any(self._spans.values()):
             return {layer_type: mask(layer_type) for layer_type in self._spans}
         return mask(next(iter(self._spans)))
+
+
+def add_caches(decoder: Any, shape: Callable[[int, int], tuple[int, ...]]) -> None:
+    """Gives each of the decoder's `layers` its two buffers. `shape` takes the number and width of heads."""
+    for layer, parts in decoder.layers.items():
+        for name, (number, width, dtype) in zip(("keys", "values"), parts, strict=True):
+            cache = torch.zeros(shape(number, width), dtype=dtype, device=decoder.device)
+            decoder.register_buffer(f"{name}_{layer}", cache, persistent=False)
+
+
+def last_logits(model: Any, tokens: Tensor, positions: Tensor | None, mask: Any, cache: Any) -> Tensor:
+    """The model's own call, for the last token."""
+    parameters = inspect.signature(model.forward).parameters
+    options = {cache_argument(model): cache, "use_cache": cache is not None}
+    options |= {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+    logits: Tensor = model(tokens, position_ids=positions, attention_mask=mask, **options).logits[:, -1]
+    return logits
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean mask as an additive one, which every attention implementation reads alike."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)
 
 
 def cache_that_calls(update: Update, filled: Tensor | int = 0) -> Any:
@@ -119,7 +142,7 @@ def cache_that_calls(update: Update, filled: Tensor | int = 0) -> Any:
     return Cache()
 
 
-def _refuse_other_architectures(model: Any) -> None:
+def require_generating_model(model: Any) -> None:
     from transformers import PreTrainedModel
 
     name = type(model).__name__
@@ -128,10 +151,15 @@ def _refuse_other_architectures(model: Any) -> None:
             f"{name} is not a transformers model that generates text.",
             "Load it with `AutoModelForCausalLM` and merge any adapters, or call `stitch.compile` on it.",
         )
-    if model.config.is_encoder_decoder:
-        raise ProgramError(f"{name} is an encoder-decoder.", OTHER_MODEL_FIX)
+    if model.training:
+        raise UsageError("The model is in training mode.", "Call `model.eval()` first.")
+
+
+def refuse_other_models(model: Any) -> None:
+    """Raises unless the model is a decoder whose only state is a KV cache."""
+    name = type(model).__name__
     layer_types = _layer_types(model.config.get_text_config(decoder=True))
-    others = [kind for kind in layer_types if kind not in (_FULL, _SLIDING, _CHUNKED)]
+    others = [kind for kind in layer_types if kind not in (FULL, SLIDING, CHUNKED)]
     if others or getattr(model, "_is_stateful", False):
         raise ProgramError(
             f"{name} has {' and '.join(others) or 'recurrent'} layers, whose state is not a KV cache.",
@@ -142,18 +170,24 @@ def _refuse_other_architectures(model: Any) -> None:
             f"{name} has dynamic RoPE scaling, which branches on the values of the positions.",
             'Load it with the rope_type "default", which is the same within its context.',
         )
+    if not {"position_ids", cache_argument(model)} <= inspect.signature(model.forward).parameters.keys():
+        raise ProgramError(f"{name} takes no `position_ids`, or no cache.", OTHER_MODEL_FIX)
+
+
+def cache_argument(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def _layer_types(config: Any) -> list[str]:
     if listed := getattr(config, "layer_types", None):
         return sorted(set(listed))
-    return [next((kind for kind, field in _SPAN_FIELDS.items() if getattr(config, field, None)), _FULL)]
+    return [next((kind for kind, field in _SPAN_FIELDS.items() if getattr(config, field, None)), FULL)]
 
 
-def _spans(config: Any, length: int) -> dict[str, int | None]:
+def spans_of(config: Any, length: int) -> dict[str, int | None]:
     """The window or chunk of each type of layer, where it is shorter than the cache."""
     spans: dict[str, int | None] = {}
     for kind in _layer_types(config):
-        span = None if kind == _FULL else getattr(config, _SPAN_FIELDS[kind], None)
+        span = None if kind == FULL else getattr(config, _SPAN_FIELDS[kind], None)
         spans[kind] = span if span and span < length else None
     return spans

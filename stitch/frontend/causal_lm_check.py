@@ -1,6 +1,6 @@
-"""The check that a `CachedDecoder` behaves as its model does, up to the last slot of the cache.
+"""The check that a decoder behaves as its model does, up to the last slot of the cache.
 
-The Verifier judges a build against the `CachedDecoder`, so only this check ties it to the model. It runs one
+The Verifier judges a build against the decoder, so only this check ties it to the model. It runs one
 row, and its cost is linear in the length: far slots are reached by filling both caches, with no prefill.
 
 Over many layers, bfloat16's rounding grows as large as a real fault. So each attention layer is compared by
@@ -17,24 +17,36 @@ import torch
 from torch import Tensor, nn
 
 from stitch.errors import ProgramError, StitchError, memory_error, shortened
-from stitch.frontend.causal_lm import OTHER_MODEL_FIX, CachedDecoder, cache_that_calls
+from stitch.frontend.causal_lm import (
+    OTHER_MODEL_FIX,
+    CachedDecoder,
+    Layers,
+    additive,
+    cache_that_calls,
+    last_logits,
+)
+from stitch.frontend.paged_decoder import PagedDecoder
 
 LONGEST_PROMPT = 512
 
+Decoder = CachedDecoder | PagedDecoder
 
-def check_against_model(model: Any, length: int) -> None:
-    """Refuses a model that a static cache of `length` slots does not reproduce."""
+
+def check_against_model(model: Any, length: int, kind: type[Decoder] = CachedDecoder) -> Layers:
+    """Gives the model's layers, unless this `kind` of decoder with `length` slots does not reproduce it."""
     try:
         with torch.no_grad():
-            decoder = CachedDecoder(model, 1, length)
-            _check_context(decoder)
-            probes = _Probes(decoder)
+            decoder = kind(model, 1, length)
+            check_context(model, length)
+            probes = _Probes(model, decoder)
             probes.check_prompt(min(length, 4))
             probes.check_positions()
             for slot in sorted({length // 3, 2 * length // 3, length - 1} - {0}):
                 probes.check_slot(slot, padding=0)
-            probes.check_slot(length - 1, padding=(length - 1) // 3)
+            if kind is CachedDecoder:
+                probes.check_slot(length - 1, padding=(length - 1) // 3)
             probes.check_prompt(min(length, LONGEST_PROMPT))
+            return decoder.layers
     except StitchError:
         raise
     except Exception as error:
@@ -45,16 +57,16 @@ def check_against_model(model: Any, length: int) -> None:
         ) from error
 
 
-def _check_context(decoder: CachedDecoder) -> None:
+def check_context(model: Any, length: int) -> None:
     """Refuses a cache longer than the model's context.
 
     That is read and not tried, since on a GPU an index past a table of positions ends the CUDA context.
     """
-    config = decoder.model.config.get_text_config(decoder=True)
+    config = model.config.get_text_config(decoder=True)
     for field in ("max_position_embeddings", "max_target_positions"):
-        if 0 < (limit := getattr(config, field, None) or 0) < decoder.length:
+        if 0 < (limit := getattr(config, field, None) or 0) < length:
             raise ProgramError(
-                f"max_length is {decoder.length}, and the model's context is {limit}.", "Lower max_length."
+                f"max_length is {length}, and the model's context is {limit}.", "Lower max_length."
             )
 
 
@@ -86,11 +98,14 @@ def _attention_results(
 
 
 class _Probes:
-    """Calls that compare a `CachedDecoder` with its model. Each `check_` raises on a difference."""
+    """Calls that compare a decoder with its model. Each `check_` raises on a difference."""
 
-    def __init__(self, decoder: CachedDecoder) -> None:
-        self.decoder, self.name = decoder, type(decoder.model).__name__
-        self.attention_layers = _attention_layers(decoder.model)
+    def __init__(self, model: Any, decoder: Decoder) -> None:
+        self.model, self.decoder, self.name = model, decoder, type(model).__name__
+        self.attention_layers, self.decoders_layers = (
+            _attention_layers(model),
+            _attention_layers(decoder.model),
+        )
         self.generator = torch.Generator(decoder.device).manual_seed(0)
         self.tolerance = max(8 * torch.finfo(decoder.dtype).eps, 1e-2)
 
@@ -140,15 +155,25 @@ class _Probes:
     ) -> bool:  # fmt: skip
         """Whether the decoder at `start` does as the model does with `positions`, `mask` and `cache`."""
         with _attention_results(self.attention_layers) as expected:
-            expected.append(self.decoder.logits(tokens, positions, mask, cache))
-        with _attention_results(self.attention_layers, expected) as found:
-            found.append(self.decoder(tokens, self._integers(start), self._integers(padding)))
+            expected.append(last_logits(self.model, tokens, positions, mask, cache))
+        with _attention_results(self.decoders_layers, expected) as found:
+            found.append(self._step(tokens, start, padding))
         return all(self._close(*pair) for pair in zip(found, expected, strict=True))
+
+    def _step(self, tokens: Tensor, start: int, padding: int) -> Tensor:
+        decoder, count = self.decoder, tokens.shape[1]
+        if isinstance(decoder, CachedDecoder):
+            return decoder.forward(tokens, self._integers(start), self._integers(padding))
+        history, slots = nn.functional.pad(tokens, (start, 0)), self._integers(*range(start, start + count))
+        table = self._integers(*range(decoder.pages))[None]
+        return decoder.forward(
+            history, table, torch.zeros_like(slots), slots, slots, self._integers(count - 1)
+        )
 
     def _own_cache(self) -> Any:
         from transformers import DynamicCache
 
-        return DynamicCache(config=self.decoder.model.config)
+        return DynamicCache(config=self.model.config)
 
     def _random_past(self, keys: Tensor, values: Tensor) -> None:
         keys.normal_(generator=self.generator)
@@ -173,8 +198,8 @@ class _Probes:
             return keys, values
 
         order = torch.arange(tokens.shape[1], device=tokens.device)
-        mask = self.decoder.additive((order <= order[:, None])[None, None])
-        self.decoder.logits(tokens, positions, mask, cache_that_calls(record))
+        mask = additive((order <= order[:, None])[None, None], self.decoder.dtype)
+        last_logits(self.model, tokens, positions, mask, cache_that_calls(record))
         return seen
 
     def _tokens(self, count: int) -> Tensor:

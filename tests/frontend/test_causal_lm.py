@@ -67,7 +67,7 @@ def test_the_check_sees_one_key_too_many_among_thousands(family, dtype, monkeypa
     settings = FAMILIES[family] | {"sliding_window": 4096, "initializer_range": 0.02}
     model = tiny(family, **settings).to(dtype)
     check_against_model(model, 4097)
-    monkeypatch.setattr(causal_lm, "_spans", lambda config, length: {"full_attention": None})
+    monkeypatch.setattr(causal_lm, "spans_of", lambda config, length: {"full_attention": None})
     with pytest.raises(ProgramError, match=r"After 4097 tokens.*window"):
         check_against_model(model, 4097)
 
@@ -100,11 +100,6 @@ def test_rope_that_changes_with_the_length_is_refused_past_that_length(dtype):
     check_against_model(model, 1024)
 
 
-def t5():
-    config = transformers.T5Config(vocab_size=16, d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2)
-    return transformers.T5ForConditionalGeneration(config).eval()
-
-
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -112,7 +107,6 @@ def t5():
         (lambda: tiny("mamba"), "not a KV cache"),
         (lambda: tiny("jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1), "not a KV cache"),
         (lambda: tiny("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic RoPE"),
-        (t5, "encoder-decoder"),
         (lambda: tiny("bert"), "not causal|no keys"),
         (lambda: tiny("llama").model, "not a transformers model that generates"),
         (lambda: torch.nn.Linear(2, 2), "not a transformers model that generates"),

@@ -3,13 +3,14 @@
 import copy
 import inspect
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stitch.errors import HarnessError, UsageError
+from stitch.runtime.generation.sampling import Sampling
 
 try:
     from transformers import (
@@ -21,6 +22,8 @@ try:
         PreTrainedModel,
     )
     from transformers.generation import GenerateDecoderOnlyOutput
+
+    from stitch.runtime.generation.processors import as_sampling, unpenalised
 except ModuleNotFoundError as error:
     raise HarnessError(f"Generation needs transformers: {error}.", "Install `transformers>=5`.") from error
 
@@ -35,10 +38,9 @@ _ARGUMENTS = {
 # Fields that need more of the model than one step's logits, each with the value that turns it off.
 _OFF = {
     "num_beams": 1, "guidance_scale": 1, "penalty_alpha": 0, "dola_layers": None, "constraints": None,
-    "force_words_ids": None, "prompt_lookup_num_tokens": None, "assistant_early_exit": None, "use_mtp": False,
+    "force_words_ids": None, "assistant_early_exit": None, "use_mtp": False,
     "token_healing": False, "output_attentions": False, "output_hidden_states": False,
 }  # fmt: skip
-_OTHER_CACHES = ("quantized", "paged")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Request:
     """One call of `generate`.
 
     `criteria` are those besides `max_length` and the end tokens. `pad` fills a row that has ended.
+    `sampling` stands for `processors`, if the device can run those and the call needs no scores.
     """
 
     prompts: Tensor
@@ -56,6 +59,23 @@ class Request:
     max_length: int
     ends: Tensor | None
     pad: Tensor | None
+    sampling: Sampling | None = None
+
+    @property
+    def keeps_scores(self) -> bool:
+        return bool(self.config.return_dict_in_generate and self.config.output_scores)
+
+    @property
+    def keeps_logits(self) -> bool:
+        return bool(self.config.return_dict_in_generate and self.config.output_logits)
+
+    @property
+    def unpenalised(self) -> list[int]:
+        return unpenalised(self.processors, len(self.prompts))
+
+    @property
+    def lookup_tokens(self) -> int:
+        return int(self.config._lookup_tokens or 0)
 
     def result(
         self, sequences: Tensor, scores: tuple[Tensor, ...] | None, logits: tuple[Tensor, ...] | None
@@ -81,25 +101,38 @@ class RequestReader(PreTrainedModel, GenerationMixin):
 
     def read(self, arguments: dict[str, Any]) -> Request:
         known = {name: value for name, value in arguments.items() if name in _ARGUMENTS or name in _FIELDS}
-        _refuse(
+        refuse(
             [name for name, value in arguments.items() if name not in known and _is_given(name, value)],
             "Check the spelling, leave it out, or use the model's own `generate`.",
         )
-        _refuse_cache(known.get("cache_implementation"))
+        if known.get("cache_implementation") == "paged":
+            known["cache_implementation"] = None  # Or transformers would start a server of its own.
         try:
             request: Request = self.generate(**known)
         except (ValueError, TypeError) as error:
             raise UsageError(str(error), "Correct that argument, or `lm.generation_config`.") from error
-        return request
+        if known.get("logits_processor") or request.keeps_scores or request.keeps_logits:
+            return request
+        return replace(
+            request, sampling=as_sampling(request.processors, request.config.do_sample, request.ends)
+        )
 
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
         config, inputs = super()._prepare_generation_config(*args, **kwargs)
         on = [name for name, off in _OFF.items() if getattr(config, name, None) not in (None, off)]
-        _refuse(
+        refuse(
             [f"{name}={getattr(config, name)!r}" for name in on],
             f"Pass {', '.join(f'{name}={_OFF[name]}' for name in on)}, or use the model's own `generate`.",
         )
-        _refuse_cache(config.cache_implementation)
+        if config.cache_implementation == "quantized":
+            refuse(['cache_implementation="quantized"'], "Pass cache_implementation=None.")
+        # With this set, transformers would go into its own assisted decoding.
+        config._lookup_tokens, config.prompt_lookup_num_tokens = config.prompt_lookup_num_tokens, None
+        for count in (config._lookup_tokens, config.max_matching_ngram_size):
+            if count is not None and (not isinstance(count, int) or count < 1):
+                raise ValueError(
+                    "prompt_lookup_num_tokens and max_matching_ngram_size must be positive integers."
+                )
         if isinstance(config.eos_token_id, list | tuple) and not config.eos_token_id:
             config.eos_token_id = None
         return config, inputs
@@ -160,11 +193,6 @@ def _is_given(name: str, value: object) -> bool:
     return not (is_transformers and (value is None or value is False))
 
 
-def _refuse_cache(implementation: object) -> None:
-    if implementation in _OTHER_CACHES:
-        _refuse([f"cache_implementation={implementation!r}"], "Pass cache_implementation=None.")
-
-
-def _refuse(what: list[str], fix: str) -> None:
+def refuse(what: list[str], fix: str) -> None:
     if what:
         raise UsageError(f"stitch's `generate` does not support {', '.join(what)}.", fix)

@@ -3,25 +3,26 @@ import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tokenizers
 import torch
 import transformers
-from torch.export import Dim
 
 import stitch
 from stitch.errors import UsageError
-from stitch.frontend.causal_lm import CachedDecoder
-from stitch.runtime.generation_settings import decode_config, encode_config
+from stitch.runtime.generation.request import decode_config, encode_config
 from tests.decoders import MASK, PROMPTS, tiny
-from tests.support import DEVICES, build_module
+from tests.generation.builds import Recorder, expected_of, shared_build
+from tests.support import DEVICES
 
 
 @pytest.fixture(scope="module", params=DEVICES)
-def built(request):
-    model = tiny("mistral", num_hidden_layers=1, sliding_window=6).to(request.param)
-    zeros = torch.zeros(3, dtype=torch.int64, device=request.param)
-    example, length = (zeros[:, None] + 1, zeros.new_tensor([8]), zeros), Dim("length", min=1, max=16)
-    decoder = CachedDecoder(model, 3, 16).eval()
-    return model, build_module(decoder, example, ({1: length}, None, None), device=request.param)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=["paged", "static"])
+def built(request, device):
+    return shared_build(request.param, device)
 
 
 @pytest.fixture
@@ -36,21 +37,9 @@ def lm(built, model):
     return lm
 
 
-class Recorder(list):
-    put = list.append
-
-    def end(self):
-        self.append("end")
-
-
 class EndsWithOdd(transformers.StoppingCriteria):
     def __call__(self, input_ids, scores, **kwargs):
         return input_ids[:, -1] % 2 == 1
-
-
-def expected_of(model, prompts=PROMPTS, **settings):
-    prompts = prompts.to(model.device)
-    return model.generate(prompts, attention_mask=(prompts != 0).long(), **settings)
 
 
 def test_generation_follows_transformers(model, lm):
@@ -82,16 +71,42 @@ def test_the_generation_config_gives_the_defaults(model, lm):
         {"repetition_penalty": 0.2, "no_repeat_ngram_size": 2},
         {"eos_token_id": [first, second], "min_new_tokens": 2},
         {"sequence_bias": {(61, 8): 50.0}, "bad_words_ids": [[first]], "forced_eos_token_id": 2},
-        {"do_sample": True, "temperature": 4.0, "top_p": 0.9, "min_p": 0.01},
+        {"repetition_penalty": 0.2},
+        {"eos_token_id": first, "min_length": 8, "repetition_penalty": 1.5},
     ):
         model.generation_config = transformers.GenerationConfig(max_new_tokens=6, pad_token_id=0, **settings)
         lm.generation_config = decode_config(encode_config(model.generation_config))
-        torch.manual_seed(1)
         expected = expected_of(model)
-        torch.manual_seed(1)
         assert torch.equal(lm.generate(PROMPTS, MASK), expected) and not torch.equal(expected, plain)
+    lm.generation_config = transformers.GenerationConfig(
+        max_new_tokens=6, pad_token_id=0, do_sample=True, temperature=9.0
+    )
+    assert not torch.equal(lm.generate(PROMPTS, MASK), plain)
     assert torch.equal(lm.generate(PROMPTS, MASK, do_sample=False), plain)
     assert torch.equal(lm.generate(PROMPTS, transformers.GenerationConfig(do_sample=False)), plain)
+
+
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
+@pytest.mark.parametrize(
+    "settings", [{}, {"min_new_tokens": 3}, {"min_length": 7}, {"max_length": 6}], ids=str
+)
+def test_settings_that_come_again_fit_each_calls_own_prompt(model, lm, settings):
+    for prompts, count in ((PROMPTS[:1], 5), (PROMPTS[:1, 3:], 9), (PROMPTS[1:], 4), (PROMPTS[:1, 1:], 2)):
+        for end in (list(range(1, 80)), 1):
+            model.generation_config.eos_token_id = end
+            found = lm.generate(prompts, max_new_tokens=count, **settings)
+            assert torch.equal(found, expected_of(model, prompts, max_new_tokens=count, **settings))
+
+
+def test_the_penalty_counts_padding_as_transformers_does(model, lm):
+    prompts = PROMPTS.to(model.device)
+    pad = int(expected_of(model, max_new_tokens=1)[1, -1])
+    prompts, settings = (
+        prompts.masked_fill(prompts == 0, pad),
+        {"max_new_tokens": 2, "repetition_penalty": 9.0},
+    )
+    expected = model.generate(prompts, attention_mask=MASK.to(model.device), **settings)
+    assert torch.equal(lm.generate(prompts, MASK, **settings), expected)
 
 
 def test_the_callers_processors_criteria_and_outputs(model, lm):
@@ -111,19 +126,44 @@ def test_the_callers_processors_criteria_and_outputs(model, lm):
     )
 
 
-def test_a_generator_makes_the_draws(model, lm):
-    settings = {"do_sample": True, "temperature": 5.0, "num_return_sequences": 3, "max_new_tokens": 3}
+def test_a_seed_gives_the_same_tokens_whoever_chooses_them(model, lm):
+    settings = {"do_sample": True, "temperature": 5.0, "top_p": 0.9, "min_p": 0.01, "max_new_tokens": 8}
+
+    def drawn(seed, **more):
+        generator = torch.Generator(model.device).manual_seed(seed)
+        return lm.generate(PROMPTS[1:], num_return_sequences=3, generator=generator, **settings, **more)
+
+    found = drawn(7)
+    assert len(found.unique(dim=0)) == 3 and not torch.equal(drawn(8), found)
+    assert torch.equal(drawn(7, return_dict_in_generate=True, output_scores=True).sequences, found)
+    assert torch.equal(drawn(7, streamer=Recorder()), found)
+    assert torch.equal(drawn(7, prompt_lookup_num_tokens=4), found)
     torch.manual_seed(7)
-    expected = expected_of(model, PROMPTS[:1], **settings)
-    generator = torch.Generator(model.device).manual_seed(7)
-    assert torch.equal(lm.generate(PROMPTS[:1], generator=generator, **settings), expected)
+    assert torch.equal(lm.generate(PROMPTS[1:], num_return_sequences=3, **settings), found)
+
+
+@pytest.mark.parametrize("ends", [None, 95])
+def test_criteria_stop_rows_that_the_device_samples(model, lm, ends):
+    settings = {"max_new_tokens": 10, "stopping_criteria": [EndsWithOdd()], "eos_token_id": ends}
+    prompts = torch.cat([PROMPTS, PROMPTS[:1] + 3])
+    assert torch.equal(lm.generate(prompts, **settings), expected_of(model, prompts, **settings))
+
+
+def test_stop_strings(model, lm):
+    words = {f"w{number}.": number for number in range(1, 96)} | {"abcdef": 0}
+    plain = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="abcdef"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=plain)
+    stop = f"w{int(expected_of(model, max_new_tokens=3)[0, -1])}."
+    settings = {"max_new_tokens": 9, "stop_strings": [stop], "tokenizer": tokenizer}
+    found = lm.generate(PROMPTS[:1], **settings)
+    assert torch.equal(found, expected_of(model, PROMPTS[:1], **settings)) and found.shape[1] <= 8
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"max_new_tokens": 12}, "max_length 16"),
-        ({"max_new_tokens": None}, "20 new ones"),
+        ({"max_new_tokens": 196}, "do not fit in max_length"),
+        ({"max_new_tokens": None, "inputs": PROMPTS[:1].repeat(1, 37)}, "20 new ones"),
         ({"attention_mask": MASK.flip(1)}, "left"),
         ({"inputs": PROMPTS.repeat(2, 1)}, "max_batch is 3"),
         ({"inputs": PROMPTS + 90}, "outside the vocabulary"),
@@ -133,7 +173,8 @@ def test_a_generator_makes_the_draws(model, lm):
         ({"stop_strings": "."}, "tokenizer"),
         ({"num_beams": 2}, "num_beams=2"),
         ({"generation_config": transformers.GenerationConfig(guidance_scale=2.0)}, "guidance_scale"),
-        ({"cache_implementation": "paged"}, "paged"),
+        ({"cache_implementation": "quantized"}, "quantized"),
+        ({"prompt_lookup_num_tokens": -1}, "prompt_lookup_num_tokens"),
         ({"output_hidden_states": True}, "output_hidden_states"),
         ({"position_ids": MASK}, "position_ids"),
         ({"assistant_model": object()}, "assistant_model"),
@@ -173,7 +214,6 @@ def test_a_callback_may_generate_or_raise(model, lm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_verified_model_keeps_its_windows_and_settings_when_saved(device, tmp_path):
     layers = ["sliding_attention", "full_attention"]
     model = tiny("gemma3_text", sliding_window=4, layer_types=layers, tie_word_embeddings=False).to(device)
@@ -183,6 +223,7 @@ def test_a_verified_model_keeps_its_windows_and_settings_when_saved(device, tmp_
     lm = stitch.CausalLM(stitch.load(tmp_path / "lm", device=device).fork())
     assert torch.equal(lm.generate(PROMPTS, MASK), expected_of(model))
 
+    assert lm.is_paged and lm.module.report["verdict"] == "pass"
     lm.generation_config.max_new_tokens = 2
     lm.save(tmp_path / "lm")
     assert stitch.CausalLM(stitch.load(tmp_path / "lm", device=device)).generate(PROMPTS).shape == (2, 7)

@@ -1,0 +1,152 @@
+"""The device's side of a paged decoder: its inputs, its stream, and the launch of a step."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stitch.artifact.manifest import Manifest
+from stitch.ir.symbolic.expr import evaluate, evaluate_shape
+from stitch.runtime.extension import Extension
+from stitch.runtime.generation.pages import PAGE_SIZE
+from stitch.runtime.generation.sampling import Sampler, StepInputs
+from stitch.runtime.generation.scheduler import Limits, Step
+from stitch.runtime.generation.sequence import Sequence
+
+INPUTS = ["history", "table", "rows", "positions", "slots", "outputs"]
+# One step runs while the next is queued behind it, so the device never waits for the host.
+STEPS_IN_FLIGHT = 2
+
+
+def limits_of(manifest: Manifest) -> Limits:
+    highest = {symbol.name: symbol.high for symbol in manifest.symbols}
+    history, _, tokens, *_, outputs = (evaluate_shape(spec.shape, highest) for spec in manifest.inputs)
+    slots = next(evaluate(spec.shape[1], {}) for spec in manifest.weights if spec.mutated)
+    return Limits(history[0], history[1], slots // PAGE_SIZE, tokens[0], outputs[0])
+
+
+class _Mailbox:
+    """The host memory of one step in flight, and the event that says when it is the host's again."""
+
+    def __init__(self, inputs: int, outputs: int, on_gpu: bool) -> None:
+        self.inputs, self.results = (
+            torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+            for count in (inputs, outputs)
+        )
+        self.values = self.inputs.numpy()
+        self.done = torch.cuda.Event() if on_gpu else None
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A step in flight. `logits` has a row for each of its guided spans."""
+
+    step: Step
+    mailbox: _Mailbox
+    logits: Tensor | None
+
+    def tokens(self) -> Iterator[int]:
+        """Waits for the step, and gives what it sampled."""
+        if self.mailbox.done:
+            self.mailbox.done.synchronize()
+        return iter(self.mailbox.results.tolist())
+
+
+class Runner:
+    """Enqueues work on a stream of its own. Calls are made inside `on_stream`, by one thread at a time."""
+
+    def __init__(self, extension: Extension, limits: Limits, sampler: bytes | None) -> None:
+        self._extension, device, on_gpu = extension, extension.device, extension.device.type == "cuda"
+        self._stream = torch.cuda.Stream(device) if on_gpu else None
+        table, logits = extension.manifest.inputs[1], extension.manifest.outputs[0]
+        vocabulary, most = evaluate(logits.shape[1], {}), 3 * _aligned(limits.tokens) + limits.outputs
+        with self.on_stream():
+            self._inputs = torch.zeros(most, dtype=torch.int64, device=device)
+            self._history = self._inputs.new_zeros(limits.rows, limits.length)
+            self._table = self._inputs.new_zeros(evaluate_shape(table.shape, {}))
+            self._logits = self._inputs.new_empty(limits.outputs, vocabulary, dtype=logits.dtype.as_torch)
+            self._sampler = Sampler(self._history, vocabulary, sampler if on_gpu else None)
+            mailboxes = [_Mailbox(most, limits.outputs, on_gpu) for _ in range(STEPS_IN_FLIGHT)]
+        self._mailboxes = itertools.cycle(mailboxes)
+
+    @contextlib.contextmanager
+    def on_stream(self) -> Iterator[None]:
+        if self._stream is None:
+            with torch.inference_mode(False):
+                yield
+        else:
+            with (
+                torch.inference_mode(False),
+                torch.cuda.device(self._stream.device),
+                torch.cuda.stream(self._stream),
+            ):
+                yield
+
+    def wait(self) -> None:
+        if self._stream:
+            self._stream.synchronize()
+
+    def start(self, sequence: Sequence) -> None:
+        """Gives the device what it needs of a sequence that has just been admitted."""
+        self.write(sequence, sequence.cached, sequence.tokens[sequence.cached :])
+        _upload(sequence.pages, self._table[sequence.row])
+        if sequence.sampling:
+            self._sampler.start(sequence.row, sequence.sampling, sequence.seen, sequence.ends)
+
+    def write(self, sequence: Sequence, position: int, tokens: list[int]) -> None:
+        _upload(tokens, self._history[sequence.row, position:])
+
+    def launch(self, step: Step) -> Launched:
+        for span in step.sampled:
+            if span.draft:
+                self.write(span.sequence, span.end - len(span.draft), span.draft)
+        mailbox, stream = next(self._mailboxes), self._stream.cuda_stream if self._stream else 0
+        inputs = self._send(step, mailbox)
+        logits, sampled = self._logits[: len(inputs.outputs)], sum(1 + len(x.draft) for x in step.sampled)
+        # A prompt's length seldom comes again, and capturing a graph for it would hold up every row.
+        run = self._extension.run if len(inputs.rows) == len(inputs.outputs) else self._extension.run_direct
+        run(
+            [self._history, self._table, inputs.rows, inputs.positions, inputs.slots, inputs.outputs],
+            None,
+            [logits],
+        )
+        if sampled:
+            self._sampler.sample(logits, inputs, sampled, mailbox.results, stream)
+        guided = logits[sampled:].clone() if step.guided else None
+        if mailbox.done:
+            mailbox.done.record(self._stream)
+        return Launched(step, mailbox, guided)
+
+    def _send(self, step: Step, mailbox: _Mailbox) -> StepInputs:
+        """Copies the step's inputs in one transfer, to addresses that depend on its sizes alone."""
+        rows: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        outputs: list[int] = []
+        for number, (_, sequence, start, end, draft) in enumerate(step.spans):
+            rows += [sequence.row] * (end - start)
+            positions += range(start, end)
+            for page in range(start // PAGE_SIZE, (end - 1) // PAGE_SIZE + 1):
+                first, shift = page * PAGE_SIZE, (sequence.pages[page] - page) * PAGE_SIZE
+                slots += range(max(start, first) + shift, min(end, first + PAGE_SIZE) + shift)
+            if number < len(step.sampled) + len(step.guided):
+                outputs += range(len(rows) - 1 - len(draft), len(rows))
+        parts, pitch, views = (rows, positions, slots, outputs or [0]), _aligned(len(rows)), []
+        for number, part in enumerate(parts):
+            place = slice(number * pitch, number * pitch + len(part))
+            mailbox.values[place] = part
+            views.append(self._inputs[place])
+        self._inputs[: place.stop].copy_(mailbox.inputs[: place.stop], non_blocking=True)
+        return StepInputs(*views)
+
+
+def _aligned(count: int) -> int:
+    """Rounds a count of int64 up to 16 bytes."""
+    return count + count % 2
+
+
+def _upload(values: list[int], to: Tensor) -> None:
+    to[: len(values)].copy_(torch.tensor(values, dtype=torch.int64, device="cpu"), non_blocking=True)

@@ -1,0 +1,117 @@
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import stitch
+from stitch.errors import UsageError
+from stitch.frontend.causal_lm import CachedDecoder
+from stitch.frontend.causal_lm_program import decoder_program
+from stitch.frontend.paged_decoder import PagedDecoder
+from tests.decoders import tiny
+from tests.generation.builds import build_paged, expected_of, mask_of
+from tests.support import DEVICES
+
+MIXED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {},
+    "gpt2": {},
+    "gpt_neox": {},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.3},
+    "phi": {},
+    "phi3": {"sliding_window": 20},
+    "olmo2": {},
+    "granite": {"attention_multiplier": 0.2, "logits_scaling": 2.0},
+    "qwen3": {"head_dim": 16},
+    "mistral": {"sliding_window": 20},
+    "starcoder2": {"sliding_window": 20},
+    "qwen2": {"use_sliding_window": True, **MIXED},
+    "cohere2": MIXED,
+    "gemma2": {"attn_logit_softcapping": 1.0, "attn_implementation": "eager", **MIXED},
+    "gemma3_text": {"head_dim": 16, **MIXED},
+    "gpt_oss": {
+        "num_local_experts": 2,
+        "num_experts_per_tok": 1,
+        "experts_implementation": "batched_mm",
+        **MIXED,
+    },
+}
+
+
+def model_of(family):
+    return tiny(family, tie_word_embeddings=False, **FAMILIES[family])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_is_paged_and_its_model_stays_as_it_was(family):
+    model = model_of(family)
+    attention = model.config._attn_implementation
+    assert isinstance(decoder_program(model, 2, 70).module, PagedDecoder)
+    assert model.config._attn_implementation == attention
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_tokens_are_transformers_past_the_window_and_the_page(family, device):
+    model = model_of(family).to(device)
+    lm = stitch.CausalLM(build_paged(model, 2, 80, prefill_chunk_size=32))
+    prompts = torch.randint(1, 96, (2, 50))
+    prompts[1, :41] = 0
+    found = lm.generate(prompts, mask_of(prompts), max_new_tokens=30)
+    assert torch.equal(found, expected_of(model, prompts, max_new_tokens=30))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_smollm2_chats_as_in_transformers(device):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name := "HuggingFaceTB/SmolLM2-135M-Instruct", local_files_only=True
+        )
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, local_files_only=True
+        )
+    except OSError:
+        pytest.skip("needs SmolLM2 in the Hugging Face cache")
+    lm, chat = stitch.CausalLM(build_paged(model.to(device).eval(), 1, 160)), []
+    lm.generation_config = model.generation_config
+    for question in ("Name three colours, and say where each is found in nature.", "Which is the rarest?"):
+        chat.append({"role": "user", "content": question})
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(
+            device
+        )
+        found = lm.generate(**inputs, max_new_tokens=30)
+        assert torch.equal(found, model.generate(**inputs, max_new_tokens=30))
+        chat.append({"role": "assistant", "content": tokenizer.decode(found[0, inputs.input_ids.shape[1] :])})
+
+
+def test_a_model_that_cannot_be_paged_gets_a_static_cache():
+    model = tiny("diffllama")
+    assert isinstance(decoder_program(model, 2, 16).module, CachedDecoder)
+    with pytest.raises(UsageError, match=r"need a paged cache.*attends twice"):
+        decoder_program(model, 2, 16, cache_tokens=64)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"cache_tokens": 15}, {"cache_tokens": 1e3}, {"prefill_chunk_size": 0}, {"peers": True}],
+    ids=str,
+)
+def test_bad_options_are_refused_by_name(options):
+    with pytest.raises(UsageError, match=next(iter(options))):
+        stitch.compile_causal_lm(tiny("llama"), 2, 16, **options)
+
+
+@pytest.mark.slow
+def test_a_build_of_the_release_still_generates(tmp_path):
+    stitch.CausalLM(stitch.load(Path(__file__).parent / "release/lm", device="cpu")).save(tmp_path / "lm")
+    lm, prompts = (
+        stitch.CausalLM(stitch.load(tmp_path / "lm", device="cpu")),
+        torch.tensor([[5, 9, 17], [0, 7, 21]]),
+    )
+    assert (lm.is_paged, lm.max_batch, lm.max_length) == (False, 2, 12)
+    found = lm.generate(prompts, mask_of(prompts), max_new_tokens=8)[:, 3:]
+    # As that release and transformers gave them.
+    assert found.tolist() == [[7, 8, 18, 14, 24, 15, 5, 14], [25, 8, 5, 16, 25, 8, 18, 14]]
