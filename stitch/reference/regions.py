@@ -81,7 +81,7 @@ def _kept_apart(node: Node) -> dict[int, dict[int, int]]:
             return {0: {0: 0}}
         case ops.MatmulLike():
             return shared(everyone) | {rank - 2: {0: rank - 2}, rank - 1: {1: rank - 1}}
-        case ops.GroupedMatmul():
+        case ops.GroupedMatmul() if type(node.op) is ops.GroupedMatmul:
             return {0: {0: 0, 2: 0}, 1: {1: 2}}
         case ops.ConvolutionLike(groups=groups, transposed=transposed):
             return {0: {0: 0}} | ({1: {1: int(transposed)}} if groups == 1 else {})
