@@ -21,9 +21,9 @@ class _NativeEvaluator(interpreter.Evaluator):
         if not _is_native(self.graph, node) or any(x.numel() == 0 for x in operands):
             return super()._compute(node, shape, operands)
         if isinstance(op := node.op, ops.Attention):
-            q, k, v, *mask = operands
+            q, k, v, mask = operands[0], operands[1], operands[2], next(iter(operands[3:]), None)
             return functional.scaled_dot_product_attention(
-                q, k, v, *mask, is_causal=op.causal, scale=op.scale, enable_gqa=k.shape[1] != q.shape[1]
+                q, k, v, mask, is_causal=op.causal, scale=op.scale, enable_gqa=k.shape[1] != q.shape[1]
             )
         return operands[0] @ operands[1]
 

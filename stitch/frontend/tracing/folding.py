@@ -58,7 +58,7 @@ def _fold(traced: ExportedProgram, groups: Sequence[Sequence[Layer]]) -> None:
     folder = _Folder(traced.graph, groups)
     members = {layer.ops[0]: (g, m) for g, group in enumerate(groups) for m, layer in enumerate(group)}
     # The signature names the outputs' nodes, and has to follow when they are replaced.
-    with traced.graph_module._set_replace_hook(traced.graph_signature.get_replace_hook()):  # type: ignore[no-untyped-call]
+    with traced.graph_module._set_replace_hook(traced.graph_signature.get_replace_hook()):
         for group, member in [members[node] for node in traced.graph.nodes if node in members]:
             folder.fold(group, member)
     for layer in (layer for group in groups for layer in group[1:]):

@@ -19,17 +19,18 @@ def layout_of(tensor: Tensor) -> Hashable:
 
 def key_of(value: Any, operand: Callable[[Any], Hashable] = layout_of) -> Hashable:
     """`operand` describes each tensor or node. An object of an unknown kind equals nothing."""
+    kind: Any = type(value)
     if isinstance(value, Tensor | fx.Node):
         return operand(value)
     if isinstance(value, _CONSTANTS):
-        return type(value), value
+        return kind, value
     if isinstance(value, list | tuple):
         return isinstance(value, list), *(key_of(each, operand) for each in value)
     if isinstance(value, NUMBERS):
         # As written: `expr` puts one size for another once the tracer has learnt that they are equal.
-        return type(value), value.node._expr
+        return kind, value.node._expr
     if isinstance(value, float | complex):
-        return type(value), repr(value)  # -0.0 is not 0.0, and NaN is NaN.
+        return kind, repr(value)  # -0.0 is not 0.0, and NaN is NaN.
     if isinstance(value, dict):
         return dict, *((name, key_of(each, operand)) for name, each in value.items())
     if isinstance(value, slice):
