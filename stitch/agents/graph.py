@@ -72,7 +72,7 @@ class Roles:
 
     def nodes(self) -> dict[str, tuple[NodeFunction, Edge]]:
         """Each node by name, with the edge that leaves it."""
-        verifier, models = self.verifier, self.models
+        verifier, models = self.verifier, self.models and self.models.writing_to(self.kernels)
         nodes: dict[str, tuple[NodeFunction, Edge]] = {
             "plan": (self.planner.plan, self._after_plan),
             "generate": (self.coder.generate, _after_generate),
@@ -82,7 +82,7 @@ class Roles:
             "check": (verifier.check, _after_verification),
             "blame": (verifier.blame, "select"),
             "race": (verifier.race, _next_combination),
-            "close_round": (verifier.close_round, self._after_close),
+            "close_round": (verifier.close_round, self._after_round),
             "measure": (verifier.measure, self._after_measure),
             "profile": (verifier.profile, "diagnose"),
             "diagnose": (verifier.diagnose, self._after_diagnose),
@@ -97,8 +97,7 @@ class Roles:
                 "ask_for_plan": (models.planner.ask_for_plan, _after_ask_for_plan),
                 "adopt_plan": (models.planner.adopt_plan, _after_adopt_plan),
                 "rewrite": (models.coder.rewrite, "audit"),
-                "audit": (models.verifier.audit, _after_audit),
-                "debrief": (models.verifier.debrief, self._after_round),
+                "audit": (models.verifier.audit, "close_round"),
                 "advise": (models.verifier.advise, "generate"),
                 "review": (models.verifier.review, _follow_route),
             }
@@ -107,9 +106,6 @@ class Roles:
     def _after_plan(self, state: BuildState) -> str:
         return "greet" if self.models and state.round.kind == "plan" else "generate"
 
-    def _after_close(self, state: BuildState) -> str:
-        return "debrief" if state.round.kind == "rewrite" else self._after_round(state)
-
     def _after_round(self, state: BuildState) -> str:
         return "measure" if self.verifier.needs_measuring(state) else "diagnose"
 
@@ -117,7 +113,9 @@ class Roles:
         return "profile" if self.verifier.needs_profiling(state) else "diagnose"
 
     def _after_diagnose(self, state: BuildState) -> str:
-        if self.kernels and state.route == "finish" and not state.kernels_tried:
+        # A model's plan goes first, since one that won later would leave the kernels behind.
+        awaits_plan = self.models and self.models.planner.has_untried_plan(state)
+        if self.kernels and state.route == "finish" and not state.kernels_tried and not awaits_plan:
             return "race_kernels"
         if self.models and state.route == "finish":
             return "review"
@@ -160,10 +158,6 @@ def _after_ask_for_plan(state: BuildState) -> str:
 
 def _after_adopt_plan(state: BuildState) -> str:
     return "generate" if state.tasks else "close_round"
-
-
-def _after_audit(state: BuildState) -> str:
-    return "tune" if state.rewrites[-1].races else "close_round"
 
 
 def state_graph(roles: Roles) -> StateGraph[BuildState]:

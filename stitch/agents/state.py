@@ -40,25 +40,34 @@ class Sweep(BaseModel):
         return [self.proposals[index] for index in self.chosen]
 
 
+class ProposedMerge(BaseModel):
+    """Steps that a language model wants as one, with its idea for the Coder."""
+
+    group: tuple[str, ...]
+    idea: str = ""
+
+
 class PlanProposal(BaseModel):
-    """A language model's plan. `ideas` go by source, in the order in which the Coder is to take them."""
+    """A language model's plan. `ideas` go by source, the most promising first. `merges` are of its steps."""
 
     tuning: Tuning
     ideas: dict[str, str] = {}
+    merges: list[ProposedMerge] = []
     tried: bool = False
 
 
 class RewriteRecord(BaseModel):
-    """What came of asking a language model for one source file. A `closed` file is not asked for again.
+    """One round of asking a language model for the `group` of steps, which is called `source`.
 
-    A file that `races` is right, and has a working step to beat. `rejected` is the text of one that is not.
+    `rejected` is the text of a file that was wrong, and a `closed` group is not asked for again.
     """
 
     source: str
+    group: tuple[str, ...]
+    advice: str = ""
     finding: Feedback = Feedback()
     rejected: str = ""
-    races: bool = False
-    failed: bool = False
+    had_code: bool = True
     kept: bool = False
     closed: bool = False
 

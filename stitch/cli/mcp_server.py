@@ -27,6 +27,7 @@ except ImportError:
 Directory = Annotated[Path, Field(description="A folder that `build` wrote.")]
 Steps = Annotated[list[str], Field(min_length=1, description="Names of its steps, or a range FIRST..LAST.")]
 Device = Annotated[Literal["cuda", "cpu"] | None, Field(description="Default: the GPU, if there is one.")]
+Log = Annotated[Path | None, Field(description="A JSONL file that records every attempt.")]
 
 # Tools run in threads, and PyTorch's tracer and settings are the whole process's.
 _ONE_AT_A_TIME = threading.Lock()
@@ -84,12 +85,13 @@ def task(
     directory: Directory,
     steps: Steps,
     kernels: Annotated[Path | None, Field(description="Also list what this folder has for them.")] = None,
+    log: Log = None,
 ) -> str:
     """Get all that is needed to write one CUDA file that replaces these steps."""
     with _working():
         from stitch.driver.task import task_text
 
-        return task_text(directory, *steps, kernels=kernels)
+        return task_text(directory, *steps, kernels=kernels, log=log)
 
 
 def submit(
@@ -100,6 +102,7 @@ def submit(
     candidate: Annotated[Path | None, Field(description="Or else its path.")] = None,
     author: Annotated[str, Field(description="Your model's name, for the file's stamp.")] = "",
     keep: Annotated[bool, Field(description="Keep it also if it loses, or cannot run here.")] = False,
+    log: Log = None,
     device: Device = None,
 ) -> str:
     """Judge a CUDA file, race it against the steps that it replaces, and keep it if it wins."""
@@ -111,7 +114,9 @@ def submit(
         if candidate is None:
             candidate = Path(scratch, "candidate.cu")
             candidate.write_text(source or "", encoding="utf-8")
-        submission = driver.Submission(directory, steps, candidate, kernels, None, device, author, keep=keep)
+        submission = driver.Submission(
+            directory, steps, candidate, kernels, None, device, author, keep=keep, log=log
+        )
         return driver.submit(submission, Progress()).text(is_shared=True)
 
 

@@ -21,14 +21,15 @@ def task(
     kernels: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Also list what is kept here.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the ranked list as JSON.")] = False,
+    log: Annotated[Path | None, typer.Option(metavar="FILE", help="Also list what was tried here.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
 ) -> None:
     """Print the Coder's prompt for one step that replaces these. Without steps, rank what can be saved."""
     with working(as_json):
         from stitch.driver.task import ranking, ranking_text, task_text
 
         if steps:
-            text = task_text(directory, *steps, kernels=kernels)
+            text = task_text(directory, *steps, kernels=kernels, log=log)
             text = json.dumps({"prompt": text}) + "\n" if as_json else text
         else:
             text = ranking(directory).model_dump_json(indent=1) + "\n" if as_json else ranking_text(directory)
@@ -45,6 +46,9 @@ def submit(
     keep: Annotated[
         bool, typer.Option("--keep", help="Keep it unless it fails: also if it loses, or cannot run here.")
     ] = False,
+    log: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Add the attempt to this JSONL log.")
+    ] = None,
     profile: Annotated[bool, typer.Option(help="On a GPU, collect NCU's counters.")] = True,
     device: shared.Device = None,
     no_sandbox: shared.NoSandbox = False,
@@ -60,7 +64,7 @@ def submit(
             with progress.stage("start"), long_lived_imports(), starting_gpu(where):
                 from stitch.driver import submit as driver
             submission = driver.Submission(
-                directory, steps, candidate, kernels, program, where, author, profile, keep
+                directory, steps, candidate, kernels, program, where, author, profile, keep, log
             )
             answer = driver.submit(submission, progress, workers)
     sys.stdout.write(answer.to_json() if as_json else answer.text())

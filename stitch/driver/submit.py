@@ -10,11 +10,14 @@ from pathlib import Path
 
 import torch
 
+from stitch.agents.feedback import Feedback
 from stitch.agents.planner import inherited_strategies
+from stitch.agents.written.briefing import merged
 from stitch.agents.written.contest import Contest, Entry, gate_verifier, with_checks
 from stitch.agents.written.designs import unnamed
 from stitch.agents.written.file import KernelFile
 from stitch.agents.written.folder import check_folder, keep, read_folder
+from stitch.agents.written.log import Submitted, append, check_log
 from stitch.artifact.documents import read_graph
 from stitch.artifact.manifest import describe
 from stitch.driver.task import FinishedBuild, stale
@@ -63,6 +66,7 @@ class Submission:
     author: str = ""
     profile: bool = True
     keep: bool = False
+    log: Path | None = None
 
 
 class Answer(Report):
@@ -102,13 +106,43 @@ def submit(submission: Submission, progress: Progress, workers: Workers | None =
     built = FinishedBuild(submission.directory)
     check_folder(submission.kernels, built.build.path, may_be_new=True)
     group, text = built.group(submission.steps), read_text(submission.candidate)
-    device, graph = resolve_device(submission.device), read_graph(built.build.path)
+    pattern = built.matcher.pattern(group)
+    if submission.log:
+        check_log(submission.log)
     try:
         file = KernelFile.of(text)
     except CandidateError as error:
-        return _refused(error)
-    written_for = f"{listed(group)} in {built.report.program or built.build.path.name}"
-    file = file.for_pattern(built.matcher.pattern(group), written_for, submission.author or file.author)
+        answer = _refused(error)
+    else:
+        written_for = f"{listed(group)} in {built.report.program or built.build.path.name}"
+        file = file.for_pattern(pattern, written_for, submission.author or file.author)
+        answer = _answer(submission, built, file, progress, workers)
+    if submission.log:
+        first = next(iter(built.matcher.find(pattern)), group)
+        entry = Submitted(
+            **answer.model_dump(include={"verdict", "us", "incumbent_us", "speedup"}),
+            steps=list(group),
+            step=merged(built.matcher, first)[1].source,
+            maths=pattern.maths,
+            author=submission.author,
+            title=KernelFile(text).title,
+            finding=Feedback.of(answer.problems[:1]).gist,
+            kept=answer.kept is not None,
+            source=text,
+        )
+        append(submission.log, entry)
+    answer.seconds = progress.seconds
+    return answer
+
+
+def _answer(
+    submission: Submission,
+    built: FinishedBuild,
+    file: KernelFile,
+    progress: Progress,
+    workers: Workers | None,
+) -> Answer:
+    device, graph = resolve_device(submission.device), read_graph(built.build.path)
     timed, lock = device.type == "cuda", GpuLock.of(device, progress.clock)
     if timed:
         check_gpu(built.build.manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
@@ -142,7 +176,6 @@ def submit(submission: Submission, progress: Progress, workers: Workers | None =
     if round_.accepted or (submission.keep and answer.verdict != "fail"):
         file = replace(file, speedup=lead * answer.speedup if answer.speedup else None)
         answer.kept = str(keep(submission.kernels, entry.step.source, file))
-    answer.seconds = progress.seconds
     return answer
 
 

@@ -11,6 +11,7 @@ from stitch.agents.llm.retrieval import RetrievalIndex
 from stitch.agents.written.briefing import situate
 from stitch.agents.written.designs import replaced_steps
 from stitch.agents.written.folder import read_folder
+from stitch.agents.written.log import read_log
 from stitch.agents.written.matching import Matcher
 from stitch.agents.written.ranking import Opportunity, Ranking, rank
 from stitch.artifact.documents import PLAN, REPORT, read_graph
@@ -126,15 +127,15 @@ def ranking_text(directory: Path) -> str:
     return "\n".join(lines) + "\n"
 
 
-def task_text(directory: Path, *names: str, kernels: Path | None = None) -> str:
-    """The prompt for one step that replaces the steps `names`. It lists what `kernels` has for those."""
+def task_text(directory: Path, *names: str, kernels: Path | None = None, log: Path | None = None) -> str:
+    """The prompt for one step that replaces the steps `names`. It lists what `kernels` and `log` have."""
     built = FinishedBuild(directory)
     group = built.group(names)
     situation = situate(built.matcher, group, built.plan, built.text_of, built.times)
     with built.build.sources() as src:
         first = replaced_steps(built.plan, group)[0]
         headers = read_headers(header_root(src / step_file(first.source), src))
-    situation = replace(situation, headers=headers, tried=_tried(built, group, kernels), submits=True)
+    situation = replace(situation, headers=headers, tried=_tried(built, group, kernels, log), submits=True)
     if situation.us is not None:
         rows = [row.position for row in built.report.steps if (row.name,) == group]
         where = rows[0] if rows else locate(situation.step, situation.us, built.plan.target)
@@ -147,8 +148,8 @@ def task_text(directory: Path, *names: str, kernels: Path | None = None) -> str:
     return f"{prompt.system}\n\n{prompt.user}\n{closing}\n"
 
 
-def _tried(built: FinishedBuild, group: Group, kernels: Path | None) -> list[str]:
-    """The fastest strategies that the build measured for this one step, and the files kept for its maths."""
+def _tried(built: FinishedBuild, group: Group, kernels: Path | None, log: Path | None) -> list[str]:
+    """The fastest strategies that the build measured for this one step, and the files for its maths."""
     step = built.plan.by_name.get(group[0]) if len(group) == 1 else None
     rows = [row for round_ in built.report.rounds for row in round_.measurements]
     timed = {row.strategy: row.us for row in rows if step and row.source == step.source and row.us}
@@ -161,5 +162,10 @@ def _tried(built: FinishedBuild, group: Group, kernels: Path | None) -> list[str
         + (f": {x.file.speedup:.3f}× on the whole call" if x.file.speedup else "")
         for x in (read_folder(kernels)[0] if kernels else ())
         if x.pattern.maths == maths
+    ]
+    files += [
+        str(x)
+        for x in reversed(read_log(log) if log else ())
+        if x.maths == maths and not (kernels and x.kept)
     ]
     return [*files[:MAX_TRIED], *tried[: MAX_TRIED // 2]]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from pydantic import BaseModel
 
+from stitch.kernels.fallback.coded import CodedKernel
 from stitch.report.model import BUILT_IN, Measurement
 from stitch.schedule.plan import PassOptions
 from stitch.schedule.strategy import Strategy
@@ -44,8 +45,8 @@ class Design(BaseModel):
     @property
     def tuning(self) -> Tuning:
         """The generator's share of the design. A merge is nothing without its file, so it has none."""
-        own = {name: code.strategy for name, code in self.code.items()}
-        return Tuning(choices=self.choices.with_merges(), strategies=self.unmerged or own)
+        own = {name: x.strategy for name, x in self.code.items() if not isinstance(x.strategy, CodedKernel)}
+        return Tuning(choices=self.choices.with_merges(), strategies=self.unmerged | own)
 
     def with_code(self, code: Mapping[str, Code]) -> Design:
         return self.model_copy(update={"code": self.code | dict(code)})

@@ -7,10 +7,12 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
+import anyio.from_thread
 import openai
 from pydantic import BaseModel
 
@@ -95,31 +97,58 @@ class Chat:
         """The exchanges that `state` has consumed. A resumed build has saved ones beyond those."""
         return [exchange for exchange in self.exchanges if exchange.number in state.exchanges]
 
+    def turns_left(self, state: BuildState) -> int:
+        return self.config.budget.turns - len(self.used(state))
+
     def ask(self, role: RoleName, prompts: Sequence[Prompt], state: BuildState) -> str:
         """The answer to the first of `prompts` that fits the model. Raises BadReply if it is of no use."""
-        wanted = (role, prompts[0].skill, prompts[0].subject)
-        unused = (x for x in self.exchanges if x.number not in state.exchanges and not x.error)
-        exchange = next((x for x in unused if (x.role, x.skill, x.subject) == wanted), None)
-        if exchange is None:
-            with self.progress.stage("ask", f"the {role}, {self.config.roles[role].model}"):
-                exchange = self._request(role, prompts, self.config.budget.seconds - state.model_seconds)
-            self.exchanges.append(exchange)
-            with self.transcript.open("a", encoding="utf-8") as file:
-                file.write(exchange.model_dump_json() + "\n")
-        state.exchanges.append(exchange.number)
-        state.model_seconds += exchange.seconds
-        if exchange.error:
-            raise BadReply(f"no answer came: {exchange.error}")
-        if exchange.finish_reason == "length":
-            raise BadReply("the reply was cut off at the limit of tokens")
-        if not (answer := without_reasoning(exchange.reply)):
-            raise BadReply("the reply was empty")
+        (answer,) = self.ask_together(role, [prompts], state)
+        if isinstance(answer, BadReply):
+            raise answer
         return answer
 
-    def _request(self, role: RoleName, prompts: Sequence[Prompt], seconds_left: float) -> Exchange:
+    def ask_together(
+        self, role: RoleName, requests: Sequence[Sequence[Prompt]], state: BuildState
+    ) -> list[str | BadReply]:
+        """As `ask` for each of `requests`, which are sent side by side."""
+        unused = [x for x in self.exchanges if x.number not in state.exchanges and not x.error]
+        found: dict[int, Exchange] = {}
+        for position, (prompt, *_) in enumerate(requests):
+            wanted = (role, prompt.skill, prompt.subject)
+            if saved := next((x for x in unused if (x.role, x.skill, x.subject) == wanted), None):
+                found[position] = saved
+                unused.remove(saved)
+        if missing := [position for position in range(len(requests)) if position not in found]:
+            several = f", {len(missing)} requests" if len(missing) > 1 else ""
+            with self.progress.stage("ask", f"the {role}, {self.config.roles[role].model}{several}"):
+                found |= self._send(role, {x: requests[x] for x in missing}, state)
+        exchanges = [found[position] for position in range(len(requests))]
+        state.exchanges += [exchange.number for exchange in exchanges]
+        state.model_seconds += max(exchange.seconds for exchange in exchanges)
+        return list(map(_answer_in, exchanges))
+
+    def _send(
+        self, role: RoleName, requests: Mapping[int, Sequence[Prompt]], state: BuildState
+    ) -> dict[int, Exchange]:
+        """Saves each exchange as it ends, so that a kill loses only those that are under way."""
+        seconds, done = self.config.budget.seconds - state.model_seconds, {}
+        # Only an asynchronous request can be cancelled. Its loop gets a thread, as a notebook runs its own.
+        with anyio.from_thread.start_blocking_portal() as portal:
+            futures = {
+                portal.start_task_soon(self._request, role, x, seconds): key for key, x in requests.items()
+            }
+            for future in as_completed(futures):
+                exchange = done[futures[future]] = future.result()
+                exchange.number = len(self.exchanges) + 1
+                self.exchanges.append(exchange)
+                with self.transcript.open("a", encoding="utf-8") as file:
+                    file.write(exchange.model_dump_json() + "\n")
+        return done
+
+    async def _request(self, role: RoleName, prompts: Sequence[Prompt], seconds_left: float) -> Exchange:
         endpoint, server, began = self.config.roles[role], self._servers[role], time.monotonic()
         exchange = Exchange(
-            number=len(self.exchanges) + 1,
+            number=0,
             role=role,
             skill=prompts[0].skill,
             subject=prompts[0].subject,
@@ -132,18 +161,17 @@ class Chat:
             exchange.messages = prompt.messages
             try:
                 seconds = seconds_left - (time.monotonic() - began)
-                message = complete(server, prompt.messages, seconds, limit, endpoint.temperature)
+                reply = await complete(server, prompt.messages, seconds, limit, endpoint.temperature)
             except Exception as error:  # A server that is not what it claims to be can cause any kind.
                 exchange.error, status = self._explained(error, server), getattr(error, "status_code", None)
                 is_guess = limit != endpoint.max_tokens
                 if status in (400, 413, 422) and (is_guess or _TOO_LONG.search(exchange.error)):
                     continue
                 break
-            usage = message.usage_metadata
-            exchange.error, exchange.reply = "", self._redacted(message.text)
-            exchange.finish_reason = message.response_metadata.get("finish_reason") or ""
-            exchange.input_tokens = usage["input_tokens"] if usage else prompt.tokens
-            exchange.output_tokens = usage["output_tokens"] if usage else estimate_tokens(exchange.reply)
+            exchange.error, exchange.reply = "", self._redacted(reply.text)
+            exchange.finish_reason = reply.finish_reason
+            exchange.input_tokens = reply.input_tokens or prompt.tokens
+            exchange.output_tokens = reply.output_tokens or estimate_tokens(exchange.reply)
             cost = exchange.input_tokens * (endpoint.input_price or 0)
             exchange.dollars = (cost + exchange.output_tokens * (endpoint.output_price or 0)) / 1e6
             break
@@ -187,6 +215,14 @@ class Chat:
         for key in (key for key in self.keys.values() if len(key) >= 8):
             text = text.replace(key, "[key]")
         return text
+
+
+def _answer_in(exchange: Exchange) -> str | BadReply:
+    if exchange.error:
+        return BadReply(f"no answer came: {exchange.error}")
+    if exchange.finish_reason == "length":
+        return BadReply("the reply was cut off at the limit of tokens")
+    return without_reasoning(exchange.reply) or BadReply("the reply was empty")
 
 
 def _read_transcript(path: Path) -> list[Exchange]:

@@ -23,6 +23,7 @@ _FIX = "The page on language models shows a config."
 class Endpoint(ServerSettings):
     """A role's model. Prices are in dollars for a million tokens. Without `max_tokens`, the server's applies.
 
+    A Coder writes so many `candidates` a round.
     A `compact` Coder is asked only for the device functions of pointwise steps. One for `strategies` is asked
     once for each step, and only to name a strategy.
     """
@@ -30,6 +31,7 @@ class Endpoint(ServerSettings):
     temperature: float | None = Field(default=None, ge=0)
     max_tokens: int | None = Field(default=None, gt=0)
     max_prompt_tokens: int = Field(default=24_000, gt=0)
+    candidates: int | None = Field(default=None, gt=0, le=64)
     compact: bool = False
     strategies: bool = False
     timeout: float = Field(default=900, gt=0)

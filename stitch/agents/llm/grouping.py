@@ -1,17 +1,20 @@
 """A model's plan: checking that it is one, and finding the choices that make it."""
 
 from collections import Counter
+from typing import Self
 
 import networkx as nx
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
-from stitch.agents.state import PlanProposal
+from stitch.agents.state import PlanProposal, ProposedMerge
+from stitch.agents.written.designs import Designer
+from stitch.agents.written.matching import Matcher
+from stitch.errors import UsageError
 from stitch.ir import ops
 from stitch.kernels.registry import candidates
 from stitch.llm.replies import BadReply
 from stitch.schedule.plan import PassOptions, Plan, Step
-from stitch.tuning.compile_session import CompileSession
-from stitch.tuning.design import Design, Tuning
+from stitch.tuning.design import Tuning
 
 
 class PlannedStep(BaseModel):
@@ -22,10 +25,24 @@ class PlannedStep(BaseModel):
     idea: str | None = None
 
 
-class PlanReply(BaseModel):
-    """The JSON that a model gives as its plan."""
+class PlannedMerge(BaseModel):
+    """Steps of the plan that was shown, by name, for the Coder to write as one."""
 
-    steps: list[PlannedStep] = Field(min_length=1)
+    steps: list[str] = Field(min_length=1)
+    idea: str | None = None
+
+
+class PlanReply(BaseModel):
+    """The JSON that a model gives as its plan. What it does not mention stays as it is."""
+
+    steps: list[PlannedStep] = []
+    merges: list[PlannedMerge] = []
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if not self.model_fields_set:
+            raise ValueError("it has neither steps nor merges")
+        return self
 
 
 def key_nodes(plan: Plan, step: Step) -> list[str]:
@@ -40,25 +57,35 @@ def key_nodes(plan: Plan, step: Step) -> list[str]:
     ]
 
 
-def accept(reply: PlanReply, shown: Plan, compiler: CompileSession) -> PlanProposal:
-    """The proposal in `reply`. Raises BadReply unless it regroups `shown` into steps that can be coded."""
-    groups = [step.nodes for step in reply.steps]
+def accept(reply: PlanReply, shown: Plan, designer: Designer) -> PlanProposal:
+    """The proposal in `reply`. Raises BadReply unless it regroups `shown` into steps that can be coded.
+
+    A group that the code generator cannot make as one step becomes a merge of those that it does make.
+    """
+    named = {name for step in reply.steps for name in step.nodes}
+    untouched = [nodes for step in shown.steps if named.isdisjoint(nodes := key_nodes(shown, step))]
+    groups = [*(step.nodes for step in reply.steps), *untouched]
     _check_cover(groups, shown)
     _check_order(groups, shown)
-    for choices in _options_to_try(groups, shown.choices):
-        plan = compiler.plan(Design(choices=choices))
-        home = {name: step for step in plan.steps for name in key_nodes(plan, step)}
-        homes = [{home[name].name for name in group if name in home} for group in groups]
+    fitting, misfit = [], groups[0]
+    for choices in _options_to_try(groups, shown.choices)[: 1 if reply.merges else None]:
+        plan = designer.matcher(choices).plan
+        home = {name: step.name for step in plan.steps for name in key_nodes(plan, step)}
+        homes = [{home[name] for name in group if name in home} for group in groups]
         shared = Counter(name for names in homes for name in names)
-        # A group fits if all of it lies in one step, which no other group has a part of.
+        # A group fits if it is made of whole steps, which no other group has a part of.
         misfits = [
-            group
-            for group, names in zip(groups, homes, strict=True)
-            if len(names) != 1 or any(shared[name] > 1 for name in names)
+            x
+            for x, names in zip(groups, homes, strict=True)
+            if not names or max(map(shared.__getitem__, names)) > 1
         ]
-        if not misfits:
-            return _proposal(reply, plan, [plan.by_name[names.pop()] for names in homes])
-    raise BadReply(f"the code generator cannot make one step of exactly {', '.join(misfits[0])}")
+        if not misfits and all(len(names) == 1 for names in homes):
+            return _proposal(reply, designer.matcher(choices), homes)
+        fitting += [] if misfits else [(choices, homes)]
+        misfit = misfits[0] if misfits else misfit
+    if not fitting:
+        raise BadReply(f"the code generator cannot make steps of exactly {', '.join(misfit)}")
+    return _proposal(reply, designer.matcher(fitting[0][0]), fitting[0][1])
 
 
 def _options_to_try(groups: list[list[str]], shown: PassOptions) -> list[PassOptions]:
@@ -92,13 +119,30 @@ def _check_order(groups: list[list[str]], plan: Plan) -> None:
         raise BadReply(f"the steps of these nodes form a cycle: {cycle}")
 
 
-def _proposal(reply: PlanReply, plan: Plan, steps: list[Step]) -> PlanProposal:
+def _proposal(reply: PlanReply, matcher: Matcher, homes: list[set[str]]) -> PlanProposal:
+    """`homes` has the steps that each of the reply's groups is made of."""
+    plan, merges = matcher.plan, list(reply.merges)
     proposal = PlanProposal(tuning=Tuning(choices=plan.choices))
-    for asked, step in zip(reply.steps, steps, strict=True):
+    for asked, names in zip(reply.steps, homes, strict=False):
+        if len(names) > 1:
+            merges.append(PlannedMerge(steps=list(names), idea=asked.idea))
+            continue
+        step = plan.by_name[min(names)]
         known = {str(option.strategy): option.strategy for option in candidates(plan, step)}
         if asked.strategy in known:
             proposal.tuning.strategies.setdefault(step.source, known[asked.strategy])
         # A strategy that the generator lacks is still an idea for the Coder.
         words = [asked.idea, None if asked.strategy in known else asked.strategy]
         proposal.ideas.setdefault(step.source, " ".join(filter(None, words))[:400])
+    for merge in merges:
+        if unknown := set(merge.steps) - {step.name for step in plan.steps}:
+            raise BadReply(f"the plan has no step {min(unknown)[:40]}")
+        try:
+            group = matcher.steps.group(merge.steps)
+        except UsageError as error:
+            raise BadReply(error.cause.rstrip(".")) from None
+        # One file serves every layer, so the first stands for them all.
+        group = next(iter(matcher.find(matcher.pattern(group))), group)
+        if all(group != other.group for other in proposal.merges):
+            proposal.merges.append(ProposedMerge(group=group, idea=(merge.idea or "")[:400]))
     return proposal

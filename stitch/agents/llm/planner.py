@@ -7,6 +7,8 @@ from stitch.agents.llm.panel import Panel
 from stitch.agents.llm.prompting import describe_node, render
 from stitch.agents.planner import Planner
 from stitch.agents.state import BuildState
+from stitch.agents.written.designs import Designer
+from stitch.agents.written.ranking import rank
 from stitch.kernels.registry import alternatives
 from stitch.llm.replies import BadReply, json_in
 from stitch.report.model import Round
@@ -21,13 +23,26 @@ class ModelPlanner:
     """The nodes that ask a model for a plan, and make it the draft through the `built_in` Planner."""
 
     panel: Panel
-    compiler: CompileSession
+    designer: Designer
     built_in: Planner
     timed: bool
 
+    @property
+    def compiler(self) -> CompileSession:
+        return self.designer.compiler
+
+    def has_untried_plan(self, state: BuildState) -> bool:
+        return untried_tuning(state, self.compiler) is not None
+
     def ask_for_plan(self, state: BuildState) -> None:
         """Keeps the first valid reply as the proposal. An invalid one is told why, and asked again."""
-        plan, feedback = self.compiler.plan(state.current), state.plan_feedback
+        design, feedback = state.current, state.plan_feedback
+        # The Planner groups the generator's steps, whatever has been merged since.
+        plan = (
+            self.designer.matcher(design.choices).plan
+            if design.choices.merges
+            else self.compiler.plan(design)
+        )
         for _ in range(PLAN_TRIES):
             if not self.panel.may_ask("planner", state):
                 return
@@ -42,12 +57,13 @@ class ModelPlanner:
                     s.name: [str(o.strategy) for o in alternatives(plan, s)] for s in plan.by_source.values()
                 },
                 kernels=state.reference_kernels,
-                times=state.times,
+                times={} if design.choices.merges else state.times,
+                merges=rank(plan, {}).merges,
                 feedback=feedback,
             )
             try:
                 reply = json_in(self.panel.chat.ask("planner", prompts, state), grouping.PlanReply)
-                state.proposal = grouping.accept(reply, plan, self.compiler)
+                state.proposal = grouping.accept(reply, plan, self.designer)
                 return
             except BadReply as error:
                 feedback = f"It was refused: {error}."
@@ -74,7 +90,7 @@ class ModelPlanner:
 
 def untried_tuning(state: BuildState, compiler: CompileSession) -> Tuning | None:
     """The model's plan on top of what tuning has found, if that is anything new."""
-    if state.proposal is None or state.proposal.tried:
+    if state.proposal is None or state.proposal.tried or state.current.choices.merges:
         return None
     asked, current = state.proposal.tuning, state.current.tuning
     planned = compiler.plan(Design(choices=asked.choices)).by_source

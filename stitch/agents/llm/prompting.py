@@ -91,7 +91,6 @@ class Situation:
     advice: str = ""
     headers: HeaderSet = field(default_factory=installed_headers, repr=False)
     replaced: Sequence[ReplacedStep] = ()
-    copies: int | None = None
     tried: Sequence[str] = ()
     parents: Sequence[Attempt] = ()
     submits: bool = False
@@ -211,7 +210,7 @@ def _facts(situation: Situation) -> dict[str, Any]:
         "symbols": plan.graph.symbols,
         "workspace": plan.storages[step.workspace].nbytes if step.workspace else 0,
         "tf32": any(is_tf32(plan.graph, node) for node in nodes),
-        "copies": situation.copies or sum(other.source == step.source for other in plan.by_name.values()),
+        "copies": sum(other.source == step.source for other in plan.by_name.values()),
     }
 
 

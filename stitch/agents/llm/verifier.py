@@ -1,8 +1,7 @@
 """The Verifier's work with language models: it audits their files, and a model advises on what is next."""
 
-import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,27 +13,25 @@ from stitch.agents.llm.panel import Panel
 from stitch.agents.llm.planner import untried_tuning
 from stitch.agents.llm.prompting import HOW_TO_WRITE, Situation, verifier_prompts
 from stitch.agents.llm.retrieval import remember_winner
+from stitch.agents.llm.subjects import Subject, history, subjects
 from stitch.agents.planner import untried_replans
 from stitch.agents.state import BuildState, RewriteRecord
+from stitch.agents.written.contest import Contest, Entry
+from stitch.agents.written.file import PACK, KernelFile
+from stitch.agents.written.folder import keep
+from stitch.agents.written.lasting import accept
+from stitch.errors import CandidateError
 from stitch.kernels.fallback.coded import CodedKernel
-from stitch.kernels.fallback.fallback import InPyTorch
 from stitch.kernels.loops.frame import step_formula
 from stitch.kernels.registry import alternatives, can_generate
 from stitch.llm.replies import BadReply, json_in
-from stitch.report.fallbacks import has_foreign_ops, missing_sources
-from stitch.report.model import Change, Round
-from stitch.schedule.plan import Plan
+from stitch.planning.merges import listed
+from stitch.report.fallbacks import has_foreign_ops
+from stitch.report.model import Round
 from stitch.tuning.compile_session import CompileSession
-from stitch.tuning.design import CodingTask, Design
-from stitch.tuning.diagnosis import hot_sources
-from stitch.verify.results import Verification
+from stitch.tuning.design import Attempt, CodingTask
 
 MAX_REPLANS = 2
-# A step is left after this many rounds in a row that kept nothing.
-MAX_MISSES = 4
-
-# Gives a folder of sources every check that `stitch verify` has.
-SourceVerifier = Callable[[Path, Plan], Verification]
 
 
 class Advice(BaseModel):
@@ -53,73 +50,81 @@ class Advice(BaseModel):
 
 @dataclass(frozen=True)
 class ModelVerifier:
-    """The nodes around a model's work. Advice steers the search, but only measurements accept a file."""
+    """The nodes around a model's work. Advice steers the search, but only measurements accept a file.
+
+    Winners are written to the folder `kernels`, if there is one.
+    """
 
     panel: Panel
-    compiler: CompileSession
-    verify_sources: SourceVerifier
-    timed: bool
+    contest: Contest
+    kernels: Path | None = None
+
+    @property
+    def compiler(self) -> CompileSession:
+        return self.contest.compiler
 
     def audit(self, state: BuildState) -> None:
-        """Gives a model's file every check. A right one races, or just replaces a wrong or missing step."""
-        (attempt,), rewrite, round_ = state.proposals, state.rewrites[-1], state.round
-        design, before = state.current.with_attempts([attempt]), state.current.code[attempt.source]
-        verification = None if attempt.failure else self._verify(design)
-        if verification and not verification.passed:
-            attempt.failure = "; ".join(map(str, verification.problems[:2]))[:600]
-            rewrite.finding, rewrite.rejected = Feedback.of(verification.problems), attempt.code.text
-        was_missing = before.strategy == InPyTorch()
-        rewrite.races = not attempt.failure and state.best is not None and self.timed and not was_missing
-        if rewrite.races:
-            return
-        state.proposals, round_.measurements = [], [attempt.measurement()]
-        state.attempts.append(attempt)
-        if attempt.failure:
-            round_.outcome = f"The reply of {attempt.code.author} was rejected."
-        elif state.best is None or was_missing:
-            state.best, state.verification = design, verification
-            round_.changes = [Change(source=attempt.source, before=before.label, after=attempt.code.label)]
-            fault = "missing" if was_missing else "wrong"
-            round_.accepted, round_.outcome = True, f"Verified, and it replaces a step that was {fault}."
-        else:
-            round_.outcome = "Verified, but without timing it cannot replace a step that works."
-
-    def debrief(self, state: BuildState) -> None:
-        """Records what came of a model's file, as feedback for its next one."""
-        attempt, rewrite, round_ = state.attempts[-1], state.rewrites[-1], state.round
-        if rewrite.races:
-            took = f" It took {attempt.us:.1f} µs." if attempt.us else ""
-            words = f"Your last file, `{attempt.code.label}`, was right.{took} {round_.outcome}"
-            rewrite.finding = Feedback(text=words)
-        rewrite.failed, rewrite.kept = bool(attempt.failure), round_.accepted
+        """Gives a model's files every check, races the best, and records the feedback for its next ones."""
+        proposals, state.proposals = state.proposals, []
+        rewrite, round_, contest = state.rewrites[-1], state.round, self.contest
+        entered = [(x, entry) for x in proposals if not x.failure and (entry := self._enter(state, x))]
+        round_.measurements = [x.measurement() for x in proposals if x.failure]
+        entries = [entry for _, entry in entered]
+        standing = state.verification if state.best else None
+        winner = contest.run(round_, state.current, standing, entries) if entries else None
+        round_.outcome = round_.outcome or f"The reply of {self.panel.model('coder')} was rejected."
+        for proposal, entry in entered:
+            proposal.us, proposal.failure = entry.us, entry.failure
+        state.attempts += proposals
+        right = sorted((entry for entry in entries if not entry.failure), key=lambda entry: entry.us or 0.0)
+        _debrief(rewrite, proposals, entered, round_)
         # Without timing, nothing more can be learnt about a step once a file for it is right.
-        rewrite.closed = not self.timed and not attempt.failure
-        if round_.accepted:
-            step = self.compiler.plan(state.current).by_source[attempt.source]
-            remember_winner(f"{step.reason}, on {self.compiler.target.name}", attempt.code.text)
+        rewrite.kept, rewrite.closed = winner is not None, bool(right) and not contest.timed
+        if winner:
+            accept(state, winner)
+            remember_winner(f"{winner.step.reason}, on {self.compiler.target.name}", winner.file.text)
+        # A file that could not race may do so in a later build.
+        for entry in filter(None, [winner]) if contest.timed else right:
+            self._keep(state, entry)
 
     def review(self, state: BuildState) -> None:
-        """Sets the route where the built-in search has ended: a model's plan first, then one step a round."""
+        """Sets the route where the built-in search has ended: a model's plan, then one subject a round."""
         state.searching = False
         if untried_tuning(state, self.compiler):
             state.route = "adopt_plan"
             return
-        while self.panel.has("coder") and (source := self._next_source(state)):
+        while self.panel.has("coder") and (subject := self._next_subject(state)):
             if not self.panel.may_ask("coder", state):
                 return
-            situation = situation_of(state, self.compiler, source, state.rewrites)
-            advice = self._advice(state, situation)
-            is_optional = state.best is not None and situation.step.strategy != InPyTorch()
+            situation = situation_of(
+                state, self.contest.designer, subject.group, history(state, subject.group)
+            )
+            record = RewriteRecord(source=situation.step.source, group=subject.group)
+            advice = self._advice(state, situation, history(state, subject.group))
+            is_missing = situation.advice == HOW_TO_WRITE
+            is_optional = state.best is not None and not is_missing
             if advice and advice.route == "finish" and is_optional:
                 self.panel.note(state, f"{self.panel.model('verifier')} ended the search: {advice}")
                 return
             if advice and advice.route == "replan" and self._replan(state, str(advice)):
                 return
             if advice and advice.route == "next" and is_optional:
-                state.rewrites.append(RewriteRecord(source=source, closed=True))
-                self.panel.progress.say(f"{self.panel.model('verifier')} leaves {source} as it is: {advice}")
+                state.rewrites.append(record.model_copy(update={"closed": True}))
+                self.panel.progress.say(
+                    f"{self.panel.model('verifier')} leaves {record.source} as it is: {advice}"
+                )
             elif self.panel.may_ask("coder", state):
-                self._order_rewrite(state, situation, advice)
+                record.advice = " ".join(filter(None, [subject.idea, advice and str(advice)]))
+                verb = (
+                    "write"
+                    if is_missing
+                    else "repair"
+                    if not state.best or situation.rejected
+                    else "speed up"
+                )
+                asked = f"{self.panel.model('coder')} is asked to {verb} {record.source}. {record.advice}"
+                state.route, state.rewrites = "rewrite", [*state.rewrites, record]
+                state.begin_round(Round(kind="rewrite", diagnosis=asked.strip()), self.panel.progress)
                 return
 
     def advise(self, state: BuildState) -> None:
@@ -131,31 +136,42 @@ class ModelVerifier:
             for o in alternatives(plan, plan.by_source[source])
             if o.strategy not in tried
         }
-        if advice := self._advice(state, situation_of(state, self.compiler, source, []), tuple(known)):
+        group = (next(step.name for step in plan.steps if step.source == source),)
+        situation = situation_of(state, self.contest.designer, group, [], is_plain=True)
+        if advice := self._advice(state, situation, [], tuple(known)):
             state.round.diagnosis += f" {self.panel.model('verifier')}: {advice}"
             if strategy := known.get(advice.strategy or ""):
                 others = [task for task in state.tasks if (task.source, task.strategy) != (source, strategy)]
                 state.tasks = [CodingTask(source=source, strategy=strategy, why=advice.fix), *others]
 
-    def _verify(self, design: Design) -> Verification:
-        src = self.compiler.write_sources(design, Path(tempfile.mkdtemp(dir=self.compiler.folder)))
-        return self.verify_sources(src, self.compiler.plan(design))
+    def _enter(self, state: BuildState, proposal: Attempt) -> Entry | None:
+        """The proposal in the current design. One that cannot be put there gets a failure."""
+        code, group = proposal.code, state.rewrites[-1].group
+        if not isinstance(code.strategy, CodedKernel):
+            # The model only named a strategy, so the step stays the generator's.
+            design = state.current.with_attempts([proposal])
+            return Entry(
+                KernelFile(code.text), code.author, design, self.compiler.plan(design).by_name[group[0]]
+            )
+        pattern = self.contest.designer.matcher(state.current.choices).pattern(group)
+        try:
+            file = KernelFile.of(code.text).for_pattern(pattern, listed(group), code.author)
+            if entry := self.contest.enter(state.current, file, code.author):
+                code.text = file.named(entry.step.source, PACK)
+                return entry
+            proposal.failure = "its steps are not in the plan"
+        except CandidateError as error:
+            proposal.failure = f"{error.cause} {error.fix}".strip()
+        return None
 
-    def _order_rewrite(self, state: BuildState, situation: Situation, advice: Advice | None) -> None:
-        source = situation.step.source
-        ideas = state.proposal.ideas if state.proposal else {}
-        why = str(advice) if advice else ideas.get(source, "")
-        is_repair = state.best is None or bool(situation.rejected)
-        state.route = "rewrite"
-        task = CodingTask(source=source, strategy=situation.step.strategy, why=why)
-        verb = "repair" if is_repair else "speed up"
-        if task.strategy == InPyTorch():
-            task = CodingTask(source=source, strategy=CodedKernel(), why=f"{HOW_TO_WRITE} {why}".strip())
-            verb = "write"
-        state.tasks = [task]
-        state.rewrites.append(RewriteRecord(source=source))
-        asked = f"{self.panel.model('coder')} is asked to {verb} {source}."
-        state.begin_round(Round(kind="rewrite", diagnosis=f"{asked} {why}".strip()), self.panel.progress)
+    def _keep(self, state: BuildState, entry: Entry) -> None:
+        if self.kernels and entry.file.pattern:
+            # Over the generator's steps, and so times the gains of the winners that it has beaten.
+            won = (x for x in state.rounds if x.accepted and x.kind == "rewrite")
+            gains = [x.speedup.median for x in won if x.speedup and x.changes[0].source == entry.step.source]
+            speedup = math.prod(gains) if gains else None
+            path = keep(self.kernels, entry.step.source, replace(entry.file, speedup=speedup))
+            self.panel.note(state, f"A file of {entry.author} is kept as {path}.")
 
     def _replan(self, state: BuildState, why: str) -> bool:
         """Routes to a new plan, by a model or by the built-in Planner. Returns whether there can be one."""
@@ -164,42 +180,37 @@ class ModelVerifier:
         if self.panel.has("planner") and state.replans_asked < MAX_REPLANS:
             state.route, state.plan_feedback = "ask_for_plan", why
             state.replans_asked += 1
-        elif self.timed and untried_replans(state, self.compiler):
+        elif self.contest.timed and untried_replans(state, self.compiler):
             state.route = "replan"
         return state.route != "finish"
 
-    def _next_source(self, state: BuildState) -> str | None:
-        """The file to ask for: a wrong or missing one, else by the Planner's order, else the hottest."""
-        plan = self.compiler.plan(state.current)
-        if state.best is None:
-            wrong = plan.by_name.get((state.verification and state.verification.first_wrong_step) or "")
-            sources = [wrong.source] if wrong else []
-        else:
-            hot = hot_sources(plan, state.times or {step.name: step.floor_us for step in plan.steps})
-            sources = [
-                *missing_sources(plan),
-                *(source for source in (state.proposal.ideas if state.proposal else ()) if source in hot),
-                *hot,
-            ]
-        for source in sources:
-            if self.panel.is_compact and step_formula(plan, plan.by_source[source]) is None:
+    def _next_subject(self, state: BuildState) -> Subject | None:
+        """The first open one that this Coder can take."""
+        plan, matcher = (
+            self.compiler.plan(state.current),
+            self.contest.designer.matcher(state.current.choices),
+        )
+        for subject in subjects(state, plan, matcher):
+            name = subject.group[0] if len(subject.group) == 1 else ""
+            if self.panel.is_compact and not (
+                name and step_formula(matcher.plan, matcher.plan.by_name[name])
+            ):
                 continue
-            history = [rewrite for rewrite in state.rewrites if rewrite.source == source]
-            if self.panel.names_strategies and (history or not can_generate(plan.by_source[source])):
-                continue
-            latest = history[-MAX_MISSES:]
-            is_stuck = len(latest) == MAX_MISSES and not any(rewrite.kept for rewrite in latest)
-            if not is_stuck and not (history and history[-1].closed):
-                return source
+            is_generated = name in plan.by_name and can_generate(plan.by_name[name])
+            if not self.panel.names_strategies or (is_generated and not history(state, subject.group)):
+                return subject
         return None
 
     def _advice(
-        self, state: BuildState, situation: Situation, strategies: tuple[str, ...] = ()
+        self,
+        state: BuildState,
+        situation: Situation,
+        earlier: list[RewriteRecord],
+        strategies: tuple[str, ...] = (),
     ) -> Advice | None:
         mode = "correct" if situation.rejected or state.best is None else "optimise"
-        last = state.rewrites[-1] if state.rewrites else None
         # There is nothing to diagnose in a reply without code, or in a step without a time.
-        has_no_code = last and last.source == situation.step.source and last.failed and not last.rejected
+        has_no_code = earlier and not earlier[-1].had_code
         if (
             has_no_code
             or (mode == "optimise" and situation.us is None)
@@ -215,3 +226,23 @@ class ModelVerifier:
                 state, f"The built-in diagnosis stood in for {self.panel.model('verifier')}, as {error}."
             )
             return None
+
+
+def _debrief(
+    rewrite: RewriteRecord, proposals: list[Attempt], entered: list[tuple[Attempt, Entry]], round_: Round
+) -> None:
+    """Records the round's feedback: on a wrong file, which the next round repairs, or else on the fastest."""
+    rewrite.had_code = any(proposal.code.text for proposal in proposals)
+    right = [proposal for proposal in proposals if not proposal.failure]
+    wrong = next((x for x in proposals if x.failure and x.code.text), None)
+    if wrong:
+        # The failure of a file that ran may quote tensors, so only its shareable finding is passed on.
+        found = next((entry.finding for x, entry in entered if x is wrong), Feedback(text=wrong.failure))
+        rewrite.finding, rewrite.rejected = found, wrong.code.text
+    elif right:
+        best = min(right, key=lambda proposal: proposal.us or 0.0)
+        took = f" It took {best.us:.1f} µs." if best.us else ""
+        outcome = "It is kept." if round_.accepted else "It is not faster beyond noise."
+        rewrite.finding = Feedback(text=f"Your last file, `{best.code.label}`, was right.{took} {outcome}")
+    else:
+        rewrite.finding = Feedback(text=proposals[0].failure)

@@ -11,12 +11,20 @@ from stitch.planning.merges import Group, merge_steps
 from stitch.schedule.plan import Merge, Plan, Step
 
 
+def merged(matcher: Matcher, group: Group) -> tuple[Plan, Step]:
+    """The generator's plan with `group` merged in every layer, and its step."""
+    groups = matcher.find(matcher.pattern(group))
+    if group not in groups or matcher.steps.order(groups) is None:
+        groups = [group]
+    plan = merge_steps(matcher.plan, [Merge(groups=tuple(groups))])
+    return plan, next(step for step in plan.by_name.values() if step.members == group)
+
+
 def situate(
     matcher: Matcher, group: Group, built: Plan, text_of: Callable[[str], str], times: Mapping[str, float]
 ) -> Situation:
     """`group` as one step, beside the steps of `built` that do its work now. `text_of` gives a source."""
-    plan = merge_steps(matcher.plan, [Merge(groups=(group,))])
-    step = next(step for step in plan.by_name.values() if step.members)
+    plan, step = merged(matcher, group)
     current = replaced_steps(built, group)
 
     def as_submitted(own: Step) -> str:
@@ -37,5 +45,4 @@ def situate(
         replaced=[]
         if is_same_step
         else [ReplacedStep(x, text_of(x.source), times.get(x.name)) for x in current],
-        copies=len(matcher.find(matcher.pattern(group))),
     )

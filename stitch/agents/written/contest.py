@@ -119,7 +119,7 @@ class Contest:
     def replaced(self, incumbent: Design, entry: Entry) -> list[Step]:
         """The incumbent's steps whose work the entry's file does, in every layer."""
         steps = self.compiler.plan(entry.design).by_name.values()
-        members = [name for step in steps if step.source == entry.step.source for name in step.members]
+        members = [name for x in steps if x.source == entry.step.source for name in x.members or [x.name]]
         return replaced_steps(self.compiler.plan(incumbent), members)
 
     def verify(self, entries: Sequence[Entry], standing: Verification | None) -> list[Entry]:

@@ -2,8 +2,10 @@
 
 import functools
 import json
+import re
 import ssl
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -24,7 +26,9 @@ cached_ssl_context = functools.cache(ssl.create_default_context)
 @dataclass
 class ScriptedServer:
     """`script` has a list of replies for each role. A reply is text, a function from the prompt to a reply,
-    a pair of an HTTP status and a message, or a dict with `content` and `finish_reason`."""
+    a pair of an HTTP status and a message, or a dict with `content` and `finish_reason`.
+
+    One that `streams` sends a word every `pause` seconds, and hangs up halfway through its first `drops`."""
 
     url: str = ""
     script: dict = field(default_factory=dict)
@@ -33,6 +37,9 @@ class ScriptedServer:
     headers: list = field(default_factory=list)
     limits: list = field(default_factory=list)
     retry_after_ms: int = 1
+    streams: bool = False
+    pause: float = 0.0
+    drops: int = 0
 
     def prompts(self, role):
         return [prompt for asked, prompt in self.requests if asked == role]
@@ -61,12 +68,32 @@ def server(monkeypatch):
         def do_POST(self):
             scripted.keys.add(self.headers["Authorization"])
             scripted.headers.append(str(self.headers))
-            status, reply = scripted.answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            status, reply = scripted.answer(body)
             self.send_response(status)
+            if status == 200 and scripted.streams and body["stream"]:
+                return self.stream(reply)
             self.send_header("Content-Type", "application/json")
             self.send_header("Retry-After-Ms", str(scripted.retry_after_ms))
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
+
+        def stream(self, reply):
+            (choice,) = reply["choices"]
+            words = re.findall(r"\S+\s*", choice["message"]["content"])
+            chunks = [
+                {"choices": [{"index": 0, "delta": {"role": "assistant", "content": x}}]} for x in words
+            ]
+            chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]})
+            chunks.append({"choices": [], "usage": reply["usage"]})
+            events = [f"data: {x}\n\n".encode() for x in (*map(json.dumps, chunks), "[DONE]")]
+            self.send_header("Content-Type", "text/event-stream")
+            self.send_header("Content-Length", str(sum(map(len, events))))
+            self.end_headers()
+            scripted.drops -= 1
+            for event in events[: len(events) // 2 if scripted.drops >= 0 else None]:
+                self.wfile.write(event)
+                time.sleep(scripted.pause)
 
         def log_message(self, *arguments):
             pass

@@ -114,6 +114,34 @@ def test_a_reply_has_no_limit_of_ours_until_the_servers_own_cuts_one_off(chat, s
     )
 
 
+def test_a_streamed_reply_may_take_longer_than_the_server_may_be_silent(chat, server):
+    server.streams, server.pause = True, 0.05
+    client = chat("word " * 30, timeout=1, retries=0)
+    assert ask(client) == ("word " * 30).strip()
+    assert client.exchanges[0].seconds > 1 and client.exchanges[0].output_tokens == 100
+
+
+def test_a_stream_that_breaks_off_is_asked_for_again_and_never_taken_as_whole(chat, server):
+    server.streams, server.drops = True, 3
+    client = chat(*["one two three four five six"] * 4, retries=1)
+    with pytest.raises(BadReply, match="no answer"):
+        ask(client)
+    assert ask(client, BuildState()) == "one two three four five six" and len(server.requests) == 4
+
+
+def test_a_server_that_refuses_to_stream_is_asked_for_the_whole_reply(chat, server):
+    server.streams = True
+    assert ask(chat((400, "Unknown parameter: stream_options"), "fine")) == "fine"
+
+
+def test_several_requests_are_under_way_at_once(chat):
+    together, state = threading.Barrier(3), BuildState()
+    client = chat(*[lambda prompt: str(together.wait(30))] * 3, retries=0)
+    assert sorted(client.ask_together("coder", [PROMPTS] * 3, state)) == ["0", "1", "2"]
+    assert sorted(state.exchanges) == [1, 2, 3]
+    assert state.model_seconds == max(exchange.seconds for exchange in client.exchanges)
+
+
 def test_a_model_can_be_asked_from_a_notebooks_event_loop(chat):
     async def cell():
         return ask(chat("fine"))

@@ -10,6 +10,8 @@ from stitch.agents.llm.chat import Chat
 from stitch.agents.llm.config import ROLES, LlmConfig
 from stitch.agents.llm.grouping import key_nodes
 from stitch.agents.llm.session import ModelRoles
+from stitch.agents.written.contest import Contest
+from stitch.agents.written.folder import read_folder
 from stitch.kernels.registry import alternatives, safest
 from stitch.profile.results import Profile
 from stitch.progress import WorkClock
@@ -29,17 +31,20 @@ def with_models(search, server, tmp_path, monkeypatch):
         timed=True,
         profiler=None,
         verify_sources=fake_verify_sources,
+        candidates=1,
+        kernels=None,
         **script,
     ):
         server.script = script
-        endpoint = {"model": "scripted", "base_url": server.url, "retries": 0}
+        endpoint = {"model": "scripted", "base_url": server.url, "retries": 0, "candidates": candidates}
         config = LlmConfig.model_validate(
             {"roles": dict.fromkeys(roles, endpoint), "budget": {"turns": turns, "seconds": seconds}}
         )
 
         def wrap(plain):
             chat = Chat(config, {}, tmp_path / "exchanges.jsonl", plain.verifier.progress)
-            return replace(plain, models=ModelRoles.of(chat, plain.planner, timed, verify_sources))
+            contest = replace(Contest.of(plain.verifier), verify_sources=verify_sources)
+            return replace(plain, models=ModelRoles.of(chat, plain.planner, contest), kernels=kernels)
 
         return search(judge or ReadingJudge(), budget=budget, timed=timed, profiler=profiler, wrap=wrap)
 
@@ -72,6 +77,9 @@ def rewrites(state):
 def test_only_a_right_and_faster_file_replaces_a_step(with_models, server, plan, groups):
     last = plan.steps[-1]
     state = with_models(
+        ReadingJudge(
+            us={(last.source, last.strategy): 250.0, **{(x.source, x.strategy): 9.0 for x in plan.steps[:-1]}}
+        ),
         planner=[plan_of(groups[::-1], idea="an idea")],
         coder=[file("bug us=1"), file("slow us=300"), file("fast us=40")],
         verifier=[advice(), advice(), advice(), advice("finish")],
@@ -88,6 +96,76 @@ def test_only_a_right_and_faster_file_replaces_a_step(with_models, server, plan,
     assert state.verification.thorough and "ended the search" in state.notes[-1]
 
 
+@pytest.mark.parametrize("by", ["nodes", "steps"])
+def test_the_planner_merges_what_the_generator_cannot_and_the_winner_lasts(
+    with_models, server, plan, groups, tmp_path, by
+):
+    names = [step.name for step in plan.steps[1:]]
+    asked = {
+        "nodes": plan_of([groups[1] + groups[2]], idea="keep it on chip"),
+        "steps": json.dumps({"merges": [{"steps": names, "idea": "keep it on chip"}]}),
+    }
+    files = [file("slow us=300"), file("fast us=80")]
+    state = with_models(
+        roles=["planner", "coder"], turns=3, kernels=tmp_path / "k", planner=[asked[by]], coder=files
+    )
+    assert [round_.accepted for round_ in rewrites(state)] == [False, True]
+    assert (
+        "keep it on chip" in server.prompts("coder")[0]
+        and "## The steps that it replaces" in server.prompts("coder")[0]
+    )
+    assert state.best.choices.merges[0].groups == (tuple(names),) and sum(state.times.values()) == 180
+    (kept,) = read_folder(tmp_path / "k")[0]
+    assert (kept.file.title, kept.file.author, round(kept.file.speedup, 2)) == (
+        "fast us=80",
+        "scripted",
+        1.67,
+    )
+
+
+def test_a_merge_around_another_step_is_refused(with_models, server, plan):
+    first, between, last = (step.name for step in plan.steps)
+    with_models(roles=["planner"], planner=[json.dumps({"merges": [{"steps": [first, last]}]})])
+    assert f"must run between them: {between}" in server.prompts("planner")[1]
+
+
+def test_rounds_widen_once_a_file_is_right_and_breed_from_the_fastest(with_models, server, plan):
+    judge = ReadingJudge(us={(plan.steps[0].source, plan.steps[0].strategy): 5000.0})
+    files = [
+        "one us=900",
+        "two us=500",
+        "bug us=1",
+        "three us=700",
+        "four us=600",
+        "five us=100",
+        "six us=800",
+    ]
+    state = with_models(judge, ["coder"], turns=8, candidates=None, coder=list(map(file, files)))
+    assert [len(round_.measurements) for round_ in rewrites(state)] == [1, 3, 3]
+    assert [round_.changes[0].after for round_ in rewrites(state)] == [
+        "one us=900",
+        "two us=500",
+        "five us=100",
+    ]
+    last = [prompt.rpartition("## Your task")[2] for prompt in server.prompts("coder")[4:]]
+    for words in ("a scripted finding", 'Cross "two us=500" with "three us=700"', 'Start from "two us=500"'):
+        assert sum(words in task for task in last) == 1
+
+
+def test_the_budget_goes_where_the_most_time_is_left(with_models, plan):
+    first, second, _ = plan.steps
+    judge = ReadingJudge(us={(first.source, first.strategy): 900.0, (second.source, second.strategy): 600.0})
+    state = with_models(
+        judge, ["coder"], turns=5, coder=[file("us=999"), file("us=10"), file("us=10"), "none"]
+    )
+    assert [rewrite.source for rewrite in state.rewrites] == [
+        first.source,
+        second.source,
+        first.source,
+        plan.steps[2].source,
+    ]
+
+
 def test_without_timing_a_right_file_replaces_only_a_wrong_step(with_models, plan):
     step = plan.steps[0]
     judge = ReadingJudge(wrong={(step.source, step.strategy), (step.source, safest(plan, step))})
@@ -100,11 +178,10 @@ def test_without_timing_a_right_file_replaces_only_a_wrong_step(with_models, pla
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda groups: groups[:-1], "are in no step"),
+        (lambda groups: [groups[1][:1]], "are in no step"),
         (lambda groups: [*groups, groups[0]], "more than one step"),
         (lambda groups: [*groups, ["invented"]], "not among the listed nodes"),
         (lambda groups: [groups[0] + groups[2], groups[1]], "cycle"),
-        (lambda groups: [groups[0], groups[1] + groups[2]], "cannot make one step"),
     ],
 )
 def test_an_invalid_plan_is_refused_and_the_model_is_told_why(with_models, server, groups, spoil, words):
