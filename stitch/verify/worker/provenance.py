@@ -58,7 +58,8 @@ class _Ledger(Watch):
         self.saw_own_values = True
         if self._spoil:
             flat = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
-            flat.copy_(flat * 0.5 + 1 if flat.is_floating_point() else torch.zeros_like(flat))
+            is_wide = flat.is_floating_point() and flat.itemsize > 1
+            flat.copy_(flat * 0.5 + 1 if is_wide else torch.zeros_like(flat))
         self._remember(tensor)
 
     def _remember(self, tensor: Tensor) -> None:
@@ -126,6 +127,8 @@ def reuses_an_old_result(call: WatchedCall, device: torch.device, given: Sequenc
 
 def _close(left: Tensor, right: Tensor) -> bool:
     """Whether two results agree, but for atomics that sum in another order each time."""
+    if left.is_floating_point() and left.itemsize == 1:
+        left, right = left.float(), right.float()
     if not left.is_floating_point() or left.numel() == 0:
         return torch.equal(left, right)
     slack = 8 * torch.finfo(left.dtype).eps * float(left.nan_to_num(0, 0, 0).abs().max())
