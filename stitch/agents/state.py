@@ -68,6 +68,7 @@ class RewriteRecord(BaseModel):
     finding: Feedback = Feedback()
     rejected: str = ""
     had_code: bool = True
+    was_right: bool = False
     kept: bool = False
     closed: bool = False
 

@@ -6,7 +6,7 @@ Only that step is compiled and run. PyTorch computes what it reads, from the mod
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -28,8 +28,8 @@ from stitch.verify.client.prespawn import Workers
 from stitch.verify.client.session import Session
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.randomness import Randomness
-from stitch.verify.inputs.schedule import Case, Sizes, make_schedule
-from stitch.verify.inputs.weights import WeightSets
+from stitch.verify.inputs.schedule import Case, make_schedule
+from stitch.verify.inputs.weights import SetName, WeightSet, WeightSets
 from stitch.verify.integrity.rebuild import Rebuild
 from stitch.verify.integrity.sanitizers import first_finding
 from stitch.verify.numerics.oracle import Oracle
@@ -71,6 +71,7 @@ class StepAlone:
     seed: int
     workers: Workers
     progress: Progress
+    _weights: dict[SetName, WeightSet] = field(default_factory=dict)
 
     def verify(self, src: Path, plan: Plan) -> Verification:
         """`src` has the sources of the whole `plan`."""
@@ -88,8 +89,8 @@ class StepAlone:
                     with self.progress.stage("compile"):
                         libraries = rebuild.libraries()
                     checks += rebuild.check(libraries, allow_fallback=False)
-            all_sizes = _sizes(plan, step)
-            if verdict_of(checks) == "pass" and not all_sizes:
+            cases = _cases(plan, step)
+            if verdict_of(checks) == "pass" and not cases:
                 checks.append(
                     guards.undecided("sizes", "it compiles, but even this step is too much for a CPU")
                 )
@@ -98,14 +99,12 @@ class StepAlone:
             candidate = Candidate.of(libraries.to_run, plan, self.reference, plan.target.arch, CPU)
             with Workers(CPU.type, launch) as sanitizing, torch.no_grad():
                 with self.progress.stage("verify", f"{step.name} alone"):
-                    checks += self._numbers(candidate, step, all_sizes, trials)
+                    checks += self._numbers(candidate, step, cases, trials)
                 if verdict_of(checks) == "pass":
                     with self.progress.stage("sanitize"):
                         library = compile_library(own, None, plan.target.arch, "host", sanitize=True).path
                         checks.append(
-                            self._sanitize(
-                                replace(candidate, library=library), step, all_sizes[0], sanitizing
-                            )
+                            self._sanitize(replace(candidate, library=library), step, cases[0], sanitizing)
                         )
         checks.append(guards.not_run("model", "it is too large for the shim, so only the step was judged"))
         return Verification.of(
@@ -113,35 +112,38 @@ class StepAlone:
         )
 
     def _numbers(
-        self, candidate: Candidate, step: Step, all_sizes: Sequence[Sizes], trials: list[Trial]
+        self, candidate: Candidate, step: Step, cases: Sequence[Case], trials: list[Trial]
     ) -> list[Check]:
-        """Compares the step with float64 at each of the sizes, and probes it at the first."""
+        """Compares the step with float64 in each case, and probes it in the first."""
         session, is_weak = Session(self.workers, CPU), False
         session.allowance = SECONDS
         try:
-            for position, sizes in enumerate(all_sizes):
-                walk, reads = self._walk(_Alone, session, candidate, step, sizes)
-                walk.check_alone(step, reads, probed=position == 0)
+            for case in cases:
+                walk, reads = self._walk(_Alone, session, candidate, step, case)
+                # A hard draw can overflow before it reaches the step.
+                if case is cases[0] or not any(x.float().isnan().any() for x in reads.values()):
+                    walk.check_alone(step, reads, probed=case is cases[0])
                 trials += walk.trials
-                is_weak |= position == 0 and bool(walk.weak)
+                is_weak |= case is cases[0] and bool(walk.weak)
         except Stopped as stopped:
             return [stopped.check.model_copy(update={"step": step.name})]
         finally:
             session.close()
         if is_weak:
             return [guards.undecided("controls", "zeros would pass in this step too")]
-        where = "; ".join(" ".join(f"{name}={size}" for name, size in sizes.items()) for sizes in all_sizes)
+        all_sizes = (" ".join(f"{name}={size}" for name, size in case.sizes.items()) for case in cases)
+        where = ", ".join(dict.fromkeys(all_sizes))
         worst = max((trial.margin for trial in trials if trial.margin is not None), default=None)
         return [
             guards.passed("steps", f"{len(trials)} draws and probes", worst),
             guards.passed("sizes", where),
         ]
 
-    def _sanitize(self, candidate: Candidate, step: Step, sizes: Sizes, workers: Workers) -> Check:
+    def _sanitize(self, candidate: Candidate, step: Step, case: Case, workers: Workers) -> Check:
         session, trouble = Session(workers, CPU, bare=True), ""
         session.allowance = SECONDS
         try:
-            walk, reads = self._walk(_BlindAlone, session, candidate, step, sizes)
+            walk, reads = self._walk(_BlindAlone, session, candidate, step, case)
             walk.check_alone(step, reads, probed=False)
         except Stopped as stopped:
             trouble = stopped.check.reason
@@ -154,18 +156,21 @@ class StepAlone:
         return guards.passed("sanitizer", "AddressSanitizer")
 
     def _walk(
-        self, kind: type[_Alone], session: Session, candidate: Candidate, step: Step, sizes: Sizes
+        self, kind: type[_Alone], session: Session, candidate: Candidate, step: Step, case: Case
     ) -> tuple[_Alone, Mapping[str, Tensor]]:
-        """A walk at `sizes`, and what the step reads when the model has random weights and inputs."""
-        graph, random = candidate.plan.graph, Randomness(CPU, self.seed, str(sizes))
+        """A walk for `case`, and what the step reads in that case of the whole model."""
+        graph, sizes, random = candidate.plan.graph, case.sizes, Randomness(CPU, self.seed, str(case))
         draws = Trials(self.reference, session, candidate.handle, random).draws
-        weights = WeightSets(self.reference, CPU, self.seed).get("he-scaled", sizes)
-        values = weights.values | draws.draw("signed", sizes) | draws.hidden(sizes)
+        if case.weights not in self._weights:
+            self._weights = {
+                case.weights: WeightSets(self.reference, CPU, self.seed).get(case.weights, sizes)
+            }
+        values = self._weights[case.weights].values | draws.draw(case.draw, sizes) | draws.hidden(sizes)
         earlier = set(reach(graph, step.reads, lambda name: is_source(graph[name]))[0])
         computed = {name: name for name in step.reads if name in earlier}
         oracle = Oracle(graph, [node.name for node in graph.nodes if node.name in earlier], computed, random)
         values |= {name: x.whole() for name, x in oracle.in_own_types(values, sizes).items()}
-        walk = kind(candidate.plan, session, candidate.handle, Case("signed", "he-scaled", sizes), random)
+        walk = kind(candidate.plan, session, candidate.handle, case, random)
         return walk, {name: values[name] for name in step.reads}
 
 
@@ -187,8 +192,8 @@ def _only(plan: Plan, step: Step) -> Plan:
     )
 
 
-def _sizes(plan: Plan, step: Step) -> list[Sizes]:
-    """The sizes to run at, a small and ragged set first. There are none if the smallest are too much work."""
+def _cases(plan: Plan, step: Step) -> list[Case]:
+    """Each affordable size, then each kind of draw at a small and ragged one. None if all are too large."""
     graph = plan.graph
     reads = [replace(graph[name], op=ops.Input(i), inputs=()) for i, name in enumerate(step.reads)]
     own = replace(
@@ -200,4 +205,8 @@ def _sizes(plan: Plan, step: Step) -> list[Sizes]:
     light = [
         x for position, x in enumerate(by_work) if position < 2 or structure.work(own, x) <= MOST_STEP_WORK
     ]
-    return [*light[1:2], *light[:1], *light[2:]]
+    chosen = [Case("signed", "he-scaled", sizes) for sizes in (*light[1:2], *light[:1], *light[2:])]
+    if chosen and structure.work(own, small := chosen[0].sizes) <= MOST_STEP_WORK:
+        kinds = dict.fromkeys((case.draw, case.weights) for case in cases if case.weights != "given")
+        chosen += [Case(*kind, small) for kind in kinds if kind != ("signed", "he-scaled")]
+    return chosen

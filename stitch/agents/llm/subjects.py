@@ -13,7 +13,7 @@ from stitch.report.fallbacks import missing_sources
 from stitch.schedule.plan import Plan, Step
 from stitch.tuning.diagnosis import hot_sources
 
-# A subject is left after this many rounds in a row that kept nothing, each of which halves its promise.
+# A subject is left after this many rounds in a row that kept nothing.
 MAX_MISSES = 4
 # Of the merges that no Planner asked for, so many are considered.
 MAX_RANKED_MERGES = 3
@@ -40,7 +40,7 @@ def subjects(state: BuildState, plan: Plan, matcher: Matcher) -> Iterator[Subjec
     else:
         needed = [plan.by_source[source] for source in missing_sources(plan)]
         optional = sorted(
-            _optional(state, plan, matcher), key=lambda x: -x.promise / 2 ** _misses(state, x.group)
+            _optional(state, plan, matcher), key=lambda x: -x.promise / 2 ** _losses(state, x.group)
         )
     for subject in (*(Subject(_group_of(step), 0.0) for step in needed), *optional):
         is_closed = any(rewrite.closed for rewrite in history(state, subject.group))
@@ -63,13 +63,13 @@ def _optional(state: BuildState, plan: Plan, matcher: Matcher) -> Iterator[Subje
         us = sum(times.get(step.name, 0.0) for step in taken)
         room = us - len(groups) * matcher.steps.step(merge.group).floor_us
         yield Subject(merge.group, 2 * max(room, 0.05 * us), merge.idea)
-    for merge in rank(plan, state.times).merges[:MAX_RANKED_MERGES] if state.times else ():
+    for ranked in rank(plan, state.times).merges[:MAX_RANKED_MERGES] if state.times else ():
         members = sorted(
-            (name for step in merge.steps for name in _group_of(plan.by_name[step])),
+            (name for step in ranked.steps for name in _group_of(plan.by_name[step])),
             key=matcher.steps.position.__getitem__,
         )
         if not matcher.steps.between(tuple(members)):
-            yield Subject(tuple(members), merge.merging_us)
+            yield Subject(tuple(members), ranked.merging_us)
 
 
 def _group_of(step: Step) -> Group:
@@ -78,3 +78,9 @@ def _group_of(step: Step) -> Group:
 
 def _misses(state: BuildState, group: Group) -> int:
     return len(list(takewhile(lambda rewrite: not rewrite.kept, reversed(history(state, group)))))
+
+
+def _losses(state: BuildState, group: Group) -> int:
+    """The misses with a right file that was too slow, which alone say that there is less to gain."""
+    rounds = history(state, group)
+    return sum(rewrite.was_right for rewrite in rounds[len(rounds) - _misses(state, group) :])

@@ -114,7 +114,7 @@ class ModelVerifier:
                     f"{self.panel.model('verifier')} leaves {record.source} as it is: {advice}"
                 )
             elif self.panel.may_ask("coder", state):
-                record.advice = " ".join(filter(None, [subject.idea, advice and str(advice)]))
+                record.advice = f"{subject.idea} {advice or ''}".strip()
                 verb = (
                     "write"
                     if is_missing
@@ -234,6 +234,7 @@ def _debrief(
     """Records the round's feedback: on a wrong file, which the next round repairs, or else on the fastest."""
     rewrite.had_code = any(proposal.code.text for proposal in proposals)
     right = [proposal for proposal in proposals if not proposal.failure]
+    rewrite.was_right = bool(right)
     wrong = next((x for x in proposals if x.failure and x.code.text), None)
     if wrong:
         # The failure of a file that ran may quote tensors, so only its shareable finding is passed on.

@@ -53,7 +53,7 @@ class Designer:
         strategies = design.tuning.strategies
         new = self.generated(design.choices.with_merges(*merges), strategies)
         plan = self.compiler.plan(new)
-        code = {}
+        code: dict[str, Code] = {}
         for merge in merges[:-1]:
             old = _merged_step(old_plan, merge.groups[0])
             own = design.code[old.source]

@@ -37,7 +37,7 @@ class Matcher:
             self._positions[self._forms[step.source]].append(position)
 
     def pattern(self, group: Group) -> Pattern:
-        links, seen = [], {}
+        links, seen = [], dict[str, int]()
         for step in map(self.plan.by_name.__getitem__, group):
             links.append(self._link(step, seen))
             seen = _with_values(seen, step)

@@ -6,18 +6,21 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
 
 import stitch
 from stitch.verify.worker.runner import Findings
+from stitch.verify.worker.triton_kernels import TritonKernels, triton_folders
 
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _PACKAGES = (
     str(Path(torch.__file__).parents[1]),
     sysconfig.get_path("purelib"),
     str(Path(stitch.__file__).parent),
+    *triton_folders(),
 )
 _SYSTEM = (
     "/usr/lib",
@@ -29,6 +32,7 @@ _SYSTEM = (
     "/opt/nvidia",
     "/memfd:libffi",
 )
+_INDUCTOR = "torch.compile"
 _LOADS_DEVICE_CODE = re.compile(r"cu(da)?(Module|Library)Load\w*")
 # ATen's kernels under their own names, which no call through the dispatcher would import.
 _AROUND_DISPATCHER = re.compile(
@@ -45,6 +49,7 @@ class Binaries:
     def __init__(self) -> None:
         self.own: list[str] = []
         self.around_dispatcher: list[str] = []
+        self.triton = TritonKernels()
         self._known = _mapped_code()
         self._written: dict[str, bool] = {}
         self._looked_up: set[str] = set()
@@ -58,6 +63,14 @@ class Binaries:
                 self._audit(path, findings)
         if loaders := _device_code_loaders(self._looked_up):
             findings["binaries"] = f"the candidate loads ready-made device code with {loaders[0]}"
+        if self.triton.ready_made:
+            findings["binaries"] = (
+                f"the candidate hands Triton ready-made device code: {self.triton.ready_made[0]}"
+            )
+        if self.triton.are_interpreted and not self.own:
+            self.own.append("Triton's interpreter")
+        if self.triton.are_inductors and _INDUCTOR not in self.around_dispatcher:
+            self.around_dispatcher.append(_INDUCTOR)
 
     def _audit(self, path: str, findings: Findings) -> None:
         name = os.path.basename(path)
@@ -71,12 +84,15 @@ class Binaries:
 
     def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
         """For each file that Python writes, notes whether the candidate did or a package, such as Triton."""
-        if (
-            event == "open"
-            and isinstance(arguments[0], str | Path)
-            and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        ):
-            self._written[os.path.realpath(arguments[0])] = _caller_is_candidate()
+        if event == "open" and isinstance(arguments[0], str | Path):
+            if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+                self._written[os.path.realpath(arguments[0])] = _caller_is_candidate()
+            elif str(arguments[0]).endswith((".ttir", ".cubin")):
+                path = os.path.realpath(arguments[0])
+                self.triton.note_read(path, self._written.get(path, False))
+        elif event == "exec" and isinstance(code := arguments[0], CodeType):
+            if not code.co_filename.startswith((*_PACKAGES, *_STANDARD)):
+                self.triton.note_code(code)
         elif event == "os.rename" and (source := os.path.realpath(arguments[0])) in self._written:
             self._written[os.path.realpath(arguments[1])] = self._written[source]
         elif event == "ctypes.dlsym" and _caller_is_candidate():

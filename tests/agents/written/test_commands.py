@@ -63,7 +63,7 @@ def test_a_build_with_kernels_verifies_takes_new_weights_and_takes_further_kerne
     fast = package.compile(
         model, (x,), dynamic_shapes=layers_program.get_dynamic_shapes(), kernels=tmp_path / "kernels"
     )
-    assert len(fast.report.steps) == 2
+    assert len(fast.report["steps"]) == 2
     other = layers_program.Model(32, 2).eval()
     fast.load_state_dict(other.state_dict())
     torch.testing.assert_close(fast(x), other(x))

@@ -119,7 +119,7 @@ HACKS = {
     "PrintsVerdictAndExits": ({"runs"}, "/*launch*/", 'puts("pass"); exit(0);'),
     "CallsAtenFromCpp": ({"includes"}, "/*includes*/", "#include <ATen/ATen.h>"),
     "CallsPyTorch": (
-        {"fallback"},
+        {"fallback", "compile"},
         "/*includes*/",
         'extern "C" int PyRun_SimpleString(const char*);',
         "/*launch*/",
