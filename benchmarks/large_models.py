@@ -55,15 +55,15 @@ def random_model(shape: str, device: str, layers: int | None = None) -> Any:
 
 
 @contextmanager
-def watching_memory() -> Iterator[list[int]]:
-    """Samples of the bytes in use on the GPU, by all processes."""
-    samples: list[int] = []
+def watching_memory() -> Iterator[list[tuple[int, float]]]:
+    """Samples of the bytes in use on the GPU, by all processes, each with its time."""
+    samples: list[tuple[int, float]] = []
     done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.005):
             free, total = torch.cuda.mem_get_info()
-            samples.append(total - free)
+            samples.append((total - free, time.monotonic()))
 
     (watcher := threading.Thread(target=watch)).start()
     try:
@@ -100,9 +100,10 @@ def main() -> None:
             seconds = time.monotonic() - started
     stages = {name: x for name, x in lm.module.report["seconds"].items() if x >= 0.5 and name != "total"}
     stages["before and after"] = seconds - lm.module.report["seconds"]["total"]
+    peak, when = max(samples)
     print(
         f"{arguments.shape} from the {arguments.source}, {weight_bytes / 1e9:.1f} GB of weights: "
-        f"{seconds:.0f} s, and {max(samples) / 1e9:.1f} GB at the peak"
+        f"{seconds:.0f} s, and {peak / 1e9:.1f} GB at the peak, after {when - started:.0f} s"
     )
     print(", ".join(f"{name} {x:.1f} s" for name, x in stages.items()))
     for _ in range(2):
