@@ -143,6 +143,7 @@ class ModuleRunner:
             "fed": not self._fallback or provenance.own_kernels_feed_output(call, self._device),
             "fallback": self._fallback,
             "has_native_code": bool(self._binaries.own),
+            "narrow_kernels": self._binaries.triton.narrow(),
         }
         if self._device.type == "cuda" and (seen := launches.read(launches.trace(self.plain_call(placed)))):
             report["launches"] = asdict(seen)
