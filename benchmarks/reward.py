@@ -88,7 +88,9 @@ def main() -> None:
         first, files = task_and_files(0, rows // 2, rng)
         reward.warm_up(first)
         groups = [task_and_files(number, rows, rng) for number in range(arguments.tasks)]
+        unsanitized = reward.rubric = rubric.model_copy(update={"sanitize": False})
         reward([first] * cores, [unique(files[-2]) for _ in range(cores)])
+        reward.rubric = rubric
         print(f"{cores} workers were warm after {time.monotonic() - started:.0f} s.", flush=True)
 
         tasks = [task for task, files in groups for _ in files]
@@ -112,7 +114,7 @@ def main() -> None:
             return
         # Of the files with a gain, the one with the middle reward. The sanitizers have no part in a time.
         _, chosen = gains[len(gains) // 2]
-        reward.rubric = rubric.model_copy(update={"sanitize": False})
+        reward.rubric = unsanitized
         with ThreadPoolExecutor(arguments.repeats) as threads:
             calls = [
                 threads.submit(reward, [tasks[chosen]], [replies[chosen]]) for _ in range(arguments.repeats)

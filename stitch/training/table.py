@@ -114,14 +114,17 @@ def measure_table(
 
 
 def measure_program(payload: dict[str, Any]) -> list[dict[str, Any]]:
-    """The job that gives one program's rows. One set of libraries serves all its sizes."""
+    """The job that gives one program's rows. One set of libraries serves all its sizes.
+
+    With `only`, each problem has just those strategies, beside the plain and the planned one.
+    """
     task, device = Task.model_validate(payload["task"]), torch.device(payload["device"])
     graph = LoadedTask(task, device).weightless_graph
     scaled = [{x.name: round(x.example * scale)} for x in graph.symbols[:1] for scale in SCALES]
     all_sizes = [s for s in scaled if all(x.low <= s.get(x.name, x.low) <= x.high for x in graph.symbols)]
     plans = [make_plan(at_sizes(graph, sizes), Target(arch=task.arch)) for sizes in all_sizes or [{}]]
     cases = [
-        (position, plan, step, options(plan, step))
+        (position, plan, step, _strategies(plan, step, payload.get("only")))
         for position, plan in enumerate(plans)
         for step in plan.by_source.values()
         if _is_worth_timing(plan, step, plans[0])
@@ -148,6 +151,12 @@ def measure_program(payload: dict[str, Any]) -> list[dict[str, Any]]:
         )
         rows.append(row.model_dump())
     return rows
+
+
+def _strategies(plan: Plan, step: Step, only: Mapping[str, Sequence[str]] | None) -> dict[str, Strategy]:
+    known = options(plan, step)
+    kept = known if only is None else (next(iter(known)), *only.get(described(plan, step), ()))
+    return {name: x for name, x in known.items() if name in kept or x == step.strategy}
 
 
 def _is_worth_timing(plan: Plan, step: Step, compiled: Plan) -> bool:

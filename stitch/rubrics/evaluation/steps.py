@@ -120,6 +120,8 @@ def _incumbent(
     try:
         _, candidate = _compiled(loaded, files, write_files(files, src))
         judge = stack.enter_context(settings.incumbents_judge(loaded.reference, loaded.device))
+        if judge.load(candidate):
+            return None
         with GpuLock.of(loaded.device).shared():
             return judge.timed_side(candidate)
     except CandidateError:
