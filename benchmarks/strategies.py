@@ -6,7 +6,7 @@
 The policy is a Llama of 0.4 M random weights, which trains in minutes on one core. With `--pretrained` it is
 that of the recipe `strategy`.
 
-GRPO starts from SFT on strategies drawn at random. Each SFT rival gets the CPU time of both stages. One
+GRPO starts from SFT on every strategy, fast or slow. Each SFT rival gets the CPU time of both stages. One
 learns the plain strategies, and the other the fastest of as many measured samples as GRPO drew. Replies are
 greedy, and one that names no strategy of its step leaves the plain one. What is finished in OUT is kept.
 
@@ -35,13 +35,14 @@ from stitch.training.table import Row, Table, read_table
 from stitch.workers.executors import Job, LocalExecutor
 
 GRPO, PLAIN, BEST = "GRPO", "SFT on the plain strategies", "SFT on the best of as many samples"
-START = "SFT on random strategies, where GRPO starts"
+START = "SFT on every strategy, where GRPO starts"
 RESULTS = "results.json"
 FROM_SCRATCH = (
     "precision=fp32",
     "lora={rank: 64, alpha: 64}",
-    "sft={steps: 300, batch: 16, micro_batch: 16, learning_rate: 0.002, save_every: 9999}",
-    "grpo={steps: 200, prompts: 8, rollouts: 8, micro_batch: 64, learning_rate: 0.0003, save_every: 9999}",
+    "sft={every_strategy: true, steps: 200, batch: 16, micro_batch: 16, learning_rate: 0.002}",
+    "sft.save_every=999",
+    "grpo={steps: 200, prompts: 8, rollouts: 8, micro_batch: 64, learning_rate: 0.0007, save_every: 999}",
 )
 
 
@@ -56,7 +57,8 @@ def write_blank_model(tasks: Sequence[Task], folder: Path, seed: int) -> None:
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
     bpe = ByteLevelBPETokenizer()
-    texts = [text for task in tasks for text in (*(x["content"] for x in task.prompt), task.completion or "")]
+    texts = [message["content"] for task in tasks for message in task.prompt]
+    texts += [name for task in tasks if task.table for name in task.table.us]
     bpe.train_from_iterator(texts, vocab_size=640, special_tokens=["<end>"], show_progress=False)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, eos_token="<end>")
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
@@ -92,10 +94,9 @@ class Experiment:
         steps = math.ceil((recipe.sft.steps or 0) * (start + self.results[GRPO]["seconds"]) / start)
         rows = sum(task.skill == "task to code" for task in read_tasks(self.folder / "start-data" / TRAIN))
         samples = math.ceil((recipe.grpo.steps or 0) * recipe.grpo.prompts * recipe.grpo.rollouts / rows)
-        folder, answer = (
-            ("plain", "data.answer=plain") if name == PLAIN else ("best", f"data.samples={samples}")
-        )
-        self._train(name, folder, "sft", self.recipe(f"sft.steps={steps}", answer))
+        answer = "plain" if name == PLAIN else "sampled"
+        data = (f"data.answer={answer}", f"data.samples={samples}")
+        self._train(name, answer, "sft", self.recipe(f"sft.steps={steps}", "sft.every_strategy=false", *data))
 
     def _train(self, name: str, folder: str, stage: str, recipe: Recipe) -> None:
         if name in self.results:

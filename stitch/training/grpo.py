@@ -1,5 +1,6 @@
 """`stitch train grpo`: learns from the rewards of its own replies."""
 
+import importlib.util
 import time
 from typing import Any
 
@@ -27,6 +28,8 @@ def train_grpo(run: Run, reward: Reward) -> list[dict[str, Any]]:
             f"The recipe is wrong at grpo.prompts: {settings.prompts} must be a multiple of the "
             f"{run.processes} processes, and at most the {len(run.tasks)} tasks."
         )
+    if settings.vllm and importlib.util.find_spec("vllm") is None:
+        raise HarnessError("The recipe sets grpo.vllm, which needs vLLM.", "Run `pip install 'trl[vllm]'`.")
     config = GRPOConfig(
         **run.arguments(settings.prompts * settings.rollouts),
         num_generations=settings.rollouts,
@@ -34,6 +37,8 @@ def train_grpo(run: Run, reward: Reward) -> list[dict[str, Any]]:
         temperature=settings.temperature,
         beta=settings.beta,
         use_vllm=settings.vllm,
+        vllm_mode="server" if settings.vllm_server else "colocate",
+        vllm_server_base_url=settings.vllm_server,
         vllm_tensor_parallel_size=settings.vllm_tensor_parallel,
     )
     model, tokenizer = load_policy(run.recipe)

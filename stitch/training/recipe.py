@@ -33,8 +33,8 @@ class DataSettings(StrictModel):
     feedback_share: float = Field(default=0.25, ge=0, le=1)
     fallback_share: float = Field(default=0.0, ge=0, le=1)
     table: str | None = None
-    answer: Literal["plain", "planned", "sampled"] = "sampled"
-    samples: int = Field(default=1, gt=0)
+    answer: Literal["plain", "planned", "sampled"] = "planned"
+    samples: int = Field(default=8, gt=0)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -67,11 +67,20 @@ class StageSettings(StrictModel):
 
 
 class SftSettings(StageSettings):
+    """With `every_strategy`, the answers are all those in a task's table, fast or slow.
+
+    That teaches which exist, and leaves GRPO a model that tries them all.
+    """
+
     batch: int = Field(default=4, gt=0)
+    every_strategy: bool = False
 
 
 class GrpoSettings(StageSettings):
-    """GRPO's settings. A step has `prompts` groups of `rollouts` replies. `beta` weighs the KL penalty."""
+    """GRPO's settings. A step has `prompts` groups of `rollouts` replies. `beta` weighs the KL penalty.
+
+    With `vllm`, that samples the replies: on the trainer's GPUs, or at the URL `vllm_server`.
+    """
 
     prompts: int = Field(default=2, gt=0)
     rollouts: int = Field(default=8, ge=2)
@@ -79,6 +88,13 @@ class GrpoSettings(StageSettings):
     beta: float = Field(default=0.0, ge=0)
     vllm: bool = False
     vllm_tensor_parallel: int = Field(default=1, gt=0)
+    vllm_server: str | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.vllm_server and not self.vllm:
+            raise ValueError("vllm_server needs vllm: true")
+        return self
 
 
 class EvalSettings(StrictModel):

@@ -13,10 +13,11 @@ from stitch.training.run import Run
 
 def train_sft(run: Run) -> list[dict[str, Any]]:
     """Trains, and returns the run's log."""
+    every = run.recipe.sft.every_strategy
     rows = [
-        {"prompt": task.prompt, "completion": [{"role": "assistant", "content": task.completion}]}
+        {"prompt": task.prompt, "completion": [{"role": "assistant", "content": answer}]}
         for task in run.tasks
-        if task.completion
+        for answer in (task.table.us if every and task.table else filter(None, [task.completion]))
     ]
     if not rows:
         raise UsageError("No task has a completion to learn.", "Use a form that has answers, or GRPO.")

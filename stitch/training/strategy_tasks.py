@@ -48,4 +48,4 @@ def _answer(row: Row, settings: DataSettings, rng: random.Random) -> tuple[str, 
     if settings.answer != "sampled":
         return getattr(row, settings.answer), "generated"
     drawn = rng.sample(list(row.us), min(settings.samples, len(row.us)))
-    return min(drawn, key=row.us.__getitem__), "measured" if settings.samples > 1 else "generated"
+    return min(drawn, key=row.us.__getitem__), "measured"

@@ -1,10 +1,13 @@
 """Real trainers and real rewards, on a model of a few thousand weights."""
 
 import json
+import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -16,9 +19,11 @@ from stitch.errors import UsageError
 from stitch.rubrics.evidence import Evidence
 from stitch.rubrics.reward import Reward
 from stitch.rubrics.scoring import MEASURED, RACED, Score
+from stitch.rubrics.strategies import spelling_in
+from stitch.rubrics.tasks import Times
 from stitch.training.evaluation import EvaluationResults, Sample, bootstrap, gain, wilson
 from stitch.training.recipe import FOLDER, read_recipe
-from tests.rubrics.examples import RIGHT
+from tests.rubrics.examples import FUNCTION, RIGHT
 
 
 def arguments(stage, folder, *flags):
@@ -82,6 +87,32 @@ def test_grpo_survives_a_kill_and_moves_toward_the_better_reply(tiny):
     (right, wrong), (right_before, wrong_before) = chances(out / "model"), chances(tiny / "start")
     assert right > right_before * 1.1 and wrong < wrong_before
     assert (out / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_grpo_runs_in_two_processes_as_under_accelerate(tiny):
+    """On a CPU, through gloo on loopback. Each process judges its own group."""
+    times = Times(gpu="Made-up GPU", kernels="", us={spelling_in(RIGHT): 1, "plain": 8})
+    task = FUNCTION.model_copy(update={"form": "strategy", "current": "plain", "table": times})
+    (tiny / "train.jsonl").write_text(f"{task.to_json()}\n" * 2)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    flags = arguments("grpo", tiny, "-o", tiny / "run", "--set", "grpo.prompts=2")
+    with ExitStack() as stack:
+        ranks = []
+        for rank in "01":
+            environment = os.environ | group | {"RANK": rank, "LOCAL_RANK": rank}
+            ranks.append(
+                stack.enter_context(
+                    subprocess.Popen([sys.executable, "-m", "stitch", *flags], env=environment)
+                )
+            )
+            stack.callback(ranks[-1].kill)
+        assert [process.wait(500) for process in ranks] == [0, 0]
+    assert len((tiny / "run/log.jsonl").read_text().splitlines()) == 5
+    assert chances(tiny / "run/model")[0] > 1.1 * chances(tiny / "start")[0]
+    assert "strategies: true" in (tiny / "run/llm.yaml").read_text()
 
 
 def test_a_resumed_sft_ends_with_the_weights_of_an_unbroken_one(tiny):
@@ -181,6 +212,8 @@ def test_intervals():
         ("sft.learning_rate=fast", "sft.learning_rate"),
         ("data.form=kernel", "data.form"),
         ("data.fallback_share=0.5", "fallback_share needs"),
+        ("grpo.vllm_server=http://127.0.0.1:1", "vllm_server needs"),
+        ("data.form=strategy", "needs a table"),
         ("lora", "not an assignment"),
     ],
 )
