@@ -31,6 +31,8 @@ def tasks_of_build(folder: Path) -> Iterator[Task]:
     for place, fields in read_jsonl(build.path / EXCHANGES):
         exchange = validated(Exchange, fields, place)
         step = plan.by_source.get(exchange.subject)
+        if step and len(step.members) > 1:
+            continue  # A task is for one of the generator's steps.
         if exchange.role != "coder" or step is None or not exchange.messages:
             continue
         if exchange.messages[0]["content"] == INSTRUCTION:
@@ -49,7 +51,7 @@ def tasks_of_build(folder: Path) -> Iterator[Task]:
             options=options,
             arch=plan.target.arch,
             step=step.source,
-            choices=plan.choices,
-            strategies={source: other.strategy for source, other in plan.by_source.items()},
+            choices=plan.choices.with_merges(),
+            strategies={source: x.strategy for source, x in plan.by_source.items() if not x.members},
             current=f"{shown[1]}\n" if shown else "",
         )

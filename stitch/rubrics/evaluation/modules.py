@@ -78,6 +78,8 @@ def _own_share(reference: Reference, device: torch.device, fallback: Mapping[str
     """One less the ratio of the candidate's PyTorch operators to the model's."""
     if not fallback:
         return 1.0
+    if "torch.compile" in fallback:
+        return 0.0  # Nothing says how much of the model its kernels cover.
     graph, sizes = reference.graph, reference.graph.example_sizes
     draws = InputDraws(graph, [x.to(device) for x in reference.inputs], Randomness(device, "share"))
     weights = WeightSets(reference, device, 0).get("given", sizes)
