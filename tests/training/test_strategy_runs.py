@@ -96,7 +96,7 @@ def test_measuring_runs_through_the_shim_and_its_rows_give_files_with_profiles(t
     everything = ("--set", "data.feedback_share=1", "--set", "data.held_out=0")
     tasks, _ = data(tmp_path, "--form", "file", "--table", tmp_path / "times.yaml", *everything)
     assert {task.current_us for task in tasks} == {rows[0]["us"]["loops"]}
-    assert sum("The current source takes" in task.prompt[1]["content"] for task in tasks) == 1
+    assert sum("The current code takes" in task.prompt[1]["content"] for task in tasks) == 1
 
     scales, right = itertools.count(1), Extension.run
     monkeypatch.setattr(Extension, "run", lambda *arguments: [x * next(scales) for x in right(*arguments)])
