@@ -28,7 +28,7 @@ from stitch.ir.access import concat_parts
 from stitch.ir.builder import replaced
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.bounds import Bounds
-from stitch.ir.symbolic.expr import Size, dot, names_in, var
+from stitch.ir.symbolic.expr import Size, divides, dot, names_in, var
 from stitch.ir.symbolic.index import Index, compose
 from stitch.ir.types import DType
 from stitch.schedule.plan import PooledEpilogue
@@ -153,6 +153,8 @@ class Values:
                 return self._gather(node, index)
             case ops.Reduce() if isinstance(self.body.step.domain, PooledEpilogue):
                 return self._reduced(node, index)
+            case ops.Reduce() if self.body.step.domain and node.name not in self.body.step.domain.indices:
+                return self._head_sum(node, index)
             case ops.Cast():
                 return self._cast(node, operands[0], self.value(operands[0], index))
             case ops.Pointwise(function=function):
@@ -407,6 +409,17 @@ class Values:
             self.cite(node)
             self.emit(f"{total.code} = op::{_COMBINERS[node.op.function]}({total.code}, {term.code});")
         return total
+
+    def _head_sum(self, node: Node, index: Index) -> Value:
+        """A sum over the last dimension that fusion has inlined, a vector of terms at a time."""
+        operand = self.graph[node.inputs[0]]
+        if self.scope.by_lane or self._varies(*index) or not divides(self.width, operand.shape[-1]):
+            return self._reduced(node, index)
+        parts = self._declare(node, (var(LANE),), literal(0, node.dtype))
+        with self.loop("terms", operand.shape[-1] // self.width) as terms:
+            term = self.value(operand, (*index[:-1], self.bounds.simplify(terms * self.width + var(LANE))))
+            self.emit(f"{parts.code} = {parts.code} + {term.code};")
+        return self.define(node, " + ".join(f"{parts.code}[{lane}]" for lane in range(self.width)), False)
 
     def _gather(self, node: Node, index: Index) -> Value:
         source, *indices = self.graph.operands(node)

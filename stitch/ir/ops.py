@@ -279,13 +279,15 @@ class PagedAttention:
     `positions[t]`, or only the last `window` of those. All three indices are clamped into their ranges.
 
     A scaled score `s` becomes `soft_cap * tanh(s / soft_cap)`. `sinks` has one more score for each head,
-    which takes part in the softmax and has no value.
+    which takes part in the softmax and has no value. One that `prefetches` has a last operand that does not
+    affect the result: a weight for its kernel to bring into L2.
     """
 
     scale: float
     page_size: int
     window: int | None = None
     soft_cap: float | None = None
+    prefetches: bool = False
     kind: Literal["paged_attention"] = field(default="paged_attention", repr=False)
 
 

@@ -116,7 +116,7 @@ def _operand_counts(op: ops.Op, given: int) -> tuple[int, ...]:
         case ops.AttentionLike():
             return (3, 4)
         case ops.PagedAttention():
-            return (6, 7)
+            return (7, 8) if op.prefetches else (6, 7)
         case ops.Recurrent():
             return (4 if op.layers == 1 else 6,)
         case ops.Foreign():
@@ -182,6 +182,7 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
         case ops.AttentionLike():
             return TensorType(_attention_shape(graph, op, operands), _float_dtype(operands[:3]))
         case ops.PagedAttention():
+            operands = operands[: len(operands) - op.prefetches]
             floats = [*operands[:3], *operands[6:]]
             return TensorType(_paged_attention_shape(graph, op, operands), _float_dtype(floats))
         case ops.Recurrent():

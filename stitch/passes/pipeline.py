@@ -13,6 +13,7 @@ from stitch.passes.lower.conv import choose_direct_convolutions, lower_convoluti
 from stitch.passes.lower.decompose import decompose_heavy_ops
 from stitch.passes.lower.grouped_matmul import decompose_grouped_matmuls
 from stitch.passes.lower.merge_projections import merge_projections
+from stitch.passes.lower.prefetch_weights import prefetch_weights
 from stitch.passes.lower.rmsnorm_gemm import fuse_rmsnorms
 from stitch.passes.lower.split_reduction import split_reductions
 from stitch.passes.lower.stack_rnn import stack_recurrent_layers
@@ -202,6 +203,13 @@ PASSES: tuple[Pass, ...] = (
         "lower",
         split_reductions,
         "Splits a long reduction with few results in two, to fill the GPU.",
+        needs_context=True,
+    ),
+    Pass(
+        "prefetch_weights",
+        "lower",
+        prefetch_weights,
+        "Has paged attention bring a later GEMM's weight into L2.",
         needs_context=True,
     ),
 )

@@ -318,7 +318,7 @@ class Evaluator:
             case ops.AttentionLike():
                 return arithmetic.attention(op, rounded, *operands)
             case ops.PagedAttention():
-                return paged_attention(op, rounded, *operands)
+                return paged_attention(op, rounded, *operands[: len(operands) - op.prefetches])
             case ops.Recurrent():
                 return arithmetic.recurrent(op, rounded, *operands)
         raise ValueError(f"{node.name} is a source, and has no value")

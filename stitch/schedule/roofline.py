@@ -101,7 +101,7 @@ def _touched_elements(graph: Graph, nodes: Sequence[str], writes: Collection[str
         for position, operand in enumerate(graph.operands(node)):
             is_base = isinstance(node.op, ops.Scatter) and position == 0
             wanted = numel(operand) if needs_all and not is_base else touched[node.name]
-            if isinstance(node.op, ops.PagedAttention) and position in (1, 2):
-                wanted = 0  # How much of a cache is live is data.
+            if isinstance(node.op, ops.PagedAttention) and (position in (1, 2) or position > 5):
+                wanted = 0  # How much of a cache is live is data, and a prefetch is a later step's read.
             touched[operand.name] = min(numel(operand), touched[operand.name] + wanted)
     return touched

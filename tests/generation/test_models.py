@@ -9,9 +9,11 @@ from stitch.errors import UsageError
 from stitch.frontend.causal_lm import CachedDecoder
 from stitch.frontend.causal_lm_program import decoder_program
 from stitch.frontend.paged_decoder import PagedDecoder
+from stitch.planning.planner import make_plan
+from stitch.target.spec import Target
 from tests.decoders import tiny
 from tests.generation.builds import build_paged, expected_of, mask_of
-from tests.support import DEVICES
+from tests.support import DEVICES, capture_module
 
 MIXED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES = {
@@ -115,3 +117,18 @@ def test_a_build_of_the_release_still_generates(tmp_path):
     found = lm.generate(prompts, mask_of(prompts), max_new_tokens=8)[:, 3:]
     # As that release and transformers gave them.
     assert found.tolist() == [[7, 8, 18, 14, 24, 15, 5, 14], [25, 8, 5, 16, 25, 8, 18, 14]]
+
+
+def test_a_layer_of_qwen3_is_five_launches_and_prefetches_its_mlp():
+    plan = make_plan(capture_module(*decoder_program(model_of("qwen3").bfloat16(), 2, 70)).graph, Target())
+    first = [step for step in plan.steps if "layers_0" in step.name]
+    assert [plan.heavy_op(step).op.kind.endswith("matmul") for step in first] == [
+        True,
+        False,
+        True,
+        True,
+        True,
+    ]
+    assert first[1].strategy.name == "paged_flash_attention"
+    assert {name for name in first[1].reads if plan.is_weight(name)} < set(first[3].reads)
+    assert plan.heavy_op(first[1]).op.prefetches

@@ -16,8 +16,10 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 from stitch.frontend.capture import capture
+from stitch.frontend.causal_lm_program import decoder_program
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.ir.graph import Graph, Origin
+from tests.decoders import tiny
 from tests.kernels.checks import Function
 from tests.kernels.quantized import Gated, Narrow, Side, WeightOnly, attend, attention_inputs, declared_fp8
 
@@ -46,6 +48,13 @@ def module(make, *shapes, dtype=torch.bfloat16, dynamic=None, tf32=True, mode="e
 
 def function(body):
     return lambda: Function(body)
+
+
+def paged_decoder():
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "head_dim": 128}
+    model = tiny("qwen3", num_hidden_layers=1, num_key_value_heads=8, initializer_range=0.02, **sizes)
+    decoder, args, shapes = decoder_program(model.bfloat16(), 4, 1024)
+    return Program.from_module(decoder, args, {}, shapes, ProgramOptions(device="cpu"))
 
 
 def masked_attention(q, k, v, scores):
@@ -79,6 +88,7 @@ def reductions(x):
 
 
 CASES = {
+    "paged_decoder": paged_decoder,
     "mlp": program("mlp"),
     "gpt2_block": program("gpt2_block"),
     "llama_prefill_2048": program("llama_block"),

@@ -14,7 +14,15 @@ from stitch.target.spec import Target
 from tests.snapshots.cases import CASES, NAMES, stored_graph
 
 EXPECTED = Path(__file__).parent / "expected"
-PORTABLE = ["quantized", "llama_prefill_2048", "llama_decode_1", "convolutions", "stacked_lstm", "masked_attention"]
+PORTABLE = [
+    "quantized",
+    "llama_prefill_2048",
+    "llama_decode_1",
+    "convolutions",
+    "stacked_lstm",
+    "masked_attention",
+    "paged_decoder",
+]
 SNAPSHOTS = [*((name, "sm_90") for name in NAMES), *((name, "sm_80") for name in PORTABLE)]
 
 

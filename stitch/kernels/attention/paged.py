@@ -41,6 +41,14 @@ class PagedProblem(KernelProblem):
         in_a_row = self.extent(3, 1) * self.op.page_size
         return min(in_a_row, self.op.window or in_a_row)
 
+    @property
+    def tensors(self) -> dict[str, Strided]:
+        """The operands that the result depends on."""
+        names = ("q", "k", "v", "table", "rows", "positions", "sinks")[
+            : len(self.operands) - self.op.prefetches
+        ]
+        return {name: operand.layout for name, operand in zip(names, self.operands, strict=False)}
+
     def extent(self, operand: int, dim: int) -> int:
         return self.at_example(self.operands[operand].shape)[dim]
 
@@ -49,13 +57,17 @@ class PagedKernel(Kernel[PagedProblem]):
     """A kernel whose body is the one that `attention/paged.cuh` describes."""
 
     problem_type = PagedProblem
-    member_names = ("paged",)
+    member_names = ("paged", "ahead")
+
+    @classmethod
+    def supports(cls, problem: PagedProblem) -> bool:
+        return problem.node.dtype in (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
 
     def reason(self, problem: PagedProblem) -> str:
         return "attention over the live pages of a KV cache"
 
     def members(self, problem: PagedProblem, body: Body) -> list[str]:
-        op, layouts = problem.op, [operand.layout for operand in problem.operands]
+        op, tensors = problem.op, problem.tensors | {"output": problem.result.layout}
         sizes = {
             "kHeads": problem.heads, "kKvHeads": problem.kv_heads,
             "kHeadDim": problem.head_dim, "kValueDim": problem.value_dim,
@@ -64,8 +76,6 @@ class PagedKernel(Kernel[PagedProblem]):
             "kWindow": problem.most_keys,
         }  # fmt: skip
         scale, soft_cap = (literal(x, DType.FLOAT32) for x in (op.scale, op.soft_cap or 0.0))
-        names = ("q", "k", "v", "table", "rows", "positions", "sinks")
-        tensors = dict(zip(names, layouts, strict=False)) | {"output": problem.result.layout}
 
         def tensor(layout: Strided) -> str:
             return f"{{{body.address(layout)}, {{{', '.join(map(body.size, layout.strides))}}}}}"
@@ -93,7 +103,6 @@ class PagedAttention(PagedKernel):
     block_size: int = 32
 
     header = "attention/paged.cuh"
-    dtypes = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.INT64)
 
     @classmethod
     def candidates(cls, problem: PagedProblem) -> list[KernelCandidate]:

@@ -5,8 +5,8 @@ import math
 from stitch.codegen.cpp import boolean, power_of_two
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
-from stitch.ir.symbolic.expr import Size
-from stitch.kernels.attention.paged import PagedAttention, PagedKernel, PagedProblem
+from stitch.ir.symbolic.expr import Size, product
+from stitch.kernels.attention.paged import PagedKernel, PagedProblem
 from stitch.kernels.attention.problem import DECODE_ROWS, TILE_KEYS
 from stitch.kernels.kernel import KernelCandidate, Priority, register
 from stitch.target.shared_memory import flash_stages
@@ -34,7 +34,6 @@ class PagedFlashAttention(PagedKernel):
     clustered: bool = False
 
     header = "attention/paged_flash.cuh"
-    dtypes = PagedAttention.dtypes
 
     @classmethod
     def supports(cls, problem: PagedProblem) -> bool:
@@ -77,9 +76,12 @@ class PagedFlashAttention(PagedKernel):
 
     def emit(self, problem: PagedProblem, body: Body) -> str:
         settings = f"{self.few_tokens}, {self.stages}, {self.kv_splits}, {boolean(self.clustered)}"
-        return body.source(
-            [self.header], self.members(problem, body), f"PagedFlashAttention<Body, {settings}>"
-        )
+        members = self.members(problem, body)
+        if problem.op.prefetches:
+            ahead = problem.operands[-1].layout
+            nbytes = body.size(product(ahead.shape) * ahead.itemsize)
+            members.append(f"Prefetch ahead() const {{ return {{{body.address(ahead)}, {nbytes}}}; }}")
+        return body.source([self.header], members, f"PagedFlashAttention<Body, {settings}>")
 
 
 def _head_bytes(problem: PagedProblem) -> int:

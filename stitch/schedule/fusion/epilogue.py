@@ -192,8 +192,18 @@ class _GemmOutput:
 
     def _reads(self, result: Node, index: Index, bounds: Bounds) -> list[Index]:
         """The elements of the output that `result` reads at `index`, each with its column last."""
-        accesses = trace(self.graph, result, index, bounds, self._is_read)
-        return [columns_last(node, at) for node, at in accesses if node is self.gemm]
+        reads = []
+        for node, at in trace(self.graph, result, index, bounds, self._is_read_or_reduced):
+            if node is self.gemm:
+                reads.append(columns_last(node, at))
+            elif not self._is_read(node):
+                # A head's norm (head_norm.py), whose terms lie between these two.
+                for term in (0, work_shape(self.graph, node)[-1] - 1):
+                    reads += self._reads(node, (*at[:-1], term), bounds)
+        return reads
+
+    def _is_read_or_reduced(self, node: Node) -> bool:
+        return self._is_read(node) or isinstance(node.op, ops.Reduce)
 
     def _row_of(self, read: Index, bounds: Bounds) -> Size:
         return flatten(read[:-1], self.row_shape, bounds)

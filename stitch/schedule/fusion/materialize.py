@@ -13,6 +13,7 @@ from stitch.ir import ops
 from stitch.ir.access import is_heavy_op, is_product, is_source
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate
+from stitch.schedule.fusion.head_norm import head_statistics
 from stitch.schedule.layout.assign import Placement
 from stitch.schedule.roofline import ONE_INSTRUCTION
 
@@ -46,6 +47,7 @@ def choose_materialized(placement: Placement) -> set[str]:
     graph = placement.graph
     materialized: set[str] = set()
     inlined: dict[str, _Expression] = {}
+    statistics = head_statistics(graph) - placement.forced
     for node in graph.nodes:
         operands = [inlined[name] for name in dict.fromkeys(node.inputs)]
         expression = _Expression(
@@ -53,7 +55,8 @@ def choose_materialized(placement: Placement) -> set[str]:
             1 + sum(operand.nodes for operand in operands),
             frozenset[str]().union(*(operand.reads for operand in operands)),
         )
-        if not is_source(node) and _Value(placement, node, expression).should_materialize():
+        may_store = not is_source(node) and node.name not in statistics
+        if may_store and _Value(placement, node, expression).should_materialize():
             materialized.add(node.name)
         in_memory = is_source(node) or node.name in materialized
         inlined[node.name] = _Expression(0, 0, frozenset([node.name])) if in_memory else expression

@@ -8,6 +8,7 @@
 //   kWindow                how many keys a token sees at most
 //   kScale, kSoftCap       0 for no cap
 //   kHasSinks
+// It may have `Prefetch ahead() const`.
 #pragma once
 
 #include <stitch/attention/problem.cuh>
@@ -23,6 +24,12 @@ struct Strided {
   STITCH_INLINE T* at(int64_t i, int64_t j = 0, int64_t k = 0) const {
     return data + i * strides[0] + j * strides[1] + k * strides[2];
   }
+};
+
+// Memory that a later step will read.
+struct Prefetch {
+  const void* data = nullptr;
+  int bytes = 0;
 };
 
 // A body as problem.cuh and online_softmax.cuh read it.

@@ -25,6 +25,7 @@ struct PagedFlashKernel {
   Problem problem;
   int splits;                         // a power of two
   typename Tiles::PartialRow* parts;  // [token, head, split]
+  Prefetch ahead;
 
   // Every `kRunTokens`-th token starts a run. So does one where the cache row changes; a packed batch has at
   // most as many of those as there are spare blocks.
@@ -42,6 +43,7 @@ struct PagedFlashKernel {
     if constexpr (kClustered) {
       if (splits > 1) Tiles::open_inbox(stages, kGroup * kQuads, split, splits);
     }
+    if constexpr (kFewRows) prefetch_ahead();
     pdl_launch_dependents_and_wait();
     int token = number >= 0 ? number * kRunTokens : next_change(0, -number);
     while (token < problem.tokens) {
@@ -63,6 +65,18 @@ struct PagedFlashKernel {
   struct Run {
     int token, tokens, row, lowest, highest;  // the last two are positions
   };
+
+  // Before the PDL wait. Any later, it holds up the loads of this kernel.
+  STITCH_DEVICE void prefetch_ahead() const {
+#if STITCH_ARCH >= 90
+    constexpr int kPiece = 4096;
+    for (int at = (threadIdx.x * gridDim.x + blockIdx.x) * kPiece; at + kPiece <= ahead.bytes;
+         at += kThreads * gridDim.x * kPiece) {
+      const char* piece = static_cast<const char*>(ahead.data) + at;
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(piece), "n"(kPiece));
+    }
+#endif
+  }
 
   STITCH_DEVICE int split_count() const { return kMostSplits == 1 ? 1 : splits; }
 
@@ -108,7 +122,7 @@ struct PagedFlashKernel {
   STITCH_DEVICE void prefetch(int token, int kv_head, int split) const {
     const int row = problem.template row_of<true>(token), last = problem.template position_of<true>(token);
     int key = (problem.first_key(last) / kTileKeys + split) * kTileKeys;
-    for (int ahead = 0; ahead < kStages && key <= last; ++ahead, key += split_count() * kTileKeys) {
+    for (int stage = 0; stage < kStages && key <= last; ++stage, key += split_count() * kTileKeys) {
       const int64_t slot = problem.template slot_of<true>(row, key);
       Tiles::prefetch(min_of(kTileKeys, last + 1 - key), rows_of(problem.k, kv_head, slot),
                       rows_of(problem.v, kv_head, slot));
@@ -142,8 +156,8 @@ struct PagedFlashKernel {
     const int stride = split_count() * kTileKeys;
     int tile_key = (problem.first_key(run.lowest) / kTileKeys + split) * kTileKeys;
 #pragma unroll
-    for (int ahead = 0; ahead < kStages - 1; ++ahead)
-      fetch(stages[ahead], run, kv_head, tile_key + ahead * stride);
+    for (int stage = 0; stage < kStages - 1; ++stage)
+      fetch(stages[stage], run, kv_head, tile_key + stage * stride);
 
     Softmax softmax;
     float acc_o[Tiles::kPaddedHeadDim / 2] = {};
@@ -210,6 +224,7 @@ class PagedFlashAttention : public Step {
  public:
   void prepare(const Binding& binding) override {
     problem_ = Body::bind(binding).paged();
+    if constexpr (requires(Body body) { body.ahead(); }) ahead_ = Body::bind(binding).ahead();
     workspace_ = binding.workspace;
     const int blocks = problem_.tokens * Body::kKvHeads;
     for (splits_ = kMostSplits; splits_ > 1 && blocks * splits_ > kBlocksPerSm * binding.sm_count;)
@@ -222,7 +237,8 @@ class PagedFlashAttention : public Step {
 
   void launch(cudaStream_t stream) const override {
     if (problem_.tokens > kFewTokens) return launch_kernel(Prefill{problem_, 1, nullptr}, stream);
-    const Decode kernel{problem_, splits_, static_cast<typename Decode::Tiles::PartialRow*>(workspace_)};
+    const Decode kernel{problem_, splits_, static_cast<typename Decode::Tiles::PartialRow*>(workspace_),
+                        ahead_};
     launch_kernel(kernel, stream);
     if constexpr (!kClustered && kMostSplits > 1) {
       const unsigned blocks = ceil_div(problem_.tokens * Body::kHeads * Decode::kQuads, Decode::kThreads);
@@ -239,6 +255,7 @@ class PagedFlashAttention : public Step {
   }
 
   PagedProblem<Body> problem_{};
+  Prefetch ahead_;
   void* workspace_ = nullptr;
   int splits_ = 1;
 };
