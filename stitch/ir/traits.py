@@ -30,8 +30,8 @@ def matmul_flops(graph: Graph, node: Node, sizes: Mapping[str, int] | None = Non
             return 2 * batch * heads * pairs * (width + result[-1])
         case ops.PagedAttention(page_size=page_size, window=window):
             # The lengths are data, so this is for rows that are half full.
-            keys = min(shapes[3][1] * page_size // 2, window or math.inf)
-            return 2 * math.prod(result[:2]) * int(keys) * (shapes[1][2] + shapes[2][2])
+            seen = min(shapes[3][1] * page_size // 2, window or math.inf)
+            return 2 * math.prod(result[:2]) * int(seen) * (shapes[1][2] + shapes[2][2])
         case ops.Recurrent():
             steps, batch, _ = result
             weights = shapes[2::2]  # weight_hh, and in a stack weight_ih
