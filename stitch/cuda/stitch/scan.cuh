@@ -1,5 +1,6 @@
 // An inclusive scan along each line of a tensor. A `Body` for `LoopsStep` calls `scan_line`, and has:
 //   length();  read(line, position);  write(line, position, value)
+// For `linear_scan_line`, `read` gives a gain, and there is also addend(line, position).
 #pragma once
 
 #include <stitch/loops.cuh>
@@ -63,6 +64,35 @@ STITCH_DEVICE void scan_line(const Body& body, const RowGroup<kBlock, kThreadsPe
       body.write(group.row, first + item, Combiner::combine(before, items[item]));
     }
     carried = Combiner::combine(carried, others[1]);
+  }
+}
+
+// h = gain * h + addend, from h = the first addend. Each thread takes a run of the line. It first composes
+// its run into one affine map, so that the threads after it know the state that theirs start from.
+template <class T, class Body, int kBlock, int kThreadsPerRow>
+STITCH_DEVICE void linear_scan_line(const Body& body, const RowGroup<kBlock, kThreadsPerRow, true>& group) {
+  const int64_t length = group.live ? body.length() : 0, run = (length + kThreadsPerRow - 1) / kThreadsPerRow;
+  const int64_t first = group.rank * run, end = min_of(first + run, length);
+  const auto gain_at = [&](int64_t position) { return position ? T(body.read(group.row, position)) : T(0); };
+  T state = 0;
+  if constexpr (kThreadsPerRow > 1) {
+    __shared__ T gains[kBlock], values[kBlock];
+    T gain = 1, value = 0;
+    for (int64_t position = first; position < end; ++position) {
+      gain *= gain_at(position);
+      value = gain_at(position) * value + T(body.addend(group.row, position));
+    }
+    __syncthreads();
+    gains[threadIdx.x] = gain, values[threadIdx.x] = value;
+    __syncthreads();
+    // A run's product of gains may overflow while the state is still zero.
+    for (int other = threadIdx.x - group.rank; other < threadIdx.x; ++other)
+      state = state == 0 ? values[other] : gains[other] * state + values[other];
+  }
+#pragma unroll 4
+  for (int64_t position = first; position < end; ++position) {
+    state = gain_at(position) * state + T(body.addend(group.row, position));
+    body.write(group.row, position, state);
   }
 }
 

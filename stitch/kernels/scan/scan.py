@@ -14,7 +14,7 @@ _LINES_TO_FILL_AN_SM = 64
 
 
 class ScanProblem(KernelProblem):
-    """A scan of the one operand."""
+    """A scan of the one operand, or a linear recurrence over two."""
 
     op_type = ops.Scan
 
@@ -38,7 +38,12 @@ class ScanKernel(LineKernel):
     def line_function(self, problem: KernelProblem) -> str:
         node = problem.node
         assert isinstance(node.op, ops.Scan)
+        if node.op.function == "linear":
+            return f"linear_scan_line<{compute_type(node.dtype)}>"
         return f"scan_line<{node.op.function.title()}<{compute_type(node.dtype)}>>"
 
     def output(self, problem: KernelProblem, accessors: Accessors, index: Index) -> str:
-        return accessors.writer(problem.result, compute_type(problem.node.dtype), index)
+        addends = [accessors.reader("addend", operand, index) for operand in problem.operands[1:]]
+        return "\n".join(
+            [*addends, accessors.writer(problem.result, compute_type(problem.node.dtype), index)]
+        )

@@ -22,7 +22,7 @@ SMALLEST_TILE = 128
 
 def decompose_grouped_matmuls(graph: Graph) -> Graph:
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
-        if not isinstance(node.op, ops.GroupedMatmul):
+        if type(node.op) is not ops.GroupedMatmul:  # A subclass has a kernel of its own.
             return None
         x, weights, groups = operands
         rows, count = evaluate(x.shape[0], graph.example_sizes), weights.shape[0]
