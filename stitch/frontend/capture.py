@@ -15,6 +15,7 @@ from stitch.frontend.program.load import Program
 from stitch.frontend.program.state import Held, borrowed, held_tensors, memory_of
 from stitch.frontend.tracing.draws import replaying
 from stitch.frontend.tracing.encoders import unfused_transformers
+from stitch.frontend.tracing.ties import ties_settled_as_in
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.precision import using_precision
@@ -85,6 +86,7 @@ class Capture:
         with (
             torch.no_grad(),
             unfused_transformers(model),
+            ties_settled_as_in(self.graph),
             replaying(draws, cudnn=not draws_in_cudnn) if draws else nullcontext(),
         ):
             outputs = self.signature.flatten_result(model(*args, **kwargs))
