@@ -32,12 +32,6 @@ class ModeName(StrEnum):
     AS_IS = "as-is"
 
 
-class RecipeName(StrEnum):
-    FP8 = "fp8"
-    INT8 = "int8"
-    INT4 = "int4"
-
-
 Program = Annotated[
     Path,
     typer.Argument(help="A Python file with Model, get_inputs() and get_init_inputs().", show_default=False),
@@ -48,7 +42,11 @@ Device = Annotated[
 ]
 DType = Annotated[DTypeName | None, typer.Option(help="Cast the parameters and floating inputs.")]
 Quantize = Annotated[
-    RecipeName | None, typer.Option(help="Narrow the linear layers by one of torchao's recipes.")
+    str | None,
+    typer.Option(
+        metavar="fp8|int8|int4",
+        help="Narrow the linear layers by one of torchao's recipes. Add ,fp8-attention for attention.",
+    ),
 ]
 Tf32 = Annotated[
     bool | None, typer.Option("--tf32/--no-tf32", help="Allow TF32. Default: PyTorch's settings.")
@@ -118,7 +116,7 @@ def program_options(
     mode: ModeName,
     assignments: list[str] | None,
     weights: Path | None = None,
-    quantize: RecipeName | None = None,
+    quantize: str | None = None,
 ) -> ProgramOptions:
     overrides = {}
     for assignment in assignments or []:
@@ -137,6 +135,6 @@ def program_options(
             "mode": mode.value,
             "overrides": overrides,
             "weights": weights,
-            "quantize": quantize and quantize.value,
+            "quantize": quantize,
         }
     )

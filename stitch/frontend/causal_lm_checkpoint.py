@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from stitch.errors import ProgramError, StitchError, UsageError, memory_error, shortened
 from stitch.frontend.quantized.checkpoints import QuantizedCheckpoint
 from stitch.frontend.quantized.configs import Format, read_format
+from stitch.frontend.tracing.settings import without_logging
 from stitch.runtime.weight_files import StoredTensor, Weight, open_weights
 from stitch.runtime.weights import listed
 
@@ -63,7 +64,8 @@ def _load_quantized(
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     config = options["config"]
-    with _loading(folder):
+    # transformers would report the spare biases.
+    with _loading(folder), without_logging():
         checkpoint = QuantizedCheckpoint(folder, stored_as, _mapped(weights))
         # A config's wider type would only slow it down: the other weights say what the scales were made for.
         dtype = _stored_dtype(folder, checkpoint.rest, f"it has no {' or '.join(stored_as.MARKS)} beside it")

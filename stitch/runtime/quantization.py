@@ -7,9 +7,10 @@ safetensors files that torchao writes.
 import importlib
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
-from typing import Any, Literal, TypeAlias
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -19,8 +20,6 @@ from stitch.artifact.manifest import Manifest
 from stitch.errors import HarnessError, UsageError
 from stitch.runtime.weight_files import StoredTensor, Weight, values_of
 
-Recipe: TypeAlias = Literal["fp8", "int8", "int4"]
-
 INT4_GROUP = 128
 # What each recipe needs of a weight's shape. torchao leaves the others as they are.
 MULTIPLES: dict[str, tuple[int, int]] = {"fp8": (16, 16), "int8": (1, 1), "int4": (1, INT4_GROUP)}
@@ -28,6 +27,29 @@ MULTIPLES: dict[str, tuple[int, int]] = {"fp8": (16, 16), "int8": (1, 1), "int4"
 _LEAST_AMAX = 1e-12
 # tinygemm's kernel takes multiples of these.
 _TILE_ROWS, _TILE_DEPTH = 8, 1024
+
+
+@dataclass(frozen=True)
+class Recipes:
+    """What `quantize` asks for: the recipe for `linear` layers, FP8 attention, and an FP8 KV cache."""
+
+    linear: str | None = None
+    attention: bool = False
+    kv_cache: bool = False
+
+    @classmethod
+    def parse(cls, text: object) -> Self:
+        """Reads names between commas, such as `fp8,fp8-attention`. None asks for nothing."""
+        if text is None:
+            return cls()
+        names = {name.strip() for name in text.split(",")} if isinstance(text, str) else {""}
+        linear = names & MULTIPLES.keys()
+        if len(linear) > 1 or names - linear - {"fp8-attention", "fp8-kv-cache"}:
+            raise UsageError(
+                f"quantize cannot be {text!r}.",
+                "Use fp8, int8 or int4, and fp8-attention or fp8-kv-cache, with commas between several.",
+            )
+        return cls(min(linear, default=None), "fp8-attention" in names, "fp8-kv-cache" in names)
 
 
 def is_torchao(tensor: object) -> bool:
@@ -63,7 +85,7 @@ def as_stored(weights: Mapping[str, Weight], manifest: Manifest | None = None) -
 
     For a build that was made with a recipe, the weights that it narrowed are narrowed again.
     """
-    recipe = manifest.options.get("quantize") if manifest else None
+    recipe = Recipes.parse(manifest.options.get("quantize")).linear if manifest else None
     specs = manifest.weights if manifest and recipe else ()
     stored = {name for spec in specs for name in (spec.key, *spec.tied_keys)}
     plain: dict[str, Weight] = {}

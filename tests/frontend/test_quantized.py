@@ -13,9 +13,11 @@ from stitch.frontend.check import check_capture
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.frontend.weightless import capture_weightless
 from stitch.ir import ops
+from stitch.planning.planner import make_plan
 from stitch.reference import interpreter
 from stitch.runtime.quantization import parts_of, quantize_weight, tile_packed, tile_unpacked
 from stitch.runtime.weight_files import write_weights
+from stitch.target.spec import Target
 from tests.frontend.helpers import Function, captured, nodes_of, sources_at
 from tests.quantized import GPU_ONLY, QUIET, SCHEMES, TILE_PACKED, ao, block, by_config, by_weight
 
@@ -215,7 +217,8 @@ def test_scaled_mm_by_recipe(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("form", "depth", "shape"), [("_scaled_mm", 512, (3, 4)), ("1x128", 768, (6, 384)), ("128x128", 768, (3, 8))]
+    ("form", "depth", "shape"),
+    [("_scaled_mm", 512, (3, 4)), ("1x128", 768, (6, 384)), ("128x128", 768, (3, 8))],
 )
 def test_scaled_mm_by_block(form, depth, shape):
     left, right, scales = scaled_operands("cuda", 256, depth, 384)
@@ -242,7 +245,9 @@ def test_int4pack_mm(inner_tiles):
     pairs = torch.randint(0, 256, (16, 512), dtype=torch.uint8, device="cuda")
     packed = torch._convert_weight_to_int4pack(pairs, inner_tiles)
     x, table = (torch.randn(shape, device="cuda").bfloat16() for shape in ((3, 1024), (16, 16, 2)))
-    result = captured(lambda *args: torch._weight_int4pack_mm(args[0], args[1], 64, args[2]), x, packed, table)
+    result = captured(
+        lambda *args: torch._weight_int4pack_mm(args[0], args[1], 64, args[2]), x, packed, table
+    )
     assert error(graph_result(result), torch._weight_int4pack_mm(x, packed, 64, table)) < 1e-2
 
 
@@ -254,8 +259,57 @@ def test_int8pack_mm():
 
 @pytest.mark.parametrize(
     ("source", "target"),
-    [(torch.int8, torch.uint8), (torch.int32, torch.int8), (torch.int8, torch.int32), (torch.int32, torch.int64)],
+    [
+        (torch.int8, torch.uint8),
+        (torch.int32, torch.int8),
+        (torch.int8, torch.int32),
+        (torch.int32, torch.int64),
+    ],
 )
 def test_integers_viewed_as_other_integers(source, target):
     x = torch.randint(torch.iinfo(source).min, torch.iinfo(source).max, (3, 8), dtype=source)
     assert torch.equal(graph_result(captured(lambda x: x.view(target) ^ 1, x)), x.view(target) ^ 1)
+
+
+def attend(_, q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def heads(width=128, device="cpu"):
+    return tuple(torch.randn(2, count, 80, width, device=device).bfloat16() for count in (4, 2, 2))
+
+
+def test_fp8_attention_narrows_each_head_by_itself(device):
+    model, (q, k, v) = Function(attend), heads(device=device)
+    v[:, 0] *= 1e-6
+    program = Program.from_module(model, (q, k, v), options=ProgramOptions(quantize="fp8-attention"))
+    result = capture(program)
+    check_capture(result)
+
+    assert type(model) is Function and type(program.peer) is Function
+    assert program.quantization.attention_calls == 1 and 0.01 < program.quantization.error < 0.08
+    assert 0.01 < error(graph_result(result)[:, :2], model(q, k, v)[:, :2]) < 0.08
+    assert nodes_of(make_plan(result.graph, Target()).graph, ops.NarrowAttention)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [("fp8-attention", "heads of 128"), ("fp8-kv-cache", "compile_causal_lm"), ("fp8,int8", "cannot be")],
+)
+def test_a_recipe_that_would_do_nothing_is_refused(recipe, message):
+    with pytest.raises(UsageError, match=message):
+        Program.from_module(Function(attend), heads(64), options=ProgramOptions(quantize=recipe))
+
+
+def test_pytorchs_quantised_attention_has_a_scale_for_each_head_of_the_keys():
+    def quantized_attention(*operands):
+        return torch.ops.aten._scaled_dot_product_flash_attention.quantized(*operands, 0.0, True, False)[0]
+
+    codes, scales = [x.to(FP8) for x in heads()], [torch.rand(2, 2) + 0.5 for _ in range(3)]
+    result = captured(quantized_attention, *codes, *scales)
+    wide = (
+        x.float() * y.repeat_interleave(x.shape[1] // 2, 1)[..., None, None]
+        for x, y in zip(codes, scales, strict=True)
+    )
+    assert error(graph_result(result), attend(None, *wide)) < 0.04
+    assert nodes_of(make_plan(result.graph, Target()).graph, ops.NarrowAttention)

@@ -8,6 +8,7 @@ from torch.nn.functional import ScalingType
 
 from stitch.frontend.lowering.context import Lowering, UnsupportedError, aten, for_each_dim, lowers
 from stitch.frontend.lowering.norms import softmax_or_zeros
+from stitch.frontend.quantized.attention import fp8_attention
 from stitch.frontend.tracing.recurrent import RECURRENT
 from stitch.ir import ops
 from stitch.ir.builder import broadcast_shapes, replaced
@@ -183,6 +184,7 @@ def attention(
     is_causal: bool,
     scale: float | Node | None,
     enable_gqa: bool,
+    fp8_probabilities: bool = False,
 ) -> Node:
     """Scaled dot-product attention."""
     width = q.shape[-1]
@@ -208,10 +210,24 @@ def attention(
     operands = [by_head(x, leading, x.shape[-2:]) for x, leading in ((q, batch), (k, shared), (v, shared))]
     if mask:
         operands.append(by_head(mask, batch, (q.shape[-2], k.shape[-2])))
-    op = ops.Attention(float(scale), is_causal)
+    op = ops.Attention(float(scale), is_causal, fp8_probabilities=fp8_probabilities)
     if dropout > 0:
         return _attention_with_dropout(b, op, dropout, *operands)
     return b.add(op, operands, (*operands[0].shape[:3], v.shape[-1]), q.dtype)
+
+
+@lowers(fp8_attention._opoverload)
+def attention_in_fp8(
+    b: Lowering,
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Node | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Node:
+    return attention(b, q, k, v, mask, 0.0, is_causal, scale, enable_gqa, fp8_probabilities=True)
 
 
 def _repeat_heads(b: Lowering, x: Node, heads: Size) -> Node:

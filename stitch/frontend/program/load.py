@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -19,18 +19,18 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stitch.artifact.manifest import WeightSpec
-from stitch.errors import HarnessError, ProgramError, UsageError
+from stitch.errors import HarnessError, ProgramError
 from stitch.frontend.blame import blaming, is_out_of_memory
 from stitch.frontend.names import CONSTANT_PREFIX
 from stitch.frontend.program.source import read_source, run_source
 from stitch.frontend.program.state import held_tensors
 from stitch.frontend.quantized.plain import plain_model, runnable, sharing_tensors
-from stitch.frontend.quantized.recipes import float_results, quantize_layers, relative_error
+from stitch.frontend.quantized.recipes import quantize, quantize_layers
 from stitch.frontend.quantized.summary import Quantization
 from stitch.ir.graph import Precision
 from stitch.ir.precision import current_precision, using_precision
 from stitch.ir.tensors import dtype_of
-from stitch.runtime.quantization import Recipe, is_torchao, part_key
+from stitch.runtime.quantization import Recipes, is_torchao, part_key
 from stitch.runtime.weight_files import Weight, open_weights, values_of
 from stitch.runtime.weights import match_weights, missing_weights_error
 
@@ -54,14 +54,22 @@ class ProgramOptions(BaseModel):
     mode: Literal["eval", "as-is"] = "eval"
     overrides: dict[str, Any] = {}
     weights: Path | None = None
-    quantize: Recipe | None = None
+    quantize: str | None = None
 
     @classmethod
-    def of(cls, tf32: bool | None, quantize: Any) -> ProgramOptions:
+    def of(cls, tf32: bool | None, quantize: str | None) -> ProgramOptions:
         """The options that `stitch.compile` takes."""
-        if quantize not in (None, *get_args(Recipe)):
-            raise UsageError(f"quantize cannot be {quantize!r}.", f"Use {' or '.join(get_args(Recipe))}.")
         return cls(tf32=tf32, quantize=quantize)
+
+    @property
+    def recipes(self) -> Recipes:
+        return Recipes.parse(self.quantize)
+
+    @field_validator("quantize", mode="before")
+    @classmethod
+    def _check_recipes(cls, text: object) -> object:
+        Recipes.parse(text)
+        return text
 
     @field_validator("device", mode="before")
     @classmethod
@@ -174,8 +182,8 @@ def load_program(
 
 def as_built(model: nn.Module, options: ProgramOptions) -> nn.Module:
     """A program's new model with the plain tensors that its build reads, if those are quantised."""
-    if options.quantize:
-        quantize_layers(_prepared(model, options), options.quantize)
+    if recipe := options.recipes.linear:
+        quantize_layers(_prepared(model, options), recipe)
     return plain_model(runnable(model))
 
 
@@ -264,22 +272,21 @@ def _moved(tensor: Tensor, device: str, dtype: torch.dtype | None) -> Tensor:
 
 
 def _with_weights(program: Program) -> Program:
-    """Gives the model the weights and the recipe that the options name, and puts it in its plain form."""
-    model, options, quantization = program.model, program.options, None
+    """Gives the model the weights and the recipes that the options name, and puts it in its plain form."""
+    model, options = program.model, program.options
     weights = open_weights(options.weights) if options.weights else None
     # A quantised build's own file has the weights as the recipe leaves them.
-    are_narrow = any(key.endswith(part_key("weight", "qdata")) for key in weights or ())
-    if weights is not None and not (options.quantize and are_narrow):
+    are_narrow = options.recipes.linear and any(
+        key.endswith(part_key("weight", "qdata")) for key in weights or ()
+    )
+    if weights is not None and not are_narrow:
         _load_weights(plain_model(model), weights)
-    is_measured = options.quantize and not program.is_fake and not are_narrow
-    before = float_results(plain_model(model), program.args, program.kwargs) if is_measured else None
-    if options.quantize:
-        quantization = quantize_layers(model, options.quantize)
-    plain = plain_model(model)
-    if weights is not None and options.quantize and are_narrow:
+    example = None if program.is_fake or are_narrow else (program.args, program.kwargs)
+    plain, quantization = (
+        quantize(model, options.quantize, example) if options.quantize else (plain_model(model), None)
+    )
+    if weights is not None and are_narrow:
         _load_weights(plain, weights)
-    if quantization and before is not None:
-        quantization.error = relative_error(float_results(plain, program.args, program.kwargs), before)
     return replace(
         program, model=plain, original=None if plain is model else model, quantization=quantization
     )

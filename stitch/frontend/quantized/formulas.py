@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from stitch.frontend.quantized.attention import fp8_attention
 from stitch.runtime.quantization import tile_unpacked, unpacked
 
 aten = torch.ops.aten
@@ -59,6 +60,38 @@ def _int8pack_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     return F.linear(x, weight.to(x.dtype)) * scales.to(x.dtype)
 
 
+def _quantized_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_scale: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    debug_mask: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...]:
+    """Attention on FP8 operands with a scale for each head of the keys."""
+    # Its causal mask ends at the last key, and that of `scaled_dot_product_attention` starts at the first.
+    if dropout or (is_causal and q.shape[2] != k.shape[2]):
+        return NotImplemented
+
+    def widened(x: Tensor, by: Tensor | None) -> Tensor:
+        by = None if by is None else by.repeat_interleave(x.shape[1] // by.shape[1], 1)[..., None, None]
+        return (x.float() if by is None else x.float() * by).bfloat16()
+
+    q, k, v = widened(q, q_scale), widened(k, k_scale), widened(v, v_scale)
+    # The log-sum-exp is dead code unless the model reads it, and the rest serve only a backward pass.
+    scores = q.float() @ k.float().repeat_interleave(q.shape[1] // k.shape[1], 1).mT
+    scores = scores * (q.shape[3] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    result, unused = fp8_attention(q, k, v, None, is_causal, scale, True), [q.new_zeros(0) for _ in range(5)]
+    return result, scores.logsumexp(-1), *unused[:2], q.shape[2], k.shape[2], *unused[2:]
+
+
 def _as_other_integers(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.view(dtype)` between integer types, which is how bytes and words of codes are often read."""
     if x.dtype == dtype:
@@ -75,6 +108,7 @@ def _as_other_integers(x: Tensor, dtype: torch.dtype) -> Tensor:
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._weight_int4pack_mm.default: _int4pack_mm,
     aten._weight_int4pack_mm_for_cpu.default: _int4pack_mm_for_cpu,
+    aten._scaled_dot_product_flash_attention.quantized: _quantized_attention,
     aten.view.dtype: _as_other_integers,
     aten._weight_int8pack_mm.default: _int8pack_mm,
 }

@@ -1,7 +1,8 @@
-"""`--quantize`: narrows a model's linear layers, and measures what that changes."""
+"""`--quantize`: narrows a model, and measures what that changes."""
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,13 +13,51 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from stitch.errors import UsageError
 from stitch.frontend.blame import blaming
 from stitch.frontend.program.state import borrowed, held_tensors
+from stitch.frontend.quantized.attention import HEAD_WIDTH, NarrowAttention, narrow_attention
+from stitch.frontend.quantized.plain import plain_model, sharing_tensors
 from stitch.frontend.quantized.summary import Quantization
 from stitch.ir.signature import Tree
-from stitch.runtime.quantization import MULTIPLES, fits, is_torchao, is_wide, quantize_weight
+from stitch.runtime.quantization import MULTIPLES, Recipes, fits, is_torchao, is_wide, quantize_weight
+
+Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
-def quantize_layers(model: nn.Module, recipe: str) -> Quantization:
-    """Narrows the layers that `torchao.quantize_` would, in place. Other holders of a tied weight keep it."""
+def quantize(model: nn.Module, text: str, example: Call | None) -> tuple[nn.Module, Quantization]:
+    """Narrows the linear layers of `model` itself, and gives a plain form that follows all of `text`.
+
+    With an `example` call, it measures the error.
+    """
+    recipes, summary = Recipes.parse(text), Quantization(recipe=text)
+    if recipes.kv_cache and not any(x.dtype == torch.float8_e4m3fn for x in model.buffers()):
+        raise UsageError(
+            "fp8-kv-cache narrows the paged cache of `stitch.compile_causal_lm`, and this model has none.",
+            "Leave it out. A model of your own can keep its cache in a buffer of torch.float8_e4m3fn.",
+        )
+    example = example if recipes.linear or recipes.attention else None
+    before = _float_results(plain_model(model), *example) if example else []
+    if recipes.linear:
+        summary.layers, summary.skipped = quantize_layers(model, recipes.linear)
+    plain, counting = plain_model(model), NarrowAttention()
+    if example:
+        with counting if recipes.attention else nullcontext():
+            summary.error = _relative_error(_float_results(plain, *example), before)
+    if recipes.attention:
+        if example and not counting.calls:
+            raise UsageError(
+                "The model has no attention that fp8-attention can narrow. That takes "
+                f"F.scaled_dot_product_attention in 16 bits, with heads of {HEAD_WIDTH} and no dropout.",
+                "Leave it out.",
+            )
+        summary.attention_calls = counting.calls
+        narrow_attention(plain := sharing_tensors(plain))
+    return plain, summary
+
+
+def quantize_layers(model: nn.Module, recipe: str) -> tuple[int, list[str]]:
+    """Narrows the layers that `torchao.quantize_` would. Gives their number, and the names of the others.
+
+    Whatever else holds a tied weight, such as an embedding, keeps it as it is.
+    """
     layers = {
         name: module
         for name, module in model.named_modules()
@@ -40,7 +79,7 @@ def quantize_layers(model: nn.Module, recipe: str) -> Quantization:
         narrow = nn.Parameter(quantize_weight(modules[0].weight, recipe), requires_grad=False)
         for module in modules:
             module.weight = narrow
-    return Quantization(recipe=recipe, layers=len(layers) - len(skipped), skipped=skipped)
+    return len(layers) - len(skipped), skipped
 
 
 def _can_narrow(layer: nn.Linear, recipe: str) -> bool:
@@ -50,7 +89,7 @@ def _can_narrow(layer: nn.Linear, recipe: str) -> bool:
     return is_wide(weight.dtype) and fits(recipe, weight.shape)
 
 
-def float_results(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+def _float_results(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """The float results of a call that leaves the model, its arguments and the generators as they were."""
     held = held_tensors(model)
     tensors = [x for x in (*tree_leaves((args, kwargs)), *model.parameters()) if isinstance(x, Tensor)]
@@ -67,7 +106,7 @@ def float_results(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, An
     return [x for x in outputs if x.is_floating_point()]
 
 
-def relative_error(results: Sequence[Tensor], references: Sequence[Tensor]) -> float | None:
+def _relative_error(results: Sequence[Tensor], references: Sequence[Tensor]) -> float | None:
     """The RMS of the difference over that of `references`, where those are finite."""
     difference = size = 0.0
     for result, reference in zip(results, references, strict=True):

@@ -32,6 +32,8 @@ TF32_GRIDS, TF32_ROUNDS = 8, 4
 MOST_ELEMENTS_ON_GRIDS = 1 << 22
 # An explicit rounding may tip at some 3% of its elements. To leave it out errs 1.7 times as much.
 TIPPED_WEIGHT = 0.2
+# Softmax weights in FP8 err by a steady 3%. At full weight, zeros would miss the bound less than tenfold.
+FP8_SOFTMAX_WEIGHT = 0.7
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,12 @@ class Oracle:
         else:
             eager = self.in_own_types(values, sizes)
         samples = {name: [ReferenceSample(eager[name])] for name in wanted}
+        if any(getattr(self.graph[name].op, "fp8_probabilities", False) for name in self.nodes):
+            # The interpreter rounds the softmax's weights as a kernel may, and the module does not.
+            rounded = self.in_own_types(values, sizes) if self.eager else eager
+            for name in wanted:
+                sample = ReferenceSample(rounded[name], FP8_SOFTMAX_WEIGHT)
+                samples[name] = [*samples[name], sample] if self.eager else [sample]
         if self._allows_tf32:
             # Not in float64: float32's noise can tip TF32's rounding, so that equal terms no longer cancel.
             rounded = self._run(values, wanted, sizes, tf32=True)
