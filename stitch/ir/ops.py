@@ -277,6 +277,7 @@ class PagedAttention:
     `q` is `[tokens, heads, width]`, and `k` and `v` are `[kv heads, slots, width]`. Key `j` of row `r` is in
     slot `j % page_size` of page `table[r, j // page_size]`. Token `t` sees the keys of row `rows[t]` up to
     `positions[t]`, or only the last `window` of those. All three indices are clamped into their ranges.
+    `k` and `v` have the type of `q`, or are both E4M3.
 
     A scaled score `s` becomes `soft_cap * tanh(s / soft_cap)`. `sinks` has one more score for each head,
     which takes part in the softmax and has no value. One that `prefetches` has a last operand that does not

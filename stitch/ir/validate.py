@@ -183,7 +183,8 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             return TensorType(_attention_shape(graph, op, operands), _float_dtype(operands[:3]))
         case ops.PagedAttention():
             operands = operands[: len(operands) - op.prefetches]
-            floats = [*operands[:3], *operands[6:]]
+            is_narrow = operands[1].dtype == operands[2].dtype == DType.FLOAT8_E4M3FN
+            floats = [*operands[: 1 if is_narrow else 3], *operands[6:]]
             return TensorType(_paged_attention_shape(graph, op, operands), _float_dtype(floats))
         case ops.Recurrent():
             return TensorType(_recurrent_shape(graph, op, operands), _float_dtype(operands))
