@@ -158,9 +158,9 @@ class Reduce:
 
 @dataclass(frozen=True)
 class Scan:
-    """An inclusive scan."""
+    """An inclusive scan. A `linear` one of `(a, b)` is `h[t] = a[t] * h[t - 1] + b[t]`, from `b[0]`."""
 
-    function: Combiner | Literal["logsumexp"]
+    function: Combiner | Literal["logsumexp", "linear"]
     dim: int
     kind: Literal["scan"] = field(default="scan", repr=False)
 

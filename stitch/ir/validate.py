@@ -103,6 +103,8 @@ def _operand_counts(op: ops.Op, given: int) -> tuple[int, ...]:
             return (op.index.count(None) + (1 if isinstance(op, ops.Gather) else 2),)
         case ops.Concat():
             return (max(given, 1),)
+        case ops.Scan(function="linear"):
+            return (2,)
         case ops.Cast() | ops.Materialize() | ops.View() | ops.Reduce() | ops.Scan() | ops.Argsort():
             return (1,)
         case ops.NarrowMatmul():
@@ -158,7 +160,9 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             shape = tuple(1 if dim in op.dims else extent for dim, extent in enumerate(x.shape))
             return TensorType(shape, DType.INT64 if op.function.startswith("arg") else x.dtype)
         case ops.Scan() | ops.Argsort():
-            (x,) = operands
+            x = operands[0]
+            _require(_same_shape(graph, x.shape, operands[-1].shape), "its operands differ in shape")
+            _common_dtype(operands)
             _require(0 <= op.dim < len(x.shape), "its dim is out of range")
             return TensorType(x.shape, DType.INT64 if isinstance(op, ops.Argsort) else x.dtype)
         case ops.PackedMatmul():

@@ -27,6 +27,7 @@ from stitch.passes.reassociate.slice_pushdown import NeededSlices
 from stitch.passes.recognize.attention import recognise_attention
 from stitch.passes.recognize.causal_mask import recover_causal_masks
 from stitch.passes.recognize.gqa import recover_grouped_heads
+from stitch.passes.recognize.linear_scan import recognise_linear_scans
 from stitch.passes.recognize.rnn import recognise_recurrences
 
 Stage = Literal["canonical", "recognize", "reassociate", "lower"]
@@ -58,6 +59,7 @@ PASSES: tuple[Pass, ...] = (
     Pass("constant_fold", "canonical", fold_constants, "Folds constants and index tensors.", optional=False),
     _CSE,
     Pass("rnn", "recognize", recognise_recurrences, "Finds RNN, GRU and LSTM cells in unrolled loops."),
+    Pass("linear_scan", "recognize", recognise_linear_scans, "Finds linear recurrences in unrolled loops."),
     Pass("attention", "recognize", recognise_attention, "Finds attention that is written out."),
     Pass(
         "gqa",

@@ -54,7 +54,13 @@ def reduce(op: ops.Reduce, x: Tensor) -> Tensor:
     return result.reshape([1 if dim in op.dims else extent for dim, extent in enumerate(x.shape)])
 
 
-def scan(op: ops.Scan, x: Tensor) -> Tensor:
+def scan(op: ops.Scan, x: Tensor, addends: Tensor | None = None) -> Tensor:
+    if addends is not None:
+        result = addends.clone(memory_format=torch.contiguous_format)
+        states, gains = result.unbind(op.dim), x.unbind(op.dim)
+        for before, state, gain in zip(states, states[1:], gains[1:], strict=False):
+            state.addcmul_(gain, before)
+        return result
     if op.function in ("max", "min"):
         return (x.cummax(op.dim) if op.function == "max" else x.cummin(op.dim)).values
     if op.function == "logsumexp":

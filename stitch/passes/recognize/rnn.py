@@ -127,7 +127,7 @@ def _roll(graph: Graph, loop: list[_Step]) -> Graph | None:
         if node.name in places:
             (time, part), (row, col) = places[node.name], axes(node.shape)
             return builder.view(states[0], node.shape, (time, row, col + part * node.shape[1]))
-        return _join(builder, node, operands) if states and isinstance(node.op, ops.Concat) else None
+        return join_steps(builder, node, operands) if states and isinstance(node.op, ops.Concat) else None
 
     return remove_dead_code(rewrite(ordered, rule))
 
@@ -163,7 +163,7 @@ def _recurrent(builder: Builder, loop: list[_Step]) -> Node:
     return builder.add(op, [projected, initial, weight, bias], (len(loop), *initial.shape), dtype)
 
 
-def _join(builder: Builder, node: Node, parts: Sequence[Node]) -> Node | None:
+def join_steps(builder: Builder, node: Node, parts: Sequence[Node]) -> Node | None:
     """A concatenation of what each step gave, computed for all steps at once."""
     assert isinstance(node.op, ops.Concat)
     stack = Stacker(builder).stack(parts) if len(parts) >= _MIN_STEPS else None
