@@ -81,6 +81,7 @@ class QuantizedLinear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = shape
         self.weights, self.activations = weights, activations
+        self._groups_name: str | None = None
         self.register_parameter("bias", None)
 
     @property
@@ -111,7 +112,28 @@ class QuantizedLinear(nn.Module):
             if not self.activations.is_symmetric:
                 self.take(tensors, "input_zero_point", (), torch.int8)
 
+    def take_groups(self, tensors: Mapping[str, Tensor], name: str) -> None:
+        """Takes the group of each input, if activation ordering has scattered them."""
+        if (groups := tensors.get(name)) is None:
+            return
+        size = self.weights.block_of(self.shape)[1]
+        in_order = torch.arange(self.in_features, device=groups.device) // size
+        # compressed-tensors leaves -1 in those of a layer that is not ordered.
+        if groups.shape == in_order.shape and bool((groups == in_order).all() or (groups == -1).all()):
+            return
+        self.take(tensors, name, in_order.shape, torch.int32, torch.int64)
+        if not bool((groups.sort().values == in_order).all()):
+            raise MisfitError(f"{name} does not put the inputs in groups of {size}")
+        self._groups_name = name
+
+    def by_group(self, x: Tensor) -> Tensor:
+        """`x` with each group's columns together, so that kernels see plain groups."""
+        if self._groups_name is None:
+            return x
+        return x.index_select(-1, self.get_parameter(self._groups_name).argsort(stable=True))
+
     def forward(self, input: Tensor) -> Tensor:
+        input = self.by_group(input)
         if self.activations is None:
             return F.linear(input, self._weight_as(input.dtype), self.bias)
         grid, rows = self.activations, input.reshape(-1, self.in_features).float()
@@ -204,7 +226,7 @@ class PackedLinear(QuantizedLinear):
             zeros = (_words(rows, weights.bits), blocks[1]) if is_packed else blocks
             self.take(tensors, "weight_zero_point", zeros, torch.int32 if is_packed else torch.int8)
         self.take_static_input(tensors)
-        self._has_groups = _take_groups(self, tensors, "weight_g_idx")
+        self.take_groups(tensors, "weight_g_idx")
 
     def unpack(self) -> tuple[Tensor, Tensor, Tensor | None]:
         bits, blocks = self.weights.bits, self.weights.scales_of(self.shape)
@@ -216,13 +238,7 @@ class PackedLinear(QuantizedLinear):
             )
         elif not self.weights.is_symmetric:
             zeros = self.weight_zero_point.view(blocks)
-        return self._by_group(codes), self.weight_scale.view(blocks), zeros
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(self._by_group(input))
-
-    def _by_group(self, x: Tensor) -> Tensor:
-        return _sorted_by(x, self.get_parameter("weight_g_idx")) if self._has_groups else x
+        return self.by_group(codes), self.weight_scale.view(blocks), zeros
 
 
 class GptqLinear(QuantizedLinear):
@@ -240,19 +256,13 @@ class GptqLinear(QuantizedLinear):
         self.take(tensors, "qweight", (_words(depth, weights.bits), rows), torch.int32)
         self.take(tensors, "qzeros", (groups, _words(rows, weights.bits)), torch.int32)
         self.take(tensors, "scales", (groups, rows), *_FLOATS)
-        self._has_groups = _take_groups(self, tensors, "g_idx")
+        self.take_groups(tensors, "g_idx")
 
     def unpack(self) -> tuple[Tensor, Tensor, Tensor | None]:
         bits = self.weights.bits
         zeros = _fields(self.qzeros, bits, self.out_features).t()
         zeros = (zeros + 1) & (2**bits - 1) if self._version == 1 else zeros
-        return self._by_group(_fields(self.qweight.t(), bits, self.in_features)), self.scales.t(), zeros
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(self._by_group(input))
-
-    def _by_group(self, x: Tensor) -> Tensor:
-        return _sorted_by(x, self.get_parameter("g_idx")) if self._has_groups else x
+        return self.by_group(_fields(self.qweight.t(), bits, self.in_features)), self.scales.t(), zeros
 
 
 class AwqLinear(QuantizedLinear):
@@ -289,23 +299,3 @@ def _fields(words: Tensor, bits: int, count: int) -> Tensor:
     wide = words.long() & (2**32 - 1)
     with_next = wide | (wide.roll(-1, 1) << 32)
     return ((with_next[:, starts // 32] >> starts % 32) & (2**bits - 1)).int()
-
-
-def _take_groups(layer: QuantizedLinear, tensors: Mapping[str, Tensor], name: str) -> bool:
-    """Takes the group of each input, which activation ordering scatters. False if they are in order."""
-    if name not in tensors:
-        return False
-    groups, size = tensors[name], layer.weights.block_of(layer.shape)[1]
-    in_order = torch.arange(layer.in_features, device=groups.device) // size
-    # compressed-tensors leaves -1 in those of a layer that is not ordered.
-    if groups.shape == in_order.shape and bool((groups == in_order).all() or (groups == -1).all()):
-        return False
-    layer.take(tensors, name, in_order.shape, torch.int32, torch.int64)
-    if not bool((groups.sort().values == in_order).all()):
-        raise MisfitError(f"{name} does not put the inputs in groups of {size}")
-    return True
-
-
-def _sorted_by(x: Tensor, groups: Tensor) -> Tensor:
-    """`x` with each group's columns together, so that kernels see plain groups."""
-    return x.index_select(-1, groups.argsort(stable=True))
