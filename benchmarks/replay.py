@@ -18,9 +18,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
-from stitch.agents.written.file import KernelFile
 from stitch.agents.written.folder import read_folder
 from stitch.agents.written.log import Submitted, read_log
+from stitch.planning.kernel_file import KernelFile
 
 # The Coder is also asked for steps that the trial left alone. Those turns cost nothing here.
 TURNS = 100_000

@@ -15,7 +15,6 @@ from stitch.agents.planner import inherited_strategies
 from stitch.agents.written.briefing import merged
 from stitch.agents.written.contest import Contest, Entry, gate_verifier, with_checks
 from stitch.agents.written.designs import unnamed
-from stitch.agents.written.file import KernelFile
 from stitch.agents.written.folder import check_folder, keep, read_folder
 from stitch.agents.written.log import Submitted, append, check_log
 from stitch.artifact.documents import read_graph
@@ -26,6 +25,7 @@ from stitch.frontend.capture import capture
 from stitch.frontend.check import check_capture
 from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.ir.graph import Graph
+from stitch.planning.kernel_file import KernelFile
 from stitch.planning.merges import listed
 from stitch.profile import confined, ncu
 from stitch.profile.roofline import locate

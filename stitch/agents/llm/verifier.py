@@ -17,7 +17,6 @@ from stitch.agents.llm.subjects import Subject, history, subjects
 from stitch.agents.planner import untried_replans
 from stitch.agents.state import BuildState, RewriteRecord
 from stitch.agents.written.contest import Contest, Entry
-from stitch.agents.written.file import PACK, KernelFile
 from stitch.agents.written.folder import keep
 from stitch.agents.written.lasting import accept
 from stitch.errors import CandidateError
@@ -25,6 +24,7 @@ from stitch.kernels.fallback.coded import CodedKernel
 from stitch.kernels.loops.frame import step_formula
 from stitch.kernels.registry import alternatives, can_generate
 from stitch.llm.replies import BadReply, json_in
+from stitch.planning.kernel_file import PACK, KernelFile
 from stitch.planning.merges import listed
 from stitch.report.fallbacks import has_foreign_ops
 from stitch.report.model import Round

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 from stitch.agents.llm.prompting import HOW_TO_WRITE, ReplacedStep, Situation
 from stitch.agents.written.designs import replaced_steps, unnamed
-from stitch.agents.written.file import declaration
 from stitch.agents.written.matching import Matcher
 from stitch.kernels.fallback.fallback import InPyTorch
+from stitch.planning.kernel_file import declaration
 from stitch.planning.merges import Group, merge_steps
 from stitch.schedule.plan import Merge, Plan, Step
 

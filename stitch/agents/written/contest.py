@@ -12,10 +12,10 @@ from typing import Self
 from stitch.agents.feedback import Feedback
 from stitch.agents.verifier import Verifier
 from stitch.agents.written.designs import Designer, replaced_steps
-from stitch.agents.written.file import KernelFile
 from stitch.errors import CandidateError
 from stitch.kernels.fallback.fallback import InPyTorch
 from stitch.kernels.registry import can_generate
+from stitch.planning.kernel_file import KernelFile
 from stitch.planning.sources import step_file
 from stitch.progress import Progress
 from stitch.report.model import Change, Measurement, Round

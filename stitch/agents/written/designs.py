@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from stitch.agents.written.file import KernelFile
 from stitch.agents.written.matching import Matcher
 from stitch.errors import CandidateError
+from stitch.planning.kernel_file import KernelFile
 from stitch.planning.merges import Group
 from stitch.schedule.plan import Merge, PassOptions, Plan, Step
 from stitch.schedule.strategy import Strategy

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from stitch.agents.written.file import KernelFile, Pattern
 from stitch.errors import CandidateError, UsageError
+from stitch.planning.kernel_file import KernelFile, Pattern
 from stitch.settings import read_text
 
 

@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
-from stitch.agents.written.file import Pattern
 from stitch.ir.access import reach
 from stitch.ir.symbolic.expr import Expr, Size, substitute, var
 from stitch.ir.traits import is_tf32
+from stitch.planning.kernel_file import Pattern
 from stitch.planning.merges import Group, StepGraph
 from stitch.schedule.plan import Plan, Step
 

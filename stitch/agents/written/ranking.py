@@ -73,8 +73,18 @@ def rank(plan: Plan, times: Mapping[str, float]) -> Ranking:
         us=sum(times[step.name] for step in plan.steps) if times else None,
         floor_us=plan.floor_us,
         steps=steps[:MAX_ROWS],
-        merges=merges[:MAX_ROWS],
+        merges=_distinct(merges),
     )
+
+
+def _distinct(merges: list[Opportunity]) -> list[Opportunity]:
+    """The first rows, without those that are mostly an earlier one, shifted by a step."""
+    shown: list[Opportunity] = []
+    for merge in merges:
+        peers = (set(other.steps) for other in shown if len(other.steps) == len(merge.steps))
+        if len(shown) < MAX_ROWS and all(len(x.intersection(merge.steps)) < 2 for x in peers):
+            shown.append(merge)
+    return shown
 
 
 def _alike(plan: Plan, groups: Iterator[Group]) -> list[list[Group]]:

@@ -27,6 +27,7 @@ def judge_work(reply: Any, graph: Graph, on_gpu: bool) -> list[Check]:
         why = "CUPTI gave no trace" if on_gpu else "it needs a GPU"
         return checks + [guards.not_run(guard, why) for guard in _TRACED]
     unjoined, narrow = (_names(launches, key) for key in ("unjoined", "sixteen_bit"))
+    narrow += _names(reply, "narrow_kernels")
     copied = member(launches, "bytes_to_host", int)
     failures = {}
     if unjoined:

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from stitch.agents.written import contest
-from stitch.agents.written.file import KernelFile
 from stitch.agents.written.folder import keep, read_folder
 from stitch.agents.written.matching import Matcher
 from stitch.frontend.capture import capture
 from stitch.frontend.program.load import Program, ProgramOptions
+from stitch.planning.kernel_file import KernelFile
 from stitch.planning.planner import make_plan
 from stitch.schedule.plan import PassOptions
 from stitch.target.spec import Target
