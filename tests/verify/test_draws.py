@@ -114,3 +114,9 @@ def test_a_gpu_gets_the_example_and_both_ends_and_a_cpu_small_sizes():
 
 def test_a_large_static_model_is_too_much_for_a_cpu():
     assert make_schedule(wide_layer(dynamic=None), "cpu", True, "key").cases == []
+
+
+def test_an_example_of_one_token_is_also_verified_between_the_ends_of_its_range():
+    shapes = ({0: Dim("tokens", min=1, max=512)},)
+    graph = capture_module(nn.Linear(4, 4), [torch.randn(1, 4)], shapes).graph
+    assert {case.sizes["tokens"] for case in make_schedule(graph, "cuda", True, "").cases} == {1, 23, 512}

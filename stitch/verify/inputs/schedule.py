@@ -62,6 +62,9 @@ def make_schedule(graph: Graph, device_type: str, thorough: bool, key: str) -> S
     if work(graph, main) > limits.most:
         return Schedule(main, [], [main])
     ragged = [_ragged(graph, main, chance, small) for small in (False, True, False, True)]
+    if ragged[0] == main and work(graph, between := _between(graph, main)) <= limits.usual:
+        # Nothing lies below a step of decoding, and kernels of their own run between it and the ends.
+        ragged[0] = between
     cases = [
         Case("given", "given", main),
         Case("signed", "he-scaled", main),
@@ -127,6 +130,11 @@ def _ragged(graph: Graph, main: Mapping[str, int], chance: random.Random, small:
         size = chance.randint(1, min(top, 100)) if small else chance.randint(top // 2, top)
         sizes[symbol.name] = min(max((size - 1) | 1, symbol.low, 1), symbol.high)
     return sizes
+
+
+def _between(graph: Graph, main: Mapping[str, int]) -> Sizes:
+    """Odd sizes near the geometric mean of the main ones and the highest."""
+    return {s.name: min(math.isqrt(main[s.name] * s.high) | 1, s.high) for s in graph.symbols}
 
 
 def _ends(graph: Graph) -> list[Sizes]:
