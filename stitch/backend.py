@@ -117,7 +117,7 @@ class _CompiledGraph:
         self._has_failed = False
         self._doubted = STATIC
         # Later code may view a result in a way that only eager's layout allows.
-        self._orders = [_order(x) for x in dynamo.traced_results(graph) if isinstance(x, Tensor)]
+        self._orders = [_order(x) if isinstance(x, Tensor) else None for x in dynamo.traced_results(graph)]
         kind = arguments.device.type
         self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
@@ -129,8 +129,8 @@ class _CompiledGraph:
         for dense in extension.manifest.signature.dense_inputs:
             if not dense.fits(inputs[dense.position]):
                 return self._in_pytorch(args, f"It depends on the strides of an input.\n  {dense.place}")
-        outputs = list(map(_laid_out, extension.run(inputs), self._orders))
-        return extension.manifest.signature.result(outputs)
+        results = extension.manifest.signature.result(extension.run(inputs))
+        return tuple(map(_laid_out, results, self._orders))
 
     def _key(self, args: Sequence[Any]) -> tuple[Any, ...]:
         # Dynamo has no guard on cuDNN's TF32 switch.
@@ -214,8 +214,8 @@ def _order(traced: Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(traced.dim()), key=lambda dim: -strides[dim]))
 
 
-def _laid_out(result: Tensor, order: tuple[int, ...]) -> Tensor:
-    if result.permute(order).is_contiguous():
+def _laid_out(result: Tensor, order: tuple[int, ...] | None) -> Tensor:
+    if order is None or result.permute(order).is_contiguous():
         return result
     return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)
 

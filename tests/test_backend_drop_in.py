@@ -20,7 +20,9 @@ from stitch.ir import ops
 from stitch.ir.signature import bind_sizes
 from stitch.ir.types import DType
 from stitch.reference import interpreter
-from tests.frontend.helpers import nodes_of
+from tests.frontend.helpers import Function, nodes_of
+from tests.frontend.test_experts import MIXTURES, mixture
+from tests.frontend.test_hybrids import hybrid
 from tests.support import DEVICES
 from tests.test_backend import builds, compiled  # noqa: F401
 
@@ -105,6 +107,14 @@ def test_results_share_memory_as_in_eager(graphs):
     assert [len(graph.outputs) for graph in graphs] == [2]
 
 
+def test_complex_tensors_cross_a_build(graphs):
+    model = Function(lambda self, x: (torch.fft.fft(x) * self.turns).t())
+    model.register_buffer("turns", torch.randn(6, dtype=torch.complex64))
+    x = torch.randn(4, 6)
+    torch.testing.assert_close(compiled(model)(x), model(x), check_stride=True, atol=1e-5, rtol=1e-5)
+    assert len(graphs) == 1
+
+
 def test_a_graph_of_views_needs_no_build(graphs):
     x = torch.randn(4, 6)
     assert compiled(lambda x: x.t()[1:])(x).data_ptr() == x[0, 1].data_ptr() and not graphs
@@ -158,6 +168,15 @@ def assert_generates_the_same(model, **settings):
 def test_generate_needs_few_graphs(graphs, window, cache, most):
     assert_generates_the_same(decoder("cpu", window), cache_implementation=cache)
     assert 0 < len(graphs) <= most
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_moe", "mamba", "qwen3_next"])
+def test_generate_with_experts_and_with_recurrent_state(graphs, name):
+    model = mixture(name) if name in MIXTURES else hybrid(name)
+    model.generation_config.eos_token_id = None
+    assert_generates_the_same(model, use_cache=True)
+    assert 0 < len(graphs) <= 3
 
 
 @pytest.mark.slow

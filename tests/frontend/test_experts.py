@@ -104,6 +104,13 @@ def test_gathered_matrices_are_told_from_gathered_rows(function, grouped):
     assert len(nodes_of(assert_matches_eager(capture), ops.GroupedMatmul)) == grouped
 
 
+def test_a_tie_in_a_router_is_no_difference_from_the_model():
+    def routed(scores, experts):
+        return experts[scores.relu().topk(3).indices].sum(1), experts[(scores * 0).topk(1, largest=False)[1]]
+
+    check_capture(captured(routed, torch.randn(16, 40) - 2, torch.randn(40, 4)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("example", [2, 200])

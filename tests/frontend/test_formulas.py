@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import special
+from torch.export import Dim
 from torch.nn import functional as F
 
 import stitch
@@ -72,6 +73,22 @@ def test_antialiased_resizing_by_sizes_and_by_factors():
         ]
 
     assert_matches_eager(captured(uses, torch.randn(2, 2, 13, 17)), atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.slow
+def test_sampling_and_pooling_at_dynamic_sizes():
+    def uses(x):
+        return (
+            F.grid_sample(x, F.affine_grid(x[:, :2, 0, :3], x.shape, False), align_corners=False),
+            F.interpolate(x, (5, 9), mode="bilinear", antialias=True),
+            F.interpolate(x[:, :, :7, :7], x.shape[2:], mode="bicubic", antialias=True),
+            torch.max_pool2d(x, 2, 3, 0, 1, True),
+        )
+
+    sizes = {2: Dim("height", min=8, max=40), 3: Dim("width", min=8, max=40)}
+    capture = captured(uses, torch.randn(2, 3, 13, 18), dynamic_shapes=(sizes,))
+    for height, width in [(8, 9), (9, 40), (31, 8)]:
+        assert_matches_eager(capture, {"height": height, "width": width}, atol=2e-4, rtol=2e-4)
 
 
 def test_a_unit_triangular_system_as_the_delta_rule_solves_it():

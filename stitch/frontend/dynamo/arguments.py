@@ -41,7 +41,7 @@ class Arguments:
             at
             for at in tensors
             if at >= first_lifted or _is_weight(examples[at])
-            if traced[at].device == device and not is_written(traced[at])
+            if traced[at].device == device and not is_written(traced[at]) and not traced[at].is_complex()
         ]
         inputs = [at for at in tensors if at not in weights]
         dims = {
@@ -84,10 +84,10 @@ class Arguments:
         return ranges, *(at.read(args) for at in (self._fixed if ranges is not None else self.varying))
 
     def tensors(self, args: Sequence[Any]) -> list[Tensor]:
-        """The inputs of a build: the graph's, on one device, and then one for each carried symbol."""
+        """A build's inputs: the graph's, real and on one device, and then one for each carried symbol."""
         lengths = (self.sizes.variables[symbol].place.read(args) for symbol in self.sizes.carried)
         return [
-            *(args[at].to(self.device) for at in self.inputs),
+            *(_as_real(args[at]).to(self.device) for at in self.inputs),
             *(torch.zeros(length, dtype=torch.uint8, device=self.device) for length in lengths),
         ]
 
@@ -120,6 +120,7 @@ class GraphAsModule(nn.Module):
     ) -> None:
         super().__init__()
         self.graph, self.arguments, self.autocast = graph, arguments, autocast
+        self.complex_inputs = [at for at in arguments.inputs if args[at].is_complex()]
         self.numbers = [None if isinstance(x, Tensor) else x for x in args]
         for at in arguments.weights:
             weight = args[at].clone() if args[at].is_inference() else args[at].detach()
@@ -131,6 +132,7 @@ class GraphAsModule(nn.Module):
     def forward(self, inputs: list[Tensor]) -> Any:
         arguments, sizes = self.arguments, self.arguments.sizes
         given: dict[int, Any] = dict(zip(arguments.inputs, inputs, strict=False))
+        given |= {at: torch.view_as_complex(given[at].contiguous()) for at in self.complex_inputs}
         symbols = {s: x.shape[0] for s, x in zip(sizes.carried, inputs[len(given) :], strict=True)}
         symbols |= {
             s: at.read(given) for s, *_ in sizes.ties if (at := sizes.variables[s].place).dim is not None
@@ -143,6 +145,10 @@ class GraphAsModule(nn.Module):
         # Node by node, so that each op keeps the line of the model that it came from.
         with casting, preserve_node_meta():
             return fx.Interpreter(self.graph).run(*(given.get(at, x) for at, x in enumerate(self.numbers)))
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _is_weight(tensor: Tensor) -> bool:

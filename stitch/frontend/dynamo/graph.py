@@ -42,7 +42,7 @@ def traced(node: fx.Node) -> Any:
 
 
 def traced_results(graph: fx.GraphModule) -> list[Any]:
-    return [traced(x) for x in tree_leaves(graph.graph.output_node().args) if isinstance(x, fx.Node)]
+    return [traced(x) if isinstance(x, fx.Node) else x for x in tree_leaves(graph.graph.output_node().args)]
 
 
 def memory_of(tensor: Tensor) -> StorageWeakRef:
@@ -87,6 +87,8 @@ def obstacle(graph: fx.GraphModule) -> str:
         return "It uses several devices."
     if any(x.layout != torch.strided for x in (*inputs, *outputs)):
         return "It has a sparse tensor."
+    if any(x.is_complex() and is_written(x) for x in inputs):
+        return "It writes to a complex input."
     called = (graph.get_submodule(node.target) for node in graph.graph.nodes if node.op == "call_module")
     if any(module.state_dict() for module in called):
         return "It calls a module that Dynamo does not trace, and a build would not follow its weights."

@@ -3,11 +3,24 @@
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from stitch.frontend.lowering.context import Dims, Lowering, aten, dim_of, dims_of, lowers, prims
 from stitch.ir import ops
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import maximum, product
 from stitch.ir.types import DType
+from stitch.reference import arithmetic
+
+
+@torch.library.custom_op("stitch::linear_scan", mutates_args=())
+def _linear_scan(gains: Tensor, addends: Tensor, dim: int) -> Tensor:
+    return arithmetic.scan(ops.Scan("linear", dim), gains, addends)
+
+
+_linear_scan.register_fake(lambda gains, addends, dim: addends.new_empty(addends.shape))
+LINEAR_SCAN = torch.ops.stitch.linear_scan.default
 
 
 def reduce(function: str, b: Lowering, x: Node, dims: Dims = None, keepdim: bool = False) -> Node:
@@ -28,6 +41,13 @@ def extreme_and_place(function: str, b: Lowering, x: Node, dim: int, keepdim: bo
 def scan(function: Any, b: Lowering, x: Node, dim: int) -> Node:
     x = b.wide(b.cast(x, b.result.dtype))
     return b.add(ops.Scan(function, dim_of(x, dim)), [x], x.shape, x.dtype) if x.shape else x
+
+
+@lowers(LINEAR_SCAN)
+def linear_scan(b: Lowering, gains: Node, addends: Node, dim: int) -> Node:
+    return b.add(
+        ops.Scan("linear", dim), [b.wide(gains), b.wide(addends)], gains.shape, gains.dtype.accumulator
+    )
 
 
 def running_extreme(function: str, b: Lowering, x: Node, dim: int) -> tuple[Node, Node]:

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from stitch.frontend.lowering import UnsupportedError
 from stitch.frontend.symbolic import Symbols
 from stitch.frontend.tracing.last_windows import POOLS, pooled
+from stitch.frontend.tracing.sampling import affine_grid
 from stitch.frontend.tracing.scalar_indices import dim_indexed
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Expr, Shape
@@ -25,7 +26,7 @@ Traced = Any  # An int or a SymInt.
 
 
 class Clamping(TorchFunctionMode):
-    """Rewrites slices, splits and pools as they are traced.
+    """Rewrites slices, splits, pools and grids as they are traced.
 
     `tensors` are the traced inputs, and `shapes` what their sizes stand for.
     """
@@ -47,6 +48,8 @@ class Clamping(TorchFunctionMode):
     ) -> Any:
         if self._symbols.sizes and func in POOLS:
             return pooled(func, args, kwargs or {})
+        if self._symbols.sizes and func is torch.nn.functional.affine_grid:
+            return affine_grid(*args, **(kwargs or {}))
         if self._symbols.sizes and func in (torch.tensor_split, Tensor.tensor_split):
             return self._split(func, *args, **(kwargs or {}))
         if self._symbols.sizes and func in (Tensor.__getitem__, Tensor.__setitem__):

@@ -19,11 +19,12 @@ _AVERAGE = (*_SHARED, "ceil_mode", "count_include_pad", "divisor_override")
 
 # The rank and the parameters of each.
 POOLS = {
-    getattr(F, name.format(rank)): (rank, parameters)
-    for name, parameters in (
-        ("max_pool{}d", _MAX),
-        ("max_pool{}d_with_indices", _MAX),
-        ("avg_pool{}d", _AVERAGE),
+    getattr(module, name.format(rank)): (rank, parameters)
+    for module, name, parameters in (
+        (torch, "max_pool{}d", _MAX),
+        (F, "max_pool{}d", _MAX),
+        (F, "max_pool{}d_with_indices", _MAX),
+        (F, "avg_pool{}d", _AVERAGE),
     )
     for rank in (1, 2, 3)
 }

@@ -11,6 +11,7 @@ from stitch.frontend.tracing.experts import GroupedMatmuls, batched_experts
 from stitch.frontend.tracing.flex import plain_flex_attention
 from stitch.frontend.tracing.recurrent import WholeRecurrentLayers
 from stitch.frontend.tracing.scalar_indices import ScalarIndices
+from stitch.frontend.tracing.scans import whole_scans
 from stitch.ir.symbolic.expr import Shape
 from stitch.ir.types import Symbol
 
@@ -27,6 +28,7 @@ def rewrites(
         batched_experts(model),
         GroupedMatmuls(),
         plain_flex_attention(),
+        whole_scans(model),
         DefaultGeneratorOnly(),
     ):
         yield

@@ -35,24 +35,46 @@ def _antialiased(
     width_factor: float | None = None,
 ) -> Tensor:
     """Resizes one dimension after the other, with the kernel stretched over all that a pixel covers."""
-    if not x.is_floating_point() or not all(isinstance(n, int) for n in (*x.shape[-2:], *sizes)):
+    if not x.is_floating_point():
         return NotImplemented
+
+    def number(size: float) -> Tensor:
+        return torch.full((), size, dtype=torch.float64, device=x.device)
+
+    # Whatever the factor, the CPU copies along a dimension whose size stays, and a GPU if both stay.
+    stays = [number(taken) == made for taken, made in zip(x.shape[-2:], sizes, strict=True)]
+    stays = stays if x.is_cpu else [stays[0] & stays[1]] * 2
     result = x.to(torch.promote_types(x.dtype, torch.float32))
-    for made, factor in ((sizes[1], width_factor), (sizes[0], height_factor)):
-        taken = result.shape[-1]
-        if taken != made or (not x.is_cpu and tuple(sizes) != x.shape[-2:]):
-            scale = (taken - 1) / (made - 1) if made > 1 else 0.0
-            scale = scale if align_corners else 1 / factor if factor else taken / made
-            stretch = max(scale, 1.0)
-            centres = (torch.arange(made, dtype=torch.float64, device=x.device)[:, None] + 0.5) * scale
-            taps = torch.arange(min(2 * math.ceil(radius * stretch) + 1, taken), device=x.device)
-            places = (centres - radius * stretch + 0.5).long().clamp(min=0) + taps
-            weights = torch.where(places < taken, kernel((places + 0.5 - centres).abs() / stretch), 0)
-            weights = (weights / weights.sum(1, keepdim=True)).to(result.dtype)
-            terms = result[..., places.clamp(max=taken - 1)] * weights
-            result = torch.where(weights == 0, 0, terms).sum(-1)
-        result = result.mT
+    for dim, factor in ((1, width_factor), (0, height_factor)):
+        taken, made = result.shape[-1], sizes[dim]
+        if align_corners:
+            scale = torch.where(number(made) > 1, number(taken - 1) / number(made - 1), 0)
+        else:
+            scale = torch.where(stays[dim], 1, number(1 / factor)) if factor else number(taken) / number(made)
+        count = taken
+        if isinstance(taken, int) and isinstance(made, int):
+            widest = max(taken / max(made - align_corners, 1), 1 / (factor or 1), 1)
+            count = min(2 * math.ceil(radius * widest) + 1, taken)
+        stretch = scale.clamp(min=1)
+        centres = (torch.arange(made, dtype=torch.float64, device=x.device)[:, None] + 0.5) * scale
+        places = (centres - radius * stretch + 0.5).long().clamp(min=0) + torch.arange(count, device=x.device)
+        weights = torch.where(places < taken, kernel((places + 0.5 - centres).abs() / stretch), 0)
+        weights = (weights / weights.sum(1, keepdim=True)).to(result.dtype)
+        terms = result[..., places.clamp(max=taken - 1)] * weights
+        result = torch.where(weights == 0, 0, terms).sum(-1).mT
     return result.to(x.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def affine_grid(theta: Tensor, sizes: Sequence[int], align_corners: bool | None = None) -> Tensor:
+    """`F.affine_grid` for dynamic sizes, which PyTorch's own would fix."""
+    rank, wide = len(sizes) - 2, torch.promote_types(theta.dtype, torch.float32)
+    columns = theta.to(wide)[(slice(None), *(None,) * rank)].unbind(-1)
+    grid = columns[-1]
+    for axis, extent in enumerate(reversed(sizes[2:])):
+        span = torch.full((), extent - bool(align_corners), dtype=wide, device=theta.device).clamp(min=1)
+        places = (2 * torch.arange(extent, device=theta.device) - (extent - 1)) / span
+        grid = grid + columns[axis] * places[(..., *(None,) * (axis + 1))]
+    return grid.to(theta.dtype)
 
 
 def _source_place(coordinate: Tensor, extent: int, padding: int, align_corners: bool) -> Tensor:
