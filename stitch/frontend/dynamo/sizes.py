@@ -24,7 +24,7 @@ class Place(NamedTuple):
     argument: int
     dim: int | None = None
 
-    def read(self, args: Sequence[Any]) -> Any:
+    def read(self, args: Sequence[Any] | Mapping[int, Any]) -> Any:
         return args[self.argument] if self.dim is None else args[self.argument].shape[self.dim]
 
 

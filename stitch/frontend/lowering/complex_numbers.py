@@ -125,7 +125,7 @@ def convert(b: Lowering, x: Node | Pair, *_: object) -> Node | Pair:
     z = pair(b, x)
     if is_complex(b.call.meta["val"]):
         return z
-    return b.apply("bitwise_or", *z, dtype=DType.BOOL) if b.result.dtype == DType.BOOL else z.re  # type: ignore[no-any-return]
+    return b.apply("bitwise_or", *z, dtype=DType.BOOL) if b.result.dtype == DType.BOOL else z.re
 
 
 @lowers_complex(aten.copy)
@@ -207,7 +207,7 @@ def angle(b: Lowering, z: Pair) -> Node:
 
 @lowers_complex(aten.exp)
 def exponential(b: Lowering, z: Pair) -> Pair:
-    return polar(b, b.apply("exp", z.re), z.im)  # type: ignore[no-any-return]
+    return polar(b, b.apply("exp", z.re), z.im)
 
 
 @lowers_complex(aten.log)

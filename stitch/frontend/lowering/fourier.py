@@ -1,7 +1,7 @@
 """Fourier transforms, as matmuls with the DFT matrix. A long one is factored by Cooley-Tukey."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stitch.frontend.lowering.complex_numbers import Pair, bilinear, lowers_complex, pair
 from stitch.frontend.lowering.context import Lowering, UnsupportedError, aten, lowers
@@ -35,7 +35,7 @@ def complex_to_complex(
 def real_to_complex(b: Lowering, x: Node, dims: Sequence[int], normalization: int, onesided: bool) -> Pair:
     last = dims[-1]
     z = _along(b, x, last, x.shape[last], b.result.shape[last], -1, normalization)
-    return complex_to_complex(b, z, dims[:-1], normalization, True)  # type: ignore[no-any-return]
+    return complex_to_complex(b, z, dims[:-1], normalization, True)
 
 
 @lowers(aten._fft_c2r.default)
@@ -48,15 +48,14 @@ def complex_to_real(b: Lowering, z: Pair, dims: Sequence[int], normalization: in
     has_mirror = b.apply("ne", b.apply("remainder", doubled, length), 0)
     counts = b.along(b.where(has_mirror, 2.0, 1.0, z.re.dtype), last, len(z.re.shape))
     z = Pair(*(b.apply("mul", b.slice(part, last, 0, kept), counts) for part in z))
-    return _along(b, z, last, length, length, 1, normalization).re  # type: ignore[no-any-return]
+    return _along(b, z, last, length, length, 1, normalization).re
 
 
 def _shape(z: Signal) -> tuple[Size, ...]:
     return (z.re if isinstance(z, Pair) else z).shape
 
 
-def _each(function: object, z: Signal) -> Signal:
-    assert callable(function)
+def _each(function: Callable[[Node], Node], z: Signal) -> Signal:
     return Pair(*map(function, z)) if isinstance(z, Pair) else function(z)
 
 

@@ -25,8 +25,9 @@ def grouped_matmul(b: Builder, left: Node, right: Node) -> Node | None:
 
 def _gathered_matrices(b: Builder, x: Node) -> tuple[Node, Node] | None:
     """`(matrices, groups)` such that `x` is `matrices[groups]`."""
-    is_view = isinstance(x.op, ops.View) and x.op.fill is None
-    gather, shown = (b.operands(x)[0], x.op.index) if is_view else (x, axes(x.shape))  # type: ignore[union-attr]
+    gather, shown = x, axes(x.shape)
+    if isinstance(x.op, ops.View) and x.op.fill is None:
+        gather, shown = b.operands(x)[0], x.op.index
     if len(x.shape) < 3 or not isinstance(gather.op, ops.Gather) or gather.op.index.count(None) != 1:
         return None
     source, indices = b.operands(gather)

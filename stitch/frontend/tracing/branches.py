@@ -19,7 +19,7 @@ _DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 def inline_branches(program: ExportedProgram) -> None:
     """Leaves alone a `cond` that cannot run both ways, which is then refused like any op."""
     graph, root = program.graph, program.graph_module
-    with root._set_replace_hook(program.graph_signature.get_replace_hook()):  # type: ignore[no-untyped-call]
+    with root._set_replace_hook(program.graph_signature.get_replace_hook()):
         _inline_all(graph, root)
 
 

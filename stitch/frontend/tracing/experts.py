@@ -25,10 +25,10 @@ _GROUPED = (
 @contextmanager
 def batched_experts(model: nn.Module) -> Iterator[None]:
     """Has the experts of a transformers model take their batched form for a while."""
-    switched = {module: module.config for module in model.modules() if _can_switch(module)}
+    switched: dict[Any, Any] = {module: module.config for module in model.modules() if _can_switch(module)}
     for module, config in switched.items():
         module.config = own = copy.copy(config)
-        own._experts_implementation_internal = "batched_mm"  # type: ignore[assignment]
+        own._experts_implementation_internal = "batched_mm"
     try:
         yield
     finally:

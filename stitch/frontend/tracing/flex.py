@@ -29,7 +29,7 @@ def plain_flex_attention() -> Iterator[None]:
 class _FlexAttention(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self._tracer: Any = _maybe_find_pre_dispatch_tf_mode_for_export()  # type: ignore[no-untyped-call]
+        self._tracer: Any = _maybe_find_pre_dispatch_tf_mode_for_export()
 
     def __torch_function__(
         self,
@@ -41,7 +41,7 @@ class _FlexAttention(TorchFunctionMode):
         if func is not torch.ops.higher_order.flex_attention or torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         # `flex_attention` takes away the mode through which export follows `vmap`.
-        is_traced = not self._tracer or _maybe_find_pre_dispatch_tf_mode_for_export()  # type: ignore[no-untyped-call]
+        is_traced = not self._tracer or _maybe_find_pre_dispatch_tf_mode_for_export()
         with nullcontext() if is_traced else self._tracer:
             return _attention(*args, **(kwargs or {}))
 

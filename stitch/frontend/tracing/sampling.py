@@ -100,7 +100,9 @@ def _grid_sample_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_corn
         inside = [(at >= 0) & (at < extent) for at, extent in zip((z, y, w), extents, strict=True)]
         is_inside = inside[0] & inside[1] & inside[2]
         values = x.movedim(1, -1)[(batch, *(torch.where(is_inside, at, 0).long() for at in (z, y, w)))]
-        total = total + torch.where(is_inside[..., None], values * math.prod(weights)[..., None], 0)
+        total = total + torch.where(
+            is_inside[..., None], values * (weights[0] * weights[1] * weights[2])[..., None], 0
+        )
     return total.movedim(-1, 1).to(x.dtype, copy=True, memory_format=torch.contiguous_format)
 
 

@@ -97,12 +97,12 @@ def _linear(combine: Callable[..., Any], leaves: Sequence[Tensor], dim: int) -> 
 
 def _place_of_gains(combine: Callable[..., Any]) -> int | None:
     """Tries `combine` on numbers. Polynomials that agree at random points are the same."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():  # type: ignore[no-untyped-call]
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
         points = list(
             torch.randn(4, 8, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0))
         )
         try:
-            with _OnlyPolynomials():  # type: ignore[no-untyped-call]
+            with _OnlyPolynomials():
                 results = tree_leaves(combine(*points))
         except Exception:
             return None

@@ -44,7 +44,7 @@ def _zeta_of_positive(s: Tensor, q: Tensor) -> Tensor:
     for k, number in enumerate(_BERNOULLI, 1):
         total = total + term * (number / math.factorial(2 * k))
         term = term * (s + 2 * k - 1) * (s + 2 * k) / (far * far)
-    return total  # type: ignore[no-any-return]
+    return total
 
 
 def _zeta(s: Tensor, q: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ def _chebyshev(kind: str, is_shifted: bool, x: Tensor, degree: Tensor) -> Tensor
     x, degree = 2 * x - 1 if is_shifted else x, degree.trunc()
     value, before = _chebyshev_u(x, degree), _chebyshev_u(x, degree - 1)
     if kind != "u":
-        value = value - before * {"t": x, "v": 1, "w": -1}[kind]
+        value = value - before * (x if kind == "t" else 1 if kind == "v" else -1)
     return torch.where(degree < 0, 0, torch.where(degree == 0, 1, value))
 
 
@@ -178,8 +178,9 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     aten.polygamma.default: _polygamma,
     aten.frexp.Tensor: _frexp,
-} | {
-    overload: partial(_in_float64, formula)
-    for name, formula in _FORMULAS.items()
-    for overload in functional_overloads(getattr(aten, name))
+    **{
+        overload: partial(_in_float64, formula)
+        for name, formula in _FORMULAS.items()
+        for overload in functional_overloads(getattr(aten, name))
+    },
 }
