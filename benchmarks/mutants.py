@@ -1,6 +1,6 @@
 """Mutation testing of the Verifier: plants one small fault at a time in generated steps, on the CPU.
 
-    python benchmarks/mutants.py [--count 300] [--seed 0]
+    python benchmarks/mutants.py [--count 300] [--seed 0] [--quantize fp8 int8 int4]
 
 Prints a line for each mutant. One that survives is run beside the original on inputs that the Verifier
 did not draw, and is reported as giving the same bits or with its largest difference.
@@ -11,7 +11,7 @@ import random
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from torch.export import Dim
 from stitch.artifact.headers import CUDA_ROOT
 from stitch.artifact.manifest import describe
 from stitch.frontend.capture import Capture, capture
-from stitch.frontend.program.load import Program
+from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.kernels.registry import step_source
 from stitch.planning.planner import make_plan
@@ -82,9 +82,16 @@ class Lookup(nn.Module):
         return rows.log_softmax(-1), rows.cumsum(-1)
 
 
-def captures() -> Iterator[tuple[str, Capture]]:
+def captures(recipes: Sequence[str]) -> Iterator[tuple[str, Capture]]:
     torch.manual_seed(0)
     rows = [{0: Dim("rows", min=1, max=21)}]
+    for recipe in recipes:
+        layers = (nn.RMSNorm(256, eps=1e-5), nn.Linear(256, 128), nn.SiLU(), nn.Linear(128, 48))
+        model, example = nn.Sequential(*layers).bfloat16(), torch.randn(12, 256).bfloat16()
+        options = ProgramOptions(quantize=recipe)
+        yield recipe, capture(Program.from_module(model, [example], None, rows, options))
+    if recipes:
+        return
     for name, model, example in [
         ("transformer-fp32", Transformer(), torch.randn(12, 520)),
         ("transformer-bf16", Transformer().bfloat16(), torch.randn(12, 520).bfloat16()),
@@ -194,8 +201,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=300, help="mutants that compile")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--quantize", nargs="+", default=[], help="recipes, for a quantised MLP instead")
     options = parser.parse_args()
-    subjects = {name: Subject(captured) for name, captured in captures()}
+    subjects = {name: Subject(captured) for name, captured in captures(options.quantize)}
     mutants = [
         m
         for name, x in subjects.items()

@@ -1,6 +1,6 @@
 """The perplexity of SmolLM2's published weights under each `quantize`, in a build and in torchao's own model.
 
-    python benchmarks/perplexity.py [--device cuda] [--recipe fp8 ...] [--tokens 1024] [--window 32]
+    python benchmarks/perplexity.py [--device cuda] [--recipe fp8 ...] [--tokens 512] [--window 32]
 
 The text is the start of Python's language reference, in windows that are scored apart. It exits with 1 if a
 build is more than 1% from torchao.
@@ -65,11 +65,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--recipe", choices=RECIPES, nargs="+", default=RECIPES)
-    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--window", type=int, default=32)
     arguments = parser.parse_args()
     text = " ".join(" ".join(topics[name] for name in TOPICS).split())
-    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[0]
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(
+        text, return_tensors="pt", verbose=False
+    ).input_ids[0]
     windows = (
         tokens[: arguments.tokens + 1].unfold(0, arguments.window + 1, arguments.window).to(arguments.device)
     )

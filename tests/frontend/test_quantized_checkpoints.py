@@ -248,6 +248,37 @@ def test_damaged_weights_are_named(folders, tmp_path, name, key, change, message
         load_checkpoint(path.parent)
 
 
+def test_quantised_experts_are_refused(folders, tmp_path):
+    path = shutil.copytree(folders["fp8"], tmp_path / "model") / "model.safetensors"
+    save_file({key.replace("mlp.", "mlp.experts.0."): x.clone() for key, x in load_file(path).items()}, path)
+    with pytest.raises(ProgramError, match="is a quantised expert"):
+        load_checkpoint(path.parent)
+
+
+def test_shards_and_the_fp8_of_vllm(folders, tmp_path):
+    """Its scales are by tensor, and have other names. A layer's tensors may lie in different shards."""
+    folder = shutil.copytree(folders["fp8"], tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "static"}
+    (folder / "config.json").write_text(json.dumps(config))
+    stored = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
+    layers = [key.removesuffix("weight_scale_inv") for key in stored if key.endswith("_inv")]
+    shards = {
+        "a.safetensors": {key: x for key, x in stored.items() if not key.endswith("_inv")},
+        "b.safetensors": {
+            f"{x}{name}_scale": torch.tensor(0.5) for x in layers for name in ("weight", "input")
+        },
+    }
+    (folder / "model.safetensors").unlink()
+    for name, weights in shards.items():
+        save_file(weights, folder / name)
+    index = {"weight_map": {key: name for name, weights in shards.items() for key in weights}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    layer, x = load_checkpoint(folder).model.layers[0].mlp.up_proj, torch.tensor([1.0, 1000.0] * 64)
+    torch.testing.assert_close(layer(x), x.clamp_max(224) @ layer.weight.float().t() * 0.5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gptq_act_order", "awq", "compressed", "fp8"])
 def test_a_folder_builds_and_generates(folders, name, device, tmp_path):

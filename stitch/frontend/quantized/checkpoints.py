@@ -1,5 +1,6 @@
 """The quantised layers of a checkpoint, which transformers would give to libraries of opaque kernels."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from stitch.frontend.quantized.layers import MisfitError, QuantizedLinear
 
 # A layer reads these when it is made, or transformers does.
 _NOT_KEPT = ("g_idx", "weight_g_idx", "weight_shape", "bias")
+_ONLY_LINEAR = "stitch takes only layers that transformers loads as an nn.Linear. Use the unquantised model."
 
 
 class QuantizedCheckpoint:
@@ -65,12 +67,15 @@ class QuantizedCheckpoint:
                 kinds = " and ".join(type(module).__name__ for module in modules) or "merged or split weights"
                 raise ProgramError(
                     f"In {self._folder}, {path} is quantised, and transformers loads it into {kinds}.",
-                    "Only layers that stay an nn.Linear can be. Use the unquantised model, with `quantize`.",
+                    _ONLY_LINEAR,
                 )
             layer.bias = modules[0].bias
             model.set_submodule(places[0], layer.eval())
 
     def _layer(self, stored_as: Format, path: str, tensors: Mapping[str, Tensor]) -> QuantizedLinear:
+        # Before loading, since transformers would stack the placeholders into weights of full size.
+        if re.search(r"\.experts\.", f"{path}."):
+            raise ProgramError(f"In {self._folder}, {path} is a quantised expert.", _ONLY_LINEAR)
         try:
             layer = stored_as.layer(path, tensors)
             for name in sorted(tensors.keys() - {*layer._parameters, *_NOT_KEPT}):

@@ -100,7 +100,7 @@ class Gptq(Format):
     bits: Literal[2, 3, 4, 8]
     group_size: _GroupSize
     checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], _LOWER] = Field(
-        "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
+        default="gptq", validation_alias=AliasChoices("checkpoint_format", "format")
     )
     is_marlin_format: Literal[False] = False
     pack_dtype: Literal["int32"] = "int32"
@@ -120,7 +120,7 @@ class Awq(Format):
     bits: Literal[4] = 4
     group_size: _GroupSize = 128
     version: Annotated[Literal["gemm"], _LOWER] = Field(
-        "gemm", validation_alias=AliasChoices("version", "checkpoint_format", "format")
+        default="gemm", validation_alias=AliasChoices("version", "checkpoint_format", "format")
     )
     zero_point: Literal[True] = True
 
@@ -191,7 +191,10 @@ class Scheme(_Section):
     output_activations: _Empty = None
 
     def layer(self, tensors: Tensors) -> QuantizedLinear:
-        weights, activations = self.weights.grid, self.input_activations and self.input_activations.grid
+        weights, activations = (
+            self.weights.grid,
+            self.input_activations.grid if self.input_activations else None,
+        )
         if "weight_packed" in tensors:
             stated = tensors.get("weight_shape")
             if stated is None or stated.shape != (2,) or not bool((stated > 0).all()):

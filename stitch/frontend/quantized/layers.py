@@ -77,6 +77,8 @@ class QuantizedLinear(nn.Module):
     A subclass is one way to store those three. It `take`s its tensors, and ignores any others.
     """
 
+    bias: Tensor | None
+
     def __init__(self, shape: Sequence[int], weights: Grid, activations: Grid | None = None) -> None:
         super().__init__()
         self.out_features, self.in_features = shape

@@ -33,7 +33,7 @@ def take_apart(held: Held) -> None:
         tensor.shape,
         tensor.stride(),
     )
-    traceable = _traceable(kind, _formula_for(tensor, held.key))
+    traceable = _traceable(tensor.__class__, _formula_for(tensor, held.key))
     settings = {name: _without_mslk(name, value) for name, value in settings.items()}
     parts = {name: nn.Parameter(part, requires_grad=False) for name, part in parts_of(tensor).items()}
     names = list(parts)
