@@ -25,6 +25,7 @@ from stitch.report.model import Report
 from stitch.runtime.extension import Extension
 from stitch.runtime.live import Binding
 from stitch.runtime.module import CompiledModule
+from stitch.runtime.quantization import as_stored, is_torchao
 
 MAX_BUILDS = 12
 
@@ -91,15 +92,19 @@ class _Build:
     arguments: Arguments
     constants: dict[str, Tensor]
     is_live: bool
+    has_subclasses: bool
     bound: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
     def extension_for(self, args: Sequence[Any]) -> Extension:
         weights = [args[at] for at in self.arguments.weights]
         owner = weights[0] if weights else self.template
         binding: Binding | None = self.bound.get(owner)
+        if self.has_subclasses:
+            weights = list(_weights_of(self.arguments, args).values())
         if binding is None or not binding.is_for(weights):
-            named = {self.arguments.names[at]: args[at] for at in self.arguments.weights}
-            binding = self.bound[owner] = Binding(self.template, named, self.constants)
+            binding = self.bound[owner] = Binding(
+                self.template, _weights_of(self.arguments, args), self.constants
+            )
         elif self.is_live:
             binding.refresh_copies()
         return binding.extension
@@ -179,10 +184,11 @@ class _CompiledGraph:
         report = Report.model_validate(fast.report)
         for fallback in report.fallbacks:
             warnings.warn(wording.left_in_pytorch(report, fallback), FallbackWarning, stacklevel=1)
-        weights = {arguments.names[at] for at in arguments.weights}
+        weights = _weights_of(arguments, args)
         constants = {key: x for key, x in fast.extension.store.values().items() if key not in weights}
         fast.extension.close()  # Calls borrow the model's own weights, so this copy can go.
-        return _Build(fast.extension, arguments, constants, is_live=not self._options["freezing"])
+        has_subclasses = any(is_torchao(args[at]) for at in arguments.weights)
+        return _Build(fast.extension, arguments, constants, not self._options["freezing"], has_subclasses)
 
     def _compile(self, arguments: Arguments, args: Sequence[Any]) -> CompiledModule:
         # The module turns autocast on for itself, and the reference that judges it has to run without.
@@ -206,6 +212,11 @@ class _CompiledGraph:
             stacklevel=1,
         )
         return result
+
+
+def _weights_of(arguments: Arguments, args: Sequence[Any]) -> dict[str, Any]:
+    """A call's weights as its build has them: each of torchao's tensors as its parts."""
+    return as_stored({arguments.names[at]: args[at] for at in arguments.weights})
 
 
 def _order(traced: Tensor) -> tuple[int, ...]:

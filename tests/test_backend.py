@@ -182,7 +182,7 @@ def test_an_unsupported_op_and_a_branch_on_values_stay_in_pytorch(builds, device
 @pytest.mark.parametrize(
     ("model", "why"),
     [
-        (lambda x: torch.linalg.eigvals(x[:, :4]), "cannot compile"),
+        (lambda x: x.sin().view(torch.int32), "cannot compile"),
         (lambda x: (x.sin(), x[1:].view_as(x[1:].cos())), "a view of an input"),
     ],
 )
