@@ -47,6 +47,7 @@ class Task(StrictModel):
     a source of the plan that `arch`, `choices` and `strategies` give. `current` is the code or strategy
     that the prompt shows for it, from which a reply's speed counts. It took `current_us`, and the step's
     floor is `floor_us`. `completion` is the answer to train on. A strategy is for the dynamic `sizes`.
+    With `groups` of steps, the file is one step for each, and its speed counts from those steps.
     `headers` is the header library that the prompt showed, and that a reply is therefore compiled with.
     """
 
@@ -65,6 +66,7 @@ class Task(StrictModel):
     step: str = ""
     choices: PassOptions = PassOptions()
     strategies: dict[str, Strategy] = Field(default_factory=dict)
+    groups: tuple[tuple[str, ...], ...] = ()
     current: str = ""
     current_us: float | None = None
     floor_us: float | None = None
@@ -87,6 +89,8 @@ class Task(StrictModel):
             raise ValueError(f"the form {self.form} needs a `step`")
         if self.form == "strategy" and not self.current:
             raise ValueError("the form strategy needs a `current`")
+        if self.groups and (self.form != "file" or self.current):
+            raise ValueError("`groups` need the form file, and no `current`")
         if self.table and self.current not in self.table.us:
             raise ValueError("its `table` has no time for `current`")
         return self
@@ -111,7 +115,7 @@ class Task(StrictModel):
 
     @property
     def shows_code(self) -> bool:
-        return self.is_step and bool(self.current)
+        return self.is_step and bool(self.current or self.groups)
 
     @property
     def problem(self) -> str:

@@ -11,10 +11,14 @@ import torch
 from stitch.agents.feedback import Feedback
 from stitch.agents.llm.prompting import Prompt, Situation, coder_prompts, compact_prompt, module_prompt
 from stitch.agents.llm.retrieval import RetrievalIndex
+from stitch.agents.written.briefing import situate
+from stitch.agents.written.matching import Matcher
+from stitch.agents.written.ranking import rank
 from stitch.kernels.loops.frame import step_formula
 from stitch.kernels.registry import safest, step_source
 from stitch.llm.replies import code_in
 from stitch.planning.planner import with_strategies
+from stitch.planning.sources import step_file
 from stitch.profile.roofline import locate
 from stitch.rubrics.evaluation.loading import LoadedTask, load
 from stitch.rubrics.forward import fallback_body, model_formula, own_body
@@ -44,6 +48,7 @@ class TaskMaker:
     fallback_share: float = 0.0
     feedback_share: float = 0.0
     rows: Sequence[Row] = ()
+    merges: int = 0
 
     def tasks(self) -> Iterator[Task]:
         """A task for each step or for the whole model, and for some steps another with a profile."""
@@ -51,6 +56,8 @@ class TaskMaker:
         if self.blank.is_step:
             steps = (step for step in loaded.plan.by_source.values() if step not in loaded.plan.packing)
             yield from (task for step in steps for task in self._for_step(loaded.plan, step))
+            if self.blank.form == "file" and self.merges:
+                yield from self._for_groups(loaded)
         elif self.blank.form == "module" and loaded.reference:
             yield _with_prompt(
                 self.blank, module_prompt(self.blank.program, self.blank.helpers, self.blank.options)
@@ -62,6 +69,25 @@ class TaskMaker:
                 compact_prompt("forward", "ModelNew", formula),
                 completion=fallback_body(formula) if falls_back else own_body(formula),
                 label="planted fallback" if falls_back else "generated",
+            )
+
+    def _for_groups(self, loaded: LoadedTask) -> Iterator[Task]:
+        """Tasks for one step in place of several. They have no answer."""
+        plan, matcher = loaded.plan, Matcher(loaded.plan)
+        by_source = {row.step: row.us for row in self.rows if not row.sizes}
+        times = {
+            x.name: us for x in plan.steps if (us := by_source.get(x.source, {}).get(spelled(x.strategy)))
+        }
+        for merge in rank(plan, {}).merges[: self.merges]:
+            group = matcher.steps.group(merge.steps)
+            situation = situate(matcher, group, plan, lambda source: loaded.files[step_file(source)], times)
+            yield _with_prompt(
+                self.blank,
+                coder_prompts(situation, RetrievalIndex())[0],
+                step=group[0],
+                groups=tuple(matcher.find(matcher.pattern(group))),
+                current_us=situation.us,
+                floor_us=situation.step.floor_us,
             )
 
     def _for_step(self, plan: Plan, step: Step) -> Iterator[Task]:

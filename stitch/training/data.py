@@ -57,7 +57,9 @@ def write_data(
     def add(program: str, helpers: dict[str, str], options: dict[str, Any], rows: Sequence[Row] = ()) -> bool:
         """Adds a program's tasks, and says whether any was new."""
         blank = Task.model_construct(form=settings.form, program=program, helpers=helpers, options=options)
-        made = TaskMaker(blank, rng, settings.fallback_share, settings.feedback_share, rows).tasks()
+        made = TaskMaker(
+            blank, rng, settings.fallback_share, settings.feedback_share, rows, settings.merges
+        ).tasks()
         new = {task.id: task for task in made if task.id not in tasks}
         tasks.update(new)
         return bool(new)

@@ -20,6 +20,7 @@ class DataSettings(StrictModel):
     It adds `random` programs, each with a count of pointwise ops in the range `operations`. `held_out` is a
     share of the families, unless `held_out_families` names them. The other shares are of the tasks.
 
+    For the form `file`, a program also gives a task for each of its `merges` groups that would save the most.
     `table` is a built-in's name or a path. A strategy's `answer` is the plain one, the planned one, or the
     fastest of `samples` that are drawn at random.
     """
@@ -32,6 +33,7 @@ class DataSettings(StrictModel):
     held_out_families: tuple[str, ...] = ()
     feedback_share: float = Field(default=0.25, ge=0, le=1)
     fallback_share: float = Field(default=0.0, ge=0, le=1)
+    merges: int = Field(default=2, ge=0)
     table: str | None = None
     answer: Literal["plain", "planned", "sampled"] = "planned"
     samples: int = Field(default=8, gt=0)

@@ -20,7 +20,7 @@ from stitch.frontend.weightless import capture_weightless
 from stitch.ir.graph import Graph
 from stitch.kernels.loops.frame import framed, step_formula
 from stitch.planning.planner import make_plan, with_strategies
-from stitch.planning.sources import source_files, step_file
+from stitch.planning.sources import source_files
 from stitch.rubrics.evaluation.strategy_times import at_sizes
 from stitch.rubrics.forward import model_formula
 from stitch.rubrics.tasks import Task
@@ -108,12 +108,9 @@ class LoadedTask:
     def framed(self, body: str) -> str:
         return framed(self.plan, self.step, self.formula, body)
 
-    def source_files(self, text: str | None) -> dict[str, str]:
-        """The whole model's `src` folder, with `text` for the task's step."""
-        return self._files if text is None else self._files | {step_file(self.step.source): text}
-
     @cached_property
-    def _files(self) -> dict[str, str]:
+    def files(self) -> dict[str, str]:
+        """The whole model's `src` folder."""
         if self.task.build:
             with open_build(self.task.build.folder).sources() as home:
                 files = {str(x.relative_to(home)): read_text(x) for x in home.rglob("*") if x.is_file()}

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import torch
 
-from stitch.planning.sources import generated_files, write_files
 from stitch.rubrics.evaluation.loading import LoadedTask
 from stitch.rubrics.evaluation.settings import EvaluationSettings
-from stitch.toolchain.library import compile_library
+from stitch.rubrics.evaluation.sources import sources_with
 from stitch.verify.candidates import Candidate
 from stitch.verify.integrity.sanitizers import Sanitizers, Subject
 from stitch.verify.results import Check
@@ -39,16 +38,9 @@ def sanitize_files(files: Sequence[tuple[LoadedTask, str | None]], settings: Eva
 
 
 def _subject(loaded: LoadedTask, code: str | None, src: Path) -> Subject:
-    files, plan, on_gpu = loaded.source_files(code), loaded.plan, loaded.device.type == "cuda"
-    library = compile_library(
-        write_files(files, src),
-        None,
-        plan.target.arch,
-        "gpu" if on_gpu else "host",
-        sanitize=not on_gpu,
-        generated=generated_files(files),
-    )
-    candidate = Candidate.of(library, plan, loaded.reference, plan.target.arch, loaded.device)
+    sources, device = sources_with(loaded, code), loaded.device
+    library = sources.compile(sources.write(src), device, sanitize=device.type != "cuda")
+    candidate = Candidate.of(library, sources.plan, loaded.reference, sources.plan.target.arch, device)
     return Subject(loaded.reference, candidate, src)
 
 

@@ -1,23 +1,23 @@
 """Gathers the evidence on a step's source, inside the whole model that it belongs to."""
 
 import tempfile
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from stitch.errors import CandidateError
 from stitch.ir import ops
 from stitch.ir.types import DType
-from stitch.planning.sources import generated_files, step_file, write_files
+from stitch.planning.sources import step_file
 from stitch.rubrics.echo import is_renamed
 from stitch.rubrics.evaluation.loading import LoadedTask
 from stitch.rubrics.evaluation.race import Race
 from stitch.rubrics.evaluation.settings import EvaluationSettings, gpu_name
+from stitch.rubrics.evaluation.sources import ModelSources, shown_sources, sources_with
 from stitch.rubrics.evidence import Evidence, KernelEvidence, StepCode
 from stitch.rubrics.ptx import compile_kernels, working_instructions
 from stitch.schedule.plan import Plan, Step
 from stitch.timing.rounds import TimedSide
-from stitch.toolchain.library import CompileError, Library, Platform, compile_library
+from stitch.toolchain.library import CompileError, Library
 from stitch.verify import guards
 from stitch.verify.candidates import Candidate
 from stitch.verify.integrity import audit
@@ -36,17 +36,19 @@ def examine_step(loaded: LoadedTask, code: str | None, settings: EvaluationSetti
 
     The sanitizers come later, for many files at once.
     """
-    plan, is_function = loaded.plan, loaded.task.form == "function"
-    if is_function and code is not None:
+    if loaded.task.form == "function" and code is not None:
         code = loaded.framed(code)
+    try:
+        sources = sources_with(loaded, code)
+    except CandidateError as error:
+        return Evidence.of_checks([guards.failed("compile", str(error))])
     with tempfile.TemporaryDirectory(prefix="stitch-reward-") as folder:
-        files = loaded.source_files(code)
-        src = write_files(files, Path(folder, "src"))
-        checks = [audit.audit_sources(src, plan)]
+        src = sources.write(Path(folder, "src"))
+        checks = [audit.audit_sources(src, sources.plan)]
         if verdict_of(checks) == "fail":
             return Evidence.of_checks(checks)
         try:
-            return _compile_and_run(loaded, files, src, checks, settings)
+            return _compile_and_run(loaded, sources, src, checks, settings)
         except CompileError as error:
             return Evidence.of_checks([*checks, guards.failed("compile", error.cause[:1000])])
 
@@ -60,13 +62,14 @@ def kernels_of(text: str, step: Step, arch: str, src: Path | None = None) -> lis
 
 
 def _compile_and_run(
-    loaded: LoadedTask, files: Mapping[str, str], src: Path, checks: list[Check], settings: EvaluationSettings
+    loaded: LoadedTask, sources: ModelSources, src: Path, checks: list[Check], settings: EvaluationSettings
 ) -> Evidence:
-    task, plan, device = loaded.task, loaded.plan, loaded.device
+    task, plan, device = loaded.task, sources.plan, loaded.device
     # A file brings host code, so it gets a worker of its own. A device function's frame is ours.
     is_function = task.form == "function" and not task.shows_code
     settings.session(device, shared=is_function)
-    library, candidate = _compiled(loaded, files, src)
+    library = sources.compile(src, device)
+    candidate = Candidate.of(library, plan, loaded.reference, plan.target.arch, device)
     checks += [guards.passed("compile"), audit.audit_imports([library], plan)]
     if device.type != "cuda":
         checks += audit.audit_twins(src, library)
@@ -77,9 +80,9 @@ def _compile_and_run(
         if verdict_of(checks) != "pass":
             return Evidence.of_checks(checks, compiled=True, level=judge.level)
         # nvcc is the slowest tool here, so on a CPU only code that is right reaches it.
-        judged = [loaded.step] if task.step else list(plan.by_source.values())
-        steps = [_step_code(loaded, step, src, library) for step in judged]
-        is_echo = task.shows_code and _is_echo(files[step_file(steps[0].source)], task.current, steps[0])
+        steps = [_step_code(plan, step, task.current, src, library) for step in sources.judged]
+        written = sources.files[step_file(steps[0].source)]
+        is_echo = bool(task.current) and _is_echo(written, task.current, steps[0])
         us, speedup, timing_checks = None, None, list[Check]()
         if settings.timed and task.shows_code and not is_echo:
             race = Race(_incumbent(loaded, src.with_name("shown"), settings, stack))
@@ -100,13 +103,6 @@ def _compile_and_run(
     )
 
 
-def _compiled(loaded: LoadedTask, files: Mapping[str, str], src: Path) -> tuple[Library, Candidate]:
-    arch = loaded.plan.target.arch
-    platform: Platform = "gpu" if loaded.device.type == "cuda" else "host"
-    library = compile_library(src, None, arch, platform, generated=generated_files(files))
-    return library, Candidate.of(library, loaded.plan, loaded.reference, arch, loaded.device)
-
-
 def _is_echo(source: str, shown: str, code: StepCode) -> bool:
     has_same_ptx = working_instructions(code.kernels) == working_instructions(code.earlier)
     return has_same_ptx and is_renamed(source, shown)
@@ -116,9 +112,10 @@ def _incumbent(
     loaded: LoadedTask, src: Path, settings: EvaluationSettings, stack: ExitStack
 ) -> TimedSide | None:
     """The shown code, ready to be timed until `stack` closes, or None if it does not compile or load."""
-    files = loaded.source_files(loaded.task.current)
     try:
-        _, candidate = _compiled(loaded, files, write_files(files, src))
+        shown = shown_sources(loaded)
+        library = shown.compile(shown.write(src), loaded.device)
+        candidate = Candidate.of(library, shown.plan, loaded.reference, shown.plan.target.arch, loaded.device)
         judge = stack.enter_context(settings.incumbents_judge(loaded.reference, loaded.device))
         if judge.load(candidate):
             return None
@@ -128,8 +125,7 @@ def _incumbent(
         return None
 
 
-def _step_code(loaded: LoadedTask, step: Step, src: Path, library: Library) -> StepCode:
-    plan, current = loaded.plan, loaded.task.current
+def _step_code(plan: Plan, step: Step, current: str, src: Path, library: Library) -> StepCode:
     nodes = [plan.graph[name] for name in (*step.reads, *step.nodes)]
     has_trigonometry = any(getattr(node.op, "function", "") in _TRIGONOMETRY for node in nodes)
     earlier = []
