@@ -101,9 +101,10 @@ class RowSkippingTrainer(GRPOTrainer):
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         # The loss is then a sum over replies that is linear in each advantage, over a divisor fixed earlier.
         is_linear = self.beta == 0 and self.loss_type == "dapo" and not self.use_vllm
-        return super().compute_loss(
-            model, without_redundant_rows(inputs) if is_linear else inputs, *args, **kwargs
-        )
+        # TRL gathers some metrics row by row, so several processes must have equally many.
+        if is_linear and self.accelerator.num_processes == 1:
+            inputs = without_redundant_rows(inputs)
+        return super().compute_loss(model, inputs, *args, **kwargs)
 
 
 def without_redundant_rows(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -117,7 +118,7 @@ def without_redundant_rows(inputs: dict[str, Any]) -> dict[str, Any]:
     for row, advantage in enumerate(advantages.tolist()):
         if advantage:
             rows.setdefault((advantage, *tokens[row]), []).append(row)
-    # One row always stays, as the optimiser and the other processes expect a gradient.
+    # One row always stays, as the optimiser expects a gradient.
     groups = list(rows.values()) or [[0]]
     kept = [group[0] for group in groups]
     fewer = {
