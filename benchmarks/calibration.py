@@ -118,7 +118,9 @@ class QuantizedLinear(nn.Module):
     def fp8(self, x: Tensor, scale: Tensor) -> Tensor:
         step = x.abs().amax(1, keepdim=True).float().clamp_min(1e-12) / 448
         limit, gain = (
-            self.either("saturation at 416", 416, 448),
+            self.either(
+                "saturation at 416", 416, 440
+            ),  # It rounds to 448, at which a pass would drop the clamp.
             self.either("activation scales 1.5% off", 1.015, 1.001),
         )
         codes = (x / (step * gain)).clamp(-limit, limit).to(torch.float8_e4m3fn)

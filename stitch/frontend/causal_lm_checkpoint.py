@@ -37,9 +37,7 @@ _LOAD_IT_YOURSELF = "Copy the checkpoint again, or load it with transformers you
 
 
 def load_checkpoint(folder: Path) -> nn.Module:
-    """The decoder in `folder`, in eval mode, on its mapped shards. Nothing is downloaded or unpickled."""
-    from transformers import AutoModelForCausalLM
-
+    """The model in `folder`, in eval mode, on its mapped shards. Nothing is downloaded or unpickled."""
     config = _read_config(folder)
     stored_as = _take_quantization(config, folder)
     options = _LOADING | {"config": config, "generation_config": _read_generation_config(folder)}
@@ -50,7 +48,7 @@ def load_checkpoint(folder: Path) -> nn.Module:
     with _loading(folder):
         # A config that names a narrower type than its weights have would round them.
         dtype = torch.promote_types(config.dtype or stored, stored)
-        model, found = AutoModelForCausalLM.from_pretrained(
+        model, found = _auto_class(config).from_pretrained(
             folder, dtype=dtype, use_safetensors=True, **options
         )
         _require_fit(folder, found)
@@ -58,18 +56,25 @@ def load_checkpoint(folder: Path) -> nn.Module:
     return loaded
 
 
+def _auto_class(config: Any) -> Any:
+    import transformers
+
+    if not config.is_encoder_decoder:
+        return transformers.AutoModelForCausalLM
+    is_speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+    return transformers.AutoModelForSpeechSeq2Seq if is_speech else transformers.AutoModelForSeq2SeqLM
+
+
 def _load_quantized(
     folder: Path, stored_as: Format, weights: Mapping[str, Weight], options: dict[str, Any]
 ) -> nn.Module:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
     config = options["config"]
     # transformers would report the spare biases.
     with _loading(folder), without_logging():
         checkpoint = QuantizedCheckpoint(folder, stored_as, _mapped(weights))
         # A config's wider type would only slow it down: the other weights say what the scales were made for.
         dtype = _stored_dtype(folder, checkpoint.rest, f"it has no {' or '.join(stored_as.MARKS)} beside it")
-        kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        kind = _auto_class(config)._model_mapping[type(config)]
         if not isinstance(config, kind.config_class):
             options = options | {"config": config.get_text_config(decoder=True)}
         model, found = kind.from_pretrained(

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 import stitch
 from stitch.errors import UsageError
 from stitch.frontend.causal_lm_checkpoint import load_checkpoint
-from tests.decoders import MASK, PROMPTS, tiny
+from tests.decoders import MASK, PROMPTS, tiny, tiny_seq2seq
 
 INDEX = "model.safetensors.index.json"
 
@@ -126,3 +126,9 @@ def test_a_folder_builds_and_generates_the_models_tokens(saved, folder, device, 
     for built in (lm, stitch.CausalLM(stitch.load(tmp_path / "lm", device=device))):
         assert built.module.device.type == torch.device(device).type
         assert torch.equal(built.generate(PROMPTS, MASK).cpu(), expected)
+
+
+@pytest.mark.parametrize("family", ["whisper", "t5"])
+def test_an_encoder_decoder_loads_whole(family, tmp_path):
+    (model := tiny_seq2seq(family)).save_pretrained(tmp_path)
+    assert type(load_checkpoint(tmp_path)) is type(model)
