@@ -96,8 +96,11 @@ class VerificationRun:
         """Runs the schedule's cases. Gives the weights that the candidate is left with."""
         with self.stage("worker"):
             self._session.open(self._handle)
+        weights = None
         for name, cases in groupby(schedule.cases, lambda case: case.weights):
             # The set before goes first, so that at most one random set is alive.
+            if weights and weights.is_streamed:
+                self._session.drop_weights(self._handle)
             weights = None
             self.trials.latest = self.trials.latest and self.trials.latest.without(self._weight_sets.large)
             with self.stage("weights"):
