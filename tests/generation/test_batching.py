@@ -1,5 +1,6 @@
 import copy
 import gc
+import itertools
 import threading
 import time
 import weakref
@@ -33,7 +34,7 @@ def lm(built):
     """One with a cache of its own, which must be whole again at the end."""
     lm = stitch.CausalLM(built[1].fork())
     yield lm
-    wait_for_the_engine()
+    wait_until(lambda: not lm._owner.engine.is_busy)
     scheduler = lm._owner.engine.scheduler
     assert scheduler.pool.available == PAGES and not scheduler.running and not scheduler.waiting
 
@@ -51,11 +52,11 @@ def steps(monkeypatch):
     return seen
 
 
-def wait_for_the_engine():
-    for thread in threading.enumerate():
-        if thread.name == "stitch-generate":
-            thread.join(60)
-            assert not thread.is_alive()
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
 
 
 def prompt(length, seed=0):
@@ -157,9 +158,8 @@ def test_a_full_cache_makes_a_call_wait_and_a_slow_caller_holds_up_no_other(mode
         assert pause.reached.wait(60)
         assert_follows(model, lm, prompt(100, seed=1), max_new_tokens=4)
         waiting = pool.submit(lm.generate, prompt(140, seed=2), max_new_tokens=4)
-        while not lm._owner.engine.scheduler.waiting:
-            assert not waiting.done()
-            time.sleep(0.001)
+        wait_until(lambda: lm._owner.engine.scheduler.waiting)
+        assert not waiting.done()
         pause.released.set()
         assert torch.equal(holding.result(), expected_of(model, prompt(195), max_new_tokens=2))
         assert torch.equal(waiting.result(), expected_of(model, prompt(140, seed=2), max_new_tokens=4))
@@ -201,9 +201,17 @@ def test_a_call_that_meets_a_nan_fails_alone_and_its_pages_serve_again(model, lm
         lm.module.load_state_dict(original)
 
 
-def test_the_engine_outlives_a_step_that_fails(model, lm, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Runner, "launch", lambda runner, step: 1 / 0)
+@pytest.mark.parametrize(("number", "error"), [(0, KeyboardInterrupt), (0, MemoryError), (2, MemoryError)])
+def test_the_engine_outlives_a_step_that_fails(model, lm, monkeypatch, number, error):
+    launch, numbers = Runner.launch, itertools.count()
+
+    def failing(runner, step):
+        if next(numbers) == number:
+            raise error
+        return launch(runner, step)
+
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(Runner, "launch", failing)
         lm.generate(prompt(70), max_new_tokens=3)
     assert_follows(model, lm, prompt(70), max_new_tokens=3)
 
@@ -224,7 +232,5 @@ def test_deleting_the_model_frees_its_cache(built):
     lm = stitch.CausalLM(built[1].fork())
     lm.generate(prompt(3), max_new_tokens=2)
     cache = weakref.ref(next(iter(lm.module.extension.state().values())))
-    wait_for_the_engine()
     del lm
-    gc.collect()
-    assert cache() is None
+    wait_until(lambda: gc.collect() >= 0 and cache() is None)

@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import os
 import queue
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 
 from stitch.errors import UsageError
 from stitch.runtime.extension import Extension
@@ -17,8 +19,29 @@ from stitch.runtime.generation.scheduler import Scheduler, pages_for
 from stitch.runtime.generation.sequence import Job, Sequence
 
 
+class _Threads:
+    """The threads that serve engines. They outlast their work, since starting one can take a millisecond."""
+
+    def __init__(self) -> None:
+        self._renew()
+        os.register_at_fork(after_in_child=self._renew)
+
+    def run(self, work: Callable[[], None]) -> None:
+        try:
+            self._pool.submit(work)
+        except RuntimeError:
+            # The main thread has ended, and others go on.
+            threading.Thread(target=work).start()
+
+    def _renew(self) -> None:
+        self._pool = ThreadPoolExecutor(sys.maxsize, thread_name_prefix="stitch-generate")
+
+
+_THREADS = _Threads()
+
+
 class Engine:
-    """Any thread may call its methods, which leave a message. Its own thread lives while there is work."""
+    """Any thread may call its methods, which leave a message. A thread serves it while there is work."""
 
     def __init__(self, extension: Extension, sampler: bytes | None) -> None:
         self._extension = extension
@@ -26,7 +49,7 @@ class Engine:
         self._runner = Runner(extension, self.scheduler.limits, sampler)
         self._in_flight: deque[Launched] = deque()
         self._messages: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._lock, self._has_thread = threading.Lock(), False
+        self._lock, self.is_busy = threading.Lock(), False
         self._revision: object = None
 
     @contextlib.contextmanager
@@ -39,30 +62,42 @@ class Engine:
                 "Split the batch, pass a lower max_new_tokens, or compile with a larger cache_tokens.",
             )
         try:
-            self._post(partial(self.scheduler.waiting.append, job))
+            self._post(lambda: self.scheduler.waiting.append(job), takes_a_step=True)
             yield
         finally:
             if not job.is_done:
-                self._post(partial(self.scheduler.cancel, job))
+                self._post(lambda: self.scheduler.cancel(job))
 
     def guide(self, job: Job, tokens: list[int]) -> None:
         """Appends a token to each of the job's guided sequences."""
-        self._post(partial(self._append, job, tokens))
+        self._post(lambda: self._append(job, tokens))
 
     def stop(self, sequence: Sequence) -> None:
-        self._post(partial(self.scheduler.finish, sequence))
+        self._post(lambda: self.scheduler.finish(sequence))
 
     def lend_cache(self, *_: object) -> None:
         """Comes before a call of the decoder that is not the engine's, which may overwrite any page."""
         self._runner.wait()
         self._revision = None
 
-    def _post(self, message: Callable[[], None]) -> None:
-        with self._lock:
-            self._messages.put(message)
-            if not self._has_thread:
-                threading.Thread(target=self._serve, name="stitch-generate", daemon=False).start()
-                self._has_thread = True
+    def _post(self, message: Callable[[], None], takes_a_step: bool = False) -> None:
+        """With `takes_a_step`, a caller who finds the engine idle launches a step itself, which is sooner."""
+        was_busy = True
+        try:
+            with self._lock:
+                self._messages.put(message)
+                was_busy, self.is_busy = self.is_busy, True
+            if takes_a_step and not was_busy:
+                with self._runner.on_stream():
+                    self._launch()
+        except BaseException as error:
+            # An interrupt may have come anywhere.
+            if not was_busy:
+                self._fail_all(error if isinstance(error, Exception) else InterruptedError())
+            raise
+        finally:
+            if not was_busy:
+                _THREADS.run(self._serve)
 
     def _serve(self) -> None:
         while True:
@@ -74,11 +109,11 @@ class Engine:
                 self._fail_all(error)
             with self._lock:
                 if self._messages.empty():
-                    self._has_thread = False
+                    self.is_busy = False
                     return
 
-    def _advance(self) -> bool:
-        """Launches a step or collects one, or both. Gives False once there is no job left."""
+    def _launch(self) -> bool:
+        """Reads the messages, and launches a step if any token is ready."""
         while not self._messages.empty():
             self._messages.get()()
         if self.scheduler.waiting:
@@ -87,6 +122,11 @@ class Engine:
                 self._runner.start(sequence)
         if step := self.scheduler.next_step():
             self._in_flight.append(self._runner.launch(step))
+        return step is not None
+
+    def _advance(self) -> bool:
+        """Launches a step or collects one, or both. Gives False once there is no job left."""
+        step = self._launch()
         if len(self._in_flight) >= (STEPS_IN_FLIGHT if step else 1):
             self._collect(self._in_flight.popleft())
         elif not step and self.scheduler.running:
@@ -122,7 +162,7 @@ class Engine:
 
     def _append(self, job: Job, tokens: list[int]) -> None:
         for sequence, token in zip(job.sequences, tokens, strict=True):
-            if not sequence.is_done:
+            if sequence in self.scheduler.running:
                 self._runner.write(sequence, sequence.written, [token])
                 sequence.tokens.append(token)
                 sequence.written += 1
@@ -133,7 +173,7 @@ class Engine:
 
     def _fail_all(self, error: Exception) -> None:
         """After a step has failed, nothing is known of the cache."""
+        scheduler, self.scheduler = self.scheduler, Scheduler(self.scheduler.limits)
         self._in_flight.clear()
-        self._revision = None
-        for job in {*self.scheduler.running.values(), *self.scheduler.waiting}:
-            self._fail(job, error)
+        for job in {*scheduler.running.values(), *scheduler.waiting}:
+            job.fail(error)

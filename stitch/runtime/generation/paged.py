@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from array import array
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -50,11 +53,14 @@ class PagedGenerator:
             if request.sampling is None:
                 guide = _Guide(self.engine, job, request.prompts.new_tensor(seeds))
                 return decode(request, ProcessedLogits(request, guide.logits_after, guide.draw), streamer)
-            if job.streams:
+            if request.criteria:
                 return decode(request, _SampledTokens(self.engine, job, request), streamer)
+            pad = 0 if request.pad is None else int(request.pad)
+            if streamer is not None:
+                _stream(job, request.prompts, pad, streamer)
             job.wait_until(lambda: job.is_done)
         new = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
-        longest, pad = max(map(len, new)), 0 if request.pad is None else int(request.pad)
+        longest = max(map(len, new))
         filled = request.prompts.new_tensor([row + [pad] * (longest - len(row)) for row in new])
         return request.result(torch.cat([request.prompts, filled], dim=1), None, None)
 
@@ -70,6 +76,25 @@ def _sequence(request: Request, prompt: list[int], padding: int, unpenalised: in
         elif request.lookup_tokens:
             sequence.lookup = PromptLookup(request.lookup_tokens, request.config.max_matching_ngram_size or 2)
     return sequence
+
+
+def _stream(job: Job, prompts: Tensor, pad: int, streamer: Streamer) -> None:
+    """`decode` for a streamer alone. It calls no op, since each would hand the GIL round all the callers."""
+    streamer.put(prompts)
+    for count in itertools.count():
+        job.wait_until(partial(_have_token, job.sequences, count))
+        tokens = [each.new_token(count) for each in job.sequences]
+        if tokens.count(None) == len(tokens):
+            break
+        streamer.put(
+            torch.frombuffer(array("q", [pad if x is None else x for x in tokens]), dtype=torch.int64)
+        )
+    streamer.end()
+
+
+def _have_token(sequences: list[Sequence], count: int) -> bool:
+    """Whether each has its new token of that number, or will never have."""
+    return all(each.is_done or each.new_token(count) is not None for each in sequences)
 
 
 class _SampledTokens:
@@ -90,10 +115,8 @@ class _SampledTokens:
                 if has_ended and sequence in self._live:
                     self._live.remove(sequence)
                     self._engine.stop(sequence)
-        self._job.wait_until(lambda: all(len(x.tokens) > x.prompt_length + count for x in self._live))
-        return history.new_tensor(
-            [x.tokens[x.prompt_length + count] if x in self._live else 0 for x in sequences]
-        )
+        self._job.wait_until(partial(_have_token, self._live, count))
+        return history.new_tensor([each.new_token(count) or 0 for each in sequences])
 
 
 class _Guide:

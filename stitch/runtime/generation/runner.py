@@ -2,6 +2,9 @@
 
 import contextlib
 import itertools
+import math
+import struct
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -36,7 +39,7 @@ class _Mailbox:
             torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
             for count in (inputs, outputs)
         )
-        self.values = self.inputs.numpy()
+        self.values = self.inputs.numpy().data
         self.done = torch.cuda.Event() if on_gpu else None
 
 
@@ -60,6 +63,8 @@ class Runner:
 
     def __init__(self, extension: Extension, limits: Limits, sampler: bytes | None) -> None:
         self._extension, device, on_gpu = extension, extension.device, extension.device.type == "cuda"
+        self._limits = limits
+        self._views: dict[tuple[int, int], StepInputs] = {}
         self._stream = torch.cuda.Stream(device) if on_gpu else None
         table, logits = extension.manifest.inputs[1], extension.manifest.outputs[0]
         vocabulary, most = evaluate(logits.shape[1], {}), 3 * _aligned(limits.tokens) + limits.outputs
@@ -106,16 +111,10 @@ class Runner:
         mailbox, stream = next(self._mailboxes), self._stream.cuda_stream if self._stream else 0
         inputs = self._send(step, mailbox)
         logits, sampled = self._logits[: len(inputs.outputs)], sum(1 + len(x.draft) for x in step.sampled)
-        # A prompt's length seldom comes again, and capturing a graph for it would hold up every row.
-        run = self._extension.run if len(inputs.rows) == len(inputs.outputs) else self._extension.run_direct
-        run(
-            [self._history, self._table, inputs.rows, inputs.positions, inputs.slots, inputs.outputs],
-            None,
-            [logits],
-        )
+        self._extension.run([self._history, self._table, *inputs], None, [logits])
         if sampled:
             self._sampler.sample(logits, inputs, sampled, mailbox.results, stream)
-        guided = logits[sampled:].clone() if step.guided else None
+        guided = logits[sampled : sampled + len(step.guided)].clone() if step.guided else None
         if mailbox.done:
             mailbox.done.record(self._stream)
         return Launched(step, mailbox, guided)
@@ -134,13 +133,23 @@ class Runner:
                 slots += range(max(start, first) + shift, min(end, first + PAGE_SIZE) + shift)
             if number < len(step.sampled) + len(step.guided):
                 outputs += range(len(rows) - 1 - len(draft), len(rows))
-        parts, pitch, views = (rows, positions, slots, outputs or [0]), _aligned(len(rows)), []
-        for number, part in enumerate(parts):
-            place = slice(number * pitch, number * pitch + len(part))
-            mailbox.values[place] = part
-            views.append(self._inputs[place])
-        self._inputs[: place.stop].copy_(mailbox.inputs[: place.stop], non_blocking=True)
-        return StepInputs(*views)
+        count, results = _padded(len(rows), self._limits.tokens), _padded(len(outputs), self._limits.outputs)
+        pitch = _aligned(count)
+        # The last token is repeated, and writes the same keys again.
+        values = [x for part in (rows, positions, slots) for x in (part, part[-1:] * (pitch - len(part)))]
+        end, padding = 3 * pitch + results, [0] * (results - len(outputs))
+        struct.pack_into(f"{end}q", mailbox.values, 0, *itertools.chain(*values, outputs, padding))
+        self._inputs[:end].copy_(mailbox.inputs[:end], non_blocking=True)
+        if (count, results) not in self._views:
+            views = (self._inputs[part * pitch :][:count] for part in range(3))
+            self._views[count, results] = StepInputs._make([*views, self._inputs[3 * pitch : end]])
+        return self._views[count, results]
+
+
+def _padded(count: int, most: int) -> int:
+    """A size that costs about as much as `count`. There are few of them, so that each has its CUDA graph."""
+    unit = 1 if count == 1 else 2 if count == 2 else 4 if count <= 4 else 8 if count <= 32 else 64
+    return min(math.ceil(count / unit) * unit or 1, most)
 
 
 def _aligned(count: int) -> int:
@@ -149,4 +158,4 @@ def _aligned(count: int) -> int:
 
 
 def _upload(values: list[int], to: Tensor) -> None:
-    to[: len(values)].copy_(torch.tensor(values, dtype=torch.int64, device="cpu"), non_blocking=True)
+    to[: len(values)].copy_(torch.frombuffer(array("q", values), dtype=torch.int64), non_blocking=True)

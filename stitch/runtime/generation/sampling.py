@@ -5,7 +5,7 @@ import functools
 import math
 import struct
 import tempfile
-from dataclasses import dataclass
+from array import array
 from typing import Any, NamedTuple
 
 import torch
@@ -41,8 +41,7 @@ class Sampling(NamedTuple):
     seed: int = 0
 
 
-@dataclass(frozen=True)
-class StepInputs:
+class StepInputs(NamedTuple):
     """The decoder's inputs that change with every step. `outputs` are the tokens that get logits."""
 
     rows: Tensor
@@ -58,14 +57,16 @@ class Sampler:
         self._history = history
         self._settings = history.new_zeros(len(history), len(Sampling._fields), dtype=torch.float64)
         self._marks = history.new_zeros(len(history), vocabulary, dtype=torch.uint8)
+        self._sent: dict[int, Sampling] = {}
         self._kernel = _load(library) if library else None
         self._error = ctypes.create_string_buffer(256)
 
     def start(self, row: int, sampling: Sampling, seen: list[int], ends: frozenset[int]) -> None:
         """Gives `row` to a new sequence. The repetition penalty applies to `seen`."""
-        self._settings[row].copy_(
-            torch.tensor(sampling, dtype=torch.float64, device="cpu"), non_blocking=True
-        )
+        if self._sent.get(row) != sampling:
+            values = torch.frombuffer(array("d", sampling), dtype=torch.float64)
+            self._settings[row].copy_(values, non_blocking=True)
+            self._sent[row] = sampling
         if sampling.repetition_penalty != 1 or sampling.min_length:
             marks = torch.zeros(self._marks.shape[1], dtype=torch.uint8, device="cpu")
             marks[seen] = _SEEN

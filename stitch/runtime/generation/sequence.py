@@ -41,6 +41,10 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
 
+    def new_token(self, number: int) -> int | None:
+        position = self.prompt_length + number
+        return self.tokens[position] if position < len(self.tokens) else None
+
 
 class Job:
     """The sequences of one call, which start together. One that `streams` is woken after each step."""
