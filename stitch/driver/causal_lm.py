@@ -20,6 +20,7 @@ from stitch.runtime.generation.encoder_decoder import encode_model_config
 from stitch.runtime.generation.request import CONFIG_FILE, decode_config, encode_config
 from stitch.runtime.generation.sampling import SAMPLER_FILE
 from stitch.runtime.module import CompiledModule
+from stitch.runtime.quantization import Recipes
 from stitch.target.spec import Target
 from stitch.toolchain.sampler import compile_sampler
 
@@ -52,8 +53,9 @@ def _decoder(
     compile: Compile, model: Any, cache: WeightCache | None, batch: int, length: int, /, *,
     cache_tokens: int | None = None, prefill_chunk_size: int | None = None, **options: Any,
 ) -> CompiledModule:  # fmt: skip
+    is_narrow = Recipes.parse(options.get("quantize")).kv_cache
     decoder, args, shapes = decoder_program(
-        model, batch, length, cache_tokens, prefill_chunk_size, _stand_in(model, cache)
+        model, batch, length, cache_tokens, prefill_chunk_size, _stand_in(model, cache), is_narrow
     )
     if not isinstance(decoder, PagedDecoder):
         return compile(decoder, args, None, shapes, cache, **options)

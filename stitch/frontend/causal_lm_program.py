@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from stitch.errors import ProgramError, UsageError
-from stitch.frontend.causal_lm import CachedDecoder
+from stitch.frontend.causal_lm import CachedDecoder, Heads
 from stitch.frontend.causal_lm_check import check_against_model
 from stitch.frontend.paged_decoder import PagedDecoder
 from stitch.runtime.generation.pages import PAGE_SIZE
@@ -29,11 +29,11 @@ class DecoderProgram(NamedTuple):
 
 def decoder_program(
     model: Any, max_batch: int, max_length: int, cache_tokens: int | None = None,
-    prefill_chunk_size: int | None = None, stand_in: Any = None,
+    prefill_chunk_size: int | None = None, stand_in: Any = None, is_narrow: bool = False,
 ) -> DecoderProgram:  # fmt: skip
     """A `PagedDecoder` if that reproduces the model, and otherwise a `CachedDecoder`.
 
-    A `stand_in` is run in the place of a model that lies on the host.
+    A `stand_in` is run in the place of a model that lies on the host. A cache that `is_narrow` is E4M3.
     """
     for name, value, least in (
         ("cache_tokens", cache_tokens, max_length),
@@ -47,12 +47,20 @@ def decoder_program(
         why = error.cause
     else:
         pages = None if cache_tokens is None else math.ceil(cache_tokens / PAGE_SIZE)
+        if is_narrow:
+            layers = {n: (_narrow(keys), _narrow(values)) for n, (keys, values) in layers.items()}
         decoder = PagedDecoder(model, max_batch, max_length, layers, pages)
         return _paged_program(decoder, max_batch, prefill_chunk_size or _USUAL_CHUNK)
     layers = check_against_model(stand_in or model, max_length, CachedDecoder)
-    if cache_tokens or prefill_chunk_size:
-        raise UsageError(f"cache_tokens and prefill_chunk_size need a paged cache. {why}", "Leave them out.")
+    if cache_tokens or prefill_chunk_size or is_narrow:
+        raise UsageError(
+            f"cache_tokens, prefill_chunk_size and fp8-kv-cache need a paged cache. {why}", "Leave them out."
+        )
     return _static_program(CachedDecoder(model, max_batch, max_length, layers), max_batch)
+
+
+def _narrow(heads: Heads) -> Heads:
+    return heads._replace(dtype=torch.float8_e4m3fn)
 
 
 def _paged_program(decoder: PagedDecoder, batch: int, chunk: int) -> DecoderProgram:

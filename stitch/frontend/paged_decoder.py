@@ -64,8 +64,8 @@ class PagedDecoder(nn.Module):
         def attend(
             layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scale: float, cap: float | None
         ) -> Tensor:
-            keys = self.get_buffer(f"keys_{layer}").index_copy_(1, slots, k)
-            values = self.get_buffer(f"values_{layer}").index_copy_(1, slots, v)
+            keys = _stored(self.get_buffer(f"keys_{layer}"), slots, k)
+            values = _stored(self.get_buffer(f"values_{layer}"), slots, v)
             result: Tensor = paged_attention(
                 q, keys, values, table, rows, positions, sinks, scale, PAGE_SIZE, self._windows[layer], cap
             )
@@ -110,6 +110,15 @@ class PagedDecoder(nn.Module):
         return ProgramError(
             f"The cache of {type(self.model).__name__} cannot be paged: {why}.", OTHER_MODEL_FIX
         )
+
+
+def _stored(cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
+    if cache.dtype == new.dtype:
+        return cache.index_copy_(1, slots, new)
+    # FP8 has no `index_copy_`, and its cast does not saturate in every PyTorch.
+    limit = torch.finfo(cache.dtype).max
+    cache[:, slots] = new.clamp(-limit, limit).to(cache.dtype)
+    return cache
 
 
 def _attention(

@@ -132,3 +132,16 @@ def test_a_layer_of_qwen3_is_five_launches_and_prefetches_its_mlp():
     assert first[1].strategy.name == "paged_flash_attention"
     assert {name for name in first[1].reads if plan.is_weight(name)} < set(first[3].reads)
     assert plan.heavy_op(first[1]).op.prefetches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_fp8_cache_verifies_and_stays_near_the_models_logits(device):
+    model = tiny("qwen3", head_dim=32, initializer_range=0.05).to(device, torch.bfloat16)
+    lm = stitch.compile_causal_lm(model, 2, 70, quantize="fp8-kv-cache", budget=0, timing=False)
+    assert {cache.dtype for cache in lm.module.extension.state().values()} == {torch.float8_e4m3fn}
+    found = lm.generate(
+        torch.arange(1, 61)[None], max_new_tokens=10, return_dict_in_generate=True, output_logits=True
+    )
+    expected = model(found.sequences[:, :-1]).logits[0, -10:].float()
+    assert (torch.cat(found.logits) - expected).norm() < 0.1 * expected.norm()

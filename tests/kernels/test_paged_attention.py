@@ -10,6 +10,7 @@ from tests.support import build_module, target_for
 
 ROWS, ROW_PAGES = 3, 11
 ALL = {"window": 100, "soft_cap": 3.0, "has_sinks": True}
+FP8 = {"cached": torch.float8_e4m3fn}
 
 
 def flash(splits, clustered, stages=4):
@@ -20,7 +21,7 @@ def on_gpu(*values):
     return pytest.param("cuda", *values, marks=pytest.mark.gpu)
 
 
-def attention(page_size, window=None, soft_cap=None, has_sinks=False):
+def attention(page_size, window=None, soft_cap=None, has_sinks=False, cached=None):
     def attend(q, k, v, table, rows, positions, sinks):
         sinks = sinks if has_sinks else None
         return paged_attention(q, k, v, table, rows, positions, sinks, 0.2, page_size, window, soft_cap)
@@ -28,11 +29,11 @@ def attention(page_size, window=None, soft_cap=None, has_sinks=False):
     return Function(attend)
 
 
-def batch(runs, page_size, heads, width, dtype):
+def batch(runs, page_size, heads, width, dtype, cached=None):
     """`runs` has a row, a first position and a count of tokens for each."""
     rows = torch.tensor([row for row, _, count in runs for _ in range(count)])
     positions = torch.cat([torch.arange(first, first + count) for _, first, count in runs])
-    k, v = torch.randn(2, 2, (ROWS * ROW_PAGES + 2) * page_size, width).to(dtype)
+    k, v = torch.randn(2, 2, (ROWS * ROW_PAGES + 2) * page_size, width).to(cached or dtype)
     table = torch.randperm(ROWS * ROW_PAGES + 2)[2:].view(ROWS, ROW_PAGES)
     return [
         torch.randn(len(rows), heads, width).to(dtype),
@@ -78,6 +79,9 @@ def test_the_reference_is_attention_over_each_rows_own_keys():
         on_gpu(flash(8, True, stages=2), 128, 6, 40, torch.float16, ALL),
         on_gpu(flash(4, False), 64, 2, 128, torch.bfloat16, {"window": 300, "has_sinks": True}),
         on_gpu(flash(8, True, stages=2), 64, 32, 256, torch.bfloat16, {}),
+        pytest.param("cpu", PagedAttention(), 64, 4, 36, torch.bfloat16, FP8, marks=pytest.mark.slow),
+        on_gpu(flash(8, True), 64, 8, 128, torch.bfloat16, FP8),
+        on_gpu(flash(2, False), 64, 6, 80, torch.float16, FP8 | ALL),
         on_gpu(PagedFlashAttention(), 64, 40, 64, torch.bfloat16, ALL),
     ],
     ids=str,
@@ -96,7 +100,7 @@ def test_decoding_prefill_and_any_mix(device, strategy, page_size, heads, width,
         scattered[:20],
         scattered,
     ]
-    calls = [batch(runs, page_size, heads, width, dtype) for runs in batches]
+    calls = [batch(runs, page_size, heads, width, dtype, settings.get("cached")) for runs in batches]
     # Indices outside their ranges are clamped.
     calls[1][3][0, 0], calls[1][4][1], calls[1][5][2] = -5, ROWS, 10**12
     model = attention(page_size, **settings)

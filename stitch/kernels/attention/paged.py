@@ -82,6 +82,7 @@ class PagedKernel(Kernel[PagedProblem]):
 
         return [
             f"using Element = {storage_type(problem.node.dtype)};",
+            f"using Cached = {storage_type(problem.operands[1].dtype)};",
             *(f"static constexpr int {name} = {size};" for name, size in sizes.items()),
             f"static constexpr float kScale = {scale}, kSoftCap = {soft_cap};",
             f"static constexpr bool kHasSinks = {boolean('sinks' in tensors)};",

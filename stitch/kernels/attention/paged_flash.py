@@ -37,12 +37,14 @@ class PagedFlashAttention(PagedKernel):
 
     @classmethod
     def supports(cls, problem: PagedProblem) -> bool:
+        is_narrow = problem.operands[1].dtype.is_fp8
         return (
             super().supports(problem)
             and problem.graph.precision.allows_tensor_cores(ops.PagedAttention, problem.node.dtype)
             and all(operand.layout.is_aligned for operand in (*problem.operands[:3], problem.result))
             and problem.head_dim == problem.value_dim
-            and problem.head_dim % 8 == 0
+            and problem.head_dim % (16 if is_narrow else 8) == 0
+            and (problem.node.dtype.is_half or not is_narrow)
             and problem.heads <= _TILE_ROWS * problem.kv_heads
             and problem.op.page_size % TILE_KEYS == 0
             and _head_bytes(problem) <= _MOST_HEAD_BYTES

@@ -2,6 +2,7 @@
 //
 // Its `Body` holds the step's pointers and sizes, and has:
 //   using Element;  static Body bind(const Binding&);  PagedProblem<Body> paged() const;
+//   using Cached           the type of keys and values: Element, or e4m3
 //   kHeads, kKvHeads, kHeadDim, kValueDim
 //   kCacheRows, kRowPages  the shape of the page table
 //   kPages, kPageSize      the cache's
@@ -49,7 +50,8 @@ struct PagedProblem {
   using T = typename Body::Element;
   static constexpr int kGroup = Body::kHeads / Body::kKvHeads, kMostKeys = Body::kRowPages * Body::kPageSize;
 
-  Strided<const T> q, k, v;
+  Strided<const T> q;
+  Strided<const typename Body::Cached> k, v;
   Strided<const int64_t> table, rows, positions;
   Strided<const T> sinks;
   Strided<T> output;

@@ -13,7 +13,8 @@ namespace stitch {
 template <class Body, bool kFewRows, int kStages, int kMostSplits, bool kClustered>
 struct PagedFlashKernel {
   using Problem = PagedProblem<Body>;
-  using Tiles = FlashTiles<PagedScores<Body>, kFewRows, kStages, kMostSplits, kClustered>;
+  using Tiles =
+      FlashTiles<PagedScores<Body>, kFewRows, kStages, kMostSplits, kClustered, typename Body::Cached>;
   using Softmax = typename Tiles::Softmax;
   using Stage = typename Tiles::Stage;
   using Merged = typename Tiles::Merged;
@@ -111,7 +112,7 @@ struct PagedFlashKernel {
     return run;
   }
 
-  STITCH_DEVICE static auto rows_of(const Strided<const typename Tiles::T>& cache, int kv_head,
+  STITCH_DEVICE static auto rows_of(const Strided<const typename Body::Cached>& cache, int kv_head,
                                     int64_t slot) {
     return [first = cache.at(kv_head, slot), stride = int(cache.strides[1])](int key) {
       return first + key * stride;
@@ -151,7 +152,7 @@ struct PagedFlashKernel {
       positions[half] = kFewRows ? run.highest : problem.position_of(token);
       queries[half] = problem.q.at(token, kv_head * kGroup + row % kGroup);
     }
-    uint32_t q[2 * Tiles::kChunks];
+    uint32_t q[Tiles::kQueryWords];
     Tiles::load_queries(q, queries);
     const int stride = split_count() * kTileKeys;
     int tile_key = (problem.first_key(run.lowest) / kTileKeys + split) * kTileKeys;

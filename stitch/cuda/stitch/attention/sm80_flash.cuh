@@ -60,7 +60,7 @@ struct Sm80FlashKernel {
     const int row = block.first_row + Tiles::own_row(), warp_key = Tiles::warp_key();
     const int heads[2] = {head_of(block, row), head_of(block, row + 8)},
               queries[2] = {query_of(row), query_of(row + 8)};
-    uint32_t q[2 * Tiles::kChunks];
+    uint32_t q[Tiles::kQueryWords];
     Tiles::load_queries(q, {problem.q.row(block.batch, heads[0], queries[0]),
                             problem.q.row(block.batch, heads[1], queries[1])});
     if constexpr (kFewRows && Body::kMask != Mask::kNone)

@@ -3,6 +3,9 @@
 //
 // Four warps take 64 rows. With `kFewRows`, as in decoding, they share 16 and divide each tile's keys.
 // An item is four columns of one row's result. Up to `kMostSplits` blocks may divide the keys (split-KV).
+//
+// Keys and values may be `Cached` as E4M3, and are widened in registers. ldmatrix then gives a thread four
+// neighbouring columns, so Q is loaded, and O is stored, in that order.
 #pragma once
 
 #include <stitch/attention/online_softmax.cuh>
@@ -11,20 +14,24 @@
 
 namespace stitch {
 
-template <class Body, bool kFewRows, int kStages, int kMostSplits, bool kClustered>
+template <class Body, bool kFewRows, int kStages, int kMostSplits, bool kClustered,
+          class Cached = typename Body::Element>
 struct FlashTiles {
   using T = typename Body::Element;
   using Softmax = OnlineSoftmax<Body>;
-  static constexpr int kThreads = 128, kChunk = 16 / sizeof(T);
+  static constexpr int kThreads = 128, kChunk = 16 / sizeof(Cached);
+  static constexpr bool kNarrow = std::is_same_v<Cached, e4m3>;
+  static_assert(!kNarrow || kIsHalf<T>);
   // Wide rows take shorter tiles, so that several blocks still share an SM.
   static constexpr int kTileKeys = kFewRows || Body::kHeadDim <= (kIsHalf<T> ? 128 : 32) ? 64 : 32;
   static constexpr int kRows = kFewRows ? 16 : 64, kWarpKeys = kFewRows ? 16 : kTileKeys;
   static constexpr int kPaddedHeadDim = ceil_div(Body::kHeadDim, 2 * kChunk) * 2 * kChunk,
                        kQuads = Body::kHeadDim / 4;
   static constexpr int kChunks = kPaddedHeadDim / kChunk, kPitch = kPaddedHeadDim + kChunk;
+  static constexpr int kQueryWords = kPaddedHeadDim * sizeof(T) / 8;
 
   // The padding spreads a column over the banks.
-  using Tile = T[kTileKeys][kPitch];
+  using Tile = Cached[kTileKeys][kPitch];
   struct Stage {
     Tile k, v;
   };
@@ -52,11 +59,13 @@ struct FlashTiles {
   // The first of a tile's keys that this warp takes.
   STITCH_DEVICE static int warp_key() { return kFewRows ? threadIdx.x / 32 * 16 : 0; }
 
-  STITCH_DEVICE static void load_queries(uint32_t (&q)[2 * kChunks], const T* const (&rows)[2]) {
+  STITCH_DEVICE static void load_queries(uint32_t (&q)[kQueryWords], const T* const (&rows)[2]) {
 #pragma unroll
-    for (int word = 0; word < 2 * kChunks; ++word) {
-      const auto* from = reinterpret_cast<const uint32_t*>(rows[word % 2] + word / 2 * kChunk);
-      q[word] = word / 2 * kChunk < Body::kHeadDim ? operand<T>(from[threadIdx.x % 4]) : 0;
+    for (int word = 0; word < kQueryWords; ++word) {
+      const int own = threadIdx.x % 4, chunk = word / 2;
+      const int at = kNarrow ? chunk / 2 * 8 + 2 * own + chunk % 2 : 4 * chunk + own;
+      const auto* from = reinterpret_cast<const uint32_t*>(rows[word % 2]);
+      q[word] = chunk * 16 < Body::kHeadDim * sizeof(T) ? operand<T>(from[at]) : 0;
     }
   }
 
@@ -87,7 +96,7 @@ struct FlashTiles {
   }
 
   STITCH_DEVICE static void multiply_qk(float (&scores)[kWarpKeys / 2], const uint32_t* q,
-                                        const T (*k)[kPitch]) {
+                                        const Cached (*k)[kPitch]) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; chunk += 2) {
@@ -95,8 +104,14 @@ struct FlashTiles {
       for (int key = 0; key < kWarpKeys; key += 16) {
         uint32_t b[4];
         ldmatrix_x4<false>(b, &k[key + lane / 16 * 8 + lane % 8][(chunk + lane / 8 % 2) * kChunk]);
-        mma<T>(scores + key / 2, q + 2 * chunk, operand<T>(b[0]), operand<T>(b[1]));
-        mma<T>(scores + key / 2 + 4, q + 2 * chunk, operand<T>(b[2]), operand<T>(b[3]));
+        if constexpr (kNarrow) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            mma<T>(scores + key / 2 + i / 2 * 4, q + 4 * (chunk + i % 2), widened(b[i]), widened(b[i] >> 16));
+        } else {
+          mma<T>(scores + key / 2, q + 2 * chunk, operand<T>(b[0]), operand<T>(b[1]));
+          mma<T>(scores + key / 2 + 4, q + 2 * chunk, operand<T>(b[2]), operand<T>(b[3]));
+        }
       }
     }
   }
@@ -122,7 +137,7 @@ struct FlashTiles {
   }
 
   STITCH_DEVICE static void multiply_pv(float (&acc_o)[kPaddedHeadDim / 2],
-                                        const float (&probs)[kWarpKeys / 2], const T (*v)[kPitch])
+                                        const float (&probs)[kWarpKeys / 2], const Cached (*v)[kPitch])
     requires kIsHalf<T>
   {
     const int lane = threadIdx.x % 32;
@@ -131,11 +146,22 @@ struct FlashTiles {
 #pragma unroll
     for (int key = 0; key < kWarpKeys; key += 16) {
 #pragma unroll
-      for (int col = 0; col < kPaddedHeadDim; col += 16) {
+      for (int col = 0; col < kPaddedHeadDim; col += 2 * kChunk) {
         uint32_t b[4];
-        ldmatrix_x4<true>(b, &v[key + lane % 16][col + lane / 16 * 8]);
-        mma<T>(acc_o + col / 2, a + key / 4, b[0], b[1]);
-        mma<T>(acc_o + col / 2 + 4, a + key / 4, b[2], b[3]);
+        ldmatrix_x4<true>(b, &v[key + lane % 16][col + lane / 16 * kChunk]);
+        if constexpr (kNarrow) {
+          // A word has two columns of two keys. One mma takes the even columns of 16, and one the odd.
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const uint32_t* words = b + i / 2 * 2;
+            const int bytes = i % 2 ? 0x31 : 0x20;
+            mma<T>(acc_o + col / 2 + 4 * i, a + key / 4, widened(__byte_perm(words[0], 0, bytes)),
+                   widened(__byte_perm(words[1], 0, bytes)));
+          }
+        } else {
+          mma<T>(acc_o + col / 2, a + key / 4, b[0], b[1]);
+          mma<T>(acc_o + col / 2 + 4, a + key / 4, b[2], b[3]);
+        }
       }
     }
   }
@@ -169,8 +195,10 @@ struct FlashTiles {
       own.row_sum = softmax.row_sum[half];
 #pragma unroll
       for (int j = 0; j < Body::kHeadDim / 8; ++j) {
-        *reinterpret_cast<float2*>(own.acc_o + 8 * j + threadIdx.x % 4 * 2) = {acc_o[4 * j + 2 * half],
-                                                                               acc_o[4 * j + 2 * half + 1]};
+        const int pair = threadIdx.x % 4,
+                  col = kNarrow ? j / 2 * 16 + 4 * pair + j % 2 * 2 : 8 * j + 2 * pair;
+        const int first = (kNarrow ? j / 2 * 8 + j % 2 : 4 * j) + 2 * half;
+        *reinterpret_cast<float2*>(own.acc_o + col) = {acc_o[first], acc_o[first + (kNarrow ? 4 : 1)]};
       }
     }
     __syncthreads();
@@ -235,6 +263,18 @@ struct FlashTiles {
   }
 
  private:
+  // Two E4M3 as two T, which is exact.
+  STITCH_DEVICE static uint32_t widened(uint16_t pair) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    uint32_t word;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(pair));
+    if constexpr (std::is_same_v<T, fp16>) return word;
+    return pack_pair<T>(widen(__ushort_as_half(word)), widen(__ushort_as_half(word >> 16)));
+#else
+    return pack_pair<T>(e4m3{uint8_t(pair)}.decode(), e4m3{uint8_t(pair >> 8)}.decode());
+#endif
+  }
+
   STITCH_DEVICE static Inbox& inbox_behind(Stage* stages) {
     return *reinterpret_cast<Inbox*>(reinterpret_cast<char*>(stages) + kInboxAt);
   }
