@@ -101,6 +101,11 @@ class FirstToken:
 @torch.no_grad()
 def serve(lm: stitch.CausalLM, model: Any) -> None:
     """Requests of mixed lengths from many threads. Each is then compared with what it gets alone."""
+
+    def batched(prompt: Tensor, **settings: Any) -> Tensor:
+        return lm.generate(prompt + torch.arange(lm.max_batch, device=DEVICE)[:, None], **settings)
+
+    print(f"a step of {lm.max_batch} rows: {token_time(batched, 5 * FEW):.0f} µs")
     lengths = torch.randint(16, min(1024, lm.max_length - 128), (REQUESTS,)).tolist()
     calls = list(zip(map(new_prompt, lengths), torch.randint(16, 128, (REQUESTS,)).tolist(), strict=True))
 

@@ -51,6 +51,8 @@ class PagedDecoder(nn.Module):
         spans = spans_of(config, length)
         if spans.get(CHUNKED):
             raise self._cannot_page("its attention is chunked")
+        if self.dtype == torch.float64:
+            raise self._cannot_page("it is in float64")
         self.layers = layers or self._find_layers()
         self._windows = {
             layer: spans[config.layer_types[layer] if len(spans) > 1 else next(iter(spans))]

@@ -90,6 +90,7 @@ def test_smollm2_chats_as_in_transformers(device):
 
 
 def test_a_model_that_cannot_be_paged_gets_a_static_cache():
+    assert isinstance(decoder_program(tiny("llama").double(), 2, 16).module, CachedDecoder)
     model = tiny("diffllama")
     assert isinstance(decoder_program(model, 2, 16).module, CachedDecoder)
     with pytest.raises(UsageError, match=r"need a paged cache.*attends twice"):

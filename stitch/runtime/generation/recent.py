@@ -28,7 +28,7 @@ class RecentRequests:
         settings = dict(arguments)
         given = [settings.pop(name) for name in ("inputs", "input_ids") if name in settings]
         mask = settings.pop("attention_mask", None)
-        if len(given) != 1 or not all(map(_is_plain, settings.values())):
+        if len(given) != 1 or "max_length" in settings or not all(map(_is_plain, settings.values())):
             return self._reader.read(arguments)
         (prompts,) = given
         # Each call tends to have a limit of its own.
