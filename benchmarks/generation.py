@@ -136,7 +136,11 @@ def serve(lm: stitch.CausalLM, model: Any) -> None:
 
 def measure(lm: stitch.CausalLM, model: Any, tokens: int) -> None:
     greedy = token_time(lm.generate, tokens)
-    share = sum(x.nbytes for x in model.parameters()) / (greedy * 1e-6) / planning_target(DEVICE).bandwidth
+    share = (
+        sum(x.weight.nbytes for x in model.modules() if isinstance(x, torch.nn.Linear))
+        / (greedy * 1e-6)
+        / planning_target(DEVICE).bandwidth
+    )
     print(
         f"greedy: {greedy:.0f} µs a token, {1e6 / greedy:.0f} a second, {share:.0%} of the bandwidth in bf16"
     )

@@ -107,7 +107,7 @@ def test_a_prompt_that_comes_again_takes_the_same_last_step():
         sequence = Sequence(list(range(length)), length + 1, Sampling())
         scheduler.waiting.append(Job([sequence], streams=False))
         scheduler.admit()
-        (first,), *_ = [step.spans for step in iter(scheduler.next_step, None)]
+        (first,), *_ = [scheduler.note(step) or step.spans for step in iter(scheduler.next_step, None)]
         scheduler.finish(sequence)
         return first.start, first.end
 

@@ -65,7 +65,7 @@ class DecoderOnly:
             raise UsageError(
                 f"{name} is {given.dtype}{list(given.shape)}.", "Pass integers, [batch, length]."
             )
-        return (given != 0 if is_mask else given).to(_CPU, torch.int64)
+        return (given.cpu() != 0 if is_mask else given.cpu()).long()
 
     def _check(self, request: Request) -> list[int]:
         """Raises unless the build can serve `request`, and gives the length of each row's padding."""
@@ -81,16 +81,21 @@ class DecoderOnly:
                 "Pass a lower max_new_tokens, or compile with a larger max_length.",
             )
         # A logits processor indexes with these, and on a GPU a bad index ends the CUDA context.
-        fed = prompts.flatten()
-        can_end = request.criteria or (request.ends is not None and (request.ends < self._vocabulary).any())
-        if request.pad is not None and rows > 1 and can_end:
-            fed = torch.cat([fed, request.pad[None]])
-        if len(outside := fed[(fed < 0) | (fed >= self._vocabulary)]):
+        fed = prompts.numpy()
+        bounds = [int(fed.min()), int(fed.max())]
+        if request.pad is not None and rows > 1:
+            can_end = request.criteria or (
+                request.ends is not None and (request.ends < self._vocabulary).any()
+            )
+            bounds += [int(request.pad)] if can_end else []
+        if outside := [token for token in bounds if not 0 <= token < self._vocabulary]:
             raise UsageError(
-                f"Token {int(outside[0])} is outside the vocabulary of {self._vocabulary}.",
+                f"Token {outside[0]} is outside the vocabulary of {self._vocabulary}.",
                 "Use the model's own tokenizer, and a pad_token_id that the model has.",
             )
-        real = torch.ones_like(prompts, dtype=torch.bool) if request.mask is None else request.mask != 0
+        if request.mask is None:
+            return [0] * rows
+        real = request.mask != 0
         if real.shape != prompts.shape or not real[:, -1].all() or (real[:, :-1] & ~real[:, 1:]).any():
             raise UsageError(
                 "attention_mask must be shaped as input_ids, with each row's zeros before its ones. "

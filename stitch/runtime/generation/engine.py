@@ -62,7 +62,7 @@ class Engine:
                 "Split the batch, pass a lower max_new_tokens, or compile with a larger cache_tokens.",
             )
         try:
-            self._post(lambda: self.scheduler.waiting.append(job), takes_a_step=True)
+            self._post(lambda: self.scheduler.waiting.append(job), own=job)
             yield
         finally:
             if not job.is_done:
@@ -80,60 +80,67 @@ class Engine:
         self._runner.wait()
         self._revision = None
 
-    def _post(self, message: Callable[[], None], takes_a_step: bool = False) -> None:
-        """With `takes_a_step`, a caller who finds the engine idle launches a step itself, which is sooner."""
+    def _post(self, message: Callable[[], None], own: Job | None = None) -> None:
+        """Leaves a message. A caller who finds the engine idle serves its `own` job up to the first token.
+
+        That spares it two waits for a thread to wake. It may be interrupted anywhere, so it serves no other.
+        """
         was_busy = True
         try:
             with self._lock:
-                self._messages.put(message)
                 was_busy, self.is_busy = self.is_busy, True
-            if takes_a_step and not was_busy:
+                if was_busy or own is None:
+                    self._messages.put(message)
+            if own and not was_busy:
+                message()
                 with self._runner.on_stream():
-                    self._launch()
-        except BaseException as error:
-            # An interrupt may have come anywhere.
+                    while self._messages.empty() and not own.has_news:
+                        self._advance()
+        except BaseException:
             if not was_busy:
-                self._fail_all(error if isinstance(error, Exception) else InterruptedError())
+                self._fail_all(InterruptedError())
             raise
         finally:
-            if not was_busy:
+            if not was_busy and not self._rests():
                 _THREADS.run(self._serve)
 
     def _serve(self) -> None:
-        while True:
+        while not self._rests():
             try:
                 with self._runner.on_stream():
-                    while self._advance():
-                        pass
+                    while self._read_messages():
+                        self._advance()
             except Exception as error:
                 self._fail_all(error)
-            with self._lock:
-                if self._messages.empty():
-                    self.is_busy = False
-                    return
 
-    def _launch(self) -> bool:
-        """Reads the messages, and launches a step if any token is ready."""
+    def _rests(self) -> bool:
+        """Makes the engine idle, if nothing is left to do."""
+        with self._lock:
+            self.is_busy = self._has_work() or not self._messages.empty()
+            return not self.is_busy
+
+    def _has_work(self) -> bool:
+        return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting)
+
+    def _read_messages(self) -> bool:
+        """Gives whether there is work after them."""
         while not self._messages.empty():
             self._messages.get()()
+        return self._has_work()
+
+    def _advance(self) -> None:
+        """Launches a step or collects one, or both. If every sequence waits for its caller, so does this."""
         if self.scheduler.waiting:
             self._forget_stale_prefixes()
             for sequence in self.scheduler.admit():
                 self._runner.start(sequence)
         if step := self.scheduler.next_step():
             self._in_flight.append(self._runner.launch(step))
-        return step is not None
-
-    def _advance(self) -> bool:
-        """Launches a step or collects one, or both. Gives False once there is no job left."""
-        step = self._launch()
+            self.scheduler.note(step)
         if len(self._in_flight) >= (STEPS_IN_FLIGHT if step else 1):
             self._collect(self._in_flight.popleft())
-        elif not step and self.scheduler.running:
-            self._messages.get()()  # Every sequence waits for its caller.
         elif not step:
-            return False
-        return True
+            self._messages.get()()
 
     def _forget_stale_prefixes(self) -> None:
         """New weights, or a reset of the module, leave the cache with other keys than its prefixes have."""

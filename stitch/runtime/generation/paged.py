@@ -60,9 +60,12 @@ class PagedGenerator:
                 _stream(job, request.prompts, pad, streamer)
             job.wait_until(lambda: job.is_done)
         new = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
-        longest = max(map(len, new))
-        filled = request.prompts.new_tensor([row + [pad] * (longest - len(row)) for row in new])
-        return request.result(torch.cat([request.prompts, filled], dim=1), None, None)
+        longest, whole = max(map(len, new)), array("q")
+        for prompt, tokens in zip(prompts, new, strict=True):
+            whole.fromlist(prompt + tokens + [pad] * (longest - len(tokens)))
+        return request.result(
+            torch.frombuffer(whole, dtype=torch.int64).view(len(new), -1).clone(), None, None
+        )
 
 
 def _sequence(request: Request, prompt: list[int], padding: int, unpenalised: int, seed: int) -> Sequence:

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 # In tokens. It is part of a paged build's format.
 PAGE_SIZE = 64
@@ -34,7 +34,7 @@ class PagePool:
     def available(self) -> int:
         return len(self._blank) + len(self._unheld)
 
-    def share(self, keys: Sequence[bytes]) -> list[int]:
+    def share(self, keys: Iterable[bytes]) -> list[int]:
         """Holds the published pages of `keys`, up to the first that is missing."""
         pages = []
         for key in keys:

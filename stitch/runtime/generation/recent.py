@@ -54,9 +54,9 @@ def _is_plain(value: object) -> bool:
 
 def _is_unpadded(prompts: Tensor, mask: Tensor | None, request: Request) -> bool:
     if mask is not None:
-        return mask.shape == prompts.shape and bool(mask.all())
+        return mask.shape == prompts.shape and bool(mask.numpy().all())
     pad = request.config.pad_token_id
-    return pad is None or not bool((prompts == pad).any())
+    return pad is None or pad not in prompts.numpy()
 
 
 def _with_prompts(known: Request, prompts: Tensor, new_tokens: int) -> Request:

@@ -3,11 +3,11 @@
 import contextlib
 import itertools
 import math
-import struct
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +22,8 @@ from stitch.runtime.generation.sequence import Sequence
 INPUTS = ["history", "table", "rows", "positions", "slots", "outputs"]
 # One step runs while the next is queued behind it, so the device never waits for the host.
 STEPS_IN_FLIGHT = 2
+
+_RAMP = np.arange(PAGE_SIZE)
 
 
 def limits_of(manifest: Manifest) -> Limits:
@@ -39,7 +41,7 @@ class _Mailbox:
             torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
             for count in (inputs, outputs)
         )
-        self.values = self.inputs.numpy().data
+        self.values = self.inputs.numpy()
         self.done = torch.cuda.Event() if on_gpu else None
 
 
@@ -79,16 +81,12 @@ class Runner:
 
     @contextlib.contextmanager
     def on_stream(self) -> Iterator[None]:
-        if self._stream is None:
-            with torch.inference_mode(False):
-                yield
-        else:
-            with (
-                torch.inference_mode(False),
-                torch.cuda.device(self._stream.device),
-                torch.cuda.stream(self._stream),
-            ):
-                yield
+        with contextlib.ExitStack() as settings:
+            settings.enter_context(torch.inference_mode(False))
+            if self._stream:
+                settings.enter_context(torch.cuda.device(self._stream.device))
+                settings.enter_context(torch.cuda.stream(self._stream))
+            yield
 
     def wait(self) -> None:
         if self._stream:
@@ -121,24 +119,25 @@ class Runner:
 
     def _send(self, step: Step, mailbox: _Mailbox) -> StepInputs:
         """Copies the step's inputs in one transfer, to addresses that depend on its sizes alone."""
-        rows: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        outputs: list[int] = []
-        for number, (_, sequence, start, end, draft) in enumerate(step.spans):
-            rows += [sequence.row] * (end - start)
-            positions += range(start, end)
-            for page in range(start // PAGE_SIZE, (end - 1) // PAGE_SIZE + 1):
-                first, shift = page * PAGE_SIZE, (sequence.pages[page] - page) * PAGE_SIZE
-                slots += range(max(start, first) + shift, min(end, first + PAGE_SIZE) + shift)
+        spans, limits = step.spans, self._limits
+        count = _padded(sum(span.end - span.start for span in spans), limits.tokens)
+        pitch, outputs, at = _aligned(count), [], 0
+        parts = mailbox.values[: 3 * pitch].reshape(3, pitch)
+        rows, positions, slots = parts
+        for number, (_, sequence, start, stop, draft) in enumerate(spans):
+            for first in (start, *range(start - start % PAGE_SIZE + PAGE_SIZE, stop, PAGE_SIZE)):
+                page, offset = divmod(first, PAGE_SIZE)
+                ramp = _RAMP[offset : offset + stop - first]
+                place = slice(at, at := at + len(ramp))
+                rows[place], positions[place] = sequence.row, ramp + page * PAGE_SIZE
+                slots[place] = ramp + sequence.pages[page] * PAGE_SIZE
             if number < len(step.sampled) + len(step.guided):
-                outputs += range(len(rows) - 1 - len(draft), len(rows))
-        count, results = _padded(len(rows), self._limits.tokens), _padded(len(outputs), self._limits.outputs)
-        pitch = _aligned(count)
+                outputs += range(at - 1 - len(draft), at)
         # The last token is repeated, and writes the same keys again.
-        values = [x for part in (rows, positions, slots) for x in (part, part[-1:] * (pitch - len(part)))]
-        end, padding = 3 * pitch + results, [0] * (results - len(outputs))
-        struct.pack_into(f"{end}q", mailbox.values, 0, *itertools.chain(*values, outputs, padding))
+        parts[:, at:] = parts[:, at - 1, None]
+        results = _padded(len(outputs), limits.outputs)
+        end = 3 * pitch + results
+        mailbox.values[3 * pitch : end] = outputs + [0] * (results - len(outputs))
         self._inputs[:end].copy_(mailbox.inputs[:end], non_blocking=True)
         if (count, results) not in self._views:
             views = (self._inputs[part * pitch :][:count] for part in range(3))

@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -62,9 +63,9 @@ class Scheduler:
         self.waiting: deque[Job] = deque()
         self.running: dict[Sequence, Job] = {}
         self._free_rows = list(reversed(range(limits.rows)))
-        # By a prompt's key, how many pages lay before its last step. Steps of other sizes round differently,
+        # By a prompt's hash, how many pages lay before its last step. Steps of other sizes round differently,
         # so a prompt that comes again shares no more than those, and gets the same logits.
-        self._last_steps: OrderedDict[bytes, int] = OrderedDict()
+        self._last_steps: OrderedDict[int, int] = OrderedDict()
 
     def admit(self) -> list[Sequence]:
         """Starts the jobs that fit, and gives their sequences."""
@@ -87,8 +88,6 @@ class Scheduler:
             sequence.cached = min(sequence.written, start + room)
             room, spare_outputs = room - (sequence.cached - start), spare_outputs - len(draft)
             span = Span(self.running[sequence], sequence, start, sequence.cached, draft)
-            if start < sequence.prompt_length:
-                self._note_prefill(span)
             if sequence.cached < sequence.written:
                 step.partial.append(span)
             elif sequence.sampling is None:
@@ -97,6 +96,12 @@ class Scheduler:
                 step.sampled.append(span)
                 sequence.written += 1
         return step if ready else None
+
+    def note(self, step: Step) -> None:
+        """Lets later prompts share the pages that `step` fills. It follows the launch, to delay nothing."""
+        for span in step.spans:
+            if span.start < span.sequence.prompt_length:
+                self._note_prefill(span)
 
     def accept(self, span: Span, tokens: list[int]) -> None:
         """Appends what was sampled for `span`, as far as its draft was right and its sequence goes."""
@@ -146,20 +151,21 @@ class Scheduler:
         if sequence.keys[:1] != [self.pool.root]:
             sequence.keys = [self.pool.root]
         # The last token is computed in any case, for its logits.
-        most = self._last_steps.get(_prompt_key(sequence), (sequence.prompt_length - 1) // PAGE_SIZE)
+        most = (sequence.prompt_length - 1) // PAGE_SIZE
+        most = min(most, self._last_steps.get(_prompt_hash(sequence), most))
         return self.pool.share(_page_keys(sequence, most))
 
     def _note_prefill(self, span: Span) -> None:
         self._publish(span.sequence)
         if span.end == span.sequence.prompt_length:
-            key = _prompt_key(span.sequence)
+            key = _prompt_hash(span.sequence)
             self._last_steps[key] = span.start // PAGE_SIZE
             self._last_steps.move_to_end(key)
             if len(self._last_steps) > _REMEMBERED_PROMPTS:
                 self._last_steps.popitem(last=False)
 
     def _publish(self, sequence: Sequence) -> None:
-        keys = _page_keys(sequence, min(sequence.cached, len(sequence.tokens)) // PAGE_SIZE)
+        keys = list(_page_keys(sequence, min(sequence.cached, len(sequence.tokens)) // PAGE_SIZE))
         for number in range(sequence.published, len(keys)):
             self.pool.publish(sequence.pages[number], keys[number])
         sequence.published = len(keys)
@@ -177,14 +183,14 @@ def _draft(sequence: Sequence, most: int) -> list[int]:
     return sequence.lookup.draft(sequence.tokens, min(most, sequence.max_length - sequence.written - 1))
 
 
-def _page_keys(sequence: Sequence, count: int) -> list[bytes]:
-    """Those of its first `count` pages."""
-    for start in range((len(sequence.keys) - 1) * PAGE_SIZE, count * PAGE_SIZE, PAGE_SIZE):
-        sequence.keys.append(prefix_key(sequence.keys[-1], sequence.tokens[start : start + PAGE_SIZE]))
-    return sequence.keys[1 : count + 1]
+def _page_keys(sequence: Sequence, count: int) -> Iterator[bytes]:
+    """Those of its first `count` pages, each hashed when it is first asked for."""
+    for page in range(count):
+        if len(sequence.keys) == page + 1:
+            tokens = sequence.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
+            sequence.keys.append(prefix_key(sequence.keys[page], tokens))
+        yield sequence.keys[page + 1]
 
 
-def _prompt_key(sequence: Sequence) -> bytes:
-    count = (sequence.prompt_length - 1) // PAGE_SIZE
-    _page_keys(sequence, count)
-    return prefix_key(sequence.keys[count], sequence.tokens[count * PAGE_SIZE : sequence.prompt_length])
+def _prompt_hash(sequence: Sequence) -> int:
+    return hash((sequence.keys[0], *sequence.tokens[: sequence.prompt_length]))

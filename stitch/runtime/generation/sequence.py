@@ -58,6 +58,11 @@ class Job:
     def is_done(self) -> bool:
         return all(sequence.is_done for sequence in self.sequences)
 
+    @property
+    def has_news(self) -> bool:
+        """Whether a step has given it a token, logits or an error."""
+        return self._error is not None or any(x.logits or x.new_token(0) is not None for x in self.sequences)
+
     def wake(self) -> None:
         self._wakeups.put(None)
 
