@@ -21,7 +21,7 @@ from stitch.suggestions import suggestion
 PACK = "pack"
 MAX_BYTES = 1 << 37
 
-_LINE = re.compile(r"^[ \t]*//[ \t]*stitch (\w+):(.*)\n?", re.MULTILINE)
+_LINE = re.compile(r"^[^\S\n]*//[^\S\n]*stitch[^\S\n]+(\w+):(.*)\n?", re.MULTILINE)
 _STEP = re.compile(r"(?<=\bSTITCH_STEP)(\s*\(\s*)(\w+)")
 _OF_THE_AUTHOR = ("workspace", "packed")
 _OF_THE_STAMP = ("for", "author", "speedup", "maths", "steps", "options")
@@ -84,7 +84,7 @@ class KernelFile:
     @property
     def title(self) -> str:
         """The name that the author gave its strategy."""
-        found = re.search(r"^// *Strategy: *(.+?)\.?$", self.text, re.MULTILINE)
+        found = re.search(r"^//\s*Strategy:(.+?)\.?$", self.text, re.MULTILINE)
         return found[1].strip()[:80] if found else "unnamed"
 
     @property
@@ -153,5 +153,5 @@ def _lines(text: str) -> dict[str, str]:
     """The value of each key. A long one goes on in further lines of that key."""
     values: dict[str, str] = {}
     for key, value in _LINE.findall(text):
-        values[key] = f"{values.get(key, '')} {value.strip()}".strip()
+        values[key] = " ".join(f"{values.get(key, '')} {value}".split())
     return values

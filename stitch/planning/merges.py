@@ -114,7 +114,7 @@ class StepGraph:
             reach(plan.graph, writes, set(reads).__contains__)[0], key=self._node_position.__getitem__
         )
         cost = roofline(plan.graph, plan.target, nodes, reads, writes)
-        name = group[0] if len(group) == 1 else f"{group[0]}_to_{group[-1]}"
+        name = _name_of(group)
         return Step(
             name=name,
             source=name,
@@ -132,6 +132,15 @@ class StepGraph:
     def _parts(self, values: Iterable[str]) -> list[str]:
         """`values`, with each eliminated concatenation replaced by the parts that steps write."""
         return reach(self.plan.graph, values, lambda x: x not in self.plan.eliminated_concats)[1]
+
+
+def _name_of(group: Group) -> str:
+    """Such as `layers_0_up_to_down`, from `layers_0_up` and `layers_0_down`."""
+    if len(group) == 1:
+        return group[0]
+    first, last = group[0].split("_"), group[-1].split("_")
+    shared = next(i for i, word in enumerate(last) if i == len(last) - 1 or first[i : i + 1] != [word])
+    return "_".join([*first, "to", *last[shared:]])
 
 
 def listed(names: Sequence[str]) -> str:

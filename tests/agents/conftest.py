@@ -1,5 +1,7 @@
 """A loop with a fake compiler, for the tests of its routes."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from stitch.agents.planner import Planner
 from stitch.agents.recall import remember
 from stitch.agents.state import BuildState
 from stitch.agents.verifier import Verifier
+from stitch.agents.written import contest
 from stitch.artifact.manifest import describe
 from stitch.frontend.capture import capture
 from stitch.frontend.program.load import Program, ProgramOptions
@@ -68,6 +71,7 @@ def search(captured, tmp_path, monkeypatch):
             return CompileError(broken[0], "error: scripted") if broken else Library(job.src_dir)
 
         monkeypatch.setattr(compile_session, "step_source", fake_source)
+        monkeypatch.setattr(contest, "spare_judge", nullcontext)
         monkeypatch.setattr(sources, "step_source", fake_source)
         monkeypatch.setattr(compile_session, "compile_libraries", lambda jobs: list(map(fake_compile, jobs)))
         manifest = describe(captured.graph, captured.signature, "sm_90")

@@ -76,7 +76,7 @@ class ModelVerifier:
         for proposal, entry in entered:
             proposal.us, proposal.failure = entry.us, entry.failure
         state.attempts += proposals
-        right = sorted((entry for entry in entries if not entry.failure), key=lambda entry: entry.us or 0.0)
+        right = [entry for entry in entries if not entry.failure]
         _debrief(rewrite, proposals, entered, round_)
         # Without timing, nothing more can be learnt about a step once a file for it is right.
         rewrite.kept, rewrite.closed = winner is not None, bool(right) and not contest.timed

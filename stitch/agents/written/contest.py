@@ -5,6 +5,7 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -89,6 +90,11 @@ def gate_verifier(
     return verify_sources
 
 
+def spare_judge(judge: Judge) -> AbstractContextManager[Judge]:
+    """One with a worker of its own, for files that have not passed every guard."""
+    return Judge(judge.reference, judge.device, judge.seed, lock=judge.lock, peers=False)
+
+
 def with_checks(verification: Verification, checks: Sequence[Check]) -> Verification:
     return Verification.of(**dict(verification) | {"checks": [*verification.checks, *checks]})
 
@@ -123,13 +129,22 @@ class Contest:
         return replaced_steps(self.compiler.plan(incumbent), members)
 
     def verify(self, entries: Sequence[Entry], standing: Verification | None) -> list[Entry]:
-        """Compiles the entries side by side, and gives those that are as right as the `standing` design."""
+        """Gives the entries that are as right as the `standing` design. Of timed ones, only the fastest."""
         if len(entries) > 1:
+            audited = [entry for entry in entries if self._passes_audit(entry)]
             with self.progress.stage("compile", count(len(entries), "candidate")):
-                self.compiler.candidates([entry.design for entry in entries if self._passes_audit(entry)])
-        for entry in entries:
+                compiled = self.compiler.candidates([entry.design for entry in audited])
+            if self.timed:
+                self._screen([x for x, y in zip(audited, compiled, strict=True) if isinstance(y, Candidate)])
+        right = []
+        # One without a time did not compile, or was not screened, and is verified for its finding.
+        for entry in sorted((x for x in entries if not x.failure), key=lambda entry: entry.us or 0.0):
             self._conclude(entry, self.verify_sources(*self._sources(entry)), standing)
-        return [entry for entry in entries if not entry.failure]
+            if not entry.failure and (not self.timed or self._time(entry, self.judge)):
+                right.append(entry)
+                if self.timed:
+                    break
+        return right
 
     def still_holds(self, entry: Entry) -> bool:
         """Whether a file verified earlier passes the audit and, if it will race, the quick checks."""
@@ -156,12 +171,11 @@ class Contest:
         files, also working ones where nothing is timed.
         """
         right = self.verify(entries, standing)
-        right = [entry for entry in right if not self.timed or self._time(entry)]
         round_.measurements += [entry.measurement() for entry in entries]
         if not right:
             round_.outcome = "No file was right." if len(entries) > 1 else "The file was rejected."
             return None
-        best = min(right, key=lambda entry: entry.us or 0.0)
+        best = right[0]
         replaced = self.replaced(incumbent, best)
         labels = dict.fromkeys(incumbent.code[step.source].label for step in replaced)
         before = next(iter(labels)) if len(labels) == 1 else count(len(replaced), "step")
@@ -170,7 +184,7 @@ class Contest:
             fault = "wrong" if standing is None else "missing"
             round_.accepted, round_.outcome = True, f"Verified, and it replaces a step that was {fault}."
         elif self.timed:
-            times = self.time_steps(incumbent)
+            times = self._time_steps(incumbent, self.judge)
             change.before_us = sum(times.get(step.name, 0.0) for step in replaced)
             self.race(round_, incumbent, best.design)
         elif trusts_untimed:
@@ -185,10 +199,21 @@ class Contest:
         with self.progress.stage("compare"), self.judge.lock.exclusive():
             run_race(round_, self.judge, *candidates)
 
-    def time_steps(self, design: Design) -> dict[str, float]:
+    def _screen(self, entries: Sequence[Entry]) -> None:
+        """Gives each entry the quick checks and a time, so that only the fastest needs every guard."""
+        with spare_judge(self.judge) as judge:
+            for entry in entries:
+                with self.progress.stage("verify", f"{entry.file.title}, quickly"):
+                    entry.verification = judge.verify(self.compiler.candidate(entry.design), thorough=False)
+                if entry.verification.verdict == "fail":
+                    self._conclude(entry, entry.verification, None)
+                else:
+                    self._time(entry, judge)
+
+    def _time_steps(self, design: Design, judge: Judge) -> dict[str, float]:
         candidate = self.compiler.candidate(design)
         with self.progress.stage("time steps"):
-            return self.judge.time_steps(candidate)
+            return judge.time_steps(candidate)
 
     def _sources(self, entry: Entry) -> tuple[Path, Plan]:
         src = self.compiler.write_sources(entry.design, Path(tempfile.mkdtemp(dir=self.compiler.folder)))
@@ -198,10 +223,10 @@ class Contest:
         """A compiler's log can quote any file that a source includes, so this comes before it."""
         return audit_sources(*self._sources(entry)).status != "fail"
 
-    def _time(self, entry: Entry) -> bool:
+    def _time(self, entry: Entry, judge: Judge) -> bool:
         """Times the entry's steps. Says whether it survived that."""
         try:
-            entry.times = self.time_steps(entry.design)
+            entry.times = self._time_steps(entry.design, judge)
         except CandidateError as error:
             assert entry.verification is not None
             crash = guards.failed("timing", "a timed call failed", private=error.cause)
@@ -215,4 +240,5 @@ class Contest:
     def _conclude(entry: Entry, verification: Verification, standing: Verification | None) -> None:
         entry.verification = verification
         if not may_race(verification, standing):
+            entry.us = None
             entry.failure = "; ".join(map(str, verification.problems[:2]))[:600]

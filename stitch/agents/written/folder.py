@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from stitch.artifact.folder import is_build
 from stitch.errors import CandidateError, UsageError
 from stitch.planning.kernel_file import KernelFile, Pattern
 from stitch.settings import read_text
@@ -37,9 +38,13 @@ def check_folder(folder: Path | None, build: Path | None, may_be_new: bool) -> N
 def read_folder(folder: Path) -> tuple[list[Kept], list[str]]:
     """The stamped files, the likeliest to win first, and a sentence on each other `.cu` file."""
     kept, notes = [], []
-    for path in sorted(folder.expanduser().rglob("*.cu")):
-        name = path.relative_to(folder.expanduser()).as_posix()
-        if any(part.startswith(".") for part in Path(name).parts) or path.is_dir():
+    folder = folder.expanduser()
+    for path in sorted(folder.rglob("*.cu")):
+        name = path.relative_to(folder).as_posix()
+        is_hidden = any(part.startswith(".") for part in Path(name).parts)
+        # A link that leads nowhere gets a note, and a build's own sources do not.
+        is_special = path.exists() and not path.is_file()
+        if is_hidden or is_special or any(is_build(folder / parent) for parent in Path(name).parents):
             continue
         try:
             file = KernelFile.of(read_text(path))

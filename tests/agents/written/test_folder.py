@@ -61,6 +61,18 @@ def test_the_fastest_right_file_wins_and_every_other_is_reported(with_kernels, p
     assert "slow.cu is not used. It is not faster" in notes and "unfit.cu is not used. No steps have" in notes
 
 
+def test_only_the_fastest_of_several_versions_gets_every_guard(with_kernels, plan, names, monkeypatch):
+    verified = []
+
+    def verify_sources(src, plan):
+        verified.append(src)
+        return fake_verify_sources(src, plan)
+
+    monkeypatch.setattr(contest, "gate_verifier", lambda *_: verify_sources)
+    files = {f"v{us}": kernel(plan, names[1:], f"us={us}") for us in (150, 110, 130)}
+    assert with_kernels(**files)[1] == {"v110.cu"} and len(verified) == 1
+
+
 def test_a_merge_that_overlaps_another_must_beat_it(with_kernels, plan, names):
     _, used, notes = with_kernels(
         all=kernel(plan, names, "us=250"),
