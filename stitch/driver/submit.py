@@ -143,8 +143,8 @@ def _answer(
     workers: Workers | None,
 ) -> Answer:
     device, graph = resolve_device(submission.device), read_graph(built.build.path)
-    timed, lock = device.type == "cuda", GpuLock.of(device, progress.clock)
-    if timed:
+    timed, lock = is_timed(device), GpuLock.of(device, progress.clock)
+    if device.type == "cuda":
         check_gpu(built.build.manifest, torch.version.cuda, torch.cuda.get_device_capability(device))
     with ExitStack() as stack:
         workers = workers or stack.enter_context(Workers(device.type))
@@ -156,7 +156,9 @@ def _answer(
             Judge(reference, device, None, None if timed else workers, lock=lock, peers=False)
         )
         manifest = describe(reference.graph, reference.signature, built.plan.target.arch)
-        compiler = CompileSession(graph, manifest, built.plan.target, "gpu" if timed else "host", scratch)
+        compiler = CompileSession(
+            graph, manifest, built.plan.target, "gpu" if device.type == "cuda" else "host", scratch
+        )
         contest = Contest(compiler, judge, progress, timed, gate_verifier(judge, progress, timed, workers))
         with progress.stage("plan"):
             incumbent = _design_of(built, contest)
@@ -177,6 +179,10 @@ def _answer(
         file = replace(file, speedup=lead * answer.speedup if answer.speedup else None)
         answer.kept = str(keep(submission.kernels, entry.step.source, file))
     return answer
+
+
+def is_timed(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _refused(error: CandidateError) -> Answer:
