@@ -106,6 +106,7 @@ class CachedDecoder(nn.Module):
         return mask(next(iter(self._spans)))
 
 
+@torch.inference_mode(False)
 def add_caches(decoder: Any, shape: Callable[[int, int], tuple[int, ...]]) -> None:
     """Gives each of the decoder's `layers` its two buffers. `shape` takes the number and width of heads."""
     for layer, parts in decoder.layers.items():

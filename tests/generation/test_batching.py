@@ -1,6 +1,8 @@
+import contextlib
 import copy
 import gc
 import itertools
+import random
 import threading
 import time
 import weakref
@@ -100,18 +102,22 @@ def test_a_chats_next_turn_starts_from_the_cached_pages(model, lm, steps):
     assert steps[0] == [range(64, 100)]
 
 
-def test_a_prompt_that_comes_again_takes_the_same_last_step():
-    scheduler = Scheduler(Limits(rows=1, length=1000, pages=20, tokens=512, outputs=8))
+def test_a_call_that_comes_again_ends_its_prompts_with_the_same_steps():
+    scheduler = Scheduler(Limits(rows=2, length=1000, pages=60, tokens=512, outputs=8))
 
-    def first_step(length):
-        sequence = Sequence(list(range(length)), length + 1, Sampling())
-        scheduler.waiting.append(Job([sequence], streams=False))
+    def steps_of(*prompts):
+        job = Job([Sequence(list(tokens), len(tokens) + 1, Sampling()) for tokens in prompts], streams=False)
+        scheduler.waiting.append(job)
         scheduler.admit()
-        (first,), *_ = [scheduler.note(step) or step.spans for step in iter(scheduler.next_step, None)]
-        scheduler.finish(sequence)
-        return first.start, first.end
+        steps = [scheduler.note(step) or step.spans for step in iter(scheduler.next_step, None)]
+        scheduler.cancel(job)
+        return [[(span.start, span.end) for span in spans] for spans in steps]
 
-    assert [first_step(n) for n in (700, 700, 701, 701)] == [(0, 512), (512, 700), (640, 701), (640, 701)]
+    assert steps_of(range(700)) == [[(0, 512)], [(512, 700)]]
+    assert steps_of(range(700)) == [[(512, 700)]]
+    assert steps_of(range(701)) == steps_of(range(701)) == [[(640, 701)]]
+    pair = (range(1, 401), [*range(64), *range(300)])
+    assert steps_of(*pair) == steps_of(*pair) == [[(0, 400), (64, 176)], [(176, 364)]]
 
 
 @pytest.mark.parametrize("change", ["weights", "reset", "call"])
@@ -234,3 +240,31 @@ def test_deleting_the_model_frees_its_cache(built):
     cache = weakref.ref(next(iter(lm.module.extension.state().values())))
     del lm
     wait_until(lambda: gc.collect() >= 0 and cache() is None)
+
+
+@pytest.mark.slow
+def test_a_storm_of_calls_that_share_prefixes_leave_early_and_look_ahead(model, lm):
+    class Leaves(Recorder):
+        def put(self, tokens):
+            self.append(tokens)
+            if len(self) == 4:
+                raise InterruptedError
+
+    def call(number):
+        chance = random.Random(number)
+        tokens = prompt(140, seed=chance.randrange(3))[:, : chance.choice([1, 63, 64, 65, 128, 129, 140])]
+        settings = {"max_new_tokens": chance.choice([1, 2, 9, 60]), "eos_token_id": chance.randrange(1, 96)}
+        settings |= chance.choice(
+            [{}, {}, {"suppress_tokens": [5]}, {"max_time": 1e6}, {"min_new_tokens": 1}]
+        )
+        own = chance.choice(
+            [{}, {"prompt_lookup_num_tokens": 4}, {"streamer": Recorder()}, {"streamer": Leaves()}]
+        )
+        with contextlib.suppress(InterruptedError):
+            return tokens, settings, lm.generate(tokens, **settings, **own)
+
+    with ThreadPoolExecutor(7) as pool:
+        finished = list(filter(None, pool.map(call, range(200))))
+    assert 150 < len(finished) < 200
+    for tokens, settings, found in finished:
+        assert torch.equal(found, expected_of(model, tokens, **settings))

@@ -89,6 +89,12 @@ def test_smollm2_chats_as_in_transformers(device):
         chat.append({"role": "assistant", "content": tokenizer.decode(found[0, inputs.input_ids.shape[1] :])})
 
 
+def test_a_decoder_made_in_inference_mode_can_be_captured():
+    model = tiny("llama", num_hidden_layers=1)
+    with torch.inference_mode():
+        assert len(capture_module(*decoder_program(model, 1, 2)).graph.mutations) == 2
+
+
 def test_a_model_that_cannot_be_paged_gets_a_static_cache():
     assert isinstance(decoder_program(tiny("llama").double(), 2, 16).module, CachedDecoder)
     model = tiny("diffllama")

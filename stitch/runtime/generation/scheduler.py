@@ -10,7 +10,7 @@ from stitch.runtime.generation.pages import PAGE_SIZE, PagePool, prefix_key
 from stitch.runtime.generation.sampling import NO_TOKEN
 from stitch.runtime.generation.sequence import Job, Sequence
 
-_REMEMBERED_PROMPTS = 4096
+_REMEMBERED_JOBS = 4096
 
 
 class Limits(NamedTuple):
@@ -63,9 +63,9 @@ class Scheduler:
         self.waiting: deque[Job] = deque()
         self.running: dict[Sequence, Job] = {}
         self._free_rows = list(reversed(range(limits.rows)))
-        # By a prompt's hash, how many pages lay before its last step. Steps of other sizes round differently,
-        # so a prompt that comes again shares no more than those, and gets the same logits.
-        self._last_steps: OrderedDict[int, int] = OrderedDict()
+        # By the hash of a job's prompts, the most pages that each may share if the job comes again. Steps of
+        # other sizes round differently, and it should get the same logits.
+        self._repeats: OrderedDict[int, list[int]] = OrderedDict()
 
     def admit(self) -> list[Sequence]:
         """Starts the jobs that fit, and gives their sequences."""
@@ -99,9 +99,12 @@ class Scheduler:
 
     def note(self, step: Step) -> None:
         """Lets later prompts share the pages that `step` fills. It follows the launch, to delay nothing."""
-        for span in step.spans:
-            if span.start < span.sequence.prompt_length:
-                self._note_prefill(span)
+        for job, sequence, start, end, _ in step.spans:
+            if start < sequence.prompt_length:
+                self._publish(sequence)
+            if end == sequence.prompt_length and len(job.sequences) == 1 and start % PAGE_SIZE == 0:
+                # Of a lone prompt, only the last step has to be the same.
+                self._remember(job, [start // PAGE_SIZE])
 
     def accept(self, span: Span, tokens: list[int]) -> None:
         """Appends what was sampled for `span`, as far as its draft was right and its sequence goes."""
@@ -135,7 +138,7 @@ class Scheduler:
     def _reserve(self, job: Job) -> bool:
         if len(job.sequences) > len(self._free_rows):
             return False
-        shared = [self._share_prefix(sequence) for sequence in job.sequences]
+        shared = self._share_prefixes(job)
         if sum(map(pages_for, job.sequences)) - sum(map(len, shared)) > self.pool.available:
             for pages in shared:
                 self.pool.release(pages)
@@ -145,24 +148,23 @@ class Scheduler:
             sequence.pages = pages + self.pool.take(pages_for(sequence) - len(pages))
             sequence.written, sequence.cached = sequence.prompt_length, len(pages) * PAGE_SIZE
             sequence.published = len(pages)
+        self._remember(job, [len(pages) for pages in shared])
         return True
 
-    def _share_prefix(self, sequence: Sequence) -> list[int]:
-        if sequence.keys[:1] != [self.pool.root]:
-            sequence.keys = [self.pool.root]
+    def _share_prefixes(self, job: Job) -> list[list[int]]:
+        for sequence in job.sequences:
+            if sequence.keys[:1] != [self.pool.root]:
+                sequence.keys = [self.pool.root]
         # The last token is computed in any case, for its logits.
-        most = (sequence.prompt_length - 1) // PAGE_SIZE
-        most = min(most, self._last_steps.get(_prompt_hash(sequence), most))
-        return self.pool.share(_page_keys(sequence, most))
+        most = [(sequence.prompt_length - 1) // PAGE_SIZE for sequence in job.sequences]
+        counts = map(min, most, self._repeats.get(_hash_of(job), most))
+        return [self.pool.share(keys) for keys in map(_page_keys, job.sequences, counts)]
 
-    def _note_prefill(self, span: Span) -> None:
-        self._publish(span.sequence)
-        if span.end == span.sequence.prompt_length:
-            key = _prompt_hash(span.sequence)
-            self._last_steps[key] = span.start // PAGE_SIZE
-            self._last_steps.move_to_end(key)
-            if len(self._last_steps) > _REMEMBERED_PROMPTS:
-                self._last_steps.popitem(last=False)
+    def _remember(self, job: Job, counts: list[int]) -> None:
+        self._repeats[key := _hash_of(job)] = counts
+        self._repeats.move_to_end(key)
+        if len(self._repeats) > _REMEMBERED_JOBS:
+            self._repeats.popitem(last=False)
 
     def _publish(self, sequence: Sequence) -> None:
         keys = list(_page_keys(sequence, min(sequence.cached, len(sequence.tokens)) // PAGE_SIZE))
@@ -192,5 +194,5 @@ def _page_keys(sequence: Sequence, count: int) -> Iterator[bytes]:
         yield sequence.keys[page + 1]
 
 
-def _prompt_hash(sequence: Sequence) -> int:
-    return hash((sequence.keys[0], *sequence.tokens[: sequence.prompt_length]))
+def _hash_of(job: Job) -> int:
+    return hash(tuple((each.keys[0], *each.tokens[: each.prompt_length]) for each in job.sequences))
