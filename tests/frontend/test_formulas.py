@@ -100,6 +100,14 @@ def test_a_unit_triangular_system_as_the_delta_rule_solves_it():
     )
 
 
+def test_a_check_of_values_is_left_out_like_any_assertion():
+    def merged(text, image):
+        torch._check_tensor_all((text > 1).sum() <= image.numel())
+        return text.masked_scatter(text > 1, image)
+
+    assert_matches_eager(captured(merged, torch.arange(4.0), torch.randn(2)))
+
+
 def test_a_large_factorisation_is_refused():
     with pytest.raises(ProgramError, match="linalg_inv"):
         captured(torch.linalg.inv, torch.eye(MAX_COLUMNS + 1))
