@@ -38,34 +38,7 @@ def compile(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     *,
-    device: Device = None,
-    **options: Any,
-) -> CompiledModule:
-    """Builds `model` in the mode that it is in. Raises unless it verifies.
-
-    It is built for the device of its tensors. With a GPU as `device`, a model on the CPU stays there.
-
-    `args` and `kwargs` are an example call, and `dynamic_shapes` is as for `torch.export`. `options` are
-    `tf32`, `quantize`, `llm`, `base_url`, `api_key_env`, `llm_config`, `verbose` and the fields of
-    `BuildOptions`, such as `budget`, as on the command line.
-    """
-    if not isinstance(args, Tensor | tuple | list):
-        raise UsageError(f"args is a {type(args).__name__}.", "Pass the positional arguments as a tuple.")
-    weight_cache = _cache_for(model, device)
-    if device is not None:
-        home = "cpu" if weight_cache else resolve_device(device)
-        args, kwargs = tree_map_only(Tensor, lambda x: x.to(home), (args, kwargs))
-    return _compile(model, args, kwargs, dynamic_shapes, weight_cache, **options)
-
-
-def _compile(
-    model: nn.Module,
-    args: Sequence[Any] | Tensor,
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-    weight_cache: WeightCache | None,
-    /,
-    *,
+    device: Device | WeightCache = None,
     tf32: bool | None = None,
     quantize: str | None = None,
     llm: str | None = None,
@@ -75,6 +48,20 @@ def _compile(
     verbose: bool = False,
     **build_options: Any,
 ) -> CompiledModule:
+    """Builds `model` in the mode that it is in. Raises unless it verifies.
+
+    It is built for the device of its tensors. With a GPU as `device`, or a cache of its weights on one, a
+    model on the CPU stays there.
+
+    `args` and `kwargs` are an example call, and `dynamic_shapes` is as for `torch.export`. `build_options`
+    are the fields of `BuildOptions`, such as `budget`, as on the command line.
+    """
+    if not isinstance(args, Tensor | tuple | list):
+        raise UsageError(f"args is a {type(args).__name__}.", "Pass the positional arguments as a tuple.")
+    weight_cache = device if isinstance(device, WeightCache) else _cache_for(model, device)
+    if not isinstance(device, WeightCache | None):
+        home = "cpu" if weight_cache else resolve_device(device)
+        args, kwargs = tree_map_only(Tensor, lambda x: x.to(home), (args, kwargs))
     options = BuildOptions.of(
         llm=read_config(llm, base_url, Path(llm_config) if llm_config else None, api_key_env), **build_options
     )
@@ -122,7 +109,13 @@ def compile_causal_lm(
         model = load_checkpoint(Path(model).expanduser())
     if (cache := _cache_for(model, device)) and not options.get("quantize"):
         check_weights_fit(model, cache.device)
-    return build_causal_lm(_compile, model, cache, max_batch, max_length, **options)
+    return build_causal_lm(_compile_with_cache, model, cache, max_batch, max_length, **options)
+
+
+def _compile_with_cache(
+    model: nn.Module, args: Any, kwargs: Any, shapes: Any, cache: WeightCache | None, /, **options: Any
+) -> CompiledModule:
+    return compile(model, args, kwargs, shapes, device=cache, **options)
 
 
 def _cache_for(model: nn.Module, device: Device) -> WeightCache | None:
