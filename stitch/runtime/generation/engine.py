@@ -184,3 +184,6 @@ class Engine:
         self._in_flight.clear()
         for job in {*scheduler.running.values(), *scheduler.waiting}:
             job.fail(error)
+        # The steps in flight still read their mailboxes. A broken device fails the next job too.
+        with contextlib.suppress(RuntimeError):
+            self._runner.wait()

@@ -12,8 +12,8 @@ class PromptLookup:
 
     def draft(self, tokens: list[int], most: int) -> list[int]:
         for end in range(self._indexed, len(tokens)):
-            for start in range(max(end - self._longest, 0), end):
-                self._after[tuple(tokens[start:end])] = end
+            for first in range(max(end - self._longest, 0), end):
+                self._after[tuple(tokens[first:end])] = end
         self._indexed = len(tokens)
         for length in range(min(self._longest, len(tokens)), 0, -1):
             if start := self._after.get(tuple(tokens[-length:])):

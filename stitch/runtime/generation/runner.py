@@ -121,7 +121,8 @@ class Runner:
         """Copies the step's inputs in one transfer, to addresses that depend on its sizes alone."""
         spans, limits = step.spans, self._limits
         count = _padded(sum(span.end - span.start for span in spans), limits.tokens)
-        pitch, outputs, at = _aligned(count), [], 0
+        pitch, at = _aligned(count), 0
+        outputs: list[int] = []
         parts = mailbox.values[: 3 * pitch].reshape(3, pitch)
         rows, positions, slots = parts
         for number, (_, sequence, start, stop, draft) in enumerate(spans):
@@ -147,8 +148,8 @@ class Runner:
 
 def _padded(count: int, most: int) -> int:
     """A size that costs about as much as `count`. There are few of them, so that each has its CUDA graph."""
-    unit = 1 if count == 1 else 2 if count == 2 else 4 if count <= 4 else 8 if count <= 32 else 64
-    return min(math.ceil(count / unit) * unit or 1, most)
+    few = (size for size in (1, 2, 4, 8, 16, 24, 32) if size >= count)
+    return min(next(few, math.ceil(count / 64) * 64), most)
 
 
 def _aligned(count: int) -> int:
