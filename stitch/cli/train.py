@@ -65,6 +65,7 @@ def data(
     dtype: shared.DType = None,
     tf32: shared.Tf32 = None,
     mode: shared.Mode = shared.ModeName.EVAL,
+    quantize: shared.Quantize = None,
     as_json: shared.Json = False,
 ) -> None:
     """Write train.jsonl and test.jsonl, with tasks for both skills."""
@@ -80,7 +81,7 @@ def data(
             seed=seed,
             **{"data.random": count, "data.form": form, "data.table": table},
         )
-        options = shared.program_options(device, dtype, tf32, mode, None)
+        options = shared.program_options(device, dtype, tf32, mode, None, quantize=quantize)
         sources = Sources(
             programs or (), builds or (), options.model_dump(exclude_defaults=True, exclude={"device"})
         )
@@ -101,6 +102,7 @@ def measure(
     ] = None,
     dtype: shared.DType = None,
     tf32: shared.Tf32 = None,
+    quantize: shared.Quantize = None,
     as_json: shared.Json = False,
 ) -> None:
     """Time every strategy of the programs' steps on this GPU, so that training can run without one."""
@@ -110,7 +112,7 @@ def measure(
         from stitch.training.table import FOLDER, measure_table
 
         device = resolve_device("cuda")
-        options = shared.program_options(None, dtype, tf32, shared.ModeName.EVAL, None)
+        options = shared.program_options(None, dtype, tf32, shared.ModeName.EVAL, None, quantize=quantize)
         given = options.model_dump(exclude_defaults=True, exclude={"device"})
         out.parent.mkdir(parents=True, exist_ok=True)
         table = measure_table(programs or [FOLDER.with_name("programs")], given, device, progress.say)

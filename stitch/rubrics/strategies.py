@@ -6,6 +6,7 @@ from collections.abc import Collection
 from stitch.ir import ops
 from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.kernels.attention.problem import AttentionProblem
+from stitch.kernels.gemm.packed import PackedGemmProblem
 from stitch.kernels.gemm.problem import GemmProblem
 from stitch.kernels.gemm.sm90_main_loop import MainLoopGemm
 from stitch.kernels.problem import KernelProblem
@@ -79,7 +80,8 @@ def described(plan: Plan, step: Step) -> str:
     kind, sizes = _kind_and_sizes(problem)
     operands = (x.dtype for x in problem.operands if x.dtype.is_float)
     dtype = min(operands, key=lambda x: x.itemsize, default=plan.graph[step.writes[0]].dtype)
-    line = " ".join([kind, *map(str, sizes), str(dtype)])
+    packed = [f"by {x.bits} bits" for x in problem.operands if x.bits < 8 * x.dtype.itemsize or x.scales]
+    line = " ".join([kind, *map(str, sizes), str(dtype), *packed[:1]])
     return f"{line}: {problem.fused}" if problem.fused else line
 
 
@@ -94,4 +96,6 @@ def _kind_and_sizes(problem: KernelProblem) -> tuple[str, tuple[int, ...]]:
         return f"{kind} of {tiles.taps} taps" if tiles.taps else kind, (tiles.m, tiles.n, tiles.k)
     if isinstance(problem, AttentionProblem):
         return kind, (*problem.at_example(problem.q.shape), problem.keys)
+    if isinstance(problem, PackedGemmProblem):
+        return kind, problem.at_example((*problem.node.shape, problem.operands[0].shape[-1]))
     return kind, evaluate_shape(problem.node.shape, graph.example_sizes)

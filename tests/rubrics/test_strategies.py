@@ -75,6 +75,14 @@ def test_a_step_is_described_at_the_tasks_sizes_and_each_option_has_its_own_spel
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "words"), [("fp8", "float8_e4m3fn"), ("int4", "bfloat16 by 4 bits")])
+def test_a_narrow_step_says_how_narrow(recipe, words):
+    plan = load(TASK.model_copy(update={"options": {"quantize": recipe}}), torch.device("cpu")).plan
+    assert described(plan, plan.steps[-1]).startswith(f"matmul 512 1024 512 {words}:")
+    assert len(options(plan, plan.steps[-1])) > 3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_strategy_is_raced_against_the_shown_one(device):
     """The reward never times on a CPU. There, this shows that the code which a GPU needs holds together."""
