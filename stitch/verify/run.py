@@ -254,7 +254,7 @@ class VerificationRun:
         assert self._plan is not None and self._for_steps is not None
         sources, sizes = self._for_steps.sources, self._for_steps.case.sizes
         results = []
-        for graph in (self._reference.graph, self._plan.graph):
+        for graph in (self._reference.graph, structure.with_weights_late(self._plan.graph)):
             values = chunked.run(graph, sources, sizes, exact=True)
             names = (*graph.outputs, *(graph.mutations[source] for source in sorted(graph.mutations)))
             results.append([values[name] for name in names])

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from stitch.ir import ops
-from stitch.ir.access import is_product
+from stitch.ir.access import is_product, reach
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Size, evaluate, evaluate_shape, names_in, substitute
@@ -18,6 +19,21 @@ ELEMENT_WORK = 40
 
 def computed_nodes(graph: Graph) -> list[str]:
     return [node.name for node in graph.nodes if not isinstance(node.op, ops.Source)]
+
+
+def with_weights_late(graph: Graph) -> Graph:
+    """`graph` with the work on weights alone just before its first reader, so that little of it is held."""
+    constant = {node.name for node in graph.weights} - graph.mutations.keys()
+    waiting: dict[str, int] = {}
+    order: list[int] = []
+    for position, node in enumerate(graph.nodes):
+        if not isinstance(node.op, ops.Source) and constant.issuperset(node.inputs):
+            constant.add(node.name)
+            waiting[node.name] = position
+        else:
+            due = reach(graph, node.inputs, lambda name: name not in waiting)[0]
+            order += [*sorted(map(waiting.pop, due)), position]
+    return replace(graph, nodes=tuple(graph.nodes[position] for position in (*order, *waiting.values())))
 
 
 def behind_views(graph: Graph, name: str, stop: Iterable[str] = ()) -> Node:

@@ -12,15 +12,19 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stitch.frontend.check import check_capture
+from stitch.planning.planner import make_plan
 from stitch.reference import chunked, interpreter
 from stitch.verify.client.prespawn import Workers
 from stitch.verify.client.session import Session
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs import large, weights
+from stitch.verify.inputs.schedule import Case
 from stitch.verify.reference import Reference
+from stitch.verify.run import VerificationRun
+from stitch.verify.trials import TrialCall
 from stitch.verify.verifier import Judge
 from stitch.verify.worker.service import Service
-from tests.support import DEVICES, capture_module
+from tests.support import DEVICES, capture_module, target_for
 from tests.verify.test_verifier import candidate_for
 
 WIDTH, VOCABULARY, LAYERS = 256, 1024, 8
@@ -101,6 +105,24 @@ def test_the_judge_holds_no_second_copy_of_the_weights(captured, monkeypatch):
     assert {trial.weights for trial in verification.trials} == {"given", "he-scaled", "own-scale"}
     assert {trial.step for trial in verification.trials} == {None, *candidate.plan.by_name}
     assert 0 < max(held) < 0.7 * nbytes(captured)
+
+
+def test_the_plans_graph_is_compared_in_float64_without_holding_its_packed_weights(captured):
+    plan = make_plan(captured.graph, target_for("cpu"))
+    sources = captured.weight_sources() | {"input": captured.inputs[0]}
+    packing = {name for step in plan.packing for name in step.nodes} | {x.name for x in plan.graph.weights}
+    packing_first = replace(
+        plan.graph, nodes=tuple(sorted(plan.graph.nodes, key=lambda x: x.name not in packing))
+    )
+    run = Mock(
+        _plan=Mock(graph=packing_first),
+        _reference=captured,
+        _for_steps=TrialCall(Case("given", "given", {}), sources),
+    )
+    with LiveBytes() as memory:
+        assert VerificationRun._plan_matches_capture(run)
+    packed_in_float64 = 8 * LAYERS * 2 * WIDTH * WIDTH
+    assert 0 < memory.peak < 0.5 * packed_in_float64
 
 
 def test_the_worker_frees_a_set_and_its_packed_weights(captured):
