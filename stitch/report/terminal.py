@@ -23,7 +23,7 @@ def show(report: Report, console: Console) -> None:
         console.print(peers_table(report.timing))
     say(console, wording.headline(report), style=f"bold {COLOURS[report.verdict]}")
     for check in report.problems:
-        say(console, f"  {check} {check.advice}".rstrip())
+        say(console, f"  {check}\n  {check.advice}".rstrip())
     for line in wording.summary(report):
         say(console, line)
     if report.folder:

@@ -19,7 +19,7 @@ from stitch.verify.client.handle import Handle
 from stitch.verify.client.replies import read_findings, read_tensors
 from stitch.verify.client.session import Session
 from stitch.verify.guards import Stopped
-from stitch.verify.inputs.probes import Prober
+from stitch.verify.inputs.probes import Probe, Prober, without_zeros
 from stitch.verify.inputs.randomness import Randomness, rms
 from stitch.verify.inputs.schedule import Case
 from stitch.verify.inputs.weights import WeightSet
@@ -95,18 +95,27 @@ class StepWalk:
         control = self._compare(step, oracle, captured, CAPTURED, "steps")
         if probed:
             prober = Prober(self._plan.graph, step, reads, self._random)
-            for name, changes in prober.probes(rms(captured.exact[step.writes[-1]].sample())):
-                try:
-                    expected = oracle.expect({**reads, **changes}, self._case.sizes)
-                except UsageError:
-                    # PyTorch has no answer, as for the inverse of a singular matrix, or a divisor of zero.
-                    continue
-                if expected.is_finite or not captured.is_finite:
-                    control = max(control, self._compare(step, oracle, expected, name, "probes"))
-                del changes, expected
+            probes = prober.probes(rms(captured.exact[step.writes[-1]].sample()))
+            control = max(control, self._probe(step, oracle, captured, probes))
+        if control < TENFOLD:
+            control = max(control, self._probe(step, oracle, captured, without_zeros(reads, self._random)))
         if control < TENFOLD and step.reads:
             self.weak.append(step.name)
         return {name: captured.eager(name).whole() for name in step.writes}
+
+    def _probe(self, step: Step, oracle: Oracle, captured: Expected, probes: Iterable[Probe]) -> float:
+        """Runs the step on each probe. Gives the widest margin by which zeros would miss."""
+        control = 0.0
+        for name, changes in probes:
+            try:
+                expected = oracle.expect({**captured.values, **changes}, self._case.sizes)
+            except UsageError:
+                # PyTorch has no answer, as for the inverse of a singular matrix, or a divisor of zero.
+                continue
+            if expected.is_finite or not captured.is_finite:
+                control = max(control, self._compare(step, oracle, expected, name, "probes"))
+            del changes, expected
+        return control
 
     def _if_equal(self, step: Step, oracle: Oracle, reads: NamedTensors) -> dict[str, Tensor] | None:
         """The results of a step that moves or packs values, if they equal PyTorch's and so meet its bound.

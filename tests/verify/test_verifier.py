@@ -160,3 +160,25 @@ def test_timing_needs_a_gpu_and_names_every_peer(judge):
     assert {check.id: check.status for check in timing.checks}["timed-calls"] == "pass"
     weights = sum(x.nbytes for x in block("cuda").weights.values())
     assert min(timing.peak_bytes, timing.eager_peak_bytes) > weights
+
+
+class Faint(nn.Module):
+    """Its result hardly depends on its input, and one of its steps gives only zeros."""
+
+    def __init__(self):
+        super().__init__()
+        self.adapter = nn.Parameter(torch.zeros(64, 32, dtype=torch.bfloat16))
+        self.register_buffer("kinds", torch.zeros(64, dtype=torch.int64))
+
+    def forward(self, x):
+        return 100 + (x @ self.adapter).tanh() * (self.kinds * 37).cumsum(0)[:32].cos().to(x.dtype)
+
+
+def test_a_step_that_gives_only_zeros_is_judged_on_other_values():
+    captured = capture_module(Faint(), [torch.randn(8, 64).bfloat16()])
+    with Judge(captured, "cpu", seed=7) as judge:
+        verification = judge.verify(candidate_for(captured, "cpu")[0], thorough=False)
+        assert verification.passed, verification.problems
+        assert "other values in place of zeros" in {trial.draw for trial in verification.trials}
+        candidate, step = candidate_for(captured, "cpu", "(37)", "(0)")
+        assert judge.verify(candidate, thorough=False).first_wrong_step == step

@@ -10,6 +10,7 @@ from stitch.ir import ops
 from stitch.ir.access import ancestors
 from stitch.ir.graph import Graph, Node
 from stitch.ir.types import DType
+from stitch.runtime.weight_files import bytes_of
 from stitch.schedule.plan import Step
 from stitch.verify import structure
 from stitch.verify.inputs import masks
@@ -21,6 +22,17 @@ Probe = tuple[str, dict[str, Tensor]]
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "erf")
 CANCELLING_TERM = 256
 OVERFLOWS_EXP = 200
+
+
+def without_zeros(reads: Mapping[str, Tensor], random: Randomness) -> Iterator[Probe]:
+    """Fills the reads that are all zero, such as token types or a new adapter: they may hide the step."""
+    zeros = {name: x for name, x in reads.items() if x.numel() and not bytes_of(x).any()}
+    changes = {
+        name: random.uniform(x.shape, x.dtype, 0.5, 1.5) if x.is_floating_point() else torch.ones_like(x)
+        for name, x in zeros.items()
+    }
+    if changes:
+        yield "other values in place of zeros", changes
 
 
 class Prober:
