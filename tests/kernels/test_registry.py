@@ -14,6 +14,7 @@ from stitch.errors import ProgramError, UsageError
 from stitch.frontend.capture import capture
 from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.ir.types import DType
+from stitch.kernels.attention.paged import PagedProblem
 from stitch.kernels.gemm.cublaslt import CublasLtGemm
 from stitch.kernels.gemm.sm90_persistent import PersistentGemm
 from stitch.kernels.kernel import register
@@ -120,7 +121,9 @@ def a_problem_for_each_kernel():
 )
 def test_a_kernel_refuses_operands_that_it_cannot_read(kernel):
     problem = a_problem_for_each_kernel()[kernel]
-    for position, plain in enumerate(problem.operands):
+    # A weight that is only prefetched may be of any kind.
+    read = problem.operands[: -1 if isinstance(problem, PagedProblem) and problem.op.prefetches else None]
+    for position, plain in enumerate(read):
         others = [
             replace(plain, dtype=DType.UINT8, bits=4),
             replace(plain, scales=OperandScales(plain, block=(1, 128))),

@@ -8,6 +8,8 @@ from stitch.ir.types import DType
 from stitch.kernels.kernel import Kernel, KernelCandidate, Priority, register
 from stitch.kernels.problem import KernelProblem
 
+_QUERY_TYPES = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
+
 
 class PagedProblem(KernelProblem):
     """The operands are those of `ops.PagedAttention`."""
@@ -58,10 +60,12 @@ class PagedKernel(Kernel[PagedProblem]):
 
     problem_type = PagedProblem
     member_names = ("paged", "ahead")
+    dtypes = (*_QUERY_TYPES, DType.FLOAT8_E4M3FN, DType.INT32, DType.INT64)
 
     @classmethod
     def supports(cls, problem: PagedProblem) -> bool:
-        return problem.node.dtype in (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
+        operands = problem.operands[: -1 if problem.op.prefetches else None]
+        return problem.node.dtype in _QUERY_TYPES and all(map(cls.takes, operands))
 
     def reason(self, problem: PagedProblem) -> str:
         return "attention over the live pages of a KV cache"
