@@ -33,7 +33,7 @@ def is_heavy_op(node: Node) -> bool:
 
 def is_product(node: Node) -> bool:
     """Whether `node` is a GEMM or a convolution, whose filters are the output's columns."""
-    return isinstance(node.op, ops.MatmulLike | ops.ConvolutionLike)
+    return isinstance(node.op, ops.MatmulLike | ops.RoutedMatmul | ops.ConvolutionLike)
 
 
 def is_normed(node: Node) -> bool:

@@ -341,6 +341,18 @@ class RmsNormMatmul(MatmulLike):
     kind: Literal["rmsnorm_matmul"] = field(default="rmsnorm_matmul", repr=False)
 
 
+@dataclass(frozen=True)
+class RoutedMatmul(GroupedMatmul):
+    """A `GroupedMatmul` in which each row of `x` serves `repeat` rows of the result.
+
+    If it `interleaves`, runs of 8 columns come from the first and the second half of the weights in turn.
+    """
+
+    repeat: int = 1
+    interleaves: bool = False
+    kind: Literal["routed_matmul"] = field(default="routed_matmul", repr=False)  # type: ignore[assignment]
+
+
 SCALE_BLOCK = 128
 
 
@@ -350,10 +362,11 @@ class NarrowMatmul(MatmulLike):
 
     Two more operands are float32 scales for each `SCALE_BLOCK` of K. The first is `[m, k / 128]`. The second
     is `[n / 128, 2, k / 128]`: a block of columns has one scale for its even runs of 8, and one for its odd
-    runs, which differ where the two weights of a gated activation are interleaved.
+    runs, which differ only where it is `interleaved`, as the two weights of a gated activation are.
     """
 
     fast_accumulation: bool = False
+    interleaved: bool = False
     kind: Literal["narrow_matmul"] = field(default="narrow_matmul", repr=False)
 
 
@@ -436,7 +449,7 @@ Contraction: TypeAlias = (
 Op: TypeAlias = Annotated[
     Source | Full | Iota | Pointwise | Cast | View | Concat | Gather | Scatter | Reduce | Scan | Argsort
     | Matmul | GroupedMatmul | Convolution | Attention | PagedAttention | Recurrent | Foreign
-    | Materialize | RmsNormMatmul | NarrowMatmul | PackedMatmul | NarrowAttention
+    | Materialize | RmsNormMatmul | RoutedMatmul | NarrowMatmul | PackedMatmul | NarrowAttention
     | BackToBackGemm | ImplicitGemmConv | DirectConv,
     Field(discriminator="kind"),
     BeforeValidator(upgrade_op),
@@ -445,5 +458,10 @@ Op: TypeAlias = Annotated[
 
 def family_of(op: Op) -> str:
     """The kind of `op`, or for a lowered one the kind of the op that it is run as."""
-    families = {MatmulLike: "matmul", ConvolutionLike: "convolution", AttentionLike: "attention"}
+    families = {
+        MatmulLike: "matmul",
+        RoutedMatmul: "grouped_matmul",
+        ConvolutionLike: "convolution",
+        AttentionLike: "attention",
+    }
     return next((kind for family, kind in families.items() if isinstance(op, family)), op.kind)

@@ -173,7 +173,7 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             _require(_same_shape(graph, (*a[:-2], a[-1]), b[:-1]), "the shapes of its operands do not fit")
             return TensorType((*a[:-1], b[-1]), _matmul_dtype(node, operands))
         case ops.GroupedMatmul():
-            return TensorType(_grouped_shape(graph, operands), _float_dtype(operands[:2]))
+            return TensorType(_grouped_shape(graph, op, operands), _float_dtype(operands[:2]))
         case ops.ConvolutionLike():
             return TensorType(_convolution_shape(op, *operands), _float_dtype(operands))
         case ops.NarrowAttention():
@@ -291,13 +291,14 @@ def _concat_type(graph: Graph, op: ops.Concat, parts: list[Node]) -> TensorType:
     return TensorType(shape, _common_dtype(parts))
 
 
-def _grouped_shape(graph: Graph, operands: list[Node]) -> Shape:
+def _grouped_shape(graph: Graph, op: ops.GroupedMatmul, operands: list[Node]) -> Shape:
     x, weights, groups = operands
     _require([len(each.shape) for each in operands] == [2, 3, 1], "its operands have the wrong ranks")
-    fits = _same_shape(graph, x.shape, (*groups.shape, weights.shape[1]))
+    rows = x.shape[0] * (op.repeat if isinstance(op, ops.RoutedMatmul) else 1)
+    fits = _same_shape(graph, (rows, x.shape[1]), (*groups.shape, weights.shape[1]))
     _require(fits, "the shapes of its operands do not fit")
     _require(not groups.dtype.is_float and groups.dtype != DType.BOOL, f"{groups.name} cannot be an index")
-    return (x.shape[0], weights.shape[2])
+    return (rows, weights.shape[2])
 
 
 def _convolution_shape(op: ops.ConvolutionLike, x: Node, weight: Node) -> Shape:

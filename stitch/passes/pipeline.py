@@ -15,10 +15,13 @@ from stitch.passes.lower.grouped_matmul import decompose_grouped_matmuls
 from stitch.passes.lower.merge_projections import merge_projections
 from stitch.passes.lower.prefetch_weights import prefetch_weights
 from stitch.passes.lower.rmsnorm_gemm import fuse_rmsnorms
+from stitch.passes.lower.routed_gemm import route_grouped_matmuls
 from stitch.passes.lower.split_reduction import split_reductions
 from stitch.passes.lower.stack_rnn import stack_recurrent_layers
+from stitch.passes.lower.swap_halves import swap_halves
 from stitch.passes.quantized.attention import lower_fp8_attention
-from stitch.passes.quantized.gemms import float_integer_matmuls, lower_quantized_gemms
+from stitch.passes.quantized.gemms import lower_quantized_gemms
+from stitch.passes.quantized.int8_matmuls import float_integer_matmuls
 from stitch.passes.reassociate.fold_affine import OneScaleAndShift
 from stitch.passes.reassociate.functions import CheaperFunctions
 from stitch.passes.reassociate.moments import MomentsOfParts
@@ -149,6 +152,13 @@ PASSES: tuple[Pass, ...] = (
         optional=False,
     ),
     Pass(
+        "routed_gemm",
+        "lower",
+        route_grouped_matmuls,
+        "Gives a mixture's grouped matmuls to the kernel that gathers its rows.",
+        needs_context=True,
+    ),
+    Pass(
         "grouped_matmul",
         "lower",
         decompose_grouped_matmuls,
@@ -159,7 +169,7 @@ PASSES: tuple[Pass, ...] = (
         "int8_matmuls",
         "lower",
         float_integer_matmuls,
-        "Writes an int8 matmul whose sums are only cast as a float one, for the next passes to find.",
+        "Writes a matmul of int8 operands in floats, for the next passes to find.",
     ),
     Pass(
         "decompose",
@@ -170,6 +180,7 @@ PASSES: tuple[Pass, ...] = (
         optional=False,
     ),
     replace(_CSE, stage="lower"),
+    Pass("swap_halves", "lower", swap_halves, "Writes RoPE's exchange of halves as one view and a sign."),
     Pass(
         "merge_projections",
         "lower",

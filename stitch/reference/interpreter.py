@@ -251,6 +251,9 @@ class Evaluator:
                 return self._product(node, _widen(operands[0]), operands[1])
             case ops.NarrowMatmul() | ops.PackedMatmul():
                 return self._quantized_product(node, shape[1], operands)
+            case ops.RoutedMatmul(repeat=repeat, interleaves=interleaves):
+                product = self._grouped_product(node, operands[0].repeat_interleave(repeat, 0), *operands[1:])
+                return product.unflatten(1, (2, -1, 8)).transpose(1, 2).flatten(1) if interleaves else product
             case ops.GroupedMatmul():
                 return self._grouped_product(node, *operands)
             case ops.RmsNormMatmul(epsilon=epsilon):
@@ -294,7 +297,10 @@ class Evaluator:
                     own = scales[1][start // ops.SCALE_BLOCK :]
                     left, right = quantized.block_scaled(left, right, scales[0], own)
             parts.append(left @ right)
-        return torch.cat(parts, 1)[:, :n]
+        product = torch.cat(parts, 1)[:, :n]
+        if isinstance(node.op, ops.NarrowMatmul) and operands[0].is_floating_point() and not self.exact:
+            return quantized.as_fp8_sums(product, k if node.op.fast_accumulation else min(k, ops.SCALE_BLOCK))
+        return product
 
     def _grouped_product(self, node: Node, rows: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
         rounded = self._rounding(node)

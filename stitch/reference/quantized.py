@@ -6,6 +6,9 @@ from torch import Tensor
 from stitch.ir.ops import SCALE_BLOCK
 from stitch.ir.packed_weights import STRIP, Tiling, WeightFormat
 
+# Rounding to this step errs as `_scaled_mm` does on an H100: by 0.44 of 2^-14 for the root of each term.
+_FP8_SUM_STEP = 0.44 * 12**0.5 * 2**-14
+
 
 def block_scaled(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> tuple[Tensor, Tensor]:
     """The operands of a `NarrowMatmul`, each times its scales."""
@@ -16,6 +19,16 @@ def block_scaled(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> tu
         a * a_scales.repeat_interleave(SCALE_BLOCK, 1)[:, :k],
         b * by_column.repeat_interleave(SCALE_BLOCK, 0)[:k],
     )
+
+
+def as_fp8_sums(product: Tensor, terms: int) -> Tensor:
+    """`product` with the error of FP8 tensor cores that add `terms` at a time, which follows its row's size.
+
+    An element that cancels errs as much as the others. That shows where an activation then saturates those.
+    """
+    size = product.square().mean(1, keepdim=True).sqrt()
+    step = size * (_FP8_SUM_STEP * terms**0.5)
+    return torch.where((step > 0) & step.isfinite(), (product / step).round() * step, product)
 
 
 def unpacked(

@@ -77,6 +77,11 @@ def _multiplies_bytes(graph: Graph, node: Node) -> bool:
     return isinstance(node.op, ops.Matmul) and all(map(is_byte, graph.operands(node)))
 
 
+def chosen_groups(rows: int, groups: int) -> float:
+    """How many of a grouped matmul's matrices are read, on average, if its rows choose at random."""
+    return groups * (1 - (1 - 1 / groups) ** rows) if groups else 0
+
+
 def peak_bytes(plan: Plan, sizes: Mapping[str, int] | None = None) -> int:
     """A call's device memory at `sizes` or else the example's: weights, state, arguments, results, arena."""
     sizes = sizes or plan.graph.example_sizes
@@ -103,5 +108,8 @@ def _touched_elements(graph: Graph, nodes: Sequence[str], writes: Collection[str
             wanted = numel(operand) if needs_all and not is_base else touched[node.name]
             if isinstance(node.op, ops.PagedAttention) and (position in (1, 2) or position > 5):
                 wanted = 0  # How much of a cache is live is data, and a prefetch is a later step's read.
+            if isinstance(node.op, ops.GroupedMatmul) and position == 1:
+                rows, groups = (evaluate(x.shape[0], graph.example_sizes) for x in (node, operand))
+                wanted = int(wanted * chosen_groups(rows, groups) / max(groups, 1))
             touched[operand.name] = min(numel(operand), touched[operand.name] + wanted)
     return touched

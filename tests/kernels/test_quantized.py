@@ -14,7 +14,7 @@ from stitch.kernels.gemm.sm90_split_k import SplitKGemm
 from stitch.planning.planner import make_plan
 from stitch.reference import interpreter
 from stitch.target.spec import Target
-from tests.kernels.checks import assert_close, check, everywhere
+from tests.kernels.checks import Function, assert_close, check, everywhere
 from tests.kernels.quantized import Gated, Narrow, Side, WeightOnly
 from tests.support import DEVICES, capture_module
 
@@ -205,10 +205,10 @@ def test_every_kind_of_packed_tile(device, rows, strategy):
     ids=str,
 )
 def test_every_kernel_takes_8_bit_operands(device, rows, strategy):
-    settings = [NARROW[name] for name in NARROW if strategy != CublasLtGemm() or name.startswith("FP8")]
-    layers = [
-        Narrow(1392, 264, **x) for x in settings if strategy != CublasLtGemm() or x.get("by") != "block"
-    ]
+    if strategy == CublasLtGemm():
+        layers = [Narrow(1408, 384, **NARROW[name]) for name in NARROW if name.startswith("FP8")]
+    else:
+        layers = [Narrow(1392, 264, **x) for x in NARROW.values()]
     inputs = [x for layer in layers for x in layer.inputs(rows)]
     check(Side(layers, 2), inputs, device=device, strategies=everywhere(strategy))
 
@@ -220,3 +220,22 @@ def test_an_infinity_or_a_large_mean_in_few_rows_of_int4(device):
     x = torch.randn(4, 512) + 100
     spiked = x.index_put((torch.tensor(1), torch.tensor(200)), torch.tensor(torch.inf))
     check(model, *([each.bfloat16(), each.half()] for each in (x, spiked)), device=device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_int8_sums_that_are_used_as_integers_are_exact(device):
+    a, b = (torch.randint(100, 128, (rows, 2064), dtype=torch.int8) for rows in (24, 40))
+    plan = check(Function(lambda a, b: torch._int_mm(a, b.T) - 3), [a, b], device=device)
+    assert heavy_ops(plan) == [ops.NarrowMatmul()] * 3
+
+
+def test_a_product_that_a_zero_point_cancels_keeps_its_digits():
+    class Asymmetric(Narrow):
+        def forward(self, x, x_scale):
+            w = self.stored.to(x_scale.dtype)
+            return ((x.to(w.dtype) @ w.T + 100 * w.sum(1)) * x_scale).bfloat16()
+
+    for layer, dtype in ((Narrow, "bfloat16"), (Asymmetric, "float32")):
+        model = layer(64, 32, codes=torch.int8)
+        plan = planned(model, model.inputs(4))
+        assert [node.dtype for step in plan.steps if (node := plan.heavy_op(step))] == [dtype]

@@ -22,6 +22,8 @@ from stitch.ir.graph import Graph, Origin
 from tests.decoders import tiny
 from tests.kernels.checks import Function
 from tests.kernels.quantized import Gated, Narrow, Side, WeightOnly, attend, attention_inputs, declared_fp8
+from tests.kernels.test_routed_gemm import Experts
+from tests.kernels.test_routed_gemm import call as expert_inputs
 
 GRAPHS = Path(__file__).parent / "graphs"
 PROGRAMS = Path(__file__).parents[2] / "programs"
@@ -125,6 +127,9 @@ CASES = {
     "short_attention": module(function(F.scaled_dot_product_attention), *[(512, 4, 6, 32)] * 3),
     "float32_attention": module(
         function(F.scaled_dot_product_attention), *[(2, 4, 256, 64)] * 3, dtype=torch.float32, tf32=False
+    ),
+    "experts": lambda: Program.from_module(
+        Experts().bfloat16(), tuple(expert_inputs(64)), options=ProgramOptions(device="cpu")
     ),
     "quantized": quantized,
     "indexing": module(function(indexing), (4096, 64), (4096, 64), dtype=torch.float32),

@@ -5,7 +5,9 @@ from typing import Self
 from stitch.codegen.cpp import indent, literal
 from stitch.codegen.epilogue import generated_epilogue
 from stitch.codegen.step_struct import Body
+from stitch.ir import ops
 from stitch.ir.layout import ALIGNMENT
+from stitch.ir.ops import SCALE_BLOCK
 from stitch.ir.symbolic.expr import Size, divides
 from stitch.ir.types import DType
 from stitch.kernels.gemm.library_epilogue import LibraryEpilogue
@@ -35,6 +37,12 @@ class CublasLtGemm(GemmKernel):
     def supports(cls, problem: GemmProblem) -> bool:
         if problem.is_narrow and not divides(ALIGNMENT // 2, problem.b.shape[2]):
             return False
+        if problem.a.scales:
+            (_, m, k), n = problem.a.shape, problem.b.shape[2]
+            if problem.node.op != ops.NarrowMatmul() or not (
+                divides(4, m) and divides(SCALE_BLOCK, n) and divides(SCALE_BLOCK, k)
+            ):
+                return False
         return super().supports(problem) and not problem.is_convolution
 
     @classmethod
@@ -56,7 +64,9 @@ class CublasLtGemm(GemmKernel):
 
     def workspace(self, problem: GemmProblem) -> Size:
         output = 0 if problem.library_epilogue else problem.node.type.nbytes
-        return super().workspace(problem) + _LIBRARY_WORKSPACE + output
+        # More than the copy of the scales by block needs, with its padding.
+        scales = sum(2 * x.type.nbytes + 256 for x in problem.graph.operands(problem.node)[2:])
+        return super().workspace(problem) + scales + _LIBRARY_WORKSPACE + output
 
     def epilogue_site(self, problem: GemmProblem) -> str:
         if problem.library_epilogue:
@@ -68,6 +78,9 @@ class CublasLtGemm(GemmKernel):
         output_type = "Output" if problem.is_narrow else "Element"
         members += _epilogue_members(body, native, output_type) if native else generated_epilogue(body)
         call = "CublasLtGemm" if native else "CublasLtGemmThenEpilogue"
+        if problem.a.scales:
+            step_type = f"LibraryScalesThen<Body, {call}<WithLibraryScales<Body>, {self.algorithm}>>"
+            return body.source([self.header, "gemm/cublaslt_block_scales.cuh"], members, step_type)
         step_type = after_norm(problem, lambda body_type: f"{call}<{body_type}, {self.algorithm}>")
         return body.source([self.header, *norm_headers(problem)], members, step_type)
 
@@ -81,7 +94,7 @@ def _leads(problem: GemmProblem) -> bool:
     if tiles.m <= FEW_ROWS or tiles.n * tiles.itemsize % ALIGNMENT:
         return False
     if problem.is_narrow:
-        return problem.is_promoted and problem.library_epilogue is not None
+        return problem.is_promoted and not problem.a.scales and problem.library_epilogue is not None
     has_epilogue = problem.library_epilogue is not None
     if problem.node.dtype.is_half:
         return has_epilogue

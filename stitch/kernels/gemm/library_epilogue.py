@@ -62,6 +62,7 @@ class _Matcher:
         self.shape = (product(matmul.shape[:-2]), *matmul.shape[-2:])
         self.bounds: Bounds = over(self.graph.bounds, self.shape)
         self.is_narrow = isinstance(matmul.op, ops.NarrowMatmul)
+        self.has_block_scales = len(matmul.inputs) > 2
 
     def match(self, result: Node, place: Index) -> LibraryEpilogue | None:
         output = self._in_memory(result, place)
@@ -76,7 +77,7 @@ class _Matcher:
                 epilogue.activation = activation
                 node, place = self._plain(self.graph[node.inputs[0]], place)
         addends = self._addends(node, place)
-        if self.is_narrow:
+        if self.is_narrow and not self.has_block_scales:
             addends = [self._without_stored_scales(epilogue, *addend) for addend in addends]
             if not self._has_scale_mode(epilogue):
                 return None
@@ -91,7 +92,7 @@ class _Matcher:
     def _has_fused_kernel(self, output: Strided) -> bool:
         """Whether the library is sure to have a kernel with a bias or an activation for this problem."""
         is_aligned = output.is_aligned and divides(ALIGNMENT // output.itemsize, self.shape[2])
-        if self.is_narrow and not self.matmul.dtype.is_half:
+        if self.has_block_scales or (self.is_narrow and not self.matmul.dtype.is_half):
             return False
         return self.shape[0] == 1 and self.matmul.dtype != DType.FLOAT64 and is_aligned
 

@@ -50,7 +50,12 @@ class GemmProblem(KernelProblem):
     @classmethod
     def of(cls, plan: FusedPlan, step: FusedStep) -> Self | None:
         node = plan.heavy_op(step)
-        if node is None or not is_product(node) or is_direct(node) or isinstance(node.op, ops.PackedMatmul):
+        if (
+            node is None
+            or not is_product(node)
+            or is_direct(node)
+            or isinstance(node.op, ops.PackedMatmul | ops.RoutedMatmul)
+        ):
             return None
         a, b, *scales = heavy_operands(plan, step)
         if scales:
@@ -149,6 +154,10 @@ class GemmKernel(Kernel[GemmProblem]):
 
     problem_type = GemmProblem
     dtypes = frozenset({DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64})
+
+    @classmethod
+    def takes(cls, operand: Operand) -> bool:
+        return super().takes(replace(operand, scales=None) if operand.dtype.is_fp8 else operand)
 
     def workspace(self, problem: GemmProblem) -> Size:
         """The normalised rows, which a fused RMSNorm stores unless the kernel applies it."""

@@ -11,7 +11,6 @@ from stitch.kernels.gemm.problem import GemmKernel, GemmProblem, after_norm, nor
 from stitch.kernels.gemm.variants import dispatched_by_rows, variants_by_rows
 from stitch.kernels.kernel import Priority
 from stitch.kernels.registry import kernels
-from stitch.schedule.operands import Operand
 from stitch.schedule.plan import StepVariant
 
 
@@ -31,10 +30,6 @@ class TiledGemm(GemmKernel):
         return (
             super().supports(problem) and problem.a.dtype == problem.b.dtype and problem.suits_tma_and_wgmma
         )
-
-    @classmethod
-    def takes(cls, operand: Operand) -> bool:
-        return super().takes(replace(operand, scales=None) if operand.dtype.is_fp8 else operand)
 
     @abstractmethod
     def step_type(self, body_type: str) -> str:

@@ -11,7 +11,6 @@ from stitch.schedule.plan import StepVariant
 
 K = TypeVar("K", bound=Kernel[Any])
 
-# Beyond this many rows, the best tile no longer changes.
 _MANY_ROWS = 2048
 
 
@@ -22,11 +21,12 @@ def variants_by_rows(
     bounds: Interval,
     fastest: Callable[[int], Kernel[Any]],
     also: Sequence[int] = (),
+    many: int = _MANY_ROWS,
 ) -> tuple[StepVariant, ...]:
     """`tuned` serves the range around the example's `rows`, and the `fastest` estimate each other one.
 
     For example, a decode step tuned at 1 row of up to 2048 has variants for 8, 128 and 2048 rows. A range
-    `also` ends at each of those numbers.
+    `also` ends at each of those numbers, and beyond `many` rows the best tile no longer changes.
     """
     low, high = bounds
     limits = {*also, FEW_ROWS, max(high, FEW_ROWS + 1), *([tile_m] if rows <= tile_m < FEW_ROWS else [])}
@@ -35,7 +35,7 @@ def variants_by_rows(
         if above < rows <= limit:
             variants.append(StepVariant(up_to=limit, strategy=tuned))
         elif max(low, above + 1) <= min(high, limit):
-            variants.append(StepVariant(up_to=limit, strategy=fastest(min(high, limit, _MANY_ROWS))))
+            variants.append(StepVariant(up_to=limit, strategy=fastest(min(high, limit, many))))
     return tuple(variants) if len(variants) > 1 else ()
 
 

@@ -53,7 +53,7 @@ def _merge(
 ) -> dict[str, Node]:
     """Adds the merged matmul, and gives what replaces each matmul of `family` and each bias's add."""
     name = _joint_name([node.name for node in family])
-    gated = len(family) == 2 and _are_combined(graph, *family) and divides(_RUN, family[0].shape[1])
+    gated = len(family) == 2 and are_combined(graph, *family) and divides(_RUN, family[0].shape[1])
 
     def joined(parts: list[Node], role: str) -> Node:
         builder.hint = f"{name}_{role}"
@@ -96,7 +96,7 @@ def _bias(graph: Graph, matmul: Node, constants: set[str]) -> tuple[str, str] | 
     return (users[0].name, found["vector"].name) if found["vector"].name in constants else None
 
 
-def _are_combined(graph: Graph, first: Node, second: Node) -> bool:
+def are_combined(graph: Graph, first: Node, second: Node) -> bool:
     """Whether the two products meet element by element, as the halves of a gated activation do."""
 
     def downstream(start: Node) -> set[str]:

@@ -28,35 +28,7 @@ from stitch.target.spec import Target
 _K_UNIT = 64
 # How many pointwise ops may lie between a product and its cast to 16 bits.
 _SCALING_DEPTH = 6
-
-
-def float_integer_matmuls(graph: Graph) -> Graph:
-    """`cast(int32(a) @ int32(b))  ->  float(a) @ float(b)` for int8 operands, which later passes then merge.
-
-    The sum is rounded to float32 either way.
-    """
-
-    def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
-        if isinstance(node.op, ops.Matmul) and node.name in wanted:
-            return builder.matmul(*(builder.cast(x, DType.FLOAT32) for x in operands))
-        is_its_cast = isinstance(node.op, ops.Cast) and operands[0].dtype != graph[node.inputs[0]].dtype
-        return builder.cast(operands[0], node.dtype) if is_its_cast else None
-
-    def is_only_cast(node: Node) -> bool:
-        return node.name not in graph.results and all(
-            is_only_cast(user)
-            if isinstance(user.op, ops.View)
-            else isinstance(user.op, ops.Cast) and (user.dtype.is_half or user.dtype == DType.FLOAT32)
-            for user in graph.users[node.name]
-        )
-
-    wanted = {
-        node.name
-        for node in graph.nodes
-        if isinstance(node.op, ops.Matmul) and node.dtype == DType.INT32 and is_only_cast(node)
-        if all(fits(range_of(graph, x), DType.INT8) for x in graph.operands(node))
-    }
-    return rewrite(graph, rule) if wanted else graph
+_ADD, _MUL = ops.Pointwise("add"), ops.Pointwise("mul")
 
 
 def lower_quantized_gemms(graph: Graph, context: PassContext) -> Graph:
@@ -90,14 +62,17 @@ def _product_type(graph: Graph, matmul: Node) -> DType:
     float16 would not hold a product that is yet to be scaled.
     """
 
-    def is_rounded(node: Node, depth: int) -> bool:
+    def is_rounded(node: Node, depth: int, may_scale: bool = True) -> bool:
         if node.dtype == DType.BFLOAT16:
             return True
-        users = graph.users[node.name]
-        return (depth > 0 and node.name not in graph.results) and all(
-            (isinstance(x.op, ops.View | ops.Cast) or x.op in (ops.Pointwise("mul"), ops.Pointwise("add")))
-            and is_rounded(x, depth - 1)
-            for x in users
+        if depth == 0 or node.name in graph.results or not node.dtype.is_float:
+            return False
+        # What is added before a scale is a zero point's share, which cancels most of the product.
+        steps = (_ADD, _MUL) if may_scale else (_ADD,)
+        return all(
+            (isinstance(x.op, ops.View | ops.Cast) or x.op in steps)
+            and is_rounded(x, depth - 1, may_scale and x.op != _ADD)
+            for x in graph.users[node.name]
         )
 
     return DType.BFLOAT16 if is_rounded(matmul, _SCALING_DEPTH) else DType.FLOAT32
@@ -165,7 +140,8 @@ class _Lowering:
             return self._product(op, codes, self.dtype, [*row_scales, *column_scales])
         if not (has_wgmma and codes[0].dtype.is_fp8) or (tables := self._block_scales(left, right)) is None:
             return None
-        return self._product(ops.NarrowMatmul(), [*codes, *tables], self.dtype, [])
+        is_even = right.scale is None or self.reader.is_even_in_runs(right.scale, 1, SCALE_BLOCK)
+        return self._product(ops.NarrowMatmul(interleaved=not is_even), [*codes, *tables], self.dtype, [])
 
     def _block_scales(self, left: Dequantization, right: Dequantization) -> list[Node] | None:
         if left.zero or left.offset or right.zero or right.offset:

@@ -127,6 +127,8 @@ class _Placer:
         order: Order | None = (1, 0) if wants_k_major else row_major(operand)
         if isinstance(heavy_op.op, ops.AttentionLike) and self.layouts.orders[operand.name][-1] == 3:
             order = None
+        elif isinstance(heavy_op.op, ops.RoutedMatmul) and position == 1:
+            order = (0, 2, 1)
         elif isinstance(heavy_op.op, ops.ConvolutionLike):
             order = channels_last(operand)
         if (operand.name, order) not in self.copies:
@@ -161,6 +163,14 @@ class _Placer:
             dense = dense_strides(operand.shape, channels_last(operand))
             moves = zip(operand.shape, view.strides, dense, strict=True)
             return view.offset == 0 and all(extent == 1 or found == wanted for extent, found, wanted in moves)
+        if isinstance(heavy_op.op, ops.RoutedMatmul) and len(operand.shape) > 1:
+            rows = view.transposed if len(operand.shape) == 3 else view
+            follow = (
+                len(operand.shape) == 2
+                or rows.shape[0] == 1
+                or rows.strides[0] == rows.shape[1] * rows.strides[1]
+            )
+            return rows.is_aligned and follow and rows.row_pitch(bounds) is not None
         is_heads = isinstance(heavy_op.op, ops.AttentionLike) and len(operand.shape) == 4
         return view.is_aligned or not is_heads
 

@@ -154,8 +154,11 @@ class CublasLtCall {
 
   void set_pointers() {
     if (epilogue_.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, epilogue_.bias);
-    if (epilogue_.col_scales) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, epilogue_.col_scales);
-    if (epilogue_.row_scales) set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, epilogue_.row_scales);
+    const BlockScales& blocks = matmul_.scales;
+    if (const float* of_b = blocks.b ? blocks.b : epilogue_.col_scales)
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, of_b);
+    if (const float* of_a = blocks.a ? blocks.a : epilogue_.row_scales)
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, of_a);
   }
 
   void describe() {
@@ -174,6 +177,10 @@ class CublasLtCall {
     if (epilogue_.scales_are_vectors) {
       set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
       set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    }
+    if (matmul_.scales.a) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
     }
     set_pointers();
     a_ = layout(matmul_.a, matmul_.m, matmul_.k);

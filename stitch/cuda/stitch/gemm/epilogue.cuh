@@ -43,13 +43,17 @@ constexpr int kScaleBlock = 128;
 struct BlockScales {
   const float *a = nullptr, *b = nullptr;
   int m = 0, n_blocks = 0, k_blocks = 0;
+  struct Strides {
+    int64_t row, a_k_block, n_block, run;
+  } strides = {k_blocks, 1, 2 * k_blocks, k_blocks};
 
   STITCH_DEVICE float of_row(int row, int k_block) const {
-    return a[int64_t(min_of(row, m - 1)) * k_blocks + min_of(k_block, k_blocks - 1)];
+    return a[min_of(row, m - 1) * strides.row + min_of(k_block, k_blocks - 1) * strides.a_k_block];
   }
   STITCH_DEVICE float of_col(int col, int k_block) const {
-    const int line = 2 * min_of(col / kScaleBlock, n_blocks - 1) + col / 8 % 2;
-    return b[line * k_blocks + min_of(k_block, k_blocks - 1)];
+    const int64_t line =
+        min_of(col / kScaleBlock, n_blocks - 1) * strides.n_block + col / 8 % 2 * strides.run;
+    return b[line + min_of(k_block, k_blocks - 1)];
   }
 };
 

@@ -151,7 +151,7 @@ struct MainLoop {
   }
 
   // `a_tile()` is where A lies for the k-tile that `state` stands on.
-  template <class Sums, class LoopState, class Overlapped, class ATile>
+  template <bool kAfterCpAsync = false, class Sums, class LoopState, class Overlapped, class ATile>
   STITCH_DEVICE void multiply(Sums& acc, int consumer, int k_tile_count, LoopState& state,
                               Overlapped overlapped, ATile a_tile) {
     int previous = 0;
@@ -160,6 +160,7 @@ struct MainLoop {
       const uint64_t cols = smem_descriptor(stages[state.slot].b());
       const uint64_t a = kSwapAB ? cols : rows, b = kSwapAB ? rows : cols;
       pipeline.consumer_wait(state);
+      if constexpr (kAfterCpAsync) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
       fence_operands(acc);
       wgmma_fence();
 #pragma unroll

@@ -99,9 +99,9 @@ struct PackedGemmKernel {
       Mbarrier& full = shared.pipeline.full[slot];
       auto& to = shared.stages.weights[slot];
       full.arrive_expect_tx(kStageBytes);
-      tma_load(to.codes, codes_map, full, {0, strip, k_tile(stage)}, m <= kTileM);
+      tma_load(to.codes, codes_map, full, int3{0, strip, k_tile(stage)}, m <= kTileM);
       if constexpr (Format::kTableBytes > 0)
-        tma_load(to.table, table_map, full, {0, strip, k_tile(stage)}, m <= kTileM);
+        tma_load(to.table, table_map, full, int3{0, strip, k_tile(stage)}, m <= kTileM);
     };
     const int prefilled = b_is_weight ? min_of(kStages, work.stage_count) : 0;
 #pragma unroll 1
@@ -115,7 +115,7 @@ struct PackedGemmKernel {
         load_weights(stage, state.slot);
       }
       tma_load(&shared.stages.rows[state.slot], rows_map, shared.pipeline.full[state.slot],
-               {0, work.row, 2 * k_tile(stage)}, false);
+               int3{0, work.row, 2 * k_tile(stage)}, false);
       if (kLatePdl && stage == max_of(work.stage_count - 1 - kPdlLead, 0)) pdl_launch_dependents();
     }
   }

@@ -40,10 +40,11 @@ struct PersistentStorage {
 template <class Loop, int kGroupM>
 struct TileScheduler {
   static constexpr int kPairsInGroup = ceil_div(kGroupM * Loop::kRows, Loop::kPairRows);
-  int down, across, k_tiles;
+  int m, down, across, k_tiles;
 
   STITCH_INLINE explicit TileScheduler(const typename Loop::Operands& operands)
-      : down(ceil_div(operands.m, Loop::kPairRows)),
+      : m(operands.m),
+        down(ceil_div(operands.m, Loop::kPairRows)),
         across(ceil_div(operands.n, Loop::kPairCols)),
         k_tiles(operands.k_tiles) {}
 
@@ -53,6 +54,13 @@ struct TileScheduler {
     const int top = index / (kPairsInGroup * across) * kPairsInGroup;
     const int height = min_of(kPairsInGroup, down - top), inside = index - top * across;
     return Loop::tile_of_pair(top + inside % height, inside / height, 0, k_tiles);
+  }
+
+  // The columns of a tile from `first_col`, which lie at `data`.
+  template <int kCols, class Index, class T>
+  STITCH_DEVICE OutputTile<T, kCols, Index> output(int index, const T* data, int pitch, int first_col) const {
+    const Work work = (*this)[index];
+    return {data, pitch, work.row, work.col + first_col, min_of(Loop::kRows, m - work.row)};
   }
 };
 
@@ -74,14 +82,13 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
 
   const TileScheduler<Loop, kGroupM> tiles(operands);
   const int first = blockIdx.x / Loop::kMulticastBlocks, stride = gridDim.x / Loop::kMulticastBlocks;
+  if (first >= tiles.count()) return;
   const int last = first + (tiles.count() - 1 - first) / stride * stride;
   typename Loop::State stage;
   PipelineState<1> epilogue_state;
   const auto finish = [&](const typename Storage::Part& held, int index, int part, int thread, int threads) {
-    const Work work = tiles[index];
-    const OutputTile<T, Storage::kCols, typename Body::Index> tile{
-        held[0], Storage::kPitch, work.row, work.col + part * Storage::kCols,
-        min_of(Loop::kRows, operands.m - work.row)};
+    const auto tile = tiles.template output<Storage::kCols, typename Body::Index>(
+        index, held[0], Storage::kPitch, part * Storage::kCols);
     run_epilogue<kEpilogueWarps == 3 ? 4 - kUsesSetmaxnreg : 2>(body, tile, thread, threads);
   };
   // Nothing is left to hide the last epilogue behind, so the consumers help with it.

@@ -23,6 +23,11 @@ class Mbarrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(dsmem_address(this, rank)) : "memory");
   }
 
+  // Arrives once this thread's copies by cp.async have landed.
+  STITCH_DEVICE void arrive_after_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   STITCH_DEVICE void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");

@@ -110,13 +110,24 @@ STITCH_DEVICE void tma_load(void* to, const CUtensorMap& map, Mbarrier& full, in
 }
 #undef STITCH_TMA_LOAD
 
+#define STITCH_TMA_LOAD(modifiers, operands, ...)                                                      \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers \
+               " [%0], [%1, {%3, %4, %5, %6}], [%2]" operands ";" ::"r"(shared_address(to)),           \
+               "l"(&map), "r"(full.address()), "r"(at.x), "r"(at.y), "r"(at.z),                        \
+               "r"(at.w)__VA_OPT__(, ) __VA_ARGS__                                                     \
+               : "memory")
+
+STITCH_DEVICE void tma_load(void* to, const CUtensorMap& map, Mbarrier& full, int4 at, bool read_once) {
+  if (read_once)
+    STITCH_TMA_LOAD(".L2::cache_hint", ", %7", "l"(evict_first()));
+  else
+    STITCH_TMA_LOAD("", "");
+}
+#undef STITCH_TMA_LOAD
+
 STITCH_DEVICE void tma_load(void* to, const CUtensorMap& map, Mbarrier& full, int col, int row, int head,
                             int batch) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(full.address()), "r"(col), "r"(row), "r"(head), "r"(batch)
-      : "memory");
+  tma_load(to, map, full, int4{col, row, head, batch}, false);
 }
 
 STITCH_DEVICE void tma_prefetch(const CUtensorMap& map, int col, int row) {

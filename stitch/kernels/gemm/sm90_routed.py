@@ -1,0 +1,137 @@
+"""The GEMM of a mixture of experts, in which each row chooses its matrix."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from stitch.codegen.cpp import boolean, storage_type
+from stitch.codegen.epilogue import generated_epilogue
+from stitch.codegen.step_struct import Body
+from stitch.ir import ops
+from stitch.ir.symbolic.expr import Size
+from stitch.ir.types import DType
+from stitch.kernels.gemm.tiles import FEW_ROWS, most_stages
+from stitch.kernels.gemm.variants import dispatched_by_rows, variants_by_rows
+from stitch.kernels.kernel import Kernel, KernelCandidate, register
+from stitch.kernels.problem import KernelProblem
+from stitch.schedule.plan import StepVariant
+from stitch.schedule.roofline import chosen_groups
+from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS, persistent_bytes
+
+_TILE_WIDTHS = (256, 192, 128, 96, 64, 32)
+# With a tile no wider, the registers suffice for this many epilogue warps.
+_NARROW_TILE, _MANY_EPILOGUE_WARPS = 128, 11
+
+
+@dataclass(frozen=True)
+class RoutedGemmProblem(KernelProblem):
+    """The operands are those of `ops.RoutedMatmul`. `assumed_rows` replaces the example's M."""
+
+    op_type = ops.RoutedMatmul
+    shortlist = 8
+
+    assumed_rows: int | None = None
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """M, and then the groups, K and N."""
+        return self.at_example((self.assumed_rows or self.node.shape[0], *self.operands[1].shape))
+
+
+@register
+class RoutedGemm(Kernel[RoutedGemmProblem]):
+    """The persistent GEMM over tiles of rows that share a group."""
+
+    name: str = "routed"
+    tile_m: int
+    tile_n: int
+    stages: int
+    epilogue_subtiles: int = 1
+    epilogue_warps: int = 3
+
+    problem_type = RoutedGemmProblem
+    header = "gemm/sm90_routed.cuh"
+    features = ("tma", "wgmma")
+    dtypes = (DType.FLOAT16, DType.BFLOAT16, DType.INT32, DType.INT64)
+
+    @classmethod
+    def candidates(cls, problem: RoutedGemmProblem) -> Iterator[KernelCandidate]:
+        window = problem.step.epilogue.column_window
+        for tile_m, tile_n in (
+            (m, n) for m in (WGMMA_ROWS, FEW_ROWS) for n in _TILE_WIDTHS if n % window == 0
+        ):
+            subtiles = 2 if tile_n == 256 and window <= 128 else 1
+            size_of = partial(persistent_bytes, tile_m, tile_n, itemsize=2, subtiles=subtiles)
+            stages = most_stages(size_of, problem.target.limits.shared_bytes)
+            for warps in (3, _MANY_EPILOGUE_WARPS) if tile_m == FEW_ROWS and tile_n == _NARROW_TILE else (3,):
+                strategy = cls(
+                    tile_m=tile_m,
+                    tile_n=tile_n,
+                    stages=stages,
+                    epilogue_subtiles=subtiles,
+                    epilogue_warps=warps,
+                )
+                yield KernelCandidate(
+                    strategy, "memory", "reads only the chosen experts", variety=(tile_m, warps)
+                )
+
+    def estimate(self, problem: RoutedGemmProblem) -> float:
+        """Waves of tiles, with rows that fall on the groups at random. An SM's share of DRAM has a limit."""
+        (m, groups, k, n), target = problem.sizes, problem.target
+        chosen = max(chosen_groups(m, groups), 1)
+        row_tiles = chosen * (1 if 2 * m <= chosen * self.tile_m else m / chosen / self.tile_m + 0.5)
+        waves = math.ceil(row_tiles * math.ceil(n / self.tile_n) / target.sm_count)
+        rows, costs = min(self.tile_m, m / chosen), target.calibration
+        columns = max(self.tile_n, costs.gemm.narrow_mma_columns + costs.gemm.narrow_mma_share * self.tile_n)
+        mma = (
+            2 * math.ceil(rows / WGMMA_ROWS) * WGMMA_ROWS * columns * k * target.sm_count / target.half_flops
+        )
+        loads = 2 * k * (rows + self.tile_n) / costs.gemm.sm_bandwidth
+        latency = 2 * k / K_TILE_BYTES * costs.gemm.memory_latency_seconds / self.stages
+        from_dram = 2 * chosen * n * k / target.bandwidth
+        on_an_sm = waves * (max(mma, loads, latency) + costs.gemm.handover_seconds)
+        return math.hypot(from_dram, on_an_sm)
+
+    def workspace(self, problem: RoutedGemmProblem) -> Size:
+        """The count of tiles, the tiles and the order of the rows."""
+        m = problem.node.shape[0]
+        return 16 * (1 + m // WGMMA_ROWS + problem.operands[1].shape[0]) + 4 * m
+
+    def variants(self, problem: RoutedGemmProblem) -> tuple[StepVariant, ...]:
+        def fastest(rows: int) -> Kernel[RoutedGemmProblem]:
+            typical = replace(problem, assumed_rows=rows)
+            return min((x.strategy for x in self.candidates(typical)), key=lambda x: x.estimate(typical))
+
+        (rows, groups, *_), bounds = problem.sizes, problem.graph.bounds.interval(problem.node.shape[0])
+        return variants_by_rows(self, FEW_ROWS, rows, bounds, fastest, (16, 32 * groups), many=256 * groups)
+
+    def step_type(self) -> str:
+        sizes = (self.tile_m, self.tile_n, self.stages, self.epilogue_subtiles, self.epilogue_warps)
+        return f"sm90::RoutedGemm<Body, {', '.join(map(str, sizes))}>"
+
+    def reason(self, problem: RoutedGemmProblem) -> str:
+        kind = "matmul with each row's expert"
+        return f"{kind}, with {problem.fused} done while the product is on chip" if problem.fused else kind
+
+    def emit(self, problem: RoutedGemmProblem, body: Body) -> str:
+        op, (a, b, groups) = problem.node.op, (x.layout for x in problem.operands)
+        assert isinstance(op, ops.RoutedMatmul)
+        m, n, k = map(body.size, (*problem.node.shape, a.shape[1]))
+        members = [
+            f"using Element = {storage_type(problem.node.dtype)};",
+            f"using Group = {storage_type(problem.operands[2].dtype)};",
+            f"static constexpr int kGroups = {b.shape[0]}, kRepeat = {op.repeat};",
+            "RoutedMatmul<Element, Group> matmul(int32_t* flag = nullptr) const {",
+            f"  return {{.a = {body.address(a)}, .b = {body.address(b)},",
+            f"          .a_pitch = {body.size(a.strides[0])}, .b_pitch = {body.size(b.strides[2])},",
+            f"          .groups = {body.address(groups)},",
+            f"          .group_stride = {body.size(groups.strides[0])}, .fault = flag,",
+            f"          .m = {m}, .n = {n}, .k = {k}, .interleaves = {boolean(op.interleaves)}}};",
+            "}",
+            "",
+            *generated_epilogue(body),
+        ]
+        return body.source(
+            [self.header], members, dispatched_by_rows(self, body.step.variants, RoutedGemm.step_type)
+        )

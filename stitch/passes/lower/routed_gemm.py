@@ -1,0 +1,89 @@
+"""Gives a mixture's grouped matmuls to the kernel that gathers its rows, where the GPU has it.
+
+    GroupedMatmul(x[i // 8], w, groups)       ->  RoutedMatmul(repeat=8)(x, w, groups)
+    silu(y[:, :n]) * y[:, n:]                 ->  the same of interleaved columns, in an epilogue
+
+The kernel interleaves the two halves as it loads them, so the weights stay as they are.
+"""
+
+from dataclasses import replace
+
+from stitch.ir import ops
+from stitch.ir.access import is_plain_view
+from stitch.ir.builder import Builder, rewrite
+from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.expr import divides, evaluate, names_in
+from stitch.ir.symbolic.index import axes, compose, over
+from stitch.ir.types import DType
+from stitch.passes.context import PassContext
+from stitch.passes.lower.merge_projections import are_combined
+from stitch.target.architectures import MAX_TENSOR_CORE_K
+
+# One block of this many threads sorts the rows, with a thread for each group.
+_MAX_GROUPS = 1024
+_RUN = 8
+
+
+def route_grouped_matmuls(graph: Graph, context: PassContext) -> Graph:
+    suited = {x.name for x in graph.nodes if context.target.has("tma", "wgmma") and _suits(graph, x)}
+
+    def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
+        if node.name not in suited:
+            return None
+        (x, repeat), weights = _unrepeated(builder, operands[0], graph), operands[1]
+        groups = _unchecked(builder, operands[2], weights)
+        groups = groups if groups.dtype == DType.INT64 else builder.cast(groups, DType.INT32)
+        op = ops.RoutedMatmul(repeat=repeat, interleaves=_is_gated(graph, node))
+        product = builder.keep(replace(node, op=op), [x, weights, groups])
+        if not op.interleaves:
+            return product
+        (row, column), half = axes(node.shape), node.shape[1] // 2
+        place = column % half // _RUN * 2 * _RUN + column // half * _RUN + column % _RUN
+        return builder.view(product, node.shape, (row, place))
+
+    return rewrite(graph, rule) if suited else graph
+
+
+def _suits(graph: Graph, node: Node) -> bool:
+    if not isinstance(node.op, ops.GroupedMatmul) or not node.dtype.is_half:
+        return False
+    count, k, n = graph[node.inputs[1]].shape
+    if not (isinstance(count, int) and isinstance(k, int) and isinstance(n, int)):
+        return False
+    return 0 < count <= _MAX_GROUPS and 0 < k <= MAX_TENSOR_CORE_K and k % 8 == 0 and n > 0 and n % 16 == 0
+
+
+def _is_gated(graph: Graph, product: Node) -> bool:
+    """Whether all that reads `product` is its two halves, which then meet element by element."""
+    halves = graph.users[product.name]
+    if len(halves) != 2 or product.name in graph.results or not all(map(is_plain_view, halves)):
+        return False
+    half = product.shape[1] // 2
+    starts = {x.op.index[1] - axes(x.shape)[-1] for x in halves if isinstance(x.op, ops.View)}
+    return halves[0].shape[-1] == half and starts == {0, half} and are_combined(graph, *halves)
+
+
+def _unrepeated(builder: Builder, x: Node, graph: Graph) -> tuple[Node, int]:
+    """The rows that `x` holds several times in a row, and how many times."""
+    if not is_plain_view(x):
+        return x, 1
+    assert isinstance(x.op, ops.View)
+    rows = evaluate(x.shape[0], graph.example_sizes)
+    for repeat in (n for n in range(min(rows, 64), 1, -1) if divides(n, x.shape[0])):
+        shape = (x.shape[0] // repeat, repeat, x.shape[1])
+        token, copy, column = axes(shape)
+        index = compose(x.op.index, (token * repeat + copy, column), over(builder.bounds, shape))
+        if names_in(*index).isdisjoint(names_in(copy)):
+            return builder.slice(x, 0, 0, shape[0], repeat), repeat
+    return x, 1
+
+
+def _unchecked(builder: Builder, groups: Node, weights: Node) -> Node:
+    """`arange(count)[top]  ->  top`, for indices from a sort of at most that many."""
+    if groups.op != ops.Gather((None,), wrap=True):
+        return groups
+    table, indices = builder.operands(groups)
+    order = builder.operands(indices)[0] if is_plain_view(indices) else indices
+    if table.op != ops.Iota(axes(table.shape)[0]) or not isinstance(order.op, ops.Argsort):
+        return groups
+    return indices if builder.bounds.at_most(order.shape[order.op.dim], table.shape[0]) else groups
