@@ -21,6 +21,9 @@ MAX_PASSES = 3
 # A shortlisted step takes at most this factor of the incumbent's time, and this much more.
 BEHIND, BEHIND_US = 1.1, 2.0
 MIN_SPEEDUP = 1.001
+# A pass takes seconds. Another follows one that gained this much, since smaller swaps hinder each other less
+# than a comparison can show. A swap that surely loses `HOPELESS` is not tried again.
+WORTH_A_PASS, HOPELESS = 1.005, 0.98
 
 
 def shortlist(incumbents: dict[str, Attempt], proposals: list[Attempt], current: Candidate) -> list[Attempt]:
@@ -59,13 +62,16 @@ def rerank(
             comparison = judge.compare([compiler.candidate(base), *(library for _, library in compiled)])
         results = [(swap, ratio) for (swap, _), ratio in zip(compiled, comparison.speedups[1:], strict=True)]
         gains: dict[str, Attempt] = {}
+        gained = 1.0
         for swap, ratio in sorted(results, key=lambda result: -result[1].median):
             if passes == 0:
                 swap.call_speedup = ratio.median
             # The race that follows weeds out luck, so the first pass may act on a gain that is only likely.
             if ratio.median >= MIN_SPEEDUP and (passes == 0 or ratio.interval[0] > 1):
-                gains.setdefault(swap.source, swap)
+                gained *= ratio.median if gains.setdefault(swap.source, swap) is swap else 1
         chosen |= gains
-        if not gains or out_of_time():
+        if gained < WORTH_A_PASS or out_of_time():
             break
+        hopeless = [swap for swap, ratio in results if ratio.interval[1] < HOPELESS]
+        shortlisted = [attempt for attempt in shortlisted if attempt not in hopeless]
     return [attempt for source, attempt in chosen.items() if attempt is not incumbents[source]]
