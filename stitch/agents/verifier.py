@@ -207,17 +207,15 @@ class Verifier:
             state.route = "replan"
 
     def _diagnosis(self, state: BuildState) -> Diagnosis | None:
-        # As many files as all cores compile in three waves.
-        files = min(max(3 * len(os.sched_getaffinity(0)), 12), 96)
         plan = self.compiler.plan(state.current)
-        return diagnose(replace(state.observations, beaten=known_losers(state, plan)), plan, files)
+        return diagnose(replace(state.observations, beaten=known_losers(state, plan)), plan, _files_a_round())
 
     def _speculate(self, state: BuildState) -> None:
         """Starts on the files that the first round of tuning will want, if steps take their floors."""
         plan = self.compiler.plan(state.draft)
         floors = {step.name: step.floor_us + _LAUNCH_US for step in plan.steps}
         guessed = Observations(floors, None, [], known_losers(state, plan))
-        if likely := diagnose(guessed, plan, 2 * len(os.sched_getaffinity(0))):
+        if likely := diagnose(guessed, plan, _files_a_round()):
             self.compiler.speculate(state.draft, likely.tasks)
 
     def _tuner(self, state: BuildState) -> Tuner:
@@ -252,6 +250,11 @@ class Verifier:
         candidate = self.compiler.candidate(design)
         with self.progress.stage("verify", "thoroughly" if thorough else "quickly"):
             return self.judge.verify(candidate, thorough=thorough)
+
+
+def _files_a_round() -> int:
+    """As many as all cores compile in three waves."""
+    return min(max(3 * len(os.sched_getaffinity(0)), 12), 96)
 
 
 def _record(state: BuildState, verification: Verification) -> None:

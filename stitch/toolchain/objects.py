@@ -78,6 +78,7 @@ class CompilerPool:
     """Runs compilers from many threads, and can stop them all."""
 
     def __init__(self) -> None:
+        self.has_started = threading.Event()
         self._lock = threading.Lock()
         self._prelude_lock = threading.Lock()
         self._preludes: dict[CompileRecipe, Path] = {}
@@ -119,6 +120,7 @@ class CompilerPool:
             except OSError as error:
                 raise HarnessError(f"Cannot run {command[0]}: {error.strerror}.", "Install it.") from error
             self._running.add(process)
+            self.has_started.set()
         try:
             log = process.communicate(timeout=TIME_LIMIT_SECONDS)[0]
         except subprocess.TimeoutExpired:
@@ -167,9 +169,7 @@ class CompilerPool:
         self._run_on(unit, [*unit.recipe.command, "-c"], output)
 
     def _produce(self, unit: Unit, make: Callable[[Path], None], entry: Path) -> Path:
-        if not unit.source.is_relative_to(CUDA_ROOT):
-            return self._compile_into(unit, make, entry)
-        # Every build needs these, so builds that start together would all compile them.
+        # Another build may be at work on it, or this one in the background.
         with cache.making(entry, lambda: self._stopped):
             return entry if cache.use(entry) else self._compile_into(unit, make, entry)
 

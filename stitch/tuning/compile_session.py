@@ -45,7 +45,8 @@ class CompileSession:
     _candidates: dict[str, Candidate | CompileError] = field(default_factory=dict)
     _generated: set[str] = field(default_factory=set)
     _background: ExitStack | None = None
-    _started: list[tuple[dict[str, Design], Future[_Libraries]]] = field(default_factory=list)
+    _started: tuple[dict[str, Design], Future[_Libraries]] | None = None
+    _speculation: CompilerPool = field(default_factory=CompilerPool)
 
     def plan(self, design: Design) -> Plan:
         """The plan of `design`. A source that it has no code for keeps the Planner's strategy."""
@@ -77,11 +78,13 @@ class CompileSession:
     def candidates(self, designs: Sequence[Design]) -> list[Candidate | CompileError]:
         """Compiles the designs on all cores. What will run on the host must compile for the GPU as well."""
         keys = [design.model_dump_json() for design in designs]
-        while self._started and not all(key in self._candidates for key in keys):
-            started, libraries = self._started.pop(0)
+        if self._started and not self._started[0].keys().isdisjoint(keys):
+            (started, libraries), self._started = self._started, None
             self._keep(started, libraries.result())
         if new := self._unknown(designs):
             self._keep(new, compile_libraries(self._jobs(new)))
+            # What is left of it was a wrong guess, and would take the cores during timing.
+            self._speculation.stop()
         return [self._candidates[key] for key in keys]
 
     @contextmanager
@@ -89,28 +92,34 @@ class CompileSession:
         """Compiles the designs in the background. `candidates` waits for them, and the end stops them."""
         with ExitStack() as self._background:
             try:
-                self._start(designs)
+                if new := self._unknown(designs):
+                    self._started = new, self._start(self._background, new, CompilerPool(), niceness=0)
                 yield
             finally:
-                self._background, self._started = None, []
+                self._background = self._started = None
 
     def precompile(self, design: Design, tasks: Sequence[CodingTask]) -> None:
         """Fills the caches with what a round of these tasks will compile."""
         self.candidates(self._variants(design, tasks))
 
     def speculate(self, design: Design, tasks: Sequence[CodingTask]) -> None:
-        """Within `compiling`, starts to `precompile` on the cores that have nothing else to do."""
-        self._start(self._variants(design, tasks), niceness=_SPECULATIVE_NICENESS)
+        """Within `compiling`, caches the objects of these tasks, on the cores that are idle."""
+        if self._background is not None:
+            self._speculation = CompilerPool()
+            guessed = self._unknown(self._variants(design, tasks))
+            self._start(self._background, guessed, self._speculation, _SPECULATIVE_NICENESS)
 
-    def _start(self, designs: Sequence[Design], niceness: int = 0) -> None:
-        if self._background is None or not (new := self._unknown(designs)):
-            return
+    def _start(
+        self, until: ExitStack, designs: Mapping[str, Design], runner: CompilerPool, niceness: int
+    ) -> Future[_Libraries]:
         # On Linux a priority belongs to one thread, and passes to the threads and processes that it starts.
-        thread = self._background.enter_context(
-            ThreadPoolExecutor(1, initializer=os.nice, initargs=(niceness,))
-        )
-        self._background.callback((runner := CompilerPool()).stop)
-        self._started.append((new, thread.submit(compile_libraries, self._jobs(new), runner)))
+        thread = until.enter_context(ThreadPoolExecutor(1, initializer=os.nice, initargs=(niceness,)))
+        until.callback(runner.stop)
+        libraries = thread.submit(compile_libraries, self._jobs(designs), runner)
+        # Beside a busy thread, each of the file operations before that would wait 5 ms for the GIL.
+        while not libraries.done() and not runner.has_started.wait(0.01):
+            pass
+        return libraries
 
     def _variants(self, design: Design, tasks: Sequence[CodingTask]) -> list[Design]:
         variants: dict[int, dict[str, Code]] = {}

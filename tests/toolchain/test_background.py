@@ -50,21 +50,24 @@ def test_a_failure_of_the_caller_stops_the_compilers(session, monkeypatch, tmp_p
     assert stopped
 
 
-def test_speculation_yields_the_cores_and_holds_up_no_other_design(session, monkeypatch, tmp_path):
-    release, priorities = threading.Event(), []
+def test_speculation_yields_the_cores_and_ends_once_the_real_files_are_compiled(
+    session, monkeypatch, tmp_path
+):
+    priorities, ended = [], threading.Event()
 
-    def compile_libraries(jobs, runner):
-        priorities.append(os.nice(0))
-        assert len(priorities) == 1 or release.wait(30)
+    def compile_libraries(jobs, runner=None):
+        if runner:
+            priorities.append(os.nice(0))
+            with pytest.raises(HarnessError):
+                runner.run(["sleep", "60"], "step", tmp_path, tmp_path)
+            ended.set()
         return [Library(tmp_path / "lib.so") for _ in jobs]
 
     monkeypatch.setattr(compile_session, "compile_libraries", compile_libraries)
     ((source, step),) = session.plan(Design()).by_source.items()
     tasks, own = [CodingTask(source=source, strategy=step.strategy, why="")], os.nice(0)
-    with session.compiling([Design()]):
-        session.candidate(Design())
+    with session.compiling([]):
         session.speculate(Design(), tasks)
-        session.candidate(Design())
-        release.set()
         session.precompile(Design(), tasks)
-    assert priorities == [own, min(own + 10, 19)] and os.nice(0) == own
+        assert ended.wait(30)
+    assert priorities == [min(own + 10, 19)] and os.nice(0) == own
