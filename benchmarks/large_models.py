@@ -2,7 +2,7 @@
 
     python benchmarks/large_models.py llama-3.1-8b [--source cpu|folder|gpu] [--budget SECONDS]
 
-Memory is the whole GPU's, sampled every 5 ms, so nothing else may use it. Making the model is not timed.
+Memory is the whole GPU's, sampled every 20 ms, so nothing else may use it. Making the model is not timed.
 """
 
 import argparse
@@ -61,7 +61,7 @@ def watching_memory() -> Iterator[list[tuple[int, float]]]:
     done = threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.005):
+        while not done.wait(0.02):
             free, total = torch.cuda.mem_get_info()
             samples.append((total - free, time.monotonic()))
 

@@ -106,7 +106,10 @@ class VerificationRun:
             with self.stage("weights"):
                 weights = self._weight_sets.get(name, schedule.main)
                 # A trial loads them too, but after its references, which can use what the judge has cached.
-                if not (weights.is_streamed and name == "given"):
+                if weights.is_streamed and name == "given":
+                    # Their results would otherwise pin blocks that the capture's check has left.
+                    torch.cuda.empty_cache()
+                else:
                     self._session.use_weights(self._handle, weights)
             with self.stage("trials"):
                 for case in cases:
