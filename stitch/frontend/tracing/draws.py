@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from stitch.errors import InconclusiveError, ProgramError
 from stitch.frontend.blame import origin_of_call, pointing_at
+from stitch.frontend.tracing.eager_mode import EagerMode
 from stitch.frontend.tracing.settings import without_cudnn
 
 aten = torch.ops.aten
@@ -181,7 +181,7 @@ class DefaultGeneratorOnly(TorchFunctionMode):
         return func(*args, **rest)
 
 
-class _Replay(TorchDispatchMode):
+class _Replay(EagerMode):
     """The dispatch mode behind `replaying`."""
 
     def __init__(self, draws: Iterator[Tensor]) -> None:
