@@ -99,7 +99,9 @@ def main(log: str, program: str, kernels: str, *flags: str) -> int:
         environment = os.environ | {"NO_PROXY": "127.0.0.1"}
         status = subprocess.call([*command, *model, "--llm-config", str(config), *flags], env=environment)
         server.shutdown()
-    wanted, reached = winners(trial), {each.file.text for each in read_folder(Path(kernels))[0]}
+    wanted, kept = winners(trial), [each.file.text for each in read_folder(Path(kernels))[0]]
+    # A kept file may have gained a line that declares its workspace.
+    reached = {next((text for text in wanted if each.startswith(text)), each) for each in kept}
     same, others = len(wanted & reached), len(reached - wanted)
     print(f"The replay kept {same} of the trial's {len(wanted)} winners, and {others} others.")
     return status or int(wanted != reached)

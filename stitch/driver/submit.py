@@ -110,7 +110,7 @@ def submit(submission: Submission, progress: Progress, workers: Workers | None =
     if submission.log:
         check_log(submission.log)
     try:
-        file = KernelFile.of(text)
+        file = KernelFile.of(text).in_place_of(built.plan, group)
     except CandidateError as error:
         answer = _refused(error)
     else:
@@ -131,6 +131,8 @@ def submit(submission: Submission, progress: Progress, workers: Workers | None =
             source=text,
         )
         append(submission.log, entry)
+    if answer.verdict == "inconclusive" and not answer.kept:
+        answer.notes.append("With --keep it goes to the folder, for a build on a GPU to judge.")
     answer.seconds = progress.seconds
     return answer
 

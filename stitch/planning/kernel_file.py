@@ -5,6 +5,7 @@ Its author writes `workspace` and `packed`. The rest is the stamp, which stitch 
 
 import re
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -14,7 +15,7 @@ from stitch.errors import CandidateError
 from stitch.ir.graph import Graph
 from stitch.ir.symbolic.expr import Size, evaluate, names_in, parse, substitute, var
 from stitch.llm.replies import without_comments
-from stitch.schedule.plan import PassOptions
+from stitch.schedule.plan import PassOptions, Plan
 from stitch.suggestions import suggestion
 
 # The name in STITCH_STEP of the class that packs the weights.
@@ -23,6 +24,8 @@ MAX_BYTES = 1 << 37
 
 _LINE = re.compile(r"^[^\S\n]*//[^\S\n]*stitch[^\S\n]+(\w+):(.*)\n?", re.MULTILINE)
 _STEP = re.compile(r"(?<=\bSTITCH_STEP)(\s*\(\s*)(\w+)")
+# By itself, or through the header of one of our kernels.
+_MAY_USE_WORKSPACE = re.compile(r"\.workspace\b|<stitch/(?!step\.cuh|common/|ptx/)")
 _OF_THE_AUTHOR = ("workspace", "packed")
 _OF_THE_STAMP = ("for", "author", "speedup", "maths", "steps", "options")
 # Short enough that no formatter folds a line.
@@ -119,6 +122,24 @@ class KernelFile:
                 f"Write it once, with nothing but integers{names}, + - * / %, min and max.",
             )
         return size
+
+    def in_place_of(self, plan: Plan, group: Sequence[str]) -> Self:
+        """The file with the workspace of the step of `plan` that it edits, unless it declares one.
+
+        Raises CandidateError if it uses a workspace, and has none.
+        """
+        code = without_comments(self.text)
+        if "workspace" in _lines(self.text) or not _MAY_USE_WORKSPACE.search(code):
+            return self
+        step = next((x for x in plan.steps if (x.members or (x.name,)) == tuple(group)), None)
+        if step and step.workspace:
+            line = declaration("workspace", plan.storages[step.workspace].nbytes, plan.graph)
+            return replace(self, text=self.text + line)
+        if re.search(r"\bbinding\.workspace\b", code):
+            raise CandidateError(
+                "The file uses a workspace, and has none.", "Add `// stitch workspace: BYTES`."
+            )
+        return self
 
     def for_pattern(self, pattern: Pattern, written_for: str, author: str) -> Self:
         return replace(self, pattern=pattern, written_for=written_for, author=author, speedup=None)

@@ -17,6 +17,7 @@ from stitch.codegen.formula import Formula
 from stitch.ir import ops
 from stitch.ir.access import is_source, reach
 from stitch.ir.graph import Node
+from stitch.ir.symbolic.expr import Size
 from stitch.ir.traits import is_tf32
 from stitch.kernels.loops.frame import body_in_frame, step_formula
 from stitch.profile.results import Counters, RooflineClass
@@ -69,6 +70,7 @@ class ReplacedStep(NamedTuple):
     step: Step
     source: str
     us: float | None
+    workspace: Size
 
 
 @dataclass(frozen=True)
@@ -196,6 +198,7 @@ def _facts(situation: Situation) -> dict[str, Any]:
     replaced = [
         f"{x.step.name}: {x.step.strategy}, floor {wording.time(x.step.floor_us)}"
         + (f", takes {wording.time(x.us)}" if x.us else "")
+        + (f", with a workspace of {x.workspace} bytes" if x.workspace != 0 else "")
         for x in situation.replaced
     ]
     is_packing = step in plan.packing

@@ -155,7 +155,8 @@ class ModelVerifier:
             )
         pattern = self.contest.designer.matcher(state.current.choices).pattern(group)
         try:
-            file = KernelFile.of(code.text).for_pattern(pattern, listed(group), code.author)
+            file = KernelFile.of(code.text).in_place_of(self.compiler.plan(state.current), group)
+            file = file.for_pattern(pattern, listed(group), code.author)
             if entry := self.contest.enter(state.current, file, code.author):
                 code.text = file.named(entry.step.source, PACK)
                 return entry

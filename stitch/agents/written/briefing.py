@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from stitch.agents.llm.prompting import HOW_TO_WRITE, ReplacedStep, Situation
 from stitch.agents.written.designs import replaced_steps, unnamed
 from stitch.agents.written.matching import Matcher
+from stitch.ir.symbolic.expr import Size
 from stitch.kernels.fallback.fallback import InPyTorch
 from stitch.planning.kernel_file import declaration
 from stitch.planning.merges import Group, merge_steps
@@ -27,10 +28,13 @@ def situate(
     plan, step = merged(matcher, group)
     current = replaced_steps(built, group)
 
+    def workspace(own: Step) -> Size:
+        return built.storages[own.workspace].nbytes if own.workspace else 0
+
     def as_submitted(own: Step) -> str:
         if own.members:
             return unnamed(built, own, text_of(own.source)).text
-        nbytes = built.storages[own.workspace].nbytes if own.workspace else 0
+        nbytes = workspace(own)
         return (declaration("workspace", nbytes, built.graph) if nbytes != 0 else "") + text_of(own.source)
 
     is_same_step = len(current) == 1 and (current[0].members or (current[0].name,)) == group
@@ -44,5 +48,5 @@ def situate(
         advice=HOW_TO_WRITE if is_missing else "",
         replaced=[]
         if is_same_step
-        else [ReplacedStep(x, text_of(x.source), times.get(x.name)) for x in current],
+        else [ReplacedStep(x, text_of(x.source), times.get(x.name), workspace(x)) for x in current],
     )

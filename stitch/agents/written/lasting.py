@@ -13,7 +13,8 @@ from stitch.planning.merges import listed
 from stitch.report import rounds
 from stitch.report.model import BUILT_IN, Round
 from stitch.schedule.plan import PassOptions
-from stitch.tuning.design import Design
+from stitch.tuning.design import Design, Tuning
+from stitch.tuning.winners import problem_key
 
 
 def accept(state: BuildState, entry: Entry) -> None:
@@ -68,7 +69,12 @@ class KernelFolder:
         is_own = options == state.current.choices.with_merges()
         design, winner = state.current, None
         if by_maths and not is_own:
-            design = contest.designer.generated(options, inherited_strategies(matcher.plan, design.tuning))
+            # The search may have tuned this plan, before it went on to another.
+            winners = {x: state.winners.get(problem_key(matcher.plan, x)) for x in matcher.plan.by_source}
+            tuned = design.tuning.strategies | {x: winner.strategy for x, winner in winners.items() if winner}
+            design = contest.designer.generated(
+                options, inherited_strategies(matcher.plan, Tuning(strategies=tuned))
+            )
         for rivals in by_maths.values():
             if entry := self._contest(state, design, rivals, why):
                 design, winner = entry.design, entry

@@ -15,6 +15,7 @@ import stitch as package
 from stitch.agents.written.folder import read_folder
 from stitch.artifact.folder import sha256_of
 from stitch.cli import app
+from stitch.planning.stored import read_plan
 from stitch.verify import alone
 from tests.agents.written import layers_program
 
@@ -106,6 +107,15 @@ def test_a_wrong_file_is_refused_with_its_place(
 
 
 @pytest.mark.slow
+def test_a_steps_own_file_keeps_its_workspace(stitch, built_layers, tmp_path):
+    files = ["--candidate", built_layers / "src/steps/layers.cu", "--kernels", tmp_path]
+    status, answer = stitch("submit", built_layers, "layers_2", *files, "--device", "cpu")
+    plan = read_plan(built_layers)
+    nbytes = plan.storages[plan.by_name["layers"].workspace].nbytes
+    assert status == 0 and f"// stitch workspace: {nbytes}\n" in Path(answer["kept"]).read_text()
+
+
+@pytest.mark.slow
 def test_a_file_that_needs_a_gpu_is_kept_only_on_request(submit):
     edit = {"old": "float sum = 0;", "new": 'float sum; asm("mov.f32 %0, 0f00000000;" : "=f"(sum));'}
     status, answer = submit(**edit)
@@ -122,6 +132,7 @@ def test_a_file_that_needs_a_gpu_is_kept_only_on_request(submit):
         ({"old": "sizes[0] * 32 * 4", "new": "64 - sizes[0]"}, 1, "is not a number of bytes"),
         ({"old": "stitch workspace", "new": "stitch workspaec"}, 1, "workspace"),
         ({"old": "STITCH_STEP(pack, Pack)", "new": ""}, 1, "goes together with"),
+        ({"old": "// stitch workspace: sizes[0] * 32 * 4", "new": ""}, 1, "uses a workspace, and has none"),
         ({"steps": ["div"]}, 1, "no weights to pack"),
     ],
 )
