@@ -106,6 +106,26 @@ def test_a_wrong_file_is_refused_with_its_place(
     assert problem(answer)["id"] in guards and words in problem(answer)["reason"], problem(answer)
 
 
+class Bounded(layers_program.Model):
+    def forward(self, x):
+        h = torch.nn.functional.linear(x, self.layers[0].weight.tanh())
+        return h / (1 + h.square().sum(-1, keepdim=True)).sqrt()
+
+
+@pytest.mark.slow
+def test_a_file_may_pack_a_weight_that_the_generator_has_packed(submit, tmp_path):
+    x, options = torch.randn(7, 32), {"dynamic_shapes": layers_program.get_dynamic_shapes()}
+    plain = package.compile(Bounded(32, 1).eval(), (x,), **options)
+    plain.save(tmp_path / "plain")
+    assert read_plan(tmp_path / "plain").packing
+    assert submit(steps=[step["name"] for step in plain.report["steps"]], build=tmp_path / "plain")[0] == 0
+    fast = package.compile(Bounded(32, 1).eval(), (x,), kernels=tmp_path / "kernels", **options)
+    other = Bounded(32, 1).eval()
+    fast.load_state_dict(other.state_dict())
+    assert len(fast.report["steps"]) == 1
+    torch.testing.assert_close(fast(x), other(x))
+
+
 @pytest.mark.slow
 def test_a_steps_own_file_keeps_its_workspace(stitch, built_layers, tmp_path):
     files = ["--candidate", built_layers / "src/steps/layers.cu", "--kernels", tmp_path]

@@ -61,7 +61,8 @@ void mma(float* acc, const uint32_t* a, uint32_t b0, uint32_t b1) {
     double sum = acc[element];
     for (int half = 0; half < 2; ++half)
       for (int i = 0; i < 4; ++i)
-        for (int e = 0; e < kPerWord; ++e) sum += double(row[i].a[2 * half + element / 2][e]) * col[i].b[half][e];
+        for (int e = 0; e < kPerWord; ++e)
+          sum += double(row[i].a[2 * half + element / 2][e]) * col[i].b[half][e];
     acc[element] = float(sum);
   }
 }
@@ -77,7 +78,8 @@ void ldmatrix_x4(uint32_t (&words)[4], const void* row) {
   const int lane = shim::lane();
   for (int matrix = 0; matrix < 4; ++matrix) {
     const auto at = [&](int col) -> uint32_t {
-      return kTransposed ? rows[8 * matrix + col].elements[lane / 4] : rows[8 * matrix + lane / 4].elements[col];
+      return kTransposed ? rows[8 * matrix + col].elements[lane / 4]
+                         : rows[8 * matrix + lane / 4].elements[col];
     };
     words[matrix] = at(lane % 4 * 2) | at(lane % 4 * 2 + 1) << 16;
   }
