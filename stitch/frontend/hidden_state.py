@@ -20,7 +20,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from stitch.errors import ProgramError
@@ -28,6 +27,7 @@ from stitch.frontend.blame import blaming, origin_of_call, origin_of_error, poin
 from stitch.frontend.capture import Capture
 from stitch.frontend.program.objects import holders
 from stitch.frontend.program.state import Held, held_tensors, memory_of
+from stitch.frontend.tracing.eager_mode import EagerMode
 
 _FIX = (
     "Keep state in a tensor that a module holds from its constructor on, and choose with torch.where. "
@@ -172,7 +172,7 @@ class _Unreadable:
     __lt__ = __le__ = __gt__ = __ge__ = __mod__ = __len__ = __getitem__ = __iter__ = __next__ = _read
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(EagerMode):
     """Follows which memory holds values made from inputs, and refuses draws that repeat."""
 
     def __init__(self, device: torch.device) -> None:
@@ -188,11 +188,11 @@ class _Watch(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        before = self._states() if torch.Tag.nondeterministic_seeded in func.tags else set()
+        before = self._states() if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) else set()
         result = func(*args, **(kwargs or {}))
         if before:
             self._spend(before - self._states())
-        name = func.overloadpacket.__name__
+        name = func.__name__.partition(".")[0]
         reads_values = not name.startswith("new_") and not name.endswith("_like")
         if reads_values and any(map(self.is_derived, tree_leaves((args, kwargs)))):
             self.derived.update(map(memory_of, tree_leaves(result)))
