@@ -9,6 +9,7 @@ from stitch.kernels.attention.problem import AttentionProblem
 from stitch.kernels.gemm.packed import PackedGemmProblem
 from stitch.kernels.gemm.problem import GemmProblem
 from stitch.kernels.gemm.sm90_main_loop import MainLoopGemm
+from stitch.kernels.loops.loops import LoopNestProblem, Loops
 from stitch.kernels.problem import KernelProblem
 from stitch.kernels.registry import candidates, safest, supporting
 from stitch.llm.replies import BadReply
@@ -19,6 +20,7 @@ from stitch.suggestions import nearest
 # The tiled GEMMs offer over a hundred strategies for a step. These are few enough to time them all.
 _TILES = frozenset({(64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 64)})
 _SPLIT_TILES, _MOST_SPLITS = frozenset({(64, 128), (128, 128)}), 2
+_THREADS_PER_ROW = (32, 64, 128, 256)
 
 INSTRUCTION = "Name a faster strategy."
 
@@ -37,7 +39,19 @@ def options(plan: Plan, step: Step) -> dict[str, Strategy]:
     found = [safest(plan, step), candidates(plan, step)[0].strategy]
     for kernel, problem in supporting(plan, step):
         found += [x.strategy for x in kernel.candidates(problem) if _is_on_the_grid(x.strategy, problem)]
+        if isinstance(problem, LoopNestProblem) and isinstance(planned := found[1], Loops):
+            found += _along_rows(planned, problem)
     return {spelled(strategy): strategy for strategy in found}
+
+
+def _along_rows(planned: Loops, problem: LoopNestProblem) -> list[Strategy]:
+    """The same threads a row for every width of a norm, so that what a model learns on one serves others."""
+    vectors = problem.extents[1] // planned.vector_width if problem.domain.contiguous == "cols" else 0
+    return [
+        Loops(vector_width=planned.vector_width, threads_per_row=threads, block_size=max(threads, 128))
+        for threads in _THREADS_PER_ROW
+        if threads <= 2 * vectors
+    ]
 
 
 def _is_on_the_grid(strategy: Strategy, problem: KernelProblem) -> bool:

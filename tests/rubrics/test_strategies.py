@@ -74,6 +74,13 @@ def test_a_step_is_described_at_the_tasks_sizes_and_each_option_has_its_own_spel
         _ = load(TASK.model_copy(update={"sizes": {"rows": 9}}), torch.device("cpu")).plan
 
 
+@pytest.mark.parametrize("width", [384, 4096])
+def test_norms_of_different_widths_share_options(width):
+    norm = PROGRAM.replace("Linear(512, 1024", f"LayerNorm({width}").replace("512, 512", f"512, {width}")
+    plan = load(TASK.model_copy(update={"program": norm}), torch.device("cpu")).plan
+    assert {"loops 8 32 128", "loops 8 64 128"} <= options(plan, plan.steps[0]).keys()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "words"), [("fp8", "float8_e4m3fn"), ("int4", "bfloat16 by 4 bits")])
 def test_a_narrow_step_says_how_narrow(recipe, words):
