@@ -1,11 +1,13 @@
 """Quantised models from end to end: `quantize`, its report, and the weights of such a build."""
 
 import json
+import warnings
 
 import pytest
 import torch
 
 import stitch
+from stitch.backend import FallbackWarning
 from stitch.errors import UsageError
 from stitch.frontend.program.load import Program, ProgramOptions
 from stitch.frontend.program.source import read_source, run_source
@@ -122,3 +124,16 @@ def test_a_candidate_that_holds_torchaos_tensors_gets_the_references_weights(tmp
     report = json.loads(command("verify", program, "--candidate", candidate, *flags).stdout)
     statuses = {check["id"]: check["status"] for check in report["checks"]}
     assert statuses["numbers"] == statuses["weights"] == "pass", report["checks"]
+
+
+@pytest.mark.parametrize("freezing", [False, True])
+@pytest.mark.parametrize("scheme", ["fp8 by row", "int8 weights"])
+@torch.no_grad()
+def test_the_back_end_takes_torchaos_tensors(scheme, freezing, device):
+    torch._dynamo.reset()
+    for seed in range(2):
+        model, x = block(device, seed=seed)
+        SCHEMES[scheme](model)
+        compiled = torch.compile(model, backend="stitch", options=UNTIMED | {"freezing": freezing})
+        with warnings.catch_warnings(action="error", category=FallbackWarning):
+            assert error(compiled(x), model(x)) < 0.01
