@@ -1,8 +1,10 @@
 """`stitch.compile` and `stitch.compile_causal_lm`."""
 
+import gc
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -30,6 +32,8 @@ from stitch.runtime.module import CompiledModule
 from stitch.runtime.weight_files import values_of
 
 Device: TypeAlias = torch.device | str | int | None
+
+_NEVER = 1 << 30
 
 
 def compile(
@@ -66,7 +70,7 @@ def compile(
         llm=read_config(llm, base_url, Path(llm_config) if llm_config else None, api_key_env), **build_options
     )
     program = Program.from_module(model, args, kwargs, dynamic_shapes, ProgramOptions.of(tf32, quantize))
-    with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="stitch-") as scratch, _without_full_collections():
         folder = Path(scratch) / "build"
         progress = Progress(Console(stderr=True) if verbose else None)
         report, weights = _build_without_weights(program, folder, options, progress, weight_cache)
@@ -78,6 +82,20 @@ def compile(
                 " ".join(advice + report.notes),
             )
         return stitch.load(folder, weights, weight_cache.device if weight_cache else program.device)
+
+
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Collects only young garbage. A full scan of PyTorch and transformers takes a third of a second."""
+    young, middle, old = gc.get_threshold()
+    if old != _NEVER:
+        gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        # Otherwise a build on another thread set it, and puts it back.
+        if old != _NEVER:
+            gc.set_threshold(young, middle, old)
 
 
 def _build_without_weights(

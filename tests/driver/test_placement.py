@@ -1,6 +1,7 @@
 """A model that stays on the host while it is built, with the thresholds lowered."""
 
 import copy
+import gc
 from pathlib import Path
 
 import pytest
@@ -88,7 +89,9 @@ def test_a_model_on_the_host_builds_and_keeps_its_own_weights(device, monkeypatc
     if device == "cpu":
         monkeypatch.setattr(api, "_cache_for", lambda *_: WeightCache(torch.device("cpu")))
     model, x = mlp(), torch.randn(4, 32)
+    thresholds = gc.get_threshold()
     fast = stitch.compile(model, (x,), device=device, timing=False, cache=False)
+    assert gc.get_threshold() == thresholds
     with torch.no_grad():
         expected = model(x)
         model[0].weight.zero_()
