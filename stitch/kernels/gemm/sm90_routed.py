@@ -81,13 +81,15 @@ class RoutedGemm(Kernel[RoutedGemmProblem]):
         (m, groups, k, n), target = problem.sizes, problem.target
         chosen = max(chosen_groups(m, groups), 1)
         row_tiles = chosen * (1 if 2 * m <= chosen * self.tile_m else m / chosen / self.tile_m + 0.5)
-        waves = math.ceil(row_tiles * math.ceil(n / self.tile_n) / target.sm_count)
+        tiles = max(row_tiles * math.ceil(n / self.tile_n), 1)
+        waves = math.ceil(tiles / target.sm_count)
         rows, costs = min(self.tile_m, m / chosen), target.calibration
         columns = max(self.tile_n, costs.gemm.narrow_mma_columns + costs.gemm.narrow_mma_share * self.tile_n)
         mma = (
             2 * math.ceil(rows / WGMMA_ROWS) * WGMMA_ROWS * columns * k * target.sm_count / target.half_flops
         )
-        loads = 2 * k * (rows + self.tile_n) / costs.gemm.sm_bandwidth
+        from_l2 = min(costs.gemm.sm_bandwidth, costs.gemm.l2_bandwidth / min(tiles, target.sm_count))
+        loads = 2 * k * (rows + self.tile_n) / from_l2
         latency = 2 * k / K_TILE_BYTES * costs.gemm.memory_latency_seconds / self.stages
         from_dram = 2 * chosen * n * k / target.bandwidth
         on_an_sm = waves * (max(mma, loads, latency) + costs.gemm.handover_seconds)
