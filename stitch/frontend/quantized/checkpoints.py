@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +63,7 @@ class QuantizedCheckpoint:
             holders[parameter.data_ptr()].append(name.rpartition(".")[0])
         for path, layer in self.layers.items():
             places = holders[self._placeholders[path].data_ptr()]
-            modules = [model.get_submodule(place) for place in places]
+            modules: list[Any] = [model.get_submodule(place) for place in places]
             if len(modules) != 1 or type(modules[0]).forward is not nn.Linear.forward:
                 kinds = " and ".join(type(module).__name__ for module in modules) or "merged or split weights"
                 raise ProgramError(
