@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from stitch import backend
 from stitch.backend import FallbackWarning
@@ -112,6 +113,19 @@ def test_complex_tensors_cross_a_build(graphs):
     model.register_buffer("turns", torch.randn(6, dtype=torch.complex64))
     x = torch.randn(4, 6)
     torch.testing.assert_close(compiled(model)(x), model(x), check_stride=True, atol=1e-5, rtol=1e-5)
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_operators_that_hold_graphs_of_their_own(graphs):
+    def model(x, slopes):
+        y = flex_attention(x, x, x, lambda s, b, h, i, j: s + slopes[h] * (j - i), mask)
+        return torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))
+
+    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 8, 8, device="cpu")
+    args = (torch.randn(1, 2, 8, 16), torch.rand(2))
+    torch.testing.assert_close(compiled(model)(*args), model(*args))
     assert len(graphs) == 1
 
 

@@ -4,11 +4,13 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn.attention.flex_attention import flex_attention
 
+import stitch
 from stitch.errors import ProgramError
 from stitch.frontend.check import check_capture
 from stitch.reference import interpreter
-from tests.frontend.helpers import assert_matches_eager, captured
+from tests.frontend.helpers import assert_matches_eager, captured, plain
 
 
 class Nested(nn.Module):
@@ -26,6 +28,7 @@ class Nested(nn.Module):
 def test_each_way_through_nested_branches_and_no_nan_from_the_others():
     model, one = Nested().requires_grad_(False), torch.ones(2, 3)
     capture = captured(model, one)
+    check_capture(capture)
     graph = capture.graph
     for x, expected in [
         (one, (model.linear(one), one * 2)),
@@ -60,3 +63,16 @@ def test_a_branch_that_guards_an_integer_division_is_refused():
         captured(
             lambda n: torch.cond(n[0] != 0, lambda n: (n + 5) // n, lambda n: n + 1, (n,)), torch.tensor([0])
         )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_build_with_a_branch_after_flex_attention_verifies():
+    def model(x):
+        y = flex_attention(x, x, x, lambda s, b, h, i, j: s + 0.1 * (j - i)).topk(3).values
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (y,))
+
+    x = torch.rand(1, 2, 8, 16)
+    fast = stitch.compile(plain(model), (x,), budget=0, timing=False, profile=False)
+    for given in (x, -x):
+        torch.testing.assert_close(fast(given), model(given), atol=1e-5, rtol=1e-5)

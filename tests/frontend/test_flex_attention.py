@@ -5,6 +5,7 @@ import torch
 from torch.export import Dim
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
+from stitch.frontend.check import check_capture
 from stitch.ir import ops
 from tests.frontend.helpers import assert_matches_eager, captured, nodes_of
 
@@ -21,6 +22,7 @@ def test_a_causal_block_mask_becomes_causal_attention():
     capture = captured(
         lambda q, k, v: flex_attention(q, k, v, block_mask=mask, enable_gqa=True), *operands(2)
     )
+    check_capture(capture)
     (attention,) = nodes_of(assert_matches_eager(capture, **CLOSE), ops.Attention)
     assert attention.op.causal and len(attention.inputs) == 3
 
@@ -50,6 +52,7 @@ def test_a_score_function_at_any_length(score):
 
     length = {2: Dim("length", min=2, max=64)}
     capture = captured(model, *operands(), torch.rand(4), dynamic_shapes=(length, length, length, None))
+    check_capture(capture)
     assert_matches_eager(capture, {"length": 13}, **CLOSE)
 
 
