@@ -24,7 +24,8 @@ from stitch.tuning.design import Code, CodingTask, Design
 from stitch.verify.verifier import Candidate
 
 _Libraries = list[Library | CompileError]
-_SPECULATIVE_NICENESS = 10
+# About half a share. The real round waits for what is under way, which a busy machine must not starve.
+_SPECULATIVE_NICENESS = 3
 
 
 def compile_failure(error: CompileError) -> str:

@@ -70,4 +70,4 @@ def test_speculation_yields_the_cores_and_ends_once_the_real_files_are_compiled(
         session.speculate(Design(), tasks)
         session.precompile(Design(), tasks)
         assert ended.wait(30)
-    assert priorities == [min(own + 10, 19)] and os.nice(0) == own
+    assert priorities == [min(own + 3, 19)] and os.nice(0) == own
