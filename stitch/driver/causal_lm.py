@@ -1,5 +1,6 @@
 """Builds a transformers model for generation, with the files that `CausalLM` needs beside its library."""
 
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -93,12 +94,13 @@ def _stand_in(model: Any, cache: WeightCache | None) -> Any:
 
 def _without_peers(options: dict[str, Any]) -> dict[str, Any]:
     """The peers would run a paged decoder's attention as its slow reference, and so flatter the build."""
-    if asked := [name for name in ("peers", "max_autotune", "frozen_peers") if options.get(name)]:
-        raise UsageError(
-            f"A paged decoder has no peer in PyTorch, which {asked[0]} asks for.",
-            "Leave it out. benchmarks/generation.py times `generate` beside transformers.",
+    none = dict.fromkeys(("peers", "max_autotune", "frozen_peers"), False)
+    if asked := [name for name in none if options.get(name)]:
+        warnings.warn(
+            f"A paged decoder has no peer in PyTorch, which {asked[0]} asks for, so it is timed alone.",
+            stacklevel=1,
         )
-    return options | {"peers": False}
+    return options | none
 
 
 def _arch_of(device: torch.device) -> str:

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import stitch
+from stitch.driver.causal_lm import _without_peers
 from stitch.errors import UsageError
 from stitch.frontend.causal_lm import CachedDecoder
 from stitch.frontend.causal_lm_program import decoder_program
@@ -105,7 +106,7 @@ def test_a_model_that_cannot_be_paged_gets_a_static_cache():
 
 @pytest.mark.parametrize(
     "options",
-    [{"cache_tokens": 15}, {"cache_tokens": 1e3}, {"prefill_chunk_size": 0}, {"peers": True}],
+    [{"cache_tokens": 15}, {"cache_tokens": 1e3}, {"prefill_chunk_size": 0}],
     ids=str,
 )
 def test_bad_options_are_refused_by_name(options):
@@ -152,3 +153,9 @@ def test_an_fp8_cache_verifies_and_stays_near_the_models_logits(device):
     )
     expected = model(found.sequences[:, :-1]).logits[0, -10:].float()
     assert (torch.cat(found.logits) - expected).norm() < 0.1 * expected.norm()
+
+
+def test_a_paged_decoder_that_is_asked_for_peers_builds_without_them_and_says_so():
+    with pytest.warns(UserWarning, match="max_autotune"):
+        options = _without_peers({"max_autotune": True, "budget": 3})
+    assert options == {"peers": False, "max_autotune": False, "frozen_peers": False, "budget": 3}
