@@ -25,9 +25,8 @@ def coverage(
     """Try small random instances of the architectures in transformers, diffusers and timm."""
     with working(as_json):
         os.environ["HF_HUB_OFFLINE"] = "1"  # A few default configs name a backbone on the Hub.
-        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = (
-            "1"  # A child cannot use a driver that was started here.
-        )
+        if not build:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Export starts CUDA, which a forked child cannot use.
         from stitch.coverage.results import CoverageReport, Result, show
         from stitch.coverage.survey import choose, survey
 

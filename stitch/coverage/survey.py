@@ -51,11 +51,12 @@ def choose(patterns: Sequence[str]) -> list[str]:
 def survey(
     names: Sequence[str], builds: bool, jobs: int, timeout: float, on_result: Callable[[Result], None]
 ) -> list[Result]:
-    """Forks, so call it before this process starts threads or CUDA."""
-    torch.set_num_threads(1)
-    _plan(nn.Linear(2, 2), {"input": torch.ones(2, 2)})  # Every child then has the imports and tables.
-    gc.freeze()  # Or each child's collector would copy the whole heap, by touching it.
-    context = multiprocessing.get_context("fork")
+    """Without `builds` it forks, so call it in a process that has no threads and sees no GPU."""
+    context = multiprocessing.get_context("spawn" if builds else "fork")
+    if not builds:
+        torch.set_num_threads(1)
+        _plan(nn.Linear(2, 2), {"input": torch.ones(2, 2)})  # Every child then has the imports and tables.
+        gc.freeze()  # Or each child's collector would copy the whole heap, by touching it.
     waiting, results = list(reversed(names)), {}
     running: dict[Any, _Job] = {}
     try:

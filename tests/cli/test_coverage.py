@@ -58,3 +58,12 @@ def test_the_command_lists_what_is_refused_and_why(as_json):
         assert outcomes == ["right", "refused", "no instance"]
     else:
         assert finished.stdout.split()[-7:] == ["1", "1", "0", "0", "0", "1", "50.0%"]
+
+
+@pytest.mark.slow
+def test_the_command_builds_and_verifies():
+    pytest.importorskip("transformers")
+    command = [sys.executable, "-m", "stitch", "coverage", "transformers/mixtral", "--build", "--json"]
+    report = json.loads(subprocess.run(command, capture_output=True, text=True, check=False).stdout)
+    assert report["level"] == "build"
+    assert [(result["outcome"], result["reason"]) for result in report["results"]] == [("right", "")]
