@@ -22,6 +22,7 @@ from stitch.passes.lower.swap_halves import swap_halves
 from stitch.passes.quantized.attention import lower_fp8_attention
 from stitch.passes.quantized.gemms import lower_quantized_gemms
 from stitch.passes.quantized.int8_matmuls import float_integer_matmuls
+from stitch.passes.quantized.per_call import dequantize_per_call
 from stitch.passes.reassociate.fold_affine import OneScaleAndShift
 from stitch.passes.reassociate.functions import CheaperFunctions
 from stitch.passes.reassociate.moments import MomentsOfParts
@@ -194,6 +195,12 @@ PASSES: tuple[Pass, ...] = (
         lower_quantized_gemms,
         "Gives matmuls of FP8, int8 or int4 operands to the kernels that read their codes.",
         needs_context=True,
+    ),
+    Pass(
+        "dequantize_per_call",
+        "lower",
+        dequantize_per_call,
+        "Stores only the codes of quantised weights that no such kernel reads.",
     ),
     Pass(
         "fp8_attention",

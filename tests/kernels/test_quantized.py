@@ -96,9 +96,11 @@ def test_weights_are_found_by_structure_and_never_widened(name):
 @pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
 def test_8_bit_operands_reach_the_tensor_cores(name, arch):
     layer = Narrow(272, 136, **NARROW[name])
-    (op,) = heavy_ops(planned(layer, layer.inputs(5), arch))
+    plan = planned(layer, layer.inputs(5), arch)
+    (op,) = heavy_ops(plan)
     expected = ops.NarrowMatmul if arch == "sm_90" else ops.Matmul if "block" in name else ops.PackedMatmul
     assert type(op) is expected
+    assert all(x.nbytes < 2 * 272 * 136 for x in plan.storages.values() if x.kind == "packed")
 
 
 @pytest.mark.parametrize(
@@ -115,6 +117,31 @@ def test_a_gated_pair_is_one_step(make):
 def test_scales_that_vary_inside_16_rows_stay_plain_maths():
     plan = planned(WeightOnly(64, 24, group=8), [torch.randn(3, 64).bfloat16()])
     assert heavy_ops(plan) == [ops.Matmul()]
+
+
+UNMATCHED = {
+    "float32 activations": ({"codes": "int8", "shift": None, "group": None}, torch.float32),
+    "float32 with nibbles": ({"shift": "zero"}, torch.float32),
+    "short groups": ({"group": 8}, BF16),
+}
+
+
+@pytest.mark.parametrize("name", UNMATCHED)
+@pytest.mark.parametrize("rows", [1, 5])
+def test_weights_that_no_kernel_reads_are_stored_narrow(name, rows):
+    settings, dtype = UNMATCHED[name]
+    model = WeightOnly(256, 256, dtype=dtype, **settings)
+    plan = planned(model, [torch.randn(rows, 256).to(dtype)])
+    stored = sum(x.nbytes for x in plan.storages.values() if x.kind in ("weight", "packed"))
+    assert stored <= sum(x.nbytes for x in model.buffers())
+    assert len(plan.steps) == (1 if rows == 1 else 2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("rows", [1, pytest.param(5, marks=slow)])
+def test_weights_that_no_kernel_reads_run(device, rows):
+    model = Side((WeightOnly(256, 72, dtype=dtype, **x) for x, dtype in UNMATCHED.values()), 1)
+    check(model, [torch.randn(rows, 256).to(dtype) for _, dtype in UNMATCHED.values()], device=device)
 
 
 def test_a_difference_that_wraps_is_no_zero_point():
