@@ -35,7 +35,7 @@ def dequantize_per_call(graph: Graph) -> Graph:
         if isinstance(node.op, ops.Weight) and node.name in live:
             return builder.keep(replace(node, op=replace(node.op, live=True)), operands)
         if codes.get(node.name) and node.dtype.is_float and node.shape[:-1] == (1,):
-            return _as_a_sum(builder, *operands, node.dtype)
+            return _as_a_sum(builder, operands[0], operands[1], node.dtype)
         return None
 
     return rewrite(graph, rule) if live else graph
