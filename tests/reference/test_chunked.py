@@ -22,8 +22,9 @@ def assert_same_in_chunks(monkeypatch, graph, sources, huge, chunk, **options):
     got = chunked.run_nodes(graph, names, sources, graph.results, sizes, **options)
     tolerance = {"rtol": 1e-9, "atol": 1e-9} if options.get("exact") else {}
     for name, result in got.items():
-        is_narrowed = graph[name].dtype.is_half and chunked.are_bulky(graph, graph.results, sizes)
-        if options.get("exact") and is_narrowed and not result.is_recomputed:
+        # Only a value that was computed whole is narrowed. A source or a view stays in float64.
+        may_narrow = graph[name].dtype.is_half and chunked.are_bulky(graph, graph.results, sizes)
+        if options.get("exact") and may_narrow and result.whole().dtype == torch.float32:
             wanted[name] = wanted[name].float()
         torch.testing.assert_close(result.whole(), wanted[name], equal_nan=True, **tolerance)
         in_order = torch.cat(list(result.pieces()))
@@ -94,6 +95,12 @@ def test_random_graphs_give_the_same_in_chunks(monkeypatch, seeds):
             largest = max(evaluate(graph[name].type.numel, {}) for name in graph.results)
             size = max(largest, program.calls[0][0].numel(), 40) // 5
             assert_same_in_chunks(monkeypatch, graph, sources_at(capture, {}), size, size, exact=True)
+
+
+def test_bulky_results_of_16_bits_are_stored_in_float32(monkeypatch):
+    capture = capture_module(Function(lambda self, x: (x.sin(), x.cos())), [torch.randn(64).bfloat16()])
+    got = assert_same_in_chunks(monkeypatch, capture.graph, sources_at(capture, {}), 100, 100, exact=True)
+    assert [x.whole().dtype for x in got.values()] == [torch.float32] * 2
 
 
 @pytest.mark.parametrize("options", [{}, {"exact": True}], ids=str)
