@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stitch.driver import placement
+from stitch.driver.options import NO_PEERS
 from stitch.errors import UsageError
 from stitch.frontend.causal_lm import require_generating_model
 from stitch.frontend.causal_lm_program import DecoderProgram, decoder_program
@@ -94,13 +95,12 @@ def _stand_in(model: Any, cache: WeightCache | None) -> Any:
 
 def _without_peers(options: dict[str, Any]) -> dict[str, Any]:
     """The peers would run a paged decoder's attention as its slow reference, and so flatter the build."""
-    none = dict.fromkeys(("peers", "max_autotune", "frozen_peers"), False)
-    if asked := [name for name in none if options.get(name)]:
+    if asked := [name for name in NO_PEERS if options.get(name)]:
         warnings.warn(
             f"A paged decoder has no peer in PyTorch, which {asked[0]} asks for, so it is timed alone.",
             stacklevel=1,
         )
-    return options | none
+    return options | NO_PEERS
 
 
 def _arch_of(device: torch.device) -> str:

@@ -23,6 +23,9 @@ _OF_COMPILE = (
     "verbose",
 )
 
+# The options of a build that is timed alone.
+NO_PEERS = {"peers": False, "max_autotune": False, "frozen_peers": False}
+
 
 class BuildOptions(BaseModel):
     """The options of a build, as `stitch build` and `stitch.compile` take them.

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from stitch.driver.options import BuildOptions
+from stitch.driver.options import NO_PEERS, BuildOptions
 from stitch.frontend.blame import blaming
 from stitch.frontend.capture import Capture
 from stitch.frontend.program.state import Held, held_tensors
@@ -87,7 +87,7 @@ def affordable(
     # A program file's peers load it for themselves.
     is_file = capture.program.path is not None
     if options.peers and deferred and not (is_file and has_room(capture.graph, device, TWO_COPIES)):
-        options = options.model_copy(update={"peers": False, "max_autotune": False, "frozen_peers": False})
+        options = options.model_copy(update=NO_PEERS)
         notes.append("The build was timed alone, since the peers need the whole model on the GPU.")
     if options.profile and (deferred or not has_room(capture.graph, device)):
         options = options.model_copy(update={"profile": False})

@@ -21,6 +21,7 @@ from stitch.ir.graph import Node
 from stitch.ir.naming import Numbering
 from stitch.ir.types import DType, TensorType
 from stitch.kernels.fallback.coded import CodedKernel
+from stitch.planning.step_names import StepNames
 from stitch.schedule.memory.arena import arrange_arena
 from stitch.schedule.memory.output_reuse import reuse_outputs
 from stitch.schedule.plan import Buffer, FusedPlan, Merge, Plan, Step, Storage
@@ -180,14 +181,13 @@ class _Merger:
         self._nodes = {node.name: node for node in base.plan.graph.nodes}
         self._buffers, self._storages = dict(base.buffers), dict(base.storages)
         # Names of steps are names of files too, so they differ in more than case.
-        self._taken = {name.lower() for step in self.steps.values() for name in (step.name, step.source)}
-        self._numbering = Numbering()
+        self._names = StepNames(name for step in self.steps.values() for name in (step.name, step.source))
 
     def add(self, merge: Merge) -> None:
         source = packing_source = ""
         for group in merge.groups:
             step = self._base.step(group)
-            name = self._take(step.name)
+            name = self._names.take(step.name)
             source = source or name
             kernel = CodedKernel(workspace_bytes=merge.workspace)
             step = step.model_copy(update={"name": name, "source": source, "strategy": kernel})
@@ -220,11 +220,6 @@ class _Merger:
         fused = reuse_outputs(FusedPlan.model_validate(base.fields() | parts))
         return Plan.model_validate(arrange_arena(fused, workspaces).fields())
 
-    def _take(self, stem: str) -> str:
-        name = self._numbering.free(stem, lambda name: name.lower() in self._taken)
-        self._taken.add(name.lower())
-        return name
-
     def _packer(self, step: Step, merge: Merge) -> Step:
         """The packing step that reads every weight of `step`, and the value that it writes."""
         plan = self._base.plan
@@ -237,7 +232,7 @@ class _Merger:
         self._nodes[packed] = Node(packed, ops.Full(0), (), TensorType((merge.packed_bytes,), DType.UINT8))
         self._buffers[packed] = Buffer(storage=packed, strides=(1,))
         self._storages[packed] = Storage(kind="packed", nbytes=merge.packed_bytes, key=key)
-        name = self._take(f"{step.name}_pack")
+        name = self._names.take(f"{step.name}_pack")
         return Step(
             name=name,
             source=name,

@@ -7,12 +7,12 @@ from stitch.errors import ProgramError
 from stitch.ir.access import is_heavy_op, is_source, reach
 from stitch.ir.constant_values import find_constants
 from stitch.ir.graph import Graph, Node
-from stitch.ir.naming import Numbering
 from stitch.kernels.registry import bind, candidates
 from stitch.passes.manager import run_passes
 from stitch.passes.pipeline import BY_NAME
 from stitch.planning.merges import merge_steps
 from stitch.planning.pass_context import pass_context
+from stitch.planning.step_names import StepNames
 from stitch.schedule.fusion.group import Group, fuse
 from stitch.schedule.fusion.materialize import choose_materialized
 from stitch.schedule.layout.assign import place_values
@@ -50,7 +50,7 @@ def _fused_plan(graph: Graph, target: Target, choices: PassOptions, dump_after: 
     materialized = choose_materialized(placement)
     placement = eliminate_concatenations(order_broadcasts(placement, materialized), materialized)
     groups = fuse(placement, materialized, choices, target)
-    names = _StepNames()
+    names = StepNames()
     fused = [_fused_step(placement.graph, target, group, names) for group in groups]
     packing = tuple(step for step in fused if step.writes[0] in placement.constants)
     steps = tuple(step for step in fused if step.writes[0] not in placement.constants)
@@ -132,20 +132,7 @@ def _model_floor(graph: Graph, target: Target) -> float:
     return roofline(graph, target, per_call, reads, set(graph.results)).floor_us
 
 
-class _StepNames:
-    """Hands out the steps' names. Those name files too, so they differ in more than case."""
-
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-        self._numbering = Numbering()
-
-    def take(self, stem: str) -> str:
-        name = self._numbering.free(stem, lambda name: name.lower() in self._taken)
-        self._taken.add(name.lower())
-        return name
-
-
-def _fused_step(graph: Graph, target: Target, group: Group, names: _StepNames) -> FusedStep:
+def _fused_step(graph: Graph, target: Target, group: Group, names: StepNames) -> FusedStep:
     """A group of nodes as a step, for now with a source file of its own."""
     lead = group.members[0]
     name = names.take(_stem(lead if is_heavy_op(lead) else graph[group.writes[-1]], group))

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 from stitch.codegen.cpp import boolean, power_of_two, storage_type
@@ -12,7 +12,7 @@ from stitch.codegen.epilogue import generated_epilogue
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
 from stitch.ir.packed_weights import K_TILE, STRIP, WeightFormat
-from stitch.kernels.gemm.variants import dispatched_by_rows, variants_by_rows
+from stitch.kernels.gemm.variants import dispatched_by_rows, fastest_at_rows, variants_by_rows
 from stitch.kernels.kernel import Kernel
 from stitch.kernels.problem import KernelProblem
 from stitch.schedule.operands import OperandScales, heavy_operands
@@ -126,10 +126,7 @@ class PackedGemm(Kernel[PackedGemmProblem]):
         """The header's template with this strategy's settings."""
 
     def variants(self, problem: PackedGemmProblem) -> tuple[StepVariant, ...]:
-        def fastest(rows: int) -> Kernel[PackedGemmProblem]:
-            typical = replace(problem, assumed_rows=rows)
-            return min((x.strategy for x in self.candidates(typical)), key=lambda x: x.estimate(typical))
-
+        fastest = partial(fastest_at_rows, self, problem)
         bounds = problem.graph.bounds.interval(problem.node.shape[0])
         return variants_by_rows(self, self.tile_m, problem.sizes.m, bounds, fastest, also=(16,))
 

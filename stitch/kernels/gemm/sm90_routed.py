@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 from stitch.codegen.cpp import boolean, storage_type
@@ -12,7 +12,7 @@ from stitch.ir import ops
 from stitch.ir.symbolic.expr import Size
 from stitch.ir.types import DType
 from stitch.kernels.gemm.tiles import FEW_ROWS, most_stages
-from stitch.kernels.gemm.variants import dispatched_by_rows, variants_by_rows
+from stitch.kernels.gemm.variants import dispatched_by_rows, fastest_at_rows, variants_by_rows
 from stitch.kernels.kernel import Kernel, KernelCandidate, register
 from stitch.kernels.problem import KernelProblem
 from stitch.schedule.plan import StepVariant
@@ -101,10 +101,7 @@ class RoutedGemm(Kernel[RoutedGemmProblem]):
         return 16 * (1 + m // WGMMA_ROWS + problem.operands[1].shape[0]) + 4 * m
 
     def variants(self, problem: RoutedGemmProblem) -> tuple[StepVariant, ...]:
-        def fastest(rows: int) -> Kernel[RoutedGemmProblem]:
-            typical = replace(problem, assumed_rows=rows)
-            return min((x.strategy for x in self.candidates(typical)), key=lambda x: x.estimate(typical))
-
+        fastest = partial(fastest_at_rows, self, problem)
         (rows, groups, *_), bounds = problem.sizes, problem.graph.bounds.interval(problem.node.shape[0])
         return variants_by_rows(self, FEW_ROWS, rows, bounds, fastest, (16, 32 * groups), many=256 * groups)
 

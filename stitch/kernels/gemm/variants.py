@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from stitch.ir.symbolic.bounds import Interval
@@ -37,6 +38,12 @@ def variants_by_rows(
         elif max(low, above + 1) <= min(high, limit):
             variants.append(StepVariant(up_to=limit, strategy=fastest(min(high, limit, many))))
     return tuple(variants) if len(variants) > 1 else ()
+
+
+def fastest_at_rows(kernel: Kernel[Any], problem: Any, rows: int) -> Kernel[Any]:
+    """The config of `kernel` with the lowest estimate for `problem`, with `rows` as its `assumed_rows`."""
+    typical = replace(problem, assumed_rows=rows)
+    return min((x.strategy for x in kernel.candidates(typical)), key=lambda x: x.estimate(typical))
 
 
 def dispatched_by_rows(tuned: K, variants: Sequence[StepVariant], type_of: Callable[[K], str]) -> str:

@@ -62,7 +62,7 @@ def _widened(graph: Graph, name: str) -> set[str]:
 
 
 def _as_a_sum(builder: Builder, row: Node, matrix: Node, dtype: DType) -> Node:
-    wide = DType.FLOAT64 if dtype == DType.FLOAT64 else DType.FLOAT32
+    wide = dtype.accumulator
     column = builder.view(row, matrix.shape, (0, axes(matrix.shape)[0]))
     terms = builder.pointwise("mul", builder.cast(column, wide), builder.cast(matrix, wide))
     return builder.cast(builder.reduce(ops.Reduce("sum", (0,)), terms), dtype)
