@@ -429,7 +429,7 @@ class LoweredConv(ConvolutionLike):
 
 @dataclass(frozen=True)
 class ImplicitGemmConv(LoweredConv):
-    """A GEMM whose first operand TMA gathers from a channels-last input."""
+    """A GEMM for each group, whose first operand the kernel gathers from a channels-last input."""
 
     kind: Literal["implicit_gemm"] = field(default="implicit_gemm", repr=False)
 
@@ -441,6 +441,13 @@ class DirectConv(LoweredConv):
     kind: Literal["direct_convolution"] = field(default="direct_convolution", repr=False)
 
 
+@dataclass(frozen=True)
+class DepthwiseConv(LoweredConv):
+    """A convolution with one filter for each channel, of a channels-last input."""
+
+    kind: Literal["depthwise_convolution"] = field(default="depthwise_convolution", repr=False)
+
+
 Source: TypeAlias = Input | Weight | Random
 # The ops that sum products, and so may run on tensor cores.
 Contraction: TypeAlias = (
@@ -450,7 +457,7 @@ Op: TypeAlias = Annotated[
     Source | Full | Iota | Pointwise | Cast | View | Concat | Gather | Scatter | Reduce | Scan | Argsort
     | Matmul | GroupedMatmul | Convolution | Attention | PagedAttention | Recurrent | Foreign
     | Materialize | RmsNormMatmul | RoutedMatmul | NarrowMatmul | PackedMatmul | NarrowAttention
-    | BackToBackGemm | ImplicitGemmConv | DirectConv,
+    | BackToBackGemm | ImplicitGemmConv | DirectConv | DepthwiseConv,
     Field(discriminator="kind"),
     BeforeValidator(upgrade_op),
 ]  # fmt: skip
