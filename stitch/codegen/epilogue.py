@@ -18,7 +18,7 @@ from stitch.schedule.operands import heavy_op_of
 from stitch.schedule.plan import PooledEpilogue
 
 
-def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[str]:
+def generated_epilogue(body: Body, tile_strides: Sequence[Size] = (), *, held: int = 0) -> list[str]:
     """The members that `gemm/epilogue.cuh` asks of a body: a section for each result, and their visitor.
 
     A section takes a row and a vector of columns, and works in two halves. For `relu(x @ w + bias)`, it loads
@@ -26,12 +26,13 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
     kernel can issue an epilogue's loads before its main loop has ended.
 
     An epilogue that pools needs `tile_strides`: those of the output tile, by image and spatial dimension.
+    Where a thread has `held` columns in registers, the lambda takes one vector of those, and not a whole row.
     """
     epilogue, gemm = body.step.epilogue, heavy_op_of(body.plan, body.step)
     edges = [epilogue.cols, *(edge for span in epilogue.column_ranges.values() for edge in span)]
-    if isinstance(gemm.op, ops.ConvolutionLike) and gemm.op.groups > 1:
+    if isinstance(gemm.op, ops.DirectConv | ops.ImplicitGemmConv) and gemm.op.groups > 1:
         edges.append(gemm.shape[1] // gemm.op.groups)
-    width = widest_vector(edges, 16 // min(gemm.dtype.itemsize, 4))
+    width = widest_vector(edges, held or 16 // min(gemm.dtype.itemsize, 4))
     between = columns_between_rows(body.plan, body.step)
     width = min([width, *(columns for columns in between.values() if columns > 1)])
     while epilogue.cropped and not _lanes_are_cropped_alike(body, width):
@@ -46,7 +47,7 @@ def generated_epilogue(body: Body, tile_strides: Sequence[Size] = ()) -> list[st
         order = f", DownColumns<{max(1, between[name] // width)}>()" if name in between else ""
         visits.append(f"visit({span}, {section}{order});")
         bounds = body.graph.bounds.with_indices({ROW: epilogue.rows, COL: (end - start) // width})
-        values = _EpilogueValues(body, width, bounds, names, gemm, tile_strides)
+        values = _EpilogueValues(body, width, bounds, names, gemm, tile_strides, is_held=held > 0)
         widened: dict[str, Size] = {COL: var(COL) * width + var(LANE)}
         lines = values.section(
             body.graph[name], tuple(values.bounds.simplify(s, widened) for s in epilogue.indices[name])
@@ -90,9 +91,11 @@ class _EpilogueValues(Values):
         variables: dict[str, str],
         gemm: Node,
         tile_strides: Sequence[Size],
+        *,
+        is_held: bool,
     ) -> None:
         super().__init__(body, width, bounds, variables)
-        self._gemm, self._tile_strides = gemm, tile_strides
+        self._gemm, self._tile_strides, self._is_held = gemm, tile_strides, is_held
         self._window_start: list[Size] = []
         self._is_cropped = body.step.epilogue.cropped
         self._early = self.scope
@@ -143,6 +146,8 @@ class _EpilogueValues(Values):
 
     def _offset_in_tile(self, index: Index) -> Size:
         """Where the accumulator at `index` lies, from the pointer that the lambda gets."""
+        if self._is_held:
+            return self.bounds.simplify(var(LANE))
         *at, column = columns_last(self._gemm, index)
         if self._window_start:
             inside = [position - start for position, start in zip(at, self._window_start, strict=True)]

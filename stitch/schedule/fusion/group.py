@@ -199,6 +199,10 @@ class _Fuser:
             return self._in_memory(node.name) and node.name not in names
 
         has_reduction = any(isinstance(member.op, ops.Reduce) for member in members)
+        if isinstance(lead.op, ops.LoweredConv) and lead.op.groups > 1 and not is_direct(lead):
+            # A tile holds only some of the groups, so a column cannot read another.
+            own = None if has_reduction else find_epilogue(graph, lead, results, is_read)
+            return own if own and own.column_window == 1 else None
         if not is_direct(lead):
             return None if has_reduction else find_epilogue(graph, lead, results, is_read)
         found: Epilogue | None
