@@ -20,6 +20,7 @@ from stitch.kernels.gemm.library_epilogue import LibraryEpilogue, match_library_
 from stitch.kernels.gemm.tiles import FEW_ROWS, Line, TileProblem
 from stitch.kernels.kernel import Kernel
 from stitch.kernels.problem import KernelProblem
+from stitch.passes.lower.conv_implicit_gemm import suits_tma
 from stitch.schedule.access_patterns import columns_between_rows
 from stitch.schedule.memory.arena import ARENA_ALIGNMENT
 from stitch.schedule.operands import Operand, OperandScales, heavy_operands
@@ -54,7 +55,7 @@ class GemmProblem(KernelProblem):
             node is None
             or not is_product(node)
             or is_direct(node)
-            or isinstance(node.op, ops.PackedMatmul | ops.RoutedMatmul)
+            or isinstance(node.op, ops.PackedMatmul | ops.RoutedMatmul | ops.DepthwiseConv)
         ):
             return None
         a, b, *scales = heavy_operands(plan, step)
@@ -128,13 +129,20 @@ class GemmProblem(KernelProblem):
 
     @cached_property
     def suits_tma_and_wgmma(self) -> bool:
+        """Whether the sm_90 kernels can run it."""
+        if isinstance(op := self.node.op, ops.ConvolutionLike):
+            return self.suits_tensor_cores and suits_tma(op, self.graph[self.node.inputs[1]], self.target)
+        return self.suits_tensor_cores and self.target.has("tma", "wgmma")
+
+    @cached_property
+    def suits_tensor_cores(self) -> bool:
         """Whether it is one GEMM in 8 or 16 bits or TF32, whose operands are K-major with aligned rows."""
 
         def is_k_major(layout: Strided) -> bool:
             pitch = layout.row_pitch(self.graph.bounds)
             return pitch is not None and layout.is_aligned and divides(ALIGNMENT // layout.itemsize, pitch)
 
-        if not self.target.has("tma", "wgmma") or not (self.a.bits <= 16 or self.allows_tf32):
+        if not (self.a.bits <= 16 or self.allows_tf32):
             return False
         if self.a.shape[0] != 1 or not (is_k_major(self.a.layout) and is_k_major(self.b.layout.transposed)):
             return False
