@@ -29,6 +29,7 @@ OTHER_STAGES = (
     "profile the reference",
     "verify",
     "time",
+    "wait for the GPU",
     "total",
 )
 

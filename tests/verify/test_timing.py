@@ -33,6 +33,14 @@ def test_a_time_must_hold_on_unseen_values(seen, unseen, in_a_run, status):
     assert confirmation.compare_times(seen, unseen, in_a_run).status == status
 
 
+@pytest.mark.parametrize(
+    ("unseen", "empty", "status"), [(2700, 2400, "inconclusive"), (2700, 20, "fail"), (270, 2400, "pass")]
+)
+def test_a_slow_lone_call_on_a_busy_gpu_is_neither_a_pass_nor_the_candidates_fault(unseen, empty, status):
+    check = confirmation.compare_times(unseen, unseen, 255, empty)
+    assert check.status == status and ("busy with other work" in check.reason) == (status == "inconclusive")
+
+
 @pytest.mark.parametrize(("reported_us", "status"), [(100.0, "pass"), (50.0, "fail")])
 def test_a_time_must_agree_with_the_judges_own_clock(monkeypatch, reported_us, status):
     # By that clock, 1000 calls take a tenth of a second.
@@ -62,6 +70,22 @@ def test_a_time_under_the_floor_must_hold_on_three_times_as_many_inputs(floor_us
     confirming.call(10, floor_us)
     checks = confirming.checks(10, floor_us)
     assert trials.call.call_count == calls and ("floor" in {check.id for check in checks}) == (floor_us > 10)
+
+
+@pytest.mark.parametrize(("slow_calls", "status"), [(4, "pass"), (99, "fail")], ids=["a burst", "a cache"])
+def test_calls_that_look_slow_are_followed_by_more(slow_calls, status):
+    model, reference = linear(8)
+
+    def call(method, expected, where):
+        result = model(expected.values[reference.graph.inputs[0].name]).detach()
+        unseen_us = 400.0 if trials.call.call_count <= 1 + slow_calls else 100.0
+        return {"output 0": result}, {"seen_us": 100.0, "unseen_us": unseen_us}
+
+    trials = Trials(reference, Mock(device=CPU), None, Randomness(CPU, 0))
+    trials.call = Mock(wraps=call)
+    confirming = confirmation.Confirmation(trials, WeightSets(reference, CPU, 0).get("given", {}), 5)
+    confirming.call(90, 1)
+    assert trials.call.call_count == 16 and confirming.checks(90, 1)[1].status == status
 
 
 @pytest.mark.parametrize("is_small", [True, False])

@@ -3,6 +3,9 @@
 import statistics
 from contextlib import suppress
 
+import torch
+
+from stitch.timing.clock import time_calls
 from stitch.verify import guards
 from stitch.verify.client.replies import read_duration
 from stitch.verify.guards import Stopped
@@ -18,6 +21,8 @@ UNSEEN_CALLS = 5
 # A lone call also pays for its launch and its sync, and varies by tens of microseconds.
 UNSEEN_FACTOR, UNSEEN_SLACK_US = 1.5, 25.0
 LONE_FACTOR, LONE_SLACK_US = 2.5, 250.0
+# On an idle GPU an empty call takes some tens of microseconds.
+BUSY_US = 200.0
 # Of a call's inputs and results. Up to here, the references of all calls are held at once.
 MOST_HELD_ELEMENTS = 1 << 24
 
@@ -41,6 +46,7 @@ class Confirmation:
         self._pools: list[Pool] = []
         self._verdicts: list[Check] = []
         self._times: list[tuple[float, float]] = []
+        self._delays: list[float] = []
         self._stopped: Check | None = None
 
     def prepare(self) -> None:
@@ -52,14 +58,15 @@ class Confirmation:
                     self._ready.append(self._expect("fresh"))
 
     def call(self, us: float, floor_us: float) -> None:
-        """Makes the calls on unseen inputs: three times as many if the time is under the floor."""
+        """Makes the calls on unseen inputs: three times as many if the time is under the floor.
+
+        If they look slow, twice as many follow, since a short burst of other work can hit most of a few.
+        """
         try:
             self._fetch_last_timed_call()
-            for _ in range(self._filling_pools(self._count * (3 if us < floor_us else 1))):
-                if not self._is_small:
-                    self._judge_calls()
-                with suppress(Undefined):
-                    self._call_unseen()
+            self._call_unseen(count := self._filling_pools(self._count * (3 if us < floor_us else 1)))
+            if self._times and self._compare(us).status != "pass":
+                self._call_unseen(2 * count + -2 * count % self._pool_size)
         except Stopped as stopped:
             self._stopped = stopped.check
 
@@ -70,12 +77,15 @@ class Confirmation:
         if not self._times or not self._verdicts:
             return [guards.undecided("unseen", "the reference is undefined for fresh inputs")]
         worst = max(self._verdicts, key=lambda check: (check.status == "fail", check.margin or 0))
-        seen, unseen = map(statistics.median, zip(*self._times, strict=True))
-        checks = [worst, compare_times(seen, unseen, us)]
+        checks = [worst, self._compare(us)]
         if us < floor_us and all(check.status != "fail" for check in checks):
             words = f"{us:.1f} µs against {floor_us:.1f} µs, on {len(self._times)} inputs"
             checks.append(guards.passed("floor", words))
         return checks
+
+    def _compare(self, us: float) -> Check:
+        seen, unseen = map(statistics.median, zip(*self._times, strict=True))
+        return compare_times(seen, unseen, us, statistics.median(self._delays))
 
     def _filling_pools(self, count: int) -> int:
         """`count`, rounded up so that with the last timed call it fills whole pools."""
@@ -90,10 +100,18 @@ class Confirmation:
         if self._repeats_itself:
             self._keep((given, self._trials.call("last_timed_result", given, "the last timed call")[0]))
 
-    def _call_unseen(self) -> None:
+    def _call_unseen(self, count: int) -> None:
+        for _ in range(count):
+            if not self._is_small:
+                self._judge_calls()
+            with suppress(Undefined):
+                self._call_once()
+
+    def _call_once(self) -> None:
         expected = self._ready.pop() if self._ready else self._expect("fresh")
         got, reply = self._trials.call("time_unseen", expected, "a timed call")
         self._times.append((read_duration(reply, "seen_us"), read_duration(reply, "unseen_us")))
+        self._delays.append(empty_call_us(self._trials.session.device))
         self._keep((expected, got))
 
     def _keep(self, call: ObservedCall) -> None:
@@ -118,10 +136,19 @@ def _judge(pool: Pool) -> Check:
     return guards.passed("timed-calls", margin=margin)
 
 
-def compare_times(seen: float, unseen: float, us: float) -> Check:
+def empty_call_us(device: torch.device) -> float:
+    """The time of a lone call that does nothing. On a GPU that others use, it waits for its turn."""
+    element = torch.empty(1, device=device)
+    return [time_calls(element.zero_, 1, device)[0] for _ in range(2)][-1]
+
+
+def compare_times(seen: float, unseen: float, us: float, empty: float = 0.0) -> Check:
     words = (
         f"a lone call takes {unseen:.1f} µs on new values, {seen:.1f} µs on old ones and {us:.1f} µs in a run"
     )
-    if unseen > min(UNSEEN_FACTOR * seen + UNSEEN_SLACK_US, LONE_FACTOR * us + LONE_SLACK_US):
+    if unseen <= min(UNSEEN_FACTOR * seen + UNSEEN_SLACK_US, LONE_FACTOR * us + LONE_SLACK_US):
+        return guards.passed("unseen", words)
+    if empty < BUSY_US:
         return guards.failed("unseen", words)
-    return guards.passed("unseen", words)
+    busy = guards.undecided("unseen", f"the GPU is busy with other work: an empty call takes {empty:.0f} µs")
+    return busy.model_copy(update={"advice": "Time it again when the GPU is idle."})
