@@ -207,6 +207,12 @@ class Extension:
         """What calls read on the device, by key: weights, packed weights and state."""
         return self._instance.store.resident | self._instance.state if self._instance else {}
 
+    def arena(self) -> Tensor:
+        """The bytes of the current stream's arena, as its last call left them."""
+        arena = self._contexts[self._current_stream()].arena
+        assert arena is not None
+        return arena
+
     def reset(self) -> None:
         self.store.restore(self._loaded().state)
 

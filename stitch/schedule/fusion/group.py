@@ -15,6 +15,7 @@ import networkx as nx
 
 from stitch.ir import ops
 from stitch.ir.access import is_direct, is_heavy_op, is_product, is_source, reach, work_shape
+from stitch.ir.choices import discrete_choices
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import evaluate
 from stitch.schedule.fusion import direct_convolution
@@ -76,7 +77,7 @@ class _Fuser:
         self.concat_parts = {
             name: reach(graph, [name], lambda x: x not in eliminated)[1] for name in eliminated
         }
-        self.always_stored = {*graph.results, *placement.concat_slots}
+        self.always_stored = {*graph.results, *placement.concat_slots, *graph.analysis(discrete_choices)}
 
     def run(self) -> list[Group]:
         for name in self.reads:

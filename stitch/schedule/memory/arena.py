@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
+from stitch.ir.choices import discrete_choices
 from stitch.ir.symbolic.expr import Size, evaluate
 from stitch.schedule.memory.streams import (
     LINGERING_BYTES,
@@ -14,6 +15,8 @@ from stitch.schedule.memory.streams import (
 from stitch.schedule.plan import FusedPlan, FusedStep, Storage
 
 ARENA_ALIGNMENT = 256
+# Of one discrete choice: the experts of 16,384 tokens, out of 128.
+_MOST_KEPT_BYTES = 16 << 20
 Phase = Literal["pack", "run"]
 
 
@@ -62,6 +65,10 @@ def _pack(plan: FusedPlan, phase: Phase, schedule: StreamSchedule) -> tuple[dict
     sizes = {
         name: _aligned(evaluate(plan.storages[name].nbytes, plan.graph.example_sizes)) for name in lifetimes
     }
+    # The Verifier reads a router's choices after the call, to judge what follows them.
+    for name in plan.graph.analysis(discrete_choices):
+        if name in lifetimes and sizes[name] <= _MOST_KEPT_BYTES:
+            lifetimes[name] = (lifetimes[name][0], len(steps) - 1)
     offsets = _first_fit(lifetimes, sizes, len(steps))
     blocks = {}
     for rank, name in enumerate(sorted(lifetimes, key=offsets.__getitem__)):
