@@ -46,7 +46,7 @@ class VerificationRun:
         weight_sets: WeightSets,
         random: Randomness,
     ) -> None:
-        self.trials = Trials(reference, session, candidate.handle, random)
+        self.trials = Trials(reference, session, candidate.handle, random, candidate.plan)
         self.seconds: dict[str, float] = defaultdict(float)
         self._reference = reference
         self._session = session

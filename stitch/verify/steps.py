@@ -23,6 +23,7 @@ from stitch.verify.inputs.probes import Probe, Prober, without_zeros
 from stitch.verify.inputs.randomness import Randomness, rms
 from stitch.verify.inputs.schedule import Case
 from stitch.verify.inputs.weights import WeightSet
+from stitch.verify.numerics.choices import given_choices
 from stitch.verify.numerics.negative_controls import TENFOLD, miss_of_zeros
 from stitch.verify.numerics.oracle import Expected, NamedTensors, Oracle
 from stitch.verify.results import Trial
@@ -139,7 +140,8 @@ class StepWalk:
         """Runs the step on the values of `expected`. Gives the margin by which zeros would miss."""
         started = time.monotonic()
         like = {name: expected.eager(name).on_meta() for name in step.writes}
-        judgement = oracle.judge([(expected, self._run(step, expected.values, like))])
+        got = self._run(step, expected.values, like)
+        judgement = oracle.judge([(given_choices(oracle, expected, got, {}, draw), got)])
         margin = judgement.finding.margin
         if judgement.finding.fails:
             gist = f"{judgement.label} is wrong on {draw}"

@@ -15,7 +15,9 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.reference import chunked
 from stitch.runtime.deferred import release
+from stitch.schedule.plan import Plan
 from stitch.verify import structure
+from stitch.verify.client.choices import kept_choices, read_choices
 from stitch.verify.client.handle import Handle
 from stitch.verify.client.replies import read_findings, read_tensors
 from stitch.verify.client.session import Session
@@ -24,8 +26,9 @@ from stitch.verify.inputs.draws import Caution, InputDraws
 from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.inputs.schedule import Case, Sizes
 from stitch.verify.inputs.weights import WeightSet
+from stitch.verify.numerics.choices import given_choices
 from stitch.verify.numerics.negative_controls import NegativeControls
-from stitch.verify.numerics.oracle import Expected, NamedTensors, Oracle, calls_to_pool
+from stitch.verify.numerics.oracle import Expected, NamedTensors, ObservedCall, Oracle, calls_to_pool
 from stitch.verify.numerics.pooling import Pool
 from stitch.verify.numerics.small_results import on_host
 from stitch.verify.reference import Reference
@@ -56,10 +59,18 @@ class TrialCall:
 class Trials:
     """Runs and records the trials of one candidate.
 
-    `latest` is the last call that the candidate was given, and so the one that failed, if any did.
+    `latest` is the last call that the candidate was given, and so the one that failed, if any did. A build
+    has a `plan`, which says where to find its discrete choices.
     """
 
-    def __init__(self, reference: Reference, session: Session, handle: Handle, random: Randomness) -> None:
+    def __init__(
+        self,
+        reference: Reference,
+        session: Session,
+        handle: Handle,
+        random: Randomness,
+        plan: Plan | None = None,
+    ) -> None:
         graph = self._graph = reference.graph
         results = {f"output {position}": name for position, name in enumerate(graph.outputs)}
         self._updates = {f"the updated {source}": source for source in graph.mutations}
@@ -74,6 +85,7 @@ class Trials:
         self.reference = reference
         self.session = session
         self.handle = handle
+        self._plan, self._kept_choices = plan, kept_choices(graph, plan)
         self._special_values_are_normal = False
         self._divisors = structure.integer_divisors(graph)
 
@@ -153,10 +165,18 @@ class Trials:
             "updates": [_address(graph[source]) for source in graph.mutations],
         }
 
-    def call(self, method: str, expected: Expected, where: str, **arguments: Any) -> tuple[NamedTensors, Any]:
-        """Calls the worker's `method` on the values of `expected`. Gives results by label, and the reply."""
+    def call(self, method: str, expected: Expected, where: str, **arguments: Any) -> tuple[ObservedCall, Any]:
+        """Calls the worker's `method` on the values of `expected`. Gives what to judge, and the reply."""
         like = {label: expected.eager(name).on_meta() for label, name in self.oracle.results.items()}
-        return self._ask(method, expected.values, expected.sizes, like, where, **arguments)
+        got, reply = self._ask(method, expected.values, expected.sizes, like, where, **arguments)
+        return self.observed(expected, got, where), reply
+
+    def observed(self, expected: Expected, got: NamedTensors, where: str) -> ObservedCall:
+        """The candidate's last call, with the references for the discrete choices that it made."""
+        made = {}
+        if self._plan and self._kept_choices:
+            made = read_choices(self.session, self.handle, self._plan, self._kept_choices, expected.sizes)
+        return given_choices(self.oracle, expected, got, made, where), got
 
     def results_on(self, sources: NamedTensors, sizes: Sizes, where: str) -> NamedTensors:
         """The candidate's results by label, with the weights that it has."""
@@ -201,7 +221,7 @@ class Trials:
             # Most calls come at the addresses of the one before, and every third at new ones.
             moved = (len(self.records) + len(pool.calls)) % 3 == 2
             self.latest = TrialCall(case, expected.values)
-            got, _ = self.call("call", expected, str(case), moved=moved, burst=burst)
+            (expected, got), _ = self.call("call", expected, str(case), moved=moved, burst=burst)
             pool.add(on_host((expected, got), self.oracle.results))
             if len(pool.calls) == count:
                 return pool

@@ -253,7 +253,7 @@ class Judge:
         return self._weight_sets.get("given", self.reference.graph.example_sizes)
 
     def _trials(self, candidate: AnyCandidate) -> Trials:
-        return Trials(self.reference, self._session, candidate.handle, self._new_stream())
+        return Trials(self.reference, self._session, candidate.handle, self._new_stream(), candidate.plan)
 
     def _new_stream(self) -> Randomness:
         """Random values that no candidate has seen."""

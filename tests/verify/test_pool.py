@@ -117,9 +117,9 @@ def test_of_bulky_results_only_a_doubted_one_is_sampled_again_and_its_margin_is_
     expected = oracle.expect(dict(zip((x.name for x in graph.inputs), loss("cpu").inputs, strict=True)), {})
     got = {label: expected.eager(name).whole() for label, name in results.items()}
     got["corner"] = got["corner"] * 1.01
-    whole, sampled, resampled = oracle.judge([(expected, got)]), [], Oracle._resampled
+    whole, sampled, resampled = oracle.judge([(expected, got)]), [], Oracle.resampled
     monkeypatch.setattr(
-        Oracle, "_resampled", lambda self, x: sampled.append([*self.results]) or resampled(self, x)
+        Oracle, "resampled", lambda self, x: sampled.append([*self.results]) or resampled(self, x)
     )
     monkeypatch.setattr(chunked, "HUGE", 5000)
     (pool := Pool(oracle)).add((expected, got))
@@ -178,7 +178,7 @@ def test_a_fault_in_an_early_call_of_a_build_is_traced_on_its_redrawn_inputs(dev
 def test_a_tiny_result_beside_a_huge_one_gets_no_second_sample(monkeypatch, limit, sampled_again):
     monkeypatch.setattr(chunked, "HUGE", limit)
     resampled = Mock(side_effect=lambda expected: expected)
-    monkeypatch.setattr(Oracle, "_resampled", resampled)
+    monkeypatch.setattr(Oracle, "resampled", resampled)
     rig = Rig(change=spoiling(4, "output 0"))
     with pytest.raises(Stopped):
         rig.trials.run(SIGNED, rig.weights)

@@ -98,7 +98,7 @@ class Contrasts:
         expected = self.expect(values)
         if not expected.is_finite or calls_to_pool(expected) > 1:
             raise Undefined("the results are not finite, or too few to judge from one call")
-        judgement = self.oracle.judge([(expected, self._call(values, where))])
+        judgement = self.oracle.judge([self._trials.observed(expected, self._call(values, where), where)])
         if judgement.finding.fails:
             raise Stopped(judgement.finding.as_failure(guard, f"{judgement.label} is wrong {where}"))
         return judgement.finding.margin

@@ -98,7 +98,7 @@ class Confirmation:
         given, self._given = self._given or self._expect("given"), None
         self._pool_size = calls_to_pool(given)
         if self._repeats_itself:
-            self._keep((given, self._trials.call("last_timed_result", given, "the last timed call")[0]))
+            self._keep(self._trials.call("last_timed_result", given, "the last timed call")[0])
 
     def _call_unseen(self, count: int) -> None:
         for _ in range(count):
@@ -109,10 +109,10 @@ class Confirmation:
 
     def _call_once(self) -> None:
         expected = self._ready.pop() if self._ready else self._expect("fresh")
-        got, reply = self._trials.call("time_unseen", expected, "a timed call")
+        call, reply = self._trials.call("time_unseen", expected, "a timed call")
         self._times.append((read_duration(reply, "seen_us"), read_duration(reply, "unseen_us")))
         self._delays.append(empty_call_us(self._trials.session.device))
-        self._keep((expected, got))
+        self._keep(call)
 
     def _keep(self, call: ObservedCall) -> None:
         if self._graph.draws:

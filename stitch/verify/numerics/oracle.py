@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stitch.ir.choices import discrete_choices
 from stitch.ir.graph import Graph
 from stitch.reference import chunked
 from stitch.reference.chunked import Result
@@ -40,7 +41,8 @@ FP8_SOFTMAX_WEIGHT = 0.7
 class Expected:
     """What a call on `values` should give. The first sample of each node is eager's.
 
-    `redraw` gives the inputs and the random draws among `values` once more.
+    `values` may include discrete choices, which the references then take as made. `redraw` gives the inputs
+    and the random draws among them once more.
     """
 
     values: NamedTensors
@@ -101,6 +103,11 @@ class Oracle:
     noise: float = 0.0
 
     @cached_property
+    def choices(self) -> list[str]:
+        nodes = set(self.nodes)
+        return [name for name in self.graph.analysis(discrete_choices) if name in nodes]
+
+    @cached_property
     def _allows_tf32(self) -> bool:
         return structure.allows_tf32(self.graph, self.nodes)
 
@@ -136,7 +143,8 @@ class Oracle:
         wanted = list(dict.fromkeys(self.results.values()))
         # First, since it checks the indices that would make eager assert on the device.
         exact = self._run(values, wanted, sizes, exact=True)
-        if self.eager:
+        # The module would make its own choices.
+        if self.eager and not any(name in values for name in self.choices):
             eager = {name: Result.of(x) for name, x in self.eager(values).items()}
         else:
             eager = self.in_own_types(values, sizes)
@@ -180,7 +188,7 @@ class Oracle:
         # A stream of their own, so that later draws do not depend on how many were computed.
         sampler = replace(self, random=self.random.twin())
         has_grids = self._allows_tf32 and _resampled_on_grids(calls[0][0])
-        rounds = [sampler._resampled]
+        rounds = [sampler.resampled]
         if self._quantizers:
             rounds.append(sampler._tipped)
         if has_grids:
@@ -255,10 +263,11 @@ class Oracle:
             epsilon = torch.finfo(self.graph[node].dtype.as_torch).eps
             return want.exact[node].whole(), 5 * error + epsilon * size
 
-        ties = tied(self.graph, name, got, exact, expected.sizes, deciders, expected.values.keys())
+        given = expected.values.keys() - self.choices
+        ties = tied(self.graph, name, got, exact, expected.sizes, deciders, given)
         return judge_integers(got, exact, as_eager | ties)
 
-    def _resampled(self, expected: Expected) -> Expected:
+    def resampled(self, expected: Expected) -> Expected:
         """`expected` with more samples of eager's error, taken on perturbed values."""
         samples = {name: list(results) for name, results in expected.samples.items()}
         for sample in range(1, RESAMPLES + 1):
@@ -315,7 +324,8 @@ class Oracle:
         device = self.random.device
         synchronize(device)
         self.lock.yield_share()
-        return chunked.run_nodes(self.graph, self.nodes, values, wanted, sizes, device=device, **options)
+        nodes = [name for name in self.nodes if name not in values] if self.choices else self.nodes
+        return chunked.run_nodes(self.graph, nodes, values, wanted, sizes, device=device, **options)
 
 
 def _pieces(results: Iterable[Result]) -> Iterator[Tensor]:

@@ -98,6 +98,17 @@ class LibraryRunner:
     def state(self, key: str) -> Tensor:
         return self._extension.state()[key]
 
+    def read_arena(self, places: Sequence[Placed]) -> list[Tensor]:
+        """The int64 values that the last call left at these places."""
+        arena = self._extension.arena()
+        words = arena[: len(arena) // 8 * 8].view(torch.int64)
+        return [
+            words.as_strided(
+                x["size"], x["stride"], words.storage_offset() + x["storage_offset"]
+            ).contiguous()
+            for x in places
+        ]
+
     def close(self) -> None:
         self._extension.close()
 

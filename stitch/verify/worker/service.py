@@ -133,6 +133,9 @@ class Service:
         self._inputs = []
         return self._library(handle).run_step(changed=values, **arguments)
 
+    def read_arena(self, handle: str, places: list[dict[str, Any]]) -> Reply:
+        return {"results": self._library(handle).read_arena(places)}
+
     def release_memory(self, handle: str) -> None:
         torch.cuda.empty_cache()
 
