@@ -69,7 +69,7 @@ class Rig:
         self.watched.append([weakref.ref(x.untyped_storage()) for x in large if x.numel() > 100])
         alive = sum(any(storage() is not None for storage in call) for call in self.watched)
         self.most_alive = max(self.most_alive, alive)
-        return got, {"seen_us": 10.0, "unseen_us": 10.0}
+        return (expected, got), {"seen_us": 10.0, "unseen_us": 10.0}
 
 
 def spoiling(wrong_call, label):

@@ -61,7 +61,7 @@ def test_a_time_under_the_floor_must_hold_on_three_times_as_many_inputs(floor_us
 
     def call(method, expected, where):
         result = model(expected.values[reference.graph.inputs[0].name]).detach()
-        return {"output 0": result}, {"seen_us": 10.0, "unseen_us": 10.0}
+        return (expected, {"output 0": result}), {"seen_us": 10.0, "unseen_us": 10.0}
 
     trials = Trials(reference, Mock(device=CPU), None, Randomness(CPU, 0))
     trials.call = Mock(wraps=call)
@@ -79,7 +79,7 @@ def test_calls_that_look_slow_are_followed_by_more(slow_calls, status):
     def call(method, expected, where):
         result = model(expected.values[reference.graph.inputs[0].name]).detach()
         unseen_us = 400.0 if trials.call.call_count <= 1 + slow_calls else 100.0
-        return {"output 0": result}, {"seen_us": 100.0, "unseen_us": unseen_us}
+        return (expected, {"output 0": result}), {"seen_us": 100.0, "unseen_us": unseen_us}
 
     trials = Trials(reference, Mock(device=CPU), None, Randomness(CPU, 0))
     trials.call = Mock(wraps=call)
@@ -100,7 +100,7 @@ def test_every_timed_call_is_judged_and_a_small_model_only_calls_while_alone(
     def call(method, expected, where):
         inputs.append(expected.values[reference.graph.inputs[0].name])
         result = model(inputs[-1]).detach() + (len(inputs) - 1 == wrong_call)
-        return {"output 0": result}, {"seen_us": 10.0, "unseen_us": 10.0}
+        return (expected, {"output 0": result}), {"seen_us": 10.0, "unseen_us": 10.0}
 
     trials = Trials(reference, Mock(device=CPU), None, Randomness(CPU, 0))
     trials.call, trials.expect = call, Mock(wraps=trials.expect)
