@@ -13,6 +13,7 @@ import torch
 
 import stitch
 from stitch.errors import ProgramError, UsageError
+from stitch.runtime.generation.lookup import PromptLookup
 from stitch.runtime.generation.runner import Runner
 from stitch.runtime.generation.sampling import Sampling
 from stitch.runtime.generation.scheduler import Limits, Scheduler
@@ -118,6 +119,20 @@ def test_a_call_that_comes_again_ends_its_prompts_with_the_same_steps():
     assert steps_of(range(701)) == steps_of(range(701)) == [[(640, 701)]]
     pair = (range(1, 401), [*range(64), *range(300)])
     assert steps_of(*pair) == steps_of(*pair) == [[(0, 400), (64, 176)], [(176, 364)]]
+
+
+def test_with_recurrent_state_every_token_runs_once_and_none_is_guessed():
+    scheduler = Scheduler(Limits(rows=2, length=1000, pages=60, tokens=512, outputs=8, is_recurrent=True))
+    for _ in range(2):
+        job = Job([Sequence([1, 2] * 100, 203, Sampling(), lookup=PromptLookup(4, 2))], streams=False)
+        scheduler.waiting.append(job)
+        scheduler.admit()
+        ran = []
+        for step in iter(scheduler.next_step, None):
+            scheduler.note(step)
+            scheduler.accept(span := step.sampled[0], [1])
+            ran.append((span.start, span.end))
+        assert ran == [(0, 200), (200, 201), (201, 202)]
 
 
 @pytest.mark.parametrize("change", ["weights", "reset", "call"])

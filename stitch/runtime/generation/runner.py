@@ -20,6 +20,8 @@ from stitch.runtime.generation.scheduler import Limits, Step
 from stitch.runtime.generation.sequence import Sequence
 
 INPUTS = ["history", "table", "rows", "positions", "slots", "outputs"]
+# How the names of a decoder's recurrent states begin. Its other state is keys and values.
+RECURRENT = "recurrent_"
 # One step runs while the next is queued behind it, so the device never waits for the host.
 STEPS_IN_FLIGHT = 2
 
@@ -28,9 +30,11 @@ _RAMP = np.arange(PAGE_SIZE)
 
 def limits_of(manifest: Manifest) -> Limits:
     highest = {symbol.name: symbol.high for symbol in manifest.symbols}
-    history, _, tokens, *_, outputs = (evaluate_shape(spec.shape, highest) for spec in manifest.inputs)
-    slots = next(evaluate(spec.shape[1], {}) for spec in manifest.weights if spec.mutated)
-    return Limits(history[0], history[1], slots // PAGE_SIZE, tokens[0], outputs[0])
+    history, table, tokens, *_, outputs = (evaluate_shape(spec.shape, highest) for spec in manifest.inputs)
+    state = [spec for spec in manifest.weights if spec.mutated]
+    caches = [spec for spec in state if not spec.name.startswith(RECURRENT)]
+    pages = evaluate(caches[0].shape[1], {}) // PAGE_SIZE if caches else math.prod(table)
+    return Limits(history[0], history[1], pages, tokens[0], outputs[0], len(caches) < len(state))
 
 
 class _Mailbox:
@@ -134,7 +138,7 @@ class Runner:
                 slots[place] = ramp + sequence.pages[page] * PAGE_SIZE
             if number < len(step.sampled) + len(step.guided):
                 outputs += range(at - 1 - len(draft), at)
-        # The last token is repeated, and writes the same keys again.
+        # The last token is repeated, and writes the same keys again. A recurrent layer skips a repeat.
         parts[:, at:] = parts[:, at - 1, None]
         results = _padded(len(outputs), limits.outputs)
         end = 3 * pitch + results

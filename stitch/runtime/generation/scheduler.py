@@ -14,13 +14,17 @@ _REMEMBERED_JOBS = 4096
 
 
 class Limits(NamedTuple):
-    """A paged build's sizes: its cache's, and the most tokens and logits of a step."""
+    """A paged build's sizes: its cache's, and the most tokens and logits of a step.
+
+    A row's recurrent state cannot be shared or rolled back, so with that each token runs once, in order.
+    """
 
     rows: int
     length: int
     pages: int
     tokens: int
     outputs: int
+    is_recurrent: bool = False
 
 
 class Span(NamedTuple):
@@ -148,6 +152,8 @@ class Scheduler:
             sequence.pages = pages + self.pool.take(pages_for(sequence) - len(pages))
             sequence.written, sequence.cached = sequence.prompt_length, len(pages) * PAGE_SIZE
             sequence.published = len(pages)
+            if self.limits.is_recurrent:
+                sequence.lookup = None
         self._remember(job, [len(pages) for pages in shared])
         return True
 
@@ -167,6 +173,8 @@ class Scheduler:
             self._repeats.popitem(last=False)
 
     def _publish(self, sequence: Sequence) -> None:
+        if self.limits.is_recurrent:
+            return
         keys = list(_page_keys(sequence, min(sequence.cached, len(sequence.tokens)) // PAGE_SIZE))
         for number in range(sequence.published, len(keys)):
             self.pool.publish(sequence.pages[number], keys[number])
