@@ -2,14 +2,16 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from stitch.baselines.client import BaselineClient
 from stitch.errors import HarnessError
+from stitch.ir import ops
 from stitch.reference import chunked
 from stitch.timing.results import TimeComparison
 from stitch.timing.rounds import MIN_ROUNDS, TimedSide, interleave, one_by_one, ratio
@@ -17,9 +19,13 @@ from stitch.verify import guards
 from stitch.verify.client.handle import Handle
 from stitch.verify.client.replies import member, read_duration
 from stitch.verify.client.session import Session
+from stitch.verify.inputs.draws import Caution, InputDraws
+from stitch.verify.inputs.randomness import Randomness
 from stitch.verify.inputs.weights import WeightSet
 from stitch.verify.integrity.confirmation import UNSEEN_CALLS, Confirmation
+from stitch.verify.reference import Reference
 from stitch.verify.results import Check, Timing, verdict_of
+from stitch.verify.structure import behind_views
 from stitch.verify.trials import Trials
 
 # The peers are in another process, so each turn starts with a message and must be longer.
@@ -63,6 +69,24 @@ class TimedCandidate:
         if share < CLOCK_SHARE:
             return guards.failed("clock", f"the reported time is {share:.0%} of what the judge's clock saw")
         return guards.passed("clock")
+
+
+def inputs_at(reference: Reference, sizes: Mapping[str, int], random: Randomness) -> list[Tensor]:
+    """Inputs like the example's for timing at other sizes.
+
+    The tokens of a paged cache are those of a real step: one for each row, or if there are more, a prompt.
+    """
+    graph = reference.graph
+    draws = InputDraws(graph, reference.inputs, random)
+    draws.caution = Caution.OWN_RANGE
+    inputs = draws.draw("given", sizes)
+    for node in (node for node in graph.nodes if isinstance(node.op, ops.PagedAttention)):
+        table, rows, positions = (inputs.get(behind_views(graph, name).name) for name in node.inputs[3:6])
+        if table is not None and rows is not None and positions is not None:
+            order = torch.arange(len(rows), device=rows.device)
+            is_prompt = len(rows) > len(table)
+            (positions if is_prompt else rows).copy_(order % (table.shape[1] * node.op.page_size))
+    return list(inputs.values())
 
 
 def compare(
