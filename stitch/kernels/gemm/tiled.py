@@ -12,6 +12,7 @@ from stitch.kernels.gemm.variants import dispatched_by_rows, variants_by_rows
 from stitch.kernels.kernel import Priority
 from stitch.kernels.registry import kernels
 from stitch.schedule.plan import StepVariant
+from stitch.target.shared_memory import SKINNY_ROWS
 
 
 class TiledGemm(GemmKernel):
@@ -43,6 +44,8 @@ class TiledGemm(GemmKernel):
             problem.tiles.m,
             bounds,
             lambda rows: _fastest(replace(problem, assumed_rows=rows)),
+            # A step of decoding also runs for a batch.
+            also=(SKINNY_ROWS,) if problem.tiles.m <= SKINNY_ROWS else (),
         )
 
     def emit(self, problem: GemmProblem, body: Body) -> str:
@@ -61,9 +64,9 @@ def _fastest(problem: GemmProblem) -> TiledGemm:
     able = (
         kernel for kernel in kernels().values() if issubclass(kernel, TiledGemm) and kernel.supports(problem)
     )
-    ranked = (
-        x.strategy for kernel in able for x in kernel.candidates(problem) if x.priority is Priority.RANKED
-    )
-    best = min(ranked, key=lambda strategy: strategy.estimate(problem))
+    offered = [x for kernel in able for x in kernel.candidates(problem)]
+    first = (x.strategy for x in offered if x.priority is Priority.FIRST)
+    ranked = (x.strategy for x in offered if x.priority is Priority.RANKED)
+    best = next(first, None) or min(ranked, key=lambda strategy: strategy.estimate(problem))
     assert isinstance(best, TiledGemm)
     return best
