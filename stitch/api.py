@@ -116,7 +116,7 @@ def compile_causal_lm(
     device: Device = None,
     **options: Any,
 ) -> CausalLM:
-    """Builds a transformers decoder for generation, tuned for one token a step. `options` are `compile`'s.
+    """Builds a transformers decoder for generation, tuned for decode and prefill. `options` are `compile`'s.
 
     `model` may be a checkpoint folder. That is built for `device`, by default the GPU where there is one.
     """

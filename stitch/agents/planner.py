@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from stitch.agents.recall import recall
 from stitch.agents.state import BuildState
-from stitch.kernels.registry import alternatives
+from stitch.kernels.by_size import BySize
+from stitch.kernels.registry import is_candidate
 from stitch.planning.planner import replans, strategy_for
 from stitch.progress import Progress
 from stitch.report import wording
@@ -76,9 +77,11 @@ def inherited_strategies(plan: Plan, tuning: Tuning) -> dict[str, Strategy]:
 def _inherited(plan: Plan, step: Step, tuning: Tuning) -> Strategy:
     stored = tuning.strategies.get(step.source)
     earlier = stored and strategy_for(plan, step, stored)
-    if earlier and any(option.strategy == earlier for option in alternatives(plan, step)):
-        return earlier
-    return step.strategy
+    if isinstance(earlier, BySize):
+        if earlier.suits(plan, step):
+            return earlier
+        earlier = earlier.example
+    return earlier if earlier and is_candidate(plan, step, earlier) else step.strategy
 
 
 def _describe(plan: Plan, state: BuildState) -> str:

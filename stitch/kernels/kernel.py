@@ -64,6 +64,8 @@ class Kernel(KernelConfig, Generic[P]):
     member_names: ClassVar[tuple[str, ...]] = ()
     # False where the source comes from elsewhere, and `emit` cannot give it.
     is_generated: ClassVar[bool] = True
+    # True where a strategy is made of other kernels' strategies. Only the tuner makes those.
+    is_composite: ClassVar[bool] = False
 
     @classmethod
     def supports(cls, problem: P) -> bool:

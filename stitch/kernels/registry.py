@@ -17,7 +17,8 @@ _BEFORE_EARLY, _BEFORE_VARIETIES = 3, 2
 
 def kernels() -> dict[str, type[Kernel[Any]]]:
     """Every kernel, in the order of their names, which settles ties."""
-    return {name: kind for name, kind in sorted(config_types().items()) if issubclass(kind, Kernel)}
+    kinds = sorted(config_types().items())
+    return {name: kind for name, kind in kinds if issubclass(kind, Kernel) and not kind.is_composite}
 
 
 def supporting(plan: FusedPlan, step: FusedStep) -> Iterator[tuple[type[Kernel[Any]], KernelProblem]]:
@@ -60,6 +61,10 @@ def candidates(plan: FusedPlan, step: FusedStep) -> list[KernelCandidate]:
 def alternatives(plan: Plan, step: Step) -> list[KernelCandidate]:
     """The candidates other than the step's strategy."""
     return [candidate for candidate in candidates(plan, step) if candidate.strategy != step.strategy]
+
+
+def is_candidate(plan: FusedPlan, step: FusedStep, strategy: Strategy) -> bool:
+    return any(candidate.strategy == strategy for candidate in candidates(plan, step))
 
 
 def safest(plan: FusedPlan, step: FusedStep) -> Strategy:

@@ -169,7 +169,7 @@ class StepVariant(Frozen):
 class Step(FusedStep):
     """A fused step with its kernel.
 
-    `strategy` runs at the example sizes. If others run at other sizes, `variants` has them all, ascending.
+    `strategy.at_example` runs at the example sizes. If others run elsewhere, `variants` has all, ascending.
     """
 
     strategy: Strategy

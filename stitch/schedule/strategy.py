@@ -26,6 +26,11 @@ class KernelConfig(BaseModel):
 
     name: str
 
+    @property
+    def at_example(self) -> "KernelConfig":
+        """What runs at the example sizes. Only a strategy that is made of others differs from that."""
+        return self
+
     def variants_in(self, plan: "FusedPlan", step: "FusedStep") -> "tuple[StepVariant, ...]":
         """The step's variants under this strategy. Only a registered kernel knows of any."""
         return ()

@@ -59,7 +59,7 @@ def _strategy_faults(step: Step, first_of_source: Step) -> Iterator[str]:
     limits = [variant.up_to for variant in step.variants]
     if limits != sorted(set(limits)):
         yield f"the variants of {step.name} are not in ascending order"
-    if step.variants and all(variant.strategy != step.strategy for variant in step.variants):
+    if step.variants and all(variant.strategy != step.strategy.at_example for variant in step.variants):
         yield f"the variants of {step.name} leave out its strategy"
 
 

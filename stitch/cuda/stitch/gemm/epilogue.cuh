@@ -19,6 +19,7 @@
 
 #include <stitch/common/reduce.cuh>
 #include <stitch/conv/window.cuh>
+#include <stitch/dispatch.cuh>
 
 #include <utility>
 
@@ -202,20 +203,13 @@ enum class Multicast { kNone, kA, kB };
 template <class T, int kTileM, int kSplitK>
 using StagedOutput = std::conditional_t<kTileM >= 64 && kSplitK == 1, T, float>;
 
+template <class Body>
+struct RowsOf {
+  static int64_t of(const Binding& binding) { return Body::bind(binding).matmul().m; }
+};
+
 // Chooses a kernel at run time: `Few` while M is at most `kRows`, and `Many` above that.
 template <class Body, int kRows, class Few, class Many>
-class DispatchByRows : public Step {
- public:
-  void prepare(const Binding& binding) override {
-    chosen_ = Body::bind(binding).matmul().m <= kRows ? static_cast<Step*>(&few_) : &many_;
-    chosen_->prepare(binding);
-  }
-  void launch(cudaStream_t stream) const override { chosen_->launch(stream); }
-
- private:
-  Few few_;
-  Many many_;
-  Step* chosen_ = nullptr;
-};
+using DispatchByRows = DispatchBySize<RowsOf<Body>, kRows, Few, Many>;
 
 }  // namespace stitch
