@@ -1,11 +1,15 @@
 """What `stitch coverage` found, as JSON and in the terminal."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
 from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
+
+from stitch.artifact.results_file import ResultsFile
+from stitch.errors import UsageError
 
 Outcome: TypeAlias = Literal["right", "refused", "wrong", "crashed", "unfinished", "no instance"]
 
@@ -22,13 +26,27 @@ class Result(BaseModel):
         return f"{self.name}: {self.outcome}" + (f". {self.reason}" if self.reason else "")
 
 
-class CoverageReport(BaseModel):
+class CoverageReport(ResultsFile):
     """`level` says how far each architecture was taken, and `versions` has those of the libraries."""
 
     schema_version: int = 1
     level: Literal["plan", "build"]
     versions: dict[str, str]
     results: list[Result]
+
+    def earlier(self, path: Path) -> list[Result]:
+        """The results at `path`, which must come from a run like this one."""
+        if (stored := self.stored(path)) is None:
+            return []
+        theirs = {"level": stored.level, **stored.versions}
+        for name, ours in {"level": self.level, **self.versions}.items():
+            if theirs.get(name, ours) != ours:
+                raise UsageError(
+                    f"{path} has results for the {name} {theirs[name]}, and this run has {ours}.",
+                    "Name another file with --results.",
+                )
+        self.versions = stored.versions | self.versions
+        return stored.results
 
     @property
     def exit_status(self) -> int:

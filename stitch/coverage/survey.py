@@ -1,13 +1,14 @@
-"""Tries architectures, each in a process of its own, so that a hang or a crash costs one result."""
+"""Tries architectures in other processes, so that a hang or a crash costs one result."""
 
 import gc
+import hashlib
 import logging
 import multiprocessing
 import os
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from multiprocessing.connection import Connection, wait
@@ -29,6 +30,8 @@ from stitch.planning.sources import source_files
 from stitch.suggestions import suggestion
 from stitch.target.spec import Target
 
+_MOST_FOR_A_CHILD = 40
+
 
 def choose(patterns: Sequence[str]) -> list[str]:
     """The architectures, as `library/name`, that match a library's name or a glob. No pattern means all."""
@@ -48,54 +51,73 @@ def choose(patterns: Sequence[str]) -> list[str]:
     return list(chosen)
 
 
+def in_sample_order(names: Sequence[str], first: Collection[str]) -> list[str]:
+    """Those in `first`, then the others by the SHA-256 of their names, which nobody can choose."""
+    return sorted(names, key=lambda name: (name not in first, hashlib.sha256(name.encode()).digest()))
+
+
+def sampled(names: Sequence[str], results: Mapping[str, Result], count: int | None) -> list[str]:
+    """The first of `names`, up to the `count`-th that may have an instance."""
+    counted = [name for name in names if name not in results or results[name].outcome != "no instance"]
+    return list(
+        names if count is None or len(counted) < count else names[: names.index(counted[count - 1]) + 1]
+    )
+
+
 def survey(
-    names: Sequence[str], builds: bool, jobs: int, timeout: float, on_result: Callable[[Result], None]
-) -> list[Result]:
-    """Without `builds` it forks, so call it in a process that has no threads and sees no GPU."""
-    context = multiprocessing.get_context("spawn" if builds else "fork")
-    if not builds:
-        torch.set_num_threads(1)
-        _plan(nn.Linear(2, 2), {"input": torch.ones(2, 2)})  # Every child then has the imports and tables.
-        gc.freeze()  # Or each child's collector would copy the whole heap, by touching it.
-    waiting, results = list(reversed(names)), {}
-    running: dict[Any, _Job] = {}
+    wanted: Callable[[], Sequence[str]],
+    builds: bool,
+    jobs: int,
+    timeout: float,
+    on_result: Callable[[Result], None],
+) -> None:
+    """Tries architectures until none is `wanted`, which is asked again after each result."""
+    children: list[_Child] = []
     try:
-        while waiting or running:
-            while waiting and len(running) < jobs:
-                job = _Job(context, waiting.pop(), builds)
-                running[job.pipe] = job
-            wait(list(running), timeout=1)
-            for job in list(running.values()):
-                if result := job.poll(timeout):
-                    running.pop(job.pipe).stop()
-                    results[job.name] = result
+        while names := wanted():
+            running = [child.name for child in children if child.name]
+            for name in [name for name in names if name not in running][: jobs - len(running)]:
+                if all(child.name for child in children):
+                    children.append(_Child(builds))
+                next(child for child in children if not child.name).begin(name)
+            wait([child.pipe for child in children if child.name], timeout=1)
+            for child in [child for child in children if child.name]:
+                if result := child.poll(timeout):
                     on_result(result)
+            children = [child for child in children if child.process.is_alive() or child.name]
     finally:
-        for job in running.values():
-            job.stop()
-    return [results[name] for name in names]
+        for child in children:
+            child.stop()
 
 
-class _Job:
-    """A child, which sends None once it has an instance, and then its result."""
+class _Child:
+    """A process that tries one architecture after another, since its imports take as long as a build.
 
-    def __init__(self, context: Any, name: str, builds: bool) -> None:
-        self.name, self.began, self.has_instance = name, time.monotonic(), False
-        self.pipe, theirs = context.Pipe(duplex=False)
-        self.process = context.Process(target=_child, args=(name, builds, theirs))
+    For each name it sends None once it has an instance, and then the result.
+    """
+
+    def __init__(self, builds: bool) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.name, self._began, self._has_instance, self._tried = "", 0.0, False, 0
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(builds, theirs))
         self.process.start()
         theirs.close()
+
+    def begin(self, name: str) -> None:
+        self.name, self._began, self._has_instance = name, time.monotonic(), False
+        self.pipe.send(name)
 
     def poll(self, timeout: float) -> Result | None:
         try:
             while self.pipe.poll():
                 if ending := self.pipe.recv():
                     return self._result(*ending)
-                self.has_instance = True
-        except EOFError:
+                self._has_instance = True
+        except (EOFError, ConnectionError):
             self.process.join()
             return self._cut_short("crashed", f"Its process ended with status {self.process.exitcode}.")
-        is_late = time.monotonic() - self.began > timeout
+        is_late = time.monotonic() - self._began > timeout
         return self._cut_short("unfinished", f"It took over {timeout:g} s.") if is_late else None
 
     def stop(self) -> None:
@@ -104,24 +126,36 @@ class _Job:
         self.pipe.close()
 
     def _cut_short(self, outcome: Outcome, reason: str) -> Result:
-        return self._result(outcome if self.has_instance else "no instance", reason)
+        self.stop()
+        return self._result(outcome if self._has_instance else "no instance", reason)
 
     def _result(self, outcome: Outcome, reason: str) -> Result:
-        seconds = round(time.monotonic() - self.began, 1)
-        return Result(name=self.name, outcome=outcome, reason=reason, seconds=seconds)
+        name, self.name, self._tried = self.name, "", self._tried + 1
+        # A fault may have spoilt its CUDA context, and PyTorch's caches only grow.
+        if outcome in ("wrong", "crashed") or self._tried == _MOST_FOR_A_CHILD:
+            self.stop()
+        return Result(
+            name=name, outcome=outcome, reason=reason, seconds=round(time.monotonic() - self._began, 1)
+        )
 
 
-def _child(name: str, builds: bool, pipe: Connection) -> None:
+def _serve(builds: bool, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
+    torch.set_num_threads(1)
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    try:
-        model, kwargs = instance_of(*name.split("/"))
-    except NoInstanceError as error:
-        return pipe.send(("no instance", str(error)))
-    pipe.send(None)
-    return pipe.send(judge(model, kwargs, builds))
+    while name := pipe.recv():
+        try:
+            model, kwargs = instance_of(*name.split("/"))
+        except NoInstanceError as error:
+            pipe.send(("no instance", str(error)))
+            continue
+        pipe.send(None)
+        pipe.send(judge(model, kwargs, builds))
+        del model, kwargs
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def judge(model: nn.Module, kwargs: dict[str, Any], builds: bool = False) -> tuple[Outcome, str]:

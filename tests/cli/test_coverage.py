@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from stitch.coverage.results import CoverageReport, Result
-from stitch.coverage.survey import choose, judge
+from stitch.coverage.survey import choose, in_sample_order, judge, sampled
 from stitch.errors import UsageError
 from tests.frontend.helpers import Function
 
@@ -37,6 +37,45 @@ def test_only_a_wrong_result_or_a_crash_fails_the_command():
         return CoverageReport(level="plan", versions={}, results=[result]).exit_status
 
     assert list(map(status, ["right", "refused", "no instance", "wrong", "crashed"])) == [0, 0, 0, 1, 1]
+
+
+def test_a_sample_has_those_named_and_counts_only_instances():
+    names = in_sample_order([f"timm/{letter}" for letter in "abcdef"], ["timm/c", "timm"])
+    assert names[0] == "timm/c" and names[1:] == in_sample_order(names[:0:-1], [])
+    lacking = {names[1]: Result(name=names[1], outcome="no instance", reason="", seconds=1)}
+    assert [len(sampled(names, lacking, count)) for count in (1, 2, 5, 9, None)] == [1, 3, 6, 6, 6]
+
+
+def test_results_of_another_kind_of_run_or_file_are_not_replaced(tmp_path):
+    path, ours = tmp_path / "results.json", CoverageReport(level="build", versions={"torch": "2"}, results=[])
+    assert ours.earlier(path) == []
+    for change, words in (
+        ({"level": "plan"}, "the level plan"),
+        ({"versions": {"torch": "1"}}, "the torch 1"),
+    ):
+        ours.model_copy(update=change).write(path)
+        with pytest.raises(UsageError, match=words):
+            ours.earlier(path)
+    path.write_text('{"notes": 1}')
+    with pytest.raises(UsageError, match="is not a file of results"):
+        ours.earlier(path)
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_from_its_file_of_results(tmp_path):
+    pytest.importorskip("transformers")
+
+    def tried(*flags):
+        names = ["transformers/fsmt", "transformers/autoformer", "transformers/llama"]
+        command = [sys.executable, "-m", "stitch", "coverage", *names, "--results", tmp_path / "results.json"]
+        finished = subprocess.run(
+            [*command, "--jobs", "1", *flags], capture_output=True, text=True, check=True
+        )
+        return {name for name in names if f"{name}: " in finished.stderr}
+
+    first, rest = tried("--sample", "1"), tried()
+    assert first and rest and not first & rest and len(first | rest) == 3
+    assert tried("--redo", "failed") == {"transformers/fsmt"}
 
 
 def test_a_misspelt_library_is_named():
