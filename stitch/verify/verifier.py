@@ -15,6 +15,7 @@ import torch
 from stitch.baselines.client import BaselineClient
 from stitch.errors import CandidateError, UsageError
 from stitch.frontend.capture import Capture
+from stitch.kernels.by_size import Sizes, tuned_sizes
 from stitch.timing.results import ReferenceKernel, TimeComparison
 from stitch.timing.rounds import TimedSide, brief_time
 from stitch.verify import guards, timing
@@ -127,7 +128,8 @@ class Judge:
     def verify(self, candidate: AnyCandidate, thorough: bool = True) -> Verification:
         """Compares a candidate with the references. A quick run has a few draws, and probes no steps."""
         random, graph = self._new_stream(), self.reference.graph
-        schedule = make_schedule(graph, self.device.type, thorough, f"{self.seed}/{self._streams}")
+        tuned = tuned_sizes(candidate.plan) if candidate.plan else []
+        schedule = make_schedule(graph, self.device.type, thorough, f"{self.seed}/{self._streams}", tuned)
         with self._judging([candidate], "verifying"):
             run = VerificationRun(self.reference, self._session, candidate, self._weight_sets, random)
             checks = run.checks(schedule, thorough)
@@ -170,18 +172,18 @@ class Judge:
 
         return check
 
-    def time_steps(self, candidate: Candidate) -> dict[str, float]:
-        """Median microseconds of each step, within the whole pipeline."""
+    def time_steps(self, candidate: Candidate, sizes: Sizes | None = None) -> dict[str, float]:
+        """Median microseconds of each step within the whole pipeline, at `sizes` or else the example's."""
         with self.lock.exclusive(), self._timing([candidate]):
             self._session.use_weights(candidate.handle, self._given_weights, shares=True)
-            reply = self._session.ask(candidate.handle, "time_steps", inputs=list(self.reference.inputs))
+            reply = self._session.ask(candidate.handle, "time_steps", inputs=self._timed_inputs(sizes))
             return {str(step): float(us) for step, us in member(reply, "us", dict).items()}
 
-    def compare(self, candidates: Sequence[Candidate]) -> TimeComparison:
+    def compare(self, candidates: Sequence[Candidate], sizes: Sizes | None = None) -> TimeComparison:
         """Times whole calls of several builds in one interleaved run."""
         with self.lock.exclusive(), self._timing(candidates):
             handles = [candidate.handle for candidate in candidates]
-            return timing.compare(self._session, handles, self._given_weights, list(self.reference.inputs))
+            return timing.compare(self._session, handles, self._given_weights, self._timed_inputs(sizes))
 
     def timed_side(self, candidate: Candidate) -> TimedSide:
         """A trusted candidate, ready for the rounds of another judge's stopwatch. A turn raises Stopped."""
@@ -251,6 +253,11 @@ class Judge:
     @property
     def _given_weights(self) -> WeightSet:
         return self._weight_sets.get("given", self.reference.graph.example_sizes)
+
+    def _timed_inputs(self, sizes: Sizes | None) -> list[torch.Tensor]:
+        if sizes is None:
+            return list(self.reference.inputs)
+        return timing.inputs_at(self.reference, sizes, Randomness(self.device, self.seed, "timed"))
 
     def _trials(self, candidate: AnyCandidate) -> Trials:
         return Trials(self.reference, self._session, candidate.handle, self._new_stream(), candidate.plan)

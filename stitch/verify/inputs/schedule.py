@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
 
@@ -56,7 +56,10 @@ class Schedule:
     left_out: list[Sizes] = field(default_factory=list)
 
 
-def make_schedule(graph: Graph, device_type: str, thorough: bool, key: str) -> Schedule:
+def make_schedule(
+    graph: Graph, device_type: str, thorough: bool, key: str, tuned: Sequence[Sizes] = ()
+) -> Schedule:
+    """`tuned` are other sizes than the example's that have kernels of their own."""
     limits, chance = LIMITS[device_type], random.Random(key)
     main = _main_sizes(graph, limits.usual)
     if work(graph, main) > limits.most:
@@ -69,6 +72,7 @@ def make_schedule(graph: Graph, device_type: str, thorough: bool, key: str) -> S
         Case("given", "given", main),
         Case("signed", "he-scaled", main),
         Case("fresh", "he-scaled", main),
+        *(Case("fresh", "he-scaled", sizes) for sizes in tuned if work(graph, sizes) <= limits.usual),
     ]
     if not thorough:
         return Schedule(main, [*cases, *([Case("fresh", "he-scaled", ragged[0])] if graph.symbols else [])])

@@ -14,6 +14,7 @@ import torch
 
 from stitch.artifact.headers import edited_headers
 from stitch.errors import HarnessError
+from stitch.kernels.by_size import running_at
 from stitch.kernels.gemm.cublaslt import CublasLtGemm
 from stitch.kernels.registry import step_source
 from stitch.planning.sources import step_file
@@ -197,14 +198,19 @@ def _side_by_side(run: Callable[[Tool], Check], tools: Sequence[Tool]) -> list[C
 
 
 def plain_library_calls(plan: Plan, src: Path) -> list[str]:
-    """The sources that call cuBLASLt, and are just as the generator wrote them.
+    """The sources that call cuBLASLt at the small sizes, and are just as the generator wrote them.
 
     Some of the library's kernels hang under initcheck, or crash under racecheck although it excludes them.
     """
     if edited_headers(src):
         return []
+    small = sanitizer_sizes(plan.graph, "cuda")[0]
     files = {
-        s: src / step_file(s) for s, step in plan.by_source.items() if isinstance(step.strategy, CublasLtGemm)
+        source: src / step_file(source)
+        for source, step in plan.by_source.items()
+        if isinstance(
+            running_at(plan, step, step.strategy, small) if step.variants else step.strategy, CublasLtGemm
+        )
     }
     return [
         source
