@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import re
 import statistics
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from stitch.artifact.results_file import ResultsFile
 from stitch.baselines.names import COMPILED
-from stitch.errors import HarnessError, UsageError, shortened
+from stitch.errors import shortened
 from stitch.progress import WAITING
 from stitch.report.model import Report
 from stitch.timing.results import ConfidenceInterval
@@ -91,33 +91,16 @@ class Entry(BaseModel):
         return self.model_copy(update=fields | found)
 
 
-class SuiteResults(BaseModel):
+class SuiteResults(ResultsFile):
     """The contents of a file of results."""
 
     generator: Literal["stitch bench"]
-    entries: list[Entry] = []
+    entries: list[Entry] = Field(default_factory=list)
 
     @classmethod
     def read(cls, path: Path) -> SuiteResults:
         """The results at `path`, which are empty if there is no file yet."""
-        try:
-            return cls.model_validate_json(path.read_bytes())
-        except FileNotFoundError:
-            return cls(generator="stitch bench")
-        except (OSError, ValueError):
-            raise UsageError(
-                f"{path} exists, and is not a file of results.", "Name another file with --results."
-            ) from None
-
-    def write(self, path: Path) -> None:
-        """Replaces the file atomically."""
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
-            draft.replace(path)
-        except OSError as error:
-            raise HarnessError(f"Cannot write {path}: {error.strerror}.", "Name another file.") from None
+        return cls.stored(path) or cls(generator="stitch bench")
 
     def find(self, source: str, conditions: str) -> Entry | None:
         return next((e for e in self.entries if (e.source, e.conditions) == (source, conditions)), None)
