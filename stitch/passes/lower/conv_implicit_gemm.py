@@ -24,7 +24,7 @@ _MAX_STRIDE = 8
 MAX_REACH = {1: 32767, 2: 127, 3: 15}
 
 
-def suits_tma(op: ops.Convolution, weight: Node, target: Target) -> bool:
+def suits_tma(op: ops.ConvolutionLike, weight: Node, target: Target) -> bool:
     """Whether TMA can gather the windows of `op`."""
     spans = [(taps - 1) * gap for taps, gap in zip(static_sizes(weight.shape[2:]), op.dilation, strict=True)]
     reach = max(*spans, *op.padding) + max(op.stride)
