@@ -49,7 +49,7 @@ class Unit:
     """A translation unit. The compiler starts in `root`, so that messages name it by a short path.
 
     `key` hashes all that decides its object, and `files` are the source and the headers that it reaches.
-    `is_generated` says that the code generator wrote all of it.
+    With `is_generated`, it uses the installed headers, and g++ is tried first for its host code.
     """
 
     source: Path
@@ -75,9 +75,13 @@ class Unit:
 
 
 class CompilerPool:
-    """Runs compilers from many threads, and can stop them all."""
+    """Runs compilers from many threads, and can stop them all.
 
-    def __init__(self) -> None:
+    One that `keeps_ptx` leaves that of each step whose device code it compiles alone at its `ptx_entry`.
+    """
+
+    def __init__(self, keeps_ptx: bool = False) -> None:
+        self._keeps_ptx = keeps_ptx
         self.has_started = threading.Event()
         self._lock = threading.Lock()
         self._prelude_lock = threading.Lock()
@@ -157,7 +161,10 @@ class CompilerPool:
         scratch = output.parent
         fat_binary, glue = scratch / "device.fatbin", scratch / "registration.h"
         self._run_on(unit, [*unit.recipe.command, "-fatbin", "--keep", "--keep-dir", scratch], fat_binary)
-        glue.write_text(device_code.registration(fat_binary, next(scratch.glob("*.ptx")).read_text()))
+        ptx = next(scratch.glob("*.ptx"))
+        glue.write_text(device_code.registration(fat_binary, ptx.read_text(errors="replace")))
+        if self._keeps_ptx and unit.is_current():
+            cache.publish(ptx, ptx_entry(unit))
         # If the machine is at fault, nvcc fails below in the same way.
         with contextlib.suppress(CompileError, HarnessError):
             host = [*self.command_of(host_pass), "-include", str(glue), "-I", str(scratch), "-c"]
@@ -189,6 +196,10 @@ class CompilerPool:
                 return unique
             cache.publish(scratch / entry.name, entry)
         return entry
+
+
+def ptx_entry(unit: Unit) -> Path:
+    return cache.section("ptx") / f"{unit.key}.ptx"
 
 
 def _entry(unit: Unit, suffix: str) -> Path:
