@@ -124,7 +124,8 @@ class Runner:
     def _send(self, step: Step, mailbox: _Mailbox) -> StepInputs:
         """Copies the step's inputs in one transfer, to addresses that depend on its sizes alone."""
         spans, limits = step.spans, self._limits
-        count = _padded(sum(span.end - span.start for span in spans), limits.tokens)
+        count = sum(span.end - span.start for span in spans)
+        count = count if limits.is_recurrent else _padded(count, limits.tokens)
         pitch, at = _aligned(count), 0
         outputs: list[int] = []
         parts = mailbox.values[: 3 * pitch].reshape(3, pitch)
@@ -138,7 +139,7 @@ class Runner:
                 slots[place] = ramp + sequence.pages[page] * PAGE_SIZE
             if number < len(step.sampled) + len(step.guided):
                 outputs += range(at - 1 - len(draft), at)
-        # The last token is repeated, and writes the same keys again. A recurrent layer skips a repeat.
+        # The last token is repeated, and writes the same keys again.
         parts[:, at:] = parts[:, at - 1, None]
         results = _padded(len(outputs), limits.outputs)
         end = 3 * pitch + results
