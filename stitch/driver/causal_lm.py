@@ -5,8 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import torch
-
 from stitch.driver import placement
 from stitch.driver.options import NO_PEERS
 from stitch.errors import UsageError
@@ -23,8 +21,9 @@ from stitch.runtime.generation.request import CONFIG_FILE, decode_config, encode
 from stitch.runtime.generation.sampling import SAMPLER_FILE
 from stitch.runtime.module import CompiledModule
 from stitch.runtime.quantization import Recipes
-from stitch.target.spec import Target
+from stitch.target.measure import planning_target
 from stitch.toolchain.sampler import compile_sampler
+from stitch.workers.gpu_lock import GpuLock
 
 Compile = Callable[..., CompiledModule]
 
@@ -62,7 +61,9 @@ def _decoder(
     if not isinstance(decoder, PagedDecoder):
         return compile(decoder, args, None, shapes, cache, **options)
     options = _without_peers(options)
-    arch = options.get("arch") or _arch_of(cache.device if cache else model.device)
+    device = cache.device if cache else model.device
+    with GpuLock.of(device).shared():
+        arch = planning_target(device, options.get("arch")).arch
     with ThreadPoolExecutor(1) as pool:
         sampler = pool.submit(compile_sampler, arch, "gpu")
         module = compile(decoder, args, None, shapes, cache, **options)
@@ -101,11 +102,3 @@ def _without_peers(options: dict[str, Any]) -> dict[str, Any]:
             stacklevel=1,
         )
     return options | NO_PEERS
-
-
-def _arch_of(device: torch.device) -> str:
-    return (
-        "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-        if device.type == "cuda"
-        else Target().arch
-    )
