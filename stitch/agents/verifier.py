@@ -4,14 +4,17 @@ Each public method that takes the state and returns nothing is a node of the gra
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 
 from stitch.agents.planner import untried_replans
 from stitch.agents.recall import known_losers, note_winners
 from stitch.agents.repair import repair_tasks
 from stitch.agents.state import BuildState, Sweep
+from stitch.errors import CandidateError, HarnessError
+from stitch.kernels.by_size import Sizes, sizes_label
 from stitch.profile.results import Profile
 from stitch.progress import Progress
 from stitch.report import rounds
@@ -22,6 +25,7 @@ from stitch.tuning.compile_session import CompileSession, compile_failure
 from stitch.tuning.design import Attempt, Design
 from stitch.tuning.diagnosis import PROFILED_STEPS, Diagnosis, Observations, diagnose, dominant_steps
 from stitch.tuning.race import run_race
+from stitch.tuning.sizes import floors_at, other_sizes
 from stitch.tuning.tuner import Tuner
 from stitch.verify import guards
 from stitch.verify.results import Verification
@@ -52,6 +56,8 @@ class Verifier:
     profiler: Profiler | None = None
     quick: bool = False
     _search_began: float | None = field(default=None, init=False)
+    # The other tuned sizes, each with the step times of the design that was last diagnosed.
+    _elsewhere: tuple[Design, list[tuple[Sizes, dict[str, float]]]] | None = field(default=None, init=False)
 
     def compile(self, state: BuildState) -> None:
         """Compiles the draft. A compiler's error is the draft's verification."""
@@ -78,7 +84,7 @@ class Verifier:
         assert sweep is not None
         has_tries = sweep.combinations < MAX_COMBINATIONS
         winners = self._tuner(state).choose(sweep.incumbents, sweep.proposals) if has_tries else []
-        _combine(state, sweep, [sweep.proposals.index(winner) for winner in winners])
+        _combine(state, sweep, winners)
 
     def blame(self, state: BuildState) -> None:
         """Finds the proposal that makes the draft wrong, so that the next selection leaves it out."""
@@ -92,16 +98,20 @@ class Verifier:
         assert state.best is not None
         sweep, round_ = state.sweep, state.round
         if sweep:
+            round_.speedup = round_.before_us = round_.after_us = None
             round_.changes = [_change(sweep.incumbents[winner.source], winner) for winner in sweep.winners]
         incumbent, challenger = self.compiler.candidate(state.best), self.compiler.candidate(state.draft)
+        tuner = self._tuner(state)
+        sizes = [None, *tuner.other_sizes]
+        places = tuner.changed_places(sweep.winners) if sweep else range(len(sizes))
         with self.progress.stage("compare"), self.judge.lock.exclusive():
-            run_race(round_, self.judge, incumbent, challenger)
+            heats = run_race(round_, self.judge, incumbent, challenger, [sizes[at] for at in places])
+        won = list(compress(places, heats))
         if round_.accepted:
             state.best, state.verification = state.draft, state.draft_verification
         if sweep:
-            # Small gains can be noise that hides the large one, which then races alone.
-            retry = not round_.accepted and len(sweep.chosen) > 1 and sweep.combinations < MAX_COMBINATIONS
-            _combine(state, sweep, sweep.chosen[:1] if retry else [])
+            may_retry = not round_.accepted and sweep.combinations < MAX_COMBINATIONS
+            _combine(state, sweep, _second_try(tuner, sweep, won) if may_retry else [])
         elif round_.accepted:
             state.attempts = []
 
@@ -208,20 +218,46 @@ class Verifier:
 
     def _diagnosis(self, state: BuildState) -> Diagnosis | None:
         plan = self.compiler.plan(state.current)
-        return diagnose(replace(state.observations, beaten=known_losers(state, plan)), plan, _files_a_round())
+        losers, elsewhere = known_losers(state, plan), self._times_elsewhere(state)
+        return diagnose(
+            replace(state.observations, beaten=losers, elsewhere=elsewhere), plan, _files_a_round()
+        )
+
+    def _times_elsewhere(self, state: BuildState) -> list[tuple[Sizes, dict[str, float]]]:
+        """The best design's step times at the other tuned sizes. One that it cannot run at is given up."""
+        if self._elsewhere is None or self._elsewhere[0] != state.current:
+            found = []
+            for sizes in self._other_sizes(state):
+                try:
+                    with self.progress.stage("time steps", f"at {sizes_label(sizes)}"):
+                        found.append(
+                            (sizes, self.judge.time_steps(self.compiler.candidate(state.current), sizes))
+                        )
+                except (CandidateError, HarnessError) as error:
+                    self.progress.say(f"Nothing is tuned at {sizes_label(sizes)}: {error.cause}")
+            self._elsewhere = state.current, found
+        return self._elsewhere[1]
+
+    def _other_sizes(self, state: BuildState) -> Sequence[Sizes]:
+        if self._elsewhere is not None:
+            return [sizes for sizes, _ in self._elsewhere[1]]
+        return other_sizes(self.compiler.plan(Design(choices=state.current.choices)))
 
     def _speculate(self, state: BuildState) -> None:
         """Starts on the files that the first round of tuning will want, if steps take their floors."""
         plan = self.compiler.plan(state.draft)
-        floors = {step.name: step.floor_us + _LAUNCH_US for step in plan.steps}
-        guessed = Observations(floors, None, [], known_losers(state, plan))
+
+        def times(sizes: Sizes) -> dict[str, float]:
+            return {name: us + _LAUNCH_US for name, us in floors_at(plan, sizes).items()}
+
+        elsewhere = [(sizes, times(sizes)) for sizes in self._other_sizes(state)]
+        guessed = Observations(times({}), None, [], known_losers(state, plan), elsewhere)
         if likely := diagnose(guessed, plan, _files_a_round()):
             self.compiler.speculate(state.draft, likely.tasks)
 
     def _tuner(self, state: BuildState) -> Tuner:
-        return Tuner(
-            state.current, self.compiler, self.judge, self.progress, lambda: self._seconds_left(state) <= 0
-        )
+        tools = (self.compiler, self.judge, self.progress, lambda: self._seconds_left(state) <= 0)
+        return Tuner(state.current, *tools, self._other_sizes(state))
 
     def _may_search(self, state: BuildState) -> bool:
         return self.timed and state.searching and self.budget > 0
@@ -269,9 +305,18 @@ def _record(state: BuildState, verification: Verification) -> None:
             state.best = state.draft
 
 
-def _combine(state: BuildState, sweep: Sweep, chosen: list[int]) -> None:
-    sweep.chosen = chosen
-    if chosen:
+def _second_try(tuner: Tuner, sweep: Sweep, won: list[int]) -> list[Attempt]:
+    """What is left to race of winners that lost: their changes at the sizes where they `won`, if any."""
+    if won:
+        return tuner.only_at(won, sweep.incumbents, sweep.winners)
+    # Small gains can be noise that hides the large one, which then races alone.
+    return sweep.winners[:1] if len(sweep.chosen) > 1 else []
+
+
+def _combine(state: BuildState, sweep: Sweep, winners: list[Attempt]) -> None:
+    sweep.proposals += [winner for winner in winners if winner not in sweep.proposals]
+    sweep.chosen = [sweep.proposals.index(winner) for winner in winners]
+    if winners:
         sweep.combinations += 1
         state.draft = state.current.with_attempts(sweep.winners)
 

@@ -64,13 +64,22 @@ class CodingTask(BaseModel):
 
 
 class Attempt(BaseModel):
-    """Code for one source file, with the time of all steps that use it, or why it is out."""
+    """Code for one source file, with the time of all steps that use it, or why it is out.
+
+    `us` is at the example sizes, and `other_us` at each of the others that the build is tuned at.
+    """
 
     source: str
     code: Code
     us: float | None = None
     call_speedup: float | None = None
     failure: str = ""
+    other_us: list[float] = []
+
+    @property
+    def times(self) -> list[float]:
+        """At every tuned size, or none."""
+        return [] if self.us is None else [self.us, *self.other_us]
 
     def measurement(self) -> Measurement:
         return Measurement(

@@ -1,22 +1,26 @@
 """The tuner: times many alternatives in few libraries, and picks the ones to combine.
 
 Variant k holds the k-th proposal for every source, so one timed run measures one alternative of each step.
+With dynamic sizes, it is timed at each tuned size, and a source's winner is made of the fastest at each.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
 from stitch.errors import CandidateError, HarnessError
+from stitch.kernels.by_size import Sizes
 from stitch.progress import Progress
+from stitch.report.model import BUILT_IN
 from stitch.report.wording import count
 from stitch.toolchain.library import CompileError
 from stitch.tuning import reranking
 from stitch.tuning.compile_session import CompileSession, compile_failure
-from stitch.tuning.design import Attempt, Design
+from stitch.tuning.design import Attempt, CodingTask, Design
 from stitch.tuning.diagnosis import time_by_source
 from stitch.tuning.race import may_race
+from stitch.tuning.sizes import SizedStep
 from stitch.tuning.winners import MIN_GAIN
 from stitch.verify.results import Verification
 from stitch.verify.verifier import Candidate, Judge
@@ -30,13 +34,17 @@ Built = tuple[Variant, Candidate]
 
 @dataclass
 class Tuner:
-    """Works on proposals for the source files of `design`. It records its results in those attempts."""
+    """Works on proposals for the source files of `design`. It records its results in those attempts.
+
+    It tunes at the example sizes and at `other_sizes`. A size is named by its place: 0 is the example's.
+    """
 
     design: Design
     compiler: CompileSession
     judge: Judge
     progress: Progress
     out_of_time: Callable[[], bool]
+    other_sizes: Sequence[Sizes] = ()
 
     def time_proposals(self, proposals: list[Attempt]) -> dict[str, Attempt]:
         """Gives each proposal a time or a failure. Returns the incumbents, timed in the same passes."""
@@ -70,7 +78,41 @@ class Tuner:
         return incumbents
 
     def choose(self, incumbents: dict[str, Attempt], proposals: list[Attempt]) -> list[Attempt]:
-        """The proposals to combine, the largest gain first. A small plan's are re-ranked by whole calls."""
+        """The attempts to combine, the largest gain first. One that joins several proposals is new."""
+        changes = [self._sized(x.source).changes_in(x.code.strategy) for x in proposals]
+        suspects = {
+            (proposal.source, *part)
+            for proposal, parts in zip(proposals, changes, strict=True)
+            for part in parts.items()
+            if proposal.failure
+        }
+        chosen: dict[str, dict[int, Attempt]] = defaultdict(dict)
+        for at in range(1 + len(self.other_sizes)):
+            rivals = [
+                proposal
+                for proposal, parts in zip(proposals, changes, strict=True)
+                if at in parts and (proposal.source, at, parts[at]) not in suspects
+            ]
+            for winner in _fastest_steps(incumbents, rivals, at) if at else self._rank(incumbents, rivals):
+                chosen[winner.source][at] = winner
+        return [self._joined(incumbents[source], winners, proposals) for source, winners in chosen.items()]
+
+    def changed_places(self, winners: list[Attempt]) -> list[int]:
+        """The sizes at which `winners` run other code than the design's. A written file differs at all."""
+        if any(self.design.code[x.source].author != BUILT_IN for x in winners):
+            return list(range(1 + len(self.other_sizes)))
+        return sorted({at for x in winners for at in self._sized(x.source).changes_in(x.code.strategy)})
+
+    def only_at(
+        self, places: Collection[int], incumbents: dict[str, Attempt], winners: list[Attempt]
+    ) -> list[Attempt]:
+        """`winners` without their changes at any other sizes than those at `places`."""
+        changes = (self._sized(x.source).changes_in(x.code.strategy).keys() & places for x in winners)
+        kept = ((x, dict.fromkeys(own, x)) for x, own in zip(winners, changes, strict=True))
+        return [self._joined(incumbents[x.source], parts, [x]) for x, parts in kept if parts]
+
+    def _rank(self, incumbents: dict[str, Attempt], proposals: list[Attempt]) -> list[Attempt]:
+        """The winners at the example sizes. A small plan's are re-ranked by whole calls."""
         current = self.compiler.candidate(self.design)
         is_small = len({step.source for step in current.plan.steps}) <= reranking.MAX_SOURCES
         if is_small and (shortlist := reranking.shortlist(incumbents, proposals, current)):
@@ -79,7 +121,22 @@ class Tuner:
                 return reranking.rerank(self.design, incumbents, shortlist, *tools)
             except (CandidateError, HarnessError) as error:
                 self.progress.say(f"The swaps could not be compared, so step times decide. {error.cause}")
-        return _fastest_steps(incumbents, proposals)
+        return _fastest_steps(incumbents, proposals, 0)
+
+    def _joined(self, incumbent: Attempt, winners: dict[int, Attempt], known: list[Attempt]) -> Attempt:
+        """The incumbent with each winner's part at its place, and their times."""
+        source, sized = incumbent.source, self._sized(incumbent.source)
+        strategy = sized.changed({at: sized.part_of(x.code.strategy, at) for at, x in winners.items()})
+        if same := [
+            x for x in (*winners.values(), *known) if (x.source, x.code.strategy) == (source, strategy)
+        ]:
+            return same[0]
+        (code,) = self.compiler.generate(self.design, [CodingTask(source=source, strategy=strategy, why="")])
+        us, *others = (winners.get(at, incumbent).times[at] for at in range(len(incumbent.times)))
+        return Attempt(source=source, code=code, us=us, other_us=others)
+
+    def _sized(self, source: str) -> SizedStep:
+        return SizedStep.of(self.compiler.plan(self.design), source, self.other_sizes)
 
     def blame(self, winners: list[Attempt], failure: Verification, incumbent: Verification | None) -> None:
         """Gives a failure to at least one of `winners`, whose combination did not verify."""
@@ -116,11 +173,15 @@ class Tuner:
         return ran, crashed
 
     def _time(self, variant: Variant, candidate: Candidate) -> None:
-        times = time_by_source(candidate.plan, self.judge.time_steps(candidate))
+        by_step = [self.judge.time_steps(candidate)]
+        by_step += [self.judge.time_steps(candidate, sizes) for sizes in self.other_sizes]
+        times = [time_by_source(candidate.plan, each) for each in by_step]
         for attempt in variant:
-            now = times[attempt.source]
+            now = [each[attempt.source] for each in times]
             attempt.failure = ""
-            attempt.us = now if attempt.us is None else (attempt.us + now) / 2
+            attempt.us, *attempt.other_us = (
+                (a + b) / 2 for a, b in zip(attempt.times or now, now, strict=True)
+            )
 
     def _compile(self, variants: list[Variant]) -> list[Built]:
         """Builds a library for each variant. Without a file that does not compile, it is linked again."""
@@ -149,18 +210,18 @@ def _halves(variant: Variant) -> list[Variant]:
 
 
 def _contends(attempt: Attempt, others: list[Attempt]) -> bool:
-    lead = min(other.us for other in others if other.us is not None)
-    return attempt.us is not None and attempt.us <= CONTENDER * lead
+    leads = map(min, zip(*(other.times for other in others if other.times), strict=True))
+    return any(us <= CONTENDER * lead for us, lead in zip(attempt.times, leads, strict=False))
 
 
-def _fastest_steps(incumbents: dict[str, Attempt], proposals: list[Attempt]) -> list[Attempt]:
-    """The fastest proposal for each source that has a faster one, the largest gain first."""
+def _fastest_steps(incumbents: dict[str, Attempt], proposals: list[Attempt], at: int) -> list[Attempt]:
+    """The fastest proposal at one size for each source that has a faster one, the largest gain first."""
     best: dict[str, tuple[float, Attempt]] = {}
     for proposal in proposals:
-        current_us = incumbents[proposal.source].us
-        if proposal.failure or proposal.us is None or current_us is None:
+        if proposal.failure or not (proposal.times and incumbents[proposal.source].times):
             continue
-        gain = current_us - proposal.us
+        current_us = incumbents[proposal.source].times[at]
+        gain = current_us - proposal.times[at]
         lead = best[proposal.source][0] if proposal.source in best else 0.0
         if gain > max(MIN_GAIN * current_us, lead):
             best[proposal.source] = (gain, proposal)
