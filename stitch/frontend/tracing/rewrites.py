@@ -9,6 +9,7 @@ from stitch.frontend.tracing.clamping import Clamping
 from stitch.frontend.tracing.draws import DefaultGeneratorOnly
 from stitch.frontend.tracing.experts import GroupedMatmuls, batched_experts
 from stitch.frontend.tracing.flex import plain_flex_attention
+from stitch.frontend.tracing.overflow_guards import branchless_overflow_guards
 from stitch.frontend.tracing.recurrent import WholeRecurrentLayers
 from stitch.frontend.tracing.scalar_indices import ScalarIndices
 from stitch.frontend.tracing.scans import whole_scans
@@ -28,6 +29,7 @@ def rewrites(
         batched_experts(model),
         GroupedMatmuls(),
         plain_flex_attention(),
+        branchless_overflow_guards(model),
         whole_scans(model),
         DefaultGeneratorOnly(),
     ):
