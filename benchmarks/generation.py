@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ import transformers
 from torch import Tensor
 
 import stitch
+from stitch.driver.options import DEFAULT_BUDGET
 from stitch.target.measure import planning_target
 from stitch.workers.gpu_lock import GpuLock
 
@@ -160,7 +162,7 @@ def main() -> None:
     parser.add_argument("--max-batch", type=int, default=1)
     parser.add_argument("--max-length", type=int, default=2048)
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--budget", type=float, default=0)
+    parser.add_argument("--budget", type=float, default=DEFAULT_BUDGET)
     parser.add_argument("--quantize")
     parser.add_argument(
         "--no-peers", action="store_true", help="leave out transformers' compiled static cache"
@@ -177,13 +179,17 @@ def main() -> None:
         profile=False,
         **options,
     )
+    peer = partial(model.generate, cache_implementation="static")
+    if not arguments.no_peers:
+        # It compiles here, and not under the lock. The shorter calls then use the same cache.
+        peer(new_prompt(SHORT_PROMPT), max_new_tokens=arguments.tokens)
     with GpuLock.of(DEVICE).exclusive():
         measure(lm, model, arguments.tokens)
         if lm.max_batch > 1:
             serve(lm, model)
         if not arguments.no_peers:
-            peer = token_time(model.generate, arguments.tokens, cache_implementation="static")
-            print(f"transformers with a compiled static cache: {peer:.0f} µs a token")
+            us = token_time(peer, arguments.tokens)
+            print(f"transformers with a compiled static cache: {us:.0f} µs a token, {1e6 / us:.0f} a second")
 
 
 if __name__ == "__main__":

@@ -80,7 +80,9 @@ def inputs_at(reference: Reference, sizes: Mapping[str, int], random: Randomness
     draws = InputDraws(graph, reference.inputs, random)
     draws.caution = Caution.OWN_RANGE
     inputs = draws.draw("given", sizes)
-    for node in (node for node in graph.nodes if isinstance(node.op, ops.PagedAttention)):
+    for node in graph.nodes:
+        if not isinstance(node.op, ops.PagedAttention):
+            continue
         table, rows, positions = (inputs.get(behind_views(graph, name).name) for name in node.inputs[3:6])
         if table is not None and rows is not None and positions is not None:
             order = torch.arange(len(rows), device=rows.device)
