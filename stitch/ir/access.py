@@ -1,6 +1,7 @@
 """Which elements of which operands a node reads, as index expressions."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from stitch.ir import ops
 from stitch.ir.builder import replaced
@@ -28,7 +29,19 @@ def is_plain_view(node: Node) -> bool:
 
 def is_heavy_op(node: Node) -> bool:
     """Whether the op stays whole, for tuned code to take."""
-    return isinstance(node.op, ops.Contraction | ops.Scan | ops.Argsort | ops.Foreign)
+    return isinstance(node.op, ops.Contraction | ops.Stateful | ops.Scan | ops.Argsort | ops.Foreign)
+
+
+def gives_states(node: Node) -> bool:
+    return isinstance(node.op, ops.Stateful) and node.op.gives == "states"
+
+
+def stateful_twin(graph: Graph, node: Node) -> Node | None:
+    """The op that gives the other result of a stateful `node`, and so shares its step."""
+    if not isinstance(node.op, ops.LinearAttention | ops.ShortConvolution):
+        return None
+    other = replace(node.op, gives="outputs" if gives_states(node) else "states")
+    return next((x for x in graph.users[node.inputs[0]] if (x.op, x.inputs) == (other, node.inputs)), None)
 
 
 def is_product(node: Node) -> bool:

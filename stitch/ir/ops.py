@@ -6,7 +6,7 @@ floats is carried out in float32, and a kernel may skip the rounding between two
 
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, TypeAlias, get_args
+from typing import Annotated, ClassVar, Literal, TypeAlias, get_args
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
@@ -310,6 +310,65 @@ class Recurrent:
     kind: Literal["recurrent"] = field(default="recurrent", repr=False)
 
 
+class Stateful:
+    """The ops that carry a state along sequences of tokens. Operands `(*leading[, states[, spans]])`.
+
+    One `gives` either each token's output or the states afterwards. Two that differ only in that run as one
+    step, which updates the states in place. Without `states`, each sequence starts from zeros.
+
+    Sequence `i` is row `i` of the batch, and has `states[i]`. With `spans`, the batch is one row of packed
+    sequences. Each `(row, start, end, resumes)` there names some tokens and their row of the states, which is
+    taken for zeros unless it `resumes`. The spans cover the tokens in order, the empty ones come last, and no
+    two others share a row.
+    """
+
+    leading: ClassVar[int]
+    gives: Literal["outputs", "states"]
+
+
+@dataclass(frozen=True)
+class LinearAttention(Stateful):
+    """The recurrence of Mamba, Mamba-2 and gated delta nets. Leading `(q, k, v, strengths, gates, rates)`.
+
+        S = exp(gates[t] * rates) * S
+        S = S + outer(k[t], strengths[t] * (v[t] - k[t] @ S if delta else v[t]))
+        outputs[t] = scale * q[t] @ S
+
+    `q` and `k` are `[batch, tokens, groups, keys]`, and `v` is `[batch, tokens, heads, values]`. Each group
+    serves consecutive heads. `strengths` is `[batch, tokens, heads]`. `gates` adds a dimension to that, and
+    `rates` is `[heads, keys]`; in either, one element may stand for all the keys. With an `epsilon`, `q` and
+    `k` are first divided by `sqrt(sum(x²) + epsilon)`.
+
+    A row of the states has the elements of `[heads, values, keys]`, or if `keys_first` of
+    `[heads, keys, values]`. Where `v` is bfloat16 and there are several tokens, a kernel may round the
+    operands of its products to that type, though not the state that it carries.
+    """
+
+    leading: ClassVar[int] = 6
+
+    delta: bool = False
+    scale: float = 1.0
+    epsilon: float | None = None
+    keys_first: bool = False
+    gives: Literal["outputs", "states"] = "outputs"
+    kind: Literal["linear_attention"] = field(default="linear_attention", repr=False)
+
+
+@dataclass(frozen=True)
+class ShortConvolution(Stateful):
+    """A causal depthwise convolution along the tokens, and perhaps a SiLU. Leading `(x, weight, bias)`.
+
+    Those are `[batch, tokens, channels]`, `[channels, taps]` and `[channels]`. The states are
+    `[rows, channels, kept]`: the last inputs, oldest first, and at least `taps - 1` of them.
+    """
+
+    leading: ClassVar[int] = 3
+
+    silu: bool = False
+    gives: Literal["outputs", "states"] = "outputs"
+    kind: Literal["short_convolution"] = field(default="short_convolution", repr=False)
+
+
 @dataclass(frozen=True)
 class Foreign:
     """A fallback op: what the others cannot express, as calls of PyTorch's operators.
@@ -456,6 +515,7 @@ Contraction: TypeAlias = (
 Op: TypeAlias = Annotated[
     Source | Full | Iota | Pointwise | Cast | View | Concat | Gather | Scatter | Reduce | Scan | Argsort
     | Matmul | GroupedMatmul | Convolution | Attention | PagedAttention | Recurrent | Foreign
+    | LinearAttention | ShortConvolution
     | Materialize | RmsNormMatmul | RoutedMatmul | NarrowMatmul | PackedMatmul | NarrowAttention
     | BackToBackGemm | ImplicitGemmConv | DirectConv | DepthwiseConv,
     Field(discriminator="kind"),

@@ -9,7 +9,16 @@ from stitch.ir.builder import replaced
 from stitch.ir.graph import Graph, Node
 from stitch.ir.packed_weights import K_TILE, STRIP
 from stitch.ir.symbolic.bounds import Bounds
-from stitch.ir.symbolic.expr import Shape, Size, ceil_div, evaluate, evaluate_shape, names_in, substitute
+from stitch.ir.symbolic.expr import (
+    Shape,
+    Size,
+    ceil_div,
+    evaluate,
+    evaluate_shape,
+    names_in,
+    product,
+    substitute,
+)
 from stitch.ir.symbolic.index import axis_name, linear_form, over
 from stitch.ir.types import DType, TensorType
 
@@ -121,6 +130,8 @@ def _operand_counts(op: ops.Op, given: int) -> tuple[int, ...]:
             return (7, 8) if op.prefetches else (6, 7)
         case ops.Recurrent():
             return (4 if op.layers == 1 else 6,)
+        case ops.Stateful():
+            return (op.leading, op.leading + 1, op.leading + 2)
         case ops.Foreign():
             return (given,)
     return (0,)
@@ -192,6 +203,8 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             return TensorType(_paged_attention_shape(graph, op, operands), _float_dtype(floats))
         case ops.Recurrent():
             return TensorType(_recurrent_shape(graph, op, operands), _float_dtype(operands))
+        case ops.Stateful():
+            return _stateful_type(graph, op, node, operands)
     return node.type
 
 
@@ -361,3 +374,40 @@ def _recurrent_shape(graph: Graph, op: ops.Recurrent, operands: list[Node]) -> S
     fits = all(_same_shape(graph, x.shape, shape) for x, shape in zip(operands, shapes, strict=True))
     _require(fits, "the shapes of its operands do not fit")
     return (steps, batch, state)
+
+
+def _stateful_type(graph: Graph, op: ops.Stateful, node: Node, operands: list[Node]) -> TensorType:
+    leading, carried = operands[: op.leading], operands[op.leading :]
+    floats = [*leading, *carried[:1]]
+    _require(all(x.dtype.is_half or x.dtype == DType.FLOAT32 for x in floats), "it takes 16 or 32-bit floats")
+    states = carried[0] if carried else node if op.gives == "states" else None
+    typed = _linear_attention_type if isinstance(op, ops.LinearAttention) else _short_convolution_type
+    outputs = typed(graph, leading, states.shape[1:] if states else None)
+    if len(carried) == 2:
+        fits = outputs.shape[0] == 1 and carried[1].type == TensorType((carried[0].shape[0], 4), DType.INT64)
+        _require(fits, "its spans do not fit")
+    elif states:
+        _require(_same_shape(graph, states.shape[:1], outputs.shape[:1]), "it needs a state for each row")
+    return states.type if states and op.gives == "states" else outputs
+
+
+def _linear_attention_type(graph: Graph, operands: list[Node], state: Shape | None) -> TensorType:
+    _require([len(x.shape) for x in operands] == [4, 4, 4, 3, 4, 2], "its operands have the wrong ranks")
+    q, k, v, strengths, gates, rates = (x.shape for x in operands)
+    _require(not names_in(*k[2:], *v[2:]), "only its batch and its tokens may be dynamic")
+    fits = _same_shape(graph, (*q, *k[:2], *strengths, *gates[:3]), (*k, *v[:2], *v[:3], *v[:3]))
+    fits = fits and v[2] % k[2] == 0 and rates[0] == v[2] and {gates[3], rates[1]} <= {1, k[3]}
+    fits = fits and (state is None or product(state) == v[2] * v[3] * k[3])
+    _require(fits, "the shapes of its operands do not fit")
+    return operands[2].type
+
+
+def _short_convolution_type(graph: Graph, operands: list[Node], state: Shape | None) -> TensorType:
+    _require([len(x.shape) for x in operands] == [3, 2, 1], "its operands have the wrong ranks")
+    x, (channels, taps), bias = (x.shape for x in operands)
+    _require(not names_in(channels, taps), "only its batch and its tokens may be dynamic")
+    fits = state is None or (
+        len(state) == 2 and state[0] == channels and graph.bounds.at_most(taps - 1, state[1])
+    )
+    _require(fits and x[2:] == bias == (channels,), "the shapes of its operands do not fit")
+    return operands[0].type

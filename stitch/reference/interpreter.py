@@ -18,7 +18,7 @@ from stitch.ir.packed_weights import STRIP
 from stitch.ir.precision import using_precision
 from stitch.ir.symbolic.expr import Size, evaluate_shape, substitute
 from stitch.ir.traits import is_tf32
-from stitch.reference import addressing, arithmetic, foreign, quantized
+from stitch.reference import addressing, arithmetic, foreign, quantized, stateful
 from stitch.reference.grouped import grouped_matmul
 from stitch.reference.paged_attention import paged_attention
 
@@ -256,6 +256,8 @@ class Evaluator:
                 return product.unflatten(1, (2, -1, 8)).transpose(1, 2).flatten(1) if interleaves else product
             case ops.GroupedMatmul():
                 return self._grouped_product(node, *operands)
+            case ops.LinearAttention() | ops.ShortConvolution():
+                return stateful.run(op, shape, operands)
             case ops.RmsNormMatmul(epsilon=epsilon):
                 rows = _widen(operands[0])
                 normalised = rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt()

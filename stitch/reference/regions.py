@@ -16,7 +16,7 @@ from stitch.ir.types import TensorType
 
 Region = tuple[range, ...]
 
-INDIVISIBLE = ops.Scatter | ops.Recurrent | ops.Foreign
+INDIVISIBLE = ops.Scatter | ops.Recurrent | ops.Stateful | ops.Foreign
 
 
 @dataclass(frozen=True)
