@@ -42,7 +42,8 @@ def as_if_example(plan: P, step: S, sizes: Sizes) -> tuple[P, S]:
         return plan, step
     graph = plan.graph.analysis(_WithExample(tuple(sizes.items())))
     cost = roofline(graph, plan.target, step.nodes, step.reads, step.writes)
-    return plan.model_construct(**plan.fields() | {"graph": graph}), step.model_copy(update=vars(cost))
+    fields: dict[str, Any] = plan.fields() | {"graph": graph}
+    return plan.model_construct(**fields), step.model_copy(update=vars(cost))
 
 
 @dataclass(frozen=True)
