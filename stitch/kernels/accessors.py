@@ -29,6 +29,11 @@ class Accessors:
         text = size_expression(offset, self.body.variables | self.names, self.bounds)
         return f"{self.body.address(operand.layout)} + ({text})"
 
+    def pointer(self, name: str, operand: Operand) -> str:
+        return (
+            f"STITCH_INLINE auto* {name}({self.parameters}) const {{ return {self.address(operand, None)}; }}"
+        )
+
     def reader(self, name: str, operand: Operand, index: Index | None = None) -> str:
         load = f"load({self.address(operand, index)})"
         return f"STITCH_DEVICE auto {name}({self.parameters}) const {{ return {load}; }}"

@@ -14,7 +14,7 @@ from itertools import islice
 import networkx as nx
 
 from stitch.ir import ops
-from stitch.ir.access import is_direct, is_heavy_op, is_product, is_source, reach, work_shape
+from stitch.ir.access import is_direct, is_heavy_op, is_product, is_source, reach, stateful_twin, work_shape
 from stitch.ir.choices import discrete_choices
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import evaluate
@@ -98,7 +98,11 @@ class _Fuser:
         if overwritten := self.placement.overwrites.get(node.name):
             earlier += self.readers[overwritten]
         parents = {self.group_of[name] for name in earlier if name in self.group_of}
-        group = next((g for g in self._candidates(node, parents) if self._can_join(g, node, parents)), None)
+        twin = stateful_twin(self.graph, node)
+        group = self.group_of.get(twin.name) if twin else None
+        group = group or next(
+            (g for g in self._candidates(node, parents) if self._can_join(g, node, parents)), None
+        )
         if group is None:
             group = Group(len(self.groups), [])
             self.groups.append(group)

@@ -10,7 +10,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from stitch.ir import ops
-from stitch.ir.access import is_heavy_op, is_quantized, is_source, stored_positions
+from stitch.ir.access import (
+    gives_states,
+    is_heavy_op,
+    is_quantized,
+    is_source,
+    stateful_twin,
+    stored_positions,
+)
 from stitch.ir.builder import Builder
 from stitch.ir.constant_values import find_constants, find_weight_values
 from stitch.ir.graph import Graph, Node
@@ -67,13 +74,17 @@ class _Placer:
         # Copies of constants that each call must make anew, as it hands them out or overwrites them.
         self.per_call: set[str] = set()
         self.copies: dict[tuple[str, Order | None], Node] = {}
-        self.uses = Counter([*(name for node in graph.nodes for name in node.inputs), *graph.results])
+        # Stateful twins run as one step, and so are one use of their operands.
+        readers = (x for x in graph.nodes if gives_states(x) or not stateful_twin(graph, x))
+        self.uses = Counter([*(name for node in readers for name in node.inputs), *graph.results])
 
     def run(self) -> Placement:
         for node in self.old.nodes:
             self.builder.origin, self.builder.hint = node.origin, node.name
             operands = [self.builder.nodes[name] for name in node.inputs]
-            if is_heavy_op(node):
+            if isinstance(node.op, ops.Stateful):
+                operands = self._stateful_operands(node, operands, node.op.leading)
+            elif is_heavy_op(node):
                 for position in stored_positions(node):
                     operands[position] = self._heavy_operand(node, position, operands[position])
             elif isinstance(node.op, ops.Scatter):
@@ -134,6 +145,24 @@ class _Placer:
         if (operand.name, order) not in self.copies:
             self.copies[operand.name, order] = self._copy(operand, order)
         return self.copies[operand.name, order]
+
+    def _stateful_operands(self, node: Node, operands: list[Node], at: int) -> list[Node]:
+        """The operands that `node` shares with its twin. Its states, `at` that position, are row-major."""
+        twin = stateful_twin(self.old, node)
+        if twin and twin.name in self.builder.nodes:
+            return self.builder.operands(self.builder.nodes[twin.name])
+        placed = [x if n == at else self._heavy_operand(node, n, x) for n, x in enumerate(operands)]
+        if len(placed) > at:
+            states, update = placed[at], node if gives_states(node) else twin
+            if isinstance(states.op, ops.View) or self.layouts.orders[states.name] != row_major(states):
+                states = self._copy(states, row_major(states))
+                self.per_call.add(states.name)
+            # Packed sequences leave the other rows as they are.
+            if update and (len(placed) > at + 1 or self._can_overwrite(update, states)):
+                states = self._scatter_base(update, states)
+            self.forced.add(states.name)
+            placed[at] = states
+        return placed
 
     def _is_matmul_weight(self, heavy_op: Node, position: int, operand: Node) -> bool:
         is_second = isinstance(heavy_op.op, ops.MatmulLike) and position == 1
