@@ -110,6 +110,8 @@ def terms_summed(graph: Graph, node: Node, sizes: Mapping[str, int]) -> int:
             return max(shapes[3][1] * page_size, shapes[0][-1])
         case ops.Recurrent():
             return shapes[2][-1]
+        case ops.LinearAttention():
+            return max(shapes[1][1], shapes[1][3])
         case ops.Scatter(combine="sum" | "prod"):
             return math.prod(shapes[1]) // max(math.prod(shapes[0]), 1) + 1
     return 1
