@@ -86,4 +86,5 @@ def _unchecked(builder: Builder, groups: Node, weights: Node) -> Node:
     order = builder.operands(indices)[0] if is_plain_view(indices) else indices
     if table.op != ops.Iota(axes(table.shape)[0]) or not isinstance(order.op, ops.Argsort):
         return groups
-    return indices if builder.bounds.at_most(order.shape[order.op.dim], table.shape[0]) else groups
+    (scores,) = builder.operands(order)
+    return indices if builder.bounds.at_most(scores.shape[order.op.dim], table.shape[0]) else groups

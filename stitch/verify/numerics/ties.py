@@ -43,7 +43,7 @@ def tied(
             return _equally_good(rows.reshape(-1, rows.shape[-1]), places, got, exact, slack)
         case ops.Argsort(dim=dim):
             length, inner = values.shape[dim], math.prod(values.shape[dim + 1 :])
-            row = places // (length * inner) * inner + places % inner
+            row = places // (evaluate_shape(node.shape, sizes)[dim] * inner) * inner + places % inner
             return _equally_good(values.movedim(dim, -1).reshape(-1, length), row, got, exact, slack)
         case ops.Pointwise():
             right, right_slack = deciders(node.inputs[1])
