@@ -58,6 +58,13 @@ def place_values(graph: Graph, *, fuse_epilogues: bool) -> Placement:
     return _Placer(graph, fuse_epilogues).run()
 
 
+def _convolution_order(convolution: Node, position: int, operand: Node) -> Order:
+    """Channels last. A depthwise convolution's filters are its channels."""
+    if isinstance(convolution.op, ops.DepthwiseConv) and position == 1:
+        return (*range(1, len(operand.shape)), 0)
+    return channels_last(operand)
+
+
 class _Placer:
     """Rebuilds the graph `old` node by node, with the copies that it needs."""
 
@@ -129,9 +136,9 @@ class _Placer:
         must_be_k_major = wants_k_major and operand.name in self.constants
         if isinstance(heavy_op.op, ops.NarrowMatmul):
             wants_k_major = must_be_k_major = position == 1
-        if self._readable(heavy_op, operand, base, must_be_k_major) and not self._is_slice_for_an_epilogue(
-            operand, base
-        ):
+        if self._readable(
+            heavy_op, position, operand, base, must_be_k_major
+        ) and not self._is_slice_for_an_epilogue(operand, base):
             self.forced.add(base.name)
             # A private view, so that nothing else can put it in memory in another layout.
             return operand if operand is base else self._duplicate(operand)
@@ -141,7 +148,7 @@ class _Placer:
         elif isinstance(heavy_op.op, ops.RoutedMatmul) and position == 1:
             order = (0, 2, 1)
         elif isinstance(heavy_op.op, ops.ConvolutionLike):
-            order = channels_last(operand)
+            order = _convolution_order(heavy_op, position, operand)
         if (operand.name, order) not in self.copies:
             self.copies[operand.name, order] = self._copy(operand, order)
         return self.copies[operand.name, order]
@@ -168,7 +175,7 @@ class _Placer:
         is_second = isinstance(heavy_op.op, ops.MatmulLike) and position == 1
         return is_second and len(operand.shape) == 2 and operand.name in self.weight_values
 
-    def _readable(self, heavy_op: Node, operand: Node, base: Node, k_major: bool) -> bool:
+    def _readable(self, heavy_op: Node, position: int, operand: Node, base: Node, k_major: bool) -> bool:
         """Whether the kernels of `heavy_op` can read `operand` through strides into the buffer of `base`."""
         bounds = self.builder.bounds
         is_matmul = isinstance(heavy_op.op, ops.MatmulLike)
@@ -189,7 +196,10 @@ class _Placer:
             forms = [view.transposed] if k_major else [view, view.transposed]
             return any(form.row_pitch(bounds) is not None for form in forms)
         if isinstance(heavy_op.op, ops.ConvolutionLike):
-            dense = dense_strides(operand.shape, channels_last(operand))
+            order = _convolution_order(heavy_op, position, operand)
+            if isinstance(heavy_op.op, ops.DepthwiseConv) and position == 0:
+                return replace(view, strides=tuple(view.strides[dim] for dim in order)).is_aligned
+            dense = dense_strides(operand.shape, order)
             moves = zip(operand.shape, view.strides, dense, strict=True)
             return view.offset == 0 and all(extent == 1 or found == wanted for extent, found, wanted in moves)
         if isinstance(heavy_op.op, ops.RoutedMatmul) and len(operand.shape) > 1:
