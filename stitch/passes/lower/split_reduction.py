@@ -115,14 +115,20 @@ class _Runs:
         middle = [extent // 2 if d in self.first else index[d] for d, extent in enumerate(runs.shape)]
         middle[dim : dim + 2] = [minimum(start + self.length // 2, x.shape[dim] - 1)]
         pivot = builder.view(x, shape, middle)
-        shifted = apply("sub", runs, pivot)
-        if runs.type.numel != x.type.numel:
+
+        def shifted() -> Node:
+            """Each sum gets its own. A shared one could lead a step, apart from the sum for the mean."""
+            difference = apply("sub", runs, pivot)
+            if runs.type.numel == x.type.numel:
+                return difference
             position = axes(runs.shape)[dim] * self.length + axes(runs.shape)[dim + 1]
             beyond = builder.add(ops.Iota(position - x.shape[dim]), [], runs.shape, DType.INT64)
-            shifted = apply("where", apply("lt", beyond, 0), shifted, 0.0)
+            return apply("where", apply("lt", beyond, 0), difference, 0.0)
+
+        term = shifted()
         total, squares = (
             builder.reduce(ops.Reduce("sum", self.first), terms)
-            for terms in (shifted, apply("mul", shifted, shifted))
+            for terms in (shifted(), apply("mul", term, term))
         )
         across = product(runs.shape[d] for d in self.first if d != dim + 1)
         terms = builder.add(
