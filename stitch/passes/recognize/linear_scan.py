@@ -8,15 +8,13 @@ from functools import partial
 from typing import NamedTuple
 
 from stitch.ir import ops
-from stitch.ir.builder import Builder, rewrite
+from stitch.ir.builder import Builder
 from stitch.ir.graph import Graph, Node
 from stitch.ir.pattern import capture
 from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
-from stitch.passes.canonical.dce import remove_dead_code
-from stitch.passes.order import moved_before
-from stitch.passes.recognize.rnn import join_steps
 from stitch.passes.recognize.rnn_stacking import Stacker
+from stitch.passes.recognize.rolling import roll_all, with_loop_rolled
 
 # A shorter loop fuses into a kernel or two as it is.
 _MIN_STEPS = 8
@@ -31,9 +29,7 @@ class _Step(NamedTuple):
 
 
 def recognise_linear_scans(graph: Graph) -> Graph:
-    while rolled := next(filter(None, map(partial(_roll, graph), _loops(graph))), None):
-        graph = rolled
-    return graph
+    return roll_all(graph, _loops, _roll)
 
 
 def _loops(graph: Graph) -> Iterator[list[_Step]]:
@@ -63,24 +59,9 @@ def _likeness(one: Node, other: Node) -> int:
 
 def _roll(graph: Graph, loop: list[_Step]) -> Graph | None:
     """`graph` with `loop` as one op. None unless its steps do like work on what is known before the first."""
-    first = loop[0].state
-    ordered = moved_before(
-        graph, [loop[0].before, *(x for step in loop for x in (step.gain, step.addend))], first
-    )
-    if ordered is None:
-        return None
-    times = {step.state.name: time for time, step in enumerate(loop)}
-    states: list[Node] = []
-
-    def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
-        if node.name == first.name and (scan := _scan(builder, loop)):
-            states.append(scan)
-        if states and node.name in times:
-            return builder.view(states[0], node.shape, (times[node.name], *axes(node.shape)))
-        return join_steps(builder, node, operands) if states and isinstance(node.op, ops.Concat) else None
-
-    rolled = rewrite(ordered, rule)
-    return remove_dead_code(rolled) if states else None
+    needed = [loop[0].before, *(x for step in loop for x in (step.gain, step.addend))]
+    places = {step.state.name: (time, *axes(step.state.shape)) for time, step in enumerate(loop)}
+    return with_loop_rolled(graph, loop[0].state, needed, partial(_scan, loop=loop), places)
 
 
 def _scan(builder: Builder, loop: list[_Step]) -> Node | None:

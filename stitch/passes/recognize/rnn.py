@@ -3,20 +3,19 @@
 for t: h = cell(x[t] @ w_ih + h @ w_hh + b)  ->  Recurrent(cell)(x @ w_ih + b, h0, w_hh)
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 
 from stitch.ir import ops
-from stitch.ir.builder import Builder, replaced, rewrite
+from stitch.ir.builder import Builder
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Size
 from stitch.ir.symbolic.index import axes
-from stitch.passes.canonical.dce import remove_dead_code
 from stitch.passes.idioms import ROW_VECTOR
-from stitch.passes.order import moved_before
 from stitch.passes.recognize.rnn_cells import Cell, read_cell
 from stitch.passes.recognize.rnn_stacking import Stacker, project_steps
+from stitch.passes.recognize.rolling import roll_all, with_loop_rolled
 
 _MIN_STEPS = 4
 # A wider layer's weights do not stay on chip, and a matmul a step is the faster way.
@@ -59,9 +58,7 @@ class _Step:
 
 
 def recognise_recurrences(graph: Graph) -> Graph:
-    while rolled := next(filter(None, map(partial(_roll, graph), _loops(graph))), None):
-        graph = rolled
-    return graph
+    return roll_all(graph, _loops, _roll)
 
 
 def _terms(graph: Graph, node: Node) -> list[Node]:
@@ -110,26 +107,15 @@ def _loops(graph: Graph) -> Iterator[list[_Step]]:
 
 
 def _roll(graph: Graph, loop: list[_Step]) -> Graph | None:
-    """`graph` with `loop` as one op. None if a step's input needs an earlier step, as a decoder's does."""
-    start, first = loop[0], loop[0].cell.state[-1]
+    start = loop[0]
     needed = [*start.before, start.weight, *(x for step in loop for x in step.inputs)]
-    ordered = moved_before(graph, needed, first)
-    if ordered is None:
-        return None
+    row, col = axes(start.before[0].shape)
     places = {
-        x.name: (time, part) for time, step in enumerate(loop) for part, x in enumerate(step.cell.state)
+        x.name: (time, row, col + part * x.shape[1])
+        for time, step in enumerate(loop)
+        for part, x in enumerate(step.cell.state)
     }
-    states: list[Node] = []
-
-    def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
-        if node.name == first.name:
-            states.append(_recurrent(builder, loop))
-        if node.name in places:
-            (time, part), (row, col) = places[node.name], axes(node.shape)
-            return builder.view(states[0], node.shape, (time, row, col + part * node.shape[1]))
-        return join_steps(builder, node, operands) if states and isinstance(node.op, ops.Concat) else None
-
-    return remove_dead_code(rewrite(ordered, rule))
+    return with_loop_rolled(graph, start.cell.state[-1], needed, partial(_recurrent, loop=loop), places)
 
 
 def _recurrent(builder: Builder, loop: list[_Step]) -> Node:
@@ -161,14 +147,3 @@ def _recurrent(builder: Builder, loop: list[_Step]) -> Node:
     builder.hint = "recurrent"
     op = ops.Recurrent(start.cell.kind)
     return builder.add(op, [projected, initial, weight, bias], (len(loop), *initial.shape), dtype)
-
-
-def join_steps(builder: Builder, node: Node, parts: Sequence[Node]) -> Node | None:
-    """A concatenation of what each step gave, computed for all steps at once."""
-    assert isinstance(node.op, ops.Concat)
-    stack = Stacker(builder).stack(parts) if len(parts) >= _MIN_STEPS else None
-    if stack is None:
-        return None
-    dim, index = node.op.dim, axes(node.shape)
-    extent = parts[0].shape[dim]
-    return builder.view(stack, node.shape, (index[dim] // extent, *replaced(index, dim, index[dim] % extent)))
