@@ -8,6 +8,8 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from stitch.frontend.check import check_capture
 from stitch.ir import ops
 from tests.frontend.helpers import assert_matches_eager, captured, nodes_of
+from tests.kernels.checks import Function, assert_close
+from tests.support import DEVICES, build_module
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:flex_attention called without")]
 CLOSE = {"atol": 1e-5, "rtol": 1e-5}
@@ -54,6 +56,32 @@ def test_a_score_function_at_any_length(score):
     capture = captured(model, *operands(), torch.rand(4), dynamic_shapes=(length, length, length, None))
     check_capture(capture)
     assert_matches_eager(capture, {"length": 13}, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda table, s, h, i, j: s + table[h, 0] * (j - i),
+        lambda table, s, h, i, j: s + table[h, (i - j).abs()],
+        lambda table, s, h, i, j: 3 * (s / 3).tanh(),
+        lambda table, s, h, i, j: torch.where(
+            (i + j) % 3 > 0, 3 * (s / 3).tanh() - table[i % 4, j], -torch.inf
+        ),
+    ],
+)
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_bias_a_mask_or_a_soft_cap_stores_no_scores(score, device):
+    # The first query sees nothing.
+    mask = create_block_mask(lambda b, h, i, j: i > j, None, None, 8, 8, device=device)
+
+    def model(q, k, v, table):
+        return flex_attention(q, k, v, lambda s, b, h, i, j: score(table, s, h, i, j), mask, enable_gqa=True)
+
+    call = [*(x.to(device, torch.bfloat16) for x in operands(2)), torch.randn(4, 8, device=device)]
+    fast = build_module(Function(model), call, device=device)
+    assert_close(fast(*call), model(*(x.double() for x in call)))
+    (attention,) = filter(None, map(fast.plan.heavy_op, fast.plan.steps))
+    assert [x.shape[1] for x in fast.plan.graph.operands(attention)[:3]] == [4, 2, 2]
 
 
 def test_the_statistics_of_each_query():

@@ -70,14 +70,15 @@ def _attention(
         if not _is_identity(score_mod):
             scores = _at_each_place(score_mod, score_buffers, 1)(scores, *places).to(wide)
         scores = torch.where(mask, scores, -math.inf)
-        largest = scores.amax(-1)
+        largest = scores.amax(-1, keepdim=True)
         if _is_identity(score_mod):
             result = torch.nn.functional.scaled_dot_product_attention(
                 q, k, v, mask, scale=scale, enable_gqa=group > 1
             )
         else:
-            result = torch.where(largest[..., None] == -math.inf, 0, scores.softmax(-1).to(q.dtype) @ all_v)
-        return result, scores.logsumexp(-1) / math.log(2), largest / math.log(2)
+            # A pass finds the attention in this, if the kernels take its score function.
+            result = torch.where(largest == -math.inf, 0, scores.softmax(-1)).to(q.dtype) @ all_v
+        return result, scores.logsumexp(-1) / math.log(2), largest[..., 0] / math.log(2)
 
 
 def _at_each_place(

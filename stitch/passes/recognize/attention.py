@@ -8,15 +8,16 @@ The softmax may be missing, as in ReLU attention. The scores must have no other 
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
+from typing import Literal
 
 from stitch.ir import ops
 from stitch.ir.access import is_plain_view
 from stitch.ir.builder import Builder, rewrite
 from stitch.ir.graph import Graph, Node
-from stitch.ir.pattern import capture, cast, constant, through, value_of, view
+from stitch.ir.pattern import capture, cast, constant, pointwise, through, value_of, view
 from stitch.ir.symbolic.expr import Shape, product
 from stitch.ir.types import DType
-from stitch.passes.idioms import SOFTMAX, is_constant_along, reduced_dims
+from stitch.passes.idioms import SOFTMAX, broadcast, is_constant_along, reduced_dims
 from stitch.passes.recognize.causal_mask import hides, is_causal
 from stitch.passes.recognize.scores import (
     Condition,
@@ -36,6 +37,12 @@ _FACTOR = constant("factor").where(lambda node, _: 0 < value_of(node) < math.inf
 _SCALED = _X * _FACTOR | _X / _FACTOR
 _GAINED = _X * capture("gain")
 _BIASED = _X + capture("bias") | _X - capture("bias")
+_MINUS_INFINITY = constant("lowest").where(lambda node, _: value_of(node) == -math.inf)
+_ZERO = constant("zero").where(lambda node, _: value_of(node) == 0)
+# Zeros in place of the NaNs of a row that has no score.
+_SAFE_SOFTMAX = pointwise(
+    "where", broadcast(pointwise("eq", capture("max"), _MINUS_INFINITY)), _ZERO, SOFTMAX
+)
 
 
 @dataclass
@@ -53,6 +60,7 @@ class _Parts:
     gains: list[Node] = field(default_factory=list)
     score: tuple[ops.Term, ...] = ()
     softmax: bool = True
+    masked_rows: Literal["zero", "nan"] = "nan"
 
     def adopt(self, trial: "_Parts") -> bool:
         """Takes over what a fork has read, and reports success."""
@@ -95,13 +103,31 @@ def _match(graph: Graph, node: Node) -> _Parts | None:
     if not match.softmax and not _gains_from_fusion(graph, match, transposed_k, v):
         return None
     widths = (q.shape[-1], v.shape[-1])
-    if q.dtype != v.dtype or not all(isinstance(w, int) and w <= MAX_HEAD_WIDTH for w in widths):
+    is_typed_alike = q.dtype == v.dtype or all(_is_widened(graph, x, v.dtype) for x in (q, transposed_k))
+    if not is_typed_alike or not all(isinstance(w, int) and w <= MAX_HEAD_WIDTH for w in widths):
         return None
     names = {inner.name for inner in match.inner}
     readers = {user.name for name in names for user in graph.users[name]}
     is_private = readers <= names | {node.name} and names.isdisjoint((*graph.results, v.name))
     others = (*(x for x, _ in (*match.biases, *match.conditions)), *match.gains)
     return match if is_private and all(x.name not in names for x in others) else None
+
+
+def _is_widened(graph: Graph, node: Node, dtype: DType) -> bool:
+    """Whether `node` is a float32 that shows values of a 16-bit `dtype`, whose products are exact anyway."""
+    widened = cast(_X.where(lambda x, _: x.dtype == dtype))
+    return dtype.is_half and node.dtype == DType.FLOAT32 and bool(through(widened, view()).match(graph, node))
+
+
+def _unwidened(builder: Builder, node: Node, dtype: DType) -> Node:
+    if node.dtype == dtype:
+        return node
+    source = _unwidened(builder, builder.operands(node)[0], dtype)
+    return (
+        builder.view(source, node.shape, node.op.index, node.op.fill)
+        if isinstance(node.op, ops.View)
+        else source
+    )
 
 
 def _gains_from_fusion(graph: Graph, match: _Parts, transposed_k: Node, v: Node) -> bool:
@@ -130,10 +156,11 @@ def _skip_glue(graph: Graph, node: Node, match: _Parts) -> Node:
 
 def _softmax_input(graph: Graph, node: Node, match: _Parts) -> Node | None:
     """The scores, if `node` is their softmax over the keys."""
-    found = SOFTMAX.match(graph, node)
+    found = SOFTMAX.match(graph, node) or _SAFE_SOFTMAX.match(graph, node)
     if found is None or reduced_dims(found["sum"]) != (len(node.shape) - 1,):
         return None
     match.inner += found.inner
+    match.masked_rows = "zero" if found.get("zero") else "nan"
     return found["x"]
 
 
@@ -211,7 +238,7 @@ def _build(builder: Builder, graph: Graph, node: Node, match: _Parts, new: dict[
     def operand(x: Node) -> Node:
         return builder.reshape(new[x.name], (*batch, *x.shape[-2:]))
 
-    q, transposed_k = map(operand, graph.operands(match.inner[-1]))
+    q, transposed_k = (_unwidened(builder, operand(x), node.dtype) for x in graph.operands(match.inner[-1]))
     v = operand(graph.operands(node)[1])
     gains = [builder.cast(operand(x), _wide(*(x.dtype for x in match.gains))) for x in match.gains]
     for gain in gains if match.softmax else ():
@@ -229,7 +256,7 @@ def _build(builder: Builder, graph: Graph, node: Node, match: _Parts, new: dict[
     if gains and not match.softmax:
         gain = reduce(partial(builder.pointwise, "mul"), gains)
         mask = builder.pointwise("where", mask, gain, 0.0) if mask else gain
-    op = ops.Attention(match.scale, masked_rows="nan", score=match.score, softmax=match.softmax)
+    op = ops.Attention(match.scale, masked_rows=match.masked_rows, score=match.score, softmax=match.softmax)
     result = builder.add(op, [*operands, mask] if mask else operands, (*q.shape[:3], v.shape[3]), node.dtype)
     return builder.reshape(result, node.shape)
 
