@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from stitch.ir import ops
-from stitch.ir.access import is_heavy_op, work_shape
+from stitch.ir.access import is_heavy_op, is_product, work_shape
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate, product
 from stitch.ir.traits import is_tf32, matmul_flops
@@ -61,7 +61,14 @@ def matmul_rate(graph: Graph, target: Target, node: Node) -> float:
         return 2 * target.half_flops
     if node.dtype.is_half or isinstance(node.op, ops.PackedMatmul):
         return target.half_flops
-    return target.tf32_flops if is_tf32(graph, node) else target.fp32_flops
+    if is_tf32(graph, node):
+        return target.tf32_flops
+    # Emulated float32 takes three TF32 MMAs for a product of attention, and at best two for a GEMM's.
+    if node.dtype == DType.FLOAT32 and isinstance(node.op, ops.Attention):
+        return max(target.fp32_flops, target.tf32_flops / 3)
+    if node.dtype == DType.FLOAT32 and is_product(node) and target.has("wgmma"):
+        return max(target.fp32_flops, target.tf32_flops / 2)
+    return target.fp32_flops
 
 
 def _multiplies_bytes(graph: Graph, node: Node) -> bool:

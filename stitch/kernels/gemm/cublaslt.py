@@ -1,5 +1,6 @@
 """GEMMs by cuBLASLt."""
 
+from functools import partial
 from typing import Self
 
 from stitch.codegen.cpp import indent, literal
@@ -19,6 +20,8 @@ _LIBRARY_WORKSPACE = 32 * 2**20
 _ALGORITHMS = 6
 # In TF32 it leads our kernels by this share of the floor, on a result of at least this many elements.
 _TF32_LEAD, _LARGE_RESULT = 0.3, 2**24
+# The share of its best rate that it reaches in full float32 on the GEMMs of a BERT layer.
+_FP32_SHARE = 0.84
 _ACTIVATIONS = {"relu": "kRelu", "gelu_tanh": "kGeluTanh"}
 
 
@@ -47,20 +50,39 @@ class CublasLtGemm(GemmKernel):
 
     @classmethod
     def candidates(cls, problem: GemmProblem) -> list[KernelCandidate]:
-        if _leads(problem):
-            priorities = [Priority.FIRST] + [Priority.EARLY] * (_ALGORITHMS - 1)
+        if problem.emulation and _fp32_seconds(problem) > problem.tiles.packing_seconds:
+            # The estimates decide. Where they put the library far behind, it is still timed.
+            ranks = [(0, Priority.RANKED), (0, Priority.EARLY), (1, Priority.LATE), (2, Priority.LATE)]
+        elif _leads(problem):
+            ranks = [(0, Priority.FIRST), *((rank, Priority.EARLY) for rank in range(1, _ALGORITHMS))]
         else:
-            priorities = [Priority.EARLY, Priority.LATE, Priority.LATE]
+            ranks = [(0, Priority.EARLY), (1, Priority.LATE), (2, Priority.LATE)]
         return [
             KernelCandidate(
                 cls(algorithm=rank), "compute", f"cuBLASLt's suggestion number {rank + 1}", priority
             )
-            for rank, priority in enumerate(priorities)
+            for rank, priority in ranks
         ]
 
     @classmethod
     def safest(cls, problem: GemmProblem) -> Self:
         return cls()
+
+    def estimate(self, problem: GemmProblem) -> float:
+        """Only full float32 has a model, as the library then runs without tensor cores."""
+        if not problem.emulation:
+            return super().estimate(problem)
+        tiles, target = problem.tiles, problem.target
+        launch = target.calibration.launch.kernel_seconds
+        seconds = 2 * launch + max(_fp32_seconds(problem), problem.step.bytes / target.bandwidth)
+        second_pass = launch + 2 * tiles.batch * tiles.m * tiles.n * tiles.itemsize / target.bandwidth
+        return seconds if problem.library_epilogue else seconds + second_pass
+
+    @staticmethod
+    def workspace_for(problem: GemmProblem, rows: int) -> Size:
+        """That of a plain GEMM with at most `rows`."""
+        output = 0 if problem.library_epilogue else rows * problem.b.shape[2] * problem.node.dtype.itemsize
+        return _LIBRARY_WORKSPACE + output
 
     def workspace(self, problem: GemmProblem) -> Size:
         output = 0 if problem.library_epilogue else problem.node.type.nbytes
@@ -74,15 +96,27 @@ class CublasLtGemm(GemmKernel):
         return "by a second kernel, which reads the product from memory"
 
     def emit(self, problem: GemmProblem, body: Body) -> str:
-        members, native = self.members(problem, body), problem.library_epilogue
-        output_type = "Output" if problem.is_narrow else "Element"
-        members += _epilogue_members(body, native, output_type) if native else generated_epilogue(body)
-        call = "CublasLtGemm" if native else "CublasLtGemmThenEpilogue"
+        members = self.members(problem, body)
+        members += self.epilogue_members(problem, body) or generated_epilogue(body)
         if problem.a.scales:
-            step_type = f"LibraryScalesThen<Body, {call}<WithLibraryScales<Body>, {self.algorithm}>>"
+            step_type = f"LibraryScalesThen<Body, {self.step_type(problem, 'WithLibraryScales<Body>')}>"
             return body.source([self.header, "gemm/cublaslt_block_scales.cuh"], members, step_type)
-        step_type = after_norm(problem, lambda body_type: f"{call}<{body_type}, {self.algorithm}>")
+        step_type = after_norm(problem, partial(self.step_type, problem))
         return body.source([self.header, *norm_headers(problem)], members, step_type)
+
+    def epilogue_members(self, problem: GemmProblem, body: Body) -> list[str]:
+        """The epilogue as the library's own. There are none if it lacks it."""
+        native = problem.library_epilogue
+        return _epilogue_members(body, native, "Output" if problem.is_narrow else "Element") if native else []
+
+    def step_type(self, problem: GemmProblem, body_type: str) -> str:
+        call = "CublasLtGemm" if problem.library_epilogue else "CublasLtGemmThenEpilogue"
+        return f"{call}<{body_type}, {self.algorithm}>"
+
+
+def _fp32_seconds(problem: GemmProblem) -> float:
+    """The library's FMAs."""
+    return problem.step.flops / (_FP32_SHARE * problem.target.fp32_flops)
 
 
 def _leads(problem: GemmProblem) -> bool:

@@ -16,6 +16,7 @@ from stitch.ir.symbolic.expr import Size, ceil_div, divides, product
 from stitch.ir.traits import is_tf32
 from stitch.ir.types import DType
 from stitch.kernels.conv.window import window_members
+from stitch.kernels.gemm.emulated import Emulation
 from stitch.kernels.gemm.library_epilogue import LibraryEpilogue, match_library_epilogue
 from stitch.kernels.gemm.tiles import FEW_ROWS, Line, TileProblem
 from stitch.kernels.kernel import Kernel
@@ -98,6 +99,16 @@ class GemmProblem(KernelProblem):
         return is_tf32(self.graph, self.node)
 
     @cached_property
+    def emulation(self) -> Emulation | None:
+        """How the tensor cores would run it, if it is in full float32 and the target has the kernels."""
+        is_full = self.a.dtype == DType.FLOAT32 and not (self.allows_tf32 or self.has_norm)
+        is_empty = 0 in self.at_example((*self.a.shape, *self.b.shape))
+        if not is_full or not self._has_tma_loads or (is_empty and not self.is_convolution):
+            return None
+        # cuDNN's error follows no rule, so a convolution always gets the more exact cross terms.
+        return Emulation.of(self.a.layout, self.b.layout, self.graph.bounds, may_pair=not self.is_convolution)
+
+    @cached_property
     def library_epilogue(self) -> LibraryEpilogue | None:
         """The epilogue as cuBLASLt's own, if the library has it."""
         return match_library_epilogue(self.plan, self.step)
@@ -106,17 +117,24 @@ class GemmProblem(KernelProblem):
     def tiles(self) -> TileProblem:
         """The sizes that the cost models go by."""
         rows, cols = self.a.shape[1], self.b.shape[2]
-        m, n, k = self.at_example((rows, cols, self.a.shape[2]))
+        batch, m, n, k = self.at_example((self.a.shape[0], rows, cols, self.a.shape[2]))
         most_rows, most_cols = (self.graph.bounds.interval(size)[1] for size in (rows, cols))
-        if not self.is_convolution and m <= FEW_ROWS:
+        if not (self.is_convolution or self.emulation) and m <= FEW_ROWS:
             most_rows = m  # More than a few go to another variant.
-        work = pointwise_instructions(self.graph, self.step.nodes) // max(m * n, 1)
+        work = pointwise_instructions(self.graph, self.step.nodes) // max(batch * m * n, 1)
         may_grow = most_rows * most_cols > _GROWTH * m * n
         tiles = TileProblem(
             m, n, k, self.a.layout.itemsize, self.step.epilogue.column_window, 0, None, work, may_grow
         )
         if self.is_narrow:
             tiles = replace(tiles, output_itemsize=self.node.dtype.itemsize, is_promoted=self.is_promoted)
+        if emulation := self.emulation:
+            (nbytes,) = self.at_example((emulation.packed_bytes + emulation.read_bytes,))
+            launches = (1 + emulation.copies_a) * self.target.calibration.launch.kernel_seconds
+            packing = launches + nbytes / self.target.bandwidth
+            tiles = replace(
+                tiles, is_promoted=True, mmas=emulation.mmas, batch=batch, packing_seconds=packing
+            )
         if isinstance(op := self.node.op, ops.ConvolutionLike):
             kernel = self.at_example(self.graph[self.node.inputs[1]].shape[2:])
             halo = (kernel[-1] - 1) * op.dilation[-1]
@@ -130,9 +148,13 @@ class GemmProblem(KernelProblem):
     @cached_property
     def suits_tma_and_wgmma(self) -> bool:
         """Whether the sm_90 kernels can run it."""
+        return self.suits_tensor_cores and self._has_tma_loads
+
+    @property
+    def _has_tma_loads(self) -> bool:
         if isinstance(op := self.node.op, ops.ConvolutionLike):
-            return self.suits_tensor_cores and suits_tma(op, self.graph[self.node.inputs[1]], self.target)
-        return self.suits_tensor_cores and self.target.has("tma", "wgmma")
+            return suits_tma(op, self.graph[self.node.inputs[1]], self.target)
+        return self.target.has("tma", "wgmma")
 
     @cached_property
     def suits_tensor_cores(self) -> bool:

@@ -27,6 +27,7 @@ class ClusterSplitKGemm(MainLoopGemm):
     prefetch: int = 0
 
     header = "gemm/sm90_cluster_split_k.cuh"
+    can_emulate = True
 
     @classmethod
     def candidates(cls, problem: GemmProblem) -> Iterator[KernelCandidate]:
@@ -35,7 +36,7 @@ class ClusterSplitKGemm(MainLoopGemm):
                 *cls._deepest(problem, tile_m, tile_n),
                 *cls._co_resident(problem, tile_m, tile_n),
             ):
-                if strategy.blocks_per_sm(problem.target.limits) > 1:
+                if not problem.tiles.is_emulated and strategy.blocks_per_sm(problem.target.limits) > 1:
                     why = "one block's epilogue runs beside another's loads"
                     yield KernelCandidate(strategy, "memory", why, variety="co-resident")
                 else:
@@ -46,8 +47,10 @@ class ClusterSplitKGemm(MainLoopGemm):
     @classmethod
     def _deepest(cls, problem: GemmProblem, tile_m: int, tile_n: int) -> Iterator[Self]:
         """One block an SM, in clusters of at most 8."""
+        if not problem.tiles.has_registers(tile_m, tile_n):
+            return
         budget = problem.target.limits.shared_bytes - WGMMA_ROWS * K_TILE_BYTES
-        stages = most_stages(partial(main_loop_bytes, tile_m, tile_n), budget)
+        stages = most_stages(partial(main_loop_bytes, tile_m, problem.tiles.rows_of_b(tile_n)), budget)
         for multicast in problem.tiles.multicasts(tile_m, tile_n):
             for split_k in (1, 2, 4, 8) if multicast == "none" else (1, 2, 4):
                 if split_k == 1 or problem.tiles.k_tiles >= MIN_K_TILES_PER_SPLIT * split_k:
@@ -72,7 +75,7 @@ class ClusterSplitKGemm(MainLoopGemm):
     @classmethod
     def safest(cls, problem: GemmProblem) -> Self | None:
         """For a convolution or 8-bit operands, which the library does not always take."""
-        if not (problem.is_convolution or problem.is_narrow):
+        if not (problem.is_convolution or problem.is_narrow) or problem.emulation:
             return None
         return cls(tile_m=WGMMA_ROWS, tile_n=max(64, problem.tiles.window), stages=4)
 
@@ -86,7 +89,7 @@ class ClusterSplitKGemm(MainLoopGemm):
 
     def estimate(self, problem: GemmProblem) -> float:
         """Every wave waits for its first load, reduces across the cluster and runs its epilogue."""
-        blocks = self.blocks_per_sm(problem.target.limits)
+        blocks = 1 if problem.tiles.is_emulated else self.blocks_per_sm(problem.target.limits)
         model = MainLoopEstimate(
             self, problem, split_k=self.split_k, splits_in_a_cluster=True, blocks_per_sm=blocks
         )

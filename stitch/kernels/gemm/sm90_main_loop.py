@@ -4,14 +4,23 @@ The constants are the target's `calibration.gemm`.
 """
 
 import math
+from typing import ClassVar
 
+from stitch.codegen.epilogue import generated_epilogue
+from stitch.codegen.step_struct import Body
+from stitch.ir.symbolic.expr import Size
+from stitch.kernels.gemm.cublaslt import CublasLtGemm
 from stitch.kernels.gemm.problem import GemmProblem
 from stitch.kernels.gemm.tiled import TiledGemm
-from stitch.kernels.gemm.tiles import Line, Multicast, tile_grid
+from stitch.kernels.gemm.tiles import FEW_ROWS, Line, Multicast, tile_grid
+from stitch.schedule.plan import StepVariant
 from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS
 
 # A tile of this many rows by 64 is multiplied with its operands swapped (swap-AB), as 64 by 256.
 SWAP_AB_ROWS = 256
+# What a consumer of an emulated GEMM takes to promote one k-tile and split the next. On an H100, a lone
+# consumer's k-tiles took about this much longer than their MMAs.
+_BETWEEN_TURNS_SECONDS = 0.12e-6
 
 
 class MainLoopGemm(TiledGemm):
@@ -20,10 +29,46 @@ class MainLoopGemm(TiledGemm):
     stages: int
     multicast: Multicast = "none"
 
+    # Whether it has the main loop that emulates full float32.
+    can_emulate: ClassVar[bool] = False
+
+    @classmethod
+    def supports(cls, problem: GemmProblem) -> bool:
+        return cls.can_emulate if problem.emulation else super().supports(problem)
+
+    def variants(self, problem: GemmProblem) -> tuple[StepVariant, ...]:
+        return () if problem.emulation else super().variants(problem)
+
+    def workspace(self, problem: GemmProblem) -> Size:
+        if not problem.emulation:
+            return super().workspace(problem)
+        for_library = CublasLtGemm.workspace_for(problem, FEW_ROWS) if _may_have_few_rows(problem) else 0
+        return problem.emulation.packed_bytes + for_library
+
+    def emit(self, problem: GemmProblem, body: Body) -> str:
+        if not problem.emulation:
+            return super().emit(problem, body)
+        headers, members = [self.header], [*self.members(problem, body), *generated_epilogue(body)]
+        body_type = problem.emulation.body_type(self.tile_m * (2 if self.multicast == "b" else 1))
+        step_type = f"PackThen<{body_type},\n    {self.step_type(body_type)}>"
+        if _may_have_few_rows(problem):
+            library = CublasLtGemm()
+            headers.append(library.header)
+            members += library.epilogue_members(problem, body)
+            few = library.step_type(problem, "Body")
+            step_type = f"DispatchByRows<Body, {FEW_ROWS},\n    {few},\n    {step_type}>"
+        return body.source(headers, members, step_type)
+
     def main_loop_arguments(self, body_type: str) -> str:
         """The template arguments that all these kernels start with."""
         multicast = f"Multicast::k{self.multicast.title()}"
         return f"{body_type}, {self.tile_m}, {self.tile_n}, {self.stages}, {multicast}"
+
+
+def _may_have_few_rows(problem: GemmProblem) -> bool:
+    """Whether an emulated GEMM may get so few rows that splitting B costs more than the library's product."""
+    fewest, _ = problem.graph.bounds.interval(problem.a.shape[1])
+    return not problem.is_convolution and problem.a.shape[0] == 1 and fewest <= FEW_ROWS < problem.tiles.m
 
 
 class MainLoopEstimate:
@@ -51,7 +96,7 @@ class MainLoopEstimate:
         # Such a kernel computes each line's halo too, and drops it.
         rows = self.tiles.m * (1 + line.halo / line.outputs) if line else self.tiles.m
         self._tiles_m, tiles_n = tile_grid(rows, self.tiles.n, kernel.tile_m, kernel.tile_n, kernel.multicast)
-        self.blocks = self._tiles_m * tiles_n * split_k
+        self.blocks = self.tiles.batch * self._tiles_m * tiles_n * split_k
 
         cluster = (1 if kernel.multicast == "none" else 2) * (split_k if splits_in_a_cluster else 1)
         sms = self.target.sm_count
@@ -70,7 +115,7 @@ class MainLoopEstimate:
     def total(self, exposed: float, at_least: float = 0.0) -> float:
         """The kernel's time, given what nothing hides and any other bound on its main loop."""
         overlapping = self.overlapped(max(self.main_loop, at_least), self.dram_seconds())
-        return overlapping + (exposed + self._multicast_seconds())
+        return overlapping + (exposed + self._multicast_seconds() + self.tiles.packing_seconds)
 
     def overlapped(self, *times: float) -> float:
         """The longest time, and a little more where others come close, as overlap is never perfect."""
@@ -80,10 +125,11 @@ class MainLoopEstimate:
     def dram_seconds(self) -> float:
         """Moving each operand and the output once, or else queueing for the weights' slices of L2."""
         tiles = self.tiles
-        elements = (tiles.m / max(tiles.taps, 1) + tiles.n) * tiles.k
+        elements = (tiles.m / max(tiles.taps, 1) + tiles.rows_of_b(tiles.n)) * tiles.k
         elements += tiles.m * tiles.n * tiles.staged_itemsize / tiles.itemsize
         readers = self._tiles_m / (2 if self._kernel.multicast == "b" else 1)
-        return max(elements * tiles.itemsize / self.target.bandwidth, readers * self.costs.l2_slice_seconds)
+        nbytes = tiles.batch * elements * tiles.itemsize
+        return max(nbytes / self.target.bandwidth, readers * self.costs.l2_slice_seconds)
 
     def store_seconds(self, instructions: int = 0) -> float:
         """A whole block storing its tile, with `instructions` more for each accumulator."""
@@ -98,8 +144,9 @@ class MainLoopEstimate:
         """One iteration of the main loop: the MMAs, beside the loads from L2 and their latency."""
         kernel, line = self._kernel, self._line
         rows_of_a = (kernel.tile_m + line.halo) / line.taps if line else kernel.tile_m
-        loaded = (rows_of_a + kernel.tile_n) * K_TILE_BYTES
-        from_peer = {"none": 0, "a": kernel.tile_m, "b": kernel.tile_n}[kernel.multicast] * K_TILE_BYTES / 2
+        rows_of_b = self.tiles.rows_of_b(kernel.tile_n)
+        loaded = (rows_of_a + rows_of_b) * K_TILE_BYTES
+        from_peer = {"none": 0, "a": kernel.tile_m, "b": rows_of_b}[kernel.multicast] * K_TILE_BYTES / 2
         return self.overlapped(
             self._mma_seconds(),
             (loaded - from_peer) * self._busy_sms / self.l2_bandwidth,
@@ -118,7 +165,12 @@ class MainLoopEstimate:
         sm_flops = (
             target.tf32_flops if itemsize == 4 else target.half_flops * 2 / itemsize
         ) / target.sm_count
-        return 2 * rows * charged_cols * (K_TILE_BYTES / itemsize) / sm_flops
+        column_seconds = 2 * (K_TILE_BYTES / itemsize) / sm_flops
+        if not self.tiles.is_emulated:
+            return rows * charged_cols * column_seconds
+        # A is in registers, so no tile is bound by shared memory. A consumer waits for its own turn to end.
+        turn = WGMMA_ROWS * self.tiles.mmas * (cols + costs.mma_extra_columns) * column_seconds
+        return self.overlapped(rows // WGMMA_ROWS * turn, turn + _BETWEEN_TURNS_SECONDS)
 
     def _multicast_seconds(self) -> float:
         """Two blocks that share an operand wait for each other. A GEMM's short tiles do not hide that."""

@@ -7,9 +7,9 @@ from typing import Self
 
 from stitch.kernels.gemm.problem import GemmProblem
 from stitch.kernels.gemm.sm90_main_loop import MainLoopEstimate, MainLoopGemm
-from stitch.kernels.gemm.tiles import most_stages
+from stitch.kernels.gemm.tiles import TileProblem, most_stages
 from stitch.kernels.kernel import KernelCandidate, register
-from stitch.target.shared_memory import WGMMA_ROWS, persistent_bytes
+from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS, persistent_bytes
 
 _MANY_EPILOGUE_WARPS = 11
 # A tile no wider leaves the registers for them.
@@ -40,7 +40,8 @@ class PersistentKernel(MainLoopGemm):
 
     def preferred(self, problem: GemmProblem) -> Self:
         """Many warps are as fast as few on a light epilogue, and a convolution's is often underrated."""
-        return self._with_many_warps() if problem.is_convolution and self.tile_n <= _NARROW_TILE else self
+        has_registers = self.tile_n <= _NARROW_TILE and not problem.tiles.is_promoted
+        return self._with_many_warps() if problem.is_convolution and has_registers else self
 
     def _with_many_warps(self) -> Self:
         return self.model_copy(update={"epilogue_warps": _MANY_EPILOGUE_WARPS})
@@ -73,6 +74,7 @@ class PersistentGemm(PersistentKernel):
     epilogue_subtiles: int = 1
 
     header = "gemm/sm90_persistent.cuh"
+    can_emulate = True
 
     @classmethod
     def candidates(cls, problem: GemmProblem) -> list[KernelCandidate]:
@@ -88,9 +90,7 @@ class PersistentGemm(PersistentKernel):
             can_halve = tiles.staged_itemsize == 2 and tile_n == 256 and tiles.window <= tile_n // 2
             for multicast in tiles.multicasts(tile_m, tile_n):
                 for subtiles in (1, 2) if can_halve else (1,):
-                    size_of = partial(
-                        persistent_bytes, tile_m, tile_n, itemsize=tiles.staged_itemsize, subtiles=subtiles
-                    )
+                    size_of = partial(_shared_bytes, tiles, tile_m, tile_n, subtiles)
                     stages = most_stages(size_of, problem.target.limits.shared_bytes)
                     if tile_m >= WGMMA_ROWS and stages >= 3:
                         yield cls(
@@ -107,3 +107,11 @@ class PersistentGemm(PersistentKernel):
     def step_type(self, body_type: str) -> str:
         settings = f"{self.group_m}, {self.epilogue_subtiles}, {self.epilogue_warps}"
         return f"sm90::PersistentGemm<{self.main_loop_arguments(body_type)}, {settings}>"
+
+
+def _shared_bytes(tiles: TileProblem, tile_m: int, tile_n: int, subtiles: int, stages: int) -> int:
+    low_parts = stages * (tiles.rows_of_b(tile_n) - tile_n) * K_TILE_BYTES
+    return (
+        persistent_bytes(tile_m, tile_n, stages, itemsize=tiles.staged_itemsize, subtiles=subtiles)
+        + low_parts
+    )

@@ -25,6 +25,11 @@ class SplitKGemm(MainLoopGemm):
     split_k: int
 
     header = "gemm/sm90_split_k.cuh"
+    can_emulate = True
+
+    @classmethod
+    def supports(cls, problem: GemmProblem) -> bool:
+        return super().supports(problem) and problem.a.shape[0] == 1
 
     @classmethod
     def candidates(cls, problem: GemmProblem) -> Iterator[KernelCandidate]:
@@ -34,7 +39,9 @@ class SplitKGemm(MainLoopGemm):
         for tile_m, tile_n in tiles.tile_shapes():
             if tile_m < WGMMA_ROWS or tile_n < 64 or tiles.may_grow:
                 continue
-            stages = most_stages(partial(main_loop_bytes, tile_m, tile_n), budget)
+            if not tiles.has_registers(tile_m, tile_n):
+                continue
+            stages = most_stages(partial(main_loop_bytes, tile_m, tiles.rows_of_b(tile_n)), budget)
             for multicast in tiles.multicasts(tile_m, tile_n):
                 count = math.prod(tile_grid(tiles.m, tiles.n, tile_m, tile_n, multicast))
                 split_k = min(target.sm_count // count, tiles.k_tiles // MIN_K_TILES_PER_SPLIT, _MAX_SPLIT_K)
@@ -59,7 +66,7 @@ class SplitKGemm(MainLoopGemm):
 
     def workspace(self, problem: GemmProblem) -> Size:
         """The partial sums. A GEMM that is tuned for few rows gives more than those to another variant."""
-        takes_only_few = not problem.is_convolution and problem.tiles.m <= FEW_ROWS
+        takes_only_few = not (problem.is_convolution or problem.emulation) and problem.tiles.m <= FEW_ROWS
         rows = FEW_ROWS if takes_only_few else ceil_div(problem.a.shape[1], 16) * 16
         cols = ceil_div(problem.b.shape[2], self.tile_n) * self.tile_n
         return super().workspace(problem) + _PARTIAL_BYTES * self.split_k * rows * cols

@@ -13,6 +13,7 @@ FEW_ROWS = 128
 MIN_K_TILES_PER_SPLIT = 4
 
 _TILE_WIDTHS = (256, 192, 128, 64, 32)
+_EMULATED_TILE_WIDTHS = (128, 96, 64, 32)
 _MAX_STAGES = 24
 _SHORT_K_TILES = 12
 
@@ -49,6 +50,20 @@ class TileProblem:
     output_itemsize: int | None = None
     # Whether a thread holds a k-tile's sums beside its accumulators, which needs a narrow tile.
     is_promoted: bool = False
+    # The MMAs for each product. More than one emulate float32, from two parts of each operand.
+    mmas: int = 1
+    # The matrices, each of `m` rows. Only an emulated GEMM has several.
+    batch: int = 1
+    # What an emulated GEMM takes to prepare its operands.
+    packing_seconds: float = 0.0
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.mmas > 1
+
+    def rows_of_b(self, tile_n: int) -> int:
+        """Those of a stage: one for each column of the tile, or for each of its parts."""
+        return 2 * tile_n if self.is_emulated else tile_n
 
     @property
     def staged_itemsize(self) -> int:
@@ -72,14 +87,18 @@ class TileProblem:
 
     def tile_shapes(self) -> Iterator[tuple[int, int]]:
         """The `tile_m` and `tile_n` worth estimating."""
-        covering = max(8, power_of_two(self.m))
+        covering = max(WGMMA_ROWS if self.is_emulated else 8, power_of_two(self.m))
         widths = [
             x
-            for x in _TILE_WIDTHS
+            for x in (_EMULATED_TILE_WIDTHS if self.is_emulated else _TILE_WIDTHS)
             if x % self.window == 0 and (x <= MAX_PROMOTED_TILE_N or not self.is_promoted)
         ]
         for tile_m in [covering] if covering <= WGMMA_ROWS else [FEW_ROWS, WGMMA_ROWS]:
             yield from ((tile_m, tile_n) for tile_n in widths)
+
+    def has_registers(self, tile_m: int, tile_n: int) -> bool:
+        """Whether the tile fits in the registers of a kernel that does not use setmaxnreg."""
+        return not self.is_emulated or (tile_m, tile_n) != (FEW_ROWS, MAX_PROMOTED_TILE_N)
 
     def multicasts(self, tile_m: int, tile_n: int) -> list[Multicast]:
         """Two rows of tiles can share B. A single row can share A, unless that is loaded by im2col."""

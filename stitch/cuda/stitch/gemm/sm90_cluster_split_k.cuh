@@ -40,8 +40,10 @@ STITCH_DEVICE void reduce_split_k(float (*own)[kPitch], int rows) {
 
 // As many blocks as fit in an SM's shared memory should also fit in its registers.
 template <class Loop>
-constexpr int kBlocksPerSm = max_of(
-    1, min_of(int(228 * 1024 / (sizeof(Loop) + 1024)), 65536 / (Loop::kThreads * (Loop::kCols / 2 + 32))));
+constexpr int kBlocksPerSm =
+    Loop::kNeedsManyRegisters ? 1
+                              : max_of(1, min_of(int(228 * 1024 / (sizeof(Loop) + 1024)),
+                                                 65536 / (Loop::kThreads * (Loop::kCols / 2 + 32))));
 
 template <class Body, class Loop, int kStages, int kSplitK, int kPrefetch>
 __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
@@ -61,7 +63,7 @@ __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
   const Work work = Loop::tile_of_pair(tile % down, tile / down, operands.k_tiles * split / kSplitK,
                                        operands.k_tiles * (split + 1) / kSplitK);
   const int rows = min_of(Loop::kRows, operands.m - work.row);
-  PipelineState<kStages> stage;
+  typename Loop::State stage;
   typename Loop::Accumulator acc = {};
   const bool is_consumer = warp < 4 * Loop::kConsumers;
   if (is_consumer) {

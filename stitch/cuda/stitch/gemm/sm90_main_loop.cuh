@@ -22,15 +22,17 @@ struct Work {
 //
 // A tile of fewer than 64 rows loads only those; wgmma still reads 64, and the junk rows that result are
 // dropped. A 256 by 64 tile uses swap-AB, as 64 by 256, since a wgmma with N = 64 is bound by shared memory
-// and one with N = 128 is not. A loop that keeps A elsewhere sets `kStagedRows` to 0.
+// and one with N = 128 is not. A loop that keeps A elsewhere sets `kStagedRows` to 0. In one with two
+// `kPartsOfB`, B has that many rows for each column of the output.
 template <class T, int kTileM, int kTileN, int kStages, Multicast kMulticast, class Window = NoWindow,
-          int kStagedRows = kTileM>
+          int kStagedRows = kTileM, int kPartsOfB = 1>
 struct MainLoop {
   using Element = T;
   using Output = T;
   static constexpr bool kIsIm2col = Window::kRank > 0;
   static_assert(!kIsIm2col || kMulticast != Multicast::kA, "an im2col load is not multicast");
   static constexpr int kRows = kTileM, kCols = kTileN;
+  static constexpr bool kNeedsManyRegisters = false;
   static constexpr bool kSwapAB = kTileM == 256;
   static_assert(!kSwapAB || kTileN == 64);
   static constexpr int kConsumerRows = kSwapAB ? 128 : 64, kConsumers = ceil_div(kTileM, kConsumerRows);
@@ -41,7 +43,8 @@ struct MainLoop {
   static constexpr int kPairRows = kTileM * (kMulticast == Multicast::kB ? 2 : 1);
   static constexpr int kPairCols = kTileN * (kMulticast == Multicast::kA ? 2 : 1);
   static constexpr int kLoadRowsA = kTileM / (kMulticast == Multicast::kA ? 2 : 1);
-  static constexpr int kLoadRowsB = kTileN / (kMulticast == Multicast::kB ? 2 : 1);
+  static constexpr int kRowsB = kTileN * kPartsOfB;
+  static constexpr int kLoadRowsB = kRowsB / (kMulticast == Multicast::kB ? 2 : 1);
 
   struct Operands {
     CUtensorMap a, b;
@@ -52,7 +55,7 @@ struct MainLoop {
     BlockScales scales;
   };
   struct Stage {
-    char bytes[(kStagedRows + kTileN) * kTileRowBytes];
+    char bytes[(kStagedRows + kRowsB) * kTileRowBytes];
 
     STITCH_DEVICE char* a() { return bytes; }
     STITCH_DEVICE char* b() { return bytes + kStagedRows * kTileRowBytes; }
@@ -160,7 +163,7 @@ struct MainLoop {
       const uint64_t cols = smem_descriptor(stages[state.slot].b());
       const uint64_t a = kSwapAB ? cols : rows, b = kSwapAB ? rows : cols;
       pipeline.consumer_wait(state);
-      if constexpr (kAfterCpAsync) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      if constexpr (kAfterCpAsync) fence_async_proxy();
       fence_operands(acc);
       wgmma_fence();
 #pragma unroll
@@ -282,7 +285,7 @@ struct MainLoop {
   }
 
   STITCH_DEVICE void load_b(const Loader& loader, const Work& work, int k_tile, int slot) {
-    load<kLoadRowsB, kTileN>(loader, stages[slot].b(), loader.operands.b, work.col, k_tile, slot,
+    load<kLoadRowsB, kRowsB>(loader, stages[slot].b(), loader.operands.b, work.col * kPartsOfB, k_tile, slot,
                              loader.reads_b_once);
   }
 

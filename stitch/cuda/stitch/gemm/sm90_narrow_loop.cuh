@@ -1,10 +1,10 @@
-// The main loop for FP8 and int8 operands, and the choice between it and the usual one.
+// The main loop for FP8 and int8 operands, and the choice among the main loops.
 //
 // Hopper adds FP8 products in about 14 bits. Unless the model asked for fast accumulation, each k-tile's sums
 // are promoted to float32, which is also where scales by block come in. int8 is summed exactly.
 #pragma once
 
-#include <stitch/gemm/sm90_main_loop.cuh>
+#include <stitch/gemm/sm90_emulated_loop.cuh>
 
 namespace stitch::sm90 {
 
@@ -73,9 +73,10 @@ struct NarrowLoop : MainLoop<typename Body::Element, kTileM, kTileN, kStages, kM
 };
 
 template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast>
-using LoopOf =
-    std::conditional_t<sizeof(typename Body::Element) == 1,
-                       NarrowLoop<Body, kTileM, kTileN, kStages, kMulticast>,
-                       MainLoop<typename Body::Element, kTileM, kTileN, kStages, kMulticast, WindowOf<Body>>>;
+using LoopOf = std::conditional_t<
+    IsEmulated<Body>, EmulatedLoop<Body, kTileM, kTileN, kStages, kMulticast>,
+    std::conditional_t<
+        sizeof(typename Body::Element) == 1, NarrowLoop<Body, kTileM, kTileN, kStages, kMulticast>,
+        MainLoop<typename Body::Element, kTileM, kTileN, kStages, kMulticast, WindowOf<Body>>>>;
 
 }  // namespace stitch::sm90

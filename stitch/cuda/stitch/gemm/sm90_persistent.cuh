@@ -70,7 +70,7 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
   using T = typename Loop::Output;
   using Storage = PersistentStorage<Loop, kParts>;
   constexpr int kConsumerWarps = 4 * Loop::kConsumers, kProducerWarp = kConsumerWarps + kEpilogueWarps;
-  constexpr bool kUsesSetmaxnreg = kParts == 2 && Loop::kConsumers == 2;
+  constexpr bool kUsesSetmaxnreg = (kParts == 2 || Loop::kNeedsManyRegisters) && Loop::kConsumers == 2;
   static_assert(kEpilogueWarps % 4 == 3 && (kEpilogueWarps == 3 || !kUsesSetmaxnreg));
   Storage& shared = shared_storage_in_register<Storage>();
   const int warp = warp_index();

@@ -16,10 +16,11 @@ constexpr int kTileRowElements = kTileRowBytes / sizeof(T);
 
 // As TFLOAT32, TMA rounds each float, where the tensor cores would truncate it.
 template <class T>
-constexpr auto kTensorMapType = sizeof(T) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                                : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                : sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                                                 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+constexpr auto kTensorMapType = std::is_same_v<T, float> ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                : sizeof(T) == 1         ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                : sizeof(T) == 2         ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                : sizeof(T) == 4         ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                                         : CU_TENSOR_MAP_DATA_TYPE_UINT64;
 
 // A function of the driver API, got through the runtime so that the library needs no link to libcuda.
 template <class Function>

@@ -10,12 +10,16 @@ namespace stitch::sm90 {
 
 // The matrix descriptor of a 128-byte-swizzled tile in shared memory. Adding `bytes / 16` advances it.
 // `k_block_bytes` is the leading byte offset between its 128-byte-wide blocks, which only an MN-major operand
-// uses.
-STITCH_DEVICE uint64_t smem_descriptor(const void* tile, int k_block_bytes = 16) {
-  constexpr uint64_t kEightRows = 8 * kTileRowBytes / 16, kSwizzle128 = 1;
-  return (shared_address(tile) & 0x3ffff) / 16 | uint64_t(k_block_bytes / 16) << 16 | kEightRows << 32 |
-         kSwizzle128 << 62;
+// uses, and `group_bytes` the stride byte offset between its groups of 8 rows.
+STITCH_DEVICE uint64_t smem_descriptor(const void* tile, int k_block_bytes = 16,
+                                       int group_bytes = 8 * kTileRowBytes) {
+  constexpr uint64_t kSwizzle128 = 1;
+  return (shared_address(tile) & 0x3ffff) / 16 | uint64_t(k_block_bytes / 16) << 16 |
+         uint64_t(group_bytes / 16) << 32 | kSwizzle128 << 62;
 }
+
+// Lets wgmma and TMA see what this thread has stored in shared memory.
+STITCH_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 STITCH_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 STITCH_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -54,6 +58,8 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
 #define STITCH_SLOTS_64 STITCH_SLOTS_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define STITCH_SLOTS_80 STITCH_SLOTS_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define STITCH_SLOTS_96 STITCH_SLOTS_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define STITCH_SLOTS_88 STITCH_SLOTS_80 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define STITCH_SLOTS_104 STITCH_SLOTS_96 ",%96,%97,%98,%99,%100,%101,%102,%103"
 #define STITCH_SLOTS_112 \
   STITCH_SLOTS_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
 #define STITCH_SLOTS_128 \
@@ -64,7 +70,10 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
 #define STITCH_ACC_32(c, i) STITCH_ACC_16(c, i), STITCH_ACC_16(c, i + 16)
 #define STITCH_ACC_48(c, i) STITCH_ACC_32(c, i), STITCH_ACC_16(c, i + 32)
 #define STITCH_ACC_64(c, i) STITCH_ACC_32(c, i), STITCH_ACC_32(c, i + 32)
+#define STITCH_ACC_80(c, i) STITCH_ACC_64(c, i), STITCH_ACC_16(c, i + 64)
+#define STITCH_ACC_88(c, i) STITCH_ACC_80(c, i), STITCH_ACC_8(c, i + 80)
 #define STITCH_ACC_96(c, i) STITCH_ACC_64(c, i), STITCH_ACC_32(c, i + 64)
+#define STITCH_ACC_104(c, i) STITCH_ACC_96(c, i), STITCH_ACC_8(c, i + 96)
 #define STITCH_ACC_128(c, i) STITCH_ACC_64(c, i), STITCH_ACC_64(c, i + 64)
 
 #define STITCH_WGMMA(...) STITCH_WGMMA_INTO("+f", __VA_ARGS__)
@@ -134,7 +143,10 @@ STITCH_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
 STITCH_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
 STITCH_DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53)
 STITCH_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
+STITCH_DEFINE_WGMMA(160, 80, 80, 81, 82, 83, 84, 85)
+STITCH_DEFINE_WGMMA(176, 88, 88, 89, 90, 91, 92, 93)
 STITCH_DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101)
+STITCH_DEFINE_WGMMA(208, 104, 104, 105, 106, 107, 108, 109)
 STITCH_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
 
 }  // namespace stitch::sm90

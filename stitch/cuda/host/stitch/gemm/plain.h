@@ -1,7 +1,7 @@
 // The plain GEMM that stands in, on the CPU, for cuBLASLt and for the tensor-core main loops.
 #pragma once
 
-#include <stitch/gemm/epilogue.cuh>
+#include <stitch/gemm/emulated.cuh>
 
 #include <algorithm>
 #include <vector>
@@ -94,9 +94,69 @@ void scale_rows(std::vector<float>& result, const Matmul<T>& matmul) {
   }
 }
 
+// The factors that the tensor cores take from split floats: one high part, and two for the cross terms.
+template <CrossTerms kCrossTerms, Side kSide>
+struct SplitRows {
+  std::vector<float> high, cross;
+
+  explicit SplitRows(int64_t count) : high(count), cross(2 * count) {}
+
+  void set(int64_t i, SplitFloat parts) {
+    detail::unpack<float>(parts.high, &high[i]);
+    if constexpr (kCrossTerms == CrossTerms::kPaired) return detail::unpack<bf16>(parts.low, &cross[2 * i]);
+    detail::unpack<float>(parts.low, &cross[2 * i + (kSide == Side::kB)]);
+    cross[2 * i + (kSide == Side::kA)] = high[i];
+  }
+};
+
+// The output of an emulated GEMM, from the parts that the tensor cores would get.
+template <class Body>
+std::vector<float> emulate(const Body& body) {
+  const EmulatedOperands operands = body.emulated();
+  const auto window = window_of(body);
+  Matmul<float> matmul = operands.matmul;
+  std::vector<float> gathered;
+  int k_tiles = ceil_div(matmul.k, kEmulatedKTile);
+  if constexpr (WindowOf<Body>::kRank > 0) {
+    gathered = im2col(matmul, window);
+    matmul.a.data = gathered.data();
+    k_tiles = window.kTaps * ceil_div(window.kChannels, kEmulatedKTile);
+  }
+  const int64_t m = matmul.m, n = matmul.n, k = matmul.k;
+  SplitRows<Body::kCrossTerms, Side::kA> left(m * k);
+  SplitRows<Body::kCrossTerms, Side::kB> right(n * k);
+  const auto product = [&](const std::vector<float>& a, const std::vector<float>& b, int64_t depth) {
+    return multiply<float>({{a.data(), depth}, {b.data(), depth, true}, 1, m, n, depth}, 0);
+  };
+  std::vector<float> result(matmul.batch * operands.batch_rows * n);
+  for (int64_t matrix = 0; matrix < matmul.batch; ++matrix) {
+    for (int64_t row = 0; row < m; ++row) {
+      const float* from = matmul.a.data + matrix * matmul.a.batch_stride + row * matmul.a.pitch;
+      for (int64_t i = 0; i < k; ++i) left.set(row * k + i, split<Body::kCrossTerms, Side::kA>(from[i]));
+    }
+    const int64_t own_b = operands.b.batch > 1 ? matrix : 0, top = matrix * operands.batch_rows;
+    for (int64_t col = 0; col < n; ++col) {
+      const uint32_t *high = operands.b.row(own_b, col, 0), *low = operands.b.row(own_b, col, 1);
+      for (int64_t i = 0; i < k; ++i) right.set(col * k + i, {high[i], low[i]});
+    }
+    const auto high = product(left.high, right.high, k), cross = product(left.cross, right.cross, 2 * k);
+    for (int64_t i = 0; i < m * n; ++i) {
+      float sum[] = {(high[i] + cross[i]) * kSplitProductScale};
+      redo_overflows(sum, [&](int) { return operands.exact(window, top + i / n, i % n, 0, k_tiles); });
+      result[top * n + i] = sum[0];
+    }
+  }
+  return result;
+}
+
 // The output of a GEMM or a convolution whose operands are plain matrices.
 template <bool kAppliesNorm>
 struct DenseProduct {
+  template <IsEmulated Body>
+  static auto of(const Body& body) {
+    return emulate(body);
+  }
+
   template <class Body>
   static auto of(const Body& body) {
     auto matmul = body.matmul();
