@@ -8,8 +8,9 @@ from stitch.ir.precision import using_precision
 from stitch.kernels.attention.short import ShortAttention
 from stitch.kernels.attention.sm80_flash import Sm80FlashAttention
 from stitch.kernels.attention.sm90_flash import Sm90FlashAttention
-from tests.kernels.checks import Function, check, everywhere
-from tests.support import target_for
+from tests.kernels.checks import Function, assert_close, check, everywhere, widened
+from tests.kernels.shim import without_twin
+from tests.support import build_module, target_for
 
 # On the CPU every strategy is the same plain twin, so one is enough there.
 CASES = [
@@ -149,12 +150,65 @@ def test_score_functions_under_a_mask_for_each_sample(device, strategy, dtype):
     assert [step.strategy for step in plan.steps] == [strategy] * 2
 
 
-def test_float32_attention_is_written_out():
+def test_attention_of_an_odd_width_is_written_out():
     model = Function(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
     plan = check(model, [heads(9, 10, count, torch.float32) for count in (4, 2, 2)])
     assert [step.strategy.name for step in plan.steps] == ["cublaslt", "loops", "cublaslt"]
 
 
+@pytest.mark.parametrize(("width", "v_width"), [(36, 36), pytest.param(24, 10, marks=pytest.mark.slow)])
+def test_odd_heads_over_many_keys_are_padded(width, v_width):
+    model = Function(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+    plan = check(model, [heads(130, width, 4), heads(130, width, 2), heads(130, v_width, 2)])
+    assert {step.strategy.name for step in plan.steps} == {"loops", "sm90_flash_attention"}
+
+
 def test_a_float32_score_function_is_written_out():
     model = Function(lambda q, k, v, decay: ((q @ k.mT - 1).sigmoid() * decay) @ v)
     check(model, [*(heads(9, 4, 2, torch.float32) for _ in range(3)), torch.rand(9, 9)])
+
+
+def masks_with_hidden_tiles(length, dtype):
+    """Masks for two samples. One that is not bool hides keys by -inf, or by the lowest float."""
+    ahead = torch.arange(length) - torch.arange(length)[:, None]
+    padding = (torch.arange(length) < length // 3).expand(length, length)
+    window, left_padded = (ahead <= 0) & (ahead > -length // 2), (ahead <= 0) & ~padding
+    masks = [torch.stack(pair)[:, None] for pair in [(padding, window), (left_padded, ahead < -length)]]
+    if dtype == torch.bool:
+        return masks
+    added = [
+        torch.zeros(mask.shape, dtype=dtype).masked_fill(~mask, hidden)
+        for hidden in (-torch.inf, torch.finfo(dtype).min)
+        for mask in masks
+    ]
+    return [*added, added[0] + torch.randn(length).to(dtype) * (ahead.abs() < 5)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool], ids=str)
+@pytest.mark.parametrize(
+    ("device", "strategy"),
+    [
+        pytest.param("cpu", Sm80FlashAttention(maps_mask=True, kv_splits=2), marks=pytest.mark.slow),
+        on_gpu(Sm80FlashAttention(maps_mask=True)),
+        on_gpu(Sm90FlashAttention(maps_mask=True)),
+    ],
+    ids=str,
+)
+def test_hidden_tiles_are_skipped(monkeypatch, device, strategy, dtype):
+    if device == "cpu":
+        without_twin(monkeypatch, strategy)
+    length = 200 if device == "cpu" else 900
+    q, k, v = (heads(length, 16, count) for count in (3, 1, 1))
+    masks = masks_with_hidden_tiles(length, dtype)
+
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    example = [x.to(device) for x in (q, k, v, masks[0])]
+    fast = build_module(Function(attend), example, strategies=forced(device, strategy), device=device)
+    for mask in masks:
+        exact = attend(*map(widened, (q, k, v, mask)))
+        assert_close(fast(*example[:3], mask.to(device)).cpu(), exact)
+    # What a skipped tile holds is never read.
+    example[2][0, :, -8:] = torch.nan
+    assert fast(*example).isfinite().all()

@@ -162,7 +162,7 @@ def test_a_tuning_of_format_1_still_tunes_a_scan():
         ),
         (
             {"name": "warp_attention", "few_rows": True, "stages": 3, "splits": 4, "clustered": True},
-            "sm80_flash_attention(decode=True, stages=3, kv_splits=4, clustered=True)",
+            "sm80_flash_attention(decode=True, stages=3, kv_splits=4, clustered=True, maps_mask=False)",
         ),
         (
             {"name": "hopper_attention", "tile_queries": 64, "tile_keys": 64, "maps_mask": True},

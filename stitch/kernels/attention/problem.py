@@ -9,8 +9,9 @@ from stitch.codegen.step_struct import Body
 from stitch.ir import ops
 from stitch.ir.access import operand_accesses
 from stitch.ir.graph import Node
-from stitch.ir.symbolic.expr import Shape, names_in, var
+from stitch.ir.symbolic.expr import Shape, Size, ceil_div, names_in, var
 from stitch.ir.symbolic.index import axes, axis_name, compose, over
+from stitch.ir.traits import is_tf32
 from stitch.ir.types import DType
 from stitch.kernels.kernel import Kernel
 from stitch.kernels.problem import KernelProblem
@@ -21,6 +22,7 @@ from stitch.target.shared_memory import flash_stages
 TILE_KEYS = 64
 # The query rows of one `mma.sync`.
 DECODE_ROWS = 16
+_MANY_KEYS = 512
 
 
 class AttentionProblem(KernelProblem):
@@ -51,6 +53,11 @@ class AttentionProblem(KernelProblem):
     @property
     def head_bytes(self) -> int:
         return self.head_dim * self.k.bits // 8
+
+    @property
+    def is_emulated(self) -> bool:
+        """Whether it is in full float32, which the tensor cores run as 3xTF32."""
+        return self.q.dtype == DType.FLOAT32 and not is_tf32(self.graph, self.node)
 
     @property
     def keys(self) -> int:
@@ -96,6 +103,27 @@ class AttentionProblem(KernelProblem):
             reached += [access for access in accesses if access not in reached]
         return tuple(extent if axis_name(dim) in used else 1 for dim, extent in enumerate(mask.shape))
 
+    @property
+    def can_map_mask(self) -> bool:
+        """Whether it has a mask that can hide keys, for `attention/mask_map.cuh`."""
+        return self.mask is not None and (self.mask.dtype == DType.BOOL or self.op.softmax)
+
+    @property
+    def ways_to_mask(self) -> tuple[bool, ...]:
+        """Whether to map the mask. That costs a launch, and pays where tiles share it or may be skipped."""
+        if self.mask is None or not self.can_map_mask:
+            return (False,)
+        _, heads, queries, keys = self.at_example(self.mask_extents)
+        # A float mask for each head is a bias, which has neither hidden tiles nor tiles of zeros.
+        is_bias = self.mask.dtype != DType.BOOL and heads > 1
+        is_cheap = self.mask.dtype != DType.BOOL and queries == 1
+        pays = not (is_bias or is_cheap) and (keys >= _MANY_KEYS or (queries > 1 and keys > 128))
+        return pays, not pays
+
+    def mapped_tiles(self, tile_queries: int, tile_keys: int) -> Size:
+        batch, heads, *_ = self.mask_extents
+        return batch * heads * ceil_div(self.q.shape[2], tile_queries) * ceil_div(self.k.shape[2], tile_keys)
+
 
 class AttentionKernel(Kernel[AttentionProblem]):
     """A kernel that keeps the scores on chip. Its body is the one that `attention/problem.cuh` describes."""
@@ -108,7 +136,7 @@ class AttentionKernel(Kernel[AttentionProblem]):
             return "attention in one kernel, so that the scores stay on chip"
         return "two matmuls in one kernel, so that what lies between them stays on chip"
 
-    def members(self, problem: AttentionProblem, body: Body) -> list[str]:
+    def members(self, problem: AttentionProblem, body: Body, *, maps_mask: bool = False) -> list[str]:
         op, mask = problem.op, problem.mask
         q, k, v, output = (operand.layout for operand in (*problem.operands, problem.result))
         batch, heads, queries, kv_heads, keys = (
@@ -122,6 +150,7 @@ class AttentionKernel(Kernel[AttentionProblem]):
             f"static constexpr bool kShapesScores = {boolean(op.score)};",
             f"static constexpr Mask kMask = Mask::k{_mask_kind(problem)};",
             f"static constexpr bool kMaskedRowsAreNan = {boolean(op.masked_rows == 'nan')};",
+            *(["static constexpr bool kEmulatesFloat32 = true;"] if problem.is_emulated else []),
             "",
             "STITCH_INLINE Attention<Element> attention() const {",
             "  return {",
@@ -135,7 +164,13 @@ class AttentionKernel(Kernel[AttentionProblem]):
             "}",
             *(_score_function(op.score) if op.score else []),
             *(_mask_function(body, mask) if mask else []),
+            *(_map_members(problem) if maps_mask else []),
         ]
+
+
+def _map_members(problem: AttentionProblem) -> list[str]:
+    by_batch, by_head = (boolean(extent != 1) for extent in problem.mask_extents[:2])
+    return [f"static constexpr bool kMaskByBatch = {by_batch}, kMaskByHead = {by_head};"]
 
 
 def _mask_kind(problem: AttentionProblem) -> str:

@@ -11,6 +11,7 @@ from stitch.kernels.attention.problem import DECODE_ROWS, TILE_KEYS, AttentionKe
 from stitch.kernels.kernel import KernelCandidate, Priority, register
 
 _TILE_QUERIES = 64
+_SHORTEST_TILE_KEYS = 32
 _MOST_STAGES = 4
 _LARGEST_CLUSTER = 16
 # Stages times head_dim. With more, the blocks of a large cluster do not fit in one GPC.
@@ -23,6 +24,7 @@ class Sm80FlashAttention(AttentionKernel):
     """Four warps take 64 query rows or, to `decode`, share 16. `kv_splits` blocks divide the keys.
 
     A second kernel merges the splits' results, unless the blocks are `clustered` and do so themselves.
+    With `maps_mask`, a first kernel maps the mask, and the tiles that it hides are skipped.
     """
 
     name: str = "sm80_flash_attention"
@@ -30,6 +32,7 @@ class Sm80FlashAttention(AttentionKernel):
     stages: int = 2
     kv_splits: int = 1
     clustered: bool = False
+    maps_mask: bool = False
 
     header = "attention/sm80_flash.cuh"
 
@@ -44,10 +47,14 @@ class Sm80FlashAttention(AttentionKernel):
             strategies = cls._for_decode(problem, splits, stages)
             first, *others = (KernelCandidate(x, "memory", "splits the keys") for x in strategies)
         else:
-            first = KernelCandidate(cls(), "latency", "small tiles, for more blocks")
+            maps, *unlike = problem.ways_to_mask if _heads_share_a_map(problem) else (False,)
+            first = KernelCandidate(cls(maps_mask=maps), "latency", "small tiles, for more blocks")
             others = [
-                KernelCandidate(cls(kv_splits=splits), "latency", "splits the keys, for more blocks"),
-                KernelCandidate(cls(stages=min(3, stages)), "memory", "more keys in flight"),
+                KernelCandidate(
+                    cls(kv_splits=splits, maps_mask=maps), "latency", "splits the keys, for more blocks"
+                ),
+                KernelCandidate(cls(stages=min(3, stages), maps_mask=maps), "memory", "more keys in flight"),
+                *(KernelCandidate(cls(maps_mask=x), "compute", "another way to mask") for x in unlike),
             ]
         # With a single tile of keys there is nothing to overlap, and small blocks hide each other's latency.
         leads = problem.is_decode or keys <= TILE_KEYS
@@ -84,9 +91,10 @@ class Sm80FlashAttention(AttentionKernel):
         return self.kv_splits > 1 and not self.clustered
 
     def workspace(self, problem: AttentionProblem) -> Size:
-        """Each split's rows in float32, with their maximum and their sum."""
+        """Each split's rows in float32, with their maximum and their sum. Then the mask's map."""
         rows = product(problem.node.shape[:-1])
-        return self.kv_splits * rows * (problem.head_dim + 2) * 4 if self._has_merge_kernel else 0
+        parts = self.kv_splits * rows * (problem.head_dim + 2) * 4 if self._has_merge_kernel else 0
+        return parts + (problem.mapped_tiles(_TILE_QUERIES, _SHORTEST_TILE_KEYS) if self.maps_mask else 0)
 
     def reason(self, problem: AttentionProblem) -> str:
         merge = "; a second kernel merges the splits" if self._has_merge_kernel else ""
@@ -94,6 +102,11 @@ class Sm80FlashAttention(AttentionKernel):
 
     def emit(self, problem: AttentionProblem, body: Body) -> str:
         settings = f"{boolean(self.decode)}, {self.stages}, {self.kv_splits}, {boolean(self.clustered)}"
-        return body.source(
-            [self.header], self.members(problem, body), f"Sm80FlashAttention<Body, {settings}>"
-        )
+        members = self.members(problem, body, maps_mask=self.maps_mask)
+        step_type = f"Sm80FlashAttention<Body, {settings}, {boolean(self.maps_mask)}>"
+        return body.source([self.header], members, step_type)
+
+
+def _heads_share_a_map(problem: AttentionProblem) -> bool:
+    """Whether the heads of a block, which share their keys, also have one mask."""
+    return problem.mask is None or problem.mask_extents[1] == 1 or problem.q.shape[1] == problem.k.shape[1]

@@ -11,14 +11,13 @@ from stitch.kernels.kernel import KernelCandidate, Priority, register
 
 # A tile's relative time, by its queries. A lone warpgroup has no other to hide its softmax behind.
 _TILE_TIMES = {64: 0.75, 128: 1.0, 192: 1.55}
-_MANY_KEYS = 512
 
 
 @register
 class Sm90FlashAttention(AttentionKernel):
     """Persistent blocks whose warpgroups take 64 queries each, and overlap their softmax with the GEMMs.
 
-    With `maps_mask`, a first kernel turns a bool mask into bits, and tiles that it hides are skipped.
+    With `maps_mask`, a first kernel maps the mask, and the tiles that it hides are skipped.
     """
 
     name: str = "sm90_flash_attention"
@@ -51,24 +50,23 @@ class Sm90FlashAttention(AttentionKernel):
                 "overlaps softmax with matmul",
                 Priority.RANKED if problem.keys > TILE_KEYS else Priority.EARLY,
             )
-            for maps_mask in _ways_to_mask(problem)
+            for maps_mask in problem.ways_to_mask
             for queries, keys in _tiles(problem)
         ]
 
     def workspace(self, problem: AttentionProblem) -> Size:
-        """The mask's map: a bit for each score, and a byte for each tile."""
-        if not self.maps_mask:
+        """The mask's map: a byte for each tile, and a bit for each score of a bool mask."""
+        if not self.maps_mask or problem.mask is None:
             return 0
-        (batch, heads, *_), tall, wide = problem.mask_extents, self.tile_queries, self.tile_keys
-        tiles = ((problem.q.shape[2] + tall - 1) // tall) * ((problem.k.shape[2] + wide - 1) // wide)
-        return batch * heads * tiles * (tall * wide // 8 + 1)
+        bits = self.tile_queries * self.tile_keys if problem.mask.dtype == DType.BOOL else 0
+        return problem.mapped_tiles(self.tile_queries, self.tile_keys) * (bits // 8 + 1)
 
     def emit(self, problem: AttentionProblem, body: Body) -> str:
-        members = self.members(problem, body)
-        if self.maps_mask:
-            by_batch, by_head = (boolean(extent != 1) for extent in problem.mask_extents[:2])
-            members.append(f"static constexpr bool kMaskByBatch = {by_batch}, kMaskByHead = {by_head};")
+        members = self.members(problem, body, maps_mask=self.maps_mask)
         settings = f"{self.tile_queries}, {self.tile_keys}, {boolean(self.maps_mask)}"
+        if problem.is_emulated:
+            step_type = f"sm90::Sm90EmulatedFlashAttention<Body, {settings}>"
+            return body.source(["attention/sm90_emulated_flash.cuh"], members, step_type)
         return body.source([self.header], members, f"sm90::Sm90FlashAttention<Body, {settings}>")
 
 
@@ -81,20 +79,13 @@ def _tiles(problem: AttentionProblem) -> list[tuple[int, int]]:
         return batch * heads * math.ceil(queries / tall)
 
     widths = (128, 64) if problem.head_bytes <= (256 if is_half else 128) else (64,)
+    if problem.is_emulated:
+        widths = (64,) if head_dim <= 64 else (32,)
     is_large = count(128) >= 0.7 * sm_count
     tiles = [(tall, wide) for tall in ((128, 64) if is_large else (64, 128)) for wide in widths]
-    if head_dim <= 64:
+    if head_dim <= 64 and not problem.is_emulated:
         tiles.insert(1, (192, 128 if is_half else 64))
     if is_large and not problem.op.causal:
         # Every tile takes as long as the others, so a last wave with few of them costs a whole one.
         tiles.sort(key=lambda tile: math.ceil(count(tile[0]) / sm_count) * _TILE_TIMES[tile[0]])
     return tiles
-
-
-def _ways_to_mask(problem: AttentionProblem) -> tuple[bool, ...]:
-    """Whether to map the mask. That costs a launch, and pays where many tiles share it or may be skipped."""
-    if problem.mask is None or problem.mask.dtype != DType.BOOL:
-        return (False,)
-    *_, queries, keys = problem.at_example(problem.mask_extents)
-    pays = keys >= _MANY_KEYS or (queries > 1 and keys > 128)
-    return pays, not pays

@@ -46,7 +46,8 @@ def fuse_back_to_back_gemms(graph: Graph, context: PassContext) -> Graph:
         first, biased, terms = mlps[node.name]
         (x, w1), w2 = new[first.name], operands[1]
         heads = [builder.expand(y, (1, 1, *y.shape)) for y in (x, builder.transpose(w1), w2)]
-        if not has_fused_attention(builder, heads, context.target):
+        on_tensor_cores = builder.precision.allows_tensor_cores(ops.Attention, x.dtype)
+        if not on_tensor_cores or not has_fused_attention(heads, context.target):
             return None
         if biased:
             bias = new[biased.name][1 - biased.inputs.index(first.name)]

@@ -1,7 +1,8 @@
 """Writes out, in simpler ops, the attention and matmuls that no kernel takes. Coverage comes from here.
 
-Attention(q, k, v)  ->  softmax(q @ kᵀ * scale) @ v     in full float32, or at an odd head dimension
-a @ b               ->  sum(a[m, k, 1] * b[1, k, n])    for integers, K = 1, or one very long column
+Attention(q, k, v)  ->  Attention(pad(q), pad(k), pad(v))   at odd or unequal head dimensions, over many keys
+                    ->  softmax(q @ kᵀ * scale) @ v         otherwise, and in float64
+a @ b               ->  sum(a[m, k, 1] * b[1, k, n])        for integers, K = 1, or one very long column
 """
 
 import math
@@ -9,7 +10,7 @@ import math
 from stitch.ir import ops
 from stitch.ir.builder import Builder, rewrite
 from stitch.ir.graph import Graph, Node
-from stitch.ir.symbolic.expr import names_in
+from stitch.ir.symbolic.expr import evaluate_shape, names_in
 from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
 from stitch.passes.context import PassContext
@@ -18,13 +19,17 @@ from stitch.target.shared_memory import flash_stages
 from stitch.target.spec import Target
 
 MAX_HEAD_BYTES = 512
+_HEAD_MULTIPLE = 8
+# A stored score is a float32 that is written and read twice.
+_SCORE_BYTES = 16
 
 
 def decompose_heavy_ops(graph: Graph, context: PassContext) -> Graph:
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         match node.op:
-            case ops.Attention() if not has_fused_attention(builder, operands, context.target):
-                return _attention(builder, node.op, operands)
+            case ops.Attention() if not has_fused_attention(operands, context.target):
+                padded = _with_padded_heads(builder, graph, node, operands, context.target)
+                return padded or _attention(builder, node.op, operands)
             case ops.Matmul() if not _suits_library(builder, *operands):
                 return _matmul_as_sum(builder, *operands)
         return None
@@ -32,16 +37,40 @@ def decompose_heavy_ops(graph: Graph, context: PassContext) -> Graph:
     return rewrite(graph, rule)
 
 
-def has_fused_attention(builder: Builder, operands: list[Node], target: Target) -> bool:
+def has_fused_attention(operands: list[Node], target: Target) -> bool:
     """Whether an attention kernel takes these q, k and v."""
     q, k, v = operands[:3]
     width = q.shape[-1]
-    if not isinstance(width, int) or width != v.shape[-1] or names_in(q.shape[1], k.shape[1]):
+    return isinstance(width, int) and width == v.shape[-1] and _takes_width(q, k, width, target)
+
+
+def _takes_width(q: Node, k: Node, width: int, target: Target) -> bool:
+    if names_in(q.shape[1], k.shape[1]):
         return False
     nbytes = width * q.dtype.itemsize
     fits = 0 < nbytes <= MAX_HEAD_BYTES and flash_stages(target.limits, nbytes, few_rows=False) >= 2
-    on_tensor_cores = builder.precision.allows_tensor_cores(ops.Attention, q.dtype)
-    return on_tensor_cores and width % 8 == 0 and fits
+    return (q.dtype.is_half or q.dtype == DType.FLOAT32) and width % _HEAD_MULTIPLE == 0 and fits
+
+
+def _with_padded_heads(
+    builder: Builder, graph: Graph, node: Node, operands: list[Node], target: Target
+) -> Node | None:
+    """Fused attention of heads that zeros widen, where their copies are smaller than the scores."""
+    q, k, v, *mask = operands
+    if not (isinstance(q.shape[3], int) and isinstance(v.shape[3], int)) or 0 in (q.shape[3], v.shape[3]):
+        return None
+    width = math.ceil(max(q.shape[3], v.shape[3]) / _HEAD_MULTIPLE) * _HEAD_MULTIPLE
+    queries, keys = evaluate_shape((q.shape[2], k.shape[2]), graph.example_sizes)
+    pays = queries * keys * _SCORE_BYTES > 4 * (queries + keys) * width * q.dtype.itemsize
+    if not (pays and _takes_width(q, k, width, target)):
+        return None
+
+    def padded(x: Node) -> Node:
+        shape = (*x.shape[:3], width)
+        return x if x.shape == shape else builder.view(x, shape, axes(shape), fill=0)
+
+    wide = builder.add(node.op, [*map(padded, (q, k, v)), *mask], (*node.shape[:3], width), node.dtype)
+    return builder.view(wide, node.shape, axes(node.shape))
 
 
 def _suits_library(builder: Builder, a: Node, b: Node) -> bool:

@@ -16,9 +16,9 @@ constexpr float nearest_power_of_two(float value) {
 template <class Body>
 struct OnlineSoftmax {
   // Where they can, scores stay unscaled, and the scale is folded into the exponent's one multiply-add.
-  // A finite mask such as the lowest float would overflow there.
-  static constexpr bool kFoldsScale =
-      Body::kSoftmax && !Body::kShapesScores && Body::kMask != Mask::kFloat && Body::kScale > 0;
+  // A finite mask such as the lowest float would overflow there, and in full float32 its rounding would show.
+  static constexpr bool kFoldsScale = Body::kSoftmax && !Body::kShapesScores && Body::kMask != Mask::kFloat &&
+                                      Body::kScale > 0 && !kIsEmulated<Body>;
   static constexpr float kToExponent = (kFoldsScale ? Body::kScale : 1.0f) * 1.44269504088896340736f;
   // The folded offset is rounded. Past this size, that error alone could overflow the largest weight, so the
   // scale becomes a power of two, which is exact. Neighbouring floats there already differ twofold in weight.

@@ -8,6 +8,7 @@
 //   kShapesScores        if so, `static float score(float)` is applied to each scaled score (a score_mod)
 //   kSoftmax             without it, the scores multiply V as they are: a back-to-back GEMM
 //   kMask                unless kNone, the type of `mask(batch, head, query, key) const`
+// In full float32 it also has kEmulatesFloat32 (attention/emulated.cuh).
 #pragma once
 
 #include <stitch/common/reduce.cuh>
@@ -38,6 +39,12 @@ struct Attention {
   STITCH_INLINE int group() const { return heads / kv_heads; }
   bool is_empty() const { return batch == 0 || queries == 0; }
 };
+
+template <class Body>
+constexpr bool kIsEmulated = false;
+template <class Body>
+  requires requires { Body::kEmulatesFloat32; }
+constexpr bool kIsEmulated<Body> = Body::kEmulatesFloat32;
 
 // The score of a key that a query does not see.
 template <class Body>
@@ -76,5 +83,26 @@ STITCH_DEVICE float normaliser(float row_sum) {
   if constexpr (!Body::kSoftmax) return 1.0f;
   return row_sum == 0 && !Body::kMaskedRowsAreNan ? 0.0f : 1.0f / row_sum;
 }
+
+// The online softmax of four columns of one row, a key at a time.
+template <class Body>
+struct KeyByKey {
+  Vec<float, 4> acc_o = 0.0f;
+  float row_max = -INFINITY, row_sum = 0;
+
+  STITCH_DEVICE void add(float score, const Vec<float, 4>& value) {
+    if constexpr (Body::kSoftmax) {
+      const float new_max = fmaxf(row_max, score),
+                  rescale = new_max == row_max ? 1.0f : expf(row_max - new_max);
+      score = expf(score - (new_max == -INFINITY ? 0.0f : new_max));
+      acc_o = acc_o * rescale;
+      row_sum = row_sum * rescale + score;
+      row_max = new_max;
+    }
+    acc_o = acc_o + value * score;
+  }
+
+  STITCH_DEVICE Vec<float, 4> result() const { return acc_o * normaliser<Body>(row_sum); }
+};
 
 }  // namespace stitch

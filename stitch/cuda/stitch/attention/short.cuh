@@ -21,8 +21,7 @@ __global__ void __launch_bounds__(kShortAttentionBlock) short_attention_kernel(c
   const int col = has_columns ? threadIdx.x % kThreadsPerRow * 4 : 0, kv_head = head / problem.group();
   pdl_launch_dependents_and_wait();
   const Vec<float, 4> q = load<4>(problem.q.row(batch, head, query) + col);
-  Vec<float, 4> acc_o = 0.0f;
-  float row_max = -INFINITY, row_sum = 0;
+  KeyByKey<Body> sums;
 #pragma unroll 4
   for (int key = 0; key < problem.keys; ++key) {
     const auto terms = q * load<4>(problem.k.row(batch, kv_head, key) + col);
@@ -30,20 +29,10 @@ __global__ void __launch_bounds__(kShortAttentionBlock) short_attention_kernel(c
     float product = has_columns ? terms[0] + terms[1] + terms[2] + terms[3] : 0;
     for (int distance = 1; distance < kThreadsPerRow; distance *= 2)
       product += shuffle_xor(product, distance);
-    float prob = masked(body, score_of<Body>(product), batch, head, query, key);
-    if (Body::kCausal && key > query) prob = kHiddenScore<Body>;
-    if constexpr (Body::kSoftmax) {
-      const float new_max = fmaxf(row_max, prob),
-                  rescale = new_max == row_max ? 1.0f : expf(row_max - new_max);
-      prob = expf(prob - (new_max == -INFINITY ? 0.0f : new_max));
-      acc_o = acc_o * rescale;
-      row_sum = row_sum * rescale + prob;
-      row_max = new_max;
-    }
-    acc_o = acc_o + value * prob;
+    const float score = masked(body, score_of<Body>(product), batch, head, query, key);
+    sums.add(Body::kCausal && key > query ? kHiddenScore<Body> : score, value);
   }
-  if (has_columns && wanted < rows)
-    store<4>(problem.output.row(batch, head, query) + col, acc_o * normaliser<Body>(row_sum));
+  if (has_columns && wanted < rows) store<4>(problem.output.row(batch, head, query) + col, sums.result());
 }
 
 template <class Body, int kThreadsPerRow>

@@ -1,17 +1,19 @@
-// FlashAttention with mma.sync and cp.async, from sm_80 on, in 16 bits or TF32.
+// FlashAttention with mma.sync and cp.async, from sm_80 on, in 16 bits, TF32 or 3xTF32.
 //
 // A block takes one KV head. Its rows are the (query, head) pairs that share it, so grouped-query attention
 // reads K and V once. sm80_tiles.cuh says how its warps divide them.
 //
 // With `kSplits` above 1 it is split-KV (flash-decoding): that many blocks divide the keys, and a second
 // kernel merges their results. With `kClustered` (sm_90) they are a cluster instead, and merge through DSMEM.
+// With `kMapsMask`, a first kernel maps the mask, which must be the same for the heads of a block.
 #pragma once
 
+#include <stitch/attention/mask_map.cuh>
 #include <stitch/attention/sm80_tiles.cuh>
 
 namespace stitch {
 
-template <class Body, bool kFewRows, int kStages, int kSplits, bool kClustered>
+template <class Body, bool kFewRows, int kStages, int kSplits, bool kClustered, bool kMapsMask = false>
 struct Sm80FlashKernel {
   using Tiles = FlashTiles<Body, kFewRows, kStages, kSplits, kClustered>;
   using T = typename Tiles::T;
@@ -22,10 +24,13 @@ struct Sm80FlashKernel {
   static constexpr int kThreads = Tiles::kThreads, kTileKeys = Tiles::kTileKeys, kRows = Tiles::kRows,
                        kQuads = Tiles::kQuads;
   static constexpr size_t kSharedBytes = Tiles::kSharedBytes;
+  using Map = MaskMap<Body, kRows, kTileKeys, false>;
+  static_assert(!kMapsMask || !kFewRows);
 
   Body body;
   Attention<T> problem;
   PartialRow* parts;  // [split, batch, head, query]
+  Map mask_map;
 
   STITCH_INLINE int rows() const { return problem.group() * problem.queries; }
   STITCH_INLINE int row_tiles() const { return ceil_div(rows(), kRows); }
@@ -47,14 +52,28 @@ struct Sm80FlashKernel {
                       int(row_tiles() - 1 - blockIdx.x / kSplits / pairs) * kRows, int(blockIdx.x % kSplits)};
     const int keys =
         Body::kCausal ? min_of(problem.keys, query_of(block.first_row + kRows - 1) + 1) : problem.keys;
-    const int first = ceil_div(keys, kTileKeys) * block.split / kSplits;
-    int end = ceil_div(keys, kTileKeys) * (block.split + 1) / kSplits;
+    int first, end;
+    const auto take_share = [&](int from, int to) {
+      first = from + (to - from) * block.split / kSplits,
+      end = from + (to - from) * (block.split + 1) / kSplits;
+    };
+    take_share(0, ceil_div(keys, kTileKeys));
     if constexpr (kFewRows) {
       Tiles::prefetch(min_of(keys, min_of(end, first + kStages) * kTileKeys) - first * kTileKeys,
                       rows_of(problem.k, block, first), rows_of(problem.v, block, first));
     }
     if constexpr (kClustered) Tiles::open_inbox(stages, items_of(block), block.split, kSplits);
     pdl_launch_dependents_and_wait();
+    // With grouped heads, the block's queries may lie in two of the map's tiles.
+    [[maybe_unused]] int map_rows[2];
+    if constexpr (kMapsMask) {
+      for (int side = 0; side < 2; ++side)
+        map_rows[side] = mask_map.row_of(block.batch, block.kv_head,
+                                         query_of(block.first_row + side * (kRows - 1)) / kRows);
+      const auto upper = mask_map.visible_span(map_rows[0]), lower = mask_map.visible_span(map_rows[1]);
+      const int to = min_of(max_of(upper.last, lower.last) + 1, ceil_div(keys, kTileKeys));
+      take_share(min_of(min_of(upper.first, lower.first), to), to);
+    }
 
     for (int ahead = 0; ahead < kStages - 1; ++ahead) fetch(stages[ahead], block, first + ahead, end);
     const int row = block.first_row + Tiles::own_row(), warp_key = Tiles::warp_key();
@@ -67,23 +86,30 @@ struct Sm80FlashKernel {
       end = end_of_visible(block, first + kStages - 1, end);
 
     Softmax softmax;
+    [[maybe_unused]] OverflowGuard guard;
     float acc_o[Tiles::kPaddedHeadDim / 2] = {};
     for (int tile = first; tile < end; ++tile) {
+      bool needs_mask = true;
+      if constexpr (kMapsMask)
+        needs_mask = mask_map.own(map_rows[0] + tile) | mask_map.own(map_rows[1] + tile);
       cp_async_wait<kStages - 2>();
       __syncthreads();
       fetch(stages[(tile - first + kStages - 1) % kStages], block, tile + kStages - 1, end);
       const Stage& stage = stages[(tile - first) % kStages];
       float scores[Tiles::kWarpKeys / 2] = {}, rescale[2];
       Tiles::multiply_qk(scores, q, stage.k + warp_key);
+      if constexpr (kIsEmulated<Body>) guard.unscale_scores(scores);
       const int end_key = (tile + 1) * kTileKeys;
       const bool at_edge = end_key > problem.keys || (Body::kCausal && end_key > query_of(block.first_row));
       Softmax::modify_scores(scores);
-      Softmax::apply_masks(body, scores, at_edge, block.batch, heads, queries, tile * kTileKeys + warp_key,
-                           problem.keys);
+      if (needs_mask)
+        Softmax::apply_masks(body, scores, at_edge, block.batch, heads, queries, tile * kTileKeys + warp_key,
+                             problem.keys);
       softmax.update(scores, rescale);
       scale_rows(acc_o, rescale);
       Tiles::multiply_pv(acc_o, scores, stage.v + warp_key);
     }
+    if constexpr (kIsEmulated<Body>) guard.unscale_results(acc_o);
     Tiles::stage_results(stages, softmax, acc_o);
     finish(stages, block);
   }
@@ -95,11 +121,18 @@ struct Sm80FlashKernel {
     const int col = item % kQuads * 4, query = row % problem.queries,
               head = row / problem.queries % problem.heads;
     const Merged merged = Tiles::merge(parts + row, kSplits, all_rows(), col);
-    T* output = problem.output.row(row / problem.queries / problem.heads, head, query);
-    store<4>(output + col, merged.acc_o * normaliser<Body>(merged.row_sum));
+    write_output(row / problem.queries / problem.heads, head, query, col, merged);
   }
 
  private:
+  STITCH_DEVICE void write_output(int batch, int head, int query, int col, const Merged& merged) const {
+    Vec<float, 4> result = merged.acc_o * normaliser<Body>(merged.row_sum);
+    if constexpr (kIsEmulated<Body>) {
+      if (!is_finite(merged.acc_o[0])) result = attend_exactly(body, problem, batch, head, query, col);
+    }
+    store<4>(problem.output.row(batch, head, query) + col, result);
+  }
+
   STITCH_DEVICE static auto rows_of(const Heads<const T>& heads, const Block& block, int tile) {
     return [&, tile](int key) { return heads.row(block.batch, block.kv_head, tile * kTileKeys + key); };
   }
@@ -134,8 +167,7 @@ struct Sm80FlashKernel {
       const int row = block.first_row + item / kQuads, col = item % kQuads * 4;
       const int head = head_of(block, row), query = query_of(row);
       if constexpr (kClustered || kSplits == 1) {
-        store<4>(problem.output.row(block.batch, head, query) + col,
-                 merged.acc_o * normaliser<Body>(merged.row_sum));
+        write_output(block.batch, head, query, col, merged);
       } else {
         const int64_t place = (int64_t(block.batch) * problem.heads + head) * problem.queries + query;
         Tiles::store_part(parts[block.split * all_rows() + place], col, merged);
@@ -150,23 +182,28 @@ struct Sm80FlashKernel {
   }
 };
 
-template <class Body, bool kFewRows, int kStages, int kSplits, bool kClustered>
+template <class Body, bool kFewRows, int kStages, int kSplits, bool kClustered, bool kMapsMask = false>
 class Sm80FlashAttention : public Step {
-  using Kernel = Sm80FlashKernel<Body, kFewRows, kStages, kSplits, kClustered>;
+  using Kernel = Sm80FlashKernel<Body, kFewRows, kStages, kSplits, kClustered, kMapsMask>;
+  static constexpr bool kHasMergeKernel = kSplits > 1 && !kClustered;
 
  public:
   void prepare(const Binding& binding) override {
     const Body body = Body::bind(binding);
     kernel_ = {body, body.attention(), static_cast<typename Kernel::PartialRow*>(binding.workspace)};
+    if constexpr (kMapsMask)
+      kernel_.mask_map = Kernel::Map::over(
+          kernel_.problem, kernel_.parts + (kHasMergeKernel ? kSplits * kernel_.all_rows() : 0));
     allow_shared_bytes(sm80_flash_kernel<Kernel>, Kernel::kSharedBytes);
     if constexpr (kClustered) sm90::allow_cluster_of(sm80_flash_kernel<Kernel>, kSplits);
   }
 
   void launch(cudaStream_t stream) const override {
     const unsigned blocks = kernel_.problem.batch * kernel_.problem.kv_heads * kernel_.row_tiles() * kSplits;
+    if constexpr (kMapsMask) launch_mask_map(kernel_.mask_map, kernel_.body, stream);
     launch_pdl(sm80_flash_kernel<Kernel>,
                {blocks, Kernel::kThreads, Kernel::kSharedBytes, kClustered ? kSplits : 1}, stream, kernel_);
-    if constexpr (kSplits > 1 && !kClustered) {
+    if constexpr (kHasMergeKernel) {
       const unsigned merging = ceil_div(kernel_.all_rows() * Kernel::kQuads, Kernel::kThreads);
       launch_pdl(merge_splits_kernel<Kernel>, {merging, Kernel::kThreads}, stream, kernel_);
     }

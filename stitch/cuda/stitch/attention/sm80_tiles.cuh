@@ -1,5 +1,5 @@
-// The parts of FlashAttention with mma.sync and cp.async, in 16 bits or TF32, that do not depend on where the
-// keys lie: a block's tiles, its two matmuls, and the merging of partial results.
+// The parts of FlashAttention with mma.sync and cp.async, in 16 bits, TF32 or 3xTF32, that do not depend on
+// where the keys lie: a block's tiles, its two matmuls, and the merging of partial results.
 //
 // Four warps take 64 rows. With `kFewRows`, as in decoding, they share 16 and divide each tile's keys.
 // An item is four columns of one row's result. Up to `kMostSplits` blocks may divide the keys (split-KV).
@@ -8,6 +8,7 @@
 // neighbouring columns, so Q is loaded, and O is stored, in that order.
 #pragma once
 
+#include <stitch/attention/emulated.cuh>
 #include <stitch/attention/online_softmax.cuh>
 #include <stitch/ptx/mbarrier.cuh>
 #include <stitch/ptx/mma_sync.cuh>
@@ -65,7 +66,8 @@ struct FlashTiles {
       const int own = threadIdx.x % 4, chunk = word / 2;
       const int at = kNarrow ? chunk / 2 * 8 + 2 * own + chunk % 2 : 4 * chunk + own;
       const auto* from = reinterpret_cast<const uint32_t*>(rows[word % 2]);
-      q[word] = chunk * 16 < Body::kHeadDim * sizeof(T) ? operand<T>(from[at]) : 0;
+      const uint32_t loaded = chunk * 16 < Body::kHeadDim * sizeof(T) ? from[at] : 0;
+      q[word] = kIsEmulated<Body> ? loaded : operand<T>(loaded);
     }
   }
 
@@ -96,7 +98,9 @@ struct FlashTiles {
   }
 
   STITCH_DEVICE static void multiply_qk(float (&scores)[kWarpKeys / 2], const uint32_t* q,
-                                        const Cached (*k)[kPitch]) {
+                                        const Cached (*k)[kPitch])
+    requires(!kIsEmulated<Body>)
+  {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; chunk += 2) {
@@ -116,11 +120,34 @@ struct FlashTiles {
     }
   }
 
+  STITCH_DEVICE static void multiply_qk(float (&scores)[kWarpKeys / 2], const uint32_t* q,
+                                        const Cached (*k)[kPitch])
+    requires kIsEmulated<Body>
+  {
+    const int lane = threadIdx.x % 32;
+    float cross_terms[kWarpKeys / 2] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; chunk += 2) {
+      const auto a = per_element<4>([&](int i) { return __uint_as_float(q[2 * chunk + i]); });
+#pragma unroll
+      for (int key = 0; key < kWarpKeys; key += 16) {
+        uint32_t b[4];
+        ldmatrix_x4<false>(b, &k[key + lane / 16 * 8 + lane % 8][(chunk + lane / 8 % 2) * kChunk]);
+#pragma unroll
+        for (int i = 0; i < 4; i += 2)
+          mma_3xtf32(scores + key / 2 + 2 * i, cross_terms + key / 2 + 2 * i, a, __uint_as_float(b[i]),
+                     __uint_as_float(b[i + 1]));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kWarpKeys / 2; ++i) scores[i] += cross_terms[i];
+  }
+
   // O += P V. A thread holds the probabilities of two neighbouring keys, where mma expects them four apart. V
   // is read in the same order, so the sum is the same.
   STITCH_DEVICE static void multiply_pv(float (&acc_o)[kPaddedHeadDim / 2],
                                         const float (&probs)[kWarpKeys / 2], const T (*v)[kPitch])
-    requires(!kIsHalf<T>)
+    requires(!kIsHalf<T> && !kIsEmulated<Body>)
   {
     const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -133,6 +160,26 @@ struct FlashTiles {
         const T* first = &v[key + lane % 4 * 2][col + lane / 4];
         mma<T>(acc_o + col / 2, a, round_to_tf32(first[0]), round_to_tf32(first[kPitch]));
       }
+    }
+  }
+
+  // The tensor cores truncate as they add, so each tile's sums are promoted.
+  STITCH_DEVICE static void multiply_pv(float (&acc_o)[kPaddedHeadDim / 2],
+                                        const float (&probs)[kWarpKeys / 2], const T (*v)[kPitch])
+    requires kIsEmulated<Body>
+  {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int col = 0; col < kPaddedHeadDim; col += 8) {
+      float sums[4] = {}, cross_terms[4] = {};
+#pragma unroll
+      for (int key = 0; key < kWarpKeys; key += 8) {
+        const auto a = per_element<4>([&](int i) { return probs[key / 2 + i % 2 * 2 + i / 2]; });
+        const T* first = &v[key + lane % 4 * 2][col + lane / 4];
+        mma_3xtf32(sums, cross_terms, a, first[0], first[kPitch]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) acc_o[col / 2 + i] += sums[i] + cross_terms[i];
     }
   }
 

@@ -7,8 +7,9 @@
 // TF32 wgmma needs V K-major, so three spare warps transpose it.
 #pragma once
 
+#include <stitch/attention/emulated.cuh>
+#include <stitch/attention/mask_map.cuh>
 #include <stitch/attention/online_softmax.cuh>
-#include <stitch/attention/sm90_mask_map.cuh>
 #include <stitch/ptx/pipeline.cuh>
 #include <stitch/ptx/wgmma.cuh>
 
@@ -17,8 +18,10 @@ namespace stitch::sm90 {
 template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask>
 struct Sm90FlashKernel {
   using T = typename Body::Element;
+  using Loaded = T;
   using Softmax = OnlineSoftmax<Body>;
-  using Map = MaskMap<Body, kTileQueries, kTileKeys>;
+  static constexpr bool kHasMaskBits = kMapsMask && Body::kMask == Mask::kBool;
+  using Map = MaskMap<Body, kTileQueries, kTileKeys, kHasMaskBits>;
   static constexpr int kConsumers = kTileQueries / 64, kThreads = (kConsumers + 1) * kWarpgroup;
   static constexpr int kKBlock = kTileRowElements<T>, kKBlocks = ceil_div(Body::kHeadDim, kKBlock);
   static constexpr int kPaddedHeadDim = kKBlocks * kKBlock, kMmaK = kKBlock / 4,
@@ -26,7 +29,7 @@ struct Sm90FlashKernel {
   static constexpr bool kTransposesV = !kIsHalf<T>;
   // Queries in registers spare shared memory's bandwidth, and let the next ones arrive early.
   static constexpr bool kQInRegisters = kTransposesV || (kKBlocks == 1 && kConsumers < 3);
-  static constexpr int kStages = 2, kValueStages = kTransposesV && kKBlocks == 4 ? 1 : 2,
+  static constexpr int kStages = 2, kValueStages = kTransposesV && kKBlocks == 4 && kTileKeys > 32 ? 1 : 2,
                        kTransposingWarps = 3;
 
   template <int kRows>
@@ -40,6 +43,13 @@ struct Sm90FlashKernel {
     Pipeline<1> q_pipeline;
     Pipeline<kStages> k_pipeline, transposed_pipeline;
     Pipeline<kValueStages> v_pipeline;
+
+    STITCH_DEVICE void init() {
+      q_pipeline.init(1, 4 * kConsumers);
+      k_pipeline.init(1, 4 * kConsumers);
+      v_pipeline.init(1, kTransposesV ? kTransposingWarps : 4 * kConsumers);
+      if constexpr (kTransposesV) transposed_pipeline.init(kTransposingWarps, 4 * kConsumers);
+    }
   };
   struct Work {
     int batch, head, first_query, first_tile, last_tile, map_row;
@@ -109,9 +119,12 @@ struct Sm90FlashKernel {
         shared.v_pipeline.consumer_wait(from);
         shared.transposed_pipeline.producer_acquire(to);
 #pragma unroll 1
-        for (int piece = warp; piece < kKBlocks * kTileKeys / 16; piece += kTransposingWarps)
-          transpose_piece(shared.v[from.slot], shared.staged[to.slot], piece);
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        for (int piece = warp; piece < kKBlocks * kTileKeys / 16; piece += kTransposingWarps) {
+          transpose_piece(shared.v[from.slot], piece, [&](int at, const Vec<float, 4>& values) {
+            store<4>(shared.staged[to.slot][0][0] + at, values);
+          });
+        }
+        fence_async_proxy();
         arrive_as_warp(shared.transposed_pipeline.full[to.slot]);
         if (threadIdx.x % 32 == 0) shared.v_pipeline.empty[from.slot].arrive();
       }
@@ -127,17 +140,15 @@ struct Sm90FlashKernel {
     for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round, q_state.advance()) {
       const Work work = work_of(tile);
       const int row = work.first_query + 16 * warp + threadIdx.x % 32 / 4;
-      const int heads[2] = {work.head, work.head};
-      const int queries[2] = {min_of(row, problem.queries - 1), min_of(row + 8, problem.queries - 1)};
       Softmax softmax;
-      typename Map::Bits visible;
+      typename Map::Own mapped{};
       float scores[kTileKeys / 2], acc_o[kPaddedHeadDim / 2] = {}, rescale[2];
       uint32_t q_fragments[kKSteps][4], probs[4 * kTileKeys / kMmaK];
 
       const auto issue_qk = [&](int index) {
         const uint64_t q = smem_descriptor(shared.q[0][64 * consumer]),
                        k = smem_descriptor(shared.k[k_state.slot]);
-        if constexpr (kMapsMask) visible = mask_map.own_bits(work.map_row + index);
+        if constexpr (kMapsMask) mapped = mask_map.own(work.map_row + index);
         fence_operands(scores);
         wgmma_fence();
 #pragma unroll
@@ -171,16 +182,7 @@ struct Sm90FlashKernel {
         release(shared.k_pipeline, k_state);
         if (!kQInRegisters && index == work.first_tile && threadIdx.x % 32 == 0)
           shared.q_pipeline.empty[0].arrive();
-        Softmax::modify_scores(scores);
-        if constexpr (kMapsMask) {
-          Map::hide(scores, visible);
-        } else {
-          const int end_key = (index + 1) * kTileKeys;
-          const bool at_edge =
-              end_key > problem.keys || (Body::kCausal && end_key > work.first_query + 64 * consumer);
-          Softmax::apply_masks(body, scores, at_edge, work.batch, heads, queries, index * kTileKeys,
-                               problem.keys);
-        }
+        mask_scores(scores, mapped, work, index, warp);
         softmax.update(scores, rescale);
       };
       const auto wait_pv = [&] {
@@ -226,7 +228,24 @@ struct Sm90FlashKernel {
     }
   }
 
- private:
+ protected:
+  // Turns the products of key tile `index` into masked scores.
+  STITCH_DEVICE void mask_scores(float (&scores)[kTileKeys / 2], const typename Map::Own& mapped,
+                                 const Work& work, int index, int warp) const {
+    Softmax::modify_scores(scores);
+    if constexpr (kHasMaskBits) {
+      Map::hide(scores, mapped);
+    } else if (!kMapsMask || mapped) {
+      const int row = work.first_query + 16 * warp + threadIdx.x % 32 / 4, end_key = (index + 1) * kTileKeys;
+      const int heads[2] = {work.head, work.head};
+      const int queries[2] = {min_of(row, problem.queries - 1), min_of(row + 8, problem.queries - 1)};
+      const bool at_edge =
+          end_key > problem.keys || (Body::kCausal && end_key > work.first_query + warp / 4 * 64);
+      Softmax::apply_masks(body, scores, at_edge, work.batch, heads, queries, index * kTileKeys,
+                           problem.keys);
+    }
+  }
+
   STITCH_DEVICE static Pipeline<kStages>& pipeline_of_values(Storage& shared) {
     if constexpr (kTransposesV)
       return shared.transposed_pipeline;
@@ -279,22 +298,27 @@ struct Sm90FlashKernel {
     arrive_as_warp(shared.q_pipeline.empty[0]);
   }
 
-  // P as wgmma's A operand. In TF32 a thread holds the probabilities of two neighbouring keys, where wgmma
-  // expects them four apart. V is transposed into the same order: of eight keys, the even ones and then the
-  // odd ones.
+  // The probability that is word `i` of wgmma's A operand in TF32. A thread holds those of two neighbouring
+  // keys, where wgmma expects them four apart. V is transposed into the same order: of eight keys, the even
+  // ones and then the odd ones.
+  STITCH_DEVICE static int tf32_place(int i) { return i / 4 * 4 + i % 2 * 2 + i / 2 % 2; }
+
+  // P as wgmma's A operand.
   template <int N>
   STITCH_DEVICE static void as_operand(uint32_t (&words)[N], const float (&probs)[kTileKeys / 2]) {
     if constexpr (kTransposesV) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) words[i] = round_to_tf32(probs[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+      for (int i = 0; i < N; ++i) words[i] = round_to_tf32(probs[tf32_place(i)]);
     } else {
       pack_fragment<T>(words, probs);
     }
   }
 
   // A piece is half of 32 keys by 32 columns, and a thread transposes 4 by 4. Eight neighbouring threads meet
-  // eight different banks both as they read and as they write.
-  STITCH_DEVICE static void transpose_piece(const Tile<kTileKeys>& from, Transposed& to, int piece) {
+  // eight different banks both as they read and as they write. `write` gets four values and their offset in
+  // a `Transposed`.
+  template <class Write>
+  STITCH_DEVICE static void transpose_piece(const Tile<kTileKeys>& from, int piece, Write write) {
     const int lane = threadIdx.x % 32, k_block = piece / 2 % kKBlocks, key_block = piece / 2 / kKBlocks;
     const int col_chunk = lane % 8, key_chunk = (col_chunk / 2) ^ (lane / 8 + piece % 2 * 4);
     Vec<float, 4> rows[4];
@@ -306,8 +330,8 @@ struct Sm90FlashKernel {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int col = 4 * col_chunk + i;
-      *reinterpret_cast<float4*>(&to[key_block][32 * k_block + col][4 * (key_chunk ^ col % 8)]) = {
-          rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+      write((key_block * kPaddedHeadDim + 32 * k_block + col) * 32 + 4 * (key_chunk ^ col % 8),
+            per_element<4>([&](int key) { return rows[key][i]; }));
     }
   }
 
@@ -359,11 +383,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     prefetch_tensor_map(kernel.q_map);
     prefetch_tensor_map(kernel.k_map);
     prefetch_tensor_map(kernel.v_map);
-    shared.q_pipeline.init(1, 4 * kConsumers);
-    shared.k_pipeline.init(1, 4 * kConsumers);
-    shared.v_pipeline.init(1, Kernel::kTransposesV ? Kernel::kTransposingWarps : 4 * kConsumers);
-    if constexpr (Kernel::kTransposesV)
-      shared.transposed_pipeline.init(Kernel::kTransposingWarps, 4 * kConsumers);
+    shared.init();
   }
   fence_mbarrier_init_and_sync<false>();
   pdl_launch_dependents_and_wait();
@@ -380,11 +400,9 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   }
 }
 
-// There must be at least one key. With `kMapsMask`, a first kernel turns a bool mask into bits in the
-// workspace.
-template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask>
-class Sm90FlashAttention : public Step {
-  using Kernel = Sm90FlashKernel<Body, kTileQueries, kTileKeys, kMapsMask>;
+// There must be at least one key. With `kMapsMask`, a first kernel maps the mask into the workspace.
+template <class Body, class Kernel, int kTileQueries, int kTileKeys, bool kMapsMask>
+class FlashStep : public Step {
   using Map = typename Kernel::Map;
   static constexpr size_t kSharedBytes = sizeof(typename Kernel::Storage);
   static constexpr int64_t kL2Budget = 28 << 20;
@@ -397,12 +415,14 @@ class Sm90FlashAttention : public Step {
     blocks_ = 0;
     if (problem.is_empty()) return;
     const auto map = [&](const auto& heads, int count, int length, int tile_rows) {
-      return tensor_map(heads.data, {Body::kHeadDim, length, count, problem.batch},
+      return tensor_map(reinterpret_cast<const typename Kernel::Loaded*>(heads.data),
+                        {Body::kHeadDim, length, count, problem.batch},
                         {heads.position_stride, heads.head_stride, heads.batch_stride}, tile_rows);
     };
-    kernel_ = {map(problem.q, problem.heads, problem.queries, kTileQueries),
-               map(problem.k, problem.kv_heads, problem.keys, kTileKeys),
-               map(problem.v, problem.kv_heads, problem.keys, kTileKeys), body, problem};
+    kernel_.q_map = map(problem.q, problem.heads, problem.queries, kTileQueries);
+    kernel_.k_map = map(problem.k, problem.kv_heads, problem.keys, kTileKeys);
+    kernel_.v_map = map(problem.v, problem.kv_heads, problem.keys, kTileKeys);
+    kernel_.body = body, kernel_.problem = problem;
     if constexpr (kMapsMask) kernel_.mask_map = Map::over(problem, binding.workspace);
     blocks_ = min_of(kernel_.tile_count(), binding.sm_count);
     kernel_.heads_together = heads_together();
@@ -410,10 +430,8 @@ class Sm90FlashAttention : public Step {
   }
 
   void launch(cudaStream_t stream) const override {
-    if constexpr (kMapsMask) {
-      const unsigned tiles = blocks_ ? kernel_.mask_map.tile_count() : 0;
-      launch_pdl(mask_map_kernel<Map, Body>, {tiles, Map::kThreads}, stream, kernel_.mask_map, kernel_.body);
-    }
+    if (blocks_ == 0) return;
+    if constexpr (kMapsMask) launch_mask_map(kernel_.mask_map, kernel_.body, stream);
     launch_pdl(sm90_flash_kernel<Kernel>, {blocks_, Kernel::kThreads, kSharedBytes}, stream, kernel_);
   }
 
@@ -432,5 +450,9 @@ class Sm90FlashAttention : public Step {
   Kernel kernel_{};
   unsigned blocks_ = 0;
 };
+
+template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask>
+using Sm90FlashAttention = FlashStep<Body, Sm90FlashKernel<Body, kTileQueries, kTileKeys, kMapsMask>,
+                                     kTileQueries, kTileKeys, kMapsMask>;
 
 }  // namespace stitch::sm90

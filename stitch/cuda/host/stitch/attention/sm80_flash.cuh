@@ -5,7 +5,7 @@
 
 namespace stitch {
 
-template <class Body, bool kFewRows, int kStages, int kSplits, bool kClustered>
+template <class Body, bool kFewRows, int kStages, int kSplits, bool kClustered, bool kMapsMask = false>
 using Sm80FlashAttention = plain::AttentionStep<Body>;
 
 }  // namespace stitch
