@@ -14,6 +14,7 @@ from stitch.passes.lower.decompose import decompose_heavy_ops
 from stitch.passes.lower.grouped_matmul import decompose_grouped_matmuls
 from stitch.passes.lower.merge_projections import merge_projections
 from stitch.passes.lower.prefetch_weights import prefetch_weights
+from stitch.passes.lower.reorder_columns import reorder_columns
 from stitch.passes.lower.rmsnorm_gemm import fuse_rmsnorms
 from stitch.passes.lower.routed_gemm import route_grouped_matmuls
 from stitch.passes.lower.split_reduction import split_reductions
@@ -182,6 +183,13 @@ PASSES: tuple[Pass, ...] = (
     ),
     replace(_CSE, stage="lower"),
     Pass("swap_halves", "lower", swap_halves, "Writes RoPE's exchange of halves as one view and a sign."),
+    Pass(
+        "reorder_columns",
+        "lower",
+        reorder_columns,
+        "Reorders a fused gate or QKV weight, so that what follows can be an epilogue.",
+        gain_without="a GEMM with no epilogue can go to the library",
+    ),
     Pass(
         "merge_projections",
         "lower",

@@ -19,7 +19,7 @@ from stitch.ir.symbolic.index import axes
 from stitch.passes.idioms import ROW_VECTOR, linear
 
 # The columns of a gated pair alternate in runs of one 16-byte vector, so that every tile holds both.
-_RUN = 8
+GATE_RUN = 8
 # How many ops after the two matmuls their results may meet.
 _GATE_DEPTH = 12
 
@@ -28,9 +28,7 @@ def merge_projections(graph: Graph) -> Graph:
     constants = find_constants(graph)
     by_input: dict[tuple[str, ops.Op], list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        is_projection = isinstance(node.op, ops.Matmul) and len(node.shape) == 2
-        has_weight = is_projection and node.inputs[1] in constants and node.name not in constants
-        if has_weight and is_private_weight(graph, node.inputs[1]):
+        if is_projection(graph, node, constants):
             by_input[node.inputs[0], node.op].append(node)
     families = {node.name: family for family in by_input.values() if len(family) > 1 for node in family}
     if not families:
@@ -48,19 +46,25 @@ def merge_projections(graph: Graph) -> Graph:
     return rewrite(ordered, rule)
 
 
+def is_projection(graph: Graph, node: Node, constants: set[str]) -> bool:
+    """Whether each call computes `node` as a plain matmul with a weight that nothing else reads."""
+    is_matmul = isinstance(node.op, ops.Matmul) and len(node.shape) == 2 and node.name not in constants
+    return is_matmul and node.inputs[1] in constants and is_private_weight(graph, node.inputs[1])
+
+
 def _merge(
     builder: Builder, graph: Graph, family: Sequence[Node], x: Node, constants: set[str]
 ) -> dict[str, Node]:
     """Adds the merged matmul, and gives what replaces each matmul of `family` and each bias's add."""
     name = _joint_name([node.name for node in family])
-    gated = len(family) == 2 and are_combined(graph, *family) and divides(_RUN, family[0].shape[1])
+    gated = len(family) == 2 and are_combined(graph, *family) and divides(GATE_RUN, family[0].shape[1])
 
     def joined(parts: list[Node], role: str) -> Node:
         builder.hint = f"{name}_{role}"
         if not gated:
             return builder.concat(parts, 0)
         count, *rest = parts[0].shape
-        runs = [builder.reshape(part, (count // _RUN, _RUN, *rest)) for part in parts]
+        runs = [builder.reshape(part, (count // GATE_RUN, GATE_RUN, *rest)) for part in parts]
         return builder.reshape(builder.concat(runs, 1), (2 * count, *rest))
 
     weight = joined([builder.transpose(builder.nodes[node.inputs[1]]) for node in family], "weight")
@@ -78,7 +82,7 @@ def _merge(
     replacements = {}
     for position, node in enumerate(family):
         row, col = axes(node.shape)
-        at = (col // _RUN * 2 + position) * _RUN + col % _RUN if gated else start + col
+        at = (col // GATE_RUN * 2 + position) * GATE_RUN + col % GATE_RUN if gated else start + col
         start += node.shape[1]
         builder.hint = node.name
         for old in (node, *graph.users[node.name]):
@@ -98,22 +102,23 @@ def _bias(graph: Graph, matmul: Node, constants: set[str]) -> tuple[str, str] | 
 
 def are_combined(graph: Graph, first: Node, second: Node) -> bool:
     """Whether the two products meet element by element, as the halves of a gated activation do."""
+    left, right = (pointwise_after(graph, x, (x.type.numel,)) for x in (first, second))
+    return first.shape == second.shape and bool(left & right)
 
-    def downstream(start: Node) -> set[str]:
-        seen: set[str] = set()
-        frontier = [start]
-        for _ in range(_GATE_DEPTH):
-            users = (user for node in frontier for user in graph.users[node.name] if user.name not in seen)
-            frontier = [
-                user
-                for user in users
-                if isinstance(user.op, ops.Pointwise | ops.Cast | ops.View)
-                and user.type.numel == start.type.numel
-            ]
-            seen.update(user.name for user in frontier)
-        return seen
 
-    return first.shape == second.shape and bool(downstream(first) & downstream(second))
+def pointwise_after(graph: Graph, start: Node, sizes: Sequence[Size]) -> set[str]:
+    """The pointwise ops, casts and views soon after `start`, while they have one of `sizes` elements."""
+    seen: set[str] = set()
+    frontier = [start]
+    for _ in range(_GATE_DEPTH):
+        users = (user for node in frontier for user in graph.users[node.name] if user.name not in seen)
+        frontier = [
+            x
+            for x in users
+            if isinstance(x.op, ops.Pointwise | ops.Cast | ops.View) and x.type.numel in sizes
+        ]
+        seen.update(user.name for user in frontier)
+    return seen
 
 
 def _joint_name(names: list[str]) -> str:
