@@ -8,17 +8,31 @@ result has one at each point. A nest without a reduction has one column.
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 
+import numpy as np
+
 from stitch.ir import ops
 from stitch.ir.access import COL, ROW, reduced_index, trace, work_shape
 from stitch.ir.graph import Graph, Node
 from stitch.ir.layout import Layouts, Order, steps_along, unflatten_dims
 from stitch.ir.symbolic.bounds import Bounds
-from stitch.ir.symbolic.expr import Shape, Size, dot, evaluate, evaluate_shape, names_in, product, var
+from stitch.ir.symbolic.expr import (
+    Shape,
+    Size,
+    divides,
+    dot,
+    evaluate,
+    evaluate_over,
+    evaluate_shape,
+    names_in,
+    product,
+    var,
+)
 from stitch.ir.symbolic.index import Index, axes, axis_name, flatten, over, unflatten
 from stitch.schedule.plan import GridAxis, LoopNest
 
 # Threads spread over a row if this many of its columns lie side by side, or if it is this long.
 _MIN_ADJACENT_COLS, _MANY_COLS = 16, 1024
+_MOST_PERMUTED = 2**22
 
 
 def grid_bounds(graph: Graph, rows: Size, cols: Size) -> Bounds:
@@ -49,9 +63,10 @@ def find_loop_nest(
     grid = _Grid(graph, layouts, lead, in_memory)
     for node in members:
         index = next((index for index in grid.candidates(node) if grid.admits(node, index)), None)
-        if index is None:
+        if index is not None:
+            grid.indices[node.name] = index
+        elif not grid.follow(node):
             return None
-        grid.indices[node.name] = index
     return LoopNest(rows=grid.rows, cols=grid.cols, indices=grid.indices, contiguous=grid.contiguous)
 
 
@@ -115,6 +130,28 @@ class _Grid:
                 if rows == self.rows and cols in (1, self.cols):
                     yield grid_index(shape, row_dims, col_dims, self.bounds)
 
+    def follow(self, node: Node) -> bool:
+        """Takes `node` in by visiting the rows in its order, as for a norm whose rows go into windows."""
+        is_alike = node.shape[-1:] == (self.cols,) and node.type.numel == product(self.shape)
+        if self.contiguous != "cols" or not is_alike or isinstance(node.op, ops.Reduce | ops.Scatter):
+            return False
+        last = len(node.shape) - 1
+        index = grid_index(node.shape, range(last), [last], self.bounds)
+        reads = trace(self.graph, node, index, self.bounds, self.in_memory)
+        rows = {
+            flatten(at, member.shape, self.bounds)
+            for member, at in reads
+            if member.name in self.indices and member.type.numel == self.rows
+        }
+        if len(rows) != 1 or not _permutes_rows(row := rows.pop(), self.rows, self.bounds):
+            return False
+        self.lead_index, *moved = (
+            tuple(self.bounds.simplify(size, {ROW: row}) for size in old)
+            for old in (self.lead_index, *self.indices.values())
+        )
+        self.indices = dict(zip(self.indices, moved, strict=True)) | {node.name: index}
+        return all(self.admits(self.graph[name], at) for name, at in self.indices.items())
+
     def admits(self, node: Node, index: Index) -> bool:
         """Whether `node` can be computed at `index`, from memory and from what each point has at hand."""
         if isinstance(node.op, ops.Reduce):
@@ -145,3 +182,20 @@ class _Grid:
             return None
         index = self.indices[member.name]
         return reduced_index(member.op, index) if isinstance(member.op, ops.Reduce) else index
+
+
+def _permutes_rows(row: Size, rows: Size, bounds: Bounds) -> bool:
+    """Whether `row`, a function of `_row`, takes every value below `rows` once.
+
+    It tries each row of a run of static length. With dynamic sizes, every run must go the same way.
+    """
+    run = evaluate(rows, dict.fromkeys(names_in(rows), 1))
+    if names_in(row) != {ROW} or not 0 < run <= _MOST_PERMUTED or not divides(run, rows):
+        return False
+    runs = bounds.with_indices({ROW: run, COL: rows // run})
+    start = var(COL) * run
+    if rows != run and runs.simplify(runs.simplify(row, {ROW: start + var(ROW)}) - start) != runs.simplify(
+        row
+    ):
+        return False
+    return np.array_equal(np.sort(evaluate_over(row, {ROW: np.arange(run)})), np.arange(run))
