@@ -83,6 +83,8 @@ class Values:
         self.scope = Scope()
         # The finished reductions. By name alone: fusion takes in only those read at the thread's own row.
         self.totals: dict[str, Value] = {}
+        # The pointer that takes a combining scatter's updates in place of its result, if there is one.
+        self.shared_bins = ""
         self._last_origin = ""
 
     def emit(self, *lines: str) -> None:
@@ -192,8 +194,12 @@ class Values:
         target, checked = self._data_index(node, node, place, operands[1:])
         with self.block(f"if ({' && '.join(f'{name}.valid' for name in checked)}) {{" if checked else "{"):
             if node.op.combine:
-                address = self._at(self.body.pointers[node.name], self._address(node, target))
-                self.emit(f"combine_atomically<{node.op.combine.title()}>({address}, {operands[0].code});")
+                address = self._at(
+                    self.shared_bins or self.body.pointers[node.name], self._address(node, target)
+                )
+                combine = "combine_in_shared" if self.shared_bins else "combine_atomically"
+                combiner = f"{node.op.combine.title()}<{compute_type(node.dtype)}>"
+                self.emit(f"{combine}<{combiner}>({address}, {operands[0].code});")
             else:
                 self._store(node, target, operands[0])
 

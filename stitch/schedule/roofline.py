@@ -36,8 +36,8 @@ def roofline(
     touched = _touched_elements(graph, nodes, writes)
     nbytes = sum(touched[name] * graph[name].dtype.itemsize for name in reads)
     for node in (graph[name] for name in writes):
-        shape = work_shape(graph, node) if isinstance(node.op, ops.Scatter) else node.shape
-        nbytes += evaluate(product(shape), graph.example_sizes) * node.dtype.itemsize
+        shapes = (node.shape, work_shape(graph, node)) if isinstance(node.op, ops.Scatter) else (node.shape,)
+        nbytes += min(evaluate(product(x), graph.example_sizes) for x in shapes) * node.dtype.itemsize
     return Cost(sum(count for count, _ in flops), nbytes, 1e6 * max(compute, nbytes / target.bandwidth))
 
 

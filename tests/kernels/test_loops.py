@@ -23,6 +23,7 @@ def seed():
 @pytest.mark.parametrize(
     "strategy",
     [
+        Loops(vector_width=1, threads_per_row=96, block_size=96),
         pytest.param(Loops(), marks=pytest.mark.slow),
         Loops(vector_width=8, threads_per_row=32, block_size=64),
         pytest.param(Loops(vector_width=4, threads_per_row=8, block_size=32), marks=pytest.mark.slow),
@@ -252,3 +253,21 @@ def test_what_a_window_rereads_is_computed_once_and_an_interpolation_is_one_step
         Function(model, **weights), [torch.randn(2, 5, 6, 8)], device=device
     ).steps
     assert "minimum" in product.reason and "minimum" not in window.reason and "gather" in interpolation.reason
+
+
+@pytest.mark.parametrize(("stride", "steps"), [(1, 1), (2, 2)], ids=["every row once", "half of them twice"])
+def test_a_norm_writes_its_rows_into_shifted_windows(device, stride, steps):
+    def windows(x, y):
+        rows = F.layer_norm(x + y, (32,)).roll((-1, -1), (1, 2))[:, ::stride].repeat(1, stride, 1, 1)
+        return x + y, rows.unflatten(2, (2, 3)).unflatten(1, (2, 3)).transpose(2, 3).reshape(-1, 9, 32)
+
+    calls = [torch.randn(2, count, 6, 6, 32).unbind() for count in (2, 1, 5)]
+    batch = {0: Dim("batch", min=1, max=8)}
+    assert len(check(Function(windows), *calls, device=device, dynamic=[batch, batch]).steps) == steps
+
+
+def test_a_thread_takes_several_rows_of_a_pool_of_odd_length(device):
+    model = Function(lambda x: F.max_pool1d(x, 4, 1, 2, 3) + 1)
+    calls = [[torch.randn(count, 4, 38)] for count in (2, 1, 5)]
+    batch = {0: Dim("batch", min=1, max=8)}
+    check(model, *calls, device=device, dynamic=[batch], strategies=everywhere(Loops(windows=4)))

@@ -133,6 +133,7 @@ CASES = {
     ),
     "quantized": quantized,
     "indexing": module(function(indexing), (4096, 64), (4096, 64), dtype=torch.float32),
+    "euler_curve": program("euler_curve", size=128),
     "reductions": module(function(reductions), (64, 48, 4096), dtype=torch.float32),
 }  # fmt: skip
 

@@ -24,9 +24,9 @@ struct Tiles {
   }
 
   template <class Index, class RowGroup>
-  STITCH_DEVICE static void place(RowGroup& group, int64_t groups, Index pitch) {
+  STITCH_DEVICE static void place(RowGroup& group, unsigned block, int64_t groups, Index pitch) {
     const Index warp =
-        assume_nonnegative<Index>(int64_t(blockIdx.x) * (RowGroup::kThreads / 32) + threadIdx.x / 32);
+        assume_nonnegative<Index>(int64_t(block) * (RowGroup::kThreads / 32) + threadIdx.x / 32);
     const Index across = ceil_div(pitch, kWidth), lane = threadIdx.x % 32, raster_group = warp / kGroupM;
     const Index at = raster_group % across * kWidth + lane % kWidth;
     group.row =
@@ -50,11 +50,11 @@ STITCH_DEVICE auto transpose_rows(const RowGroup<kBlock, kThreadsPerRow, true>& 
       kRows + ceil_div(32, kThreadsPerRow);  // The padding keeps a warp's ranks in different banks.
   constexpr int kAtOnce = min_of(kIterations, int(ceil_div(kTransposeBytes, kBlock * sizeof(Vec<T, N>))));
   __shared__ T stage[kAtOnce][N][kThreadsPerRow][kPitch];
-  const RowGroup<kBlock, kThreadsPerRow, false> receiver(groups);
+  const RowGroup<kBlock, kThreadsPerRow, false> receiver(groups, group.block);
 #pragma unroll
   for (int first = 0; first < kIterations; first += kAtOnce) {
     const int count = min_of(kAtOnce, kIterations - first) * N;
-    if (first > 0) __syncthreads();
+    __syncthreads();
 #pragma unroll
     for (int at = 0; at < count; ++at)
       stage[at / N][at % N][group.rank][threadIdx.x / kThreadsPerRow] = held[first + at / N][at % N];
@@ -70,12 +70,26 @@ template <class Body>
 constexpr bool kTransposes = requires(Body body) { body.pitch(); };
 
 template <class Body>
+unsigned blocks_of(const Body& body) {
+  int64_t groups = body.groups();
+  if constexpr (kTransposes<Body>) groups = Body::Tiling::threads(groups, body.pitch());
+  const int64_t blocks = ceil_div(groups, Body::Threads::kPerBlock);
+  if (blocks > INT32_MAX) throw Error("the step needs more blocks than a grid can hold");
+  return unsigned(blocks);
+}
+
+template <class Body>
+STITCH_DEVICE void run_block(const Body& body, unsigned block) {
+  typename Body::Threads group(body.groups(), block);
+  if constexpr (kTransposes<Body>)
+    Body::Tiling::place(group, block, body.groups(), typename Body::Index(body.pitch()));
+  body(group);
+}
+
+template <class Body>
 __global__ void __launch_bounds__(Body::kBlock) loops_kernel(const Body body) {
   pdl_launch_dependents_and_wait();
-  typename Body::Threads group(body.groups());
-  if constexpr (kTransposes<Body>)
-    Body::Tiling::place(group, body.groups(), typename Body::Index(body.pitch()));
-  body(group);
+  run_block(body, blockIdx.x);
 }
 
 template <class Body>
@@ -84,11 +98,7 @@ class LoopsStep : public Step {
   void prepare(const Binding& binding) override { body_ = Body::bind(binding); }
 
   void launch(cudaStream_t stream) const override {
-    int64_t groups = body_.groups();
-    if constexpr (kTransposes<Body>) groups = Body::Tiling::threads(groups, body_.pitch());
-    const int64_t blocks = ceil_div(groups, Body::Threads::kPerBlock);
-    if (blocks > INT32_MAX) throw Error("the step needs more blocks than a grid can hold");
-    launch_pdl(loops_kernel<Body>, {unsigned(blocks), Body::kBlock}, stream, body_);
+    launch_pdl(loops_kernel<Body>, {blocks_of(body_), Body::kBlock}, stream, body_);
   }
 
  private:

@@ -6,18 +6,26 @@ from typing import Literal, Self
 
 from stitch.codegen.cpp import WARP_SIZE, power_of_two, widest_vector
 from stitch.codegen.step_struct import Body
-from stitch.ir.symbolic.expr import Size
+from stitch.ir.symbolic.expr import Size, divides
 from stitch.kernels.kernel import Kernel, KernelCandidate, register
-from stitch.kernels.loops.nest import SECTOR_BYTES, UNROLLED_PER_THREAD, ThreadMapping, nest_members
+from stitch.kernels.loops.nest import (
+    SECTOR_BYTES,
+    UNROLLED_PER_THREAD,
+    ThreadMapping,
+    nest_members,
+    shared_windows,
+)
 from stitch.kernels.problem import KernelProblem
-from stitch.schedule.access_patterns import overlapping_windows, transposing_pitch, writes_transposed
+from stitch.schedule.access_patterns import transposing_pitch, writes_transposed
 from stitch.schedule.operands import whole_buffer
 from stitch.schedule.plan import FusedPlan, FusedStep, LoopNest
 
-_LOADS_IN_FLIGHT = 4
+_LOADS_IN_FLIGHT, _BYTES_IN_FLIGHT = 4, 32
+# In `gpu_threads`, which counts one full block for each SM.
+_RESIDENT = 2.2
 _CACHE_LINE_BYTES = 128
 # Limits on a thread that takes several windows.
-_MOST_TAPS, _MOST_ACCUMULATORS, _NARROWEST_PITCH = 64, 32, 8
+_MOST_TAPS, _MOST_ACCUMULATORS = 64, 32
 
 
 class LoopNestProblem(KernelProblem):
@@ -65,7 +73,7 @@ class LoopNestProblem(KernelProblem):
 class Loops(Kernel[LoopNestProblem]):
     """`threads_per_row` threads share each row of the nest, and take `vector_width` elements at a time.
 
-    Where rows are overlapping windows, as in a depthwise convolution, a thread may take several `windows`.
+    A thread may take several rows, or `windows`: neighbours where they overlap, as a pool's do.
     """
 
     name: str = "loops"
@@ -104,7 +112,13 @@ class Loops(Kernel[LoopNestProblem]):
             fills = problem.extents[0] >= strategy.vector_width * strategy.windows * problem.gpu_threads // 2
             sharing = KernelCandidate(strategy, "compute", "neighbouring windows share their loads")
             (filling if fills else too_few).append(sharing)
-        return [*filling[:2], *found, *too_few[-2:]]
+        apart = [
+            KernelCandidate(x, "memory", "several rows in flight")
+            for x in _rows_apart(problem, found[0].strategy)
+        ]
+        is_narrow = widest_vector([problem.contiguous_extent], usual) == 1
+        first = apart[:1] if is_narrow else []
+        return [*filling[:2], *first, found[0], *apart, *found[1:], *too_few[-2:]]
 
     @classmethod
     def safest(cls, problem: LoopNestProblem) -> Self:
@@ -124,16 +138,21 @@ def _vectors_along_rows(problem: LoopNestProblem, width: int, scale: float) -> L
     """For contiguous rows, as in a layer norm. `scale` multiplies the threads that would suit a row."""
     (rows, cols), most = problem.extents, problem.target.limits.threads
     vectors = math.ceil(cols / width)
-    threads: float = vectors if vectors <= most else most // 2
+    # Two loads in flight keep memory busy, but a problem that the GPU holds at once is quickest with one.
+    is_resident = rows * vectors <= _RESIDENT * problem.gpu_threads
+    threads: float = vectors / (1 if is_resident else max(2, _BYTES_IN_FLIGHT // (width * problem.narrowest)))
     if problem.transposes and vectors <= 8 * UNROLLED_PER_THREAD:
         # A warp then has many rows, whose results lie side by side.
         threads = min(vectors, max(2, vectors / UNROLLED_PER_THREAD * 2))
-    elif vectors <= WARP_SIZE * _LOADS_IN_FLIGHT:
+    elif threads > most:
+        threads = most // 2
+    elif vectors <= WARP_SIZE * _LOADS_IN_FLIGHT and not is_resident:
         # One warp needs no barrier, and several loads in flight keep memory busy.
         is_large = rows * vectors >= _LOADS_IN_FLIGHT * problem.gpu_threads
         threads = min(vectors, max(4, vectors / _LOADS_IN_FLIGHT) if is_large else WARP_SIZE)
-    threads = min(most, power_of_two(threads * scale))
-    return Loops(vector_width=width, threads_per_row=threads, block_size=max(threads, 128))
+    threads = min(most, threads * scale)
+    count = power_of_two(threads) if threads <= WARP_SIZE else WARP_SIZE * math.ceil(threads / WARP_SIZE)
+    return Loops(vector_width=width, threads_per_row=count, block_size=count * max(1, 128 // count))
 
 
 def _vectors_across_rows(problem: LoopNestProblem, width: int, scale: float) -> Loops:
@@ -151,16 +170,34 @@ def _vectors_across_rows(problem: LoopNestProblem, width: int, scale: float) -> 
     return Loops(vector_width=width, threads_per_row=threads, block_size=max(256, threads * side_by_side))
 
 
+def _rows_apart(problem: LoopNestProblem, plain: Kernel[LoopNestProblem]) -> list[Loops]:
+    """For a large nest whose lines are no whole vectors, the ways for a thread to take several rows."""
+    assert isinstance(plain, Loops)
+    plan, step = problem.plan, problem.step
+    lines = (
+        extent
+        for name in (*step.reads, *step.writes)
+        for extent, stride in zip(problem.graph[name].shape, plan.buffers[name].strides, strict=True)
+        if stride == 1 and extent != 1
+    )
+    is_ragged = plain.vector_width == 1 or not all(divides(plain.vector_width, extent) for extent in lines)
+    is_large = problem.extents[0] >= _LOADS_IN_FLIGHT * problem.gpu_threads
+    is_plain = plain.threads_per_row == 1 and problem.domain.contiguous != "cols" and not problem.transposes
+    if not (is_ragged and is_large and is_plain and problem.extents[1] <= _MOST_TAPS):
+        return []
+    if shared_windows(plan, step) or transposing_pitch(plan, step) is not None:
+        return []
+    return [Loops(windows=count) for count in (4, 8, 2, 3) if divides(count, problem.domain.rows)][:2]
+
+
 def _several_windows(problem: LoopNestProblem, widest: int) -> list[Loops]:
     """The ways for a thread to take several overlapping windows of a line, the most sharing first."""
     if not 1 < problem.extents[1] <= _MOST_TAPS or problem.domain.contiguous == "cols":
         return []
-    line = overlapping_windows(problem.plan, problem.step)
+    line = shared_windows(problem.plan, problem.step)
     if line is None or transposing_pitch(problem.plan, problem.step) is not None or problem.transposes:
         return []
     pitch, length = line
-    if pitch < _NARROWEST_PITCH:  # A warp's accesses would no longer fill their sectors.
-        return []
     widest = min(widest, 4)
     return [
         Loops(vector_width=width, windows=windows)

@@ -14,6 +14,7 @@ from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import Size, divides, evaluate, maximum, product, var
 from stitch.ir.symbolic.index import Index, flatten
 from stitch.schedule.access_patterns import overlapping_windows, transposing_pitch, writes_transposed
+from stitch.schedule.plan import FusedPlan, FusedStep
 
 SECTOR_BYTES = 32
 # Up to this many iterations of a thread that shares its row are unrolled, with their values in registers.
@@ -23,6 +24,7 @@ UNROLLED_PER_THREAD = 16
 _UNROLLED_WINDOW = 64
 # Up to this many vectors apart, a warp in plain order already reads whole sectors.
 _COALESCED_PITCH = 4
+_NARROWEST_PITCH = 8
 _LONG_PITCH, _MANY_LINES = 256, 64
 # With more elements in one iteration of a block, transposing them could outgrow shared memory.
 _MOST_TRANSPOSED = 2048
@@ -38,10 +40,11 @@ class ThreadMapping:
     windows: int
 
 
-def nest_members(body: Body, mapping: ThreadMapping) -> list[str]:
-    """The members that `loops.cuh` asks of a body."""
+def nest_members(body: Body, mapping: ThreadMapping, shared_bins: str = "") -> list[str]:
+    """The members that `loops.cuh` asks of a body. `shared_bins` is as in `Values`."""
     body.spells_every_index = True
     nest = _Nest(body, mapping)
+    nest.values.shared_bins = shared_bins
     is_adjacent = not nest.across_rows or writes_transposed(body.plan, body.step)
     return [
         f"static constexpr int kBlock = {mapping.block_size};",
@@ -53,6 +56,12 @@ def nest_members(body: Body, mapping: ThreadMapping) -> list[str]:
         *indent(nest.statements()),
         "}",
     ]
+
+
+def shared_windows(plan: FusedPlan, step: FusedStep) -> tuple[int, int] | None:
+    """`overlapping_windows`, if a thread can take several and a warp's accesses still fill their sectors."""
+    line = overlapping_windows(plan, step)
+    return line if line and line[0] >= _NARROWEST_PITCH else None
 
 
 def _transposing_members(body: Body, mapping: ThreadMapping) -> list[str]:
@@ -149,10 +158,14 @@ class _Nest:
         width, count = self.mapping.vector_width, self.mapping.windows
         if count == 1:
             return [chunk * width]
-        pitch, length = overlapping_windows(self.body.plan, self.body.step) or (1, 1)
-        if self.mapping.threads_per_row > 1 or not self.across_rows or pitch % width or length % count:
+        line = shared_windows(self.body.plan, self.body.step)
+        is_even = line[0] % width == line[1] % count == 0 if line else divides(width * count, self.domain.rows)
+        if self.mapping.threads_per_row > 1 or not self.across_rows or not is_even:
             raise ValueError(f"{self.body.step.name} cannot be divided into runs of {count} windows")
-        across = pitch // width
+        if line is None:
+            # As far apart as can be, they differ only in the outer indices and share the arithmetic of the rest.
+            return [chunk * width + own * (self.domain.rows // count) for own in range(count)]
+        pitch, across = line[0], line[0] // width
         return [(chunk // across * count + own) * pitch + chunk % across * width for own in range(count)]
 
     def _each_window(self) -> Iterator[int]:

@@ -24,6 +24,8 @@ from stitch.target.spec import Target
 # Below these lengths a second launch costs more than idle SMs do.
 _LONG_ALONG_MEMORY = 65536
 _LONG_ACROSS_MEMORY = 1024
+# A norm goes over its row three times, and these have too few rows for a quarter of the SMs.
+_LONG_IN_FEW_NORMS = 32768
 _RESULTS_PER_BLOCK_ACROSS = 64
 _BLOCKS_PER_SM = 4
 _LONGEST_RUN = 16384
@@ -157,6 +159,8 @@ def _choose_runs(
     outer = adjacent if width < _SHORT_RUN and length // width >= _LONG_ACROSS_MEMORY else []
     along, length = bool(adjacent) and not outer, length // width if outer else length
     long = _LONG_ALONG_MEMORY if along else _LONG_ACROSS_MEMORY
+    if along and has_variance and 4 * math.prod(shape) <= length * target.sm_count:
+        long = _LONG_IN_FEW_NORMS
     if length < (max(long, _ON_CHIP_ACROSS) if math.prod(shape) <= _SMALL and not outer else long):
         return None
     blocks = math.ceil(math.prod(shape) // length / (1 if along else _RESULTS_PER_BLOCK_ACROSS))

@@ -86,13 +86,15 @@ struct RowGroup {
   static constexpr int kThreads = kBlock, kPerBlock = kBlock / kThreadsPerRow;
   static constexpr int kStride = kAdjacent ? 1 : kPerBlock;
 
+  unsigned block;
   int rank;
   int64_t row;
   bool live;
 
-  STITCH_DEVICE explicit RowGroup(int64_t rows) : rank(threadIdx.x / kStride % kThreadsPerRow) {
+  STITCH_DEVICE explicit RowGroup(int64_t rows, unsigned block = blockIdx.x)
+      : block(block), rank(threadIdx.x / kStride % kThreadsPerRow) {
     const int64_t own =
-        int64_t(blockIdx.x) * kPerBlock + (kAdjacent ? threadIdx.x / kThreadsPerRow : threadIdx.x % kStride);
+        int64_t(block) * kPerBlock + (kAdjacent ? threadIdx.x / kThreadsPerRow : threadIdx.x % kStride);
     live = own < rows;
     row = live ? own : rows - 1;
   }
@@ -172,10 +174,13 @@ struct Partial {
 };
 
 // Combines `value` into memory that other threads may be updating too.
-template <template <class> class Combiner, class T>
-STITCH_DEVICE void combine_atomically(T* address, std::type_identity_t<Wide<T>> value) {
-  if constexpr (std::is_same_v<Combiner<T>, Sum<float>> || std::is_same_v<Combiner<T>, Sum<int32_t>>) {
+template <class Combiner, class T>
+STITCH_DEVICE void combine_atomically(T* address, typename Combiner::Value value) {
+  constexpr bool kSums = std::is_same_v<Combiner, Sum<T>>;
+  if constexpr (kSums && (std::is_floating_point_v<T> || std::is_same_v<T, int32_t>)) {
     atomicAdd(address, value);
+  } else if constexpr (kSums && std::is_same_v<T, int64_t>) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(address), value);
   } else {
     // Compare-and-swap on the aligned word that holds the element.
     using Bits = std::conditional_t<sizeof(T) == 8, unsigned long long, unsigned>;
@@ -187,7 +192,7 @@ STITCH_DEVICE void combine_atomically(T* address, std::type_identity_t<Wide<T>> 
       Bits bits = seen >> 8 * offset;
       T element;
       memcpy(static_cast<void*>(&element), &bits, sizeof element);
-      element = narrow<T>(Combiner<Wide<T>>::combine(widen(element), value));
+      element = narrow<T>(Combiner::combine(widen(element), value));
       memcpy(&bits, &element, sizeof element);
       seen = atomicCAS(word, expected, (expected & ~mask) | (bits << 8 * offset & mask));
     }
