@@ -148,10 +148,15 @@ STITCH_DEVICE T bitwise_not(T x) {
     return ~x;
 }
 
-// The reciprocal is within an ulp, which is less than the exponential's own error, and has no slow path.
+// In float, rounding the exponent costs no more than rounding `x` did. The reciprocal is within an ulp, which
+// is less than the exponential's own error, and has no slow path.
 template <class T>
 STITCH_DEVICE T sigmoid(T x) {
-  T result = T(1) + exp(-x);
+  T result;
+  if constexpr (std::is_same_v<T, float>)
+    result = 1 + fast_exp2(x * -1.44269504f);
+  else
+    result = T(1) + exp(-x);
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<T, float>)
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
@@ -271,6 +276,9 @@ STITCH_DEVICE auto cast(const A& a) {
         // A negative float wraps into a small unsigned type, as it does in PyTorch.
         if constexpr (std::is_same_v<To, uint8_t>)
           return To(int64_t(x));
+        // The paired conversion has four times the throughput of the single one, and leaves a float.
+        else if constexpr (std::is_same_v<To, bf16>)
+          return __uint_as_float(pack_pair<bf16>(0.0f, float(x)));
         else
           return widen(narrow<To>(Wide<To>(x)));
       },
