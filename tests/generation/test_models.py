@@ -12,6 +12,10 @@ from stitch.frontend.causal_lm_program import decoder_program
 from stitch.frontend.paged_decoder import PagedDecoder
 from stitch.planning.planner import make_plan
 from stitch.target.spec import Target
+from stitch.tuning.sizes import other_sizes
+from stitch.verify.inputs.randomness import Randomness
+from stitch.verify.reference import Reference
+from stitch.verify.timing import inputs_at
 from tests.decoders import tiny
 from tests.generation.builds import build_paged, expected_of, mask_of
 from tests.support import DEVICES, capture_module
@@ -140,6 +144,19 @@ def test_a_layer_of_qwen3_is_five_launches_and_prefetches_its_mlp():
     assert first[1].strategy.name == "paged_flash_attention"
     assert {name for name in first[1].reads if plan.is_weight(name)} < set(first[3].reads)
     assert plan.heavy_op(first[1]).op.prefetches
+
+
+def test_a_decoder_is_tuned_on_a_prompt_and_on_a_batch_of_rows():
+    captured = capture_module(*decoder_program(tiny("llama", num_hidden_layers=1), 16, 600))
+    prompt, batch = other_sizes(make_plan(captured.graph, Target()))
+    assert (prompt, batch["tokens"]) == ({"tokens": 512, "results": 16}, 16)
+
+    def rows_and_positions(sizes):
+        inputs = inputs_at(Reference.of(captured), sizes, Randomness(torch.device("cpu"), 0, "test"))
+        return inputs[2].tolist(), inputs[3].tolist()
+
+    assert rows_and_positions(prompt) == ([15] * 512, list(range(512)))
+    assert rows_and_positions(batch) == (list(range(16)), [300] * 16)
 
 
 @pytest.mark.slow
