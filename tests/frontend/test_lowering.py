@@ -56,3 +56,14 @@ def test_ops_hold_across_a_dynamic_image_size():
     capture = captured(uses, torch.randn(1, 2, 13, 17), dynamic_shapes=[sizes])
     for height, width in [(6, 6), (7, 40), (40, 9)]:
         assert_matches_eager(capture, {"height": height, "width": width}, atol=1e-4, rtol=1e-4)
+
+
+def test_a_pooling_window_far_larger_than_the_image_has_only_the_taps_that_reach_it():
+    def model(x):
+        ragged = F.max_pool2d(
+            x, (20, 6), padding=(7, 3), dilation=(1, 2), ceil_mode=True, return_indices=True
+        )
+        return F.avg_pool2d(x, 1280, ceil_mode=True), F.avg_pool2d(x, 12, padding=3), *ragged
+
+    graph = assert_matches_eager(captured(model, torch.randn(2, 8, 7, 7)), **TOLERANCES[torch.float32])
+    assert max(node.type.numel for node in graph.nodes) < 10_000

@@ -28,6 +28,7 @@ class Windows:
 
 def _sliding(
     b: Lowering,
+    x: Node,
     rank: int,
     kernel: Sequence[int],
     stride: Sequence[int],
@@ -38,7 +39,12 @@ def _sliding(
         for_each_dim(setting, rank, "window") for setting in (kernel, stride or kernel, padding, dilation)
     ]
     places = axes(b.result.shape)[-rank:]
-    return [Windows(i * s - p, k, k, d) for i, k, s, p, d in zip(places, *settings, strict=True)]
+    # With `ceil_mode` a window may be far larger than the image, and the taps beyond that are left out.
+    largest = [b.bounds.interval(extent)[1] for extent in x.shape[-rank:]]
+    return [
+        Windows(i * s - p, k, min(k, math.ceil((n + p) / d)), d)
+        for i, n, k, s, p, d in zip(places, largest, *settings, strict=True)
+    ]
 
 
 def _adaptive(b: Lowering, x: Node, rank: int) -> list[Windows]:
@@ -60,7 +66,7 @@ def _pool(b: Lowering, function: str, x: Node, windows: Sequence[Windows]) -> No
     places = [window.start + tap * window.dilation for window, tap in zip(windows, index[rank:], strict=True)]
     taps = b.view(b.wide(x), shape, (*index[: rank - len(windows)], *places), neutral)
     for dim, window in enumerate(windows, rank):
-        if window.length != window.taps:
+        if not b.bounds.at_most(window.taps, window.length):
             taps = b.where(b.apply("lt", b.positions(shape, dim), window.length), taps, neutral)
     return b.reshape(b.reduced(function, taps, range(rank, len(shape))), b.result.shape)
 
@@ -88,7 +94,7 @@ def max_pool(
     dilation: Sequence[int],
     ceil_mode: bool,
 ) -> tuple[Node, Node]:
-    return _max_and_place(b, x, _sliding(b, rank, kernel, stride, padding, dilation))
+    return _max_and_place(b, x, _sliding(b, x, rank, kernel, stride, padding, dilation))
 
 
 def average_pool(
@@ -102,7 +108,7 @@ def average_pool(
     count_include_pad: bool,
     divisor: int | None,
 ) -> Node:
-    windows = _sliding(b, rank, kernel, stride, padding, [1])
+    windows = _sliding(b, x, rank, kernel, stride, padding, [1])
     count: Size = 1
     for window, extent, margin in zip(
         windows, x.shape[-rank:], for_each_dim(padding, rank, "window"), strict=True
