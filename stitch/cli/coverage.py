@@ -18,6 +18,7 @@ _NAMES = "Libraries, or architectures such as 'transformers/qwen*'. By default, 
 def coverage(
     names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help=_NAMES)] = None,
     build: Annotated[bool, typer.Option("--build", help="Also compile and verify each one.")] = False,
+    device: shared.Device = None,
     sample: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Only N that have an instance, by a fixed rule.")
     ] = None,
@@ -34,15 +35,19 @@ def coverage(
     """Try small random instances of the architectures in transformers, diffusers and timm."""
     with working(as_json):
         os.environ["HF_HUB_OFFLINE"] = "1"  # A few default configs name a backbone on the Hub.
-        if not build:
+        if not build or device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Export would start CUDA in every process.
         from stitch.coverage.results import CoverageReport, Outcome, Result, show
         from stitch.coverage.survey import choose, in_sample_order, sampled, survey
+        from stitch.runtime.extension import resolve_device
 
+        runs_on = resolve_device(device if build else "cpu").type
         chosen = choose(names or [])
         libraries = dict.fromkeys(["torch", *(name.partition("/")[0] for name in chosen)])
         versions = {library: version(library) for library in libraries}
-        report = CoverageReport(level="build" if build else "plan", versions=versions, results=[])
+        report = CoverageReport(
+            level="build" if build else "plan", device=runs_on, versions=versions, results=[]
+        )
         known = {result.name: result for result in report.earlier(results)} if results else {}
         kept = {Redo.NONE: get_args(Outcome), Redo.FAILED: ("right", "no instance"), Redo.ALL: ()}[redo]
         done = {name: result for name, result in known.items() if result.outcome in kept}

@@ -31,6 +31,7 @@ class CoverageReport(ResultsFile):
 
     schema_version: int = 1
     level: Literal["plan", "build"]
+    device: str = "cpu"
     versions: dict[str, str]
     results: list[Result]
 
@@ -38,8 +39,8 @@ class CoverageReport(ResultsFile):
         """The results at `path`, which must come from a run like this one."""
         if (stored := self.stored(path)) is None:
             return []
-        theirs = {"level": stored.level, **stored.versions}
-        for name, ours in {"level": self.level, **self.versions}.items():
+        theirs = {"level": stored.level, "device": stored.device, **stored.versions}
+        for name, ours in {"level": self.level, "device": self.device, **self.versions}.items():
             if theirs.get(name, ours) != ours:
                 raise UsageError(
                     f"{path} has results for the {name} {theirs[name]}, and this run has {ours}.",
