@@ -60,6 +60,36 @@ def test_each_form_of_each_model_at_any_length(name, form):
     assert max(gathered) < 20 * 16 * 32
 
 
+SEQ2SEQ = {"vocab_size": 64, "d_model": 32, "num_experts": 4, "expert_capacity": 3, "encoder_sparse_step": 1}
+LOOPED = {
+    "dbrx": {
+        "vocab_size": 64, "d_model": 32, "n_heads": 2, "n_layers": 1, "initializer_range": 0.2,
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 16, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+    "jetmoe": {**SMALL, "num_local_experts": 4, "kv_channels": 8, "num_attention_heads": 4},
+    "nllb-moe": SEQ2SEQ | {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16},
+    "switch_transformers": SEQ2SEQ | {
+        "d_ff": 16, "d_kv": 8, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 2,
+        "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1,
+    },
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LOOPED)
+def test_a_model_that_has_only_a_loop_over_its_experts_is_captured(name):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **LOOPED[name] | {"use_cache": False})
+    model = transformers.AutoModel.from_config(config).eval()
+    tokens = torch.randint(3, 64, (2, 9))
+    capture = captured(model.encoder if config.is_encoder_decoder else model, tokens, torch.ones_like(tokens))
+    check_capture(capture)
+    assert len(nodes_of(assert_matches_eager(capture, atol=1e-4, rtol=1e-4), ops.GroupedMatmul)) >= 2
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
 @pytest.mark.parametrize(
     ("left", "right", "ends", "grouped"),
     [

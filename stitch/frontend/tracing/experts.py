@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from stitch.frontend.tracing.looped_experts import without_loops_over_experts
+
 # transformers' own forms. They compute the same, and the batched one needs no sort and no loop over experts.
 _INTERCHANGEABLE = (None, "eager", "auto", "grouped_mm", "deepgemm", "sonicmoe")
 _GROUPED = (
@@ -30,7 +32,8 @@ def batched_experts(model: nn.Module) -> Iterator[None]:
         module.config = own = copy.copy(config)
         own._experts_implementation_internal = "batched_mm"
     try:
-        yield
+        with without_loops_over_experts(model):
+            yield
     finally:
         for module, config in switched.items():
             module.config = config
