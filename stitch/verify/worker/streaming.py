@@ -29,5 +29,9 @@ def streamed_weights(
 def _request(channel: Channel, key: str) -> Tensor:
     """Asks in place of a reply. The reply itself follows the judge's answer."""
     channel.send({"result": {"needs": key}})
-    values: Tensor = channel.receive()["arguments"]["values"]
+    try:
+        values: Tensor = channel.receive()["arguments"]["values"]
+    except RuntimeError as error:
+        # The judge is halfway through the weight, and would take a reply for nonsense from the candidate.
+        raise SystemExit(f"{type(error).__name__}: {error}") from None
     return values
