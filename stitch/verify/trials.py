@@ -123,7 +123,10 @@ class Trials:
         try:
             if not is_given and self.divides_by_zero(sources, case.sizes):
                 raise UsageError("An integer is divided by zero.")
-            expected = self.oracle.expect(sources, case.sizes)
+            # The references have to wait for a build's choices.
+            expected = (self.oracle.outline if self._reads_choices(case.sizes) else self.oracle.expect)(
+                sources, case.sizes
+            )
             release(sources.values())
         except StitchError as error:
             if is_given:
@@ -174,9 +177,15 @@ class Trials:
     def observed(self, expected: Expected, got: NamedTensors, where: str) -> ObservedCall:
         """The candidate's last call, with the references for the discrete choices that it made."""
         made = {}
-        if self._plan and self._kept_choices:
+        if self._plan and self._reads_choices(expected.sizes):
             made = read_choices(self.session, self.handle, self._plan, self._kept_choices, expected.sizes)
-        return given_choices(self.oracle, expected, got, made, where), got
+        expected = given_choices(self.oracle, expected, got, made, where)
+        release(expected.values.values() if made else ())
+        return expected, got
+
+    def _reads_choices(self, sizes: Mapping[str, int]) -> bool:
+        shapes = (evaluate_shape(self._graph[name].shape, sizes) for name in self._kept_choices)
+        return bool(self._kept_choices) and all(map(all, shapes))
 
     def results_on(self, sources: NamedTensors, sizes: Sizes, where: str) -> NamedTensors:
         """The candidate's results by label, with the weights that it has."""

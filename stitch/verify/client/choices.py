@@ -40,9 +40,7 @@ def read_choices(
     session: Session, handle: Handle, plan: Plan, names: list[str], sizes: Mapping[str, int]
 ) -> dict[str, Tensor]:
     shapes = {name: evaluate_shape(plan.graph[name].shape, sizes) for name in names}
-    like = {
-        x: torch.empty(shape, dtype=torch.int64, device="meta") for x, shape in shapes.items() if all(shape)
-    }
+    like = {name: torch.empty(shape, dtype=torch.int64, device="meta") for name, shape in shapes.items()}
     spans = arena_offsets(plan, sizes)
     places = [
         {
@@ -54,4 +52,4 @@ def read_choices(
         for name, buffer in ((name, plan.buffers[name]) for name in like)
     ]
     nbytes = sum(x.nbytes for x in like.values())
-    return read_tensors(session.ask(handle, "read_arena", nbytes, places=places), like) if like else {}
+    return read_tensors(session.ask(handle, "read_arena", nbytes, places=places), like)

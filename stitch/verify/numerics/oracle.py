@@ -164,6 +164,11 @@ class Oracle:
                 samples[name] += [ReferenceSample(rounded[name]), ReferenceSample(truncated[name], 0.5)]
         return Expected(values, sizes, exact, samples)
 
+    def outline(self, values: NamedTensors, sizes: Mapping[str, int]) -> Expected:
+        """One pass, which shows whether a call has finite results and of what size. It can judge nothing."""
+        own = self.in_own_types(values, sizes)
+        return Expected(values, sizes, own, {name: [ReferenceSample(x)] for name, x in own.items()})
+
     def in_float64(self, values: NamedTensors, sizes: Mapping[str, int]) -> dict[str, Result]:
         return self._run(values, list(dict.fromkeys(self.results.values())), sizes, exact=True)
 
