@@ -20,6 +20,7 @@ from stitch.passes.lower.routed_gemm import route_grouped_matmuls
 from stitch.passes.lower.split_reduction import split_reductions
 from stitch.passes.lower.stack_rnn import stack_recurrent_layers
 from stitch.passes.lower.swap_halves import swap_halves
+from stitch.passes.lower.top_k_softmax import softmax_after_top_k
 from stitch.passes.quantized.attention import lower_fp8_attention
 from stitch.passes.quantized.gemms import lower_quantized_gemms
 from stitch.passes.quantized.int8_matmuls import float_integer_matmuls
@@ -153,6 +154,7 @@ PASSES: tuple[Pass, ...] = (
         needs_context=True,
         optional=False,
     ),
+    Pass("top_k_softmax", "lower", softmax_after_top_k, "Takes a router's softmax after its top-k."),
     Pass(
         "routed_gemm",
         "lower",
