@@ -4,6 +4,7 @@ transformers fills in what a checkpoint lacks, with random weights or default se
 """
 
 import contextlib
+import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from stitch.errors import ProgramError, StitchError, UsageError, memory_error, shortened
 from stitch.frontend.quantized.checkpoints import QuantizedCheckpoint
 from stitch.frontend.quantized.configs import Format, read_format
+from stitch.frontend.quantized.experts import is_experts
 from stitch.frontend.tracing.settings import without_logging
 from stitch.runtime.weight_files import StoredTensor, Weight, open_weights
 from stitch.runtime.weights import listed
@@ -77,9 +79,12 @@ def _load_quantized(
         kind = _auto_class(config)._model_mapping[type(config)]
         if not isinstance(config, kind.config_class):
             options = options | {"config": config.get_text_config(decoder=True)}
-        model, found = kind.from_pretrained(
-            None, state_dict=checkpoint.state_dict(dtype), dtype=dtype, **options
+        with torch.device("meta"):
+            outline = kind(copy.deepcopy(options["config"]))
+        state = checkpoint.state_dict(
+            dtype, any(is_experts(x) and x.is_transposed for x in outline.modules())
         )
+        model, found = kind.from_pretrained(None, state_dict=state, dtype=dtype, **options)
         unexpected = [key for key in found["unexpected_keys"] if not checkpoint.is_spare(key)]
         _require_fit(folder, found | {"unexpected_keys": unexpected})
         checkpoint.install(model)

@@ -405,11 +405,23 @@ class RoutedMatmul(GroupedMatmul):
     """A `GroupedMatmul` in which each row of `x` serves `repeat` rows of the result.
 
     If it `interleaves`, runs of 8 columns come from the first and the second half of the weights in turn.
+    `groups` may be a matrix, which is read row by row.
     """
 
     repeat: int = 1
     interleaves: bool = False
     kind: Literal["routed_matmul"] = field(default="routed_matmul", repr=False)  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class PackedRoutedMatmul(RoutedMatmul):
+    """A `RoutedMatmul` with quantised weights. Operands `(x, codes, groups[, table])`.
+
+    `codes[g]` and `table[g]` are as those of a `PackedMatmul`. It never `interleaves`, since packing can.
+    """
+
+    weights: WeightFormat = field(kw_only=True)
+    kind: Literal["packed_routed_matmul"] = field(default="packed_routed_matmul", repr=False)  # type: ignore[assignment]
 
 
 SCALE_BLOCK = 128
@@ -517,7 +529,7 @@ Op: TypeAlias = Annotated[
     | Matmul | GroupedMatmul | Convolution | Attention | PagedAttention | Recurrent | Foreign
     | LinearAttention | ShortConvolution
     | Materialize | RmsNormMatmul | RoutedMatmul | NarrowMatmul | PackedMatmul | NarrowAttention
-    | BackToBackGemm | ImplicitGemmConv | DirectConv | DepthwiseConv,
+    | PackedRoutedMatmul | BackToBackGemm | ImplicitGemmConv | DirectConv | DepthwiseConv,
     Field(discriminator="kind"),
     BeforeValidator(upgrade_op),
 ]  # fmt: skip

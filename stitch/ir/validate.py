@@ -7,7 +7,7 @@ from stitch.errors import HarnessError
 from stitch.ir import ops
 from stitch.ir.builder import replaced
 from stitch.ir.graph import Graph, Node
-from stitch.ir.packed_weights import K_TILE, STRIP
+from stitch.ir.packed_weights import K_TILE, STRIP, WeightFormat
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import (
     Shape,
@@ -122,6 +122,8 @@ def _operand_counts(op: ops.Op, given: int) -> tuple[int, ...]:
             return (2 if op.weights.shift == "none" else 3,)
         case ops.MatmulLike() | ops.ConvolutionLike():
             return (2,)
+        case ops.PackedRoutedMatmul():
+            return (3 if op.weights.shift == "none" else 4,)
         case ops.GroupedMatmul():
             return (3,)
         case ops.AttentionLike():
@@ -177,14 +179,21 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             _require(0 <= op.dim < len(x.shape), "its dim is out of range")
             return TensorType(x.shape, DType.INT64 if isinstance(op, ops.Argsort) else x.dtype)
         case ops.PackedMatmul():
-            return _packed_matmul_type(op, node, operands)
+            _require_packed(op.weights, operands[0], node, operands[1:])
+            return TensorType((operands[0].shape[0], node.shape[-1]), node.dtype)
         case ops.MatmulLike():
             a, b = (x.shape for x in operands[:2])
             _require(len(a) == len(b) >= 2, "its operands need one rank, of at least 2")
             _require(_same_shape(graph, (*a[:-2], a[-1]), b[:-1]), "the shapes of its operands do not fit")
             return TensorType((*a[:-1], b[-1]), _matmul_dtype(node, operands))
+        case ops.PackedRoutedMatmul():
+            x, codes, groups, *table = operands
+            _require_packed(op.weights, x, node, [codes, *table], codes.shape[:1])
+            matrices = (codes.shape[0], x.shape[1], node.shape[1])
+            return TensorType(_grouped_shape(graph, op, x, matrices, groups), x.dtype)
         case ops.GroupedMatmul():
-            return TensorType(_grouped_shape(graph, op, operands), _float_dtype(operands[:2]))
+            x, weights, groups = operands
+            return TensorType(_grouped_shape(graph, op, x, weights.shape, groups), _float_dtype(operands[:2]))
         case ops.ConvolutionLike():
             return TensorType(_convolution_shape(op, *operands), _float_dtype(operands))
         case ops.NarrowAttention():
@@ -241,13 +250,12 @@ def _matmul_dtype(node: Node, operands: list[Node]) -> DType:
     return node.dtype
 
 
-def _packed_matmul_type(op: ops.PackedMatmul, node: Node, operands: list[Node]) -> TensorType:
-    (m, k), n, form = operands[0].shape, node.shape[-1], op.weights
-    _require(operands[0].dtype.is_half and node.dtype.is_float, "it multiplies 16-bit floats")
-    tiles = (ceil_div(k, K_TILE), ceil_div(n, STRIP))
-    shapes = [(*tiles, STRIP * K_TILE * form.bits // 8), (*tiles, 2 * STRIP * K_TILE // form.group_size)]
-    _require([x.shape for x in operands[1:]] == shapes[: len(operands) - 1], "its weights do not fit")
-    return TensorType((m, n), node.dtype)
+def _require_packed(form: WeightFormat, x: Node, node: Node, parts: list[Node], leading: Shape = ()) -> None:
+    _require(x.dtype.is_half and node.dtype.is_float, "it multiplies 16-bit floats")
+    tiles = (*leading, ceil_div(x.shape[1], K_TILE), ceil_div(node.shape[-1], STRIP))
+    _require(
+        [x.shape for x in parts] == [(*tiles, n) for n in form.strip_elements()], "its weights do not fit"
+    )
 
 
 def _pointwise_type(graph: Graph, op: ops.Pointwise, operands: list[Node]) -> TensorType:
@@ -304,14 +312,15 @@ def _concat_type(graph: Graph, op: ops.Concat, parts: list[Node]) -> TensorType:
     return TensorType(shape, _common_dtype(parts))
 
 
-def _grouped_shape(graph: Graph, op: ops.GroupedMatmul, operands: list[Node]) -> Shape:
-    x, weights, groups = operands
-    _require([len(each.shape) for each in operands] == [2, 3, 1], "its operands have the wrong ranks")
-    rows = x.shape[0] * (op.repeat if isinstance(op, ops.RoutedMatmul) else 1)
-    fits = _same_shape(graph, (rows, x.shape[1]), (*groups.shape, weights.shape[1]))
+def _grouped_shape(graph: Graph, op: ops.GroupedMatmul, x: Node, weights: Shape, groups: Node) -> Shape:
+    repeat, ranks = (op.repeat, (1, 2)) if isinstance(op, ops.RoutedMatmul) else (1, (1,))
+    are_right = (len(x.shape), len(weights)) == (2, 3) and len(groups.shape) in ranks
+    _require(are_right, "its operands have the wrong ranks")
+    rows = x.shape[0] * repeat
+    fits = _same_shape(graph, (rows, x.shape[1]), (groups.type.numel, weights[1]))
     _require(fits, "the shapes of its operands do not fit")
     _require(not groups.dtype.is_float and groups.dtype != DType.BOOL, f"{groups.name} cannot be an index")
-    return (rows, weights.shape[2])
+    return (rows, weights[2])
 
 
 def _convolution_shape(op: ops.ConvolutionLike, x: Node, weight: Node) -> Shape:

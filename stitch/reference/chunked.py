@@ -22,6 +22,7 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.ir.types import DType, TensorType
 from stitch.reference import interpreter, regions
+from stitch.reference.grouped import read_by_matrix
 from stitch.reference.interpreter import Evaluator, Exact, Tf32
 from stitch.reference.regions import Part, Region
 
@@ -217,6 +218,7 @@ class _Run:
         self._wholes = {name: whole(self._graph[name].shape) for name in names}
         huge = {region for region in set(self._wholes.values()) if regions.count(region) > HUGE}
         self._huge = {name for name, region in self._wholes.items() if region in huge} if huge else set()
+        self._huge -= read_by_matrix(self._graph, order, wanted) if huge else set()
         self._tile_shapes: dict[tuple[str, tuple[int, ...]], list[int]] = {}
         deferred = {
             x.name for x in order if self.is_huge(x.name) and not isinstance(x.op, regions.INDIVISIBLE)

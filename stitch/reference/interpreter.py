@@ -19,7 +19,7 @@ from stitch.ir.precision import using_precision
 from stitch.ir.symbolic.expr import Size, evaluate_shape, substitute
 from stitch.ir.traits import is_tf32
 from stitch.reference import addressing, arithmetic, foreign, quantized, stateful
-from stitch.reference.grouped import grouped_matmul
+from stitch.reference.grouped import grouped_matmul, packed_routed_matmul
 from stitch.reference.paged_attention import paged_attention
 
 
@@ -251,6 +251,8 @@ class Evaluator:
                 return self._product(node, _widen(operands[0]), operands[1])
             case ops.NarrowMatmul() | ops.PackedMatmul():
                 return self._quantized_product(node, shape[1], operands)
+            case ops.PackedRoutedMatmul():
+                return packed_routed_matmul(op, shape[1], *operands)
             case ops.RoutedMatmul(repeat=repeat, interleaves=interleaves):
                 product = self._grouped_product(node, operands[0].repeat_interleave(repeat, 0), *operands[1:])
                 return product.unflatten(1, (2, -1, 8)).transpose(1, 2).flatten(1) if interleaves else product
@@ -307,7 +309,10 @@ class Evaluator:
     def _grouped_product(self, node: Node, rows: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
         rounded = self._rounding(node)
         return grouped_matmul(
-            rounded(_widen(rows)), weights, groups, lambda x: rounded(_widen(self.typed(node.inputs[1], x)))
+            rounded(_widen(rows)),
+            weights.shape,
+            groups,
+            lambda g: rounded(_widen(self.typed(node.inputs[1], weights[g]))),
         )
 
     def _accumulate(self, node: Node, operands: list[Tensor]) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from stitch.ir.ops import SCALE_BLOCK
-from stitch.ir.packed_weights import STRIP, Tiling, WeightFormat
+from stitch.ir.packed_weights import DOUBLED_E2M1, STRIP, Tiling, WeightFormat
 
 # Rounding to this step errs as `_scaled_mm` does on an H100: by 0.44 of 2^-14 for the root of each term.
 _FP8_SUM_STEP = 0.44 * 12**0.5 * 2**-14
@@ -36,11 +36,14 @@ def unpacked(
 ) -> Tensor:
     """The weights `[k, n]` of a `PackedMatmul`, with their padding columns, computed in `dtype`."""
     n = STRIP * codes.shape[1]
-    if form.codes == "int4":
+    if form.bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], -1)
+    if form.codes == "e2m1":
+        codes = codes.new_tensor([*DOUBLED_E2M1, *(-x for x in DOUBLED_E2M1)], dtype=dtype)[codes.int()]
     values = _untiled(codes.to(dtype), form.code_tiling(k, n)).reshape(-1, form.group_size, n)
     if table is not None:
-        scale, shift = _untiled(table.to(dtype), form.table_tiling(k, n)).reshape(-1, 1, n, 2).unbind(3)
+        columns = _untiled(table.to(dtype), form.table_tiling(k, n)).reshape(-1, 1, n, form.table_columns)
+        scale, shift = columns[..., 0], 0 if form.shift == "scale" else columns[..., 1]
         values = (
             (values - form.centre) * scale + shift if form.shift == "offset" else (values - shift) * scale
         )

@@ -80,6 +80,33 @@ def quantize_weight(weight: Tensor, recipe: str) -> Tensor:
         return _RECIPES[recipe](_torchao(), weight.detach().contiguous())
 
 
+def narrowed_experts(weights: Tensor, recipe: str, is_transposed: bool) -> dict[str, Tensor]:
+    """The parts that stand for `[experts, out, in]`, or its transpose, each narrowed as a linear layer is."""
+    each = [
+        _expert_parts(quantize_weight(x.mT if is_transposed else x, recipe), recipe) for x in weights.detach()
+    ]
+    names = (codes_name(is_transposed), "scales", "offsets")
+    return {name: torch.stack(parts) for name, parts in zip(names, zip(*each, strict=True), strict=False)}
+
+
+def codes_name(is_transposed: bool) -> str:
+    """Codes are always `[experts, out, in]`. Their name says whether the model's own weight is not."""
+    return "transposed_codes" if is_transposed else "codes"
+
+
+def as_nibbles(codes: Tensor) -> Tensor:
+    """Codes from 0 to 15, two to a byte along the last dimension, the lower first."""
+    return (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8)
+
+
+def _expert_parts(narrow: Any, recipe: str) -> tuple[Tensor, ...]:
+    if recipe != "int4":
+        return narrow.qdata, narrow.scale
+    rows, depth = narrow.shape
+    table = narrow.scale_and_zero[: depth // narrow.block_size[-1], :rows].transpose(0, 1)
+    return as_nibbles(tile_unpacked(narrow.qdata)[:rows, :depth]), *table.unbind(-1)
+
+
 def as_stored(weights: Mapping[str, Weight], manifest: Manifest | None = None) -> dict[str, Weight]:
     """`weights` with each torchao tensor as its parts.
 
@@ -90,6 +117,10 @@ def as_stored(weights: Mapping[str, Weight], manifest: Manifest | None = None) -
     stored = {name for spec in specs for name in (spec.key, *spec.tied_keys)}
     plain: dict[str, Weight] = {}
     for key, weight in weights.items():
+        if recipe and (sides := [x for x in (False, True) if f"{key}.{codes_name(x)}" in stored]):
+            parts = narrowed_experts(_unquantised(key, weight, recipe, manifest, *sides), recipe, *sides)
+            plain |= {f"{key}.{name}": part for name, part in parts.items()}
+            continue
         if recipe and part_key(key, "qdata") in stored and not is_torchao(weight):
             weight = quantize_weight(_unquantised(key, weight, recipe, manifest), recipe)
         if is_torchao(weight):
@@ -99,10 +130,16 @@ def as_stored(weights: Mapping[str, Weight], manifest: Manifest | None = None) -
     return plain
 
 
-def _unquantised(key: str, weight: Weight, recipe: str, manifest: Any) -> Tensor:
-    """A weight that is about to be narrowed, in the dtype that the build's own had."""
+def _unquantised(
+    key: str, weight: Weight, recipe: str, manifest: Any, is_transposed: bool | None = None
+) -> Tensor:
+    """A weight that is about to be narrowed, in the dtype that the build's own had.
+
+    Only the stacked weight of experts `is_transposed`, or is not.
+    """
+    matrix = {None: slice(None), False: slice(1, None), True: slice(None, 0, -1)}[is_transposed]
     is_dense = isinstance(weight, StoredTensor) or (isinstance(weight, Tensor) and not weight.is_meta)
-    if not (is_dense and is_wide(weight.dtype) and fits(recipe, weight.shape)):
+    if not (is_dense and is_wide(weight.dtype) and fits(recipe, weight.shape[matrix])):
         raise UsageError(
             f"{key} is not a weight that {recipe} can narrow.", "Give weights of the compiled model."
         )

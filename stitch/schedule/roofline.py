@@ -115,7 +115,7 @@ def _touched_elements(graph: Graph, nodes: Sequence[str], writes: Collection[str
             wanted = numel(operand) if needs_all and not is_base else touched[node.name]
             if isinstance(node.op, ops.PagedAttention) and (position in (1, 2) or position > 5):
                 wanted = 0  # How much of a cache is live is data, and a prefetch is a later step's read.
-            if isinstance(node.op, ops.GroupedMatmul) and position == 1:
+            if isinstance(node.op, ops.GroupedMatmul) and position in (1, 3):
                 rows, groups = (evaluate(x.shape[0], graph.example_sizes) for x in (node, operand))
                 wanted = int(wanted * chosen_groups(rows, groups) / max(groups, 1))
             touched[operand.name] = min(numel(operand), touched[operand.name] + wanted)

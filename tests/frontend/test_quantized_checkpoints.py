@@ -248,10 +248,10 @@ def test_damaged_weights_are_named(folders, tmp_path, name, key, change, message
         load_checkpoint(path.parent)
 
 
-def test_quantised_experts_are_refused(folders, tmp_path):
+def test_experts_that_the_model_does_not_have_are_refused(folders, tmp_path):
     path = shutil.copytree(folders["fp8"], tmp_path / "model") / "model.safetensors"
     save_file({key.replace("mlp.", "mlp.experts.0."): x.clone() for key, x in load_file(path).items()}, path)
-    with pytest.raises(ProgramError, match="is a quantised expert"):
+    with pytest.raises(UsageError, match="do not fit its config"):
         load_checkpoint(path.parent)
 
 

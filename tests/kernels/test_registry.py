@@ -27,6 +27,7 @@ from stitch.schedule.plan import Plan
 from stitch.schedule.strategy import config_types
 from stitch.target.spec import Target
 from tests.kernels.checks import Function, check
+from tests.kernels.test_routed_gemm import QuantizedExperts, call
 from tests.snapshots.cases import NAMES
 from tests.snapshots.test_snapshots import plan_of
 from tests.support import DEVICES, capture_module
@@ -110,7 +111,8 @@ def a_problem_for_each_kernel():
     ).graph
     found = {}
     plans = [plan_of("quantized", "sm_80"), *(plan_of(name, "sm_90") for name in NAMES)]
-    for plan in (make_plan(foreign, Target()), *plans):
+    experts = capture_module(QuantizedExperts("int4", torch.bfloat16), call(5)).graph
+    for plan in (make_plan(foreign, Target()), make_plan(experts, Target()), *plans):
         for step in plan.by_source.values():
             found |= {kernel: problem for kernel, problem in supporting(plan, step) if problem.operands}
     return found

@@ -4,9 +4,11 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
+from stitch.frontend.quantized.experts import ExpertProjection
 from stitch.ir import ops
+from stitch.kernels.gemm.sm80_routed_packed import RoutedPackedGemm
 from stitch.kernels.gemm.sm90_routed import RoutedGemm
-from tests.kernels.checks import Function, check, everywhere
+from tests.kernels.checks import Function, assert_close, check, everywhere
 from tests.support import DEVICES, build_module
 
 GROUPS, TOP = 24, 3
@@ -69,3 +71,71 @@ def test_an_expert_out_of_range_is_reported(device):
     with pytest.raises(IndexError):
         fast(x, groups)
         fast.check()
+
+
+def projection(coding, outputs, inputs, dtype):
+    codes = torch.randint(256, (GROUPS, outputs, inputs // 2), dtype=torch.uint8)
+    if coding in ("int8", "e4m3"):
+        codes = (40 * torch.randn(GROUPS, outputs, inputs)).clamp(-127, 127)
+        codes = codes.to(torch.int8 if coding == "int8" else torch.float8_e4m3fn)
+    group = {"int4": 128, "e2m1": 32, "int8": 0, "e4m3": 128}[coding]
+    shape = (GROUPS, outputs, -(-inputs // (group or inputs)))
+    scales = (torch.rand(shape) + 0.5) / (inputs**0.5 * (5 if codes.dtype == torch.uint8 else 40))
+    parts = {"codes": codes, "scales": scales.to(torch.float32 if coding == "e4m3" else dtype)}
+    parts |= {"zeros": torch.randint(-3, 3, shape, dtype=torch.int8)} if coding == "int4" else {}
+    return ExpertProjection(parts, coding if codes.dtype == torch.uint8 else "bytes", group)
+
+
+class QuantizedExperts(nn.Module):
+    def __init__(self, coding, dtype):
+        super().__init__()
+        self.gate_up, self.down = projection(coding, 320, 200, dtype), projection(coding, 272, 160, dtype)
+
+    def forward(self, x, chosen, shares):
+        gate, up = self.gate_up(x, chosen.flatten(), TOP).chunk(2, -1)
+        y = self.down(F.silu(gate) * up, chosen.flatten())
+        return (y.unflatten(0, (-1, TOP)) * shares[:, :, None]).sum(1)
+
+
+def packed(tile_m, tile_n, warps_n, warps_k, stages):
+    return RoutedPackedGemm(tile_m=tile_m, tile_n=tile_n, warps_n=warps_n, warps_k=warps_k, stages=stages)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("coding", "dtype", "strategy"),
+    [
+        ("e2m1", torch.bfloat16, packed(16, 96, 3, 1, 3)),
+        pytest.param("e2m1", torch.float16, packed(8, 32, 2, 4, 2), marks=pytest.mark.slow),
+        pytest.param("int4", torch.bfloat16, packed(8, 64, 4, 2, 4), marks=pytest.mark.slow),
+        pytest.param("int8", torch.float16, packed(64, 128, 4, 1, 2), marks=pytest.mark.slow),
+        pytest.param("e4m3", torch.bfloat16, packed(32, 128, 8, 1, 3), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_quantised_experts_serve_every_routing(device, coding, dtype, strategy):
+    torch.manual_seed(0)
+    model, tokens = QuantizedExperts(coding, dtype).to(device), Dim("tokens", max=4096)
+    sizes = [(5, GROUPS), (1, GROUPS), (30, 1), *[(3000, GROUPS)] * (device == "cuda")]
+    calls = [[x.to(device) for x in call(*size, dtype)] for size in sizes]
+    fast = build_module(model, calls[0], ({0: tokens},) * 3, everywhere(strategy), device)
+    for args in calls:
+        assert_close(fast(*args), model(*args))
+    steps = [step for step in fast.plan.steps if fast.plan.heavy_op(step)]
+    assert [fast.plan.heavy_op(step).op.weights.codes for step in steps] == [coding] * 2
+    assert [step.epilogue.column_ratio for step in steps] == [2, 1]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_routers_order_is_read_where_it_lies(device):
+    class Routed(Experts):
+        def forward(self, x, scores, shares):
+            return super().forward(x, scores.topk(TOP).indices, shares)
+
+    def scored(tokens):
+        x, _, shares = call(tokens)
+        return [x, torch.rand(tokens, GROUPS).argsort().bfloat16(), shares]
+
+    dynamic = [{0: Dim("tokens", max=64)}] * 3
+    plan = check(Routed().bfloat16(), scored(1), scored(2), scored(30), device=device, dynamic=dynamic)
+    assert not [step for step in plan.steps if "a copy" in step.reason]

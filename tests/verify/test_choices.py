@@ -2,6 +2,7 @@
 
 import copy
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.export import Dim
 
 from stitch.ir.choices import discrete_choices
 from stitch.planning.planner import make_plan
+from stitch.reference import chunked, interpreter
 from stitch.target.spec import Target
 from stitch.verify.client.choices import kept_choices
 from stitch.verify.guards import Stopped
@@ -185,3 +187,19 @@ def test_a_deep_build_verifies_and_a_wrong_answer_would_not(device, depth, top):
         verification = judge.verify(candidate_for(captured, device)[0], thorough=depth < 10)
     assert verification.passed, verification.checks
     assert max(trial.control or 0 for trial in verification.trials if not trial.step) > 3
+
+
+def test_huge_experts_are_read_a_matrix_at_a_time_and_not_cut_up(monkeypatch):
+    experts, groups = torch.randn(16, 24, WIDTH), torch.tensor([3, 9])
+    graph = capture_module(
+        plain(lambda x, w, at: w[at] @ x), [torch.randn(2, WIDTH, 1), experts, groups]
+    ).graph
+    values = dict(
+        zip((x.name for x in graph.inputs), (torch.randn(2, WIDTH, 1), experts, groups), strict=True)
+    )
+    (whole,) = chunked.run(graph, values, {}, exact=True).values()
+    monkeypatch.setattr(chunked, "HUGE", experts.numel() // 2)
+    monkeypatch.setattr(chunked, "CHUNK", experts.numel() // 8)
+    monkeypatch.setattr(interpreter, "grouped_matmul", products := Mock(wraps=interpreter.grouped_matmul))
+    (result,) = chunked.run(graph, values, {}, exact=True).values()
+    assert products.call_count == 1 and torch.equal(result.whole(), whole.whole())

@@ -25,12 +25,12 @@ from stitch.frontend.names import CONSTANT_PREFIX
 from stitch.frontend.program.source import read_source, run_source
 from stitch.frontend.program.state import held_tensors
 from stitch.frontend.quantized.plain import plain_model, runnable, sharing_tensors
-from stitch.frontend.quantized.recipes import quantize, quantize_layers
+from stitch.frontend.quantized.recipes import narrowed, quantize
 from stitch.frontend.quantized.summary import Quantization
 from stitch.ir.graph import Precision
 from stitch.ir.precision import current_precision, using_precision
 from stitch.ir.tensors import dtype_of
-from stitch.runtime.quantization import Recipes, is_torchao, part_key
+from stitch.runtime.quantization import Recipes, codes_name, is_torchao, part_key
 from stitch.runtime.weight_files import Weight, open_weights, values_of
 from stitch.runtime.weights import match_weights, missing_weights_error
 
@@ -183,7 +183,7 @@ def load_program(
 def as_built(model: nn.Module, options: ProgramOptions) -> nn.Module:
     """A program's new model with the plain tensors that its build reads, if those are quantised."""
     if recipe := options.recipes.linear:
-        quantize_layers(_prepared(model, options), recipe)
+        return narrowed(_prepared(runnable(model), options), recipe)
     return plain_model(runnable(model))
 
 
@@ -277,7 +277,8 @@ def _with_weights(program: Program) -> Program:
     weights = open_weights(options.weights) if options.weights else None
     # A quantised build's own file has the weights as the recipe leaves them.
     are_narrow = options.recipes.linear and any(
-        key.endswith(part_key("weight", "qdata")) for key in weights or ()
+        key.endswith((part_key("weight", "qdata"), *(f"_proj.{codes_name(x)}" for x in (False, True))))
+        for key in weights or ()
     )
     if weights is not None and not are_narrow:
         _load_weights(plain_model(model), weights)

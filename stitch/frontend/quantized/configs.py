@@ -19,6 +19,7 @@ from pydantic import (
 from torch import Tensor
 
 from stitch.errors import ProgramError, shortened
+from stitch.frontend.quantized.experts import ExpertProjection
 from stitch.frontend.quantized.layers import (
     AwqLinear,
     GptqLinear,
@@ -28,6 +29,7 @@ from stitch.frontend.quantized.layers import (
     QuantizedLinear,
     UnpackedLinear,
 )
+from stitch.frontend.quantized.stored_experts import from_mxfp4, stacked
 
 Tensors = Mapping[str, Tensor]
 
@@ -72,6 +74,10 @@ class Format(_Section):
         """The layer at `path`, from its tensors by their last names. Raises MisfitError."""
         raise NotImplementedError
 
+    def experts(self, tensors: Tensors, name: str, dtype: torch.dtype) -> ExpertProjection | None:
+        """The projection `name` of a model in `dtype`, if `tensors` hold it for all the experts at once."""
+        return None
+
 
 class Fp8(Format):
     """transformers' fine-grained FP8, and vLLM's FP8 by tensor, which has the same method's name."""
@@ -91,6 +97,20 @@ class Fp8(Format):
         is_dynamic = self.activation_scheme == "dynamic"
         activations = Grid(True, block=(1, block[1]) if is_dynamic else (0, 0), is_dynamic=is_dynamic)
         return UnpackedLinear(tensors, _matrix(tensors, "weight"), Grid(True, block=block), activations)
+
+    def experts(self, tensors: Tensors, name: str, dtype: torch.dtype) -> ExpertProjection | None:
+        if f"{name}_scale_inv" not in tensors:
+            return None
+        keys = {
+            "weight": name,
+            "weight_scale_inv": f"{name}_scale_inv",
+            "activation_scale": f"{name}_activation_scale",
+        }
+        parts = {part: tensors[key] for part, key in keys.items() if key in tensors}
+        if len({x.shape[:1] for x in parts.values()}) > 1 or not parts["weight_scale_inv"].shape[:1].numel():
+            raise MisfitError(f"{name} and its scales are for different numbers of experts")
+        each = zip(*(x.unbind() for x in parts.values()), strict=True)
+        return stacked([[self.layer("", dict(zip(parts, own, strict=True)))] for own in each])
 
 
 class Gptq(Format):
@@ -127,6 +147,17 @@ class Awq(Format):
     def layer(self, path: str, tensors: Tensors) -> QuantizedLinear:
         depth, words = _matrix(tensors, "qweight")
         return AwqLinear(tensors, (words * 8, depth), Grid(False, 4, (1, max(self.group_size, 0)), False))
+
+
+class Mxfp4(Format):
+    """gpt-oss's. Only experts are quantised, and they are stored stacked."""
+
+    MARKS = ("down_proj_blocks",)
+    SIZES = "quant_method"
+
+    def experts(self, tensors: Tensors, name: str, dtype: torch.dtype) -> ExpertProjection | None:
+        blocks = tensors.get(f"{name}_blocks")
+        return None if blocks is None else from_mxfp4(blocks, tensors.get(f"{name}_scales"), dtype)
 
 
 class _Arguments(_Section):
@@ -235,12 +266,13 @@ FORMATS: dict[str, type[Format]] = {
     "fp8": Fp8,
     "gptq": Gptq,
     "awq": Awq,
+    "mxfp4": Mxfp4,
     "compressed-tensors": CompressedTensors,
 }
 
 
 class _Method(_Section):
-    quant_method: Annotated[Literal["fp8", "gptq", "awq", "compressed-tensors"], _LOWER]
+    quant_method: Annotated[Literal["fp8", "gptq", "awq", "mxfp4", "compressed-tensors"], _LOWER]
 
 
 def read_format(config: object, source: object) -> Format:

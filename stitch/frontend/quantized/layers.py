@@ -78,6 +78,8 @@ class QuantizedLinear(nn.Module):
     """
 
     bias: Tensor | None
+    # Otherwise its codes and zero points count from 0.
+    is_signed = True
 
     def __init__(self, shape: Sequence[int], weights: Grid, activations: Grid | None = None) -> None:
         super().__init__()
@@ -127,6 +129,15 @@ class QuantizedLinear(nn.Module):
         if not bool((groups.sort().values == in_order).all()):
             raise MisfitError(f"{name} does not put the inputs in groups of {size}")
         self._groups_name = name
+
+    def input_parts(self) -> dict[str, Tensor]:
+        """What it has of these: the `order` of its inputs, and their static scale and zero point."""
+        parts: dict[str, Tensor | None] = {}
+        if self._groups_name:
+            parts["order"] = self.get_parameter(self._groups_name).argsort(stable=True).int()
+        if self.activations and not self.activations.is_dynamic:
+            parts |= zip(("input_scale", "input_zero_point"), self._static_input(), strict=True)
+        return {name: x.squeeze() for name, x in parts.items() if x is not None}
 
     def by_group(self, x: Tensor) -> Tensor:
         """`x` with each group's columns together, so that kernels see plain groups."""
@@ -249,6 +260,7 @@ class GptqLinear(QuantizedLinear):
     qweight: Tensor
     qzeros: Tensor
     scales: Tensor
+    is_signed = False
 
     def __init__(
         self, tensors: Mapping[str, Tensor], shape: Sequence[int], weights: Grid, version: int
@@ -273,6 +285,7 @@ class AwqLinear(QuantizedLinear):
     qweight: Tensor
     qzeros: Tensor
     scales: Tensor
+    is_signed = False
 
     def __init__(self, tensors: Mapping[str, Tensor], shape: Sequence[int], weights: Grid) -> None:
         super().__init__(shape, weights)

@@ -1,5 +1,6 @@
 """The quantised layers of a model that transformers or another library has loaded, as stitch's own."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from stitch.errors import ProgramError
 from stitch.frontend.quantized.configs import Awq, Format, Fp8, Gptq, Scheme, read_section
+from stitch.frontend.quantized.experts import install, projections_of
 from stitch.frontend.quantized.layers import Grid, MisfitError, QuantizedLinear, UnpackedLinear
 
 _PACKING_LIBRARIES = ("gptqmodel", "auto_gptq", "awq")
@@ -22,14 +24,18 @@ def is_library_layer(module: nn.Module) -> bool:
     kind = type(module)
     if kind.__name__ in ("FP8Linear", "CompressedTensorsFP8Linear") and _library(module) == "transformers":
         return bool(module.get_parameter("weight").itemsize == 1)
+    if kind.__name__ in ("FP8Experts", "Mxfp4GptOssExperts") and _library(module) == "transformers":
+        return True
     is_packed = _library(module) in _PACKING_LIBRARIES and hasattr(module, "qweight")
     return is_packed or getattr(module, "quantization_scheme", None) is not None
 
 
-def own_layer(path: str, module: Any) -> QuantizedLinear:
+def own_layer(path: str, module: Any) -> nn.Module:
     """A layer that computes what `module` does, from the same tensors."""
     tensors = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
     try:
+        if type(module).__name__ == "FP8Experts":
+            return _fp8_experts(module, tensors)
         layer = _packed(module, tensors) if "qweight" in tensors else _described(path, module, tensors)
     except MisfitError as error:
         raise ProgramError(f"The model's {path}.{error}.", _PASS_THE_FOLDER) from None
@@ -39,6 +45,15 @@ def own_layer(path: str, module: Any) -> QuantizedLinear:
             _PASS_THE_FOLDER,
         )
     return _with_bias(layer, module).train(module.training)
+
+
+def _fp8_experts(module: Any, tensors: dict[str, Tensor]) -> nn.Module:
+    config = Fp8(activation_scheme=module.activation_scheme, weight_block_size=module.block_size)
+    own = copy.copy(module)
+    own._parameters, own._modules = dict(module._parameters), dict(module._modules)
+    found = {name: config.experts(tensors, name, torch.bfloat16) for name in projections_of(module)}
+    install(own, {name: projection for name, projection in found.items() if projection})
+    return own
 
 
 def _library(module: nn.Module) -> str:

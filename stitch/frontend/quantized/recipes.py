@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,21 @@ from stitch.errors import UsageError
 from stitch.frontend.blame import blaming
 from stitch.frontend.program.state import borrowed, held_tensors
 from stitch.frontend.quantized.attention import HEAD_WIDTH, NarrowAttention, narrow_attention
+from stitch.frontend.quantized.experts import Coding, ExpertProjection, install, is_experts, projections_of
+from stitch.frontend.quantized.layers import Grid
 from stitch.frontend.quantized.plain import plain_model, sharing_tensors
 from stitch.frontend.quantized.summary import Quantization
 from stitch.ir.signature import Tree
-from stitch.runtime.quantization import MULTIPLES, Recipes, fits, is_torchao, is_wide, quantize_weight
+from stitch.runtime.quantization import (
+    INT4_GROUP,
+    MULTIPLES,
+    Recipes,
+    fits,
+    is_torchao,
+    is_wide,
+    narrowed_experts,
+    quantize_weight,
+)
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -35,9 +46,8 @@ def quantize(model: nn.Module, text: str, example: Call | None) -> tuple[nn.Modu
         )
     example = example if recipes.linear or recipes.attention else None
     before = _float_results(plain_model(model), *example) if example else []
-    if recipes.linear:
-        summary.layers, summary.skipped = quantize_layers(model, recipes.linear)
-    plain, counting = plain_model(model), NarrowAttention()
+    plain = narrowed(model, recipes.linear, summary) if recipes.linear else plain_model(model)
+    counting = NarrowAttention()
     if example:
         with counting if recipes.attention else nullcontext():
             summary.error = _relative_error(_float_results(plain, *example), before)
@@ -53,7 +63,53 @@ def quantize(model: nn.Module, text: str, example: Call | None) -> tuple[nn.Modu
     return plain, summary
 
 
-def quantize_layers(model: nn.Module, recipe: str) -> tuple[int, list[str]]:
+def narrowed(model: nn.Module, recipe: str, summary: Quantization | None = None) -> nn.Module:
+    """Narrows the linear layers of `model` itself, and its experts only in the plain form that this gives.
+
+    So the model stays one that torchao could have made, and that `torch.compile` runs at its best.
+    """
+    layers, skipped = _narrow_linear_layers(model, recipe)
+    plain = plain_model(model)
+    if any(map(is_experts, plain.modules())):
+        experts, wide = _narrow_experts(plain := sharing_tensors(plain), recipe)
+        layers, skipped = layers + experts, skipped + wide
+    if not layers:
+        rows, depth = MULTIPLES[recipe]
+        needs = [f"a multiple of {n} {side}" for n, side in ((depth, "inputs"), (rows, "outputs")) if n > 1]
+        raise UsageError(
+            f"The model has no layer that {recipe} can narrow. That takes an nn.Linear, or experts, "
+            f"with {' and '.join(['a weight of 16 or 32 bits', *needs])}.",
+            "Leave out `quantize`, which a model that is quantised already does not need.",
+        )
+    if summary:
+        summary.layers, summary.skipped = layers, skipped
+    return plain
+
+
+def _narrow_experts(model: nn.Module, recipe: str) -> tuple[int, list[str]]:
+    """A module's two projections count as two layers, and are narrowed together or not at all."""
+    count, skipped = 0, []
+    activations = Grid(True, is_dynamic=True) if recipe == "fp8" else None
+    coding: Coding = "int4" if recipe == "int4" else "bytes"
+    group = INT4_GROUP if recipe == "int4" else 0
+    for path, module in [(path, module) for path, module in model.named_modules() if is_experts(module)]:
+        weights = {name: module._parameters.get(name) for name in projections_of(module)}
+        is_transposed = bool(module.is_transposed)
+        if all(
+            _is_plain_and_wide(x) and fits(recipe, (x.mT if is_transposed else x).shape[1:])
+            for x in weights.values()
+        ):
+            parts = {name: narrowed_experts(x, recipe, is_transposed) for name, x in weights.items()}
+            install(
+                module, {name: ExpertProjection(x, coding, group, activations) for name, x in parts.items()}
+            )
+            count += len(weights)
+        else:
+            skipped += [f"{path}.{name}".lstrip(".") for name in weights]
+    return count, skipped
+
+
+def _narrow_linear_layers(model: nn.Module, recipe: str) -> tuple[int, list[str]]:
     """Narrows the layers that `torchao.quantize_` would. Gives their number, and the names of the others.
 
     Whatever else holds a tied weight, such as an embedding, keeps it as it is.
@@ -64,14 +120,6 @@ def quantize_layers(model: nn.Module, recipe: str) -> tuple[int, list[str]]:
         if isinstance(module, nn.Linear) and not isinstance(module, NonDynamicallyQuantizableLinear)
     }
     skipped = [name for name, module in layers.items() if not _can_narrow(module, recipe)]
-    if len(skipped) == len(layers):
-        rows, depth = MULTIPLES[recipe]
-        needs = [f"a multiple of {n} {side}" for n, side in ((depth, "inputs"), (rows, "outputs")) if n > 1]
-        raise UsageError(
-            f"The model has no layer that {recipe} can narrow. That takes an nn.Linear with "
-            f"{' and '.join(['a weight of 16 or 32 bits', *needs])}.",
-            "Leave out `quantize`, which a model that is quantised already does not need.",
-        )
     shared_by: dict[int, list[nn.Linear]] = {}
     for name in (name for name in layers if name not in skipped):
         shared_by.setdefault(id(layers[name].weight), []).append(layers[name])
@@ -84,9 +132,13 @@ def quantize_layers(model: nn.Module, recipe: str) -> tuple[int, list[str]]:
 
 def _can_narrow(layer: nn.Linear, recipe: str) -> bool:
     weight = layer._parameters.get("weight")  # A parametrised weight is not there.
-    if weight is None or nn.parameter.is_lazy(weight) or is_torchao(weight):
-        return False
-    return is_wide(weight.dtype) and fits(recipe, weight.shape)
+    return _is_plain_and_wide(weight) and fits(recipe, weight.shape)
+
+
+def _is_plain_and_wide(weight: Tensor | None) -> TypeGuard[Tensor]:
+    return not (weight is None or nn.parameter.is_lazy(weight) or is_torchao(weight)) and is_wide(
+        weight.dtype
+    )
 
 
 def _float_results(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

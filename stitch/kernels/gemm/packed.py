@@ -135,31 +135,34 @@ class PackedGemm(Kernel[PackedGemmProblem]):
         return f"{kind}, with {problem.fused} done while the product is on chip" if problem.fused else kind
 
     def emit(self, problem: PackedGemmProblem, body: Body) -> str:
-        (a, codes), form = problem.operands, problem.weights
-        table = codes.scales.values if codes.scales else None
-        settings = [storage_type(a.dtype), f"Codes::k{form.codes.capitalize()}"]
-        if table:
-            shift = form.shift.title().replace("_", "")
-            settings += [
-                f"Shift::k{shift}",
-                storage_type(table.dtype),
-                str(form.group_size),
-                str(form.centre),
-            ]
-        pitch = a.layout.row_pitch(problem.graph.bounds)
-        assert pitch is not None
-        m, n, k = map(body.size, (*problem.node.shape, a.shape[2]))
-        members = [
-            f"using Format = WeightFormat<{', '.join(settings)}>;",
-            "PackedMatmul<Format> matmul() const {",
-            f"  return {{.a = {body.address(a.layout)}, .pitch = {body.size(pitch)},",
-            f"          .codes = {body.address(codes.layout)},"
-            f" .table = {body.address(table.layout) if table else 'nullptr'},",
-            f"          .m = {m}, .n = {n}, .k = {k},"
-            f" .b_is_weight = {boolean(body.plan.is_weight(codes.layout.base))}}};",
-            "}",
-            "",
-            *generated_epilogue(body),
-        ]
+        members = [*packed_members(problem, body, "matmul"), "", *generated_epilogue(body)]
         step_type = dispatched_by_rows(self, body.step.variants, lambda kernel: kernel.step_type("Body"))
         return body.source([self.header], members, step_type)
+
+
+def packed_members(problem: PackedGemmProblem, body: Body, function: str) -> list[str]:
+    """The body's `Format`, and its `function` that gives the `PackedMatmul`."""
+    (a, codes, *_), form = problem.operands, problem.weights
+    table = codes.scales.values if codes.scales else None
+    settings = [storage_type(a.dtype), f"Codes::k{form.codes.capitalize()}"]
+    if table:
+        shift = form.shift.title().replace("_", "")
+        settings += [
+            f"Shift::k{shift}",
+            storage_type(table.dtype),
+            str(form.group_size),
+            str(form.centre),
+        ]
+    pitch = a.layout.row_pitch(problem.graph.bounds)
+    assert pitch is not None
+    m, n, k = map(body.size, (*problem.node.shape, a.shape[-1]))
+    return [
+        f"using Format = WeightFormat<{', '.join(settings)}>;",
+        f"PackedMatmul<Format> {function}() const {{",
+        f"  return {{.a = {body.address(a.layout)}, .pitch = {body.size(pitch)},",
+        f"          .codes = {body.address(codes.layout)},"
+        f" .table = {body.address(table.layout) if table else 'nullptr'},",
+        f"          .m = {m}, .n = {n}, .k = {k},"
+        f" .b_is_weight = {boolean(body.plan.is_weight(codes.layout.base))}}};",
+        "}",
+    ]

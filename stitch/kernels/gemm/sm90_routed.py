@@ -4,18 +4,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Self
 
-from stitch.codegen.cpp import boolean, storage_type
 from stitch.codegen.epilogue import generated_epilogue
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
 from stitch.ir.symbolic.expr import Size
 from stitch.ir.types import DType
+from stitch.kernels.gemm.routing import routed_members, routing_bytes
 from stitch.kernels.gemm.tiles import FEW_ROWS, most_stages
 from stitch.kernels.gemm.variants import dispatched_by_rows, fastest_at_rows, variants_by_rows
 from stitch.kernels.kernel import Kernel, KernelCandidate, register
 from stitch.kernels.problem import KernelProblem
-from stitch.schedule.plan import StepVariant
+from stitch.schedule.plan import FusedPlan, FusedStep, StepVariant
 from stitch.schedule.roofline import chosen_groups
 from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS, persistent_bytes
 
@@ -32,6 +33,11 @@ class RoutedGemmProblem(KernelProblem):
     shortlist = 8
 
     assumed_rows: int | None = None
+
+    @classmethod
+    def of(cls, plan: FusedPlan, step: FusedStep) -> Self | None:
+        problem = super().of(plan, step)
+        return None if problem is None or isinstance(problem.node.op, ops.PackedRoutedMatmul) else problem
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -96,9 +102,7 @@ class RoutedGemm(Kernel[RoutedGemmProblem]):
         return math.hypot(from_dram, on_an_sm)
 
     def workspace(self, problem: RoutedGemmProblem) -> Size:
-        """The count of tiles, the tiles and the order of the rows."""
-        m = problem.node.shape[0]
-        return 16 * (1 + m // WGMMA_ROWS + problem.operands[1].shape[0]) + 4 * m
+        return routing_bytes(problem, WGMMA_ROWS)
 
     def variants(self, problem: RoutedGemmProblem) -> tuple[StepVariant, ...]:
         fastest = partial(fastest_at_rows, self, problem)
@@ -114,23 +118,9 @@ class RoutedGemm(Kernel[RoutedGemmProblem]):
         return f"{kind}, with {problem.fused} done while the product is on chip" if problem.fused else kind
 
     def emit(self, problem: RoutedGemmProblem, body: Body) -> str:
-        op, (a, b, groups) = problem.node.op, (x.layout for x in problem.operands)
-        assert isinstance(op, ops.RoutedMatmul)
-        m, n, k = map(body.size, (*problem.node.shape, a.shape[1]))
-        members = [
-            f"using Element = {storage_type(problem.node.dtype)};",
-            f"using Group = {storage_type(problem.operands[2].dtype)};",
-            f"static constexpr int kGroups = {b.shape[0]}, kRepeat = {op.repeat};",
-            "RoutedMatmul<Element, Group> matmul(int32_t* flag = nullptr) const {",
-            f"  return {{.a = {body.address(a)}, .b = {body.address(b)},",
-            f"          .a_pitch = {body.size(a.strides[0])}, .b_pitch = {body.size(b.strides[2])},",
-            f"          .groups = {body.address(groups)},",
-            f"          .group_stride = {body.size(groups.strides[0])}, .fault = flag,",
-            f"          .m = {m}, .n = {n}, .k = {k}, .interleaves = {boolean(op.interleaves)}}};",
-            "}",
-            "",
-            *generated_epilogue(body),
-        ]
+        b = problem.operands[1].layout
+        weights = f" .b = {body.address(b)}, .b_pitch = {body.size(b.strides[2])},"
+        members = [*routed_members(problem, body, weights), "", *generated_epilogue(body)]
         return body.source(
             [self.header], members, dispatched_by_rows(self, body.step.variants, RoutedGemm.step_type)
         )

@@ -3,7 +3,8 @@
     GroupedMatmul(x[i // 8], w, groups)       ->  RoutedMatmul(repeat=8)(x, w, groups)
     silu(y[:, :n]) * y[:, n:]                 ->  the same of interleaved columns, in an epilogue
 
-The kernel interleaves the two halves as it loads them, so the weights stay as they are.
+The kernel interleaves the two halves as it loads them, so the weights stay as they are. Quantised ones are
+packed in that order, for a `PackedRoutedMatmul`.
 """
 
 from dataclasses import replace
@@ -11,12 +12,16 @@ from dataclasses import replace
 from stitch.ir import ops
 from stitch.ir.access import is_plain_view
 from stitch.ir.builder import Builder, rewrite
+from stitch.ir.constant_values import find_constants
 from stitch.ir.graph import Graph, Node
-from stitch.ir.symbolic.expr import divides, evaluate, names_in
+from stitch.ir.packed_weights import WeightFormat
+from stitch.ir.symbolic.expr import divides, evaluate, evaluate_shape, names_in
 from stitch.ir.symbolic.index import axes, compose, over
 from stitch.ir.types import DType
 from stitch.passes.context import PassContext
 from stitch.passes.lower.merge_projections import are_combined
+from stitch.passes.quantized.dequantization import Reader
+from stitch.passes.quantized.packing import Packer
 from stitch.target.architectures import MAX_TENSOR_CORE_K
 
 # One block of this many threads sorts the rows, with a thread for each group.
@@ -25,23 +30,47 @@ _RUN = 8
 
 
 def route_grouped_matmuls(graph: Graph, context: PassContext) -> Graph:
-    suited = {x.name for x in graph.nodes if context.target.has("tma", "wgmma") and _suits(graph, x)}
+    suited = {x.name for x in graph.nodes if _suits(graph, x)}
+    constants = find_constants(graph) if suited else set()
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if node.name not in suited:
             return None
         (x, repeat), weights = _unrepeated(builder, operands[0], graph), operands[1]
         groups = _unchecked(builder, operands[2], weights)
-        groups = groups if groups.dtype == DType.INT64 else builder.cast(groups, DType.INT32)
-        op = ops.RoutedMatmul(repeat=repeat, interleaves=_is_gated(graph, node))
-        product = builder.keep(replace(node, op=op), [x, weights, groups])
-        if not op.interleaves:
+        groups = (
+            _by_line(builder, groups, graph)
+            if groups.dtype == DType.INT64
+            else builder.cast(groups, DType.INT32)
+        )
+        is_gated, op = _is_gated(graph, node), ops.RoutedMatmul(repeat=repeat)
+        if node.inputs[1] in constants and (packed := _packed(builder, weights, is_gated)):
+            form, (codes, *table) = packed
+            op, operands = ops.PackedRoutedMatmul(repeat=repeat, weights=form), [x, codes, groups, *table]
+        elif context.target.has("tma", "wgmma"):
+            op, operands = replace(op, interleaves=is_gated), [x, weights, groups]
+        else:
+            return None
+        product = builder.keep(replace(node, op=op), operands)
+        if not is_gated:
             return product
         (row, column), half = axes(node.shape), node.shape[1] // 2
         place = column % half // _RUN * 2 * _RUN + column // half * _RUN + column % _RUN
         return builder.view(product, node.shape, (row, place))
 
     return rewrite(graph, rule) if suited else graph
+
+
+def _packed(builder: Builder, weights: Node, is_gated: bool) -> tuple[WeightFormat, list[Node]] | None:
+    """The format and the packed operands of weights that are made of codes."""
+    reader, (count, k, n) = Reader(builder), evaluate_shape(weights.shape, {})
+    if (found := reader.read(weights)) is None:
+        return None
+    row, column = axes(shape := (k, count * n))
+    own = column % n
+    source = own // (2 * _RUN) * _RUN + own // _RUN % 2 * (n // 2) + own % _RUN if is_gated else own
+    side_by_side = found.each(lambda x: builder.view(x, shape, (column // n, row, source)))
+    return Packer(reader, side_by_side, weights.dtype, count).pack()
 
 
 def _suits(graph: Graph, node: Node) -> bool:
@@ -88,3 +117,16 @@ def _unchecked(builder: Builder, groups: Node, weights: Node) -> Node:
         return groups
     (scores,) = builder.operands(order)
     return indices if builder.bounds.at_most(scores.shape[order.op.dim], table.shape[0]) else groups
+
+
+def _by_line(builder: Builder, groups: Node, graph: Graph) -> Node:
+    """`order[:, :top].flatten()  ->  order[:, :top]`, which a kernel can read where it lies."""
+    order = builder.operands(groups)[0] if is_plain_view(groups) else groups
+    if not isinstance(order.op, ops.Argsort):
+        return groups
+    rows, scores, length = evaluate_shape(
+        (*groups.shape, order.type.numel, order.shape[-1]), graph.example_sizes
+    )
+    top = rows * length // max(scores, 1)
+    is_whole = 1 < top <= length and divides(top, groups.shape[0])
+    return builder.reshape(groups, (groups.shape[0] // top, top)) if is_whole else groups

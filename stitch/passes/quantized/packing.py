@@ -5,23 +5,29 @@ from dataclasses import replace
 from stitch.ir import ops
 from stitch.ir.builder import Builder
 from stitch.ir.graph import Node
-from stitch.ir.packed_weights import GROUP_SIZES, K_TILE, STRIP, Tiling, WeightFormat
+from stitch.ir.packed_weights import DOUBLED_E2M1, GROUP_SIZES, K_TILE, STRIP, Tiling, WeightFormat
 from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
 from stitch.passes.quantized.dequantization import Dequantization, Reader
-from stitch.passes.quantized.ranges import range_of
+from stitch.passes.quantized.ranges import range_of, values_of
 
 # Whole numbers up to twice this are exact in bfloat16, so a code less a zero point is.
 _LARGEST_ZERO = 128
 
 
 class Packer:
-    """The format and the packed operands for `weights`, which meet activations of type `dtype`."""
+    """The format and the packed operands for `weights`, which meet activations of type `dtype`.
 
-    def __init__(self, reader: Reader, weights: Dequantization, dtype: DType) -> None:
+    With `groups`, the columns are those of so many matrices, each of which is packed by itself.
+    """
+
+    def __init__(
+        self, reader: Reader, weights: Dequantization, dtype: DType, groups: int | None = None
+    ) -> None:
         self.reader, self.builder, self.weights, self.dtype = reader, reader.builder, weights, dtype
         self.k, self.n = evaluate_shape(weights.codes.shape, {})
+        self.groups = groups
 
     def pack(self) -> tuple[WeightFormat, list[Node]] | None:
         """None unless the codes have at most 8 bits, and 16 or more rows share each scale."""
@@ -30,6 +36,8 @@ class Packer:
             form = WeightFormat("e4m3")
         elif codes.dtype.is_float:
             return None
+        elif self._is_e2m1():
+            form = WeightFormat("e2m1")
         else:
             low, high = range_of(self.builder, codes)
             if high - low > 255 or max(-low, high) > 2 * _LARGEST_ZERO:
@@ -45,6 +53,11 @@ class Packer:
             return None
         form, scale, second = self._table_columns(WeightFormat(form.codes, "offset", group_size), shift)
         return form, [self._codes(form, shift), self._table(form, scale, second)]
+
+    def _is_e2m1(self) -> bool:
+        """Whether the codes are twice those of FP4, and too far apart for int4."""
+        values = values_of(self.builder, self.weights.codes) or {0}
+        return max(values) - min(values) > 15 and set(map(abs, values)) <= set(DOUBLED_E2M1)
 
     def _table_columns(self, form: WeightFormat, shift: int) -> tuple[WeightFormat, Node, Node]:
         """The cheapest form that rounds no scale, with its scale and shift for each group."""
@@ -67,6 +80,8 @@ class Packer:
         is_small = whole is not None and max(abs(end + shift) for end in whole) <= _LARGEST_ZERO
         if self._is_exact(scale) and self._is_exact(offset):
             scale = builder.cast(scale, dtype)
+            if form.codes == "e2m1" and weights.zero is None and weights.offset is None:
+                return replace(form, shift="scale"), scale, offset
             if whole and is_small and whole[0] == whole[1]:
                 return replace(form, centre=whole[0] + shift), scale, builder.cast(offset, dtype)
             if weights.offset is None and is_small:
@@ -88,24 +103,28 @@ class Packer:
 
     def _codes(self, form: WeightFormat, shift: int) -> Node:
         builder, codes = self.builder, self.weights.codes
-        if form.codes != "e4m3":
+        if form.codes == "e2m1":
+            codes = builder.cast(_e2m1_bits(builder, builder.cast(codes, DType.INT32)), DType.UINT8)
+        elif form.codes != "e4m3":
             shifted = builder.pointwise("add", builder.cast(codes, DType.INT32), shift) if shift else codes
             codes = builder.cast(shifted, DType.UINT8 if form.codes == "int4" else DType.INT8)
-        if form.codes == "int4":
+        if form.bits == 4:
             # Each code is read twice below. So it is stored once, in a byte, and not in the type of its word.
             codes = builder.transpose(builder.materialize(builder.transpose(codes)))
         tiling = form.code_tiling(self.k, self.n)
         tiled = _tiled(builder, self._padded(codes, K_TILE), tiling)
-        if form.codes == "int4":
+        if form.bits == 4:
             low, high = (builder.slice(tiled, len(tiled.shape) - 1, side, 1) for side in (0, 1))
             tiled = builder.pointwise("bitwise_or", low, builder.pointwise("shift_left", high, 4))
-        return self._stored(tiled, STRIP * K_TILE * form.bits // 8)
+        return self._stored(tiled, form.strip_elements()[0])
 
     def _table(self, form: WeightFormat, scale: Node, second: Node) -> Node:
         builder, groups = self.builder, K_TILE // form.group_size
-        columns = [self._padded(x, groups) for x in (scale, second)]
+        columns = [self._padded(x, groups) for x in (scale, second)[: form.table_columns]]
         pairs = builder.concat([builder.reshape(x, (*x.shape, 1)) for x in columns], 2)
-        return self._stored(_tiled(builder, pairs, form.table_tiling(self.k, self.n)), 2 * STRIP * groups)
+        return self._stored(
+            _tiled(builder, pairs, form.table_tiling(self.k, self.n)), form.strip_elements()[1]
+        )
 
     def _padded(self, x: Node, rows_a_tile: int) -> Node:
         shape = (-(-self.k // K_TILE) * rows_a_tile, -(-self.n // STRIP) * STRIP)
@@ -113,7 +132,21 @@ class Packer:
 
     def _stored(self, tiled: Node, elements: int) -> Node:
         shape = (-(-self.k // K_TILE), -(-self.n // STRIP), elements)
-        return self.builder.materialize(self.builder.reshape(tiled, shape))
+        if self.groups is None:
+            return self.builder.materialize(self.builder.reshape(tiled, shape))
+        split = self.builder.reshape(tiled, (shape[0], self.groups, shape[1] // self.groups, elements))
+        return self.builder.materialize(self.builder.permute(split, (1, 0, 2, 3)))
+
+
+def _e2m1_bits(builder: Builder, doubled: Node) -> Node:
+    """Up to 4 a magnitude is its own code, and 6, 8 and 12 have 5, 6 and 7."""
+    size = builder.pointwise("abs", doubled)
+    low = builder.pointwise(
+        "minimum", size, builder.pointwise("add", builder.pointwise("shift_right", size, 2), 4)
+    )
+    return builder.pointwise(
+        "where", builder.pointwise("lt", doubled, 0), builder.pointwise("add", low, 8), low
+    )
 
 
 def _tiled(builder: Builder, x: Node, tiling: Tiling) -> Node:

@@ -1,17 +1,43 @@
 """The range of an integer value, from the shifts and masks that unpack it."""
 
+import operator
+
 import torch
 
 from stitch.ir import ops
+from stitch.ir.access import is_plain_view
 from stitch.ir.graph import Node, Nodes
 from stitch.ir.symbolic.bounds import Interval
 from stitch.ir.types import DType
+
+_FEW_VALUES = 16
+_EXACT = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "bitwise_and": operator.and_,
+    "shift_right": operator.rshift,
+}  # fmt: skip
 
 
 def range_of(graph: Nodes, node: Node) -> Interval:
     """Inclusive bounds on every element: `(w >> 4) & 15` lies in 0 to 15, whatever `w` holds."""
     found = _unwrapped_range(graph, node)
     return found if found and fits(found, node.dtype) else _limits(node.dtype)
+
+
+def values_of(graph: Nodes, node: Node) -> set[int] | None:
+    """All that an element can be, if those are few: `(0x620 >> 4 * (w & 1)) & 15` is 0 or 2."""
+    operands, (low, high) = graph.operands(node), range_of(graph, node)
+    found = None
+    moves = is_plain_view(node) or isinstance(node.op, ops.Cast | ops.Concat)
+    if moves and not operands[0].dtype.is_float:
+        parts = [values_of(graph, x) for x in operands]
+        found = set[int]().union(*filter(None, parts)) if all(parts) else None
+    elif isinstance(node.op, ops.Pointwise) and (apply := _EXACT.get(node.op.function)):
+        left, right = (values_of(graph, x) for x in operands)
+        if left and right and (apply is not operator.rshift or min(right) >= 0):
+            found = {apply(a, b) for a in left for b in right}
+    if found and len(found) <= _FEW_VALUES and low <= min(found) and max(found) <= high:
+        return found
+    return set(range(low, high + 1)) if high - low < _FEW_VALUES else None
 
 
 def may_wrap(graph: Nodes, node: Node) -> bool:

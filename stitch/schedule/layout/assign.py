@@ -202,7 +202,7 @@ class _Placer:
             dense = dense_strides(operand.shape, order)
             moves = zip(operand.shape, view.strides, dense, strict=True)
             return view.offset == 0 and all(extent == 1 or found == wanted for extent, found, wanted in moves)
-        if isinstance(heavy_op.op, ops.RoutedMatmul) and len(operand.shape) > 1:
+        if isinstance(heavy_op.op, ops.RoutedMatmul) and len(operand.shape) in (2, 3):
             rows = view.transposed if len(operand.shape) == 3 else view
             follow = (
                 len(operand.shape) == 2

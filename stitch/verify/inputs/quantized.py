@@ -47,7 +47,9 @@ def quantized_layers(graph: Graph) -> list[QuantizedLayer]:
     if all(node.dtype.is_float and not node.dtype.is_fp8 for node in graph.weights):
         return []
     constants, layers = find_weight_values(graph), []
-    for node in (x for x in graph.nodes if isinstance(x.op, ops.MatmulLike | ops.ConvolutionLike)):
+    for node in (
+        x for x in graph.nodes if isinstance(x.op, ops.MatmulLike | ops.GroupedMatmul | ops.ConvolutionLike)
+    ):
         for operand, other in (node.inputs[:2], node.inputs[1::-1]):
             if operand not in constants or other in constants:
                 continue

@@ -1,4 +1,5 @@
-// Weight-only quantised weights: int4, int8 or E4M3 codes, unpacked in registers into an MMA's A fragments.
+// Weight-only quantised weights: int4, int8, E4M3 or E2M1 codes, unpacked in registers into an MMA's A
+// fragments.
 //
 // They lie as [k-tiles of 128][strips of 16 columns], in the order that stitch/ir/packed_weights.py defines.
 // Such a GEMM's `Body` has `using Format`, and its `matmul()` gives a `PackedMatmul<Format>`.
@@ -10,21 +11,25 @@ namespace stitch {
 
 constexpr int kPackedTileK = 128, kStripCols = 16;
 
-enum class Codes { kInt4, kInt8, kE4m3 };
+enum class Codes { kInt4, kInt8, kE4m3, kE2m1 };
 
 // What a group has beside its scale. kOffset: (code - centre) * scale + offset. kZero: (code - zero) * scale.
-// kIntegerZero is that with a whole zero of at most 128 in size. With kNone there is no table at all.
-enum class Shift { kNone, kOffset, kZero, kIntegerZero };
+// kIntegerZero is that with a whole zero of at most 128 in size. kScale has nothing more, and
+// with kNone there is no table at all.
+enum class Shift { kNone, kScale, kOffset, kZero, kIntegerZero };
 
 // `T` is the type of the activations and of the unpacked weights, and `Scale` that of the table: T or float.
 template <class T, Codes kCodes, Shift kShift = Shift::kNone, class Scale = T, int kGroup = 128,
           int kCentre = 0>
 struct WeightFormat {
   using Element = T;
+  static constexpr bool kIsNibble = kCodes == Codes::kInt4 || kCodes == Codes::kE2m1;
   // The bytes of one strip's k-tile.
-  static constexpr int kCodeBytes = kCodes == Codes::kInt4 ? 1024 : 2048;
+  static constexpr int kCodeBytes = kIsNibble ? 1024 : 2048;
   static constexpr int kTableBytes =
-      kShift == Shift::kNone ? 0 : kPackedTileK / kGroup * kStripCols * 2 * sizeof(Scale);
+      kShift == Shift::kNone
+          ? 0
+          : kPackedTileK / kGroup * kStripCols * (kShift == Shift::kScale ? 1 : 2) * sizeof(Scale);
   static_assert(kIsHalf<Scale> || kShift == Shift::kOffset);
 
   // Whether a k-tile's codes may be multiplied as they are, and its sums be scaled afterwards.
@@ -46,8 +51,7 @@ struct WeightFormat {
     STITCH_DEVICE void unpack(int mma, uint32_t* a) const {
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
-        const uint32_t word =
-            kCodes == Codes::kInt4 ? words_[mma] >> 4 * r : words_[2 * mma + r / 2] >> 8 * (r % 2);
+        const uint32_t word = kIsNibble ? words_[mma] >> 4 * r : words_[2 * mma + r / 2] >> 8 * (r % 2);
         const Pair pair = weights(biased(word), entries_[16 * mma / kGroup].of[r % 2]);
         memcpy(&a[r], &pair, sizeof pair);
       }
@@ -78,7 +82,8 @@ struct WeightFormat {
    private:
     static constexpr bool kIsBf16 = std::is_same_v<T, bf16>;
     using Pair = std::conditional_t<kIsBf16, __nv_bfloat162, __half2>;
-    using Entry = std::conditional_t<kIsHalf<Scale>, Pair, float2>;
+    using Entry =
+        std::conditional_t<kShift == Shift::kScale, Scale, std::conditional_t<kIsHalf<Scale>, Pair, float2>>;
     struct Entries {
       Entry of[2];
     };
@@ -115,10 +120,18 @@ struct WeightFormat {
 #endif
     }
 
+    // E2M1's three low bits fit the smallest exponents of T, subnormal included. A power of two lifts them.
+    STITCH_DEVICE static Pair doubled_e2m1(uint32_t word) {
+      const uint32_t bits = (word & 0x00070007) << (kIsBf16 ? 6 : 9) | (word & 0x00080008) << 12;
+      return __hmul2(as_pair(bits), as_pair(kIsBf16 ? 0x7f007f00 : 0x78007800));
+    }
+
     // The codes at the low end of each half of `word`, plus kBias.
     STITCH_DEVICE static Pair biased(uint32_t word) {
       if constexpr (kCodes == Codes::kInt4)
         return merged(word, 0x000f000f, kUnits);
+      else if constexpr (kCodes == Codes::kE2m1)
+        return doubled_e2m1(word);
       else if constexpr (kCodes == Codes::kE4m3)
         return as_pair(pack_pair<T>(e4m3{uint8_t(word)}.decode(), e4m3{uint8_t(word >> 16)}.decode()));
       else if constexpr (kIsBf16)  // The sign bit lands in the exponent, and makes the subtrahend 256.
@@ -127,7 +140,18 @@ struct WeightFormat {
         return merged(word, 0x00ff00ff, kUnits | 0x00800080);
     }
 
-    STITCH_DEVICE static Pair weights(Pair codes, const Entry& entry) {
+    STITCH_DEVICE static Pair weights(Pair codes, const Entry& entry)
+      requires(kShift == Shift::kScale)
+    {
+      static_assert(kBias + kCentre == 0);
+      uint16_t bits;
+      memcpy(&bits, &entry, sizeof bits);
+      return __hmul2(codes, as_pair(bits * 0x10001u));
+    }
+
+    STITCH_DEVICE static Pair weights(Pair codes, const Entry& entry)
+      requires(kShift != Shift::kScale)
+    {
       if constexpr (kShift == Shift::kIntegerZero)
         return __hmul2(__hsub2(codes, __hadd2(Pair{entry.y, entry.y}, both(kBias))), Pair{entry.x, entry.x});
       if constexpr (kBias + kCentre != 0) codes = __hsub2(codes, both(kBias + kCentre));
@@ -147,7 +171,8 @@ struct WeightFormat {
   };
 };
 
-// A [m, k] times packed weights. 64 divides k, and A's rows start on 16-byte boundaries, `pitch` apart.
+// A [m, k] times packed weights. 64 divides k, or 8 for cp.async, and A's rows start on 16-byte boundaries,
+// `pitch` apart.
 template <class Format>
 struct PackedMatmul {
   const typename Format::Element* a;
@@ -158,6 +183,15 @@ struct PackedMatmul {
 
   STITCH_INLINE int64_t k_tiles() const { return ceil_div(k, kPackedTileK); }
   STITCH_INLINE int64_t strips() const { return ceil_div(n, kStripCols); }
+
+  // With the `group`-th of several such weights, which follow each other.
+  STITCH_INLINE PackedMatmul of_group(int group) const {
+    PackedMatmul own = *this;
+    const int64_t before = group * k_tiles() * strips();
+    own.codes = static_cast<const char*>(codes) + before * Format::kCodeBytes;
+    own.table = static_cast<const char*>(table) + before * Format::kTableBytes;
+    return own;
+  }
 };
 
 }  // namespace stitch

@@ -1,7 +1,7 @@
 // The problem of a mixture of experts' GEMM, and the kernel that sorts its rows into tiles of one group each.
 //
-// Such a GEMM's `Body` has `using Group`, `kGroups` and `kRepeat`, and its `matmul(fault)` gives a
-// `RoutedMatmul`.
+// Such a GEMM's `Body` has `using Group`, `kGroups`, `kRepeat` and `kTop`, and its `matmul(fault)`
+// gives a `RoutedMatmul`.
 #pragma once
 
 #include <stitch/gemm/epilogue.cuh>
@@ -9,11 +9,14 @@
 namespace stitch {
 
 // Row i of the output is row i / kRepeat of A times the matrix `groups[i]` of B, which is [groups, n, k].
+// The groups lie in runs of kTop that are `group_stride` apart, as the first places of a sort's lines do.
 // With `interleaves`, runs of 8 columns come from the first and the second half of that matrix in turn.
 template <class T, class Group>
 struct RoutedMatmul {
-  const T *a, *b;
-  int64_t a_pitch, b_pitch;
+  const T* a;
+  int64_t a_pitch;
+  const T* b = nullptr;
+  int64_t b_pitch = 0;
   const Group* groups;
   int64_t group_stride;
   int32_t* fault;
@@ -33,9 +36,9 @@ struct alignas(16) GroupRows {
 };
 
 // The tiles of rows, in the workspace. Few rows are not sorted: each is then a tile of its own.
-template <class T, class Group, int kGroups, int kTileM>
+template <class T, class Group, int kGroups, int kTop, int kTileM>
 struct Routing {
-  static constexpr int kMostUnsorted = max_of(kGroups / 8, 1);
+  static constexpr int kMostUnsorted = max_of(kGroups / 8, kTop);
 
   RoutedMatmul<T, Group> matmul;
   int* count;
@@ -52,7 +55,9 @@ struct Routing {
   STITCH_INLINE static int64_t most_tiles(int64_t m) { return m / kTileM + min_of(m, kGroups); }
   STITCH_INLINE bool is_sorted() const { return matmul.m > kMostUnsorted; }
 
-  STITCH_DEVICE Group unchecked_group(int row) const { return matmul.groups[row * matmul.group_stride]; }
+  STITCH_DEVICE Group unchecked_group(int row) const {
+    return matmul.groups[unsigned(row) / kTop * matmul.group_stride + unsigned(row) % kTop];
+  }
   STITCH_DEVICE int checked(Group group) const {
     if (uint64_t(group) < kGroups) return int(group);
     *matmul.fault = 1;
@@ -77,9 +82,9 @@ constexpr int kRoutingBlock = 1024;
 
 // A counting sort. Each block counts all the rows, and places those of its own groups. The order inside a
 // group is not fixed, and no result depends on it.
-template <class T, class Group, int kGroups, int kTileM>
+template <class T, class Group, int kGroups, int kTop, int kTileM>
 __global__ void __launch_bounds__(kRoutingBlock)
-    routing_kernel(const Routing<T, Group, kGroups, kTileM> routing) {
+    routing_kernel(const Routing<T, Group, kGroups, kTop, kTileM> routing) {
   static_assert(kGroups <= kRoutingBlock);
   constexpr int kInFlight = 8;
   __shared__ int sizes[kGroups], next[kGroups];
@@ -118,11 +123,11 @@ __global__ void __launch_bounds__(kRoutingBlock)
   });
 }
 
-template <class T, class Group, int kGroups, int kTileM>
-void launch_routing(const Routing<T, Group, kGroups, kTileM>& routing, cudaStream_t stream) {
+template <class T, class Group, int kGroups, int kTop, int kTileM>
+void launch_routing(const Routing<T, Group, kGroups, kTop, kTileM>& routing, cudaStream_t stream) {
   const unsigned blocks = routing.matmul.m > 2 * kRoutingBlock ? 32 : 1;
   if (routing.is_sorted())
-    launch_pdl(routing_kernel<T, Group, kGroups, kTileM>, {blocks, kRoutingBlock}, stream, routing);
+    launch_pdl(routing_kernel<T, Group, kGroups, kTop, kTileM>, {blocks, kRoutingBlock}, stream, routing);
 }
 
 // An output tile whose rows are scattered. Its `row` is where they stand in the routing's order.
@@ -136,6 +141,6 @@ struct RoutedTile : OutputTile<T, kCols, Index> {
 };
 
 template <class Body, int kTileM>
-using RoutingOf = Routing<typename Body::Element, typename Body::Group, Body::kGroups, kTileM>;
+using RoutingOf = Routing<typename Body::Element, typename Body::Group, Body::kGroups, Body::kTop, kTileM>;
 
 }  // namespace stitch
