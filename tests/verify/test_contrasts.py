@@ -127,6 +127,26 @@ def test_noise_passes_and_one_wrong_layer_fails(depth, seeds):
         assert found == {wanted}, (check.__name__, parts)
 
 
+class WeakBranch(nn.Module):
+    """Adds a part of each sequence's last row, or of the first sequence's, far below bf16's rounding."""
+
+    def __init__(self, source=slice(None), noise=0.0):
+        super().__init__()
+        self.source, self.noise = source, noise
+
+    def forward(self, x):
+        total = x.float().tanh() + x[self.source, -1:].float() / 4096
+        return (total + self.noise * torch.randn_like(total) if self.noise else total).to(x.dtype)
+
+
+@pytest.mark.parametrize("seeds", [3, pytest.param(40, marks=pytest.mark.slow)])
+def test_a_leak_far_below_a_rounding_fails_and_noise_of_that_size_passes(seeds):
+    torch.manual_seed(0)
+    reference = Reference.of(capture_module(WeakBranch(), [torch.randn(4, 4, 32).bfloat16()]))
+    for model, wanted in ((WeakBranch(slice(1)), "fail"), (WeakBranch(noise=1 / 4096), "pass")):
+        assert {verdict(check_independence, reference, model, seed) for seed in range(seeds)} == {wanted}
+
+
 class Mlp(nn.Module):
     def __init__(self):
         super().__init__()

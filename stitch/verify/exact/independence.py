@@ -32,6 +32,12 @@ FEWEST_CUTS, MOST_CUTS = 4, 14
 ROUNDS = 20
 # A cosine. It is above zero since a few roundings outlast any dither, as of a value that a shift swallows.
 LEAST_AGREEMENT = 1 / 3
+# A leak far below a rounding moves a few other elements each round, so its rounds have no common direction.
+# But an element always moves the same way. A round has a vote if it moves one again, and `ROUNDS` votes in a
+# row show a leak. Only an element's first repeats count, so that a few lasting roundings cannot.
+MOST_ROUNDS, COUNTED_REPEATS, MOST_REVERSALS = 100, 3, 1 / 3
+# A suspect that goes so many rounds without a vote is cleared.
+MOST_QUIET_ROUNDS = 16
 # Large weights are slow to send, and most noise is cleared without them.
 ROUNDS_WITHOUT_LARGE_WEIGHTS = 6
 INPUT_DITHER, WEIGHT_DITHER = 2.0**-4, 2.0**-6
@@ -64,6 +70,32 @@ class Suspect:
     line: Line
     movement: Tensor
     share: float
+
+    def __post_init__(self) -> None:
+        self._moves = self.movement.sign()
+        self._has_one_direction, self._has_reversed = True, False
+        self._rounds = self._votes = self._quiet_rounds = 0
+
+    def observe(self, movement: Tensor) -> None:
+        agreement = float((movement * self.movement).sum())
+        self._has_one_direction &= agreement > LEAST_AGREEMENT * norm(movement) * norm(self.movement)
+        again = movement.sign() * self._moves
+        repeats, reversals = int((again > 0).sum()), int((again < 0).sum())
+        self._has_reversed |= reversals > MOST_REVERSALS * repeats
+        has_vote = bool(((again > 0) & (again <= COUNTED_REPEATS)).any())
+        self._rounds, self._votes = self._rounds + 1, self._votes + has_vote
+        self._quiet_rounds = 0 if has_vote else self._quiet_rounds + 1
+        self.movement += movement
+        self._moves += movement.sign()
+
+    @property
+    def may_leak(self) -> bool:
+        return self._has_one_direction or not (self._has_reversed or self._quiet_rounds >= MOST_QUIET_ROUNDS)
+
+    @property
+    def leaks(self) -> bool:
+        """Asked of one that `may_leak`."""
+        return (self._rounds if self._has_one_direction else self._votes) >= ROUNDS
 
     def __str__(self) -> str:
         place = ", ".join(":" if isinstance(x, slice) else str(x) for x in self.line)
@@ -183,7 +215,7 @@ def _lasting(
     small = {name: x for name, x in weights.items() if x.numel() <= LARGEST_PERTURBED_WEIGHT}
     if not floats and not weights:
         return None
-    for done in range(ROUNDS):
+    for done in range(MOST_ROUNDS):
         # Smaller inputs too, as a dither alone does not get through an activation that is saturated.
         scale = float(contrasts.random.uniform((), torch.float32, 0.4, 1.0))
         first, second = (
@@ -195,19 +227,14 @@ def _lasting(
         first |= {name: _dithered(contrasts, x, WEIGHT_DITHER) for name, x in chosen.items()}
         pair = (first, cut.applied(first, second))
         got = [contrasts.candidate(x, f"around a change of {cut.words}") for x in pair]
-        agreeing = []
         for suspect in suspects:
-            movement = change(*(x[suspect.label][suspect.line] for x in got)).double()
-            if float((movement * suspect.movement).sum()) > LEAST_AGREEMENT * norm(movement) * norm(
-                suspect.movement
-            ):
-                suspect.movement += movement
-                agreeing.append(suspect)
+            suspect.observe(change(*(x[suspect.label][suspect.line] for x in got)).double())
+        agreeing = [x for x in suspects if x.may_leak]
         exact = [contrasts.exact(x) for x in pair] if agreeing else []
         suspects = [x for x in agreeing if _stays(x, *exact)]
-        if not suspects:
-            return None
-    return suspects[0]
+        if (leak := next((x for x in suspects if x.leaks), None)) or not suspects:
+            return leak
+    return None
 
 
 def _is_wide(node: Node) -> bool:
