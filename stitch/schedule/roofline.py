@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from stitch.ir import ops
-from stitch.ir.access import is_heavy_op, is_product, work_shape
+from stitch.ir.access import gives_states, is_heavy_op, is_product, work_shape
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate, product
 from stitch.ir.traits import is_tf32, matmul_flops
@@ -37,7 +37,8 @@ def roofline(
     nbytes = sum(touched[name] * graph[name].dtype.itemsize for name in reads)
     for node in (graph[name] for name in writes):
         shapes = (node.shape, work_shape(graph, node)) if isinstance(node.op, ops.Scatter) else (node.shape,)
-        nbytes += min(evaluate(product(x), graph.example_sizes) for x in shapes) * node.dtype.itemsize
+        written = min(evaluate(product(x), graph.example_sizes) for x in shapes)
+        nbytes += (_live_states(graph, node) if gives_states(node) else written) * node.dtype.itemsize
     return Cost(sum(count for count, _ in flops), nbytes, 1e6 * max(compute, nbytes / target.bandwidth))
 
 
@@ -99,6 +100,13 @@ def peak_bytes(plan: Plan, sizes: Mapping[str, int] | None = None) -> int:
     return held + max((end for _, end in arena_offsets(plan, sizes).values()), default=0)
 
 
+def _live_states(graph: Graph, node: Node) -> int:
+    """The elements of a stateful op's states that a call needs. Packed tokens may all be of one row."""
+    assert isinstance(node.op, ops.Stateful)
+    states, *spans = graph.operands(node)[node.op.leading :] or [node]
+    return evaluate(product(states.shape[len(spans) :]), graph.example_sizes)
+
+
 def _touched_elements(graph: Graph, nodes: Sequence[str], writes: Collection[str]) -> Counter[str]:
     """At most how many elements of each value are needed, so that a slice of a table costs little."""
 
@@ -118,5 +126,7 @@ def _touched_elements(graph: Graph, nodes: Sequence[str], writes: Collection[str
             if isinstance(node.op, ops.GroupedMatmul) and position in (1, 3):
                 rows, groups = (evaluate(x.shape[0], graph.example_sizes) for x in (node, operand))
                 wanted = int(wanted * chosen_groups(rows, groups) / max(groups, 1))
+            if isinstance(node.op, ops.Stateful) and position == node.op.leading:
+                wanted = max(_live_states(graph, node) - touched[operand.name], 0)
             touched[operand.name] = min(numel(operand), touched[operand.name] + wanted)
     return touched
