@@ -28,6 +28,7 @@ CASES = [
             (Sm90FlashAttention(tile_keys=64), 256),
             (Sm90FlashAttention(tile_queries=192), 40),
             (Sm80FlashAttention(decode=True, stages=4, kv_splits=6, clustered=True), 64),
+            (Sm90FlashAttention(tile_keys=176), 72),
         ]
     ),
 ]
@@ -168,12 +169,17 @@ def test_a_float32_score_function_is_written_out():
     check(model, [*(heads(9, 4, 2, torch.float32) for _ in range(3)), torch.rand(9, 9)])
 
 
-def masks_with_hidden_tiles(length, dtype):
+def masks_with_hidden_tiles(length, dtype, by_query):
     """Masks for two samples. One that is not bool hides keys by -inf, or by the lowest float."""
     ahead = torch.arange(length) - torch.arange(length)[:, None]
     padding = (torch.arange(length) < length // 3).expand(length, length)
     window, left_padded = (ahead <= 0) & (ahead > -length // 2), (ahead <= 0) & ~padding
     masks = [torch.stack(pair)[:, None] for pair in [(padding, window), (left_padded, ahead < -length)]]
+    if not by_query:
+        with_hole = ~padding & (ahead[0] != length - 70)
+        masks = [
+            torch.stack(pair)[:, None, :1] for pair in [(padding, ~padding), (with_hole, padding & False)]
+        ]
     if dtype == torch.bool:
         return masks
     added = [
@@ -181,9 +187,10 @@ def masks_with_hidden_tiles(length, dtype):
         for hidden in (-torch.inf, torch.finfo(dtype).min)
         for mask in masks
     ]
-    return [*added, added[0] + torch.randn(length).to(dtype) * (ahead.abs() < 5)]
+    return [*added, added[0] + torch.randn(length).to(dtype) * (ahead.abs() < 5)[: masks[0].shape[2]]]
 
 
+@pytest.mark.parametrize("by_query", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool], ids=str)
 @pytest.mark.parametrize(
     ("device", "strategy"),
@@ -194,12 +201,12 @@ def masks_with_hidden_tiles(length, dtype):
     ],
     ids=str,
 )
-def test_hidden_tiles_are_skipped(monkeypatch, device, strategy, dtype):
+def test_hidden_tiles_are_skipped(monkeypatch, device, strategy, dtype, by_query):
     if device == "cpu":
         without_twin(monkeypatch, strategy)
     length = 200 if device == "cpu" else 900
     q, k, v = (heads(length, 16, count) for count in (3, 1, 1))
-    masks = masks_with_hidden_tiles(length, dtype)
+    masks = masks_with_hidden_tiles(length, dtype, by_query)
 
     def attend(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)

@@ -22,7 +22,7 @@ from stitch.target.shared_memory import flash_stages
 TILE_KEYS = 64
 # The query rows of one `mma.sync`.
 DECODE_ROWS = 16
-_MANY_KEYS = 512
+_MOST_KEYS_IN_A_TILE = 128
 
 
 class AttentionProblem(KernelProblem):
@@ -110,19 +110,25 @@ class AttentionProblem(KernelProblem):
 
     @property
     def ways_to_mask(self) -> tuple[bool, ...]:
-        """Whether to map the mask. That costs a launch, and pays where tiles share it or may be skipped."""
+        """Whether to map the mask, the likelier way first. It pays where tiles may be skipped or share it."""
         if self.mask is None or not self.can_map_mask:
             return (False,)
-        _, heads, queries, keys = self.at_example(self.mask_extents)
+        _, heads, _, keys = self.at_example(self.mask_extents)
         # A float mask for each head is a bias, which has neither hidden tiles nor tiles of zeros.
         is_bias = self.mask.dtype != DType.BOOL and heads > 1
-        is_cheap = self.mask.dtype != DType.BOOL and queries == 1
-        pays = not (is_bias or is_cheap) and (keys >= _MANY_KEYS or (queries > 1 and keys > 128))
+        pays = not is_bias and keys > _MOST_KEYS_IN_A_TILE
         return pays, not pays
 
+    @property
+    def masks_by_query(self) -> bool:
+        return self.op.causal or self.mask_extents[2] != 1
+
     def mapped_tiles(self, tile_queries: int, tile_keys: int) -> Size:
-        batch, heads, *_ = self.mask_extents
-        return batch * heads * ceil_div(self.q.shape[2], tile_queries) * ceil_div(self.k.shape[2], tile_keys)
+        """How many the map stores. A mask that no query changes needs none."""
+        if not self.masks_by_query:
+            return 0
+        (batch, heads, *_), queries = self.mask_extents, self.q.shape[2]
+        return batch * heads * ceil_div(queries, tile_queries) * ceil_div(self.k.shape[2], tile_keys)
 
 
 class AttentionKernel(Kernel[AttentionProblem]):
@@ -169,8 +175,10 @@ class AttentionKernel(Kernel[AttentionProblem]):
 
 
 def _map_members(problem: AttentionProblem) -> list[str]:
+    if not problem.masks_by_query:
+        return ["static constexpr bool kMaskByQuery = false;"]
     by_batch, by_head = (boolean(extent != 1) for extent in problem.mask_extents[:2])
-    return [f"static constexpr bool kMaskByBatch = {by_batch}, kMaskByHead = {by_head};"]
+    return [f"static constexpr bool kMaskByQuery = true, kMaskByBatch = {by_batch}, kMaskByHead = {by_head};"]
 
 
 def _mask_kind(problem: AttentionProblem) -> str:

@@ -24,7 +24,7 @@ class Sm80FlashAttention(AttentionKernel):
     """Four warps take 64 query rows or, to `decode`, share 16. `kv_splits` blocks divide the keys.
 
     A second kernel merges the splits' results, unless the blocks are `clustered` and do so themselves.
-    With `maps_mask`, a first kernel maps the mask, and the tiles that it hides are skipped.
+    With `maps_mask`, the tiles that the mask hides are skipped.
     """
 
     name: str = "sm80_flash_attention"

@@ -11,13 +11,17 @@ from stitch.kernels.kernel import KernelCandidate, Priority, register
 
 # A tile's relative time, by its queries. A lone warpgroup has no other to hide its softmax behind.
 _TILE_TIMES = {64: 0.75, 128: 1.0, 192: 1.55}
+_BARE_TILE_TIMES = _TILE_TIMES | {192: 1.32}
+# What starting a tile of keys costs, and masking a ragged one, in keys. From the times of BERT's, ViT's,
+# Whisper's and FLUX's attention on an H100.
+_TILE_START_KEYS, _WIDE_HEAD_TILE_START_KEYS, _RAGGED_TILE_KEYS = 20, 85, 40
 
 
 @register
 class Sm90FlashAttention(AttentionKernel):
     """Persistent blocks whose warpgroups take 64 queries each, and overlap their softmax with the GEMMs.
 
-    With `maps_mask`, a first kernel maps the mask, and the tiles that it hides are skipped.
+    With `maps_mask`, the tiles that the mask hides are skipped.
     """
 
     name: str = "sm90_flash_attention"
@@ -85,7 +89,23 @@ def _tiles(problem: AttentionProblem) -> list[tuple[int, int]]:
     tiles = [(tall, wide) for tall in ((128, 64) if is_large else (64, 128)) for wide in widths]
     if head_dim <= 64 and not problem.is_emulated:
         tiles.insert(1, (192, 128 if is_half else 64))
-    if is_large and not problem.op.causal:
-        # Every tile takes as long as the others, so a last wave with few of them costs a whole one.
-        tiles.sort(key=lambda tile: math.ceil(count(tile[0]) / sm_count) * _TILE_TIMES[tile[0]])
-    return tiles
+    if not is_large or problem.op.causal:
+        return tiles
+    # A mask or a function of the scores takes the registers that the largest tiles need.
+    is_bare = is_half and problem.mask is None and not problem.op.score
+    if is_bare and head_dim <= 64 and problem.keys <= 208:
+        tiles.append((128, 208))  # Over several tiles, narrow heads are faster with fewer keys.
+    elif is_bare and 96 < head_dim <= 128:
+        tiles.append((128, 176))
+
+    def relative_time(tile: tuple[int, int]) -> float:
+        """Every tile takes as long as the others, so a last wave with few of them costs a whole one."""
+        tall, wide = tile
+        waves = math.ceil(count(tall) / sm_count)
+        if not is_bare:
+            return waves * _TILE_TIMES[tall]
+        each = wide + (_TILE_START_KEYS if head_dim <= 64 else _WIDE_HEAD_TILE_START_KEYS)
+        keys = math.ceil(problem.keys / wide) * each + _RAGGED_TILE_KEYS * (problem.keys % wide > 0)
+        return waves * _BARE_TILE_TIMES[tall] * keys
+
+    return sorted(tiles, key=relative_time)

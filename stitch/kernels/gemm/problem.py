@@ -16,7 +16,7 @@ from stitch.ir.symbolic.expr import Size, ceil_div, divides, product
 from stitch.ir.traits import is_tf32
 from stitch.ir.types import DType
 from stitch.kernels.conv.window import window_members
-from stitch.kernels.gemm.emulated import Emulation
+from stitch.kernels.gemm.emulated import MAX_PACKED_BYTES, Emulation
 from stitch.kernels.gemm.library_epilogue import LibraryEpilogue, match_library_epilogue
 from stitch.kernels.gemm.tiles import FEW_ROWS, Line, TileProblem
 from stitch.kernels.kernel import Kernel
@@ -106,7 +106,10 @@ class GemmProblem(KernelProblem):
         if not is_full or not self._has_tma_loads or (is_empty and not self.is_convolution):
             return None
         # cuDNN's error follows no rule, so a convolution always gets the more exact cross terms.
-        return Emulation.of(self.a.layout, self.b.layout, self.graph.bounds, may_pair=not self.is_convolution)
+        found = Emulation.of(
+            self.a.layout, self.b.layout, self.graph.bounds, may_pair=not self.is_convolution
+        )
+        return found if self.at_example((found.packed_bytes,))[0] <= MAX_PACKED_BYTES else None
 
     @cached_property
     def library_epilogue(self) -> LibraryEpilogue | None:

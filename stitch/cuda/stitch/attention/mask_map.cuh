@@ -1,31 +1,41 @@
 // A block mask: attention's mask, evaluated once for all the heads and samples that share it.
 //
 // Each tile of scores gets flags, by which a kernel skips the hidden tiles at either end, and leaves the mask
-// out where it changes nothing. With `kHasBits`, each score of a bool mask also gets a bit, stored for the
-// thread that will hold it. `Body` has kMaskByBatch and kMaskByHead.
+// out where it changes nothing. With `kStoresBits`, each score of a bool mask also gets a bit, stored for the
+// thread that will hold it. `Body` has kMaskByQuery, and if that is true kMaskByBatch and kMaskByHead.
 #pragma once
 
 #include <stitch/attention/problem.cuh>
 
 namespace stitch {
 
-template <class Body, int kTileQueries, int kTileKeys, bool kHasBits>
+// Models also hide a key by adding the lowest float. That works only in a row with an ordinary key: any other
+// gets the mean of its values.
+constexpr float kLowestMask = -3e38f, kOrdinaryMask = -1e30f;
+
+template <class Map, class Body>
+__global__ void __launch_bounds__(Map::kThreads) mask_map_kernel(const Map map, const Body body) {
+  pdl_launch_dependents_and_wait();
+  map.fill(body);
+}
+
+template <class Body, int kTileQueries, int kTileKeys, bool kStoresBits>
 struct MaskMap {
+  static constexpr bool kHasBits = kStoresBits && Body::kMask == Mask::kBool;
   static constexpr int kThreads = 2 * kTileQueries, kWords = ceil_div(kTileKeys, 64);
-  // Models also hide a key by adding the lowest float. That works only in a row with an ordinary key: any
-  // other gets the mean of its values.
-  static constexpr float kLowest = -3e38f, kOrdinary = -1e30f;
   enum Flags : uint8_t {
     kHasFinite = 1,   // the mask leaves a score above -∞
-    kHasVisible = 2,  // and above `kLowest`
+    kHasVisible = 2,  // and above `kLowestMask`
     kCoversRows = 4,  // every row has an ordinary key
     kChangesScores = 8,
   };
   struct Bits {
     uint32_t words[kWords];
   };
+  // The key tiles between which all that some queries see lies, or the first alone.
   struct Span {
     int first, last;
+    int row;  // where the queries' tiles start in the map
   };
 
   Bits* bits;      // [tile, thread]
@@ -43,14 +53,10 @@ struct MaskMap {
 
   STITCH_INLINE int tile_count() const { return batch * heads * query_tiles * key_tiles; }
 
-  // The first of the tiles that these queries meet.
-  STITCH_DEVICE int row_of(int sample, int head, int query_tile) const {
+  // The whole warp calls it.
+  STITCH_DEVICE Span visible_span(const Body&, int sample, int head, int query_tile) const {
     const int pair = (Body::kMaskByBatch ? sample : 0) * heads + (Body::kMaskByHead ? head : 0);
-    return (pair * query_tiles + query_tile) * key_tiles;
-  }
-
-  // The key tiles between which all that is visible lies, or the first alone. The whole warp calls it.
-  STITCH_DEVICE Span visible_span(int row) const {
+    const int row = (pair * query_tiles + query_tile) * key_tiles;
     int wanted = kHasFinite;
     if constexpr (Body::kMask == Mask::kFloat) {
       bool covers = false;
@@ -63,13 +69,14 @@ struct MaskMap {
       if (flags[row + tile] & wanted) first = min_of(first, tile), last = tile;
     }
     last = __reduce_max_sync(0xffffffffu, last);
-    return {min_of(__reduce_min_sync(0xffffffffu, first), last), last};
+    return {min_of(__reduce_min_sync(0xffffffffu, first), last), last, row};
   }
 
   // What a thread needs to mask a tile: its bits, or else whether there is anything to do.
   using Own = std::conditional_t<kHasBits, Bits, bool>;
 
-  STITCH_DEVICE Own own(int tile) const {
+  STITCH_DEVICE Own own(const Span& span, int key_tile) const {
+    const int tile = span.row + key_tile;
     if constexpr (kHasBits)
       return bits[int64_t(tile) * kThreads + threadIdx.x];
     else
@@ -86,6 +93,11 @@ struct MaskMap {
         if (!(own.words[word] & 1u << bit)) scores[32 * word + bit] = kHiddenScore<Body>;
       }
     }
+  }
+
+  void launch(const Body& body, cudaStream_t stream) const {
+    const unsigned tiles = body.attention().is_empty() ? 0 : tile_count();
+    launch_pdl(mask_map_kernel<MaskMap, Body>, {tiles, kThreads}, stream, *this, body);
   }
 
   // A block for each tile.
@@ -110,9 +122,9 @@ struct MaskMap {
       } else {
         const float added = in_range ? mask : -INFINITY;
         has_finite |= added != -INFINITY;
-        has_visible |= !(added <= kLowest);
+        has_visible |= !(added <= kLowestMask);
         changes_scores |= added != 0;
-        covered_rows |= (added > kOrdinary) << i / 2 % 2;
+        covered_rows |= (added > kOrdinaryMask) << i / 2 % 2;
       }
     }
     int found = __syncthreads_or(has_finite) ? kHasFinite : 0;
@@ -130,16 +142,96 @@ struct MaskMap {
   }
 };
 
-template <class Map, class Body>
-__global__ void __launch_bounds__(Map::kThreads) mask_map_kernel(const Map map, const Body body) {
-  pdl_launch_dependents_and_wait();
-  map.fill(body);
+// The same for a mask that no query changes, such as padding. A warp scans it, which saves the map's launch.
+template <class Body, int kTileKeys>
+struct KeyMask {
+  static_assert(!Body::kCausal);
+  static constexpr bool kHasBits = false;
+  using Own = bool;
+  struct Span {
+    int first, last;
+    int first_clear, end_clear;  // the tiles in which no score changes
+  };
+
+  template <class T>
+  static KeyMask over(const Attention<T>&, void*) {
+    return {};
+  }
+  void launch(const Body&, cudaStream_t) const {}
+
+  STITCH_DEVICE Span visible_span(const Body& body, int sample, int head, int) const {
+    const int keys = body.attention().keys;
+    Range finite, visible, clear;
+    unsigned clear_keys = 0;
+    bool has_ordinary = false;
+#pragma unroll 1
+    for (int first = threadIdx.x % 32; first < keys; first += 32 * kInFlight) {
+      const auto masks = per_element<kInFlight>([&](int i) {
+        const auto mask = body.mask(sample, head, 0, min_of(first + 32 * i, keys - 1));
+        return Body::kMask == Mask::kBool ? (mask ? 0.0f : -INFINITY) : float(mask);
+      });
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int key = first + 32 * i;
+        const float added = key < keys ? masks[i] : -INFINITY;
+        if (added == 0) clear.add(key), ++clear_keys;
+        if constexpr (Body::kMask == Mask::kFloat) {
+          if (added != -INFINITY) finite.add(key);
+          if (!(added <= kLowestMask)) visible.add(key);
+          has_ordinary |= added > kOrdinaryMask;
+        }
+      }
+    }
+    clear = clear.of_warp();
+    Range wanted = clear;
+    if constexpr (Body::kMask == Mask::kFloat)
+      wanted = __any_sync(0xffffffffu, has_ordinary) ? visible.of_warp() : finite.of_warp();
+    Span span{min_of(wanted.first, wanted.last) / kTileKeys, wanted.last / kTileKeys, 0, 0};
+    if (int(__reduce_add_sync(0xffffffffu, clear_keys)) == clear.last - clear.first + 1) {
+      span.first_clear = ceil_div(clear.first, kTileKeys);
+      span.end_clear = (clear.last + 1) / kTileKeys;
+    }
+    return span;
+  }
+
+  STITCH_DEVICE Own own(const Span& span, int key_tile) const {
+    return key_tile < span.first_clear || key_tile >= span.end_clear;
+  }
+
+ private:
+  static constexpr int kInFlight = 8;
+
+  // Of keys that are added in ascending order.
+  struct Range {
+    int first = INT32_MAX, last = 0;
+
+    STITCH_DEVICE void add(int key) { first = min_of(first, key), last = key; }
+    STITCH_DEVICE Range of_warp() const {
+      return {__reduce_min_sync(0xffffffffu, first), __reduce_max_sync(0xffffffffu, last)};
+    }
+  };
+};
+
+// What a kernel has where it evaluates the mask for every score.
+struct NoMaskMap {
+  static constexpr bool kHasBits = false;
+  using Own = bool;
+  struct Span {
+    int first, last;
+  };
+};
+
+template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask, bool kStoresBits>
+auto choose_mask_map() {
+  if constexpr (!kMapsMask)
+    return NoMaskMap{};
+  else if constexpr (Body::kMaskByQuery)
+    return MaskMap<Body, kTileQueries, kTileKeys, kStoresBits>{};
+  else
+    return KeyMask<Body, kTileKeys>{};
 }
 
-template <class Map, class Body>
-void launch_mask_map(const Map& map, const Body& body, cudaStream_t stream) {
-  const unsigned tiles = body.attention().is_empty() ? 0 : map.tile_count();
-  launch_pdl(mask_map_kernel<Map, Body>, {tiles, Map::kThreads}, stream, map, body);
-}
+template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask, bool kStoresBits>
+using MaskMapOf = decltype(choose_mask_map<Body, kTileQueries, kTileKeys, kMapsMask, kStoresBits>());
 
 }  // namespace stitch

@@ -5,7 +5,7 @@
 //
 // With `kSplits` above 1 it is split-KV (flash-decoding): that many blocks divide the keys, and a second
 // kernel merges their results. With `kClustered` (sm_90) they are a cluster instead, and merge through DSMEM.
-// With `kMapsMask`, a first kernel maps the mask, which must be the same for the heads of a block.
+// With `kMapsMask`, it skips tiles (mask_map.cuh). The heads of a block must then have one mask.
 #pragma once
 
 #include <stitch/attention/mask_map.cuh>
@@ -24,7 +24,7 @@ struct Sm80FlashKernel {
   static constexpr int kThreads = Tiles::kThreads, kTileKeys = Tiles::kTileKeys, kRows = Tiles::kRows,
                        kQuads = Tiles::kQuads;
   static constexpr size_t kSharedBytes = Tiles::kSharedBytes;
-  using Map = MaskMap<Body, kRows, kTileKeys, false>;
+  using Map = MaskMapOf<Body, kRows, kTileKeys, kMapsMask, false>;
   static_assert(!kMapsMask || !kFewRows);
 
   Body body;
@@ -65,12 +65,12 @@ struct Sm80FlashKernel {
     if constexpr (kClustered) Tiles::open_inbox(stages, items_of(block), block.split, kSplits);
     pdl_launch_dependents_and_wait();
     // With grouped heads, the block's queries may lie in two of the map's tiles.
-    [[maybe_unused]] int map_rows[2];
+    [[maybe_unused]] typename Map::Span upper, lower;
     if constexpr (kMapsMask) {
-      for (int side = 0; side < 2; ++side)
-        map_rows[side] = mask_map.row_of(block.batch, block.kv_head,
-                                         query_of(block.first_row + side * (kRows - 1)) / kRows);
-      const auto upper = mask_map.visible_span(map_rows[0]), lower = mask_map.visible_span(map_rows[1]);
+      const int top = query_of(block.first_row) / kRows,
+                bottom = query_of(block.first_row + kRows - 1) / kRows;
+      upper = mask_map.visible_span(body, block.batch, block.kv_head, top);
+      lower = bottom == top ? upper : mask_map.visible_span(body, block.batch, block.kv_head, bottom);
       const int to = min_of(max_of(upper.last, lower.last) + 1, ceil_div(keys, kTileKeys));
       take_share(min_of(min_of(upper.first, lower.first), to), to);
     }
@@ -90,8 +90,7 @@ struct Sm80FlashKernel {
     float acc_o[Tiles::kPaddedHeadDim / 2] = {};
     for (int tile = first; tile < end; ++tile) {
       bool needs_mask = true;
-      if constexpr (kMapsMask)
-        needs_mask = mask_map.own(map_rows[0] + tile) | mask_map.own(map_rows[1] + tile);
+      if constexpr (kMapsMask) needs_mask = mask_map.own(upper, tile) | mask_map.own(lower, tile);
       cp_async_wait<kStages - 2>();
       __syncthreads();
       fetch(stages[(tile - first + kStages - 1) % kStages], block, tile + kStages - 1, end);
@@ -200,7 +199,7 @@ class Sm80FlashAttention : public Step {
 
   void launch(cudaStream_t stream) const override {
     const unsigned blocks = kernel_.problem.batch * kernel_.problem.kv_heads * kernel_.row_tiles() * kSplits;
-    if constexpr (kMapsMask) launch_mask_map(kernel_.mask_map, kernel_.body, stream);
+    if constexpr (kMapsMask) kernel_.mask_map.launch(kernel_.body, stream);
     launch_pdl(sm80_flash_kernel<Kernel>,
                {blocks, Kernel::kThreads, Kernel::kSharedBytes, kClustered ? kSplits : 1}, stream, kernel_);
     if constexpr (kHasMergeKernel) {

@@ -41,8 +41,8 @@ struct Sm90EmulatedFlashKernel : Sm90FlashKernel<Body, kTileQueries, kTileKeys, 
   STITCH_DEVICE void transpose_values(Storage& shared, int warp) const {
     PipelineState<kStages> state;
     for (int round = 0, tile; (tile = this->tile_in_round(round)) < this->tile_count(); ++round) {
-      const Work work = this->work_of(tile);
-      for (int index = work.first_tile; index <= work.last_tile; ++index, state.advance()) {
+      const Work work = this->await_work(shared, tile, round);
+      for (int index = work.keys.first; index <= work.keys.last; ++index, state.advance()) {
         shared.k_pipeline.consumer_wait(state);
         split_keys(shared.k[state.slot][0][0], shared.k_low[state.slot][0][0], warp);
         fence_async_proxy();
@@ -69,7 +69,7 @@ struct Sm90EmulatedFlashKernel : Sm90FlashKernel<Body, kTileQueries, kTileKeys, 
     PipelineState<kStages> k_state, v_state;
     for (int round = 0, tile; (tile = this->tile_in_round(round)) < this->tile_count();
          ++round, q_state.advance()) {
-      const Work work = this->work_of(tile);
+      const Work work = this->await_work(shared, tile, round);
       const int row = work.first_query + 16 * warp + threadIdx.x % 32 / 4;
       uint32_t q[kKSteps][4];
       shared.q_pipeline.consumer_wait(q_state);
@@ -81,9 +81,9 @@ struct Sm90EmulatedFlashKernel : Sm90FlashKernel<Body, kTileQueries, kTileKeys, 
       OverflowGuard guard;
       float acc_o[kPaddedHeadDim / 2] = {};
 #pragma unroll 1
-      for (int index = work.last_tile; index >= work.first_tile; --index) {
+      for (int index = work.keys.last; index >= work.keys.first; --index) {
         typename Base::Map::Own mapped{};
-        if constexpr (kMapsMask) mapped = this->mask_map.own(work.map_row + index);
+        if constexpr (kMapsMask) mapped = this->mask_map.own(work.keys, index);
         float scores[kTileKeys / 2], rescale[2];
         shared.k_is_split[k_state.slot].wait(k_state.phase);
         if constexpr (kIsWide)

@@ -20,13 +20,15 @@ struct Sm90FlashKernel {
   using T = typename Body::Element;
   using Loaded = T;
   using Softmax = OnlineSoftmax<Body>;
-  static constexpr bool kHasMaskBits = kMapsMask && Body::kMask == Mask::kBool;
-  using Map = MaskMap<Body, kTileQueries, kTileKeys, kHasMaskBits>;
+  using Map = MaskMapOf<Body, kTileQueries, kTileKeys, kMapsMask, true>;
   static constexpr int kConsumers = kTileQueries / 64, kThreads = (kConsumers + 1) * kWarpgroup;
   static constexpr int kKBlock = kTileRowElements<T>, kKBlocks = ceil_div(Body::kHeadDim, kKBlock);
   static constexpr int kPaddedHeadDim = kKBlocks * kKBlock, kMmaK = kKBlock / 4,
                        kKSteps = ceil_div(Body::kHeadDim, kMmaK);
   static constexpr bool kTransposesV = !kIsHalf<T>;
+  // P V leaves out the padding, where there is a wgmma of that width.
+  static constexpr int kResultCols =
+      kIsHalf<T> && (16 * kKSteps <= 96 || 16 * kKSteps == 160) ? 16 * kKSteps : kPaddedHeadDim;
   // Queries in registers spare shared memory's bandwidth, and let the next ones arrive early.
   static constexpr bool kQInRegisters = kTransposesV || (kKBlocks == 1 && kConsumers < 3);
   static constexpr int kStages = 2, kValueStages = kTransposesV && kKBlocks == 4 && kTileKeys > 32 ? 1 : 2,
@@ -36,6 +38,10 @@ struct Sm90FlashKernel {
   using Tile = T[kKBlocks][kRows][kKBlock];
   using Transposed = float[kTileKeys / 32][kPaddedHeadDim][32];
   using OutputStage = T[16][64 + 8];
+  struct Work {
+    int batch, head, first_query;
+    typename Map::Span keys;
+  };
   struct Storage {
     Tile<kTileQueries> q;
     Tile<kTileKeys> k[kStages], v[kValueStages];
@@ -43,16 +49,16 @@ struct Sm90FlashKernel {
     Pipeline<1> q_pipeline;
     Pipeline<kStages> k_pipeline, transposed_pipeline;
     Pipeline<kValueStages> v_pipeline;
+    Pipeline<2> span_pipeline;
+    typename Map::Span spans[2];
 
     STITCH_DEVICE void init() {
       q_pipeline.init(1, 4 * kConsumers);
+      if constexpr (kMapsMask) span_pipeline.init(1, 4 * kConsumers + kTransposesV * kTransposingWarps);
       k_pipeline.init(1, 4 * kConsumers);
       v_pipeline.init(1, kTransposesV ? kTransposingWarps : 4 * kConsumers);
       if constexpr (kTransposesV) transposed_pipeline.init(kTransposingWarps, 4 * kConsumers);
     }
-  };
-  struct Work {
-    int batch, head, first_query, first_tile, last_tile, map_row;
   };
 
   CUtensorMap q_map, k_map, v_map;
@@ -69,19 +75,32 @@ struct Sm90FlashKernel {
     return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   }
 
-  // The whole warp calls it.
   STITCH_DEVICE Work work_of(int tile) const {
     const int first_head = tile / (heads_together * query_tiles()) * heads_together;
     const int count = min_of(heads_together, problem.heads * problem.batch - first_head);
     const int inside = tile - first_head * query_tiles(), head = first_head + inside % count;
     const int query_tile = query_tiles() - 1 - inside / count, first_query = query_tile * kTileQueries;
     const int keys = Body::kCausal ? min_of(problem.keys, first_query + kTileQueries) : problem.keys;
-    Work work{head / problem.heads, head % problem.heads, first_query, 0, (keys - 1) / kTileKeys, 0};
+    return {head / problem.heads, head % problem.heads, first_query, {0, (keys - 1) / kTileKeys}};
+  }
+
+  // Which keys a mask leaves takes loads to find. The producer, which runs ahead, passes that on.
+  STITCH_DEVICE void share_span(Storage& shared, Work& work, int round) const {
+    work.keys = mask_map.visible_span(body, work.batch, work.head, work.first_query / kTileQueries);
+    if (threadIdx.x % 32 != 0) return;
+    shared.span_pipeline.producer_acquire({round % 2, round / 2 % 2});
+    shared.spans[round % 2] = work.keys;
+    shared.span_pipeline.full[round % 2].arrive();
+  }
+
+  // For any other warp. The whole warp calls it.
+  STITCH_DEVICE Work await_work(Storage& shared, int tile, int round) const {
+    Work work = work_of(tile);
     if constexpr (kMapsMask) {
-      work.map_row = mask_map.row_of(work.batch, work.head, query_tile);
-      const auto span = mask_map.visible_span(work.map_row);
-      work.first_tile = span.first;
-      work.last_tile = span.last;
+      shared.span_pipeline.consumer_wait({round % 2, round / 2 % 2});
+      work.keys = shared.spans[round % 2];
+      work.keys.first = warp_uniform(work.keys.first), work.keys.last = warp_uniform(work.keys.last);
+      arrive_as_warp(shared.span_pipeline.empty[round % 2]);
     }
     return work;
   }
@@ -91,17 +110,18 @@ struct Sm90FlashKernel {
     PipelineState<kStages> k_state;
     PipelineState<kValueStages> v_state;
     for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round) {
-      const Work work = work_of(tile);
+      Work work = work_of(tile);
+      if constexpr (kMapsMask) share_span(shared, work, round);
       const int kv_head = work.head / problem.group();
       // From last to first, as the consumers want them. Keys run one tile ahead of values that go straight
       // there.
       constexpr int kLead = !kTransposesV;
       if (kQInRegisters && threadIdx.x % 32 == 0)
         fill(&shared.q, shared.q_pipeline, q_state, q_map, work.first_query, work.head, work.batch);
-      for (int index = work.last_tile; threadIdx.x % 32 == 0 && index + kLead >= work.first_tile; --index) {
-        if (index >= work.first_tile)
+      for (int index = work.keys.last; threadIdx.x % 32 == 0 && index + kLead >= work.keys.first; --index) {
+        if (index >= work.keys.first)
           fill(shared.k, shared.k_pipeline, k_state, k_map, index * kTileKeys, kv_head, work.batch);
-        if (index + kLead <= work.last_tile)
+        if (index + kLead <= work.keys.last)
           fill(shared.v, shared.v_pipeline, v_state, v_map, (index + kLead) * kTileKeys, kv_head, work.batch);
         else if (!kQInRegisters)
           fill(&shared.q, shared.q_pipeline, q_state, q_map, work.first_query, work.head, work.batch);
@@ -114,8 +134,8 @@ struct Sm90FlashKernel {
     PipelineState<kValueStages> from;
     PipelineState<kStages> to;
     for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round) {
-      const Work work = work_of(tile);
-      for (int index = work.first_tile; index <= work.last_tile; ++index, from.advance(), to.advance()) {
+      const Work work = await_work(shared, tile, round);
+      for (int index = work.keys.first; index <= work.keys.last; ++index, from.advance(), to.advance()) {
         shared.v_pipeline.consumer_wait(from);
         shared.transposed_pipeline.producer_acquire(to);
 #pragma unroll 1
@@ -138,17 +158,17 @@ struct Sm90FlashKernel {
     PipelineState<kStages> k_state, v_state;
     if (consumer == kConsumers - 1) ping_pong_pass(consumer);
     for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round, q_state.advance()) {
-      const Work work = work_of(tile);
+      const Work work = await_work(shared, tile, round);
       const int row = work.first_query + 16 * warp + threadIdx.x % 32 / 4;
       Softmax softmax;
       typename Map::Own mapped{};
-      float scores[kTileKeys / 2], acc_o[kPaddedHeadDim / 2] = {}, rescale[2];
+      float scores[kTileKeys / 2], acc_o[kResultCols / 2] = {}, rescale[2];
       uint32_t q_fragments[kKSteps][4], probs[4 * kTileKeys / kMmaK];
 
       const auto issue_qk = [&](int index) {
         const uint64_t q = smem_descriptor(shared.q[0][64 * consumer]),
                        k = smem_descriptor(shared.k[k_state.slot]);
-        if constexpr (kMapsMask) mapped = mask_map.own(work.map_row + index);
+        if constexpr (kMapsMask) mapped = mask_map.own(work.keys, index);
         fence_operands(scores);
         wgmma_fence();
 #pragma unroll
@@ -180,7 +200,7 @@ struct Sm90FlashKernel {
       const auto update_softmax = [&](int index) {
         fence_operands(scores);
         release(shared.k_pipeline, k_state);
-        if (!kQInRegisters && index == work.first_tile && threadIdx.x % 32 == 0)
+        if (!kQInRegisters && index == work.keys.first && threadIdx.x % 32 == 0)
           shared.q_pipeline.empty[0].arrive();
         mask_scores(scores, mapped, work, index, warp);
         softmax.update(scores, rescale);
@@ -195,12 +215,12 @@ struct Sm90FlashKernel {
       shared.q_pipeline.consumer_wait(q_state);
       if constexpr (kQInRegisters) load_q_fragments(q_fragments, shared, warp);
       shared.k_pipeline.consumer_wait(k_state);
-      issue_qk(work.last_tile);
+      issue_qk(work.keys.last);
       wgmma_wait<0>();
-      update_softmax(work.last_tile);
+      update_softmax(work.keys.last);
       as_operand(probs, scores);
       v_pipeline.consumer_wait(v_state);
-      for (int index = work.last_tile - 1; index >= work.first_tile; --index) {
+      for (int index = work.keys.last - 1; index >= work.keys.first; --index) {
         shared.k_pipeline.consumer_wait(k_state);
         ping_pong_wait(consumer);
         issue_qk(index);
@@ -233,7 +253,7 @@ struct Sm90FlashKernel {
   STITCH_DEVICE void mask_scores(float (&scores)[kTileKeys / 2], const typename Map::Own& mapped,
                                  const Work& work, int index, int warp) const {
     Softmax::modify_scores(scores);
-    if constexpr (kHasMaskBits) {
+    if constexpr (Map::kHasBits) {
       Map::hide(scores, mapped);
     } else if (!kMapsMask || mapped) {
       const int row = work.first_query + 16 * warp + threadIdx.x % 32 / 4, end_key = (index + 1) * kTileKeys;
@@ -335,7 +355,7 @@ struct Sm90FlashKernel {
     }
   }
 
-  STITCH_DEVICE void write_floats(const float (&acc_o)[kPaddedHeadDim / 2], const Work& work, int row) const {
+  STITCH_DEVICE void write_floats(const float (&acc_o)[kResultCols / 2], const Work& work, int row) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row + 8 * half >= problem.queries) break;
@@ -348,15 +368,15 @@ struct Sm90FlashKernel {
   }
 
   // A warp's 16 rows go through shared memory, 64 columns at a time, to leave in 16-byte pieces.
-  STITCH_DEVICE void write_halves(OutputStage& output_stage, const float (&acc_o)[kPaddedHeadDim / 2],
+  STITCH_DEVICE void write_halves(OutputStage& output_stage, const float (&acc_o)[kResultCols / 2],
                                   const Work& work, int first_query) const {
     const int lane = threadIdx.x % 32;
-    uint32_t words[kPaddedHeadDim / 4];
+    uint32_t words[kResultCols / 4];
     pack_fragment<T>(words, acc_o);
 #pragma unroll
     for (int k_block = 0; k_block < kKBlocks; ++k_block) {
 #pragma unroll
-      for (int k_step = 0; k_step < 4; ++k_step) {
+      for (int k_step = 0; k_step < min_of(4, kResultCols / 16 - 4 * k_block); ++k_step) {
         stmatrix_x4(&output_stage[lane % 16][16 * k_step + lane / 16 * 8], words + 16 * k_block + 4 * k_step);
       }
       __syncwarp();
@@ -400,7 +420,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   }
 }
 
-// There must be at least one key. With `kMapsMask`, a first kernel maps the mask into the workspace.
+// There must be at least one key. With `kMapsMask`, it skips tiles as mask_map.cuh describes.
 template <class Body, class Kernel, int kTileQueries, int kTileKeys, bool kMapsMask>
 class FlashStep : public Step {
   using Map = typename Kernel::Map;
@@ -431,7 +451,7 @@ class FlashStep : public Step {
 
   void launch(cudaStream_t stream) const override {
     if (blocks_ == 0) return;
-    if constexpr (kMapsMask) launch_mask_map(kernel_.mask_map, kernel_.body, stream);
+    if constexpr (kMapsMask) kernel_.mask_map.launch(kernel_.body, stream);
     launch_pdl(sm90_flash_kernel<Kernel>, {blocks_, Kernel::kThreads, kSharedBytes}, stream, kernel_);
   }
 

@@ -54,6 +54,8 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
 #define STITCH_SLOTS_8 STITCH_SLOTS_4 ",%4,%5,%6,%7"
 #define STITCH_SLOTS_16 STITCH_SLOTS_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define STITCH_SLOTS_32 STITCH_SLOTS_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define STITCH_SLOTS_24 STITCH_SLOTS_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define STITCH_SLOTS_40 STITCH_SLOTS_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define STITCH_SLOTS_48 STITCH_SLOTS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define STITCH_SLOTS_64 STITCH_SLOTS_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define STITCH_SLOTS_80 STITCH_SLOTS_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
@@ -67,7 +69,9 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
 #define STITCH_ACC_4(c, i) c(acc[i]), c(acc[i + 1]), c(acc[i + 2]), c(acc[i + 3])
 #define STITCH_ACC_8(c, i) STITCH_ACC_4(c, i), STITCH_ACC_4(c, i + 4)
 #define STITCH_ACC_16(c, i) STITCH_ACC_8(c, i), STITCH_ACC_8(c, i + 8)
+#define STITCH_ACC_24(c, i) STITCH_ACC_16(c, i), STITCH_ACC_8(c, i + 16)
 #define STITCH_ACC_32(c, i) STITCH_ACC_16(c, i), STITCH_ACC_16(c, i + 16)
+#define STITCH_ACC_40(c, i) STITCH_ACC_32(c, i), STITCH_ACC_8(c, i + 32)
 #define STITCH_ACC_48(c, i) STITCH_ACC_32(c, i), STITCH_ACC_16(c, i + 32)
 #define STITCH_ACC_64(c, i) STITCH_ACC_32(c, i), STITCH_ACC_32(c, i + 32)
 #define STITCH_ACC_80(c, i) STITCH_ACC_64(c, i), STITCH_ACC_16(c, i + 64)
@@ -140,7 +144,9 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
 STITCH_DEFINE_WGMMA(8, 4, 4, 5, 6, 7, 8, 9)
 STITCH_DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13)
 STITCH_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
+STITCH_DEFINE_WGMMA(48, 24, 24, 25, 26, 27, 28, 29)
 STITCH_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
+STITCH_DEFINE_WGMMA(80, 40, 40, 41, 42, 43, 44, 45)
 STITCH_DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53)
 STITCH_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
 STITCH_DEFINE_WGMMA(160, 80, 80, 81, 82, 83, 84, 85)
