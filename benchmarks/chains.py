@@ -32,7 +32,7 @@ SHAPES = [
     (65536, 128, 512, torch.bfloat16),
     (65536, 256, 1024, torch.bfloat16),
     (32768, 96, 384, torch.float32),
-    (8192, 128, 512, torch.bfloat16),
+    (12544, 128, 512, torch.bfloat16),
 ]
 STRATEGIES_PER_STEP = 8
 

@@ -45,13 +45,13 @@ def test_a_narrow_mlp_keeps_its_hidden_layer_on_chip(device, strategy, dtype, bi
     if strategy != Sm80FlashAttention() and not target_for(device).has("wgmma"):
         pytest.skip("needs a Hopper GPU")
     torch.manual_seed(0)
-    calls = [[torch.randn(2, rows, 40).to(dtype)] for rows in (2100, 1, 67)]
+    calls = [[torch.randn(2, rows, 40).to(dtype)] for rows in (7000, 1, 67)]
     with using_precision(Precision(tf32_matmul=True)):
         plan = check(
             Mlp(bias=bias).to(dtype),
             *calls,
             device=device,
-            dynamic=[{1: Dim("rows", min=1, max=4096)}],
+            dynamic=[{1: Dim("rows", min=1, max=8192)}],
             strategies=everywhere(strategy),
             tolerance=3e-3 if dtype == torch.float32 else None,
         )
@@ -63,12 +63,21 @@ def test_a_narrow_mlp_keeps_its_hidden_layer_on_chip(device, strategy, dtype, bi
     "change", [{"returns_hidden": True}, {"out": 48}, {"width": 512, "hidden": 2048, "out": 512}], ids=str
 )
 def test_other_mlps_stay_two_matmuls(change):
-    x = torch.zeros(8192, change.get("width", 40), dtype=torch.bfloat16)
+    x = torch.zeros(16384, change.get("width", 40), dtype=torch.bfloat16)
     plan = make_plan(capture_module(Mlp(**change).bfloat16(), [x]).graph, Target())
     assert heavy_ops(plan) == ["matmul", "matmul"]
 
 
 def test_a_replan_parts_the_chain():
-    graph = capture_module(Mlp().bfloat16(), [torch.zeros(8192, 40, dtype=torch.bfloat16)]).graph
+    graph = capture_module(Mlp().bfloat16(), [torch.zeros(16384, 40, dtype=torch.bfloat16)]).graph
     ((choices, _),) = replans(make_plan(graph, Target()))
     assert heavy_ops(make_plan(graph, Target(), choices)) == ["matmul", "matmul"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "is_chain"),
+    [(8192, 128, False), (12544, 128, True), (18000, 128, False), (12544, 256, False), (65536, 256, True)],
+)
+def test_a_chain_must_fill_its_waves(rows, width, is_chain):
+    model, x = Mlp(width, 4 * width, width).bfloat16(), torch.empty(rows, width, dtype=torch.bfloat16)
+    assert ("b2b_gemm" in make_plan(capture_module(model, [x]).graph, Target()).passes) == is_chain

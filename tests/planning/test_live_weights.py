@@ -45,5 +45,5 @@ def test_only_a_frozen_weight_is_transposed():
 
 def test_a_narrow_mlp_keeps_its_hidden_layer_on_chip():
     model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64)).bfloat16()
-    graph = capture_module(model, [torch.randn(4096, 64, dtype=torch.bfloat16)]).graph
+    graph = capture_module(model, [torch.randn(16384, 64, dtype=torch.bfloat16)]).graph
     assert "b2b_gemm" in make_plan(with_live_weights(graph), Target()).passes

@@ -6,6 +6,7 @@ That is attention without a softmax, whose keys are the columns of `w1` and whos
 So the attention kernels run it.
 """
 
+import math
 from collections import Counter
 
 from stitch.ir import ops
@@ -18,13 +19,17 @@ from stitch.passes.context import PassContext
 from stitch.passes.idioms import is_constant_along, linear
 from stitch.passes.lower.decompose import has_fused_attention
 from stitch.passes.recognize.scores import products_behind, read_score_function
+from stitch.target.spec import Target
 
 # Only the rows' own dimension is kept by the reshapes between the two GEMMs.
 _KEPT_DIMS = 1
 # The hidden width over the input's. A narrower layer costs less to store than the result's extra pass.
 _MIN_EXPANSION = 2
-# Fewer rows leave SMs idle, which two matmuls would use.
-_MIN_ROWS = 4096
+# A block takes this many rows through the whole hidden layer, so a last wave of few costs a whole one.
+_TILE_ROWS = 128
+# The share of its waves that the blocks must fill. By benchmarks/chains.py on an H100, full waves are 1.45
+# times as fast as two matmuls up to a width of 128, or 96 in TF32, and 1.08 times at 256.
+_MIN_FILL_IF_NARROW, _MIN_FILL = 0.7, 0.95
 
 _BIASED = linear(ANY.where(lambda bias, _: is_constant_along(bias, 0)))
 
@@ -36,6 +41,7 @@ def fuse_back_to_back_gemms(graph: Graph, context: PassContext) -> Graph:
         node.name: mlp
         for node in graph.nodes
         if _is_projection(node, weights) and (mlp := _find_mlp(graph, node, weights, uses))
+        if _pays(graph, mlp[0], context.target)
     }
     new: dict[str, list[Node]] = {}
 
@@ -69,7 +75,7 @@ def _find_mlp(
     """The first GEMM, the add of its bias if it has one, and the activation between it and `second`."""
     hidden = graph[second.inputs[0]]
     products = products_behind(graph, hidden, _KEPT_DIMS)
-    if len(products) != 1 or not _is_projection(first := products[0], weights) or not _pays(graph, first):
+    if len(products) != 1 or not _is_projection(first := products[0], weights):
         return None
     (user, *others) = graph.users[first.name]
     biased = user if not others and _BIASED.match(graph, user) and user.op == ops.Pointwise("add") else None
@@ -83,8 +89,11 @@ def _find_mlp(
     return first, biased, tuple(found.terms)
 
 
-def _pays(graph: Graph, first: Node) -> bool:
+def _pays(graph: Graph, first: Node, target: Target) -> bool:
     rows, hidden, width = (
         evaluate(size, graph.example_sizes) for size in (*first.shape, graph[first.inputs[0]].shape[1])
     )
-    return rows >= _MIN_ROWS and hidden >= _MIN_EXPANSION * width
+    wave = _TILE_ROWS * target.sm_count
+    fill = rows / (max(1, math.ceil(rows / wave)) * wave)
+    is_narrow = width <= (128 if first.dtype.is_half else 96)
+    return fill >= (_MIN_FILL_IF_NARROW if is_narrow else _MIN_FILL) and hidden >= _MIN_EXPANSION * width
