@@ -119,3 +119,16 @@ def test_stale_keys_reach_no_result(device, count):
     is_stale[call[3][1, live // 64] * 64 + live % 64] = False
     call[1][:, is_stale] = call[2][:, is_stale] = torch.nan
     assert torch.equal(fast(*call), expected)
+
+
+@pytest.mark.gpu
+def test_indices_that_the_step_before_is_still_writing():
+    def attend(q, k, v, table, rows, positions, zeros):
+        table, rows, positions = (x + zeros.sum() for x in (table, rows, positions))
+        return paged_attention(q, k, v, table, rows, positions, None, 0.2, 64, None, None)
+
+    torch.manual_seed(0)
+    zeros = torch.zeros(20_000, dtype=torch.int64)
+    runs = [(1, 703, 1), (1, 703, 1), (0, 703, 1), (0, 5, 1), (2, 300, 1), (2, 301, 1)]
+    calls = [[*batch([run], 64, 8, 64, torch.bfloat16)[:-1], zeros] for run in runs]
+    check(Function(attend), *calls, device="cuda")

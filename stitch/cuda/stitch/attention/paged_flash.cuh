@@ -40,15 +40,17 @@ struct PagedFlashKernel {
     const int split = blockIdx.x % split_count(), kv_head = blockIdx.x / split_count() % Body::kKvHeads;
     // The last tokens go first, because they have the most keys.
     const int number = regular_runs() - 1 - int(blockIdx.x / split_count() / Body::kKvHeads);
-    if constexpr (kFewRows) prefetch(number, kv_head, split);
+    Guess guess{};
+    if constexpr (kFewRows) guess = prefetch(number, kv_head, split);
     if constexpr (kClustered) {
       if (splits > 1) Tiles::open_inbox(stages, kGroup * kQuads, split, splits);
     }
     if constexpr (kFewRows) prefetch_ahead();
     pdl_launch_dependents_and_wait();
+    if constexpr (kFewRows) fetch(stages[0], guess.run, kv_head, guess.key, [&] { return guess.slot; });
     int token = number >= 0 ? number * kRunTokens : next_change(0, -number);
     while (token < problem.tokens) {
-      attend_run(stages, run_at(token), kv_head, split);
+      attend_run(stages, run_at(token), guess, kv_head, split);
       if (kFewRows || number >= 0) break;
       __syncthreads();
       token = next_change(token + 1, spare_blocks());
@@ -65,6 +67,13 @@ struct PagedFlashKernel {
  private:
   struct Run {
     int token, tokens, row, lowest, highest;  // the last two are positions
+  };
+  // A token's first tile, by the indices as they were before the PDL wait. They are nearly always final, so
+  // the tile's copy starts at once, beside the loads that confirm them, and not two loads later.
+  struct Guess {
+    Run run;
+    int key;
+    int64_t slot;
   };
 
   // Before the PDL wait. Any later, it holds up the loads of this kernel.
@@ -119,22 +128,35 @@ struct PagedFlashKernel {
     };
   }
 
-  // Only a hint, so it does not matter that the indices may not have been written yet.
-  STITCH_DEVICE void prefetch(int token, int kv_head, int split) const {
-    const int row = problem.template row_of<true>(token), last = problem.template position_of<true>(token);
-    int key = (problem.first_key(last) / kTileKeys + split) * kTileKeys;
-    for (int stage = 0; stage < kStages && key <= last; ++stage, key += split_count() * kTileKeys) {
-      const int64_t slot = problem.template slot_of<true>(row, key);
+  STITCH_DEVICE int first_tile_key(const Run& run, int split) const {
+    return (problem.first_key(run.lowest) / kTileKeys + split) * kTileKeys;
+  }
+
+  template <bool kEarly = false>
+  STITCH_DEVICE int64_t tile_slot(const Run& run, int tile_key) const {
+    return problem.template slot_of<kEarly>(run.row, min_of(tile_key, Problem::kMostKeys - kTileKeys));
+  }
+
+  // Only hints, so it does not matter that the indices may not have been written yet.
+  STITCH_DEVICE Guess prefetch(int token, int kv_head, int split) const {
+    const int last = problem.template position_of<true>(token);
+    const Run run{token, 1, problem.template row_of<true>(token), last, last};
+    const int first = first_tile_key(run, split);
+    for (int stage = 0, key = first; stage < kStages && key <= last;
+         ++stage, key += split_count() * kTileKeys) {
+      const int64_t slot = tile_slot<true>(run, key);
       Tiles::prefetch(min_of(kTileKeys, last + 1 - key), rows_of(problem.k, kv_head, slot),
                       rows_of(problem.v, kv_head, slot));
     }
+    return {run, first, tile_slot<true>(run, first)};
   }
 
   // Keys that no token of the run sees become zeros: they are stale, and a NaN there would spread.
-  STITCH_DEVICE void fetch(Stage& stage, const Run& run, int kv_head, int tile_key) const {
-    const int64_t slot = problem.slot_of(run.row, min_of(tile_key, Problem::kMostKeys - kTileKeys));
+  template <class Slot>
+  STITCH_DEVICE void fetch(Stage& stage, const Run& run, int kv_head, int tile_key, Slot find_slot) const {
     const int first = problem.first_key(run.lowest) - tile_key, last = run.highest - tile_key;
     if (last >= 0) {
+      const int64_t slot = find_slot();
       Tiles::copy_tile(
           stage, [&](int key) { return first <= key && key <= last; }, rows_of(problem.k, kv_head, slot),
           rows_of(problem.v, kv_head, slot));
@@ -142,7 +164,12 @@ struct PagedFlashKernel {
     cp_async_commit();
   }
 
-  STITCH_DEVICE void attend_run(Stage* stages, const Run& run, int kv_head, int split) const {
+  STITCH_DEVICE void fetch(Stage& stage, const Run& run, int kv_head, int tile_key) const {
+    fetch(stage, run, kv_head, tile_key, [&] { return tile_slot(run, tile_key); });
+  }
+
+  STITCH_DEVICE void attend_run(Stage* stages, const Run& run, const Guess& guess, int kv_head,
+                                int split) const {
     int positions[2];
     const typename Tiles::T* queries[2];
 #pragma unroll
@@ -155,9 +182,15 @@ struct PagedFlashKernel {
     uint32_t q[Tiles::kQueryWords];
     Tiles::load_queries(q, queries);
     const int stride = split_count() * kTileKeys;
-    int tile_key = (problem.first_key(run.lowest) / kTileKeys + split) * kTileKeys;
+    int tile_key = first_tile_key(run, split);
+    // A thread always copies to the same places, so it can judge its own guess, and needs no barrier.
+    if (!kFewRows || tile_slot(guess.run, guess.key) != guess.slot || run.row != guess.run.row ||
+        run.highest != guess.run.highest) {
+      if constexpr (kFewRows) cp_async_wait<0>();
+      fetch(stages[0], run, kv_head, tile_key);
+    }
 #pragma unroll
-    for (int stage = 0; stage < kStages - 1; ++stage)
+    for (int stage = 1; stage < kStages - 1; ++stage)
       fetch(stages[stage], run, kv_head, tile_key + stage * stride);
 
     Softmax softmax;
