@@ -1,7 +1,5 @@
 """A loop nest that scatters into few bins, which it first combines in shared memory."""
 
-from dataclasses import replace
-
 from stitch.codegen.cpp import compute_type
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
@@ -9,8 +7,9 @@ from stitch.ir.access import work_shape
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import Size, dot, product
 from stitch.kernels.kernel import Kernel, KernelCandidate, Priority, register
-from stitch.kernels.loops.loops import LoopNestProblem, Loops
+from stitch.kernels.loops.mappings import mappings
 from stitch.kernels.loops.nest import ThreadMapping, nest_members
+from stitch.kernels.loops.problem import LoopNestProblem
 
 # Static shared memory ends at 48 KB, and the nest's own reductions and transposes take some.
 _MOST_BYTES = 32 * 1024
@@ -46,23 +45,15 @@ class Histogram(Kernel[LoopNestProblem]):
         if updates < _UPDATES_PER_BIN * bins:
             return []
         found = []
-        for plain in Loops.candidates(problem):
-            loops = plain.strategy
-            assert isinstance(loops, Loops)
-            if loops.windows > 1:
-                continue
-            mapping = loops.model_dump(include={"vector_width", "threads_per_row"})
+        for mapping, helps, why in [x for x in mappings(problem) if x.mapping.windows == 1][:3]:
+            threads = mapping.threads_per_row
+            block = threads * max(1, _BLOCK_SIZE // threads)
             strategy = cls(
-                **mapping,
-                block_size=loops.threads_per_row * max(1, _BLOCK_SIZE // loops.threads_per_row),
-                copies=most,
+                vector_width=mapping.vector_width, threads_per_row=threads, block_size=block, copies=most
             )
-            found.append(replace(plain, strategy=strategy, priority=Priority.FIRST))
-        fewer = found[0].strategy.model_copy(update={"copies": 1})
-        return [
-            *found[:3],
-            KernelCandidate(fewer, "latency", "fewer copies to clear and add up", Priority.FIRST),
-        ]
+            found.append(KernelCandidate(strategy, helps, why, Priority.FIRST))
+        single = found[0].strategy.model_copy(update={"copies": 1})
+        return [*found, KernelCandidate(single, "latency", "one copy to clear and add up", Priority.FIRST)]
 
     def reason(self, problem: LoopNestProblem) -> str:
         return f"{problem.fused} in one kernel, whose bins are in shared memory"

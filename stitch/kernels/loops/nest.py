@@ -34,10 +34,10 @@ _MOST_TRANSPOSED = 2048
 class ThreadMapping:
     """How a block's threads cover the nest, as the settings of `Loops` say."""
 
-    vector_width: int
-    threads_per_row: int
-    block_size: int
-    windows: int
+    vector_width: int = 1
+    threads_per_row: int = 1
+    block_size: int = 256
+    windows: int = 1
 
 
 def nest_members(body: Body, mapping: ThreadMapping, shared_bins: str = "") -> list[str]:
@@ -159,7 +159,9 @@ class _Nest:
         if count == 1:
             return [chunk * width]
         line = shared_windows(self.body.plan, self.body.step)
-        is_even = line[0] % width == line[1] % count == 0 if line else divides(width * count, self.domain.rows)
+        is_even = (
+            line[0] % width == line[1] % count == 0 if line else divides(width * count, self.domain.rows)
+        )
         if self.mapping.threads_per_row > 1 or not self.across_rows or not is_even:
             raise ValueError(f"{self.body.step.name} cannot be divided into runs of {count} windows")
         if line is None:
