@@ -94,8 +94,8 @@ def _parts(node: ast.AST) -> tuple[str, str, str, list[str]] | None:
             case _:
                 return None
     *limits, name = names
-    clamp, *others = calls[-1] or [None]
-    is_clamp = clamp is value and _called(clamp) in _CLAMPS and _subject(value) == name and name not in limits
+    others = [x for x in calls[-1] if x is not value]
+    is_clamp = _called(value) in _CLAMPS and _subject(value) == name and name not in limits
     is_pure = all(_called(x) == "finfo" for found in (*calls[:-1], others) for x in found)
     if not (is_clamp and is_pure and (taken := _as_tensor(last))):
         return None
@@ -114,7 +114,7 @@ def _as_tensor(test: ast.expr) -> str | None:
     return None
 
 
-def _called(node: ast.AST | None) -> str:
+def _called(node: ast.AST) -> str:
     return node.func.attr if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else ""
 
 

@@ -165,7 +165,7 @@ class _Nest:
         if self.mapping.threads_per_row > 1 or not self.across_rows or not is_even:
             raise ValueError(f"{self.body.step.name} cannot be divided into runs of {count} windows")
         if line is None:
-            # As far apart as can be, they differ only in the outer indices and share the arithmetic of the rest.
+            # Far apart, they differ only in the outer indices, and share the arithmetic of the rest.
             return [chunk * width + own * (self.domain.rows // count) for own in range(count)]
         pitch, across = line[0], line[0] // width
         return [(chunk // across * count + own) * pitch + chunk % across * width for own in range(count)]
