@@ -35,6 +35,7 @@ from stitch.passes.recognize.causal_mask import recover_causal_masks
 from stitch.passes.recognize.gqa import recover_grouped_heads
 from stitch.passes.recognize.linear_scan import recognise_linear_scans
 from stitch.passes.recognize.rnn import recognise_recurrences
+from stitch.passes.recognize.selective_scan import recognise_selective_scans
 
 Stage = Literal["canonical", "recognize", "reassociate", "lower"]
 
@@ -66,6 +67,9 @@ PASSES: tuple[Pass, ...] = (
     _CSE,
     Pass("rnn", "recognize", recognise_recurrences, "Finds RNN, GRU and LSTM cells in unrolled loops."),
     Pass("linear_scan", "recognize", recognise_linear_scans, "Finds linear recurrences in unrolled loops."),
+    Pass(
+        "selective_scan", "recognize", recognise_selective_scans, "Finds state-space models in linear scans."
+    ),
     Pass("attention", "recognize", recognise_attention, "Finds attention that is written out."),
     Pass(
         "gqa",

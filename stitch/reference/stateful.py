@@ -15,32 +15,34 @@ Stateful = ops.LinearAttention | ops.ShortConvolution
 
 
 def run(op: Stateful, shape: Sequence[int], operands: Sequence[Tensor]) -> Tensor:
-    """The result that `op` gives, which has `shape`, in float32 or float64."""
+    """The result that `op` gives, which has `shape`."""
+    outputs, states = advance(op, operands)
+    return outputs if op.gives == "outputs" else states.reshape(shape)
+
+
+def advance(op: Stateful, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The outputs, and the elements of the states afterwards, in float32 or float64."""
     leading, carried = operands[: op.leading], operands[op.leading :]
     wide = torch.promote_types(leading[0].dtype, torch.float32)
-    states = carried[0].to(wide) if carried else None
     # These operands have a dimension of tokens.
     moving = 5 if isinstance(op, ops.LinearAttention) else 1
     may_round = leading[2].dtype == torch.bfloat16 and leading[0].shape[1] > 1
 
-    def advance(tokens: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def over(tokens: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
         given = [(x[:, tokens] if n < moving else x).to(wide) for n, x in enumerate(leading)]
         if isinstance(op, ops.ShortConvolution):
-            return _short_convolution(op, state, shape[-1] if op.gives == "states" else 0, *given)
+            return _short_convolution(op, state, *given)
         return _linear_attention(op, state, _to_bfloat16 if may_round else lambda x: x, *given)
 
     if len(carried) < 2:
-        return advance(slice(None), states)[op.gives == "states"].reshape(shape)
-    assert states is not None
-    result = states.clone() if op.gives == "states" else states.new_zeros(shape)
+        return over(slice(None), carried[0].to(wide) if carried else None)
+    states, outputs = carried[0].to(wide, copy=True), []
     for row, start, end, resumes in carried[1].tolist():
         if start < end:
-            outputs, state = advance(slice(start, end), states[row][None] if resumes else None)
-            if op.gives == "states":
-                result[row] = state.reshape(shape[1:])
-            else:
-                result[:, start:end] = outputs
-    return result
+            found, state = over(slice(start, end), (states[row] if resumes else states[row].zero_())[None])
+            states[row] = state.reshape(states.shape[1:])
+            outputs.append(found)
+    return torch.cat(outputs, 1), states
 
 
 def _to_bfloat16(x: Tensor) -> Tensor:
@@ -48,14 +50,14 @@ def _to_bfloat16(x: Tensor) -> Tensor:
 
 
 def _short_convolution(
-    op: ops.ShortConvolution, state: Tensor | None, kept: int, x: Tensor, weight: Tensor, bias: Tensor
+    op: ops.ShortConvolution, state: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor
 ) -> tuple[Tensor, Tensor]:
     tokens, taps = x.shape[1], weight.shape[1]
-    past = x.new_zeros(len(x), max(kept, taps), x.shape[2]) if state is None else state.mT
+    past = x.new_zeros(len(x), taps, x.shape[2]) if state is None else state.mT
     whole = torch.cat([past, x], 1)
     first = past.shape[1] - taps + 1
     outputs = sum((whole[:, first + tap :][:, :tokens] * weight[:, tap] for tap in range(taps)), bias)
-    return functional.silu(outputs) if op.silu else outputs, whole[:, whole.shape[1] - kept :].mT
+    return functional.silu(outputs) if op.silu else outputs, whole[:, tokens:].mT
 
 
 def _linear_attention(

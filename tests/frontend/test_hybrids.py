@@ -10,28 +10,11 @@ import stitch
 from stitch.frontend.check import check_capture
 from stitch.ir import ops
 from tests.frontend.helpers import assert_matches_eager, captured, nodes_of
+from tests.hybrids import SETTINGS, hybrid
 from tests.support import DEVICES
 
 scans = importlib.import_module("torch._higher_order_ops.associative_scan")
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
-SETTINGS = {
-    "mamba": {"state_size": 4},
-    "mamba2": {"state_size": 4, "num_heads": 4, "head_dim": 16, "n_groups": 2, "chunk_size": 8},
-    "qwen3_next": {
-        "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "head_dim": 16,
-        "num_attention_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
-        "linear_key_head_dim": 8, "linear_value_head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2,
-        "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16,
-    },
-}  # fmt: skip
-
-
-def hybrid(name):
-    transformers = pytest.importorskip("transformers")
-    torch.manual_seed(0)
-    small = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "use_cache": False}
-    config = transformers.AutoConfig.for_model(name, **small | SETTINGS[name], initializer_range=0.2)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
 def linear_scans(graph):
@@ -63,26 +46,21 @@ def test_the_operator_as_dynamo_leaves_it():
 
 
 @pytest.mark.slow
-def test_the_delta_rule_takes_no_step_for_each_row_of_a_chunk():
-    graph = assert_matches_eager(captured(hybrid("qwen3_next"), torch.randint(64, (2, 70))), **CLOSE)
-    assert len(graph.nodes) < 800
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["mamba", "mamba2"])
+@pytest.mark.parametrize("name", SETTINGS)
 def test_one_small_graph_serves_each_length(name):
     shapes = ({1: Dim("length", max=200)},)
     capture = captured(hybrid(name), torch.randint(64, (2, 11)), dynamic_shapes=shapes)
     check_capture(capture)
     for length in (1, 16, 50, 200):
         graph = assert_matches_eager(capture, {"length": length}, **CLOSE)
-    assert len(graph.nodes) < 500
+    assert len(nodes_of(graph, ops.LinearAttention)) == len(nodes_of(graph, ops.ShortConvolution)) == 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["mamba", "mamba2"])
-def test_a_hybrid_builds_and_verifies(device, name):
-    model, tokens = hybrid(name).to(device), torch.randint(64, (1, 70), device=device)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["mamba", "mamba2", "qwen3_5_text"])
+def test_a_hybrid_builds_and_verifies(device, dtype, name):
+    model, tokens = hybrid(name).to(device, dtype), torch.randint(64, (1, 70), device=device)
     fast = stitch.compile(model, (tokens,), budget=0, timing=False, profile=False)
     assert fast.report["verdict"] == "pass"

@@ -20,6 +20,7 @@ from stitch.frontend.causal_lm_program import decoder_program
 from stitch.frontend.program.load import Program, ProgramOptions, load_program
 from stitch.ir.graph import Graph, Origin
 from tests.decoders import tiny
+from tests.hybrids import hybrid
 from tests.kernels.checks import Function
 from tests.kernels.quantized import Gated, Narrow, Side, WeightOnly, attend, attention_inputs, declared_fp8
 from tests.kernels.test_routed_gemm import Experts
@@ -59,6 +60,11 @@ def paged_decoder():
     return Program.from_module(decoder, args, {}, shapes, ProgramOptions(device="cpu"))
 
 
+def mamba2_block():
+    sizes = {"hidden_size": 768, "num_heads": 24, "head_dim": 64, "state_size": 128, "n_groups": 1}
+    return hybrid("mamba2", **sizes).backbone.layers[0]
+
+
 def masked_attention(q, k, v, scores):
     return F.scaled_dot_product_attention(q, k, v, scores > 0)
 
@@ -91,6 +97,7 @@ def reductions(x):
 
 CASES = {
     "paged_decoder": paged_decoder,
+    "mamba2_block": module(mamba2_block, (1, 2048, 768), dynamic=({1: Dim("tokens", max=4096)},)),
     "mlp": program("mlp"),
     "gpt2_block": program("gpt2_block"),
     "llama_prefill_2048": program("llama_block"),

@@ -10,6 +10,7 @@ from stitch.frontend.lowering import (
     products,
     reductions,
     resizing,
+    stateful,
     views,
     windows,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "products",
     "reductions",
     "resizing",
+    "stateful",
     "views",
     "windows",
 ]

@@ -9,6 +9,7 @@ from stitch.frontend.tracing.clamping import Clamping
 from stitch.frontend.tracing.draws import DefaultGeneratorOnly
 from stitch.frontend.tracing.experts import GroupedMatmuls, batched_experts
 from stitch.frontend.tracing.flex import plain_flex_attention
+from stitch.frontend.tracing.hybrids import Recurrences, whole_recurrences
 from stitch.frontend.tracing.overflow_guards import branchless_overflow_guards
 from stitch.frontend.tracing.recurrent import WholeRecurrentLayers
 from stitch.frontend.tracing.scalar_indices import ScalarIndices
@@ -31,6 +32,7 @@ def rewrites(
         plain_flex_attention(),
         branchless_overflow_guards(model),
         whole_scans(model),
+        whole_recurrences(model, Recurrences()),
         DefaultGeneratorOnly(),
     ):
         yield

@@ -9,6 +9,7 @@ from stitch.ir.graph import Node
 from stitch.ir.symbolic.index import axes, compose, over
 
 _MAX_DEPTH = 40
+_LIGHT = ops.Full | ops.View | ops.Pointwise | ops.Cast | ops.Concat | ops.Reduce
 
 
 class Stacker:
@@ -43,7 +44,8 @@ class Stacker:
         if isinstance(first.op, ops.Matmul) and len(first.shape) == 2 and len(set(columns[1])) == 1:
             rows = self.stack(columns[0], depth)
             return rows and project_steps(builder, rows, columns[1][0])
-        if not isinstance(first.op, ops.Full | ops.View | ops.Pointwise | ops.Cast | ops.Concat | ops.Reduce):
+        is_batched = isinstance(first.op, ops.Matmul) and len(first.shape) > 2
+        if not is_batched and not isinstance(first.op, _LIGHT):
             return None
         operands = []
         for column in columns:

@@ -136,9 +136,11 @@ class _Placer:
         must_be_k_major = wants_k_major and operand.name in self.constants
         if isinstance(heavy_op.op, ops.NarrowMatmul):
             wants_k_major = must_be_k_major = position == 1
-        if self._readable(
-            heavy_op, position, operand, base, must_be_k_major
-        ) and not self._is_slice_for_an_epilogue(operand, base):
+        # The gate beside a recurrence's input is read from the GEMM's output, which is so stored in any case.
+        is_split_off = not isinstance(heavy_op.op, ops.Stateful) and self._is_slice_for_an_epilogue(
+            operand, base
+        )
+        if self._readable(heavy_op, position, operand, base, must_be_k_major) and not is_split_off:
             self.forced.add(base.name)
             # A private view, so that nothing else can put it in memory in another layout.
             return operand if operand is base else self._duplicate(operand)

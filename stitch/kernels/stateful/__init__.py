@@ -1,0 +1,1 @@
+"""Kernels that carry a state along sequences: linear attention and short convolutions."""
