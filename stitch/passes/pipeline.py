@@ -10,6 +10,8 @@ from stitch.passes.canonical.cse import merge_common_subexpressions
 from stitch.passes.context import PassContext
 from stitch.passes.lower.b2b_gemm import fuse_back_to_back_gemms
 from stitch.passes.lower.conv import choose_direct_convolutions, lower_convolutions, share_channels_last
+from stitch.passes.lower.conv_grouped import choose_grouped_convolutions
+from stitch.passes.lower.conv_prologue import fuse_convolution_inputs
 from stitch.passes.lower.decompose import decompose_heavy_ops
 from stitch.passes.lower.grouped_matmul import decompose_grouped_matmuls
 from stitch.passes.lower.merge_projections import merge_projections
@@ -141,6 +143,22 @@ PASSES: tuple[Pass, ...] = (
         share_channels_last,
         "Transposes an input once for all the convolutions and pools that read it.",
         needs_context=True,
+    ),
+    Pass(
+        "grouped_convolutions",
+        "lower",
+        choose_grouped_convolutions,
+        "Gives depthwise and narrowly grouped convolutions to the kernels that tile their input.",
+        needs_context=True,
+        gain_without="a plain sum or a direct convolution fuses with what makes its input",
+    ),
+    Pass(
+        "convolution_inputs",
+        "lower",
+        fuse_convolution_inputs,
+        "Has a 1x1 convolution compute its own input, such as an image times its gate.",
+        needs_context=True,
+        gain_without="a GEMM of a stored input has larger tiles",
     ),
     Pass(
         "direct_convolutions",

@@ -186,7 +186,7 @@ def _open(path: Path) -> ctypes.CDLL:
         raise HarnessError(
             f"Cannot load {path}: {error}.",
             "A build needs CUDA of the major version that made it, and a C++ library at least as new."
-            " Otherwise rebuild it here.",
+            " One that calls cuDNN needs that too. Otherwise rebuild it here.",
         ) from error
     if not hasattr(library, "stitch_describe"):
         raise UsageError(f"{path} is not a library that stitch built.")

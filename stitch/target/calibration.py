@@ -122,6 +122,102 @@ class DirectConvolutionCosts:
 
 
 @dataclass(frozen=True)
+class Direct1x1Costs:
+    """The constants of kernels/conv/direct_1x1.py. Cycles are those that a warp takes of its SM."""
+
+    cycles_per_second: float
+    # For 64 bytes of K: computing 16 pixels, loading 8 filters, and multiplying the two.
+    row_tile_cycles: float
+    filter_cycles: float
+    mma_cycles: float
+    # The epilogue, for 16 pixels of one filter.
+    output_cycles: float
+    # From L2 to one SM.
+    sm_bandwidth: float
+    # What a block waits: once, and for each round of loads. The warps that it takes to keep an SM busy.
+    block_seconds: float
+    round_seconds: float
+    saturating_warps: float
+    overlap_exponent: float
+
+
+@dataclass(frozen=True)
+class DepthwiseConvolutionCosts:
+    """The constants of kernels/conv/depthwise_tiles.py. Instructions are one thread's."""
+
+    # Warps' instructions a second on one SM, and those of a warp that waits for nothing but itself.
+    instruction_rate: float
+    thread_instruction_rate: float
+    # Finding the thread's place, and copying 16 bytes of the input.
+    thread_instructions: float
+    copy_instructions: float
+    # From L2 to one SM, and what each pixel of a tile costs beyond its own bytes.
+    sm_bandwidth: float
+    pixel_bytes: float
+    # The part of a tile in which its block only waits.
+    block_seconds: float
+    # Of what a block takes of its SM, the share that it also waits for.
+    serial_share: float
+    # The kernel that adds up the tiles' sums of a squeeze.
+    squeeze_seconds: float
+    # Times that overlap are added as this norm.
+    overlap_exponent: float
+
+
+@dataclass(frozen=True)
+class GroupedConvolutionCosts:
+    """The constants of kernels/conv/grouped.py. Cycles are those that a warp takes of its SM."""
+
+    cycles_per_second: float
+    # For 16 pixels: finding them, one ldmatrix and one MMA.
+    row_tile_cycles: float
+    ldmatrix_cycles: float
+    mma_cycles: float
+    # For 16 pixels of one filter: storing them, and each instruction of the epilogue.
+    output_cycles: float
+    work_cycles: float
+    # Loading one register of filters at the start.
+    filter_cycles: float
+    # From L2 to one SM, and what each pixel of a tile costs beyond its own bytes.
+    sm_bandwidth: float
+    pixel_bytes: float
+    # What a block waits for each tile, and the warps that it takes to keep an SM busy.
+    turn_seconds: float
+    saturating_warps: float
+    overlap_exponent: float
+
+
+@dataclass(frozen=True)
+class Sm80GemmCosts:
+    """The constants of kernels/gemm/sm80_gemm.py. Rates are those of one SM, a second."""
+
+    # In 16 bits with mma.sync, where that is less than the GPU's measured rate.
+    sm_flops: float
+    # In full float32, of the GPU's measured rate.
+    fma_share: float
+    # Reading fragments, and copying from L2. Each row of a k-tile costs some bytes more than its own.
+    shared_bandwidth: float
+    sm_bandwidth: float
+    row_bytes: float
+    # The shared memory that blocks share.
+    sm_shared_bytes: float
+    # The epilogue: threads' instructions, and those that staging and storing an output take.
+    instruction_rate: float
+    store_instructions: float
+    saturating_warps: float
+    # What a block waits: once, at each k-tile's barrier, and for a copy.
+    block_seconds: float
+    k_tile_seconds: float
+    load_seconds: float
+    # The second kernel of split-K: its launch, and the whole GPU's rate for partial sums.
+    reduction_seconds: float
+    partials_bandwidth: float
+    # What cuBLASLt and a kernel for its epilogue take beyond their rooflines.
+    library_seconds: float
+    overlap_exponent: float
+
+
+@dataclass(frozen=True)
 class Calibration:
     """One group of constants for each cost model."""
 
@@ -130,6 +226,10 @@ class Calibration:
     skinny_gemm: SkinnyGemmCosts
     packed_gemm: PackedGemmCosts
     direct_convolution: DirectConvolutionCosts
+    direct_1x1: Direct1x1Costs
+    depthwise_convolution: DepthwiseConvolutionCosts
+    grouped_convolution: GroupedConvolutionCosts
+    sm80_gemm: Sm80GemmCosts
 
 
 @cache

@@ -149,3 +149,151 @@ direct_convolution:
   filter_load_cycles:
     value: 0.5
     measurement: Set while tuning the direct convolution. What was timed is not recorded.
+depthwise_convolution:
+  serial_share:
+    value: 1.43e-01
+    measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
+  squeeze_seconds:
+    value: 1.500e-06
+    measurement: A round estimate. No timing is recorded.
+  instruction_rate:
+    value: 4.44e+09
+    measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
+  thread_instruction_rate:
+    value: 1.32e+09
+    measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
+  thread_instructions:
+    value: 7.69e+00
+    measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
+  copy_instructions:
+    value: 2.87e+00
+    measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
+  sm_bandwidth:
+    value: 2.95e+10
+    measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
+  pixel_bytes:
+    value: 1.28e+01
+    measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
+  block_seconds:
+    value: 1.65e-06
+    measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
+  overlap_exponent:
+    value: 5.46e+00
+    measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
+sm80_gemm:
+  library_seconds:
+    value: 6.000e-06
+    measurement: A round estimate. No timing is recorded.
+  fma_share:
+    value: 8.000e-01
+    measurement: A round estimate. No timing is recorded.
+  overlap_exponent:
+    value: 2.90e+00
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+  sm_flops:
+    value: 5.40e+12
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+  shared_bandwidth:
+    value: 3.55e+11
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+  sm_bandwidth:
+    value: 7.74e+10
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+  row_bytes:
+    value: 2.15e+01
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+  sm_shared_bytes:
+    value: 2.335e+05
+    measurement: A round estimate. No timing is recorded.
+  instruction_rate:
+    value: 2.85e+11
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+  store_instructions:
+    value: 2.47e+01
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+  saturating_warps:
+    value: 6.29e+00
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+  block_seconds:
+    value: 1.67e-06
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+  k_tile_seconds:
+    value: 7.88e-09
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+  load_seconds:
+    value: 3.87e-07
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+  reduction_seconds:
+    value: 1.47e-06
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+  partials_bandwidth:
+    value: 1.85e+12
+    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+direct_1x1:
+  overlap_exponent:
+    value: 1.64e+01
+    measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
+  cycles_per_second:
+    value: 1.700e+09
+    measurement: A round estimate. No timing is recorded.
+  row_tile_cycles:
+    value: 7.54e+01
+    measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
+  filter_cycles:
+    value: 8.51e+00
+    measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
+  mma_cycles:
+    value: 7.47e-01
+    measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
+  output_cycles:
+    value: 2.13e-01
+    measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
+  sm_bandwidth:
+    value: 1.13e+11
+    measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
+  block_seconds:
+    value: 1.53e-06
+    measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
+  round_seconds:
+    value: 2.86e-07
+    measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
+  saturating_warps:
+    value: 6.28e+00
+    measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
+grouped_convolution:
+  cycles_per_second:
+    value: 1.700e+09
+    measurement: A round estimate. No timing is recorded.
+  row_tile_cycles:
+    value: 4.90e+01
+    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+  ldmatrix_cycles:
+    value: 4.35e+00
+    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+  mma_cycles:
+    value: 1.69e-01
+    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+  output_cycles:
+    value: 3.82e-01
+    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+  work_cycles:
+    value: 3.31e-02
+    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+  filter_cycles:
+    value: 6.12e+00
+    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+  sm_bandwidth:
+    value: 3.79e+10
+    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+  pixel_bytes:
+    value: 5.08e+01
+    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+  turn_seconds:
+    value: 5.30e-07
+    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+  saturating_warps:
+    value: 8.60e+00
+    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+  overlap_exponent:
+    value: 3.35e+00
+    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.

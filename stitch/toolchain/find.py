@@ -44,6 +44,15 @@ class CudaLibraries:
     identity: str
 
 
+@dataclass(frozen=True)
+class Cudnn:
+    """The cuDNN that torch loads, with its headers and those of its frontend."""
+
+    library: Path
+    include_dirs: tuple[Path, ...]
+    identity: str
+
+
 def find_cxx() -> Compiler:
     """`CXX`, or else g++."""
     name = os.environ.get("CXX") or "g++"
@@ -66,7 +75,7 @@ def find_nvcc() -> Nvcc:
     else:
         toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
         candidates = [
-            _nvcc_from_wheel(),
+            _file_of_wheel("nvidia-cuda-nvcc", "bin/nvcc"),
             *(f"{toolkit}/bin/nvcc" for toolkit in toolkits if toolkit),
             "nvcc",
             "/usr/local/cuda/bin/nvcc",
@@ -105,6 +114,23 @@ def find_cuda_libraries() -> CudaLibraries:
 
 
 @functools.cache
+def find_cudnn() -> Cudnn | None:
+    """None where torch has no cuDNN, as without CUDA, or where its headers or the frontend's are missing."""
+    frontend = _file_of_wheel("nvidia-cudnn-frontend", "include/cudnn_frontend_version.h")
+    if frontend is None or not torch.backends.cudnn.is_available():
+        return None
+    try:
+        library = Path(pathfinder.load_nvidia_dynamic_lib("cudnn").abs_path)
+    except (RuntimeError, OSError):
+        return None
+    # Headers from anywhere else could be of another version.
+    versions = (library.parent.parent / "include/cudnn_version.h", Path(frontend))
+    if not all(header.is_file() for header in versions):
+        return None
+    return Cudnn(library, tuple(x.parent for x in versions), "".join(x.read_text("utf-8") for x in versions))
+
+
+@functools.cache
 def native_target(cxx: Path) -> str:
     """What `-march=native` means on this CPU."""
     macros = _output_of(cxx, "-march=native", "-dM", "-E", "-x", "c++", os.devnull)
@@ -130,12 +156,12 @@ def tool_environment() -> dict[str, str]:
 
 
 @functools.cache
-def _nvcc_from_wheel() -> str | None:
+def _file_of_wheel(distribution: str, pattern: str) -> str | None:
     try:
-        files = importlib.metadata.files("nvidia-cuda-nvcc") or []
+        files = importlib.metadata.files(distribution) or []
     except importlib.metadata.PackageNotFoundError:
         return None
-    return next((str(file.locate()) for file in files if file.match("bin/nvcc")), None)
+    return next((str(file.locate()) for file in files if file.match(pattern)), None)
 
 
 @functools.cache

@@ -17,7 +17,14 @@ from stitch.toolchain import cache
 from stitch.toolchain.includes import IncludeScanner
 from stitch.toolchain.link import link, undefined_symbols
 from stitch.toolchain.objects import CompileError, CompilerPool, Unit
-from stitch.toolchain.recipes import CompileRecipe, Platform, Toolchain, toolchain_for
+from stitch.toolchain.recipes import (
+    CUDNN_SOURCE,
+    CompileRecipe,
+    Platform,
+    Toolchain,
+    toolchain_for,
+    with_cudnn,
+)
 
 __all__ = [
     "CompileError",
@@ -83,6 +90,10 @@ def compile_libraries(
     toolchains = [toolchain_for(job.arch, job.platform, job.sanitize) for job in jobs]
     scanner = IncludeScanner()
     units = [_units_of(job, toolchain, scanner) for job, toolchain in zip(jobs, toolchains, strict=True)]
+    for number, group in enumerate(units):
+        if jobs[number].platform == "gpu" and _calls_cudnn(group):
+            toolchains[number], recipe = with_cudnn(toolchains[number])
+            group.append(Unit.of(CUDNN_SOURCE, CUDA_ROOT, recipe, scanner))
     distinct = {unit.key: unit for group in units for unit in group}
     with _threads(runner := runner or CompilerPool()) as pool:
         longest_first = sorted(distinct.values(), key=_work, reverse=True)
@@ -118,6 +129,10 @@ def _threads(runner: CompilerPool) -> Iterator[ThreadPoolExecutor]:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             runner.stop()
+
+
+def _calls_cudnn(units: Sequence[Unit]) -> bool:
+    return any(file.match("stitch/cudnn/plan.cuh") for unit in units for file in unit.files)
 
 
 def _work(unit: Unit) -> int:
@@ -160,10 +175,22 @@ def _finish(
     library = Library(
         path=path,
         not_run=_replaced_by_twins(units, job.src_dir),
-        imports=tuple(undefined_symbols(runner, path)),
+        imports=_imports(runner, path, objects),
         step_imports={name: tuple(symbols) for name, symbols in step_imports.items()},
     )
     return library if job.output is None else replace(library, path=_copy(path, Path(job.output)))
+
+
+def _imports(runner: CompilerPool, library: Path, objects: Mapping[Path, Path]) -> tuple[str, ...]:
+    """What `library` takes from others, but for what only cuDNN's frontend does, which no step can call."""
+    imports = undefined_symbols(runner, library)
+    if CUDNN_SOURCE not in objects:
+        return tuple(imports)
+    others = (
+        undefined_symbols(runner, binary) for source, binary in objects.items() if source != CUDNN_SOURCE
+    )
+    only_its = set(undefined_symbols(runner, objects[CUDNN_SOURCE])).difference(*others)
+    return tuple(name for name in imports if name not in only_its)
 
 
 def _replaced_by_twins(units: Sequence[Unit], src: Path) -> tuple[str, ...]:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from stitch.artifact.headers import CUDA_ROOT, TWINS
-from stitch.errors import UsageError
-from stitch.toolchain.find import find_cuda_libraries, find_cxx, find_nvcc, native_target
+from stitch.errors import HarnessError, UsageError
+from stitch.toolchain.find import find_cuda_libraries, find_cudnn, find_cxx, find_nvcc, native_target
 
 Platform: TypeAlias = Literal["gpu", "host"]
 
 SHIM_ROOT = CUDA_ROOT / TWINS
+CUDNN_SOURCE = CUDA_ROOT / "runtime/cudnn.cpp"
 
 _RUNTIME = (CUDA_ROOT / "runtime/unity.cpp", CUDA_ROOT / "runtime/defaults.cpp")
 _LANGUAGE = ("-std=c++20", "-O3")
@@ -76,6 +77,23 @@ def toolchain_for(arch: str, platform: Platform, sanitize: bool) -> Toolchain:
     if sanitize and platform == "gpu":
         raise UsageError("AddressSanitizer runs only on the host.", "Use compute-sanitizer on a GPU.")
     return _for_gpu(number) if platform == "gpu" else _for_host(number, sanitize)
+
+
+def with_cudnn(toolchain: Toolchain) -> tuple[Toolchain, CompileRecipe]:
+    """A GPU's `toolchain` that also links cuDNN, and the recipe for CUDNN_SOURCE."""
+    if (cudnn := find_cudnn()) is None:
+        raise HarnessError(
+            "A step calls cuDNN, which was not found.",
+            "Install torch with CUDA and nvidia-cudnn-frontend, or build again without that step's strategy.",
+        )
+    # It is mostly the frontend, which only describes things and takes long to optimise.
+    # One object serves every architecture.
+    flags = ("-O0", "-fwhole-program", "-DSTITCH_ARCH=80", *(f"-isystem{d}" for d in cudnn.include_dirs))
+    compiler = tuple(word for word in toolchain.host.compiler if not word.startswith("-DSTITCH_ARCH="))
+    recipe = CompileRecipe(
+        (*compiler, *flags), toolchain.host.identity + cudnn.identity, toolchain.host.search
+    )
+    return replace(toolchain, libraries=(str(cudnn.library), *toolchain.libraries)), recipe
 
 
 def arch_number(arch: str) -> int:

@@ -85,6 +85,21 @@ def quantized():
     )
 
 
+class MobileBlock(nn.Module):
+    """Narrow groups, then a depthwise convolution with squeeze-and-excite."""
+
+    def __init__(self):
+        super().__init__()
+        self.spatial = nn.Sequential(
+            nn.Conv2d(16, 96, 1), nn.Conv2d(96, 96, 3, groups=6), nn.Conv2d(96, 96, 3, groups=96), nn.SiLU()
+        )
+        self.project = nn.Conv2d(96, 24, 1)
+
+    def forward(self, x):
+        x = self.spatial(x)
+        return self.project(x * x.mean((2, 3), keepdim=True).sigmoid())
+
+
 def indexing(x, y):
     index = y.argmax(1)
     counts = torch.zeros(64, dtype=x.dtype).index_add(0, index, x.sum(1))
@@ -120,6 +135,7 @@ CASES = {
         ),
         (16, 3, 128, 128), dtype=torch.float32,
     ),
+    "mobile_block": module(MobileBlock, (16, 16, 28, 28)),
     "float32_convolution": module(
         lambda: nn.Sequential(nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64), nn.Mish()),
         (8, 64, 32, 32), dtype=torch.float32, tf32=False, mode="train",

@@ -13,12 +13,18 @@ from tests.snapshots.test_snapshots import PORTABLE, plan_of
 
 # It calls into the process's Python, and tests/driver/test_fallbacks.py builds it.
 CALLBACK = "pytorch"
+# They are offered only where torch has cuDNN, and tests/kernels/test_cudnn.py compiles them there.
+CUDNN = {"cudnn_attention", "cudnn_convolution"}
 SUPERSEDED = {"sm_90": ["sm80_packed"]}
 
 
 def kernels_for(arch):
     able = (name for name, kernel in kernels().items() if Target(arch=arch).has(*kernel.features))
-    return {name for name in able if kernels()[name].is_generated} - {CALLBACK, *SUPERSEDED.get(arch, ())}
+    return {name for name in able if kernels()[name].is_generated} - {
+        CALLBACK,
+        *CUDNN,
+        *SUPERSEDED.get(arch, ()),
+    }
 
 
 def one_step_of_each_kernel(arch):
@@ -28,7 +34,8 @@ def one_step_of_each_kernel(arch):
         for step in plan.by_source.values():
             kind = getattr(plan.heavy_op(step), "op", None)
             for option in candidates(plan, step):
-                if (key := (option.strategy.name, kind and kind.kind)) not in found:
+                key = (option.strategy.name, kind and kind.kind)
+                if key not in found and option.strategy.name not in CUDNN:
                     changed = with_strategies(plan, {step.source: option.strategy})
                     found[key] = step_source(changed, changed.by_name[step.name])
     return found

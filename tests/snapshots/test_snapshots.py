@@ -19,6 +19,7 @@ PORTABLE = [
     "llama_prefill_2048",
     "llama_decode_1",
     "convolutions",
+    "mobile_block",
     "stacked_lstm",
     "masked_attention",
     "paged_decoder",

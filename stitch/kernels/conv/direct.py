@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
-from stitch.codegen.cpp import boolean, indent, storage_type, widest_vector
+from stitch.codegen.cpp import boolean, storage_type, widest_vector
 from stitch.codegen.epilogue import generated_epilogue
-from stitch.codegen.expression import LANE, Values
+from stitch.codegen.expression import LANE
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
 from stitch.ir.access import is_direct
@@ -16,6 +16,7 @@ from stitch.ir.symbolic.expr import evaluate, var
 from stitch.ir.symbolic.index import dense_strides
 from stitch.ir.types import DType
 from stitch.kernels.conv.direct_tiles import direct_seconds, rank_direct_tiles
+from stitch.kernels.conv.input import input_function
 from stitch.kernels.conv.window import window_members
 from stitch.kernels.kernel import Kernel, KernelCandidate, register
 from stitch.kernels.problem import KernelProblem
@@ -23,6 +24,7 @@ from stitch.schedule.access_patterns import columns_between_rows
 from stitch.schedule.fusion.direct_convolution import (
     DirectProblem,
     fused_problem,
+    has_tile,
     receptive_field,
     result_pixels,
 )
@@ -63,6 +65,10 @@ class DirectConvolution(Kernel[DirectConvolutionProblem]):
     dtypes = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
 
     @classmethod
+    def supports(cls, problem: DirectConvolutionProblem) -> bool:
+        return super().supports(problem) and has_tile(problem.sizes, problem.target.limits)
+
+    @classmethod
     def candidates(cls, problem: DirectConvolutionProblem) -> list[KernelCandidate]:
         return [
             KernelCandidate(
@@ -72,6 +78,11 @@ class DirectConvolution(Kernel[DirectConvolutionProblem]):
             )
             for x in rank_direct_tiles(problem.sizes, problem.target)[:_TILES_TRIED]
         ]
+
+    @classmethod
+    def safest(cls, problem: DirectConvolutionProblem) -> Self:
+        last = rank_direct_tiles(problem.sizes, problem.target)[:_TILES_TRIED][-1]
+        return cls(tile=last.tile, tile_n=last.tile_n, warps=last.warps)
 
     def estimate(self, problem: DirectConvolutionProblem) -> float:
         return direct_seconds(problem.sizes, problem.target, self.tile, self.tile_n, self.warps)
@@ -112,16 +123,10 @@ def _input_function(body: Body, x: Node, groups: int) -> list[str]:
     """The function that gives one vector of the channels of one pixel of `x`."""
     channels = evaluate(x.shape[1], {})
     width = widest_vector([channels // groups], 4)
-    wishes = ("chunk", "image", *_SPATIAL_NAMES[5 - len(x.shape) :])
-    names = {f"_{wish}": body.namer.fresh(wish) for wish in wishes}
+    names = [f"_{name}" for name in ("chunk", "image", *_SPATIAL_NAMES[5 - len(x.shape) :])]
     extents = dict(zip(names, (channels // width, x.shape[0], *x.shape[2:]), strict=True))
-    values = Values(body, width, body.graph.bounds.with_indices(extents), names, reads_anywhere=True)
     chunk, image, *pixel = map(var, names)
-    result = values.value(x, tuple(map(values.bounds.simplify, (image, chunk * width + var(LANE), *pixel))))
     return [
         f"static constexpr int kInputVector = {width};",
-        f"STITCH_DEVICE auto input({', '.join(f'Index {name}' for name in names.values())}) const {{",
-        *indent([*values.scope.lines, f"return {result.code};"]),
-        "}",
-        "",
+        *input_function(body, x, width, extents, (image, chunk * width + var(LANE), *pixel)),
     ]

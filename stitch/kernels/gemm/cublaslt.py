@@ -13,6 +13,7 @@ from stitch.ir.symbolic.expr import Size, divides
 from stitch.ir.types import DType
 from stitch.kernels.gemm.library_epilogue import LibraryEpilogue
 from stitch.kernels.gemm.problem import GemmKernel, GemmProblem, after_norm, matrix, norm_headers
+from stitch.kernels.gemm.sm80_gemm import beats_a_second_pass
 from stitch.kernels.gemm.tiles import FEW_ROWS
 from stitch.kernels.kernel import KernelCandidate, Priority, register
 
@@ -122,7 +123,7 @@ def _fp32_seconds(problem: GemmProblem) -> float:
 def _leads(problem: GemmProblem) -> bool:
     """Whether the library is likely to beat our kernels. It has no estimate, so this is a rule."""
     if not problem.suits_tma_and_wgmma:
-        return True
+        return not beats_a_second_pass(problem)
     tiles = problem.tiles
     # Where the result's rows are off 16-byte boundaries, the library falls back on kernels for older GPUs.
     if tiles.m <= FEW_ROWS or tiles.n * tiles.itemsize % ALIGNMENT:

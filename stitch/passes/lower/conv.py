@@ -1,8 +1,8 @@
 """The passes that bring each convolution into a form that a kernel takes.
 
     few channels to a group       ->  DirectConv
-    dense, on a GPU with TMA      ->  ImplicitGemmConv
-    any other                     ->  explicit im2col, or a plain sum for thin groups
+    any other of 16 or 32 bits    ->  ImplicitGemmConv
+    the rest                      ->  explicit im2col, or a plain sum for thin groups
 
 A transposed convolution first becomes one of stride 1, where one of the two kernels then takes that.
 """
@@ -22,14 +22,14 @@ from stitch.passes.lower.conv_implicit_gemm import (
     channels_second,
     choose_folding,
     static_sizes,
-    suits_tma,
 )
+from stitch.passes.lower.conv_padding import with_own_padding
 from stitch.passes.lower.conv_transposed import AddConvolution, by_phases, is_returned
 
 # A group of at most this many filters leaves most of an MMA tile empty.
 _THIN = 4
-# The direct kernel is for fewer channels than this, or without TMA for a K up to the second.
-_FEW_CHANNELS, _MAX_DIRECT_K = 32, 320
+# The direct kernel is for fewer channels than this. A wider group is better off as a GEMM.
+_FEW_CHANNELS = 32
 # Measured times of folding and an implicit GEMM on an H100, over those that `choose_folding` estimates.
 _IMPLICIT_GEMM_SLOWDOWN = 1.5
 
@@ -66,7 +66,7 @@ def share_channels_last(graph: Graph, context: PassContext) -> Graph:
             return builder.view(copies[x.name], node.shape, node.op.index, node.op.fill)
         return builder.keep(node, [copies[x.name], *operands[1:]])
 
-    return rewrite(graph, rule) if context.target.has("tma", "wgmma") else graph
+    return rewrite(graph, rule)
 
 
 def choose_direct_convolutions(graph: Graph, context: PassContext) -> Graph:
@@ -76,14 +76,14 @@ def choose_direct_convolutions(graph: Graph, context: PassContext) -> Graph:
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if not isinstance(node.op, ops.Convolution) or not _suits_a_kernel(graph, node):
             return None
-        x, weight = operands
-        can_gather = suits_tma(node.op, weight, target)
+        if not graph.precision.allows_tensor_cores(ops.Convolution, node.dtype):
+            return None
 
-        def add_direct(op: ops.LoweredConv, filters: Node, shape: Shape) -> Node | None:
-            if not _is_narrow(filters, can_gather):
+        def add_direct(op: ops.LoweredConv, x: Node, filters: Node, shape: Shape) -> Node | None:
+            if static_sizes(filters.shape)[1] >= _FEW_CHANNELS:
                 return None
             pixels = evaluate_shape((shape[0], *shape[2:]), graph.example_sizes)
-            _, pixel_seconds = choose_folding(op, x, filters, target, can_gather)
+            _, pixel_seconds = choose_folding(op, filters, target)
             as_gemm = _IMPLICIT_GEMM_SLOWDOWN * pixel_seconds * math.prod(pixels)
             as_gemm += target.calibration.launch.convolution_seconds
             if context.direct_convolution_seconds(op, static_sizes(filters.shape), pixels) >= as_gemm:
@@ -101,17 +101,14 @@ def lower_convolutions(graph: Graph, context: PassContext) -> Graph:
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if not isinstance(node.op, ops.Convolution):
             return None
-        original, (x, weight), is_thin = node.op, operands, _is_thin(graph, node)
 
-        def add_gemm(op: ops.LoweredConv, filters: Node, shape: Shape) -> Node | None:
-            if suits_tma(original, weight, context.target):
-                kept, _ = choose_folding(op, x, filters, context.target, can_gather=True)
-                return as_implicit_gemm(builder, op, x, filters, shape, kept)
-            # Only a convolution kernel can skip a gap.
-            return None if op.has_gaps else written_out(builder, op, x, filters, shape, is_thin)
+        def add_gemm(op: ops.LoweredConv, x: Node, filters: Node, shape: Shape) -> Node:
+            kept, _ = choose_folding(op, filters, context.target)
+            return as_implicit_gemm(builder, op, x, filters, shape, kept)
 
-        result = _lowered(builder, graph, node, operands, add_gemm) if _suits_a_kernel(graph, node) else None
-        return result or written_out(builder, original, x, weight, node.shape, is_thin)
+        if _suits_a_kernel(graph, node):
+            return _lowered(builder, graph, node, operands, add_gemm)
+        return written_out(builder, node.op, operands[0], operands[1], node.shape, _is_thin(graph, node))
 
     return rewrite(graph, rule)
 
@@ -124,8 +121,7 @@ def _lowered(
     assert isinstance(op, ops.Convolution)
     if op.transposed:
         return by_phases(builder, op, x, weight, node.shape, add, row_major=is_returned(graph, node))
-    plain = ops.LoweredConv(op.stride, op.padding, op.padding, op.dilation, op.groups)
-    return add(plain, weight, node.shape)
+    return add(*with_own_padding(builder, op, x), weight, node.shape)
 
 
 def _is_thin(graph: Graph, node: Node) -> bool:
@@ -134,18 +130,10 @@ def _is_thin(graph: Graph, node: Node) -> bool:
 
 
 def _suits_a_kernel(graph: Graph, node: Node) -> bool:
-    """Whether the convolution `node` may run on tensor cores, has static filters, and is not depthwise."""
+    """Whether the convolution `node` has 16 or 32 bits, has static filters, and is not depthwise."""
     op, (x, weight) = node.op, graph.operands(node)
     assert isinstance(op, ops.Convolution)
     has_filters = not names_in(*weight.shape) and 0 not in weight.shape
     has_pixels = len(op.stride) in MAX_REACH and all(graph.bounds.at_most(1, n) for n in x.shape[2:])
     is_depthwise = op.groups > 1 and _is_thin(graph, node)
-    may_round = graph.precision.allows_tensor_cores(ops.Convolution, x.dtype)
-    return may_round and has_filters and has_pixels and not is_depthwise
-
-
-def _is_narrow(weight: Node, can_gather: bool) -> bool:
-    """Whether the direct kernel is worth considering. A wider group is better off as a GEMM."""
-    _, channels, *kernel = static_sizes(weight.shape)
-    is_reused = math.prod(kernel) > 1 and channels * math.prod(kernel) <= _MAX_DIRECT_K
-    return channels < _FEW_CHANNELS or (is_reused and not can_gather)
+    return graph.precision.allows_tensor_cores(ops.Convolution, x.dtype) and has_filters and has_pixels and not is_depthwise

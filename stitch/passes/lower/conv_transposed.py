@@ -16,8 +16,8 @@ from stitch.ir.symbolic.expr import Shape, Size, evaluate_shape
 from stitch.ir.symbolic.index import axes, over, unflatten
 from stitch.passes.lower.conv_explicit import divided_exactly
 
-# Adds a lowered convolution of the input with these filters and this result shape, or declines.
-AddConvolution = Callable[[ops.LoweredConv, Node, Shape], Node | None]
+# Adds a lowered convolution of this input with these filters and this result shape, or declines.
+AddConvolution = Callable[[ops.LoweredConv, Node, Node, Shape], Node | None]
 
 
 def by_phases(
@@ -67,7 +67,7 @@ def by_phases(
     ones = (1,) * rank
     starts = tuple(-first for first in firsts)
     plain = ops.LoweredConv(ones, starts, tuple(ends), ones, op.groups, has_gaps)
-    phases = add_convolution(plain, bank, (shape[0], bank.shape[0], *pixels))
+    phases = add_convolution(plain, x, bank, (shape[0], bank.shape[0], *pixels))
     if phases is None:
         return None
 

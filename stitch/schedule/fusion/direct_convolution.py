@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from stitch.ir import ops
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Shape, evaluate, evaluate_shape
+from stitch.passes.lower.conv_prologue import is_plain_gemm
 from stitch.schedule.plan import Epilogue, PooledEpilogue, SlidingWindow
 from stitch.target.architectures import Limits
 from stitch.target.shared_memory import direct_convolution_bytes
@@ -21,6 +22,8 @@ MMA_ROWS = 16
 # What a warp's registers hold: MMA tiles of pixels, and those times filters.
 _MAX_ROW_TILES, _MAX_ACCUMULATOR_COLUMNS = 4, 128
 _WARPS = (4, 8)
+# A thread holds all the channels of a pixel on their way to shared memory.
+_MAX_1X1_CHANNELS = 32
 MAX_TILE_OUTPUTS = MMA_ROWS * _MAX_ROW_TILES * max(_WARPS)
 _ONE_PIXEL: SlidingWindow = (1, 1, 0)
 
@@ -44,6 +47,8 @@ class DirectProblem:
     result_bytes: float = 4
     # Whether a filter's results lie side by side in memory.
     channels_first: bool = False
+    # Whether it is a plain GEMM of its pixels that does not pool, which the 1 by 1 kernel takes at any size.
+    is_gemm: bool = False
 
 
 def result_pixels(graph: Graph, conv: Node, epilogue: Epilogue) -> tuple[Shape, tuple[SlidingWindow, ...]]:
@@ -64,7 +69,10 @@ def fused_problem(graph: Graph, conv: Node, epilogue: Epilogue) -> DirectProblem
     problem = plain_problem(conv.op, weight, evaluate_shape(pixels, sizes))
     written = sum(evaluate(graph[name].type.nbytes, sizes) for name in epilogue.indices)
     result_bytes = written / (math.prod(problem.pixels) * problem.filters)
-    return replace(problem, pool=pool, min_tile_n=epilogue.column_window, result_bytes=result_bytes)
+    is_gemm = is_plain_gemm(conv.op, weight) and not isinstance(epilogue, PooledEpilogue)
+    return replace(
+        problem, pool=pool, min_tile_n=epilogue.column_window, result_bytes=result_bytes, is_gemm=is_gemm
+    )
 
 
 def plain_problem(op: ops.ConvolutionLike, weight: tuple[int, ...], pixels: tuple[int, ...]) -> DirectProblem:
@@ -114,8 +122,14 @@ def block_shapes(problem: DirectProblem, tile: Sequence[int], limits: Limits) ->
 
 
 def fits(problem: DirectProblem, limits: Limits) -> bool:
-    """Whether any tile can compute `problem`. A tile of one pixel needs the least of everything."""
-    return any(block_shapes(problem, (1,) * len(problem.pixels), limits))
+    """Whether a kernel can compute `problem`."""
+    return problem.is_gemm or has_tile(problem, limits)
+
+
+def has_tile(problem: DirectProblem, limits: Limits) -> bool:
+    """Whether any spatial tile can compute `problem`. A tile of one pixel needs the least of everything."""
+    is_wide_1x1 = problem.k == problem.channels > _MAX_1X1_CHANNELS
+    return not is_wide_1x1 and any(block_shapes(problem, (1,) * len(problem.pixels), limits))
 
 
 def _tile_widths(problem: DirectProblem) -> set[int]:

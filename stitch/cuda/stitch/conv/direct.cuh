@@ -15,6 +15,7 @@
 #pragma once
 
 #include <stitch/conv/direct_mma.cuh>
+#include <stitch/conv/occupancy.cuh>
 #include <stitch/gemm/epilogue.cuh>
 
 namespace stitch {
@@ -250,12 +251,8 @@ class DirectConvolution : public Step {
  public:
   void prepare(const Binding& binding) override {
     body_ = Body::bind(binding);
-    if (resident_ == 0) {
-      allow_shared_bytes(direct_convolution_kernel<Body, Tile>, kSharedBytes);
-      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident_, direct_convolution_kernel<Body, Tile>,
-                                                          Tile::kThreads, kSharedBytes),
-            "asking for the occupancy");
-    }
+    if (resident_ == 0)
+      resident_ = resident_blocks(direct_convolution_kernel<Body, Tile>, Tile::kThreads, kSharedBytes);
     blocks_ = min_of(int64_t(Tile::count(body_)), max_of(1, int(resident_ * binding.sm_count / kAcross)));
   }
 

@@ -63,6 +63,16 @@ struct Convolution {
     return kStrides[dim];
   }
 
+  STITCH_INLINE static constexpr int taps(int dim) {
+    constexpr int kCounts[] = {Dims::kTaps...};
+    return kCounts[dim];
+  }
+
+  STITCH_INLINE static constexpr int dilation(int dim) {
+    constexpr int kDilations[] = {Dims::kDilation...};
+    return kDilations[dim];
+  }
+
   // From a window's first tap to its last.
   STITCH_INLINE static constexpr int span(int dim) {
     constexpr int kSpans[] = {(Dims::kTaps - 1) * Dims::kDilation + 1 ...};

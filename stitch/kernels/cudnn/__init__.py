@@ -1,0 +1,1 @@
+"""Steps that call cuDNN. They are candidates for tuning, on a machine that has it."""
