@@ -148,7 +148,7 @@ def test_replans_give_other_plans():
 def test_other_gpus_get_no_hopper_kernel():
     plan = make_plan(graph_of("llama_block"), Target(arch="sm_80"))
     offered = {option.strategy.name for step in plan.steps for option in candidates(plan, step)}
-    assert offered == {"loops", "cublaslt", "sm80_flash_attention"}
+    assert offered == {"loops", "cublaslt", "sm80_gemm", "sm80_flash_attention"}
 
 
 def test_our_kernels_always_compete_with_the_library():
