@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, fx, nn
@@ -20,6 +21,7 @@ from stitch.frontend.program.state import Held, Slot, borrowed, lift_attributes
 from stitch.frontend.tracing.branches import inline_branches
 from stitch.frontend.tracing.decompositions import decompositions
 from stitch.frontend.tracing.encoders import unfused_transformers
+from stitch.frontend.tracing.fixed_integers import FixedIntegers, as_constants, fixed_integers
 from stitch.frontend.tracing.folding import decompose_folded
 from stitch.frontend.tracing.memo import Memoized
 from stitch.frontend.tracing.rewrites import rewrites
@@ -102,10 +104,10 @@ def _export(
     ]
     seen = _Seen()
 
-    def trace(reuses: bool) -> ExportedProgram:
+    def trace(integers: FixedIntegers, reuses: bool) -> ExportedProgram:
         with borrowed(model), unfused_transformers(model), _tracing():
             lift_attributes(held)
-            flat = _Flat(model, _caller(held, signature, shapes, symbols, seen, reuses))
+            flat = _Flat(model, _caller(held, signature, shapes, symbols, seen, reuses, integers))
             traced = torch.export.export(
                 flat, (examples,), dynamic_shapes=(dynamic,) if symbols else None, strict=False
             )
@@ -117,7 +119,12 @@ def _export(
         return program
 
     try:
-        program = _reusing_if_possible(trace)
+        try:
+            program = _reusing_if_possible(partial(trace, ()))
+        except _DATA_DEPENDENT:
+            if not (integers := fixed_integers(held)):
+                raise
+            program = _reusing_if_possible(partial(trace, integers))
     except StitchError:
         raise
     except Exception as error:
@@ -161,6 +168,7 @@ def _caller(
     symbols: Sequence[Symbol],
     seen: _Seen,
     reuses: bool,
+    integers: FixedIntegers,
 ) -> Callable[[nn.Module, list[Tensor]], list[Tensor]]:
     """The function that is traced: it calls the model, and notes in `seen` what the call did."""
 
@@ -173,6 +181,7 @@ def _caller(
             Memoized() if reuses else nullcontext(),
             rewrites(model, tensors, shapes, symbols),
             strides,
+            as_constants(integers),
         ):
             result = model(*args, **kwargs)
         seen.as_written = _graph_so_far() if symbols else fx.Graph()
