@@ -23,7 +23,7 @@ from tests.decoders import tiny
 from tests.hybrids import hybrid
 from tests.kernels.checks import Function
 from tests.kernels.quantized import Gated, Narrow, Side, WeightOnly, attend, attention_inputs, declared_fp8
-from tests.kernels.test_routed_gemm import Experts
+from tests.kernels.test_routed_gemm import Experts, QuantizedExperts
 from tests.kernels.test_routed_gemm import call as expert_inputs
 
 GRAPHS = Path(__file__).parent / "graphs"
@@ -153,6 +153,10 @@ CASES = {
     ),
     "experts": lambda: Program.from_module(
         Experts().bfloat16(), tuple(expert_inputs(64)), options=ProgramOptions(device="cpu")
+    ),
+    "quantized_experts": lambda: Program.from_module(
+        QuantizedExperts("e2m1", torch.bfloat16), tuple(expert_inputs(64)),
+        options=ProgramOptions(device="cpu"),
     ),
     "quantized": quantized,
     "indexing": module(function(indexing), (4096, 64), (4096, 64), dtype=torch.float32),

@@ -16,6 +16,7 @@ from tests.snapshots.cases import CASES, NAMES, stored_graph
 EXPECTED = Path(__file__).parent / "expected"
 PORTABLE = [
     "quantized",
+    "quantized_experts",
     "llama_prefill_2048",
     "llama_decode_1",
     "convolutions",
