@@ -106,6 +106,23 @@ def test_a_matmul_has_the_error_and_range_of_float32(monkeypatch, device, strate
         assert_like_float32(fast(left.to(device), right.to(device)), times_transposed, left, right, draw)
 
 
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        PersistentGemm(tile_m=96, tile_n=128, stages=4, multicast="a"),
+        pytest.param(ClusterSplitKGemm(tile_m=32, tile_n=64, stages=4, split_k=2), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_few_rows_are_split_in_place_of_many_columns(device, strategy):
+    a, b = torch.randn(101, 100), torch.randn(269, 100)
+    example = [a.to(device), b.to(device)]
+    fast = build_module(Function(times_transposed), example, strategies=everywhere(strategy), device=device)
+    assert fast.plan.storages[fast.plan.steps[0].workspace].nbytes < b.nbytes
+    for draw, (left, right) in hard_operands(a, b).items():
+        assert_like_float32(fast(left.to(device), right.to(device)), times_transposed, left, right, draw)
+
+
 LAYOUTS = {
     "batch": (lambda a, b: (a @ b).relu() + 1, (3, 70, 40), (3, 40, 50)),
     "transposed and odd": (lambda a, b: a.mT @ b.mT, (2, 37, 131), (2, 9, 37)),
@@ -139,7 +156,7 @@ def test_few_rows_go_to_the_library_at_run_time(device):
 
 @pytest.mark.parametrize(
     ("m", "n", "k", "is_emulated"),
-    [(4096, 768, 768, True), (512, 4096, 4096, True), (16, 4096, 4096, False), (64, 64, 64, False)],
+    [(4096, 768, 768, True), (512, 4096, 4096, True), (8, 4096, 4096, False), (64, 64, 64, False)],
 )
 def test_only_a_matmul_that_is_bound_by_arithmetic_is_emulated(m, n, k, is_emulated):
     captured = capture_module(Function(times_transposed), [torch.empty(m, k), torch.empty(n, k)])

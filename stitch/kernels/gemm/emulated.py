@@ -4,15 +4,18 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from stitch.codegen.cpp import boolean
-from stitch.ir.layout import Strided
+from stitch.ir.graph import Graph
+from stitch.ir.layout import ALIGNMENT, Strided
 from stitch.ir.symbolic.bounds import Bounds
-from stitch.ir.symbolic.expr import Size, ceil_div, divides
+from stitch.ir.symbolic.expr import Size, ceil_div, divides, evaluate_shape
 
 # Paired cross terms err by 7e-7. cuBLAS errs by half of that or more where K is this long, and the output so
 # large that it splits K little. On an H100 it had 3.6e-7 to 1.1e-6 there, and as little as 2.1e-7 elsewhere.
 MIN_PAIRED_K, MIN_PAIRED_OUTPUTS = 768, 2**21
 # The split B takes twice its own memory. Beyond this, running out is the greater risk.
 MAX_PACKED_BYTES = 4 * 2**30
+# From this many columns for each row on, A is split in place of B. That rules out the `split_k` kernel.
+_MIN_SWAPPED_RATIO = 2
 _K_TILE, _ROW_GROUP, _WORD_BYTES = 32, 8, 4
 
 
@@ -20,38 +23,31 @@ _K_TILE, _ROW_GROUP, _WORD_BYTES = 32, 8, 4
 class Emulation:
     """How the operands are prepared. B is split into the workspace, and A copied there if TMA cannot read it.
 
-    That writes `packed_bytes`, and reads `read_bytes`.
+    That writes `packed_bytes`, and reads `read_bytes`. If it `swaps` the operands, A is split instead.
     """
 
     cross_terms: Literal["separate", "paired"]
+    swaps: bool
     copies_a: bool
     is_batched: bool
     packed_bytes: Size
     read_bytes: Size
 
     @classmethod
-    def of(cls, a: Strided, b: Strided, bounds: Bounds, *, may_pair: bool) -> Self:
+    def of(cls, a: Strided, b: Strided, graph: Graph, *, is_convolution: bool) -> Self:
         """`a` is `[batch, m, k]`, and `b` is `[batch, k, n]`."""
-        (batch, m, k), n, pitch = a.shape, b.shape[2], a.row_pitch(bounds)
-        # TMA sees a batch as one tall matrix.
-        is_tall = a.strides[0] in (0, m * a.strides[1]) or (
-            isinstance(pitch, int) and pitch > 0 and divides(pitch, a.strides[0])
-        )
-        is_readable = pitch is not None and a.is_aligned and divides(4, pitch) and (batch == 1 or is_tall)
-        is_readable = is_readable and (batch == 1 or pitch == a.strides[1])
-
-        def dense_bytes(layout: Strided, rows: Size) -> Size:
-            padded = ceil_div(rows, _ROW_GROUP) * _ROW_GROUP * ceil_div(k, _K_TILE) * _K_TILE
-            return (1 if layout.strides[0] == 0 else batch) * padded * _WORD_BYTES
-
-        of_a, of_b = 0 if is_readable else dense_bytes(a, m), dense_bytes(b, n)
+        (batch, m, k), n, bounds = a.shape, b.shape[2], graph.bounds
         is_large = bounds.at_most(MIN_PAIRED_K, k) and bounds.at_most(MIN_PAIRED_OUTPUTS, batch * m * n)
+        # cuDNN's error follows no rule, so a convolution always gets the more exact cross terms.
+        pairs = is_large and not is_convolution
+        rows, cols = evaluate_shape((m, n), graph.example_sizes)
+        swaps = not is_convolution and batch == 1 and cols >= _MIN_SWAPPED_RATIO * rows
+        swaps = swaps and _is_readable(b.transposed, bounds)
+        in_registers, split = (b.transposed, a) if swaps else (a, b.transposed)
+        copies = not _is_readable(in_registers, bounds)
+        copied, whole = _dense_bytes(in_registers) if copies else 0, _dense_bytes(split)
         return cls(
-            "paired" if may_pair and is_large else "separate",
-            not is_readable,
-            batch != 1,
-            of_a + 2 * of_b,
-            of_a + of_b,
+            "paired" if pairs else "separate", swaps, copies, batch != 1, copied + 2 * whole, copied + whole
         )
 
     @property
@@ -62,4 +58,23 @@ class Emulation:
     def body_type(self, tile_rows: int) -> str:
         """The GEMM's body in C++. No `tile_rows` of its output may lie in two matrices of a batch."""
         terms = f"CrossTerms::k{self.cross_terms.title()}"
-        return f"Emulated<Body, {terms}, {boolean(self.copies_a)}, {tile_rows if self.is_batched else 0}>"
+        layout = f"{boolean(self.copies_a)}, {tile_rows if self.is_batched else 0}, {boolean(self.swaps)}"
+        return f"Emulated<Body, {terms}, {layout}>"
+
+
+def _is_readable(rows: Strided, bounds: Bounds) -> bool:
+    """Whether TMA can read `[batch, rows, k]`, which it sees as one tall matrix."""
+    (batch, count, _), (between, step, _), pitch = rows.shape, rows.strides, rows.row_pitch(bounds)
+    if pitch is None or not rows.is_aligned or not divides(ALIGNMENT // _WORD_BYTES, pitch):
+        return False
+    is_tall = between in (0, count * step) or (
+        isinstance(pitch, int) and pitch > 0 and divides(pitch, between)
+    )
+    return batch == 1 or (is_tall and pitch == step)
+
+
+def _dense_bytes(rows: Strided) -> Size:
+    """`[batch, rows, k]` in the workspace. A matrix that the whole batch shares is there once."""
+    batch, count, k = rows.shape
+    padded = ceil_div(count, _ROW_GROUP) * _ROW_GROUP * ceil_div(k, _K_TILE) * _K_TILE
+    return (1 if rows.strides[0] == 0 else batch) * padded * _WORD_BYTES

@@ -105,10 +105,7 @@ class GemmProblem(KernelProblem):
         is_empty = 0 in self.at_example((*self.a.shape, *self.b.shape))
         if not is_full or not self._has_tma_loads or (is_empty and not self.is_convolution):
             return None
-        # cuDNN's error follows no rule, so a convolution always gets the more exact cross terms.
-        found = Emulation.of(
-            self.a.layout, self.b.layout, self.graph.bounds, may_pair=not self.is_convolution
-        )
+        found = Emulation.of(self.a.layout, self.b.layout, self.graph, is_convolution=self.is_convolution)
         return found if self.at_example((found.packed_bytes,))[0] <= MAX_PACKED_BYTES else None
 
     @cached_property
@@ -136,7 +133,12 @@ class GemmProblem(KernelProblem):
             launches = (1 + emulation.copies_a) * self.target.calibration.launch.kernel_seconds
             packing = launches + nbytes / self.target.bandwidth
             tiles = replace(
-                tiles, is_promoted=True, mmas=emulation.mmas, batch=batch, packing_seconds=packing
+                tiles,
+                is_promoted=True,
+                mmas=emulation.mmas,
+                batch=batch,
+                swaps=emulation.swaps,
+                packing_seconds=packing,
             )
         if isinstance(op := self.node.op, ops.ConvolutionLike):
             kernel = self.at_example(self.graph[self.node.inputs[1]].shape[2:])

@@ -50,7 +50,7 @@ class ClusterSplitKGemm(MainLoopGemm):
         if not problem.tiles.has_registers(tile_m, tile_n):
             return
         budget = problem.target.limits.shared_bytes - WGMMA_ROWS * K_TILE_BYTES
-        stages = most_stages(partial(main_loop_bytes, tile_m, problem.tiles.rows_of_b(tile_n)), budget)
+        stages = most_stages(partial(main_loop_bytes, *problem.tiles.loaded_rows(tile_m, tile_n)), budget)
         for multicast in problem.tiles.multicasts(tile_m, tile_n):
             for split_k in (1, 2, 4, 8) if multicast == "none" else (1, 2, 4):
                 if split_k == 1 or problem.tiles.k_tiles >= MIN_K_TILES_PER_SPLIT * split_k:

@@ -125,7 +125,8 @@ class MainLoopEstimate:
     def dram_seconds(self) -> float:
         """Moving each operand and the output once, or else queueing for the weights' slices of L2."""
         tiles = self.tiles
-        elements = (tiles.m / max(tiles.taps, 1) + tiles.rows_of_b(tiles.n)) * tiles.k
+        rows_of_a, rows_of_b = tiles.loaded_rows(tiles.m, tiles.n)
+        elements = (rows_of_a / max(tiles.taps, 1) + rows_of_b) * tiles.k
         elements += tiles.m * tiles.n * tiles.staged_itemsize / tiles.itemsize
         readers = self._tiles_m / (2 if self._kernel.multicast == "b" else 1)
         nbytes = tiles.batch * elements * tiles.itemsize
@@ -143,10 +144,9 @@ class MainLoopEstimate:
     def _k_tile_seconds(self) -> float:
         """One iteration of the main loop: the MMAs, beside the loads from L2 and their latency."""
         kernel, line = self._kernel, self._line
-        rows_of_a = (kernel.tile_m + line.halo) / line.taps if line else kernel.tile_m
-        rows_of_b = self.tiles.rows_of_b(kernel.tile_n)
-        loaded = (rows_of_a + rows_of_b) * K_TILE_BYTES
-        from_peer = {"none": 0, "a": kernel.tile_m, "b": rows_of_b}[kernel.multicast] * K_TILE_BYTES / 2
+        rows_of_a, rows_of_b = self.tiles.loaded_rows(kernel.tile_m, kernel.tile_n)
+        loaded = (((rows_of_a + line.halo) / line.taps if line else rows_of_a) + rows_of_b) * K_TILE_BYTES
+        from_peer = {"none": 0, "a": rows_of_a, "b": rows_of_b}[kernel.multicast] * K_TILE_BYTES / 2
         return self.overlapped(
             self._mma_seconds(),
             (loaded - from_peer) * self._busy_sms / self.l2_bandwidth,
@@ -157,6 +157,8 @@ class MainLoopEstimate:
     def _mma_seconds(self) -> float:
         costs, target, itemsize = self.costs, self.target, self.tiles.itemsize
         rows, cols = max(self._kernel.tile_m, WGMMA_ROWS), self._kernel.tile_n
+        if self.tiles.swaps:
+            rows, cols = self._kernel.tile_n, self._kernel.tile_m
         if rows == SWAP_AB_ROWS:
             rows, cols = 128, 128
         charged_cols = max(

@@ -92,7 +92,7 @@ class PersistentGemm(PersistentKernel):
                 for subtiles in (1, 2) if can_halve else (1,):
                     size_of = partial(_shared_bytes, tiles, tile_m, tile_n, subtiles)
                     stages = most_stages(size_of, problem.target.limits.shared_bytes)
-                    if tile_m >= WGMMA_ROWS and stages >= 3:
+                    if (tile_m >= WGMMA_ROWS or tiles.swaps) and stages >= 3:
                         yield cls(
                             tile_m=tile_m,
                             tile_n=tile_n,
@@ -110,7 +110,7 @@ class PersistentGemm(PersistentKernel):
 
 
 def _shared_bytes(tiles: TileProblem, tile_m: int, tile_n: int, subtiles: int, stages: int) -> int:
-    low_parts = stages * (tiles.rows_of_b(tile_n) - tile_n) * K_TILE_BYTES
+    low_parts = stages * (sum(tiles.loaded_rows(tile_m, tile_n)) - tile_m - tile_n) * K_TILE_BYTES
     return (
         persistent_bytes(tile_m, tile_n, stages, itemsize=tiles.staged_itemsize, subtiles=subtiles)
         + low_parts

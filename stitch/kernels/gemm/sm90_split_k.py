@@ -29,7 +29,7 @@ class SplitKGemm(MainLoopGemm):
 
     @classmethod
     def supports(cls, problem: GemmProblem) -> bool:
-        return super().supports(problem) and problem.a.shape[0] == 1
+        return super().supports(problem) and problem.a.shape[0] == 1 and not problem.tiles.swaps
 
     @classmethod
     def candidates(cls, problem: GemmProblem) -> Iterator[KernelCandidate]:
@@ -41,7 +41,7 @@ class SplitKGemm(MainLoopGemm):
                 continue
             if not tiles.has_registers(tile_m, tile_n):
                 continue
-            stages = most_stages(partial(main_loop_bytes, tile_m, tiles.rows_of_b(tile_n)), budget)
+            stages = most_stages(partial(main_loop_bytes, *tiles.loaded_rows(tile_m, tile_n)), budget)
             for multicast in tiles.multicasts(tile_m, tile_n):
                 count = math.prod(tile_grid(tiles.m, tiles.n, tile_m, tile_n, multicast))
                 split_k = min(target.sm_count // count, tiles.k_tiles // MIN_K_TILES_PER_SPLIT, _MAX_SPLIT_K)

@@ -1,5 +1,6 @@
 """A GEMM as the cost models of the sm_90 kernels see it, and the tiles that may cover it."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -54,6 +55,8 @@ class TileProblem:
     mmas: int = 1
     # The matrices, each of `m` rows. Only an emulated GEMM has several.
     batch: int = 1
+    # Whether an emulated GEMM multiplies with its operands swapped (swap-AB).
+    swaps: bool = False
     # What an emulated GEMM takes to prepare its operands.
     packing_seconds: float = 0.0
 
@@ -61,9 +64,11 @@ class TileProblem:
     def is_emulated(self) -> bool:
         return self.mmas > 1
 
-    def rows_of_b(self, tile_n: int) -> int:
-        """Those of a stage: one for each column of the tile, or for each of its parts."""
-        return 2 * tile_n if self.is_emulated else tile_n
+    def loaded_rows(self, rows: int, cols: int) -> tuple[int, int]:
+        """The rows of A and of B that so much of the output reads. A split operand has two for each."""
+        if not self.is_emulated:
+            return rows, cols
+        return (2 * rows, cols) if self.swaps else (rows, 2 * cols)
 
     @property
     def staged_itemsize(self) -> int:
@@ -87,6 +92,10 @@ class TileProblem:
 
     def tile_shapes(self) -> Iterator[tuple[int, int]]:
         """The `tile_m` and `tile_n` worth estimating."""
+        if self.swaps:
+            widths = [x for x in (FEW_ROWS, WGMMA_ROWS) if x % self.window == 0]
+            yield from itertools.product(_EMULATED_TILE_WIDTHS, widths)
+            return
         covering = max(WGMMA_ROWS if self.is_emulated else 8, power_of_two(self.m))
         widths = [
             x
@@ -102,6 +111,8 @@ class TileProblem:
 
     def multicasts(self, tile_m: int, tile_n: int) -> list[Multicast]:
         """Two rows of tiles can share B. A single row can share A, unless that is loaded by im2col."""
+        if self.swaps:
+            return ["none", "a"] if self.n > tile_n else ["none"]
         if tile_m < WGMMA_ROWS:
             return ["none"]
         if self.m > tile_m:

@@ -2,6 +2,9 @@
 //
 // The main loop splits A in registers, but reads B's parts from shared memory. So a kernel first splits B
 // into the workspace, from any layout. The same kernel copies an A that TMA cannot read where it lies.
+//
+// Where A is much the smaller, the two change places (swap-AB): the main loop computes the transposed
+// product, and reads B once, as it is.
 #pragma once
 
 #include <stitch/common/split_float.cuh>
@@ -13,6 +16,11 @@ namespace stitch {
 
 // The floats of a k-tile.
 constexpr int kEmulatedKTile = 32;
+
+inline Matrix<const float> transpose(Matrix<const float> matrix) {
+  matrix.transposed = !matrix.transposed;
+  return matrix;
+}
 
 // A batch of K-major matrices in the workspace, as the GEMM reads them. With two `parts`, each 8 rows of high
 // parts are followed by those rows' low parts.
@@ -137,12 +145,12 @@ __global__ void __launch_bounds__(kPackThreads)
 
 // The body that the GEMM gets. `kBatchTile` is the multiple to which a batch's matrices are padded, or 0
 // without a batch.
-template <class Body, CrossTerms kTerms, bool kCopiesA, int kBatchTile>
+template <class Body, CrossTerms kTerms, bool kCopiesA, int kBatchTile, bool kSwapAB = false>
 struct Emulated : Body {
-  using Plain = Body;
   using Index = typename Body::Index;
   static constexpr CrossTerms kCrossTerms = kTerms;
-  static constexpr bool kIsBatched = kBatchTile > 0;
+  static constexpr bool kIsBatched = kBatchTile > 0, kSwaps = kSwapAB;
+  static_assert(!kSwaps || !kIsBatched);
 
   // The GEMM's own workspace, which the packed operands precede.
   uint32_t* workspace;
@@ -152,6 +160,18 @@ struct Emulated : Body {
     const Body body = Body::bind(binding);
     const int64_t rows = body.matmul().m, tile = max_of(kBatchTile, 1);
     return {body, static_cast<uint32_t*>(binding.workspace), Index(rows), Index(ceil_div(rows, tile) * tile)};
+  }
+
+  // What the main loop multiplies.
+  Matmul<float> multiplied() const {
+    const Matmul<float> plain = Body::matmul();
+    if (!kSwaps) return plain;
+    return {.a = transpose(plain.b),
+            .b = transpose(plain.a),
+            .batch = 1,
+            .m = plain.n,
+            .n = plain.m,
+            .k = plain.k};
   }
 
   // Where A's copy and B's parts lie, from `start`. A matrix that the whole batch shares is packed once.
@@ -169,12 +189,12 @@ struct Emulated : Body {
   }
 
   EmulatedOperands emulated() const {
-    Matmul<float> matmul = Body::matmul();
+    Matmul<float> matmul = multiplied();
     const auto [a, b] = packed(matmul, workspace - packed_words(matmul));
     if (kCopiesA)
       matmul.a = {reinterpret_cast<const float*>(a.words), a.pitch(), false,
                   a.batch > 1 ? a.padded_rows() * a.pitch() : 0};
-    return {matmul, b, int(padded_matrix_rows)};
+    return {matmul, b, int(kIsBatched ? padded_matrix_rows : matmul.m)};
   }
 
   // The batch as one GEMM.
@@ -217,7 +237,7 @@ template <class Body, class Gemm>
 class PackThen : public Step {
  public:
   void prepare(const Binding& binding) override {
-    matmul_ = Body::Plain::bind(binding).matmul();
+    matmul_ = Body::bind(binding).multiplied();
     std::tie(a_, b_) = Body::packed(matmul_, static_cast<uint32_t*>(binding.workspace));
     Binding rest = binding;
     rest.workspace = b_.end();
@@ -225,9 +245,7 @@ class PackThen : public Step {
   }
 
   void launch(cudaStream_t stream) const override {
-    Matrix<const float> columns = matmul_.b;
-    columns.transposed = !columns.transposed;
-    pack<true>(columns, b_, matmul_.b_is_weight, stream);
+    pack<true>(transpose(matmul_.b), b_, matmul_.b_is_weight, stream);
     pack<false>(matmul_.a, a_, false, stream);
     gemm_.launch(stream);
   }

@@ -35,7 +35,8 @@ struct EmulatedLoop : MainLoop<uint32_t, kTileM, kTileN, kStages, kMulticast, Wi
   static Operands describe(const typename Body::Whole& whole, const Window& window = {}) {
     const auto& [matmul, b, batch_rows] = whole.emulated;
     const int a_step = Body::kIsBatched ? whole.emulated.a_rows_between_matrices() : 0;
-    if (max_of(whole.m, b.all_rows()) > INT32_MAX) throw Error("the matmul has too many rows or columns");
+    if (max_of(max_of(whole.m, whole.n), b.all_rows()) > INT32_MAX)
+      throw Error("the matmul has too many rows or columns");
     Operands operands{Base::describe({.a = {reinterpret_cast<const uint32_t*>(matmul.a.data), matmul.a.pitch},
                                       .b = {b.words, b.pitch()},
                                       .m = (matmul.batch - 1) * a_step + matmul.m,
@@ -146,5 +147,59 @@ struct EmulatedLoop : MainLoop<uint32_t, kTileM, kTileN, kStages, kMulticast, Wi
     wgmma_commit();
   }
 };
+
+constexpr Multicast swapped(Multicast multicast) {
+  return multicast == Multicast::kA ? Multicast::kB : multicast == Multicast::kB ? Multicast::kA : multicast;
+}
+
+// The same under swap-AB. The kernel sees the output's tile, and the main loop its transpose.
+template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast>
+struct SwappedEmulatedLoop : EmulatedLoop<Body, kTileN, kTileM, kStages, swapped(kMulticast)> {
+  using Base = EmulatedLoop<Body, kTileN, kTileM, kStages, swapped(kMulticast)>;
+  using typename Base::Accumulator, typename Base::Operands, typename Base::State;
+  static constexpr int kRows = kTileM, kCols = kTileN, kPairRows = Base::kPairCols,
+                       kPairCols = Base::kPairRows;
+
+  STITCH_DEVICE static Work tile_of_pair(int pair_row, int pair_col, int first_k_tile, int end_k_tile) {
+    return transposed(Base::tile_of_pair(pair_col, pair_row, first_k_tile, end_k_tile));
+  }
+
+  template <int kPrefetch = 0>
+  STITCH_DEVICE void produce_first(const Operands& operands, const Work& work, State& state) {
+    Base::produce_first(operands, transposed(work), state);
+  }
+
+  STITCH_DEVICE void produce(const Operands& operands, const Work& work, State& state) {
+    Base::produce(operands, transposed(work), state);
+  }
+
+  template <class Overlapped>
+  STITCH_DEVICE void consume(Accumulator& acc, int consumer, const Operands& operands, const Work& work,
+                             State& state, Overlapped overlapped) {
+    Base::consume(acc, consumer, operands, transposed(work), state, overlapped);
+  }
+
+  // A warp has 16 columns of the tile.
+  template <int kPitch>
+  STITCH_DEVICE static void store_tile(float (*tile)[kPitch], const Accumulator& acc, int warp, int) {
+    const int lane = threadIdx.x % 32;
+    float* corner = &tile[lane % 4 * 2][16 * warp + lane / 4];
+#pragma unroll
+    for (int i = 0; i < kTileM / 2; ++i) corner[(i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 8] = acc[i];
+  }
+
+ private:
+  STITCH_DEVICE static Work transposed(const Work& work) {
+    return {work.col, work.row, work.first_k_tile, work.end_k_tile};
+  }
+};
+
+template <class Body>
+concept SwapsOperands = Body::kSwaps;
+
+template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast>
+using EmulatedLoopOf =
+    std::conditional_t<SwapsOperands<Body>, SwappedEmulatedLoop<Body, kTileM, kTileN, kStages, kMulticast>,
+                       EmulatedLoop<Body, kTileM, kTileN, kStages, kMulticast>>;
 
 }  // namespace stitch::sm90

@@ -251,7 +251,7 @@ struct MainLoop {
   struct Loader {
     const Operands& operands;
     const int rank = kMulticastBlocks == 2 ? warp_uniform(cluster_rank()) : 0;
-    const bool reads_b_once = warp_uniform(operands.m <= kPairRows);
+    const bool reads_b_once = kPartsOfB == 1 && warp_uniform(operands.m <= kPairRows);
 
     // Where this block's share of an operand's tile starts.
     template <int kLoaded, int kWhole>

@@ -74,7 +74,7 @@ struct NarrowLoop : MainLoop<typename Body::Element, kTileM, kTileN, kStages, kM
 
 template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast>
 using LoopOf = std::conditional_t<
-    IsEmulated<Body>, EmulatedLoop<Body, kTileM, kTileN, kStages, kMulticast>,
+    IsEmulated<Body>, EmulatedLoopOf<Body, kTileM, kTileN, kStages, kMulticast>,
     std::conditional_t<
         sizeof(typename Body::Element) == 1, NarrowLoop<Body, kTileM, kTileN, kStages, kMulticast>,
         MainLoop<typename Body::Element, kTileM, kTileN, kStages, kMulticast, WindowOf<Body>>>>;

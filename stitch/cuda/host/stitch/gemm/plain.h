@@ -143,7 +143,7 @@ std::vector<float> emulate(const Body& body) {
     for (int64_t i = 0; i < m * n; ++i) {
       float sum[] = {(high[i] + cross[i]) * kSplitProductScale};
       redo_overflows(sum, [&](int) { return operands.exact(window, top + i / n, i % n, 0, k_tiles); });
-      result[top * n + i] = sum[0];
+      result[Body::kSwaps ? i % n * m + i / n : top * n + i] = sum[0];
     }
   }
   return result;
