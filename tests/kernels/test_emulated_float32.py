@@ -1,11 +1,13 @@
 """Full float32 on the tensor cores: float32's error and range, whatever the values."""
 
 import math
+import subprocess
 
 import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn import functional as F
 
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
@@ -17,6 +19,7 @@ from stitch.kernels.gemm.sm90_split_k import SplitKGemm
 from stitch.kernels.registry import candidates, step_source
 from stitch.planning.planner import make_plan
 from stitch.target.spec import Target
+from stitch.toolchain.recipes import toolchain_for
 from tests.kernels.checks import Function, check, everywhere
 from tests.kernels.shim import without_twin
 from tests.support import DEVICES, build_module, capture_module, target_for
@@ -246,3 +249,30 @@ def test_the_mma_sync_kernel_itself_attends_like_float32(monkeypatch, strategy):
     fast = build_module(Function(banded_attention), heads, strategies=everywhere(strategy))
     for draw, call in hard_heads(*heads).items():
         assert_attends_like_float32(fast(*call), banded_attention, call, draw)
+
+
+def test_nvcc_compiles_the_emulated_kernels(tmp_path):
+    """The shim runs their twins. A wgmma that ptxas has to serialise is a failure too."""
+    heads, padding = [(8, 8, 512, 80)] * 3, torch.ones(8, 1, 1, 512, dtype=torch.bool)
+    cases = [
+        (torch.matmul, [(16, 512, 512), (16, 512, 512)], [], "Emulated<Body, CrossTerms::kSeparate, false, "),
+        (
+            times_transposed,
+            [(1024, 4096), (4096, 4096)],
+            [],
+            "Emulated<Body, CrossTerms::kPaired, false, 0, true>",
+        ),
+        (F.scaled_dot_product_attention, heads, [padding], "Sm90EmulatedFlashAttention<Body, 128, 32, true>"),
+    ]
+    texts = []
+    for function, shapes, masks, expected in cases:
+        captured = capture_module(Function(function), [*map(torch.empty, shapes), *masks])
+        plan = make_plan(captured.graph, Target())
+        texts.append(step_source(plan, plan.steps[0]))
+        assert expected in texts[-1]
+    includes = [line for text in texts for line in text.splitlines() if line.startswith("#include")]
+    steps = [f"namespace step_{number} {{\n{text}}}" for number, text in enumerate(texts)]
+    (tmp_path / "all.cu").write_text("\n".join([*includes, *steps]))
+    command = [*toolchain_for("sm_90", "gpu", sanitize=False).device.command, "-c", "all.cu"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "Potential Performance Loss" not in done.stderr + done.stdout, done.stderr
