@@ -73,8 +73,7 @@ SUITES: dict[str, dict[str, Callable[[], Case]]] = {
     "float32": {
         "linear 4096×3072×768": lambda: linear(4096, 3072, 768),
         "linear 4096×4096×4096": lambda: linear(4096, 4096, 4096),
-        "linear 512×768×3072": lambda: linear(512, 768, 3072),
-        "linear 256×4096×4096": lambda: linear(256, 4096, 4096),
+        "linear 128×4096×4096": lambda: linear(128, 4096, 4096),
         "64 matmuls 512×512×1024": lambda: (Bmm(), [torch.randn(64, 512, 1024), torch.randn(64, 1024, 512)]),
         "3×3 convolution 32×64×56×56": lambda: convolution(32, 64, 56),
         "3×3 convolution 32×256×14×14": lambda: convolution(32, 256, 14),

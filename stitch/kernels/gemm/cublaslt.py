@@ -23,6 +23,8 @@ _ALGORITHMS = 6
 _TF32_LEAD, _LARGE_RESULT = 0.3, 2**24
 # The share of its best rate that it reaches in full float32 on the GEMMs of a BERT layer.
 _FP32_SHARE = 0.84
+# On an H100, 16 and 32 rows took as long as this many would at that rate. Up to the second, none was timed.
+_FP32_TILE_ROWS, _VECTOR_ROWS = 48, 8
 _ACTIVATIONS = {"relu": "kRelu", "gelu_tanh": "kGeluTanh"}
 
 
@@ -117,7 +119,9 @@ class CublasLtGemm(GemmKernel):
 
 def _fp32_seconds(problem: GemmProblem) -> float:
     """The library's FMAs."""
-    return problem.step.flops / (_FP32_SHARE * problem.target.fp32_flops)
+    rows = problem.tiles.m
+    padding = max(1, _FP32_TILE_ROWS / rows) if rows > _VECTOR_ROWS else 1
+    return padding * problem.step.flops / (_FP32_SHARE * problem.target.fp32_flops)
 
 
 def _leads(problem: GemmProblem) -> bool:

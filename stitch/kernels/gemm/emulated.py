@@ -10,9 +10,9 @@ from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Size, ceil_div, divides, evaluate_shape
 
 # Paired cross terms err by 7e-7. cuBLAS errs by half of that or more where K is this long, and the output so
-# large that it splits K little. On an H100 it had 3.6e-7 to 1.1e-6 there, and as little as 2.1e-7 elsewhere.
+# large that it splits K little. On an H100 it had 3.6e-7 to 1.6e-6 there, and as little as 2.1e-7 elsewhere.
 MIN_PAIRED_K, MIN_PAIRED_OUTPUTS = 768, 2**21
-# The split B takes twice its own memory. Beyond this, running out is the greater risk.
+# The split operand takes twice its own memory. Beyond this, running out is the greater risk.
 MAX_PACKED_BYTES = 4 * 2**30
 # From this many columns for each row on, A is split in place of B. That rules out the `split_k` kernel.
 _MIN_SWAPPED_RATIO = 2
