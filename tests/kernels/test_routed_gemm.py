@@ -97,8 +97,9 @@ class QuantizedExperts(nn.Module):
         return (y.unflatten(0, (-1, TOP)) * shares[:, :, None]).sum(1)
 
 
-def packed(tile_m, tile_n, warps_n, warps_k, stages):
-    return RoutedPackedGemm(tile_m=tile_m, tile_n=tile_n, warps_n=warps_n, warps_k=warps_k, stages=stages)
+def packed(*sizes, wgmma=False):
+    names = ("tile_m", "tile_n", "warps_n", "warps_k", "stages")
+    return RoutedPackedGemm(**dict(zip(names, sizes, strict=True)), wgmma=wgmma)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -110,6 +111,8 @@ def packed(tile_m, tile_n, warps_n, warps_k, stages):
         pytest.param("int4", torch.bfloat16, packed(8, 64, 4, 2, 4), marks=pytest.mark.slow),
         pytest.param("int8", torch.float16, packed(64, 128, 4, 1, 2), marks=pytest.mark.slow),
         pytest.param("e4m3", torch.bfloat16, packed(32, 128, 8, 1, 3), marks=pytest.mark.slow),
+        pytest.param("e2m1", torch.float16, packed(96, 256, 8, 1, 2, wgmma=True), marks=pytest.mark.slow),
+        pytest.param("int8", torch.bfloat16, packed(32, 128, 8, 1, 3, wgmma=True), marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
+from itertools import product
 from typing import Self
 
+from stitch.codegen.cpp import boolean
 from stitch.codegen.epilogue import generated_epilogue
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
@@ -20,9 +22,10 @@ from stitch.kernels.kernel import KernelCandidate, register
 from stitch.schedule.operands import OperandScales, heavy_operands
 from stitch.schedule.plan import FusedPlan, FusedStep, StepVariant
 from stitch.schedule.roofline import chosen_groups
-from stitch.target.shared_memory import packed_bytes, packed_stage_bytes
+from stitch.target.shared_memory import SKINNY_ROWS, packed_bytes, packed_stage_bytes
 
 _LEAST_TILE_M, _MAX_STAGES = 8, 8
+_WGMMA_TILE_M = (32, 64, 96, 128)
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,10 @@ class RoutedPackedProblem(PackedGemmProblem):
 
 @register
 class RoutedPackedGemm(PackedGemm):
-    """A block for each tile of rows that share an expert, with cp.async and mma.sync."""
+    """A block for each tile of rows that share an expert, which all its warps load by cp.async."""
 
     name: str = "routed_packed"
+    wgmma: bool = False
 
     problem_type = RoutedPackedProblem
     header = "gemm/sm80_routed_packed.cuh"
@@ -79,18 +83,20 @@ class RoutedPackedGemm(PackedGemm):
     @classmethod
     def candidates(cls, problem: PackedGemmProblem) -> Iterator[KernelCandidate]:
         """With no warp that only loads, a block relies on others of its SM to hide its start and its end."""
-        for tile in cls.tiles(problem, (4, 8)):
-            size_of = partial(
-                packed_bytes, tile["tile_m"], tile["tile_n"], tile["warps_k"], problem.sizes.strip_bytes
-            )
-            for blocks in (2, 3) if tile["warps_k"] and tile["warps_n"] * tile["warps_k"] in (4, 8) else ():
-                needed = math.ceil(problem.sizes.k_tiles / tile["warps_k"]) + 1
-                stages = most_stages(
-                    size_of, problem.target.limits.shared_bytes_each(blocks), min(needed, _MAX_STAGES)
-                )
-                if stages >= 2:
-                    why = "reads only the chosen experts' codes"
-                    yield KernelCandidate(cls(**tile, stages=stages), "memory", why, variety=blocks)
+        limits, (m, _, k_tiles, strip_bytes) = problem.target.limits, astuple(problem.sizes)
+        tiles = [x for x in cls.tiles(problem, (4, 8)) if x["warps_n"] * x["warps_k"] in (4, 8)]
+        if problem.target.has("wgmma") and m > SKINNY_ROWS:
+            heights = (x for x in _WGMMA_TILE_M if x < 2 * m)
+            widths = (x for x in (128, 256) if x % problem.step.epilogue.column_window == 0)
+            wide = {"warps_n": 8, "warps_k": 1, "wgmma": True}
+            tiles += [{"tile_m": x, "tile_n": y, **wide} for x, y in product(heights, widths)]
+        for tile in tiles:
+            size_of = partial(packed_bytes, tile["tile_m"], tile["tile_n"], tile["warps_k"], strip_bytes)
+            most = min(math.ceil(k_tiles / tile["warps_k"]) + 1, _MAX_STAGES)
+            for blocks in (1, 2) if "wgmma" in tile else (2, 3):
+                if (stages := most_stages(size_of, limits.shared_bytes_each(blocks), most)) >= 2:
+                    why, variety = "reads only the chosen experts' codes", (blocks, "wgmma" in tile)
+                    yield KernelCandidate(cls(**tile, stages=stages), "memory", why, variety=variety)
 
     def estimate(self, problem: PackedGemmProblem) -> float:
         """An SM's share of the tiles, which unpack, multiply and load at once, and their loads' latency."""
@@ -102,7 +108,8 @@ class RoutedPackedGemm(PackedGemm):
         )
         stages = math.ceil(k_tiles / self.warps_k)
         weights = stages * self.warps_k * K_TILE * self.tile_n
-        sm_flops = costs.packed_gemm.mma_sync_share * target.half_flops / target.sm_count
+        share = costs.packed_gemm.wgmma_share if self.wgmma else costs.packed_gemm.mma_sync_share
+        sm_flops = share * target.half_flops / target.sm_count
         arithmetic = weights / costs.packed_gemm.unpack_rate + 2 * self.tile_m * weights / sm_flops
         stage_bytes = packed_stage_bytes(self.tile_m, self.tile_n, self.warps_k, strip_bytes)
         loads = stages * stage_bytes / costs.gemm.sm_bandwidth
@@ -129,7 +136,7 @@ class RoutedPackedGemm(PackedGemm):
 
     def step_type(self, body_type: str) -> str:
         sizes = (self.tile_m, self.tile_n, self.warps_n, self.warps_k, self.stages)
-        return f"sm80::RoutedPackedGemm<{body_type}, {', '.join(map(str, sizes))}>"
+        return f"sm80::RoutedPackedGemm<{body_type}, {', '.join(map(str, sizes))}, {boolean(self.wgmma)}>"
 
     def reason(self, problem: PackedGemmProblem) -> str:
         return super().reason(problem).replace("weights", "experts", 1)

@@ -12,6 +12,8 @@ namespace stitch {
 template <class Format, int kTileM, int kTileN, int kWarpsN, int kWarpsK>
 struct PackedTile {
   using T = typename Format::Element;
+  using Fragments = typename Format::Fragments;
+  static constexpr int kRows = kTileM;
   static constexpr int kThreads = 32 * kWarpsN * kWarpsK, kTileStrips = kTileN / kStripCols;
   static constexpr int kStrips = kTileStrips / kWarpsN, kOctets = ceil_div(kTileM, 8);
   static_assert(kStrips * kWarpsN * kStripCols == kTileN);
@@ -35,8 +37,9 @@ struct PackedTile {
     return 128 * line + 16 * ((chunk ^ line) % 8u);
   }
 
-  STITCH_DEVICE static void load(typename Format::Fragments& fragments, const Weights& weights, int warp,
-                                 int strip) {
+  STITCH_DEVICE static int k_tile_of(int warp) { return warp / kWarpsN; }
+
+  STITCH_DEVICE static void load(Fragments& fragments, const Weights& weights, int warp, int strip) {
     const int k_tile = warp / kWarpsN, own = warp % kWarpsN * kStrips + strip;
     fragments.load(weights.codes[k_tile][own], weights.table[k_tile][own], threadIdx.x % 32);
   }
@@ -48,7 +51,7 @@ struct PackedTile {
       // Or the compiler would share the two paths' unpacking, and hold it all in registers.
       warp = __shfl_sync(0xffffffffu, warp, 1);
     }
-    typename Format::Fragments fragments[kStrips];
+    Fragments fragments[kStrips];
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) load(fragments[strip], weights, warp, strip);
     for_each_mma<kStrips>(acc, rows, warp,
@@ -66,8 +69,8 @@ struct PackedTile {
   }
 
   // Adds up `parts` in a fixed order, over their first `rows` rows, and calls `use(row, col, four sums)`.
-  template <int kParts, int kRows, class Use>
-  STITCH_DEVICE static void for_each_sum(const float (&parts)[kParts][kRows][kPitch], int rows, Use use) {
+  template <int kParts, int kHeight, class Use>
+  STITCH_DEVICE static void for_each_sum(const float (&parts)[kParts][kHeight][kPitch], int rows, Use use) {
     for (int item = threadIdx.x; item < rows * (kTileN / 4); item += kThreads) {
       const int row = item / (kTileN / 4), col = item % (kTileN / 4) * 4;
       auto total = stitch::load<4>(&parts[0][row][col]);
@@ -78,8 +81,8 @@ struct PackedTile {
   }
 
   // The same, into the first part.
-  template <int kParts, int kRows>
-  STITCH_DEVICE static void add_up(float (&parts)[kParts][kRows][kPitch], int rows) {
+  template <int kParts, int kHeight>
+  STITCH_DEVICE static void add_up(float (&parts)[kParts][kHeight][kPitch], int rows) {
     for_each_sum(parts, rows, [&](int row, int col, auto total) { store<4>(&parts[0][row][col], total); });
   }
 
@@ -114,7 +117,7 @@ struct PackedTile {
   // sums A for their shifts. An infinity in A would turn into a NaN that way: then nothing is added.
   STITCH_DEVICE static bool multiply_raw(Accumulators& acc, const Rows& rows, const Weights& weights,
                                          int warp) {
-    typename Format::Fragments fragments[kStrips];
+    Fragments fragments[kStrips];
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) load(fragments[strip], weights, warp, strip);
     constexpr uint32_t kOnes = std::is_same_v<T, bf16> ? 0x3f803f80 : 0x3c003c00;

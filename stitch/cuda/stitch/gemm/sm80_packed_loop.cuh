@@ -1,12 +1,24 @@
-// The main loop of the weight-only quantised GEMMs that load by cp.async and multiply by mma.sync.
+// The main loop of the weight-only quantised GEMMs that load by cp.async.
 #pragma once
 
 #include <stitch/gemm/packed_tile.cuh>
 
 namespace stitch::sm80 {
 
-// One tile's product.
-template <class Format, int kTileM, int kTileN, int kWarpsN, int kWarpsK, int kStages>
+struct PackedMmaSync {
+  STITCH_DEVICE static void publish() {}
+
+  template <class Tile, class Meanwhile>
+  STITCH_DEVICE static void multiply(typename Tile::Accumulators& acc, const typename Tile::Rows& rows,
+                                     const typename Tile::Weights& weights, int warp, Meanwhile meanwhile) {
+    meanwhile();
+    Tile::multiply(acc, rows, weights, warp);
+  }
+};
+
+// One tile's product. `Mma` is PackedMmaSync or sm90::PackedWgmma.
+template <class Format, int kTileM, int kTileN, int kWarpsN, int kWarpsK, int kStages,
+          class Mma = PackedMmaSync>
 struct PackedLoop {
   using Tile = PackedTile<Format, kTileM, kTileN, kWarpsN, kWarpsK>;
   static constexpr int kThreads = Tile::kThreads;
@@ -39,9 +51,11 @@ struct PackedLoop {
     typename Tile::Accumulators acc = {};
     for (int stage = 0; stage < count; ++stage) {
       cp_async_wait<kStages - 2>();
+      Mma::publish();
       __syncthreads();
-      fetch(stage + kStages - 1);
-      Tile::multiply(acc, shared.stages.rows[stage % kStages], shared.stages.weights[stage % kStages], warp);
+      Mma::template multiply<Tile>(acc, shared.stages.rows[stage % kStages],
+                                   shared.stages.weights[stage % kStages], warp,
+                                   [&] { fetch(stage + kStages - 1); });
     }
     __syncthreads();
     Tile::store_partial(shared.partials, acc, warp);

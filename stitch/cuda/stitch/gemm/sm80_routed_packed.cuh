@@ -6,12 +6,20 @@
 
 #include <stitch/gemm/routing.cuh>
 #include <stitch/gemm/sm80_packed_loop.cuh>
+#if STITCH_ARCH == 90
+#include <stitch/gemm/sm90_packed_wgmma.cuh>
+#endif
+
+namespace stitch::sm90 {
+struct PackedWgmma;
+}
 
 namespace stitch::sm80 {
 
-template <class Body, int kTileM, int kTileN, int kWarpsN, int kWarpsK, int kStages>
+template <class Body, int kTileM, int kTileN, int kWarpsN, int kWarpsK, int kStages, bool kWgmma>
 struct RoutedPackedKernel {
-  using Loop = PackedLoop<typename Body::Format, kTileM, kTileN, kWarpsN, kWarpsK, kStages>;
+  using Loop = PackedLoop<typename Body::Format, kTileM, kTileN, kWarpsN, kWarpsK, kStages,
+                          std::conditional_t<kWgmma, sm90::PackedWgmma, PackedMmaSync>>;
   using Routes = RoutingOf<Body, kTileM>;
   static constexpr int kThreads = Loop::kThreads;
 
@@ -42,9 +50,9 @@ struct RoutedPackedKernel {
   }
 };
 
-template <class Body, int kTileM, int kTileN, int kWarpsN, int kWarpsK, int kStages>
+template <class Body, int kTileM, int kTileN, int kWarpsN, int kWarpsK, int kStages, bool kWgmma>
 class RoutedPackedGemm : public Step {
-  using Kernel = RoutedPackedKernel<Body, kTileM, kTileN, kWarpsN, kWarpsK, kStages>;
+  using Kernel = RoutedPackedKernel<Body, kTileM, kTileN, kWarpsN, kWarpsK, kStages, kWgmma>;
   static constexpr size_t kSharedBytes = sizeof(typename Kernel::Storage);
   static_assert(kStages >= 2 && kSharedBytes <= kMaxSharedBytes);
 

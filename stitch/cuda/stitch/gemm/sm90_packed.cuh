@@ -6,10 +6,9 @@
 // rows.
 #pragma once
 
-#include <stitch/gemm/packed_tile.cuh>
 #include <stitch/gemm/sm90_awaited_tile.cuh>
+#include <stitch/gemm/sm90_packed_wgmma.cuh>
 #include <stitch/ptx/pipeline.cuh>
-#include <stitch/ptx/wgmma.cuh>
 
 namespace stitch::sm90 {
 
@@ -128,34 +127,11 @@ struct PackedGemmKernel {
       const auto& rows = shared.stages.rows[state.slot];
       const auto& weights = shared.stages.weights[state.slot];
       if constexpr (kUsesWgmma)
-        multiply(acc, rows, weights, warp);
+        PackedWgmma::multiply<Tile>(acc, rows, weights, warp, [] {});
       else
         Tile::multiply(acc, rows, weights, warp);
       arrive_as_warp(shared.pipeline.empty[state.slot]);
     }
-  }
-
-  STITCH_DEVICE static void multiply(Accumulators& acc, const typename Tile::Rows& rows,
-                                     const typename Tile::Weights& weights, int warp) {
-    const uint64_t b = smem_descriptor(rows.lines[2 * kTileM * (warp / kWarpsN)]);
-    uint32_t a[Tile::kStrips][32];
-#pragma unroll
-    for (int strip = 0; strip < Tile::kStrips; ++strip) {
-      typename Format::Fragments fragments;
-      Tile::load(fragments, weights, warp, strip);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) fragments.unpack(i, a[strip] + 4 * i);
-      fence_operands(a[strip]);
-      fence_operands(acc[strip]);
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        wgmma_rs<typename Tile::T>(acc[strip], a[strip] + 4 * i, b + i / 4 * kTileM * 8 + i % 4 * 2, true);
-      wgmma_commit();
-    }
-    wgmma_wait<0>();
-#pragma unroll
-    for (auto& strip : acc) fence_operands(strip);
   }
 
   // Adds the warps' partial sums, and then the blocks'.

@@ -15,7 +15,7 @@ struct PackedGroupProduct {
   }
 };
 
-template <class Body, int kTileM, int kTileN, int kWarpsN, int kWarpsK, int kStages>
+template <class Body, int kTileM, int kTileN, int kWarpsN, int kWarpsK, int kStages, bool kWgmma>
 using RoutedPackedGemm = plain::RoutedGemm<Body, float, kTileM, kTileN, PackedGroupProduct>;
 
 }  // namespace stitch::sm80
