@@ -293,3 +293,17 @@ def test_a_checkpoint_builds_and_generates(tmp_path, device, name, form):
     chosen = logits.gather(2, tokens[:, -12:, None])[..., 0]
     # A near tie of a router may move a few tokens' logits.
     assert (chosen >= logits.topk(3).values[..., -1]).float().mean() > 0.9
+
+
+@pytest.mark.slow
+def test_experts_that_are_huge_once_widened_verify(tmp_path, monkeypatch):
+    monkeypatch.setattr("stitch.verify.inputs.weights.MAX_KEPT_BYTES", 0)
+    monkeypatch.setattr("stitch.verify.inputs.weights.LARGE", WIDTH * WIDTH)
+    monkeypatch.setattr("stitch.reference.chunked.HUGE", 7 * WIDTH * WIDTH)
+    monkeypatch.setattr("stitch.reference.chunked.CHUNK", 2 * WIDTH * WIDTH)
+    block, x = (
+        load_checkpoint(saved_mxfp4(tmp_path)[0]).model.layers[0].mlp,
+        torch.randn(1, 3, WIDTH).bfloat16(),
+    )
+    checks = stitch.compile(block, (x,), budget=0, timing=False, profile=False).report["checks"]
+    assert any("float64 ran in chunks" in check["reason"] for check in checks)
