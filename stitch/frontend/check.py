@@ -13,6 +13,7 @@ from torch import Tensor
 from stitch.errors import ProgramError
 from stitch.frontend.blame import blaming
 from stitch.frontend.capture import Capture
+from stitch.frontend.check_choices import RankedScores
 from stitch.frontend.hidden_state import check_hidden_state
 from stitch.frontend.program.state import Held
 from stitch.ir import ops
@@ -105,10 +106,15 @@ def _check_calls(
     for call, scale in enumerate(scales, 1):
         inputs = {name: _scaled(x, scale) for name, x in examples.items()}
         draws = fresh_draws(graph, sizes, generator)
-        with blaming(f"running forward(){at}", f"{narrow}Make it run in plain PyTorch, call after call."):
+        advice, ranked = f"{narrow}Make it run in plain PyTorch, call after call.", RankedScores(graph)
+        with blaming(f"running forward(){at}", advice), ranked.watching():
             outputs, after = capture.call_module(held, {k: x.clone() for k, x in inputs.items()} | draws)
         watched = {name: after[name] for name in (*inputs, *state) if name in after}
-        difference = _first_difference(graph, weights | inputs | draws, sizes, outputs, watched, rounding)
+        sources = weights | inputs | draws
+        difference = _first_difference(graph, sources, sizes, outputs, watched, rounding)
+        if difference and (given := ranked.given(sizes)):
+            again = (given.graph, sources | given.sources, sizes, [*outputs, *given.scores], watched, {})
+            difference = _first_difference(*again) and difference
         if difference:
             raise ProgramError(
                 f"The captured graph and the model differ on call {call}{at}: {difference}.{reason}",
@@ -116,7 +122,7 @@ def _check_calls(
             )
         # Both go on from the module's state, so that rounding does not pile up.
         weights |= {name: watched[name].clone() for name in state if name in graph.mutations}
-        del inputs, outputs, after, watched
+        del inputs, outputs, after, watched, sources
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:
