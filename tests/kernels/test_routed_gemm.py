@@ -133,7 +133,7 @@ def test_quantised_experts_serve_every_routing(device, coding, dtype, strategy):
 def test_a_routers_order_is_read_where_it_lies(device):
     class Routed(Experts):
         def forward(self, x, scores, shares):
-            return super().forward(x, scores.topk(TOP).indices, shares)
+            return super().forward(x, scores.topk(TOP).indices.clamp(0, GROUPS - 1), shares)
 
     def scored(tokens):
         x, _, shares = call(tokens)
@@ -141,4 +141,5 @@ def test_a_routers_order_is_read_where_it_lies(device):
 
     dynamic = [{0: Dim("tokens", max=64)}] * 3
     plan = check(Routed().bfloat16(), scored(1), scored(2), scored(30), device=device, dynamic=dynamic)
-    assert not [step for step in plan.steps if "a copy" in step.reason]
+    orders = [step.writes[0] for step in plan.steps if "argsort" in step.reason]
+    assert [step.reads.count(*orders) for step in plan.steps if "expert" in step.reason] == [1, 1]

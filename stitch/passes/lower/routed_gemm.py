@@ -112,11 +112,22 @@ def _unchecked(builder: Builder, groups: Node, weights: Node) -> Node:
     if groups.op != ops.Gather((None,), wrap=True):
         return groups
     table, indices = builder.operands(groups)
-    order = builder.operands(indices)[0] if is_plain_view(indices) else indices
-    if table.op != ops.Iota(axes(table.shape)[0]) or not isinstance(order.op, ops.Argsort):
-        return groups
-    (scores,) = builder.operands(order)
-    return indices if builder.bounds.at_most(scores.shape[order.op.dim], table.shape[0]) else groups
+    is_identity = table.op == ops.Iota(axes(table.shape)[0]) and isinstance(count := table.shape[0], int)
+    return (is_identity and _places(builder, indices, count)) or groups
+
+
+def _places(builder: Builder, x: Node, count: int) -> Node | None:
+    """`x` as a view of a sort of at most `count`, without any clamp to that range."""
+    operands = builder.operands(x)
+    match x.op:
+        case ops.Argsort(dim=dim):
+            return x if builder.bounds.at_most(operands[0].shape[dim], count) else None
+        case ops.View(index=index, fill=None):
+            return (found := _places(builder, operands[0], count)) and builder.view(found, x.shape, index)
+        case ops.Pointwise(function="minimum" | "maximum" as side) if isinstance(operands[1].op, ops.Full):
+            is_idle = operands[1].op.value >= count - 1 if side == "minimum" else operands[1].op.value <= 0
+            return _places(builder, operands[0], count) if is_idle else None
+    return None
 
 
 def _by_line(builder: Builder, groups: Node, graph: Graph) -> Node:
