@@ -113,8 +113,8 @@ def _check_calls(
         sources = weights | inputs | draws
         difference = _first_difference(graph, sources, sizes, outputs, watched, rounding)
         if difference and (given := ranked.given(sizes)):
-            again = (given.graph, sources | given.sources, sizes, [*outputs, *given.scores], watched, {})
-            difference = _first_difference(*again) and difference
+            sources, outputs = sources | given.sources, [*outputs, *given.scores]
+            difference = _first_difference(given.graph, sources, sizes, outputs, watched, {}) and difference
         if difference:
             raise ProgramError(
                 f"The captured graph and the model differ on call {call}{at}: {difference}.{reason}",

@@ -61,7 +61,7 @@ class RankedScores(TorchFunctionMode):
 
     def given(self, sizes: Mapping[str, int]) -> GivenChoices | None:
         """None unless the call ranked, in the graph's order, a tensor like the scores of each choice."""
-        graph, seen, sources, scores = self._graph, iter(self._seen), {}, []
+        graph, seen, sources, scores = self._graph, iter(self._seen), dict[str, Tensor](), []
         for choice in self._choices:
             (operand,) = graph.operands(choice)
             like = (evaluate_shape(operand.shape, sizes), operand.dtype.as_torch)

@@ -112,8 +112,9 @@ def _unchecked(builder: Builder, groups: Node, weights: Node) -> Node:
     if groups.op != ops.Gather((None,), wrap=True):
         return groups
     table, indices = builder.operands(groups)
-    is_identity = table.op == ops.Iota(axes(table.shape)[0]) and isinstance(count := table.shape[0], int)
-    return (is_identity and _places(builder, indices, count)) or groups
+    if table.op != ops.Iota(axes(table.shape)[0]) or not isinstance(count := table.shape[0], int):
+        return groups
+    return _places(builder, indices, count) or groups
 
 
 def _places(builder: Builder, x: Node, count: int) -> Node | None:
