@@ -68,6 +68,7 @@ LOOPED = {
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 16, "moe_num_experts": 4, "moe_top_k": 2},
     },
     "jetmoe": {**SMALL, "num_local_experts": 4, "kv_channels": 8, "num_attention_heads": 4},
+    "llama4_text": {**SMALL, "num_local_experts": 4, "head_dim": 16, "intermediate_size_mlp": 16},
     "nllb-moe": SEQ2SEQ | {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16},
     "switch_transformers": SEQ2SEQ | {
         "d_ff": 16, "d_kv": 8, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 2,
@@ -78,7 +79,7 @@ LOOPED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LOOPED)
-def test_a_model_that_has_only_a_loop_over_its_experts_is_captured(name):
+def test_a_model_that_has_no_batched_form_gets_one(name):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **LOOPED[name] | {"use_cache": False})

@@ -1,4 +1,4 @@
-"""Batched forms for the mixtures in transformers that have only a loop over their experts.
+"""Batched forms for the mixtures in transformers that have only a loop over their experts, or run them all.
 
 Each stands in for one class's `forward` while a model is traced. The capture's check compares the two.
 """
@@ -6,7 +6,7 @@ Each stands in for one class's `forward` while a model is traced. The capture's 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -81,6 +81,19 @@ def _dbrx(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: 
     return _mixed(run, hidden_states.flatten(0, -2), top_k_index, top_k_weights).view(hidden_states.shape)
 
 
+def _llama4(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """Its own form runs every expert, on zeros for the tokens that chose another."""
+    if type(self.experts).__name__ != "Llama4TextExperts":
+        return cast(tuple[Tensor, Tensor], type(self).forward(self, hidden_states))
+    x = hidden_states.reshape(-1, self.hidden_dim)
+    logits = nn.Linear.forward(self.router, x)
+    scores, chosen = logits.topk(self.top_k)
+    rows = (x[:, None] * scores.float().sigmoid().to(x.dtype)[..., None]).flatten(0, 1)
+    gate, up = _by_row(rows, self.experts.gate_up_proj, chosen.flatten()).chunk(2, -1)
+    results = _by_row(up * self.experts.act_fn(gate), self.experts.down_proj, chosen.flatten())
+    return self.shared_expert(x) + results.unflatten(0, (-1, self.top_k)).sum(1), logits
+
+
 def _nllb(self: Any, hidden_states: Tensor, router_mask: Tensor, router_probs: Tensor) -> Tensor:
     shares = router_probs if self.training else router_probs * (1 - self.moe_token_dropout)
     return _mixed(lambda *rows: self.token_dropout(_modules(self, *rows)), hidden_states, router_mask, shares)
@@ -114,6 +127,7 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
     "DbrxExperts": _dbrx,
     "JetMoeParallelExperts": _jetmoe,
     "JetMoeTopKGating": _jetmoe_gating,
+    "Llama4TextMoe": _llama4,
     "NllbMoeExperts": _nllb,
     "NllbMoeTop2Router": _converting_router,
     "SwitchTransformersExperts": _switch,
