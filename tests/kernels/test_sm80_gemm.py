@@ -95,3 +95,15 @@ def test_it_also_runs_what_tma_cannot_gather(device, layer):
     dynamic = [{0: Dim("batch", min=1, max=64)}]
     plan = check(nn.Sequential(layer(), nn.ReLU()).half(), *calls, device=device, dynamic=dynamic)
     assert [step.strategy.name for step in plan.steps] == ["loops", "sm80_gemm"]
+
+
+@pytest.mark.usefixtures("own_header")
+@pytest.mark.parametrize(
+    "strategy",
+    [tile(64, 32, (2, 2), 64, 3), pytest.param(tile(128, 64, (2, 2), 128, 2, split_k=2), marks=slow)],
+    ids=str,
+)
+def test_full_float32_is_not_rounded(device, strategy, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, call = nn.Conv2d(36, 80, 3, groups=2), [torch.randn(2, 36, 9, 11)]
+    check(model, call, device=device, tolerance=2e-6, target=sm80(device), strategies=everywhere(strategy))

@@ -14,6 +14,7 @@ from stitch.ir.builder import Builder, rewrite
 from stitch.ir.graph import Graph, Node
 from stitch.ir.layout import channels_last
 from stitch.ir.symbolic.expr import Shape, evaluate_shape, names_in
+from stitch.ir.types import DType
 from stitch.passes.context import PassContext
 from stitch.passes.lower.conv_explicit import written_out
 from stitch.passes.lower.conv_implicit_gemm import (
@@ -136,4 +137,4 @@ def _suits_a_kernel(graph: Graph, node: Node) -> bool:
     has_filters = not names_in(*weight.shape) and 0 not in weight.shape
     has_pixels = len(op.stride) in MAX_REACH and all(graph.bounds.at_most(1, n) for n in x.shape[2:])
     is_depthwise = op.groups > 1 and _is_thin(graph, node)
-    return graph.precision.allows_tensor_cores(ops.Convolution, x.dtype) and has_filters and has_pixels and not is_depthwise
+    return (x.dtype.is_half or x.dtype == DType.FLOAT32) and has_filters and has_pixels and not is_depthwise
