@@ -68,7 +68,10 @@ LOOPED = {
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 16, "moe_num_experts": 4, "moe_top_k": 2},
     },
     "jetmoe": {**SMALL, "num_local_experts": 4, "kv_channels": 8, "num_attention_heads": 4},
-    "llama4_text": {**SMALL, "num_local_experts": 4, "head_dim": 16, "intermediate_size_mlp": 16},
+    "llama4_text": {
+        **SMALL, "num_local_experts": 4, "head_dim": 16, "intermediate_size_mlp": 16,
+        "output_router_logits": True,
+    },
     "nllb-moe": SEQ2SEQ | {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16},
     "switch_transformers": SEQ2SEQ | {
         "d_ff": 16, "d_kv": 8, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 2,

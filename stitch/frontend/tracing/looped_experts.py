@@ -86,7 +86,9 @@ def _llama4(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     if type(self.experts).__name__ != "Llama4TextExperts":
         return cast(tuple[Tensor, Tensor], type(self).forward(self, hidden_states))
     x = hidden_states.reshape(-1, self.hidden_dim)
-    logits = nn.Linear.forward(self.router, x)
+    # Through the router's own call, whose second result transformers may record.
+    with patch.object(self.router, "forward", lambda rows: (None, nn.Linear.forward(self.router, rows))):
+        logits = self.router(x)[1]
     scores, chosen = logits.topk(self.top_k)
     rows = (x[:, None] * scores.float().sigmoid().to(x.dtype)[..., None]).flatten(0, 1)
     gate, up = _by_row(rows, self.experts.gate_up_proj, chosen.flatten()).chunk(2, -1)
