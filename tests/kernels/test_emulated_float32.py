@@ -126,6 +126,18 @@ def test_few_rows_are_split_in_place_of_many_columns(device, strategy):
         assert_like_float32(fast(left.to(device), right.to(device)), times_transposed, left, right, draw)
 
 
+def test_a_convolution_has_the_error_and_range_of_float32(device):
+    def convolve(x, filters):
+        return F.conv2d(x.permute(0, 3, 1, 2), filters.permute(0, 3, 1, 2), stride=(2, 1), padding=1)
+
+    x, filters = torch.randn(2, 9, 11, 44), torch.randn(24, 3, 3, 44)
+    example = [x.to(device), filters.to(device)]
+    fast = build_module(Function(convolve), example, strategies=everywhere(PERSISTENT), device=device)
+    assert [fast.plan.heavy_op(step).op.kind for step in fast.plan.steps] == ["implicit_gemm"]
+    for draw, (left, right) in hard_operands(x, filters).items():
+        assert_like_float32(fast(left.to(device), right.to(device)), convolve, left, right, draw)
+
+
 LAYOUTS = {
     "batch": (lambda a, b: (a @ b).relu() + 1, (3, 70, 40), (3, 40, 50)),
     "transposed and odd": (lambda a, b: a.mT @ b.mT, (2, 37, 131), (2, 9, 37)),
