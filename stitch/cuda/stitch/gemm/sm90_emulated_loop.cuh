@@ -95,6 +95,7 @@ struct EmulatedLoop : MainLoop<uint32_t, kTileM, kTileN, kStages, kMulticast, Wi
       if (k_tile + 1 < work.end_k_tile) load_rows(rows, state);
       wgmma_wait<0>();
       fence_operands(high), fence_operands(low), fence_operands(partial);
+      __syncwarp();  // One lane arrives for all that have read A.
       this->release(slot);
 #pragma unroll
       for (int i = 0; i < kTileN / 2; ++i) acc[i] += partial[i];
