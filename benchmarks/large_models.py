@@ -12,10 +12,12 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from generation import token_time
 
 import stitch
 
@@ -26,25 +28,29 @@ SHAPES = {
     "llama-3.2-3b": ("llama", 28, 3072, 24, 8, 8192, 128256, True),
     "llama-3.1-8b": ("llama", 32, 4096, 32, 8, 14336, 128256, False),
     "qwen3-32b": ("qwen3", 64, 5120, 64, 8, 25600, 151936, False),
+    "qwen3-30b-a3b": ("qwen3_moe", 48, 2048, 32, 4, 768, 151936, False),
 }
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 PROMPT, TOKENS = 16, 64
 
 
 def random_model(shape: str, device: str, layers: int | None = None) -> Any:
     """Each matrix is another window of one draw, since a CPU takes minutes to draw billions of values."""
     family, depth, width, heads, kv_heads, hidden, vocabulary, tied = SHAPES[shape]
+    mixture = EXPERTS | {"moe_intermediate_size": hidden} if family == "qwen3_moe" else {}
     config = transformers.AutoConfig.for_model(
         family, num_hidden_layers=layers or depth, hidden_size=width, num_attention_heads=heads,
-        num_key_value_heads=kv_heads, head_dim=128 if family == "qwen3" else width // heads,
+        num_key_value_heads=kv_heads, head_dim=128 if "qwen3" in family else width // heads,
         intermediate_size=hidden, vocab_size=vocabulary, tie_word_embeddings=tied,
-        max_position_embeddings=32768,
+        max_position_embeddings=32768, **mixture,
     )  # fmt: skip
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.to_empty(device=device).tie_weights()
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
     step, weights = 4099, list(model.parameters())
-    draw = torch.empty(vocabulary * width + step * len(weights), dtype=torch.bfloat16, device="cuda")
+    largest = max(weight.numel() for weight in weights)
+    draw = torch.empty(largest + step * len(weights), dtype=torch.bfloat16, device="cuda")
     draw = draw.normal_(0, 0.02).to(device)
     for number, weight in enumerate(weights):
         values = draw[number * step :][: weight.numel()].view(weight.shape)
@@ -110,6 +116,8 @@ def main() -> None:
         started = time.monotonic()
         lm.generate(torch.arange(PROMPT)[None], max_new_tokens=TOKENS, eos_token_id=[]).cpu()
     print(f"It generates {TOKENS / (time.monotonic() - started):.0f} tokens a second.")
+    us = token_time(partial(lm.generate, eos_token_id=[]), 2 * TOKENS)
+    print(f"Without the prompt, a token takes {us:.0f} µs, which is {1e6 / us:.0f} a second.")
 
 
 if __name__ == "__main__":
