@@ -68,7 +68,16 @@ struct PagedProblem {
   }
   template <bool kEarly = false>
   STITCH_DEVICE int64_t slot_of(int row, int key) const {
-    const int64_t page = clamped<kEarly, Body::kPages>(table.at(row, unsigned(key) / Body::kPageSize));
+    return slot_in(entry_of<kEarly>(row, key), key);
+  }
+  // The two halves of `slot_of`, so that other work can go between the load and its first use.
+  template <bool kEarly = false>
+  STITCH_DEVICE int64_t entry_of(int row, int key) const {
+    const int64_t* entry = table.at(row, unsigned(key) / Body::kPageSize);
+    return kEarly ? __ldcg(entry) : *entry;
+  }
+  STITCH_DEVICE static int64_t slot_in(int64_t entry, int key) {
+    const int64_t page = min_of(max_of(entry, 0), Body::kPages - 1);
     return page * Body::kPageSize + unsigned(key) % Body::kPageSize;
   }
 

@@ -193,12 +193,18 @@ struct PagedFlashKernel {
     for (int stage = 1; stage < kStages - 1; ++stage)
       fetch(stages[stage], run, kv_head, tile_key + stage * stride);
 
+    // The page of the tile that is fetched next is looked up an iteration before.
+    const int lead = (kStages - 1) * stride;
+    const auto entry_at = [&](int key) { return key <= run.highest ? problem.entry_of(run.row, key) : 0; };
+    int64_t entry = entry_at(tile_key + lead);
     Softmax softmax;
     float acc_o[Tiles::kPaddedHeadDim / 2] = {};
     for (int done = 0; tile_key <= run.highest; ++done, tile_key += stride) {
       cp_async_wait<kStages - 2>();
       __syncthreads();
-      fetch(stages[(done + kStages - 1) % kStages], run, kv_head, tile_key + (kStages - 1) * stride);
+      fetch(stages[(done + kStages - 1) % kStages], run, kv_head, tile_key + lead,
+            [&] { return Problem::slot_in(entry, tile_key + lead); });
+      entry = entry_at(tile_key + lead + stride);
       const Stage& stage = stages[done % kStages];
       float scores[Tiles::kWarpKeys / 2] = {}, rescale[2];
       Tiles::multiply_qk(scores, q, stage.k + Tiles::warp_key());
