@@ -208,17 +208,34 @@ void launch_for(const Call& call, cudaStream_t stream) {
              stream, call);
 }
 
-}  // namespace
-
-// Enqueues a call. Gives 0, or else 1 and a message of at most `error_bytes`.
-extern "C" __attribute__((visibility("default"))) int stitch_sample_1(const void* call, cudaStream_t stream,
-                                                                      char* error, size_t error_bytes) {
-  const Call& own = *static_cast<const Call*>(call);
+// Gives 0, or else 1 and a message of at most `error_bytes`.
+template <class Work>
+int status_of(Work work, char* error, size_t error_bytes) {
   try {
-    (own.dtype == 0 ? launch_for<float> : own.dtype == 1 ? launch_for<fp16> : launch_for<bf16>)(own, stream);
+    work();
     return 0;
   } catch (const Error& failure) {
     snprintf(error, error_bytes, "%s", failure.what());
     return 1;
   }
+}
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default"))) int stitch_sample_1(const void* call, cudaStream_t stream,
+                                                                      char* error, size_t error_bytes) {
+  const Call& own = *static_cast<const Call*>(call);
+  const auto launch = own.dtype == 0   ? launch_for<float>
+                      : own.dtype == 1 ? launch_for<fp16>
+                                       : launch_for<bf16>;
+  return status_of([&] { launch(own, stream); }, error, error_bytes);
+}
+
+extern "C" __attribute__((visibility("default"))) int stitch_upload_1(void* target, const void* source,
+                                                                      size_t bytes, cudaStream_t stream,
+                                                                      char* error, size_t error_bytes) {
+  const auto copy = [&] {
+    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, stream), "copying to the device");
+  };
+  return status_of(copy, error, error_bytes);
 }

@@ -42,9 +42,14 @@ class DecoderOnly:
 
     def generate(self, arguments: dict[str, Any]) -> Any:
         generator, streamer, device = arguments.pop("generator"), arguments.pop("streamer"), self._device
+        has_waited = device.type != "cuda"
         for name in _TENSORS:
             if (given := arguments.pop(name, None)) is not None:
                 arguments[name] = self._as_integers(name, given)
+                has_waited |= given.device == device
+        # The engine has a stream of its own, and the caller may just have set the weights. A copy waits too.
+        if not has_waited:
+            torch.cuda.current_stream(device).synchronize()
         request = self._read(arguments)
         padding = self._check(request)
         if device != _CPU and not self._generator.works_on_cpu(request):

@@ -43,9 +43,6 @@ class PagedGenerator:
         if request.config.do_sample:
             device = generator.device if generator else self._device
             seeds = torch.randint(SEEDS, (len(prompts),), generator=generator, device=device).tolist()
-        if self._device.type == "cuda":
-            # The engine has a stream of its own, and the caller may just have set the weights.
-            torch.cuda.current_stream(self._device).synchronize()
         rows = zip(prompts, padding, request.unpenalised, seeds, strict=True)
         sequences = [_sequence(request, *row) for row in rows]
         job = Job(sequences, streams=streamer is not None or not self.works_on_cpu(request))
@@ -63,9 +60,8 @@ class PagedGenerator:
         longest, whole = max(map(len, new)), array("q")
         for prompt, tokens in zip(prompts, new, strict=True):
             whole.fromlist(prompt + tokens + [pad] * (longest - len(tokens)))
-        return request.result(
-            torch.frombuffer(whole, dtype=torch.int64).view(len(new), -1).clone(), None, None
-        )
+        result = torch.frombuffer(whole, dtype=torch.int64).view(len(new), -1)
+        return request.result(result.to(self._device, copy=True), None, None)
 
 
 def _sequence(request: Request, prompt: list[int], padding: int, unpenalised: int, seed: int) -> Sequence:

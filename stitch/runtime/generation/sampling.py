@@ -1,17 +1,15 @@
 """Choosing tokens from logits: the settings, their meaning in PyTorch, and the kernel that runs them."""
 
-import ctypes
-import functools
 import math
 import struct
-import tempfile
 from array import array
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stitch.errors import HarnessError, ProgramError
+from stitch.errors import ProgramError
+from stitch.runtime.generation.library import GenerationLibrary
 
 SAMPLER_FILE = "libsampler.so"
 # A seed passes through a float64.
@@ -58,8 +56,7 @@ class Sampler:
         self._settings = history.new_zeros(len(history), len(Sampling._fields), dtype=torch.float64)
         self._marks = history.new_zeros(len(history), vocabulary, dtype=torch.uint8)
         self._sent: dict[int, Sampling] = {}
-        self._kernel = _load(library) if library else None
-        self._error = ctypes.create_string_buffer(256)
+        self.library = GenerationLibrary(library) if library else None
 
     def start(self, row: int, sampling: Sampling, seen: list[int], ends: frozenset[int]) -> None:
         """Gives `row` to a new sequence. The repetition penalty applies to `seen`."""
@@ -75,15 +72,14 @@ class Sampler:
 
     def sample(self, logits: Tensor, inputs: StepInputs, count: int, results: Tensor, stream: int) -> None:
         """Enqueues the choices for the first `count` logits. They also go to `results`, in pinned memory."""
-        if self._kernel is None:
+        if self.library is None:
             return self._sample_in_pytorch(logits, inputs, count, results)
         tensors = (logits, inputs.outputs, inputs.rows, inputs.positions, self._settings, self._marks)
         call = _CALL.pack(
             *map(Tensor.data_ptr, (*tensors, self._history, results)),
             *(count, logits.shape[1], self._history.shape[1], _DTYPES.index(logits.dtype)),
         )
-        if self._kernel(call, stream, self._error, len(self._error)):
-            raise HarnessError(f"Sampling failed: {self._error.value.decode()}.")
+        self.library.sample(call, stream)
 
     def _sample_in_pytorch(self, logits: Tensor, inputs: StepInputs, count: int, results: Tensor) -> None:
         for number, output in enumerate(inputs.outputs[:count].tolist()):
@@ -142,13 +138,3 @@ def _mix(word: Any) -> Any:
     word = (word ^ word >> 16) * 0x85EBCA6B & _WORD
     word = (word ^ word >> 13) * 0xC2B2AE35 & _WORD
     return word ^ word >> 16
-
-
-@functools.cache
-def _load(library: bytes) -> Any:
-    with tempfile.NamedTemporaryFile(prefix="stitch-", suffix=".so") as file:
-        file.write(library)
-        file.flush()
-        function = ctypes.CDLL(file.name).stitch_sample_1
-    function.argtypes = [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t]
-    return function

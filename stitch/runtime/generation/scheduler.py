@@ -163,12 +163,13 @@ class Scheduler:
                 sequence.keys = [self.pool.root]
         # The last token is computed in any case, for its logits.
         most = [(sequence.prompt_length - 1) // PAGE_SIZE for sequence in job.sequences]
-        counts = map(min, most, self._repeats.get(_hash_of(job), most))
+        job.key = hash(tuple((each.keys[0], *each.tokens) for each in job.sequences))
+        counts = map(min, most, self._repeats.get(job.key, most))
         return [self.pool.share(keys) for keys in map(_page_keys, job.sequences, counts)]
 
     def _remember(self, job: Job, counts: list[int]) -> None:
-        self._repeats[key := _hash_of(job)] = counts
-        self._repeats.move_to_end(key)
+        self._repeats[job.key] = counts
+        self._repeats.move_to_end(job.key)
         if len(self._repeats) > _REMEMBERED_JOBS:
             self._repeats.popitem(last=False)
 
@@ -200,7 +201,3 @@ def _page_keys(sequence: Sequence, count: int) -> Iterator[bytes]:
             tokens = sequence.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
             sequence.keys.append(prefix_key(sequence.keys[page], tokens))
         yield sequence.keys[page + 1]
-
-
-def _hash_of(job: Job) -> int:
-    return hash(tuple((each.keys[0], *each.tokens[: each.prompt_length]) for each in job.sequences))

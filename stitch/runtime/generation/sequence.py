@@ -51,6 +51,8 @@ class Job:
 
     def __init__(self, sequences: list[Sequence], streams: bool) -> None:
         self.sequences, self.streams = sequences, streams
+        # The scheduler's hash of its prompts.
+        self.key = 0
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._error: Exception | None = None
 
