@@ -199,6 +199,8 @@ class Sm80GemmCosts:
     shared_bandwidth: float
     sm_bandwidth: float
     row_bytes: float
+    # And so does each tap in it, in a convolution.
+    tap_bytes: float
     # The shared memory that blocks share.
     sm_shared_bytes: float
     # The epilogue: threads' instructions, and those that staging and storing an output take.

@@ -181,6 +181,9 @@ depthwise_convolution:
     value: 5.46e+00
     measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
 sm80_gemm:
+  tap_bytes:
+    value: 1.67e+01
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   library_seconds:
     value: 6.000e-06
     measurement: A round estimate. No timing is recorded.
@@ -188,47 +191,47 @@ sm80_gemm:
     value: 8.000e-01
     measurement: A round estimate. No timing is recorded.
   overlap_exponent:
-    value: 2.90e+00
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 2.56e+00
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   sm_flops:
-    value: 5.40e+12
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 5.84e+12
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   shared_bandwidth:
-    value: 3.55e+11
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 4.28e+11
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   sm_bandwidth:
-    value: 7.74e+10
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 7.83e+10
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   row_bytes:
-    value: 2.15e+01
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 1.54e+01
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   sm_shared_bytes:
-    value: 2.335e+05
-    measurement: A round estimate. No timing is recorded.
+    value: 233472.0
+    measurement: The H100's 228 KB.
   instruction_rate:
-    value: 2.85e+11
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 5.43e+11
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   store_instructions:
-    value: 2.47e+01
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 4.07e+01
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   saturating_warps:
-    value: 6.29e+00
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 8.15e+00
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   block_seconds:
-    value: 1.67e-06
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 1.71e-06
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   k_tile_seconds:
-    value: 7.88e-09
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 3.26e-09
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   load_seconds:
-    value: 3.87e-07
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 5.5e-07
+    measurement: Between the fit with warm weights (0.39 us) and steps of ResNet-50 with cold ones (0.72 us).
   reduction_seconds:
-    value: 1.47e-06
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 1.38e-06
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   partials_bandwidth:
-    value: 1.85e+12
-    measurement: Fitted to 131 configs of 16 steps, each timed back to back in a CUDA graph.
+    value: 1.87e+12
+    measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
 direct_1x1:
   overlap_exponent:
     value: 1.64e+01
@@ -265,35 +268,35 @@ grouped_convolution:
     value: 1.700e+09
     measurement: A round estimate. No timing is recorded.
   row_tile_cycles:
-    value: 4.90e+01
-    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+    value: 1.64e+01
+    measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   ldmatrix_cycles:
-    value: 4.35e+00
-    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+    value: 2.68e+00
+    measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   mma_cycles:
-    value: 1.69e-01
-    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+    value: 8.40e-01
+    measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   output_cycles:
-    value: 3.82e-01
-    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+    value: 3.00e+00
+    measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   work_cycles:
-    value: 3.31e-02
-    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+    value: 3.88e-03
+    measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   filter_cycles:
-    value: 6.12e+00
-    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+    value: 3.25e+00
+    measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   sm_bandwidth:
-    value: 3.79e+10
-    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+    value: 3.24e+10
+    measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   pixel_bytes:
-    value: 5.08e+01
-    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+    value: 5.50e+01
+    measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   turn_seconds:
-    value: 5.30e-07
-    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+    value: 2.64e-07
+    measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   saturating_warps:
-    value: 8.60e+00
-    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+    value: 1.18e+01
+    measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   overlap_exponent:
-    value: 3.35e+00
-    measurement: Fitted to 60 configs of 10 steps, each timed back to back in a CUDA graph.
+    value: 3.36e+00
+    measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.

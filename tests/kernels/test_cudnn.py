@@ -74,6 +74,26 @@ def test_a_convolution_at_any_batch_size(device, layers, shape, dtype):
 
 @slow
 @on_each_device
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv2d(5, 24, (3, 2), bias=False), (2, 5, 9, 8)),
+        (lambda: nn.Conv1d(1, 8, 4, bias=False), (2, 1, 30)),
+    ],
+)
+def test_few_channels_are_read_and_written_channels_first(device, layer, shape):
+    plan = check(
+        layer(),
+        [torch.randn(shape)],
+        device=device,
+        strategies=everywhere(CudnnConvolution()),
+        tolerance=3e-3,
+    )
+    assert len(plan.steps) == 1
+
+
+@slow
+@on_each_device
 @pytest.mark.parametrize("batch", [1, 2])
 def test_causal_attention_with_grouped_heads(device, batch):
     inputs = [torch.randn(batch, 130, heads, 64).bfloat16() for heads in (4, 2, 2)]

@@ -103,3 +103,47 @@ def test_what_follows_may_read_any_channels(device, after):
 def test_the_rest_are_plain_sums(model, shape):
     plan = make_plan(capture_module(model, [torch.randn(shape)]).graph, Target(arch="sm_80"))
     assert "depthwise" not in kernels_of(plan)
+
+
+def squeezed(x, weight):
+    y = F.silu(F.conv2d(x.movedim(-1, 1), weight, padding=1, groups=40))
+    return (y * y.mean((2, 3), keepdim=True)).movedim(1, -1)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("tile", "dtype"),
+    [
+        (DepthwiseConvolution(channels=32, held=4, patch=(2, 4), patches=(2, 2)), torch.bfloat16),
+        pytest.param(
+            DepthwiseConvolution(channels=40, held=2, patch=(1, 7), patches=(1, 1)), torch.float32, marks=slow
+        ),
+    ],
+    ids=str,
+)
+def test_a_squeeze_is_summed_by_one_tile_or_by_many(device, tile, dtype):
+    calls = [[torch.randn(*size, 40).to(dtype)] for size in [(2, 9, 14), (3, 3, 7), (1, 41, 30)]]
+    dynamic = [{0: Dim("batch", min=1, max=8), 1: Dim("h", min=2, max=64), 2: Dim("w", min=2, max=64)}]
+    model = Function(squeezed, weight=torch.randn(40, 1, 3, 3)).to(dtype)
+    plan = check(model, *calls, device=device, dynamic=dynamic, strategies=everywhere(tile))
+    assert kernels_of(plan) == ["depthwise", "loops"]
+    assert "sum" in plan.steps[0].reason and "sum" not in plan.steps[1].reason
+
+
+@slow
+@on_each_device
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y, mean: (y * mean.sigmoid()).movedim(1, -1),
+        lambda y, mean: mean,
+        lambda y, mean: (y.movedim(1, -1), mean.flip(1), mean + y[:, :, :1, :1], y.var((2, 3))),
+        lambda y, mean: (y.movedim(1, -1).flip(-1), mean.flatten(1).T + 1),
+    ],
+)
+def test_what_follows_a_squeeze_may_read_anything(device, after):
+    def block(x, weight):
+        y = F.conv2d(x.movedim(-1, 1), weight, groups=16).relu()
+        return after(y, y.mean((2, 3), keepdim=True))
+
+    check(Function(block, weight=torch.randn(16, 1, 3, 3)), [torch.randn(2, 70, 69, 16)], device=device)

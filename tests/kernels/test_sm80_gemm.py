@@ -86,7 +86,7 @@ def test_a_convolution_stores_no_patches(device, layer, shape, dtype):
 @pytest.mark.parametrize(
     "layer",
     [
-        lambda: nn.Conv2d(64, 80, 3, padding=1, groups=2),
+        lambda: nn.Conv2d(64, 72, 3, padding=1, groups=2),
         pytest.param(lambda: nn.Conv2d(64, 8, 3, padding=70, dilation=70), marks=slow),
     ],
 )

@@ -44,12 +44,13 @@ class DepthwiseTile(NamedTuple):
 
 @cache
 def rank_depthwise_tiles(problem: HaloSizes, target: Target) -> list[DepthwiseTile]:
-    """The best tile for each shape of a thread's work, the fastest first. None fits a huge window."""
+    """The best tile for each shape of a thread's work, the fastest first."""
     best: dict[tuple[int, Pair], tuple[float, DepthwiseTile]] = {}
     for tile in depthwise_tiles(problem, target):
         found = depthwise_seconds(problem, target, tile), tile
         best[tile.held, tile.patch] = min(found, best.get((tile.held, tile.patch), found))
-    return [tile for _, tile in sorted(best.values())]
+    smallest = DepthwiseTile(ALIGNMENT // problem.itemsize, held=2, patch=(1, 1), patches=(1, 1))
+    return [tile for _, tile in sorted(best.values())] or [smallest]
 
 
 def depthwise_tiles(problem: HaloSizes, target: Target) -> Iterator[DepthwiseTile]:

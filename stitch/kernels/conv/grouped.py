@@ -26,8 +26,9 @@ from stitch.schedule.fusion.direct_convolution import MMA_ROWS
 from stitch.target.spec import Target
 
 _MAX_FILTER_REGISTERS, _OTHER_REGISTERS = 160, 56
-_MIN_WARPS, _MAX_WARPS = 4, 16
+_MIN_WARPS, _MAX_WARPS = 4, 8
 _MAX_PIXELS, _MAX_PIXEL_BYTES = 512, 256
+_FEW_CHANNELS = 32
 _TILES_TRIED = 5
 
 
@@ -79,34 +80,32 @@ class GroupedConvolution(Kernel[GroupedProblem]):
 
     @classmethod
     def candidates(cls, problem: GroupedProblem) -> list[KernelCandidate]:
-        """Without groups the GEMMs have more to choose from, so there it waits for tuning."""
-        is_grouped, why = problem.sizes.groups > 1, "loads each pixel once for all the taps"
-        return [
-            KernelCandidate(
-                cls(**tile._asdict()), "memory", why, Priority.RANKED if is_grouped else Priority.EARLY
-            )
-            for tile in rank_tiles(problem.sizes, problem.target)[: _TILES_TRIED if is_grouped else 1]
-        ]
+        """Without groups it has won only for few channels in 16 bits, so otherwise it waits for tuning."""
+        sizes, why = problem.sizes, "loads each pixel once for all the taps"
+        may_lead = sizes.groups > 1 or (sizes.itemsize == 2 and sizes.channels <= _FEW_CHANNELS)
+        priority, count = (Priority.RANKED, _TILES_TRIED) if may_lead else (Priority.LATE, 1)
+        tiles = rank_tiles(sizes, problem.target)[:count]
+        return [KernelCandidate(cls(**tile._asdict()), "memory", why, priority) for tile in tiles]
 
     def estimate(self, problem: GroupedProblem) -> float:
         return _seconds(problem.sizes, problem.target, self.tile)
 
     def reason(self, problem: GroupedProblem) -> str:
         return (
-            f"convolution, with {problem.fused} done while the sums are in registers"
+            f"convolution, with {problem.fused} done while the product is on chip"
             if problem.fused
             else "convolution"
         )
 
     def emit(self, problem: GroupedProblem, body: Body) -> str:
-        sizes, held = problem.sizes, self.warp_n // 4
+        sizes = problem.sizes
         are_weights = boolean(body.plan.is_weight(problem.operands[1].layout.base))
         members = [
             *halo_members(problem, body),
             f"static constexpr int kGroupFilters = {sizes.filters // sizes.groups};",
             f"static constexpr bool kFiltersAreWeights = {are_weights};",
             "",
-            *generated_epilogue(body, held=held & -held),
+            *generated_epilogue(body),
         ]
         blocks = _resident_blocks(sizes, problem.target, self.tile)
         settings = ", ".join(map(str, (blocks, *self.outputs, self.groups, self.warp_n, self.warps_m)))
@@ -127,24 +126,28 @@ def grouped_tiles(sizes: HaloSizes, target: Target) -> Iterator[GroupedTile]:
     height, width = sizes.phase_outputs
     sides = itertools.product(even_shares(height, 16), even_shares(width, _MAX_PIXELS if height == 1 else 32))
     outputs = [x for x in sides if min(2 * MMA_ROWS, height * width // 2) <= math.prod(x) <= _MAX_PIXELS]
-    for groups, warp_n, warps_m in itertools.product(range(1, _MAX_WARPS + 1), (8, 16, 24, 32), (1, 2, 4, 8)):
+    for groups, warp_n, warps_m in itertools.product(range(1, _MAX_WARPS + 1), _widths(sizes), (1, 2, 4, 8)):
         split = GroupedTile((1, 1), groups, warp_n, warps_m)
-        is_even = sizes.groups % groups == 0 and sizes.filters // sizes.groups % warp_n == 0
-        if not is_even or _filter_registers(sizes, split) > _MAX_FILTER_REGISTERS:
-            continue
         is_narrow = groups == 1 or _pixel_bytes(sizes, split) <= _MAX_PIXEL_BYTES
-        if (
-            is_narrow
-            and _MIN_WARPS <= _warps(sizes, split) <= _MAX_WARPS
-            and _blocks_by_registers(sizes, target, split)
-        ):
+        has_warps = _MIN_WARPS <= _warps(sizes, split) <= _MAX_WARPS
+        if sizes.groups % groups == 0 and is_narrow and has_warps:
             tiles = (split._replace(outputs=x) for x in outputs)
             yield from (x for x in tiles if block_bytes(sizes, x) <= target.limits.shared_bytes)
 
 
+def _widths(sizes: HaloSizes) -> list[int]:
+    """The filters that a warp may hold. With 8, each MMA waits for an ldmatrix, so that comes last."""
+    even = [n for n in (8, 16, 24, 32) if sizes.filters // sizes.groups % n == 0]
+    fitting = [n for n in even if _filter_registers(sizes, n) <= _MAX_FILTER_REGISTERS]
+    return [n for n in fitting if n > 8] or fitting
+
+
 def block_bytes(sizes: HaloSizes, tile: GroupedTile) -> int:
     """`GroupedBlock::Staged` in conv/grouped.cuh, exactly."""
-    return 2 * math.prod(sizes.inputs(tile.outputs)) * (_pixel_bytes(sizes, tile) | ALIGNMENT)
+    images = 2 * math.prod(sizes.inputs(tile.outputs)) * (_pixel_bytes(sizes, tile) | ALIGNMENT)
+    return (
+        images + math.prod(tile.outputs) * (tile.groups * sizes.filters // sizes.groups | 8) * sizes.itemsize
+    )
 
 
 def _seconds(sizes: HaloSizes, target: Target, tile: GroupedTile) -> float:
@@ -158,7 +161,7 @@ def _seconds(sizes: HaloSizes, target: Target, tile: GroupedTile) -> float:
     turns = math.ceil(tiles / max(1, resident * target.sm_count // ranges))
     each_sm = math.ceil(math.ceil(tiles / turns) * ranges / target.sm_count)
 
-    registers = _filter_registers(sizes, tile)
+    registers = _filter_registers(sizes, tile.warp_n)
     row_tile = costs.row_tile_cycles + registers * (
         costs.mma_cycles / 2 + 4 * costs.ldmatrix_cycles / tile.warp_n
     )
@@ -182,15 +185,15 @@ def _warps(sizes: HaloSizes, tile: GroupedTile) -> int:
     return tile.groups * sizes.filters // sizes.groups // tile.warp_n * tile.warps_m
 
 
-def _filter_registers(sizes: HaloSizes, tile: GroupedTile) -> int:
+def _filter_registers(sizes: HaloSizes, warp_n: int) -> int:
     k_bytes = math.prod(sizes.taps) * sizes.channels // sizes.groups * sizes.itemsize
-    return math.ceil(k_bytes / 32) * tile.warp_n // 4
+    return math.ceil(k_bytes / 32) * warp_n // 4
 
 
 def _blocks_by_registers(sizes: HaloSizes, target: Target, tile: GroupedTile) -> int:
     warps = math.ceil(_warps(sizes, tile) / 4) * 4
     return target.limits.registers // (
-        WARP_SIZE * warps * (_filter_registers(sizes, tile) + _OTHER_REGISTERS)
+        WARP_SIZE * warps * (_filter_registers(sizes, tile.warp_n) + _OTHER_REGISTERS)
     )
 
 

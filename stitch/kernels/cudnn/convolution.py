@@ -52,10 +52,15 @@ class StoredConvolutionProblem(KernelProblem):
         return self.node.op
 
     @cached_property
+    def is_channels_first(self) -> bool:
+        """Whether the input lies channels first. The library then writes its output so too."""
+        return not _is_dense(self.operands[0].layout, channels_first=False)
+
+    @cached_property
     def stores_output(self) -> bool:
-        """Whether the step does nothing but store the convolution, channels last."""
+        """Whether the step does nothing but store the convolution, in the order of its input."""
         is_alone = self.step.writes == (self.node.name,) and not self.op.has_gaps
-        return is_alone and _is_channels_last(self.result.layout)
+        return is_alone and _is_dense(self.result.layout, self.is_channels_first)
 
     @cached_property
     def tensors(self) -> list[Strided]:
@@ -63,7 +68,8 @@ class StoredConvolutionProblem(KernelProblem):
         output = self.result.layout if self.stores_output else _unstored(self.node)
         layouts = [*(operand.layout for operand in self.operands), output]
         added = (1,) * (len(self.op.stride) == 1)
-        return [_channels_last(replace(x, shape=(*x.shape[:2], *added, *x.shape[2:]))) for x in layouts]
+        wider = (replace(x, shape=(*x.shape[:2], *added, *x.shape[2:])) for x in layouts)
+        return [_dense(x, self.is_channels_first) for x in wider]
 
 
 @register
@@ -81,15 +87,20 @@ class CudnnConvolution(CudnnKernel[StoredConvolutionProblem]):
         op = problem.op
         if op.padding != op.end_padding or min(op.padding) < 0 or not super().supports(problem):
             return False
-        is_dense = all(_is_channels_last(operand.layout) for operand in problem.operands)
-        return is_dense and cls.can_describe(problem, problem.tensors)
+        (x, filters), first = (operand.layout for operand in problem.operands), problem.is_channels_first
+        is_dense = _is_dense(x, first) and _is_dense(filters, channels_first=False)
+        return (
+            is_dense and (problem.stores_output or not first) and cls.can_describe(problem, problem.tensors)
+        )
 
     @classmethod
     def candidates(cls, problem: StoredConvolutionProblem) -> list[KernelCandidate]:
         return cls.suggestions([Priority.EARLY, Priority.LATE, Priority.LATE])
 
     def workspace(self, problem: StoredConvolutionProblem) -> Size:
-        return super().workspace(problem) + (0 if problem.stores_output else problem.node.type.nbytes)
+        filters = problem.graph[problem.node.inputs[1]].type.nbytes if problem.is_channels_first else 0
+        output = 0 if problem.stores_output else problem.node.type.nbytes
+        return super().workspace(problem) + filters + output
 
     def reason(self, problem: StoredConvolutionProblem) -> str:
         if not problem.fused:
@@ -108,7 +119,8 @@ class CudnnConvolution(CudnnKernel[StoredConvolutionProblem]):
         ]
         members = call_members(body, "Convolution", problem.node.dtype, problem.tensors, settings)
         if problem.stores_output:
-            return body.source([self.header], members, f"cudnn::Alone<Body, {self.algorithm}>")
+            call = "ChannelsFirst" if problem.is_channels_first else "Alone"
+            return body.source([self.header], members, f"cudnn::{call}<Body, {self.algorithm}>")
         filters = problem.at_example(problem.node.shape)[1]
         tile_n = max(
             _MIN_TILE_N, problem.step.epilogue.column_window, min(power_of_two(filters), _MAX_TILE_N)
@@ -121,10 +133,11 @@ def _unstored(node: Node) -> Strided:
     return Strided("", 0, node.shape, (), node.dtype.itemsize)
 
 
-def _channels_last(x: Strided) -> Strided:
-    return replace(x, strides=dense_strides(x.shape, (0, *range(2, len(x.shape)), 1)))
+def _dense(x: Strided, channels_first: bool) -> Strided:
+    order = None if channels_first else (0, *range(2, len(x.shape)), 1)
+    return replace(x, strides=dense_strides(x.shape, order))
 
 
-def _is_channels_last(x: Strided) -> bool:
-    moves = zip(x.shape, x.strides, _channels_last(x).strides, strict=True)
+def _is_dense(x: Strided, channels_first: bool) -> bool:
+    moves = zip(x.shape, x.strides, _dense(x, channels_first).strides, strict=True)
     return x.offset == 0 and all(extent == 1 or found == wanted for extent, found, wanted in moves)

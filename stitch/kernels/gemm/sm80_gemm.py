@@ -23,12 +23,12 @@ from stitch.schedule.plan import StepVariant
 # A tile's rows and columns, and the warps along each.
 _TILES = (
     (128, 256, 2, 4), (256, 128, 4, 2), (128, 128, 2, 2), (128, 128, 2, 4), (128, 96, 2, 2), (256, 64, 4, 1),
-    (128, 64, 2, 2), (128, 48, 4, 1), (128, 32, 4, 1), (128, 16, 4, 1), (64, 256, 1, 4), (64, 128, 2, 2),
-    (64, 96, 2, 2), (64, 80, 4, 1), (64, 64, 2, 2), (64, 48, 4, 1), (64, 32, 2, 2), (32, 64, 2, 2),
-    (32, 32, 2, 2), (16, 64, 1, 4),
+    (128, 64, 2, 2), (128, 32, 4, 1), (128, 16, 4, 1), (64, 256, 1, 4), (64, 128, 2, 2), (64, 64, 2, 2),
+    (64, 32, 2, 2), (32, 64, 2, 2), (32, 32, 2, 2), (16, 64, 1, 4),
 )  # fmt: skip
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
-_SHORT_K_BYTES = 512
+_SHORT_K_BYTES = 256
+_SECTOR_BYTES = 32
 _STAGES = (2, 3, 4, 6)
 # What a thread needs beside its accumulators and fragments.
 _SPARE_REGISTERS = 48
@@ -56,7 +56,7 @@ class Sm80Gemm(GemmKernel):
     def supports(cls, problem: GemmProblem) -> bool:
         if not super().supports(problem) or problem.has_norm:
             return False
-        if problem.suits_tma_and_wgmma:
+        if problem.suits_tma_and_wgmma and not _has_short_k(problem):
             return False
         is_whole = divides(ALIGNMENT // problem.tiles.itemsize, problem.a.shape[2])
         return is_whole and (problem.is_convolution or problem.suits_tensor_cores)
@@ -131,6 +131,11 @@ class Sm80Gemm(GemmKernel):
         multiplying = self.tile_m * self.tile_n * self.k_bytes / rate
         fragments = (self.tile_m * self.warps[1] + self.tile_n * self.warps[0]) * self.k_bytes
         copied = (self.tile_m + self.tile_n) * (self.k_bytes + costs.row_bytes)
+        if problem.is_convolution:
+            # Each tap is a run of its own, and a sector that two runs share is fetched for each.
+            tap_bytes = tiles.k // tiles.taps * tiles.itemsize
+            runs = max(1, self.k_bytes / tap_bytes) * (2 if tap_bytes % _SECTOR_BYTES else 1)
+            copied += self.tile_m * runs * costs.tap_bytes
         k_tile = overlapped(
             multiplying,
             fragments / costs.shared_bandwidth,
@@ -232,7 +237,8 @@ def beats_a_second_pass(problem: GemmProblem) -> bool:
 
 def _has_short_k(problem: GemmProblem) -> bool:
     """Whether the epilogue takes so much of the time that WGMMA may not pay."""
-    return problem.tiles.k * problem.tiles.itemsize <= _SHORT_K_BYTES and problem.tiles.m > FEW_ROWS
+    tiles = problem.tiles
+    return not problem.is_convolution and tiles.k * tiles.itemsize <= _SHORT_K_BYTES and tiles.m > FEW_ROWS
 
 
 def _is_by_fma(problem: GemmProblem) -> bool:

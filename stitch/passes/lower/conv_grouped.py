@@ -9,18 +9,18 @@ Their threads lie along the channels, so other layouts are left to the direct ke
 
 import math
 from dataclasses import replace
-from functools import cache
 
 from stitch.ir import ops
 from stitch.ir.access import reach
 from stitch.ir.builder import Builder, rewrite
 from stitch.ir.graph import Graph, Node
-from stitch.ir.layout import ALIGNMENT, Layouts
+from stitch.ir.layout import ALIGNMENT
 from stitch.ir.symbolic.expr import evaluate_shape, names_in
 from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
 from stitch.passes.context import PassContext
 from stitch.passes.lower.conv_implicit_gemm import static_sizes
+from stitch.passes.lower.conv_layout import is_channels_last
 from stitch.passes.lower.conv_padding import with_own_padding
 from stitch.passes.lower.conv_transposed import is_returned
 
@@ -28,31 +28,27 @@ from stitch.passes.lower.conv_transposed import is_returned
 _MIN_PIXELS = 16
 # From this many taps on, the depthwise kernel gains more than transposing its input costs.
 _MANY_TAPS = 25
-# Its block holds an input and a float weight for each tap, for a sector's channels at least.
-_BYTES_PER_TAP = 128
+# Its smallest block holds 16 bytes of the input for each tap, their weights as floats, and a gap.
+_BYTES_PER_TAP = 192
 _MMA_COLUMNS = 8
 
 
 def choose_grouped_convolutions(graph: Graph, context: PassContext) -> Graph:
-    @cache
-    def layouts() -> Layouts:
-        natural = Layouts(graph.example_sizes)
-        for node in graph.nodes:
-            natural.place(node, graph.operands(node))
-        return natural
-
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
         if not isinstance(node.op, ops.Convolution) or not _can_be_tiled(graph, node):
             return None
         x, weight = graph.operands(node)
         filters, channels, *kernel = static_sizes(weight.shape)
-        is_channels_last = [dim for dim in layouts().orders[x.name] if x.shape[dim] != 1][-1] == 1
         if (filters, channels) == (node.op.groups, 1):
             fits = math.prod(kernel) * _BYTES_PER_TAP <= context.target.limits.shared_bytes
-            pays = is_channels_last or math.prod(kernel) >= _MANY_TAPS
-            return _depthwise(builder, node, operands) if fits and pays else None
+            pays = is_channels_last(graph, x) or math.prod(kernel) >= _MANY_TAPS
+            return (
+                _depthwise(builder, node, operands)
+                if fits and pays and not is_returned(graph, node)
+                else None
+            )
         may_round = graph.precision.allows_tensor_cores(ops.Convolution, x.dtype)
-        return _grouped(builder, node, operands) if may_round and is_channels_last else None
+        return _grouped(builder, node, operands) if may_round and is_channels_last(graph, x) else None
 
     return rewrite(graph, rule)
 
@@ -70,7 +66,7 @@ def squeezed_convolution(graph: Graph, node: Node) -> Node | None:
 
 
 def _can_be_tiled(graph: Graph, node: Node) -> bool:
-    """Whether `node` has groups, pixels of whole 16-byte chunks, and a result that may lie channels last."""
+    """Whether `node` has groups, and enough pixels of whole 16-byte chunks."""
     op, (x, weight) = node.op, graph.operands(node)
     assert isinstance(op, ops.Convolution)
     if op.groups == 1 or op.transposed or len(op.stride) > 2 or names_in(*weight.shape) or 0 in weight.shape:
@@ -79,7 +75,7 @@ def _can_be_tiled(graph: Graph, node: Node) -> bool:
     is_aligned = static_sizes(weight.shape)[1] * op.groups * x.dtype.itemsize % ALIGNMENT == 0
     has_pixels = all(graph.bounds.at_most(1, n) for n in x.shape[2:])
     has_reuse = math.prod(evaluate_shape(node.shape[2:], graph.example_sizes)) >= _MIN_PIXELS
-    return is_float and is_aligned and has_pixels and has_reuse and not is_returned(graph, node)
+    return is_float and is_aligned and has_pixels and has_reuse
 
 
 def _depthwise(builder: Builder, node: Node, operands: list[Node]) -> Node:

@@ -14,6 +14,7 @@ from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate, names_in
 from stitch.passes.context import PassContext
 from stitch.passes.lower.conv_implicit_gemm import static_sizes
+from stitch.passes.lower.conv_layout import is_channels_last
 
 # Each tile of filters computes the input anew, and with more filters the GEMM is no longer bound by memory.
 _MAX_FILTERS = 128
@@ -38,9 +39,9 @@ def fuse_convolution_inputs(graph: Graph, context: PassContext) -> Graph:
             or not 0 < static_sizes(weight.shape)[0] <= _MAX_FILTERS
         ):
             return None
-        return (
-            builder.add(op, operands, node.shape, node.dtype) if _takes_a_pass(graph, x, constants) else None
-        )
+        if not (_takes_a_pass(graph, x, constants) and is_channels_last(graph, x)):
+            return None
+        return builder.add(op, operands, node.shape, node.dtype)
 
     return rewrite(graph, rule)
 

@@ -19,6 +19,7 @@ from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
 from stitch.passes.context import PassContext
 from stitch.passes.idioms import squared_deviations
+from stitch.passes.lower.conv_grouped import squeezed_convolution
 from stitch.target.spec import Target
 
 # Below these lengths a second launch costs more than idle SMs do.
@@ -51,6 +52,8 @@ def split_reductions(graph: Graph, context: PassContext) -> Graph:
             not isinstance(node.op, ops.Reduce)
             or node.op.function == "argmax"
             or node.op.function == "argmin"
+            # The convolution's own blocks are its first stage.
+            or squeezed_convolution(graph, node)
         ):
             return None
         data, deviation = spreads.get(node.name, (node.inputs[0], ""))

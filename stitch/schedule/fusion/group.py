@@ -22,6 +22,7 @@ from stitch.schedule.fusion import direct_convolution
 from stitch.schedule.fusion.epilogue import find_epilogue
 from stitch.schedule.fusion.loop_nest import find_loop_nest
 from stitch.schedule.fusion.pooled_epilogue import find_pooled_epilogue
+from stitch.schedule.fusion.summed_epilogue import find_grouped_epilogue
 from stitch.schedule.layout.assign import Placement
 from stitch.schedule.plan import Domain, Epilogue, PassOptions
 from stitch.target.spec import Target
@@ -205,9 +206,7 @@ class _Fuser:
 
         has_reduction = any(isinstance(member.op, ops.Reduce) for member in members)
         if isinstance(lead.op, ops.LoweredConv) and lead.op.groups > 1 and not is_direct(lead):
-            # A tile holds only some of the groups, so a column cannot read another.
-            own = None if has_reduction else find_epilogue(graph, lead, results, is_read)
-            return own if own and own.column_window == 1 else None
+            return find_grouped_epilogue(graph, members, results, is_read)
         if not is_direct(lead):
             return None if has_reduction else find_epilogue(graph, lead, results, is_read)
         found: Epilogue | None

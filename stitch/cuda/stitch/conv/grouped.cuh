@@ -22,7 +22,8 @@ struct GroupedBlock {
   using Y = typename Tile::Y;
   using X = typename Tile::X;
 
-  static constexpr int kSlices = Body::kGroupFilters / kWarpN, kWarpsN = kTileGroups * kSlices;
+  static constexpr int kSlices = Body::kGroupFilters / kWarpN, kWarpsN = kTileGroups * kSlices,
+                       kCols = kWarpsN * kWarpN;
   static constexpr int kThreads = 32 * kWarpsN * kWarpsM, kPixels = kHeight * kWidth, kColTiles = kWarpN / 8;
   // K in chunks of 16 bytes, of which an MMA takes two.
   static constexpr int kTapChunks = Window::kChannels / Tile::kChunk, kKChunks = Window::kTaps * kTapChunks;
@@ -34,21 +35,37 @@ struct GroupedBlock {
 
   struct Staged {
     alignas(16) Element image[2][Y::kInputs * X::kInputs * kPitch];
+    alignas(16) Element output[kPixels][(kCols / 8 | 1) * 8];
+  };
+
+  // As `OutputTile`, for the epilogue. Its rows are the tile's pixels.
+  struct Output {
+    static constexpr int kCols = GroupedBlock::kCols, rows = kPixels;
+    const Tile& tile;
+    const Staged& staged;
+    Index col;
+
+    STITCH_DEVICE Index y(unsigned row) const { return tile.first_y + row / kWidth * Y::kDilation; }
+    STITCH_DEVICE Index x(unsigned row) const { return tile.first_x + row % kWidth * X::kDilation; }
+    STITCH_DEVICE bool has(int row) const {
+      return row < rows && y(row) < tile.height() && x(row) < tile.width();
+    }
+    STITCH_DEVICE Index nearest_row(int row) const { return has(row) ? tile.row(y(row), x(row)) : 0; }
+    STITCH_DEVICE const Element* output_row(int row) const { return staged.output[row] - col; }
   };
 
   uint32_t filters[kKSteps][kColTiles][2];
 
-  // The columns of the MMAs are ordered so that a thread's sums are those of neighbouring filters.
   STITCH_DEVICE void load_filters(const Body& body) {
     const int lane = threadIdx.x % 32;
-    const Index first = first_filter() + lane / 8 * 2 * kColTiles + lane / 4 % 2;
+    const Index first = first_filter() + threadIdx.x / 32 % kWarpsN * kWarpN + lane / 4;
     const auto* words = reinterpret_cast<const uint32_t*>(body.filters()) + first * (4 * kKChunks) + lane % 4;
 #pragma unroll
     for (int chunk = 0; chunk < 2 * kKSteps; ++chunk) {
 #pragma unroll
       for (int j = 0; j < kColTiles; ++j)
         filters[chunk / 2][j][chunk % 2] =
-            chunk < kKChunks ? operand<Element>(words[4 * (2 * j * kKChunks + chunk)]) : 0;
+            chunk < kKChunks ? operand<Element>(words[4 * (8 * j * kKChunks + chunk)]) : 0;
     }
   }
 
@@ -56,7 +73,7 @@ struct GroupedBlock {
     tile.template stage<kThreads>(image, [](int y, int x) { return place(y, x); });
   }
 
-  STITCH_DEVICE void convolve(const Tile& tile, const Element* image) const {
+  STITCH_DEVICE void convolve(const Tile& tile, const Element* image, Staged& staged) const {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const Element* group = image + warp % kWarpsN / kSlices * Window::kChannels;
 #pragma unroll 1
@@ -64,31 +81,23 @@ struct GroupedBlock {
       const unsigned read = min_of(first + lane % 16, kPixels - 1u);
       float acc[4 * kColTiles] = {};
       multiply(acc, group + place(read / kWidth * Y::kStride, read % kWidth * X::kStride));
-
-      Vec<float, 2 * kColTiles> sums[2];
-      Index rows[2];
-      bool exists[2];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        sums[half] = per_element<2 * kColTiles>([&](int e) { return acc[e / 2 * 4 + 2 * half + e % 2]; });
-        const unsigned pixel = first + lane / 4 + 8 * half;
-        const Index y = tile.first_y + pixel / kWidth * Y::kDilation,
-                    x = tile.first_x + pixel % kWidth * X::kDilation;
-        exists[half] = pixel < kPixels && y < tile.height() && x < tile.width();
-        rows[half] = exists[half] ? tile.row(y, x) : 0;
+      for (int pair = 0; pair < 2 * kColTiles; ++pair) {
+        const int pixel = first + lane / 4 + pair % 2 * 8;
+        if (pixel < kPixels)
+          store<2>(&staged.output[pixel][warp % kWarpsN * kWarpN + pair / 2 * 8 + lane % 4 * 2],
+                   per_element<2>([&](int e) { return acc[2 * pair + e]; }));
       }
-      tile.finish(
-          sums, first_filter() + lane % 4 * 2 * kColTiles, [&](int half) { return rows[half]; },
-          [&](int half) { return exists[half]; });
     }
+    __syncthreads();
+    run_epilogue<kKSteps * kColTiles <= 20 ? 2 : 1>(tile.body, Output{tile, staged, first_filter()},
+                                                    threadIdx.x, kThreads);
   }
 
  private:
   STITCH_INLINE static constexpr int place(int y, int x) { return (y * X::kInputs + x) * kPitch; }
 
-  STITCH_DEVICE static Index first_filter() {
-    return (Index(blockIdx.x % Tile::kAcross) * kWarpsN + threadIdx.x / 32 % kWarpsN) * kWarpN;
-  }
+  STITCH_DEVICE static Index first_filter() { return Index(blockIdx.x % Tile::kAcross) * kCols; }
 
   // How far a chunk of K lies from a window's first pixel.
   STITCH_INLINE static constexpr int reach(int chunk) {
@@ -120,7 +129,7 @@ __global__ void __launch_bounds__(Block::kThreads, kMinBlocks)
     grouped_convolution_kernel(const __grid_constant__ Body body) {
   extern __shared__ __align__(16) char grouped_storage[];
   using Tile = typename Block::Tile;
-  auto& images = reinterpret_cast<typename Block::Staged*>(grouped_storage)->image;
+  auto& staged = *reinterpret_cast<typename Block::Staged*>(grouped_storage);
   const unsigned range = blockIdx.x % Tile::kAcross, first = blockIdx.x / Tile::kAcross;
   const unsigned apart = gridDim.x / Tile::kAcross, count = Tile::count(body);
   Block block;
@@ -128,12 +137,12 @@ __global__ void __launch_bounds__(Block::kThreads, kMinBlocks)
   if constexpr (!Body::kFiltersAreWeights) pdl_wait();
   block.load_filters(body);
   pdl_wait();
-  Block::stage({body, range, first}, images[0]);
+  Block::stage({body, range, first}, staged.image[0]);
   for (unsigned index = first, side = 0; index < count; index += apart, side ^= 1) {
     cp_async_wait<0>();
     __syncthreads();
-    if (index + apart < count) Block::stage({body, range, index + apart}, images[side ^ 1]);
-    block.convolve({body, range, index}, images[side]);
+    if (index + apart < count) Block::stage({body, range, index + apart}, staged.image[side ^ 1]);
+    block.convolve({body, range, index}, staged.image[side], staged);
   }
 }
 

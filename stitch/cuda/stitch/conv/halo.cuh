@@ -4,7 +4,7 @@
 // cp.async also fills in the padding. With a dilation, a tile's outputs are that far apart: its windows are
 // then dense in the pixels that it loads.
 //
-// Besides the epilogue of gemm/epilogue.cuh, whose sections here take one vector from registers, `Body` has:
+// Besides the epilogue of gemm/epilogue.cuh, `Body` has:
 //   using Element;  using Window;  Window window() const;      of two dimensions
 //   kChannels;  Index images() const;  const Element* filters() const;
 //   const Element* pixel(Index image, Index y, Index x) const;      its channels are contiguous
@@ -102,24 +102,6 @@ struct HaloTile {
       }
     }
     cp_async_commit();
-  }
-
-  // Runs the epilogue on the `sums` from `col` on of some pixels, at `row_of(i)` where `exists(i)`. All the
-  // loads come before the stores, so those that the pixels share are made once.
-  template <int kPixels, int kHeld, class RowOf, class Exists>
-  STITCH_DEVICE void finish(const Vec<float, kHeld> (&sums)[kPixels], Index col, RowOf row_of,
-                            Exists exists) const {
-    body.sections([&](Index first, Index end, auto section, auto...) {
-#pragma unroll
-      for (int part = 0; part < kHeld; part += Body::kVector) {
-        const Index chunk = assume_nonnegative<Index>(col + part) / Body::kVector;
-        if (chunk < first || chunk >= end) continue;
-        [&]<int... kAt>(std::integer_sequence<int, kAt...>) {
-          const decltype(section(col, chunk)) started[] = {section(row_of(kAt), chunk)...};
-          ((exists(kAt) ? started[kAt](&sums[kAt][part]) : void()), ...);
-        }(std::make_integer_sequence<int, kPixels>());
-      }
-    });
   }
 };
 

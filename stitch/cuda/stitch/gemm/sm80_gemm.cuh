@@ -41,6 +41,7 @@ struct GemmKernel {
     const MatrixRows<Element, Index, Loop::kCopiesB, Loop::kApart> b(matmul.b, col + Loop::first_copied_row(),
                                                                      min_of(Index(matmul.n), col + kCols));
     typename Loop::Accumulators acc = {};
+    prefetch_weights();
     pdl_launch_dependents_and_wait();
     shared.loop.multiply(acc, a, b, k_tiles * split / kSplitK, k_tiles * (split + 1) / kSplitK, k);
     if constexpr (kSplitK > 1) {
@@ -82,6 +83,18 @@ struct GemmKernel {
   }
 
  private:
+  // In a model the weights come from DRAM, and a few stages cannot hide that. So if they are small, the
+  // blocks ask for all of them at once.
+  STITCH_DEVICE void prefetch_weights() const {
+    constexpr int kLine = 128 / sizeof(Element), kMostLines = 4;
+    const int64_t threads = int64_t(gridDim.x) * kSplitK * Loop::kThreads, size = matmul.n * matmul.k;
+    if (!matmul.b_is_weight || matmul.b.pitch != matmul.k ||
+        size > min_of(threads * kMostLines, 1 << 16) * kLine)
+      return;
+    const int64_t first = (int64_t(blockIdx.y) * gridDim.x + blockIdx.x) * Loop::kThreads + threadIdx.x;
+    for (int64_t at = first * kLine; at < size; at += threads * kLine) prefetch_to_l2(matmul.b.data + at);
+  }
+
   STITCH_DEVICE float* partial(unsigned split, unsigned column, Index row) const {
     return partials + ((split * across + column) * matmul.m + row) * Loop::kCols;
   }
