@@ -21,6 +21,7 @@ PROGRAMS = {
     "llama_block": (LLAMA | {"mlp_width": 96, "seq_len": 9}, (True, False, 2)),
     "llama_decode": (LLAMA | {"mlp_width": 96, "cache_len": 12}, (False, True, 2)),
     "gpt2_block": ({"width": 32, "heads": 4, "seq_len": 9}, (True, False, 4)),
+    "euler_curve": ({"size": 6, "bins": 4}, None),
     "mlp": ({"input_width": 8, "hidden_width": 16}, None),
     "bert": (SMALL | {"vocabulary": 50, "seq_len": 9}, (False, True, 4)),
     "minilm": (SMALL | {"vocabulary": 50, "seq_len": 9}, (False, True, 4)),
@@ -41,7 +42,7 @@ def test_every_program_is_covered():
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in PROGRAMS])
 def test_a_program_is_captured_with_its_attention(name, device):
     overrides, attention = PROGRAMS[name]
-    precision = {"dtype": torch.float32} if name != "mlp" else {}
+    precision = {"dtype": torch.float32} if name not in ("mlp", "euler_curve") else {}
     options = ProgramOptions(device=device, overrides=overrides | precision, tf32=False)
     captured = capture(load_program(FOLDER / f"{name}.py", options))
     check_capture(captured, [captured.graph.example_sizes])

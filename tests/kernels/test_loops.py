@@ -219,10 +219,10 @@ class ChannelsLast(nn.Module):
 @pytest.mark.parametrize(
     ("layer", "strategy"),
     [
-        (nn.Conv2d(8, 8, 5, padding=2, groups=8), Loops(vector_width=4, windows=7)),
+        (nn.MaxPool2d(5, (1, 1), 2), Loops(vector_width=4, windows=7)),
         pytest.param(nn.MaxPool2d(3, 2, 1), Loops(vector_width=2, windows=7), marks=pytest.mark.slow),
     ],
-    ids=["depthwise", "pooling"],
+    ids=["stride 1", "stride 2"],
 )
 def test_neighbouring_windows_share_a_thread(device, layer, strategy):
     calls = [[torch.randn(batch, 5, 14, 8)] for batch in (3, 1)]

@@ -7,15 +7,20 @@ from pathlib import Path
 import pytest
 
 from stitch.agents.written.folder import read_folder
+from stitch.agents.written.matching import Matcher
 from stitch.driver import submit as driver
+from stitch.frontend.program.load import ProgramOptions
+from stitch.frontend.weightless import capture_weightless
+from stitch.planning.planner import make_plan
 from stitch.profile import ncu
 from stitch.progress import Progress
+from stitch.target.spec import Target
 from stitch.tuning.compile_session import CompileSession
 from stitch.verify.verifier import Judge
 from tests.agents.fakes import FakeJudge
 
 HERE = Path(__file__).parent
-EXAMPLE = HERE.parents[2] / "examples/merge"
+EXAMPLE = HERE / "merge"
 
 # Runs what it is given, as NCU does, and tries to leave its folder.
 FAKE_NCU = f"""#!/bin/sh
@@ -89,3 +94,12 @@ def test_the_manuals_example_is_timed_and_races_again_in_a_build(stitch, tmp_pat
     status, report = stitch("build", EXAMPLE / "model.py", "-o", tmp_path / "merged", *flags, *kernels)
     race = report["rounds"][-1]
     assert status == 0 and race["speedup"] and len(report["steps"]) == (4 if race["accepted"] else 8)
+
+
+@pytest.mark.slow
+def test_the_manuals_example_fits_its_program():
+    root = HERE.parents[2]
+    graph = capture_weightless(root / "programs/minilm.py", ProgramOptions(device="cpu"))
+    plan = make_plan(graph, Target())
+    (file,) = read_folder(root / "benchmarks/trial/kernels/minilm")[0]
+    assert Matcher(plan).find(file.pattern) == [tuple(step.name for step in plan.steps)]
