@@ -8,15 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from stitch.errors import ProgramError, UsageError
+from stitch.frontend.recurrent_states import KeptStates, State, StateFinder, add_states, states_of
+from stitch.frontend.tracing.hybrids import recurrence_functions, whole_recurrences
 
 Update = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 OTHER_MODEL_FIX = (
-    "Use a decoder whose layers are full, sliding or chunked attention, "
+    "Use a decoder whose layers are full, sliding or chunked attention, Mamba or a gated delta net, "
     "or call `stitch.compile` on a module of your own."
 )
 
 FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+_RECURRENT_TYPES = ("linear_attention", "mamba", "conv")
 _SPAN_FIELDS = {SLIDING: "sliding_window", CHUNKED: "attention_chunk_size"}
 
 
@@ -36,6 +39,13 @@ class Heads(NamedTuple):
 Layers = dict[int, tuple[Heads, Heads]]
 
 
+class CacheLayout(NamedTuple):
+    """What a model keeps between calls."""
+
+    layers: Layers
+    states: tuple[State, ...] = ()
+
+
 class CachedDecoder(nn.Module):
     """A causal language model with a static KV cache.
 
@@ -43,17 +53,21 @@ class CachedDecoder(nn.Module):
 
     The tokens go into the cache from the slot `start`. Each row's first `padding` slots are left padding.
     Slots wrap around, so that any integers make a valid call for the Verifier to draw.
+
+    A hybrid also has recurrent `states`, which must be zeros before the first slot.
     """
 
-    def __init__(self, model: Any, batch: int, length: int, layers: Layers | None = None) -> None:
-        """Without `layers`, the model is run once to find them."""
+    def __init__(self, model: Any, batch: int, length: int, layout: CacheLayout | None = None) -> None:
+        """Without a `layout`, the model is run once to find it."""
         super().__init__()
         refuse_other_models(model)
         self.model, self.length = model, length
         self.device, self.dtype = model.device, model.dtype
         self._spans = spans_of(model.config.get_text_config(decoder=True), length)
-        self.layers = layers or self._find_layers()
+        self.layers, self.states = layout or self._find_layout()
+        # The runtime reads the cache's sizes off the first buffer.
         add_caches(self, lambda heads, width: (batch, heads, length, width))
+        add_states(self, self.states, batch, self.device)
 
     def forward(self, tokens: Tensor, start: Tensor, padding: Tensor) -> Tensor:
         slots = (start + torch.arange(tokens.shape[1], device=tokens.device)) % self.length
@@ -64,30 +78,32 @@ class CachedDecoder(nn.Module):
             return all_keys.index_copy_(2, slots, keys), all_values.index_copy_(2, slots, values)
 
         masks = self._masks(slots, positions, padding)
-        return last_logits(self.model, tokens, positions, masks, cache_that_calls(store, slots[0]))
+        cache = cache_that_calls(store, slots[0], self.model)
+        with whole_recurrences(self.model, KeptStates(states_of(self), real=slots >= padding[:, None])):
+            return last_logits(self.model, tokens, positions, masks, cache)
 
     def cache_of(self, layer: int) -> tuple[Tensor, Tensor]:
         return self.get_buffer(f"keys_{layer}"), self.get_buffer(f"values_{layer}")
 
-    def _find_layers(self) -> Layers:
+    def _find_layout(self) -> CacheLayout:
         layers: Layers = {}
+        finder = StateFinder()
 
         def note(keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
             layers[layer] = (Heads.of(keys), Heads.of(values))
             return keys, values
 
         zero = torch.zeros(1, 1, dtype=torch.int64, device=self.device)
-        with torch.no_grad():
-            last_logits(
-                self.model, zero, zero, additive(zero[None, None] == 0, self.dtype), cache_that_calls(note)
-            )
+        mask, cache = additive(zero[None, None] == 0, self.dtype), cache_that_calls(note, 0, self.model)
+        with torch.no_grad(), whole_recurrences(self.model, finder):
+            last_logits(self.model, zero, zero, mask, cache)
         if not layers:
             raise ProgramError(
                 f"{type(self.model).__name__} puts no keys or values in its cache.", OTHER_MODEL_FIX
             )
-        return layers
+        return CacheLayout(layers, tuple(finder.states))
 
-    def _masks(self, slots: Tensor, positions: Tensor, padding: Tensor) -> Tensor | dict[str, Tensor]:
+    def _masks(self, slots: Tensor, positions: Tensor, padding: Tensor) -> Tensor | dict[str, Tensor | None]:
         """One mask, or as transformers takes them, one for each type of layer."""
         key, query = torch.arange(self.length, device=slots.device), slots[:, None]
         causal = (key <= query) & (key >= padding[:, None, None, None])
@@ -102,7 +118,7 @@ class CachedDecoder(nn.Module):
             return additive(visible | (key == query), self.dtype)
 
         if len(self._spans) > 1 and any(self._spans.values()):
-            return {layer_type: mask(layer_type) for layer_type in self._spans}
+            return {kind: None if kind in _RECURRENT_TYPES else mask(kind) for kind in self._spans}
         return mask(next(iter(self._spans)))
 
 
@@ -129,8 +145,11 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)
 
 
-def cache_that_calls(update: Update, filled: Tensor | int = 0) -> Any:
-    """A transformers cache that leaves the storing to `update`, and says that it holds `filled` tokens."""
+def cache_that_calls(update: Update, filled: Tensor | int = 0, model: Any = None) -> Any:
+    """A transformers cache that leaves the storing to `update`, and says that it holds `filled` tokens.
+
+    For a hybrid `model` it holds no recurrent state, so each call looks like the first to those layers.
+    """
     from transformers import DynamicCache
 
     class Cache(DynamicCache):
@@ -140,7 +159,13 @@ def cache_that_calls(update: Update, filled: Tensor | int = 0) -> Any:
         def get_seq_length(self, layer_idx: int = 0) -> Tensor | int:
             return filled
 
-    return Cache()
+        def update_conv_state(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            return inputs
+
+        def update_recurrent_state(self, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            return states
+
+    return Cache(config=model.config if model is not None and recurrence_functions(model) else None)
 
 
 def require_generating_model(model: Any) -> None:
@@ -157,11 +182,11 @@ def require_generating_model(model: Any) -> None:
 
 
 def refuse_other_models(model: Any) -> None:
-    """Raises unless the model is a decoder whose only state is a KV cache."""
-    name = type(model).__name__
+    """Raises unless the model is a decoder whose only state is a KV cache, or else a known kind of hybrid."""
+    name, is_hybrid = type(model).__name__, bool(recurrence_functions(model))
     layer_types = _layer_types(model.config.get_text_config(decoder=True))
     others = [kind for kind in layer_types if kind not in (FULL, SLIDING, CHUNKED)]
-    if others or getattr(model, "_is_stateful", False):
+    if not is_hybrid and (others or getattr(model, "_is_stateful", False)):
         raise ProgramError(
             f"{name} has {' and '.join(others) or 'recurrent'} layers, whose state is not a KV cache.",
             OTHER_MODEL_FIX,
@@ -171,12 +196,14 @@ def refuse_other_models(model: Any) -> None:
             f"{name} has dynamic RoPE scaling, which branches on the values of the positions.",
             'Load it with the rope_type "default", which is the same within its context.',
         )
-    if not {"position_ids", cache_argument(model)} <= inspect.signature(model.forward).parameters.keys():
+    needed = {cache_argument(model), *([] if is_hybrid else ["position_ids"])}
+    if not needed <= inspect.signature(model.forward).parameters.keys():
         raise ProgramError(f"{name} takes no `position_ids`, or no cache.", OTHER_MODEL_FIX)
 
 
 def cache_argument(model: Any) -> str:
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
 
 
 def _layer_types(config: Any) -> list[str]:
@@ -189,6 +216,6 @@ def spans_of(config: Any, length: int) -> dict[str, int | None]:
     """The window or chunk of each type of layer, where it is shorter than the cache."""
     spans: dict[str, int | None] = {}
     for kind in _layer_types(config):
-        span = None if kind == FULL else getattr(config, _SPAN_FIELDS[kind], None)
+        span = getattr(config, _SPAN_FIELDS[kind], None) if kind in _SPAN_FIELDS else None
         spans[kind] = span if span and span < length else None
     return spans

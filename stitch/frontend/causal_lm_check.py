@@ -20,33 +20,35 @@ from stitch.errors import ProgramError, StitchError, memory_error, shortened
 from stitch.frontend.causal_lm import (
     OTHER_MODEL_FIX,
     CachedDecoder,
-    Layers,
+    CacheLayout,
     additive,
     cache_that_calls,
     last_logits,
 )
 from stitch.frontend.paged_decoder import PagedDecoder
+from stitch.frontend.recurrent_states import states_of
 
 LONGEST_PROMPT = 512
 
 Decoder = CachedDecoder | PagedDecoder
 
 
-def check_against_model(model: Any, length: int, kind: type[Decoder] = CachedDecoder) -> Layers:
-    """Gives the model's layers, unless this `kind` of decoder with `length` slots does not reproduce it."""
+def check_against_model(model: Any, length: int, kind: type[Decoder] = CachedDecoder) -> CacheLayout:
+    """Gives what the model keeps, unless this `kind` of decoder with `length` slots does not reproduce it."""
     try:
         with torch.no_grad():
             decoder = kind(model, 1, length)
             check_context(model, length)
             probes = _Probes(model, decoder)
             probes.check_prompt(min(length, 4))
-            probes.check_positions()
-            for slot in sorted({length // 3, 2 * length // 3, length - 1} - {0}):
-                probes.check_slot(slot, padding=0)
+            if decoder.layers:
+                probes.check_positions()
+                for slot in sorted({length // 3, 2 * length // 3, length - 1} - {0}):
+                    probes.check_slot(slot, padding=0)
             if kind is CachedDecoder:
                 probes.check_slot(length - 1, padding=(length - 1) // 3)
             probes.check_prompt(min(length, LONGEST_PROMPT))
-            return decoder.layers
+            return CacheLayout(decoder.layers, decoder.states)
     except StitchError:
         raise
     except Exception as error:
@@ -78,18 +80,24 @@ def _attention_layers(module: nn.Module) -> list[nn.Module]:
 
 @contextlib.contextmanager
 def _attention_results(
-    layers: list[nn.Module], replacements: list[Tensor] | None = None
+    layers: list[nn.Module], is_hybrid: bool, replacements: list[Tensor] | None = None
 ) -> Iterator[list[Tensor]]:
-    """Collects what the layers give, in order. The model continues from `replacements`, if there are any."""
+    """Collects what the layers give, in order. The model continues from `replacements`, if there are any.
+
+    Attention gives a tuple, and a hybrid's recurrent layers give a tensor.
+    """
     results: list[Tensor] = []
     thread = threading.get_ident()
 
     def collect(layer: nn.Module, arguments: object, output: Any) -> Any:
         # Another thread may be using the model meanwhile.
-        if threading.get_ident() != thread or not isinstance(output, tuple):
+        if threading.get_ident() != thread or not isinstance(output, tuple | Tensor if is_hybrid else tuple):
             return output
-        results.append(output[0].clone())
-        return (replacements[len(results) - 1].clone(), *output[1:]) if replacements else output
+        results.append((output[0] if isinstance(output, tuple) else output).clone())
+        if not replacements:
+            return output
+        replacement = replacements[len(results) - 1].clone()
+        return (replacement, *output[1:]) if isinstance(output, tuple) else replacement
 
     with contextlib.ExitStack() as hooks:
         for layer in dict.fromkeys(layers):
@@ -106,14 +114,19 @@ class _Probes:
             _attention_layers(model),
             _attention_layers(decoder.model),
         )
+        self.is_hybrid = bool(decoder.states)
         self.generator = torch.Generator(decoder.device).manual_seed(0)
         self.tolerance = max(8 * torch.finfo(decoder.dtype).eps, 1e-2)
 
     def check_prompt(self, count: int) -> None:
-        """A prefill and a step, where the model makes its own positions, masks and cache."""
-        tokens, cache = self._tokens(count), self._own_cache()
+        """A prefill and a step, where the model makes its own masks and cache, and the prefill's positions.
+
+        The step is told its position, as in `generate`. Bamba would otherwise count from 0 again.
+        """
+        tokens, cache = self._tokens(count), self._fresh_start()
         for start, end in ((0, count - 1), (count - 1, count)):
-            if not self._agree(tokens[:, start:end], start, 0, None, None, cache):
+            positions = self._integers(start)[None] if start else None
+            if not self._agree(tokens[:, start:end], start, 0, positions, None, cache):
                 raise self._differs(end, "it is not causal, or has a state, positions or masks of its own")
 
     def check_positions(self) -> None:
@@ -121,10 +134,10 @@ class _Probes:
         last = self.decoder.length - 1
         ladder = sorted({last, *(2**power for power in range(last.bit_length()))})
         tokens, positions = self._tokens(len(ladder)), self._integers(*ladder)[None]
-        with _attention_results(self.attention_layers) as attended:
+        with _attention_results(self.attention_layers, self.is_hybrid) as attended:
             at_full_length = self._keys(tokens, positions)
         for count in range(1, len(ladder)):
-            with _attention_results(self.attention_layers, attended):
+            with _attention_results(self.attention_layers, self.is_hybrid, attended):
                 shorter = self._keys(tokens, positions.clamp(max=ladder[count - 1]))
             pairs = [(a[:, :, :count], b[:, :, :count]) for a, b in zip(shorter, at_full_length, strict=True)]
             # Later layers may round differently, where experts take tokens in groups.
@@ -141,7 +154,7 @@ class _Probes:
         token, position = self._tokens(1), self._integers(slot - padding)[None]
         mask = (torch.arange(slot + 1, device=token.device) >= padding).long()[None]
         for past in (self._random_past, self._telescoping_past):
-            cache = self._own_cache()
+            cache = self._fresh_start()
             for layer in self.decoder.layers:
                 keys, values = (whole[:, :, :slot] for whole in self.decoder.cache_of(layer))
                 past(keys, values)
@@ -154,9 +167,9 @@ class _Probes:
         positions: Tensor | None, mask: Tensor | None, cache: Any,
     ) -> bool:  # fmt: skip
         """Whether the decoder at `start` does as the model does with `positions`, `mask` and `cache`."""
-        with _attention_results(self.attention_layers) as expected:
+        with _attention_results(self.attention_layers, self.is_hybrid) as expected:
             expected.append(last_logits(self.model, tokens, positions, mask, cache))
-        with _attention_results(self.decoders_layers, expected) as found:
+        with _attention_results(self.decoders_layers, self.is_hybrid, expected) as found:
             found.append(self._step(tokens, start, padding))
         return all(self._close(*pair) for pair in zip(found, expected, strict=True))
 
@@ -170,9 +183,12 @@ class _Probes:
             history, table, torch.zeros_like(slots), slots, slots, self._integers(count - 1)
         )
 
-    def _own_cache(self) -> Any:
+    def _fresh_start(self) -> Any:
+        """An empty cache of the model's own. The decoder's recurrent states are emptied too."""
         from transformers import DynamicCache
 
+        for states in states_of(self.decoder):
+            states.zero_()
         return DynamicCache(config=self.model.config)
 
     def _random_past(self, keys: Tensor, values: Tensor) -> None:
@@ -199,7 +215,13 @@ class _Probes:
 
         order = torch.arange(tokens.shape[1], device=tokens.device)
         mask = additive((order <= order[:, None])[None, None], self.decoder.dtype)
-        last_logits(self.model, tokens, positions, mask, cache_that_calls(record))
+        last_logits(
+            self.model,
+            tokens,
+            positions,
+            mask,
+            cache_that_calls(record, 0, self.model),
+        )
         return seen
 
     def _tokens(self, count: int) -> Tensor:

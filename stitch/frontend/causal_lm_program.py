@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from stitch.errors import ProgramError, UsageError
-from stitch.frontend.causal_lm import CachedDecoder, Heads
+from stitch.frontend.causal_lm import CachedDecoder, CacheLayout, Heads
 from stitch.frontend.causal_lm_check import check_against_model
 from stitch.frontend.paged_decoder import PagedDecoder
+from stitch.frontend.tracing.hybrids import recurrence_functions
 from stitch.runtime.generation.pages import PAGE_SIZE
 
 # With few more tokens than this a step is no more efficient, and it holds up the rows that are decoding.
@@ -42,21 +43,28 @@ def decoder_program(
         if value is not None and (not isinstance(value, int) or value < least):
             raise UsageError(f"{name} is {value!r}.", f"Pass an integer of at least {least}.")
     try:
-        layers = check_against_model(stand_in or model, max_length, PagedDecoder)
+        layers, states = check_against_model(stand_in or model, max_length, PagedDecoder)
     except ProgramError as error:
-        why = error.cause
+        unpaged = error
     else:
         pages = None if cache_tokens is None else math.ceil(cache_tokens / PAGE_SIZE)
         if is_narrow:
             layers = {n: (_narrow(keys), _narrow(values)) for n, (keys, values) in layers.items()}
-        decoder = PagedDecoder(model, max_batch, max_length, layers, pages)
+        decoder = PagedDecoder(model, max_batch, max_length, CacheLayout(layers, states), pages)
         return _paged_program(decoder, max_batch, prefill_chunk_size or _USUAL_CHUNK)
-    layers = check_against_model(stand_in or model, max_length, CachedDecoder)
+    try:
+        layout = check_against_model(stand_in or model, max_length, CachedDecoder)
+    except ProgramError:
+        # A static cache needs attention layers, so its refusal may say nothing of a hybrid's trouble.
+        if recurrence_functions(model):
+            raise unpaged from None
+        raise
     if cache_tokens or prefill_chunk_size or is_narrow:
         raise UsageError(
-            f"cache_tokens, prefill_chunk_size and fp8-kv-cache need a paged cache. {why}", "Leave them out."
+            f"cache_tokens, prefill_chunk_size and fp8-kv-cache need a paged cache. {unpaged.cause}",
+            "Leave them out.",
         )
-    return _static_program(CachedDecoder(model, max_batch, max_length, layers), max_batch)
+    return _static_program(CachedDecoder(model, max_batch, max_length, layout), max_batch)
 
 
 def _narrow(heads: Heads) -> Heads:

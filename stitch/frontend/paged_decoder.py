@@ -14,6 +14,7 @@ from stitch.errors import ProgramError
 from stitch.frontend.causal_lm import (
     CHUNKED,
     OTHER_MODEL_FIX,
+    CacheLayout,
     Heads,
     Layers,
     add_caches,
@@ -22,6 +23,8 @@ from stitch.frontend.causal_lm import (
 )
 from stitch.frontend.paged_attention import paged_attention
 from stitch.frontend.quantized.plain import sharing_tensors
+from stitch.frontend.recurrent_states import KeptStates, StateFinder, add_states, spans_of_rows, states_of
+from stitch.frontend.tracing.hybrids import Recurrences, whole_recurrences
 from stitch.runtime.generation.pages import PAGE_SIZE
 
 _IMPLEMENTATION = "stitch"
@@ -35,12 +38,15 @@ class PagedDecoder(nn.Module):
     A call takes tokens of any rows, packed. Token `t` is `history[rows[t], positions[t]]`. Its keys and
     values go to the cache's slot `slots[t]`, and it attends to those of its row, whose pages are
     `table[rows[t]]`. The result has the logits that follow each token in `outputs`.
+
+    A hybrid also has recurrent `states` for each row. A row's tokens must then be adjacent and in order, and
+    go on from its last call, or else start at position 0.
     """
 
     def __init__(
-        self, model: Any, batch: int, length: int, layers: Layers | None = None, pages: int | None = None
+        self, model: Any, batch: int, length: int, layout: CacheLayout | None = None, pages: int | None = None
     ) -> None:
-        """Without `layers`, the model is run once to find them."""
+        """Without a `layout`, the model is run once to find it."""
         super().__init__()
         refuse_other_models(model)
         self.model = _with_our_attention(model)
@@ -53,12 +59,13 @@ class PagedDecoder(nn.Module):
             raise self._cannot_page("its attention is chunked")
         if self.dtype == torch.float64:
             raise self._cannot_page("it is in float64")
-        self.layers = layers or self._find_layers()
+        self.layers, self.states = layout or self._find_layout()
         self._windows = {
             layer: spans[config.layer_types[layer] if len(spans) > 1 else next(iter(spans))]
             for layer in self.layers
         }
         add_caches(self, lambda heads, width: (heads, self.pages * PAGE_SIZE, width))
+        add_states(self, self.states, batch, self.device)
 
     def forward(
         self, history: Tensor, table: Tensor, rows: Tensor, positions: Tensor, slots: Tensor, outputs: Tensor
@@ -73,14 +80,18 @@ class PagedDecoder(nn.Module):
             )
             return result
 
-        return self._logits(history[rows, positions], positions, outputs, attend)
+        recurrences = Recurrences()
+        if buffers := states_of(self):
+            recurrences = KeptStates(buffers, spans_of_rows(rows, positions, len(buffers[0])))
+        return self._logits(history[rows, positions], positions, outputs, attend, recurrences)
 
     def cache_of(self, layer: int) -> tuple[Tensor, Tensor]:
         """The keys and the values, as if all slots were one row's."""
         return self.get_buffer(f"keys_{layer}")[None], self.get_buffer(f"values_{layer}")[None]
 
-    def _find_layers(self) -> Layers:
+    def _find_layout(self) -> CacheLayout:
         layers: Layers = {}
+        finder = StateFinder()
 
         def note(layer: int, q: Tensor, k: Tensor, v: Tensor, *settings: object) -> Tensor:
             if layer in layers:
@@ -90,20 +101,22 @@ class PagedDecoder(nn.Module):
 
         zero = torch.zeros(1, dtype=torch.int64, device=self.device)
         with torch.no_grad():
-            self._logits(zero, zero, zero, note)
-        if not layers:
+            self._logits(zero, zero, zero, note, finder)
+        if not layers and not finder.states:
             raise self._cannot_page("it does not use transformers' AttentionInterface")
-        return layers
+        return CacheLayout(layers, tuple(finder.states))
 
     def _logits(
-        self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Callable[..., Tensor]
-    ) -> Tensor:
+        self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Callable[..., Tensor],
+        recurrences: Recurrences,
+    ) -> Tensor:  # fmt: skip
         options = {"logits_to_keep": outputs} if self._takes_outputs else {}
         before = _ATTEND.set(attend)
         try:
-            logits: Tensor = self.model(
-                tokens[None], position_ids=positions[None], use_cache=False, **options
-            ).logits[0]
+            with whole_recurrences(self.model, recurrences):
+                logits: Tensor = self.model(
+                    tokens[None], position_ids=positions[None], use_cache=False, **options
+                ).logits[0]
         finally:
             _ATTEND.reset(before)
         return logits if self._takes_outputs else logits[outputs]

@@ -103,9 +103,8 @@ def test_rope_that_changes_with_the_length_is_refused_past_that_length(dtype):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "conv layers"),
-        (lambda: tiny("mamba"), "not a KV cache"),
-        (lambda: tiny("jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1), "not a KV cache"),
+        (lambda: tiny("minimax", num_local_experts=2), "linear_attention layers"),
+        (lambda: tiny("mamba").double(), "float64"),
         (lambda: tiny("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic RoPE"),
         (lambda: tiny("bert"), "not causal|no keys"),
         (lambda: tiny("llama").model, "not a transformers model that generates"),
