@@ -167,7 +167,13 @@ class Scan:
 
 @dataclass(frozen=True)
 class Argsort:
-    """The indices of a stable sort, with NaN as the largest value."""
+    """The indices of a stable sort, with NaN as the largest value.
+
+    A node that is shorter along `dim` than its operand has only the first ones: a top-k.
+    """
+
+    # Capture sorts a line of up to this length whole, since a part of the order costs as much.
+    ALWAYS_WHOLE: ClassVar[int] = 512
 
     dim: int
     descending: bool = False
@@ -359,7 +365,8 @@ class ShortConvolution(Stateful):
     """A causal depthwise convolution along the tokens, and perhaps a SiLU. Leading `(x, weight, bias)`.
 
     Those are `[batch, tokens, channels]`, `[channels, taps]` and `[channels]`. The states are
-    `[rows, channels, kept]`: the last inputs, oldest first, and at least `taps - 1` of them.
+    `[rows, channels, kept]`: the last inputs, oldest first. That is at least `taps - 1` of them, and `taps`
+    where no states are given.
     """
 
     leading: ClassVar[int] = 3

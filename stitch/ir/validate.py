@@ -177,7 +177,13 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             _require(_same_shape(graph, x.shape, operands[-1].shape), "its operands differ in shape")
             _common_dtype(operands)
             _require(0 <= op.dim < len(x.shape), "its dim is out of range")
-            return TensorType(x.shape, DType.INT64 if isinstance(op, ops.Argsort) else x.dtype)
+            if isinstance(op, ops.Scan):
+                return x.type
+            count = node.shape[op.dim] if len(node.shape) == len(x.shape) else x.shape[op.dim]
+            _require(
+                evaluate(count - x.shape[op.dim], graph.example_sizes) <= 0, "it is longer than its operand"
+            )
+            return TensorType(replaced(x.shape, op.dim, count), DType.INT64)
         case ops.PackedMatmul():
             _require_packed(op.weights, operands[0], node, operands[1:])
             return TensorType((operands[0].shape[0], node.shape[-1]), node.dtype)

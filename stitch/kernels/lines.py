@@ -6,7 +6,7 @@ from stitch.codegen.cpp import power_of_two
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
 from stitch.ir.layout import unflatten_dims
-from stitch.ir.symbolic.expr import product, var
+from stitch.ir.symbolic.expr import Size, product, var
 from stitch.ir.symbolic.index import Index
 from stitch.kernels.accessors import Accessors
 from stitch.kernels.kernel import Kernel, KernelCandidate
@@ -56,23 +56,46 @@ class LineKernel(Kernel[KernelProblem]):
         """The member function through which that reaches the result's element at `index`."""
 
     def emit(self, problem: KernelProblem, body: Body) -> str:
-        shape, dim = problem.node.shape, line_dim(problem)
-        others = [d for d in range(len(shape)) if d != dim]
-        extents = {"line": product(shape[d] for d in others), "position": shape[dim]}
-        accessors = Accessors(body, extents)
-        by_dim = unflatten_dims(var("_line"), others, shape, accessors.bounds) | {dim: var("_position")}
-        index = tuple(by_dim[d] for d in range(len(shape)))
-        call = self.line_function(problem)
+        access, call = LineAccess(problem, body), self.line_function(problem)
         members = [
             f"static constexpr int kBlock = {self.block_size};",
             f"using Threads = RowGroup<kBlock, {self.threads_per_row}, true>;",
-            f"STITCH_INLINE int64_t groups() const {{ return {body.size(extents['line'])}; }}",
-            f"STITCH_INLINE int64_t length() const {{ return {body.size(extents['position'])}; }}",
-            accessors.reader("read", problem.operands[0], index),
-            self.output(problem, accessors, index),
+            *access.members("groups"),
+            self.output(problem, access.accessors, access.index),
             f"STITCH_DEVICE void operator()(const Threads& group) const {{ {call}(*this, group); }}",
         ]
         return body.source([self.header], members, "LoopsStep<Body>")
+
+
+class LineAccess:
+    """Accessors by line and position, and the `index` of that element."""
+
+    def __init__(self, problem: KernelProblem, body: Body) -> None:
+        self.problem, self.body = problem, body
+        shape, dim = problem.operands[0].shape, line_dim(problem)
+        self.accessors = Accessors(body, {"line": line_count(problem), "position": shape[dim]})
+        others = [d for d in range(len(shape)) if d != dim]
+        by_dim = unflatten_dims(var("_line"), others, shape, self.accessors.bounds) | {dim: var("_position")}
+        self.index = tuple(by_dim[d] for d in range(len(shape)))
+
+    def members(self, count_name: str) -> list[str]:
+        """The number of lines, their length, and a reader of the first operand."""
+        sizes = {count_name: line_count(self.problem), "length": line_length(self.problem)}
+        return [
+            *(
+                f"STITCH_INLINE int64_t {name}() const {{ return {self.body.size(x)}; }}"
+                for name, x in sizes.items()
+            ),
+            self.accessors.reader("read", self.problem.operands[0], self.index),
+        ]
+
+
+def line_count(problem: KernelProblem) -> Size:
+    return product(extent for dim, extent in enumerate(problem.node.shape) if dim != line_dim(problem))
+
+
+def line_length(problem: KernelProblem) -> Size:
+    return problem.operands[0].shape[line_dim(problem)]
 
 
 def line_dim(problem: KernelProblem) -> int:

@@ -323,7 +323,9 @@ class Evaluator:
             case ops.Scan():
                 return arithmetic.scan(op, *operands)
             case ops.Argsort():
-                return arithmetic.argsort(op, *operands)
+                return arithmetic.argsort(op, *operands).narrow(
+                    op.dim, 0, evaluate_shape(node.shape, self.sizes)[op.dim]
+                )
             case ops.ConvolutionLike():
                 return arithmetic.convolution(op, *map(rounded, operands))
             case ops.NarrowAttention():

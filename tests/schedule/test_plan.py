@@ -28,7 +28,7 @@ class Forked(nn.Module):
 
     def forward(self, x):
         y = self.linear(x).tanh()
-        return y.cumsum(1).cumsum(1).cumsum(1), y.argsort(0), self.rnn(x.double()[:, None])[0]
+        return y.cumsum(1).cumsum(1).cumsum(1), y.double().argsort(1), self.rnn(x.double()[:, None])[0]
 
 
 @cache

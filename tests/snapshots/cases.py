@@ -65,6 +65,10 @@ def mamba2_block():
     return hybrid("mamba2", **sizes).backbone.layers[0]
 
 
+def over_a_vocabulary(x):
+    return x.sort(1).values.cumsum(1), x.topk(50).indices
+
+
 def masked_attention(q, k, v, scores):
     return F.scaled_dot_product_attention(q, k, v, scores > 0)
 
@@ -161,6 +165,7 @@ CASES = {
     "quantized": quantized,
     "indexing": module(function(indexing), (4096, 64), (4096, 64), dtype=torch.float32),
     "euler_curve": program("euler_curve", size=128),
+    "vocabulary": module(function(over_a_vocabulary), (4, 128256), dtype=torch.float32),
     "reductions": module(function(reductions), (64, 48, 4096), dtype=torch.float32),
 }  # fmt: skip
 

@@ -29,7 +29,9 @@ def kernels_for(arch):
 
 def one_step_of_each_kernel(arch):
     found = {}
-    for name in NAMES if arch == "sm_90" else [*PORTABLE, "short_attention", "indexing", "mamba2_block"]:
+    for name in (
+        NAMES if arch == "sm_90" else [*PORTABLE, "short_attention", "indexing", "mamba2_block", "vocabulary"]
+    ):
         plan = plan_of(name, arch)
         for step in plan.by_source.values():
             kind = getattr(plan.heavy_op(step), "op", None)

@@ -44,6 +44,18 @@ STITCH_DEVICE Vec<T, 2> scan_group(T own, int rank) {
   return result;
 }
 
+// The inclusive scan of a thread's own elements, which start at `first`.
+template <class Combiner, int kItems, class Body>
+STITCH_DEVICE auto scan_items(const Body& body, int64_t line, int64_t first) {
+  using T = typename Combiner::Value;
+  auto items = per_element<kItems>([&](int item) {
+    return first + item < body.length() ? T(body.read(line, first + item)) : Combiner::identity();
+  });
+#pragma unroll
+  for (int item = 1; item < kItems; ++item) items[item] = Combiner::combine(items[item - 1], items[item]);
+  return items;
+}
+
 template <class Combiner, class Body, int kBlock, int kThreadsPerRow>
 STITCH_DEVICE void scan_line(const Body& body, const RowGroup<kBlock, kThreadsPerRow, true>& group) {
   using T = typename Combiner::Value;
@@ -51,11 +63,7 @@ STITCH_DEVICE void scan_line(const Body& body, const RowGroup<kBlock, kThreadsPe
   T carried = Combiner::identity();
   for (int64_t start = 0; start < body.length(); start += kThreadsPerRow * kItems) {
     const int64_t first = start + group.rank * kItems;
-    auto items = per_element<kItems>([&](int item) {
-      return first + item < body.length() ? T(body.read(group.row, first + item)) : Combiner::identity();
-    });
-#pragma unroll
-    for (int item = 1; item < kItems; ++item) items[item] = Combiner::combine(items[item - 1], items[item]);
+    const auto items = scan_items<Combiner, kItems>(body, group.row, first);
     const Vec<T, 2> others = scan_group<Combiner, kThreadsPerRow>(items[kItems - 1], group.rank);
     const T before = Combiner::combine(carried, others[0]);
 #pragma unroll

@@ -4,6 +4,7 @@ from stitch.frontend.lowering.context import Lowering, Operand, aten, dim_of, di
 from stitch.frontend.lowering.indexing import gather, scatter_into
 from stitch.frontend.lowering.pointwise import common_type
 from stitch.ir import ops
+from stitch.ir.builder import replaced
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import Size
 from stitch.ir.types import DType
@@ -17,7 +18,9 @@ def _ranked(
     dim = dim_of(x, dim)
     if count == 1 and first == 0 and descending:
         return b.reduced("max", x, [dim]), b.reduced("argmax", x, [dim])
-    order = b.add(ops.Argsort(dim, descending), [x], x.shape, DType.INT64)
+    is_long = not b.bounds.at_most(x.shape[dim], ops.Argsort.ALWAYS_WHOLE)
+    shape = replaced(x.shape, dim, first + count) if count is not None and is_long else x.shape
+    order = b.add(ops.Argsort(dim, descending), [x], shape, DType.INT64)
     places = order if count is None else b.slice(order, dim, first, count)
     return gather(b, x, dim, places), places
 

@@ -19,6 +19,11 @@ class ScanProblem(KernelProblem):
     op_type = ops.Scan
 
 
+def combiner_of(problem: KernelProblem) -> str:
+    assert isinstance(problem.node.op, ops.Scan)
+    return f"{problem.node.op.function.title()}<{compute_type(problem.node.dtype)}>"
+
+
 @register
 class ScanKernel(LineKernel):
     """An inclusive scan along each line, in one launch."""
@@ -40,7 +45,7 @@ class ScanKernel(LineKernel):
         assert isinstance(node.op, ops.Scan)
         if node.op.function == "linear":
             return f"linear_scan_line<{compute_type(node.dtype)}>"
-        return f"scan_line<{node.op.function.title()}<{compute_type(node.dtype)}>>"
+        return f"scan_line<{combiner_of(problem)}>"
 
     def output(self, problem: KernelProblem, accessors: Accessors, index: Index) -> str:
         addends = [accessors.reader("addend", operand, index) for operand in problem.operands[1:]]

@@ -5,10 +5,7 @@ from stitch.ir import ops
 from stitch.kernels.kernel import KernelCandidate, Priority, register
 from stitch.kernels.lines import line_dim
 from stitch.kernels.problem import KernelProblem
-from stitch.kernels.sort.sort import SortKernel
-
-# Its work grows with the square of the length.
-_LONGEST_LINE = 512
+from stitch.kernels.sort.sort import SHORT_LINE, SortKernel
 
 
 @register
@@ -22,9 +19,7 @@ class ShortSort(SortKernel):
     @classmethod
     def supports(cls, problem: KernelProblem) -> bool:
         return (
-            super().supports(problem)
-            and problem.operands[0].bits <= 32
-            and _longest(problem) <= _LONGEST_LINE
+            super().supports(problem) and problem.operands[0].bits <= 32 and _longest(problem) <= SHORT_LINE
         )
 
     @classmethod
