@@ -48,6 +48,10 @@ def spans_of_rows(rows: Tensor, positions: Tensor, count: int) -> Tensor:
 
 
 class _Undeclining(Recurrences):
+    """For states that the model never sees, and so have the layout that decoding reads fastest."""
+
+    keys_first = False
+
     def decline(self, name: str) -> None:
         raise ProgramError(
             f"The model calls {name} in float64 or with a dilation, so its state cannot be kept.",

@@ -328,8 +328,11 @@ class Stateful:
     two others share a row.
     """
 
-    leading: ClassVar[int]
     gives: Literal["outputs", "states"]
+
+    @property
+    def leading(self) -> int:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -345,19 +348,25 @@ class LinearAttention(Stateful):
     `rates` is `[heads, keys]`; in either, one element may stand for all the keys. With an `epsilon`, `q` and
     `k` are first divided by `sqrt(sum(x²) + epsilon)`.
 
+    A `gated` one also has `skips`, of `[heads]`, and a `z` of the type of `v`. Its outputs are
+    `(outputs + skips * v) * silu(z)`.
+
     A row of the states has the elements of `[heads, values, keys]`, or if `keys_first` of
     `[heads, keys, values]`. Where `v` is bfloat16 and there are several tokens, a kernel may round the
     operands of its products to that type, though not the state that it carries.
     """
 
-    leading: ClassVar[int] = 6
-
     delta: bool = False
     scale: float = 1.0
     epsilon: float | None = None
     keys_first: bool = False
+    gated: bool = False
     gives: Literal["outputs", "states"] = "outputs"
     kind: Literal["linear_attention"] = field(default="linear_attention", repr=False)
+
+    @property
+    def leading(self) -> int:
+        return 8 if self.gated else 6
 
 
 @dataclass(frozen=True)
@@ -369,11 +378,13 @@ class ShortConvolution(Stateful):
     where no states are given.
     """
 
-    leading: ClassVar[int] = 3
-
     silu: bool = False
     gives: Literal["outputs", "states"] = "outputs"
     kind: Literal["short_convolution"] = field(default="short_convolution", repr=False)
+
+    @property
+    def leading(self) -> int:
+        return 3
 
 
 @dataclass(frozen=True)

@@ -407,8 +407,15 @@ def _stateful_type(graph: Graph, op: ops.Stateful, node: Node, operands: list[No
 
 
 def _linear_attention_type(graph: Graph, operands: list[Node], state: Shape | None) -> TensorType:
-    _require([len(x.shape) for x in operands] == [4, 4, 4, 3, 4, 2], "its operands have the wrong ranks")
-    q, k, v, strengths, gates, rates = (x.shape for x in operands)
+    _require(
+        [len(x.shape) for x in operands] == [4, 4, 4, 3, 4, 2, 1, 4][: len(operands)],
+        "its operands have the wrong ranks",
+    )
+    q, k, v, strengths, gates, rates = (x.shape for x in operands[:6])
+    if len(operands) > 6:
+        _require(
+            operands[6].shape == v[2:3] and operands[7].type == operands[2].type, "its gate does not fit"
+        )
     _require(not names_in(*k[2:], *v[2:]), "only its batch and its tokens may be dynamic")
     fits = _same_shape(graph, (*q, *k[:2], *strengths, *gates[:3]), (*k, *v[:2], *v[:3], *v[:3]))
     fits = fits and v[2] % k[2] == 0 and rates[0] == v[2] and {gates[3], rates[1]} <= {1, k[3]}

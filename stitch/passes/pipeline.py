@@ -34,6 +34,7 @@ from stitch.passes.reassociate.pool_first import PoolFirst
 from stitch.passes.reassociate.slice_pushdown import NeededSlices
 from stitch.passes.recognize.attention import recognise_attention
 from stitch.passes.recognize.causal_mask import recover_causal_masks
+from stitch.passes.recognize.gate_recurrence import gate_recurrences
 from stitch.passes.recognize.gqa import recover_grouped_heads
 from stitch.passes.recognize.linear_scan import recognise_linear_scans
 from stitch.passes.recognize.rnn import recognise_recurrences
@@ -81,6 +82,13 @@ PASSES: tuple[Pass, ...] = (
     ),
     Pass("causal_mask", "recognize", recover_causal_masks, "Turns a triangular mask into causal attention."),
     _CSE,
+    Pass(
+        "gate_recurrence",
+        "recognize",
+        gate_recurrences,
+        "Moves Mamba's skip connection and gate into its recurrence.",
+        gain_without="a recurrence's few blocks may compute the gate more slowly than the next kernel's many",
+    ),
     Pass(
         "stack_rnn",
         "lower",

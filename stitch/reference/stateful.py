@@ -24,12 +24,10 @@ def advance(op: Stateful, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The outputs, and the elements of the states afterwards, in float32 or float64."""
     leading, carried = operands[: op.leading], operands[op.leading :]
     wide = torch.promote_types(leading[0].dtype, torch.float32)
-    # These operands have a dimension of tokens.
-    moving = 5 if isinstance(op, ops.LinearAttention) else 1
     may_round = leading[2].dtype == torch.bfloat16 and leading[0].shape[1] > 1
 
     def over(tokens: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        given = [(x[:, tokens] if n < moving else x).to(wide) for n, x in enumerate(leading)]
+        given = [(x[:, tokens] if x.dim() > 2 else x).to(wide) for x in leading]
         if isinstance(op, ops.ShortConvolution):
             return _short_convolution(op, state, *given)
         return _linear_attention(op, state, _to_bfloat16 if may_round else lambda x: x, *given)
@@ -62,7 +60,7 @@ def _short_convolution(
 
 def _linear_attention(
     op: ops.LinearAttention, initial: Tensor | None, rounded: Callable[[Tensor], Tensor],
-    q: Tensor, k: Tensor, v: Tensor, strengths: Tensor, gates: Tensor, rates: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, strengths: Tensor, gates: Tensor, rates: Tensor, *gating: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     (batch, tokens, heads, values), (groups, keys) = v.shape, k.shape[2:]
     if op.epsilon is not None:
@@ -85,6 +83,9 @@ def _linear_attention(
         chunk = (q[:, at] * op.scale, k[:, at], v[:, at], strengths[:, at, :, None], gates[:, at] * rates)
         found, state = _chunk(op.delta, rounded, state, *map(by_head, chunk))
         outputs[:, at] = found.flatten(1, 2).transpose(1, 2)
+    if gating:
+        skips, z = gating
+        outputs = (outputs + skips[:, None] * v) * functional.silu(z)
     return outputs, state if op.keys_first else state.mT
 
 

@@ -27,6 +27,7 @@ class Attention(nn.Module):
         _, keys, heads, values = self.widths = widths
         self.rule, self.dtype, self.is_delta = rule, dtype, rule in ("delta", "kda")
         self.rates = nn.Parameter(-torch.rand(heads, keys if rule == "mamba" else 1))
+        self.skips = nn.Parameter(torch.randn(heads, 1, dtype=dtype))
         matrix = (keys, values) if self.is_delta else (values, keys)
         self.register_buffer("states", torch.randn(rows, heads, *matrix))
 
@@ -51,7 +52,13 @@ class Attention(nn.Module):
             q, k, v, strengths, gates, self.rates, self.states, spans, *settings
         )
         self.states.copy_(states)
-        return outputs
+        return self.gated(outputs, v)
+
+    def gated(self, outputs, v):
+        """As in Mamba, with the first head's values for a gate."""
+        if self.is_delta:
+            return outputs
+        return (outputs + v * self.skips.to(v)) * nn.functional.silu(v[..., :1, :])
 
     def step(self, state, q, k, v, strengths, gates):
         q, k = (x.repeat_interleave(len(v) // len(x), 0) for x in (q, k))
@@ -61,7 +68,7 @@ class Attention(nn.Module):
         state *= (gates * self.rates.cpu()).exp()[..., None]
         recalled = (k[..., None] * state).sum(1) if self.is_delta else 0
         state += k[..., None] * (strengths[:, None] * (v - recalled))[:, None]
-        return self.scale * (q[..., None] * state).sum(1)
+        return self.gated(self.scale * (q[..., None] * state).sum(1), v)
 
 
 class Convolution(nn.Module):

@@ -120,3 +120,15 @@ def test_a_selective_scan_builds_as_one_recurrence(device):
     fast = build_module(model, args, device=device)
     assert "recurrent_linear_attention" in [step.strategy.name for step in fast.plan.steps]
     torch.testing.assert_close(fast(*args), model(*args), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("has_other_reader", "is_by_head"), [(False, True), (True, True), (False, False)])
+def test_a_gate_joins_a_recurrence_that_only_it_reads(has_other_reader, is_by_head):
+    def model(x, dt, b, c, a, h):
+        y, last = stepwise(x, dt, b, c, a, h)
+        gated = (y + x * (a[:, 0] if is_by_head else dt)) * torch.nn.functional.silu(x - dt)
+        return gated, last, y if has_other_reader else x
+
+    assert {x.op.gated for x in nodes_of(fused_graph(model), ops.LinearAttention)} == {
+        is_by_head and not has_other_reader
+    }

@@ -28,6 +28,9 @@ StatefulCall = Callable[[Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
 class Recurrences:
     """Stands in for those functions. A method takes their arguments, or gives NotImplemented."""
 
+    # Whether a delta rule's state has its values adjacent, as transformers' caches do.
+    keys_first = True
+
     def carry(self, op: StatefulCall, states: Tensor | None) -> tuple[Tensor, Tensor]:
         """Runs `op(states, spans)` from the `states` that the model gave. A subclass may keep its own."""
         return op(states, None)
@@ -107,7 +110,12 @@ class Recurrences:
     ) -> Any:  # fmt: skip
         beta = self.unpadded(beta)
         gates, rates = g if g.dim() == 4 else g[..., None], g.new_ones(g.shape[2], 1)
-        settings = (True, query.shape[3] ** -0.5, _L2_EPSILON if use_qk_l2norm_in_kernel else None, True)
+        settings = (
+            True,
+            query.shape[3] ** -0.5,
+            _L2_EPSILON if use_qk_l2norm_in_kernel else None,
+            self.keys_first,
+        )
         y, states = self.carry(
             lambda states, spans: linear_attention(
                 query, key, value, beta, gates, rates, states, spans, *settings
@@ -156,8 +164,8 @@ def _in_float32(states: Tensor | None) -> Tensor | None:
     return None if states is None else states.float()
 
 
-_HOOKS = ("carry", "unpadded", "decline")
-_NAMES = [name for name in vars(Recurrences) if not name.startswith("_") and name not in _HOOKS]
+_OWN = ("keys_first", "carry", "unpadded", "decline")
+_NAMES = [name for name in vars(Recurrences) if not name.startswith("_") and name not in _OWN]
 # The functions are globals, and another thread may be running the model meanwhile.
 _ACTIVE: ContextVar[Recurrences | None] = ContextVar("recurrences", default=None)
 

@@ -4,7 +4,7 @@ from stitch.codegen.step_struct import Body
 from stitch.ir.symbolic.expr import Size, ceil_div
 from stitch.ir.types import DType
 from stitch.kernels.kernel import Kernel, KernelCandidate, Priority, register
-from stitch.kernels.stateful.problem import DTYPES, MEMBER_NAMES, LinearAttentionProblem
+from stitch.kernels.stateful.problem import DTYPES, MEMBER_NAMES, LinearAttentionProblem, flags_of
 from stitch.kernels.stateful.recurrent import RecurrentAttention
 
 # The header leaves so few tokens to the recurrent kernel.
@@ -23,6 +23,7 @@ class ChunkedAttention(Kernel[LinearAttentionProblem]):
     name: str = "chunked_linear_attention"
     chunk: int
     warps: int
+    stages: int = 2
     keys: int = 8
 
     problem_type = LinearAttentionProblem
@@ -46,7 +47,10 @@ class ChunkedAttention(Kernel[LinearAttentionProblem]):
     def candidates(cls, problem: LinearAttentionProblem) -> list[KernelCandidate]:
         values = problem.widths[3]
         found = [
-            cls(chunk=chunk, warps=n) for n in (4, 2, 8, 1) for chunk in (64, 32) if values % (16 * n) == 0
+            cls(chunk=chunk, warps=n, stages=stages)
+            for n in (4, 2, 8, 1)
+            for chunk, stages in ((64, 2), (64, 3), (32, 3))
+            if values % (16 * n) == 0
         ]
         fitting = [x for x in found if x._shared_bytes(problem) <= problem.target.limits.shared_bytes]
         if problem.at_example((problem.tokens,))[0] <= _FEW_TOKENS:
@@ -60,7 +64,7 @@ class ChunkedAttention(Kernel[LinearAttentionProblem]):
             ]
         return [
             KernelCandidate(x, "latency", f"{x.warps} warps share the loads of a chunk", Priority.FIRST)
-            for x in fitting[:5]
+            for x in fitting[:6]
         ]
 
     def reason(self, problem: LinearAttentionProblem) -> str:
@@ -75,8 +79,11 @@ class ChunkedAttention(Kernel[LinearAttentionProblem]):
         groups, _, heads, _ = problem.widths
         at_once = max(n for n in range(1, 3 if problem.op.delta else 5) if heads // groups % n == 0)
         decoding = RecurrentAttention(keys=self.keys).step_type(problem)
-        step_type = f"ChunkedAttentionStep<Body, {self.chunk}, {self.warps}, {at_once}, {decoding}>"
-        return body.source([self.header], problem.attention_members(body), step_type)
+        step_type = (
+            f"ChunkedAttentionStep<Body, {self.chunk}, {self.warps}, {self.stages}, {at_once}, {decoding}>"
+        )
+        flags = flags_of({"ZIsAligned": problem.op.gated and problem.operands[7].layout.is_aligned})
+        return body.source([self.header], [flags, *problem.attention_members(body)], step_type)
 
     def _factor_bytes(self, problem: LinearAttentionProblem) -> int:
         """`ChunkFactors` in chunk_factors.cuh."""
@@ -85,4 +92,4 @@ class ChunkedAttention(Kernel[LinearAttentionProblem]):
     def _shared_bytes(self, problem: LinearAttentionProblem) -> int:
         """`ChunkedBlock`, which is larger than the first kernel's block or else small."""
         row = 2 * problem.widths[1] + 16 * self.warps + 3 * 8
-        return 2 * (2 * self.chunk * row + self._factor_bytes(problem))
+        return self.stages * (2 * self.chunk * row + self._factor_bytes(problem))

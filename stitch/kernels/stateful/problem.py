@@ -17,7 +17,7 @@ from stitch.schedule.operands import Operand, whole_buffer
 DTYPES = (DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32, DType.INT64)
 MEMBER_NAMES = (
     "rows", "tokens", "spans", "states", "new_states", "outputs",
-    "q", "k", "v", "strengths", "gates", "rates", "x", "weight", "bias",
+    "q", "k", "v", "strengths", "gates", "rates", "skips", "z", "x", "weight", "bias",
 )  # fmt: skip
 
 
@@ -117,11 +117,12 @@ class LinearAttentionProblem(StatefulProblem):
             "q": by_group, "k": by_group, "v": f"{by_head} value",
             "strengths": by_head, "gates": f"{by_head} key", "rates": "head key",
         }  # fmt: skip
+        indices |= {"skips": "head", "z": indices["v"]} if op.gated else {}
         scale, epsilon = (literal(x, DType.FLOAT32) for x in (op.scale, op.epsilon or 0.0))
         return [
             f"static constexpr int kGroups = {groups}, kKeys = {keys}, kHeads = {heads}, kValues = {values};",
             f"static constexpr float kScale = {scale}, kEpsilon = {epsilon};",
             flags_of({"Delta": op.delta, "Normalizes": op.epsilon is not None, "KeysFirst": op.keys_first}),
-            flags_of({"GatesByKey": self.gates_by_key, "RatesByKey": self.rates_by_key}),
+            flags_of({"Gated": op.gated, "GatesByKey": self.gates_by_key, "RatesByKey": self.rates_by_key}),
             *self.members(body, indices, indices["v"]),
         ]

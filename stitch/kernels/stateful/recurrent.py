@@ -28,9 +28,14 @@ class RecurrentAttention(Kernel[LinearAttentionProblem]):
 
     @classmethod
     def candidates(cls, problem: LinearAttentionProblem) -> list[KernelCandidate]:
-        shapes = ((8, 4), (4, 4), (8, 2), (16, 4), (16, 1))
-        # With one value to a head, only fewer keys give more threads.
-        found = [cls(keys=keys, columns=columns) for keys, columns in shapes[problem.widths[3] == 1 :]]
+        shapes = [(8, 4), (4, 4), (8, 2), (16, 4), (16, 1)]
+        if problem.widths[3] == 1:
+            # Only fewer keys give more threads.
+            shapes.insert(0, (4, 1))
+        elif problem.op.keys_first and problem.carried:
+            # Values are adjacent in such a state, so a warp's accesses grow with a thread's keys.
+            shapes.insert(0, (16, 4))
+        found = [cls(keys=keys, columns=columns) for keys, columns in shapes]
         distinct: dict[str, RecurrentAttention] = {}
         for each in found:
             distinct.setdefault(each.step_type(problem), each)
@@ -52,7 +57,11 @@ class RecurrentAttention(Kernel[LinearAttentionProblem]):
         columns = widest_vector([values], self.columns)
         padded, block_columns = math.ceil(keys / (4 * lanes)) * 4 * lanes, _BLOCK // lanes * columns
         heads = 1 if values % block_columns == 0 else block_columns // values + 2
-        staged = 2 * padded + block_columns + heads * (1 + (padded if problem.gates_by_key else 1))
+        staged = (
+            2 * padded
+            + (1 + problem.op.gated) * block_columns
+            + heads * (1 + (padded if problem.gates_by_key else 1))
+        )
         longest = int(problem.graph.bounds.interval(problem.tokens)[1])
         tokens = min(power_of_two(max(_STAGED // staged, 1) + 1) // 2, _MOST_TOKENS, max(longest, 1))
         return f"RecurrentAttentionStep<Body, {lanes}, {columns}, {tokens}>"

@@ -9,7 +9,7 @@ from functools import partial, reduce
 from itertools import permutations
 
 from stitch.ir import ops
-from stitch.ir.access import Access, is_plain_view, look_through
+from stitch.ir.access import Access, is_plain_view
 from stitch.ir.builder import Builder, replaced, rewrite
 from stitch.ir.graph import Graph, Node
 from stitch.ir.layout import unflatten_dims
@@ -20,8 +20,8 @@ from stitch.ir.symbolic.index import Index, axes, axis_name, compose, dense_stri
 from stitch.ir.types import DType
 from stitch.passes.canonical.dce import remove_dead_code
 from stitch.passes.order import moved_before
+from stitch.passes.recognize.glue import float_behind
 from stitch.passes.recognize.rolling import roll_all
-from stitch.reference.interpreter import explicit_roundings
 
 # A warp holds them in its registers.
 _MOST_KEYS = 512
@@ -56,14 +56,6 @@ def recognise_selective_scans(graph: Graph) -> Graph:
     return roll_all(graph, _readouts, _fused)
 
 
-def _behind(graph: Graph, node: Node, index: Index, bounds: Bounds) -> Access:
-    """Looks through views, and through the casts that are no part of the model's maths."""
-    kept = graph.analysis(explicit_roundings)
-    return look_through(
-        graph, node, index, bounds, lambda x: x.name not in kept and graph[x.inputs[0]].dtype.is_float
-    )
-
-
 def _readouts(graph: Graph) -> Iterator[_Readout]:
     if not any(map(_is_linear_scan, graph.nodes)):
         return
@@ -72,7 +64,7 @@ def _readouts(graph: Graph) -> Iterator[_Readout]:
             continue
         shape, dim, pair, place = found
         for (states, index), (q, at) in permutations(pair):
-            scan, index = _behind(graph, states, index, over(graph.bounds, shape))
+            scan, index = float_behind(graph, states, index, over(graph.bounds, shape))
             inverse = _is_linear_scan(scan) and _inverse(graph, index, shape, scan.shape)
             if inverse and len(keys := _dims_in(inverse[dim : dim + 1])) == 1:
                 q_at = compose(at, inverse, over(graph.bounds, scan.shape))
@@ -94,7 +86,7 @@ def _summed_product(graph: Graph, node: Node) -> tuple[Shape, int, list[Access],
         return shape, len(shape) - 2, [(a, (*batch, row, k)), (b, (*batch, k, col))], (*own[:-1], 0, own[-1])
     if isinstance(node.op, ops.Reduce) and node.op.function == "sum" and len(node.op.dims) == 1:
         (terms,), (dim,) = graph.operands(node), node.op.dims
-        each, index = _behind(graph, terms, axes(terms.shape), over(graph.bounds, terms.shape))
+        each, index = float_behind(graph, terms, axes(terms.shape), over(graph.bounds, terms.shape))
         if each.op == ops.Pointwise("mul"):
             return terms.shape, dim, [(x, index) for x in graph.operands(each)], replaced(own, dim, 0)
     return None
@@ -135,7 +127,7 @@ def _factors(graph: Graph, access: Access, bounds: Bounds) -> list[Access]:
     pending = [access]
     found: list[Access] = []
     while pending:
-        node, index = _behind(graph, *pending.pop(), bounds)
+        node, index = float_behind(graph, *pending.pop(), bounds)
         if node.op == ops.Pointwise("mul") and len(pending) + len(found) < _MOST_FACTORS:
             pending += [(x, index) for x in reversed(graph.operands(node))]
         else:
@@ -159,11 +151,11 @@ def _fused(graph: Graph, readout: _Readout) -> Graph | None:
     assert isinstance(scan.op, ops.Scan)
     time, own, bounds = scan.op.dim, axes(shape), over(graph.bounds, shape)
     gain, addend = graph.operands(scan)
-    decay, at = _behind(graph, gain, own, bounds)
+    decay, at = float_behind(graph, gain, own, bounds)
     initial: list[Access] = []
     for found in _STARTED.matches(graph, addend):
         is_first = found["time"].op == ops.Iota(own[time]) and value_of(found["first"]) == 0
-        if is_first and _behind(graph, found["gain"], own, bounds) == (decay, at):
+        if is_first and float_behind(graph, found["gain"], own, bounds) == (decay, at):
             initial, addend = [(found["initial"], replaced(own, time, 0))], found["addend"]
     if decay.op != ops.Pointwise("exp") or key == time:
         return None
@@ -221,7 +213,7 @@ def _fused(graph: Graph, readout: _Readout) -> Graph | None:
         elif node.name == readout.node.name:
             return shown(builder, node, readout.place, results[0], of_outputs)
         elif is_plain_view(node):
-            source, index = _behind(ordered, node, axes(node.shape), over(graph.bounds, node.shape))
+            source, index = float_behind(ordered, node, axes(node.shape), over(graph.bounds, node.shape))
             if source.name == scan.name and index[time] == shape[time] - 1:
                 return shown(builder, node, index, results[1], of_states)
         return None

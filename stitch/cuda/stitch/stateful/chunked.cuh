@@ -1,6 +1,7 @@
 // Linear attention in bfloat16 on the tensor cores, a chunk of tokens at a time: Mamba-2's state space
 // duality (SSD), and the chunked delta rule. chunk_factors.cuh has the formulas, and recurrent.cuh the
 // `Body`.
+// It also has kZIsAligned.
 //
 // Every product is taken transposed, with values as rows. The state is then an accumulator that is also the
 // next products' A operand, so it never leaves its warp's registers.
@@ -10,8 +11,8 @@
 
 namespace stitch {
 
-// A block takes one sequence and `16 * kWarps` values of a head, and loads a chunk while it works on another.
-template <class Body, int kChunk, int kWarps>
+// A block takes one sequence and `16 * kWarps` values of a head, and loads chunks while it works on one.
+template <class Body, int kChunk, int kWarps, int kStages>
 struct ChunkedBlock {
   static constexpr int kBlock = 32 * kWarps, kWidth = 16 * kWarps, kKeys = Body::kKeys;
   static constexpr int kParts = Body::kValues / kWidth;
@@ -22,7 +23,7 @@ struct ChunkedBlock {
     ChunkTile<kChunk, kKeys> q, k;
     ChunkTile<kChunk, kWidth> v;
     Factors factors;
-  } stages[2];
+  } stages[kStages];
 
   STITCH_DEVICE void run(const Body& body, const Factors* all) {
     const Sequence sequence = sequence_at(body, blockIdx.x / (Body::kHeads * kParts));
@@ -35,8 +36,8 @@ struct ChunkedBlock {
 
     const auto fetch = [&](int chunk) {
       const int first = sequence.start + chunk * kChunk, count = sequence.end - first;
-      if (count <= 0) return;
-      Stage& to = stages[chunk % 2];
+      if (count <= 0) return cp_async_commit();
+      Stage& to = stages[chunk % kStages];
       to.q.template fetch<kBlock>(count,
                                   [&](int n, int key) { return body.q(batch, first + n, group, key); });
       to.k.template fetch<kBlock>(count,
@@ -53,7 +54,10 @@ struct ChunkedBlock {
       return state_offset<Body>(sequence.row, head, key, value + own + lane / 4 + n / 2 % 2 * 8);
     };
 
-    fetch(0);
+#pragma unroll 1
+    for (int chunk = 0; chunk < kStages - 1; ++chunk) fetch(chunk);
+    float skip = 0;
+    if constexpr (Body::kGated) skip = load(body.skips(head));
     float state[kKeys / 2] = {};
     if constexpr (Body::kHasStates) {
       if (sequence.resumes) {
@@ -62,19 +66,37 @@ struct ChunkedBlock {
       }
     }
     for (int chunk = 0, first = sequence.start; first < sequence.end; ++chunk, first += kChunk) {
-      cp_async_wait<0>();
+      cp_async_wait<kStages - 2>();
       __syncthreads();
-      fetch(chunk + 1);
-      Stage& stage = stages[chunk % 2];
-      advance(stage, state);
+      fetch(chunk + kStages - 1);
+      // A lane writes 8 values of every 16th token.
+      const int at = own + lane % 2 * 8;
+      uint4 z[kChunk / 16];
+      if constexpr (Body::kGated) {
+#pragma unroll
+        for (int tile = 0; tile < kChunk / 16; ++tile) {
+          const int token = min_of(first + 16 * tile + lane / 2, sequence.end - 1);
+          if constexpr (Body::kZIsAligned) {
+            z[tile] = *reinterpret_cast<const uint4*>(body.z(batch, token, head, value + at));
+          } else {
+            const auto each =
+                per_element<8>([&](int n) { return *body.z(batch, token, head, value + at + n); });
+            memcpy(z + tile, &each, sizeof each);
+          }
+        }
+      }
+      Stage& stage = stages[chunk % kStages];
+      advance(stage, state, skip);
       if constexpr (Body::kGivesOutputs) {
         __syncwarp();
 #pragma unroll
-        for (int tile = 0; tile < kChunk; tile += 16) {
-          const int token = tile + lane / 2, at = own + lane % 2 * 8;
+        for (int tile = 0; tile < kChunk / 16; ++tile) {
+          const int token = 16 * tile + lane / 2;
+          auto outputs = load<8>(&stage.v.rows[token][at]);
+          if constexpr (Body::kGated)
+            outputs = outputs * op::silu(load<8>(reinterpret_cast<const bf16*>(z + tile)));
           if (first + token < sequence.end)
-            *reinterpret_cast<uint4*>(body.outputs(batch, first + token, head, value + at)) =
-                *reinterpret_cast<const uint4*>(&stage.v.rows[token][at]);
+            store<8>(body.outputs(batch, first + token, head, value + at), outputs);
         }
       }
     }
@@ -96,7 +118,7 @@ struct ChunkedBlock {
   }
 
   // Takes the warp's `state` through a chunk. Its outputs take the place of its columns of v.
-  STITCH_DEVICE static void advance(Stage& stage, float (&state)[kKeys / 2]) {
+  STITCH_DEVICE static void advance(Stage& stage, float (&state)[kKeys / 2], float skip) {
     const int lane = threadIdx.x % 32, own = threadIdx.x / 32 * 16;
     const Factors& factors = stage.factors;
     float outputs[kChunk / 2] = {}, recalled[kChunk / 2] = {}, updates[kChunk / 2];
@@ -115,13 +137,17 @@ struct ChunkedBlock {
       for (int n = 0; n < 8; ++n)
         updates[8 * tile + n] = __uint_as_float(n % 2 ? pairs[n / 2] & 0xffff0000u : pairs[n / 2] << 16);
     }
+    scale(outputs, factors.read);
+    if constexpr (Body::kGated) {
+#pragma unroll
+      for (int n = 0; n < kChunk / 2; ++n) outputs[n] += skip * updates[n];
+    }
     if constexpr (Body::kDelta) {
       scale(recalled, factors.recall);
 #pragma unroll
       for (int n = 0; n < kChunk / 2; ++n) recalled[n] = updates[n] - recalled[n], updates[n] = 0;
       factors.triangles[1].multiply(updates, recalled);
     }
-    scale(outputs, factors.read);
     factors.triangles[0].multiply(outputs, updates);
 
     scale(updates, factors.write);
@@ -156,10 +182,10 @@ __global__ void __launch_bounds__(Block::kBlock)
 }
 
 // `Decoding` is the step for a token or so of each sequence. The workspace holds the factors.
-template <class Body, int kChunk, int kWarps, int kHeadsAtOnce, class Decoding>
+template <class Body, int kChunk, int kWarps, int kStages, int kHeadsAtOnce, class Decoding>
 class ChunkedAttentionStep : public Step {
   using First = ChunkFactorsBlock<Body, kChunk, kHeadsAtOnce>;
-  using Second = ChunkedBlock<Body, kChunk, kWarps>;
+  using Second = ChunkedBlock<Body, kChunk, kWarps, kStages>;
   static constexpr int kFewTokens = 8;
 
  public:
@@ -176,8 +202,9 @@ class ChunkedAttentionStep : public Step {
     const dim3 chunks(TokenTiles<kChunk>::count(body_), Body::kHeads / kHeadsAtOnce);
     const unsigned blocks = sequence_count(body_) * Body::kHeads * Second::kParts;
     launch_pdl(chunked_kernel<First, Body>, {chunks, First::kBlock, sizeof(First)}, stream, body_, factors_);
-    launch_pdl(chunked_kernel<Second, Body>, {blocks, Second::kBlock, sizeof(Second)}, stream, body_,
-               factors_);
+    // Under PDL, these few long blocks would crowd onto the first SMs to have room.
+    stitch::launch(chunked_kernel<Second, Body>, {blocks, Second::kBlock, sizeof(Second)}, stream, body_,
+                   factors_);
   }
 
  private:

@@ -3,6 +3,7 @@
 //   kGroups, kHeads, kKeys, kValues, kDelta, kKeysFirst, kGatesByKey, kRatesByKey, kNormalizes, kEpsilon,
 //   kScale q and k(batch, token, group, key);  v and outputs(batch, token, head, value) strengths(batch,
 //   token, head);  gates(batch, token, head, key);  rates(head, key)
+//   kGated, and then skips(head) and z(batch, token, head, value)
 #pragma once
 
 #include <stitch/ptx/mma_sync.cuh>
@@ -38,8 +39,35 @@ struct StagedTile {
 template <class Pointer>
 using Pointee = std::remove_cv_t<std::remove_pointer_t<Pointer>>;
 
-// A column is one value of one head. `kLanes` neighbouring threads share the keys of `kColumns` columns, and
-// a block takes neighbouring columns of one group. It stages `kTokens` tokens while it works on those before.
+template <int kLanes, int kStride>
+STITCH_DEVICE float sum_over_lanes(float x) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) x += shuffle_xor(x, distance * kStride);
+  return x;
+}
+
+// Sums each of `x` over `kLanes` lanes that lie `kStride` apart. At each exchange a lane gives up half its
+// values, while it has several. Then it calls `f(place in x, sum)` for those that are left to it alone.
+template <int kLanes, int kStride, int N, class F>
+STITCH_DEVICE void reduce_scatter(const Vec<float, N>& x, int lane, int first, F f) {
+  if constexpr (kLanes == 1) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) f(first + n, x[n]);
+  } else if constexpr (N == 1) {
+    const float sum = sum_over_lanes<kLanes, kStride>(x[0]);
+    if (lane % kLanes == 0) f(first, sum);
+  } else {
+    const bool is_upper = lane & kLanes / 2;
+    const auto kept = per_element<N / 2>([&](int n) {
+      return (is_upper ? x[n + N / 2] : x[n]) +
+             shuffle_xor(is_upper ? x[n] : x[n + N / 2], kLanes / 2 * kStride);
+    });
+    reduce_scatter<kLanes / 2, kStride>(kept, lane, first + is_upper * N / 2, f);
+  }
+}
+
+// A column is one value of one head. `kLanes` threads of a warp share the keys of `kColumns` columns, and a
+// block takes neighbouring columns of one group. It stages `kTokens` tokens while it works on those before.
 template <class Body, int kLanes, int kColumns, int kTokens>
 class RecurrentAttention {
  public:
@@ -68,11 +96,16 @@ class RecurrentAttention {
   static constexpr int kGates = Body::kGatesByKey ? kPaddedKeys : 1;
   // Then each element has a decay of its own, which is not worth staging.
   static constexpr bool kDecaysLate = Body::kRatesByKey && !Body::kGatesByKey;
+  // Neighbouring threads take what is adjacent in a state's memory: columns, or else keys.
+  static constexpr int kLaneStride = Body::kKeysFirst ? 32 / kLanes : 1;
+  // The tokens whose outputs are summed over the lanes together, which takes fewer shuffles.
+  static constexpr int kAtOnce = kTokens < 8 ? 1 : kColumns > 1 ? 4 : 8;
   static_assert(kValues % kColumns == 0);
 
   struct alignas(16) Shared {
     float q[kTokens][kPaddedKeys], k[kTokens][kPaddedKeys], v[kTokens][kBlockColumns];
     float decays[kTokens][kBlockHeads * kGates], strengths[kTokens][kBlockHeads];
+    float norms[kTokens][2], z[Body::kGated ? kTokens : 1][kBlockColumns];
   };
 
   using Values = Vec<float, kColumns>;
@@ -81,18 +114,21 @@ class RecurrentAttention {
 
   const Body& body_;
   Shared& shared_;
-  const int group_ = blockIdx.x / kGroupBlocks % Body::kGroups, lane_ = threadIdx.x % kLanes;
+  const int group_ = blockIdx.x / kGroupBlocks % Body::kGroups, lane_ = threadIdx.x / kLaneStride % kLanes;
+  const int slot_ = threadIdx.x / (kLanes * kLaneStride) * kLaneStride + threadIdx.x % kLaneStride;
   // Columns count through all heads. A thread past its group's end repeats the last ones, and writes nothing.
   const int end_ = (group_ + 1) * kGroupHeads * kValues;
   const int first_ = group_ * kGroupHeads * kValues + blockIdx.x % kGroupBlocks * kBlockColumns;
-  const bool is_live_ = first_ + int(threadIdx.x) / kLanes * kColumns < end_;
-  const int column_ = min_of(first_ + int(threadIdx.x) / kLanes * kColumns, end_ - kColumns);
+  const bool is_live_ = first_ + slot_ * kColumns < end_;
+  const int column_ = min_of(first_ + slot_ * kColumns, end_ - kColumns);
   const int head_ = column_ / kValues, value_ = column_ % kValues;
   float state_[kOwnKeys][kColumns] = {};
-  Keys rates_;
+  Keys own_rates_;
+  float skip_ = 0;
   StagedTile<Pointee<decltype(Body{}.q(0, 0, 0, 0))>, kTokens, kPaddedKeys, kBlock> q_;
   StagedTile<Pointee<decltype(Body{}.k(0, 0, 0, 0))>, kTokens, kPaddedKeys, kBlock> k_;
-  StagedTile<Value, kTokens, kBlockColumns, kBlock> v_;
+  StagedTile<Value, kTokens, kBlockColumns, kBlock> v_, z_;
+  StagedTile<float, kTokens, kBlockHeads * kGates, kBlock> rates_;
   StagedTile<Pointee<decltype(Body{}.gates(0, 0, 0, 0))>, kTokens, kBlockHeads * kGates, kBlock> gates_;
   StagedTile<Pointee<decltype(Body{}.strengths(0, 0, 0))>, kTokens, kBlockHeads, kBlock> strengths_;
 
@@ -127,8 +163,15 @@ class RecurrentAttention {
   STITCH_DEVICE void advance(const Sequence& sequence) {
     const auto count_from = [&](int token) { return min_of(sequence.end - token, kTokens); };
     fetch(sequence.batch, sequence.start, count_from(sequence.start));
-    if constexpr (kDecaysLate)
-      rates_ = per_element<kOwnKeys>([&](int own) { return load(body_.rates(head_, inside(key_of(own)))); });
+    if constexpr (kDecaysLate) {
+      own_rates_ =
+          per_element<kOwnKeys>([&](int own) { return load(body_.rates(head_, inside(key_of(own)))); });
+    } else {
+      rates_.each(count_from(sequence.start), [&](float& x, int, int at) {
+        x = load(body_.rates(head_of(at / kGates), Body::kRatesByKey ? inside(at % kGates) : 0));
+      });
+    }
+    if constexpr (Body::kGated) skip_ = load(body_.skips(head_));
     if constexpr (Body::kHasStates) {
       if (sequence.resumes) {
         each_state_vector(sequence.row, [&]<int kWidth>(int64_t at, auto element) {
@@ -139,16 +182,15 @@ class RecurrentAttention {
       }
     }
     for (int first = sequence.start; first < sequence.end; first += kTokens) {
-      publish(count_from(first));
+      const int count = count_from(first);
+      publish(count);
       __syncthreads();
       if (first + kTokens < sequence.end) fetch(sequence.batch, first + kTokens, count_from(first + kTokens));
-#pragma unroll 2
-      for (int token = 0; token < count_from(first); ++token) {
-        const Values outputs = step(token);
-        if constexpr (Body::kGivesOutputs)
-          if (is_live_ && lane_ == 0)
-            store<kColumns>(body_.outputs(sequence.batch, first + token, head_, value_), outputs);
-      }
+      if constexpr (Body::kNormalizes) find_norms(count);
+      int token = 0;
+      for (; token + kAtOnce <= count; token += kAtOnce) steps<kAtOnce>(sequence.batch, first, token);
+#pragma unroll 1
+      for (; kAtOnce > 1 && token < count; ++token) steps<1>(sequence.batch, first, token);
       __syncthreads();
     }
     if constexpr (Body::kGivesStates) {
@@ -164,10 +206,15 @@ class RecurrentAttention {
             [&](auto& x, int token, int key) { x = *body_.q(batch, first + token, group_, inside(key)); });
     k_.each(count,
             [&](auto& x, int token, int key) { x = *body_.k(batch, first + token, group_, inside(key)); });
+    const auto column = [&](int own) { return min_of(first_ + own, end_ - 1); };
     v_.each(count, [&](auto& x, int token, int own) {
-      const int column = min_of(first_ + own, end_ - 1);
-      x = *body_.v(batch, first + token, column / kValues, column % kValues);
+      x = *body_.v(batch, first + token, column(own) / kValues, column(own) % kValues);
     });
+    if constexpr (Body::kGated) {
+      z_.each(count, [&](auto& x, int token, int own) {
+        x = *body_.z(batch, first + token, column(own) / kValues, column(own) % kValues);
+      });
+    }
     gates_.each(count, [&](auto& x, int token, int at) {
       x = *body_.gates(batch, first + token, head_of(at / kGates), inside(at % kGates));
     });
@@ -176,10 +223,11 @@ class RecurrentAttention {
   }
 
   STITCH_DEVICE void publish(int count) {
-    gates_.each(count, [&](auto x, int token, int at) {
-      const auto* rate = body_.rates(head_of(at / kGates), Body::kRatesByKey ? inside(at % kGates) : 0);
-      shared_.decays[token][at] = kDecaysLate ? widen(x) : decay_of(widen(x) * load(rate));
+    gates_.each(count, [&](const auto& x, int token, int at) {
+      shared_.decays[token][at] = kDecaysLate ? widen(x) : decay_of(widen(x) * rates_.held[&x - gates_.held]);
     });
+    if constexpr (Body::kGated)
+      z_.each(count, [&](auto x, int token, int own) { shared_.z[token][own] = op::silu(widen(x)); });
     q_.each(count, [&](auto x, int token, int key) { shared_.q[token][key] = key < kKeys ? widen(x) : 0; });
     k_.each(count, [&](auto x, int token, int key) { shared_.k[token][key] = key < kKeys ? widen(x) : 0; });
     v_.each(count, [&](auto x, int token, int own) { shared_.v[token][own] = widen(x); });
@@ -197,48 +245,75 @@ class RecurrentAttention {
     return keys;
   }
 
-  // The sum over all keys of `term(own key)`.
-  template <class F>
-  STITCH_DEVICE static float sum_over_keys(F term) {
-    float sum = term(0);
+  STITCH_DEVICE void find_norms(int count) {
+    for (int row = threadIdx.x / 32; row < 2 * count; row += kBlock / 32) {
+      const float* x = row % 2 ? shared_.k[row / 2] : shared_.q[row / 2];
+      float sum = 0;
 #pragma unroll
-    for (int own = 1; own < kOwnKeys; ++own) sum += term(own);
+      for (int key = threadIdx.x % 32; key < kKeys; key += 32) sum += x[key] * x[key];
+      sum = sum_over_lanes<32, 1>(sum);
+      if (threadIdx.x % 32 == 0) shared_.norms[row / 2][row % 2] = op::rsqrt(sum + Body::kEpsilon);
+    }
+    __syncthreads();
+  }
+
+  // The factor of a token's q, or its k.
+  STITCH_DEVICE float norm(int token, bool of_k) const {
+    return Body::kNormalizes ? shared_.norms[token][of_k] : 1;
+  }
+
+  // The part of `x @ state` that the thread's own keys give.
+  STITCH_DEVICE float times_state(const Keys& x, int column) const {
+    float sum = x[0] * state_[0][column];
 #pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) sum += shuffle_xor(sum, distance);
+    for (int own = 1; own < kOwnKeys; ++own) sum += x[own] * state_[own][column];
     return sum;
   }
 
-  STITCH_DEVICE static float inverse_norm(const Keys& x) {
-    if constexpr (!Body::kNormalizes) return 1;
-    return op::rsqrt(sum_over_keys([&](int own) { return x[own] * x[own]; }) + Body::kEpsilon);
-  }
-
-  STITCH_DEVICE Values times_state(const Keys& x, float factor) const {
-    return per_element<kColumns>([&](int column) {
-      return factor * sum_over_keys([&](int own) { return x[own] * state_[own][column]; });
-    });
-  }
-
-  STITCH_DEVICE Values step(int token) {
+  STITCH_DEVICE void update_state(int token) {
     const int staged = head_ - first_ / kValues;
-    const Keys q = own_keys(shared_.q[token]), k = own_keys(shared_.k[token]);
+    const Keys k = own_keys(shared_.k[token]);
     Keys decays = shared_.decays[token][staged * kGates];
     if constexpr (Body::kGatesByKey) decays = own_keys(&shared_.decays[token][staged * kGates]);
 #pragma unroll
     for (int own = 0; own < kOwnKeys; ++own) {
-      if constexpr (kDecaysLate) decays[own] = decay_of(decays[own] * rates_[own]);
+      if constexpr (kDecaysLate) decays[own] = decay_of(decays[own] * own_rates_[own]);
 #pragma unroll
       for (int column = 0; column < kColumns; ++column) state_[own][column] *= decays[own];
     }
-    const float of_k = inverse_norm(k);
-    Values updates = load<kColumns>(&shared_.v[token][column_ - first_]);
-    if constexpr (Body::kDelta) updates = updates - times_state(k, of_k);
-    updates = updates * (of_k * shared_.strengths[token][staged]);
+    const Values v = load<kColumns>(&shared_.v[token][column_ - first_]);
+    const float strength = norm(token, true) * shared_.strengths[token][staged];
 #pragma unroll
-    for (int own = 0; own < kOwnKeys; ++own)
+    for (int column = 0; column < kColumns; ++column) {
+      float update = v[column];
+      if constexpr (Body::kDelta)
+        update -= norm(token, true) * sum_over_lanes<kLanes, kLaneStride>(times_state(k, column));
+      update *= strength;
 #pragma unroll
-      for (int column = 0; column < kColumns; ++column) state_[own][column] += k[own] * updates[column];
-    return times_state(q, Body::kScale * inverse_norm(q));
+      for (int own = 0; own < kOwnKeys; ++own) state_[own][column] += k[own] * update;
+    }
+  }
+
+  // Takes `kCount` staged tokens from `start` on. The tile begins at the sequence's token `first`.
+  template <int kCount>
+  STITCH_DEVICE void steps(int batch, int first, int start) {
+    Vec<float, kCount * kColumns> parts;
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      update_state(start + n);
+      const Keys q = own_keys(shared_.q[start + n]);
+#pragma unroll
+      for (int column = 0; column < kColumns; ++column) parts[n * kColumns + column] = times_state(q, column);
+    }
+    if constexpr (Body::kGivesOutputs) {
+      reduce_scatter<kLanes, kLaneStride>(parts, lane_, 0, [&](unsigned place, float sum) {
+        const int token = start + place / kColumns, column = place % kColumns,
+                  own = column_ - first_ + column;
+        sum *= Body::kScale * norm(token, false);
+        if constexpr (Body::kGated) sum = (sum + skip_ * shared_.v[token][own]) * shared_.z[token][own];
+        if (is_live_) store(body_.outputs(batch, first + token, head_, value_ + column), sum);
+      });
+    }
   }
 };
 
@@ -256,7 +331,11 @@ class RecurrentAttentionStep : public Step {
 
   void launch(cudaStream_t stream) const override {
     const unsigned blocks = sequence_count(body_) * Body::kGroups * Block::kGroupBlocks;
-    launch_pdl(recurrent_attention_kernel<Block, Body>, {blocks, Block::kBlock}, stream, body_);
+    // Blocks that start early crowd onto the first SMs to have room, which a long sequence then pays for.
+    if (body_.tokens() > 32 + (Body::kIsPacked ? body_.rows() : 0))
+      stitch::launch(recurrent_attention_kernel<Block, Body>, {blocks, Block::kBlock}, stream, body_);
+    else
+      launch_pdl(recurrent_attention_kernel<Block, Body>, {blocks, Block::kBlock}, stream, body_);
   }
 
  private:

@@ -3,6 +3,7 @@
 //   x(batch, token, channel);  weight(channel, tap);  bias(channel);  outputs(batch, token, channel)
 #pragma once
 
+#include <stitch/ptx/mma_sync.cuh>
 #include <stitch/stateful/sequences.cuh>
 
 namespace stitch {
@@ -18,6 +19,9 @@ __global__ void __launch_bounds__(kBlock) short_convolution_kernel(const Body bo
   const int channel = min_of(wanted, Body::kChannels - kWidth);
 
   pdl_launch_dependents();
+  if constexpr (Body::kHasStates && !Body::kIsPacked)
+    if (int(blockIdx.x) < body.rows())
+      prefetch_to_l2(body.states() + (int64_t(blockIdx.x) * Body::kChannels + channel) * kKept);
   if constexpr (!Body::kWeightsAreFixed) pdl_wait();
   const auto weights = [&] {
     if constexpr (Body::kWeightsAreDense)
