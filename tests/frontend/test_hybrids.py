@@ -9,6 +9,8 @@ from torch.export import Dim
 import stitch
 from stitch.frontend.check import check_capture
 from stitch.ir import ops
+from stitch.planning.planner import make_plan
+from stitch.target.spec import Target
 from tests.frontend.helpers import assert_matches_eager, captured, nodes_of
 from tests.hybrids import SETTINGS, hybrid
 from tests.support import DEVICES
@@ -54,6 +56,51 @@ def test_one_small_graph_serves_each_length(name):
     for length in (1, 16, 50, 200):
         graph = assert_matches_eager(capture, {"length": length}, **CLOSE)
     assert len(nodes_of(graph, ops.LinearAttention)) == len(nodes_of(graph, ops.ShortConvolution)) == 1
+
+
+class Continued(torch.nn.Module):
+    """A recurrent layer that goes on from a cache, whose tensors are its buffers."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.config, self.layer = model.config, next(x for x in model.modules() if hasattr(x, "A_log"))
+        with torch.no_grad():
+            self.layer(torch.randn(2, 6, 32), cache := self.empty_cache())
+        self.register_buffer("inputs", cache.layers[0].conv_states[0])
+        self.register_buffer("states", cache.layers[0].recurrent_states[0])
+
+    def empty_cache(self):
+        return pytest.importorskip("transformers").DynamicCache(config=self.config)
+
+    def forward(self, x):
+        cache = self.empty_cache()
+        held = cache.layers[0]
+        held.conv_states[0], held.recurrent_states[0], held.conv_kernel_size[0] = self.inputs, self.states, 4
+        held.has_previous_state[0] = True
+        held.is_conv_states_initialized[0] = held.is_recurrent_states_initialized[0] = True
+        return self.layer(x, cache)
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        ("mamba2", 1),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("mamba", 1),
+                ("qwen3_5_text", 1),
+                ("mamba2", 11),
+                ("qwen3_5_text", 11),
+            ]
+        ),
+    ],
+)
+def test_a_layer_goes_on_from_its_cache_and_updates_that_in_place(name, tokens):
+    capture = captured(Continued(hybrid(name)), torch.randn(2, tokens, 32))
+    assert_matches_eager(capture, **CLOSE)
+    graph = make_plan(capture.graph, Target()).graph
+    assert isinstance(graph[graph.mutations["states"]].op, ops.LinearAttention)
 
 
 @pytest.mark.slow
