@@ -48,7 +48,7 @@ class RadixSort(Kernel[SortProblem]):
             found = [cls(tile=max(power_of_two(length), min(_TILES)))]
         else:
             # Until the tiles fill the GPU, the time of one counts, and after that the number of merges.
-            found = [cls(tile=4096, merged=4), cls(tile=largest, merged=4), cls(tile=2048, merged=4)]
+            found = [cls(tile=2048, merged=4), cls(tile=4096, merged=4)]
             if lines * length > 4096 * problem.target.sm_count:
                 found = [cls(tile=largest), cls(tile=4096)]
         return [KernelCandidate(x, "latency", f"tiles of {x.tile}", Priority.FIRST) for x in found]

@@ -32,6 +32,9 @@ class RecurrentAttention(Kernel[LinearAttentionProblem]):
         if problem.widths[3] == 1:
             # Only fewer keys give more threads.
             shapes.insert(0, (4, 1))
+        elif problem.at_example((problem.tokens,))[0] > _MOST_TOKENS:
+            # A long sequence is bound by the latency of a thread's work on each token.
+            shapes.insert(0, (8, 2))
         elif problem.op.keys_first and problem.carried:
             # Values are adjacent in such a state, so a warp's accesses grow with a thread's keys.
             shapes.insert(0, (16, 4))
