@@ -50,7 +50,7 @@ class ChunkedAttention(Kernel[LinearAttentionProblem]):
         found = [
             cls(chunk=chunk, warps=n, stages=stages)
             for n in (4, 2, 8, 1)
-            for chunk, stages in ((32, 3), (64, 3), (64, 2))
+            for chunk, stages in ((32, 3), (64, 3), (32, 2))
             if values % (16 * n) == 0
         ]
         fitting = [x for x in found if x._shared_bytes(problem) <= problem.target.limits.shared_bytes]
