@@ -29,6 +29,9 @@ from stitch.suggestions import suggestion
 
 RANGE = ".."
 MAX_TRIED = 8
+_TIMED_APART = (
+    "Each step was timed apart, which adds about 3 µs to it, so a whole call takes less than their sum."
+)
 
 
 class FinishedBuild:
@@ -115,6 +118,7 @@ def ranking_text(directory: Path) -> str:
     total = "Nothing was timed" if ranked.us is None else f"The steps take {wording.time(ranked.us)}"
     lines = [
         f"{total}, and the whole model's floor is {wording.time(ranked.floor_us)}. Times are for all copies.",
+        *([_TIMED_APART] if ranked.us else []),
         "",
         "Steps, by their floors:" if ranked.us is None else "Steps, by their time above the floor:",
         *map(line, ranked.steps),

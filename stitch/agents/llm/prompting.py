@@ -147,10 +147,12 @@ def coder_prompts(situation: Situation, index: RetrievalIndex, compact: bool = F
         [plan.graph[x] for x in step.nodes],
         [situation.source, *situation.shown_sources.values()],
     )
+    # An edit of one step can include what that step does. A merge starts from nothing.
+    with_wgmma = bool(step.members) and plan.target.has("wgmma")
     extras = {
         "is_installed": is_installed,
         "passages": index.search(query) if is_installed else [],
-        "headers": header_outlines(plan.graph, nodes, sources, situation.headers),
+        "headers": header_outlines(plan.graph, nodes, sources, situation.headers, with_wgmma),
         "example": worked_example(plan.graph, nodes) if is_installed and step.members else "",
     }
     return render("coder", _skill(situation.finding), step.source, **_facts(situation), **extras)

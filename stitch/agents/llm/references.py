@@ -11,20 +11,22 @@ from stitch.ir.graph import Graph, Node
 _EXAMPLES = Path(__file__).parent / "examples"
 _BASIC_HEADERS = ("step.cuh", "vec.cuh", "reduce.cuh")
 _TENSOR_CORE_HEADERS = ("mma_sync.cuh",)
+_WGMMA_HEADERS = ("wgmma.cuh", "mbarrier.cuh")
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|"(?:\\.|[^"\\\n])*"')
 # What stands before the brace that opens a function's body, or a namespace that is not for users.
 _OPENS_A_BODY = re.compile(r"(\)(\s*(const|override|noexcept))*|\bnamespace detail)\s*$")
 
 
 def header_outlines(
-    graph: Graph, nodes: Iterable[Node], sources: Iterable[str], headers: HeaderSet
+    graph: Graph, nodes: Iterable[Node], sources: Iterable[str], headers: HeaderSet, with_wgmma: bool
 ) -> dict[str, str]:
     """By heading: the headers that all steps use, those for tensor cores, and what `sources` include."""
     multiplies = any(
         isinstance(x.op, ops.Contraction) and graph.precision.allows_tensor_cores(type(x.op), x.dtype)
         for x in nodes
     )
-    files = (*_BASIC_HEADERS, *(_TENSOR_CORE_HEADERS if multiplies else ()))
+    tensor_cores = (*_TENSOR_CORE_HEADERS, *(_WGMMA_HEADERS if with_wgmma else ()))
+    files = (*_BASIC_HEADERS, *(tensor_cores if multiplies else ()))
     names = [name for file in files for name in headers if name.endswith(f"/{file}")]
     names += [name for source in sources for name in included_names(source)]
     outlines = {}
