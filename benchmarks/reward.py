@@ -4,25 +4,30 @@
 
 Each task gets eight files: four strategies of the generator, an echo, two with a planted bug, and one that
 does not compile. Each has a comment of its own, so none is in the compiler's cache. The clock starts once
-the workers have judged one file each. It covers compiling, verifying, racing and the sanitizers.
+the workers have judged one file each, and the sanitizers have started, as they do between a trainer's calls.
+It covers compiling, verifying, racing and the sanitizers.
 """
 
 import argparse
 import itertools
+import math
 import os
 import random
 import secrets
 import statistics
 import time
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 
 import stitch
 from stitch.kernels.registry import step_source
 from stitch.planning.planner import with_strategies
-from stitch.rubrics.evaluation.loading import load
+from stitch.rubrics.evaluation.loading import LoadedTask
+from stitch.rubrics.scoring import Score
 from stitch.rubrics.strategies import options
 from stitch.rubrics.tasks import Task
 from stitch.training.authoring import TaskMaker, flawed_reply
@@ -55,11 +60,15 @@ EXPRESSIONS = (
 )
 
 
-def task_and_files(number: int, rows: int, rng: random.Random) -> tuple[Task, list[str]]:
+def blank_task(number: int, rows: int) -> Task:
     turn, kind = divmod(number, len(EXPRESSIONS))
     program = PROGRAM.format(expression=EXPRESSIONS[kind], rows=rows, width=rows // 4 * (turn + 2))
-    (task,) = TaskMaker(Task.model_construct(form="file", program=program), rng).tasks()
-    loaded = load(task, torch.device("cpu"))
+    return Task.model_construct(form="file", program=program)
+
+
+def task_and_files(number: int, rows: int, rng: random.Random) -> tuple[Task, list[str]]:
+    (task,) = TaskMaker(blank_task(number, rows), rng, is_known_to_run=True).tasks()
+    loaded = LoadedTask(task, torch.device("cpu"), is_only_planned=True)
     plan, source = loaded.plan, loaded.step.source
     plans = (with_strategies(plan, {source: x}) for x in options(plan, loaded.step).values())
     texts = [step_source(x, x.by_source[source]) for x in plans if x.storages == plan.storages]
@@ -72,59 +81,74 @@ def unique(file: str) -> str:
     return file.replace("STITCH_STEP", f"// {secrets.token_hex(8)}\nSTITCH_STEP")
 
 
+def judge_one_each(reward: stitch.Reward, task: Task, files: Sequence[str]) -> None:
+    cores = len(os.sched_getaffinity(0))
+    with without_sanitizers(reward):
+        reward([task] * cores, [unique(files[0]) for _ in range(cores)])
+
+
+@contextmanager
+def without_sanitizers(reward: stitch.Reward) -> Iterator[None]:
+    rubric = reward.rubric
+    reward.rubric = rubric.model_copy(update={"sanitize": False})
+    yield
+    reward.rubric = rubric
+
+
+def throughput(reward: stitch.Reward, tasks: Sequence[Task], replies: Sequence[str]) -> list[Score]:
+    started = time.monotonic()
+    scores = reward(tasks, replies)
+    seconds = time.monotonic() - started
+    rate = 60 * len(replies) / seconds
+    print(f"{len(replies)} files in {seconds:.1f} s: {rate:.0f} a minute, against {LEAST_FILES_A_MINUTE}.")
+    deciding = ((x.evidence.problems or x.evidence.checks[::-1])[0] for x in scores)
+    for (guard, status), count in Counter((x.id, x.status) for x in deciding).most_common():
+        print(f"  {count:4} ended at {guard}: {status}")
+    right = [score for position, score in enumerate(scores) if position % 8 < 5]
+    print(f"{sum(bool(x.reward) for x in right)} of the {len(right)} right files were paid.")
+    print(f"The best paid echo earned {max(x.reward or 0 for x in scores[4::8]):.3f}.", flush=True)
+    return scores
+
+
+def spread(reward: stitch.Reward, task: Task, reply: str, repeats: int) -> None:
+    """Scores one file in so many calls at once, each with its own draws. Sanitizers change no time."""
+    with without_sanitizers(reward), ThreadPoolExecutor(repeats) as threads:
+        scores = [score for (score,) in threads.map(lambda _: reward([task], [reply]), range(repeats))]
+    rewards = [score.reward or 0 for score in scores]
+    middle, low, high = statistics.median(rewards) or math.nan, min(rewards), max(rewards)
+    speedup = statistics.median(score.parts.get("speedup", 0) for score in scores)
+    print(
+        f"One file, {speedup:.2f} times as fast as the shown one, earned {low:.3f} to {high:.3f} in "
+        f"{repeats} scores. That range is {(high - low) / middle:.1%} of the median, and their standard "
+        f"deviation {statistics.stdev(rewards) / middle:.1%}. The bar is {MOST_SPREAD:.0%}.",
+        flush=True,
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tasks", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=20)
     parser.add_argument("--device", default="cuda")
     arguments = parser.parse_args()
-    rows, rng, cores = (
-        2048 if arguments.device == "cuda" else 64,
-        random.Random(0),
-        len(os.sched_getaffinity(0)),
-    )
+    rows, rng = 2048 if arguments.device == "cuda" else 64, random.Random(0)
     with stitch.Reward(device=arguments.device) as reward:
-        started, rubric = time.monotonic(), reward.rubric
-        first, files = task_and_files(0, rows // 2, rng)
-        reward.warm_up(first)
+        started = time.monotonic()
+        # The workers warm up on a GEMM that is not among the measured ones.
+        first = (len(EXPRESSIONS) - 1, rows // 2)
+        reward.warm_up(blank_task(*first).model_copy(update={"step": "any"}))
         groups = [task_and_files(number, rows, rng) for number in range(arguments.tasks)]
-        unsanitized = reward.rubric = rubric.model_copy(update={"sanitize": False})
-        reward([first] * cores, [unique(files[-2]) for _ in range(cores)])
-        reward.rubric = rubric
-        print(f"{cores} workers were warm after {time.monotonic() - started:.0f} s.", flush=True)
-
+        judge_one_each(reward, *task_and_files(*first, rng))
+        print(f"The workers were warm after {time.monotonic() - started:.0f} s.", flush=True)
         tasks = [task for task, files in groups for _ in files]
         replies = [unique(file) for _, files in groups for file in files]
-        started = time.monotonic()
-        scores = reward(tasks, replies)
-        seconds = time.monotonic() - started
-        rate = 60 * len(replies) / seconds
-        print(
-            f"{len(replies)} files in {seconds:.1f} s: {rate:.0f} a minute, against {LEAST_FILES_A_MINUTE}."
-        )
-        deciding = ((x.evidence.problems or x.evidence.checks[::-1])[0] for x in scores)
-        for (guard, status), count in Counter((x.id, x.status) for x in deciding).most_common():
-            print(f"  {count:4} ended at {guard}: {status}")
-        print(f"The best paid echo earned {max(x.reward or 0 for x in scores[4::8]):.3f}.", flush=True)
-
-        gains = sorted(
-            (x.reward or 0, i) for i, x in enumerate(scores) if (x.reward or 0) > rubric.reward.offset
-        )
-        if not gains or not arguments.repeats:
-            return
-        # Of the files with a gain, the one with the middle reward. The sanitizers have no part in a time.
-        _, chosen = gains[len(gains) // 2]
-        reward.rubric = unsanitized
-        with ThreadPoolExecutor(arguments.repeats) as threads:
-            calls = [
-                threads.submit(reward, [tasks[chosen]], [replies[chosen]]) for _ in range(arguments.repeats)
-            ]
-        rewards = [call.result()[0].reward or 0 for call in calls]
-        middle = statistics.median(rewards)
-        print(
-            f"One file, {arguments.repeats} times: from {min(rewards):.3f} to {max(rewards):.3f}, which is "
-            f"{(max(rewards) - min(rewards)) / middle:.1%} of the median. The bar is {MOST_SPREAD:.0%}."
-        )
+        scores = throughput(reward, tasks, replies)
+        # Of the files with a gain, the one with the middle reward. One at the cap could not vary.
+        low, high = reward.rubric.reward.offset, 0.9 * reward.rubric.reward.cap
+        gains = sorted((x.reward, i) for i, x in enumerate(scores) if low < (x.reward or 0) < high)
+        if gains and arguments.repeats > 1:
+            _, chosen = gains[len(gains) // 2]
+            spread(reward, tasks[chosen], replies[chosen], arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -96,9 +96,14 @@ def data(
 
 @app.command()
 def measure(
-    out: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The table to write.")],
+    out: Annotated[
+        Path, typer.Option("-o", "--output", metavar="FILE", help="The table to write or update.")
+    ],
     programs: Annotated[
-        list[Path] | None, typer.Option(metavar="FOLDER", help="Default: layers of seven public models.")
+        list[Path] | None, typer.Option(metavar="FOLDER", help="Default: those of the built-in table.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Measure just these programs, in this order.")
     ] = None,
     dtype: shared.DType = None,
     tf32: shared.Tf32 = None,
@@ -107,16 +112,23 @@ def measure(
 ) -> None:
     """Time every strategy of the programs' steps on this GPU, so that training can run without one."""
     with working(as_json) as progress:
+        from stitch.errors import HarnessError
         from stitch.runtime.extension import resolve_device
         from stitch.training.data import write_keeping
-        from stitch.training.table import FOLDER, measure_table
+        from stitch.training.measuring import PROGRAMS, measure_table, programs_in
+        from stitch.training.table import read_table
 
         device = resolve_device("cuda")
         options = shared.program_options(None, dtype, tf32, shared.ModeName.EVAL, None, quantize=quantize)
         given = options.model_dump(exclude_defaults=True, exclude={"device"})
         out.parent.mkdir(parents=True, exist_ok=True)
-        table = measure_table(programs or [FOLDER.with_name("programs")], given, device, progress.say)
-        write_keeping(out, table.to_yaml().encode(), progress.say)
+        paths, table = programs_in(programs or [PROGRAMS], only or ()), None
+        earlier = read_table(out.absolute()) if out.exists() else None
+        for number, table in enumerate(measure_table(paths, given, device, earlier, progress.say)):
+            # After each program, so that an interrupted run loses little.
+            write_keeping(out, table.to_yaml().encode(), progress.say, is_own=number > 0)
+        if table is None:
+            raise HarnessError("No program could be measured.")
     rows = sum(len(program.rows) for program in table.programs.values())
     _finish(as_json, {"table": str(out), "rows": rows}, [f"{out}: {rows} steps and sizes on {table.gpu}."])
 

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from stitch.rubrics.evaluation.jobs import EvaluationOrder
+from stitch.rubrics.evaluation.settings import EvaluationSettings
 from stitch.rubrics.evidence import BaselineTime, Evidence
 from stitch.verify.results import Check
 from stitch.workers.executors import Executor, Job, JobLost
@@ -28,6 +29,16 @@ def job_of(function: str, order: EvaluationOrder) -> Job:
     return Job(f"{_JOBS}:{function}", order.model_dump(mode="json"), seconds, affinity=order.task.problem)
 
 
+def prepare_sanitizers(executor: Executor, settings: EvaluationSettings, files: int) -> None:
+    """Starts the sanitizers for so many files, unless they wait already. On a GPU that takes ten seconds."""
+    for number in range(_batches_at_once(executor, files) if settings.device != "cpu" else 0):
+        executor.submit(Job(f"{_JOBS}:prepare_sanitizers", settings.model_dump(), affinity=f"batch {number}"))
+
+
+def _batches_at_once(executor: Executor, files: int) -> int:
+    return max(min(executor.slots // SLOTS_PER_BATCH, files // FILES_WORTH_A_BATCH), 1)
+
+
 class Dispatch:
     """The jobs for some `orders`, each under a key."""
 
@@ -41,11 +52,7 @@ class Dispatch:
     def results(self) -> dict[str, tuple[Evidence, BaselineTime]]:
         """Each order's evidence and its group's baseline, which is measured only if someone needs it."""
         files = [key for key, x in self._orders.items() if x.task.form == "file" and x.settings.sanitize]
-        if files and (settings := self._orders[files[0]].settings).device != "cpu":
-            # They take ten seconds to start, and do so while the files are judged.
-            for number in range(self._batches_at_once(len(files))):
-                job = Job(f"{_JOBS}:prepare_sanitizers", settings.model_dump(), affinity=f"batch {number}")
-                self._executor.submit(job)
+        self._prepare_sanitizers(files)
         # One of each group first, so that each process keeps to a few groups, and loads few references.
         in_turns = (key for row in zip_longest(*self._groups(list(self._orders))) for key in row if key)
         running = {key: self._executor.submit(job_of("examine", self._orders[key])) for key in in_turns}
@@ -56,6 +63,9 @@ class Dispatch:
             if _needs_baseline(order, self._found[key]) and self._problems[key] not in baselines:
                 baselines[self._problems[key]] = self._executor.submit(job_of("measure_baseline", order))
         self._sanitize([key for key in files if self._found[key].outcome == "right"])
+        if len(files) >= FILES_WORTH_A_BATCH:
+            # For a trainer's next call. They start while it takes its step.
+            self._prepare_sanitizers(files)
         return {key: _with_baseline(x, baselines.get(self._problems[key])) for key, x in self._found.items()}
 
     def _groups(self, keys: Sequence[str]) -> list[list[str]]:
@@ -64,15 +74,16 @@ class Dispatch:
             groups.setdefault(self._problems[key], []).append(key)
         return list(groups.values())
 
-    def _batches_at_once(self, files: int) -> int:
-        return max(min(self._executor.slots // SLOTS_PER_BATCH, files // FILES_WORTH_A_BATCH), 1)
+    def _prepare_sanitizers(self, files: Sequence[str]) -> None:
+        if files:
+            prepare_sanitizers(self._executor, self._orders[files[0]].settings, len(files))
 
     def _sanitize(self, keys: Sequence[str]) -> None:
         """Adds the sanitizers' check. A batch that does not pass is divided until each file has its own."""
         if not keys:
             return
         groups = self._groups(keys)
-        count = max(self._batches_at_once(len(keys)), math.ceil(len(groups) / TASKS_PER_BATCH))
+        count = max(_batches_at_once(self._executor, len(keys)), math.ceil(len(groups) / TASKS_PER_BATCH))
         batches = _divided([key for group in groups for key in group], count)
         running = {self._start_batch(batch, number): batch for number, batch in enumerate(batches)}
         while running:

@@ -8,7 +8,7 @@ from pathlib import Path
 from stitch.artifact.headers import header_root
 from stitch.rubrics.evidence import KernelEvidence
 from stitch.toolchain import cache
-from stitch.toolchain.objects import CompilerPool, Unit
+from stitch.toolchain.objects import CompilerPool, Unit, ptx_entry
 from stitch.toolchain.recipes import toolchain_for
 
 _FUNCTION = re.compile(
@@ -27,7 +27,7 @@ def compile_kernels(file: Path, arch: str, src: Path | None = None) -> list[Kern
     """
     recipe = toolchain_for(arch, "gpu", sanitize=False).device
     unit = Unit.of(file, file.parent, recipe.with_headers(header_root(file, src)) if src else recipe)
-    entry = cache.section("ptx") / f"{unit.key}.ptx"
+    entry = ptx_entry(unit)
     if not cache.use(entry):
         with cache.scratch(entry.parent) as scratch:
             command = [*unit.recipe.command, "-cubin", "--keep", f"--keep-dir={scratch}", f"./{file.name}"]

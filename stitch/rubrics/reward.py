@@ -11,7 +11,7 @@ import torch
 
 from stitch.errors import UsageError
 from stitch.llm import replies
-from stitch.rubrics.dispatch import Dispatch, job_of
+from stitch.rubrics.dispatch import FILES_WORTH_A_BATCH, Dispatch, job_of, prepare_sanitizers
 from stitch.rubrics.evaluation.choices import look_up_choice
 from stitch.rubrics.evaluation.jobs import EvaluationOrder
 from stitch.rubrics.evaluation.settings import EvaluationSettings
@@ -70,7 +70,11 @@ class Reward:
                 "The tasks and the completions must be lists of one length.", "Repeat a group's task."
             )
         seed, orders = self._fresh_seed(), list[EvaluationOrder | Evidence]()
-        known = [Task.of(task, f"Task {position}") for position, task in enumerate(tasks)]
+        known: list[Task] = []
+        for position, given in enumerate(tasks):
+            # A group's replies come with the same line, which is read once.
+            is_same = position > 0 and isinstance(given, str) and given == tasks[position - 1]
+            known.append(known[-1] if is_same else Task.of(given, f"Task {position}"))
         for task, completion in zip(known, completions, strict=True):
             try:
                 code = _PARSERS[task.form](replies.without_reasoning(_text_of(completion)))
@@ -120,8 +124,11 @@ class Reward:
 
     def warm_up(self, task: Task) -> None:
         """Starts the workers in the background, and has each load what tasks like this one need."""
-        for _ in range(0 if self._has_table(task) else self._executor.slots):
-            self._executor.submit(job_of("warm_up", self._order(task, seed=0)))
+        order, slots = self._order(task, seed=0), self._executor.slots
+        if task.form == "file" and order.settings.sanitize:
+            prepare_sanitizers(self._executor, order.settings, slots * FILES_WORTH_A_BATCH)
+        for _ in range(0 if self._has_table(task) else slots):
+            self._executor.submit(job_of("warm_up", order))
 
     def close(self) -> None:
         self._executor.close()
@@ -156,7 +163,10 @@ class Reward:
 
         Equal candidates run once.
         """
-        keys = [digest(task.problem, entry.code) for task, entry in zip(tasks, entries, strict=True)]
+        keys = [
+            digest(task.problem, entry.code) if isinstance(entry, EvaluationOrder) else ""
+            for task, entry in zip(tasks, entries, strict=True)
+        ]
         orders = {key: x for key, x in zip(keys, entries, strict=True) if isinstance(x, EvaluationOrder)}
         found = Dispatch(self._executor, orders).results()
         scores: dict[tuple[str, str], Score] = {}

@@ -1,79 +1,118 @@
-"""The form `strategy`: a step in one line, the strategies that a reply may name, and their short spelling."""
+"""The strategies that a reply in the form `strategy` may name, and their short spelling."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
-from stitch.ir import ops
-from stitch.ir.symbolic.expr import evaluate_shape
-from stitch.kernels.attention.problem import AttentionProblem
-from stitch.kernels.gemm.packed import PackedGemmProblem
+from stitch.kernels.gemm.packed import PackedGemm
 from stitch.kernels.gemm.problem import GemmProblem
 from stitch.kernels.gemm.sm90_main_loop import MainLoopGemm
+from stitch.kernels.gemm.sm90_persistent import PersistentGemm
+from stitch.kernels.gemm.sm90_skinny import SkinnyGemm
+from stitch.kernels.kernel import Kernel
 from stitch.kernels.loops.loops import LoopNestProblem, Loops
-from stitch.kernels.problem import KernelProblem
 from stitch.kernels.registry import candidates, safest, supporting
 from stitch.llm.replies import BadReply
 from stitch.schedule.plan import Plan, Step
 from stitch.schedule.strategy import Strategy
 from stitch.suggestions import nearest
+from stitch.target.shared_memory import SKINNY_ROWS, WGMMA_ROWS
 
-# The tiled GEMMs offer over a hundred strategies for a step. These are few enough to time them all.
-_TILES = frozenset({(64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 64)})
-_SPLIT_TILES, _MOST_SPLITS = frozenset({(64, 128), (128, 128)}), 2
+# The GEMMs offer over a hundred strategies for a step. These are few enough to time them all.
+_TILES = frozenset({(64, 64), (64, 128), (128, 128), (128, 192), (128, 256), (256, 64)})
+_SPLIT_TILES = frozenset({(64, 64), (128, 128)})
+_FEW_ROWS_WIDTHS, _FEW_ROWS_SPLITS = (32, 64, 128), (1, 2, 4)
+_CO_RESIDENT_STAGES = 4
 _THREADS_PER_ROW = (32, 64, 128, 256)
 
-INSTRUCTION = "Name a faster strategy."
 
-
-def question(problem: str, current: str, profile: str = "") -> str:
-    """The user's message, from the results of `described`, `spelled` and `profiled`."""
-    return "\n".join([problem, f"Now: {current}", *filter(None, [profile])])
-
-
-def profiled(us: float, floor_us: float, bound: str) -> str:
-    return f"{us:.0f} us, floor {floor_us:.0f}, bound by {bound}"
+def menu(plan: Plan, step: Step) -> dict[str, Strategy]:
+    """The strategies that a prompt lists, by name. The first is the plain one, and no estimate ranks them."""
+    found: list[Strategy] = []
+    for kernel, problem in supporting(plan, step):
+        found += _on_the_grid(kernel, problem)
+    # Of those that differ only in their stages, the deepest gets the short name.
+    found.sort(key=lambda strategy: -getattr(strategy, "stages", 0))
+    plain, named = safest(plan, step), dict[str, Strategy]()
+    for strategy in (*found, plain):
+        named[name_of(strategy, named)] = strategy
+    return {name_of(plain, named): plain} | dict(sorted(named.items()))
 
 
 def options(plan: Plan, step: Step) -> dict[str, Strategy]:
-    """The strategies that a reply may name, by their spelling. The first is the plain one."""
-    found = [safest(plan, step), candidates(plan, step)[0].strategy]
-    for kernel, problem in supporting(plan, step):
-        found += [x.strategy for x in kernel.candidates(problem) if _is_on_the_grid(x.strategy, problem)]
-        if isinstance(problem, LoopNestProblem) and isinstance(planned := found[1], Loops):
-            found += _along_rows(planned, problem)
-    return {spelled(strategy): strategy for strategy in found}
+    """The strategies that a reply may name: the menu, and the cost model's first choice."""
+    listed, planned = menu(plan, step), candidates(plan, step)[0].strategy
+    return listed | {name_of(planned, listed): planned}
 
 
-def _along_rows(planned: Loops, problem: LoopNestProblem) -> list[Strategy]:
+def name_of(strategy: Strategy, known: Mapping[str, Strategy]) -> str:
+    """The kernel and its settings in order, less the defaults at the end: `persistent 128 256`.
+
+    The stages mostly follow from the rest, so they are named only to tell it from another of the `known`.
+    """
+    fields = {name: x for name, x in type(strategy).model_fields.items() if name not in ("name", "stages")}
+    names = list(fields)
+    while names and getattr(strategy, names[-1]) == fields[names[-1]].default:
+        names.pop()
+    short = _words(" ".join([strategy.name, *(str(getattr(strategy, name)) for name in names)]))
+    return short if known.get(short, strategy) == strategy else f"{short} stages {dict(strategy)['stages']}"
+
+
+def _on_the_grid(kernel: type[Kernel[Any]], problem: Any) -> Iterable[Strategy]:
+    offered = [candidate.strategy for candidate in kernel.candidates(problem)]
+    if kernel is Loops:
+        return [*offered, *_along_rows(offered[0], problem)]
+    if kernel is SkinnyGemm:
+        return filter(_suits_few_rows, SkinnyGemm.every_tile(problem))
+    if issubclass(kernel, PackedGemm):
+        # The first for each tile and split. The others differ in what only neighbouring kernels decide.
+        firsts = {(x.tile_m, x.tile_n, getattr(x, "split_k", 1)): x for x in reversed(offered)}
+        return filter(_suits_packed_weights, firsts.values())
+    if issubclass(kernel, MainLoopGemm):
+        return (strategy for strategy in offered if _suits_many_rows(strategy, problem))
+    return (strategy for strategy in offered if getattr(strategy, "algorithm", 0) == 0)
+
+
+def _along_rows(usual: Any, problem: LoopNestProblem) -> list[Strategy]:
     """The same threads a row for every width of a norm, so that what a model learns on one serves others."""
-    vectors = problem.extents[1] // planned.vector_width if problem.domain.contiguous == "cols" else 0
+    vectors = problem.extents[1] // usual.vector_width if problem.domain.contiguous == "cols" else 0
     return [
-        Loops(vector_width=planned.vector_width, threads_per_row=threads, block_size=max(threads, 128))
+        Loops(vector_width=usual.vector_width, threads_per_row=threads, block_size=max(threads, 128))
         for threads in _THREADS_PER_ROW
         if threads <= 2 * vectors
     ]
 
 
-def _is_on_the_grid(strategy: Strategy, problem: KernelProblem) -> bool:
-    if not isinstance(strategy, MainLoopGemm) or not isinstance(problem, GemmProblem):
-        return getattr(strategy, "algorithm", 0) == 0
-    tile, tiles, splits = (strategy.tile_m, strategy.tile_n), problem.tiles, getattr(strategy, "split_k", 1)
-    if strategy.multicast != "none" or splits > _MOST_SPLITS or strategy.tile_n >= 2 * max(tiles.n, 64):
+def _suits_few_rows(strategy: Any) -> bool:
+    return strategy.tile_n in _FEW_ROWS_WIDTHS and getattr(strategy, "split_k", 1) in _FEW_ROWS_SPLITS
+
+
+def _suits_packed_weights(strategy: Any) -> bool:
+    if strategy.name == "sm80_packed":
+        return bool(strategy.tile_n == 128)
+    if strategy.tile_m <= SKINNY_ROWS:
+        return _suits_few_rows(strategy)
+    return strategy.tile_n in (128, 256) and strategy.split_k <= 2
+
+
+def _suits_many_rows(strategy: Any, problem: GemmProblem) -> bool:
+    tile, splits = (strategy.tile_m, strategy.tile_n), getattr(strategy, "split_k", 1)
+    width = max(problem.tiles.n, 64)
+    if strategy.multicast != "none" or strategy.tile_n >= 2 * width:
         return False
-    return strategy.tile_m < 64 or tile in (_TILES if splits == 1 else _SPLIT_TILES)
-
-
-def spelled(strategy: Strategy) -> str:
-    """The kernel and its settings in order, less the defaults at the end: `persistent 128 256 3`."""
-    fields = {name: x for name, x in type(strategy).model_fields.items() if name != "name"}
-    names = list(fields)
-    while names and getattr(strategy, names[-1]) == fields[names[-1]].default:
-        names.pop()
-    return _words(" ".join([strategy.name, *(str(getattr(strategy, name)) for name in names)]))
+    if strategy.tile_m < WGMMA_ROWS:
+        return bool(strategy.tile_n == 128 and splits in _FEW_ROWS_SPLITS)
+    if splits > 1:
+        return splits == 2 and tile in _SPLIT_TILES
+    if isinstance(strategy, PersistentGemm) and strategy.tile_m == WGMMA_ROWS:
+        return False
+    is_shared = hasattr(strategy, "blocks_per_sm") and strategy.blocks_per_sm(problem.target.limits) > 1
+    is_usual = tile in _TILES or (tile == (128, 64) and (width == 64 or strategy.name == "sliding"))
+    return is_usual and (not is_shared or strategy.stages == _CO_RESIDENT_STAGES)
 
 
 def spelling_in(answer: str) -> str:
-    """The strategy that a reply names on its last line, as `spelled` gives it."""
+    """The strategy that a reply names on its last line, as `name_of` spells it."""
     lines = [words for line in re.sub(r"```\w*", "", answer).splitlines() if (words := _words(line))]
     if not lines:
         raise BadReply("the reply names no strategy")
@@ -86,30 +125,3 @@ def refusal(choice: str, known: Collection[str]) -> str:
 
 def _words(text: str) -> str:
     return " ".join(re.findall(r"\w+", text.lower()))
-
-
-def described(plan: Plan, step: Step) -> str:
-    """A step's kind, sizes, type and fused work, such as `matmul 1024 4096 768 bfloat16: add, gelu`."""
-    _, problem = next(supporting(plan, step))
-    kind, sizes = _kind_and_sizes(problem)
-    operands = (x.dtype for x in problem.operands if x.dtype.is_float)
-    dtype = min(operands, key=lambda x: x.itemsize, default=plan.graph[step.writes[0]].dtype)
-    packed = [f"by {x.bits} bits" for x in problem.operands if x.bits < 8 * x.dtype.itemsize or x.scales]
-    line = " ".join([kind, *map(str, sizes), str(dtype), *packed[:1]])
-    return f"{line}: {problem.fused}" if problem.fused else line
-
-
-def _kind_and_sizes(problem: KernelProblem) -> tuple[str, tuple[int, ...]]:
-    graph, step = problem.graph, problem.step
-    if problem.plan.heavy_op(step) is None:
-        nest = step.loop_nest
-        return f"loops along {nest.contiguous}", problem.at_example((nest.rows, nest.cols))
-    kind = ops.family_of(problem.node.op)
-    if isinstance(problem, GemmProblem):
-        tiles = problem.tiles
-        return f"{kind} of {tiles.taps} taps" if tiles.taps else kind, (tiles.m, tiles.n, tiles.k)
-    if isinstance(problem, AttentionProblem):
-        return kind, (*problem.at_example(problem.q.shape), problem.keys)
-    if isinstance(problem, PackedGemmProblem):
-        return kind, problem.at_example((*problem.node.shape, problem.operands[0].shape[-1]))
-    return kind, evaluate_shape(problem.node.shape, graph.example_sizes)

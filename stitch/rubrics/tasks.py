@@ -33,10 +33,9 @@ class StoredBuild(StrictModel):
 
 
 class Times(StrictModel):
-    """A step's microseconds under each strategy, as once measured on `gpu` with that version of `kernels`."""
+    """A step's microseconds under each strategy, as once measured on `gpu`."""
 
     gpu: str
-    kernels: str
     us: dict[str, PositiveFloat]
 
 
@@ -124,11 +123,12 @@ class Task(StrictModel):
 
     def to_json(self) -> str:
         # Only whole fields are left out: a strategy cannot be read without its name, which is a default.
-        fields = type(self).model_fields.items()
-        usual = {
-            name for name, x in fields if getattr(self, name) == x.get_default(call_default_factory=True)
-        }
-        return self.model_dump_json(exclude=usual)
+        return self.model_dump_json(
+            exclude={name for name, x in _DEFAULTS.items() if getattr(self, name) == x}
+        )
+
+
+_DEFAULTS = {name: x.get_default(call_default_factory=True) for name, x in Task.model_fields.items()}
 
 
 def digest(*parts: object) -> str:
@@ -148,6 +148,17 @@ def program_files(path: Path) -> tuple[str, dict[str, str]]:
     """A program's text, and the text of each module beside it that it imports, directly or not."""
     beside = [file for file in imported_files(path) if file.parent == path.parent]
     return _source_text(path), {file.name: _source_text(file) for file in beside}
+
+
+def constant_in(program: str, name: str) -> object:
+    """The literal that a program's text assigns to `name`, such as its `family`, or None."""
+    for statement in ast.parse(program).body:
+        match statement:
+            case ast.Assign([ast.Name(target)], ast.Constant(value)) | ast.AnnAssign(
+                ast.Name(target), _, ast.Constant(value)
+            ) if target == name:
+                return value
+    return None
 
 
 def imported_files(program: Path) -> list[Path]:

@@ -22,9 +22,10 @@ from stitch.planning.sources import step_file
 from stitch.profile.roofline import locate
 from stitch.rubrics.evaluation.loading import LoadedTask, load
 from stitch.rubrics.forward import fallback_body, model_formula, own_body
-from stitch.rubrics.strategies import spelled
+from stitch.rubrics.strategies import name_of, options
 from stitch.rubrics.tasks import Task, digest
 from stitch.schedule.plan import Plan, Step
+from stitch.schedule.strategy import Strategy
 from stitch.training.table import Row
 
 # Bugs to plant in right code, as patterns and their replacements.
@@ -49,10 +50,12 @@ class TaskMaker:
     feedback_share: float = 0.0
     rows: Sequence[Row] = ()
     merges: int = 0
+    # Then a step's tasks need no weights, and no check of the capture.
+    is_known_to_run: bool = False
 
     def tasks(self) -> Iterator[Task]:
         """A task for each step or for the whole model, and for some steps another with a profile."""
-        loaded = _loaded(self.blank)
+        loaded = LoadedTask(self.blank, torch.device("cpu"), is_only_planned=self.is_known_to_run)
         if self.blank.is_step:
             steps = (step for step in loaded.plan.by_source.values() if step not in loaded.plan.packing)
             yield from (task for step in steps for task in self._for_step(loaded.plan, step))
@@ -74,10 +77,7 @@ class TaskMaker:
     def _for_groups(self, loaded: LoadedTask) -> Iterator[Task]:
         """Tasks for one step in place of several. They have no answer."""
         plan, matcher = loaded.plan, Matcher(loaded.plan)
-        by_source = {row.step: row.us for row in self.rows if not row.sizes}
-        times = {
-            x.name: us for x in plan.steps if (us := by_source.get(x.source, {}).get(spelled(x.strategy)))
-        }
+        times = {step.name: us for step in plan.steps if (us := self._time_of(plan, step, step.strategy))}
         for merge in rank(plan, {}).merges[: self.merges]:
             group = matcher.steps.group(merge.steps)
             situation = situate(matcher, group, plan, lambda source: loaded.files[step_file(source)], times)
@@ -89,6 +89,10 @@ class TaskMaker:
                 current_us=situation.us,
                 floor_us=situation.step.floor_us,
             )
+
+    def _time_of(self, plan: Plan, step: Step, strategy: Strategy) -> float | None:
+        rows = (row for row in self.rows if row.step == step.source and not row.sizes)
+        return next((row.us.get(name_of(strategy, options(plan, step))) for row in rows), None)
 
     def _for_step(self, plan: Plan, step: Step) -> Iterator[Task]:
         blank, generated = self.blank.model_copy(update={"step": step.source}), step_source(plan, step)
@@ -102,8 +106,7 @@ class TaskMaker:
         fits = plain.storages == plan.storages
         current = step_source(plain, plain.by_source[step.source]) if fits else generated
         answer = {"completion": _fenced(generated), "label": "generated"} if current != generated else {}
-        shown = spelled((plain if fits else plan).by_source[step.source].strategy)
-        us = next((row.us.get(shown) for row in self.rows if row.step == step.source and not row.sizes), None)
+        us = self._time_of(plan, step, (plain if fits else plan).by_source[step.source].strategy)
         situations = [Situation(plan, step, current)]
         if us and self.rng.random() < self.feedback_share:
             words = f"The current source is right, and takes {us / step.floor_us:.1f} times its floor."

@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,15 @@ from stitch.agents.feedback import Feedback
 from stitch.bench.suite import find_programs
 from stitch.errors import ProgramError, UsageError
 from stitch.rubrics.reward import Reward
-from stitch.rubrics.tasks import Task, digest, program_files
+from stitch.rubrics.tasks import Task, constant_in, digest, program_files
 from stitch.rubrics.verl import verl_row
 from stitch.suggestions import nearest
 from stitch.training.authoring import TaskMaker, feedback_task, flawed_reply
 from stitch.training.exchanges import tasks_of_build
 from stitch.training.random_programs import random_programs
 from stitch.training.recipe import DataSettings
-from stitch.training.strategy_tasks import strategy_tasks
+from stitch.training.strategy_tasks import strategy_tasks, without_held_out_steps
 from stitch.training.table import Row, Table, read_table
-from stitch.tuning.database import kernels_version
 
 TRAIN, TEST = "train.jsonl", "test.jsonl"
 # Random programs are drawn until enough differ, or this many times as many have been.
@@ -58,9 +58,11 @@ def write_data(
         """Adds a program's tasks, and says whether any was new."""
         blank = Task.model_construct(form=settings.form, program=program, helpers=helpers, options=options)
         made = TaskMaker(
-            blank, rng, settings.fallback_share, settings.feedback_share, rows, settings.merges
+            blank, rng, settings.fallback_share, settings.feedback_share, rows, settings.merges, bool(rows)
         ).tasks()
-        new = {task.id: task for task in made if task.id not in tasks}
+        # A step that a table leaves out takes no longer than a launch.
+        is_timed = bool(rows) and settings.form == "file"
+        new = {task.id: task for task in made if task.id not in tasks and (task.current_us or not is_timed)}
         tasks.update(new)
         return bool(new)
 
@@ -69,7 +71,7 @@ def write_data(
         if sources.folders or sources.builds or settings.random:
             fix = "Measure your programs with `stitch train measure`, and pass its file as --table."
             raise UsageError("The form strategy takes its programs from a table.", fix)
-        tasks = {task.id: task for task in strategy_tasks(table, settings, seed)}
+        tasks = {x.id + family_of(x.program): x for x in strategy_tasks(table, settings, seed)}
     elif table:
         for measured in table.programs.values():
             add(measured.program, measured.helpers, measured.options, measured.rows)
@@ -84,7 +86,8 @@ def write_data(
     new_ones = (text for text in islice(drawn, DRAWS_PER_PROGRAM * settings.random) if add(text, {}, {}))
     if (found := len(list(islice(new_ones, settings.random)))) < settings.random:
         say(f"Only {found} random programs differ. A wider range of data.operations gives more.")
-    may_get_a_bug = [x for x in tasks.values() if x.form != "strategy" and x.skill == "task to code"]
+    # A table's tasks have their profiles as feedback.
+    may_get_a_bug = [x for x in tasks.values() if not x.current_us and x.skill == "task to code"]
     chosen = [task for task in may_get_a_bug if rng.random() < settings.feedback_share]
     saved = [task for build in sources.builds for task in tasks_of_build(build)]
     for task in (*_feedback_tasks(chosen, rng, reward), *_with_right_replies_only(saved, reward)):
@@ -97,6 +100,8 @@ def write_data(
             "Pass --programs, --builds or --random. The compact forms need pointwise work.",
         )
     parts = split(list(tasks.values()), settings.held_out, seed, settings.held_out_families)
+    if settings.form == "strategy":
+        parts = without_held_out_steps(*parts), parts[1]
     out.mkdir(parents=True, exist_ok=True)
     counts = {}
     for name, part in zip((TRAIN, TEST), parts, strict=True):
@@ -114,22 +119,27 @@ def write_data(
 
 def _table(name: str, say: Callable[[str], None]) -> Table:
     table = read_table(name)
-    if table.kernels != kernels_version():
+    if changed := table.changed_headers():
         say(
-            f"The table {name} was measured with another version of the kernels or of CUDA. "
-            "`stitch train measure` makes one for this version."
+            f"The table {name} was measured with other code in {', '.join(changed)}. "
+            "`stitch train measure` times the steps that use them again."
         )
     return table
 
 
-def write_keeping(path: Path, content: bytes, say: Callable[[str], None]) -> None:
-    """Writes a file. People curate data sets, so an earlier one with other content is renamed first."""
-    if path.exists() and path.read_bytes() != content:
+def write_keeping(path: Path, content: bytes, say: Callable[[str], None], is_own: bool = False) -> None:
+    """Writes a file whole. People curate data sets, so an earlier one with other content is renamed first.
+
+    One that `is_own`, from earlier in the same command, is replaced.
+    """
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(content)
+    if not is_own and path.exists() and path.read_bytes() != content:
         numbered = (path.with_stem(f"{path.stem}-{n}") for n in count(1))
         earlier = next(name for name in numbered if not name.exists())
         path.rename(earlier)
         say(f"The earlier {path.name} is kept as {earlier}.")
-    path.write_bytes(content)
+    partial.replace(path)
 
 
 def split(
@@ -148,16 +158,11 @@ def split(
     )
 
 
+@lru_cache
 def family_of(program: str) -> str:
     """The program's constant `family`. Without one, its syntax tree: comments make no other program."""
-    tree = ast.parse(program)
-    for statement in tree.body:
-        match statement:
-            case ast.Assign([ast.Name("family")], ast.Constant(str(name))) | ast.AnnAssign(
-                ast.Name("family"), _, ast.Constant(str(name))
-            ):
-                return name
-    return ast.dump(tree)
+    name = constant_in(program, "family")
+    return name if isinstance(name, str) else ast.dump(ast.parse(program))
 
 
 def _feedback_tasks(tasks: Sequence[Task], rng: random.Random, reward: Reward) -> Iterator[Task]:

@@ -9,7 +9,7 @@ from stitch.artifact.documents import EXCHANGES
 from stitch.artifact.folder import open_build
 from stitch.errors import UsageError
 from stitch.planning.stored import read_plan
-from stitch.rubrics.strategies import INSTRUCTION
+from stitch.rubrics.outline import INSTRUCTION
 from stitch.rubrics.tasks import Task, digest, program_files
 from stitch.settings import read_jsonl, validated
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from torch import Tensor
 from transformers import set_seed
 from trl import GRPOConfig, GRPOTrainer
 
@@ -17,6 +18,7 @@ from stitch.training.run import Run
 
 # So many steps in a row without one judged reply mean that the harness is broken, not unlucky.
 MAX_ABSTAINED_STEPS = 3
+_FEW_LOGITS = 1 << 22
 
 
 def train_grpo(run: Run, reward: Reward) -> list[dict[str, Any]]:
@@ -105,6 +107,33 @@ class RowSkippingTrainer(GRPOTrainer):
         if is_linear and self.accelerator.num_processes == 1:
             inputs = without_redundant_rows(inputs)
         return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **options: Any
+    ) -> Any:
+        """For short replies from a small vocabulary, runs equal rows once, and scores only the reply.
+
+        On a CPU, TRL scores the prompt's tokens too, which costs a tiny model more than its layers do.
+        """
+        is_plain = not any(options.get(x) is not None for x in ("images", "sampling_mask"))
+        is_small = len(input_ids) * logits_to_keep * self.model.config.vocab_size <= _FEW_LOGITS
+        if not (is_plain and is_small and self.args.use_cpu) or options.get("compute_aux_loss"):
+            whole = super()._get_per_token_logps_and_entropies
+            return whole(model, input_ids, attention_mask, logits_to_keep, **options)
+        distinct, places = torch.stack([input_ids, attention_mask], 1).unique(dim=0, return_inverse=True)
+        tokens, mask = distinct.unbind(1)
+        logits = model(tokens, mask, logits_to_keep=logits_to_keep + 1, use_cache=False).logits[:, :-1]
+        log_shares = (logits.float() / self.temperature).log_softmax(-1)
+        chosen = log_shares.gather(2, tokens[:, -logits_to_keep:, None]).squeeze(2)
+        entropies = -(log_shares.exp() * log_shares).sum(-1).detach()
+        return chosen[places], entropies[places], None
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        """Tokenises each group's prompt once."""
+        distinct = {str(prompt): prompt for prompt in prompts}
+        ids, images = super()._tokenize_prompts(list(distinct.values()))
+        by_prompt = dict(zip(distinct, ids, strict=True))
+        return [list(by_prompt[str(prompt)]) for prompt in prompts], images
 
 
 def without_redundant_rows(inputs: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from stitch.errors import UsageError
-from stitch.training.recipe import Recipe
+from stitch.training.recipe import FROM_SCRATCH, Recipe
 
 MODEL, ADAPTER, LLM_CONFIG = "model", "adapter", "llm.yaml"
 
@@ -23,6 +23,8 @@ def load_policy(recipe: Recipe) -> tuple[Any, Any]:
     """The model and its tokenizer."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    if recipe.model == FROM_SCRATCH:
+        raise UsageError(f"Only SFT can start {FROM_SCRATCH}.", "Pass the folder of that run as --model.")
     name, dtype = model_path(recipe.model), torch.bfloat16 if recipe.precision == "bf16" else torch.float32
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
@@ -38,18 +40,20 @@ def load_policy(recipe: Recipe) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def save_merged(recipe: Recipe, out: Path, forms: Collection[str]) -> None:
-    """Saves the model with the adapter merged in, and a config that makes it the Coder.
+def save_policy(recipe: Recipe, trained: Path, out: Path, forms: Collection[str]) -> None:
+    """Saves the model that is in `trained`, or has that adapter, and a config that makes it the Coder.
 
-    It merges into a fresh copy of the model, since the trainer's may be sharded over many GPUs.
+    It loads a fresh copy of the model, since the trainer's may be sharded over many GPUs.
     """
     from peft import PeftModel
 
-    model, tokenizer = load_policy(recipe)
-    partial = out / f".{MODEL}.partial"
-    PeftModel.from_pretrained(model, out / ADAPTER, torch_device="cpu").merge_and_unload().save_pretrained(
-        partial
+    model, tokenizer = load_policy(
+        recipe if recipe.lora else recipe.model_copy(update={"model": str(trained)})
     )
+    if recipe.lora:
+        model = PeftModel.from_pretrained(model, trained, torch_device="cpu").merge_and_unload()
+    partial = out / f".{MODEL}.partial"
+    model.save_pretrained(partial)
     tokenizer.save_pretrained(partial)
     if not (out / MODEL).exists():
         partial.rename(out / MODEL)

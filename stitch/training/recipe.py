@@ -12,6 +12,8 @@ from stitch.rubrics.tasks import Form
 from stitch.settings import StrictModel, named_file, read_yaml, validated
 
 FOLDER = Path(__file__).parent / "recipes"
+# As a recipe's model, a tiny one with random weights.
+FROM_SCRATCH = "from-scratch"
 
 
 class DataSettings(StrictModel):
@@ -21,8 +23,11 @@ class DataSettings(StrictModel):
     share of the families, unless `held_out_families` names them. The other shares are of the tasks.
 
     For the form `file`, a program also gives a task for each of its `merges` groups that would save the most.
-    `table` is a built-in's name or a path. A strategy's `answer` is the plain one, the planned one, or the
-    fastest of `samples` that are drawn at random.
+    `table` is a built-in's name or a path. A strategy's `answer` is the plain one, the planned one, `any`
+    option, or the fastest of `samples` that are drawn at random.
+
+    A strategy's task starts from the plain one. Each step of a table, however many sizes it has, gives about
+    `starts` more that start from any option.
     """
 
     form: Form = "function"
@@ -35,8 +40,9 @@ class DataSettings(StrictModel):
     fallback_share: float = Field(default=0.0, ge=0, le=1)
     merges: int = Field(default=2, ge=0)
     table: str | None = None
-    answer: Literal["plain", "planned", "sampled"] = "planned"
+    answer: Literal["plain", "planned", "any", "sampled"] = "planned"
     samples: int = Field(default=8, gt=0)
+    starts: int = Field(default=0, ge=0)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -57,25 +63,21 @@ class LoraSettings(StrictModel):
 class StageSettings(StrictModel):
     """What SFT and GRPO share.
 
-    A stage ends after `steps`, or `epochs` without them, or at the first step's end after `seconds`.
+    A stage ends after `steps`, or `epochs` without them, or at the first step's end after `seconds`. A
+    learning rate that `decays` falls linearly, to zero at the end of the steps or epochs.
     """
 
     steps: int | None = Field(default=None, gt=0)
     epochs: float = Field(default=1, gt=0)
     seconds: float | None = Field(default=None, gt=0)
     learning_rate: float = Field(default=1e-4, gt=0)
+    decays: bool = False
     micro_batch: int = Field(default=1, gt=0)
     save_every: int = Field(default=10, gt=0)
 
 
 class SftSettings(StageSettings):
-    """With `every_strategy`, the answers are all those in a task's table, fast or slow.
-
-    That teaches which exist, and leaves GRPO a model that tries them all.
-    """
-
     batch: int = Field(default=4, gt=0)
-    every_strategy: bool = False
 
 
 class GrpoSettings(StageSettings):
@@ -109,7 +111,10 @@ class EvalSettings(StrictModel):
 
 
 class Recipe(StrictModel):
-    """The settings of all stages. `rubric` is a built-in's name, or a path from the recipe's folder."""
+    """The settings of all stages. `rubric` is a built-in's name, or a path from the recipe's folder.
+
+    Without `lora`, every weight is trained.
+    """
 
     model: str = Field(min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -118,11 +123,17 @@ class Recipe(StrictModel):
     max_reply_tokens: int = Field(default=96, gt=0)
     rubric: str = "default"
     workers: int | None = Field(default=None, gt=0)
-    lora: LoraSettings = LoraSettings()
+    lora: LoraSettings | None = LoraSettings()
     data: DataSettings = DataSettings()
     sft: SftSettings = SftSettings()
     grpo: GrpoSettings = GrpoSettings()
     eval: EvalSettings = EvalSettings()
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.model == FROM_SCRATCH and self.lora:
+            raise ValueError(f"the model {FROM_SCRATCH} needs lora: null")
+        return self
 
 
 def read_recipe(name: str | Path, assignments: Sequence[str] = (), **flags: object) -> Recipe:

@@ -16,7 +16,7 @@ from stitch.errors import UsageError
 from stitch.rubrics.tasks import Task, digest
 from stitch.settings import read_jsonl
 from stitch.training.plot import plot_log
-from stitch.training.policy import ADAPTER, MODEL, model_path, save_merged
+from stitch.training.policy import ADAPTER, MODEL, model_path, save_policy
 from stitch.training.recipe import Recipe, StageSettings
 
 LOG, PLOT, RECIPE = "log.jsonl", "plot.png", "recipe.json"
@@ -55,7 +55,7 @@ class Run:
     @property
     def lora(self) -> Any:
         lora = self.recipe.lora
-        return LoraConfig(
+        return lora and LoraConfig(
             r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear", task_type="CAUSAL_LM"
         )
 
@@ -78,8 +78,8 @@ class Run:
             "max_steps": settings.steps or -1,
             "num_train_epochs": settings.epochs,
             "learning_rate": settings.learning_rate,
-            # A stage may end on the clock, or be resumed to go further, so no schedule can know its end.
-            "lr_scheduler_type": "constant",
+            # A stage may end on the clock, or be resumed to go further, so by default nothing decays.
+            "lr_scheduler_type": "linear" if settings.decays else "constant",
             "per_device_train_batch_size": settings.micro_batch,
             "gradient_accumulation_steps": micro_batches,
             "logging_steps": 1,
@@ -97,11 +97,15 @@ class Run:
         trainer.add_callback(log)
         if not log.is_finished:
             trainer.train(resume_from_checkpoint=self.checkpoint and str(self.checkpoint))
-        else:
+        elif self.lora:
             trainer.model.load_adapter(str(self.checkpoint), "default")
-        trainer.save_model(str(self.out / ADAPTER))
+        if self.lora:
+            trainer.save_model(str(self.out / ADAPTER))
         if self.is_main:
-            save_merged(self.recipe, self.out, {task.form for task in self.tasks})
+            # A stage's last step saves a checkpoint.
+            trained = self.out / ADAPTER if self.lora else self._last_checkpoint()
+            assert trained is not None
+            save_policy(self.recipe, trained, self.out, {task.form for task in self.tasks})
             plot_log(log.lines, self.out / PLOT)
         return log.lines
 
@@ -157,7 +161,7 @@ class _LogCallback(TrainerCallback):
         self._run, self._extras = run, extras
         self.lines = [line for _, line in read_jsonl(run.checkpoint / LOG)] if run.checkpoint else []
         self._seconds = self.lines[-1]["seconds"] if self.lines else 0.0
-        self._started = 0.0
+        self._started, self._resumed_at = 0.0, len(self.lines)
 
     @property
     def is_finished(self) -> bool:
@@ -184,7 +188,12 @@ class _LogCallback(TrainerCallback):
         line |= self._extras()
         # JSON has no NaN.
         self.lines.append({name: None if value != value else value for name, value in line.items()})
-        self._write(self._run.out)
+        # The first line also drops those that an earlier run wrote after its last checkpoint.
+        if state.global_step > self._resumed_at + 1:
+            with (self._run.out / LOG).open("a", encoding="utf-8") as log:
+                log.write(f"{json.dumps(self.lines[-1])}\n")
+        else:
+            self._write(self._run.out)
         shown = ("loss", "reward", "correct", "hack", "speedup", "stand-in speedup")
         figures = ", ".join(
             f"{name} {line[name]:.3f}" for name in shown if self.lines[-1].get(name) is not None

@@ -7,22 +7,26 @@ from transformers import set_seed
 from trl import SFTConfig, SFTTrainer
 
 from stitch.errors import UsageError
+from stitch.training.blank import blank_policy
 from stitch.training.policy import load_policy
+from stitch.training.recipe import FROM_SCRATCH
 from stitch.training.run import Run
 
 
 def train_sft(run: Run) -> list[dict[str, Any]]:
     """Trains, and returns the run's log."""
-    every = run.recipe.sft.every_strategy
     rows = [
-        {"prompt": task.prompt, "completion": [{"role": "assistant", "content": answer}]}
+        {"prompt": task.prompt, "completion": [{"role": "assistant", "content": task.completion}]}
         for task in run.tasks
-        for answer in (task.table.us if every and task.table else filter(None, [task.completion]))
+        if task.completion
     ]
     if not rows:
         raise UsageError("No task has a completion to learn.", "Use a form that has answers, or GRPO.")
     arguments = run.arguments(run.recipe.sft.batch)
-    model, tokenizer = load_policy(run.recipe)
+    is_blank = run.recipe.model == FROM_SCRATCH
+    if is_blank and any(task.form != "strategy" for task in run.tasks):
+        raise UsageError(f"The model {FROM_SCRATCH} can only name strategies.", "Pass --model.")
+    model, tokenizer = blank_policy(run.tasks, run.recipe.seed) if is_blank else load_policy(run.recipe)
     tokenizer.padding_side = "right"
     # The adapter's first weights are drawn before the trainer seeds anything.
     set_seed(run.recipe.seed)

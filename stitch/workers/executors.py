@@ -109,7 +109,9 @@ class Processes:
             worker = kept[1] if kept else _start(job.threads)
             self._busy.add(worker)
             known = self._affinities.setdefault(worker, deque(maxlen=REMEMBERED_AFFINITIES))
-            if job.affinity and job.affinity not in known:
+            if job.affinity:
+                with contextlib.suppress(ValueError):
+                    known.remove(job.affinity)
                 known.append(job.affinity)
             return worker
 

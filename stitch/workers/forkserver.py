@@ -78,13 +78,13 @@ _servers: OrderedDict[object, ForkServer | None] = OrderedDict()
 _finding = threading.Lock()
 
 
-def find_server(module: str, environment: Mapping[str, str]) -> ForkServer | None:
-    """The server for workers of this kind, or None for the first of them, which may well be the only one."""
+def find_server(module: str, environment: Mapping[str, str], is_one_of_many: bool) -> ForkServer | None:
+    """The server for workers of this kind, or None for a first one that may well be the only one."""
     settings = frozenset((name, value) for name, value in environment.items() if name != "PYTHONPATH")
     kind = (os.getpid(), module, settings)
     with _finding:
         is_known, server = kind in _servers, _servers.pop(kind, None)
-        if is_known and not (server and server.is_usable):
+        if (is_known or is_one_of_many) and not (server and server.is_usable):
             server = ForkServer(module, environment)
         _servers[kind] = server
         if len(_servers) > _MOST_KINDS:

@@ -48,7 +48,8 @@ class Launch:
     A trusted worker runs the user's own code, and gets the caller's environment. Memory is host memory,
     by default four fifths of the machine's. `scratch` is another worker's folder to share, and `patience`
     the seconds that the worker gets to end by itself. One that `may_fork` can come from a `ForkServer`, so
-    importing its module must leave no threads and no GPU state.
+    importing its module must leave no threads and no GPU state. The first of a kind does not, unless it
+    `is_one_of_many`.
     """
 
     module: str
@@ -59,6 +60,7 @@ class Launch:
     scratch: str | None = None
     patience: float = 0.0
     may_fork: bool = False
+    is_one_of_many: bool = False
     wrapper: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
 
@@ -101,7 +103,8 @@ class Process:
         try:
             job, environment = _job(launch, theirs.fileno()), _environment(launch.trusted)
             may_fork = launch.may_fork and not launch.wrapper
-            server = find_server(launch.module, {**environment, **launch.environment}) if may_fork else None
+            settings = {**environment, **launch.environment}
+            server = find_server(launch.module, settings, launch.is_one_of_many) if may_fork else None
             self._is_forked = server is not None
             if server:
                 self._reap = server.fork(job, launch.arguments, environment["PYTHONPATH"], control, reports)

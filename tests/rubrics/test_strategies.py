@@ -15,8 +15,9 @@ from stitch.rubrics.evaluation import jobs
 from stitch.rubrics.evaluation.loading import load
 from stitch.rubrics.evaluation.settings import EvaluationSettings
 from stitch.rubrics.evidence import Evidence
+from stitch.rubrics.outline import Outline
 from stitch.rubrics.scoring import Score
-from stitch.rubrics.strategies import described, options
+from stitch.rubrics.strategies import menu, options
 from stitch.rubrics.tasks import Task, Times
 
 PROGRAM = """\
@@ -39,8 +40,8 @@ def get_inputs():
 def get_dynamic_shapes():
     return {"x": {0: torch.export.Dim("rows", min=256, max=1024)}}
 """
-FAST, SLOW = "persistent 128 128 6", "persistent 64 64 13"
-TIMES = Times(gpu="Made-up GPU", kernels="", us={"cublaslt": 20.4, FAST: 10, SLOW: 41.616})
+FAST, SLOW = "persistent 128 128", "cluster_split_k 64 64"
+TIMES = Times(gpu="Made-up GPU", us={"cublaslt": 20.4, FAST: 10, SLOW: 41.616})
 TASK = Task(form="strategy", program=PROGRAM, step="linear", current="cublaslt", table=TIMES)
 DOUBLED = 0.3 + 1.5 * math.log(2)
 
@@ -64,7 +65,7 @@ def test_a_table_stands_in_and_says_so():
 
 def test_a_step_is_described_at_the_tasks_sizes_and_each_option_has_its_own_spelling():
     loaded = load(TASK.model_copy(update={"sizes": {"rows": 256}}), torch.device("cpu"))
-    assert described(loaded.plan, loaded.step) == "matmul 256 1024 512 bfloat16: add, relu"
+    assert str(Outline.of(loaded.plan, loaded.step)) == "matmul 256 1024 512 bfloat16: add, relu"
     known = options(loaded.plan, loaded.step)
     assert next(iter(known)) == "cublaslt" and loaded.step.strategy in known.values()
     assert (known[FAST].tile_m, known[FAST].stages) == (128, 6) and len(set(known.values())) == len(
@@ -72,6 +73,22 @@ def test_a_step_is_described_at_the_tasks_sizes_and_each_option_has_its_own_spel
     ) > 10
     with pytest.raises(UsageError, match="rows that can be 9"):
         _ = load(TASK.model_copy(update={"sizes": {"rows": 9}}), torch.device("cpu")).plan
+
+
+def test_the_menu_is_in_an_order_that_owes_nothing_to_the_estimates():
+    loaded = load(TASK, torch.device("cpu"))
+    plain, *others = listed = menu(loaded.plan, loaded.step)
+    assert plain == "cublaslt" and others == sorted(others)
+    assert listed[SLOW].stages > listed[f"{SLOW} stages 4"].stages == 4
+
+
+@pytest.mark.parametrize(
+    ("rows", "filling"),
+    [(132 * 128, "100%"), (133 * 128, "50%"), (131 * 128 + 64, "100%"), (33 * 128 - 64, "20%")],
+)
+def test_an_outline_says_how_well_a_tile_fills_its_waves(rows, filling):
+    facts = Outline(kind="matmul", sizes={"M": rows, "N": 128, "K": 700}, types="bfloat16", sms=132).facts()
+    assert {f"128x128 fills {filling}", "K near 768"} <= set(facts)
 
 
 @pytest.mark.parametrize("width", [384, 4096])
@@ -85,7 +102,7 @@ def test_norms_of_different_widths_share_options(width):
 @pytest.mark.parametrize(("recipe", "words"), [("fp8", "float8_e4m3fn"), ("int4", "bfloat16 by 4 bits")])
 def test_a_narrow_step_says_how_narrow(recipe, words):
     plan = load(TASK.model_copy(update={"options": {"quantize": recipe}}), torch.device("cpu")).plan
-    assert described(plan, plan.steps[-1]).startswith(f"matmul 512 1024 512 {words}:")
+    assert str(Outline.of(plan, plan.steps[-1])).startswith(f"matmul 512 1024 512 {words}:")
     assert len(options(plan, plan.steps[-1])) > 3
 
 

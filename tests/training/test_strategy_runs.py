@@ -7,11 +7,11 @@ import pytest
 from typer.testing import CliRunner
 
 from stitch.cli import app
-from stitch.errors import HarnessError
-from stitch.rubrics.strategies import INSTRUCTION
+from stitch.errors import HarnessError, UsageError
+from stitch.rubrics.outline import INSTRUCTION, Outline
 from stitch.rubrics.tasks import Task
 from stitch.runtime.extension import Extension
-from stitch.training import table
+from stitch.training import measuring, table
 from stitch.training.data import family_of
 from stitch.training.table import MeasuredProgram, Row, Table
 from tests.agents.llm.conftest import ROLE_BY_OPENING
@@ -38,19 +38,20 @@ def get_dynamic_shapes():
 """
 
 
-def made_up_table(path):
+def made_up_table(path, sizes=(1, 2, 3, 4), headers=()):
     """Two programs in each of two families, with times that no GPU measured."""
 
     def program(family, rows):
         us = {"loops": 30.0, "loops 4": 10.0, "loops 2": 20.0}
-        problem = f"loops along rows {rows} 1 float32"
+        outline = Outline(kind="loops along rows", sizes={"rows": rows, "cols": 1}, types="float32", sms=132)
         row = Row(
-            step="add", problem=problem, floor_us=5, bound="memory", plain="loops", planned="loops 2", us=us
+            step="add", outline=outline, floor_us=5, bound="memory", plain="loops", planned="loops 2", us=us
         )
-        return MeasuredProgram(program=f"{PROGRAM}\nfamily = {family!r}\nrows = {rows}\n", rows=[row])
+        text = f"{PROGRAM}\nfamily = {family!r}\nrows = {rows}\n"
+        return MeasuredProgram(program=text, headers=dict(headers), rows=[row])
 
-    programs = {str(rows): program(family, rows) for rows, family in enumerate("aabb")}
-    path.write_text(Table(gpu="Made-up GPU", arch="sm_90", kernels="old", programs=programs).to_yaml())
+    programs = {f"{x}{rows}": program(x, rows) for x, rows in zip("aabb", sizes, strict=True)}
+    path.write_text(Table(gpu="Made-up GPU", arch="sm_90", programs=programs).to_yaml())
     return "--table", path
 
 
@@ -71,28 +72,88 @@ def test_a_table_gives_both_skills_split_by_family(tmp_path, setting, answer):
     ]
     assert {task.completion for task in train} == {answer}
     for task in train:
+        assert (" us" in task.prompt[1]["content"]) == (task.skill == "feedback to code")
         assert (task.current_us, task.floor_us) == (task.table.us[task.current], 5)
-        assert ("floor 5, bound by memory" in task.prompt[1]["content"]) == (task.skill == "feedback to code")
+        assert ("times its floor, bound by memory" in task.prompt[1]["content"]) == (
+            task.skill == "feedback to code"
+        )
     rows = map(json.loads, (tmp_path / "train.verl.json").read_text().splitlines())
     assert [Task.of(row["reward_model"]["ground_truth"]) for row in rows] == train
 
 
-def test_a_stale_table_and_an_unknown_family_are_named(tmp_path):
-    flags = ["train", "data", "-o", tmp_path, "--form", "strategy", *made_up_table(tmp_path / "times.yaml")]
-    assert "another version of the kernels" in run(*flags).output
+def test_a_step_that_a_held_out_family_has_too_is_not_trained_on(tmp_path):
+    flags = (
+        *made_up_table(tmp_path / "times.yaml", sizes=(1, 2, 2, 3)),
+        "--set",
+        "data.held_out_families=[b]",
+    )
+    parts = data(tmp_path, "--form", "strategy", *flags, "--set", "data.starts=3")
+    assert [{task.prompt[1]["content"][:7] for task in part} for part in parts] == [
+        {"Step: 1"},
+        {"Step: 2", "Step: 3"},
+    ]
+
+
+def test_a_table_goes_stale_only_with_the_code_that_it_timed(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "CUDA_ROOT", tmp_path)
+    (home := tmp_path / "stitch").mkdir()
+    files = {"timed.cuh": "#include <stitch/used.cuh>\n", "used.cuh": "int a = 1;", "other.cuh": "int b;"}
+    for name, text in files.items():
+        (home / name).write_text(text)
+    stored = made_up_table(tmp_path / "times.yaml", headers=table.header_versions(["timed.cuh"]))
+    flags = ["train", "data", "-o", tmp_path, "--form", "strategy", *stored]
+    (home / "other.cuh").write_text("int c;")
+    (home / "used.cuh").write_text("// Why.\nint a =\n  1;")
+    assert "other code" not in run(*flags).output
+    (home / "used.cuh").write_text("int a = 2;")
+    assert "other code in timed.cuh" in run(*flags).output
     result = CliRunner().invoke(app, [*map(str, flags), "--set", "data.held_out_families=[c]"])
     assert result.exit_code == 2 and "No program has the family c" in result.output
+
+
+def test_two_tables_in_one_file_are_refused(tmp_path):
+    _, path = made_up_table(tmp_path / "times.yaml")
+    path.write_text(2 * path.read_text())
+    with pytest.raises(UsageError, match="set twice"):
+        table.read_table(path)
+
+
+def test_a_model_from_scratch_learns_from_grpo_alone_which_option_is_fast(tmp_path):
+    settings = {"data.held_out_families": "[b]", "sft.steps": 15, "sft.batch": 8, "sft.micro_batch": 8}
+    settings |= {"grpo.steps": 12, "grpo.prompts": 2, "grpo.micro_batch": 16, "grpo.learning_rate": 0.003}
+    recipe = [
+        "--recipe",
+        "strategy",
+        *(x for name, to in settings.items() for x in ("--set", f"{name}={to}")),
+    ]
+    data(tmp_path, *recipe, *made_up_table(tmp_path / "times.yaml"), "--set", "data.starts=40")
+    refused = CliRunner().invoke(app, ["train", "grpo", str(tmp_path), "-o", str(tmp_path / "no"), *recipe])
+    assert refused.exit_code == 2 and "Only SFT can start" in refused.output
+    run("train", "sft", tmp_path, "-o", tmp_path / "sft", *recipe)
+    run("train", "grpo", tmp_path, "-o", tmp_path / "grpo", "--model", tmp_path / "sft", *recipe)
+    run("train", "eval", tmp_path, "-o", tmp_path / "eval.json", "--model", tmp_path / "grpo", *recipe)
+    replies = [x["reply"] for x in json.loads((tmp_path / "eval.json").read_text())["samples"]]
+    assert max(replies, key=replies.count) == "loops 4"
+    assert "strategies: true" in (tmp_path / "grpo/llm.yaml").read_text()
 
 
 @pytest.mark.slow
 def test_measuring_runs_through_the_shim_and_its_rows_give_files_with_profiles(tmp_path, monkeypatch):
     """A CPU's times stand for nothing. This shows that the code which a GPU needs holds together."""
-    monkeypatch.setattr(table, "LEAST_FLOOR_US", 0)
-    rows = table.measure_program({"task": {"program": NORM}, "device": "cpu"})
+    monkeypatch.setattr(measuring, "LEAST_FLOOR_US", 0)
+    monkeypatch.setattr(measuring, "SCALES", (1, 0.25, 0.5, 2))
+    job = {"task": {"program": NORM}, "device": "cpu"}
+    measured = measuring.measure_program(job)
+    rows = measured["rows"]
     assert [row["sizes"] for row in rows] == [{}, {"rows": 4}, {"rows": 16}]
     assert all(len(row["us"]) > 3 and row["plain"] == "loops" != row["planned"] for row in rows)
+    assert measuring.measure_program(job | {"earlier": measured}) == measured
+    other = {"task": {"program": NORM.replace("(64)", "(64, 0.1)")}, "earlier": measured}
+    assert measuring.measure_program(job | other)["rows"] != rows
+    drawn = measuring.cases_of(Task(program=f"{NORM}drawn_sizes = 3\n"))[1]
+    assert len({case.sizes.get("rows", 8) for case in drawn} & set(range(4, 9))) == 4
     programs = {"norm": MeasuredProgram(program=NORM, rows=rows)}
-    (tmp_path / "times.yaml").write_text(Table(gpu="", arch="sm_90", kernels="", programs=programs).to_yaml())
+    (tmp_path / "times.yaml").write_text(Table(gpu="", arch="sm_90", programs=programs).to_yaml())
     everything = ("--set", "data.feedback_share=1", "--set", "data.held_out=0")
     tasks, _ = data(tmp_path, "--form", "file", "--table", tmp_path / "times.yaml", *everything)
     assert {task.current_us for task in tasks} == {rows[0]["us"]["loops"]}
@@ -101,7 +162,7 @@ def test_measuring_runs_through_the_shim_and_its_rows_give_files_with_profiles(t
     scales, right = itertools.count(1), Extension.run
     monkeypatch.setattr(Extension, "run", lambda *arguments: [x * next(scales) for x in right(*arguments)])
     with pytest.raises(HarnessError, match="result changes"):
-        table.measure_program({"task": {"program": NORM}, "device": "cpu"})
+        measuring.measure_program(job)
 
 
 @pytest.mark.slow
@@ -118,7 +179,9 @@ def test_a_build_verifies_the_strategy_that_a_model_names_and_races_it_on_a_gpu(
     result = CliRunner().invoke(app, list(map(str, flags)))
     assert result.exit_code == 0, result.output
     (prompt,) = server.prompts("coder")
-    assert prompt.startswith("loops along rows 512 1 float32: mul, tanh, add\nNow: loops ")
+    assert (
+        prompt.startswith("Step: 512 x 1, loops along rows, float32") and "\nOptions: loops, loops " in prompt
+    )
     rounds = json.loads((tmp_path / "build/report.json").read_text())["rounds"]
     (named,) = (x for round_ in rounds for x in round_["measurements"] if x["author"] == "scripted")
     assert named["strategy"].startswith("loops(vector_width=1") and not named["failure"]
@@ -128,7 +191,15 @@ def test_a_build_verifies_the_strategy_that_a_model_names_and_races_it_on_a_gpu(
 def test_the_built_in_table_has_real_steps_of_each_kind_and_none_beats_its_floor_by_much():
     built_in = table.read_table("h100")
     rows = [row for program in built_in.programs.values() for row in program.rows]
-    assert {row.problem.split()[0] for row in rows} == {"matmul", "attention", "convolution", "loops"}
+    assert {row.outline.kind.split()[0] for row in rows} == {
+        "matmul",
+        "attention",
+        "causal",
+        "convolution",
+        "loops",
+    }
+    assert {row.outline.types for row in rows} >= {"bfloat16", "float8_e4m3fn", "bfloat16 by 4 bits"}
+    assert any(row.outline.sizes.get("queries") == 1 for row in rows)
     assert all(min(row.us.values()) > 0.8 * row.floor_us for row in rows)
     for name, measured in built_in.programs.items():
-        assert measured.program == (table.FOLDER.with_name("programs") / f"{name}.py").read_text()
+        assert measured.program == (measuring.PROGRAMS / f"{name}.py").read_text()

@@ -141,7 +141,7 @@ def test_no_command_writes_over_a_model_or_another_file(tiny):
     assert "not a file of results" in train("eval", tiny, "-o", tiny / "test.jsonl")[1]["error"]["cause"]
 
 
-def test_an_abstention_stays_out_of_its_group_and_idle_rows_change_no_gradient(tiny):
+def test_an_abstention_stays_out_of_its_group_and_idle_rows_change_no_gradient(tiny, monkeypatch):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -167,10 +167,9 @@ def test_an_abstention_stays_out_of_its_group_and_idle_rows_change_no_gradient(t
     inputs = trainer._generate_and_score_completions(rows)
     assert inputs["advantages"].tolist() == [0, 1.5, 1.5, 1.5, -1.5, -1.5, -1.5, 0]
     assert len(without_redundant_rows(inputs)["advantages"]) < 6
-    thrifty, plain = (
-        torch.autograd.grad(kind.compute_loss(trainer, model, inputs), model.lm_head.weight)[0]
-        for kind in (RowSkippingTrainer, GRPOTrainer)
-    )
+    (thrifty,) = torch.autograd.grad(trainer.compute_loss(model, inputs), model.lm_head.weight)
+    monkeypatch.delattr(RowSkippingTrainer, "_get_per_token_logps_and_entropies")
+    (plain,) = torch.autograd.grad(GRPOTrainer.compute_loss(trainer, model, inputs), model.lm_head.weight)
     assert plain.abs().max() > 1e-3 and torch.allclose(thrifty, plain, atol=1e-6)
 
 

@@ -37,7 +37,7 @@ def examine_choice(loaded: LoadedTask, choice: str, settings: EvaluationSettings
     if evidence.outcome != "right" or evidence.is_echo or not settings.timed:
         return evidence
     pair, sizes = [known[task.current], known[choice]], loaded.plan.graph.example_sizes
-    (samples,) = time_strategies(loaded.plan, {step.source: pair}, [sizes], loaded.device, _PASSES)
+    (samples,) = time_strategies(loaded.plan, [(sizes, {step.source: pair})], loaded.device, _PASSES)
     before, after = (samples[step.source, strategy] for strategy in pair)
     timing = {"speedup": ratio(before, after), "us": statistics.median(after), "gpu": gpu_name(loaded.device)}
     return evidence.model_copy(update=timing | {"level": "gpu"})

@@ -19,6 +19,7 @@ from stitch.rubrics.evaluation.loading import LoadedTask, load
 from stitch.rubrics.evaluation.modules import examine_module
 from stitch.rubrics.evaluation.sanitizing import sanitize_files, start_sanitizers
 from stitch.rubrics.evaluation.settings import EvaluationSettings, gpu_name
+from stitch.rubrics.evaluation.sources import sources_with
 from stitch.rubrics.evaluation.steps import examine_step, kernels_of
 from stitch.rubrics.evidence import BaselineTime, Evidence
 from stitch.rubrics.forward import module_around
@@ -27,6 +28,7 @@ from stitch.runtime.extension import resolve_device
 from stitch.settings import StrictModel
 from stitch.timing.clock import time_calls
 from stitch.timing.rounds import brief_time
+from stitch.toolchain.library import preparing
 from stitch.workers.gpu_lock import GpuLock
 
 
@@ -71,11 +73,16 @@ def warm_up(payload: dict[str, Any]) -> None:
     form, settings = order.task.form, order.settings
     if form != "strategy":
         settings.session(loaded.device, shared=form == "function")
-        settings.session(
-            loaded.device, shared=form == "function" or (settings.timed and order.task.shows_code)
-        )
-    # The first capture imports most of PyTorch's compiler.
-    _ = loaded.plan if order.task.is_step else loaded.reference
+    if form == "file" and settings.timed:
+        settings.session(loaded.device, shared=True)
+    if not order.task.is_step:
+        _ = loaded.reference
+        return
+    # The first capture imports most of PyTorch's compiler, and the first library compiles the runtime.
+    with preparing(order.task.arch, "gpu" if loaded.device.type == "cuda" else "host"):
+        sources = sources_with(loaded, None)
+        with tempfile.TemporaryDirectory(prefix="stitch-reward-") as folder:
+            sources.compile(sources.write(Path(folder, "src")), loaded.device)
 
 
 def prepare_sanitizers(payload: dict[str, Any]) -> None:

@@ -29,6 +29,7 @@ from stitch.settings import read_text, validated
 from stitch.suggestions import nearest
 from stitch.target.spec import Target
 from stitch.verify.reference import Reference
+from stitch.workers.gpu_lock import GpuLock
 
 # A group's replies come together, and a model's weights may be large.
 KEPT_TASKS = 2
@@ -38,10 +39,14 @@ _kept: OrderedDict[tuple[str, torch.device], "LoadedTask"] = OrderedDict()
 
 @dataclass
 class LoadedTask:
-    """A task with its reference and its plan, each made at first use."""
+    """A task with its reference and its plan, each made at first use.
+
+    One that `is_only_planned` makes no weights for its plan.
+    """
 
     task: Task
     device: torch.device
+    is_only_planned: bool = False
 
     def __post_init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="stitch-task-")
@@ -53,7 +58,8 @@ class LoadedTask:
             graph = TypeAdapter(Graph).validate_json(task.build.graph)
             return Reference.stored(graph, open_build(task.build.folder), self.device, options.weights)
         captured = capture(load_program(self._path, options))
-        check_capture(captured)
+        with GpuLock.of(self.device).shared():
+            check_capture(captured)
         return Reference.of(captured)
 
     @cached_property
@@ -81,9 +87,8 @@ class LoadedTask:
         task = self.task
         if task.build:
             return Plan.model_validate_json(task.build.plan)
-        graph = (
-            at_sizes(self.weightless_graph, task.sizes) if task.form == "strategy" else self.reference.graph
-        )
+        is_weightless = self.is_only_planned or task.form == "strategy"
+        graph = at_sizes(self.weightless_graph, task.sizes) if is_weightless else self.reference.graph
         plan = make_plan(graph, Target(arch=task.arch), task.choices)
         return with_strategies(plan, task.strategies) if task.strategies else plan
 

@@ -58,7 +58,7 @@ class EvaluationSettings(StrictModel):
 
 @cache
 def _session(device: torch.device, memory_bytes: int | None, shared: bool) -> Session:
-    workers = Workers(device.type, Launch(SERVICE, memory_bytes=memory_bytes))
+    workers = Workers(device.type, Launch(SERVICE, memory_bytes=memory_bytes, is_one_of_many=True))
     session = Session(workers, device)
     atexit.register(workers.close)
     atexit.register(session.close)

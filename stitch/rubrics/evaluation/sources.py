@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from stitch.artifact.headers import INCLUDE
 from stitch.errors import CandidateError
 from stitch.planning.kernel_file import KernelFile
 from stitch.planning.merges import StepGraph, merge_steps
@@ -14,7 +15,8 @@ from stitch.planning.sources import generated_files, host_sources, step_file, wr
 from stitch.rubrics.evaluation.loading import LoadedTask
 from stitch.rubrics.tasks import digest
 from stitch.schedule.plan import Merge, Plan, Step
-from stitch.toolchain.library import Library, Platform, compile_library
+from stitch.toolchain.library import CompileError, Library, LibraryJob, Platform, compile_libraries
+from stitch.toolchain.objects import CompilerPool
 
 _DECLARATION = re.compile(r"^[ \t]*//[ \t]*stitch (workspace|packed):", re.MULTILINE)
 
@@ -33,9 +35,15 @@ class ModelSources:
     def compile(self, src: Path, device: torch.device, sanitize: bool = False) -> Library:
         """The library, once they have been written to `src`."""
         platform: Platform = "gpu" if device.type == "cuda" else "host"
-        return compile_library(
-            src, None, self.plan.target.arch, platform, sanitize, generated_files(self.files)
+        # A reply takes the quick way of generated steps. That is one run of nvcc, whose PTX the scorers read.
+        replies = {step_file(step.source) for step in self.judged} if not (src / INCLUDE).exists() else set()
+        job = LibraryJob(
+            src, None, self.plan.target.arch, platform, sanitize, generated_files(self.files) | replies
         )
+        (library,) = compile_libraries([job], CompilerPool(keeps_ptx=True))
+        if isinstance(library, CompileError):
+            raise library
+        return library
 
 
 def shown_sources(loaded: LoadedTask) -> ModelSources:
