@@ -66,3 +66,12 @@ def test_which_inputs_are_computed(model, is_fused):
     shape = (8, 14, 14, model.project.in_channels) if isinstance(model, Gated) else (8, 64, 14, 14)
     plan = make_plan(capture_module(model, [torch.randn(shape).half()]).graph, Target())
     assert bool(computing_its_input(plan)) == is_fused
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "kernel"),
+    [(Gated(32, 16), (2, 9, 9, 32), "direct_1x1"), (nn.Conv2d(8, 16, 1), (2, 8, 9, 9), "direct")],
+)
+def test_the_layout_chooses_between_the_direct_kernels(model, shape, kernel):
+    plan = make_plan(capture_module(model, [torch.randn(shape)]).graph, Target())
+    assert [step.strategy.name for step in computing_its_input(plan)] == [kernel]

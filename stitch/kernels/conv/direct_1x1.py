@@ -15,8 +15,9 @@ from stitch.ir.symbolic.index import unflatten
 from stitch.ir.types import DType
 from stitch.kernels.conv.direct import DirectConvolutionProblem
 from stitch.kernels.conv.input import input_function
-from stitch.kernels.kernel import Kernel, KernelCandidate, register
+from stitch.kernels.kernel import Kernel, KernelCandidate, Priority, register
 from stitch.kernels.overlap import overlapped
+from stitch.passes.lower.conv_layout import is_channels_last
 from stitch.schedule.fusion.direct_convolution import MMA_ROWS
 
 _WARPS = ((4, 1), (2, 2), (1, 4), (2, 4), (1, 8))
@@ -47,10 +48,11 @@ class Direct1x1(Kernel[DirectConvolutionProblem]):
 
     @classmethod
     def candidates(cls, problem: DirectConvolutionProblem) -> list[KernelCandidate]:
-        ranked = sorted(cls.fitting(problem), key=lambda x: x.estimate(problem))
-        return [
-            KernelCandidate(x, "memory", "loads its operands into registers") for x in ranked[:_TILES_TRIED]
-        ]
+        """Its threads read along the channels, and the other direct kernel's along the pixels."""
+        x, why = problem.graph[problem.node.inputs[0]], "loads its operands into registers"
+        priority = Priority.FIRST if is_channels_last(problem.graph, x) else Priority.LATE
+        ranked = sorted(cls.fitting(problem), key=lambda config: config.estimate(problem))
+        return [KernelCandidate(config, "memory", why, priority) for config in ranked[:_TILES_TRIED]]
 
     @classmethod
     def fitting(cls, problem: DirectConvolutionProblem) -> Iterator[Self]:
