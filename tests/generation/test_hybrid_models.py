@@ -39,7 +39,9 @@ def test_a_state_that_the_decoder_would_lose_is_refused(monkeypatch):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", SETTINGS | OTHERS)
 def test_greedy_tokens_are_transformers_in_batches_and_from_a_row_used_before(family, device):
-    model = hybrid(family, **UNTIED).to(device)
+    model = hybrid(family, **UNTIED, **{"num_hidden_layers": 3} if family.startswith("mamba") else {}).to(
+        device
+    )
     # Its latent attention needs the static cache.
     module = build_paged(model, 3, 120, prefill_chunk_size=None if family == "kimi_linear" else 32)
     fast = stitch.CausalLM(module)
