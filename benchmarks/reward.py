@@ -27,7 +27,6 @@ import stitch
 from stitch.kernels.registry import step_source
 from stitch.planning.planner import with_strategies
 from stitch.rubrics.evaluation.loading import LoadedTask
-from stitch.rubrics.scoring import Score
 from stitch.rubrics.strategies import options
 from stitch.rubrics.tasks import Task
 from stitch.training.authoring import TaskMaker, flawed_reply
@@ -58,6 +57,9 @@ EXPRESSIONS = (
     "(x * 0.125 + y).softmax(-1)",
     "F.gelu(self.linear(x)) + y",
 )
+# The files that are scored again and again: each one's expression, and its share of the usual rows.
+REPEATED = {"A pointwise file": (1, 2.5), "A GEMM": (3, 2), "A pointwise file of a few microseconds": (1, 1)}
+CALLS_AT_ONCE = 10
 
 
 def blank_task(number: int, rows: int) -> Task:
@@ -95,7 +97,7 @@ def without_sanitizers(reward: stitch.Reward) -> Iterator[None]:
     reward.rubric = rubric
 
 
-def throughput(reward: stitch.Reward, tasks: Sequence[Task], replies: Sequence[str]) -> list[Score]:
+def throughput(reward: stitch.Reward, tasks: Sequence[Task], replies: Sequence[str]) -> None:
     started = time.monotonic()
     scores = reward(tasks, replies)
     seconds = time.monotonic() - started
@@ -107,18 +109,17 @@ def throughput(reward: stitch.Reward, tasks: Sequence[Task], replies: Sequence[s
     right = [score for position, score in enumerate(scores) if position % 8 < 5]
     print(f"{sum(bool(x.reward) for x in right)} of the {len(right)} right files were paid.")
     print(f"The best paid echo earned {max(x.reward or 0 for x in scores[4::8]):.3f}.", flush=True)
-    return scores
 
 
-def spread(reward: stitch.Reward, task: Task, reply: str, repeats: int) -> None:
-    """Scores one file in so many calls at once, each with its own draws. Sanitizers change no time."""
-    with without_sanitizers(reward), ThreadPoolExecutor(repeats) as threads:
+def spread(reward: stitch.Reward, name: str, task: Task, reply: str, repeats: int) -> None:
+    """Scores one file in so many calls, each with its own draws. Sanitizers change no time."""
+    with without_sanitizers(reward), ThreadPoolExecutor(CALLS_AT_ONCE) as threads:
         scores = [score for (score,) in threads.map(lambda _: reward([task], [reply]), range(repeats))]
     rewards = [score.reward or 0 for score in scores]
     middle, low, high = statistics.median(rewards) or math.nan, min(rewards), max(rewards)
     speedup = statistics.median(score.parts.get("speedup", 0) for score in scores)
     print(
-        f"One file, {speedup:.2f} times as fast as the shown one, earned {low:.3f} to {high:.3f} in "
+        f"{name}, {speedup:.2f} times as fast as the shown one, earned {low:.3f} to {high:.3f} in "
         f"{repeats} scores. That range is {(high - low) / middle:.1%} of the median, and their standard "
         f"deviation {statistics.stdev(rewards) / middle:.1%}. The bar is {MOST_SPREAD:.0%}.",
         flush=True,
@@ -142,13 +143,10 @@ def main() -> None:
         print(f"The workers were warm after {time.monotonic() - started:.0f} s.", flush=True)
         tasks = [task for task, files in groups for _ in files]
         replies = [unique(file) for _, files in groups for file in files]
-        scores = throughput(reward, tasks, replies)
-        # Of the files with a gain, the one with the middle reward. One at the cap could not vary.
-        low, high = reward.rubric.reward.offset, 0.9 * reward.rubric.reward.cap
-        gains = sorted((x.reward, i) for i, x in enumerate(scores) if low < (x.reward or 0) < high)
-        if gains and arguments.repeats > 1:
-            _, chosen = gains[len(gains) // 2]
-            spread(reward, tasks[chosen], replies[chosen], arguments.repeats)
+        throughput(reward, tasks, replies)
+        for name, (number, scale) in REPEATED.items() if arguments.repeats > 1 else ():
+            task, files = task_and_files(number, int(scale * rows), rng)
+            spread(reward, name, task, task.completion or files[0], arguments.repeats)
 
 
 if __name__ == "__main__":
