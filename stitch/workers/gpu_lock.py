@@ -71,6 +71,10 @@ class GpuLock:
         finally:
             self.set_mode(before)
 
+    def stepping_aside(self) -> AbstractContextManager[None]:
+        """Lets go of a share for a while. A measurer that waited for it would hold up all other sharers."""
+        return self.holding("released" if self.mode == "shared" and self._may_yield else self.mode)
+
     def yield_share(self) -> None:
         """Lets those who wait to measure go first. Long shared work calls it whenever the GPU is idle."""
         if self.mode == "shared" and self._may_yield:

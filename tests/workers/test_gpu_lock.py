@@ -27,6 +27,19 @@ def test_blocks_nest_and_restore_the_mode_before_them(lock):
     assert can_take(lock, fcntl.LOCK_EX)
 
 
+def test_only_a_share_that_may_yield_steps_aside(lock):
+    holder = GpuLock(lock)
+    for held, is_let_go in (
+        (holder.shared, True),
+        (holder.shared_without_yielding, False),
+        (holder.exclusive, False),
+    ):
+        with held():
+            with holder.stepping_aside():
+                assert can_take(lock, fcntl.LOCK_EX) == is_let_go
+            assert not can_take(lock, fcntl.LOCK_EX)
+
+
 @pytest.mark.parametrize("yields", [True, False])
 def test_a_sharer_yields_to_one_who_measures_and_its_clock_stops(lock, yields):
     progress, events = Progress(), []
