@@ -203,3 +203,13 @@ def test_huge_experts_are_read_a_matrix_at_a_time_and_not_cut_up(monkeypatch):
     monkeypatch.setattr(interpreter, "grouped_matmul", products := Mock(wraps=interpreter.grouped_matmul))
     (result,) = chunked.run(graph, values, {}, exact=True).values()
     assert products.call_count == 1 and torch.equal(result.whole(), whole.whole())
+
+
+@pytest.mark.slow
+def test_a_build_that_chooses_the_worst_experts_fails_at_its_sort():
+    captured = capture_module(Mixture().bfloat16(), [torch.randn(24, WIDTH).bfloat16()])
+    candidate, step = candidate_for(captured, "cpu", "rank_line<true>", "rank_line<false>")
+    with Judge(captured, "cpu", seed=3) as judge:
+        verification = judge.verify(candidate, thorough=False)
+    (failed, *_) = (check for check in verification.checks if check.status == "fail")
+    assert "no tie explains 24 of 24 lines" in failed.reason and failed.step == step
