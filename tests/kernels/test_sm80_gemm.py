@@ -7,10 +7,13 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 from stitch.artifact.headers import CUDA_ROOT
+from stitch.ir.symbolic.expr import evaluate
 from stitch.kernels.gemm.sm80_gemm import Sm80Gemm
-from stitch.schedule.plan import PassOptions
+from stitch.kernels.registry import bind
+from stitch.planning.planner import make_plan
+from stitch.schedule.plan import PassOptions, StepVariant
 from tests.kernels.checks import Function, check, everywhere
-from tests.support import DEVICES, target_for
+from tests.support import DEVICES, capture_module, target_for
 
 pytestmark = [pytest.mark.parametrize("device", DEVICES), pytest.mark.usefixtures("tf32_convolutions")]
 slow = pytest.mark.slow
@@ -107,3 +110,14 @@ def test_full_float32_is_not_rounded(device, strategy, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, call = nn.Conv2d(36, 80, 3, groups=2), [torch.randn(2, 36, 9, 11)]
     check(model, call, device=device, tolerance=2e-6, target=sm80(device), strategies=everywhere(strategy))
+
+
+def test_the_workspace_holds_the_variants_that_a_stored_plan_keeps(device):
+    model, dynamic = nn.Linear(1024, 64).half(), ({0: Dim("rows", min=1, max=4096)},)
+    plan = make_plan(capture_module(model, [torch.randn(200, 1024).half()], dynamic).graph, sm80(device))
+    strategy, split = tile(64, 64, (2, 2), 128, 3), tile(64, 64, (2, 2), 128, 3, split_k=4)
+    variants = (StepVariant(up_to=400, strategy=strategy), StepVariant(up_to=4096, strategy=split))
+    step = plan.steps[0].model_copy(update={"strategy": strategy, "variants": variants})
+    kernel, problem = bind(plan, step, strategy)
+    (rows,) = plan.graph.example_sizes
+    assert evaluate(kernel.workspace(problem), {rows: 4096}) == 4 * 4096 * 64 * 4

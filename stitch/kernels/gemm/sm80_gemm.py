@@ -18,7 +18,7 @@ from stitch.kernels.gemm.tiles import FEW_ROWS, MIN_K_TILES_PER_SPLIT
 from stitch.kernels.gemm.variants import dispatched_by_rows, fastest_at_rows, variants_by_rows
 from stitch.kernels.kernel import KernelCandidate, register
 from stitch.kernels.overlap import overlapped
-from stitch.schedule.plan import StepVariant
+from stitch.schedule.plan import Step, StepVariant
 
 # A tile's rows and columns, and the warps along each.
 _TILES = (
@@ -162,10 +162,12 @@ class Sm80Gemm(GemmKernel):
         return seconds
 
     def workspace(self, problem: GemmProblem) -> Size:
-        """The partial sums, which only the variant for few rows has."""
-        variants = self.variants(problem) or (StepVariant(up_to=2**62, strategy=self),)
+        """The partial sums of the variants that split K. A planned step may keep other variants."""
+        step = problem.step
+        kept = step.variants if isinstance(step, Step) and step.strategy == self else ()
+        own = self.variants(problem) or (StepVariant(up_to=2**62, strategy=self),)
         nbytes: Size = 0
-        for variant in variants:
+        for variant in (*own, *kept):
             kernel = variant.strategy
             assert isinstance(kernel, Sm80Gemm)
             if kernel.split_k > 1:
@@ -208,7 +210,7 @@ class Sm80Gemm(GemmKernel):
         return body.source([self.header], [*members, *generated_epilogue(body)], step_type)
 
     def _used_columns(self, problem: GemmProblem) -> int:
-        """At least the header's `used_columns`, which may have a narrower vector."""
+        """At most the header's `used_columns`, which may have a narrower vector."""
         if (groups := _groups(problem)) == 1:
             return self.tile_n
         filters = problem.tiles.n // groups
