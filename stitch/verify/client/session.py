@@ -72,7 +72,8 @@ class Session:
         self._loaded, self._weight_sets, self._streamed, self._has_tensors = {}, {}, {}, False
         worker = Worker(self.workers.take(), self.device)
         try:
-            worker.call("start", self._start_seconds, device=str(self.device), bare=self._bare)
+            with self.lock.stepping_aside():
+                worker.call("start", self._start_seconds, device=str(self.device), bare=self._bare)
         except WorkerFailure as failure:
             if lacks_memory(failure):
                 cause = "The GPU ran out of memory while the worker started."
