@@ -1,6 +1,6 @@
 """The frame of every step's source: a struct that holds its pointers and sizes, and the file around it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from stitch.codegen.cpp import Namer, comment, indent, size_expression, storage_type
@@ -14,6 +14,28 @@ from stitch.schedule.plan import Plan, Step
 _MAX_FOR_INT_INDEX = 2**30
 # Leaves room for a loop's counter to pass its end.
 MAX_SPELT = 2**31 - 2**16
+
+
+def step_file_text(
+    step: Step, note: str, includes: Iterable[str], definitions: Iterable[str], step_type: str
+) -> str:
+    """A step's whole file: its `definitions` in an unnamed namespace, and the step that they make."""
+    lines = [
+        comment(f"{step.name}: {step.reason}."),
+        comment(note),
+        *includes,
+        "",
+        "namespace {",
+        "",
+        *definitions,
+        "",
+        f"using ThisStep = {step_type};",
+        "",
+        "}  // namespace",
+        "",
+        f"STITCH_STEP({step.source}, ThisStep)",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 class Body:
@@ -54,7 +76,6 @@ class Body:
         A header is a name under `stitch/cuda/stitch/`, or else a path. The text at a path is copied in, so
         that a build stands without it.
         """
-        step = self.step
         includes = [f"#include <stitch/{header}>" for header in headers if isinstance(header, str)]
         if self.has_gaps:
             includes.append("#include <stitch/conv/gaps.cuh>")
@@ -63,27 +84,9 @@ class Body:
             text = path.read_text("utf-8").splitlines()
             includes += [line for line in text if line.startswith("#include")]
             copied += [*(line for line in text if not line.startswith(("#include", "#pragma once"))), ""]
-        lines = [
-            comment(f"{step.name}: {step.reason}."),
-            comment(f"Strategy: {step.strategy}."),
-            *includes,
-            "",
-            "namespace {",
-            "",
-            "using namespace stitch;",
-            "",
-            *copied,
-            "struct Body {",
-            *indent([*self._fields(), "", *members]),
-            "};",
-            "",
-            f"using ThisStep = {step_type};",
-            "",
-            "}  // namespace",
-            "",
-            f"STITCH_STEP({step.source}, ThisStep)",
-        ]
-        return "\n".join(lines) + "\n"
+        struct = ["struct Body {", *indent([*self._fields(), "", *members]), "};"]
+        definitions = ["using namespace stitch;", "", *copied, *struct]
+        return step_file_text(self.step, f"Strategy: {self.step.strategy}.", includes, definitions, step_type)
 
     def _fields(self) -> list[str]:
         fields, bound = [f"using Index = {self._index_type()};", ""], []

@@ -7,7 +7,7 @@ from functools import cached_property, reduce
 from typing import Any, Self, TypeVar
 
 from stitch.codegen.cpp import comment, size_expression
-from stitch.codegen.step_struct import Body
+from stitch.codegen.step_struct import Body, step_file_text
 from stitch.ir.graph import Graph
 from stitch.ir.symbolic.expr import Size, evaluate, maximum, names_in, product, var
 from stitch.kernels.kernel import Kernel, KernelCandidate, register
@@ -160,28 +160,16 @@ class BySize(Kernel[SizedProblem]):
             choice = f"stitch::DispatchBySize<Size, {variant.up_to}, {own},\n    {step_type}>"
             step_type = choice if step_type else own
         values = {x.name: f"binding.sizes[{position}]" for position, x in enumerate(problem.graph.symbols)}
-        lines = [
-            comment(f"{step.name}: {step.reason}."),
-            comment(f"It has a strategy for each range of {problem.size}."),
-            *includes,
-            "",
-            "namespace {",
-            "",
-            *sections,
+        size = [
             "struct Size {",
             "  static int64_t of(const stitch::Binding& binding) {",
             "    using namespace stitch;",
             f"    return {size_expression(problem.size, values, problem.graph.bounds)};",
             "  }",
             "};",
-            "",
-            f"using ThisStep = {step_type};",
-            "",
-            "}  // namespace",
-            "",
-            f"STITCH_STEP({step.source}, ThisStep)",
         ]
-        return "\n".join(lines) + "\n"
+        note = f"It has a strategy for each range of {problem.size}."
+        return step_file_text(step, note, includes, [*sections, *size], step_type)
 
     def __str__(self) -> str:
         others = (f"at {sizes_label(dict(x.sizes))}: {x.strategy}" for x in self.others)
