@@ -92,7 +92,7 @@ def test_grpo_survives_a_kill_and_moves_toward_the_better_reply(tiny):
 @pytest.mark.slow
 def test_grpo_runs_in_two_processes_as_under_accelerate(tiny):
     """On a CPU, through gloo on loopback. Each process judges its own group."""
-    times = Times(gpu="Made-up GPU", kernels="", us={spelling_in(RIGHT): 1, "plain": 8})
+    times = Times(gpu="Made-up GPU", us={spelling_in(RIGHT): 1, "plain": 8})
     task = FUNCTION.model_copy(update={"form": "strategy", "current": "plain", "table": times})
     (tiny / "train.jsonl").write_text(f"{task.to_json()}\n" * 2)
     with socket.create_server(("127.0.0.1", 0)) as free:
