@@ -1,11 +1,11 @@
-"""How many whole files the reward judges in a minute, and how much one file's reward varies.
+"""How many whole files the reward judges in a minute, and how much a file's reward varies.
 
     python benchmarks/reward.py [--tasks 8] [--repeats 20] [--device cpu]
 
 Each task gets eight files: four strategies of the generator, an echo, two with a planted bug, and one that
 does not compile. Each has a comment of its own, so none is in the compiler's cache. The clock starts once
 the workers have judged one file each, and the sanitizers have started, as they do between a trainer's calls.
-It covers compiling, verifying, racing and the sanitizers.
+It covers compiling, verifying, racing and the sanitizers. Then three files are each scored again and again.
 """
 
 import argparse
