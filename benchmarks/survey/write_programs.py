@@ -1,6 +1,6 @@
 """Writes the survey's models as programs for `stitch bench`, in FOLDER/tuning and FOLDER/held_out.
 
-    python benchmarks/survey/write_programs.py FOLDER
+python benchmarks/survey/write_programs.py FOLDER
 """
 
 import re

@@ -14,11 +14,13 @@ def histograms(plan):
 
 
 def scatters(x, index, whole):
-    """Carries and borrows between the halves of an int64, NaN, and a scatter after a reduction."""
+    """Carries between the halves of an int64, NaN, and a scatter after a reduction."""
     nearest = x.argmin(1)
     return (
         torch.full((7,), 5, device=x.device).index_add(0, index, whole),
-        x.new_zeros(7, 16).scatter_reduce(0, index[:, None].expand_as(x), torch.where(x > 3.5, torch.nan, x), "amax"),
+        x.new_zeros(7, 16).scatter_reduce(
+            0, index[:, None].expand_as(x), torch.where(x > 3.5, torch.nan, x), "amax"
+        ),
         x.new_ones(7).index_add(0, index, x[:, 0] + 3),
         x.new_zeros(16).index_add(0, nearest, x.amin(1)),
     )
