@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from stitch.artifact.headers import CUDA_ROOT
 from stitch.ir.symbolic.expr import evaluate
 from stitch.kernels.gemm.sm80_gemm import Sm80Gemm
-from stitch.kernels.registry import bind
+from stitch.kernels.registry import bind, candidates
 from stitch.planning.planner import make_plan
 from stitch.schedule.plan import PassOptions, StepVariant
 from tests.kernels.checks import Function, check, everywhere
@@ -79,7 +79,23 @@ LAYERS = [
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=slow)])
 def test_a_convolution_stores_no_patches(device, layer, shape, dtype):
     model, call = nn.Sequential(layer(), nn.ReLU()).to(dtype), [torch.randn(shape).to(dtype)]
-    plan = check(model, call, device=device, tolerance=3e-3, target=sm80(device), choices=NOT_DIRECT)
+
+    def this_kernel(plan):
+        """`grouped` leads for some of these."""
+        step = plan.steps[1]
+        return {
+            step.source: next(x.strategy for x in candidates(plan, step) if x.strategy.name == "sm80_gemm")
+        }
+
+    plan = check(
+        model,
+        call,
+        device=device,
+        tolerance=3e-3,
+        target=sm80(device),
+        choices=NOT_DIRECT,
+        strategies=this_kernel,
+    )
     copy, convolution = plan.steps[:2]
     assert convolution.strategy.name == "sm80_gemm"
     # Three channels are stored with the taps of a line.
