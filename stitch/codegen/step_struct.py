@@ -8,7 +8,7 @@ from stitch.ir import ops
 from stitch.ir.layout import Strided
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Size, dot
-from stitch.schedule.plan import Plan, Step
+from stitch.schedule.plan import FusedPlan, Plan, Step
 
 # Leaves room for the sums that index arithmetic forms on the way to an address.
 _MAX_FOR_INT_INDEX = 2**30
@@ -118,13 +118,14 @@ class Body:
         if any(inside.magnitude(size) > MAX_SPELT for size, inside in self.spelt):
             return "int64_t"
         nodes = [self.graph[name] for name in (*self.step.reads, *self.step.nodes)]
-        sizes = [node.type.numel for node in nodes] + [self._span(name) for name in self.pointers]
+        sizes = [node.type.numel for node in nodes] + [last_offset(self.plan, name) for name in self.pointers]
         if all(bounds.interval(size)[1] <= _MAX_FOR_INT_INDEX for size in sizes):
             return "int"
         if not self.spells_every_index or domain is None:
             return "int64_t"
         return "int" if max(map(bounds.magnitude, (domain.rows, domain.cols))) <= MAX_SPELT else "int64_t"
 
-    def _span(self, name: str) -> Size:
-        """The last element's offset. A part of a concatenation has the strides of the whole."""
-        return dot((extent - 1 for extent in self.graph[name].shape), self.plan.buffers[name].strides)
+
+def last_offset(plan: FusedPlan, name: str) -> Size:
+    """The offset of a buffer's last element. A part of a concatenation has the strides of the whole."""
+    return dot((extent - 1 for extent in plan.graph[name].shape), plan.buffers[name].strides)

@@ -1,11 +1,11 @@
 """A loop nest that scatters into few bins, which it first combines in shared memory."""
 
 from stitch.codegen.cpp import compute_type
-from stitch.codegen.step_struct import Body
+from stitch.codegen.step_struct import Body, last_offset
 from stitch.ir import ops
 from stitch.ir.access import work_shape
 from stitch.ir.graph import Node
-from stitch.ir.symbolic.expr import Size, dot, product
+from stitch.ir.symbolic.expr import Size, product
 from stitch.kernels.kernel import Kernel, KernelCandidate, Priority, register
 from stitch.kernels.loops.mappings import mappings
 from stitch.kernels.loops.nest import ThreadMapping, nest_members
@@ -80,7 +80,7 @@ def _scatters(problem: LoopNestProblem) -> list[Node]:
 
 def _bins(problem: LoopNestProblem, scatter: Node) -> Size:
     """How many elements the result spans. A part of a concatenation has gaps, which are never updated."""
-    return 1 + dot((extent - 1 for extent in scatter.shape), problem.plan.buffers[scatter.name].strides)
+    return 1 + last_offset(problem.plan, scatter.name)
 
 
 def _most_copies(problem: LoopNestProblem) -> int:

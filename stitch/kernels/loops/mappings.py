@@ -40,10 +40,12 @@ def mappings(problem: LoopNestProblem) -> list[Offer]:
         return vectors(problem, widest_vector([problem.contiguous_extent], width), scale)
 
     first = plain(usual)
-    others = [
-        Offer(plain(usual, 2), "latency", "more threads a row"),
-        Offer(plain(usual, 0.25), "memory", "fewer threads a row, so that more rows are in flight"),
-    ] * (cols > 1)
+    others: list[Offer] = []
+    if cols > 1:
+        others += [
+            Offer(plain(usual, 2), "latency", "more threads a row"),
+            Offer(plain(usual, 0.25), "memory", "fewer threads a row, so that more rows are in flight"),
+        ]
     others += [
         Offer(plain(2 * usual), "memory", "more bytes in flight for each thread"),
         Offer(plain(usual // 2), "latency", "narrower vectors, for more threads"),
@@ -55,7 +57,9 @@ def mappings(problem: LoopNestProblem) -> list[Offer]:
         (filling if fills else too_few).append(Offer(x, "compute", "neighbouring windows share their loads"))
     apart = [Offer(x, "memory", "several rows in flight") for x in _rows_apart(problem, first)]
     held = [Offer(x, "memory", "each row stays in registers") for x in _rows_held(problem)]
-    better = [*filling[:2], *apart[: first.vector_width == 1 or cols > 1], *held]
+    # Whole vectors serve pointwise work as well, however ragged its lines.
+    best_apart = apart[:1] if first.vector_width == 1 or cols > 1 else []
+    better = [*filling[:2], *best_apart, *held]
     return [*better, Offer(first, "memory", "16-byte accesses"), *apart, *others, *too_few[-2:]]
 
 
@@ -126,9 +130,8 @@ def _rows_held(problem: LoopNestProblem) -> list[ThreadMapping]:
         return []
     width = widest_vector([nest.rows], max(1, min(4, 8 // problem.narrowest)))
     threads = min(_THREADS_PER_HELD_ROW, power_of_two(cols / _LOADS_IN_FLIGHT))
-    return [ThreadMapping(vector_width=width, threads_per_row=threads)] * (
-        rows * threads >= problem.gpu_threads * width
-    )
+    fills = rows * threads >= problem.gpu_threads * width
+    return [ThreadMapping(vector_width=width, threads_per_row=threads)] if fills else []
 
 
 def _several_windows(problem: LoopNestProblem, widest: int) -> list[ThreadMapping]:
