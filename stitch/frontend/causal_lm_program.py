@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.export import Dim
 
 from stitch.errors import ProgramError, UsageError
@@ -24,7 +24,7 @@ class DecoderProgram(NamedTuple):
     """A module with its example call. A decoder's is one step of decoding, halfway along a row."""
 
     module: nn.Module
-    args: tuple[Tensor, ...]
+    args: tuple[Any, ...]
     dynamic_shapes: tuple[Any, ...]
 
 

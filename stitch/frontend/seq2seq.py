@@ -19,6 +19,8 @@ from stitch.frontend.causal_lm_program import DecoderProgram
 
 _FIX = "Use a model like Whisper or T5, or call `stitch.compile` on its encoder."
 
+Encoded = tuple[Tensor, ...]
+
 
 class Encoder(nn.Module):
     """Gives the keys and values of cross-attention, as `[batch, 2 * layers, heads, positions, width]`.
@@ -45,7 +47,8 @@ class CrossDecoder(nn.Module):
     """The decoder, with a static KV cache. It gives the logits after each token.
 
     The tokens go into the first rows of the cache, from the slot `start`. That wraps around, so that any
-    integer makes a valid call for the Verifier to draw. `encoded` and `mask` are the `Encoder`'s.
+    integer makes a valid call for the Verifier to draw. `encoded` and `mask` are the `Encoder`'s, the former
+    with a tensor for each layer. At their offsets in one, the layers' steps could not share a source file.
     """
 
     def __init__(self, model: Any, batch: int, length: int, layers: Layers) -> None:
@@ -53,7 +56,7 @@ class CrossDecoder(nn.Module):
         self.model, self.length, self.layers, self.device = model, length, layers, model.device
         add_caches(self, lambda heads, width: (batch, heads, length, width))
 
-    def forward(self, tokens: Tensor, start: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, start: Tensor, encoded: Encoded, mask: Tensor | None = None) -> Tensor:
         (rows, count), device, dtype = tokens.shape, tokens.device, self.model.dtype
         first = start[0] % (self.length - count + 1)
         slots = first + torch.arange(count, device=device)
@@ -69,12 +72,11 @@ class CrossDecoder(nn.Module):
         cache = EncoderDecoderCache(cache_that_calls(store, first), DynamicCache())
         cache.is_updated = dict.fromkeys(self.layers, True)
         cache.cross_attention_cache.layers = [
-            SimpleNamespace(keys=encoded[:, 2 * layer], values=encoded[:, 2 * layer + 1])
-            for layer in self.layers
+            SimpleNamespace(keys=layer[:, 0], values=layer[:, 1]) for layer in encoded
         ]
         causal = _additive(torch.arange(self.length, device=device) <= slots[:, None], dtype)[None, None]
         visible = None if mask is None else _additive(mask[:, None, None] != 0, dtype)
-        unread = encoded.new_zeros(rows, encoded.shape[3], self.model.get_encoder().config.hidden_size)
+        unread = encoded[0].new_zeros(rows, encoded[0].shape[3], self.model.get_encoder().config.hidden_size)
         return _logits(self.model, unread, visible, tokens, causal, cache)
 
 
@@ -88,12 +90,12 @@ def seq2seq_programs(
     rows = {0: Dim("batch", min=1, max=batch)} if batch > 1 else {}
     positions = Dim("source", min=1, max=source_length or length)
     text = [rows | {1: positions}] * 2 if len(source) == 2 else [rows]
-    source, encoded = tuple(x.to(model.device) for x in source), encoded.to(model.device)
+    source, encoded = (tuple(x.to(model.device) for x in tensors) for tensors in (source, encoded))
     start = torch.tensor([length // 2], device=model.device)
     decoder_shapes = (
         rows | {1: Dim("length", min=1, max=length)},
         None,
-        rows | ({3: positions} if text[1:] else {}),
+        (rows | ({3: positions} if text[1:] else {}),) * len(encoded),
     )
     return DecoderProgram(Encoder(model).eval(), source, tuple(text)), DecoderProgram(
         CrossDecoder(model, batch, length, layers).eval(),
@@ -125,7 +127,7 @@ def _example_source(model: Any, source_length: int | None, length: int) -> tuple
 
 
 @torch.no_grad()
-def _checked(model: Any, source: tuple[Tensor, ...], length: int) -> tuple[Layers, Tensor]:
+def _checked(model: Any, source: tuple[Tensor, ...], length: int) -> tuple[Layers, Encoded]:
     """The decoder's layers and what it gets of `source`, if the two modules give the model's own logits."""
     name, count = type(model).__name__, min(length, 40)
     try:
@@ -137,7 +139,8 @@ def _checked(model: Any, source: tuple[Tensor, ...], length: int) -> tuple[Layer
         ).logits
         own = enumerate(cache.self_attention_cache.layers)
         layers = {number: (Heads.of(layer.keys), Heads.of(layer.values)) for number, layer in own}
-        encoded, decoder = Encoder(model)(*source), CrossDecoder(model, 1, length, layers)
+        encoded = tuple(layer.clone() for layer in Encoder(model)(*source).split(2, dim=1))
+        decoder = CrossDecoder(model, 1, length, layers)
         parts = [
             decoder(tokens[:, start:end], tokens.new_tensor([start]), encoded, *source[1:])
             for start, end in ((0, count - 1), (count - 1, count))

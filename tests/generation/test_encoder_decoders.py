@@ -6,10 +6,13 @@ import transformers
 
 import stitch
 from stitch.errors import UsageError
+from stitch.frontend.seq2seq import seq2seq_programs
+from stitch.planning.planner import make_plan
 from stitch.runtime.extension import Extension
+from stitch.target.spec import Target
 from tests.decoders import tiny_seq2seq
 from tests.generation.builds import Recorder
-from tests.support import DEVICES
+from tests.support import DEVICES, capture_module
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +64,15 @@ def test_text_follows_transformers_one_token_a_step(family, device, monkeypatch)
     streamed = Recorder()
     found = lm.generate(SOURCES[:1], max_new_tokens=5, streamer=streamed)
     assert torch.equal(torch.column_stack(streamed[:-1]), found.cpu())
+
+
+@pytest.mark.parametrize("family", ["t5", "whisper"])
+def test_the_layers_share_one_source_for_cross_attention(family):
+    model = tiny_seq2seq(family)
+    _, decoder = seq2seq_programs(model, model, 4, 24, None)
+    plan = make_plan(capture_module(*decoder).graph, Target())
+    attending = [step for step in plan.steps if any(name.startswith("encoded") for name in step.reads)]
+    assert len(attending) == 2 and len({step.source for step in attending}) == 1
 
 
 def test_whisper_has_its_own_generate(device):

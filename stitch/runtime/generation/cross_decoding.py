@@ -75,7 +75,8 @@ class CrossDecoding:
         if source.encoded is None:
             source.encoded = self.encoder(source.inputs)
         tokens, places = tokens.long(), rows.to(tokens.device)
-        inputs = [tokens.new_zeros(1), *(x[places] for x in (source.encoded, *source.inputs[1:]))]
+        of_source = (*source.encoded.split(2, dim=1), *source.inputs[1:])
+        inputs = [tokens.new_zeros(1), *(x[places] for x in of_source)]
         self._decoder.reset()
         self._cached = _Cached(source, rows, on_host, [tokens.new_zeros(len(tokens), 1), *inputs])
         return self._decoder.run([tokens, *inputs])[0]
