@@ -15,11 +15,13 @@
 //   static float row_scale(float squares);     an RMSNorm of A: each row's scale, from its sum of squares.
 //                                              SkinnyGemm fuses it; other kernels go in RmsNormThen
 //   using Output;  kAccumulation               Element is FP8 or int8, and the product is bf16 or float
+//   using RowValues;  RowValues row_values(Index row) const;    its epilogue is that of warp_epilogue.cuh
 #pragma once
 
 #include <stitch/common/reduce.cuh>
 #include <stitch/conv/window.cuh>
 #include <stitch/dispatch.cuh>
+#include <stitch/gemm/warp_epilogue.cuh>
 
 #include <utility>
 
@@ -158,10 +160,12 @@ struct DownColumns {
 };
 
 // Runs the epilogue on `tile`, as one of `threads`, with the loads of `kInFlight` chunks under way at once.
-template <int kInFlight, class Body, class Tile>
-STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, int threads) {
+// The threads are whole warps. `early` is the result of `first_row_values`, or is left out.
+template <int kInFlight, class Body, class Tile, class... Values>
+STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, int threads,
+                                const Values&... early) {
   using Index = typename Body::Index;
-  constexpr int kChunks = Tile::kCols / (Body::kVector * Body::kRatio);
+  constexpr int kChunks = kChunksIn<Body, Tile>;
   const Index tile_first = assume_nonnegative<Index>(tile.col) / (Body::kVector * Body::kRatio);
   body.sections([&](Index first, Index end, auto section, auto... order) {
     if (end <= tile_first || first >= tile_first + kChunks) return;
@@ -170,6 +174,8 @@ STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, 
                     kBetween = min_of((decltype(order)::kBetweenRows + ...), kEven);
       constexpr int kSpan = min_of(min_of(8, 16 / Body::kVector), kEven / kBetween);
       down_columns<kSpan, kBetween, kChunks>(tile, tile_first, first, end, section, thread, threads);
+    } else if constexpr (WorksInWarps<Body>) {
+      along_rows_in_warps<kInFlight>(body, tile, tile_first, first, end, section, thread, threads, early...);
     } else {
       along_rows<kInFlight, kChunks>(tile, tile_first, first, end, section, thread, threads);
     }

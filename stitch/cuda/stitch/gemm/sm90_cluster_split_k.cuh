@@ -65,20 +65,27 @@ __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
   const int rows = min_of(Loop::kRows, operands.m - work.row);
   typename Loop::State stage;
   typename Loop::Accumulator acc = {};
+  const int first_row = split * kOwnRows, own_rows = min_of(kOwnRows, rows - first_row);
+  const OutputTile<Staged, Loop::kCols, typename Body::Index> output{
+      sums[first_row], kPitch, work.row + first_row, work.col, own_rows};
+  const auto early_values = [&] { return first_row_values(body, output, threadIdx.x, Loop::kThreads); };
+  decltype(early_values()) row_values;
   const bool is_consumer = warp < 4 * Loop::kConsumers;
   if (is_consumer) {
     pdl_wait();
+    // Their loads take no longer than the first k-tile's.
+    row_values = early_values();
     if (work.end_k_tile > work.first_k_tile) loop.consume(acc, warp / 4, operands, work, stage, [](int) {});
   } else {
     if (warp == 4 * Loop::kConsumers) loop.template produce_first<kPrefetch>(operands, work, stage);
     __syncwarp();
     pdl_wait();
+    row_values = early_values();
   }
   // A barrier of the consumers alone would do, but after one compute-sanitizer overlooks the block's next.
   __syncthreads();
   if (is_consumer) Loop::store_tile(sums, acc, warp, rows);
 
-  const int first_row = split * kOwnRows, own_rows = min_of(kOwnRows, rows - first_row);
   if constexpr (kSplitK > 1) {
     sync_cluster();
     reduce_split_k<Loop, kSplitK>(sums + first_row, own_rows);
@@ -86,10 +93,8 @@ __global__ void __launch_bounds__(Loop::kThreads, kBlocksPerSm<Loop>)
   // No block may leave while another can still read its sums or signal its barriers.
   if constexpr (kCluster > 1) sync_cluster();
   __syncthreads();
-  using Tile = OutputTile<Staged, Loop::kCols, typename Body::Index>;
   constexpr int kInFlight = min_of(4, ceil_div(kOwnRows * Loop::kCols / Body::kVector, Loop::kThreads));
-  run_epilogue<kInFlight>(body, Tile{sums[first_row], kPitch, work.row + first_row, work.col, own_rows},
-                          threadIdx.x, Loop::kThreads);
+  run_epilogue<kInFlight>(body, output, threadIdx.x, Loop::kThreads, row_values);
 }
 
 template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kSplitK, int kPrefetch>

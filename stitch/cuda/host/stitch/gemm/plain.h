@@ -1,6 +1,7 @@
 // The plain GEMM that stands in, on the CPU, for cuBLASLt and for the tensor-core main loops.
 #pragma once
 
+#include <shim/scheduler.h>
 #include <stitch/gemm/emulated.cuh>
 
 #include <algorithm>
@@ -171,6 +172,21 @@ struct DenseProduct {
   }
 };
 
+// Only an epilogue whose lanes work together needs the shim's threads, which are slow.
+template <class Body, class Tile>
+void finish_tile(const Body& body, const Tile& tile) {
+  if constexpr (WorksInWarps<Body>) {
+    constexpr int kThreads = 96;
+    const auto thread = shim::Work::of([&] { run_epilogue<2>(body, tile, threadIdx.x, kThreads); });
+    const std::string failure = shim::run_grid(1, kThreads, 0, thread);
+    thread.destroy(thread.closure);
+    if (!failure.empty()) shim::fail(failure.c_str());
+  } else {
+    constexpr int kThreads = 3;
+    for (int thread = 0; thread < kThreads; ++thread) run_epilogue<2>(body, tile, thread, kThreads);
+  }
+}
+
 // Runs the generated epilogue on one tile at a time, held as `Staged`, so that a read outside the tile shows.
 template <class Body, class Staged, int kTileM, int kTileN, class Product = DenseProduct<false>>
 class TiledGemm : public Step {
@@ -180,7 +196,6 @@ class TiledGemm : public Step {
   void launch(cudaStream_t stream) const override {
     shim::enqueue(stream, [body = body_] {
       using Index = typename Body::Index;
-      constexpr int kThreads = 3;
       const auto matmul = body.matmul();
       const auto result = Product::of(body);
       std::vector<Staged> staged(kTileM * kTileN);
@@ -192,7 +207,7 @@ class TiledGemm : public Step {
             staged[i] = narrow<Staged>(at < matmul.n ? result[(row + i / kTileN) * matmul.n + at] : 0);
           }
           const OutputTile<Staged, kTileN, Index> tile{staged.data(), kTileN, row, col, rows};
-          for (int thread = 0; thread < kThreads; ++thread) run_epilogue<2>(body, tile, thread, kThreads);
+          finish_tile(body, tile);
         }
       }
     });
