@@ -113,8 +113,7 @@ def _weights_in(model: nn.Module, capture: Capture, device: torch.device) -> dic
 
 
 def _cached_bytes(model: nn.Module) -> int:
-    """The size of all weights but the largest, so that checking the capture takes no more than verifying."""
-    return sum(sorted(entry.tensor.nbytes for entry in held_tensors(model) if _may_defer(entry))[:-1])
+    return _nbytes(entry.tensor for entry in held_tensors(model) if _may_defer(entry))
 
 
 def _may_defer(entry: Held) -> bool:

@@ -1,6 +1,6 @@
 """What a `GroupedMatmul` means, in plain PyTorch."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from stitch.errors import UsageError
 from stitch.ir import ops
 from stitch.ir.access import is_plain_view
 from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.expr import evaluate
 from stitch.reference.quantized import unpacked
 
 
@@ -42,6 +43,15 @@ def read_by_matrix(graph: Graph, nodes: Sequence[Node], wanted: Collection[str])
     given = {name for node in nodes for name in node.inputs if name not in computed}
     found = set(filter(is_spared, given))
     return found | {x.name for x in nodes if is_plain_view(x) and x.inputs[0] in found}
+
+
+def read_in_part(
+    graph: Graph, nodes: Sequence[Node], wanted: Collection[str], sizes: Mapping[str, int]
+) -> set[str]:
+    """What `read_by_matrix` gives, if no grouped matmul has rows enough to choose all its matrices."""
+    products = (node for node in nodes if isinstance(node.op, ops.GroupedMatmul))
+    has_few_rows = [evaluate(x.shape[0] - graph[x.inputs[1]].shape[0], sizes) < 0 for x in products]
+    return read_by_matrix(graph, nodes, wanted) if has_few_rows and all(has_few_rows) else set()
 
 
 def packed_routed_matmul(

@@ -312,7 +312,7 @@ class Evaluator:
             rounded(_widen(rows)),
             weights.shape,
             groups,
-            lambda g: rounded(_widen(self.typed(node.inputs[1], weights[g]))),
+            lambda g: rounded(_widen(self.typed(node.inputs[1], weights[g].to(rows.device)))),
         )
 
     def _accumulate(self, node: Node, operands: list[Tensor]) -> Tensor:

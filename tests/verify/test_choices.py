@@ -12,6 +12,7 @@ from torch.export import Dim
 from stitch.ir.choices import discrete_choices
 from stitch.planning.planner import make_plan
 from stitch.reference import chunked, interpreter
+from stitch.runtime.deferred import WeightCache
 from stitch.target.spec import Target
 from stitch.verify.client.choices import kept_choices
 from stitch.verify.guards import Stopped
@@ -203,6 +204,15 @@ def test_huge_experts_are_read_a_matrix_at_a_time_and_not_cut_up(monkeypatch):
     monkeypatch.setattr(interpreter, "grouped_matmul", products := Mock(wraps=interpreter.grouped_matmul))
     (result,) = chunked.run(graph, values, {}, exact=True).values()
     assert products.call_count == 1 and torch.equal(result.whole(), whole.whole())
+
+
+def test_few_rows_read_deferred_experts_where_they_lie():
+    for tokens, fetches_all in ((3, False), (40, True)):
+        *_, oracle, expected = mixture(torch.float32, tokens)
+        cache, experts = WeightCache(CPU), "experts"
+        values = {**expected.values, experts: cache.from_host(expected.values[experts])}
+        (result,), (same,) = oracle.in_float64(values, {}).values(), expected.exact.values()
+        assert torch.equal(result.whole(), same.whole()) and bool(cache.nbytes) == fetches_all
 
 
 @pytest.mark.slow

@@ -36,6 +36,8 @@ class LargeWeights:
         # A CPU is too slow to draw again.
         on_gpu = self._random.device.type == "cuda"
         huge = {name: shape for name, shape in shapes.items() if on_gpu and shape.numel() > chunked.HUGE}
+        # Several take no more memory as windows than one does, and a worker need not be sent each.
+        huge = huge if len(huge) == 1 else {}
         others = {name: shape for name, shape in shapes.items() if name not in huge}
         values = self._as_windows(others, dtype, std) if others else {}
         return values | {name: self._deferred(shape, dtype, std) for name, shape in huge.items()}

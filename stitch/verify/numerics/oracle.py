@@ -13,9 +13,11 @@ from stitch.ir.choices import discrete_choices
 from stitch.ir.graph import Graph
 from stitch.reference import chunked
 from stitch.reference.chunked import Result
+from stitch.reference.grouped import read_in_part
 from stitch.reference.inputs import perturbed
 from stitch.reference.interpreter import Tf32Grid, explicit_roundings
 from stitch.reference.quantizers import Unrounded, quantizers, tipped, unrounded
+from stitch.runtime.weight_files import values_of
 from stitch.timing.clock import synchronize
 from stitch.verify import structure
 from stitch.verify.inputs.randomness import Randomness
@@ -330,6 +332,10 @@ class Oracle:
         synchronize(device)
         self.lock.yield_share()
         nodes = [name for name in self.nodes if name not in values] if self.choices else self.nodes
+        # Experts that lie on the host stay there, and only the chosen ones travel.
+        experts = read_in_part(self.graph, [self.graph[name] for name in nodes], wanted, sizes)
+        if in_place := {name: values_of(values[name]) for name in experts if name in values}:
+            values = {**values, **in_place}
         return chunked.run_nodes(self.graph, nodes, values, wanted, sizes, device=device, **options)
 
 
