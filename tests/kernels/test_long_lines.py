@@ -16,8 +16,10 @@ def with_ties(lines, length, dtype=torch.float32):
     x = (torch.randn(lines, length, generator=torch.Generator().manual_seed(length)) * 40).round()
     if not dtype.is_floating_point:
         return (x.long() * (2**40 if dtype == torch.int64 else 1)).to(dtype)
-    x[0, :5] = torch.tensor([torch.nan, -torch.inf, torch.inf, -0.0, torch.nan])
-    return (x / 7).to(dtype)
+    x = (x / 7).to(dtype)
+    # A cast to bfloat16 would set NaN's sign, and eager's radix sort then takes it for the least value.
+    x[0, :5] = torch.tensor([torch.nan, -torch.inf, torch.inf, -0.0, torch.nan], dtype=dtype)
+    return x
 
 
 def kernels_of(plan):
