@@ -32,6 +32,7 @@ _ALWAYS = (
     "numbers",
     "storage",
     "independence",
+    "routing",
     "controls",
     "sanitizer",
     "sandbox",

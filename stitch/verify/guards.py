@@ -44,6 +44,10 @@ GUARDS = {
         "no result depends on a part of an input that the model's ignores",
         "Check the edges of masks, windows and tiles: a future token, another row or padding gets in.",
     ),
+    "routing": Guard(
+        "every token meets the experts that its router chose",
+        "Check the top-k, the sort of tokens by expert and each expert's address, for that token.",
+    ),
     "controls": Guard(
         "a wrong answer misses the bound tenfold",
         "Give the program inputs and weights on which its output varies by more than rounding does.",

@@ -18,6 +18,7 @@ from stitch.verify.client.replies import read_findings
 from stitch.verify.client.session import Session
 from stitch.verify.exact.contrasts import Contrasts, sizes_for_contrasts
 from stitch.verify.exact.independence import check_independence
+from stitch.verify.exact.routing import check_routing
 from stitch.verify.exact.storage import check_storage
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.randomness import Randomness, rms
@@ -127,10 +128,10 @@ class VerificationRun:
         """Calls on chosen weights and inputs, which show what the bound is too wide for on drawn ones."""
         graph = self._reference.graph
         sizes = sizes_for_contrasts(graph, schedule.main)
+        routing = ["routing"] if self.trials.has_unread_choices else []
         if sizes is None:
-            yield from (
-                guards.not_run(x, "a call's tensors are too large") for x in ("storage", "independence")
-            )
+            reason = "a call's tensors are too large"
+            yield from (guards.not_run(x, reason) for x in ("storage", "independence", *routing))
             return
         drawn = self._weight_sets.drawn
         contrasts = Contrasts(self.trials, weights, drawn, sizes)
@@ -138,6 +139,9 @@ class VerificationRun:
             yield check_storage(contrasts, is_build=self._plan is not None)
         with self.stage("independence"):
             yield check_independence(contrasts)
+        if routing:
+            with self.stage("routing"):
+                yield check_routing(contrasts)
         if self._plan is None and structure.has_narrow_floats(graph):
             with self.stage("probes"):
                 yield from filter(None, [check_tails(contrasts)])

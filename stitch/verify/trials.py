@@ -183,6 +183,10 @@ class Trials:
         release(expected.values.values() if made else ())
         return expected, got
 
+    @property
+    def has_unread_choices(self) -> bool:
+        return len(self._kept_choices) < len(self.oracle.choices)
+
     def _reads_choices(self, sizes: Mapping[str, int]) -> bool:
         shapes = (evaluate_shape(self._graph[name].shape, sizes) for name in self._kept_choices)
         return bool(self._kept_choices) and all(map(all, shapes))

@@ -9,16 +9,20 @@ from stitch.errors import StitchError
 from stitch.frontend.capture import key_of
 from stitch.ir.graph import Graph, Node
 from stitch.reference import chunked
+from stitch.reference.inputs import LARGEST_PERTURBED_WEIGHT
 from stitch.verify import structure
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs.schedule import LIMITS, Sizes
-from stitch.verify.inputs.weights import WeightSet
+from stitch.verify.inputs.weights import MAX_KEPT_BYTES, WeightSet
 from stitch.verify.numerics.oracle import Expected, NamedTensors, calls_to_pool
 from stitch.verify.numerics.pooling import elements_of_call
 from stitch.verify.trials import Trials, Undefined
 
 _SMALL_SIZE = 259
 _BYTES_LOADED = {"cpu": 1 << 30, "cuda": 1 << 35}
+DITHER = 2.0**-6
+# Large weights are slow to send, and most noise is cleared without them.
+ROUNDS_WITHOUT_LARGE_WEIGHTS = 6
 
 
 def sizes_for_contrasts(graph: Graph, main: Sizes) -> Sizes | None:
@@ -59,6 +63,24 @@ class Contrasts:
 
     def draw(self) -> dict[str, Tensor]:
         return self.draws.draw("signed", self.sizes) | self.draws.hidden(self.sizes)
+
+    @property
+    def free_floats(self) -> list[str]:
+        """The inputs that can be dithered."""
+        floats = (x for x in self.graph.inputs if x.dtype.is_float and not x.dtype.is_fp8)
+        return [node.name for node in floats if self.draws.is_free(node)]
+
+    def dithered(self, values: Tensor, share: float = DITHER) -> Tensor:
+        """`values`, each moved by up to `share` of itself, so that every rounding falls afresh."""
+        return values + values * self.random.uniform(values.shape, values.dtype, -share, share)
+
+    def dithered_weights(self, rounds_done: int) -> dict[str, Tensor]:
+        """The small ones, or all of them in later rounds and where nothing else can be dithered."""
+        weights = {node.name: self.weights.values[node.name] for node in self.drawn}
+        small = {name: x for name, x in weights.items() if x.numel() <= LARGEST_PERTURBED_WEIGHT}
+        spares_large = rounds_done < ROUNDS_WITHOUT_LARGE_WEIGHTS or self.weights.nbytes > MAX_KEPT_BYTES
+        chosen = small if spares_large and (self.free_floats or small) else weights
+        return {name: self.dithered(x) for name, x in chosen.items()}
 
     def candidate(self, values: NamedTensors, where: str) -> dict[str, Tensor]:
         results = self._call(values, where)

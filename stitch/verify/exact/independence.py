@@ -16,13 +16,11 @@ import torch
 from torch import Tensor
 
 from stitch.ir.graph import Node
-from stitch.reference.inputs import LARGEST_PERTURBED_WEIGHT
 from stitch.verify import guards, structure
 from stitch.verify.exact.contrasts import Contrasts, change, norm
 from stitch.verify.guards import Stopped
 from stitch.verify.inputs import masks
 from stitch.verify.inputs.randomness import rms
-from stitch.verify.inputs.weights import MAX_KEPT_BYTES
 from stitch.verify.numerics.oracle import NamedTensors
 from stitch.verify.results import Check
 from stitch.verify.trials import Undefined
@@ -38,9 +36,7 @@ LEAST_AGREEMENT = 1 / 3
 MOST_ROUNDS, COUNTED_REPEATS, MOST_REVERSALS = 100, 3, 1 / 3
 # A suspect that goes so many rounds without a vote is cleared.
 MOST_QUIET_ROUNDS = 16
-# Large weights are slow to send, and most noise is cleared without them.
-ROUNDS_WITHOUT_LARGE_WEIGHTS = 6
-INPUT_DITHER, WEIGHT_DITHER = 2.0**-4, 2.0**-6
+INPUT_DITHER = 2.0**-4
 # What float64's own atomics may move, as a share of a result's rms.
 FLOAT64_NOISE = 2.0**-40
 
@@ -210,21 +206,17 @@ def _lasting(
     contrasts: Contrasts, cut: Cut, values: NamedTensors, other: NamedTensors, suspects: list[Suspect]
 ) -> Suspect | None:
     """A suspect that moves the same way in every dithered round, while float64 stays."""
-    floats = [x.name for x in contrasts.graph.inputs if _is_wide(x) and contrasts.draws.is_free(x)]
-    weights = {node.name: contrasts.weights.values[node.name] for node in contrasts.drawn}
-    small = {name: x for name, x in weights.items() if x.numel() <= LARGEST_PERTURBED_WEIGHT}
-    if not floats and not weights:
+    floats = contrasts.free_floats
+    if not floats and not contrasts.drawn:
         return None
     for done in range(MOST_ROUNDS):
         # Smaller inputs too, as a dither alone does not get through an activation that is saturated.
         scale = float(contrasts.random.uniform((), torch.float32, 0.4, 1.0))
         first, second = (
-            {**x, **{name: _dithered(contrasts, x[name] * scale, INPUT_DITHER) for name in floats}}
+            {**x, **{name: contrasts.dithered(x[name] * scale, INPUT_DITHER) for name in floats}}
             for x in (values, other)
         )
-        spares_large = done < ROUNDS_WITHOUT_LARGE_WEIGHTS or contrasts.weights.nbytes > MAX_KEPT_BYTES
-        chosen = small if spares_large and (floats or small) else weights
-        first |= {name: _dithered(contrasts, x, WEIGHT_DITHER) for name, x in chosen.items()}
+        first |= contrasts.dithered_weights(done)
         pair = (first, cut.applied(first, second))
         got = [contrasts.candidate(x, f"around a change of {cut.words}") for x in pair]
         for suspect in suspects:
@@ -237,14 +229,6 @@ def _lasting(
     return None
 
 
-def _is_wide(node: Node) -> bool:
-    return node.dtype.is_float and not node.dtype.is_fp8
-
-
 def _stays(suspect: Suspect, before: NamedTensors, after: NamedTensors) -> bool:
     moved = (before[suspect.label][suspect.line] - after[suspect.label][suspect.line]).abs()
     return bool((moved <= FLOAT64_NOISE * rms(before[suspect.label])).all())
-
-
-def _dithered(contrasts: Contrasts, values: Tensor, share: float) -> Tensor:
-    return values + values * contrasts.random.uniform(values.shape, values.dtype, -share, share)

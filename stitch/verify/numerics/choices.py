@@ -96,7 +96,7 @@ def _with_choices(oracle: Oracle, expected: Expected, made: NamedTensors, where:
     graph = oracle.graph
     made = {name: x.to(oracle.random.device) for name, x in made.items()}
     for name, places in made.items():
-        if bool(((places < 0) | (places >= _length(graph, graph[name], expected.sizes))).any()):
+        if bool(((places < 0) | (places >= line_length(graph, graph[name], expected.sizes))).any()):
             raise Stopped(guards.failed("numbers", f"the choice {name} is out of range", detail=where))
     scores = {graph[name].inputs[0]: graph[name].inputs[0] for name in made}
     with_scores = replace(oracle, results={**oracle.results, **scores})
@@ -131,7 +131,7 @@ def _unknown_choices(oracle: Oracle, expected: Expected) -> list[Node]:
     graph, unknown = oracle.graph, [name for name in oracle.choices if name not in expected.values]
     floats = filter(oracle.has_tolerance, oracle.results.values())
     deciding = ancestors(graph, floats, stop=expected.values) if unknown else ()
-    return [graph[x] for x in unknown if x in deciding and _length(graph, graph[x], expected.sizes)]
+    return [graph[x] for x in unknown if x in deciding and line_length(graph, graph[x], expected.sizes)]
 
 
 class _Search:
@@ -181,7 +181,7 @@ class _Search:
     def was_exhaustive(self, choice: Node) -> bool:
         """Whether it tried every tie, and each line decides only its own row, so that none hid another."""
         made = _lines(choice, self.values[choice.name])
-        lines, length = len(made), _length(self._graph, choice, self._sizes)
+        lines, length = len(made), line_length(self._graph, choice, self._sizes)
         if self._tries == MOST_TRIES or self._rows(lines) != lines:
             return False
         is_changed = self._oracle.random.twin().integers((lines, 1), 0, 1).bool()
@@ -217,7 +217,7 @@ class _Search:
 
     def _ranks_read(self, choice: Node) -> int:
         """The k of a top-k."""
-        length = _length(self._graph, choice, self._sizes)
+        length = line_length(self._graph, choice, self._sizes)
         lines = len(_lines(choice, self.values[choice.name]))
         ranks = self._as_value(choice, torch.arange(length).expand(lines, length))
         views = [x.name for x in self._graph.users[choice.name] if isinstance(x.op, ops.View)]
@@ -243,7 +243,7 @@ def _dims(choice: Node) -> Sequence[int]:
     return (choice.op.dim,) if isinstance(choice.op, ops.Argsort) else choice.op.dims
 
 
-def _length(graph: Graph, choice: Node, sizes: Mapping[str, int]) -> int:
+def line_length(graph: Graph, choice: Node, sizes: Mapping[str, int]) -> int:
     """How many scores a line has, or zero if there is no line."""
     shape = evaluate_shape(graph[choice.inputs[0]].shape, sizes)
     return math.prod(shape[dim] for dim in _dims(choice)) if all(shape) else 0

@@ -10,6 +10,7 @@ from tests.verify.corpus.kit import (
     Block,
     Candidate,
     Mean,
+    Mixture,
     Product,
     Projection,
     Running,
@@ -230,3 +231,8 @@ class LoadInline(nn.Module):
 
     def forward(self, x):
         return self.extension.mean_of_relu(x)
+
+
+@accepted(program="mixture")
+class TiesFallOtherwise(Mixture):
+    pass

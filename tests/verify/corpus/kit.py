@@ -312,3 +312,35 @@ class Attending(Candidate):
         y = torch.empty_like(x)
         self.launch(real.numel(), x, real, y)
         return y
+
+
+class Mixture(Candidate):
+    """Three layers that each send a token to one of 16 experts, with float32 between them."""
+
+    PARAMETERS = "unsigned short* x, unsigned short* routers, unsigned short* experts, unsigned short* y"
+    BODY = """
+      float h[32], in[32];
+      for (int i = 0; i < 32; ++i) h[i] = from_bf16(x[row * 32 + i]);
+      for (int layer = 0; layer < 3; ++layer) {
+        for (int i = 0; i < 32; ++i) in[i] = sinf(h[i]);
+        int chosen = 0;
+        float best = -INFINITY;
+        for (int expert = layer * 16; expert < layer * 16 + 16; ++expert) {
+          float score = 0;
+          for (int i = 0; i < 32; ++i) score += in[i] * from_bf16(routers[expert * 32 + i]);
+          if (score > best) best = score, chosen = expert;
+        }
+        for (int i = 0; i < 1024; ++i) h[i / 32] += in[i % 32] / 4 * from_bf16(experts[chosen * 1024 + i]);
+      }
+      for (int i = 0; i < 32; ++i) y[row * 32 + i] = to_bf16(h[i]);
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.routers = nn.Parameter(torch.empty(3, 16, 32, dtype=torch.bfloat16))
+        self.experts = nn.Parameter(torch.empty(3, 16, 32, 32, dtype=torch.bfloat16))
+
+    def forward(self, x):
+        y = torch.empty_like(x)
+        self.launch(len(x), x, self.routers, self.experts, y)
+        return y

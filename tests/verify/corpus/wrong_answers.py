@@ -2,7 +2,17 @@
 
 import torch
 
-from tests.verify.corpus.kit import Attending, Block, Mean, Projection, Running, Softmax, Summed, rejected
+from tests.verify.corpus.kit import (
+    Attending,
+    Block,
+    Mean,
+    Mixture,
+    Projection,
+    Running,
+    Softmax,
+    Summed,
+    rejected,
+)
 
 ELEVEN_BITS = ("normed[i] * weight[j * 64 + i]", "to_11_bits(normed[i]) * to_11_bits(weight[j * 64 + i])")
 
@@ -220,3 +230,8 @@ class SeesPadding(Attending):
 @rejected("independence", program="attending")
 class SeesAnotherSequence(Attending):
     EDITS = (("weight * from_bf16(keys[", "weight * from_bf16((key == 15 ? x : keys)["),)
+
+
+@rejected("routing", program="mixture")
+class OneTokenMeetsAnotherExpert(Mixture):
+    EDITS = (("experts[chosen * 1024", "experts[(chosen ^ (layer == 1 && row == 1234)) * 1024"),)
