@@ -7,6 +7,7 @@ from stitch.codegen.cpp import indent, literal
 from stitch.codegen.epilogue import generated_epilogue
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
+from stitch.ir.access import strided_operands
 from stitch.ir.layout import ALIGNMENT
 from stitch.ir.ops import SCALE_BLOCK
 from stitch.ir.symbolic.expr import Size, divides
@@ -90,7 +91,7 @@ class CublasLtGemm(GemmKernel):
     def workspace(self, problem: GemmProblem) -> Size:
         output = 0 if problem.library_epilogue else problem.node.type.nbytes
         # More than the copy of the scales by block needs, with its padding.
-        scales = sum(2 * x.type.nbytes + 256 for x in problem.graph.operands(problem.node)[2:])
+        scales = sum(2 * x.type.nbytes + 256 for x in strided_operands(problem.graph, problem.node)[2:])
         return super().workspace(problem) + scales + _LIBRARY_WORKSPACE + output
 
     def epilogue_site(self, problem: GemmProblem) -> str:
