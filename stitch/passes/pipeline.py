@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from stitch.ir.graph import Graph
+from stitch.passes.canonical.assignments import concatenate_assignments
 from stitch.passes.canonical.constant_fold import fold_constants
 from stitch.passes.canonical.cse import merge_common_subexpressions
 from stitch.passes.context import PassContext
@@ -32,6 +33,7 @@ from stitch.passes.reassociate.functions import CheaperFunctions
 from stitch.passes.reassociate.moments import MomentsOfParts
 from stitch.passes.reassociate.pool_first import PoolFirst
 from stitch.passes.reassociate.slice_pushdown import NeededSlices
+from stitch.passes.reassociate.upsampled_conv import UpsampledConvolution
 from stitch.passes.recognize.attention import recognise_attention
 from stitch.passes.recognize.causal_mask import recover_causal_masks
 from stitch.passes.recognize.gate_recurrence import gate_recurrences
@@ -67,6 +69,12 @@ _CSE = Pass("cse", "canonical", merge_common_subexpressions, "Computes each valu
 
 PASSES: tuple[Pass, ...] = (
     Pass("constant_fold", "canonical", fold_constants, "Folds constants and index tensors.", optional=False),
+    Pass(
+        "assignments",
+        "canonical",
+        concatenate_assignments,
+        "Turns a tensor filled by slices into a concatenation.",
+    ),
     _CSE,
     Pass("rnn", "recognize", recognise_recurrences, "Finds RNN, GRU and LSTM cells in unrolled loops."),
     Pass("linear_scan", "recognize", recognise_linear_scans, "Finds linear recurrences in unrolled loops."),
@@ -120,6 +128,14 @@ PASSES: tuple[Pass, ...] = (
         "Moves an average pool ahead of a 1x1 convolution.",
         needs_context=True,
         gain_without="a convolution's result may have fewer channels to pool",
+    ),
+    Pass(
+        "upsampled_conv",
+        "reassociate",
+        UpsampledConvolution.run,
+        "Folds a nearest-neighbour upsampling into the convolution after it.",
+        needs_context=True,
+        gain_without="a plain convolution has more kernels and epilogues to choose from",
     ),
     Pass(
         "fold_affine",

@@ -99,7 +99,7 @@ def test_each_replan_gives_another_plan_and_is_not_offered_again(case):
 
 def test_the_switches_of_released_files_become_names():
     stored = {"merge_projections": True, "fuse_epilogues": False, "algebra": False, "fuse_norms": False}
-    algebra = [each.name for each in PASSES if each.stage == "reassociate"]
+    algebra = ["slice_pushdown", "concat_moments", "pool_first", "fold_affine", "cheaper_functions"]
     assert PassOptions.model_validate(stored) == PassOptions(
         disabled=["rmsnorm_gemm", *algebra], fuse_epilogues=False
     )
