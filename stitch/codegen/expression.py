@@ -17,18 +17,19 @@ from stitch.codegen.cpp import (
     compute_type,
     indent,
     literal,
+    power_of_two,
     size_expression,
     storage_type,
     widest_vector,
 )
 from stitch.codegen.scalar import cpp_call
-from stitch.codegen.step_struct import MAX_SPELT, Body
+from stitch.codegen.step_struct import MAX_SPELT, Body, last_offset
 from stitch.ir import ops
 from stitch.ir.access import concat_parts
 from stitch.ir.builder import replaced
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.bounds import Bounds
-from stitch.ir.symbolic.expr import Size, divides, dot, names_in, var
+from stitch.ir.symbolic.expr import Size, divides, dot, evaluate, names_in, terms_of, var
 from stitch.ir.symbolic.index import Index, compose
 from stitch.ir.types import DType
 from stitch.schedule.plan import PooledEpilogue
@@ -174,7 +175,8 @@ class Values:
             return self.define(node, f"load({self._at(pointer, address)})", False)
         if wide := self._wide_access(pointer, address):
             return self.define(node, f"load{wide})", True)
-        return self._by_lane(node, lambda: Value(f"load({self._at(pointer, address)})"))
+        picked = self._picked(node, pointer, address)
+        return self._by_lane(node, lambda: Value(picked or f"load({self._at(pointer, address)})"))
 
     def write(self, node: Node, place: Index, value: Value | None = None) -> None:
         """Stores `node`, or the `value` given for it. For a scatter, `place` is that of the update."""
@@ -233,6 +235,24 @@ class Values:
         aligned = widest_vector([first], self.width)
         arguments = f"{self.width}, {aligned}" if aligned < self.width else str(self.width)
         return f"<{arguments}>({self._at(pointer, first)}"
+
+    def _picked(self, node: Node, pointer: str, address: Size) -> str | None:
+        """Loads the aligned run in which all lanes lie, as RoPE's pairs do. Gives a lane's element of it."""
+        first = self.bounds.simplify(address, {LANE: 0})
+        base = first - terms_of(first).get((), 0)
+        if names_in(offset := address - base) != {LANE}:
+            return None
+        offsets = {evaluate(offset, {LANE: lane}) for lane in range(self.width)}
+        piece = widest_vector([base], min(self.width, power_of_two(max(offsets) + 1 - min(offsets))))
+        start, end = min(offsets) // piece * piece, (max(offsets) // piece + 1) * piece
+        # The pieces may hold elements that no lane wants, but none that the buffer lacks.
+        is_inside = (start, end - 1) == (min(offsets), max(offsets)) or (
+            node.name in self.body.step.reads and divides(piece, last_offset(self.body.plan, node.name) + 1)
+        )
+        if not is_inside or end - start > 2 * self.width or (end - start) // piece >= len(offsets):
+            return None
+        run = self.define(node, f"load<{end - start}, {piece}>({self._at(pointer, base + start)})", True)
+        return f"{run.code}[{self.size(offset - start)}]"
 
     def _by_lane(self, node: Node, scalar: Callable[[], Value]) -> Value:
         """A vector whose lanes are each computed by what `scalar` emits."""
@@ -389,6 +409,13 @@ class Values:
         if len(parts) < 2:
             return self.value(*parts[0][1]) if parts else Value(literal(0, node.dtype))
         tests = [self._for_all_lanes(index[node.op.dim], end) for end, _ in parts[:-1]]
+        if None in tests and self._is_interleaving(node, index):
+            # The compiler drops the lanes of each part that are not picked.
+            vectors = [self.value(*access) for _, access in parts]
+            picks = [f"{x.code}[element]" if x.is_vector else x.code for x in vectors]
+            at = self.size(index[node.op.dim])
+            choices = (f"{at} < {end} ? {pick} : " for (end, _), pick in zip(parts, picks[:-1], strict=False))
+            return self._by_lane(node, lambda: Value("".join(choices) + picks[-1]))
         if None in tests:
             return self._by_lane(node, lambda: self._concat(node, index))
         result = self._declare(node, index)
@@ -399,6 +426,12 @@ class Values:
                 self.emit(f"{result.code} = {part.code};")
         self.emit("}")
         return result
+
+    def _is_interleaving(self, node: Node, index: Index) -> bool:
+        """Whether the lane alone decides the part of a concatenation, and every lane may read every part."""
+        assert isinstance(node.op, ops.Concat)
+        is_static = all(isinstance(part.shape[node.op.dim], int) for part in self.graph.operands(node))
+        return is_static and names_in(index[node.op.dim]) == {LANE} and not self.body.checks_indices
 
     def _reduced(self, node: Node, index: Index) -> Value:
         """A short reduction, in loops of the thread's own."""
