@@ -46,3 +46,24 @@ def test_a_part_may_repeat_or_start_off_a_boundary(device, width):
     plan = check(model, [torch.randn(7, 4), torch.randn(7, 4)], device=device)
     # A part lies in one whole only. The last gets it, unless a part of that would start off a boundary.
     assert [len(plan.graph[name].inputs) for name in plan.eliminated_concats] == [3 if width == 8 else 2]
+
+
+class JointAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.streams = nn.ModuleList(nn.Linear(32, 192, dtype=torch.bfloat16) for _ in range(2))
+
+    def forward(self, *inputs):
+        heads = []
+        for layer, x in zip(self.streams, inputs, strict=True):
+            q, k, v = layer(x).unflatten(-1, (3, 4, 16)).permute(2, 0, 3, 1, 4)
+            heads.append((torch.rms_norm(q, [16], eps=1e-5), torch.rms_norm(k, [16], eps=1e-5), v))
+        return nn.functional.scaled_dot_product_attention(
+            *(torch.cat(x, 2) for x in zip(*heads, strict=True))
+        )
+
+
+def test_two_streams_write_their_heads_side_by_side(device):
+    call = [torch.randn(2, tokens, 32).bfloat16() for tokens in (20, 9)]
+    plan = check(JointAttention(), call, device=device)
+    assert len(plan.eliminated_concats) == 3 and len(plan.steps) <= 5

@@ -13,8 +13,10 @@ from stitch.ir.access import is_heavy_op, is_product, is_source, reach, strided_
 from stitch.ir.builder import Builder
 from stitch.ir.graph import Node
 from stitch.ir.layout import ALIGNMENT
+from stitch.ir.pattern import ANY
 from stitch.ir.symbolic.expr import Size, divides, evaluate
 from stitch.ir.symbolic.index import axes
+from stitch.passes.idioms import linear
 from stitch.schedule.layout.assign import ConcatSlot, Placement
 
 # With more parts than this, a reader is better off with one buffer than with a branch for each.
@@ -133,18 +135,33 @@ class _ConcatEliminator:
         return not is_taken and not is_source(node) and (is_product(node) or not is_heavy_op(node))
 
     def _is_written_anyway(self, part: Node) -> bool:
-        """Whether it is in memory, or else could be stored in place of the one value that it is made from."""
+        """Whether it is in memory, or could be stored by a step that has its one large operand at hand."""
         if part.name in self.materialized or isinstance(part.op, ops.Concat):
             return True
         graph = self.graph
         reads = reach(graph, part.inputs, lambda x: x in self.materialized or is_source(graph[x]))[1]
         large = [graph[x] for x in reads if 2 * self._numel(graph[x]) > self._numel(part)]
-        if len(large) != 1 or self._numel(large[0]) >= 2 * self._numel(part):
+        if len(large) != 1:
             return False
         (source,) = large
+        if any(self._is_statistic_of(graph[name], part) for name in reads):
+            return True
+        if self._numel(source) >= 2 * self._numel(part):
+            # Some columns of a merged projection, such as V.
+            is_projection = linear(ANY, ops.MatmulLike).match(graph, source) and len(source.shape) == 2
+            return bool(is_projection) and divides(source.shape[0], part.type.numel)
         return len(graph.users[source.name]) == 1 and (
             is_product(source) or isinstance(source.op, ops.Reduce)
         )
+
+    def _is_statistic_of(self, node: Node, part: Node) -> bool:
+        """Whether `node` comes from a reduction over the last dimension of `part`, like a norm's scale."""
+        if not part.shape or node.shape != (*part.shape[:-1], 1):
+            return False
+        if isinstance(node.op, ops.Reduce):
+            return self.graph[node.inputs[0]].shape == part.shape
+        is_pointwise = isinstance(node.op, ops.Pointwise | ops.Cast)
+        return is_pointwise and any(self._is_statistic_of(x, part) for x in self.graph.operands(node))
 
     def _numel(self, node: Node) -> int:
         return evaluate(node.type.numel, self.graph.example_sizes)
