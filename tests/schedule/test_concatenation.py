@@ -67,3 +67,13 @@ def test_two_streams_write_their_heads_side_by_side(device):
     call = [torch.randn(2, tokens, 32).bfloat16() for tokens in (20, 9)]
     plan = check(JointAttention(), call, device=device)
     assert len(plan.eliminated_concats) == 3 and len(plan.steps) <= 5
+
+
+def test_a_part_of_each_head_stays_in_its_epilogue(device):
+    def function(x, w):
+        q, k, v = (x @ w).unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+        q, k = (torch.cat([y[..., :16] * 2, y[..., 16:]], -1) for y in (q, k))
+        return nn.functional.scaled_dot_product_attention(q, k, v)
+
+    model = Function(function, w=torch.randn(32, 192).bfloat16() / 8)
+    assert len(check(model, [torch.randn(2, 20, 32).bfloat16()], device=device).steps) == 2

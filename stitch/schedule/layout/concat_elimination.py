@@ -104,7 +104,7 @@ class _ConcatEliminator:
             return False
         if not all(self.graph.bounds.at_most(1, part.type.numel) for part in parts):
             return False
-        free = [part for part in parts if self._can_move(part) and self._is_written_anyway(part)]
+        free = [part for part in parts if self._can_move(part) and self._is_written_anyway(part, whole)]
         is_inlined = whole.name not in self.materialized and whole.name not in self.slots
         if is_inlined:
             return len(free) > _FEW_PARTS and len(free) >= len(parts) - 1
@@ -134,7 +134,7 @@ class _ConcatEliminator:
         is_taken = node.name in self.fixed or node.name in self.slots
         return not is_taken and not is_source(node) and (is_product(node) or not is_heavy_op(node))
 
-    def _is_written_anyway(self, part: Node) -> bool:
+    def _is_written_anyway(self, part: Node, whole: Node) -> bool:
         """Whether it is in memory, or could be stored by a step that has its one large operand at hand."""
         if part.name in self.materialized or isinstance(part.op, ops.Concat):
             return True
@@ -147,7 +147,9 @@ class _ConcatEliminator:
         if any(self._is_statistic_of(graph[name], part) for name in reads):
             return True
         if self._numel(source) >= 2 * self._numel(part):
-            # Some columns of a merged projection, such as V.
+            # Some columns of a merged projection, such as V. An epilogue cannot store a part of each head.
+            if part.shape[-1] != whole.shape[-1]:
+                return False
             is_projection = linear(ANY, ops.MatmulLike).match(graph, source) and len(source.shape) == 2
             return bool(is_projection) and divides(source.shape[0], part.type.numel)
         return len(graph.users[source.name]) == 1 and (
