@@ -31,6 +31,7 @@ from stitch.passes.quantized.per_call import dequantize_per_call
 from stitch.passes.reassociate.fold_affine import OneScaleAndShift
 from stitch.passes.reassociate.functions import CheaperFunctions
 from stitch.passes.reassociate.moments import MomentsOfParts
+from stitch.passes.reassociate.parallel_branches import ParallelBranches
 from stitch.passes.reassociate.pool_first import PoolFirst
 from stitch.passes.reassociate.slice_pushdown import NeededSlices
 from stitch.passes.reassociate.upsampled_conv import UpsampledConvolution
@@ -128,6 +129,13 @@ PASSES: tuple[Pass, ...] = (
         "Moves an average pool ahead of a 1x1 convolution.",
         needs_context=True,
         gain_without="a convolution's result may have fewer channels to pool",
+    ),
+    Pass(
+        "parallel_branches",
+        "reassociate",
+        ParallelBranches.run,
+        "Adds up the weights of layers whose results are added, such as a LoRA adapter and its base.",
+        needs_context=True,
     ),
     Pass(
         "upsampled_conv",
