@@ -48,8 +48,8 @@ def is_constant(graph: Graph, node: Node, constants: set[str]) -> bool:
     return constants.issuperset(node.inputs) and not _names_used(node) & graph.example_sizes.keys()
 
 
-def is_private_weight(graph: Graph, name: str) -> bool:
-    """Whether nothing else reads what `name` is made of, so that packing it frees the original."""
+def is_private_weight(graph: Graph, name: str, users: int = 1) -> bool:
+    """Whether nothing but its `users` reads what `name` is made of, so that packing it frees the original."""
     computed, leaves = reach(graph, [name], lambda x: not graph[x].inputs)
     made_of = {*computed, *leaves}
     # Shifts, masks and other small tables may be shared between layers, as they cost nothing to keep.
@@ -57,13 +57,13 @@ def is_private_weight(graph: Graph, name: str) -> bool:
     held = {x for x, size in sizes.items() if size * _NEGLIGIBLE > max(sizes.values())}
     pending = list(held)
     while pending:
-        users = graph.users[current := pending.pop()]
-        if current != name and not made_of.issuperset(x.name for x in users):
+        readers = graph.users[current := pending.pop()]
+        if current != name and not made_of.issuperset(x.name for x in readers):
             return False
-        later = [x.name for x in users if x.name in made_of and x.name not in held]
+        later = [x.name for x in readers if x.name in made_of and x.name not in held]
         held.update(later)
         pending += later
-    return len(graph.users[name]) == 1
+    return len(graph.users[name]) == users
 
 
 def packing_keys(graph: Graph, constants: Collection[str]) -> dict[str, str]:

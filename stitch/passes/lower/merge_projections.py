@@ -16,6 +16,7 @@ from stitch.ir.constant_values import find_constants, is_private_weight
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import Size, divides
 from stitch.ir.symbolic.index import axes
+from stitch.passes.canonical.cse import merge_common_subexpressions
 from stitch.passes.idioms import ROW_VECTOR, linear
 
 # The columns of a gated pair alternate in runs of one 16-byte vector, so that every tile holds both.
@@ -26,10 +27,16 @@ _GATE_DEPTH = 12
 
 def merge_projections(graph: Graph) -> Graph:
     constants = find_constants(graph)
-    by_input: dict[tuple[str, ops.Op], list[Node]] = defaultdict(list)
+    by_input: dict[object, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        if is_projection(graph, node, constants):
-            by_input[node.inputs[0], node.op].append(node)
+        if not _has_a_weight(node, constants):
+            continue
+        uses = graph.users[node.inputs[1]]
+        if all(_has_a_weight(x, constants) for x in uses) and is_private_weight(
+            graph, node.inputs[1], len(uses)
+        ):
+            # A module that is called again must merge in the same way each time, to be packed only once.
+            by_input[node.inputs[0], node.op, frozenset((x.inputs[0], x.op) for x in uses)].append(node)
     families = {node.name: family for family in by_input.values() if len(family) > 1 for node in family}
     if not families:
         return graph
@@ -43,13 +50,19 @@ def merge_projections(graph: Graph) -> Graph:
             merged.update(_merge(builder, graph, families[node.name], operands[0], constants))
         return merged.get(node.name)
 
-    return rewrite(ordered, rule)
+    result = rewrite(ordered, rule)
+    is_called_again = any(len(graph.users[graph[name].inputs[1]]) > 1 for name in families)
+    return merge_common_subexpressions(result) if is_called_again else result
 
 
 def is_projection(graph: Graph, node: Node, constants: set[str]) -> bool:
     """Whether each call computes `node` as a plain matmul with a weight that nothing else reads."""
+    return _has_a_weight(node, constants) and is_private_weight(graph, node.inputs[1])
+
+
+def _has_a_weight(node: Node, constants: set[str]) -> bool:
     is_matmul = isinstance(node.op, ops.Matmul) and len(node.shape) == 2 and node.name not in constants
-    return is_matmul and node.inputs[1] in constants and is_private_weight(graph, node.inputs[1])
+    return is_matmul and node.inputs[1] in constants
 
 
 def _merge(
