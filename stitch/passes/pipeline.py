@@ -38,6 +38,7 @@ from stitch.passes.reassociate.upsampled_conv import UpsampledConvolution
 from stitch.passes.recognize.attention import recognise_attention
 from stitch.passes.recognize.causal_mask import recover_causal_masks
 from stitch.passes.recognize.gate_recurrence import gate_recurrences
+from stitch.passes.recognize.gelu import recognise_gelus
 from stitch.passes.recognize.gqa import recover_grouped_heads
 from stitch.passes.recognize.linear_scan import recognise_linear_scans
 from stitch.passes.recognize.rnn import recognise_recurrences
@@ -82,6 +83,7 @@ PASSES: tuple[Pass, ...] = (
     Pass(
         "selective_scan", "recognize", recognise_selective_scans, "Finds state-space models in linear scans."
     ),
+    Pass("gelu", "recognize", recognise_gelus, "Finds a GELU that is written out."),
     Pass("attention", "recognize", recognise_attention, "Finds attention that is written out."),
     Pass(
         "gqa",
