@@ -67,8 +67,8 @@ def _made(recipe: Recipe) -> nn.Module:
     if (elements := elements_of(recipe.make)) > MAX_ELEMENTS:
         raise ValueError(f"It still has {elements:,} weights.")
     model = recipe.make().eval()
-    for weight in (x.data for x in model.parameters() if x.is_floating_point()):
-        # A layer that starts at zero would hide all before it, and one from `torch.empty` may hold anything.
+    for weight in (x for x in model.state_dict().values() if isinstance(x, Tensor) and x.is_floating_point()):
+        # A layer or a codebook of zeros would hide all before it, and `torch.empty` may leave anything.
         if not weight.any() or not bool((weight.abs() < 1e4).all()):
             weight.normal_(std=0.02)
     return model
