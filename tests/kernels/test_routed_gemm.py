@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from stitch.frontend.quantized.experts import ExpertProjection
 from stitch.ir import ops
 from stitch.kernels.gemm.sm80_routed_packed import RoutedPackedGemm
-from stitch.kernels.gemm.sm90_routed import RoutedGemm
+from stitch.kernels.gemm.sm90_routed import RoutedGemm, RoutedGemv
 from tests.kernels.checks import Function, assert_close, check, everywhere
 from tests.support import DEVICES, build_module
 
@@ -61,6 +61,28 @@ def test_one_build_serves_every_routing(device, strategy):
     routed = [node.op for step in plan.steps if (node := plan.heavy_op(step))]
     assert routed == [ops.RoutedMatmul(repeat=TOP, interleaves=True), ops.RoutedMatmul()]
     assert [step.epilogue.column_ratio for step in plan.steps if plan.heavy_op(step)] == [2, 1]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_few_rows_each_take_their_own_expert_and_more_are_sorted(device):
+    torch.manual_seed(0)
+    calls = [call(1), call(1, among=1), call(1), call(40)]
+    plan = check(Experts().bfloat16(), *calls, device=device, dynamic=[{0: Dim("tokens", max=64)}] * 3)
+    steps = [step for step in plan.steps if plan.heavy_op(step)]
+    assert [step.strategy for step in steps] == [RoutedGemv(tile_n=32), RoutedGemv(tile_n=16, early=True)]
+    assert [x.strategy.name for x in steps[0].variants] == ["routed_gemv", "routed", "routed"]
+
+
+@pytest.mark.gpu
+def test_weights_that_were_loaded_for_stale_groups_are_loaded_again():
+    class Routed(Experts):
+        def forward(self, x, scores, shares):
+            return super().forward(x, scores.topk(TOP).indices, shares)
+
+    calls = [[x, torch.randperm(GROUPS)[None].bfloat16(), shares] for x, _, shares in map(call, [1] * 20)]
+    check(
+        Routed().bfloat16(), *calls, device="cuda", strategies=everywhere(RoutedGemv(tile_n=16, early=True))
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -61,6 +61,14 @@ def route_grouped_matmuls(graph: Graph, context: PassContext) -> Graph:
     return rewrite(graph, rule) if suited else graph
 
 
+def groups_of(graph: Graph, product: Node) -> Node:
+    """What the groups of a grouped matmul are a view of."""
+    node = graph[product.inputs[2]]
+    while is_plain_view(node):
+        node = graph[node.inputs[0]]
+    return node
+
+
 def _packed(builder: Builder, weights: Node, is_gated: bool) -> tuple[WeightFormat, list[Node]] | None:
     """The format and the packed operands of weights that are made of codes."""
     reader, (count, k, n) = Reader(builder), evaluate_shape(weights.shape, {})

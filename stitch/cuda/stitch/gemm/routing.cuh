@@ -22,6 +22,10 @@ struct RoutedMatmul {
   int32_t* fault;
   int64_t m, n, k;
   bool interleaves;
+
+  STITCH_INLINE int64_t column_of_b(int col) const {
+    return interleaves ? col / 16 * 8 + col % 8 + col / 8 % 2 * (n / 2) : col;
+  }
 };
 
 // A tile: `rows` rows of one `group`, which stand in the order of all rows from `first`, by one `column` of
@@ -55,8 +59,8 @@ struct Routing {
   STITCH_INLINE static int64_t most_tiles(int64_t m) { return m / kTileM + min_of(m, kGroups); }
   STITCH_INLINE bool is_sorted() const { return matmul.m > kMostUnsorted; }
 
-  STITCH_DEVICE Group unchecked_group(int row) const {
-    return matmul.groups[unsigned(row) / kTop * matmul.group_stride + unsigned(row) % kTop];
+  STITCH_DEVICE const Group* group_of(int row) const {
+    return matmul.groups + (unsigned(row) / kTop * matmul.group_stride + unsigned(row) % kTop);
   }
   STITCH_DEVICE int checked(Group group) const {
     if (uint64_t(group) < kGroups) return int(group);
@@ -69,7 +73,7 @@ struct Routing {
   // have equal rows, so that they keep pace with each other and meet those in L2.
   STITCH_DEVICE RowTile tile(unsigned index, unsigned across) const {
     const int down = index / across;
-    if (!is_sorted()) return {checked(unchecked_group(down)), down, 1, int(index % across)};
+    if (!is_sorted()) return {checked(*group_of(down)), down, 1, int(index % across)};
     const GroupRows all = tiles[down];
     const unsigned inside = index - all.first_tile * across, height = ceil_div(unsigned(all.rows), kTileM);
     const int each = ceil_div(unsigned(all.rows), height), done = inside % height * each;
@@ -92,7 +96,7 @@ __global__ void __launch_bounds__(kRoutingBlock)
   const auto for_each_row = [&](auto use) {
     for (int64_t first = own; first < m; first += kInFlight * kRoutingBlock) {
       const auto groups = per_element<kInFlight>(
-          [&](int i) { return routing.unchecked_group(min_of(first + i * kRoutingBlock, m - 1)); });
+          [&](int i) { return *routing.group_of(min_of(first + i * kRoutingBlock, m - 1)); });
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (first + i * kRoutingBlock < m) use(int(first + i * kRoutingBlock), routing.checked(groups[i]));

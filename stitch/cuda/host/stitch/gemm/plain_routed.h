@@ -38,9 +38,8 @@ class RoutedGemm : public Step {
     const auto result = Product::of(body, tile, rows.data());
     for (int first = 0; first < n; first += kCols) {
       for (int i = 0; i < tile.rows * kCols; ++i) {
-        const int col = first + i % kCols,
-                  from = matmul.interleaves ? col / 16 * 8 + col % 8 + col / 8 % 2 * n / 2 : col;
-        staged[i] = narrow<Staged>(col < n ? result[i / kCols * n + from] : 0);
+        const int col = first + i % kCols;
+        staged[i] = narrow<Staged>(col < n ? result[i / kCols * n + matmul.column_of_b(col)] : 0);
       }
       const RoutedTile<Staged, kCols, typename Body::Index, Routes> output{
           {staged.data(), kCols, tile.first, first, tile.rows}, routing};
