@@ -16,6 +16,7 @@
 //                                              SkinnyGemm fuses it; other kernels go in RmsNormThen
 //   using Output;  kAccumulation               Element is FP8 or int8, and the product is bf16 or float
 //   using RowValues;  RowValues row_values(Index row) const;    its epilogue is that of warp_epilogue.cuh
+//   vectors(visit);  partial_sums(visit)        see epilogue_prefetch.cuh
 #pragma once
 
 #include <stitch/common/reduce.cuh>
@@ -160,10 +161,10 @@ struct DownColumns {
 };
 
 // Runs the epilogue on `tile`, as one of `threads`, with the loads of `kInFlight` chunks under way at once.
-// The threads are whole warps. `early` is the result of `first_row_values`, or is left out.
-template <int kInFlight, class Body, class Tile, class... Values>
+// The threads are whole warps.
+template <int kInFlight, class Body, class Tile, class... Unused>
 STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, int threads,
-                                const Values&... early) {
+                                const Unused&...) {
   using Index = typename Body::Index;
   constexpr int kChunks = kChunksIn<Body, Tile>;
   const Index tile_first = assume_nonnegative<Index>(tile.col) / (Body::kVector * Body::kRatio);
@@ -175,11 +176,26 @@ STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, 
       constexpr int kSpan = min_of(min_of(8, 16 / Body::kVector), kEven / kBetween);
       down_columns<kSpan, kBetween, kChunks>(tile, tile_first, first, end, section, thread, threads);
     } else if constexpr (WorksInWarps<Body>) {
-      along_rows_in_warps<kInFlight>(body, tile, tile_first, first, end, section, thread, threads, early...);
+      along_rows_in_warps<kInFlight>(body, tile, tile_first, first, end, section, thread, threads);
     } else {
       along_rows<kInFlight, kChunks>(tile, tile_first, first, end, section, thread, threads);
     }
   });
+}
+
+template <class Body, class Tile>
+STITCH_DEVICE NoRowValues first_row_values(const Body&, const Tile&, int, int) {
+  return {};
+}
+
+// For a product that was rounded to fp16 before it was scaled.
+template <class Values>
+STITCH_DEVICE bool is_any_infinite(const Values& values) {
+  float largest = 0;
+#pragma unroll
+  for (int element = 0; element < max_of(kVectorWidth<Values>, 1); ++element)
+    largest = fmaxf(largest, fabsf(element_of(values, element)));
+  return __builtin_expect(largest == INFINITY, false);
 }
 
 // The bytes of workspace that cuBLASLt gets.

@@ -5,10 +5,11 @@
 //
 // So every lane must compute, even one that is out of range, and a section has three parts. The first loads.
 // It returns the second, which takes the row of the GEMM's output and its `RowValues`, and computes. That
-// returns the third, which stores.
+// returns the third, which stores. The body's `kMostRows` says how many of those fit in the registers.
 #pragma once
 
 #include <stitch/common/reduce.cuh>
+#include <stitch/gemm/epilogue_prefetch.cuh>
 
 #include <utility>
 
@@ -57,53 +58,33 @@ struct WarpShare {
   STITCH_DEVICE WarpShare(int rows, int thread, int threads) {
     // The shuffle tells the compiler that the lanes stay together.
     const int warp = __shfl_sync(0xffffffffu, thread / 32, 0), warps = threads / 32;
-    phase_stride = warps % kPhases == 0 ? kPhases : 1;
+    phase_stride = warps % kPhases == 0 && warps > kPhases ? kPhases : 1;
     first_phase = warp % phase_stride;
     const int band = ceil_div(max_of(rows, 0), warps / phase_stride * kPeriod) * kPeriod;
     first_row = warp / phase_stride * band;
     end_row = min_of(first_row + band, rows);
   }
-
-  // Each lane computes the values of one of the 32 rows from `row` on.
-  template <class Body, class Tile>
-  STITCH_DEVICE auto row_values(const Body& body, const Tile& tile, int row, int lane) const {
-    const auto own = tile.nearest_row(min_of(row + lane, end_row - 1));
-    return body.row_values(assume_nonnegative<typename Body::Index>(own));
-  }
 };
-
-// What a thread's epilogue first computes for its rows. It needs no product, so a kernel may do it early.
-template <class Body, class Tile>
-STITCH_DEVICE auto first_row_values(const Body& body, const Tile& tile, int thread, int threads) {
-  if constexpr (WorksInWarps<Body>) {
-    const WarpShare<kChunksIn<Body, Tile>> share(tile.rows, thread, threads);
-    return share.first_row < share.end_row ? share.row_values(body, tile, share.first_row, thread % 32)
-                                           : typename Body::RowValues{};
-  } else {
-    return NoRowValues{};
-  }
-}
 
 // Runs a section, whose chunks are those from `first` to `end`, on a tile whose own start at `tile_first`.
 template <int kInFlight, class Body, class Tile, class Index, class Section, class... Values>
 STITCH_DEVICE void along_rows_in_warps(const Body& body, const Tile& tile, Index tile_first, Index first,
-                                       Index end, Section section, int thread, int threads,
-                                       const Values&... early) {
+                                       Index end, Section section, int thread, int threads) {
   constexpr int kChunks = kChunksIn<Body, Tile>, kPeriod = WarpShare<kChunks>::kPeriod;
-  constexpr int kMost = min_of(kInFlight, 32 / kPeriod);
+  constexpr int kMost = min_of(min_of(kInFlight, Body::kMostRows), 32 / kPeriod);
   const WarpShare<kChunks> share(tile.rows, thread, threads);
   const unsigned lane = thread % 32;
+  // The sections' loads would otherwise wait for those of the row values.
+  if constexpr (kVectorWidth<typename Body::RowValues> > 0) prefetch_columns(body, tile.col, Tile::kCols);
 #pragma unroll 1
   for (int top = share.first_row; top < share.end_row; top += 32) {
     const int bottom = min_of(top + 32, share.end_row);
-    typename Body::RowValues values;
-    if (sizeof...(Values) > 0 && top == share.first_row)
-      ((values = early), ...);
-    else
-      values = share.row_values(body, tile, top, lane);
+    // Each lane computes the values of one of these rows.
+    const auto values =
+        body.row_values(assume_nonnegative<Index>(tile.nearest_row(min_of(top + int(lane), bottom - 1))));
+    const unsigned phases = min_of(WarpShare<kChunks>::kPhases, ceil_div((bottom - top) * kChunks, 32));
 #pragma unroll 1
-    for (unsigned phase = share.first_phase; phase < WarpShare<kChunks>::kPhases;
-         phase += share.phase_stride) {
+    for (unsigned phase = share.first_phase; phase < phases; phase += share.phase_stride) {
       const Index own = tile_first + Index((phase * 32 + lane) % kChunks);
       const Index chunk = assume_nonnegative<Index>(min_of(max_of(own, first), end - 1));
       const auto finish = [&]<int... kStep>(int from, std::integer_sequence<int, kStep...>) {
