@@ -39,9 +39,9 @@ _TAKEN = frozenset(
         int64_t uint8_t op stitch sm90 load store per_element with_index min_of max_of floor_div floor_mod
         scale32 scale64 scaled32 scaled64 scaled_centre32 without_gaps is_gap
         assume_nonnegative iteration input pooled_extent filters window dim row_scale normed_rows
-        transpose_rows check_index
+        transpose_rows check_index vectors partial_sums row_values total_of_lanes is_any_infinite
         bind binding fault element group groups live product visit sections matmul epilogue
-        attention mask length read write slot value steps batch projected initial weight bias""",
+        attention mask key_mask length read write slot value steps batch projected initial weight bias""",
     )
 )
 
