@@ -63,6 +63,10 @@ def padding(batch: int, length: int) -> Tensor:
     return (torch.arange(length) < torch.linspace(length // 2 + 1, length, batch)[:, None])[:, None, None]
 
 
+def bias(heads: int, length: int) -> Tensor:
+    return torch.randn(1, heads, length, length).bfloat16()
+
+
 def window(length: int, width: int) -> Tensor:
     """An additive mask for a causal sliding window."""
     behind = torch.arange(length)[:, None] - torch.arange(length)
@@ -89,6 +93,10 @@ SUITES: dict[str, dict[str, Callable[[], Case]]] = {
         "ViT": lambda: attention(32, 12, 197, 64, dtype=torch.bfloat16),
         "Whisper": lambda: attention(4, 20, 1500, 64, dtype=torch.bfloat16),
         "FLUX": lambda: attention(1, 24, 4608, 128, dtype=torch.bfloat16),
+        "CLIP's text": lambda: attention(64, 8, 77, 64, dtype=torch.bfloat16, causal=True),
+        "Swin": lambda: attention(64, 12, 49, 32, dtype=torch.bfloat16, mask=bias(12, 49)),
+        "a bias": lambda: attention(8, 12, 512, 64, dtype=torch.bfloat16, mask=bias(12, 512)),
+        "AST": lambda: attention(4, 12, 1214, 64, dtype=torch.bfloat16),
         "window": lambda: attention(1, 16, 4096, 128, dtype=torch.bfloat16, mask=window(4096, 1024)),
     },
 }
@@ -121,8 +129,8 @@ def in_float64(model: nn.Module, inputs: list[Tensor]) -> Tensor:
     """Attention goes a head at a time, so that its scores fit."""
     wide = [x.double() if x.is_floating_point() else x for x in inputs]
     if isinstance(model, Attention):
-        heads = zip(*(x.split(1, 1) for x in wide[:3]), strict=True)
-        return torch.cat([model(*head, *wide[3:]) for head in heads], 1)
+        wide[3:] = (mask.expand(*wide[0].shape[:3], -1) for mask in wide[3:])
+        return torch.cat([model(*head) for head in zip(*(x.split(1, 1) for x in wide), strict=True)], 1)
     weights = {name: x.double() for name, x in model.state_dict().items()}
     return torch.func.functional_call(model, weights, tuple(wide))
 

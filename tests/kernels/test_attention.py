@@ -5,12 +5,16 @@ from torch.nn import functional as F
 
 from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
+from stitch.kernels.attention.mask import Band
+from stitch.kernels.attention.problem import AttentionProblem
 from stitch.kernels.attention.short import ShortAttention
 from stitch.kernels.attention.sm80_flash import Sm80FlashAttention
 from stitch.kernels.attention.sm90_flash import Sm90FlashAttention
+from stitch.kernels.attention.sm90_short_flash import Sm90ShortFlashAttention
+from stitch.planning.planner import make_plan
 from tests.kernels.checks import Function, assert_close, check, everywhere, widened
 from tests.kernels.shim import without_twin
-from tests.support import build_module, target_for
+from tests.support import build_module, capture_module, target_for
 
 # On the CPU every strategy is the same plain twin, so one is enough there.
 CASES = [
@@ -29,6 +33,8 @@ CASES = [
             (Sm90FlashAttention(tile_queries=192), 40),
             (Sm80FlashAttention(decode=True, stages=4, kv_splits=6, clustered=True), 64),
             (Sm90FlashAttention(tile_keys=176), 72),
+            (Sm90ShortFlashAttention(tile_keys=80, warpgroups=2), 40),
+            (Sm90ShortFlashAttention(tile_keys=128, stages=3), 72),
         ]
     ),
 ]
@@ -44,7 +50,7 @@ def heads(length, width, count, dtype=torch.bfloat16):
 
 
 def forced(device, strategy):
-    needs_hopper = isinstance(strategy, Sm90FlashAttention) or getattr(strategy, "clustered", False)
+    needs_hopper = "wgmma" in strategy.features or getattr(strategy, "clustered", False)
     if needs_hopper and not target_for(device).has("wgmma"):
         pytest.skip("needs a Hopper GPU")
     return everywhere(strategy)
@@ -161,7 +167,7 @@ def test_attention_of_an_odd_width_is_written_out():
 def test_odd_heads_over_many_keys_are_padded(width, v_width):
     model = Function(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
     plan = check(model, [heads(130, width, 4), heads(130, width, 2), heads(130, v_width, 2)])
-    assert {step.strategy.name for step in plan.steps} == {"loops", "sm90_flash_attention"}
+    assert {step.strategy.name for step in plan.steps} == {"loops", "sm90_short_flash_attention"}
 
 
 def test_a_float32_score_function_is_written_out():
@@ -219,3 +225,102 @@ def test_hidden_tiles_are_skipped(monkeypatch, device, strategy, dtype, by_query
     # What a skipped tile holds is never read.
     example[2][0, :, -8:] = torch.nan
     assert fast(*example).isfinite().all()
+
+
+def windowed(band, causal=False):
+    def attend(q, k, v, padding):
+        query, key = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
+        visible = band(query[:, None], key) & padding[:, None, None]
+        if causal:
+            visible = visible & (key <= query[:, None])
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+    return Function(attend)
+
+
+@pytest.mark.parametrize(
+    ("band", "found"),
+    [
+        (lambda query, key: (query - key).abs() <= 9, Band(9, 9)),
+        (lambda query, key: (key > query - 70) & (query + 3 > key), Band(69, 2)),
+        (lambda query, key: key - query >= 5, Band(before=-5)),
+        (lambda query, key: (query - key).abs() >= 9, None),
+        (lambda query, key: 2 * key < query, None),
+    ],
+)
+def test_a_band_and_padding_need_no_map(band, found):
+    call = [*(heads(200, 16, 1) for _ in range(3)), torch.ones(2, 200, dtype=torch.bool)]
+    plan = make_plan(capture_module(windowed(band), call).graph, target_for("cpu"))
+    problem = AttentionProblem.of(plan, plan.steps[-1])
+    assert problem.masks_by_query == (found is None)
+    assert problem.mask.band == (found or Band())
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        windowed(lambda query, key: (query - key).abs() <= 9),
+        windowed(lambda query, key: key > query - 150, causal=True),
+        windowed(lambda query, key: key >= query + 70),
+    ],
+    ids=["narrow", "causal", "ahead"],
+)
+@pytest.mark.parametrize(
+    ("device", "strategy"),
+    [
+        pytest.param("cpu", Sm80FlashAttention(maps_mask=True), marks=pytest.mark.slow),
+        on_gpu(Sm80FlashAttention(maps_mask=True, kv_splits=2)),
+        on_gpu(Sm90FlashAttention(maps_mask=True)),
+        on_gpu(Sm90ShortFlashAttention(tile_keys=80, stages=3, warpgroups=2, mask_access="scanned")),
+    ],
+    ids=str,
+)
+def test_each_row_sees_its_range_of_keys(monkeypatch, device, strategy, model):
+    if device == "cpu":
+        without_twin(monkeypatch, strategy)
+    calls = []
+    for length in (203, *[1, 700] * (device == "cuda")):
+        key = torch.arange(length)
+        for paddings in ([key < length * 2 // 3, key >= length // 2], [key % 50 != 7, key < 0]):
+            calls.append([*(heads(length, 16, count) for count in (3, 1, 1)), torch.stack(paddings)])
+    length = Dim("length", min=1, max=1024)
+    check(
+        model,
+        *calls,
+        device=device,
+        dynamic=[{2: length}] * 3 + [{1: length}],
+        strategies=forced(device, strategy),
+    )
+
+
+@pytest.mark.parametrize(
+    ("device", "tile_keys", "stages"), [("cpu", 80, 1), on_gpu(80, 1), on_gpu(64, 3), on_gpu(208, 1)]
+)
+def test_a_bias_for_each_head(device, tile_keys, stages):
+    def attend(q, k, v, bias):
+        later = torch.ones(bias.shape[1:], dtype=torch.bool, device=q.device).triu(1)
+        return (q @ k.mT / 5 + bias).softmax(3) @ v, (k @ q.mT / 5 + bias).masked_fill(
+            later, -torch.inf
+        ).softmax(3) @ v
+
+    length = 30 if device == "cpu" else 197
+    bias = torch.randn(3, length, length).half()
+    bias[1, :, 5:] = -torch.inf
+    strategy = Sm90ShortFlashAttention(tile_keys=tile_keys, stages=stages, mask_access="staged")
+    call = [*(heads(length, 32, 3, torch.float16) for _ in range(3)), bias]
+    plan = check(Function(attend), call, device=device, strategies=forced(device, strategy))
+    assert [step.strategy for step in plan.steps] == [strategy] * 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "keys", "name"),
+    [
+        ((64, 8, 77, 64), 77, "sm90_short_flash_attention"),
+        ((1, 24, 4608, 128), 4608, "sm90_flash_attention"),
+        ((1, 6, 32, 64), 1500, "sm80_flash_attention"),
+    ],
+)
+def test_the_shape_decides_the_kernel(shape, keys, name):
+    q, k = (torch.empty(*shape[:2], length, shape[3], dtype=torch.bfloat16) for length in (shape[2], keys))
+    graph = capture_module(Function(F.scaled_dot_product_attention), [q, k, k.clone()]).graph
+    assert [step.strategy.name for step in make_plan(graph, target_for("cpu")).steps] == [name]

@@ -1,18 +1,18 @@
 """What the attention kernels share: the description of the problem, and the body that hands it to them."""
 
+import math
 from functools import cached_property
 
+import numpy as np
+
 from stitch.codegen.cpp import boolean, indent, literal, storage_type
-from stitch.codegen.expression import Values
 from stitch.codegen.scalar import cpp_call
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
-from stitch.ir.access import operand_accesses
-from stitch.ir.graph import Node
-from stitch.ir.symbolic.expr import Shape, Size, ceil_div, names_in, var
-from stitch.ir.symbolic.index import axes, axis_name, compose, over
+from stitch.ir.symbolic.expr import Size, ceil_div
 from stitch.ir.traits import is_tf32
 from stitch.ir.types import DType
+from stitch.kernels.attention.mask import Band, Mask
 from stitch.kernels.kernel import Kernel
 from stitch.kernels.problem import KernelProblem
 from stitch.schedule.operands import Operand
@@ -75,59 +75,81 @@ class AttentionProblem(KernelProblem):
         """Whether the queries are so few that the warps of a block do better to divide the keys."""
         return self.rows_per_kv_head <= DECODE_ROWS and self.most_stages(decode=True) >= 2
 
+    @property
+    def suits_tma(self) -> bool:
+        """TMA cannot broadcast an operand, or describe an empty one."""
+        is_broadcast = any(
+            stride == 0 and extent != 1
+            for operand in self.operands
+            for extent, stride in zip(operand.shape, operand.layout.strides, strict=True)
+        )
+        return self.graph.bounds.at_most(1, self.k.shape[2]) and not is_broadcast
+
     def most_stages(self, *, decode: bool) -> int:
         """How many tiles of keys and values fit in a block of the `mma.sync` kernel."""
         return flash_stages(self.target.limits, self.head_bytes, decode)
 
-    @property
-    def mask(self) -> Node | None:
-        return next(iter(self.graph.operands(self.node)[3:]), None)
-
     @cached_property
-    def mask_extents(self) -> Shape:
-        """The shape of the mask, with 1 along the dimensions that it does not depend on."""
-        graph, mask = self.graph, self.mask
-        assert mask is not None
-        bounds = over(graph.bounds, mask.shape)
-        reached = [(mask, axes(mask.shape))]
-        used: set[str] = set()
-        for node, index in reached:
-            if node.name in self.step.reads or isinstance(node.op, ops.Concat):
-                used |= names_in(*index)
-                continue
-            if isinstance(node.op, ops.Iota):
-                used |= names_in(*compose([node.op.value], index, bounds))
-            accesses = operand_accesses(graph, node, index, bounds)
-            if isinstance(node.op, ops.View) and node.op.fill is not None:
-                used |= names_in(*accesses[0][1])
-            reached += [access for access in accesses if access not in reached]
-        return tuple(extent if axis_name(dim) in used else 1 for dim, extent in enumerate(mask.shape))
+    def mask(self) -> Mask | None:
+        node = next(iter(self.graph.operands(self.node)[3:]), None)
+        return node and Mask(self.graph, node, self.step.reads)
 
     @property
     def can_map_mask(self) -> bool:
         """Whether it has a mask that can hide keys, for `attention/mask_map.cuh`."""
-        return self.mask is not None and (self.mask.dtype == DType.BOOL or self.op.softmax)
+        return self.mask is not None and (self.mask.is_bool or self.op.softmax)
 
     @property
     def ways_to_mask(self) -> tuple[bool, ...]:
         """Whether to map the mask, the likelier way first. It pays where tiles may be skipped or share it."""
         if self.mask is None or not self.can_map_mask:
             return (False,)
-        _, heads, _, keys = self.at_example(self.mask_extents)
-        # A float mask for each head is a bias, which has neither hidden tiles nor tiles of zeros.
-        is_bias = self.mask.dtype != DType.BOOL and heads > 1
-        pays = not is_bias and keys > _MOST_KEYS_IN_A_TILE
+        pays = not self.mask.is_bias and self.at_example(self.mask.extents)[3] > _MOST_KEYS_IN_A_TILE
         return pays, not pays
 
     @property
     def masks_by_query(self) -> bool:
-        return self.op.causal or self.mask_extents[2] != 1
+        """Whether the mask needs a map. Under a causal one, the lowest float may be all that a row sees."""
+        return self.mask is not None and (
+            self.mask.has_terms_by_query or (self.op.causal and not self.mask.is_bool)
+        )
+
+    def query_tiles(self, tile_queries: int) -> int:
+        """How many all the heads have together, at the example sizes."""
+        batch, heads, queries, _ = self.at_example(self.q.shape)
+        return batch * heads * math.ceil(queries / tile_queries)
+
+    @property
+    def memory_us(self) -> float:
+        """What moving Q, K, V and the result takes, at the example sizes."""
+        tensors = (*self.operands, self.result)
+        return (
+            1e6
+            * sum(math.prod(self.at_example(x.shape)) * x.bits / 8 for x in tensors)
+            / self.target.bandwidth
+        )
+
+    def tiles_seen(self, tile_queries: int, tile_keys: int, *, maps_mask: bool) -> tuple[float, int]:
+        """The mean and the most tiles of keys that a tile of queries takes, at the example sizes."""
+        band = self.mask.band if self.mask and maps_mask else Band()
+        after, last_tile = (
+            min(band.after, 0 if self.op.causal else band.after),
+            max(self.keys - 1, 0) // tile_keys,
+        )
+        firsts = np.arange(0, max(1, self.at_example(self.q.shape)[2]), tile_queries)
+        ends = np.clip(
+            [(firsts - band.before) // tile_keys, (firsts + tile_queries - 1 + after) // tile_keys],
+            0,
+            last_tile,
+        )
+        counts = np.maximum(ends[1] - ends[0], 0) + 1
+        return float(counts.mean()), int(counts.max())
 
     def mapped_tiles(self, tile_queries: int, tile_keys: int) -> Size:
-        """How many the map stores. A mask that no query changes needs none."""
-        if not self.masks_by_query:
+        """How many the map stores."""
+        if self.mask is None or not self.masks_by_query:
             return 0
-        (batch, heads, *_), queries = self.mask_extents, self.q.shape[2]
+        (batch, heads, *_), queries = self.mask.extents, self.q.shape[2]
         return batch * heads * ceil_div(queries, tile_queries) * ceil_div(self.k.shape[2], tile_keys)
 
 
@@ -169,15 +191,16 @@ class AttentionKernel(Kernel[AttentionProblem]):
             "  };",
             "}",
             *(_score_function(op.score) if op.score else []),
-            *(_mask_function(body, mask) if mask else []),
-            *(_map_members(problem) if maps_mask else []),
+            *(mask.function(body) if mask else []),
+            *(_map_members(problem, mask, body) if mask and maps_mask else []),
         ]
 
 
-def _map_members(problem: AttentionProblem) -> list[str]:
+def _map_members(problem: AttentionProblem, mask: Mask, body: Body) -> list[str]:
     if not problem.masks_by_query:
-        return ["static constexpr bool kMaskByQuery = false;"]
-    by_batch, by_head = (boolean(extent != 1) for extent in problem.mask_extents[:2])
+        band = f"static constexpr int kBefore = {mask.band.before}, kAfter = {mask.band.after};"
+        return [*mask.key_function(body), "static constexpr bool kMaskByQuery = false;", band]
+    by_batch, by_head = (boolean(extent != 1) for extent in mask.extents[:2])
     return [f"static constexpr bool kMaskByQuery = true, kMaskByBatch = {by_batch}, kMaskByHead = {by_head};"]
 
 
@@ -186,7 +209,7 @@ def _mask_kind(problem: AttentionProblem) -> str:
         return "None"
     if isinstance(problem.op, ops.BackToBackGemm):
         return "Bias"
-    return "Bool" if problem.mask.dtype == DType.BOOL else "Float"
+    return "Bool" if problem.mask.is_bool else "Float"
 
 
 def _score_function(terms: tuple[ops.Term, ...]) -> list[str]:
@@ -200,13 +223,3 @@ def _score_function(terms: tuple[ops.Term, ...]) -> list[str]:
         lines.append(f"const auto x{number} = {code};")
     lines.append(f"return x{len(terms)};")
     return ["", "STITCH_DEVICE static float score(float x0) {", *indent(lines), "}"]
-
-
-def _mask_function(body: Body, mask: Node) -> list[str]:
-    names = {f"_{name}": body.namer.fresh(name) for name in ("batch", "head", "query", "key")}
-    values = Values(body, 1, body.graph.bounds.with_indices(dict(zip(names, mask.shape, strict=True))), names)
-    code = values.value(mask, tuple(values.bounds.simplify(var(name)) for name in names)).code
-    values.emit(f"return {code};")
-    result = "bool" if mask.dtype == DType.BOOL else "float"
-    parameters = ", ".join(f"Index {name}" for name in names.values())
-    return ["", f"STITCH_DEVICE {result} mask({parameters}) const {{", *indent(values.scope.lines), "}"]

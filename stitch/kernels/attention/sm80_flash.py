@@ -17,6 +17,10 @@ _LARGEST_CLUSTER = 16
 # Stages times head_dim. With more, the blocks of a large cluster do not fit in one GPC.
 _MOST_CLUSTERED_ELEMENTS = 512
 _KEYS_IN_A_SHORT_SPLIT = 256
+# So few blocks leave the GPU idle, unless they split their keys.
+_MANY_SPLITS = 4
+# Microseconds on an H100: a launch, the kernel that merges, and a tile of keys for a head of 128 bytes.
+_START_US, _MERGE_US, _TILE_US = 3.7, 1.0, 1.1
 
 
 @register
@@ -56,10 +60,21 @@ class Sm80FlashAttention(AttentionKernel):
                 KernelCandidate(cls(stages=min(3, stages), maps_mask=maps), "memory", "more keys in flight"),
                 *(KernelCandidate(cls(maps_mask=x), "compute", "another way to mask") for x in unlike),
             ]
-        # With a single tile of keys there is nothing to overlap, and small blocks hide each other's latency.
-        leads = problem.is_decode or keys <= TILE_KEYS
         late = [replace(candidate, priority=Priority.LATE) for candidate in (first, *others)]
-        return [first, *late[1:]] if leads else late
+        # With a single tile of keys there is nothing to overlap, and small blocks hide each other's latency.
+        if problem.is_decode or keys <= TILE_KEYS:
+            return [first, *late[1:]]
+        return [others[0], *late] if splits >= _MANY_SPLITS else late
+
+    def estimate(self, problem: AttentionProblem) -> float:
+        if self.decode:
+            return super().estimate(problem)
+        tiles = problem.tiles_seen(_TILE_QUERIES, TILE_KEYS, maps_mask=self.maps_mask)[1] / self.kv_splits
+        blocks = problem.query_tiles(_TILE_QUERIES) * self.kv_splits / problem.target.sm_count
+        tile_us = _TILE_US * max(1, problem.head_bytes / 128)
+        return 1e-6 * (
+            _START_US + _MERGE_US * self._has_merge_kernel + math.ceil(tiles) * max(1, blocks) * tile_us
+        )
 
     @classmethod
     def _for_decode(cls, problem: AttentionProblem, splits: int, deepest: int) -> list[Self]:
@@ -109,4 +124,4 @@ class Sm80FlashAttention(AttentionKernel):
 
 def _heads_share_a_map(problem: AttentionProblem) -> bool:
     """Whether the heads of a block, which share their keys, also have one mask."""
-    return problem.mask is None or problem.mask_extents[1] == 1 or problem.q.shape[1] == problem.k.shape[1]
+    return problem.mask is None or problem.mask.extents[1] == 1 or problem.q.shape[1] == problem.k.shape[1]

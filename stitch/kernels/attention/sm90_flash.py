@@ -4,8 +4,8 @@ import math
 
 from stitch.codegen.cpp import boolean
 from stitch.codegen.step_struct import Body
+from stitch.ir import ops
 from stitch.ir.symbolic.expr import Size
-from stitch.ir.types import DType
 from stitch.kernels.attention.problem import TILE_KEYS, AttentionKernel, AttentionProblem
 from stitch.kernels.kernel import KernelCandidate, Priority, register
 
@@ -15,6 +15,11 @@ _BARE_TILE_TIMES = _TILE_TIMES | {192: 1.32}
 # What starting a tile of keys costs, and masking a ragged one, in keys. From the times of BERT's, ViT's,
 # Whisper's and FLUX's attention on an H100.
 _TILE_START_KEYS, _WIDE_HEAD_TILE_START_KEYS, _RAGGED_TILE_KEYS = 20, 85, 40
+# Microseconds on an H100: a launch, a tile of queries, and a key for 128 queries of 16 bits.
+_START_US, _QUERY_TILE_US, _KEY_US, _WIDE_HEAD_KEY_US = 1.9, 0.9, 0.0078, 0.0084
+_EXPOSED_MEMORY = 0.15
+# Of a mask that is evaluated for every score, and the time of a kernel that maps one.
+_MASK_SLOWDOWN, _MAP_US = 2.3, 4.0
 
 
 @register
@@ -34,14 +39,7 @@ class Sm90FlashAttention(AttentionKernel):
 
     @classmethod
     def supports(cls, problem: AttentionProblem) -> bool:
-        # TMA cannot broadcast an operand, or describe an empty one.
-        is_broadcast = any(
-            stride == 0 and extent != 1
-            for operand in problem.operands
-            for extent, stride in zip(operand.shape, operand.layout.strides, strict=True)
-        )
-        has_keys = problem.graph.bounds.at_most(1, problem.k.shape[2])
-        return super().supports(problem) and has_keys and not is_broadcast
+        return super().supports(problem) and problem.suits_tma
 
     @classmethod
     def candidates(cls, problem: AttentionProblem) -> list[KernelCandidate]:
@@ -58,11 +56,28 @@ class Sm90FlashAttention(AttentionKernel):
             for queries, keys in _tiles(problem)
         ]
 
+    def estimate(self, problem: AttentionProblem) -> float:
+        """Every tile of queries takes about as long, so a last wave with few of them costs a whole one."""
+        tall, wide, is_narrow = self.tile_queries, self.tile_keys, problem.head_dim <= 64
+        each = wide + (_TILE_START_KEYS if is_narrow else _WIDE_HEAD_TILE_START_KEYS)
+        key_us = (_KEY_US if is_narrow else _WIDE_HEAD_KEY_US) * problem.q.bits / 16
+        key_us *= (_BARE_TILE_TIMES if _is_bare(problem) else _TILE_TIMES)[tall]
+        is_skipped = self.maps_mask and not (problem.mask and problem.mask.is_bias)
+        if problem.mask and not is_skipped and not isinstance(problem.op, ops.BackToBackGemm):
+            key_us *= _MASK_SLOWDOWN
+        mean, most = (
+            _QUERY_TILE_US + key_us * (count * each + _RAGGED_TILE_KEYS * (problem.keys % wide > 0))
+            for count in problem.tiles_seen(tall, wide, maps_mask=self.maps_mask)
+        )
+        busy = max(most, mean * math.ceil(problem.query_tiles(tall) / problem.target.sm_count))
+        mapping = _MAP_US if self.maps_mask and problem.masks_by_query else 0
+        return 1e-6 * (_START_US + mapping + busy + _EXPOSED_MEMORY * problem.memory_us)
+
     def workspace(self, problem: AttentionProblem) -> Size:
         """The mask's map: a byte for each tile, and a bit for each score of a bool mask."""
         if not self.maps_mask or problem.mask is None:
             return 0
-        bits = self.tile_queries * self.tile_keys if problem.mask.dtype == DType.BOOL else 0
+        bits = self.tile_queries * self.tile_keys if problem.mask.is_bool else 0
         return problem.mapped_tiles(self.tile_queries, self.tile_keys) * (bits // 8 + 1)
 
     def emit(self, problem: AttentionProblem, body: Body) -> str:
@@ -75,37 +90,23 @@ class Sm90FlashAttention(AttentionKernel):
 
 
 def _tiles(problem: AttentionProblem) -> list[tuple[int, int]]:
-    """The queries and keys of each tile worth trying, the most promising first."""
-    batch, heads, queries, head_dim = problem.at_example(problem.q.shape)
-    sm_count, is_half = problem.target.sm_count, problem.q.bits == 16
-
-    def count(tall: int) -> int:
-        return batch * heads * math.ceil(queries / tall)
-
+    """The queries and keys of each tile worth trying."""
+    head_dim, is_half = problem.head_dim, problem.q.bits == 16
     widths = (128, 64) if problem.head_bytes <= (256 if is_half else 128) else (64,)
     if problem.is_emulated:
         widths = (64,) if head_dim <= 64 else (32,)
-    is_large = count(128) >= 0.7 * sm_count
+    is_large = problem.query_tiles(128) >= 0.7 * problem.target.sm_count
     tiles = [(tall, wide) for tall in ((128, 64) if is_large else (64, 128)) for wide in widths]
     if head_dim <= 64 and not problem.is_emulated:
         tiles.insert(1, (192, 128 if is_half else 64))
-    if not is_large or problem.op.causal:
-        return tiles
     # A mask or a function of the scores takes the registers that the largest tiles need.
-    is_bare = is_half and problem.mask is None and not problem.op.score
-    if is_bare and head_dim <= 64 and problem.keys <= 208:
-        tiles.append((128, 208))  # Over several tiles, narrow heads are faster with fewer keys.
-    elif is_bare and 96 < head_dim <= 128:
-        tiles.append((128, 176))
+    if is_large and not problem.op.causal and _is_bare(problem):
+        if head_dim <= 64 and problem.keys <= 208:
+            tiles.append((128, 208))  # Over several tiles, narrow heads are faster with fewer keys.
+        elif 96 < head_dim <= 128:
+            tiles.append((128, 176))
+    return tiles
 
-    def relative_time(tile: tuple[int, int]) -> float:
-        """Every tile takes as long as the others, so a last wave with few of them costs a whole one."""
-        tall, wide = tile
-        waves = math.ceil(count(tall) / sm_count)
-        if not is_bare:
-            return waves * _TILE_TIMES[tall]
-        each = wide + (_TILE_START_KEYS if head_dim <= 64 else _WIDE_HEAD_TILE_START_KEYS)
-        keys = math.ceil(problem.keys / wide) * each + _RAGGED_TILE_KEYS * (problem.keys % wide > 0)
-        return waves * _BARE_TILE_TIMES[tall] * keys
 
-    return sorted(tiles, key=relative_time)
+def _is_bare(problem: AttentionProblem) -> bool:
+    return problem.q.bits == 16 and problem.mask is None and not problem.op.score

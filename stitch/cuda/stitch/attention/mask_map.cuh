@@ -2,16 +2,13 @@
 //
 // Each tile of scores gets flags, by which a kernel skips the hidden tiles at either end, and leaves the mask
 // out where it changes nothing. With `kStoresBits`, each score of a bool mask also gets a bit, stored for the
-// thread that will hold it. `Body` has kMaskByQuery, and if that is true kMaskByBatch and kMaskByHead.
+// thread that will hold it. `Body` has kMaskByQuery. If that is true it also has kMaskByBatch and
+// kMaskByHead, and else what key_mask.cuh asks for.
 #pragma once
 
-#include <stitch/attention/problem.cuh>
+#include <stitch/attention/key_mask.cuh>
 
 namespace stitch {
-
-// Models also hide a key by adding the lowest float. That works only in a row with an ordinary key: any other
-// gets the mean of its values.
-constexpr float kLowestMask = -3e38f, kOrdinaryMask = -1e30f;
 
 template <class Map, class Body>
 __global__ void __launch_bounds__(Map::kThreads) mask_map_kernel(const Map map, const Body body) {
@@ -83,15 +80,15 @@ struct MaskMap {
       return flags[tile] & kChangesScores;
   }
 
-  STITCH_DEVICE static void hide(float (&scores)[kTileKeys / 2], const Bits& own) {
-#pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      const int count = min_of(32, kTileKeys / 2 - 32 * word);
-      if (__all_sync(0xffffffffu, own.words[word] == ~0u >> (32 - count))) continue;
-#pragma unroll
-      for (int bit = 0; bit < count; ++bit) {
-        if (!(own.words[word] & 1u << bit)) scores[32 * word + bit] = kHiddenScore<Body>;
-      }
+  // Masks a thread's part of a tile, or says that the mask has to be evaluated.
+  template <int N>
+  STITCH_DEVICE static bool try_to_mask(float (&scores)[N], const Span&, const Own& own, const int (&)[2],
+                                        int) {
+    if constexpr (kHasBits) {
+      hide_scores<Body>(scores, own.words);
+      return true;
+    } else {
+      return !own;
     }
   }
 
@@ -142,83 +139,17 @@ struct MaskMap {
   }
 };
 
-// The same for a mask that no query changes, such as padding. A warp scans it, which saves the map's launch.
-template <class Body, int kTileKeys>
-struct KeyMask {
-  static_assert(!Body::kCausal);
-  static constexpr bool kHasBits = false;
-  using Own = bool;
-  struct Span {
-    int first, last;
-    int first_clear, end_clear;  // the tiles in which no score changes
-  };
-
-  template <class T>
-  static KeyMask over(const Attention<T>&, void*) {
-    return {};
-  }
-  void launch(const Body&, cudaStream_t) const {}
-
-  STITCH_DEVICE Span visible_span(const Body& body, int sample, int head, int) const {
-    const int keys = body.attention().keys;
-    Range finite, visible, clear;
-    unsigned clear_keys = 0;
-    bool has_ordinary = false;
-#pragma unroll 1
-    for (int first = threadIdx.x % 32; first < keys; first += 32 * kInFlight) {
-      const auto masks = per_element<kInFlight>([&](int i) {
-        const auto mask = body.mask(sample, head, 0, min_of(first + 32 * i, keys - 1));
-        return Body::kMask == Mask::kBool ? (mask ? 0.0f : -INFINITY) : float(mask);
-      });
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int key = first + 32 * i;
-        const float added = key < keys ? masks[i] : -INFINITY;
-        if (added == 0) clear.add(key), ++clear_keys;
-        if constexpr (Body::kMask == Mask::kFloat) {
-          if (added != -INFINITY) finite.add(key);
-          if (!(added <= kLowestMask)) visible.add(key);
-          has_ordinary |= added > kOrdinaryMask;
-        }
-      }
-    }
-    clear = clear.of_warp();
-    Range wanted = clear;
-    if constexpr (Body::kMask == Mask::kFloat)
-      wanted = __any_sync(0xffffffffu, has_ordinary) ? visible.of_warp() : finite.of_warp();
-    Span span{min_of(wanted.first, wanted.last) / kTileKeys, wanted.last / kTileKeys, 0, 0};
-    if (int(__reduce_add_sync(0xffffffffu, clear_keys)) == clear.last - clear.first + 1) {
-      span.first_clear = ceil_div(clear.first, kTileKeys);
-      span.end_clear = (clear.last + 1) / kTileKeys;
-    }
-    return span;
-  }
-
-  STITCH_DEVICE Own own(const Span& span, int key_tile) const {
-    return key_tile < span.first_clear || key_tile >= span.end_clear;
-  }
-
- private:
-  static constexpr int kInFlight = 8;
-
-  // Of keys that are added in ascending order.
-  struct Range {
-    int first = INT32_MAX, last = 0;
-
-    STITCH_DEVICE void add(int key) { first = min_of(first, key), last = key; }
-    STITCH_DEVICE Range of_warp() const {
-      return {__reduce_min_sync(0xffffffffu, first), __reduce_max_sync(0xffffffffu, last)};
-    }
-  };
-};
-
 // What a kernel has where it evaluates the mask for every score.
 struct NoMaskMap {
-  static constexpr bool kHasBits = false;
   using Own = bool;
   struct Span {
     int first, last;
   };
+
+  template <int N>
+  STITCH_DEVICE static bool try_to_mask(float (&)[N], const Span&, Own, const int (&)[2], int) {
+    return false;
+  }
 };
 
 template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask, bool kStoresBits>
@@ -228,7 +159,7 @@ auto choose_mask_map() {
   else if constexpr (Body::kMaskByQuery)
     return MaskMap<Body, kTileQueries, kTileKeys, kStoresBits>{};
   else
-    return KeyMask<Body, kTileKeys>{};
+    return KeyMask<Body, kTileQueries, kTileKeys>{};
 }
 
 template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask, bool kStoresBits>

@@ -57,8 +57,16 @@ struct OnlineSoftmax {
       return;
     }
 #pragma unroll
+    for (int i = 0; i < N; ++i) mask(i, min_of(own_key + i / 4 * 8 + i % 2, keys - 1));
+    hide_past_edge(scores, queries, first_key, keys);
+  }
+
+  template <int N>
+  STITCH_DEVICE static void hide_past_edge(float (&scores)[N], const int (&queries)[2], int first_key,
+                                           int keys) {
+    const int own_key = first_key + threadIdx.x % 4 * 2;
+#pragma unroll
     for (int i = 0; i < N; ++i) {
-      mask(i, min_of(own_key + i / 4 * 8 + i % 2, keys - 1));
       const int visible = (Body::kCausal ? min_of(keys, queries[i / 2 % 2] + 1) : keys) - own_key;
       if (i / 4 * 8 + i % 2 >= visible) scores[i] = kHiddenScore<Body>;
     }

@@ -65,7 +65,7 @@ struct Sm80FlashKernel {
     if constexpr (kClustered) Tiles::open_inbox(stages, items_of(block), block.split, kSplits);
     pdl_launch_dependents_and_wait();
     // With grouped heads, the block's queries may lie in two of the map's tiles.
-    [[maybe_unused]] typename Map::Span upper, lower;
+    [[maybe_unused]] typename Map::Span upper{}, lower{};
     if constexpr (kMapsMask) {
       const int top = query_of(block.first_row) / kRows,
                 bottom = query_of(block.first_row + kRows - 1) / kRows;
@@ -101,7 +101,7 @@ struct Sm80FlashKernel {
       const int end_key = (tile + 1) * kTileKeys;
       const bool at_edge = end_key > problem.keys || (Body::kCausal && end_key > query_of(block.first_row));
       Softmax::modify_scores(scores);
-      if (needs_mask)
+      if (!Map::try_to_mask(scores, upper, needs_mask, queries, tile * kTileKeys))
         Softmax::apply_masks(body, scores, at_edge, block.batch, heads, queries, tile * kTileKeys + warp_key,
                              problem.keys);
       softmax.update(scores, rescale);

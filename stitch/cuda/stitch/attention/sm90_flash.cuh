@@ -10,34 +10,31 @@
 #include <stitch/attention/emulated.cuh>
 #include <stitch/attention/mask_map.cuh>
 #include <stitch/attention/online_softmax.cuh>
+#include <stitch/attention/sm90_tiles.cuh>
 #include <stitch/ptx/pipeline.cuh>
-#include <stitch/ptx/wgmma.cuh>
 
 namespace stitch::sm90 {
 
 template <class Body, int kTileQueries, int kTileKeys, bool kMapsMask>
-struct Sm90FlashKernel {
+struct Sm90FlashKernel : AttentionTiles<Body> {
+  using Tiles = AttentionTiles<Body>;
+  using Tiles::kKBlock, Tiles::kKBlocks, Tiles::kKSteps, Tiles::kMmaK, Tiles::kPaddedHeadDim,
+      Tiles::kResultCols;
+  using Tiles::q_map, Tiles::k_map, Tiles::v_map;
   using T = typename Body::Element;
   using Loaded = T;
   using Softmax = OnlineSoftmax<Body>;
   using Map = MaskMapOf<Body, kTileQueries, kTileKeys, kMapsMask, true>;
   static constexpr int kConsumers = kTileQueries / 64, kThreads = (kConsumers + 1) * kWarpgroup;
-  static constexpr int kKBlock = kTileRowElements<T>, kKBlocks = ceil_div(Body::kHeadDim, kKBlock);
-  static constexpr int kPaddedHeadDim = kKBlocks * kKBlock, kMmaK = kKBlock / 4,
-                       kKSteps = ceil_div(Body::kHeadDim, kMmaK);
-  static constexpr bool kTransposesV = !kIsHalf<T>;
-  // P V leaves out the padding, where there is a wgmma of that width.
-  static constexpr int kResultCols =
-      kIsHalf<T> && (16 * kKSteps <= 96 || 16 * kKSteps == 160) ? 16 * kKSteps : kPaddedHeadDim;
+  static constexpr bool kTransposesV = !kIsHalf<T>, kFindsSpans = kMapsMask && !kTransposesV;
   // Queries in registers spare shared memory's bandwidth, and let the next ones arrive early.
   static constexpr bool kQInRegisters = kTransposesV || (kKBlocks == 1 && kConsumers < 3);
   static constexpr int kStages = 2, kValueStages = kTransposesV && kKBlocks == 4 && kTileKeys > 32 ? 1 : 2,
                        kTransposingWarps = 3;
 
   template <int kRows>
-  using Tile = T[kKBlocks][kRows][kKBlock];
+  using Tile = typename Tiles::template Tile<kRows>;
   using Transposed = float[kTileKeys / 32][kPaddedHeadDim][32];
-  using OutputStage = T[16][64 + 8];
   struct Work {
     int batch, head, first_query;
     typename Map::Span keys;
@@ -45,7 +42,7 @@ struct Sm90FlashKernel {
   struct Storage {
     Tile<kTileQueries> q;
     Tile<kTileKeys> k[kStages], v[kValueStages];
-    std::conditional_t<kTransposesV, Transposed[kStages], OutputStage[4 * kConsumers]> staged;
+    std::conditional_t<kTransposesV, Transposed[kStages], typename Tiles::OutputStage[4 * kConsumers]> staged;
     Pipeline<1> q_pipeline;
     Pipeline<kStages> k_pipeline, transposed_pipeline;
     Pipeline<kValueStages> v_pipeline;
@@ -54,14 +51,13 @@ struct Sm90FlashKernel {
 
     STITCH_DEVICE void init() {
       q_pipeline.init(1, 4 * kConsumers);
-      if constexpr (kMapsMask) span_pipeline.init(1, 4 * kConsumers + kTransposesV * kTransposingWarps);
+      if constexpr (kMapsMask) span_pipeline.init(1, 4 * kConsumers + (kTransposesV ? kTransposingWarps : 1));
       k_pipeline.init(1, 4 * kConsumers);
       v_pipeline.init(1, kTransposesV ? kTransposingWarps : 4 * kConsumers);
       if constexpr (kTransposesV) transposed_pipeline.init(kTransposingWarps, 4 * kConsumers);
     }
   };
 
-  CUtensorMap q_map, k_map, v_map;
   Body body;
   Attention<T> problem;
   Map mask_map;
@@ -84,13 +80,21 @@ struct Sm90FlashKernel {
     return {head / problem.heads, head % problem.heads, first_query, {0, (keys - 1) / kTileKeys}};
   }
 
-  // Which keys a mask leaves takes loads to find. The producer, which runs ahead, passes that on.
+  // Which keys a mask leaves takes loads to find. A spare warp, or else the producer, passes that on.
   STITCH_DEVICE void share_span(Storage& shared, Work& work, int round) const {
     work.keys = mask_map.visible_span(body, work.batch, work.head, work.first_query / kTileQueries);
     if (threadIdx.x % 32 != 0) return;
     shared.span_pipeline.producer_acquire({round % 2, round / 2 % 2});
     shared.spans[round % 2] = work.keys;
     shared.span_pipeline.full[round % 2].arrive();
+  }
+
+  STITCH_DEVICE void find_spans(Storage& shared) const {
+    for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round) {
+      Work work = work_of(tile);
+      share_span(shared, work, round);
+      __syncwarp();
+    }
   }
 
   // For any other warp. The whole warp calls it.
@@ -110,8 +114,8 @@ struct Sm90FlashKernel {
     PipelineState<kStages> k_state;
     PipelineState<kValueStages> v_state;
     for (int round = 0, tile; (tile = tile_in_round(round)) < tile_count(); ++round) {
-      Work work = work_of(tile);
-      if constexpr (kMapsMask) share_span(shared, work, round);
+      Work work = kTransposesV ? work_of(tile) : await_work(shared, tile, round);
+      if constexpr (kMapsMask && kTransposesV) share_span(shared, work, round);
       const int kv_head = work.head / problem.group();
       // From last to first, as the consumers want them. Keys run one tile ahead of values that go straight
       // there.
@@ -174,10 +178,11 @@ struct Sm90FlashKernel {
 #pragma unroll
         for (int k_step = 0; k_step < kKSteps; ++k_step) {
           if constexpr (kQInRegisters)
-            wgmma_rs<T>(scores, q_fragments[k_step], k + offset_of<kTileKeys>(k_step), k_step > 0);
-          else
-            wgmma_ss<T>(scores, q + offset_of<kTileQueries>(k_step), k + offset_of<kTileKeys>(k_step),
+            wgmma_rs<T>(scores, q_fragments[k_step], k + Tiles::template offset_of<kTileKeys>(k_step),
                         k_step > 0);
+          else
+            wgmma_ss<T>(scores, q + Tiles::template offset_of<kTileQueries>(k_step),
+                        k + Tiles::template offset_of<kTileKeys>(k_step), k_step > 0);
         }
         wgmma_commit();
       };
@@ -189,7 +194,8 @@ struct Sm90FlashKernel {
         for (int k_step = 0; k_step < kTileKeys / kMmaK; ++k_step) {
           if constexpr (kTransposesV) {
             const uint64_t v = smem_descriptor(shared.staged[v_state.slot]);
-            wgmma_rs<T>(acc_o, probs + 4 * k_step, v + offset_of<kPaddedHeadDim>(k_step), true);
+            wgmma_rs<T>(acc_o, probs + 4 * k_step, v + Tiles::template offset_of<kPaddedHeadDim>(k_step),
+                        true);
           } else {
             const uint64_t v = smem_descriptor(shared.v[v_state.slot], kTileKeys * kTileRowBytes);
             wgmma_rs_mn_major<T>(acc_o, probs + 4 * k_step, v + k_step * 128, true);
@@ -244,7 +250,8 @@ struct Sm90FlashKernel {
       if constexpr (kTransposesV)
         write_floats(acc_o, work, row);
       else
-        write_halves(shared.staged[warp], acc_o, work, work.first_query + 16 * warp);
+        Tiles::write_halves(shared.staged[warp], acc_o, problem, work.batch, work.head,
+                            work.first_query + 16 * warp);
     }
   }
 
@@ -253,17 +260,13 @@ struct Sm90FlashKernel {
   STITCH_DEVICE void mask_scores(float (&scores)[kTileKeys / 2], const typename Map::Own& mapped,
                                  const Work& work, int index, int warp) const {
     Softmax::modify_scores(scores);
-    if constexpr (Map::kHasBits) {
-      Map::hide(scores, mapped);
-    } else if (!kMapsMask || mapped) {
-      const int row = work.first_query + 16 * warp + threadIdx.x % 32 / 4, end_key = (index + 1) * kTileKeys;
-      const int heads[2] = {work.head, work.head};
-      const int queries[2] = {min_of(row, problem.queries - 1), min_of(row + 8, problem.queries - 1)};
-      const bool at_edge =
-          end_key > problem.keys || (Body::kCausal && end_key > work.first_query + warp / 4 * 64);
-      Softmax::apply_masks(body, scores, at_edge, work.batch, heads, queries, index * kTileKeys,
-                           problem.keys);
-    }
+    const int row = work.first_query + 16 * warp + threadIdx.x % 32 / 4, end_key = (index + 1) * kTileKeys;
+    const int queries[2] = {min_of(row, problem.queries - 1), min_of(row + 8, problem.queries - 1)};
+    if (Map::try_to_mask(scores, work.keys, mapped, queries, index * kTileKeys)) return;
+    const bool at_edge =
+        end_key > problem.keys || (Body::kCausal && end_key > work.first_query + warp / 4 * 64);
+    Softmax::apply_masks(body, scores, at_edge, work.batch, {work.head, work.head}, queries,
+                         index * kTileKeys, problem.keys);
   }
 
   STITCH_DEVICE static Pipeline<kStages>& pipeline_of_values(Storage& shared) {
@@ -273,22 +276,12 @@ struct Sm90FlashKernel {
       return shared.v_pipeline;
   }
 
-  // What the descriptor of a tile of `kRows` advances by to reach its `k_step`-th 32 bytes of K.
-  template <int kRows>
-  STITCH_DEVICE static int offset_of(int k_step) {
-    return k_step / 4 * kRows * 8 + k_step % 4 * 2;
-  }
-
   template <int kRows, int kSlots>
   STITCH_DEVICE static void fill(Tile<kRows>* tiles, Pipeline<kSlots>& pipeline, PipelineState<kSlots>& state,
                                  const CUtensorMap& map, int position, int head, int batch) {
     pipeline.producer_acquire(state);
-    pipeline.full[state.slot].arrive_expect_tx(sizeof(Tile<kRows>));
-#pragma unroll
-    for (int k_block = 0; k_block < kKBlocks; ++k_block) {
-      tma_load(tiles[state.slot][k_block], map, pipeline.full[state.slot], kKBlock * k_block, position, head,
-               batch);
-    }
+    Tiles::template load_tile<kRows>(tiles[state.slot], pipeline.full[state.slot], map, position, head,
+                                     batch);
     state.advance();
   }
 
@@ -366,31 +359,6 @@ struct Sm90FlashKernel {
     }
     __syncwarp();
   }
-
-  // A warp's 16 rows go through shared memory, 64 columns at a time, to leave in 16-byte pieces.
-  STITCH_DEVICE void write_halves(OutputStage& output_stage, const float (&acc_o)[kResultCols / 2],
-                                  const Work& work, int first_query) const {
-    const int lane = threadIdx.x % 32;
-    uint32_t words[kResultCols / 4];
-    pack_fragment<T>(words, acc_o);
-#pragma unroll
-    for (int k_block = 0; k_block < kKBlocks; ++k_block) {
-#pragma unroll
-      for (int k_step = 0; k_step < min_of(4, kResultCols / 16 - 4 * k_block); ++k_step) {
-        stmatrix_x4(&output_stage[lane % 16][16 * k_step + lane / 16 * 8], words + 16 * k_block + 4 * k_step);
-      }
-      __syncwarp();
-#pragma unroll
-      for (int iteration = 0; iteration < 4; ++iteration) {
-        const int row = 4 * iteration + lane / 8, col = lane % 8 * 8;
-        const uint4 piece = *reinterpret_cast<const uint4*>(&output_stage[row][col]);
-        T* to = problem.output.row(work.batch, work.head, first_query + row) + 64 * k_block + col;
-        if (first_query + row < problem.queries && 64 * k_block + col < Body::kHeadDim)
-          *reinterpret_cast<uint4*>(to) = piece;
-      }
-      __syncwarp();
-    }
-  }
 };
 
 template <class Kernel>
@@ -400,9 +368,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   auto& shared = shared_storage<typename Kernel::Storage>();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
-    prefetch_tensor_map(kernel.q_map);
-    prefetch_tensor_map(kernel.k_map);
-    prefetch_tensor_map(kernel.v_map);
+    kernel.prefetch_maps();
     shared.init();
   }
   fence_mbarrier_init_and_sync<false>();
@@ -414,6 +380,9 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
       kernel.produce(shared);
     else if constexpr (Kernel::kTransposesV)
       kernel.transpose_values(shared, warp - 4 * kConsumers - 1);
+    else if constexpr (Kernel::kFindsSpans) {
+      if (warp == 4 * kConsumers + 1) kernel.find_spans(shared);
+    }
   } else {
     if constexpr (kConsumers > 1) setmaxnreg_inc<kConsumers == 2 ? 232 : 160>();
     kernel.consume(shared, warp);
@@ -434,14 +403,7 @@ class FlashStep : public Step {
     const auto problem = body.attention();
     blocks_ = 0;
     if (problem.is_empty()) return;
-    const auto map = [&](const auto& heads, int count, int length, int tile_rows) {
-      return tensor_map(reinterpret_cast<const typename Kernel::Loaded*>(heads.data),
-                        {Body::kHeadDim, length, count, problem.batch},
-                        {heads.position_stride, heads.head_stride, heads.batch_stride}, tile_rows);
-    };
-    kernel_.q_map = map(problem.q, problem.heads, problem.queries, kTileQueries);
-    kernel_.k_map = map(problem.k, problem.kv_heads, problem.keys, kTileKeys);
-    kernel_.v_map = map(problem.v, problem.kv_heads, problem.keys, kTileKeys);
+    kernel_.template describe<typename Kernel::Loaded>(problem, kTileQueries, kTileKeys);
     kernel_.body = body, kernel_.problem = problem;
     if constexpr (kMapsMask) kernel_.mask_map = Map::over(problem, binding.workspace);
     blocks_ = min_of(kernel_.tile_count(), binding.sm_count);
