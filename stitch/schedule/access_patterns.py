@@ -3,15 +3,38 @@
 Kernels choose their thread mappings by these. Each is found by evaluating an address at the example sizes.
 """
 
+from typing import NamedTuple
+
+import numpy as np
+
 from stitch.ir import ops
 from stitch.ir.access import COL, ROW, reduced_index, trace
 from stitch.ir.graph import Node
-from stitch.ir.symbolic.expr import Size, dot, evaluate, names_in
+from stitch.ir.symbolic.expr import Size, dot, evaluate, evaluate_over, names_in
 from stitch.schedule.fusion.loop_nest import grid_bounds
 from stitch.schedule.plan import FusedPlan, FusedStep
 
 # Elements this far apart still share sectors.
 _NEAR = 2
+# A longer run of neighbours coalesces no better.
+_LONG_RUN = 256
+
+
+class Transposition(NamedTuple):
+    """Rows that lie `pitch` apart are neighbours `in_reading`, or else in writing, in runs of `run`."""
+
+    pitch: Size
+    run: int
+    in_reading: bool
+
+
+def transposition(plan: FusedPlan, step: FusedStep) -> Transposition | None:
+    """As `transposing_pitch`, with how far the neighbours go on."""
+    if (found := _transposed_access(plan, step)) is None:
+        return None
+    pitch, address, in_reading = found
+    lines = evaluate(step.loop_nest.rows // pitch, plan.graph.example_sizes)
+    return Transposition(pitch, _run(plan, address, ROW, pitch, lines), in_reading)
 
 
 def transposing_pitch(plan: FusedPlan, step: FusedStep) -> Size | None:
@@ -20,17 +43,22 @@ def transposing_pitch(plan: FusedPlan, step: FusedStep) -> Size | None:
     That side is the largest read, or else the largest write. For `x.T` with `x` of 64 by 100, rows follow
     the result, and those 64 apart read neighbours in `x`.
     """
+    found = _transposed_access(plan, step)
+    return found and found[0]
+
+
+def _transposed_access(plan: FusedPlan, step: FusedStep) -> tuple[Size, Size, bool] | None:
+    """The pitch, the address on that side, and whether it is a read's."""
     graph, nest = plan.graph, step.loop_nest
     if nest.contiguous != "rows" or evaluate(nest.rows, graph.example_sizes) < 2:
         return None
     result = graph[step.writes[0]]
     pitches = [*plan.buffers[result.name].strides, *result.shape]
-    for address in (
-        _largest_read(plan, step, result) if nest.cols == 1 else None,
-        _largest_write(plan, step),
-    ):
+    read = _largest_read(plan, step, result) if nest.cols == 1 else None
+    for address, is_read in ((read, True), (_largest_write(plan, step), False)):
         if address is not None and _moved(plan, address, ROW, 1) > _NEAR:
-            return next((pitch for pitch in pitches if 0 < _moved(plan, address, ROW, pitch) <= _NEAR), None)
+            near = (pitch for pitch in pitches if 0 < _moved(plan, address, ROW, pitch) <= _NEAR)
+            return next(((pitch, address, is_read) for pitch in near), None)
     return None
 
 
@@ -83,6 +111,27 @@ def overlapping_windows(plan: FusedPlan, step: FusedStep) -> tuple[int, int] | N
             return pitch, extent
         pitch *= extent
     return None
+
+
+def adjacent_columns(plan: FusedPlan, step: FusedStep) -> int:
+    """How many of a row's first columns its first reduction reads side by side.
+
+    For a group norm of a channels-last image, those are the channels of a group.
+    """
+    reductions = (plan.graph[name] for name in step.loop_nest.indices)
+    address = _largest_read(plan, step, next(x for x in reductions if isinstance(x.op, ops.Reduce)))
+    cols = evaluate(step.loop_nest.cols, plan.graph.example_sizes)
+    return min(cols, _LONG_RUN) if address is None else _run(plan, address, COL, 1, cols)
+
+
+def _run(plan: FusedPlan, address: Size, axis: str, step: Size, count: int) -> int:
+    """For how many of `count` steps along `axis` the `address` moves to its neighbour, up to a long run."""
+    at = np.arange(max(1, min(count, _LONG_RUN)))
+    origin = {**plan.graph.example_sizes, ROW: 0, COL: 0}
+    addresses = np.broadcast_to(
+        evaluate_over(address, {**origin, axis: at * evaluate(step, origin)}), at.shape
+    )
+    return int(np.argmax(np.append(addresses - addresses[0] != at, True)))
 
 
 def _moved(plan: FusedPlan, address: Size, axis: str, distance: Size) -> int:

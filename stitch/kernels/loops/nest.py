@@ -9,9 +9,9 @@ from stitch.codegen.cpp import WARP_SIZE, boolean, compute_type, indent
 from stitch.codegen.expression import LANE, Value, Values
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
-from stitch.ir.access import COL, ROW, reduced_index, work_shape
+from stitch.ir.access import COL, ROW, is_plain_view, reduced_index, trace, work_shape
 from stitch.ir.graph import Node
-from stitch.ir.symbolic.expr import Size, divides, evaluate, maximum, product, var
+from stitch.ir.symbolic.expr import Size, divides, evaluate, maximum, names_in, product, var
 from stitch.ir.symbolic.index import Index, flatten
 from stitch.schedule.access_patterns import overlapping_windows, transposing_pitch, writes_transposed
 from stitch.schedule.plan import FusedPlan, FusedStep
@@ -25,6 +25,8 @@ _UNROLLED_WINDOW = 64
 # Up to this many vectors apart, a warp in plain order already reads whole sectors.
 _COALESCED_PITCH = 4
 _NARROWEST_PITCH = 8
+# A thread keeps this many elements of a row between passes, and still leaves room for other blocks.
+_MOST_KEPT = 32
 _LONG_PITCH, _MANY_LINES = 256, 64
 # With more elements in one iteration of a block, transposing them could outgrow shared memory.
 _MOST_TRANSPOSED = 2048
@@ -40,15 +42,21 @@ class ThreadMapping:
     windows: int = 1
 
 
-def nest_members(body: Body, mapping: ThreadMapping, shared_bins: str = "") -> list[str]:
-    """The members that `loops.cuh` asks of a body. `shared_bins` is as in `Values`."""
+def nest_members(
+    body: Body, mapping: ThreadMapping, shared_bins: str = "", *, threads: str = ""
+) -> list[str]:
+    """The members that `loops.cuh` asks of a body. `shared_bins` is as in `Values`.
+
+    `threads` names a type to take the place of `RowGroup`, whose kernel has registers for all of a row.
+    """
     body.spells_every_index = True
-    nest = _Nest(body, mapping)
+    nest = _Nest(body, mapping, has_registers=bool(threads))
     nest.values.shared_bins = shared_bins
     is_adjacent = not nest.across_rows or writes_transposed(body.plan, body.step)
+    threads = threads or f"RowGroup<kBlock, {mapping.threads_per_row}, {boolean(is_adjacent)}>"
     return [
         f"static constexpr int kBlock = {mapping.block_size};",
-        f"using Threads = RowGroup<kBlock, {mapping.threads_per_row}, {boolean(is_adjacent)}>;",
+        f"using Threads = {threads};",
         f"STITCH_INLINE int64_t groups() const {{ return {body.size(nest.rows)}; }}",
         *_transposing_members(body, mapping),
         "",
@@ -78,6 +86,12 @@ def _transposing_members(body: Body, mapping: ThreadMapping) -> list[str]:
     ]
 
 
+def _is_chosen(node: Node) -> bool:
+    """Whether a test or an index decides which element of an operand `node` reads."""
+    is_padded = isinstance(node.op, ops.View) and not is_plain_view(node)
+    return is_padded or isinstance(node.op, ops.Concat | ops.Gather)
+
+
 @dataclass(frozen=True)
 class _Window:
     """One of a thread's rows, or vectors of rows. The compiler merges the loads that several share."""
@@ -101,7 +115,7 @@ class _Nest:
     count in vectors.
     """
 
-    def __init__(self, body: Body, mapping: ThreadMapping) -> None:
+    def __init__(self, body: Body, mapping: ThreadMapping, *, has_registers: bool) -> None:
         self.body, self.graph, self.domain, self.mapping = body, body.graph, body.step.loop_nest, mapping
         width, threads, domain = mapping.vector_width, mapping.threads_per_row, self.domain
         self.across_rows = domain.contiguous != "cols"
@@ -117,7 +131,7 @@ class _Nest:
         self.places = self.windows[0].places
         # With a thread for every iteration, all passes share one scope, and so the values in registers.
         self.is_resident = bounds.at_most(1, self.iterations) and bounds.at_most(self.iterations, threads)
-        # A thread's few iterations are unrolled, and the compiler keeps in registers what the passes share.
+        # A thread's few iterations are unrolled.
         self.unrolled = 0
         if (
             isinstance(self.iterations, int)
@@ -125,6 +139,10 @@ class _Nest:
             and self.iterations <= UNROLLED_PER_THREAD * threads
         ):
             self.unrolled = math.ceil(self.iterations / threads)
+        # The compiler moves no load across a barrier. So loads are written ahead of those, and only once.
+        self.has_barriers = threads > (1 if self.across_rows else WARP_SIZE)
+        self.keeps_loads = self.has_barriers and (has_registers or self.unrolled * width <= _MOST_KEPT)
+        self.kept: dict[tuple[str, Index], Value] = {}
 
     def statements(self) -> list[str]:
         values, threads = self.values, self.mapping.threads_per_row
@@ -135,6 +153,8 @@ class _Nest:
         if self.is_resident and self.iterations != 1:
             rank = "group.rank" if self.iterations == threads else self._clamped("group.rank")
             values.emit(f"const Index {self.names[COL]} = {rank};")
+        if self.has_barriers:
+            self._load_early(members)
         passes = self._passes()
         for current in range(max(passes.values()) + 1):
             ready = [node for node in members if passes[node.name] == current]
@@ -208,6 +228,7 @@ class _Nest:
                 self.values.emit(
                     f"[[maybe_unused]] const Index {col} = {own if is_even else self._clamped(own)};"
                 )
+                self.values.scope.known |= self.kept
                 yield [] if is_even else [f"{own} < {end}"]
         else:
             is_window = (
@@ -236,11 +257,41 @@ class _Nest:
                     term = self._term(node)
                     values.cite(node)
                     values.emit(f"{guard}{partial}.add({term});")
+            if self.keeps_loads and self.unrolled and not self.is_resident:
+                self._keep_loads()
         is_vector = self.across_rows and width > 1
         for window in self._each_window():
             for node, partial in partials[window].items():
                 code = f"{partial}.{'totals' if is_vector else 'total'}(group)"
                 values.totals[node.name] = values.define(node, code, is_vector)
+
+    def _load_early(self, members: list[Node]) -> None:
+        """Starts the loads that depend on the row alone, such as those of a channel's gain."""
+        bounds, reads = self.values.bounds, self.body.step.reads
+        known = {ROW, LANE, *self.graph.example_sizes}
+
+        def stops(node: Node) -> bool:
+            return node.name in reads or node.name in self.places or _is_chosen(node)
+
+        for member in (member for member in members if not _is_chosen(member)):
+            for node, at in trace(self.graph, member, self.places[member.name], bounds, stops):
+                if node.name in reads and names_in(*at) <= known:
+                    self.values.value(node, at)
+
+    def _keep_loads(self) -> None:
+        """Copies what this iteration has loaded to arrays, where later passes find it."""
+        scope = self.values.scope
+        assert scope.parent
+        for (name, index), value in scope.known.items():
+            node = self.graph[name]
+            is_loaded = name in self.body.step.reads or isinstance(node.op, ops.Concat)
+            if is_loaded and (name, index) not in self.kept:
+                array, element = self.body.namer.fresh(f"{name}_kept"), compute_type(node.dtype)
+                kind = f"Vec<{element}, {self.values.width}>" if value.is_vector else element
+                # The loop's own lines follow its pragma, which is the last of those before it.
+                scope.parent.lines.insert(-1, f"[[maybe_unused]] {kind} {array}[{self.unrolled}];")
+                self.values.emit(f"{array}[iteration] = {value.code};")
+                self.kept[name, index] = Value(f"{array}[iteration]", value.is_vector)
 
     def _term(self, node: Node) -> str:
         """What a reduction takes in at this iteration. An argmax or an argmin takes the position too."""

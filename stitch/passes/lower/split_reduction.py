@@ -2,7 +2,8 @@
 
     sum(x[n])  ->  sum(sum(x[parts, n / parts], dim=1), dim=0)
 
-A mean and its variance then share the first stage, and so one pass over their data.
+A mean and its variance then share the first stage, and so one pass over their data. Rows that a cluster of
+blocks can hold are not split, as it needs only one launch.
 """
 
 import math
@@ -10,16 +11,18 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from stitch.ir import ops
+from stitch.ir.access import reach
 from stitch.ir.builder import Builder, rewrite
 from stitch.ir.graph import Graph, Node
 from stitch.ir.layout import Layouts, Order
 from stitch.ir.pattern import ANY
-from stitch.ir.symbolic.expr import ceil_div, evaluate_shape, minimum, product
+from stitch.ir.symbolic.expr import ceil_div, evaluate, evaluate_shape, minimum, product
 from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
 from stitch.passes.context import PassContext
-from stitch.passes.idioms import squared_deviations
+from stitch.passes.idioms import SOFTMAX_SUM, squared_deviations
 from stitch.passes.lower.conv_grouped import squeezed_convolution
+from stitch.target.cluster_rows import LongRows, beats_a_split
 from stitch.target.spec import Target
 
 # Below these lengths a second launch costs more than idle SMs do.
@@ -34,6 +37,7 @@ _SHORT_RUN = 32
 # In a small tensor, one block can hold this many terms of its sums between passes.
 _SMALL, _ON_CHIP_ACROSS = 2**22, 3200
 
+_ELEMENTWISE = ops.Pointwise | ops.Cast | ops.View
 _DEVIATIONS = squared_deviations(ANY)
 
 
@@ -44,6 +48,8 @@ def split_reductions(graph: Graph, context: PassContext) -> Graph:
 
     spreads = {x.name: found for x in graph.nodes if (found := _squared_deviations(graph, x))}
     spread_over = {(data, graph[name].op) for name, (data, _) in spreads.items()}
+    softmaxes = filter(None, (SOFTMAX_SUM.match(graph, x) for x in graph.nodes))
+    in_softmax = {softmax[part].name for softmax in softmaxes for part in ("max", "sum")}
     new: dict[str, list[Node]] = {}
 
     def rule(builder: Builder, node: Node, operands: list[Node]) -> Node | None:
@@ -58,10 +64,11 @@ def split_reductions(graph: Graph, context: PassContext) -> Graph:
             return None
         data, deviation = spreads.get(node.name, (node.inputs[0], ""))
         shape = evaluate_shape(operands[0].shape, graph.example_sizes)
-        runs = _choose_runs(
-            node.op, shape, layouts.orders[data], context.target, (data, node.op) in spread_over
-        )
-        if runs is None:
+        order, has_variance = layouts.orders[data], (data, node.op) in spread_over
+        if (runs := _choose_runs(node.op, shape, order, context.target, has_variance)) is None:
+            return None
+        rows = _long_rows(graph, node.op, graph[data], order, has_variance or node.name in in_softmax)
+        if rows and beats_a_split(rows, context.target):
             return None
         if deviation:
             return builder.reshape(runs.spread(builder, *new[deviation]), node.shape)
@@ -127,7 +134,9 @@ class _Runs:
             if runs.type.numel == x.type.numel:
                 return difference
             position = axes(runs.shape)[dim] * self.length + axes(runs.shape)[dim + 1]
-            beyond = builder.add(ops.Iota(position - x.shape[dim]), [], runs.shape, DType.INT64)
+            # With the whole shape, this would decide the order of the sums in memory.
+            along = tuple(extent if d in (dim, dim + 1) else 1 for d, extent in enumerate(runs.shape))
+            beyond = builder.add(ops.Iota(position - x.shape[dim]), [], along, DType.INT64)
             return apply("where", apply("lt", beyond, 0), difference, 0.0)
 
         term = shifted()
@@ -144,6 +153,22 @@ class _Runs:
         return builder.reduce(
             ops.Reduce("sum", self.second), apply("add", squares, apply("mul", offset, moved))
         )
+
+
+def _long_rows(graph: Graph, op: ops.Reduce, x: Node, layout: Order, rereads: bool) -> LongRows | None:
+    """The reduction as a cluster would see it, if its rows have a static length."""
+    sizes = graph.example_sizes
+    shape, cols = evaluate_shape(x.shape, sizes), product(x.shape[dim] for dim in op.dims)
+    if not isinstance(cols, int):
+        return None
+    inner_first = [dim for dim in reversed(layout) if shape[dim] > 1]
+    adjacent = list(takewhile(op.dims.__contains__, inner_first))
+    run = math.prod(shape[dim] for dim in adjacent or inner_first[:1])
+    _, stored = reach(graph, [x.name], lambda name: not isinstance(graph[name].op, _ELEMENTWISE))
+    itemsize = max(
+        (graph[name] for name in stored), key=lambda y: evaluate(y.type.numel, sizes)
+    ).dtype.itemsize
+    return LongRows(math.prod(shape) // cols, cols, run, not adjacent, itemsize, rereads)
 
 
 def _choose_runs(

@@ -27,7 +27,7 @@ from stitch.ir.symbolic.expr import (
     product,
     var,
 )
-from stitch.ir.symbolic.index import Index, axes, axis_name, flatten, over, unflatten
+from stitch.ir.symbolic.index import Index, axes, axis_name, dense_strides, flatten, over, unflatten
 from stitch.schedule.plan import GridAxis, LoopNest
 
 # Threads spread over a row if this many of its columns lie side by side, or if it is this long.
@@ -78,7 +78,7 @@ class _Grid:
         self.indices: dict[str, Index] = {}
         self.shape = work_shape(graph, lead)
         self.reduced = lead.op.dims if isinstance(lead.op, ops.Reduce) else ()
-        order = self._work_order(lead)
+        self.order = order = self._work_order(lead)
         self.row_dims = [dim for dim in order if dim not in self.reduced]
         col_dims = [dim for dim in order if dim in self.reduced]
         self.rows = product(self.shape[dim] for dim in self.row_dims)
@@ -115,6 +115,11 @@ class _Grid:
             row = reduced_index(ops.Reduce("sum", self.reduced), self.lead_index)
             yield unflatten(flatten(row, reduced_shape, self.bounds), shape, self.bounds)
         yield from self._permutations(node, reduced_shape)
+        if product(shape) == product(self.shape):
+            # What lies in memory as the lead's work does, such as a group norm seen with its channels last.
+            address = dot(self.lead_index, dense_strides(self.shape, self.order))
+            found = unflatten_dims(self.bounds.simplify(address), self._work_order(node), shape, self.bounds)
+            yield tuple(found[dim] for dim in range(len(shape)))
 
     def _permutations(self, node: Node, reduced_shape: Shape) -> Iterator[Index]:
         """Indices whose rows follow the way in which `node` reads a member that has one element a row."""
