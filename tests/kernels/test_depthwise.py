@@ -5,6 +5,7 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 from stitch.kernels.conv.depthwise import DepthwiseConvolution
+from stitch.kernels.conv.depthwise_mma import DepthwiseMma
 from stitch.planning.planner import make_plan
 from stitch.target.spec import Target
 from tests.kernels.checks import Function, check, everywhere
@@ -47,6 +48,33 @@ def kernels_of(plan):
 def test_any_window_is_one_kernel_with_its_epilogue(device, settings, shape, dtype):
     model = ChannelsLast(depthwise(len(shape) - 2, shape[-1], *settings), nn.SiLU()).to(dtype)
     assert kernels_of(check(model, [torch.randn(shape).to(dtype)], device=device)) == ["depthwise"]
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("tile", "settings", "dtype"),
+    [
+        (DepthwiseMma(channels=16, strip_height=4, strips_x=2, warps_y=1), (7, 1, 3), torch.bfloat16),
+        pytest.param(
+            DepthwiseMma(channels=32, strip_height=2, strips_x=1, warps_y=2),
+            ((6, 5), 1, (5, 0), (2, 1)),
+            torch.float16,
+            marks=slow,
+        ),
+        pytest.param(
+            DepthwiseMma(channels=8, strip_height=14, strips_x=4, warps_y=1),
+            (5, 1, 2),
+            torch.float16,
+            marks=slow,
+        ),
+    ],
+    ids=str,
+)
+def test_on_the_tensor_cores_an_infinity_keeps_to_its_windows(device, tile, settings, dtype):
+    x = torch.randn(2, 11, 19, 24).to(dtype)
+    x[0, 7, 9, 3], x[1, 0, 18, 22] = torch.inf, torch.nan
+    model = ChannelsLast(depthwise(2, 24, *settings), nn.LeakyReLU()).to(dtype)
+    check(model, [x], device=device, strategies=everywhere(tile))
 
 
 @on_each_device

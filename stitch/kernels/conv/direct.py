@@ -22,6 +22,7 @@ from stitch.kernels.kernel import Kernel, KernelCandidate, register
 from stitch.kernels.problem import KernelProblem
 from stitch.schedule.access_patterns import columns_between_rows
 from stitch.schedule.fusion.direct_convolution import (
+    ROW_PADDING_BYTES,
     DirectProblem,
     fused_problem,
     has_tile,
@@ -30,7 +31,6 @@ from stitch.schedule.fusion.direct_convolution import (
 )
 from stitch.schedule.operands import heavy_operands
 from stitch.schedule.plan import FusedPlan, FusedStep
-from stitch.target.shared_memory import DIRECT_ROW_PADDING
 
 _SPATIAL_NAMES = ("z", "y", "x")
 _TILES_TRIED = 5
@@ -96,7 +96,7 @@ class DirectConvolution(Kernel[DirectConvolutionProblem]):
         node, domain, filters = problem.node, problem.step.epilogue, problem.operands[0].layout
         assert isinstance(node.op, ops.ConvolutionLike)
         pixels, pool = result_pixels(problem.graph, node, domain)
-        pitch = self.tile_n + DIRECT_ROW_PADDING
+        pitch = self.tile_n + ROW_PADDING_BYTES // node.dtype.itemsize
         tile_strides = [stride * pitch for stride in dense_strides(tuple(receptive_field(self.tile, pool)))]
         slides = ", ".join(f"WindowDim<{taps}, {stride}, 1, {padding}>" for taps, stride, padding in pool[1:])
         reads_all_filters = domain.column_window > 1

@@ -76,7 +76,7 @@ def direct_seconds(problem: DirectProblem, target: Target, tile: Tile, tile_n: i
     by_throughput = tiles_per_sm * math.hypot(issuing, dram)
     alone = costs.tile_latency_cycles + issuing * costs.saturating_warps / warps
     by_latency = math.ceil(tiles_per_sm / resident) * alone
-    loading_filters = 8 * math.ceil(problem.k / 8) * tile_n / warps * costs.filter_load_cycles
+    loading_filters = 8 * problem.k_steps * tile_n / warps * costs.filter_load_cycles
     return (loading_filters + max(by_throughput, by_latency)) / costs.cycles_per_second
 
 
@@ -93,7 +93,7 @@ def _instruction_cycles(
     # For each 8 of K, a warp reads shared memory for its pixels, its filters and their taps' offsets.
     fragment_loads = 4 * rows + tile_n / 4 + 2
     k_step = max(fragment_loads, costs.mma_cycles * rows * tile_n / 8)
-    multiplying = math.ceil(problem.k / 8) * math.ceil(outputs / (MMA_ROWS * rows)) * k_step
+    multiplying = problem.k_steps * math.ceil(outputs / (MMA_ROWS * rows)) * k_step
 
     # Every line of a tile touches sectors that it uses only a part of.
     loading = inputs * (costs.load_pixel_cycles + costs.load_element_cycles * problem.channels)

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from stitch.codegen.cpp import WARP_SIZE, boolean
+from stitch.codegen.cpp import WARP_SIZE
 from stitch.codegen.epilogue import generated_epilogue
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
-from stitch.ir.layout import ALIGNMENT
 from stitch.ir.types import DType
 from stitch.kernels.conv.halo import (
     HALO_MEMBER_NAMES,
@@ -18,7 +17,8 @@ from stitch.kernels.conv.halo import (
     HaloSizes,
     Pair,
     even_shares,
-    halo_members,
+    pipeline_bytes,
+    pipeline_members,
 )
 from stitch.kernels.kernel import Kernel, KernelCandidate, Priority, register
 from stitch.kernels.overlap import overlapped
@@ -99,11 +99,9 @@ class GroupedConvolution(Kernel[GroupedProblem]):
 
     def emit(self, problem: GroupedProblem, body: Body) -> str:
         sizes = problem.sizes
-        are_weights = boolean(body.plan.is_weight(problem.operands[1].layout.base))
         members = [
-            *halo_members(problem, body),
+            *pipeline_members(problem, body),
             f"static constexpr int kGroupFilters = {sizes.filters // sizes.groups};",
-            f"static constexpr bool kFiltersAreWeights = {are_weights};",
             "",
             *generated_epilogue(body),
         ]
@@ -143,11 +141,8 @@ def _widths(sizes: HaloSizes) -> list[int]:
 
 
 def block_bytes(sizes: HaloSizes, tile: GroupedTile) -> int:
-    """`GroupedBlock::Staged` in conv/grouped.cuh, exactly."""
-    images = 2 * math.prod(sizes.inputs(tile.outputs)) * (_pixel_bytes(sizes, tile) | ALIGNMENT)
-    return (
-        images + math.prod(tile.outputs) * (tile.groups * sizes.filters // sizes.groups | 8) * sizes.itemsize
-    )
+    channels, filters = (tile.groups * n // sizes.groups for n in (sizes.channels, sizes.filters))
+    return pipeline_bytes(sizes, tile.outputs, channels, filters)
 
 
 def _seconds(sizes: HaloSizes, target: Target, tile: GroupedTile) -> float:

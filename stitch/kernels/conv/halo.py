@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from stitch.codegen.cpp import storage_type
+from stitch.codegen.cpp import boolean, storage_type
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
+from stitch.ir.layout import ALIGNMENT
 from stitch.kernels.conv.squeeze import squeeze_of
 from stitch.kernels.conv.window import window_members
 from stitch.kernels.problem import KernelProblem
@@ -101,6 +102,18 @@ def halo_members(problem: HaloProblem, body: Body) -> list[str]:
         f"  return {body.address(x)} + ({offset});",
         "}",
     ]
+
+
+def pipeline_members(problem: HaloProblem, body: Body) -> list[str]:
+    """The same for `conv/halo_pipeline.cuh`."""
+    are_weights = boolean(body.plan.is_weight(problem.operands[1].layout.base))
+    return [*halo_members(problem, body), f"static constexpr bool kFiltersAreWeights = {are_weights};"]
+
+
+def pipeline_bytes(sizes: HaloSizes, outputs: Pair, channels: int, filters: int) -> int:
+    """`HaloPipeline::Staged` in conv/halo_pipeline.cuh, exactly, for a tile's `channels` and `filters`."""
+    images = 2 * math.prod(sizes.inputs(outputs)) * (channels * sizes.itemsize | ALIGNMENT)
+    return images + math.prod(outputs) * (filters | 8) * sizes.itemsize
 
 
 def as_pair(values: Sequence[T], height: T) -> tuple[T, T]:

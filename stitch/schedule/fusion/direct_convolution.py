@@ -16,9 +16,10 @@ from stitch.ir.symbolic.expr import Shape, evaluate, evaluate_shape
 from stitch.passes.lower.conv_prologue import is_plain_gemm
 from stitch.schedule.plan import Epilogue, PooledEpilogue, SlidingWindow
 from stitch.target.architectures import Limits
-from stitch.target.shared_memory import direct_convolution_bytes
 
 MMA_ROWS = 16
+# These pad each row of the output tile, to spread a column over the banks.
+ROW_PADDING_BYTES = 16
 # What a warp's registers hold: MMA tiles of pixels, and those times filters.
 _MAX_ROW_TILES, _MAX_ACCUMULATOR_COLUMNS = 4, 128
 _WARPS = (4, 8)
@@ -36,9 +37,10 @@ class DirectProblem:
     pixels: tuple[int, ...]
     pool: tuple[SlidingWindow, ...]
     window: tuple[SlidingWindow, ...]
-    # The input channels of one group, and those times the taps.
+    # The input channels of one group.
     channels: int
-    k: int
+    taps: int
+    itemsize: int
     filters: int
     groups: int
     # The epilogue reads this many filters together, so a tile must hold them all.
@@ -49,6 +51,16 @@ class DirectProblem:
     channels_first: bool = False
     # Whether it is a plain GEMM of its pixels that does not pool, which the 1 by 1 kernel takes at any size.
     is_gemm: bool = False
+
+    @property
+    def words(self) -> int:
+        """Those of four bytes that hold a pixel's channels."""
+        return math.ceil(self.channels * self.itemsize / 4)
+
+    @property
+    def k_steps(self) -> int:
+        """An MMA takes eight words of K."""
+        return math.ceil(self.taps * self.words / 8)
 
 
 def result_pixels(graph: Graph, conv: Node, epilogue: Epilogue) -> tuple[Shape, tuple[SlidingWindow, ...]]:
@@ -66,7 +78,7 @@ def fused_problem(graph: Graph, conv: Node, epilogue: Epilogue) -> DirectProblem
     assert isinstance(conv.op, ops.ConvolutionLike)
     (pixels, pool), sizes = result_pixels(graph, conv, epilogue), graph.example_sizes
     weight = evaluate_shape(graph[conv.inputs[1]].shape, {})
-    problem = plain_problem(conv.op, weight, evaluate_shape(pixels, sizes))
+    problem = plain_problem(conv.op, weight, evaluate_shape(pixels, sizes), conv.dtype.itemsize)
     written = sum(evaluate(graph[name].type.nbytes, sizes) for name in epilogue.indices)
     result_bytes = written / (math.prod(problem.pixels) * problem.filters)
     is_gemm = is_plain_gemm(conv.op, weight) and not isinstance(epilogue, PooledEpilogue)
@@ -75,7 +87,9 @@ def fused_problem(graph: Graph, conv: Node, epilogue: Epilogue) -> DirectProblem
     )
 
 
-def plain_problem(op: ops.ConvolutionLike, weight: tuple[int, ...], pixels: tuple[int, ...]) -> DirectProblem:
+def plain_problem(
+    op: ops.ConvolutionLike, weight: tuple[int, ...], pixels: tuple[int, ...], itemsize: int = 4
+) -> DirectProblem:
     """The convolution with no epilogue, for a weight of the shape `weight`."""
     filters, channels, *kernel = weight
     settings = zip(kernel, op.stride, op.dilation, op.padding, strict=True)
@@ -85,9 +99,11 @@ def plain_problem(op: ops.ConvolutionLike, weight: tuple[int, ...], pixels: tupl
         pool=(_ONE_PIXEL,) * len(pixels),
         window=(_ONE_PIXEL, *window),
         channels=channels,
-        k=math.prod(weight[1:]),
+        taps=math.prod(kernel),
+        itemsize=itemsize,
         filters=filters,
         groups=op.groups,
+        result_bytes=itemsize,
     )
 
 
@@ -102,12 +118,13 @@ def row_tiles(outputs: int, warps: int) -> int:
 
 
 def block_bytes(problem: DirectProblem, tile: Sequence[int], tile_n: int) -> int:
-    """The shared memory of a block that takes `tile` and `tile_n` filters."""
+    """`DirectTile::Staged` in conv/direct.cuh, or a little more, for `tile` and `tile_n` filters."""
     outputs = receptive_field(tile, problem.pool)
     inputs = receptive_field(outputs, problem.window)
-    return direct_convolution_bytes(
-        tile_n, k=problem.k, channels=problem.channels, outputs=math.prod(outputs), inputs=math.prod(inputs)
-    )
+    filters_and_taps = 8 * problem.k_steps * (tile_n + 1)
+    input_planes = problem.words * (math.prod(inputs) + 32)
+    output_tile = math.prod(outputs) * (tile_n * problem.itemsize + ROW_PADDING_BYTES)
+    return 4 * (filters_and_taps + input_planes) + output_tile
 
 
 def block_shapes(problem: DirectProblem, tile: Sequence[int], limits: Limits) -> Iterator[tuple[int, int]]:
@@ -128,7 +145,7 @@ def fits(problem: DirectProblem, limits: Limits) -> bool:
 
 def has_tile(problem: DirectProblem, limits: Limits) -> bool:
     """Whether any spatial tile can compute `problem`. A tile of one pixel needs the least of everything."""
-    is_wide_1x1 = problem.k == problem.channels > _MAX_1X1_CHANNELS
+    is_wide_1x1 = problem.taps == 1 and problem.channels > _MAX_1X1_CHANNELS
     return not is_wide_1x1 and any(block_shapes(problem, (1,) * len(problem.pixels), limits))
 
 

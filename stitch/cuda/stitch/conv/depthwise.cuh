@@ -3,11 +3,12 @@
 // A thread sums a patch of outputs for a few channels, so that it uses each input many times. `Body` is as in
 // conv/halo.cuh, with filters of [taps, channels], and has:
 //   kOutputMultiple[2]      a known factor of each extent of the output
-// Its epilogue's sections take one vector from a thread's registers.
-// It may also sum a result over each image, as in conv/squeeze.cuh.
+// Its epilogue is as in gemm/register_epilogue.cuh. It may also sum a result over each image, as in
+// conv/squeeze.cuh.
 #pragma once
 
 #include <stitch/conv/squeeze.cuh>
+#include <stitch/gemm/register_epilogue.cuh>
 
 namespace stitch {
 
@@ -66,7 +67,7 @@ struct DepthwiseBlock {
       const Index y = top + line * Y::kDilation;
       const auto row_of = [&](int at) { return tile.row(y, left) + (exists(at) ? at * X::kDilation : 0); };
       if (!kFillsY && y >= tile.height()) break;
-      finish(sums[line], tile.channel + own, row_of, exists);
+      run_epilogue_in_registers(tile.body, sums[line], tile.channel + own, row_of, exists);
       if constexpr (HasSqueeze<Body>) {
         const Index chunk = assume_nonnegative<Index>(tile.channel + own) / kHeld;
 #pragma unroll
@@ -85,24 +86,6 @@ struct DepthwiseBlock {
 
   STITCH_INLINE static constexpr int place(unsigned y, unsigned x) {
     return y * kLine + y / kStepY * kGapY + x * kTileChannels + x / kStepX * kGapX;
-  }
-
-  // Runs the epilogue on the `sums` from `col` on of a line of pixels, at `row_of(i)` where `exists(i)`. All
-  // the loads come before the stores, so those that the pixels share are made once.
-  template <class RowOf, class Exists>
-  STITCH_DEVICE void finish(const Vec<float, kHeld> (&sums)[kPatchX], Index col, RowOf row_of,
-                            Exists exists) const {
-    tile.body.sections([&](Index first, Index end, auto section, auto...) {
-#pragma unroll
-      for (int part = 0; part < kHeld; part += Body::kVector) {
-        const Index chunk = assume_nonnegative<Index>(col + part) / Body::kVector;
-        if (chunk < first || chunk >= end) continue;
-        [&]<int... kAt>(std::integer_sequence<int, kAt...>) {
-          const decltype(section(col, chunk)) started[] = {section(row_of(kAt), chunk)...};
-          ((exists(kAt) ? started[kAt](&sums[kAt][part]) : void()), ...);
-        }(std::make_integer_sequence<int, kPatchX>());
-      }
-    });
   }
 
   // Within what is unrolled, the compiler loads and widens each input once, for all the taps that meet it.

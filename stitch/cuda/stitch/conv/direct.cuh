@@ -15,7 +15,7 @@
 #pragma once
 
 #include <stitch/conv/direct_mma.cuh>
-#include <stitch/conv/occupancy.cuh>
+#include <stitch/conv/persistent.cuh>
 #include <stitch/gemm/epilogue.cuh>
 
 namespace stitch {
@@ -47,6 +47,7 @@ STITCH_INLINE constexpr Extents<kDims> receptive_field(Extents<kDims> positions)
 template <class Body, int kTileN, int kWarps, int... kTile>
 struct DirectTile {
   using Index = typename Body::Index;
+  using Element = typename Body::Element;
   using Window = typename Body::Window;
   using Pool = typename Body::Pool;
   static constexpr int kDims = sizeof...(kTile), kThreads = 32 * kWarps;
@@ -57,20 +58,23 @@ struct DirectTile {
   STITCH_INLINE static constexpr Extents<kDims> inputs() { return receptive_field<Window>(outputs()); }
 
   static constexpr int kRowTiles = ceil_div(outputs().count(), 16 * kWarps);
-  static constexpr int kK = Window::kTaps * Window::kChannels, kKSteps = ceil_div(kK, 8);
-  // A warp reads 8 pixels of 4 channels at once. This far apart, the channels lie in different banks.
+  // K counts words, each of which has one channel, or two of 16 bits.
+  static constexpr int kPerWord = 4 / sizeof(Element), kWords = ceil_div(Window::kChannels, kPerWord);
+  static constexpr int kK = Window::kTaps * kWords, kKSteps = ceil_div(kK, 8);
+  // A warp reads 8 pixels of 4 words at once. This far apart, the words lie in different banks.
   static constexpr int kStride = Window::Innermost::kStride;
-  static constexpr int kBank = kStride % 4 == 0 ? 1 : kStride == 2 ? 17 : Window::kChannels % 4 ? 11 : 8;
+  static constexpr int kBank = kStride % 4 == 0 ? 1 : kStride == 2 ? 17 : kWords % 4 ? 11 : 8;
   static constexpr int kPlane = (inputs().count() - kBank + 31) / 32 * 32 + kBank;
 
   struct Staged {
+    using Operand = Element;
     static constexpr int kK = DirectTile::kK;
 
     // A thread's B fragments for a k-step of 16 filters, and its two taps, are one load each.
-    alignas(16) float filters[kKSteps][kTileN / 16][32][4];
-    alignas(16) float output[outputs().count()][Body::kPitch];
+    alignas(16) uint32_t filters[kKSteps][kTileN / 16][32][4];
+    alignas(16) Element output[outputs().count()][Body::kPitch];
     alignas(8) int taps[kKSteps][4][2];
-    float image[Window::kChannels * kPlane];
+    uint32_t image[kWords * kPlane];
 
     template <class Self>
     STITCH_DEVICE static auto& filter_in(Self& staged, int filter, int k) {
@@ -105,7 +109,7 @@ struct DirectTile {
     return flat;
   }
 
-  STITCH_DEVICE const float* output_row(int row) const {
+  STITCH_DEVICE const Element* output_row(int row) const {
     return staged.output[window_start<Pool>(positions(), outputs(), row)] - col;
   }
 
@@ -126,16 +130,21 @@ struct DirectTile {
   }
 
   STITCH_DEVICE void stage_filters() const {
-#pragma unroll 4
-    for (unsigned item = threadIdx.x; item < kTileN * 8 * kKSteps; item += kThreads) {
+    constexpr unsigned kItems = kTileN * 8 * kKSteps;
+    // In a model the filters come from DRAM, so many loads are in flight.
+#pragma unroll 16
+    for (unsigned first = 0; first < kItems; first += kThreads) {
+      const unsigned item = min_of(first + threadIdx.x, kItems - 1);
       const int filter = item / (8 * kKSteps), k = item % (8 * kKSteps);
       const bool exists = k < kK && filter < kFilters && col + filter < Body::kFilters;
-      Staged::filter_in(staged, filter, k) =
-          exists ? as_operand(load(body.filters() + (col + filter) * kK + k)) : 0.0f;
+      const Index tap = exists ? (col + filter) * Window::kTaps + k / kWords : 0;
+      const uint32_t word = word_of(
+          k % kWords, [&](int channel) { return load(body.filters() + tap * Window::kChannels + channel); });
+      if (item == first + threadIdx.x) Staged::filter_in(staged, filter, k) = exists ? word : 0;
     }
     for (int k = threadIdx.x; k < 8 * kKSteps; k += kThreads) {
-      const auto tap_offset = Window::tap_offset(k / Window::kChannels);
-      int offset = k % Window::kChannels * kPlane;
+      const auto tap_offset = Window::tap_offset(k / kWords);
+      int offset = k % kWords * kPlane;
 #pragma unroll
       for (int dim = 1; dim < kDims; ++dim) offset += tap_offset.at[dim - 1] * inputs().count(dim + 1);
       Staged::tap_in(staged, k) = offset;
@@ -171,9 +180,10 @@ struct DirectTile {
       for (int iteration = 0; iteration < kIterations; ++iteration) {
         if (first + iteration * kThreads >= inputs().count()) break;
 #pragma unroll
-        for (int channel = 0; channel < Window::kChannels; ++channel)
-          staged.image[channel * kPlane + first + iteration * kThreads] =
-              as_operand(held[iteration][channel / kVectorWidth][channel % kVectorWidth]);
+        for (int word = 0; word < kWords; ++word)
+          staged.image[word * kPlane + first + iteration * kThreads] = word_of(word, [&](int channel) {
+            return held[iteration][channel / kVectorWidth][channel % kVectorWidth];
+          });
       }
     }
   }
@@ -201,6 +211,17 @@ struct DirectTile {
   }
 
  private:
+  // One word of a pixel's or a tap's channels. The last has a zero after an odd number of them.
+  template <class ValueOf>
+  STITCH_DEVICE static uint32_t word_of(int word, ValueOf value_of) {
+    if constexpr (kPerWord == 1) {
+      return tf32_operand(value_of(word));
+    } else {
+      const float second = value_of(min_of(2 * word + 1, Window::kChannels - 1));
+      return pack_pair<Element>(value_of(2 * word), 2 * word + 1 < Window::kChannels ? second : 0.0f);
+    }
+  }
+
   // Where, in the tile `below`, the window of a position in the tile `above` starts.
   template <class Sliding>
   STITCH_DEVICE static int window_start(Extents<kDims> above, Extents<kDims> below, int position) {
@@ -214,57 +235,42 @@ struct DirectTile {
   template <int... kDim>
   STITCH_DEVICE Vec<float, Body::kInputVector> input(int chunk, const Index* at,
                                                      std::integer_sequence<int, kDim...>) const {
-    const Index first = Body::kGroups > 1 ? Index(blockIdx.y) * (Window::kChannels / Body::kInputVector) : 0;
+    const Index first = Body::kGroups > 1 ? col / kFilters * (Window::kChannels / Body::kInputVector) : 0;
     return body.input(first + chunk, assume_nonnegative<Index>(at[kDim])...);
   }
 };
 
-template <class Body, class Tile>
-__global__ void __launch_bounds__(Tile::kThreads, 512 / Tile::kThreads)
-    direct_convolution_kernel(const __grid_constant__ Body body) {
-  extern __shared__ __align__(16) char direct_convolution_storage[];
+// `kSizes` are those of a `DirectTile`.
+template <class StepBody, int... kSizes>
+struct DirectKernel {
+  using Body = StepBody;
   using Index = typename Body::Index;
-  Tile tile{body,
-            *reinterpret_cast<typename Tile::Staged*>(direct_convolution_storage),
-            Index(blockIdx.y) * Tile::kFilters,
-            {}};
-  pdl_launch_dependents();
-  if constexpr (!Body::kFiltersAreWeights) pdl_wait();
-  tile.stage_filters();
-  pdl_wait();
-  for (Index index = blockIdx.x; index < Tile::count(body); index += gridDim.x) {
-    tile.move_to(index);
-    tile.stage_image();
-    __syncthreads();
-    tile.multiply();
-    __syncthreads();
-    run_epilogue<Body::kResultCols ? 1 : 2>(body, tile, threadIdx.x, Tile::kThreads);
-  }
-}
-
-template <class Body, int kTileN, int kWarps, int... kTile>
-class DirectConvolution : public Step {
-  using Tile = DirectTile<Body, kTileN, kWarps, kTile...>;
+  using Tile = DirectTile<Body, kSizes...>;
+  static constexpr int kThreads = Tile::kThreads, kMinBlocks = 512 / kThreads;
+  static constexpr int kAcross = ceil_div(Body::kFilters, Tile::kFilters);
   static constexpr size_t kSharedBytes = sizeof(typename Tile::Staged);
-  static constexpr unsigned kAcross = ceil_div(Body::kFilters, Tile::kFilters);
 
- public:
-  void prepare(const Binding& binding) override {
-    body_ = Body::bind(binding);
-    if (resident_ == 0)
-      resident_ = resident_blocks(direct_convolution_kernel<Body, Tile>, Tile::kThreads, kSharedBytes);
-    blocks_ = min_of(int64_t(Tile::count(body_)), max_of(1, int(resident_ * binding.sm_count / kAcross)));
+  STITCH_INLINE static Index tiles(const Body& body) { return Tile::count(body); }
+
+  STITCH_DEVICE static void run(const Body& body, char* shared, TileTurns turns) {
+    Tile tile{
+        body, *reinterpret_cast<typename Tile::Staged*>(shared), Index(turns.range) * Tile::kFilters, {}};
+    pdl_launch_dependents();
+    if constexpr (!Body::kFiltersAreWeights) pdl_wait();
+    tile.stage_filters();
+    pdl_wait();
+    for (Index index = turns.first; index < tiles(body); index += turns.apart) {
+      tile.move_to(index);
+      tile.stage_image();
+      __syncthreads();
+      tile.multiply();
+      __syncthreads();
+      run_epilogue<Body::kResultCols ? 1 : 2>(body, tile, threadIdx.x, kThreads);
+    }
   }
-
-  void launch(cudaStream_t stream) const override {
-    launch_pdl(direct_convolution_kernel<Body, Tile>, {{blocks_, kAcross}, Tile::kThreads, kSharedBytes},
-               stream, body_);
-  }
-
- private:
-  Body body_{};
-  int resident_ = 0;
-  unsigned blocks_ = 0;
 };
+
+template <class Body, int... kSizes>
+using DirectConvolution = PersistentStep<DirectKernel<Body, kSizes...>>;
 
 }  // namespace stitch

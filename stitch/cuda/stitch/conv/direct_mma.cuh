@@ -1,14 +1,13 @@
-// The direct convolution's inner loop: a TF32 mma.sync GEMM whose im2col operand is gathered from shared
-// memory.
+// The direct convolution's inner loop: an mma.sync GEMM whose im2col operand is gathered from shared memory.
 #pragma once
 
 #include <stitch/ptx/mma_sync.cuh>
 
 namespace stitch {
 
-STITCH_DEVICE float as_operand(float value) { return __uint_as_float(round_to_tf32(value)); }
+STITCH_DEVICE uint32_t tf32_operand(float value) { return round_to_tf32(value); }
 
-// Element `k` of a thread's `i`-th im2col row is `image[rows[i] + taps[k]]`. `Staged` says how `taps` and
+// Word `k` of a thread's `i`-th im2col row is `image[rows[i] + taps[k]]`. `Staged` says how `taps` and
 // `filters` are ordered, and `acc` is as in ptx/mma_sync.cuh, for each 16 rows.
 template <int kRowTiles, int kCols, class Staged>
 STITCH_DEVICE void multiply_im2col(float (&acc)[kRowTiles][kCols / 2], const int (&rows)[2 * kRowTiles],
@@ -19,16 +18,16 @@ STITCH_DEVICE void multiply_im2col(float (&acc)[kRowTiles][kCols / 2], const int
     uint32_t a[kRowTiles][4];
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles; ++i) {
-      a[i / 2][i % 2] = has_first ? __float_as_uint(staged.image[rows[i] + taps.x]) : 0;
-      a[i / 2][i % 2 + 2] = has_second ? __float_as_uint(staged.image[rows[i] + taps.y]) : 0;
+      a[i / 2][i % 2] = has_first ? staged.image[rows[i] + taps.x] : 0;
+      a[i / 2][i % 2 + 2] = has_second ? staged.image[rows[i] + taps.y] : 0;
     }
 #pragma unroll
     for (int pair = 0; pair < kCols / 16; ++pair) {
       const uint4 b = *reinterpret_cast<const uint4*>(staged.filters[k_step][pair][lane]);
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile) {
-        mma<float>(acc[tile] + 8 * pair, a[tile], b.x, b.y);
-        mma<float>(acc[tile] + 8 * pair + 4, a[tile], b.z, b.w);
+        mma<typename Staged::Operand>(acc[tile] + 8 * pair, a[tile], b.x, b.y);
+        mma<typename Staged::Operand>(acc[tile] + 8 * pair + 4, a[tile], b.z, b.w);
       }
     }
   };

@@ -3,18 +3,18 @@
 // A warp keeps some filters of one group in its registers, while its block works through spatial tiles. Each
 // row of an ldmatrix has its own address, so the im2col matrix is read straight from the tile's pixels.
 //
-// `Body` is as in conv/halo.cuh, with filters of [filters, taps, a group's channels], and has:
-//   kGroupFilters, kFiltersAreWeights
+// `Body` is as in conv/halo_pipeline.cuh, with filters of [filters, taps, a group's channels], and has
+// kGroupFilters.
 #pragma once
 
-#include <stitch/conv/halo.cuh>
-#include <stitch/conv/occupancy.cuh>
+#include <stitch/conv/halo_pipeline.cuh>
 
 namespace stitch {
 
 // A block takes `kTileGroups` groups. For each `kWarpN` of their filters, `kWarpsM` warps divide the pixels.
-template <class Body, int kHeight, int kWidth, int kTileGroups, int kWarpN, int kWarpsM>
+template <class StepBody, int kHeight, int kWidth, int kTileGroups, int kWarpN, int kWarpsM>
 struct GroupedBlock {
+  using Body = StepBody;
   using Index = typename Body::Index;
   using Element = typename Body::Element;
   using Window = typename Body::Window;
@@ -27,38 +27,17 @@ struct GroupedBlock {
   static constexpr int kThreads = 32 * kWarpsN * kWarpsM, kPixels = kHeight * kWidth, kColTiles = kWarpN / 8;
   // K in chunks of 16 bytes, of which an MMA takes two.
   static constexpr int kTapChunks = Window::kChannels / Tile::kChunk, kKChunks = Window::kTaps * kTapChunks;
-  static constexpr int kKSteps = ceil_div(kKChunks, 2);
+  static constexpr int kKSteps = ceil_div(kKChunks, 2), kInFlight = kKSteps * kColTiles <= 20 ? 2 : 1;
   // An odd number of chunks apart, 8 pixels lie in different banks.
   static constexpr int kPitch = (Tile::kChunks | 1) * Tile::kChunk;
   static_assert(kSlices * kWarpN == Body::kGroupFilters &&
                 Body::kChannels % (kTileGroups * Window::kChannels) == 0);
 
-  struct Staged {
-    alignas(16) Element image[2][Y::kInputs * X::kInputs * kPitch];
-    alignas(16) Element output[kPixels][(kCols / 8 | 1) * 8];
-  };
-
-  // As `OutputTile`, for the epilogue. Its rows are the tile's pixels.
-  struct Output {
-    static constexpr int kCols = GroupedBlock::kCols, rows = kPixels;
-    const Tile& tile;
-    const Staged& staged;
-    Index col;
-
-    STITCH_DEVICE Index y(unsigned row) const { return tile.first_y + row / kWidth * Y::kDilation; }
-    STITCH_DEVICE Index x(unsigned row) const { return tile.first_x + row % kWidth * X::kDilation; }
-    STITCH_DEVICE bool has(int row) const {
-      return row < rows && y(row) < tile.height() && x(row) < tile.width();
-    }
-    STITCH_DEVICE Index nearest_row(int row) const { return has(row) ? tile.row(y(row), x(row)) : 0; }
-    STITCH_DEVICE const Element* output_row(int row) const { return staged.output[row] - col; }
-  };
-
   uint32_t filters[kKSteps][kColTiles][2];
 
-  STITCH_DEVICE void load_filters(const Body& body) {
+  STITCH_DEVICE void load_filters(const Body& body, unsigned range) {
     const int lane = threadIdx.x % 32;
-    const Index first = first_filter() + threadIdx.x / 32 % kWarpsN * kWarpN + lane / 4;
+    const Index first = range * kCols + threadIdx.x / 32 % kWarpsN * kWarpN + lane / 4;
     const auto* words = reinterpret_cast<const uint32_t*>(body.filters()) + first * (4 * kKChunks) + lane % 4;
 #pragma unroll
     for (int chunk = 0; chunk < 2 * kKSteps; ++chunk) {
@@ -69,11 +48,8 @@ struct GroupedBlock {
     }
   }
 
-  STITCH_DEVICE static void stage(const Tile& tile, Element* image) {
-    tile.template stage<kThreads>(image, [](int y, int x) { return place(y, x); });
-  }
-
-  STITCH_DEVICE void convolve(const Tile& tile, const Element* image, Staged& staged) const {
+  template <class Output>
+  STITCH_DEVICE void convolve(const Tile&, const Element* image, Output& output) const {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const Element* group = image + warp % kWarpsN / kSlices * Window::kChannels;
 #pragma unroll 1
@@ -85,19 +61,14 @@ struct GroupedBlock {
       for (int pair = 0; pair < 2 * kColTiles; ++pair) {
         const int pixel = first + lane / 4 + pair % 2 * 8;
         if (pixel < kPixels)
-          store<2>(&staged.output[pixel][warp % kWarpsN * kWarpN + pair / 2 * 8 + lane % 4 * 2],
+          store<2>(&output[pixel][warp % kWarpsN * kWarpN + pair / 2 * 8 + lane % 4 * 2],
                    per_element<2>([&](int e) { return acc[2 * pair + e]; }));
       }
     }
-    __syncthreads();
-    run_epilogue<kKSteps * kColTiles <= 20 ? 2 : 1>(tile.body, Output{tile, staged, first_filter()},
-                                                    threadIdx.x, kThreads);
   }
 
  private:
   STITCH_INLINE static constexpr int place(int y, int x) { return (y * X::kInputs + x) * kPitch; }
-
-  STITCH_DEVICE static Index first_filter() { return Index(blockIdx.x % Tile::kAcross) * kCols; }
 
   // How far a chunk of K lies from a window's first pixel.
   STITCH_INLINE static constexpr int reach(int chunk) {
@@ -123,57 +94,8 @@ struct GroupedBlock {
   }
 };
 
-// A tile is copied while the one before it is multiplied.
-template <class Body, class Block, int kMinBlocks>
-__global__ void __launch_bounds__(Block::kThreads, kMinBlocks)
-    grouped_convolution_kernel(const __grid_constant__ Body body) {
-  extern __shared__ __align__(16) char grouped_storage[];
-  using Tile = typename Block::Tile;
-  auto& staged = *reinterpret_cast<typename Block::Staged*>(grouped_storage);
-  const unsigned range = blockIdx.x % Tile::kAcross, first = blockIdx.x / Tile::kAcross;
-  const unsigned apart = gridDim.x / Tile::kAcross, count = Tile::count(body);
-  Block block;
-  pdl_launch_dependents();
-  if constexpr (!Body::kFiltersAreWeights) pdl_wait();
-  block.load_filters(body);
-  pdl_wait();
-  Block::stage({body, range, first}, staged.image[0]);
-  for (unsigned index = first, side = 0; index < count; index += apart, side ^= 1) {
-    cp_async_wait<0>();
-    __syncthreads();
-    if (index + apart < count) Block::stage({body, range, index + apart}, staged.image[side ^ 1]);
-    block.convolve({body, range, index}, staged.image[side], staged);
-  }
-}
-
-// `kMinBlocks` share an SM, which limits a thread's registers. `kSizes` are those of a `GroupedBlock`.
+// `kMinBlocks` share an SM. `kSizes` are those of a `GroupedBlock`.
 template <class Body, int kMinBlocks, int... kSizes>
-class GroupedConvolution : public Step {
-  using Block = GroupedBlock<Body, kSizes...>;
-  static constexpr size_t kSharedBytes = sizeof(typename Block::Staged);
-  static_assert(kSharedBytes <= kMaxSharedBytes);
-
- public:
-  void prepare(const Binding& binding) override {
-    body_ = Body::bind(binding);
-    if (resident_ == 0)
-      resident_ =
-          resident_blocks(grouped_convolution_kernel<Body, Block, kMinBlocks>, Block::kThreads, kSharedBytes);
-    // As few blocks as take no more turns than all that fit would.
-    const int64_t tiles = Block::Tile::count(body_);
-    const int64_t turns = ceil_div(tiles, max_of(1, resident_ * binding.sm_count / Block::Tile::kAcross));
-    blocks_ = ceil_div(tiles, max_of(turns, 1)) * Block::Tile::kAcross;
-  }
-
-  void launch(cudaStream_t stream) const override {
-    launch_pdl(grouped_convolution_kernel<Body, Block, kMinBlocks>, {blocks_, Block::kThreads, kSharedBytes},
-               stream, body_);
-  }
-
- private:
-  Body body_{};
-  int resident_ = 0;
-  unsigned blocks_ = 0;
-};
+using GroupedConvolution = PersistentStep<HaloPipeline<GroupedBlock<Body, kSizes...>, kMinBlocks>>;
 
 }  // namespace stitch
