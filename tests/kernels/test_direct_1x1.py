@@ -75,3 +75,13 @@ def test_which_inputs_are_computed(model, is_fused):
 def test_the_layout_chooses_between_the_direct_kernels(model, shape, kernel):
     plan = make_plan(capture_module(model, [torch.randn(shape)]).graph, Target())
     assert [step.strategy.name for step in computing_its_input(plan)] == [kernel]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("bias", "dtype", "kernel"),
+    [(False, torch.float16, "cublaslt"), pytest.param(True, torch.float32, "direct_1x1", marks=slow)],
+)
+def test_channels_first_need_no_transpose(device, bias, dtype, kernel):
+    model, x = nn.Conv2d(40, 12, 1, bias=bias).to(dtype), torch.randn(2, 40, 32, 33).to(dtype)
+    assert [step.strategy.name for step in check(model, [x], device=device, tolerance=3e-3).steps] == [kernel]

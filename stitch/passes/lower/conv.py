@@ -16,6 +16,7 @@ from stitch.ir.layout import channels_last
 from stitch.ir.symbolic.expr import Shape, evaluate_shape, names_in
 from stitch.ir.types import DType
 from stitch.passes.context import PassContext
+from stitch.passes.lower.conv_channels_first import as_batched_matmul, suits_a_batched_matmul
 from stitch.passes.lower.conv_explicit import written_out
 from stitch.passes.lower.conv_implicit_gemm import (
     MAX_REACH,
@@ -24,7 +25,9 @@ from stitch.passes.lower.conv_implicit_gemm import (
     choose_folding,
     static_sizes,
 )
+from stitch.passes.lower.conv_layout import is_channels_last
 from stitch.passes.lower.conv_padding import with_own_padding
+from stitch.passes.lower.conv_prologue import is_plain_gemm
 from stitch.passes.lower.conv_transposed import AddConvolution, by_phases, is_returned
 
 # A group of at most this many filters leaves most of an MMA tile empty.
@@ -80,14 +83,17 @@ def choose_direct_convolutions(graph: Graph, context: PassContext) -> Graph:
         if not graph.precision.allows_tensor_cores(ops.Convolution, node.dtype):
             return None
 
+        is_last = is_channels_last(graph, graph[node.inputs[0]])
+
         def add_direct(op: ops.LoweredConv, x: Node, filters: Node, shape: Shape) -> Node | None:
-            if static_sizes(filters.shape)[1] >= _FEW_CHANNELS:
+            weight = static_sizes(filters.shape)
+            if weight[1] >= _FEW_CHANNELS or (is_last and is_plain_gemm(op, weight)):
                 return None
             pixels = evaluate_shape((shape[0], *shape[2:]), graph.example_sizes)
             _, pixel_seconds = choose_folding(op, filters, target)
             as_gemm = _IMPLICIT_GEMM_SLOWDOWN * pixel_seconds * math.prod(pixels)
             as_gemm += target.calibration.launch.convolution_seconds
-            if context.direct_convolution_seconds(op, static_sizes(filters.shape), pixels) >= as_gemm:
+            if context.direct_convolution_seconds(op, weight, pixels) >= as_gemm:
                 return None
             return builder.add(ops.DirectConv(**vars(op)), [x, filters], shape, x.dtype)
 
@@ -107,6 +113,8 @@ def lower_convolutions(graph: Graph, context: PassContext) -> Graph:
             kept, _ = choose_folding(op, filters, context.target)
             return as_implicit_gemm(builder, op, x, filters, shape, kept)
 
+        if suits_a_batched_matmul(graph, node):
+            return as_batched_matmul(builder, node, *operands)
         if _suits_a_kernel(graph, node):
             return _lowered(builder, graph, node, operands, add_gemm)
         return written_out(builder, node.op, operands[0], operands[1], node.shape, _is_thin(graph, node))

@@ -20,14 +20,12 @@ from stitch.ir.symbolic.index import axes
 from stitch.ir.types import DType
 from stitch.passes.context import PassContext
 from stitch.passes.lower.conv_implicit_gemm import static_sizes
-from stitch.passes.lower.conv_layout import is_channels_last
+from stitch.passes.lower.conv_layout import MANY_TAPS, is_channels_last
 from stitch.passes.lower.conv_padding import with_own_padding
 from stitch.passes.lower.conv_transposed import is_returned
 
 # An image of fewer outputs has no inputs to reuse.
 _MIN_PIXELS = 16
-# From this many taps on, the depthwise kernel gains more than transposing its input costs.
-_MANY_TAPS = 25
 # Its smallest block holds 16 bytes of the input for each tap, their weights as floats, and a gap.
 _BYTES_PER_TAP = 192
 _MMA_COLUMNS = 8
@@ -41,7 +39,7 @@ def choose_grouped_convolutions(graph: Graph, context: PassContext) -> Graph:
         filters, channels, *kernel = static_sizes(weight.shape)
         if (filters, channels) == (node.op.groups, 1):
             fits = math.prod(kernel) * _BYTES_PER_TAP <= context.target.limits.shared_bytes
-            pays = is_channels_last(graph, x) or math.prod(kernel) >= _MANY_TAPS
+            pays = is_channels_last(graph, x) or math.prod(kernel) >= MANY_TAPS
             return (
                 _depthwise(builder, node, operands)
                 if fits and pays and not is_returned(graph, node)

@@ -2,6 +2,7 @@
 
 conv1x1(x * gate(mean(x)))        ->  DirectConv      the gate comes too late for the epilogue that made x
 conv1x1(relu(norm(cat(a, b))))    ->  DirectConv      no one epilogue makes a concatenation
+conv1x1(x), with x channels first ->  DirectConv      it would have to be transposed
 """
 
 from collections.abc import Collection
@@ -13,6 +14,7 @@ from stitch.ir.constant_values import find_constants
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate, names_in
 from stitch.passes.context import PassContext
+from stitch.passes.lower.conv_channels_first import suits_a_batched_matmul
 from stitch.passes.lower.conv_implicit_gemm import static_sizes
 from stitch.passes.lower.conv_layout import is_channels_last
 
@@ -39,9 +41,12 @@ def fuse_convolution_inputs(graph: Graph, context: PassContext) -> Graph:
             or not 0 < static_sizes(weight.shape)[0] <= _MAX_FILTERS
         ):
             return None
-        if not (_takes_a_pass(graph, x, constants) and is_channels_last(graph, x)):
-            return None
-        return builder.add(op, operands, node.shape, node.dtype)
+        if is_channels_last(graph, x):
+            pays = _takes_a_pass(graph, x, constants)
+        else:
+            # A warp reads 8 pixels of a channel at a time, which fill a sector only in 32 bits.
+            pays = x.dtype.itemsize == 4 and not suits_a_batched_matmul(graph, node)
+        return builder.add(op, operands, node.shape, node.dtype) if pays else None
 
     return rewrite(graph, rule)
 
