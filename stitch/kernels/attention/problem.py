@@ -1,7 +1,9 @@
 """What the attention kernels share: the description of the problem, and the body that hands it to them."""
 
 import math
+from collections.abc import Collection
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -92,7 +94,7 @@ class AttentionProblem(KernelProblem):
     @cached_property
     def mask(self) -> Mask | None:
         node = next(iter(self.graph.operands(self.node)[3:]), None)
-        return node and Mask(self.graph, node, self.step.reads)
+        return Mask(self.graph, node, self.step.reads) if node else None
 
     @property
     def can_map_mask(self) -> bool:
@@ -157,7 +159,7 @@ class AttentionKernel(Kernel[AttentionProblem]):
     """A kernel that keeps the scores on chip. Its body is the one that `attention/problem.cuh` describes."""
 
     problem_type = AttentionProblem
-    dtypes = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
+    dtypes: ClassVar[Collection[DType]] = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
 
     def reason(self, problem: AttentionProblem) -> str:
         if problem.op.softmax:
