@@ -140,6 +140,13 @@ CASES = {
         (16, 3, 128, 128), dtype=torch.float32,
     ),
     "mobile_block": module(MobileBlock, (16, 16, 28, 28)),
+    "large_window": module(
+        lambda: nn.Sequential(
+            nn.Conv2d(96, 96, 7, padding=3, groups=96), nn.Conv2d(96, 384, 1), nn.GELU(),
+            nn.Conv2d(384, 96, 1),
+        ),
+        (8, 96, 56, 56),
+    ),
     "float32_convolution": module(
         lambda: nn.Sequential(nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64), nn.Mish()),
         (8, 64, 32, 32), dtype=torch.float32, tf32=False, mode="train",

@@ -15,6 +15,7 @@ from tests.snapshots.cases import CASES, NAMES, stored_graph
 
 EXPECTED = Path(__file__).parent / "expected"
 PORTABLE = [
+    "large_window",
     "quantized",
     "quantized_experts",
     "llama_prefill_2048",

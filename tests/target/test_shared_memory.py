@@ -1,7 +1,6 @@
 """Holds the sizes in shared_memory.py to the C++ structs, through static_asserts that nvcc checks."""
 
 import itertools
-import math
 import subprocess
 
 from benchmarks.refit import configs_of
@@ -14,7 +13,6 @@ TARGET = Target()
 ELEMENTS = {2: "bf16", 4: "float"}
 PRELUDE = """
 #include <stitch/attention/sm80_flash.cuh>
-#include <stitch/conv/direct.cuh>
 #include <stitch/conv/sm90_sliding.cuh>
 #include <stitch/gemm/sm90_cluster_split_k.cuh>
 #include <stitch/gemm/sm80_packed.cuh>
@@ -36,14 +34,6 @@ struct Layers {
   using Real = R;
   static constexpr Cell kCell = kKind;
   static constexpr int kHidden = kUnits, kLayers = kDepth;
-};
-template <class W, int kTileN>
-struct Direct {
-  using Index = int;
-  using Window = W;
-  using Pool = Convolution<1, WindowDim<2, 2, 1, 0>, WindowDim<2, 2, 1, 0>>;
-  static constexpr int kFilters = kTileN, kGroups = 1, kResultCols = 0, kInputVector = 1;
-  static constexpr int kPitch = kTileN + PADDING;
 };
 """
 
@@ -116,24 +106,6 @@ def packed_conditions():
             yield covers(f"sm80::PackedGemmKernel<{body}, {sizes}>::Storage", nbytes, 4096)
 
 
-def direct_conditions():
-    for channels, taps, stride, tile_n, tile in itertools.product(
-        (1, 3, 8), (3, 7), (1, 2), (16, 64), ((1, 1), (3, 16))
-    ):
-        slide = f"WindowDim<{taps}, {stride}, 1, 0>"
-        body = f"Direct<Convolution<{channels}, {slide}, {slide}>, {tile_n}>"
-        nbytes = shared_memory.direct_convolution_bytes(
-            tile_n,
-            k=channels * taps**2,
-            channels=channels,
-            outputs=4 * math.prod(tile),
-            inputs=math.prod((2 * side - 1) * stride + taps for side in tile),
-        )
-        yield covers(
-            f"DirectTile<{body}, {tile_n}, 8, 1, {tile[0]}, {tile[1]}>::Staged", nbytes, 128 * channels
-        )
-
-
 def flash_conditions():
     for width, itemsize, few_rows in itertools.product((8, 32, 40, 128, 136, 256), ELEMENTS, (False, True)):
         heads = f"FlashBody<{ELEMENTS[itemsize]}, {width}>"
@@ -151,14 +123,14 @@ def recurrent_conditions():
 
 
 def test_the_sizes_in_python_cover_the_structs_in_cpp(tmp_path):
-    families = [gemm_conditions, sliding_conditions, skinny_conditions, direct_conditions]
+    families = [gemm_conditions, sliding_conditions, skinny_conditions]
     families += [packed_conditions, flash_conditions, recurrent_conditions]
     conditions = [dict.fromkeys(family()) for family in families]
     assert all(len(family) > 10 for family in conditions)
     checks = [f'static_assert({x}, "{x}");' for family in conditions for x in family]
     checks.append(f"static_assert(kMaxSharedBytes == {TARGET.limits.shared_bytes});")
     source = tmp_path / "sizes.cu"
-    source.write_text(PRELUDE.replace("PADDING", str(shared_memory.DIRECT_ROW_PADDING)) + "\n".join(checks))
+    source.write_text(PRELUDE + "\n".join(checks))
     command = [*toolchain_for(TARGET.arch, "gpu", sanitize=False).device.command, "-ptx", source]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
