@@ -37,9 +37,15 @@ class GemmCosts:
     # From L2 to all SMs. They get more if they ask for the same tiles at once, as a GEMM's do.
     l2_bandwidth: float
     common_tile_l2_bandwidth: float
+    # The share of their requests for one tile of B that reaches L2, where neighbouring blocks make them.
+    merged_load_share: float
+    # What B costs in DRAM beyond its bytes, where several blocks read it.
+    reread_share: float
     # From L2 to one SM.
     sm_bandwidth: float
     memory_latency_seconds: float
+    # From the end of the kernel before to the first k-tile.
+    start_seconds: float
     # For each row of tiles, as all of them read the same weights from the same L2 slices.
     l2_slice_seconds: float
     # Work that overlaps takes the p-norm of its times, with this p.
@@ -53,6 +59,13 @@ class GemmCosts:
     block_store_instructions: float
     warp_store_instructions: float
     convolution_store_instructions: float
+    # The same for warps whose loads are back already.
+    awaited_store_instructions: float
+    # Both for a ping-pong consumer.
+    consumer_instruction_rate: float
+    consumer_store_instructions: float
+    # How much of each earlier epilogue stays exposed there.
+    consumer_epilogue_factor: float
     # Persistent kernels: the epilogues that stay exposed, for the last tile and each earlier one.
     last_epilogue_factor: float
     earlier_epilogue_factor: float
@@ -61,6 +74,8 @@ class GemmCosts:
     # Cluster split-K: its barriers, and its reduction in units of storing a tile.
     cluster_sync_seconds: float
     cluster_reduction_factor: float
+    # What it adds where blocks fetch the partial sums.
+    pull_seconds: float
     # Starting a block on an SM that it shares.
     block_start_seconds: float
     # Split-K through memory: passes over the partial sums, and the second kernel's own costs.

@@ -12,83 +12,107 @@ launch:
     measurement: From times of im2col convolutions, over those of their roofline model.
 gemm:
   mma_extra_columns:
-    value: 6.0
-    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
+    value: 1.2
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   narrow_mma_columns:
-    value: 69.0
-    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
+    value: 23.6
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   narrow_mma_share:
-    value: 0.52
-    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
+    value: 0.824
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   l2_bandwidth:
-    value: 7500000000000.0
-    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
+    value: 7230000000000.0
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   common_tile_l2_bandwidth:
-    value: 11800000000000.0
-    measurement: Fitted to GEMM and convolution steps timed inside whole models.
+    value: 8660000000000.0
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   sm_bandwidth:
-    value: 110000000000.0
-    measurement: Fitted to GEMM and convolution steps timed inside whole models.
+    value: 274000000000.0
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   memory_latency_seconds:
-    value: 1.0e-06
-    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
+    value: 1.22e-06
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   l2_slice_seconds:
     value: 1.8e-08
     measurement: Set while tuning the TMA kernels. What was timed is not recorded.
   overlap_exponent:
-    value: 6.0
-    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
+    value: 5.25
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   large_cluster_sm_share:
     value: 0.91
     measurement: Set while tuning the TMA kernels. What was timed is not recorded.
   block_instruction_rate:
-    value: 180000000000.0
-    measurement: Set when the model came to weigh an epilogue's arithmetic. What was timed is not recorded.
+    value: 288000000000.0
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   warp_instruction_rate:
-    value: 28000000000.0
-    measurement: Set when the model came to weigh an epilogue's arithmetic. What was timed is not recorded.
+    value: 42200000000.0
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   block_store_instructions:
-    value: 15.0
-    measurement: Set when the model came to weigh an epilogue's arithmetic. What was timed is not recorded.
+    value: 15.8
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   warp_store_instructions:
-    value: 21.0
-    measurement: Set when the model came to weigh an epilogue's arithmetic. What was timed is not recorded.
+    value: 19.2
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   convolution_store_instructions:
-    value: 56.0
-    measurement: Set when the model came to weigh an epilogue's arithmetic. What was timed is not recorded.
+    value: 47.1
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   last_epilogue_factor:
-    value: 1.1
-    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
+    value: 1.13
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   earlier_epilogue_factor:
-    value: 0.15
-    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
+    value: 0.545
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   handover_seconds:
-    value: 6.0e-07
-    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
+    value: 7.5e-07
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   cluster_sync_seconds:
-    value: 9.0e-07
-    measurement: Fitted to GEMM and convolution steps timed inside whole models.
+    value: 6.11e-07
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   cluster_reduction_factor:
-    value: 2.3
-    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
+    value: 1.65
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   block_start_seconds:
     value: 3.0e-06
-    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   partials_passes:
-    value: 3.0
-    measurement: Set while tuning the TMA kernels. What was timed is not recorded.
+    value: 4.88
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   reduction_launch_seconds:
-    value: 5.0e-07
-    measurement: Fitted to GEMM and convolution steps timed inside whole models.
+    value: 4.14e-07
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   reduction_column_seconds:
-    value: 2.5e-08
-    measurement: Fitted to GEMM and convolution steps timed inside whole models.
+    value: 1.33e-08
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   multicast_start_seconds:
-    value: 7.0e-07
-    measurement: Fitted to GEMM and convolution steps timed inside whole models.
+    value: 2.18e-07
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
   multicast_k_tile_seconds:
-    value: 1.9e-08
-    measurement: Fitted to GEMM and convolution steps timed inside whole models.
+    value: 1.03e-08
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+  start_seconds:
+    value: 1.43e-06
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+  awaited_store_instructions:
+    value: 16.6
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+  consumer_instruction_rate:
+    value: 173000000000.0
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+  consumer_store_instructions:
+    value: 14.6
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+  pull_seconds:
+    value: 1.2e-06
+    measurement: The difference between the two reductions on 13 GEMMs.
+  merged_load_share:
+    value: 0.527
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+  reread_share:
+    value: 0.278
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+  consumer_epilogue_factor:
+    value: 0.411
+    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
 skinny_gemm:
   sm_bandwidth:
     value: 40000000000.0
@@ -151,71 +175,71 @@ direct_convolution:
     measurement: Set while tuning the direct convolution. What was timed is not recorded.
 depthwise_convolution:
   serial_share:
-    value: 1.43e-01
+    value: 0.143
     measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
   squeeze_seconds:
-    value: 1.500e-06
+    value: 1.5e-06
     measurement: A round estimate. No timing is recorded.
   instruction_rate:
-    value: 4.44e+09
+    value: 4440000000.0
     measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
   thread_instruction_rate:
-    value: 1.32e+09
+    value: 1320000000.0
     measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
   thread_instructions:
-    value: 7.69e+00
+    value: 7.69
     measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
   copy_instructions:
-    value: 2.87e+00
+    value: 2.87
     measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
   sm_bandwidth:
-    value: 2.95e+10
+    value: 29500000000.0
     measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
   pixel_bytes:
-    value: 1.28e+01
+    value: 12.8
     measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
   block_seconds:
     value: 1.65e-06
     measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
   overlap_exponent:
-    value: 5.46e+00
+    value: 5.46
     measurement: Fitted to 68 configs of 13 steps, each timed back to back in a CUDA graph.
 sm80_gemm:
   tap_bytes:
-    value: 1.67e+01
+    value: 16.7
     measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   library_seconds:
-    value: 6.000e-06
+    value: 6.0e-06
     measurement: A round estimate. No timing is recorded.
   fma_share:
-    value: 8.000e-01
+    value: 0.8
     measurement: A round estimate. No timing is recorded.
   overlap_exponent:
-    value: 2.56e+00
+    value: 2.56
     measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   sm_flops:
-    value: 5.84e+12
+    value: 5840000000000.0
     measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   shared_bandwidth:
-    value: 4.28e+11
+    value: 428000000000.0
     measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   sm_bandwidth:
-    value: 7.83e+10
+    value: 78300000000.0
     measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   row_bytes:
-    value: 1.54e+01
+    value: 15.4
     measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   sm_shared_bytes:
     value: 233472.0
     measurement: The H100's 228 KB.
   instruction_rate:
-    value: 5.43e+11
+    value: 543000000000.0
     measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   store_instructions:
-    value: 4.07e+01
+    value: 40.7
     measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   saturating_warps:
-    value: 8.15e+00
+    value: 8.15
     measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   block_seconds:
     value: 1.71e-06
@@ -230,29 +254,29 @@ sm80_gemm:
     value: 1.38e-06
     measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
   partials_bandwidth:
-    value: 1.87e+12
+    value: 1870000000000.0
     measurement: Fitted to 200 configs of 47 steps, each timed back to back in a CUDA graph.
 direct_1x1:
   overlap_exponent:
-    value: 1.64e+01
+    value: 16.4
     measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
   cycles_per_second:
-    value: 1.700e+09
+    value: 1700000000.0
     measurement: A round estimate. No timing is recorded.
   row_tile_cycles:
-    value: 7.54e+01
+    value: 75.4
     measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
   filter_cycles:
-    value: 8.51e+00
+    value: 8.51
     measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
   mma_cycles:
-    value: 7.47e-01
+    value: 0.747
     measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
   output_cycles:
-    value: 2.13e-01
+    value: 0.213
     measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
   sm_bandwidth:
-    value: 1.13e+11
+    value: 113000000000.0
     measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
   block_seconds:
     value: 1.53e-06
@@ -261,42 +285,42 @@ direct_1x1:
     value: 2.86e-07
     measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
   saturating_warps:
-    value: 6.28e+00
+    value: 6.28
     measurement: Fitted to 24 configs of 5 steps, each timed back to back in a CUDA graph.
 grouped_convolution:
   cycles_per_second:
-    value: 1.700e+09
+    value: 1700000000.0
     measurement: A round estimate. No timing is recorded.
   row_tile_cycles:
-    value: 1.64e+01
+    value: 16.4
     measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   ldmatrix_cycles:
-    value: 2.68e+00
+    value: 2.68
     measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   mma_cycles:
-    value: 8.40e-01
+    value: 0.84
     measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   output_cycles:
-    value: 3.00e+00
+    value: 3.0
     measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   work_cycles:
-    value: 3.88e-03
+    value: 0.00388
     measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   filter_cycles:
-    value: 3.25e+00
+    value: 3.25
     measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   sm_bandwidth:
-    value: 3.24e+10
+    value: 32400000000.0
     measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   pixel_bytes:
-    value: 5.50e+01
+    value: 55.0
     measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   turn_seconds:
     value: 2.64e-07
     measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   saturating_warps:
-    value: 1.18e+01
+    value: 11.8
     measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.
   overlap_exponent:
-    value: 3.36e+00
+    value: 3.36
     measurement: Fitted to 69 configs of 16 steps, each timed back to back in a CUDA graph.

@@ -35,6 +35,12 @@ def persistent_bytes(tile_m: int, tile_n: int, stages: int, *, itemsize: int, su
     return main_loop_bytes(tile_m, tile_n, stages) + _output_tile_bytes(tile_m, tile_n // subtiles, itemsize)
 
 
+def ping_pong_bytes(tile_m: int, tile_n: int, stages: int, *, itemsize: int) -> int:
+    """`PingPongStorage` in gemm/sm90_ping_pong.cuh: the main loop, and a few rows for each of 8 warps."""
+    slice_rows = 16 if tile_n * itemsize <= 256 else 8
+    return main_loop_bytes(tile_m, tile_n, stages) + 8 * slice_rows * (tile_n + 8) * itemsize
+
+
 def sliding_bytes(tile_m: int, tile_n: int, stages: int, *, itemsize: int, taps: int, halo: int) -> int:
     """`PersistentStorage` of a `SlidingLoop`, in conv/sm90_sliding.cuh.
 

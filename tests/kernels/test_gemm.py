@@ -9,6 +9,7 @@ from stitch.ir.precision import using_precision
 from stitch.kernels.gemm.cublaslt import CublasLtGemm
 from stitch.kernels.gemm.sm90_cluster_split_k import ClusterSplitKGemm
 from stitch.kernels.gemm.sm90_persistent import PersistentGemm
+from stitch.kernels.gemm.sm90_ping_pong import PingPongGemm
 from stitch.kernels.gemm.sm90_skinny import SkinnyGemm
 from stitch.kernels.gemm.sm90_split_k import SplitKGemm
 from stitch.kernels.registry import step_source
@@ -22,6 +23,7 @@ STRATEGIES = [
     SkinnyGemm(tile_m=8, tile_n=64, k_tiles_per_stage=2, stages=4, split_k=2, late_pdl=True),
     SplitKGemm(tile_m=128, tile_n=128, stages=4, multicast="b", split_k=3),
     ClusterSplitKGemm(tile_m=16, tile_n=64, stages=4, split_k=2, prefetch=2),
+    PingPongGemm(tile_m=128, tile_n=192, stages=5, multicast="b"),
     *(
         pytest.param(strategy, marks=pytest.mark.slow)
         for strategy in [
@@ -34,6 +36,12 @@ STRATEGIES = [
             PersistentGemm(tile_m=128, tile_n=64, stages=5),
             ClusterSplitKGemm(tile_m=128, tile_n=128, stages=4, multicast="a", split_k=4),
             ClusterSplitKGemm(tile_m=64, tile_n=32, stages=6, multicast="b"),
+            ClusterSplitKGemm(tile_m=192, tile_n=144, stages=5, multicast="a"),
+            ClusterSplitKGemm(tile_m=64, tile_n=80, stages=8, multicast="a", epilogue_warps=11),
+            ClusterSplitKGemm(tile_m=128, tile_n=96, stages=8, split_k=2, epilogue_warps=11),
+            PersistentGemm(tile_m=128, tile_n=160, stages=5, epilogue_warps=7),
+            PersistentGemm(tile_m=128, tile_n=224, stages=4, multicast="a", epilogue_subtiles=2),
+            PingPongGemm(tile_m=64, tile_n=256, stages=4),
             ClusterSplitKGemm(tile_m=8, tile_n=32, stages=12, split_k=8),
         ]
     ),

@@ -18,12 +18,15 @@ PRELUDE = """
 #include <stitch/gemm/sm80_packed.cuh>
 #include <stitch/gemm/sm90_packed.cuh>
 #include <stitch/gemm/sm90_persistent.cuh>
+#include <stitch/gemm/sm90_ping_pong.cuh>
 #include <stitch/gemm/sm90_skinny.cuh>
 #include <stitch/rnn/generic.cuh>
 using namespace stitch;
 using namespace stitch::sm90;
 
 struct Plain { using Element = bf16; };
+template <class T>
+struct Of { using Element = T; };
 struct WithNorm : Plain { static float row_scale(float); };
 template <class F>
 struct Packed { using Format = F; };
@@ -47,17 +50,22 @@ def gemm_conditions():
     yield covers("MainLoop<bf16, 8, 32, 24, Multicast::kNone>", shared_memory.main_loop_bytes(8, 32, 24), 512)
     for m, k, itemsize in itertools.product((20, 64, 1024), (128, 8192), ELEMENTS):
         for x in (timing.config for timing in configs_of(*gemm_step(m, 1024, k, itemsize))):
-            tile = x.tile_m, x.tile_n, x.stages
+            tile, body = (x.tile_m, x.tile_n, x.stages), f"Of<{ELEMENTS[itemsize]}>"
             loop = f"MainLoop<{ELEMENTS[itemsize]}, {x.tile_m}, {x.tile_n}, {x.stages}, Multicast::kNone>"
             if x.name == "persistent":
                 nbytes = shared_memory.persistent_bytes(
                     *tile, itemsize=itemsize, subtiles=x.epilogue_subtiles
                 )
                 yield covers(f"PersistentStorage<{loop}, {x.epilogue_subtiles}>", nbytes, 512)
+            elif x.name == "ping_pong":
+                storage = loop.replace(f"MainLoop<{ELEMENTS[itemsize]}", f"PingPongStorage<{body}")
+                yield covers(storage, shared_memory.ping_pong_bytes(*tile, itemsize=itemsize), 512)
+            elif x.name == "cluster_split_k":
+                storage = f"ClusterStorage<{body}, {loop}, {x.split_k}, {x.epilogue_warps}>"
+                yield covers(storage, shared_memory.main_loop_bytes(*tile), 512)
+                yield f"{storage}::kBlocks == {x.blocks_per_sm(TARGET.limits)}"
             else:
                 yield covers(loop, shared_memory.main_loop_bytes(*tile), 512)
-            if x.name == "cluster_split_k":
-                yield f"kBlocksPerSm<{loop}> == {x.blocks_per_sm(TARGET.limits)}"
 
 
 def sliding_conditions():

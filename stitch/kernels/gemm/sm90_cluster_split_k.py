@@ -8,10 +8,14 @@ from typing import Self
 from stitch.codegen.cpp import WARP_SIZE, WARPGROUP_SIZE
 from stitch.kernels.gemm.problem import GemmProblem
 from stitch.kernels.gemm.sm90_main_loop import MainLoopEstimate, MainLoopGemm
-from stitch.kernels.gemm.tiles import FEW_ROWS, MIN_K_TILES_PER_SPLIT, most_stages
+from stitch.kernels.gemm.tiles import FEW_ROWS, MIN_K_TILES_PER_SPLIT, TALL_TILE, TileProblem, most_stages
 from stitch.kernels.kernel import KernelCandidate, register
 from stitch.target.architectures import Limits
 from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS, main_loop_bytes
+
+_EPILOGUE_WARPS = 11
+# The accumulators that those warps load for at once, and the most that leave them their registers.
+_AWAITED_OUTPUTS, _AWAITED_TILE = 10240, 12288
 
 
 @register
@@ -19,19 +23,21 @@ class ClusterSplitKGemm(MainLoopGemm):
     """`split_k` blocks of a cluster divide each tile's K, and add up through distributed shared memory.
 
     Under PDL, it loads weights while the previous kernel still runs: those that fill its stages, and
-    `prefetch` stages' worth more into L2.
+    `prefetch` stages' worth more into L2. A small tile's epilogue has `epilogue_warps` of its own, whose
+    loads are back before the main loop has ended. Without any, the whole block runs it.
     """
 
     name: str = "cluster_split_k"
     split_k: int = 1
     prefetch: int = 0
+    epilogue_warps: int = 0
 
     header = "gemm/sm90_cluster_split_k.cuh"
     can_emulate = True
 
     @classmethod
     def candidates(cls, problem: GemmProblem) -> Iterator[KernelCandidate]:
-        for tile_m, tile_n in problem.tiles.tile_shapes():
+        for tile_m, tile_n in _tile_shapes(problem.tiles):
             for strategy in (
                 *cls._deepest(problem, tile_m, tile_n),
                 *cls._co_resident(problem, tile_m, tile_n),
@@ -49,13 +55,18 @@ class ClusterSplitKGemm(MainLoopGemm):
         """One block an SM, in clusters of at most 8."""
         if not problem.tiles.has_registers(tile_m, tile_n):
             return
-        budget = problem.target.limits.shared_bytes - WGMMA_ROWS * K_TILE_BYTES
-        stages = most_stages(partial(main_loop_bytes, *problem.tiles.loaded_rows(tile_m, tile_n)), budget)
-        for multicast in problem.tiles.multicasts(tile_m, tile_n):
-            for split_k in (1, 2, 4, 8) if multicast == "none" else (1, 2, 4):
-                if split_k == 1 or problem.tiles.k_tiles >= MIN_K_TILES_PER_SPLIT * split_k:
+        tiles, budget = problem.tiles, problem.target.limits.shared_bytes
+        stages = most_stages(partial(main_loop_bytes, *tiles.loaded_rows(tile_m, tile_n)), budget)
+        for multicast in tiles.multicasts(tile_m, tile_n):
+            for split_k in (1,) if tile_m > FEW_ROWS else (1, 2, 4, 8) if multicast == "none" else (1, 2, 4):
+                if split_k == 1 or tiles.k_tiles >= MIN_K_TILES_PER_SPLIT * split_k:
                     yield cls(
-                        tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=multicast, split_k=split_k
+                        tile_m=tile_m,
+                        tile_n=tile_n,
+                        stages=stages,
+                        multicast=multicast,
+                        split_k=split_k,
+                        epilogue_warps=_epilogue_warps(tiles, tile_m, tile_n, split_k),
                     )
 
     @classmethod
@@ -81,6 +92,8 @@ class ClusterSplitKGemm(MainLoopGemm):
 
     def blocks_per_sm(self, limits: Limits) -> int:
         """The header's `kBlocksPerSm`."""
+        if self.epilogue_warps:
+            return 1
         producer_threads = WARP_SIZE if self.tile_m < WGMMA_ROWS else WARPGROUP_SIZE
         threads = math.ceil(self.tile_m / WGMMA_ROWS) * WARPGROUP_SIZE + producer_threads
         by_registers = limits.registers // (threads * (self.tile_n // 2 + 32))
@@ -96,9 +109,9 @@ class ClusterSplitKGemm(MainLoopGemm):
         costs, reduction = model.costs, 0.0
         if self.split_k > 1:
             reduction = costs.cluster_sync_seconds + costs.cluster_reduction_factor * model.store_seconds()
-        ends = model.waves * (
-            costs.memory_latency_seconds + model.epilogue_seconds() / self.split_k + reduction
-        )
+            reduction += 0 if _pushes(problem.tiles, self.tile_m, self.split_k) else costs.pull_seconds
+        epilogue = model.awaited_epilogue_seconds() if self.epilogue_warps else model.epilogue_seconds()
+        ends = model.waves * (costs.start_seconds + epilogue / self.split_k + reduction)
         if model.resident_blocks == 1:
             return model.total(exposed=ends)
         # While one block starts or ends, the others on its SM multiply. Only one wave's ends are exposed.
@@ -107,5 +120,24 @@ class ClusterSplitKGemm(MainLoopGemm):
         return model.overlapped(model.main_loop, model.dram_seconds(), each_block) + ends / model.waves
 
     def step_type(self, body_type: str) -> str:
-        settings = f"{self.split_k}, {self.prefetch}"
+        settings = f"{self.split_k}, {self.prefetch}, {self.epilogue_warps}"
         return f"sm90::ClusterSplitKGemm<{self.main_loop_arguments(body_type)}, {settings}>"
+
+
+def _tile_shapes(tiles: TileProblem) -> Iterator[tuple[int, int]]:
+    """The output reuses the stages, so there is also room for a third consumer's rows."""
+    tall, widest = TALL_TILE
+    for tile_m, tile_n in tiles.tile_shapes():
+        yield tile_m, tile_n
+        if tiles.is_plain and tile_m == FEW_ROWS < tiles.m and tall // 2 <= tile_n <= widest:
+            yield tall, tile_n
+
+
+def _epilogue_warps(tiles: TileProblem, tile_m: int, tile_n: int, split_k: int) -> int:
+    is_small = tile_m >= WGMMA_ROWS and tile_m * tile_n <= min(_AWAITED_TILE, _AWAITED_OUTPUTS * split_k)
+    return _EPILOGUE_WARPS if tiles.is_plain and is_small and _pushes(tiles, tile_m, split_k) else 0
+
+
+def _pushes(tiles: TileProblem, tile_m: int, split_k: int) -> bool:
+    """Whether each split owns whole warps' rows, and is sent their sums. If not, all warps fetch them."""
+    return tile_m % (16 * split_k) == 0 and not tiles.swaps

@@ -126,9 +126,10 @@ class MainLoopEstimate:
         """Moving each operand and the output once, or else queueing for the weights' slices of L2."""
         tiles = self.tiles
         rows_of_a, rows_of_b = tiles.loaded_rows(tiles.m, tiles.n)
-        elements = (rows_of_a / max(tiles.taps, 1) + rows_of_b) * tiles.k
-        elements += tiles.m * tiles.n * tiles.staged_itemsize / tiles.itemsize
         readers = self._tiles_m / (2 if self._kernel.multicast == "b" else 1)
+        b_passes = 1 + (self.costs.reread_share if self._tiles_m > 1 else 0)
+        elements = (rows_of_a / max(tiles.taps, 1) + b_passes * rows_of_b) * tiles.k
+        elements += tiles.m * tiles.n * tiles.staged_itemsize / tiles.itemsize
         nbytes = tiles.batch * elements * tiles.itemsize
         return max(nbytes / self.target.bandwidth, readers * self.costs.l2_slice_seconds)
 
@@ -141,16 +142,26 @@ class MainLoopEstimate:
         """A whole block running the epilogue on its tile."""
         return self.store_seconds(self.tiles.work)
 
+    def awaited_epilogue_seconds(self) -> float:
+        """The same by warps that have done their loads beforehand."""
+        each = self.costs.awaited_store_instructions + self.tiles.work
+        return self.accumulators * each / self.costs.block_instruction_rate
+
     def _k_tile_seconds(self) -> float:
         """One iteration of the main loop: the MMAs, beside the loads from L2 and their latency."""
         kernel, line = self._kernel, self._line
         rows_of_a, rows_of_b = self.tiles.loaded_rows(kernel.tile_m, kernel.tile_n)
-        loaded = (((rows_of_a + line.halo) / line.taps if line else rows_of_a) + rows_of_b) * K_TILE_BYTES
-        from_peer = {"none": 0, "a": rows_of_a, "b": rows_of_b}[kernel.multicast] * K_TILE_BYTES / 2
+        a_bytes = ((rows_of_a + line.halo) / line.taps if line else rows_of_a) * K_TILE_BYTES
+        b_bytes = rows_of_b * K_TILE_BYTES
+        # Neighbouring blocks have the same columns, and their requests for B merge as multicast's would.
+        a_share = 0.5 if kernel.multicast == "a" else 1
+        b_share = min(
+            0.5 if kernel.multicast == "b" else 1, max(self.costs.merged_load_share, 1 / self._tiles_m)
+        )
         return self.overlapped(
             self._mma_seconds(),
-            (loaded - from_peer) * self._busy_sms / self.l2_bandwidth,
-            loaded / self.costs.sm_bandwidth,
+            (a_share * a_bytes + b_share * b_bytes) * self._busy_sms / self.l2_bandwidth,
+            (a_bytes + b_bytes) / self.costs.sm_bandwidth,
             self.costs.memory_latency_seconds / (kernel.stages * self.resident_blocks),
         )
 
@@ -175,9 +186,9 @@ class MainLoopEstimate:
         return self.overlapped(rows // WGMMA_ROWS * turn, turn + _BETWEEN_TURNS_SECONDS)
 
     def _multicast_seconds(self) -> float:
-        """Two blocks that share an operand wait for each other. A GEMM's short tiles do not hide that."""
+        """Two blocks that share an operand wait for each other. Short tiles that share B do not hide that."""
         if self._kernel.multicast == "none":
             return 0.0
-        is_short = self._kernel.tile_m == WGMMA_ROWS and not self.tiles.is_convolution
+        is_short = self._kernel.tile_m == WGMMA_ROWS and self._kernel.multicast == "b"
         waits = self._k_tiles if is_short else 0
         return self.costs.multicast_start_seconds + waits * self.costs.multicast_k_tile_seconds

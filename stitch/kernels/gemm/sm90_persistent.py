@@ -11,9 +11,8 @@ from stitch.kernels.gemm.tiles import TileProblem, most_stages
 from stitch.kernels.kernel import KernelCandidate, register
 from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS, persistent_bytes
 
-_MANY_EPILOGUE_WARPS = 11
-# A tile no wider leaves the registers for them.
-_NARROW_TILE = 128
+# The most epilogue warps, by the widest tile that leaves the registers for them.
+_MANY_EPILOGUE_WARPS = {128: 11, 192: 7}
 # In instructions for each accumulator.
 _HEAVY_EPILOGUE = 8
 
@@ -32,19 +31,18 @@ class PersistentKernel(MainLoopGemm):
     def with_any_warps(cls, problem: GemmProblem) -> list[Self]:
         """Those, and then the same with many warps where the epilogue may set the pace. Fewer win a tie."""
         usual, tiles = list(cls.fitting(problem)), problem.tiles
-        if tiles.is_promoted or not (
-            tiles.is_convolution or tiles.work >= _HEAVY_EPILOGUE or tiles.has_short_k
-        ):
+        if not (tiles.is_convolution or tiles.work >= _HEAVY_EPILOGUE or tiles.has_short_k):
             return usual
-        return [*usual, *(x._with_many_warps() for x in usual if x.tile_n <= _NARROW_TILE)]
+        return list(dict.fromkeys([*usual, *(x._with_many_warps(tiles) for x in usual)]))
 
     def preferred(self, problem: GemmProblem) -> Self:
         """Many warps are as fast as few on a light epilogue, and a convolution's is often underrated."""
-        has_registers = self.tile_n <= _NARROW_TILE and not problem.tiles.is_promoted
-        return self._with_many_warps() if problem.is_convolution and has_registers else self
+        return self._with_many_warps(problem.tiles) if problem.is_convolution else self
 
-    def _with_many_warps(self) -> Self:
-        return self.model_copy(update={"epilogue_warps": _MANY_EPILOGUE_WARPS})
+    def _with_many_warps(self, tiles: TileProblem) -> Self:
+        warps = [count for widest, count in _MANY_EPILOGUE_WARPS.items() if self.tile_n <= widest]
+        has_registers = warps and not tiles.is_promoted
+        return self.model_copy(update={"epilogue_warps": max(warps)}) if has_registers else self
 
     def seconds(self, model: MainLoopEstimate) -> float:
         """The first load and the last epilogue are exposed, and the epilogue warps may set the pace."""
@@ -57,7 +55,7 @@ class PersistentKernel(MainLoopGemm):
             max(model.accumulators * (model.tiles.work + store) / rate, epilogue) + costs.handover_seconds
         )
         return model.total(
-            exposed=costs.memory_latency_seconds + epilogue * exposed_epilogues,
+            exposed=costs.start_seconds + epilogue * exposed_epilogues,
             at_least=model.main_loop / model.waves + later_waves * each_tile,
         )
 
@@ -87,7 +85,7 @@ class PersistentGemm(PersistentKernel):
     def fitting(cls, problem: GemmProblem) -> Iterator[Self]:
         tiles = problem.tiles
         for tile_m, tile_n in tiles.tile_shapes():
-            can_halve = tiles.staged_itemsize == 2 and tile_n == 256 and tiles.window <= tile_n // 2
+            can_halve = tiles.staged_itemsize == 2 and tile_n > 192 and tile_n // 2 % tiles.window == 0
             for multicast in tiles.multicasts(tile_m, tile_n):
                 for subtiles in (1, 2) if can_halve else (1,):
                     size_of = partial(_shared_bytes, tiles, tile_m, tile_n, subtiles)

@@ -60,9 +60,7 @@ class SplitKGemm(MainLoopGemm):
         )
         partials += costs.reduction_column_seconds * self.tile_n
         epilogue = model.epilogue_seconds() / self.split_k
-        return model.total(
-            costs.memory_latency_seconds + costs.reduction_launch_seconds + partials + epilogue
-        )
+        return model.total(costs.start_seconds + costs.reduction_launch_seconds + partials + epilogue)
 
     def workspace(self, problem: GemmProblem) -> Size:
         """The partial sums. A GEMM that is tuned for few rows gives more than those to another variant."""

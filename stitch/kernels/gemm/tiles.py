@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,7 +13,12 @@ from stitch.target.shared_memory import K_TILE_BYTES, MAX_PROMOTED_TILE_N, WGMMA
 FEW_ROWS = 128
 MIN_K_TILES_PER_SPLIT = 4
 
+# The most rows of a tile: a consumer warpgroup for each 64, with registers for this many columns.
+TALL_TILE = (192, 192)
+
 _TILE_WIDTHS = (256, 192, 128, 64, 32)
+# These fill a wave where the others would leave SMs idle.
+_FINER_TILE_WIDTHS = (224, 160, 144, 96, 80, 48)
 _EMULATED_TILE_WIDTHS = (128, 96, 64, 32)
 _MAX_STAGES = 24
 _SHORT_K_TILES = 12
@@ -64,6 +69,11 @@ class TileProblem:
     def is_emulated(self) -> bool:
         return self.mmas > 1
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has the plain main loop, of 16 bits or TF32."""
+        return self.itemsize > 1 and not self.is_emulated
+
     def loaded_rows(self, rows: int, cols: int) -> tuple[int, int]:
         """The rows of A and of B that so much of the output reads. A split operand has two for each."""
         if not self.is_emulated:
@@ -97,27 +107,31 @@ class TileProblem:
             yield from itertools.product(_EMULATED_TILE_WIDTHS, widths)
             return
         covering = max(WGMMA_ROWS if self.is_emulated else 8, power_of_two(self.m))
-        widths = [
-            x
-            for x in (_EMULATED_TILE_WIDTHS if self.is_emulated else _TILE_WIDTHS)
-            if x % self.window == 0 and (x <= MAX_PROMOTED_TILE_N or not self.is_promoted)
-        ]
+        widths = [x for x in self._widths() if x % self.window == 0]
         for tile_m in [covering] if covering <= WGMMA_ROWS else [FEW_ROWS, WGMMA_ROWS]:
             yield from ((tile_m, tile_n) for tile_n in widths)
+
+    def _widths(self) -> Iterable[int]:
+        if self.is_emulated:
+            return _EMULATED_TILE_WIDTHS
+        if self.is_promoted:
+            return (x for x in _TILE_WIDTHS if x <= MAX_PROMOTED_TILE_N)
+        return sorted((*_TILE_WIDTHS, *_FINER_TILE_WIDTHS), reverse=True) if self.is_plain else _TILE_WIDTHS
 
     def has_registers(self, tile_m: int, tile_n: int) -> bool:
         """Whether the tile fits in the registers of a kernel that does not use setmaxnreg."""
         return not self.is_emulated or (tile_m, tile_n) != (FEW_ROWS, MAX_PROMOTED_TILE_N)
 
     def multicasts(self, tile_m: int, tile_n: int) -> list[Multicast]:
-        """Two rows of tiles can share B. A single row can share A, unless that is loaded by im2col."""
+        """Two rows of tiles can share B. Two columns can share A, unless that is loaded by im2col."""
         if self.swaps:
             return ["none", "a"] if self.n > tile_n else ["none"]
         if tile_m < WGMMA_ROWS:
             return ["none"]
-        if self.m > tile_m:
-            return ["none", "b"]
-        return ["none", "a"] if self.n > tile_n and not self.is_convolution else ["none"]
+        found: list[Multicast] = ["none", "b"] if self.m > tile_m else ["none"]
+        if self.n > tile_n and not self.is_convolution and (self.m <= tile_m or self.is_plain):
+            found.append("a")
+        return found
 
 
 def most_stages(size_of: Callable[[int], int], budget: int, limit: int = _MAX_STAGES) -> int:

@@ -8,13 +8,13 @@
 
 namespace stitch::sm90 {
 
-template <int kCols, class Index>
-struct AwaitedTile : OutputTile<float, kCols, Index> {
+template <int kCols, class Index, class T = float>
+struct AwaitedTile : OutputTile<T, kCols, Index> {
   const Mbarrier* ready;
 
-  STITCH_DEVICE const float* output_row(int own) const {
+  STITCH_DEVICE const T* output_row(int own) const {
     ready->wait(0);
-    return OutputTile<float, kCols, Index>::output_row(own);
+    return OutputTile<T, kCols, Index>::output_row(own);
   }
 };
 

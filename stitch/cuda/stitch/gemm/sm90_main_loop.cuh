@@ -7,10 +7,14 @@
 
 #include <stitch/conv/sm90_im2col.cuh>
 #include <stitch/gemm/epilogue.cuh>
+#include <stitch/gemm/sm90_operand_tile.cuh>
 #include <stitch/ptx/pipeline.cuh>
 #include <stitch/ptx/wgmma.cuh>
 
 namespace stitch::sm90 {
+
+// An SM takes in about 64 bytes a cycle.
+constexpr int kCyclesToLoadARow = kTileRowBytes / 64;
 
 // The corner of an output tile, and the k-tiles that one block multiplies for it.
 struct Work {
@@ -33,18 +37,19 @@ struct MainLoop {
   static_assert(!kIsIm2col || kMulticast != Multicast::kA, "an im2col load is not multicast");
   static constexpr int kRows = kTileM, kCols = kTileN;
   static constexpr bool kNeedsManyRegisters = false;
-  static constexpr bool kSwapAB = kTileM == 256;
-  static_assert(!kSwapAB || kTileN == 64);
+  static constexpr bool kSwapAB = kTileM == 256 && kTileN == 64;
   static constexpr int kConsumerRows = kSwapAB ? 128 : 64, kConsumers = ceil_div(kTileM, kConsumerRows);
   // The producer is one warp. The rest of its warpgroup is there only where an epilogue is large.
   static constexpr int kThreads = kConsumers * kWarpgroup + (kTileM < 64 ? 32 : kWarpgroup);
-  static constexpr int kMulticastBlocks = kMulticast == Multicast::kNone ? 1 : 2;
+  static constexpr int kBlocksDown = kMulticast == Multicast::kB ? 2 : 1;
+  static constexpr int kBlocksAcross = kMulticast == Multicast::kA ? 2 : 1;
+  static constexpr int kMulticastBlocks = kBlocksDown * kBlocksAcross;
   // A pair of blocks covers this much of the output.
-  static constexpr int kPairRows = kTileM * (kMulticast == Multicast::kB ? 2 : 1);
-  static constexpr int kPairCols = kTileN * (kMulticast == Multicast::kA ? 2 : 1);
-  static constexpr int kLoadRowsA = kTileM / (kMulticast == Multicast::kA ? 2 : 1);
+  static constexpr int kPairRows = kTileM * kBlocksDown, kPairCols = kTileN * kBlocksAcross;
   static constexpr int kRowsB = kTileN * kPartsOfB;
-  static constexpr int kLoadRowsB = kRowsB / (kMulticast == Multicast::kB ? 2 : 1);
+  static constexpr int kLoadRowsA = kTileM / kBlocksAcross, kLoadRowsB = kRowsB / kBlocksDown;
+  // Rows that an edge leaves out hold junk, which an emulated GEMM would take for overflows.
+  static constexpr bool kHasEdgeB = kPartsOfB == 1, kHasEdgeA = kHasEdgeB && !kIsIm2col;
 
   struct Operands {
     CUtensorMap a, b;
@@ -53,6 +58,7 @@ struct MainLoop {
     bool b_is_weight;
     Window window;
     BlockScales scales;
+    CUtensorMap edge_a, edge_b;
   };
   struct Stage {
     char bytes[(kStagedRows + kRowsB) * kTileRowBytes];
@@ -66,6 +72,7 @@ struct MainLoop {
   Stage stages[kStages];
   char read_as_junk_rows[max_of(16, (64 - kTileM - kTileN) * kTileRowBytes)];
   Pipeline<kStages> pipeline;
+  Mbarrier previous_kernel_done;
 
   static Operands describe(const Matmul<T>& matmul, const Window& window = {}) {
     if (matmul.m > INT32_MAX || matmul.n > INT32_MAX) throw Error("the matmul has too many rows or columns");
@@ -82,50 +89,62 @@ struct MainLoop {
       operands.a = tensor_map(matmul.a.data, {matmul.k, matmul.m}, {matmul.a.pitch}, kLoadRowsA);
       operands.k_tiles = int(ceil_div(matmul.k, kTileRowElements<T>));
     }
+    if constexpr (kHasEdgeA) operands.edge_a = edge_map<kLoadRowsA>(matmul.a, matmul.m, matmul.k);
+    if constexpr (kHasEdgeB) operands.edge_b = edge_map<kLoadRowsB>(matmul.b, matmul.n, matmul.k);
     return operands;
   }
 
   // This block's tile, within the pair's at (`pair_row`, `pair_col`).
   STITCH_DEVICE static Work tile_of_pair(int pair_row, int pair_col, int first_k_tile, int end_k_tile) {
-    const int side = kMulticastBlocks == 2 ? cluster_rank() % 2 : 0;
-    return {pair_row * kPairRows + (kMulticast == Multicast::kB ? side * kTileM : 0),
-            pair_col * kPairCols + (kMulticast == Multicast::kA ? side * kTileN : 0), first_k_tile,
-            end_k_tile};
+    const int rank = kMulticastBlocks > 1 ? cluster_rank() : 0;
+    return {pair_row * kPairRows + rank % kBlocksDown * kTileM,
+            pair_col * kPairCols + rank / kBlocksDown % kBlocksAcross * kTileN, first_k_tile, end_k_tile};
   }
 
-  STITCH_DEVICE void init(const Operands& operands) {
+  // `readers` are the warpgroups that multiply each k-tile.
+  STITCH_DEVICE void init(const Operands& operands, int readers = kConsumers) {
     prefetch_tensor_map(operands.a);
     prefetch_tensor_map(operands.b);
-    pipeline.init(1, 4 * kConsumers * kMulticastBlocks);
+    pipeline.init(1, 4 * readers * kMulticastBlocks);
+  }
+
+  // The consumers' `pdl_wait`, which also tells the producer. Only now may the next kernel start: GEMMs that
+  // waited several kernels ahead would hold the SMs that the kernels between them need.
+  STITCH_DEVICE void wait_for_previous_kernel() {
+    pdl_wait();
+    if (threadIdx.x == 0) previous_kernel_done.arrive();
     pdl_launch_dependents();
   }
 
   // Loads a block's first tile. Weights do not depend on the previous kernel, so under PDL they load while it
-  // finishes: a pipeline full of them, and `kPrefetch` k-tiles more into L2.
+  // finishes: up to a pipeline full of them, and `kPrefetch` k-tiles more into L2. They are asked for no
+  // faster than they arrive, or the first k-tile's A would queue behind them.
   //
   // The whole warp produces, so that its loop runs on the uniform registers that TMA reads. With small tiles,
   // that loop sets the pace.
   template <int kPrefetch = 0>
   STITCH_DEVICE void produce_first(const Operands& operands, Work work, PipelineState<kStages>& state) {
     const Loader loader{operands};
-    const int prefilled = operands.b_is_weight ? min_of(kStages, work.end_k_tile - work.first_k_tile) : 0;
+    const auto [a, b, bytes] = sources_of(loader, work);
+    const int weight_k_tiles = operands.b_is_weight ? work.end_k_tile - work.first_k_tile : 0;
+    int prefilled = 0;
 #pragma unroll 1
-    for (int slot = 0; slot < prefilled; ++slot) {
-      if (!elect_one()) continue;
-      pipeline.full[slot].arrive_expect_tx(sizeof(Stage));
-      load_b(loader, work, work.first_k_tile + slot, slot);
+    while (prefilled < min_of(kStages, weight_k_tiles)) {
+      if (elect_one()) {
+        pipeline.full[prefilled].arrive_expect_tx(bytes);
+        load_b(loader, b, work.first_k_tile + prefilled, prefilled);
+      }
+      ++prefilled;
+      if (previous_kernel_done.completes_within(kRowsB * kCyclesToLoadARow)) break;
     }
-    for (int k_tile = work.first_k_tile + prefilled;
-         k_tile < min_of(work.end_k_tile, work.first_k_tile + prefilled + kPrefetch); ++k_tile) {
-      if (elect_one())
-        tma_prefetch(operands.b, k_offset_of(k_tile),
-                     work.col + loader.template own_rows<kLoadRowsB, kTileN>());
+    for (int k_tile = kStages; prefilled == kStages && k_tile < min_of(weight_k_tiles, kStages + kPrefetch);
+         ++k_tile) {
+      if (elect_one()) tma_prefetch(*b.map, k_offset_of(work.first_k_tile + k_tile), b.row);
     }
-    const auto corner = corner_of(operands, work);
     pdl_wait();
 #pragma unroll 1
     for (int slot = 0; slot < prefilled; ++slot, state.advance()) {
-      if (elect_one()) load_a(loader, corner, work.first_k_tile + slot, slot);
+      if (elect_one()) load_a(loader, a, work.first_k_tile + slot, slot);
     }
     work.first_k_tile += prefilled;
     produce(operands, work, state);
@@ -133,15 +152,15 @@ struct MainLoop {
 
   STITCH_DEVICE void produce(const Operands& operands, const Work& work, PipelineState<kStages>& state) {
     const Loader loader{operands};
-    const auto corner = corner_of(operands, work);
+    const auto [a, b, bytes] = sources_of(loader, work);
 #pragma unroll 1
     for (int k_tile = work.first_k_tile, end = warp_uniform(work.end_k_tile); k_tile < end;
          ++k_tile, state.advance()) {
       pipeline.producer_acquire(state);
       if (!elect_one()) continue;
-      pipeline.full[state.slot].arrive_expect_tx(sizeof(Stage));
-      load_b(loader, work, k_tile, state.slot);
-      load_a(loader, corner, k_tile, state.slot);
+      pipeline.full[state.slot].arrive_expect_tx(bytes);
+      load_b(loader, b, k_tile, state.slot);
+      load_a(loader, a, k_tile, state.slot);
     }
   }
 
@@ -239,65 +258,92 @@ struct MainLoop {
       return k_tile * kTileRowElements<T>;
   }
 
-  // Where A's tile starts. The second block of a pair may lie past the last row.
+  // Where an im2col tile starts. A cluster's later blocks may lie past the last row.
   STITCH_DEVICE static auto corner_of(const Operands& operands, const Work& work) {
-    if constexpr (kIsIm2col)
-      return operands.window.corner(min_of(work.row, operands.m - 1));
-    else
-      return work.row;
+    return operands.window.corner(min_of(work.row, operands.m - 1));
   }
 
   // What each load needs, worked out ahead of the loop.
   struct Loader {
     const Operands& operands;
-    const int rank = kMulticastBlocks == 2 ? warp_uniform(cluster_rank()) : 0;
+    const int rank = kMulticastBlocks > 1 ? warp_uniform(cluster_rank()) : 0;
     const bool reads_b_once = kPartsOfB == 1 && warp_uniform(operands.m <= kPairRows);
 
-    // Where this block's share of an operand's tile starts.
-    template <int kLoaded, int kWhole>
-    STITCH_DEVICE int own_rows() const {
-      return kLoaded < kWhole ? (rank & 1) * kLoaded : 0;
-    }
+    // Which share of each operand's tile this block loads.
+    STITCH_DEVICE int share_of_a() const { return rank / kBlocksDown % kBlocksAcross; }
+    STITCH_DEVICE int share_of_b() const { return rank % kBlocksDown; }
   };
 
-  template <int kLoaded, int kWhole>
-  STITCH_DEVICE void load(const Loader& loader, char* tile, const CUtensorMap& map, int row, int k_tile,
-                          int slot, bool read_once) {
-    const int own = loader.template own_rows<kLoaded, kWhole>(), k_offset = k_offset_of(k_tile);
-    if constexpr (kLoaded == kWhole) {
-      tma_load(tile, map, pipeline.full[slot], k_offset, row, read_once);
+  // The loads of a tile's k-tiles, and the bytes that arrive for each.
+  STITCH_DEVICE static auto sources_of(const Loader& loader, const Work& work) {
+    const Operands& operands = loader.operands;
+    const auto b = OperandTile<kLoadRowsB, kBlocksDown, kHasEdgeB>{work.col * kPartsOfB, operands.n};
+    const auto a = OperandTile<kLoadRowsA, kBlocksAcross, kHasEdgeA>{work.row, operands.m};
+    const auto from_a = [&] {
+      if constexpr (kIsIm2col)
+        return corner_of(operands, work);
+      else
+        return a.box(loader.share_of_a(), operands.a, operands.edge_a);
+    }();
+    struct Sources {
+      decltype(from_a) a;
+      Box b;
+      int bytes;
+    };
+    return Sources{from_a, b.box(loader.share_of_b(), operands.b, operands.edge_b), a.bytes() + b.bytes()};
+  }
+
+  // `share` is this block's among the `kShares` that multicast the tile, whose ranks are `kApart`.
+  template <int kLoaded, int kShares, int kApart>
+  STITCH_DEVICE void load(const Loader& loader, char* tile, const Box& box, int share, int k_tile, int slot,
+                          bool read_once) {
+    if constexpr (kShares == 1) {
+      tma_load(tile, *box.map, pipeline.full[slot], k_offset_of(k_tile), box.row, read_once);
     } else {
-      const auto pair = uint16_t(3 << (loader.rank & ~1));
-      tma_load_multicast(tile + own * kTileRowBytes, map, pipeline.full[slot], k_offset, row + own, read_once,
-                         pair);
+      constexpr int kBlocks = ((1 << kShares * kApart) - 1) / ((1 << kApart) - 1);
+      tma_load_multicast(tile + share * kLoaded * kTileRowBytes, *box.map, pipeline.full[slot],
+                         k_offset_of(k_tile), box.row, read_once, kBlocks << (loader.rank - share * kApart));
     }
   }
 
-  template <class Corner>
-  STITCH_DEVICE void load_a(const Loader& loader, const Corner& corner, int k_tile, int slot) {
+  template <class Source>
+  STITCH_DEVICE void load_a(const Loader& loader, const Source& from, int k_tile, int slot) {
     if constexpr (kIsIm2col) {
       load_im2col<Window::kRank>(stages[slot].a(), loader.operands.a, pipeline.full[slot],
-                                 k_tile % k_tiles_per_tap() * kTileRowElements<T>, corner,
+                                 k_tile % k_tiles_per_tap() * kTileRowElements<T>, from,
                                  Window::tap_offset(k_tile / k_tiles_per_tap()));
     } else {
-      load<kLoadRowsA, kTileM>(loader, stages[slot].a(), loader.operands.a, corner, k_tile, slot, false);
+      load<kLoadRowsA, kBlocksAcross, kBlocksDown>(loader, stages[slot].a(), from, loader.share_of_a(),
+                                                   k_tile, slot, false);
     }
   }
 
-  STITCH_DEVICE void load_b(const Loader& loader, const Work& work, int k_tile, int slot) {
-    load<kLoadRowsB, kRowsB>(loader, stages[slot].b(), loader.operands.b, work.col * kPartsOfB, k_tile, slot,
-                             loader.reads_b_once);
+  STITCH_DEVICE void load_b(const Loader& loader, const Box& box, int k_tile, int slot) {
+    load<kLoadRowsB, kBlocksDown, 1>(loader, stages[slot].b(), box, loader.share_of_b(), k_tile, slot,
+                                     loader.reads_b_once);
   }
 
-  // Frees a slot. Under multicast both blocks refill it, so both must hear.
+  // The same in whole boxes, for a loop that counts on all of a stage's bytes.
+  STITCH_DEVICE void load_b(const Loader& loader, const Work& work, int k_tile, int slot) {
+    load_b(loader, Box{&loader.operands.b, work.col + loader.share_of_b() * kLoadRowsB}, k_tile, slot);
+  }
+
+  // Frees a slot. Under multicast other blocks refill it too, so they must hear.
   STITCH_DEVICE void release(int slot) {
     const int lane = threadIdx.x % 32;
     if (lane >= kMulticastBlocks) return;
     if constexpr (kMulticastBlocks == 1)
       pipeline.empty[slot].arrive();
     else
-      pipeline.empty[slot].arrive_remote((cluster_rank() & ~1) + lane);
+      pipeline.empty[slot].arrive_remote((cluster_rank() & -kMulticastBlocks) + lane);
   }
 };
+
+// One thread calls this, for any of the main loops.
+template <class Loop, class... Settings>
+STITCH_DEVICE void init_main_loop(Loop& loop, const typename Loop::Operands& operands, Settings... settings) {
+  loop.previous_kernel_done.init(1);
+  loop.init(operands, settings...);
+}
 
 }  // namespace stitch::sm90

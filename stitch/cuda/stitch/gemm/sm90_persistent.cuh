@@ -5,6 +5,7 @@
 #pragma once
 
 #include <stitch/gemm/sm90_narrow_loop.cuh>
+#include <stitch/gemm/sm90_tile_scheduler.cuh>
 
 namespace stitch::sm90 {
 
@@ -36,32 +37,16 @@ struct PersistentStorage {
   }
 };
 
-// Grouped rasterisation: goes down `kGroupM` tile rows before moving right, so that tiles in flight share L2.
-template <class Loop, int kGroupM>
-struct TileScheduler {
-  static constexpr int kPairsInGroup = ceil_div(kGroupM * Loop::kRows, Loop::kPairRows);
-  int m, down, across, k_tiles;
-
-  STITCH_INLINE explicit TileScheduler(const typename Loop::Operands& operands)
-      : m(operands.m),
-        down(ceil_div(operands.m, Loop::kPairRows)),
-        across(ceil_div(operands.n, Loop::kPairCols)),
-        k_tiles(operands.k_tiles) {}
-
-  STITCH_INLINE int count() const { return down * across; }
-
-  STITCH_DEVICE Work operator[](int index) const {
-    const int top = index / (kPairsInGroup * across) * kPairsInGroup;
-    const int height = min_of(kPairsInGroup, down - top), inside = index - top * across;
-    return Loop::tile_of_pair(top + inside % height, inside / height, 0, k_tiles);
-  }
-
-  // The columns of a tile from `first_col`, which lie at `data`.
-  template <int kCols, class Index, class T>
-  STITCH_DEVICE OutputTile<T, kCols, Index> output(int index, const T* data, int pitch, int first_col) const {
-    const Work work = (*this)[index];
-    return {data, pitch, work.row, work.col + first_col, min_of(Loop::kRows, m - work.row)};
-  }
+// Each thread's registers: at the launch, and in the consumers and the other warps once they have traded.
+template <class Loop, int kParts, int kEpilogueWarps>
+struct PersistentRegisters {
+  static constexpr int kGroups = kPersistentThreads<Loop, kEpilogueWarps> / kWarpgroup;
+  static constexpr int kAtLaunch = 512 / kGroups / 8 * 8;
+  static constexpr int kHeld = sizeof(typename Loop::Accumulator) / 4 + (kParts == 2 ? Loop::kCols / 8 : 0);
+  static constexpr int kConsumer = Loop::kNeedsManyRegisters ? 200 : ceil_div(kHeld, 8) * 8 + 32;
+  static constexpr bool kAreTraded = Loop::kConsumers == 2 && kConsumer > kAtLaunch;
+  static constexpr int kOther =
+      kAreTraded ? (kGroups * kAtLaunch - 2 * kConsumer) / (kGroups - 2) / 8 * 8 : kAtLaunch;
 };
 
 template <class Body, class Loop, int kGroupM, int kParts, int kEpilogueWarps>
@@ -70,12 +55,12 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
   using T = typename Loop::Output;
   using Storage = PersistentStorage<Loop, kParts>;
   constexpr int kConsumerWarps = 4 * Loop::kConsumers, kProducerWarp = kConsumerWarps + kEpilogueWarps;
-  constexpr bool kUsesSetmaxnreg = (kParts == 2 || Loop::kNeedsManyRegisters) && Loop::kConsumers == 2;
-  static_assert(kEpilogueWarps % 4 == 3 && (kEpilogueWarps == 3 || !kUsesSetmaxnreg));
+  using Registers = PersistentRegisters<Loop, kParts, kEpilogueWarps>;
+  static_assert(kEpilogueWarps % 4 == 3 && Registers::kOther >= 64);
   Storage& shared = shared_storage_in_register<Storage>();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
-    shared.loop.init(operands);
+    init_main_loop(shared.loop, operands);
     shared.epilogue_pipeline.init(32 * kConsumerWarps, 32 * kEpilogueWarps);
   }
   fence_mbarrier_init_and_sync<Loop::kMulticastBlocks == 2>();
@@ -83,28 +68,30 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
   const TileScheduler<Loop, kGroupM> tiles(operands);
   const int first = blockIdx.x / Loop::kMulticastBlocks, stride = gridDim.x / Loop::kMulticastBlocks;
   if (first >= tiles.count()) return;
-  const int last = first + (tiles.count() - 1 - first) / stride * stride;
+  const int last = tiles.count() - 1 - unsigned(tiles.count() - 1 - first) % stride;
   typename Loop::State stage;
   PipelineState<1> epilogue_state;
-  const auto finish = [&](const typename Storage::Part& held, int index, int part, int thread, int threads) {
-    const auto tile = tiles.template output<Storage::kCols, typename Body::Index>(
-        index, held[0], Storage::kPitch, part * Storage::kCols);
-    run_epilogue<kEpilogueWarps == 3 ? 4 - kUsesSetmaxnreg : 2>(body, tile, thread, threads);
+  const auto output_of = [&](const typename Storage::Part& held, int index, int part) {
+    return tiles.template output<Storage::kCols, typename Body::Index>(index, held[0], Storage::kPitch,
+                                                                       part * Storage::kCols);
   };
+  constexpr int kInFlight = Registers::kOther > 104 ? 4 : Registers::kOther > 96 ? 3 : 2;
   // Nothing is left to hide the last epilogue behind, so the consumers help with it.
   const auto finish_last_tile = [&] {
     if (warp != kProducerWarp) {
       shared.epilogue_pipeline.consumer_wait(epilogue_state);
 #pragma unroll 1
-      for (int part = 0; part < kParts; ++part)
-        finish(part ? shared.spare() : shared.output, last, part, threadIdx.x, 32 * kProducerWarp);
+      for (int part = 0; part < kParts; ++part) {
+        run_epilogue<kInFlight>(body, output_of(part ? shared.spare() : shared.output, last, part),
+                                threadIdx.x, 32 * kProducerWarp);
+      }
     }
     if constexpr (Loop::kMulticastBlocks == 2) sync_cluster_before_exit();
   };
 
   if (warp < kConsumerWarps) {
-    if constexpr (kUsesSetmaxnreg) setmaxnreg_inc<200>();
-    pdl_wait();
+    if constexpr (Registers::kAreTraded) setmaxnreg_inc<Registers::kConsumer>();
+    shared.loop.wait_for_previous_kernel();
     uint32_t words[Loop::kCols / 4];
     const uint32_t* right_half = words + Loop::kCols / 8;
     for (int index = first; index <= last; index += stride) {
@@ -134,15 +121,24 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
     }
     finish_last_tile();
   } else {
-    if constexpr (kUsesSetmaxnreg) setmaxnreg_dec<104>();
+    if constexpr (Registers::kAreTraded) setmaxnreg_dec<Registers::kOther>();
     if (warp != kProducerWarp) {
+      const bool prefetches = warp == kConsumerWarps;
+      if (prefetches) prefetch_columns(body, tiles[first].col, Loop::kCols);
       pdl_wait();
-      for (int iteration = 0; iteration < (last - first) / stride * kParts;
-           ++iteration, epilogue_state.advance()) {
-        shared.epilogue_pipeline.consumer_wait(epilogue_state);
-        finish(shared.output, first + iteration / kParts * stride, iteration % kParts,
-               threadIdx.x - 32 * kConsumerWarps, 32 * kEpilogueWarps);
-        shared.epilogue_pipeline.empty[0].arrive();
+      for (int index = first; index <= last; index += stride) {
+        if (prefetches) {
+          const auto tile = output_of(shared.output, index, 0);
+          if (index > first) prefetch_columns(body, tile.col, Loop::kCols);
+          prefetch_rows(body, tile.row, tile.rows);
+        }
+#pragma unroll 1
+        for (int part = 0; index < last && part < kParts; ++part, epilogue_state.advance()) {
+          shared.epilogue_pipeline.consumer_wait(epilogue_state);
+          run_epilogue<kInFlight>(body, output_of(shared.output, index, part),
+                                  threadIdx.x - 32 * kConsumerWarps, 32 * kEpilogueWarps);
+          shared.epilogue_pipeline.empty[0].arrive();
+        }
       }
     } else {
       shared.loop.produce_first(operands, tiles[first], stage);
@@ -165,9 +161,7 @@ class PersistentStep : public Step {
     blocks_ = 0;
     if (matmul.m == 0 || matmul.n == 0) return;
     operands_ = Loop::describe(matmul, window_of(body_));
-    blocks_ =
-        min_of(TileScheduler<Loop, kGroupM>(operands_).count(), binding.sm_count / Loop::kMulticastBlocks) *
-        Loop::kMulticastBlocks;
+    blocks_ = TileScheduler<Loop, kGroupM>(operands_).blocks(binding.sm_count);
     allow_shared_bytes(persistent_gemm_kernel<Body, Loop, kGroupM, kParts, kEpilogueWarps>, kSharedBytes);
   }
 

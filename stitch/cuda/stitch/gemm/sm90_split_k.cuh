@@ -28,8 +28,8 @@ __global__ void __launch_bounds__(Loop::kThreads, 1)
                         const Partials<Loop, kSplitK> partials) {
   Loop& loop = shared_storage_in_register<Loop>();
   const int warp = warp_index();
-  if (threadIdx.x == 0) loop.init(operands);
-  fence_mbarrier_init_and_sync<Loop::kMulticastBlocks == 2>();
+  if (threadIdx.x == 0) init_main_loop(loop, operands);
+  fence_mbarrier_init_and_sync<(Loop::kMulticastBlocks > 1)>();
   const int pair = blockIdx.x / Loop::kMulticastBlocks, tile = pair / kSplitK, split = pair % kSplitK;
   const int down = ceil_div(operands.m, Loop::kPairRows);
   const Work work = Loop::tile_of_pair(tile % down, tile / down, operands.k_tiles * split / kSplitK,
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(Loop::kThreads, 1)
   typename Loop::State stage;
   if (warp < Partials<Loop, kSplitK>::kPieces) {
     typename Loop::Accumulator acc = {};
-    pdl_wait();
+    loop.wait_for_previous_kernel();
     if (work.end_k_tile > work.first_k_tile) loop.consume(acc, warp / 4, operands, work, stage, [](int) {});
     if (const int row = work.row + 16 * warp; row < operands.m && work.col < operands.n) {
       float4* to = partials.piece(row, work.col, split) + threadIdx.x % 32;
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(Loop::kThreads, 1)
     if (warp == 4 * Loop::kConsumers) loop.produce_first(operands, work, stage);
     __syncwarp();
   }
-  if constexpr (Loop::kMulticastBlocks == 2) sync_cluster_before_exit();
+  if constexpr (Loop::kMulticastBlocks > 1) sync_cluster_before_exit();
 }
 
 // The reduction's block is small, so that under PDL it can wait beside the GEMM's.

@@ -71,6 +71,20 @@ class Mbarrier {
   STITCH_DEVICE void wait_for_cluster(int parity) const { STITCH_WAIT(".acquire.cluster"); }
 #undef STITCH_WAIT
 
+  // Whether the first phase completes within so many `cycles`. The whole warp calls it.
+  STITCH_DEVICE bool completes_within(uint32_t cycles) const {
+    for (const uint32_t start = clock();;) {
+      uint32_t passed;
+      asm volatile(
+          "{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], 0;\nselp.u32 %0, 1, 0, p;\n}"
+          : "=r"(passed)
+          : "r"(address())
+          : "memory");
+      if (__any_sync(0xffffffffu, passed)) return true;
+      if (__any_sync(0xffffffffu, uint32_t(clock()) - start >= cycles)) return false;
+    }
+  }
+
   STITCH_DEVICE uint32_t address() const { return shared_address(this); }
 
  private:

@@ -17,6 +17,11 @@ struct PipelineState {
       phase ^= 1;
     }
   }
+
+  STITCH_DEVICE void skip(unsigned slots) {
+    phase ^= (slot + slots) / kSlots % 2;
+    slot = (slot + slots) % kSlots;
+  }
 };
 
 // The producer acquires an empty slot and fills it; consumers wait for it, and arrive on `empty` when done.

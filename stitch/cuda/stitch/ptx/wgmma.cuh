@@ -42,6 +42,12 @@ STITCH_DEVICE void fence_operands(uint32_t (&registers)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
+template <int kBlocks, int N>
+STITCH_DEVICE void fence_operands(float (&registers)[kBlocks][N]) {
+#pragma unroll
+  for (auto& block : registers) fence_operands(block);
+}
+
 // The inverse of `ldmatrix_x4`.
 STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
@@ -60,10 +66,13 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
 #define STITCH_SLOTS_64 STITCH_SLOTS_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define STITCH_SLOTS_80 STITCH_SLOTS_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define STITCH_SLOTS_96 STITCH_SLOTS_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define STITCH_SLOTS_56 STITCH_SLOTS_48 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define STITCH_SLOTS_72 STITCH_SLOTS_64 ",%64,%65,%66,%67,%68,%69,%70,%71"
 #define STITCH_SLOTS_88 STITCH_SLOTS_80 ",%80,%81,%82,%83,%84,%85,%86,%87"
 #define STITCH_SLOTS_104 STITCH_SLOTS_96 ",%96,%97,%98,%99,%100,%101,%102,%103"
 #define STITCH_SLOTS_112 \
   STITCH_SLOTS_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define STITCH_SLOTS_120 STITCH_SLOTS_112 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define STITCH_SLOTS_128 \
   STITCH_SLOTS_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define STITCH_ACC_4(c, i) c(acc[i]), c(acc[i + 1]), c(acc[i + 2]), c(acc[i + 3])
@@ -73,11 +82,15 @@ STITCH_DEVICE void stmatrix_x4(void* row, const uint32_t* words) {
 #define STITCH_ACC_32(c, i) STITCH_ACC_16(c, i), STITCH_ACC_16(c, i + 16)
 #define STITCH_ACC_40(c, i) STITCH_ACC_32(c, i), STITCH_ACC_8(c, i + 32)
 #define STITCH_ACC_48(c, i) STITCH_ACC_32(c, i), STITCH_ACC_16(c, i + 32)
+#define STITCH_ACC_56(c, i) STITCH_ACC_48(c, i), STITCH_ACC_8(c, i + 48)
 #define STITCH_ACC_64(c, i) STITCH_ACC_32(c, i), STITCH_ACC_32(c, i + 32)
+#define STITCH_ACC_72(c, i) STITCH_ACC_64(c, i), STITCH_ACC_8(c, i + 64)
 #define STITCH_ACC_80(c, i) STITCH_ACC_64(c, i), STITCH_ACC_16(c, i + 64)
 #define STITCH_ACC_88(c, i) STITCH_ACC_80(c, i), STITCH_ACC_8(c, i + 80)
 #define STITCH_ACC_96(c, i) STITCH_ACC_64(c, i), STITCH_ACC_32(c, i + 64)
 #define STITCH_ACC_104(c, i) STITCH_ACC_96(c, i), STITCH_ACC_8(c, i + 96)
+#define STITCH_ACC_112(c, i) STITCH_ACC_96(c, i), STITCH_ACC_16(c, i + 96)
+#define STITCH_ACC_120(c, i) STITCH_ACC_112(c, i), STITCH_ACC_8(c, i + 112)
 #define STITCH_ACC_128(c, i) STITCH_ACC_64(c, i), STITCH_ACC_64(c, i + 64)
 
 #define STITCH_WGMMA(...) STITCH_WGMMA_INTO("+f", __VA_ARGS__)
@@ -148,11 +161,23 @@ STITCH_DEFINE_WGMMA(48, 24, 24, 25, 26, 27, 28, 29)
 STITCH_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
 STITCH_DEFINE_WGMMA(80, 40, 40, 41, 42, 43, 44, 45)
 STITCH_DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53)
+STITCH_DEFINE_WGMMA(112, 56, 56, 57, 58, 59, 60, 61)
 STITCH_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
+STITCH_DEFINE_WGMMA(144, 72, 72, 73, 74, 75, 76, 77)
 STITCH_DEFINE_WGMMA(160, 80, 80, 81, 82, 83, 84, 85)
 STITCH_DEFINE_WGMMA(176, 88, 88, 89, 90, 91, 92, 93)
 STITCH_DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101)
 STITCH_DEFINE_WGMMA(208, 104, 104, 105, 106, 107, 108, 109)
+STITCH_DEFINE_WGMMA(224, 112, 112, 113, 114, 115, 116, 117)
+STITCH_DEFINE_WGMMA(240, 120, 120, 121, 122, 123, 124, 125)
 STITCH_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
+
+// The same for an A of several blocks of 64 rows, each with an accumulator of its own.
+template <class T, int kBlocks, int N>
+STITCH_DEVICE void wgmma_ss(float (&acc)[kBlocks][N], uint64_t a, uint64_t b, bool accumulate) {
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block)
+    wgmma_ss<T>(acc[block], a + block * 64 * kTileRowBytes / 16, b, accumulate);
+}
 
 }  // namespace stitch::sm90

@@ -5,7 +5,8 @@
 
 namespace stitch::sm90 {
 
-template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kSplitK, int kPrefetch>
+template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kSplitK, int kPrefetch,
+          int kEpilogueWarps>
 using ClusterSplitKGemm =
     plain::TiledGemm<Body, StagedOutput<OutputOf<Body>, kTileM, kSplitK>, kTileM / kSplitK, kTileN>;
 
