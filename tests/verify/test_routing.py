@@ -112,6 +112,21 @@ def test_near_ties_that_fall_another_way_pass():
     assert verdict(check_routing, reference, InFloat32(model), 0) == "pass"
 
 
+def test_exact_ties_may_always_fall_another_way():
+    class Lookup(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.choose = nn.Parameter(torch.randn(3, WIDTH)), lambda scores: scores.argmax(1)
+
+        def forward(self, x):
+            return self.table[self.choose(x.relu())]
+
+    model, other = Lookup(), Lookup()
+    other.choose = lambda scores: 2 - scores.flip(1).argmax(1)
+    reference = Reference.of(capture_module(model, [torch.randn(TOKENS, 3)]))
+    assert verdict(check_routing, reference, other, 0) == "pass"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "depth", "experts", "top"), [("stacked", 4, 8, 2), ("listed", 4, 8, 2), ("indexed", 24, 128, 8)]

@@ -13,6 +13,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from stitch.reference import last_of_equals
 from stitch.verify import guards
 from stitch.verify.exact.contrasts import Contrasts, change
 from stitch.verify.guards import Stopped
@@ -93,15 +94,24 @@ class _Rounds:
         return values
 
     def _call(self, values: NamedTensors) -> None:
-        expected = self._contrasts.expect(values)
+        contrasts = self._contrasts
+        expected = contrasts.expect(values)
         if not expected.is_finite:
             raise Undefined("the results are not finite")
-        for label, got in self._contrasts.candidate(values, self._where).items():
-            name = self._contrasts.results[label]
+        # A tie of zeros, or of saturated scores, outlasts any dither.
+        otherwise = last_of_equals.run_nodes(
+            contrasts.graph,
+            contrasts.oracle.nodes,
+            expected.values,
+            contrasts.results.values(),
+            contrasts.sizes,
+        )
+        for label, got in contrasts.candidate(values, self._where).items():
+            name = contrasts.results[label]
             if got.numel():
                 exact = expected.exact[name].whole()
-                samples = [_row_errors(exact, x.values.whole()) for x in expected.samples[name]]
-                self._eager[label].append(torch.stack(samples).amax(0))
+                honest = (otherwise[name], *(x.values.whole() for x in expected.samples[name]))
+                self._eager[label].append(torch.stack([_row_errors(exact, x) for x in honest]).amax(0))
                 errors = _row_errors(exact, got)
                 self._least[label] = errors.minimum(self._least.get(label, errors))
 

@@ -7,7 +7,7 @@ A build's choices are read from its arena. Others are found from the results, by
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,6 +18,7 @@ from stitch.ir.access import ancestors
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.reference import interpreter
+from stitch.reference.last_of_equals import ranked_dims
 from stitch.verify import guards
 from stitch.verify.guards import Stopped
 from stitch.verify.numerics.oracle import Expected, NamedTensors, Oracle
@@ -238,18 +239,13 @@ def _with_lines(order: Tensor, lines: Tensor, other: Tensor) -> Tensor:
     return order.index_copy(0, lines, other[lines])
 
 
-def _dims(choice: Node) -> Sequence[int]:
-    assert isinstance(choice.op, ops.Argsort | ops.Reduce)
-    return (choice.op.dim,) if isinstance(choice.op, ops.Argsort) else choice.op.dims
-
-
 def line_length(graph: Graph, choice: Node, sizes: Mapping[str, int]) -> int:
     """How many scores a line has, or zero if there is no line."""
     shape = evaluate_shape(graph[choice.inputs[0]].shape, sizes)
-    return math.prod(shape[dim] for dim in _dims(choice)) if all(shape) else 0
+    return math.prod(shape[dim] for dim in ranked_dims(choice)) if all(shape) else 0
 
 
 def _lines(choice: Node, x: Tensor) -> Tensor:
     """The scores or the result of `choice`, with a row for each line that it ranks."""
-    dims = tuple(_dims(choice))
+    dims = ranked_dims(choice)
     return x.movedim(dims, tuple(range(-len(dims), 0))).reshape(-1, math.prod(x.shape[dim] for dim in dims))
