@@ -7,7 +7,8 @@ from torch.nn import functional as F
 from stitch.frontend.quantized.experts import ExpertProjection
 from stitch.ir import ops
 from stitch.kernels.gemm.sm80_routed_packed import RoutedPackedGemm
-from stitch.kernels.gemm.sm90_routed import RoutedGemm, RoutedGemv
+from stitch.kernels.gemm.sm90_routed import RoutedGemm
+from stitch.kernels.gemm.sm90_routed_gemv import RoutedGemv
 from tests.kernels.checks import Function, assert_close, check, everywhere
 from tests.support import DEVICES, build_module
 
