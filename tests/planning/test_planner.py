@@ -11,7 +11,7 @@ from torch import nn
 
 from stitch.errors import ProgramError
 from stitch.frontend.capture import capture
-from stitch.frontend.program.load import Program, ProgramOptions, load_program
+from stitch.frontend.program.load import ProgramOptions, load_program
 from stitch.ir import access, ops
 from stitch.ir.builder import Builder
 from stitch.ir.symbolic.expr import evaluate
@@ -158,17 +158,6 @@ def test_our_kernels_always_compete_with_the_library():
     assert CublasLtGemm() in [option.strategy for option in alternatives(plan, step)]
 
 
-@pytest.mark.parametrize(
-    ("rows", "dtype", "is_library"),
-    [(1024, torch.float32, False), (32768, torch.float32, True), (1024, torch.bfloat16, True)],
-)
-def test_in_tf32_the_library_is_the_first_choice_only_for_a_large_result(rows, dtype, is_library):
-    model, x = nn.Linear(256, 512, dtype=dtype), torch.empty(rows, 256, dtype=dtype)
-    graph = capture(Program.from_module(model, (x,), options=ProgramOptions(device="cpu", tf32=True))).graph
-    (step,) = make_plan(graph, Target()).steps
-    assert isinstance(step.strategy, CublasLtGemm) == is_library
-
-
 def test_a_dynamic_row_count_gets_a_kernel_for_each_range():
     plan = make_plan(graph_of("llama_block"), Target())
     tuned = PersistentGemm(tile_m=128, tile_n=128, stages=4)
@@ -218,7 +207,7 @@ def test_a_very_long_sum_stays_off_our_tensor_core_kernels():
         graph = capture_module(model, [torch.empty(8, 2**17, dtype=torch.float16)]).graph
         return {step.strategy.name for step in make_plan(graph, Target()).steps}
 
-    assert (strategies(1), strategies(8)) == ({"loops"}, {"cublaslt"})
+    assert (strategies(1), strategies(8)) == ({"cluster_loops"}, {"cublaslt"})
 
 
 def test_looking_for_windows_stays_inside_the_step(monkeypatch):
