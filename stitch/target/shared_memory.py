@@ -19,8 +19,6 @@ SKINNY_ROWS = 16
 SKINNY_SHARED_BYTES = 152 * 1024
 # A main loop that promotes FP8 sums holds them beside its accumulators, which limits its tile.
 MAX_PROMOTED_TILE_N = 128
-# The floats that pad each row of a direct convolution's output tile, to spread a column over the banks.
-DIRECT_ROW_PADDING = 4
 _BARRIER_BYTES = 512
 
 
@@ -80,14 +78,6 @@ def packed_bytes(
     pipeline = max(stages * packed_stage_bytes(tile_m, tile_n, warps_k, strip_bytes), warps_k * tile_m * row)
     inbox = split_k * math.ceil(tile_m / split_k) * row if split_k > 1 else row
     return (math.ceil(pipeline / 1024) + math.ceil((inbox + 16 * stages + 16) / 1024)) * 1024
-
-
-def direct_convolution_bytes(tile_n: int, *, k: int, channels: int, outputs: int, inputs: int) -> int:
-    """`DirectTile::Staged` in conv/direct.cuh, for a tile of `outputs` pixels that reads `inputs` pixels."""
-    filters_and_taps = math.ceil(k / 8) * 8 * (tile_n + 1)
-    output_tile = outputs * (tile_n + DIRECT_ROW_PADDING)
-    input_planes = channels * (inputs + 32)
-    return 4 * (filters_and_taps + output_tile + input_planes)
 
 
 def flash_stage_bytes(head_bytes: int, few_rows: bool) -> int:

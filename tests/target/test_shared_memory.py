@@ -49,7 +49,8 @@ def covers(struct, nbytes, slack):
 def gemm_conditions():
     yield covers("MainLoop<bf16, 8, 32, 24, Multicast::kNone>", shared_memory.main_loop_bytes(8, 32, 24), 512)
     for m, k, itemsize in itertools.product((20, 64, 1024), (128, 8192), ELEMENTS):
-        for x in (timing.config for timing in configs_of(*gemm_step(m, 1024, k, itemsize))):
+        for timing in configs_of(*gemm_step(m, 1024, k, itemsize)):
+            x = timing.config
             tile, body = (x.tile_m, x.tile_n, x.stages), f"Of<{ELEMENTS[itemsize]}>"
             loop = f"MainLoop<{ELEMENTS[itemsize]}, {x.tile_m}, {x.tile_n}, {x.stages}, Multicast::kNone>"
             if x.name == "persistent":
@@ -61,9 +62,10 @@ def gemm_conditions():
                 storage = loop.replace(f"MainLoop<{ELEMENTS[itemsize]}", f"PingPongStorage<{body}")
                 yield covers(storage, shared_memory.ping_pong_bytes(*tile, itemsize=itemsize), 512)
             elif x.name == "cluster_split_k":
-                storage = f"ClusterStorage<{body}, {loop}, {x.split_k}, {x.epilogue_warps}>"
+                storage = f"ClusterStorage<{body}, {loop}, {x.split_k}>"
                 yield covers(storage, shared_memory.main_loop_bytes(*tile), 512)
-                yield f"{storage}::kBlocks == {x.blocks_per_sm(TARGET.limits)}"
+                yield f"kBlocksPerSm<{loop}> == {x.blocks_per_sm(TARGET.limits)}"
+                yield f"{storage}::kIsSmall == {int(x.has_small_tile(timing.problem))}"
             else:
                 yield covers(loop, shared_memory.main_loop_bytes(*tile), 512)
 

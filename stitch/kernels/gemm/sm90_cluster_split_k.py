@@ -13,8 +13,7 @@ from stitch.kernels.kernel import KernelCandidate, register
 from stitch.target.architectures import Limits
 from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS, main_loop_bytes
 
-_EPILOGUE_WARPS = 11
-# The accumulators that those warps load for at once, and the most that leave them their registers.
+# The accumulators that the epilogue's own warps load for at once, and the most that leave them registers.
 _AWAITED_OUTPUTS, _AWAITED_TILE = 10240, 12288
 
 
@@ -23,14 +22,12 @@ class ClusterSplitKGemm(MainLoopGemm):
     """`split_k` blocks of a cluster divide each tile's K, and add up through distributed shared memory.
 
     Under PDL, it loads weights while the previous kernel still runs: those that fill its stages, and
-    `prefetch` stages' worth more into L2. A small tile's epilogue has `epilogue_warps` of its own, whose
-    loads are back before the main loop has ended. Without any, the whole block runs it.
+    `prefetch` stages' worth more into L2.
     """
 
     name: str = "cluster_split_k"
     split_k: int = 1
     prefetch: int = 0
-    epilogue_warps: int = 0
 
     header = "gemm/sm90_cluster_split_k.cuh"
     can_emulate = True
@@ -61,12 +58,7 @@ class ClusterSplitKGemm(MainLoopGemm):
             for split_k in (1,) if tile_m > FEW_ROWS else (1, 2, 4, 8) if multicast == "none" else (1, 2, 4):
                 if split_k == 1 or tiles.k_tiles >= MIN_K_TILES_PER_SPLIT * split_k:
                     yield cls(
-                        tile_m=tile_m,
-                        tile_n=tile_n,
-                        stages=stages,
-                        multicast=multicast,
-                        split_k=split_k,
-                        epilogue_warps=_epilogue_warps(tiles, tile_m, tile_n, split_k),
+                        tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=multicast, split_k=split_k
                     )
 
     @classmethod
@@ -92,13 +84,24 @@ class ClusterSplitKGemm(MainLoopGemm):
 
     def blocks_per_sm(self, limits: Limits) -> int:
         """The header's `kBlocksPerSm`."""
-        if self.epilogue_warps:
-            return 1
         producer_threads = WARP_SIZE if self.tile_m < WGMMA_ROWS else WARPGROUP_SIZE
         threads = math.ceil(self.tile_m / WGMMA_ROWS) * WARPGROUP_SIZE + producer_threads
         by_registers = limits.registers // (threads * (self.tile_n // 2 + 32))
         by_memory = limits.blocks_per_sm(main_loop_bytes(self.tile_m, self.tile_n, self.stages))
         return max(1, min(by_memory, by_registers))
+
+    def has_small_tile(self, tiles: TileProblem) -> bool:
+        """The header's `kIsSmall`. With an SM to itself, such a tile's epilogue has warps of its own."""
+        is_small = self.tile_m * self.tile_n <= min(_AWAITED_TILE, _AWAITED_OUTPUTS * self.split_k)
+        return is_small and tiles.is_plain and self.tile_m >= WGMMA_ROWS and self._pushes(tiles)
+
+    def _pushes(self, tiles: TileProblem) -> bool:
+        """Whether each split owns whole warps' rows, and is sent their sums. If not, all warps fetch them."""
+        return self.tile_m % (16 * self.split_k) == 0 and not tiles.swaps
+
+    @property
+    def splits(self) -> int:
+        return self.split_k
 
     def estimate(self, problem: GemmProblem) -> float:
         """Every wave waits for its first load, reduces across the cluster and runs its epilogue."""
@@ -109,8 +112,9 @@ class ClusterSplitKGemm(MainLoopGemm):
         costs, reduction = model.costs, 0.0
         if self.split_k > 1:
             reduction = costs.cluster_sync_seconds + costs.cluster_reduction_factor * model.store_seconds()
-            reduction += 0 if _pushes(problem.tiles, self.tile_m, self.split_k) else costs.pull_seconds
-        epilogue = model.awaited_epilogue_seconds() if self.epilogue_warps else model.epilogue_seconds()
+            reduction += 0 if self._pushes(problem.tiles) else costs.pull_seconds
+        is_awaited = blocks == 1 and self.has_small_tile(problem.tiles)
+        epilogue = model.awaited_epilogue_seconds() if is_awaited else model.epilogue_seconds()
         ends = model.waves * (costs.start_seconds + epilogue / self.split_k + reduction)
         if model.resident_blocks == 1:
             return model.total(exposed=ends)
@@ -120,7 +124,7 @@ class ClusterSplitKGemm(MainLoopGemm):
         return model.overlapped(model.main_loop, model.dram_seconds(), each_block) + ends / model.waves
 
     def step_type(self, body_type: str) -> str:
-        settings = f"{self.split_k}, {self.prefetch}, {self.epilogue_warps}"
+        settings = f"{self.split_k}, {self.prefetch}"
         return f"sm90::ClusterSplitKGemm<{self.main_loop_arguments(body_type)}, {settings}>"
 
 
@@ -131,13 +135,3 @@ def _tile_shapes(tiles: TileProblem) -> Iterator[tuple[int, int]]:
         yield tile_m, tile_n
         if tiles.is_plain and tile_m == FEW_ROWS < tiles.m and tall // 2 <= tile_n <= widest:
             yield tall, tile_n
-
-
-def _epilogue_warps(tiles: TileProblem, tile_m: int, tile_n: int, split_k: int) -> int:
-    is_small = tile_m >= WGMMA_ROWS and tile_m * tile_n <= min(_AWAITED_TILE, _AWAITED_OUTPUTS * split_k)
-    return _EPILOGUE_WARPS if tiles.is_plain and is_small and _pushes(tiles, tile_m, split_k) else 0
-
-
-def _pushes(tiles: TileProblem, tile_m: int, split_k: int) -> bool:
-    """Whether each split owns whole warps' rows, and is sent their sums. If not, all warps fetch them."""
-    return tile_m % (16 * split_k) == 0 and not tiles.swaps

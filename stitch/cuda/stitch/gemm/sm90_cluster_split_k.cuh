@@ -1,7 +1,7 @@
 // A non-persistent GEMM for sm_90, for few tiles.
 //
 // A cluster takes one tile, and its blocks may divide K. A large tile's epilogue is run by the whole block. A
-// small one's may have `kEpilogueWarps` of its own, whose loads are back before the main loop has ended.
+// small one's has warps of its own, whose loads are back before the main loop has ended.
 #pragma once
 
 #include <stitch/gemm/sm90_awaited_tile.cuh>
@@ -18,20 +18,23 @@ constexpr int kBlocksPerSm =
                                                  65536 / (Loop::kThreads * (Loop::kCols / 2 + 32))));
 
 // The kernel's shared memory. After the main loop, its stages take the output tile and the partial sums.
-template <class Body, class MainLoop, int kSplitK, int kEpilogueWarps>
+template <class Body, class MainLoop, int kSplitK>
 struct ClusterStorage {
   using Loop = MainLoop;
   using Staged = StagedOutput<OutputOf<Body>, Loop::kRows, kSplitK>;
   static constexpr int kSplits = kSplitK, kOwnRows = Loop::kRows / kSplitK, kPitch = Loop::kCols + 8;
   static constexpr bool kPushes = kSplitK > 1 && kOwnRows % 16 == 0 && !SwapsOperands<Body>,
                         kPulls = kSplitK > 1 && !kPushes;
+  // Eleven warps can have the loads of all of such a tile's chunks under way.
+  static constexpr bool kIsSmall = Loop::kRows >= 64 &&
+                                   Loop::kRows * Loop::kCols <= min_of(12288, 10240 * kSplitK) && !kPulls &&
+                                   sizeof(typename Body::Element) > 1 && !IsEmulated<Body>;
+  static constexpr int kEpilogueWarps = kIsSmall && kBlocksPerSm<Loop> == 1 ? 11 : 0;
   static constexpr int kConsumerThreads = Loop::kConsumers * kWarpgroup;
   static constexpr int kThreads =
       kEpilogueWarps ? kConsumerThreads + 32 * (1 + kEpilogueWarps) : Loop::kThreads;
   static constexpr int kEpilogueThreads = kEpilogueWarps ? 32 * kEpilogueWarps : kThreads;
-  static constexpr int kBlocks = kEpilogueWarps ? 1 : kBlocksPerSm<Loop>;
   static_assert(Loop::kRows * kPitch * sizeof(Staged) <= sizeof(Loop::stages));
-  static_assert(kEpilogueWarps == 0 || !kPulls);
 
   Loop loop;
   Mbarrier partial_sums_arrived, output_ready;
@@ -62,7 +65,7 @@ struct ClusterStorage {
 };
 
 template <class Body, class Storage, int kPrefetch>
-__global__ void __launch_bounds__(Storage::kThreads, Storage::kBlocks)
+__global__ void __launch_bounds__(Storage::kThreads, kBlocksPerSm<typename Storage::Loop>)
     cluster_split_k_gemm_kernel(const __grid_constant__ typename Storage::Loop::Operands operands,
                                 const Body body) {
   using Loop = typename Storage::Loop;
@@ -125,11 +128,10 @@ __global__ void __launch_bounds__(Storage::kThreads, Storage::kBlocks)
   if constexpr (kCluster > 1 && !Storage::kPushes) cluster_wait();
 }
 
-template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kSplitK, int kPrefetch,
-          int kEpilogueWarps>
+template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kSplitK, int kPrefetch>
 class ClusterSplitKGemm : public Step {
   using Loop = LoopOf<Body, kTileM, kTileN, kStages, kMulticast>;
-  using Storage = ClusterStorage<Body, Loop, kSplitK, kEpilogueWarps>;
+  using Storage = ClusterStorage<Body, Loop, kSplitK>;
   static constexpr auto kKernel = cluster_split_k_gemm_kernel<Body, Storage, kPrefetch>;
   static constexpr unsigned kCluster = kSplitK * Loop::kMulticastBlocks;
 

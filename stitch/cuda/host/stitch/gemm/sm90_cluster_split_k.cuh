@@ -5,8 +5,7 @@
 
 namespace stitch::sm90 {
 
-template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kSplitK, int kPrefetch,
-          int kEpilogueWarps>
+template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kSplitK, int kPrefetch>
 using ClusterSplitKGemm =
     plain::TiledGemm<Body, StagedOutput<OutputOf<Body>, kTileM, kSplitK>, kTileM / kSplitK, kTileN>;
 
