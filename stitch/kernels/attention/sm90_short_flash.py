@@ -112,6 +112,8 @@ class Sm90ShortFlashAttention(AttentionKernel):
         mean, most = problem.tiles_seen(
             WGMMA_ROWS * (self.warpgroups if reloads else 1), self.tile_keys, maps_mask=is_scanned
         )
+        # Of unequal blocks, the last wave waits for the longest.
+        mean += (most - mean) / 2 / math.ceil(blocks / resident)
 
         def wave(count: int) -> float:
             groups = count * self.warpgroups
