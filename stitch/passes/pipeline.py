@@ -13,7 +13,7 @@ from stitch.passes.lower.b2b_gemm import fuse_back_to_back_gemms
 from stitch.passes.lower.conv import choose_direct_convolutions, lower_convolutions, share_channels_last
 from stitch.passes.lower.conv_grouped import choose_grouped_convolutions
 from stitch.passes.lower.conv_prologue import fuse_convolution_inputs
-from stitch.passes.lower.decompose import decompose_heavy_ops
+from stitch.passes.lower.decompose import decompose_heavy_ops, write_out_tiny_matmuls
 from stitch.passes.lower.grouped_matmul import decompose_grouped_matmuls
 from stitch.passes.lower.merge_projections import merge_projections
 from stitch.passes.lower.prefetch_weights import prefetch_weights
@@ -238,6 +238,13 @@ PASSES: tuple[Pass, ...] = (
         "Writes out the attention and matmuls that no kernel takes.",
         needs_context=True,
         optional=False,
+    ),
+    Pass(
+        "tiny_matmuls",
+        "lower",
+        write_out_tiny_matmuls,
+        "Writes a large batch of tiny matmuls as a sum of products.",
+        gain_without="the library's tensor cores may make up for its idle threads",
     ),
     replace(_CSE, stage="lower"),
     Pass("swap_halves", "lower", swap_halves, "Writes RoPE's exchange of halves as one view and a sign."),

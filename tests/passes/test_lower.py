@@ -14,6 +14,7 @@ from stitch.kernels.registry import step_source
 from stitch.planning.planner import make_plan
 from stitch.reference import arithmetic, interpreter
 from stitch.target.spec import Target
+from tests.kernels.checks import Function, check
 
 
 @pytest.mark.parametrize("examples", [25, pytest.param(300, marks=pytest.mark.slow)])
@@ -53,3 +54,12 @@ def check_a_convolution(data):
     assert all(step_source(plan, step) for step in plan.by_source.values())
     (actual,) = interpreter.run(plan.graph, values, {}, exact=True).values()
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("batch", "m", "k", "n", "kernel"),
+    [(300, 3, 3, 3, "loops"), (8, 3, 3, 3, "cublaslt"), (300, 32, 8, 32, "cublaslt")],
+)
+def test_only_many_tiny_matmuls_are_written_out(batch, m, k, n, kernel):
+    plan = check(Function(torch.matmul), [torch.randn(batch, m, k).half(), torch.randn(batch, k, n).half()])
+    assert [step.strategy.name for step in plan.steps] == [kernel]
