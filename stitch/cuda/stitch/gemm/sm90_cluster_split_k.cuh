@@ -107,12 +107,14 @@ __global__ void __launch_bounds__(Storage::kThreads, kBlocksPerSm<typename Stora
     if (is_consumer) Loop::store_tile(shared.tile(), acc, warp, rows);
     sync_cluster();
     pull_partial_sums<Loop, kSplitK>(own, output.rows);
-    cluster_arrive_relaxed();
+    cluster_arrive();
     __syncthreads();
   } else {
-    if constexpr (kCluster > 1) cluster_arrive_relaxed();
-    // The inboxes are free once every block's main loop has ended.
-    if constexpr (Storage::kPushes) cluster_wait();
+    if constexpr (Storage::kPushes) {
+      // The inboxes are free once every block's main loop has ended.
+      cluster_arrive_relaxed();
+      cluster_wait();
+    }
     if (is_consumer) shared.hand_over(acc, warp, split, rows);
     if constexpr (!kIsAwaited) shared.output_ready.wait(0);
   }
@@ -124,8 +126,9 @@ __global__ void __launch_bounds__(Storage::kThreads, kBlocksPerSm<typename Stora
     using Awaited = AwaitedTile<Loop::kCols, typename Body::Index, typename Storage::Staged>;
     run_epilogue<kInFlight>(body, Awaited{output, &shared.output_ready}, thread, kEpilogueThreads);
   }
-  // No block may leave while another can still read its sums or signal its barriers.
-  if constexpr (kCluster > 1 && !Storage::kPushes) cluster_wait();
+  if (warp == 4 * Loop::kConsumers) shared.loop.drain(stage);
+  // No block may leave while another can still read its sums.
+  if constexpr (Storage::kPulls) cluster_wait();
 }
 
 template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kSplitK, int kPrefetch>

@@ -164,6 +164,14 @@ struct MainLoop {
     }
   }
 
+  // The producer's last act. Under multicast it waits for the other blocks' last arrivals, which would fault
+  // if this block had left. A relaxed cluster barrier can overtake them.
+  STITCH_DEVICE void drain(PipelineState<kStages> state) const {
+#pragma unroll 1
+    for (int slot = 0; kMulticastBlocks > 1 && slot < kStages; ++slot, state.advance())
+      pipeline.producer_acquire(state);
+  }
+
   // Multiplies the k-tiles of `work`, at least 1. `overlapped(i)` runs while the i-th one's wgmmas do.
   template <class Sums, class Overlapped>
   STITCH_DEVICE void consume(Sums& acc, int consumer, const Operands&, const Work& work,

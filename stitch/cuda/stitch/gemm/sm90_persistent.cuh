@@ -78,15 +78,12 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
   constexpr int kInFlight = Registers::kOther > 104 ? 4 : Registers::kOther > 96 ? 3 : 2;
   // Nothing is left to hide the last epilogue behind, so the consumers help with it.
   const auto finish_last_tile = [&] {
-    if (warp != kProducerWarp) {
-      shared.epilogue_pipeline.consumer_wait(epilogue_state);
+    shared.epilogue_pipeline.consumer_wait(epilogue_state);
 #pragma unroll 1
-      for (int part = 0; part < kParts; ++part) {
-        run_epilogue<kInFlight>(body, output_of(part ? shared.spare() : shared.output, last, part),
-                                threadIdx.x, 32 * kProducerWarp);
-      }
+    for (int part = 0; part < kParts; ++part) {
+      run_epilogue<kInFlight>(body, output_of(part ? shared.spare() : shared.output, last, part), threadIdx.x,
+                              32 * kProducerWarp);
     }
-    if constexpr (Loop::kMulticastBlocks == 2) sync_cluster_before_exit();
   };
 
   if (warp < kConsumerWarps) {
@@ -140,13 +137,13 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
           shared.epilogue_pipeline.empty[0].arrive();
         }
       }
+      finish_last_tile();
     } else {
       shared.loop.produce_first(operands, tiles[first], stage);
       for (int index = first + stride; index <= last; index += stride)
         shared.loop.produce(operands, tiles[index], stage);
+      shared.loop.drain(stage);
     }
-    __syncwarp();
-    finish_last_tile();
   }
 }
 

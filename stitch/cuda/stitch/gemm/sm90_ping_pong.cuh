@@ -102,10 +102,9 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
       shared.loop.produce_first(operands, tiles[first], stage);
       for (int index = first + stride; index < tiles.count(); index += stride)
         shared.loop.produce(operands, tiles[index], stage);
+      shared.loop.drain(stage);
     }
   }
-  __syncwarp();
-  if constexpr (Loop::kMulticastBlocks == 2) sync_cluster_before_exit();
 }
 
 template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kGroupM>

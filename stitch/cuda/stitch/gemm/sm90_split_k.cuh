@@ -44,11 +44,10 @@ __global__ void __launch_bounds__(Loop::kThreads, 1)
 #pragma unroll
       for (int i = 0; i < Loop::kCols / 2; i += 4) to[8 * i] = {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
     }
-  } else {
-    if (warp == 4 * Loop::kConsumers) loop.produce_first(operands, work, stage);
-    __syncwarp();
+  } else if (warp == 4 * Loop::kConsumers) {
+    loop.produce_first(operands, work, stage);
+    loop.drain(stage);
   }
-  if constexpr (Loop::kMulticastBlocks > 1) sync_cluster_before_exit();
 }
 
 // The reduction's block is small, so that under PDL it can wait beside the GEMM's.
