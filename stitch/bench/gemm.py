@@ -99,7 +99,7 @@ class GemmSuite:
             for strategy in self._strategies(shape):
                 if (key := _key(shape, strategy)) not in plans:
                     plan = self._plan(shape, is_library=isinstance(strategy, CublasLtGemm))
-                    plans[key] = with_strategies(plan, {plan.steps[0].source: strategy})
+                    plans[key] = _at_all_sizes(plan, strategy)
         platform: Platform = "gpu" if self.device.type == "cuda" else "host"
         with tempfile.TemporaryDirectory() as scratch:
             jobs = []
@@ -153,7 +153,7 @@ class GemmSuite:
     def _plan(self, shape: GemmShape, *, is_library: bool = False, is_largest: bool = False) -> Plan:
         """One matmul's plan. Its sizes run up to the suite's largest or, if `is_largest`, the shape's.
 
-        For our kernels a small M is a constant, as a dynamic one would bring other kernels along.
+        For our kernels a small M is a constant, as it would be in a model.
         """
         fewest_rows = _UNIT if is_library else FEW_ROWS + _UNIT
         symbols = [
@@ -207,6 +207,13 @@ class GemmSuite:
 
         run = one_by_one([partial(one_call, call) for call in calls.values()])
         return dict(zip(calls, median_times(run, [1] * len(calls), repeats, warm_up=2), strict=True))
+
+
+def _at_all_sizes(plan: Plan, strategy: Strategy) -> Plan:
+    """`plan` with `strategy`, and no variant that would take over at other rows."""
+    plan = with_strategies(plan, {plan.steps[0].source: strategy})
+    (step,) = plan.steps
+    return Plan.model_validate(plan.fields() | {"steps": [step.model_copy(update={"variants": ()})]})
 
 
 def _key(shape: GemmShape, strategy: Strategy) -> tuple[int, Strategy]:

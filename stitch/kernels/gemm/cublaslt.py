@@ -1,5 +1,6 @@
 """GEMMs by cuBLASLt."""
 
+import math
 from functools import partial
 from typing import Self
 
@@ -20,8 +21,8 @@ from stitch.kernels.kernel import KernelCandidate, Priority, register
 
 _LIBRARY_WORKSPACE = 32 * 2**20
 _ALGORITHMS = 6
-# In TF32 it leads our kernels by this share of the floor, on a result of at least this many elements.
-_TF32_LEAD, _LARGE_RESULT = 0.3, 2**24
+# It leads where K is this many times the result's mean side. Its clusters there have up to eight blocks.
+_LONG_K = 8
 # The share of its best rate that it reaches in full float32 on the GEMMs of a BERT layer.
 _FP32_SHARE = 0.84
 # On an H100, 16 and 32 rows took as long as this many would at that rate. Up to the second, none was timed.
@@ -60,7 +61,7 @@ class CublasLtGemm(GemmKernel):
         elif _leads(problem):
             ranks = [(0, Priority.FIRST), *((rank, Priority.EARLY) for rank in range(1, _ALGORITHMS))]
         else:
-            ranks = [(0, Priority.EARLY), (1, Priority.LATE), (2, Priority.LATE)]
+            ranks = [(0, Priority.EARLY), *((rank, Priority.LATE) for rank in (1, 2, 3))]
         return [
             KernelCandidate(
                 cls(algorithm=rank), "compute", f"cuBLASLt's suggestion number {rank + 1}", priority
@@ -125,23 +126,26 @@ def _fp32_seconds(problem: GemmProblem) -> float:
     return padding * problem.step.flops / (_FP32_SHARE * problem.target.fp32_flops)
 
 
+def suits_library(problem: GemmProblem) -> bool:
+    """Whether it has many rows, and the library runs it in one kernel for the newest GPUs."""
+    tiles = problem.tiles
+    # Where the result's rows are off 16-byte boundaries, the library falls back on kernels for older GPUs.
+    is_aligned = tiles.n * tiles.itemsize % ALIGNMENT == 0
+    is_plain = not (problem.is_convolution or problem.a.scales)
+    return tiles.m > FEW_ROWS and is_aligned and is_plain and problem.library_epilogue is not None
+
+
 def _leads(problem: GemmProblem) -> bool:
     """Whether the library is likely to beat our kernels. It has no estimate, so this is a rule."""
     if not problem.suits_tma_and_wgmma:
         return not beats_a_second_pass(problem)
-    tiles = problem.tiles
-    # Where the result's rows are off 16-byte boundaries, the library falls back on kernels for older GPUs.
-    if tiles.m <= FEW_ROWS or tiles.n * tiles.itemsize % ALIGNMENT:
+    if not suits_library(problem):
         return False
     if problem.is_narrow:
-        return problem.is_promoted and not problem.a.scales and problem.library_epilogue is not None
-    has_epilogue = problem.library_epilogue is not None
-    if problem.node.dtype.is_half:
-        return has_epilogue
-    # In TF32 it leads only over many tiles, and there by more than a second pass costs if K is long.
-    second_pass_us = 2e6 * tiles.m * tiles.n * tiles.itemsize / problem.target.bandwidth
-    has_long_k = second_pass_us < _TF32_LEAD * problem.step.floor_us
-    return tiles.m * tiles.n >= _LARGE_RESULT and (has_epilogue or has_long_k)
+        return problem.is_promoted
+    # Our variants go by the rows alone.
+    has_dynamic_width = not isinstance(problem.b.shape[2], int)
+    return has_dynamic_width or problem.tiles.k >= _LONG_K * math.sqrt(problem.tiles.m * problem.tiles.n)
 
 
 def _epilogue_members(body: Body, epilogue: LibraryEpilogue, output_type: str) -> list[str]:

@@ -36,6 +36,20 @@ class MainLoopGemm(TiledGemm):
     def supports(cls, problem: GemmProblem) -> bool:
         return cls.can_emulate if problem.emulation else super().supports(problem)
 
+    def suited_rows(self, problem: GemmProblem) -> tuple[int, ...]:
+        """A tile is too large where it leaves half the SMs idle. One fitted to a wave ends with it."""
+        tiles, (fewest, most) = problem.tiles, problem.graph.bounds.interval(problem.a.shape[1])
+        if tiles.m <= FEW_ROWS or fewest == most:
+            return ()
+        wave = MainLoopEstimate(self, problem, split_k=self.splits).rows_in_a_wave
+        below = [wave // 2] if max(FEW_ROWS, 2 * fewest) < wave // 2 < tiles.m else []
+        return (*below, *([wave] if tiles.m <= wave < most else []))
+
+    @property
+    def splits(self) -> int:
+        """The blocks that divide a tile's K."""
+        return 1
+
     def variants(self, problem: GemmProblem) -> tuple[StepVariant, ...]:
         return () if problem.emulation else super().variants(problem)
 
@@ -103,6 +117,7 @@ class MainLoopEstimate:
         if cluster > 2:
             sms = int(self.costs.large_cluster_sm_share * sms) // cluster * cluster
         self.waves, self._busy_sms = math.ceil(self.blocks / sms), min(self.blocks, sms)
+        self.rows_in_a_wave = sms // (tiles_n * split_k) * kernel.tile_m
         self.resident_blocks = min(self.waves, blocks_per_sm)
         self._k_tiles = math.ceil(self.tiles.k_tiles / split_k)
         self.accumulators = min(self.tiles.m, kernel.tile_m) * kernel.tile_n

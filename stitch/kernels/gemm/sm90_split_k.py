@@ -51,6 +51,10 @@ class SplitKGemm(MainLoopGemm):
                     )
                     yield KernelCandidate(strategy, "memory", "gives every SM a large tile and a part of K")
 
+    @property
+    def splits(self) -> int:
+        return self.split_k
+
     def estimate(self, problem: GemmProblem) -> float:
         """The first load, the partial sums' way through L2 and the kernel that adds them are exposed."""
         model = MainLoopEstimate(self, problem, split_k=self.split_k)

@@ -12,7 +12,7 @@ from stitch.schedule.plan import StepVariant
 
 K = TypeVar("K", bound=Kernel[Any])
 
-_MANY_ROWS = 2048
+MANY_ROWS = 2048
 
 
 def variants_by_rows(
@@ -22,7 +22,7 @@ def variants_by_rows(
     bounds: Interval,
     fastest: Callable[[int], Kernel[Any]],
     also: Sequence[int] = (),
-    many: int = _MANY_ROWS,
+    many: int = MANY_ROWS,
 ) -> tuple[StepVariant, ...]:
     """`tuned` serves the range around the example's `rows`, and the `fastest` estimate each other one.
 
