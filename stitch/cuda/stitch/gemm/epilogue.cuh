@@ -22,6 +22,7 @@
 #include <stitch/common/reduce.cuh>
 #include <stitch/conv/window.cuh>
 #include <stitch/dispatch.cuh>
+#include <stitch/gemm/epilogue_prefetch.cuh>
 #include <stitch/gemm/warp_epilogue.cuh>
 
 #include <utility>
@@ -162,9 +163,8 @@ struct DownColumns {
 
 // Runs the epilogue on `tile`, as one of `threads`, with the loads of `kInFlight` chunks under way at once.
 // The threads are whole warps.
-template <int kInFlight, class Body, class Tile, class... Unused>
-STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, int threads,
-                                const Unused&...) {
+template <int kInFlight, class Body, class Tile>
+STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, int threads) {
   using Index = typename Body::Index;
   constexpr int kChunks = kChunksIn<Body, Tile>;
   const Index tile_first = assume_nonnegative<Index>(tile.col) / (Body::kVector * Body::kRatio);
@@ -181,11 +181,6 @@ STITCH_DEVICE void run_epilogue(const Body& body, const Tile& tile, int thread, 
       along_rows<kInFlight, kChunks>(tile, tile_first, first, end, section, thread, threads);
     }
   });
-}
-
-template <class Body, class Tile>
-STITCH_DEVICE NoRowValues first_row_values(const Body&, const Tile&, int, int) {
-  return {};
 }
 
 // For a product that was rounded to fp16 before it was scaled.
@@ -217,8 +212,9 @@ struct LibraryEpilogue {
   bool scales_are_vectors = false;
 };
 
-// TMA multicast in a 2-CTA cluster: each block loads half of that operand's tile, for both.
-enum class Multicast { kNone, kA, kB };
+// TMA multicast: blocks that need the same tile of an operand each load a share of it, for all. Two blocks
+// share A or B. For both, a cluster is four blocks down and two across.
+enum class Multicast { kNone, kA, kB, kBoth };
 
 // The type in which ClusterSplitKGemm stages its tile for the epilogue. A large one is rounded first, as
 // eager rounds its GEMM's output, since reading floats back would take longer than the epilogue's own work.

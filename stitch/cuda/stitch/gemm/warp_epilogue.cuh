@@ -5,11 +5,11 @@
 //
 // So every lane must compute, even one that is out of range, and a section has three parts. The first loads.
 // It returns the second, which takes the row of the GEMM's output and its `RowValues`, and computes. That
-// returns the third, which stores. The body's `kMostRows` says how many of those fit in the registers.
+// returns the third, which stores. The body's `kMostInFlight` says how many chunks fit in the registers at
+// once.
 #pragma once
 
 #include <stitch/common/reduce.cuh>
-#include <stitch/gemm/epilogue_prefetch.cuh>
 
 #include <utility>
 
@@ -43,67 +43,48 @@ STITCH_DEVICE auto total_of_lanes(const Vec<typename Combiner::Value, N>& terms)
   return total;
 }
 
-// A warp's share of a tile that is `kChunks` wide.
-//
-// A period is the fewest rows whose chunks fill whole warps, and a phase is 32 of its chunks. With 24 chunks,
-// a period has 4 rows and 3 phases. A lane that goes from period to period keeps its columns, so it loads a
-// bias only once for several rows. A warp has a band of rows, and either one phase or all of them.
-template <int kChunks>
-struct WarpShare {
-  static constexpr int kCommon = min_of(kChunks & -kChunks, 32);
-  static constexpr int kPeriod = 32 / kCommon, kPhases = kChunks / kCommon;
-
-  int first_row, end_row, first_phase, phase_stride;
-
-  STITCH_DEVICE WarpShare(int rows, int thread, int threads) {
-    // The shuffle tells the compiler that the lanes stay together.
-    const int warp = __shfl_sync(0xffffffffu, thread / 32, 0), warps = threads / 32;
-    phase_stride = warps % kPhases == 0 && warps > kPhases ? kPhases : 1;
-    first_phase = warp % phase_stride;
-    const int band = ceil_div(max_of(rows, 0), warps / phase_stride * kPeriod) * kPeriod;
-    first_row = warp / phase_stride * band;
-    end_row = min_of(first_row + band, rows);
-  }
-};
-
 // Runs a section, whose chunks are those from `first` to `end`, on a tile whose own start at `tile_first`.
-template <int kInFlight, class Body, class Tile, class Index, class Section, class... Values>
+//
+// An item is a chunk of one of the tile's rows, counted row by row. Each warp has a range of them, and takes
+// that in batches that lie within 32 rows, so that a lane can hold the values of each.
+template <int kInFlight, class Body, class Tile, class Index, class Section>
 STITCH_DEVICE void along_rows_in_warps(const Body& body, const Tile& tile, Index tile_first, Index first,
                                        Index end, Section section, int thread, int threads) {
-  constexpr int kChunks = kChunksIn<Body, Tile>, kPeriod = WarpShare<kChunks>::kPeriod;
-  constexpr int kMost = min_of(min_of(kInFlight, Body::kMostRows), 32 / kPeriod);
-  const WarpShare<kChunks> share(tile.rows, thread, threads);
-  const unsigned lane = thread % 32;
-  // The sections' loads would otherwise wait for those of the row values.
-  if constexpr (kVectorWidth<typename Body::RowValues> > 0) prefetch_columns(body, tile.col, Tile::kCols);
+  constexpr unsigned kChunks = kChunksIn<Body, Tile>;
+  constexpr int kWithinReach = (31 * kChunks + 1) / 32;
+  constexpr int kAtOnce = min_of(min_of(kInFlight, Body::kMostInFlight), kWithinReach);
+  constexpr int kRound = 32 * kAtOnce, kBatch = kWithinReach / kAtOnce * kRound;
+  // The shuffle tells the compiler that the lanes stay together.
+  const unsigned warp = __shfl_sync(0xffffffffu, thread / 32, 0), lane = thread % 32;
+  const unsigned items = max_of(tile.rows, 0) * kChunks, each = ceil_div(items, threads) * 32;
+  const unsigned warp_end = min_of((warp + 1) * each, items);
 #pragma unroll 1
-  for (int top = share.first_row; top < share.end_row; top += 32) {
-    const int bottom = min_of(top + 32, share.end_row);
-    // Each lane computes the values of one of these rows.
-    const auto values =
-        body.row_values(assume_nonnegative<Index>(tile.nearest_row(min_of(top + int(lane), bottom - 1))));
-    const unsigned phases = min_of(WarpShare<kChunks>::kPhases, ceil_div((bottom - top) * kChunks, 32));
+  for (unsigned batch = warp * each; batch < warp_end; batch += kBatch) {
+    const unsigned batch_end = min_of(batch + kBatch, warp_end);
+    const int top = batch / kChunks, last = (batch_end - 1) / kChunks;
+    const auto row_in_gemm = [&](int row) { return assume_nonnegative<Index>(tile.nearest_row(row)); };
+    typename Body::RowValues values;
+    const auto round = [&]<int... kStep>(unsigned from, auto after_loads,
+                                         std::integer_sequence<int, kStep...>) {
+      // Where a row's chunks divide a warp, a lane keeps its columns, and so loads a bias only once.
+      const Index own[] = {tile_first + Index((32 % kChunks ? from + 32 * kStep + lane : lane) % kChunks)...};
+      const Index chunks[] = {assume_nonnegative<Index>(min_of(max_of(own[kStep], first), end - 1))...};
+      const int rows[] = {min_of(int((from + 32 * kStep + lane) / kChunks), last)...};
+      const decltype(section(first, first)) loaded[] = {section(row_in_gemm(rows[kStep]), chunks[kStep])...};
+      after_loads();
+      const decltype(loaded[0](tile.output_row(0), values)) computed[] = {
+          loaded[kStep](tile.output_row(rows[kStep]), of_lane(values, rows[kStep] - top))...};
+      ((own[kStep] == chunks[kStep] && from + 32 * kStep + lane < batch_end ? computed[kStep]() : void()),
+       ...);
+    };
+    constexpr auto kSteps = std::make_integer_sequence<int, kAtOnce>();
+    constexpr bool kHasValues = kVectorWidth<typename Body::RowValues> > 0;
+    // The rows' loads go with the first round's, since behind TMA's each takes about a microsecond.
+    const auto load_values = [&] { values = body.row_values(row_in_gemm(min_of(top + int(lane), last))); };
+    if constexpr (kHasValues) round(batch, load_values, kSteps);
 #pragma unroll 1
-    for (unsigned phase = share.first_phase; phase < phases; phase += share.phase_stride) {
-      const Index own = tile_first + Index((phase * 32 + lane) % kChunks);
-      const Index chunk = assume_nonnegative<Index>(min_of(max_of(own, first), end - 1));
-      const auto finish = [&]<int... kStep>(int from, std::integer_sequence<int, kStep...>) {
-        const int row = from + (phase * 32 + lane) / kChunks;
-        const int rows[] = {min_of(row + kStep * kPeriod, bottom - 1)...};
-        const decltype(section(chunk, chunk)) loaded[] = {
-            section(assume_nonnegative<Index>(tile.nearest_row(rows[kStep])), chunk)...};
-        const decltype(loaded[0](tile.output_row(0), values)) computed[] = {
-            loaded[kStep](tile.output_row(rows[kStep]), of_lane(values, rows[kStep] - top))...};
-        ((own == chunk && row + kStep * kPeriod < bottom ? computed[kStep]() : void()), ...);
-      };
-#pragma unroll 1
-      for (int row = top; row < bottom; row += kMost * kPeriod) {
-        if (kMost == 1 || bottom - row > kMost / 2 * kPeriod)
-          finish(row, std::make_integer_sequence<int, kMost>());
-        else
-          finish(row, std::make_integer_sequence<int, max_of(kMost / 2, 1)>());
-      }
-    }
+    for (unsigned from = batch + kHasValues * kRound; from < batch_end; from += kRound)
+      round(from, [] {}, kSteps);
   }
 }
 
