@@ -127,6 +127,6 @@ struct DepthwiseMmaBlock {
 
 // `kMinBlocks` share an SM. `kSizes` are those of a `DepthwiseMmaBlock`.
 template <class Body, int kMinBlocks, int... kSizes>
-using DepthwiseMma = PersistentStep<HaloPipeline<DepthwiseMmaBlock<Body, kSizes...>, kMinBlocks>>;
+using DepthwiseMma = WeightStationaryStep<HaloPipeline<DepthwiseMmaBlock<Body, kSizes...>, kMinBlocks>>;
 
 }  // namespace stitch

@@ -15,7 +15,7 @@
 #pragma once
 
 #include <stitch/conv/direct_mma.cuh>
-#include <stitch/conv/persistent.cuh>
+#include <stitch/conv/weight_stationary.cuh>
 #include <stitch/gemm/epilogue.cuh>
 
 namespace stitch {
@@ -271,6 +271,6 @@ struct DirectKernel {
 };
 
 template <class Body, int... kSizes>
-using DirectConvolution = PersistentStep<DirectKernel<Body, kSizes...>>;
+using DirectConvolution = WeightStationaryStep<DirectKernel<Body, kSizes...>>;
 
 }  // namespace stitch

@@ -96,6 +96,6 @@ struct GroupedBlock {
 
 // `kMinBlocks` share an SM. `kSizes` are those of a `GroupedBlock`.
 template <class Body, int kMinBlocks, int... kSizes>
-using GroupedConvolution = PersistentStep<HaloPipeline<GroupedBlock<Body, kSizes...>, kMinBlocks>>;
+using GroupedConvolution = WeightStationaryStep<HaloPipeline<GroupedBlock<Body, kSizes...>, kMinBlocks>>;
 
 }  // namespace stitch

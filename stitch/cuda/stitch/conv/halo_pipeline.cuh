@@ -10,7 +10,7 @@
 #pragma once
 
 #include <stitch/conv/halo.cuh>
-#include <stitch/conv/persistent.cuh>
+#include <stitch/conv/weight_stationary.cuh>
 
 namespace stitch {
 

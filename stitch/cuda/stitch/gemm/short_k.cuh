@@ -9,7 +9,7 @@
 //   const Element* row_of_a(Index row) const;  const Element* column_of_b(Index col) const;
 #pragma once
 
-#include <stitch/conv/persistent.cuh>
+#include <stitch/conv/weight_stationary.cuh>
 #include <stitch/gemm/register_epilogue.cuh>
 #include <stitch/ptx/mma_sync.cuh>
 
@@ -118,6 +118,6 @@ struct ShortKKernel {
 
 // `kSettings` are those of a `ShortKKernel`.
 template <class Body, int... kSettings>
-using ShortKGemm = PersistentStep<ShortKKernel<Body, kSettings...>>;
+using ShortKGemm = WeightStationaryStep<ShortKKernel<Body, kSettings...>>;
 
 }  // namespace stitch

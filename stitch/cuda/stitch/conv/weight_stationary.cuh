@@ -18,22 +18,23 @@ struct TileTurns {
 
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
-    persistent_kernel(const __grid_constant__ typename Kernel::Body body) {
-  extern __shared__ __align__(16) char persistent_storage[];
+    weight_stationary_kernel(const __grid_constant__ typename Kernel::Body body) {
+  extern __shared__ __align__(16) char weight_stationary_storage[];
   constexpr unsigned kAcross = Kernel::kAcross;
-  Kernel::run(body, persistent_storage, {blockIdx.x % kAcross, blockIdx.x / kAcross, gridDim.x / kAcross});
+  Kernel::run(body, weight_stationary_storage,
+              {blockIdx.x % kAcross, blockIdx.x / kAcross, gridDim.x / kAcross});
 }
 
 template <class Kernel>
-class PersistentStep : public Step {
+class WeightStationaryStep : public Step {
   static_assert(Kernel::kSharedBytes <= kMaxSharedBytes);
 
  public:
   void prepare(const Binding& binding) override {
     body_ = Kernel::Body::bind(binding);
     if (resident_ == 0) {
-      allow_shared_bytes(persistent_kernel<Kernel>, Kernel::kSharedBytes);
-      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident_, persistent_kernel<Kernel>,
+      allow_shared_bytes(weight_stationary_kernel<Kernel>, Kernel::kSharedBytes);
+      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident_, weight_stationary_kernel<Kernel>,
                                                           Kernel::kThreads, Kernel::kSharedBytes),
             "asking for the occupancy");
     }
@@ -44,7 +45,8 @@ class PersistentStep : public Step {
   }
 
   void launch(cudaStream_t stream) const override {
-    launch_pdl(persistent_kernel<Kernel>, {blocks_, Kernel::kThreads, Kernel::kSharedBytes}, stream, body_);
+    launch_pdl(weight_stationary_kernel<Kernel>, {blocks_, Kernel::kThreads, Kernel::kSharedBytes}, stream,
+               body_);
   }
 
  private:
