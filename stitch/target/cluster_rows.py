@@ -61,7 +61,7 @@ class LongRows:
 
     def suits_a_cluster(self, target: Target) -> bool:
         reads_lines = not self.across and self.run * self.itemsize >= _LINE_BYTES
-        return self.nbytes <= _ON_CHIP_BYTES_PER_SM * target.sm_count or (self.rereads and reads_lines)
+        return fits_on_chip(self.nbytes, target) or (self.rereads and reads_lines)
 
 
 class ClusterMapping(NamedTuple):
@@ -105,6 +105,11 @@ class ClusterMapping(NamedTuple):
         waiting = waves * iterations * width * _HELD_SECONDS * (1 + self.block_size / _SLOW_BLOCK)
         dram = 2 * sizes.nbytes / target.bandwidth if sizes.nbytes > _L2_BYTES else 0
         return _START_SECONDS + math.hypot(each_sm * self.block_size * work * _WORK_SECONDS, waiting, dram)
+
+
+def fits_on_chip(nbytes: int, target: Target) -> bool:
+    """Whether clusters hold so much at once."""
+    return target.has("clusters") and nbytes <= _ON_CHIP_BYTES_PER_SM * target.sm_count
 
 
 @cache

@@ -69,6 +69,15 @@ def test_which_inputs_are_computed(model, is_fused):
 
 
 @pytest.mark.parametrize(
+    ("images", "filters", "is_fused"), [(64, 32, True), (64, 128, False), (2, 32, False)]
+)
+def test_a_norm_is_applied_on_the_way_in_only_to_a_large_image_with_few_filters(images, filters, is_fused):
+    model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, filters, 1))
+    plan = make_plan(capture_module(model, [torch.empty(images, 64, 34, 34)]).graph, Target())
+    assert bool(computing_its_input(plan)) == is_fused
+
+
+@pytest.mark.parametrize(
     ("model", "shape", "kernel"),
     [(Gated(32, 16), (2, 9, 9, 32), "direct_1x1"), (nn.Conv2d(8, 16, 1), (2, 8, 9, 9), "direct")],
 )

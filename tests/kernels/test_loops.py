@@ -9,6 +9,7 @@ from stitch.ir.precision import using_precision
 from stitch.kernels.loops.loops import Loops
 from stitch.kernels.registry import step_source
 from stitch.schedule.access_patterns import overlapping_windows
+from stitch.target.spec import Target
 from tests.kernels.checks import Function, check, everywhere
 from tests.support import DEVICES
 
@@ -88,10 +89,11 @@ def test_a_result_that_runs_down_the_rows_is_handed_across_the_block(device, dty
 
 
 @pytest.mark.slow
-def test_long_reductions_are_split(device):
+@pytest.mark.parametrize(("arch", "steps"), [("sm_80", 4), ("sm_90", 2)])
+def test_long_reductions_are_split_or_shared_by_a_cluster(device, arch, steps):
     model = Function(lambda x, y: (x.square().sum(), y.amax(0)))
-    plan = check(model, [torch.randn(70_001), torch.randn(3500, 12)], device=device)
-    assert len(plan.steps) == 4
+    plan = check(model, [torch.randn(70_001), torch.randn(3500, 12)], device=device, target=Target(arch=arch))
+    assert len(plan.steps) == steps
 
 
 def test_a_training_batch_norm_reads_its_data_once_for_both_statistics(device):
@@ -102,10 +104,17 @@ def test_a_training_batch_norm_reads_its_data_once_for_both_statistics(device):
     assert len(plan.steps) == 4
 
 
-def test_a_long_variance_of_shifted_data(device):
+@pytest.mark.parametrize("arch", ["sm_80", pytest.param("sm_90", marks=pytest.mark.slow)])
+def test_a_long_variance_of_shifted_data(device, arch):
     x = torch.randn(3, 70_001) * 0.01 + 100
     x[1, 0] = 150
-    check(Function(lambda x: (x[::2].var(1), x.var())), [x], device=device, tolerance=1e-4)
+    check(
+        Function(lambda x: (x[::2].var(1), x.var())),
+        [x],
+        device=device,
+        tolerance=1e-4,
+        target=Target(arch=arch),
+    )
 
 
 def test_a_transposing_step_is_tiled_at_any_size(device):

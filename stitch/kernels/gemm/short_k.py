@@ -10,12 +10,14 @@ from stitch.ir.symbolic.expr import divides
 from stitch.ir.types import DType
 from stitch.kernels.gemm.problem import GemmKernel, GemmProblem
 from stitch.kernels.gemm.tiles import FEW_ROWS
-from stitch.kernels.kernel import KernelCandidate, register
+from stitch.kernels.kernel import KernelCandidate, Priority, register
 from stitch.kernels.overlap import overlapped
 from stitch.schedule.access_patterns import columns_between_rows
 from stitch.schedule.fusion.direct_convolution import MMA_ROWS
 
-_MAX_K_BYTES, _SLAB_BYTES = 256, 64
+# At 256 bytes it lost to WGMMA on an H100. Up to the second, it also beat cuBLASLt with its own epilogue.
+_MAX_K_BYTES, _K_BYTES_TO_LEAD, _ROWS_TO_LEAD = 192, 128, 4096
+_SLAB_BYTES = 64
 _MIN_WARPS, _MAX_WARPS, _OTHER_REGISTERS = 4, 8, 40
 # What an SM takes for 16 rows of a slab: for each 64 bytes of K, and for each instruction of the epilogue on
 # one column. They are fitted to 1 by 1 convolutions of 16 to 112 channels on an H100.
@@ -52,9 +54,12 @@ class ShortKGemm(GemmKernel):
             return []
         warps_n = math.ceil(_slabs(problem) / math.ceil(_slabs(problem) / _MAX_WARPS))
         warps = (math.ceil(_MIN_WARPS / warps_n), warps_n)
+        tiles, why = problem.tiles, "stores its sums from registers"
+        leads = tiles.itemsize == 2 and 2 * tiles.k <= _K_BYTES_TO_LEAD and tiles.m >= _ROWS_TO_LEAD
+        priority = Priority.FIRST if leads else Priority.RANKED
         # Two tiles share an epilogue's loads, but with a longer K their registers cost more in warps.
         return [
-            KernelCandidate(cls(row_tiles=count, warps=warps), "memory", "stores its sums from registers")
+            KernelCandidate(cls(row_tiles=count, warps=warps), "memory", why, priority)
             for count in ((1, 2) if _steps(problem) == 1 else (1,))
         ]
 

@@ -17,9 +17,12 @@ from stitch.passes.context import PassContext
 from stitch.passes.lower.conv_channels_first import suits_a_batched_matmul
 from stitch.passes.lower.conv_implicit_gemm import static_sizes
 from stitch.passes.lower.conv_layout import is_channels_last
+from stitch.target.cluster_rows import fits_on_chip
 
 # Each tile of filters computes the input anew, and with more filters the GEMM is no longer bound by memory.
 _MAX_FILTERS = 128
+# After a norm it saves one pass of three, which on an H100 paid only up to this many.
+_MAX_FILTERS_AFTER_A_NORM = 64
 
 
 def fuse_convolution_inputs(graph: Graph, context: PassContext) -> Graph:
@@ -42,7 +45,10 @@ def fuse_convolution_inputs(graph: Graph, context: PassContext) -> Graph:
         ):
             return None
         if is_channels_last(graph, x):
-            pays = _takes_a_pass(graph, x, constants)
+            # A cluster applies a norm as it takes the statistics, for the price of a store.
+            nbytes, filters = evaluate(x.type.nbytes, graph.example_sizes), static_sizes(weight.shape)[0]
+            takes_norms = filters <= _MAX_FILTERS_AFTER_A_NORM and not fits_on_chip(nbytes, context.target)
+            pays = _takes_a_pass(graph, x, constants, takes_norms=takes_norms)
         else:
             # A warp reads 8 pixels of a channel at a time, which fill a sector only in 32 bits.
             pays = x.dtype.itemsize == 4 and not suits_a_batched_matmul(graph, node)
@@ -58,7 +64,7 @@ def is_plain_gemm(op: ops.ConvolutionLike, weight: tuple[int, ...]) -> bool:
     return keeps_pixels and op.groups == 1 and channels > 0 and channels % 8 == 0
 
 
-def _takes_a_pass(graph: Graph, x: Node, constants: Collection[str]) -> bool:
+def _takes_a_pass(graph: Graph, x: Node, constants: Collection[str], *, takes_norms: bool) -> bool:
     """Whether `x` is pointwise work for one reader, which the step that makes its image cannot do."""
 
     def numel(node: Node) -> int:
@@ -76,5 +82,7 @@ def _takes_a_pass(graph: Graph, x: Node, constants: Collection[str]) -> bool:
     if len(images) != 1 or not any(isinstance(graph[name].op, ops.Pointwise) for name in passed):
         return False
     (image,) = images
+    if not takes_norms and any(node.op == ops.Pointwise("rsqrt") for node in varying):
+        return False
     waits_for_a_statistic = len(varying) > 1 and len(graph.users[image.name]) > 1
     return waits_for_a_statistic or isinstance(image.op, ops.Concat)
