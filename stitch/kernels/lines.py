@@ -55,13 +55,17 @@ class LineKernel(Kernel[KernelProblem]):
     def output(self, problem: KernelProblem, accessors: Accessors, index: Index) -> str:
         """The member function through which that reaches the result's element at `index`."""
 
+    def line_members(self, problem: KernelProblem, body: Body) -> list[str]:
+        """The body's sizes, and the functions that read and write a line."""
+        access = LineAccess(problem, body)
+        return [*access.members("groups"), self.output(problem, access.accessors, access.index)]
+
     def emit(self, problem: KernelProblem, body: Body) -> str:
-        access, call = LineAccess(problem, body), self.line_function(problem)
+        call = self.line_function(problem)
         members = [
             f"static constexpr int kBlock = {self.block_size};",
             f"using Threads = RowGroup<kBlock, {self.threads_per_row}, true>;",
-            *access.members("groups"),
-            self.output(problem, access.accessors, access.index),
+            *self.line_members(problem, body),
             f"STITCH_DEVICE void operator()(const Threads& group) const {{ {call}(*this, group); }}",
         ]
         return body.source([self.header], members, "LoopsStep<Body>")
@@ -95,7 +99,7 @@ def line_count(problem: KernelProblem) -> Size:
 
 
 def line_length(problem: KernelProblem) -> Size:
-    return problem.operands[0].shape[line_dim(problem)]
+    return problem.graph[problem.node.inputs[0]].shape[line_dim(problem)]
 
 
 def line_dim(problem: KernelProblem) -> int:

@@ -1,6 +1,8 @@
 // An inclusive scan along each line of a tensor. A `Body` for `LoopsStep` calls `scan_line`, and has:
-//   length();  read(line, position);  write(line, position, value)
-// For `linear_scan_line`, `read` gives a gain, and there is also addend(line, position).
+//   length();  kVector, which divides it
+//   input(line, chunk);  output(line, chunk, values)      for that many elements
+// For `linear_scan_line` it has read(line, position), which gives a gain, addend(line, position) and
+// write(line, position, value).
 #pragma once
 
 #include <stitch/loops.cuh>
@@ -44,16 +46,39 @@ STITCH_DEVICE Vec<T, 2> scan_group(T own, int rank) {
   return result;
 }
 
+template <class Body>
+STITCH_DEVICE auto chunk_at(int64_t position) {
+  return assume_nonnegative<typename Body::Index>(position) / Body::kVector;
+}
+
 // The inclusive scan of a thread's own elements, which start at `first`.
 template <class Combiner, int kItems, class Body>
 STITCH_DEVICE auto scan_items(const Body& body, int64_t line, int64_t first) {
   using T = typename Combiner::Value;
-  auto items = per_element<kItems>([&](int item) {
-    return first + item < body.length() ? T(body.read(line, first + item)) : Combiner::identity();
-  });
+  Vec<T, kItems> items = Combiner::identity();
+#pragma unroll
+  for (int item = 0; item < kItems; item += Body::kVector) {
+    if (first + item >= body.length()) continue;
+    const Vec<T, Body::kVector> read = body.input(line, chunk_at<Body>(first + item));
+#pragma unroll
+    for (int e = 0; e < Body::kVector; ++e) items[item + e] = read[e];
+  }
 #pragma unroll
   for (int item = 1; item < kItems; ++item) items[item] = Combiner::combine(items[item - 1], items[item]);
   return items;
+}
+
+// Writes those `items`, given the total `before` them.
+template <class Combiner, class Body, class T, int kItems>
+STITCH_DEVICE void write_items(const Body& body, int64_t line, int64_t first, T before,
+                               const Vec<T, kItems>& items) {
+#pragma unroll
+  for (int item = 0; item < kItems; item += Body::kVector) {
+    if (first + item >= body.length()) continue;
+    body.output(line, chunk_at<Body>(first + item), per_element<Body::kVector>([&](int e) {
+                  return Combiner::combine(before, items[item + e]);
+                }));
+  }
 }
 
 template <class Combiner, class Body, int kBlock, int kThreadsPerRow>
@@ -65,12 +90,8 @@ STITCH_DEVICE void scan_line(const Body& body, const RowGroup<kBlock, kThreadsPe
     const int64_t first = start + group.rank * kItems;
     const auto items = scan_items<Combiner, kItems>(body, group.row, first);
     const Vec<T, 2> others = scan_group<Combiner, kThreadsPerRow>(items[kItems - 1], group.rank);
-    const T before = Combiner::combine(carried, others[0]);
-#pragma unroll
-    for (int item = 0; item < kItems; ++item) {
-      if (!group.live || first + item >= body.length()) continue;
-      body.write(group.row, first + item, Combiner::combine(before, items[item]));
-    }
+    if (group.live)
+      write_items<Combiner>(body, group.row, first, Combiner::combine(carried, others[0]), items);
     carried = Combiner::combine(carried, others[1]);
   }
 }

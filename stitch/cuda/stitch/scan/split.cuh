@@ -1,5 +1,5 @@
-// An inclusive scan of few long lines, each of which many blocks share. A `Body` has:
-//   lines();  length();  read(line, position);  write(line, position, value)
+// An inclusive scan of few long lines, each of which many blocks share.
+// A `Body` is as in scan.cuh, and has lines().
 #pragma once
 
 #include <stitch/common/block.cuh>
@@ -26,10 +26,7 @@ __global__ void __launch_bounds__(kBlock)
     const auto items = scan_items<Combiner, kItems>(body, line, first);
     const T before =
         Combiner::combine(carried, block_exclusive_scan<Combiner, kBlock>(items[kItems - 1], total));
-#pragma unroll
-    for (int item = 0; item < kItems; ++item)
-      if (kWrites && first + item < end)
-        body.write(line, first + item, Combiner::combine(before, items[item]));
+    if constexpr (kWrites) write_items<Combiner>(body, line, first, before, items);
     carried = Combiner::combine(carried, total);
   }
   if (!kWrites && threadIdx.x == 0) totals[blockIdx.x] = carried;
