@@ -9,8 +9,10 @@ from stitch.ir import ops
 from stitch.kernels.gemm.sm80_routed_packed import RoutedPackedGemm
 from stitch.kernels.gemm.sm90_routed import RoutedGemm
 from stitch.kernels.gemm.sm90_routed_gemv import RoutedGemv
+from stitch.planning.planner import make_plan
+from stitch.target.spec import Target
 from tests.kernels.checks import Function, assert_close, check, everywhere
-from tests.support import DEVICES, build_module
+from tests.support import DEVICES, build_module, capture_module
 
 GROUPS, TOP = 24, 3
 
@@ -72,6 +74,17 @@ def test_few_rows_each_take_their_own_expert_and_more_are_sorted(device):
     steps = [step for step in plan.steps if plan.heavy_op(step)]
     assert [step.strategy for step in steps] == [RoutedGemv(tile_n=32), RoutedGemv(tile_n=16, early=True)]
     assert [x.strategy.name for x in steps[0].variants] == ["routed_gemv", "routed", "routed"]
+
+
+def test_a_routers_softmax_does_not_hold_up_the_first_product():
+    class Routed(Experts):
+        def forward(self, x, scores):
+            shares, chosen = scores.topk(TOP)
+            return super().forward(x, chosen, shares.softmax(1))
+
+    captured = capture_module(Routed().bfloat16(), [call(5)[0], torch.randn(5, GROUPS).bfloat16()])
+    steps = make_plan(captured.graph, Target()).steps
+    assert [step.strategy.name for step in steps[:3]] == ["short_sort", "routed", "loops"]
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ packed in that order, for a `PackedRoutedMatmul`.
 from dataclasses import replace
 
 from stitch.ir import ops
-from stitch.ir.access import is_plain_view
+from stitch.ir.access import ancestors, is_plain_view
 from stitch.ir.builder import Builder, rewrite
 from stitch.ir.constant_values import find_constants
 from stitch.ir.graph import Graph, Node
@@ -58,7 +58,26 @@ def route_grouped_matmuls(graph: Graph, context: PassContext) -> Graph:
         place = column % half // _RUN * 2 * _RUN + column // half * _RUN + column % _RUN
         return builder.view(product, node.shape, (row, place))
 
-    return rewrite(graph, rule) if suited else graph
+    return _first_products_early(rewrite(graph, rule)) if suited else graph
+
+
+def _first_products_early(graph: Graph) -> Graph:
+    """Moves each mixture's first product up to its operands.
+
+    Work such as the router's softmax then runs beside it, and not before it. One token gains nothing.
+    """
+    nodes = list(graph.nodes)
+    places = {node.name: place for place, node in enumerate(nodes)}
+    end = 0
+    for product in (x for x in graph.nodes if isinstance(x.op, ops.RoutedMatmul)):
+        order = groups_of(graph, product)
+        if not isinstance(order.op, ops.Argsort) or places[order.name] < end:
+            continue
+        start, end = places[order.name], places[product.name] + 1
+        if evaluate(graph[product.inputs[0]].shape[0], graph.example_sizes) > 1:
+            needed = ancestors(graph, [product.name], (x.name for x in nodes[:start]))
+            nodes[start:end] = sorted(nodes[start:end], key=lambda x: x.name not in needed)
+    return replace(graph, nodes=tuple(nodes))
 
 
 def groups_of(graph: Graph, product: Node) -> Node:
