@@ -10,11 +10,20 @@ from stitch.startup import gc_paused
 
 Returned = TypeVar("Returned")
 
+# At an H100's highest clock. A slower one only waits longer.
+_CYCLES_PER_US = 2000
 
-def time_calls(call: Callable[[], Returned], count: int, device: torch.device) -> tuple[float, Returned]:
-    """The time of `count` back-to-back calls, on all streams of the device, and the last call's result."""
+
+def time_calls(
+    call: Callable[[], Returned], count: int, device: torch.device, lead_us: float = 0
+) -> tuple[float, Returned]:
+    """The time of `count` back-to-back calls, on all streams of the device, and the last call's result.
+
+    With `lead_us`, a GPU waits so long before the clock starts, while the host queues the calls. Other
+    streams wait with it only under CUDA_DEVICE_MAX_CONNECTIONS=1.
+    """
     with gc_paused():
-        stop = _start(device)
+        stop = _start(device, lead_us)
         for _ in range(count - 1):
             call()
         result = call()
@@ -53,13 +62,15 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _start(device: torch.device) -> Callable[[], float]:
+def _start(device: torch.device, lead_us: float) -> Callable[[], float]:
     """Starts a clock, and returns the function that stops and reads it."""
     if device.type != "cuda":
         started = time.perf_counter()
         return lambda: (time.perf_counter() - started) * 1e6
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     synchronize(device)
+    if lead_us:
+        torch.cuda._sleep(int(lead_us * _CYCLES_PER_US))
     start.record()
 
     def stop() -> float:
