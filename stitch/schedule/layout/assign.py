@@ -27,6 +27,7 @@ from stitch.ir.symbolic.expr import Size, divides, evaluate
 from stitch.ir.symbolic.index import dense_strides
 from stitch.passes.canonical.dce import remove_dead_code
 from stitch.passes.idioms import linear
+from stitch.schedule.fusion.scan_epilogue import is_fusing_scan
 
 
 class ConcatSlot(NamedTuple):
@@ -91,7 +92,7 @@ class _Placer:
             operands = [self.builder.nodes[name] for name in node.inputs]
             if isinstance(node.op, ops.Stateful):
                 operands = self._stateful_operands(node, operands, node.op.leading)
-            elif is_heavy_op(node):
+            elif is_heavy_op(node) and not is_fusing_scan(self.old, node):
                 for position in stored_positions(node):
                     operands[position] = self._heavy_operand(node, position, operands[position])
             elif isinstance(node.op, ops.Scatter):
