@@ -68,7 +68,9 @@ def is_direct(node: Node) -> bool:
 
 
 def stored_positions(heavy_op: Node) -> range:
-    """The operands read from memory. A mask, or a direct convolution's input, is computed in place."""
+    """The operands read from memory. Masks, scales and a direct convolution's input are computed in place."""
+    if isinstance(heavy_op.op, ops.ScaledMatmul):
+        return range(2)
     may_have_mask = isinstance(heavy_op.op, ops.Attention | ops.BackToBackGemm)
     return range(int(is_direct(heavy_op)), 3 if may_have_mask else len(heavy_op.inputs))
 

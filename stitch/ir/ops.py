@@ -411,11 +411,28 @@ class Materialize:
 
 
 @dataclass(frozen=True)
+class InlinedReduce(Reduce):
+    """A `Reduce` of a row's few partial results, which each step that needs it computes for itself."""
+
+    kind: Literal["inlined_reduce"] = field(default="inlined_reduce", repr=False)  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
 class RmsNormMatmul(MatmulLike):
     """A `Matmul` in which each row of the first operand is divided by `sqrt(mean(row²) + epsilon)`."""
 
     epsilon: float
     kind: Literal["rmsnorm_matmul"] = field(default="rmsnorm_matmul", repr=False)
+
+
+@dataclass(frozen=True)
+class ScaledMatmul(MatmulLike):
+    """`(a @ b) * scales + shifts`. Operands `(a, b, scales[, shifts])`, the last two of the result's shape.
+
+    Those are float32, and the epilogue computes them. Only the result need lie in the range of its type.
+    """
+
+    kind: Literal["scaled_matmul"] = field(default="scaled_matmul", repr=False)
 
 
 @dataclass(frozen=True)
@@ -547,7 +564,8 @@ Op: TypeAlias = Annotated[
     | Matmul | GroupedMatmul | Convolution | Attention | PagedAttention | Recurrent | Foreign
     | LinearAttention | ShortConvolution
     | Materialize | RmsNormMatmul | RoutedMatmul | NarrowMatmul | PackedMatmul | NarrowAttention
-    | PackedRoutedMatmul | BackToBackGemm | ImplicitGemmConv | DirectConv | DepthwiseConv,
+    | PackedRoutedMatmul | BackToBackGemm | ImplicitGemmConv | DirectConv | DepthwiseConv | InlinedReduce
+    | ScaledMatmul,
     Field(discriminator="kind"),
     BeforeValidator(upgrade_op),
 ]  # fmt: skip

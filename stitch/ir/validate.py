@@ -120,6 +120,8 @@ def _operand_counts(op: ops.Op, given: int) -> tuple[int, ...]:
             return (2, 4)
         case ops.PackedMatmul():
             return (2 if op.weights.shift == "none" else 3,)
+        case ops.ScaledMatmul():
+            return (3, 4)
         case ops.MatmulLike() | ops.ConvolutionLike():
             return (2,)
         case ops.PackedRoutedMatmul():
@@ -191,7 +193,12 @@ def _type_of(graph: Graph, node: Node, operands: list[Node]) -> TensorType:
             a, b = (x.shape for x in operands[:2])
             _require(len(a) == len(b) >= 2, "its operands need one rank, of at least 2")
             _require(_same_shape(graph, (*a[:-2], a[-1]), b[:-1]), "the shapes of its operands do not fit")
-            return TensorType((*a[:-1], b[-1]), _matmul_dtype(node, operands))
+            shape = (*a[:-1], b[-1])
+            if isinstance(op, ops.ScaledMatmul):
+                fit = (x.dtype == DType.FLOAT32 and _same_shape(graph, x.shape, shape) for x in operands[2:])
+                _require(all(fit), "its scales and shifts need float32 and the shape of its result")
+                return TensorType(shape, _common_dtype(operands[:2]))
+            return TensorType(shape, _matmul_dtype(node, operands))
         case ops.PackedRoutedMatmul():
             x, codes, groups, *table = operands
             _require_packed(op.weights, x, node, [codes, *table], codes.shape[:1])

@@ -14,6 +14,7 @@ from stitch.passes.lower.conv import choose_direct_convolutions, lower_convoluti
 from stitch.passes.lower.conv_grouped import choose_grouped_convolutions
 from stitch.passes.lower.conv_prologue import fuse_convolution_inputs
 from stitch.passes.lower.decompose import decompose_heavy_ops, write_out_tiny_matmuls
+from stitch.passes.lower.defer_norms import defer_norms
 from stitch.passes.lower.grouped_matmul import decompose_grouped_matmuls
 from stitch.passes.lower.merge_projections import merge_projections
 from stitch.passes.lower.prefetch_weights import prefetch_weights
@@ -290,6 +291,14 @@ PASSES: tuple[Pass, ...] = (
         "Moves an RMSNorm into the skinny GEMM after it.",
         needs_context=True,
         gain_without="without its norm, a GEMM rounds as the model does and has less to do",
+    ),
+    Pass(
+        "defer_norms",
+        "lower",
+        defer_norms,
+        "Splits a norm between the epilogues of the GEMMs before and after it.",
+        needs_context=True,
+        gain_without="beside a norm's own kernel, the GEMMs can go to the library",
     ),
     Pass(
         "split_reduction",

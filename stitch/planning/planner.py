@@ -14,6 +14,7 @@ from stitch.planning.merges import merge_steps
 from stitch.planning.pass_context import pass_context
 from stitch.planning.step_names import StepNames
 from stitch.schedule.fusion.group import Group, fuse
+from stitch.schedule.fusion.inlined_statistics import is_partial_sum
 from stitch.schedule.fusion.materialize import choose_materialized
 from stitch.schedule.layout.assign import place_values
 from stitch.schedule.layout.broadcast_order import order_broadcasts
@@ -115,11 +116,14 @@ def replans(plan: Plan) -> list[tuple[PassOptions, str]]:
     choices = plan.choices
     applied = sorted((BY_NAME[name] for name in plan.passes), key=lambda each: each.stage != "lower")
     found = [(choices.without(each.name), each.gain_without) for each in applied if each.gain_without]
+    windowed = (x for x in plan.steps if isinstance(x.domain, Epilogue) and x.domain.column_window > 1)
+    # A window that a deferred norm's sums cause goes with that pass.
     if choices.fuse_epilogues and any(
-        isinstance(s.domain, Epilogue) and s.domain.column_window > 1 for s in plan.steps
+        not is_partial_sum(plan.graph, plan.graph[x.writes[-1]]) for x in windowed
     ):
+        unfused = choices.without("defer_norms") if "defer_norms" in plan.passes else choices
         why = "without their epilogues, matmuls are free to use any tile"
-        found.insert(1, (choices.model_copy(update={"fuse_epilogues": False}), why))
+        found.insert(1, (unfused.model_copy(update={"fuse_epilogues": False}), why))
     return found
 
 

@@ -260,13 +260,18 @@ class Evaluator:
                 return self._grouped_product(node, *operands)
             case ops.LinearAttention() | ops.ShortConvolution():
                 return stateful.run(op, shape, operands)
+            case ops.ScaledMatmul():
+                rows, weights, scales, *shifts = operands
+                product = self._product(node, _widen(rows), weights, scales.dtype)
+                # Like a linear layer's product, it is rounded before the bias is added.
+                return sum(shifts, _widen(convert(product * scales, self.dtype(node))))
             case ops.RmsNormMatmul(epsilon=epsilon):
                 rows = _widen(operands[0])
                 normalised = rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt()
                 return self._product(node, _widen(convert(normalised, self.dtype(node))), operands[1])
         return self._accumulate(node, [_widen(x) for x in operands])
 
-    def _product(self, node: Node, left: Tensor, right: Tensor) -> Tensor:
+    def _product(self, node: Node, left: Tensor, right: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """`left @ right`. A large `right` is widened a block of columns at a time, which cuts no sum."""
         rounded = self._rounding(node)
         left = rounded(left)
@@ -277,7 +282,7 @@ class Evaluator:
         if right.dtype == left.dtype or not _is_large(right):
             return times(right)
         width = max(_piece(right) // addressing.compact(right[..., :1]).numel(), _FEWEST_COLUMNS)
-        result = left.new_empty(evaluate_shape(node.shape, self.sizes), dtype=self.dtype(node))
+        result = left.new_empty(evaluate_shape(node.shape, self.sizes), dtype=dtype or self.dtype(node))
         for place, columns in zip(result.split(width, -1), right.split(width, -1), strict=True):
             place.copy_(times(columns))
         return result

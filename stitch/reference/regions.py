@@ -79,6 +79,8 @@ def _kept_apart(node: Node) -> dict[int, dict[int, int]]:
             return {0: dict.fromkeys(everyone[::2], 0)}
         case ops.PackedMatmul():
             return {0: {0: 0}}
+        case ops.ScaledMatmul():
+            return {dim: dict.fromkeys((dim, *everyone[2:]), dim) for dim in (0, 1)}
         case ops.MatmulLike():
             return shared(everyone) | {rank - 2: {0: rank - 2}, rank - 1: {1: rank - 1}}
         case ops.GroupedMatmul() if type(node.op) is ops.GroupedMatmul:

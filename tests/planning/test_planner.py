@@ -35,7 +35,7 @@ from tests.kernels.checks import Function, check
 from tests.support import DEVICES, capture_module
 
 PROGRAMS = Path(__file__).parents[2] / "programs"
-SMALL = {"width": 256, "heads": 4, "kv_heads": 2, "mlp_width": 512}
+SMALL = {"width": 512, "heads": 4, "kv_heads": 2, "mlp_width": 512}
 
 
 @cache
@@ -52,11 +52,9 @@ def test_a_decode_block_is_five_steps():
     assert names == ["q_k_v_proj", "attention", "o_proj", "gate_up_proj", "down_proj"]
 
 
-@pytest.mark.parametrize(
-    ("name", "choices"), [("llama_block", None), ("llama_decode", PassOptions(disabled=["rmsnorm_gemm"]))]
-)
-def test_a_llama_block_is_seven_steps(name, choices):
-    plan = make_plan(graph_of(name), Target(), choices)
+@pytest.mark.parametrize("name", ["llama_block", "llama_decode"])
+def test_a_llama_block_with_its_norms_apart_is_seven_steps(name):
+    plan = make_plan(graph_of(name), Target(), PassOptions(disabled=["rmsnorm_gemm", "defer_norms"]))
     validate(plan.graph)
     assert [step.name for step in plan.steps] == [
         "attention_norm", "q_k_v_proj", "attention", "o_proj", "mlp_norm", "gate_up_proj", "down_proj",
@@ -108,8 +106,8 @@ def test_a_library_call_adds_its_workspace_to_the_peak():
 
 
 def test_identical_layers_share_their_sources():
-    layers = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)) for _ in range(6)))
-    plan = plan_of(layers, torch.randn(4, 16))
+    layers = nn.Sequential(*(nn.Sequential(nn.Linear(24, 24), nn.LayerNorm(24)) for _ in range(6)))
+    plan = plan_of(layers, torch.randn(4, 24))
     assert (len(plan.steps), len(plan.by_source)) == (12, 2)
 
 
@@ -138,11 +136,10 @@ def test_the_floor_of_a_matmul():
 def test_replans_give_other_plans():
     graph = graph_of("llama_block")
     plan = make_plan(graph, Target())
-    assert {len(make_plan(graph, Target(), choices).steps) > 7 for choices, _ in replans(plan)} == {True}
-    assert (
-        replans(make_plan(graph, Target(), PassOptions(disabled=["merge_projections"], fuse_epilogues=False)))
-        == []
-    )
+    others = [make_plan(graph, Target(), choices) for choices, _ in replans(plan)]
+    assert {len(other.steps) > len(plan.steps) for other in others} == {True}
+    plain = PassOptions(disabled=["merge_projections", "defer_norms"], fuse_epilogues=False)
+    assert replans(make_plan(graph, Target(), plain)) == []
 
 
 def test_other_gpus_get_no_hopper_kernel():

@@ -45,7 +45,7 @@ def match_library_epilogue(plan: FusedPlan, step: FusedStep) -> LibraryEpilogue 
         or fused.column_ranges[result.name] != (0, matmul.shape[-1])
     ):
         return None
-    if fused.cropped:
+    if fused.cropped or isinstance(matmul.op, ops.ScaledMatmul):
         return None
     matcher = _Matcher(plan, step, matmul)
     batch, row, col = axes(matcher.shape)

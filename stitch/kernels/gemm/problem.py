@@ -9,7 +9,7 @@ from typing import Self
 from stitch.codegen.cpp import boolean, literal, storage_type
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
-from stitch.ir.access import columns_last, is_direct, is_normed, is_product
+from stitch.ir.access import columns_last, is_direct, is_normed, is_product, work_shape
 from stitch.ir.graph import Node
 from stitch.ir.layout import ALIGNMENT, Strided
 from stitch.ir.symbolic.expr import Size, ceil_div, divides, product
@@ -35,6 +35,8 @@ _MAX_HALO = 64
 _GROWTH = 4
 # What an epilogue that writes down the columns adds, in instructions for each accumulator.
 _TRANSPOSING_WORK = 20
+# The same for a reduction with its shuffles, or for scaling the rows.
+_NORM_WORK = 3
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,9 @@ class GemmProblem(KernelProblem):
         most_rows, most_cols = (self.graph.bounds.interval(size)[1] for size in (rows, cols))
         if not (self.is_convolution or self.emulation) and m <= FEW_ROWS:
             most_rows = m  # More than a few go to another variant.
-        work = pointwise_instructions(self.graph, self.step.nodes) // max(batch * m * n, 1)
+        work = (pointwise_instructions(self.graph, self.step.nodes) + self._norm_work) // max(
+            batch * m * n, 1
+        )
         may_grow = most_rows * most_cols > _GROWTH * m * n
         tiles = TileProblem(
             m, n, k, self.a.layout.itemsize, self.step.epilogue.column_window, 0, None, work, may_grow
@@ -149,6 +153,13 @@ class GemmProblem(KernelProblem):
         elif columns_between_rows(self.plan, self.step):
             tiles = replace(tiles, work=work + _TRANSPOSING_WORK)
         return tiles if self.assumed_rows is None else replace(tiles, m=self.assumed_rows, may_grow=True)
+
+    @property
+    def _norm_work(self) -> int:
+        """The instructions in all that the epilogue's reductions and the scales of its rows take."""
+        nodes = (self.graph[name] for name in self.step.nodes)
+        shapes = (work_shape(self.graph, x) for x in nodes if isinstance(x.op, ops.Reduce | ops.ScaledMatmul))
+        return _NORM_WORK * sum(self.at_example(tuple(map(product, shapes))))
 
     @cached_property
     def suits_tma_and_wgmma(self) -> bool:

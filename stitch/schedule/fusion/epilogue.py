@@ -8,19 +8,21 @@ output `y` of 128 columns:
     y[:, 64:] * 2                    64 to 128     1              1       a slice, as of a merged QKV
     silu(y[:, 0::2]) * y[:, 1::2]    0 to 64       2              2       a gate: two columns make one
     rope(y), in heads of 32          0 to 128      1              32      a column reads its partner
+    y.view(-1, 4, 32).sum(-1)        0 to 128      1              32      reduced across lanes
     y + y.T                          no epilogue: it reads another row
 
 A convolution counts as a GEMM whose rows are pixels and whose columns are filters.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
 
 from stitch.ir import ops
-from stitch.ir.access import COL, ROW, columns_last, reach, trace, work_shape
+from stitch.ir.access import COL, ROW, columns_last, reach, reduced_index, trace, work_shape
+from stitch.ir.builder import replaced
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import (
@@ -32,6 +34,7 @@ from stitch.ir.symbolic.expr import (
     evaluate_shape,
     names_in,
     product,
+    substitute,
     var,
 )
 from stitch.ir.symbolic.index import Index, axes, axis_name, compose, flatten, over
@@ -94,24 +97,41 @@ class _GemmOutput:
         self.graph, self.gemm, self._in_memory = graph, gemm, in_memory
         shape = columns_last(gemm, gemm.shape)
         self.row_shape, self.rows, self.cols = shape[:-1], product(shape[:-1]), shape[-1]
+        is_narrow = isinstance(gemm.op, ops.NarrowMatmul)
+        self._widest_window = MAX_PROMOTED_TILE_N if is_narrow else _MAX_COLUMN_WINDOW
 
     def mapping_of(self, result: Node) -> _Mapping | None:
         """Guesses a mapping from the result's first read of the output, and then checks every read."""
         if result is self.gemm:
             return self._identity()
-        if isinstance(result.op, ops.Reduce) or self._is_used_as_an_index(result):
-            return None
-        if (guess := self._guess(result)) is None:
+        if self._is_used_as_an_index(result) or (guess := self._guess(result)) is None:
             return None
         bounds = grid_bounds(self.graph, self.rows, guess.width)
         reads = self._reads(result, guess.index, bounds)
-        if any(self._row_of(read, bounds) != bounds.simplify(var(ROW)) for read in reads):
+        if (shared := self._row_of_parts(result)) is None:
+            rows = tuple(self._row_of(read, bounds) for read in reads)
+        else:
+            rows = compose([shared], guess.index, bounds)
+        if any(row != bounds.simplify(var(ROW)) for row in rows):
             return None
         columns = [read[-1] for read in reads]
         reads_own_column = guess.width == self.cols and set(columns) <= {bounds.simplify(var(COL))}
         if guess.cropped:
-            return guess if reads_own_column and self._can_crop(result) else None
-        return guess if reads_own_column else self._with_column_window(guess, columns)
+            is_pointwise = not isinstance(result.op, ops.Reduce)
+            return guess if reads_own_column and is_pointwise and self._can_crop(result) else None
+        found = guess if reads_own_column else self._with_column_window(guess, columns)
+        return self._reduced(result, found, bounds) if found and isinstance(result.op, ops.Reduce) else found
+
+    def _reduced(self, result: Node, terms: _Mapping, bounds: Bounds) -> _Mapping | None:
+        """The mapping of a reduction, if its `terms` are aligned runs of columns, which all get its index."""
+        assert isinstance(result.op, ops.Reduce)
+        count = work_shape(self.graph, result)[-1]
+        assert isinstance(count, int)
+        window = max(terms.column_window, count * terms.column_ratio)
+        is_aligned = terms.start % count == 0 and terms.index[-1] == bounds.simplify(var(COL) % count)
+        if not is_aligned or window > self._widest_window:
+            return None
+        return replace(terms, index=reduced_index(result.op, terms.index), column_window=window)
 
     def _identity(self) -> _Mapping:
         """The mapping of the output itself, for a step that stores it."""
@@ -131,19 +151,42 @@ class _GemmOutput:
         read = next(iter(self._reads(result, axes(whole), bounds)), None)
         if read is None:
             return None
-        shape, to_result = _split_phases(graph, whole, self._row_of(read, bounds), read[-1])
+        row = self._row_of(read, bounds) if (shared := self._row_of_parts(result)) is None else shared
+        shape, to_result = _split_phases(graph, whole, row, read[-1])
         bounds = over(graph.bounds, shape)
-        read = compose(read, to_result, bounds)
-        row_dims, col_dims = (
-            dims_in(graph, self._row_of(read, bounds), shape),
-            dims_in(graph, read[-1], shape),
-        )
+        row_dims, col_dims = (dims_in(graph, x, shape) for x in compose((row, read[-1]), to_result, bounds))
         rows, width = (product(shape[dim] for dim in dims) for dims in (row_dims, col_dims))
         if set(row_dims) & set(col_dims) or rows != self.rows or rows * width != product(shape):
             return None
         bounds = grid_bounds(graph, rows, width)
         index = compose(to_result, grid_index(shape, row_dims, col_dims, bounds), bounds)
         return _Mapping(index, 0, width, cropped=product(shape) != product(whole))
+
+    def _row_of_parts(self, result: Node) -> Size | None:
+        """The row that a concatenation reads, in its own axes, if one expression holds in all of its parts.
+
+        That is so for `concat(y[:, :1], rope(y[:, 1:]))`. Reads of the whole do not show it, as an index into
+        a part wraps around where another is chosen.
+        """
+        if not isinstance(result.op, ops.Concat):
+            return None
+        dim, start = result.op.dim, 0
+        found: list[tuple[Size, Index, Bounds]] = []
+        for part in self.graph.operands(result):
+            own, bounds, extent = axes(part.shape), over(self.graph.bounds, part.shape), part.shape[dim]
+            if not isinstance(extent, int) or self._is_read(part):
+                return None
+            in_whole = replaced(own, dim, own[dim] + start)
+            found += (
+                (self._row_of(read, bounds), in_whole, bounds) for read in self._reads(part, own, bounds)
+            )
+            start += extent
+        for row, at, _ in found:
+            # From the axes of its part to those of the whole.
+            guess = substitute(row, {axis_name(dim): 2 * var(axis_name(dim)) - at[dim]})
+            if all(compose([guess], at, bounds) == (row,) for row, at, bounds in found):
+                return guess
+        return None
 
     def _with_column_window(self, guess: _Mapping, columns: list[Size]) -> _Mapping | None:
         """The narrowest aligned window of the output's columns that holds all that each column reads.
@@ -155,8 +198,7 @@ class _GemmOutput:
             return None
         own = np.arange(width)
         read = np.stack([np.broadcast_to(evaluate_over(column, {COL: own}), width) for column in columns])
-        widest = MAX_PROMOTED_TILE_N if isinstance(self.gemm.op, ops.NarrowMatmul) else _MAX_COLUMN_WINDOW
-        for window in (2**power for power in range(widest.bit_length())):
+        for window in (2**power for power in range(self._widest_window.bit_length())):
             for ratio in _COLUMN_RATIOS:
                 start = int(read.min()) // ratio
                 is_inside = cols % ratio == 0 and start >= 0 and (start + width) * ratio <= cols
@@ -197,7 +239,7 @@ class _GemmOutput:
             if node is self.gemm:
                 reads.append(columns_last(node, at))
             elif not self._is_read(node):
-                # A head's norm (head_norm.py), whose terms lie between these two.
+                # An inlined reduction, whose terms lie between these two.
                 for term in (0, work_shape(self.graph, node)[-1] - 1):
                     reads += self._reads(node, (*at[:-1], term), bounds)
         return reads

@@ -22,6 +22,7 @@ from stitch.schedule.fusion import direct_convolution
 from stitch.schedule.fusion.epilogue import find_epilogue
 from stitch.schedule.fusion.loop_nest import find_loop_nest
 from stitch.schedule.fusion.pooled_epilogue import find_pooled_epilogue
+from stitch.schedule.fusion.reducing_epilogue import find_reducing_epilogue, reduced_in_vain
 from stitch.schedule.fusion.summed_epilogue import find_grouped_epilogue
 from stitch.schedule.layout.assign import Placement
 from stitch.schedule.plan import Domain, Epilogue, PassOptions
@@ -53,16 +54,29 @@ class Group:
 
 def fuse(placement: Placement, materialized: set[str], choices: PassOptions, target: Target) -> list[Group]:
     """The groups in an order in which they can run. Values that `placement` forces count as materialised."""
-    return _Fuser(placement, materialized | placement.forced, choices, target).run()
+    kept_apart: set[str] = set()
+    while True:
+        groups = _Fuser(placement, materialized | placement.forced, choices, target, kept_apart).run()
+        # A reduction joins a GEMM before it is known whether its readers will.
+        in_vain = {name for x in groups for name in reduced_in_vain(placement.graph, x.members, x.writes)}
+        if not in_vain:
+            return groups
+        kept_apart |= in_vain
 
 
 class _Fuser:
     def __init__(
-        self, placement: Placement, materialized: set[str], choices: PassOptions, target: Target
+        self,
+        placement: Placement,
+        materialized: set[str],
+        choices: PassOptions,
+        target: Target,
+        kept_apart: set[str],
     ) -> None:
+        """The reductions that are `kept_apart` join no GEMM."""
         graph, eliminated = placement.graph, placement.eliminated_concats
-        self.placement, self.graph, self.limits = placement, graph, target.limits
-        self.materialized = materialized
+        self.placement, self.graph, self.target = placement, graph, target
+        self.materialized, self.kept_apart = materialized, kept_apart
         self.fuse_epilogues = choices.fuse_epilogues
         self.requested_group = {name: group for group in choices.groups for name in group}
         self.position = {node.name: position for position, node in enumerate(graph.nodes)}
@@ -169,7 +183,8 @@ class _Fuser:
         ):
             return False
         requests = {self.requested_group[x.name] for x in members if x.name in self.requested_group}
-        if len(requests) > 1 or (is_product(lead) and not self.fuse_epilogues):
+        is_kept_out = is_product(lead) and (not self.fuse_epilogues or node.name in self.kept_apart)
+        if len(requests) > 1 or is_kept_out:
             return False
         return self._iteration_space(members) is not None
 
@@ -204,11 +219,14 @@ class _Fuser:
         def is_read(node: Node) -> bool:
             return self._in_memory(node.name) and node.name not in names
 
-        has_reduction = any(isinstance(member.op, ops.Reduce) for member in members)
         if isinstance(lead.op, ops.LoweredConv) and lead.op.groups > 1 and not is_direct(lead):
             return find_grouped_epilogue(graph, members, results, is_read)
+        has_reduction = any(isinstance(member.op, ops.Reduce) for member in members)
+        if not is_direct(lead) and has_reduction:
+            layouts = self.placement.layouts
+            return find_reducing_epilogue(graph, layouts, self.target, members, results, is_read)
         if not is_direct(lead):
-            return None if has_reduction else find_epilogue(graph, lead, results, is_read)
+            return find_epilogue(graph, lead, results, is_read)
         found: Epilogue | None
         if has_reduction:
             found = find_pooled_epilogue(graph, lead, results[0], is_read) if len(results) == 1 else None
@@ -218,7 +236,7 @@ class _Fuser:
         if found is None:
             return None
         problem = direct_convolution.fused_problem(graph, lead, found)
-        return found if direct_convolution.fits(problem, self.limits) else None
+        return found if direct_convolution.fits(problem, self.target.limits) else None
 
     def _finish(self, group: Group) -> None:
         names = [member.name for member in group.members]

@@ -13,7 +13,8 @@ from stitch.ir import ops
 from stitch.ir.access import is_heavy_op, is_product, is_source
 from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.expr import evaluate
-from stitch.schedule.fusion.head_norm import head_statistics
+from stitch.ir.types import DType
+from stitch.schedule.fusion.inlined_statistics import inlined_statistics
 from stitch.schedule.layout.assign import Placement
 from stitch.schedule.roofline import ONE_INSTRUCTION
 
@@ -47,7 +48,7 @@ def choose_materialized(placement: Placement) -> set[str]:
     graph = placement.graph
     materialized: set[str] = set()
     inlined: dict[str, _Expression] = {}
-    statistics = head_statistics(graph) - placement.forced
+    statistics = graph.analysis(inlined_statistics) - placement.forced
     for node in graph.nodes:
         operands = [inlined[name] for name in dict.fromkeys(node.inputs)]
         expression = _Expression(
@@ -75,7 +76,7 @@ class _Value:
         node = self.node
         if node.name in self.placement.forced or not _can_inline(node):
             return True
-        if isinstance(node.op, ops.View) or self.expression.cost == 0:
+        if isinstance(node.op, ops.View) or self.expression.cost == 0 or self._is_only_rounded():
             return False
         if self.expression.nodes > _MAX_INLINED_NODES:
             return not self._only_feeds_a_cast()
@@ -88,6 +89,11 @@ class _Value:
     def _only_feeds_a_cast(self) -> bool:
         """Then the cast is materialised in its place, and may have fewer bytes to store."""
         return len(self.users) <= 1 and all(isinstance(user.op, ops.Cast) for user in self.users)
+
+    def _is_only_rounded(self) -> bool:
+        """Whether nothing reads it but a cast to 16 bits, which has half the bytes to store."""
+        casts = [x for x in self.users if isinstance(x.op, ops.Cast) and x.dtype.is_half]
+        return self.node.dtype == DType.FLOAT32 and len(casts) == len(self.users) == 1
 
     def _pays_as_a_packed_weight(self) -> bool:
         """A constant is computed when weights are set, unless it is cheap and larger than what it reads.
