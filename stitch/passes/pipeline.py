@@ -34,6 +34,7 @@ from stitch.passes.reassociate.functions import CheaperFunctions
 from stitch.passes.reassociate.moments import MomentsOfParts
 from stitch.passes.reassociate.parallel_branches import ParallelBranches
 from stitch.passes.reassociate.pool_first import PoolFirst
+from stitch.passes.reassociate.shifted_scan import ShiftedScan
 from stitch.passes.reassociate.slice_pushdown import NeededSlices
 from stitch.passes.reassociate.upsampled_conv import UpsampledConvolution
 from stitch.passes.recognize.attention import recognise_attention
@@ -147,6 +148,13 @@ PASSES: tuple[Pass, ...] = (
         "Folds a nearest-neighbour upsampling into the convolution after it.",
         needs_context=True,
         gain_without="a plain convolution has more kernels and epilogues to choose from",
+    ),
+    Pass(
+        "shifted_scan",
+        "reassociate",
+        ShiftedScan.run,
+        "Moves the zeros before a cumulative sum into its input.",
+        needs_context=True,
     ),
     Pass(
         "fold_affine",

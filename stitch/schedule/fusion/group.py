@@ -23,6 +23,7 @@ from stitch.schedule.fusion.epilogue import find_epilogue
 from stitch.schedule.fusion.loop_nest import find_loop_nest
 from stitch.schedule.fusion.pooled_epilogue import find_pooled_epilogue
 from stitch.schedule.fusion.reducing_epilogue import find_reducing_epilogue, reduced_in_vain
+from stitch.schedule.fusion.scan_epilogue import find_scan_epilogue, is_fusing_scan
 from stitch.schedule.fusion.summed_epilogue import find_grouped_epilogue
 from stitch.schedule.layout.assign import Placement
 from stitch.schedule.plan import Domain, Epilogue, PassOptions
@@ -205,9 +206,11 @@ class _Fuser:
         ]
 
     def _iteration_space(self, members: list[Node]) -> Domain | None:
-        """The grid on which generated code computes `members`. Only GEMMs and convolutions have epilogues."""
+        """The grid on which generated code computes `members`. Only products and scans have epilogues."""
         if is_product(members[0]):
             return self._epilogue(members)
+        if is_fusing_scan(self.graph, members[0]):
+            return find_scan_epilogue(self.graph, members, self._stored(members), self._in_memory)
         if is_heavy_op(members[0]):
             return None
         return find_loop_nest(self.graph, self.placement.layouts, members, lambda x: self._in_memory(x.name))
