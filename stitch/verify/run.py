@@ -62,7 +62,7 @@ class VerificationRun:
     def records(self) -> list[Trial]:
         return [*self.trials.records, *(trial for walk in self._walks for trial in walk.trials)]
 
-    def checks(self, schedule: Schedule, thorough: bool) -> list[Check]:
+    def checks(self, schedule: Schedule, thorough: bool, locates_crashes: bool = True) -> list[Check]:
         """Runs the trials, the contrasts, and the steps or a module's own work, up to the first failure."""
         if not schedule.cases:
             operations = structure.work(self._reference.graph, schedule.main)
@@ -72,7 +72,7 @@ class VerificationRun:
         try:
             weights = self._run_trials(schedule, thorough)
         except Stopped as stopped:
-            return self._locate(stopped)
+            return self._locate(stopped) if locates_crashes or self._session.is_alive else [stopped.check]
         checks = [*map(guards.passed, ("runs", "structure", "bounds", "inputs")), self._numbers()]
         try:
             for check in self._check_dependence(weights, schedule) if thorough else ():

@@ -64,6 +64,11 @@ class TimedCandidate:
         self._rounds.append((us * calls / 1e6, time.perf_counter() - started))
         return us
 
+    def queued(self, calls: int, lead_us: float) -> float:
+        """A turn in which the host is `lead_us` ahead of the GPU. The check on the clock leaves it out."""
+        reply = self._session.ask(self._handle, "time_round", calls=calls, lead_us=lead_us)
+        return read_duration(reply, "us")
+
     def check_clock(self) -> Check:
         share = statistics.median((reported + MESSAGE_SECONDS) / taken for reported, taken in self._rounds)
         if share < CLOCK_SHARE:
@@ -116,7 +121,11 @@ def compare(
 
 
 def time_briefly(
-    trials: Trials, weights: WeightSet, floor_us: float, audit: bool, stopwatch: Callable[[TimedSide], float]
+    trials: Trials,
+    weights: WeightSet,
+    floor_us: float,
+    audit: bool,
+    stopwatch: Callable[[TimedCandidate], float],
 ) -> tuple[float, list[Check]]:
     """Microseconds a call and, with `audit`, the checks that they are true."""
     confirmation = Confirmation(trials, weights, UNSEEN_CALLS)

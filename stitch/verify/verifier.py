@@ -17,7 +17,7 @@ from stitch.errors import CandidateError, UsageError
 from stitch.frontend.capture import Capture
 from stitch.kernels.by_size import Sizes, tuned_sizes
 from stitch.timing.results import ReferenceKernel, TimeComparison
-from stitch.timing.rounds import TimedSide, brief_time
+from stitch.timing.rounds import brief_time
 from stitch.verify import guards, timing
 from stitch.verify.candidates import AnyCandidate, Candidate, ModuleCandidate
 from stitch.verify.client.prespawn import Workers
@@ -125,15 +125,21 @@ class Judge:
         except Stopped as stopped:
             return [stopped.check]
 
-    def verify(self, candidate: AnyCandidate, thorough: bool = True) -> Verification:
-        """Compares a candidate with the references. A quick run has a few draws, and probes no steps."""
+    def verify(
+        self, candidate: AnyCandidate, thorough: bool = True, locates_crashes: bool = True
+    ) -> Verification:
+        """Compares a candidate with the references. A quick run has a few draws, and probes no steps.
+
+        To find the step that crashes takes a new worker and a second fault, which stalls the whole GPU.
+        """
         random, graph = self._new_stream(), self.reference.graph
         tuned = tuned_sizes(candidate.plan) if candidate.plan else []
         schedule = make_schedule(graph, self.device.type, thorough, f"{self.seed}/{self._streams}", tuned)
         with self._judging([candidate], "verifying"):
             run = VerificationRun(self.reference, self._session, candidate, self._weight_sets, random)
-            checks = run.checks(schedule, thorough)
-            if candidate.plan and self.device.type == "cuda" and verdict_of(checks) == "pass":
+            checks = run.checks(schedule, thorough, locates_crashes)
+            is_build_on_gpu = candidate.plan and self.device.type == "cuda" and not self._session_is_borrowed
+            if is_build_on_gpu and verdict_of(checks) == "pass":
                 # Other builds may be waiting for this memory.
                 self._session.ask(candidate.handle, "release_memory")
                 self._release_memory()
@@ -185,14 +191,17 @@ class Judge:
             handles = [candidate.handle for candidate in candidates]
             return timing.compare(self._session, handles, self._given_weights, self._timed_inputs(sizes))
 
-    def timed_side(self, candidate: Candidate) -> TimedSide:
+    def timed_side(self, candidate: Candidate) -> timing.TimedCandidate:
         """A trusted candidate, ready for the rounds of another judge's stopwatch. A turn raises Stopped."""
         with self._judging([candidate], "timing"):
             inputs = list(self.reference.inputs)
             return timing.TimedCandidate(self._session, candidate.handle, self._given_weights, inputs)
 
     def time_briefly(
-        self, candidate: AnyCandidate, audit: bool, stopwatch: Callable[[TimedSide], float] = brief_time
+        self,
+        candidate: AnyCandidate,
+        audit: bool,
+        stopwatch: Callable[[timing.TimedCandidate], float] = brief_time,
     ) -> tuple[float | None, list[Check]]:
         """Microseconds a call, with no baseline and quickly enough for training, and the checks on them.
 

@@ -66,6 +66,10 @@ class Session:
         self._streamed: dict[str, Tensor] = {}
         self._has_tensors = False
 
+    @property
+    def is_alive(self) -> bool:
+        return self._worker is not None and self._worker.alive
+
     def start(self) -> Worker:
         if self._worker is not None and self._worker.alive:
             return self._worker
@@ -94,7 +98,7 @@ class Session:
 
     def keep_only(self, handles: Collection[Handle]) -> None:
         """Unloads every other candidate."""
-        if self._worker is not None and self._worker.alive:
+        if self.is_alive:
             for name in self._loaded.keys() - {handle.name for handle in handles}:
                 self.ask(Handle(name, "library"), "close")
                 del self._loaded[name]

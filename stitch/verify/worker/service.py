@@ -171,9 +171,9 @@ class Service:
         inputs = self._timed[inputs].inputs if isinstance(inputs, str) else inputs
         self._timed[handle] = Timed(inputs, self._runners[handle].plain_call(inputs))
 
-    def time_round(self, handle: str, calls: int) -> Reply:
+    def time_round(self, handle: str, calls: int, lead_us: float = 0) -> Reply:
         timed = self._timed[handle]
-        us, timed.last_result = time_calls(timed.call, calls, self._device)
+        us, timed.last_result = time_calls(timed.call, calls, self._device, lead_us)
         return {"us": us}
 
     def time_turns(self, handle: str, turns: list[tuple[str, int]]) -> Reply:
