@@ -58,12 +58,12 @@ def test_norms_over_heads_are_an_epilogue_for_any_number_of_rows(device, strateg
     ("function", "n", "dtype"),
     [
         (lambda y, g: (9 * y).softmax(1), 256, torch.float16),
-        (lambda y, g: F.group_norm(y, 6).relu(), 96, torch.float32),
+        (lambda y, g: F.group_norm(y, 6).relu(), 96, torch.float16),
         (lambda y, g: (y - y.amin(1, keepdim=True), y + 1), 128, torch.bfloat16),
         (
             lambda y, g: F.normalize((F.silu(y[:, ::2]) * y[:, 1::2]).view(-1, 3, 32), dim=2),
             192,
-            torch.float32,
+            torch.float16,
         ),
     ],
     ids=["softmax", "groups", "two results", "gated"],

@@ -106,8 +106,8 @@ def test_a_library_call_adds_its_workspace_to_the_peak():
 
 
 def test_identical_layers_share_their_sources():
-    layers = nn.Sequential(*(nn.Sequential(nn.Linear(24, 24), nn.LayerNorm(24)) for _ in range(6)))
-    plan = plan_of(layers, torch.randn(4, 24))
+    layers = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)) for _ in range(6)))
+    plan = plan_of(layers, torch.randn(4, 16))
     assert (len(plan.steps), len(plan.by_source)) == (12, 2)
 
 

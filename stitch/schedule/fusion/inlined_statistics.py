@@ -18,7 +18,6 @@ from stitch.passes.idioms import square
 from stitch.target.shared_memory import SKINNY_ROWS
 
 _HEAD_WIDTHS = (16, 32, 64, 128, 256)
-_WARP_BYTES = 512
 
 
 def inlined_statistics(graph: Graph) -> set[str]:
@@ -41,14 +40,14 @@ def inlined_statistics(graph: Graph) -> set[str]:
 
 
 def reduces_a_run(graph: Graph, node: Node) -> bool:
-    """Whether `node` reduces a matmul's output over as many elements as some lanes of one warp hold."""
+    """Whether `node` reduces a matmul's 16-bit output over as many elements as some lanes of a warp hold."""
     if not isinstance(node.op, ops.Reduce) or node.op.function.startswith("arg") or not node.dtype.is_float:
         return False
     terms = work_shape(graph, node)[-1]
-    if node.op.dims != (len(node.shape) - 1,) or not isinstance(terms, int) or terms not in _HEAD_WIDTHS:
+    if node.op.dims != (len(node.shape) - 1,) or terms not in _HEAD_WIDTHS:
         return False
     reads = (graph[name] for name in reach(graph, node.inputs, lambda x: _is_stored(graph[x]))[1])
-    return any(isinstance(x.op, ops.MatmulLike) and terms * x.dtype.itemsize <= _WARP_BYTES for x in reads)
+    return any(isinstance(x.op, ops.MatmulLike) and x.dtype.is_half for x in reads)
 
 
 def is_partial_sum(graph: Graph, node: Node) -> bool:

@@ -38,7 +38,9 @@ def find_reducing_epilogue(
 ) -> GemmEpilogue | None:
     """The epilogue of the GEMM that leads `members`, some of which are reductions."""
     gemm, reductions = members[0], [member for member in members if isinstance(member.op, ops.Reduce)]
-    if not isinstance(gemm.op, ops.MatmulLike) or len(gemm.shape) != 2 or not target.has("wgmma"):
+    if not isinstance(gemm.op, ops.MatmulLike) or len(gemm.shape) != 2:
+        return None
+    if not gemm.dtype.is_half or not target.has("wgmma"):
         return None
     if not all(reduces_a_run(graph, x) and _has_tiles(graph, target, gemm, x) for x in reductions):
         return None
