@@ -57,9 +57,13 @@ def test_norms_over_heads_are_an_epilogue_for_any_number_of_rows(device, strateg
 @pytest.mark.parametrize(
     ("function", "n", "dtype"),
     [
-        (lambda y, g: (9 * y).softmax(1), 256, torch.float16),
+        (lambda y, g: (3 * y).view(-1, 2, 256).softmax(2), 512, torch.float16),
         (lambda y, g: F.group_norm(y, 6).relu(), 96, torch.float16),
-        (lambda y, g: (y - y.amin(1, keepdim=True), y + 1), 128, torch.bfloat16),
+        (
+            lambda y, g: (y.view(-1, 2, 128) - y.view(-1, 2, 128).amin(2, keepdim=True), y + 1),
+            256,
+            torch.bfloat16,
+        ),
         (
             lambda y, g: F.normalize((F.silu(y[:, ::2]) * y[:, 1::2]).view(-1, 3, 32), dim=2),
             192,
@@ -76,14 +80,23 @@ def test_other_reductions_of_short_runs(device, function, n, dtype):
 @pytest.mark.parametrize(
     ("function", "n", "k"),
     [
-        (lambda y, g: y.softmax(1), 512, K),
-        (lambda y, g: y.softmax(1), 256, 4096),
+        (lambda y, g: y.view(-1, 2, 512).softmax(2), 1024, K),
+        (lambda y, g: y.softmax(1), 64, K),
+        (lambda y, g: y.view(-1, 2, 256).softmax(2), 512, 4096),
         (lambda y, g: y.softmax(0), 64, K),
         (lambda y, g: (y[:, 8:72].softmax(1), y), 128, K),
-        (lambda y, g: y.softmax(1).roll(1, 0) + y, 64, K),
+        (lambda y, g: y.view(-1, 2, 64).softmax(2).flatten(1).roll(1, 0) + y, 128, K),
         (lambda y, g: y.view(64, 16, 4).transpose(1, 2).softmax(2), 64, K),
     ],
-    ids=["too wide", "too few tiles", "down the columns", "off the lanes", "read by another step", "strided"],
+    ids=[
+        "too wide",
+        "a whole row",
+        "too few tiles",
+        "down the columns",
+        "off the lanes",
+        "read by another step",
+        "strided",
+    ],
 )
 def test_other_reductions_are_a_step_of_their_own(function, n, k):
     captured = capture_module(after_gemm(function, n, k), [torch.randn(64, k).bfloat16()])

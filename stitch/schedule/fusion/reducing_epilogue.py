@@ -1,7 +1,6 @@
 """Decides whether a GEMM's epilogue also reduces runs of neighbouring columns, across the lanes of a warp.
 
     q = rms_norm(y[:, :4096].view(-1, 32, 128))     a norm over each head, of any number of rows
-    p = softmax(y)                                  where `y` has up to 256 columns
     s = y.view(-1, 12, 64).sum(-1)                  the partial sums of a deferred norm
 
 A tile must then hold whole runs, so this is only for a GEMM that has enough such tiles, or a short K.
@@ -65,11 +64,12 @@ def reduced_in_vain(graph: Graph, members: Sequence[Node], writes: Sequence[str]
 
 
 def _has_tiles(graph: Graph, target: Target, gemm: Node, reduction: Node) -> bool:
-    """Whether tiles as wide as the runs of `reduction` can keep the GPU busy."""
+    """Whether a row has several runs of `reduction`, and tiles that wide can keep the GPU busy."""
     shapes = (*gemm.shape, graph[gemm.inputs[0]].shape[1], work_shape(graph, reduction)[-1])
     m, n, k, run = evaluate_shape(shapes, graph.example_sizes)
     tiles = math.ceil(m / WGMMA_ROWS) * (n // run)
-    return tiles * _MOST_SPLITS >= target.sm_count or run * k <= _FEW_WEIGHTS
+    has_several = run < n or is_partial_sum(graph, reduction)
+    return has_several and (tiles * _MOST_SPLITS >= target.sm_count or run * k <= _FEW_WEIGHTS)
 
 
 def _is_row_major(graph: Graph, layouts: Layouts, epilogue: GemmEpilogue, result: Node) -> bool:
