@@ -8,10 +8,11 @@ from stitch.ir.graph import Precision
 from stitch.ir.precision import using_precision
 from stitch.kernels.loops.loops import Loops
 from stitch.kernels.registry import step_source
+from stitch.planning.planner import make_plan
 from stitch.schedule.access_patterns import overlapping_windows
 from stitch.target.spec import Target
 from tests.kernels.checks import Function, check, everywhere
-from tests.support import DEVICES
+from tests.support import DEVICES, capture_module, target_for
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -280,3 +281,10 @@ def test_a_thread_takes_several_rows_of_a_pool_of_odd_length(device):
     calls = [[torch.randn(count, 4, 38)] for count in (2, 1, 5)]
     batch = {0: Dim("batch", min=1, max=8)}
     check(model, *calls, device=device, dynamic=[batch], strategies=everywhere(Loops(windows=4)))
+
+
+@pytest.mark.parametrize(("width", "vector_width"), [(4095, 1), (4096, 4)])
+def test_long_sums_side_by_side_take_vectors_only_of_whole_lines(device, width, vector_width):
+    graph = capture_module(Function(lambda x: x.sum(1)), [torch.empty(40, 512, width)]).graph
+    (step,) = make_plan(graph, target_for(device)).steps
+    assert step.strategy.vector_width == vector_width

@@ -21,6 +21,7 @@ _CACHE_LINE_BYTES = 128
 # Limits on a thread that takes several windows.
 _MOST_TAPS, _MOST_ACCUMULATORS, _MOST_LOADS = 64, 32, 128
 _THREADS_PER_HELD_ROW = 16
+_LONG_COLUMN = 512
 
 
 class Offer(NamedTuple):
@@ -59,7 +60,8 @@ def mappings(problem: LoopNestProblem) -> list[Offer]:
     held = [Offer(x, "memory", "each row stays in registers") for x in _rows_held(problem)]
     # Whole vectors serve pointwise work as well, however ragged its lines.
     best_apart = apart[:1] if first.vector_width == 1 or cols > 1 else []
-    better = [*filling[:2], *best_apart, *held]
+    ragged = [Offer(x, "memory", "a warp reads whole lines") for x in _ragged_columns(problem, first)]
+    better = [*filling[:2], *best_apart, *held, *ragged]
     return [*better, Offer(first, "memory", "16-byte accesses"), *apart, *others, *too_few[-2:]]
 
 
@@ -101,8 +103,8 @@ def _vectors_across_rows(problem: LoopNestProblem, width: int, scale: float) -> 
     )
 
 
-def _rows_apart(problem: LoopNestProblem, plain: ThreadMapping) -> list[ThreadMapping]:
-    """For a large nest whose lines are no whole vectors, the ways for a thread to take several rows."""
+def _has_ragged_lines(problem: LoopNestProblem, width: int) -> bool:
+    """Whether a buffer's contiguous dimension is no whole number of vectors."""
     plan, step = problem.plan, problem.step
     lines = (
         extent
@@ -110,7 +112,21 @@ def _rows_apart(problem: LoopNestProblem, plain: ThreadMapping) -> list[ThreadMa
         for extent, stride in zip(problem.graph[name].shape, plan.buffers[name].strides, strict=True)
         if stride == 1 and extent != 1
     )
-    is_ragged = plain.vector_width == 1 or not all(divides(plain.vector_width, extent) for extent in lines)
+    return not all(divides(width, extent) for extent in lines)
+
+
+def _ragged_columns(problem: LoopNestProblem, plain: ThreadMapping) -> list[ThreadMapping]:
+    """For long sums of many floats side by side, whose vectors would be loaded an element at a time."""
+    rows, cols = problem.extents
+    is_large = problem.domain.contiguous == "rows" and rows >= problem.gpu_threads and cols >= _LONG_COLUMN
+    is_ragged = problem.narrowest == 4 and _has_ragged_lines(problem, plain.vector_width)
+    return [ThreadMapping(threads_per_row=8)] if is_large and is_ragged and not problem.transposes else []
+
+
+def _rows_apart(problem: LoopNestProblem, plain: ThreadMapping) -> list[ThreadMapping]:
+    """For a large nest whose lines are no whole vectors, the ways for a thread to take several rows."""
+    plan, step = problem.plan, problem.step
+    is_ragged = plain.vector_width == 1 or _has_ragged_lines(problem, plain.vector_width)
     is_large = problem.extents[0] >= _LOADS_IN_FLIGHT * problem.gpu_threads
     is_plain = plain.threads_per_row == 1 and problem.domain.contiguous != "cols" and not problem.transposes
     if not (is_ragged and is_large and is_plain and problem.extents[1] <= _MOST_TAPS):
