@@ -47,7 +47,8 @@ def kernels_of(plan):
 )
 def test_any_window_is_one_kernel_with_its_epilogue(device, settings, shape, dtype):
     model = ChannelsLast(depthwise(len(shape) - 2, shape[-1], *settings), nn.SiLU()).to(dtype)
-    assert kernels_of(check(model, [torch.randn(shape).to(dtype)], device=device)) == ["depthwise"]
+    kernel = "depthwise_mma" if settings == (7, 1, 3) else "depthwise"
+    assert kernels_of(check(model, [torch.randn(shape).to(dtype)], device=device)) == [kernel]
 
 
 @on_each_device

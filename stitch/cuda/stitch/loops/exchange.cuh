@@ -42,6 +42,7 @@ class ClusterExchange {
     const int side = count_ % 2, phase = count_++ / 2 % 2;
     if (threadIdx.x == 0) arrived(side).arrive_expect_tx(sizeof values[0]);
     if (peer < kCluster) send(value, &values[side][rank()][row], arrived(side), peer);
+    // Only the bytes that the barrier counts are read, so this needs no acquire that would flush L1.
     arrived(side).wait(phase);
     return values[side];
   }
