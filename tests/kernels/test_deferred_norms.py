@@ -227,6 +227,12 @@ def test_a_norm_stays_where_the_next_epilogue_would_take_longer():
     assert "defer_norms" not in plan_of(model, torch.empty(80_000, WIDTH, dtype=torch.bfloat16)).passes
 
 
+@pytest.mark.parametrize(("rows", "is_deferred"), [(128, False), (2048, True)])
+def test_a_wide_norm_is_deferred_only_with_many_rows(rows, is_deferred):
+    model = nn.Sequential(nn.Linear(64, 2048), nn.RMSNorm(2048), nn.Linear(2048, 64)).bfloat16()
+    assert ("defer_norms" in plan_of(model, torch.empty(rows, 64).bfloat16()).passes) == is_deferred
+
+
 def test_a_replan_does_without():
     plan = plan_of(around(layer_norm), rows_of_all_sizes(ROWS, WIDTH))
     assert [choices for choices, _ in replans(plan)] == [PassOptions(disabled=["defer_norms"])]

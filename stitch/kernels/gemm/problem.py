@@ -87,6 +87,12 @@ class GemmProblem(KernelProblem):
         return is_normed(self.node)
 
     @property
+    def awaits_reductions(self) -> bool:
+        """Whether the epilogue goes on from a reduction across lanes, as a norm over each head does."""
+        inner = (self.graph[name] for name in self.step.nodes if name not in self.step.writes)
+        return any(type(node.op) is ops.Reduce for node in inner)
+
+    @property
     def is_narrow(self) -> bool:
         """Whether the operands are FP8 or int8, and the product a wider float."""
         return isinstance(self.node.op, ops.NarrowMatmul)

@@ -18,7 +18,7 @@ from stitch.ir.builder import Builder, rewrite
 from stitch.ir.constant_values import find_constants
 from stitch.ir.graph import Graph, Node
 from stitch.ir.pattern import capture
-from stitch.ir.symbolic.expr import divides, evaluate, product
+from stitch.ir.symbolic.expr import divides, evaluate, evaluate_shape, product
 from stitch.ir.types import DType
 from stitch.passes.context import PassContext
 from stitch.passes.idioms import ROW_VECTOR
@@ -28,9 +28,11 @@ from stitch.target.spec import Target
 
 # A partial sum has this many terms, and a tile holds them all. Few rows need narrow tiles to fill the GPU.
 _TERMS, _TERMS_OF_FEW_ROWS, _FEW_ROWS = 64, 32, 128
-# On an H100, scaling more products than this took longer than the norm's kernel, unless so long a K hid it.
-_MOST_SCALED = {DType.BFLOAT16: 5_000_000, DType.FLOAT16: 2_500_000}
-_LONG_K = 2048
+# From whole models on an H100. Scaling more products than this takes longer than the norm's kernel.
+_MOST_SCALED = {DType.BFLOAT16: 4_000_000, DType.FLOAT16: 2_000_000}
+# So long a K hides that work. But with fewer rows its GEMMs wait for their weights, which a norm's own kernel
+# gives them the time to prefetch.
+_LONG_K, _MANY_ROWS = 2048, 1024
 # The variance is a difference of float32 sums, which loses a small one. So it is at least this share of the
 # mean square. That is about what rounding a row to bf16 adds to it, or what float32 resolves.
 _LEAST_VARIANCE = {DType.BFLOAT16: 2.0**-20, DType.FLOAT16: 2.0**-22}
@@ -71,9 +73,11 @@ def _pays(graph: Graph, site: NormSite, target: Target) -> bool:
     """Whether the launch that is saved is worth more than the epilogues' new work, at the example sizes."""
     if not target.has("tma", "wgmma") or not divides(_TERMS_OF_FEW_ROWS, site.producer.shape[1]):
         return False
-    width = evaluate(site.producer.shape[1], {})
+    rows, width = evaluate_shape(site.producer.shape, graph.example_sizes)
+    if width >= _LONG_K:
+        return rows >= _MANY_ROWS
     scaled = sum(evaluate(graph[name].type.numel, graph.example_sizes) for name in site.consumers)
-    return scaled > 0 and (width >= _LONG_K or scaled <= _MOST_SCALED[site.producer.dtype])
+    return 0 < scaled <= _MOST_SCALED[site.producer.dtype]
 
 
 def _layer(graph: Graph, matmul: Node) -> tuple[str, tuple[Node, Node | None]]:
