@@ -10,6 +10,8 @@ from stitch.errors import UsageError
 from stitch.frontend.causal_lm import CachedDecoder
 from stitch.frontend.causal_lm_program import decoder_program
 from stitch.frontend.paged_decoder import PagedDecoder
+from stitch.kernels.gemm import sm90_resident
+from stitch.kernels.registry import step_source
 from stitch.planning.planner import make_plan
 from stitch.target.spec import Target
 from stitch.tuning.sizes import other_sizes
@@ -143,7 +145,16 @@ def test_a_layer_of_qwen3_is_five_launches_and_prefetches_its_mlp():
     ]
     assert first[1].strategy.name == "paged_flash_attention"
     assert {name for name in first[1].reads if plan.is_weight(name)} < set(first[3].reads)
-    assert plan.heavy_op(first[1]).op.prefetches
+    assert "ahead()" in step_source(plan, first[1])
+
+
+def test_attention_leaves_room_and_the_memory_bus_to_resident_gemms(monkeypatch):
+    monkeypatch.setattr(sm90_resident, "_L2_BYTES", 0)
+    model = tiny("qwen3", head_dim=128, num_hidden_layers=1).bfloat16()
+    plan = make_plan(capture_module(*decoder_program(model, 2, 70)).graph, Target())
+    projection, attention = [step for step in plan.steps if "layers_0" in step.name][:2]
+    assert (projection.strategy.name, attention.strategy.stages) == ("resident", 3)
+    assert "ahead()" not in step_source(plan, attention)
 
 
 def test_a_decoder_is_tuned_on_a_prompt_and_on_a_batch_of_rows():

@@ -76,6 +76,7 @@ def test_the_reference_is_attention_over_each_rows_own_keys():
         ("cpu", PagedAttention(), 64, 4, 36, torch.float32, ALL),
         on_gpu(PagedAttention(block_size=128), 64, 4, 36, torch.float32, ALL),
         on_gpu(flash(8, True), 64, 8, 64, torch.bfloat16, {}),
+        on_gpu(flash(8, True, stages=3), 64, 4, 128, torch.bfloat16, {}),
         on_gpu(flash(8, True, stages=2), 128, 6, 40, torch.float16, ALL),
         on_gpu(flash(4, False), 64, 2, 128, torch.bfloat16, {"window": 300, "has_sinks": True}),
         on_gpu(flash(8, True, stages=2), 64, 32, 256, torch.bfloat16, {}),

@@ -4,6 +4,7 @@ from torch import nn
 from torch.export import Dim
 
 from stitch.kernels.gemm.sm90_resident import ResidentGemm
+from stitch.kernels.registry import candidates
 from stitch.planning.planner import make_plan
 from stitch.target.spec import Target
 from tests.kernels.checks import Function, check, everywhere
@@ -59,3 +60,12 @@ def test_it_leads_in_a_long_chain_of_small_weights(device, layers, rows, kernel)
         model, [torch.zeros(rows, 1024, dtype=torch.bfloat16, device=device)], None, device
     ).graph
     assert {step.strategy.name for step in make_plan(graph, Target()).steps} == {kernel}
+
+
+@pytest.mark.parametrize(("k", "split_k"), [(1024, 1), (3072, 4)])
+def test_a_long_k_is_split(device, k, split_k):
+    model = nn.Linear(k, 1024, bias=False, dtype=torch.bfloat16, device=device)
+    graph = capture_module(model, [model.weight.new_zeros(1, k)], None, device).graph
+    plan = make_plan(graph, Target())
+    strategies = (x.strategy for x in candidates(plan, plan.steps[0]))
+    assert next(x for x in strategies if isinstance(x, ResidentGemm)).split_k == split_k

@@ -10,6 +10,7 @@ from stitch.ir.types import DType
 from stitch.kernels.gemm.problem import GemmProblem
 from stitch.kernels.gemm.tiled import TiledGemm
 from stitch.kernels.kernel import KernelCandidate, Priority, register
+from stitch.schedule.plan import FusedPlan
 from stitch.target.shared_memory import K_TILE_BYTES
 
 _ROWS = 8
@@ -18,8 +19,11 @@ _MOST_BYTES = 100 * 1024
 # A warp keeps its eighth of the rows in registers.
 _MOST_K_TILES = 48
 _MOST_TILE_N = 256
-# On an H100, a step of Qwen3-0.6B takes 657 µs with 16 KB, 604 with 24, 617 with 32 and 660 with no limit.
+# On an H100, a step of Qwen3-0.6B takes 41 µs longer with 16 KB than with 24, 19 with 32 and 46 with 48.
 _BYTES_IN_FLIGHT = (24 * 1024, 32 * 1024)
+# What each of a block's k-tiles adds after its rows have come. On an H100, a step of Qwen3-0.6B gains 16 µs
+# by splitting its 28 GEMMs of 32 k-tiles in four, and loses 24 µs by splitting those of 16 in two.
+_K_TILE_SECONDS = 0.03e-6
 # It leads where this share of a plan's GEMMs can run it, and their weights are more than L2 holds.
 _MOST_GEMMS, _L2_BYTES = 0.85, 50e6
 
@@ -50,7 +54,7 @@ class ResidentGemm(TiledGemm):
 
     @classmethod
     def candidates(cls, problem: GemmProblem) -> list[KernelCandidate]:
-        if not (fitting := sorted(cls._fitting(problem), key=lambda x: x._seconds_alone(problem))):
+        if not (fitting := sorted(cls._fitting(problem), key=lambda x: x._latency(problem))):
             return []
         usual, more = _BYTES_IN_FLIGHT
         strategies = [
@@ -58,7 +62,7 @@ class ResidentGemm(TiledGemm):
             fitting[0]._paced(more),
             *(x._paced(usual) for x in fitting[1:2]),
         ]
-        priority = Priority.FIRST if cls._suits_the_plan(problem) else Priority.LATE
+        priority = Priority.FIRST if cls.leads_in(problem.plan) else Priority.LATE
         why = "has all its weights on chip before its rows are ready"
         return [KernelCandidate(strategy, "latency", why, priority) for strategy in strategies]
 
@@ -75,9 +79,9 @@ class ResidentGemm(TiledGemm):
                 yield cls(tile_n=tile_n, k_tiles=k_tiles, split_k=split_k)
 
     @classmethod
-    def _suits_the_plan(cls, problem: GemmProblem) -> bool:
-        """Whether its neighbours are like it. Its weights come early only beside kernels that leave room."""
-        plan, gemms, suited, nbytes = problem.plan, 0, 0, 0
+    def leads_in(cls, plan: FusedPlan) -> bool:
+        """Whether nearly all GEMMs suit it. Its weights come early only beside kernels that leave room."""
+        gemms, suited, nbytes = 0, 0, 0
         for source, count in Counter(step.source for step in plan.steps).items():
             if other := GemmProblem.of(plan, plan.by_source[source]):
                 gemms += count
@@ -90,11 +94,11 @@ class ResidentGemm(TiledGemm):
         in_flight = min(max(nbytes // (self.tile_n * K_TILE_BYTES), 1), self.k_tiles)
         return self.model_copy(update={"in_flight": in_flight})
 
-    def _seconds_alone(self, problem: GemmProblem) -> float:
-        """With no kernel before it, a block also waits for its weights, which come at one SM's pace."""
+    def _latency(self, problem: GemmProblem) -> float:
+        """What differs among the splits. A block's weights come at one SM's pace."""
         costs = problem.target.calibration.skinny_gemm
-        loads = self.tile_n * self.k_tiles * K_TILE_BYTES / costs.sm_bandwidth
-        return self.estimate(problem) + loads + (self.split_k > 1) * costs.split_k_seconds
+        loads = self.tile_n * K_TILE_BYTES / costs.sm_bandwidth
+        return self.k_tiles * (loads + _K_TILE_SECONDS) + (self.split_k > 1) * costs.split_k_seconds
 
     def estimate(self, problem: GemmProblem) -> float:
         return problem.target.calibration.skinny_gemm.block_seconds

@@ -1,4 +1,5 @@
 // FlashAttention over a paged KV cache, with mma.sync. A tile of keys lies in one page.
+// The body also has `kKeyPitch` and `kValuePitch`, the strides of the caches' slots.
 //
 // A block takes one KV head of a run: neighbouring tokens of one cache row. Its rows are their (token, head)
 // pairs. Among few tokens, as in decoding, each is a run, and several blocks take its tiles in turn. Among
@@ -13,18 +14,21 @@ namespace stitch {
 template <class Body, bool kFewRows, int kStages, int kMostSplits, bool kClustered>
 struct PagedFlashKernel {
   using Problem = PagedProblem<Body>;
-  using Tiles =
-      FlashTiles<PagedScores<Body>, kFewRows, kStages, kMostSplits, kClustered, typename Body::Cached>;
+  using Tiles = FlashTiles<PagedScores<Body>, kFewRows, kStages, kMostSplits, kClustered,
+                           typename Body::Cached, kFewRows ? Problem::kGroup : 64>;
   using Softmax = typename Tiles::Softmax;
   using Stage = typename Tiles::Stage;
   using Merged = typename Tiles::Merged;
   static constexpr int kThreads = Tiles::kThreads, kTileKeys = Tiles::kTileKeys, kQuads = Tiles::kQuads;
   static constexpr int kGroup = Problem::kGroup, kRunTokens = kFewRows ? 1 : Tiles::kRows / kGroup;
+  static constexpr int kItems = kGroup * kQuads;  // of a token
+  static constexpr bool kHasWindow = Body::kWindow < Problem::kMostKeys;
   static_assert(kGroup <= Tiles::kRows && Body::kPageSize % kTileKeys == 0 &&
                 Body::kValueDim == Body::kHeadDim);
+  static_assert((kMostSplits & (kMostSplits - 1)) == 0, "the splits must be a power of two");
 
   Problem problem;
-  int splits;                         // a power of two
+  int splits;
   typename Tiles::PartialRow* parts;  // [token, head, split]
   Prefetch ahead;
 
@@ -43,15 +47,15 @@ struct PagedFlashKernel {
     Guess guess{};
     if constexpr (kFewRows) guess = prefetch(number, kv_head, split);
     if constexpr (kClustered) {
-      if (splits > 1) Tiles::open_inbox(stages, kGroup * kQuads, split, splits);
+      if (splits > 1) Tiles::open_inbox(stages);
     }
     if constexpr (kFewRows) prefetch_ahead();
     pdl_launch_dependents_and_wait();
-    if constexpr (kFewRows) fetch(stages[0], guess.run, kv_head, guess.key, [&] { return guess.slot; });
+    if constexpr (kFewRows) return attend_run(stages, run_at(number), guess, kv_head, split);
     int token = number >= 0 ? number * kRunTokens : next_change(0, -number);
     while (token < problem.tokens) {
       attend_run(stages, run_at(token), guess, kv_head, split);
-      if (kFewRows || number >= 0) break;
+      if (number >= 0) break;
       __syncthreads();
       token = next_change(token + 1, spare_blocks());
     }
@@ -121,10 +125,14 @@ struct PagedFlashKernel {
     return run;
   }
 
-  STITCH_DEVICE static auto rows_of(const Strided<const typename Body::Cached>& cache, int kv_head,
-                                    int64_t slot) {
-    return [first = cache.at(kv_head, slot), stride = int(cache.strides[1])](int key) {
-      return first + key * stride;
+  STITCH_DEVICE auto keys_from(int kv_head, int64_t slot) const {
+    return [first = problem.k.at(kv_head) + slot * Body::kKeyPitch](int key) {
+      return first + key * Body::kKeyPitch;
+    };
+  }
+  STITCH_DEVICE auto values_from(int kv_head, int64_t slot) const {
+    return [first = problem.v.at(kv_head) + slot * Body::kValuePitch](int key) {
+      return first + key * Body::kValuePitch;
     };
   }
 
@@ -145,8 +153,8 @@ struct PagedFlashKernel {
     for (int stage = 0, key = first; stage < kStages && key <= last;
          ++stage, key += split_count() * kTileKeys) {
       const int64_t slot = tile_slot<true>(run, key);
-      Tiles::prefetch(min_of(kTileKeys, last + 1 - key), rows_of(problem.k, kv_head, slot),
-                      rows_of(problem.v, kv_head, slot));
+      Tiles::prefetch(min_of(kTileKeys, last + 1 - key), keys_from(kv_head, slot),
+                      values_from(kv_head, slot));
     }
     return {run, first, tile_slot<true>(run, first)};
   }
@@ -157,9 +165,8 @@ struct PagedFlashKernel {
     const int first = problem.first_key(run.lowest) - tile_key, last = run.highest - tile_key;
     if (last >= 0) {
       const int64_t slot = find_slot();
-      Tiles::copy_tile(
-          stage, [&](int key) { return first <= key && key <= last; }, rows_of(problem.k, kv_head, slot),
-          rows_of(problem.v, kv_head, slot));
+      const auto is_seen = [&](int key) { return (!kHasWindow || first <= key) && key <= last; };
+      Tiles::template copy_tile<true>(stage, is_seen, keys_from(kv_head, slot), values_from(kv_head, slot));
     }
     cp_async_commit();
   }
@@ -181,10 +188,16 @@ struct PagedFlashKernel {
     }
     uint32_t q[Tiles::kQueryWords];
     Tiles::load_queries(q, queries);
+    const int64_t true_slot = kFewRows ? tile_slot(guess.run, guess.key) : 0;
+    if constexpr (kFewRows) fetch(stages[0], guess.run, kv_head, guess.key, [&] { return guess.slot; });
+    // A block that leaves at once makes room for the next kernels, which then ask for their weights.
+    const int tiles = run.highest / kTileKeys - problem.first_key(run.lowest) / kTileKeys + 1;
+    const int sharers = kClustered ? min_of(splits, 1 << (32 - __clz(tiles - 1))) : split_count();
+    if (split >= sharers) return cp_async_wait<0>();
     const int stride = split_count() * kTileKeys;
     int tile_key = first_tile_key(run, split);
     // A thread always copies to the same places, so it can judge its own guess, and needs no barrier.
-    if (!kFewRows || tile_slot(guess.run, guess.key) != guess.slot || run.row != guess.run.row ||
+    if (!kFewRows || true_slot != guess.slot || run.row != guess.run.row ||
         run.highest != guess.run.highest) {
       if constexpr (kFewRows) cp_async_wait<0>();
       fetch(stages[0], run, kv_head, tile_key);
@@ -212,11 +225,24 @@ struct PagedFlashKernel {
       if (tile_key + kTileKeys - 1 > run.lowest || tile_key < problem.first_key(run.highest))
         hide_unseen(scores, positions, tile_key + Tiles::warp_key());
       softmax.update(scores, rescale);
+      if constexpr (Tiles::kHalves == 1) forget_second_row(scores, rescale);
       scale_rows(acc_o, rescale);
       Tiles::multiply_pv(acc_o, scores, stage.v + Tiles::warp_key());
     }
-    Tiles::stage_results(stages, softmax, acc_o);
-    finish(stages, run, kv_head, split);
+    if constexpr (kFewRows) {
+      Tiles::stage_results(stages, softmax, acc_o);
+      finish(stages, run.token, kv_head, split, sharers);
+    } else {
+      write_rows(softmax, acc_o, run, kv_head);
+    }
+  }
+
+  // So that the compiler drops the work on it.
+  template <int N>
+  STITCH_DEVICE static void forget_second_row(float (&probs)[N], float (&rescale)[2]) {
+    rescale[1] = 1;
+#pragma unroll
+    for (int i = 2; i < N; i += 4) probs[i] = probs[i + 1] = 0;
   }
 
   template <int N>
@@ -228,27 +254,54 @@ struct PagedFlashKernel {
     }
   }
 
-  STITCH_DEVICE void write(int token, int head, int col, const Merged& merged) const {
-    const float row_max = merged.row_max * (Softmax::kFoldsScale ? Body::kScale : 1.0f);
-    store<4>(problem.output.at(token, head) + col,
-             merged.acc_o * problem.normaliser(head, row_max, merged.row_sum));
+  STITCH_DEVICE float normaliser(int head, float row_max, float row_sum) const {
+    return problem.normaliser(head, row_max * (Softmax::kFoldsScale ? Body::kScale : 1.0f), row_sum);
   }
 
-  // Writes the output, or this split's part.
-  STITCH_DEVICE void finish(Stage* stages, const Run& run, int kv_head, int split) const {
-    const int items = run.tokens * kGroup * kQuads;
-    const auto write_item = [&](int item, const Merged& merged) {
-      const int token = run.token + item / kQuads / kGroup, head = kv_head * kGroup + item / kQuads % kGroup;
-      if (kClustered || split_count() == 1)
-        write(token, head, item % kQuads * 4, merged);
+  // Where a warp has whole rows, straight from its registers.
+  STITCH_DEVICE void write_rows(Softmax& softmax, const float (&acc_o)[Tiles::kPaddedHeadDim / 2],
+                                const Run& run, int kv_head) const {
+    softmax.finish();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = Tiles::own_row() + 8 * half, head = kv_head * kGroup + row % kGroup;
+      if (row >= run.tokens * kGroup) break;
+      const float factor = normaliser(head, softmax.row_max[half], softmax.row_sum[half]);
+      auto* output = problem.output.at(run.token + row / kGroup, head);
+#pragma unroll
+      for (int j = 0; j < Body::kHeadDim / 8; ++j)
+        store<2>(output + Tiles::pair_column(j), Tiles::pair_of(acc_o, j, half) * factor);
+    }
+  }
+
+  STITCH_DEVICE void write(int token, int head, int col, const Merged& merged) const {
+    store<4>(problem.output.at(token, head) + col,
+             merged.acc_o * normaliser(head, merged.row_max, merged.row_sum));
+  }
+
+  // Writes a token's output, or this split's part. The first `sharers` splits have results.
+  STITCH_DEVICE void finish(Stage* stages, int token, int kv_head, int split, int sharers) const {
+    const auto write_item = [&](unsigned item, const Merged& merged) {
+      const int head = kv_head * kGroup + item / kQuads, col = item % kQuads * 4;
+      if (kClustered || sharers == 1)
+        write(token, head, col, merged);
       else
-        Tiles::store_part(parts[(token * Body::kHeads + head) * splits + split], item % kQuads * 4, merged);
+        Tiles::store_part(parts[(token * Body::kHeads + head) * splits + split], col, merged);
     };
     if constexpr (kClustered) {
-      if (splits > 1) return Tiles::merge_cluster(stages, items, split, splits, write_item);
+      if (sharers > 1) return merge_cluster<kMostSplits>(stages, split, sharers, write_item);
     }
-    for (int item = threadIdx.x; item < items; item += kThreads)
+    for (int item = threadIdx.x; item < kItems; item += kThreads)
       write_item(item, Tiles::merge_warps(stages, item));
+  }
+
+  // Each count of sharers has code of its own, which needs no division.
+  template <int kSharers, class Write>
+  STITCH_DEVICE static void merge_cluster(Stage* stages, int split, int sharers, Write write) {
+    if constexpr (kSharers > 2) {
+      if (sharers < kSharers) return merge_cluster<kSharers / 2>(stages, split, sharers, write);
+    }
+    Tiles::merge_cluster(stages, kItems, split, kSharers, write);
   }
 };
 
@@ -276,10 +329,14 @@ class PagedFlashAttention : public Step {
   }
 
   void launch(cudaStream_t stream) const override {
-    if (problem_.tokens > kFewTokens) return launch_kernel(Prefill{problem_, 1, nullptr}, stream);
+    if (problem_.tokens > kFewTokens) {
+      // Without PDL. With it, the longest blocks crowd onto the SMs that the previous kernel leaves first.
+      const Prefill kernel{problem_, 1, nullptr};
+      return stitch::launch(sm80_flash_kernel<Prefill>, shape_of(kernel), stream, kernel);
+    }
     const Decode kernel{problem_, splits_, static_cast<typename Decode::Tiles::PartialRow*>(workspace_),
                         ahead_};
-    launch_kernel(kernel, stream);
+    launch_pdl(sm80_flash_kernel<Decode>, shape_of(kernel), stream, kernel);
     if constexpr (!kClustered && kMostSplits > 1) {
       const unsigned blocks = ceil_div(problem_.tokens * Body::kHeads * Decode::kQuads, Decode::kThreads);
       if (splits_ > 1) launch_pdl(merge_splits_kernel<Decode>, {blocks, Decode::kThreads}, stream, kernel);
@@ -288,10 +345,8 @@ class PagedFlashAttention : public Step {
 
  private:
   template <class Kernel>
-  static void launch_kernel(const Kernel& kernel, cudaStream_t stream) {
-    const unsigned cluster = kClustered ? kernel.splits : 1;
-    launch_pdl(sm80_flash_kernel<Kernel>,
-               {kernel.blocks(), Kernel::kThreads, Kernel::Tiles::kSharedBytes, cluster}, stream, kernel);
+  static LaunchShape shape_of(const Kernel& kernel) {
+    return {kernel.blocks(), Kernel::kThreads, Kernel::Tiles::kSharedBytes, kClustered ? kernel.splits : 1u};
   }
 
   PagedProblem<Body> problem_{};

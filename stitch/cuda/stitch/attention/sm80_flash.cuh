@@ -62,7 +62,7 @@ struct Sm80FlashKernel {
       Tiles::prefetch(min_of(keys, min_of(end, first + kStages) * kTileKeys) - first * kTileKeys,
                       rows_of(problem.k, block, first), rows_of(problem.v, block, first));
     }
-    if constexpr (kClustered) Tiles::open_inbox(stages, items_of(block), block.split, kSplits);
+    if constexpr (kClustered) Tiles::open_inbox(stages);
     pdl_launch_dependents_and_wait();
     // With grouped heads, the block's queries may lie in two of the map's tiles.
     [[maybe_unused]] typename Map::Span upper{}, lower{};

@@ -3,6 +3,7 @@
 //
 // Four warps take 64 rows. With `kFewRows`, as in decoding, they share 16 and divide each tile's keys.
 // An item is four columns of one row's result. Up to `kMostSplits` blocks may divide the keys (split-KV).
+// Only the first `kLiveRows` rows have results. With so few warps, every instruction adds to the latency.
 //
 // Keys and values may be `Cached` as E4M3, and are widened in registers. ldmatrix then gives a thread four
 // neighbouring columns, so Q is loaded, and O is stored, in that order.
@@ -16,7 +17,7 @@
 namespace stitch {
 
 template <class Body, bool kFewRows, int kStages, int kMostSplits, bool kClustered,
-          class Cached = typename Body::Element>
+          class Cached = typename Body::Element, int kLiveRows = kFewRows ? 16 : 64>
 struct FlashTiles {
   using T = typename Body::Element;
   using Softmax = OnlineSoftmax<Body>;
@@ -30,6 +31,8 @@ struct FlashTiles {
                        kQuads = Body::kHeadDim / 4;
   static constexpr int kChunks = kPaddedHeadDim / kChunk, kPitch = kPaddedHeadDim + kChunk;
   static constexpr int kQueryWords = kPaddedHeadDim * sizeof(T) / 8;
+  // How many of a thread's two rows may be live.
+  static constexpr int kHalves = kLiveRows > 8 ? 2 : 1;
 
   // The padding spreads a column over the banks.
   using Tile = Cached[kTileKeys][kPitch];
@@ -47,7 +50,7 @@ struct FlashTiles {
   };
   // The items that each block of the cluster sends to this one, then their `row_max` and `row_sum`.
   struct Inbox {
-    static constexpr int kItems = kMostSplits * ceil_div(kRows * kQuads, kMostSplits);
+    static constexpr int kItems = kMostSplits * ceil_div(kLiveRows * kQuads, kMostSplits);
     alignas(16) float acc_o[kItems][4];
     float statistics[kItems][4];
     sm90::Mbarrier arrived;
@@ -66,22 +69,23 @@ struct FlashTiles {
       const int own = threadIdx.x % 4, chunk = word / 2;
       const int at = kNarrow ? chunk / 2 * 8 + 2 * own + chunk % 2 : 4 * chunk + own;
       const auto* from = reinterpret_cast<const uint32_t*>(rows[word % 2]);
-      const uint32_t loaded = chunk * 16 < Body::kHeadDim * sizeof(T) ? from[at] : 0;
+      const uint32_t loaded = word % 2 < kHalves && chunk * 16 < Body::kHeadDim * sizeof(T) ? from[at] : 0;
       q[word] = kIsEmulated<Body> ? loaded : operand<T>(loaded);
     }
   }
 
   // Starts to copy a tile. `k(i)` and `v(i)` give the rows of its key `i`. One that does not pass
-  // `exists` becomes zeros.
-  template <class Exists, class Keys, class Values>
+  // `exists` becomes zeros. In a `kWhole` tile it has an address all the same, which saves choosing another.
+  template <bool kWhole = false, class Exists, class Keys, class Values>
   STITCH_DEVICE static void copy_tile(Stage& stage, Exists exists, Keys k, Values v) {
 #pragma unroll
     for (int iteration = 0; iteration < ceil_div(kTileKeys * kChunks, kThreads); ++iteration) {
-      const int item = iteration * kThreads + threadIdx.x, row = item / kChunks,
-                col = item % kChunks * kChunk;
+      // Apart, so that the compiler sees constant offsets.
+      const int before = iteration * kThreads, item = before % kChunks + threadIdx.x;
+      const int row = before / kChunks + item / kChunks, col = item % kChunks * kChunk;
       if (kTileKeys * kChunks % kThreads != 0 && row >= kTileKeys) break;
       const bool valid = exists(row) && col < Body::kHeadDim;
-      const int key = valid ? row : 0, from = valid ? col : 0;
+      const int key = kWhole || valid ? row : 0, from = col < Body::kHeadDim ? col : 0;
       cp_async(&stage.k[row][col], k(key) + from, valid);
       cp_async(&stage.v[row][col], v(key) + from, valid);
     }
@@ -228,6 +232,16 @@ struct FlashTiles {
     return merged;
   }
 
+  // In each of its rows, a thread has a pair of neighbouring results for every eight columns.
+  STITCH_DEVICE static int pair_column(int j) {
+    const int pair = threadIdx.x % 4;
+    return kNarrow ? j / 2 * 16 + 4 * pair + j % 2 * 2 : 8 * j + 2 * pair;
+  }
+  STITCH_DEVICE static Vec<float, 2> pair_of(const float (&acc_o)[kPaddedHeadDim / 2], int j, int half) {
+    const int first = (kNarrow ? j / 2 * 8 + j % 2 : 4 * j) + 2 * half;
+    return per_element<2>([&](int i) { return acc_o[first + i * (kNarrow ? 4 : 1)]; });
+  }
+
   // Puts each warp's results in shared memory, in place of the stages, for `merge_warps`.
   STITCH_DEVICE static void stage_results(Stage* stages, Softmax& softmax,
                                           const float (&acc_o)[kPaddedHeadDim / 2]) {
@@ -235,23 +249,19 @@ struct FlashTiles {
     __syncthreads();
     softmax.finish();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < kHalves; ++half) {
       PartialRow& own =
           reinterpret_cast<PartialRow*>(stages)[threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half];
       own.row_max = softmax.row_max[half];
       own.row_sum = softmax.row_sum[half];
 #pragma unroll
-      for (int j = 0; j < Body::kHeadDim / 8; ++j) {
-        const int pair = threadIdx.x % 4,
-                  col = kNarrow ? j / 2 * 16 + 4 * pair + j % 2 * 2 : 8 * j + 2 * pair;
-        const int first = (kNarrow ? j / 2 * 8 + j % 2 : 4 * j) + 2 * half;
-        *reinterpret_cast<float2*>(own.acc_o + col) = {acc_o[first], acc_o[first + (kNarrow ? 4 : 1)]};
-      }
+      for (int j = 0; j < Body::kHeadDim / 8; ++j)
+        store<2>(own.acc_o + pair_column(j), pair_of(acc_o, j, half));
     }
     __syncthreads();
   }
 
-  STITCH_DEVICE static Merged merge_warps(const Stage* stages, int item) {
+  STITCH_DEVICE static Merged merge_warps(const Stage* stages, unsigned item) {
     const auto* staged = reinterpret_cast<const PartialRow*>(stages);
     return merge(staged + item / kQuads, 64 / kRows, kRows, item % kQuads * 4);
   }
@@ -265,25 +275,25 @@ struct FlashTiles {
     }
   }
 
-  // Every block of a cluster calls this at its start. Item `i` will go to block `i % splits`.
-  STITCH_DEVICE static void open_inbox(Stage* stages, int items, int split, int splits) {
-    Inbox& inbox = inbox_behind(stages);
+  // Every block of a cluster calls this at its start.
+  STITCH_DEVICE static void open_inbox(Stage* stages) {
     if (threadIdx.x == 0) {
-      inbox.arrived.init(1);
-      inbox.arrived.arrive_expect_tx(ceil_div(items - split, splits) * splits * 32);
+      inbox_behind(stages).arrived.init(1);
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncwarp();
     sm90::cluster_arrive_relaxed();
   }
 
-  // Merges the staged results of a cluster through DSMEM, and calls `write(item, merged)` for this block's.
+  // Merges the staged results of a cluster's first `splits` blocks through DSMEM. Item `i` goes to block
+  // `i % splits`, which calls `write(i, merged)`.
   template <class Write>
   STITCH_DEVICE static void merge_cluster(Stage* stages, int items, int split, int splits, Write write) {
     Inbox& inbox = inbox_behind(stages);
     const int pitch = Inbox::kItems / splits;
+    if (threadIdx.x == 0) inbox.arrived.arrive_expect_tx(ceil_div(items - split, splits) * splits * 32);
     sm90::cluster_wait();
-    for (int item = threadIdx.x; item < items; item += kThreads) {
+    for (unsigned item = threadIdx.x; item < items; item += kThreads) {
       const Merged merged = merge_warps(stages, item);
       const auto acc_o = per_element<4>([&](int i) { return __float_as_uint(merged.acc_o[i]); });
       const uint32_t statistics[4] = {__float_as_uint(merged.row_max), __float_as_uint(merged.row_sum)};

@@ -77,7 +77,8 @@ struct ResidentGemmKernel {
     pdl_wait();
     const AwaitedTile<kTileN, typename Body::Index> tile{
         {shared.totals[kSplitK - 1][0], kPitch, row, col, rows}, &shared.ready};
-    run_awaited_epilogue<kTileM, kThreads - kConsumers>(body, tile, threadIdx.x - kConsumers);
+    // A chunk at a time. A step of one row needs no second, whose registers would spill.
+    run_epilogue<1>(body, tile, threadIdx.x - kConsumers, kThreads - kConsumers);
   }
 
  private:
@@ -87,22 +88,25 @@ struct ResidentGemmKernel {
   STITCH_DEVICE void multiply(Storage& shared, int warp, int row, int rows, int first_k) const {
     const int warp_k = warp % kWarpsK, warp_n = warp / kWarpsK, line = threadIdx.x % 32 / 4,
               quad = threadIdx.x % 4;
-    const T* own_row = a.data + (row + line) * a.pitch;
-    uint4 x[kOwnKTiles][2];
+    const int own_k = first_k + warp_k * kKTile + 16 * quad;
+    const int inside = line < rows ? min_of(k, first_k + kKTiles * kKTile) - own_k : 0;
+    const T* first_x = a.data + (row + line) * a.pitch + own_k;
+    uint4 x[2 * kOwnKTiles];
     pdl_wait();
 #pragma unroll
     for (int i = 0; i < 2 * kOwnKTiles; ++i) {
-      const int k_tile = warp_k + i / 2 * kWarpsK, at = first_k + k_tile * kKTile + 16 * quad + 8 * (i % 2);
-      const bool is_inside = line < rows && k_tile < kKTiles && at < k;
-      x[i / 2][i % 2] = is_inside ? __ldcg(reinterpret_cast<const uint4*>(own_row + at)) : uint4{};
+      const int at = i / 2 * kWarpsK * kKTile + i % 2 * 8;
+      x[i] = at < inside ? __ldcg(reinterpret_cast<const uint4*>(first_x + at)) : uint4{};
     }
-    for (int k_tile = warp_k; k_tile < kKTiles; k_tile += kWarpsK) shared.full[k_tile].wait(0);
+    // Each lane waits for another of the warp's k-tiles.
+    if (const int k_tile = warp_k + threadIdx.x % 32 * kWarpsK; k_tile < kKTiles) shared.full[k_tile].wait(0);
+    __syncwarp();
     float acc[kOwnGroups][4] = {}, products[4] = {};
 #pragma unroll
     for (int i = 0; i < 2 * kOwnKTiles; ++i) {
       const int k_tile = warp_k + i / 2 * kWarpsK;
       if (kKTiles % kWarpsK != 0 && k_tile >= kKTiles) break;
-      const uint4 own = x[i / 2][i % 2];
+      const uint4 own = x[i];
       const uint32_t first[] = {own.x, 0, own.y, 0}, second[] = {own.z, 0, own.w, 0};
       const auto add_product = [&](float* sums, uint4 other) {
         mma<T>(sums, first, other.x, other.y);
