@@ -18,7 +18,7 @@ def kernels_of(plan):
 def test_only_attention_that_was_declared_fp8_rounds_its_weights():
     call = attention_inputs(70, 75)
     graph = capture_module(Function(attend), call).graph
-    assert kernels_of(make_plan(graph, Target())) == ["sm90_flash_attention"]
+    assert kernels_of(make_plan(graph, Target())) == ["sm90_short_flash_attention"]
     assert kernels_of(make_plan(declared_fp8(graph), Target(arch="sm_80"))) == ["sm80_flash_attention"]
     plan = make_plan(declared_fp8(graph), Target())
     assert kernels_of(plan) == ["sm90_fp8_flash_attention"]

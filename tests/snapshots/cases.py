@@ -165,6 +165,9 @@ CASES = {
     "experts": lambda: Program.from_module(
         Experts().bfloat16(), tuple(expert_inputs(64)), options=ProgramOptions(device="cpu")
     ),
+    "decoding_experts": lambda: Program.from_module(
+        Experts().bfloat16(), tuple(expert_inputs(1)), options=ProgramOptions(device="cpu")
+    ),
     "quantized_experts": lambda: Program.from_module(
         QuantizedExperts("e2m1", torch.bfloat16), tuple(expert_inputs(64)),
         options=ProgramOptions(device="cpu"),
