@@ -12,6 +12,8 @@ Returned = TypeVar("Returned")
 
 # At an H100's highest clock. A slower one only waits longer.
 _CYCLES_PER_US = 2000
+# The host sees that the GPU is done 10 to 30 µs late.
+_WAKING_US = 50
 
 
 def time_calls(
@@ -19,8 +21,8 @@ def time_calls(
 ) -> tuple[float, Returned]:
     """The time of `count` back-to-back calls, on all streams of the device, and the last call's result.
 
-    With `lead_us`, a GPU waits so long before the clock starts, while the host queues the calls. Other
-    streams wait with it only under CUDA_DEVICE_MAX_CONNECTIONS=1.
+    With `lead_us`, a GPU waits so long before the clock starts, while the host queues the calls, and the
+    host's wait at the end is left out too. That covers other streams only if CUDA_DEVICE_MAX_CONNECTIONS=1.
     """
     with gc_paused():
         stop = _start(device, lead_us)
@@ -67,17 +69,20 @@ def _start(device: torch.device, lead_us: float) -> Callable[[], float]:
     if device.type != "cuda":
         started = time.perf_counter()
         return lambda: (time.perf_counter() - started) * 1e6
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start, done, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
     synchronize(device)
     if lead_us:
         torch.cuda._sleep(int(lead_us * _CYCLES_PER_US))
     start.record()
 
     def stop() -> float:
+        if lead_us:
+            done.record()
         # The whole device first, so that work on any other stream is on the clock.
         synchronize(device)
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3
+        us = float(start.elapsed_time(end)) * 1e3
+        return max(float(start.elapsed_time(done)) * 1e3, us - _WAKING_US) if lead_us else us
 
     return stop
