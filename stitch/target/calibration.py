@@ -37,8 +37,9 @@ class GemmCosts:
     # From L2 to all SMs. They get more if they ask for the same tiles at once, as a GEMM's do.
     l2_bandwidth: float
     common_tile_l2_bandwidth: float
-    # The share of their requests for one tile of B that reaches L2, where neighbouring blocks make them.
+    # The share of their requests for one tile that reaches L2, where so many neighbouring blocks make them.
     merged_load_share: float
+    merging_blocks: float
     # What B costs in DRAM beyond its bytes, where several blocks read it.
     reread_share: float
     # From L2 to one SM.
@@ -82,9 +83,11 @@ class GemmCosts:
     partials_passes: float
     reduction_launch_seconds: float
     reduction_column_seconds: float
-    # Two blocks that multicast wait for each other: at the start, and at each short k-tile.
+    # Blocks that multicast wait for each other: at the start, and at each short k-tile.
     multicast_start_seconds: float
     multicast_k_tile_seconds: float
+    # What is left of the main loop where blocks multicast both operands, and so stay in step.
+    lockstep_share: float
 
 
 @dataclass(frozen=True)

@@ -12,107 +12,113 @@ launch:
     measurement: From times of im2col convolutions, over those of their roofline model.
 gemm:
   mma_extra_columns:
-    value: 1.2
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 3.5
+    measurement: Set so that the widest tiles lead at the power cap, as they did on GEMMs of over 100 us.
   narrow_mma_columns:
-    value: 23.6
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 30.1
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   narrow_mma_share:
-    value: 0.824
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 0.713
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   l2_bandwidth:
-    value: 7230000000000.0
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 6880000000000.0
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   common_tile_l2_bandwidth:
-    value: 8660000000000.0
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 8070000000000.0
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   sm_bandwidth:
-    value: 274000000000.0
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 160000000000.0
+    measurement: Above the 64 bytes a cycle that small tiles reached, as the overlap of times adds to it.
   memory_latency_seconds:
-    value: 1.22e-06
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 1.18e-06
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   l2_slice_seconds:
     value: 1.8e-08
     measurement: Set while tuning the TMA kernels. What was timed is not recorded.
   overlap_exponent:
-    value: 5.25
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 5.46
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   large_cluster_sm_share:
     value: 0.91
     measurement: Set while tuning the TMA kernels. What was timed is not recorded.
   block_instruction_rate:
-    value: 288000000000.0
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 346000000000.0
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   warp_instruction_rate:
-    value: 42200000000.0
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 40400000000.0
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   block_store_instructions:
-    value: 15.8
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 19.6
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   warp_store_instructions:
-    value: 19.2
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 18.4
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   convolution_store_instructions:
-    value: 47.1
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 43.7
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   last_epilogue_factor:
-    value: 1.13
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 1.21
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   earlier_epilogue_factor:
-    value: 0.545
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 0.498
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   handover_seconds:
-    value: 7.5e-07
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 8.8e-07
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   cluster_sync_seconds:
-    value: 6.11e-07
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 6.55e-07
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   cluster_reduction_factor:
-    value: 1.65
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 1.55
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   block_start_seconds:
     value: 3.0e-06
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   partials_passes:
-    value: 4.88
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 4.4
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   reduction_launch_seconds:
-    value: 4.14e-07
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 5.78e-07
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   reduction_column_seconds:
-    value: 1.33e-08
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 1.18e-08
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   multicast_start_seconds:
-    value: 2.18e-07
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 1.96e-07
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   multicast_k_tile_seconds:
-    value: 1.03e-08
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 5.81e-09
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   start_seconds:
-    value: 1.43e-06
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 1.49e-06
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   awaited_store_instructions:
-    value: 16.6
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 15.0
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   consumer_instruction_rate:
-    value: 173000000000.0
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 199000000000.0
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   consumer_store_instructions:
-    value: 14.6
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 17.4
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   pull_seconds:
     value: 1.2e-06
-    measurement: The difference between the two reductions on 13 GEMMs.
+    measurement: The two reductions differed by 1.2 to 1.8 us on four GEMMs of up to 128 rows.
   merged_load_share:
-    value: 0.527
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 0.472
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+  merging_blocks:
+    value: 3.14
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   reread_share:
-    value: 0.278
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 0.252
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
   consumer_epilogue_factor:
-    value: 0.411
-    measurement: Fitted to 2017 timings of 96 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 0.453
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+  lockstep_share:
+    value: 0.87
+    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
 skinny_gemm:
   sm_bandwidth:
     value: 40000000000.0

@@ -39,9 +39,11 @@ STRATEGIES = [
             ClusterSplitKGemm(tile_m=192, tile_n=144, stages=5, multicast="a"),
             ClusterSplitKGemm(tile_m=64, tile_n=80, stages=8, multicast="a"),
             ClusterSplitKGemm(tile_m=128, tile_n=96, stages=8, split_k=2),
+            ClusterSplitKGemm(tile_m=64, tile_n=128, stages=9, multicast="both"),
             PersistentGemm(tile_m=128, tile_n=160, stages=5, epilogue_warps=7),
             PersistentGemm(tile_m=128, tile_n=224, stages=4, multicast="a", epilogue_subtiles=2),
             PingPongGemm(tile_m=64, tile_n=256, stages=4),
+            ClusterSplitKGemm(tile_m=32, tile_n=48, stages=12, split_k=2),
             ClusterSplitKGemm(tile_m=8, tile_n=32, stages=12, split_k=8),
         ]
     ),

@@ -20,7 +20,7 @@ SHIPPED, EMPTY = Target(), 2.5e-6
 # What the synthetic GPU has, as factors of the shipped values.
 TRUTH = {
     "launch": {"kernel_seconds": 0.6},
-    "gemm": {"sm_bandwidth": 0.7, "multicast_start_seconds": 2, "cluster_sync_seconds": 1.8},
+    "gemm": {"sm_bandwidth": 0.7, "start_seconds": 1.5, "cluster_sync_seconds": 1.8},
     "skinny_gemm": {"sm_bandwidth": 0.6, "block_seconds": 1.5, "split_k_seconds": 2},
     "direct_convolution": {"tile_latency_cycles": 1.6},
 }

@@ -8,13 +8,23 @@ from typing import Self
 from stitch.codegen.cpp import WARP_SIZE, WARPGROUP_SIZE
 from stitch.kernels.gemm.problem import GemmProblem
 from stitch.kernels.gemm.sm90_main_loop import MainLoopEstimate, MainLoopGemm
-from stitch.kernels.gemm.tiles import FEW_ROWS, MIN_K_TILES_PER_SPLIT, TALL_TILE, TileProblem, most_stages
+from stitch.kernels.gemm.tiles import (
+    FEW_ROWS,
+    MIN_K_TILES_PER_SPLIT,
+    SUPERTILES,
+    TALL_TILE,
+    TileProblem,
+    most_stages,
+    tile_grid,
+)
 from stitch.kernels.kernel import KernelCandidate, register
 from stitch.target.architectures import Limits
 from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS, main_loop_bytes
 
 # The accumulators that the epilogue's own warps load for at once, and the most that leave them registers.
 _AWAITED_OUTPUTS, _AWAITED_TILE = 10240, 12288
+# Shared memory for the blocks of a small kernel, beside which this one starts under PDL.
+_SPARE_BYTES = 8 * 1024
 
 
 @register
@@ -43,23 +53,23 @@ class ClusterSplitKGemm(MainLoopGemm):
                     why = "one block's epilogue runs beside another's loads"
                     yield KernelCandidate(strategy, "memory", why, variety="co-resident")
                 else:
-                    yield KernelCandidate(
-                        strategy, "memory", "splits the work so that every SM streams weights"
-                    )
+                    why = "splits the work so that every SM streams weights"
+                    yield KernelCandidate(strategy, "memory", why, variety=strategy.multicast == "both")
 
     @classmethod
     def _deepest(cls, problem: GemmProblem, tile_m: int, tile_n: int) -> Iterator[Self]:
         """One block an SM, in clusters of at most 8."""
         if not problem.tiles.has_registers(tile_m, tile_n):
             return
-        tiles, budget = problem.tiles, problem.target.limits.shared_bytes
+        tiles, budget = problem.tiles, problem.target.limits.shared_bytes - _SPARE_BYTES
         stages = most_stages(partial(main_loop_bytes, *tiles.loaded_rows(tile_m, tile_n)), budget)
+        usual = cls(tile_m=tile_m, tile_n=tile_n, stages=stages)
         for multicast in tiles.multicasts(tile_m, tile_n):
             for split_k in (1,) if tile_m > FEW_ROWS else (1, 2, 4, 8) if multicast == "none" else (1, 2, 4):
                 if split_k == 1 or tiles.k_tiles >= MIN_K_TILES_PER_SPLIT * split_k:
-                    yield cls(
-                        tile_m=tile_m, tile_n=tile_n, stages=stages, multicast=multicast, split_k=split_k
-                    )
+                    yield usual.model_copy(update={"multicast": multicast, "split_k": split_k})
+        if _may_share_both(problem, tile_m, tile_n):
+            yield usual.model_copy(update={"multicast": "both"})
 
     @classmethod
     def _co_resident(cls, problem: GemmProblem, tile_m: int, tile_n: int) -> Iterator[Self]:
@@ -93,11 +103,11 @@ class ClusterSplitKGemm(MainLoopGemm):
     def has_small_tile(self, tiles: TileProblem) -> bool:
         """The header's `kIsSmall`. With an SM to itself, such a tile's epilogue has warps of its own."""
         is_small = self.tile_m * self.tile_n <= min(_AWAITED_TILE, _AWAITED_OUTPUTS * self.split_k)
-        return is_small and tiles.is_plain and self.tile_m >= WGMMA_ROWS and self._pushes(tiles)
+        return is_small and tiles.is_plain and self._pushes(tiles)
 
     def _pushes(self, tiles: TileProblem) -> bool:
         """Whether each split owns whole warps' rows, and is sent their sums. If not, all warps fetch them."""
-        return self.tile_m % (16 * self.split_k) == 0 and not tiles.swaps
+        return self.tile_m >= WGMMA_ROWS and self.tile_m % (16 * self.split_k) == 0 and not tiles.swaps
 
     @property
     def splits(self) -> int:
@@ -135,3 +145,12 @@ def _tile_shapes(tiles: TileProblem) -> Iterator[tuple[int, int]]:
         yield tile_m, tile_n
         if tiles.is_plain and tile_m == FEW_ROWS < tiles.m and tall // 2 <= tile_n <= widest:
             yield tall, tile_n
+
+
+def _may_share_both(problem: GemmProblem, tile_m: int, tile_n: int) -> bool:
+    """For one wave of short tiles and a long K, which L2 bounds. A block's share of B is groups of 8 rows."""
+    tiles, (down, _) = problem.tiles, SUPERTILES["both"]
+    if not tiles.is_plain or tiles.is_convolution or tiles.has_short_k or tile_m != WGMMA_ROWS:
+        return False
+    is_one_wave = math.prod(tile_grid(tiles.m, tiles.n, tile_m, tile_n, "both")) <= problem.target.sm_count
+    return is_one_wave and tiles.m > (down - 1) * tile_m and tile_n % (8 * down) == 0

@@ -12,7 +12,7 @@ from stitch.ir.symbolic.expr import Size
 from stitch.kernels.gemm.cublaslt import CublasLtGemm
 from stitch.kernels.gemm.problem import GemmProblem
 from stitch.kernels.gemm.tiled import TiledGemm
-from stitch.kernels.gemm.tiles import FEW_ROWS, Line, Multicast, tile_grid
+from stitch.kernels.gemm.tiles import FEW_ROWS, SUPERTILES, Line, Multicast, tile_grid
 from stitch.schedule.plan import StepVariant
 from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS
 
@@ -24,7 +24,7 @@ _BETWEEN_TURNS_SECONDS = 0.12e-6
 
 
 class MainLoopGemm(TiledGemm):
-    """A pipeline of `stages` k-tiles. A 2-CTA cluster may `multicast` one operand: each loads half."""
+    """A pipeline of `stages` k-tiles. Blocks may `multicast` an operand's tile: each loads a share of it."""
 
     stages: int
     multicast: Multicast = "none"
@@ -63,7 +63,7 @@ class MainLoopGemm(TiledGemm):
         if not problem.emulation:
             return super().emit(problem, body)
         headers, members = [self.header], [*self.members(problem, body), *generated_epilogue(body)]
-        body_type = problem.emulation.body_type(self.tile_m * (2 if self.multicast == "b" else 1))
+        body_type = problem.emulation.body_type(self.tile_m * SUPERTILES[self.multicast][0])
         step_type = f"PackThen<{body_type},\n    {self.step_type(body_type)}>"
         if _may_have_few_rows(problem):
             library = CublasLtGemm()
@@ -112,12 +112,13 @@ class MainLoopEstimate:
         self._tiles_m, tiles_n = tile_grid(rows, self.tiles.n, kernel.tile_m, kernel.tile_n, kernel.multicast)
         self.blocks = self.tiles.batch * self._tiles_m * tiles_n * split_k
 
-        cluster = (1 if kernel.multicast == "none" else 2) * (split_k if splits_in_a_cluster else 1)
+        self._down, self._across = SUPERTILES[kernel.multicast]
+        cluster = self._down * self._across * (split_k if splits_in_a_cluster else 1)
         sms = self.target.sm_count
         if cluster > 2:
             sms = int(self.costs.large_cluster_sm_share * sms) // cluster * cluster
         self.waves, self._busy_sms = math.ceil(self.blocks / sms), min(self.blocks, sms)
-        self.rows_in_a_wave = sms // (tiles_n * split_k) * kernel.tile_m
+        self.rows_in_a_wave = sms // (tiles_n * split_k * self._down) * self._down * kernel.tile_m
         self.resident_blocks = min(self.waves, blocks_per_sm)
         self._k_tiles = math.ceil(self.tiles.k_tiles / split_k)
         self.accumulators = min(self.tiles.m, kernel.tile_m) * kernel.tile_n
@@ -126,6 +127,8 @@ class MainLoopEstimate:
             self.costs.l2_bandwidth if self.tiles.is_convolution else self.costs.common_tile_l2_bandwidth
         )
         self.main_loop = self.waves * self._k_tiles * self._k_tile_seconds()
+        if kernel.multicast == "both":
+            self.main_loop *= self.costs.lockstep_share
 
     def total(self, exposed: float, at_least: float = 0.0) -> float:
         """The kernel's time, given what nothing hides and any other bound on its main loop."""
@@ -141,7 +144,7 @@ class MainLoopEstimate:
         """Moving each operand and the output once, or else queueing for the weights' slices of L2."""
         tiles = self.tiles
         rows_of_a, rows_of_b = tiles.loaded_rows(tiles.m, tiles.n)
-        readers = self._tiles_m / (2 if self._kernel.multicast == "b" else 1)
+        readers = self._tiles_m / self._down
         b_passes = 1 + (self.costs.reread_share if self._tiles_m > 1 else 0)
         elements = (rows_of_a / max(tiles.taps, 1) + b_passes * rows_of_b) * tiles.k
         elements += tiles.m * tiles.n * tiles.staged_itemsize / tiles.itemsize
@@ -168,11 +171,10 @@ class MainLoopEstimate:
         rows_of_a, rows_of_b = self.tiles.loaded_rows(kernel.tile_m, kernel.tile_n)
         a_bytes = ((rows_of_a + line.halo) / line.taps if line else rows_of_a) * K_TILE_BYTES
         b_bytes = rows_of_b * K_TILE_BYTES
-        # Neighbouring blocks have the same columns, and their requests for B merge as multicast's would.
-        a_share = 0.5 if kernel.multicast == "a" else 1
-        b_share = min(
-            0.5 if kernel.multicast == "b" else 1, max(self.costs.merged_load_share, 1 / self._tiles_m)
-        )
+        # Neighbouring blocks lie below each other, and their requests for one tile merge, as by multicast.
+        merged = self.costs.merged_load_share
+        a_share = min(1 / self._across, max(merged, self._tiles_m / self.costs.merging_blocks))
+        b_share = min(1 / self._down, max(merged, 1 / self._tiles_m))
         return self.overlapped(
             self._mma_seconds(),
             (a_share * a_bytes + b_share * b_bytes) * self._busy_sms / self.l2_bandwidth,
@@ -187,21 +189,19 @@ class MainLoopEstimate:
             rows, cols = self._kernel.tile_n, self._kernel.tile_m
         if rows == SWAP_AB_ROWS:
             rows, cols = 128, 128
-        charged_cols = max(
-            cols + costs.mma_extra_columns, costs.narrow_mma_columns + costs.narrow_mma_share * cols
-        )
         sm_flops = (
             target.tf32_flops if itemsize == 4 else target.half_flops * 2 / itemsize
         ) / target.sm_count
         column_seconds = 2 * (K_TILE_BYTES / itemsize) / sm_flops
         if not self.tiles.is_emulated:
-            return rows * charged_cols * column_seconds
+            narrow = costs.narrow_mma_columns + costs.narrow_mma_share * cols
+            return rows * max(cols + costs.mma_extra_columns, narrow) * column_seconds
         # A is in registers, so no tile is bound by shared memory. A consumer waits for its own turn to end.
         turn = WGMMA_ROWS * self.tiles.mmas * (cols + costs.mma_extra_columns) * column_seconds
         return self.overlapped(rows // WGMMA_ROWS * turn, turn + _BETWEEN_TURNS_SECONDS)
 
     def _multicast_seconds(self) -> float:
-        """Two blocks that share an operand wait for each other. Short tiles that share B do not hide that."""
+        """Blocks that share an operand wait for each other. Short tiles that share B do not hide that."""
         if self._kernel.multicast == "none":
             return 0.0
         is_short = self._kernel.tile_m == WGMMA_ROWS and self._kernel.multicast == "b"

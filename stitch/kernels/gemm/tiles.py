@@ -23,7 +23,9 @@ _EMULATED_TILE_WIDTHS = (128, 96, 64, 32)
 _MAX_STAGES = 24
 _SHORT_K_TILES = 12
 
-Multicast = Literal["none", "a", "b"]
+# The operands that blocks share, and how many blocks then work together, along M and along N.
+Multicast = Literal["none", "a", "b", "both"]
+SUPERTILES: dict[Multicast, tuple[int, int]] = {"none": (1, 1), "a": (1, 2), "b": (2, 1), "both": (4, 2)}
 
 
 @dataclass(frozen=True)
@@ -140,10 +142,6 @@ def most_stages(size_of: Callable[[int], int], budget: int, limit: int = _MAX_ST
 
 
 def tile_grid(m: float, n: int, tile_m: int, tile_n: int, multicast: Multicast) -> tuple[int, int]:
-    """The tiles along M and along N. Blocks that multicast come in pairs."""
-    tiles_m, tiles_n = math.ceil(m / tile_m), math.ceil(n / tile_n)
-    if multicast == "b":
-        tiles_m += tiles_m % 2
-    elif multicast == "a":
-        tiles_n += tiles_n % 2
-    return tiles_m, tiles_n
+    """The tiles along M and along N, in whole supertiles."""
+    down, across = SUPERTILES[multicast]
+    return math.ceil(m / (down * tile_m)) * down, math.ceil(n / (across * tile_n)) * across

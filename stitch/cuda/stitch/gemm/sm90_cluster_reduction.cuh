@@ -11,6 +11,7 @@ namespace stitch::sm90 {
 template <class Loop, int kSplitK>
 struct PushedSums {
   static constexpr int kOwnWarps = Loop::kRows / kSplitK / 16, kQuads = Loop::kCols / 8;
+  static_assert(kOwnWarps * kSplitK == 4 * Loop::kConsumers, "every consumer warp has an owner");
 
   // In the order of the accumulator's registers.
   alignas(16) float inbox[kSplitK - 1][kOwnWarps][kQuads][32][4];
@@ -29,11 +30,14 @@ struct PushedSums {
       return false;
     }
     arrived.wait_for_cluster(0);
+#pragma unroll 1
+    for (const auto& other : inbox) {
 #pragma unroll
-    for (int i = 0; i < (kSplitK - 1) * kQuads; ++i) {
-      const auto sums = load<4>(inbox[i / kQuads][place][i % kQuads][lane]);
+      for (int quad = 0; quad < kQuads; ++quad) {
+        const auto sums = load<4>(other[place][quad][lane]);
 #pragma unroll
-      for (int element = 0; element < 4; ++element) acc[i % kQuads * 4 + element] += sums[element];
+        for (int element = 0; element < 4; ++element) acc[4 * quad + element] += sums[element];
+      }
     }
     return true;
   }

@@ -23,7 +23,8 @@ struct ClusterStorage {
   using Loop = MainLoop;
   using Staged = StagedOutput<OutputOf<Body>, Loop::kRows, kSplitK>;
   static constexpr int kSplits = kSplitK, kOwnRows = Loop::kRows / kSplitK, kPitch = Loop::kCols + 8;
-  static constexpr bool kPushes = kSplitK > 1 && kOwnRows % 16 == 0 && !SwapsOperands<Body>,
+  static constexpr bool kPushes =
+                            kSplitK > 1 && Loop::kRows >= 64 && kOwnRows % 16 == 0 && !SwapsOperands<Body>,
                         kPulls = kSplitK > 1 && !kPushes;
   // Eleven warps can have the loads of all of such a tile's chunks under way.
   static constexpr bool kIsSmall = Loop::kRows >= 64 &&
@@ -75,10 +76,10 @@ __global__ void __launch_bounds__(Storage::kThreads, kBlocksPerSm<typename Stora
   Storage& shared = shared_storage_in_register<Storage>();
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.init(operands);
-  const unsigned tile = blockIdx.x / kCluster, down = ceil_div(unsigned(operands.m), Loop::kPairRows);
+  const unsigned tile = blockIdx.x / kCluster, down = ceil_div(unsigned(operands.m), Loop::kSupertileRows);
   const int split = blockIdx.x % kCluster / Loop::kMulticastBlocks;
-  const Work work = Loop::tile_of_pair(tile % down, tile / down, operands.k_tiles * split / kSplitK,
-                                       operands.k_tiles * (split + 1) / kSplitK);
+  const Work work = Loop::tile_in_supertile(tile % down, tile / down, operands.k_tiles * split / kSplitK,
+                                            operands.k_tiles * (split + 1) / kSplitK);
   fence_mbarrier_init_and_sync<(Loop::kMulticastBlocks > 1)>();
 
   const int rows = min_of(Loop::kRows, operands.m - work.row), first_row = split * kOwnRows;
@@ -142,7 +143,7 @@ class ClusterSplitKGemm : public Step {
   void prepare(const Binding& binding) override {
     body_ = Body::bind(binding);
     const auto matmul = body_.matmul();
-    blocks_ = ceil_div(matmul.m, Loop::kPairRows) * ceil_div(matmul.n, Loop::kPairCols) * kCluster;
+    blocks_ = ceil_div(matmul.m, Loop::kSupertileRows) * ceil_div(matmul.n, Loop::kSupertileCols) * kCluster;
     if (blocks_ == 0) return;
     operands_ = Loop::describe(matmul, window_of(body_));
     allow_shared_bytes(kKernel, sizeof(Storage));

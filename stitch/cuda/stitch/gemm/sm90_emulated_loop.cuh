@@ -158,11 +158,12 @@ template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast>
 struct SwappedEmulatedLoop : EmulatedLoop<Body, kTileN, kTileM, kStages, swapped(kMulticast)> {
   using Base = EmulatedLoop<Body, kTileN, kTileM, kStages, swapped(kMulticast)>;
   using typename Base::Accumulator, typename Base::Operands, typename Base::State;
-  static constexpr int kRows = kTileM, kCols = kTileN, kPairRows = Base::kPairCols,
-                       kPairCols = Base::kPairRows;
+  static constexpr int kRows = kTileM, kCols = kTileN, kSupertileRows = Base::kSupertileCols,
+                       kSupertileCols = Base::kSupertileRows;
 
-  STITCH_DEVICE static Work tile_of_pair(int pair_row, int pair_col, int first_k_tile, int end_k_tile) {
-    return transposed(Base::tile_of_pair(pair_col, pair_row, first_k_tile, end_k_tile));
+  STITCH_DEVICE static Work tile_in_supertile(int super_row, int super_col, int first_k_tile,
+                                              int end_k_tile) {
+    return transposed(Base::tile_in_supertile(super_col, super_row, first_k_tile, end_k_tile));
   }
 
   template <int kPrefetch = 0>

@@ -1,8 +1,8 @@
 // The warp-specialised main loop of the sm_90 GEMMs and implicit-GEMM convolutions.
 //
 // A producer warp fills a pipeline of k-tiles by TMA, and a consumer warpgroup for each 64 rows multiplies
-// them by wgmma. A k-tile is 128 bytes of K. A pair is the 2-CTA cluster that multicasts one operand; without
-// multicast it is a single block.
+// them by wgmma. A k-tile is 128 bytes of K. A supertile is the output of the blocks that multicast to
+// each other; without multicast it is a single tile.
 #pragma once
 
 #include <stitch/conv/sm90_im2col.cuh>
@@ -34,20 +34,20 @@ struct MainLoop {
   using Element = T;
   using Output = T;
   static constexpr bool kIsIm2col = Window::kRank > 0;
-  static_assert(!kIsIm2col || kMulticast != Multicast::kA, "an im2col load is not multicast");
   static constexpr int kRows = kTileM, kCols = kTileN;
   static constexpr bool kNeedsManyRegisters = false;
   static constexpr bool kSwapAB = kTileM == 256 && kTileN == 64;
   static constexpr int kConsumerRows = kSwapAB ? 128 : 64, kConsumers = ceil_div(kTileM, kConsumerRows);
   // The producer is one warp. The rest of its warpgroup is there only where an epilogue is large.
   static constexpr int kThreads = kConsumers * kWarpgroup + (kTileM < 64 ? 32 : kWarpgroup);
-  static constexpr int kBlocksDown = kMulticast == Multicast::kB ? 2 : 1;
-  static constexpr int kBlocksAcross = kMulticast == Multicast::kA ? 2 : 1;
+  static constexpr int kBlocksDown = kMulticast == Multicast::kBoth ? 4 : kMulticast == Multicast::kB ? 2 : 1;
+  static constexpr int kBlocksAcross = kMulticast == Multicast::kBoth || kMulticast == Multicast::kA ? 2 : 1;
   static constexpr int kMulticastBlocks = kBlocksDown * kBlocksAcross;
-  // A pair of blocks covers this much of the output.
-  static constexpr int kPairRows = kTileM * kBlocksDown, kPairCols = kTileN * kBlocksAcross;
+  static constexpr int kSupertileRows = kTileM * kBlocksDown, kSupertileCols = kTileN * kBlocksAcross;
   static constexpr int kRowsB = kTileN * kPartsOfB;
   static constexpr int kLoadRowsA = kTileM / kBlocksAcross, kLoadRowsB = kRowsB / kBlocksDown;
+  static_assert(kLoadRowsA % 8 == 0 && kLoadRowsB % 8 == 0, "a box starts where the swizzle does");
+  static_assert(!kIsIm2col || kBlocksAcross == 1, "an im2col load is not multicast");
   // Rows that an edge leaves out hold junk, which an emulated GEMM would take for overflows.
   static constexpr bool kHasEdgeB = kPartsOfB == 1, kHasEdgeA = kHasEdgeB && !kIsIm2col;
 
@@ -94,11 +94,13 @@ struct MainLoop {
     return operands;
   }
 
-  // This block's tile, within the pair's at (`pair_row`, `pair_col`).
-  STITCH_DEVICE static Work tile_of_pair(int pair_row, int pair_col, int first_k_tile, int end_k_tile) {
+  // This block's tile, within the supertile at (`super_row`, `super_col`).
+  STITCH_DEVICE static Work tile_in_supertile(int super_row, int super_col, int first_k_tile,
+                                              int end_k_tile) {
     const int rank = kMulticastBlocks > 1 ? cluster_rank() : 0;
-    return {pair_row * kPairRows + rank % kBlocksDown * kTileM,
-            pair_col * kPairCols + rank / kBlocksDown % kBlocksAcross * kTileN, first_k_tile, end_k_tile};
+    return {super_row * kSupertileRows + rank % kBlocksDown * kTileM,
+            super_col * kSupertileCols + rank / kBlocksDown % kBlocksAcross * kTileN, first_k_tile,
+            end_k_tile};
   }
 
   // `readers` are the warpgroups that multiply each k-tile.
@@ -275,7 +277,7 @@ struct MainLoop {
   struct Loader {
     const Operands& operands;
     const int rank = kMulticastBlocks > 1 ? warp_uniform(cluster_rank()) : 0;
-    const bool reads_b_once = kPartsOfB == 1 && warp_uniform(operands.m <= kPairRows);
+    const bool reads_b_once = kPartsOfB == 1 && warp_uniform(operands.m <= kSupertileRows);
 
     // Which share of each operand's tile this block loads.
     STITCH_DEVICE int share_of_a() const { return rank / kBlocksDown % kBlocksAcross; }

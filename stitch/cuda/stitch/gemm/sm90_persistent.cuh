@@ -63,7 +63,7 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
     init_main_loop(shared.loop, operands);
     shared.epilogue_pipeline.init(32 * kConsumerWarps, 32 * kEpilogueWarps);
   }
-  fence_mbarrier_init_and_sync<Loop::kMulticastBlocks == 2>();
+  fence_mbarrier_init_and_sync<(Loop::kMulticastBlocks > 1)>();
 
   const TileScheduler<Loop, kGroupM> tiles(operands);
   const int first = blockIdx.x / Loop::kMulticastBlocks, stride = gridDim.x / Loop::kMulticastBlocks;

@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
     init_main_loop(shared.loop, operands, 1);
     shared.turns.init(4, 4);
   }
-  fence_mbarrier_init_and_sync<Loop::kMulticastBlocks == 2>();
+  fence_mbarrier_init_and_sync<(Loop::kMulticastBlocks > 1)>();
 
   const TileScheduler<Loop, kGroupM> tiles(operands);
   const int first = blockIdx.x / Loop::kMulticastBlocks, stride = gridDim.x / Loop::kMulticastBlocks;

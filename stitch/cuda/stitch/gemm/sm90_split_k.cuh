@@ -30,10 +30,10 @@ __global__ void __launch_bounds__(Loop::kThreads, 1)
   const int warp = warp_index();
   if (threadIdx.x == 0) init_main_loop(loop, operands);
   fence_mbarrier_init_and_sync<(Loop::kMulticastBlocks > 1)>();
-  const int pair = blockIdx.x / Loop::kMulticastBlocks, tile = pair / kSplitK, split = pair % kSplitK;
-  const int down = ceil_div(operands.m, Loop::kPairRows);
-  const Work work = Loop::tile_of_pair(tile % down, tile / down, operands.k_tiles * split / kSplitK,
-                                       operands.k_tiles * (split + 1) / kSplitK);
+  const int part = blockIdx.x / Loop::kMulticastBlocks, tile = part / kSplitK, split = part % kSplitK;
+  const int down = ceil_div(operands.m, Loop::kSupertileRows);
+  const Work work = Loop::tile_in_supertile(tile % down, tile / down, operands.k_tiles * split / kSplitK,
+                                            operands.k_tiles * (split + 1) / kSplitK);
   typename Loop::State stage;
   if (warp < Partials<Loop, kSplitK>::kPieces) {
     typename Loop::Accumulator acc = {};
@@ -92,7 +92,7 @@ class SplitKGemm : public Step {
   void prepare(const Binding& binding) override {
     body_ = Body::bind(binding);
     const auto matmul = body_.matmul();
-    blocks_ = ceil_div(matmul.m, Loop::kPairRows) * ceil_div(matmul.n, Loop::kPairCols) *
+    blocks_ = ceil_div(matmul.m, Loop::kSupertileRows) * ceil_div(matmul.n, Loop::kSupertileCols) *
               Loop::kMulticastBlocks * kSplitK;
     partials_ = {static_cast<float4*>(binding.workspace), int(ceil_div(matmul.m, 16))};
     pieces_ = partials_.down * ceil_div(matmul.n, kTileN);

@@ -8,13 +8,13 @@ namespace stitch::sm90 {
 // Grouped rasterisation: goes down `kGroupM` tile rows before moving right, so that tiles in flight share L2.
 template <class Loop, int kGroupM>
 struct TileScheduler {
-  static constexpr int kPairsInGroup = ceil_div(kGroupM * Loop::kRows, Loop::kPairRows);
+  static constexpr int kSupertilesInGroup = ceil_div(kGroupM * Loop::kRows, Loop::kSupertileRows);
   int m, down, across, k_tiles;
 
   STITCH_INLINE explicit TileScheduler(const typename Loop::Operands& operands)
       : m(operands.m),
-        down(ceil_div(operands.m, Loop::kPairRows)),
-        across(ceil_div(operands.n, Loop::kPairCols)),
+        down(ceil_div(operands.m, Loop::kSupertileRows)),
+        across(ceil_div(operands.n, Loop::kSupertileCols)),
         k_tiles(operands.k_tiles) {}
 
   STITCH_INLINE int count() const { return down * across; }
@@ -25,9 +25,10 @@ struct TileScheduler {
   }
 
   STITCH_DEVICE Work operator[](unsigned index) const {
-    const unsigned top = down <= kPairsInGroup ? 0 : index / (kPairsInGroup * across) * kPairsInGroup;
-    const unsigned height = min_of(kPairsInGroup, down - top), inside = index - top * across;
-    return Loop::tile_of_pair(top + inside % height, inside / height, 0, k_tiles);
+    const unsigned top =
+        down <= kSupertilesInGroup ? 0 : index / (kSupertilesInGroup * across) * kSupertilesInGroup;
+    const unsigned height = min_of(kSupertilesInGroup, down - top), inside = index - top * across;
+    return Loop::tile_in_supertile(top + inside % height, inside / height, 0, k_tiles);
   }
 
   // The columns of a tile from `first_col`, which lie at `data`.
