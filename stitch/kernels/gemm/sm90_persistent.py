@@ -36,8 +36,9 @@ class PersistentKernel(MainLoopGemm):
         return list(dict.fromkeys([*usual, *(x._with_many_warps(tiles) for x in usual)]))
 
     def preferred(self, problem: GemmProblem) -> Self:
-        """Many warps are as fast as few on a light epilogue, and a convolution's is often underrated."""
-        return self._with_many_warps(problem.tiles) if problem.is_convolution else self
+        """Many warps are as fast as few on a light epilogue, and hide latency that the estimates leave out."""
+        is_underrated = problem.is_convolution or problem.awaits_reductions
+        return self._with_many_warps(problem.tiles) if is_underrated else self
 
     def _with_many_warps(self, tiles: TileProblem) -> Self:
         warps = [count for widest, count in _MANY_EPILOGUE_WARPS.items() if self.tile_n <= widest]
