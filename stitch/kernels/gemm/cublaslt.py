@@ -144,8 +144,8 @@ def _leads(problem: GemmProblem) -> bool:
     if problem.is_narrow:
         return problem.is_promoted
     # Our variants go by the rows alone.
-    has_dynamic_width = not isinstance(problem.b.shape[2], int)
-    return has_dynamic_width or problem.tiles.k >= _LONG_K * math.sqrt(problem.tiles.m * problem.tiles.n)
+    is_b_dynamic = not all(isinstance(size, int) for size in problem.b.shape)
+    return is_b_dynamic or problem.tiles.k >= _LONG_K * math.sqrt(problem.tiles.m * problem.tiles.n)
 
 
 def _epilogue_members(body: Body, epilogue: LibraryEpilogue, output_type: str) -> list[str]:

@@ -13,6 +13,7 @@ from stitch.kernels.gemm.cublaslt import CublasLtGemm
 from stitch.kernels.gemm.problem import GemmProblem
 from stitch.kernels.gemm.tiled import TiledGemm
 from stitch.kernels.gemm.tiles import FEW_ROWS, SUPERTILES, Line, Multicast, tile_grid
+from stitch.kernels.overlap import overlapped
 from stitch.schedule.plan import StepVariant
 from stitch.target.shared_memory import K_TILE_BYTES, WGMMA_ROWS
 
@@ -137,8 +138,7 @@ class MainLoopEstimate:
 
     def overlapped(self, *times: float) -> float:
         """The longest time, and a little more where others come close, as overlap is never perfect."""
-        power = self.costs.overlap_exponent
-        return float(sum(time**power for time in times) ** (1 / power))
+        return overlapped(*times, exponent=self.costs.overlap_exponent)
 
     def dram_seconds(self) -> float:
         """Moving each operand and the output once, or else queueing for the weights' slices of L2."""

@@ -36,7 +36,7 @@ class PersistentKernel(MainLoopGemm):
         return list(dict.fromkeys([*usual, *(x._with_many_warps(tiles) for x in usual)]))
 
     def preferred(self, problem: GemmProblem) -> Self:
-        """Many warps are as fast as few on a light epilogue, and hide latency that the estimates leave out."""
+        """Many warps are as fast as few on a light epilogue, and hide latency that estimates leave out."""
         is_underrated = problem.is_convolution or problem.awaits_reductions
         return self._with_many_warps(problem.tiles) if is_underrated else self
 
