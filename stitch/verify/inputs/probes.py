@@ -9,8 +9,10 @@ from torch import Tensor
 from stitch.ir import ops
 from stitch.ir.access import ancestors
 from stitch.ir.graph import Graph, Node
+from stitch.ir.symbolic.expr import evaluate
 from stitch.ir.types import DType
 from stitch.runtime.weight_files import bytes_of
+from stitch.schedule.fusion.inlined_statistics import is_partial_sum
 from stitch.schedule.plan import Step
 from stitch.verify import structure
 from stitch.verify.inputs import masks
@@ -83,9 +85,27 @@ class Prober:
                 terms = self._floats[pair[1]].numel() // self._lines(pair[1])
                 changes[pair[0]] = self._uniform(pair[0], 0.9, 1.1)
                 changes[pair[1]] = self._uniform(pair[1], -3.8 / terms, -3.2 / terms)
+                changes |= self._without_norm(feeder)
             else:
                 continue
             yield f"{node.name} on [-4, -3]", changes
+
+    def _without_norm(self, node: Node) -> dict[str, Tensor]:
+        """Values with which a deferred norm scales the product `node` by 1, and shifts it by nothing."""
+        if not isinstance(node.op, ops.ScaledMatmul):
+            return {}
+        changes = {name: self._floats[name] * 0 for x in node.inputs[2:] for name in self._reads_of(x)}
+        for name in self._reads_of(node.inputs[2]):
+            is_sum = isinstance(self._graph[name].op, ops.Reduce)
+            changes[name] += self._squares_in(name) if is_sum else 1
+        return changes
+
+    def _squares_in(self, name: str) -> int:
+        """How many squares each element of the read `name` adds up, if it is a norm's partial sums."""
+        node = self._graph[name]
+        terms = self._graph[node.inputs[0]] if is_partial_sum(self._graph, node) else node
+        is_square = terms is not node and terms.op == ops.Pointwise("mul")
+        return evaluate(terms.shape[-1], {}) if is_square else 0
 
     def _small_variances(self) -> Iterator[Probe]:
         """Brings a norm's variance down to its epsilon, so that a wrong epsilon shows."""
@@ -98,6 +118,8 @@ class Prober:
             for name in self._reads_of(node.name):
                 if name in [x.name for x in operands]:
                     changes[name] = self._uniform(name, epsilon / 2, epsilon * 2)
+                elif count := self._squares_in(name):
+                    changes[name] = self._uniform(name, count * epsilon / 2, count * epsilon * 2)
                 else:
                     changes[name] = self._rescaled(name, math.sqrt(epsilon))
             yield f"a variance near the epsilon of {node.name}", changes
@@ -186,7 +208,8 @@ class Prober:
 
     def _operand_reads(self, node: Node) -> list[str]:
         """The operands of a reduction, if each is a read of its own."""
-        names = [self._behind(name).name for name in node.inputs]
+        inputs = node.inputs[:2] if isinstance(node.op, ops.ScaledMatmul) else node.inputs
+        names = [self._behind(name).name for name in inputs]
         return names if len(set(names)) == len(names) and set(names) <= self._reduced.keys() else []
 
     def _lines(self, name: str) -> int:
