@@ -158,9 +158,9 @@ def test_our_kernels_always_compete_with_the_library():
 def test_a_dynamic_row_count_gets_a_kernel_for_each_range():
     plan = make_plan(graph_of("llama_block"), Target())
     tuned = PersistentGemm(tile_m=128, tile_n=128, stages=4)
-    few, many = with_strategies(plan, {"o_proj": tuned}).by_name["o_proj"].variants
-    assert (few.up_to, many.up_to, many.strategy) == (128, 8192, tuned)
-    assert few.strategy != tuned
+    few, *others = with_strategies(plan, {"o_proj": tuned}).by_name["o_proj"].variants
+    assert (few.up_to, others[-1].up_to) == (128, 8192) and few.strategy != tuned
+    assert next(x.strategy for x in others if x.up_to >= plan.graph.example_sizes["seq_len"]) == tuned
 
 
 def test_tiles_hold_the_whole_window_of_their_epilogue():
