@@ -8,7 +8,7 @@ itself. That repeats work, and saves a launch that would take longer than the GE
 import numpy as np
 
 from stitch.ir import ops
-from stitch.ir.access import is_heavy_op, is_plain_view, is_source, reach, trace, work_shape
+from stitch.ir.access import is_heavy_op, is_plain_view, is_quantized, is_source, reach, trace, work_shape
 from stitch.ir.constant_values import find_constants
 from stitch.ir.graph import Graph, Node
 from stitch.ir.pattern import ANY
@@ -47,7 +47,7 @@ def reduces_a_run(graph: Graph, node: Node) -> bool:
     if node.op.dims != (len(node.shape) - 1,) or terms not in _HEAD_WIDTHS:
         return False
     reads = (graph[name] for name in reach(graph, node.inputs, lambda x: _is_stored(graph[x]))[1])
-    return any(isinstance(x.op, ops.MatmulLike) and x.dtype.is_half for x in reads)
+    return any(isinstance(x.op, ops.MatmulLike) and x.dtype.is_half and not is_quantized(x) for x in reads)
 
 
 def is_partial_sum(graph: Graph, node: Node) -> bool:

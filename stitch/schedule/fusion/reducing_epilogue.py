@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from stitch.ir import ops
-from stitch.ir.access import COL, ROW, work_shape
+from stitch.ir.access import COL, ROW, is_quantized, work_shape
 from stitch.ir.graph import Graph, Node
 from stitch.ir.layout import Layouts
 from stitch.ir.symbolic.expr import divides, dot, evaluate, evaluate_shape
@@ -39,7 +39,7 @@ def find_reducing_epilogue(
     gemm, reductions = members[0], [member for member in members if isinstance(member.op, ops.Reduce)]
     if not isinstance(gemm.op, ops.MatmulLike) or len(gemm.shape) != 2:
         return None
-    if not gemm.dtype.is_half or not target.has("wgmma"):
+    if not gemm.dtype.is_half or is_quantized(gemm) or not target.has("wgmma"):
         return None
     if not all(reduces_a_run(graph, x) and _has_tiles(graph, target, gemm, x) for x in reductions):
         return None
