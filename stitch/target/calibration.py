@@ -72,7 +72,7 @@ class GemmCosts:
     earlier_epilogue_factor: float
     # Passing a finished tile to the epilogue warps.
     handover_seconds: float
-    # Cluster split-K: its barriers, and its reduction in units of storing a tile.
+    # Cluster split-K: its barriers, and its reduction in units of storing what it sends.
     cluster_sync_seconds: float
     cluster_reduction_factor: float
     # What it adds where blocks fetch the partial sums.

@@ -15,110 +15,110 @@ gemm:
     value: 3.5
     measurement: Set so that the widest tiles lead at the power cap, as they did on GEMMs of over 100 us.
   narrow_mma_columns:
-    value: 30.1
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 34.9
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   narrow_mma_share:
-    value: 0.713
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 0.671
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   l2_bandwidth:
-    value: 6880000000000.0
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 6890000000000.0
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   common_tile_l2_bandwidth:
-    value: 8070000000000.0
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 8050000000000.0
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   sm_bandwidth:
     value: 160000000000.0
     measurement: Above the 64 bytes a cycle that small tiles reached, as the overlap of times adds to it.
   memory_latency_seconds:
-    value: 1.18e-06
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 1.23e-06
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   l2_slice_seconds:
     value: 1.8e-08
     measurement: Set while tuning the TMA kernels. What was timed is not recorded.
   overlap_exponent:
-    value: 5.46
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 5.51
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   large_cluster_sm_share:
     value: 0.91
     measurement: Set while tuning the TMA kernels. What was timed is not recorded.
   block_instruction_rate:
-    value: 346000000000.0
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 388000000000.0
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   warp_instruction_rate:
-    value: 40400000000.0
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 44900000000.0
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   block_store_instructions:
-    value: 19.6
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 22.2
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   warp_store_instructions:
-    value: 18.4
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 21.3
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   convolution_store_instructions:
     value: 43.7
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   last_epilogue_factor:
-    value: 1.21
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 1.14
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   earlier_epilogue_factor:
-    value: 0.498
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 0.502
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   handover_seconds:
-    value: 8.8e-07
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 8.98e-07
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   cluster_sync_seconds:
-    value: 6.55e-07
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 6.36e-07
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   cluster_reduction_factor:
-    value: 1.55
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 2.65
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   block_start_seconds:
     value: 3.0e-06
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   partials_passes:
-    value: 4.4
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 4.55
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   reduction_launch_seconds:
-    value: 5.78e-07
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 5.73e-07
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   reduction_column_seconds:
-    value: 1.18e-08
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 1.07e-08
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   multicast_start_seconds:
-    value: 1.96e-07
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 1.93e-07
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   multicast_k_tile_seconds:
-    value: 5.81e-09
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 5.92e-09
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   start_seconds:
-    value: 1.49e-06
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 1.5e-06
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   awaited_store_instructions:
-    value: 15.0
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
-  consumer_instruction_rate:
-    value: 199000000000.0
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
-  consumer_store_instructions:
     value: 17.4
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
+  consumer_instruction_rate:
+    value: 225000000000.0
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
+  consumer_store_instructions:
+    value: 19.1
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   pull_seconds:
     value: 1.2e-06
     measurement: The two reductions differed by 1.2 to 1.8 us on four GEMMs of up to 128 rows.
   merged_load_share:
-    value: 0.472
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 0.463
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   merging_blocks:
-    value: 3.14
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 3.05
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   reread_share:
-    value: 0.252
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 0.244
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   consumer_epilogue_factor:
-    value: 0.453
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 0.484
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
   lockstep_share:
-    value: 0.87
-    measurement: Fitted to 2146 timings of 115 GEMMs and convolutions, launched back to back in CUDA graphs.
+    value: 0.845
+    measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
 skinny_gemm:
   sm_bandwidth:
     value: 40000000000.0

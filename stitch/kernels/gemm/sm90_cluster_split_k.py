@@ -121,7 +121,8 @@ class ClusterSplitKGemm(MainLoopGemm):
         )
         costs, reduction = model.costs, 0.0
         if self.split_k > 1:
-            reduction = costs.cluster_sync_seconds + costs.cluster_reduction_factor * model.store_seconds()
+            sent = model.store_seconds() * (self.split_k - 1) / self.split_k
+            reduction = costs.cluster_sync_seconds + costs.cluster_reduction_factor * sent
             reduction += 0 if self._pushes(problem.tiles) else costs.pull_seconds
         is_awaited = blocks == 1 and self.has_small_tile(problem.tiles)
         epilogue = model.awaited_epilogue_seconds() if is_awaited else model.epilogue_seconds()
@@ -150,7 +151,10 @@ def _tile_shapes(tiles: TileProblem) -> Iterator[tuple[int, int]]:
 def _may_share_both(problem: GemmProblem, tile_m: int, tile_n: int) -> bool:
     """For one wave of short tiles and a long K, which L2 bounds. A block's share of B is groups of 8 rows."""
     tiles, (down, _) = problem.tiles, SUPERTILES["both"]
-    if not tiles.is_plain or tiles.is_convolution or tiles.has_short_k or tile_m != WGMMA_ROWS:
+    if not tiles.is_plain or tiles.is_convolution or tiles.has_short_k:
+        return False
+    # On an H100, 64 by 64 lost a quarter by it.
+    if tile_m != WGMMA_ROWS or tile_n < 2 * WGMMA_ROWS:
         return False
     is_one_wave = math.prod(tile_grid(tiles.m, tiles.n, tile_m, tile_n, "both")) <= problem.target.sm_count
     return is_one_wave and tiles.m > (down - 1) * tile_m and tile_n % (8 * down) == 0
