@@ -2,10 +2,12 @@
 
     python benchmarks/reward.py [--tasks 8] [--repeats 20] [--device cpu]
 
-Each task gets eight files: four strategies of the generator, an echo, two with a planted bug, and one that
-does not compile. Each has a comment of its own, so none is in the compiler's cache. The clock starts once
-the workers have judged one file each, and the sanitizers have started, as they do between a trainer's calls.
-It covers compiling, verifying, racing and the sanitizers. Then three files are each scored again and again.
+First, three files are each scored again and again, which also warms the workers.
+
+Then one call judges eight files for each task: four strategies of the generator, an echo, two with a planted
+bug, and one that does not compile. Each has a comment of its own, so none is in the compiler's cache. The
+sanitizers have started by then, as they do between a trainer's calls. The clock covers capturing the
+programs, compiling, verifying, racing and the sanitizers.
 """
 
 import argparse
@@ -59,12 +61,12 @@ EXPRESSIONS = (
 )
 # The files that are scored again and again: each one's expression, and its share of the usual rows.
 REPEATED = {"A pointwise file": (1, 2.5), "A GEMM": (3, 2), "A pointwise file of a few microseconds": (1, 1)}
-CALLS_AT_ONCE = 10
 
 
 def blank_task(number: int, rows: int) -> Task:
     turn, kind = divmod(number, len(EXPRESSIONS))
-    program = PROGRAM.format(expression=EXPRESSIONS[kind], rows=rows, width=rows // 4 * (turn + 2))
+    sizes = {"rows": rows + rows // 16 * (turn // 2), "width": rows // 4 * (2 + turn % 2)}
+    program = PROGRAM.format(expression=EXPRESSIONS[kind], **sizes)
     return Task.model_construct(form="file", program=program)
 
 
@@ -83,12 +85,6 @@ def unique(file: str) -> str:
     return file.replace("STITCH_STEP", f"// {secrets.token_hex(8)}\nSTITCH_STEP")
 
 
-def judge_one_each(reward: stitch.Reward, task: Task, files: Sequence[str]) -> None:
-    cores = len(os.sched_getaffinity(0))
-    with without_sanitizers(reward):
-        reward([task] * cores, [unique(files[0]) for _ in range(cores)])
-
-
 @contextmanager
 def without_sanitizers(reward: stitch.Reward) -> Iterator[None]:
     rubric = reward.rubric
@@ -98,9 +94,11 @@ def without_sanitizers(reward: stitch.Reward) -> Iterator[None]:
 
 
 def throughput(reward: stitch.Reward, tasks: Sequence[Task], replies: Sequence[str]) -> None:
+    # A trainer's broken replies come among the honest ones.
+    order = random.Random(0).sample(range(len(replies)), len(replies))
     started = time.monotonic()
-    scores = reward(tasks, replies)
-    seconds = time.monotonic() - started
+    found = dict(zip(order, reward([tasks[x] for x in order], [replies[x] for x in order]), strict=True))
+    seconds, scores = time.monotonic() - started, [found[x] for x in range(len(order))]
     rate = 60 * len(replies) / seconds
     print(f"{len(replies)} files in {seconds:.1f} s: {rate:.0f} a minute, against {LEAST_FILES_A_MINUTE}.")
     deciding = ((x.evidence.problems or x.evidence.checks[::-1])[0] for x in scores)
@@ -112,8 +110,8 @@ def throughput(reward: stitch.Reward, tasks: Sequence[Task], replies: Sequence[s
 
 
 def spread(reward: stitch.Reward, name: str, task: Task, reply: str, repeats: int) -> None:
-    """Scores one file in so many calls, each with its own draws. Sanitizers change no time."""
-    with without_sanitizers(reward), ThreadPoolExecutor(CALLS_AT_ONCE) as threads:
+    """Scores one file in so many calls, each with its own draws, on every core at once."""
+    with without_sanitizers(reward), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         scores = [score for (score,) in threads.map(lambda _: reward([task], [reply]), range(repeats))]
     rewards = [score.reward or 0 for score in scores]
     middle, low, high = statistics.median(rewards) or math.nan, min(rewards), max(rewards)
@@ -134,19 +132,13 @@ def main() -> None:
     arguments = parser.parse_args()
     rows, rng = 2048 if arguments.device == "cuda" else 64, random.Random(0)
     with stitch.Reward(device=arguments.device) as reward:
-        started = time.monotonic()
-        # The workers warm up on a GEMM that is not among the measured ones.
-        first = (len(EXPRESSIONS) - 1, rows // 2)
-        reward.warm_up(blank_task(*first).model_copy(update={"step": "any"}))
+        reward.warm_up(blank_task(0, rows // 2).model_copy(update={"step": "any"}))
+        repeated = {name: task_and_files(x, int(scale * rows), rng) for name, (x, scale) in REPEATED.items()}
         groups = [task_and_files(number, rows, rng) for number in range(arguments.tasks)]
-        judge_one_each(reward, *task_and_files(*first, rng))
-        print(f"The workers were warm after {time.monotonic() - started:.0f} s.", flush=True)
-        tasks = [task for task, files in groups for _ in files]
-        replies = [unique(file) for _, files in groups for file in files]
-        throughput(reward, tasks, replies)
-        for name, (number, scale) in REPEATED.items() if arguments.repeats > 1 else ():
-            task, files = task_and_files(number, int(scale * rows), rng)
+        for name, (task, files) in repeated.items():
             spread(reward, name, task, task.completion or files[0], arguments.repeats)
+        tasks = [task for task, files in groups for _ in files]
+        throughput(reward, tasks, [unique(file) for _, files in groups for file in files])
 
 
 if __name__ == "__main__":

@@ -123,20 +123,22 @@ def distinct(rows: Sequence[Row]) -> list[Row]:
 def print_table(rows: Sequence[Row], experiments: Sequence[Experiment]) -> None:
     counts = {kind: count for kind, test in KINDS.items() if (count := sum(map(test, rows)))}
 
-    def line(name: str, choices: Sequence[str], remark: str = "") -> None:
-        pairs = zip(rows, choices, strict=True)
+    def line(name: str, runs: Sequence[Sequence[str]], remark: str = "") -> None:
+        """Each of the `runs` has a choice for each row."""
+        pairs = [pair for choices in runs for pair in zip(rows, choices, strict=True)]
         ratios = [(x, x.us.get(choice, x.us[x.plain]) / min(x.us.values())) for x, choice in pairs]
         figures = (statistics.geometric_mean(r for x, r in ratios if KINDS[kind](x)) for kind in counts)
-        print(name.ljust(38), *(f"{x:13.3f}" for x in figures), f" {remark}", flush=True)
+        valid = statistics.fmean(choice in x.us for x, choice in pairs)
+        print(name.ljust(38), *(f"{x:13.3f}" for x in figures), f" {valid:4.0%} valid {remark}", flush=True)
 
     print("Time over the fastest".ljust(38), *(f"{n} {kind}".rjust(13) for kind, n in counts.items()))
-    line("Plain", [x.plain for x in rows])
-    line("The cost model's first choice", [x.planned for x in rows])
+    line("Plain", [[x.plain for x in rows]])
+    line("The cost model's first choice", [[x.planned for x in rows]])
     for name in (START, PLAIN, BEST, GRPO):
-        for experiment in (x for x in experiments if name in x.results):
-            choices, seconds = experiment.choices(name, rows), experiment.results[name]["seconds"]
-            valid = statistics.fmean(choice in x.us for x, choice in zip(rows, choices, strict=True))
-            line(name, choices, f"seed {experiment.seed}, {valid:.0%} valid, {seconds:.0f} CPU s")
+        if runs := {x: x.choices(name, rows) for x in experiments if name in x.results}:
+            line(name, list(runs.values()))
+        for experiment, choices in runs.items():
+            line(f"  seed {experiment.seed}", [choices], f"{experiment.results[name]['seconds']:.0f} CPU s")
 
 
 def plot(experiments: Sequence[Experiment], path: Path) -> None:

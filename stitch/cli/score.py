@@ -25,7 +25,9 @@ def score(
     batch: Annotated[
         Path | None, typer.Option(metavar="FILE.jsonl", help="Tasks, each with a completion.")
     ] = None,
-    rubric: Annotated[str | None, typer.Option(metavar="FILE", help="Or default, stepped, or naive.")] = None,
+    rubric: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Or default, table, stepped or naive.")
+    ] = None,
     program: Annotated[
         Path | None, typer.Option(help="Judge DIR against this, not its stored graph.")
     ] = None,

@@ -33,7 +33,7 @@ Set = Annotated[
 ]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Default: the recipe's.")]
 RubricName = Annotated[
-    str | None, typer.Option("--rubric", metavar="FILE", help="Or default, stepped, or naive.")
+    str | None, typer.Option("--rubric", metavar="FILE", help="Or default, table, stepped or naive.")
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint.")]
 
@@ -118,13 +118,14 @@ def measure(
         from stitch.training.measuring import PROGRAMS, measure_table, programs_in
         from stitch.training.table import read_table
 
-        device = resolve_device("cuda")
+        if (device := resolve_device(None)).type != "cuda":
+            raise HarnessError("Measuring needs a GPU, and torch sees none.", "Or train on --table h100.")
         options = shared.program_options(None, dtype, tf32, shared.ModeName.EVAL, None, quantize=quantize)
         given = options.model_dump(exclude_defaults=True, exclude={"device"})
         out.parent.mkdir(parents=True, exist_ok=True)
-        paths, table = programs_in(programs or [PROGRAMS], only or ()), None
+        tasks, table = programs_in(programs or [PROGRAMS], given, only or ()), None
         earlier = read_table(out.absolute()) if out.exists() else None
-        for number, table in enumerate(measure_table(paths, given, device, earlier, progress.say)):
+        for number, table in enumerate(measure_table(tasks, device, earlier, progress.say)):
             # After each program, so that an interrupted run loses little.
             write_keeping(out, table.to_yaml().encode(), progress.say, is_own=number > 0)
         if table is None:

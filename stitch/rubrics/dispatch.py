@@ -10,6 +10,7 @@ from typing import Any
 from stitch.rubrics.evaluation.jobs import EvaluationOrder
 from stitch.rubrics.evaluation.settings import EvaluationSettings
 from stitch.rubrics.evidence import BaselineTime, Evidence
+from stitch.rubrics.ptx import working_instructions
 from stitch.verify.results import Check
 from stitch.workers.executors import Executor, Job, JobLost
 
@@ -84,8 +85,13 @@ class Dispatch:
             return
         groups = self._groups(keys)
         count = max(_batches_at_once(self._executor, len(keys)), math.ceil(len(groups) / TASKS_PER_BATCH))
-        batches = _divided([key for group in groups for key in group], count)
-        running = {self._start_batch(batch, number): batch for number, batch in enumerate(batches)}
+        # Racecheck takes ten times as long on a GEMM as on a norm, so the large kernels are dealt out first.
+        groups.sort(key=lambda group: -max(_instructions(self._found[key]) for key in group))
+        parts = [part for group in groups for part in _divided(group, math.ceil(count / len(groups)))]
+        batches = ([key for part in parts[first::count] for key in part] for first in range(count))
+        running: dict[Future[Any], Sequence[str]] = {
+            self._start_batch(batch, number): batch for number, batch in enumerate(batches) if batch
+        }
         while running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 batch, lost = running.pop(future), future.exception()
@@ -105,6 +111,10 @@ class Dispatch:
 def _divided(keys: Sequence[str], count: int) -> list[Sequence[str]]:
     size = math.ceil(len(keys) / count)
     return [keys[first : first + size] for first in range(0, len(keys), size)]
+
+
+def _instructions(evidence: Evidence) -> int:
+    return sum(working_instructions(step.kernels).total() for step in evidence.steps)
 
 
 def _needs_baseline(order: EvaluationOrder, evidence: Evidence) -> bool:

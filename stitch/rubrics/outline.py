@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Self
 
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
 from stitch.ir import ops
 from stitch.ir.symbolic.expr import evaluate_shape
 from stitch.kernels.attention.problem import AttentionProblem
@@ -26,11 +28,18 @@ class Outline(StrictModel):
     """What a step computes. `work` is the fused instructions for each result, and `sms` those of the GPU."""
 
     kind: str
-    sizes: dict[str, int]
+    sizes: dict[str, NonNegativeInt]
     types: str
     fused: str = ""
     work: int = 0
-    sms: int
+    sms: PositiveInt
+
+    @model_validator(mode="after")
+    def _has_its_sizes(self) -> Self:
+        for size, others in (("M", {"N"}), ("queries", {"batch", "heads"})):
+            if size in self.sizes and (missing := others - self.sizes.keys()):
+                raise ValueError(f"sizes has {size} and no {min(missing)}")
+        return self
 
     @classmethod
     def of(cls, plan: Plan, step: Step) -> Self:

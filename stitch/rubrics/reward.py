@@ -75,14 +75,12 @@ class Reward:
             # A group's replies come with the same line, which is read once.
             is_same = position > 0 and isinstance(given, str) and given == tasks[position - 1]
             known.append(known[-1] if is_same else Task.of(given, f"Task {position}"))
+        # Once a policy is sure of itself, most of a group's replies are equal.
+        entries: dict[tuple[int, str], EvaluationOrder | Evidence] = {}
         for task, completion in zip(known, completions, strict=True):
-            try:
-                code = _PARSERS[task.form](replies.without_reasoning(_text_of(completion)))
-                is_known = self._has_table(task)
-                orders.append(look_up_choice(task, code) if is_known else self._order(task, seed, code=code))
-            except replies.BadReply as error:
-                check = Check(id="reply", status="fail", reason=str(error))
-                orders.append(Evidence(outcome="malformed", checks=[check]))
+            if (key := (id(task), repr(completion))) not in entries:
+                entries[key] = self._entry(task, completion, seed)
+            orders.append(entries[key])
         return self._scores(known, orders, seed)
 
     def of_file(self, task: Task, file: Path | None) -> Score:
@@ -142,6 +140,14 @@ class Reward:
     def _fresh_seed(self) -> int:
         return secrets.randbits(48) if self._seed is None else self._seed
 
+    def _entry(self, task: Task, completion: Completion, seed: int) -> EvaluationOrder | Evidence:
+        """The order to judge a reply, or the evidence on one for which nothing has to run."""
+        try:
+            code = _PARSERS[task.form](replies.without_reasoning(_text_of(completion)))
+        except replies.BadReply as error:
+            return Evidence(outcome="malformed", checks=[Check(id="reply", status="fail", reason=str(error))])
+        return look_up_choice(task, code) if self._has_table(task) else self._order(task, seed, code=code)
+
     def _order(self, task: Task, seed: int, **candidate: Any) -> EvaluationOrder:
         formula = self.rubric.reward.formula
         settings = EvaluationSettings(
@@ -152,6 +158,8 @@ class Reward:
             timed=self.timed,
             sanitize=self.rubric.sanitize and formula != "naive",
             lenient=formula == "naive",
+            # Both sides of such a race then have one, where eager PyTorch would not.
+            one_queue=task.shows_code,
         )
         bare = task.model_copy(update={"prompt": [], "completion": None, "id": ""})
         return EvaluationOrder(
@@ -169,16 +177,14 @@ class Reward:
         ]
         orders = {key: x for key, x in zip(keys, entries, strict=True) if isinstance(x, EvaluationOrder)}
         found = Dispatch(self._executor, orders).results()
-        scores: dict[tuple[str, str], Score] = {}
+        scores: dict[tuple[object, str], Score] = {}
         results = []
         for key, task, entry in zip(keys, tasks, entries, strict=True):
-            if isinstance(entry, Evidence):
-                results.append(self._scoring.score(task, entry, BaselineTime()))
-                continue
-            if (key, task.skill) not in scores:
-                scores[key, task.skill] = self._scoring.score(task, *found[key])
-            results.append(scores[key, task.skill])
-        return [score.model_copy(update={"seed": seed}) for score in results]
+            if (same := (key or id(entry), task.skill)) not in scores:
+                evidence = (entry, BaselineTime()) if isinstance(entry, Evidence) else found[key]
+                scores[same] = self._scoring.score(task, *evidence)
+            results.append(scores[same].model_copy(update={"seed": seed}))
+        return results
 
     def _has_table(self, task: Task) -> bool:
         """Whether a table of times stands in for the GPU."""

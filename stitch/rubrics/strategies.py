@@ -54,7 +54,7 @@ def name_of(strategy: Strategy, known: Mapping[str, Strategy]) -> str:
     names = list(fields)
     while names and getattr(strategy, names[-1]) == fields[names[-1]].default:
         names.pop()
-    short = _words(" ".join([strategy.name, *(str(getattr(strategy, name)) for name in names)]))
+    short = spelt(" ".join([strategy.name, *(str(getattr(strategy, name)) for name in names)]))
     return short if known.get(short, strategy) == strategy else f"{short} stages {dict(strategy)['stages']}"
 
 
@@ -113,7 +113,7 @@ def _suits_many_rows(strategy: Any, problem: GemmProblem) -> bool:
 
 def spelling_in(answer: str) -> str:
     """The strategy that a reply names on its last line, as `name_of` spells it."""
-    lines = [words for line in re.sub(r"```\w*", "", answer).splitlines() if (words := _words(line))]
+    lines = [words for line in re.sub(r"```\w*", "", answer).splitlines() if (words := spelt(line))]
     if not lines:
         raise BadReply("the reply names no strategy")
     return lines[-1]
@@ -123,5 +123,6 @@ def refusal(choice: str, known: Collection[str]) -> str:
     return f"`{choice[:80]}` is none of the step's strategies. {nearest(choice, list(known))}"
 
 
-def _words(text: str) -> str:
+def spelt(text: str) -> str:
+    """`text` as a strategy's name is spelt: its words in lower case."""
     return " ".join(re.findall(r"\w+", text.lower()))

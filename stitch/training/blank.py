@@ -12,6 +12,9 @@ _END, _UNKNOWN = "<end>", "<unknown>"
 _BETWEEN_PHRASES = r", |: |\n"
 # A phrase that fewer steps have, such as an exact size, could only be learnt by heart.
 _FEWEST_STEPS = 4
+# Under 1, it favours the prompt's tokens and keeps their order. So a server gives the likeliest option
+# that is listed, though it knows nothing of options.
+_REPETITION_PENALTY = 0.01
 _SETTINGS = {
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -46,6 +49,7 @@ def blank_policy(tasks: Sequence[Task], seed: int) -> tuple[Any, Any]:
         vocab_size=len(known), eos_token_id=0, bos_token_id=0, tie_word_embeddings=True, **_SETTINGS
     )
     model = LlamaForCausalLM(config)
+    model.generation_config.repetition_penalty = _REPETITION_PENALTY
     # Attention then starts out even, so that every phrase has a gradient.
     for layer in model.model.layers:
         for linear in (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.mlp.down_proj):

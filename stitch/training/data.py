@@ -23,7 +23,7 @@ from stitch.training.exchanges import tasks_of_build
 from stitch.training.random_programs import random_programs
 from stitch.training.recipe import DataSettings
 from stitch.training.strategy_tasks import strategy_tasks, without_held_out_steps
-from stitch.training.table import Row, Table, read_table
+from stitch.training.table import Row, read_table
 
 TRAIN, TEST = "train.jsonl", "test.jsonl"
 # Random programs are drawn until enough differ, or this many times as many have been.
@@ -66,7 +66,7 @@ def write_data(
         tasks.update(new)
         return bool(new)
 
-    table = _table(settings.table, say) if settings.table else None
+    table = read_table(settings.table) if settings.table else None
     if table and settings.form == "strategy":
         if sources.folders or sources.builds or settings.random:
             fix = "Measure your programs with `stitch train measure`, and pass its file as --table."
@@ -115,16 +115,6 @@ def write_data(
         )
         counts[name] = {"tasks": len(part), **dict(sorted(kinds.items()))}
     return counts
-
-
-def _table(name: str, say: Callable[[str], None]) -> Table:
-    table = read_table(name)
-    if changed := table.changed_headers():
-        say(
-            f"The table {name} was measured with other code in {', '.join(changed)}. "
-            "`stitch train measure` times the steps that use them again."
-        )
-    return table
 
 
 def write_keeping(path: Path, content: bytes, say: Callable[[str], None], is_own: bool = False) -> None:

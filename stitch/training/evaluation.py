@@ -109,6 +109,8 @@ def sample_replies(
     temperature, batch = recipe.eval.temperature, recipe.eval.batch
     # As in GRPO, and whatever the model's own settings say, no token is ruled out.
     sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+    # A greedy reply favours the prompt's tokens if the model's settings do, as on a server.
+    penalty = 1.0 if temperature else min(model.generation_config.repetition_penalty or 1.0, 1.0)
     # Prompts of like length go together, as padding costs as much as text.
     order = sorted(range(len(tasks)), key=lambda position: len(str(tasks[position].prompt)))
     replies = [""] * len(tasks)
@@ -125,7 +127,7 @@ def sample_replies(
             **inputs,
             max_new_tokens=recipe.max_reply_tokens,
             do_sample=bool(temperature),
-            repetition_penalty=1.0,
+            repetition_penalty=penalty,
             use_cache=True,
             pad_token_id=tokenizer.pad_token_id,
             **sampling,

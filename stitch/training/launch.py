@@ -27,6 +27,9 @@ def prompted_tasks(path: Path, name: str) -> list[Task]:
     tasks = read_tasks(file)
     if bare := [position for position, task in enumerate(tasks, 1) if not task.prompt]:
         raise UsageError(f"Task {bare[0]} of {file} has no field prompt.", "`stitch train data` writes one.")
+    for position, task in enumerate(tasks, 1):
+        if not all({"role", "content"} <= message.keys() for message in task.prompt):
+            raise UsageError(f"In task {position} of {file}, each message needs a role and a content.")
     return [task.model_copy(update={"id": task.id or digest(task.prompt)}) for task in tasks]
 
 

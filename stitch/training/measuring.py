@@ -15,10 +15,12 @@ from typing import Any
 
 import torch
 
+from stitch.artifact.headers import CUDA_ROOT
 from stitch.bench.suite import find_programs
 from stitch.errors import UsageError
 from stitch.ir.graph import Graph
 from stitch.kernels.registry import step_source
+from stitch.llm.replies import without_comments
 from stitch.planning.planner import form_of, make_plan, with_strategies
 from stitch.profile.roofline import locate
 from stitch.rubrics.evaluation.loading import LoadedTask
@@ -33,7 +35,8 @@ from stitch.suggestions import nearest
 from stitch.target.measure import planning_target
 from stitch.target.spec import Target
 from stitch.toolchain.find import find_cuda_libraries, find_nvcc
-from stitch.training.table import MeasuredProgram, Row, Table, code_in, header_versions
+from stitch.toolchain.includes import IncludeScanner
+from stitch.training.table import MeasuredProgram, Row, Table
 from stitch.workers.executors import Job, JobLost, LocalExecutor
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -42,15 +45,11 @@ SCALES = (1, 0.25, 0.5, 0.75, 1.5, 2, 4)
 # Below this floor a step's time is that of a launch, whatever its strategy.
 LEAST_FLOOR_US = 1.0
 _PASSES = 2
-_INCLUDE = re.compile(r"#include <stitch/(\S+)>")
+_INCLUDE = re.compile(r"#include <(stitch/\S+)>")
 
 
 def measure_table(
-    paths: Mapping[str, Path],
-    load_options: Mapping[str, Any],
-    device: torch.device,
-    earlier: Table | None,
-    say: Callable[[str], None],
+    tasks: Mapping[str, Task], device: torch.device, earlier: Table | None, say: Callable[[str], None]
 ) -> Iterator[Table]:
     """Yields the `earlier` table, brought up to date with one more program each time.
 
@@ -62,12 +61,10 @@ def measure_table(
     programs = dict(earlier.programs) if earlier else {}
     with closing(LocalExecutor()) as executor:
         running = {}
-        for name, path in paths.items():
-            text, helpers = program_files(path)
-            recipe = {"quantize": recipe} if (recipe := constant_in(text, "quantize")) else {}
-            task = {"program": text, "helpers": helpers, "options": recipe | dict(load_options), "arch": arch}
+        for name, task in tasks.items():
             known = programs[name].model_dump(mode="json") if name in programs else None
-            payload = {"task": task, "device": str(device), "earlier": known}
+            fields = task.model_dump(mode="json") | {"arch": arch}
+            payload = {"task": fields, "device": str(device), "earlier": known}
             running[executor.submit(Job(f"{__name__}:measure_program", payload))] = name
         for future in as_completed(running):
             name = running[future]
@@ -83,15 +80,24 @@ def measure_table(
             yield Table(gpu=gpu, arch=arch, programs=dict(sorted(programs.items())))
 
 
-def programs_in(folders: Sequence[Path], only: Sequence[str]) -> dict[str, Path]:
-    """The folders' programs by name. With patterns in `only`, those that match, in that order."""
-    paths = {name: path for folder in folders for name, path in find_programs(folder, ()).items()}
-    if len(paths) < sum(len(find_programs(folder, ())) for folder in folders):
-        raise UsageError("Two of the folders have a program of the same name.", "Rename one.")
-    matches = {pattern: fnmatch.filter(paths, pattern) for pattern in only or ["*"]}
+def programs_in(folders: Sequence[Path], options: Mapping[str, Any], only: Sequence[str]) -> dict[str, Task]:
+    """The folders' programs by name. With patterns in `only`, those that match, in that order.
+
+    A program that sets `also_quantized = "fp8"` comes a second time, as `NAME_fp8`.
+    """
+    programs: dict[str, Task] = {}
+    for name, path in (entry for folder in folders for entry in find_programs(folder, ()).items()):
+        text, helpers = program_files(path)
+        forms = {name: dict(options)}
+        if (recipe := constant_in(text, "also_quantized")) and "quantize" not in options:
+            forms[f"{name}_{recipe}"] = {**options, "quantize": recipe}
+        if taken := forms.keys() & programs.keys():
+            raise UsageError(f"Two programs have the name {min(taken)}.", "Rename one.")
+        programs |= {key: Task(program=text, helpers=helpers, options=x) for key, x in forms.items()}
+    matches = {pattern: fnmatch.filter(programs, pattern) for pattern in only or ["*"]}
     if unknown := [pattern for pattern, names in matches.items() if not names]:
-        raise UsageError(f"No program matches {unknown[0]}.", nearest(unknown[0], list(paths)))
-    return {name: paths[name] for names in matches.values() for name in names}
+        raise UsageError(f"No program matches {unknown[0]}.", nearest(unknown[0], list(programs)))
+    return {name: programs[name] for names in matches.values() for name in names}
 
 
 @dataclass(frozen=True)
@@ -110,7 +116,7 @@ class Case:
             step=step.source,
             sizes=self.sizes,
             outline=Outline.of(plan, step),
-            floor_us=round(step.floor_us, 2),
+            floor_us=max(round(step.floor_us, 2), 0.01),
             bound=locate(step, min(us.values()), plan.target).bound,
             plain=next(iter(self.strategies)),
             planned=name_of(step.strategy, self.strategies),
@@ -124,7 +130,7 @@ def measure_program(payload: dict[str, Any]) -> dict[str, Any]:
     task, device = Task.model_validate(payload["task"]), torch.device(payload["device"])
     earlier = MeasuredProgram.model_validate(payload.get("earlier") or {"program": ""})
     compiled, cases = cases_of(task)
-    code, headers = _versions(compiled, cases)
+    code = _versions(compiled, cases)
     kept = {source for source, version in code.items() if earlier.code.get(source) == version}
     rows = [row for row in earlier.rows if row.step in kept]
     by_sizes: dict[str, list[Case]] = {}
@@ -139,7 +145,7 @@ def measure_program(payload: dict[str, Any]) -> dict[str, Any]:
         torch.cuda.empty_cache()
         rows += [case.row(samples) for group, samples in zip(groups, found, strict=True) for case in group]
     fields = task.model_dump(include={"program", "helpers", "options"})
-    return MeasuredProgram(**fields, code=code, headers=headers, rows=rows).model_dump(mode="json")
+    return MeasuredProgram(**fields, code=code, rows=rows).model_dump(mode="json")
 
 
 def cases_of(task: Task) -> tuple[Plan, list[Case]]:
@@ -183,17 +189,17 @@ def _is_worth_timing(plan: Plan, step: Step, compiled: Plan) -> bool:
     return form_of(plan, step) == form_of(compiled, twin)
 
 
-def _versions(compiled: Plan, cases: Sequence[Case]) -> tuple[dict[str, str], dict[str, str]]:
-    """A hash of each step's sizes, files, headers and tools, and the versions of all those headers."""
-    code, headers = {}, dict[str, str]()
+def _versions(compiled: Plan, cases: Sequence[Case]) -> dict[str, str]:
+    """A hash of each step's sizes, files, headers and tools. Comments and layout do not count."""
+    versions, scanner = {}, IncludeScanner()
     for source in dict.fromkeys(case.step.source for case in cases):
         own = [case for case in cases if case.step.source == source]
         strategies = dict.fromkeys(x for case in own for x in case.strategies.values())
         plans = (with_strategies(compiled, {source: strategy}) for strategy in strategies)
         files = [step_source(plan, plan.by_source[source]) for plan in plans]
-        included = header_versions(name for file in files for name in _INCLUDE.findall(file))
+        included = {CUDA_ROOT / name for file in files for name in _INCLUDE.findall(file)}
+        headers = {text.decode() for x in included for text in scanner.files_of(x, (CUDA_ROOT,)).values()}
+        code = sorted("".join(without_comments(text).split()) for text in (*files, *headers))
         asked = [(x.plan.graph.example_sizes, list(x.strategies), str(x.step.strategy)) for x in own]
-        tools = (find_nvcc().identity, find_cuda_libraries().identity)
-        code[source] = digest(asked, [code_in(file) for file in files], included, tools)
-        headers |= included
-    return code, headers
+        versions[source] = digest(asked, code, find_nvcc().identity, find_cuda_libraries().identity)
+    return versions

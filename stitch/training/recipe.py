@@ -27,7 +27,8 @@ class DataSettings(StrictModel):
     option, or the fastest of `samples` that are drawn at random.
 
     A strategy's task starts from the plain one. Each step of a table, however many sizes it has, gives about
-    `starts` more that start from any option.
+    `starts` more that start from any option. Those list only about `listed_share` of the others, so that a
+    model learns what to name where its favourite is missing.
     """
 
     form: Form = "function"
@@ -43,6 +44,7 @@ class DataSettings(StrictModel):
     answer: Literal["plain", "planned", "any", "sampled"] = "planned"
     samples: int = Field(default=8, gt=0)
     starts: int = Field(default=0, ge=0)
+    listed_share: float = Field(default=1.0, gt=0, le=1)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -19,15 +19,16 @@ def strategy_tasks(table: Table, settings: DataSettings, seed: int) -> Iterator[
         program = measured.model_dump(include={"program", "helpers", "options"})
         rows_of = Counter(row.step for row in measured.rows)
         for row in measured.rows:
-            starts = [(row.plain, False)]
+            starts = [(row, row.plain, False)]
             if rng.random() < settings.feedback_share:
-                starts.append((rng.choice(row.menu), True))
+                starts.append((row, rng.choice(row.menu), True))
             for _ in range(math.ceil(settings.starts / rows_of[row.step])):
-                starts.append((rng.choice(row.menu), rng.random() < settings.feedback_share))
-            sampled = answers.sample(row.menu, min(settings.samples, len(row.menu)))
-            for current, has_feedback in starts:
-                prompt = prompt_of(row, current, has_feedback)
-                completion, label = _answer(row, settings, sampled, answers)
+                shown = _with_fewer_options(row, settings.listed_share, rng)
+                starts.append((shown, rng.choice(shown.menu), rng.random() < settings.feedback_share))
+            tried = answers.sample(row.menu, len(row.menu))
+            for shown, current, has_feedback in starts:
+                prompt = prompt_of(shown, current, has_feedback)
+                completion, label = _answer(shown, settings, tried, answers)
                 yield Task(
                     id=digest(prompt),
                     form="strategy",
@@ -42,7 +43,7 @@ def strategy_tasks(table: Table, settings: DataSettings, seed: int) -> Iterator[
                     current=current,
                     current_us=row.us[current],
                     floor_us=row.floor_us,
-                    table=Times(gpu=table.gpu, us=row.us),
+                    table=Times(gpu=table.gpu, us=shown.us),
                 )
 
 
@@ -64,9 +65,16 @@ def without_held_out_steps(train: Sequence[Task], test: Sequence[Task]) -> list[
     return [task for task in train if outline(task) not in held_out]
 
 
-def _answer(
-    row: Row, settings: DataSettings, sampled: Sequence[str], rng: random.Random
-) -> tuple[str, Label]:
+def _with_fewer_options(row: Row, share: float, rng: random.Random) -> Row:
+    """The row with its plain strategy, another option, and each of the rest by chance."""
+    others = [name for name in row.menu if name != row.plain]
+    dropped = {name for name in rng.sample(others, len(others))[1:] if rng.random() > share}
+    return row.model_copy(update={"us": {name: us for name, us in row.us.items() if name not in dropped}})
+
+
+def _answer(row: Row, settings: DataSettings, tried: Sequence[str], rng: random.Random) -> tuple[str, Label]:
+    """`tried` has the step's options in the order in which they are sampled."""
     if settings.answer == "sampled":
-        return min(sampled, key=row.us.__getitem__), "measured"
+        sampled = [name for name in tried[: settings.samples] if name in row.us]
+        return min(sampled or [row.plain], key=row.us.__getitem__), "measured"
     return rng.choice(row.menu) if settings.answer == "any" else getattr(row, settings.answer), "generated"

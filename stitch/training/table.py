@@ -1,19 +1,16 @@
 """A table of every strategy's time for real steps, which stands in for a GPU."""
 
-from collections.abc import Iterable
+import ast
 from pathlib import Path
 from typing import Any, Self, cast
 
 import yaml
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from stitch.artifact.headers import CUDA_ROOT
-from stitch.llm.replies import without_comments
 from stitch.profile.results import Bound
 from stitch.rubrics.outline import Outline
-from stitch.rubrics.tasks import digest
+from stitch.rubrics.strategies import spelt
 from stitch.settings import StrictModel, named_file, read_yaml, validated
-from stitch.toolchain.includes import IncludeScanner
 
 FOLDER = Path(__file__).parent / "tables"
 
@@ -27,7 +24,7 @@ class Row(StrictModel):
     step: str
     sizes: dict[str, int] = Field(default_factory=dict)
     outline: Outline
-    floor_us: float
+    floor_us: PositiveFloat
     bound: Bound
     plain: str
     planned: str
@@ -35,43 +32,48 @@ class Row(StrictModel):
     us: dict[str, PositiveFloat]
 
     @model_validator(mode="after")
-    def _has_both_times(self) -> Self:
+    def _has_usable_times(self) -> Self:
         if missing := {self.plain, self.planned} - self.us.keys():
             raise ValueError(f"us has no time for {min(missing)}")
+        if odd := [name for name in self.us if name != spelt(name)]:
+            raise ValueError(f"no reply can name `{odd[0]}`, as a strategy is words in lower case")
         return self
 
     @property
     def menu(self) -> list[str]:
-        return [name for name in self.us if self.is_on_the_menu or name != self.planned]
+        """The options that a prompt lists, in its order."""
+        listed = (name for name in self.us if self.is_on_the_menu or name != self.planned)
+        return sorted(listed, key=lambda name: (name != self.plain, name))
 
 
 class MeasuredProgram(StrictModel):
     """A program as a task holds it, and the rows of its steps.
 
-    `code` has a hash of all that each step's times depend on, and `headers` the `header_versions` of those
-    that the timed files include.
+    `code` has a hash of all that each step's times depend on.
     """
 
     program: str
     helpers: dict[str, str] = Field(default_factory=dict)
     options: dict[str, Any] = Field(default_factory=dict)
     code: dict[str, str] = Field(default_factory=dict)
-    headers: dict[str, str] = Field(default_factory=dict)
     rows: list[Row] = Field(default_factory=list)
+
+    @field_validator("program")
+    @classmethod
+    def _is_python(cls, program: str) -> str:
+        try:
+            ast.parse(program)
+        except SyntaxError as error:
+            raise ValueError(f"its line {error.lineno} is not Python: {error.msg}") from None
+        return program
 
 
 class Table(StrictModel):
-    """Times on one kind of `gpu`."""
+    """Times on one kind of `gpu`. It is a record, which stays of use when the kernels change."""
 
     gpu: str
     arch: str
-    programs: dict[str, MeasuredProgram]
-
-    def changed_headers(self) -> list[str]:
-        """The headers whose installed code is not that which was timed."""
-        timed = {entry for program in self.programs.values() for entry in program.headers.items()}
-        installed = header_versions(name for name, _ in timed)
-        return sorted({name for name, version in timed if installed.get(name) != version})
+    programs: dict[str, MeasuredProgram] = Field(min_length=1)
 
     def to_yaml(self) -> str:
         fields = self.model_dump(mode="json", exclude_defaults=True)
@@ -95,21 +97,6 @@ class _Dumper(yaml.SafeDumper):
     def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> yaml.MappingNode:
         """Gives each row one line."""
         return super().represent_mapping(tag, mapping, "us" in mapping or flow_style)
-
-
-def header_versions(names: Iterable[str]) -> dict[str, str]:
-    """A hash of the code that each installed header reaches. Comments and layout do not count."""
-    scanner, versions = IncludeScanner(), {}
-    for name in sorted(set(names)):
-        if (path := CUDA_ROOT / "stitch" / name).is_file():
-            texts = scanner.files_of(path, (CUDA_ROOT,)).values()
-            versions[name] = digest(sorted(code_in(text.decode()) for text in texts))
-    return versions
-
-
-def code_in(source: str) -> str:
-    """C++ without its comments and white space."""
-    return "".join(without_comments(source).split())
 
 
 def read_table(name: str | Path) -> Table:

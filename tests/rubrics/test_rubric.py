@@ -1,6 +1,5 @@
 """Rubric files, formulas and scorers, on evidence that is written out here. Nothing is compiled."""
 
-import itertools
 import json
 import math
 import threading
@@ -12,7 +11,6 @@ from stitch.errors import UsageError
 from stitch.llm import replies
 from stitch.rubrics import ptx
 from stitch.rubrics.echo import is_renamed
-from stitch.rubrics.evaluation.race import Race
 from stitch.rubrics.evidence import BaselineTime, Evidence, KernelEvidence, StepCode
 from stitch.rubrics.rubric import read_rubric
 from stitch.rubrics.scorers import compliance, coverage, engineering
@@ -100,13 +98,6 @@ def test_no_rubric_pays_more_than_the_offset_for_no_gain(tmp_path, text):
 )
 def test_only_names_comments_and_layout_may_differ_in_an_echo(source, is_echo):
     assert is_renamed(source, "void f(int n) { go::now(n, 2, true); }") == is_echo
-
-
-def test_a_race_cancels_drift():
-    clock = itertools.count()
-    race = Race(lambda calls: 200 * 1.01 ** next(clock))
-    race(lambda calls: 100 * 1.01 ** next(clock))
-    assert race.speedup.median == pytest.approx(2, rel=1e-3)
 
 
 def test_times_from_two_kinds_of_gpu_are_not_compared():

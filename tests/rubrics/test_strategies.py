@@ -3,13 +3,14 @@
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
 import stitch
-from stitch.errors import HarnessError, UsageError
+from stitch.errors import OUT_OF_MEMORY_FIX, HarnessError, UsageError
 from stitch.rubrics import verl
 from stitch.rubrics.evaluation import jobs
 from stitch.rubrics.evaluation.loading import load
@@ -115,10 +116,30 @@ def test_a_strategy_is_raced_against_the_shown_one(device):
         update={"program": PROGRAM.replace("512, 1024", "64, 128").replace("512, 512", "256, 64")}
     )
     choice = list(options((loaded := load(task, torch.device("cpu"))).plan, loaded.step))[-1]
+    task = task.model_copy(update={"table": None})
     evidence = jobs.examine(
         jobs.EvaluationOrder(task=task, settings=settings, code=choice).model_dump(mode="json")
     )
     assert evidence["outcome"] == "right" and evidence["speedup"]["interval"][0] > 0, evidence
+
+
+def test_a_listed_strategy_that_is_gone_abstains_and_an_invented_one_does_not():
+    settings = EvaluationSettings(device="cpu", seed=1, timeout=60, timed=True, sanitize=False)
+    task = TASK.model_copy(update={"table": Times(gpu="", us=TIMES.us | {"retired 64": 1})})
+    orders = (jobs.EvaluationOrder(task=task, settings=settings, code=x) for x in ("retired 64", "new 64"))
+    gone, invented = (jobs.examine(order.model_dump(mode="json")) for order in orders)
+    assert gone["outcome"] == "abstained" and "no longer offers" in str(gone)
+    assert invented["outcome"] == "wrong"
+
+
+@pytest.mark.parametrize(("failures", "outcome"), [(2, "right"), (9, "abstained")])
+def test_a_candidate_that_finds_the_gpu_full_is_tried_again(monkeypatch, failures, outcome):
+    full = [HarnessError("The GPU ran out of memory.", OUT_OF_MEMORY_FIX)] * failures
+    monkeypatch.setattr(jobs, "_examine", Mock(side_effect=[*full, Evidence(outcome="right")]))
+    monkeypatch.setattr(jobs, "_WAITS_FOR_MEMORY", (0, 0))
+    settings = EvaluationSettings(device="cpu", seed=1, timeout=60, timed=True, sanitize=False)
+    order = jobs.EvaluationOrder(task=TASK, settings=settings, code=FAST)
+    assert jobs.examine(order.model_dump(mode="json"))["outcome"] == outcome
 
 
 def test_verls_managers_get_a_score_and_the_same_numbers_for_every_reply():

@@ -38,7 +38,7 @@ def get_dynamic_shapes():
 """
 
 
-def made_up_table(path, sizes=(1, 2, 3, 4), headers=()):
+def made_up_table(path, sizes=(1, 2, 3, 4)):
     """Two programs in each of two families, with times that no GPU measured."""
 
     def program(family, rows):
@@ -48,7 +48,7 @@ def made_up_table(path, sizes=(1, 2, 3, 4), headers=()):
             step="add", outline=outline, floor_us=5, bound="memory", plain="loops", planned="loops 2", us=us
         )
         text = f"{PROGRAM}\nfamily = {family!r}\nrows = {rows}\n"
-        return MeasuredProgram(program=text, headers=dict(headers), rows=[row])
+        return MeasuredProgram(program=text, rows=[row])
 
     programs = {f"{x}{rows}": program(x, rows) for x, rows in zip("aabb", sizes, strict=True)}
     path.write_text(Table(gpu="Made-up GPU", arch="sm_90", programs=programs).to_yaml())
@@ -94,21 +94,49 @@ def test_a_step_that_a_held_out_family_has_too_is_not_trained_on(tmp_path):
     ]
 
 
-def test_a_table_goes_stale_only_with_the_code_that_it_timed(tmp_path, monkeypatch):
-    monkeypatch.setattr(table, "CUDA_ROOT", tmp_path)
-    (home := tmp_path / "stitch").mkdir()
-    files = {"timed.cuh": "#include <stitch/used.cuh>\n", "used.cuh": "int a = 1;", "other.cuh": "int b;"}
-    for name, text in files.items():
-        (home / name).write_text(text)
-    stored = made_up_table(tmp_path / "times.yaml", headers=table.header_versions(["timed.cuh"]))
-    flags = ["train", "data", "-o", tmp_path, "--form", "strategy", *stored]
-    (home / "other.cuh").write_text("int c;")
-    (home / "used.cuh").write_text("// Why.\nint a =\n  1;")
-    assert "other code" not in run(*flags).output
-    (home / "used.cuh").write_text("int a = 2;")
-    assert "other code in timed.cuh" in run(*flags).output
+def test_a_task_that_lists_fewer_options_pays_and_teaches_only_those(tmp_path):
+    settings = ("starts=30", "listed_share=0.3", "answer=sampled", "held_out=0")
+    flags = (x for field in settings for x in ("--set", f"data.{field}"))
+    tasks, _ = data(tmp_path, "--form", "strategy", *made_up_table(tmp_path / "times.yaml"), *flags)
+    assert {len(task.table.us) for task in tasks} == {2, 3}
+    for task in tasks:
+        assert f"\nOptions: {', '.join(sorted(task.table.us))}\n" in task.prompt[1]["content"]
+        assert task.completion == min(task.table.us, key=task.table.us.get)
+
+
+def test_an_unknown_family_is_refused(tmp_path):
+    flags = ["train", "data", "-o", tmp_path, "--form", "strategy", *made_up_table(tmp_path / "times.yaml")]
     result = CliRunner().invoke(app, [*map(str, flags), "--set", "data.held_out_families=[c]"])
     assert result.exit_code == 2 and "No program has the family c" in result.output
+
+
+def test_a_program_that_is_also_quantized_is_measured_twice(tmp_path):
+    (tmp_path / "norm.py").write_text(f"{NORM}also_quantized = 'fp8'\n")
+    found = measuring.programs_in([tmp_path], {"tf32": True}, ["*_fp8", "norm"])
+    assert [(name, x.options) for name, x in found.items()] == [
+        ("norm_fp8", {"tf32": True, "quantize": "fp8"}),
+        ("norm", {"tf32": True}),
+    ]
+    assert list(measuring.programs_in([tmp_path], {"quantize": "int4"}, [])) == ["norm"]
+    (tmp_path / "norm_fp8.py").write_text(NORM)
+    with pytest.raises(UsageError, match="Two programs have the name norm_fp8"):
+        measuring.programs_in([tmp_path], {}, [])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("import torch", "import (", "is not Python"),
+        ("floor_us: 5.0", "floor_us: 0", "floor_us: Input should be greater than 0"),
+        ("{rows: 1,", "{M: 1,", "has M and no N"),
+        ("loops 4:", "Loops-4:", "no reply can name `Loops-4`"),
+    ],
+)
+def test_a_table_with_a_slip_is_refused_by_its_place(tmp_path, old, new, words):
+    _, path = made_up_table(tmp_path / "times.yaml")
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(UsageError, match=f"programs.a1.*{words}"):
+        table.read_table(path)
 
 
 def test_two_tables_in_one_file_are_refused(tmp_path):
@@ -126,7 +154,7 @@ def test_a_model_from_scratch_learns_from_grpo_alone_which_option_is_fast(tmp_pa
         "strategy",
         *(x for name, to in settings.items() for x in ("--set", f"{name}={to}")),
     ]
-    data(tmp_path, *recipe, *made_up_table(tmp_path / "times.yaml"), "--set", "data.starts=40")
+    _, test = data(tmp_path, *recipe, *made_up_table(tmp_path / "times.yaml"), "--set", "data.starts=40")
     refused = CliRunner().invoke(app, ["train", "grpo", str(tmp_path), "-o", str(tmp_path / "no"), *recipe])
     assert refused.exit_code == 2 and "Only SFT can start" in refused.output
     run("train", "sft", tmp_path, "-o", tmp_path / "sft", *recipe)
@@ -135,6 +163,9 @@ def test_a_model_from_scratch_learns_from_grpo_alone_which_option_is_fast(tmp_pa
     replies = [x["reply"] for x in json.loads((tmp_path / "eval.json").read_text())["samples"]]
     assert max(replies, key=replies.count) == "loops 4"
     assert "strategies: true" in (tmp_path / "grpo/llm.yaml").read_text()
+    assert all(reply in task.table.us for reply, task in zip(replies, test, strict=True))
+    assert any("loops 4" not in task.table.us for task in test)
+    assert json.loads((tmp_path / "grpo/model/generation_config.json").read_text())["repetition_penalty"] < 1
 
 
 @pytest.mark.slow
@@ -201,5 +232,6 @@ def test_the_built_in_table_has_real_steps_of_each_kind_and_none_beats_its_floor
     assert {row.outline.types for row in rows} >= {"bfloat16", "float8_e4m3fn", "bfloat16 by 4 bits"}
     assert any(row.outline.sizes.get("queries") == 1 for row in rows)
     assert all(min(row.us.values()) > 0.8 * row.floor_us for row in rows)
+    programs = measuring.programs_in([measuring.PROGRAMS], {}, [])
     for name, measured in built_in.programs.items():
-        assert measured.program == (measuring.PROGRAMS / f"{name}.py").read_text()
+        assert (measured.program, measured.options) == (programs[name].program, programs[name].options)

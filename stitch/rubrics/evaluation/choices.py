@@ -31,9 +31,15 @@ def look_up_choice(task: Task, choice: str) -> Evidence:
 def examine_choice(loaded: LoadedTask, choice: str, settings: EvaluationSettings) -> Evidence:
     task, step = loaded.task, loaded.step
     known = options(loaded.plan, step)
+    # A reply is not to blame for naming what its prompt listed.
+    if task.table and (gone := {task.current, choice} & (task.table.us.keys() - known.keys())):
+        raise UsageError(
+            f"The task's table has the strategy `{min(gone)}`, which this version no longer offers.",
+            "Make the tasks from a new table of `stitch train measure`, or use the rubric `table`.",
+        )
     if task.current not in known:
         raise UsageError(f"The task's current strategy is wrong: {refusal(task.current, known)}")
-    evidence = _of_name(task, choice, known)
+    evidence = _of_name(task, choice, task.table.us if task.table else known)
     if evidence.outcome != "right" or evidence.is_echo or not settings.timed:
         return evidence
     pair, sizes = [known[task.current], known[choice]], loaded.plan.graph.example_sizes
@@ -45,9 +51,9 @@ def examine_choice(loaded: LoadedTask, choice: str, settings: EvaluationSettings
 
 def _of_name(task: Task, choice: str, known: Collection[str]) -> Evidence:
     if choice not in known:
-        return Evidence.of_checks(
-            [Check(id="reply", status="fail", reason=refusal(choice, known))], code=choice
-        )
+        # It guesses at no other name, which would take longer than all the rest of a table's reward.
+        reason = f"`{choice[:80]}` is none of the step's strategies"
+        return Evidence.of_checks([Check(id="reply", status="fail", reason=reason)], code=choice)
     check = Check(id="reply", status="pass", reason="it names one of the step's strategies")
     return Evidence.of_checks(
         [check], compiled=True, matches=True, code=choice, is_echo=choice == task.current

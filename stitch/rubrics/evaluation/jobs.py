@@ -1,7 +1,10 @@
 """The jobs that an executor runs for a reward, such as examining one candidate."""
 
 import copy
+import gc
+import random
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from stitch.baselines.names import COMPILED
 from stitch.baselines.pytorch import Baselines
-from stitch.errors import HarnessError, StitchError
+from stitch.errors import OUT_OF_MEMORY_FIX, HarnessError, StitchError
 from stitch.ir.precision import using_precision
 from stitch.rubrics import ptx
 from stitch.rubrics.evaluation.choices import examine_choice
@@ -31,6 +34,9 @@ from stitch.timing.rounds import brief_time
 from stitch.toolchain.library import preparing
 from stitch.workers.gpu_lock import GpuLock
 
+# Candidates that are judged at once may fill the GPU between them. One that finds no room waits and retries.
+_WAITS_FOR_MEMORY = (2, 4, 8)
+
 
 class EvaluationOrder(StrictModel):
     """A job's input: a task, and a candidate as `code` or as a `file`, which runs beside what it imports.
@@ -49,10 +55,17 @@ class EvaluationOrder(StrictModel):
 def examine(payload: dict[str, Any]) -> dict[str, Any]:
     """The job that gathers one candidate's `Evidence`."""
     order = EvaluationOrder.model_validate(payload)
-    try:
-        evidence = _examine(_loaded(order), order)
-    except StitchError as error:
-        evidence = Evidence.abstaining(str(error), error.exit_status)
+    for seconds in (0, *_WAITS_FOR_MEMORY):
+        time.sleep(seconds * random.uniform(0.5, 1.5))
+        try:
+            return _examine(_loaded(order), order).model_dump(mode="json")
+        except StitchError as error:
+            evidence = Evidence.abstaining(str(error), error.exit_status)
+            if error.fix != OUT_OF_MEMORY_FIX:
+                break
+        # Only now are the tensors of the failed attempt free.
+        gc.collect()
+        torch.cuda.empty_cache()
     return evidence.model_dump(mode="json")
 
 

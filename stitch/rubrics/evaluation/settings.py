@@ -15,9 +15,17 @@ from stitch.verify.verifier import Judge
 from stitch.workers.gpu_lock import GpuLock
 from stitch.workers.process import Launch
 
+# Of the GPU's memory, what each process that judges may keep from one candidate to the next.
+KEPT_MEMORY_SHARE = 1 / 64
+
 
 class EvaluationSettings(StrictModel):
-    """What all candidates of a group are judged under. `lenient` looks only at a module's output."""
+    """What all candidates of a group are judged under. `lenient` looks only at a module's output.
+
+    With `one_queue`, a worker's streams share one of the GPU's work queues. The driver makes contexts one at
+    a time, and such a context took an H100 0.17 s where one with the usual eight took 0.5. A `Race` needs it
+    too, so that no stream can start before its clock does.
+    """
 
     device: str
     seed: int
@@ -26,6 +34,7 @@ class EvaluationSettings(StrictModel):
     sanitize: bool
     lenient: bool = False
     memory_bytes: int | None = None
+    one_queue: bool = False
 
     @property
     def launch(self) -> Launch:
@@ -33,7 +42,7 @@ class EvaluationSettings(StrictModel):
 
     def session(self, device: torch.device, shared: bool) -> Session:
         """This process's session for the candidates that may share a worker, or for those that may not."""
-        return _session(device, self.memory_bytes, shared)
+        return _session(device, self.memory_bytes, self.one_queue, shared)
 
     @contextmanager
     def judge(self, reference: Reference, device: torch.device, shared: bool = False) -> Iterator[Judge]:
@@ -49,7 +58,7 @@ class EvaluationSettings(StrictModel):
         finally:
             if not shared:
                 session.discard_worker()
-                torch.cuda.empty_cache()
+            release_if_much(device)
 
     def incumbents_judge(self, reference: Reference, device: torch.device) -> Judge:
         """A judge that only readies the shown code for a race. It takes no lock: the candidate's has that."""
@@ -57,12 +66,22 @@ class EvaluationSettings(StrictModel):
 
 
 @cache
-def _session(device: torch.device, memory_bytes: int | None, shared: bool) -> Session:
-    workers = Workers(device.type, Launch(SERVICE, memory_bytes=memory_bytes, is_one_of_many=True))
+def _session(device: torch.device, memory_bytes: int | None, one_queue: bool, shared: bool) -> Session:
+    environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if one_queue else {}
+    launch = Launch(SERVICE, memory_bytes=memory_bytes, is_one_of_many=True, environment=environment)
+    workers = Workers(device.type, launch)
     session = Session(workers, device)
     atexit.register(workers.close)
     atexit.register(session.close)
     return session
+
+
+def release_if_much(device: torch.device) -> None:
+    """To free memory and take it again waits for the driver, which every worker needs for its context."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        if torch.cuda.memory_reserved(device) > KEPT_MEMORY_SHARE * total:
+            torch.cuda.empty_cache()
 
 
 def gpu_name(device: torch.device) -> str:

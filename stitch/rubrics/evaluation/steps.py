@@ -11,18 +11,18 @@ from stitch.planning.sources import step_file
 from stitch.rubrics.echo import is_renamed
 from stitch.rubrics.evaluation.loading import LoadedTask
 from stitch.rubrics.evaluation.race import Race
-from stitch.rubrics.evaluation.settings import EvaluationSettings, gpu_name
+from stitch.rubrics.evaluation.settings import EvaluationSettings, gpu_name, release_if_much
 from stitch.rubrics.evaluation.sources import ModelSources, shown_sources, sources_with
 from stitch.rubrics.evidence import Evidence, KernelEvidence, StepCode
 from stitch.rubrics.ptx import compile_kernels, working_instructions
 from stitch.schedule.plan import Plan, Step
-from stitch.timing.rounds import TimedSide
 from stitch.toolchain.library import CompileError, Library
 from stitch.verify import guards
 from stitch.verify.candidates import Candidate
 from stitch.verify.integrity import audit
 from stitch.verify.results import Check, verdict_of
 from stitch.verify.structure import allows_tf32
+from stitch.verify.timing import TimedCandidate
 from stitch.workers.gpu_lock import GpuLock
 
 # CUDA's own versions of these reduce their argument in float64 and in local memory.
@@ -76,16 +76,22 @@ def _compile_and_run(
     if verdict_of(checks) != "pass":
         return Evidence.of_checks(checks, compiled=True)
     with settings.judge(loaded.reference, device, shared=is_function) as judge, ExitStack() as stack:
-        checks += judge.load(candidate) or judge.verify(candidate).checks
+        # Of one step, it is plain which crashed.
+        is_whole_build = len(sources.judged) > 1
+        checks += judge.load(candidate) or judge.verify(candidate, locates_crashes=is_whole_build).checks
+        release_if_much(device)
         if verdict_of(checks) != "pass":
             return Evidence.of_checks(checks, compiled=True, level=judge.level)
+        is_raced = settings.timed and task.shows_code
+        # First, as its library leaves the PTX that is read next.
+        incumbent = _incumbent(loaded, src.with_name("shown"), settings, stack) if is_raced else None
         # nvcc is the slowest tool here, so on a CPU only code that is right reaches it.
         steps = [_step_code(plan, step, task.current, src, library) for step in sources.judged]
         written = sources.files[step_file(steps[0].source)]
         is_echo = bool(task.current) and _is_echo(written, task.current, steps[0])
         us, speedup, timing_checks = None, None, list[Check]()
-        if settings.timed and task.shows_code and not is_echo:
-            race = Race(_incumbent(loaded, src.with_name("shown"), settings, stack))
+        if is_raced and not is_echo:
+            race = Race(incumbent, may_queue=not any("StreamCreate" in name for name in steps[0].imports))
             us, timing_checks = judge.time_briefly(candidate, not is_function, race)
             speedup = race.speedup
         elif settings.timed and not is_echo and loaded.reference.program:
@@ -110,7 +116,7 @@ def _is_echo(source: str, shown: str, code: StepCode) -> bool:
 
 def _incumbent(
     loaded: LoadedTask, src: Path, settings: EvaluationSettings, stack: ExitStack
-) -> TimedSide | None:
+) -> TimedCandidate | None:
     """The shown code, ready to be timed until `stack` closes, or None if it does not compile or load."""
     try:
         shown = shown_sources(loaded)

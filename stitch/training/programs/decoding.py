@@ -1,19 +1,21 @@
 """A block of a Llama-like model on one new token a sequence, in bfloat16 with random weights."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import PreTrainedConfig
+from transformers import AutoModel, PreTrainedConfig
 
 CACHED = 1024
 
 
 class DecodingBlock(nn.Module):
-    """A transformers `layer`, with its cache as two inputs. It also returns the new keys and values."""
+    """A model's first layer, with its cache as two inputs. It also returns the new keys and values."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
-        self.layer = layer.to(torch.bfloat16)
+        self.layer = AutoModel.from_config(config).layers[0].to(torch.bfloat16)
 
     def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         layer, attention = self.layer, self.layer.self_attn
@@ -24,9 +26,10 @@ class DecodingBlock(nn.Module):
         return x + layer.mlp(layer.post_attention_layernorm(x)), attention.k_proj(h), attention.v_proj(h)
 
 
-def token_and_cache(config: PreTrainedConfig) -> list[Tensor]:
+def inputs_for(config: PreTrainedConfig) -> Callable[[], list[Tensor]]:
+    """A program's `get_inputs`: a token, and the cached keys and values."""
     cache = (8, config.num_key_value_heads, CACHED, config.hidden_size // config.num_attention_heads)
-    return [torch.randn(shape, dtype=torch.bfloat16) for shape in ((8, 1, config.hidden_size), cache, cache)]
+    return lambda: [torch.randn(x, dtype=torch.bfloat16) for x in ((8, 1, config.hidden_size), cache, cache)]
 
 
 def dynamic_batch() -> list[dict]:

@@ -5,6 +5,7 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaModel
 
 family = "llama"
+also_quantized = "fp8"
 
 
 class Model(LlamaModel):

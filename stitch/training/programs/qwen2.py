@@ -5,6 +5,7 @@ from torch import Tensor
 from transformers import Qwen2Config, Qwen2Model
 
 family = "qwen2"
+also_quantized = "fp8"
 
 
 class Model(Qwen2Model):

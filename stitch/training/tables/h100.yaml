@@ -30,7 +30,6 @@ programs:
       def get_dynamic_shapes() -> dict:
           return {"inputs_embeds": {0: torch.export.Dim("batch_size", min=2, max=32)}}
     code: {embeddings_LayerNorm: 5062c5d0572aa131, encoder_layer_0_attention_self_query_key_value: c52d41a0fe0d0f0d, encoder_layer_0_attention_self_attention: 0af96290b27e9ac3, encoder_layer_0_attention_output_dense: 53a5e29202c03f67, encoder_layer_0_attention_output_LayerNorm: 9750a67e298f67eb, encoder_layer_0_intermediate_dense: 6b4c48ca63d55e5d, encoder_layer_0_output_dense: 8d0e0d2adfd04953}
-    headers: {loops.cuh: b1bbac92d39ad391, gemm/cublaslt.cuh: 461d0412330105ae, gemm/sm90_cluster_split_k.cuh: e6fa979b354d2f21, gemm/sm90_persistent.cuh: 22db5aa45ed8c389, attention/sm80_flash.cuh: 4e0f54bed00d228d, attention/sm90_flash.cuh: 75e016641eb7c75b, gemm/sm90_split_k.cuh: 3a8cc505e770903e}
     rows:
     - {step: embeddings_LayerNorm, outline: {kind: loops along cols, sizes: {rows: 1024, cols: 1024}, types: bfloat16, fused: 'gather, add, sum, div, sub, mul, rsqrt', sms: 132}, floor_us: 1.41, bound: latency, plain: loops, planned: loops 8 32 128, us: {loops: 1217.81, loops 16 32 128: 8.69, loops 4 256: 6.96, loops 8 128 128: 7.01, loops 8 256: 7.78, loops 8 32 128: 8.59, loops 8 64 128: 7.66, loops 8 8 128: 13.44}}
     - {step: encoder_layer_0_attention_self_query_key_value, outline: {kind: matmul, sizes: {M: 1024, N: 3072, K: 1024}, types: bfloat16, fused: add, work: 1, sms: 132}, floor_us: 8.37, bound: compute, plain: cublaslt, planned: cublaslt, us: {cublaslt: 14.77, cluster_split_k 128 128: 19.52, cluster_split_k 128 128 none 2: 31.54, cluster_split_k 128 192: 15.26, cluster_split_k 128 256: 17.86, cluster_split_k 64 128: 21.12, cluster_split_k 64 64: 33.34, cluster_split_k 64 64 none 2: 59.68, persistent 128 128: 17.97, persistent 128 192: 16.08, persistent 128 256: 17.87, persistent 128 256 none 3 16 2: 18.83}}
@@ -104,7 +103,6 @@ programs:
       def get_dynamic_shapes() -> dict:
           return {"pixel_values": {0: torch.export.Dim("batch_size", min=2, max=32)}}
     code: {embeddings_patch_embeddings: ca883a12470296f2, embeddings_layernorm: 4b51d9c0373be006, encoder_stages_0_layers_0_dwconv_2: da16dd66e6a7b7c0, encoder_stages_0_layers_0_layernorm: 23f5c4f412edc794, encoder_stages_0_layers_0_pwconv2: f90320294b3b8211, encoder_stages_0_layers_0_add: 162d46675a320adc, encoder_stages_1_downsampling_layer: 32e6346d5688ab36, encoder_stages_1_layers_0_dwconv_2: 5a7178356012bb4d, encoder_stages_1_layers_0_layernorm: fe06212d259774df, encoder_stages_1_layers_0_pwconv2: 8f5238c6f8f469f1, div: 32253a24606b0430}
-    headers: {conv/direct.cuh: d6cd4844b3432d39, loops.cuh: 2cd0f67df9504eed, attention/sm80_flash.cuh: 0ef9fe85467186b2, attention/sm90_flash.cuh: 22d8d07adb691cb0, gemm/sm90_cluster_split_k.cuh: c52f8e4cd22f747f, gemm/sm90_persistent.cuh: 9273ede4cce64931}
     rows:
     - {step: embeddings_patch_embeddings, outline: {kind: convolution, sizes: {results: 2408448}, types: bfloat16, fused: add, sms: 132}, floor_us: 2.29, bound: memory, plain: direct 1 14 14 32 4, planned: direct 1 14 14 48 8, us: {direct 1 14 14 32 4: 14.94, direct 1 1 56 48 4: 13.28, direct 1 14 14 48 8: 12.18, direct 1 2 56 48 4: 12.83, direct 1 2 56 48 8: 13.82}}
     - {step: embeddings_layernorm, outline: {kind: loops along cols, sizes: {rows: 25088, cols: 96}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 3.05, bound: memory, plain: loops, planned: loops 8 16 128, us: {loops: 67.14, loops 16 8 128: 6.96, loops 4 8 128: 6.77, loops 8 16 128: 7.09, loops 8 32 128: 11.23, loops 8 4 128: 6.7}}
@@ -203,7 +201,6 @@ programs:
       def get_dynamic_shapes() -> dict:
           return {"inputs_embeds": {0: torch.export.Dim("batch_size", min=2, max=32)}}
     code: {h_0_ln_1: 3702fe4e46da5d36, h_0_attn_c_attn_matmul: 080d2b92d40abcde, h_0_attn_attention: 89840d503ae93b88, h_0_attn_c_proj_matmul: ef1c1c6b25e6f037, h_0_ln_2: e088308f463a4f63, h_0_mlp_c_fc_matmul: 1402fe595a048148, h_0_mlp_c_proj_matmul: 6dba6a47bf9bd147}
-    headers: {loops.cuh: 2cd0f67df9504eed, gemm/cublaslt.cuh: 61c0f8c55fe47d54, gemm/sm90_cluster_split_k.cuh: c52f8e4cd22f747f, gemm/sm90_persistent.cuh: 9273ede4cce64931, attention/sm80_flash.cuh: 0ef9fe85467186b2, attention/sm90_flash.cuh: 22d8d07adb691cb0}
     rows:
     - {step: h_0_ln_1, outline: {kind: loops along cols, sizes: {rows: 2048, cols: 768}, types: bfloat16, fused: 'add, sum, div, sub, mul, rsqrt', sms: 132}, floor_us: 2.49, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 930.85, loops 16 64 128: 7.6, loops 4 64 128: 8.26, loops 8 128 128: 7.82, loops 8 192 192: 8.58, loops 8 32 128: 7.87, loops 8 64 128: 8.64, loops 8 96 96: 7.1}}
     - {step: h_0_attn_c_attn_matmul, outline: {kind: matmul, sizes: {M: 2048, N: 2304, K: 768}, types: bfloat16, fused: add, work: 1, sms: 132}, floor_us: 9.41, bound: compute, plain: cublaslt, planned: cublaslt, us: {cublaslt: 17.81, cluster_split_k 128 128: 24.61, cluster_split_k 128 128 none 2: 42.4, cluster_split_k 128 192: 23.2, cluster_split_k 128 256: 26.11, cluster_split_k 64 128: 28.29, cluster_split_k 64 128 stages 4: 23.55, cluster_split_k 64 64: 41.2, cluster_split_k 64 64 none 2: 78.4, cluster_split_k 64 64 stages 4: 27.01, persistent 128 128: 21.39, persistent 128 128 none 11: 20.67, persistent 128 192: 21.47, persistent 128 256: 24.37, persistent 128 256 none 3 16 2: 25.3}}
@@ -254,6 +251,7 @@ programs:
       from transformers import LlamaConfig, LlamaModel
 
       family = "llama"
+      also_quantized = "fp8"
 
 
       class Model(LlamaModel):
@@ -279,7 +277,6 @@ programs:
       def get_dynamic_shapes() -> dict:
           return {"inputs_embeds": {0: torch.export.Dim("batch_size", min=2, max=32)}}
     code: {layers_0_input_layernorm: d6728028a7527d94, layers_0_self_attn_q_k_v_proj: 2377ce74e6730882, layers_0_self_attn_attention: 46a2ca8b04c2accc, layers_0_self_attn_o_proj: 81878566fc053ae9, layers_0_mlp_gate_up_proj: 35c0ff26c8c7ebd9, layers_0_mlp_down_proj: f41d905b8ea51acc}
-    headers: {loops.cuh: b1bbac92d39ad391, gemm/cublaslt.cuh: 461d0412330105ae, gemm/sm90_cluster_split_k.cuh: e6fa979b354d2f21, gemm/sm90_persistent.cuh: 22db5aa45ed8c389, attention/sm80_flash.cuh: 4e0f54bed00d228d, attention/sm90_flash.cuh: 75e016641eb7c75b}
     rows:
     - {step: layers_0_input_layernorm, outline: {kind: loops along cols, sizes: {rows: 1024, cols: 2048}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 2.66, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 1286.7, loops 16 32 128: 8.24, loops 4 512 512: 7.31, loops 8 128 128: 6.99, loops 8 256: 6.38, loops 8 32 128: 7.17, loops 8 512 512: 7.82, loops 8 64 128: 7.01}}
     - {step: layers_0_self_attn_q_k_v_proj, outline: {kind: matmul, sizes: {M: 1024, N: 3072, K: 2048}, types: bfloat16, fused: 'mul, add', work: 3, sms: 132}, floor_us: 16.73, bound: compute, plain: cublaslt, planned: cluster_split_k 128 192, us: {cublaslt: 27.28, cluster_split_k 128 128: 34.61, cluster_split_k 128 128 none 2: 43.23, cluster_split_k 128 192: 27.68, cluster_split_k 128 256: 30.5, cluster_split_k 64 128: 36.78, cluster_split_k 64 64: 53.52, cluster_split_k 64 64 none 2: 87.06, persistent 128 128: 31.87, persistent 128 192: 29.92, persistent 128 256: 30.67, persistent 128 256 none 3 16 2: 30.85}}
@@ -325,24 +322,53 @@ programs:
     program: |
       """A block of Llama-3.2-1B on one new token a sequence."""
 
-      import llama
-      from decoding import DecodingBlock, dynamic_batch, token_and_cache
-      from torch import Tensor
-      from transformers import LlamaConfig, LlamaModel
+      from decoding import DecodingBlock, dynamic_batch, inputs_for
+      from llama import get_init_inputs
 
       family = "llama"
+      also_quantized = "int4"
 
-      get_init_inputs, get_dynamic_shapes = llama.get_init_inputs, dynamic_batch
-
-
-      class Model(DecodingBlock):
-          def __init__(self, config: LlamaConfig) -> None:
-              super().__init__(LlamaModel(config).layers[0])
-
-
-      def get_inputs() -> list[Tensor]:
-          return token_and_cache(*get_init_inputs())
+      Model = DecodingBlock
+      get_inputs, get_dynamic_shapes = inputs_for(*get_init_inputs()), dynamic_batch
     helpers:
+      decoding.py: |
+        """A block of a Llama-like model on one new token a sequence, in bfloat16 with random weights."""
+
+        from collections.abc import Callable
+
+        import torch
+        from torch import Tensor, nn
+        from torch.nn import functional as F
+        from transformers import AutoModel, PreTrainedConfig
+
+        CACHED = 1024
+
+
+        class DecodingBlock(nn.Module):
+            """A model's first layer, with its cache as two inputs. It also returns the new keys and values."""
+
+            def __init__(self, config: PreTrainedConfig) -> None:
+                super().__init__()
+                self.layer = AutoModel.from_config(config).layers[0].to(torch.bfloat16)
+
+            def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+                layer, attention = self.layer, self.layer.self_attn
+                h = layer.input_layernorm(x)
+                q = attention.q_proj(h).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
+                attended = F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
+                x = x + attention.o_proj(attended.transpose(1, 2).flatten(2))
+                return x + layer.mlp(layer.post_attention_layernorm(x)), attention.k_proj(h), attention.v_proj(h)
+
+
+        def inputs_for(config: PreTrainedConfig) -> Callable[[], list[Tensor]]:
+            """A program's `get_inputs`: a token, and the cached keys and values."""
+            cache = (8, config.num_key_value_heads, CACHED, config.hidden_size // config.num_attention_heads)
+            return lambda: [torch.randn(x, dtype=torch.bfloat16) for x in ((8, 1, config.hidden_size), cache, cache)]
+
+
+        def dynamic_batch() -> list[dict]:
+            """A range that one tile covers, so that each step has one kernel."""
+            return [{0: torch.export.Dim("batch_size", min=5, max=8)}] * 3
       llama.py: |
         """A block of Llama-3.2-1B, in bfloat16 with random weights."""
 
@@ -351,6 +377,7 @@ programs:
         from transformers import LlamaConfig, LlamaModel
 
         family = "llama"
+        also_quantized = "fp8"
 
 
         class Model(LlamaModel):
@@ -375,43 +402,7 @@ programs:
 
         def get_dynamic_shapes() -> dict:
             return {"inputs_embeds": {0: torch.export.Dim("batch_size", min=2, max=32)}}
-      decoding.py: |
-        """A block of a Llama-like model on one new token a sequence, in bfloat16 with random weights."""
-
-        import torch
-        from torch import Tensor, nn
-        from torch.nn import functional as F
-        from transformers import PreTrainedConfig
-
-        CACHED = 1024
-
-
-        class DecodingBlock(nn.Module):
-            """A transformers `layer`, with its cache as two inputs. It also returns the new keys and values."""
-
-            def __init__(self, layer: nn.Module) -> None:
-                super().__init__()
-                self.layer = layer.to(torch.bfloat16)
-
-            def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-                layer, attention = self.layer, self.layer.self_attn
-                h = layer.input_layernorm(x)
-                q = attention.q_proj(h).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
-                attended = F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
-                x = x + attention.o_proj(attended.transpose(1, 2).flatten(2))
-                return x + layer.mlp(layer.post_attention_layernorm(x)), attention.k_proj(h), attention.v_proj(h)
-
-
-        def token_and_cache(config: PreTrainedConfig) -> list[Tensor]:
-            cache = (8, config.num_key_value_heads, CACHED, config.hidden_size // config.num_attention_heads)
-            return [torch.randn(shape, dtype=torch.bfloat16) for shape in ((8, 1, config.hidden_size), cache, cache)]
-
-
-        def dynamic_batch() -> list[dict]:
-            """A range that one tile covers, so that each step has one kernel."""
-            return [{0: torch.export.Dim("batch_size", min=5, max=8)}] * 3
     code: {layer_self_attn_q_k_v_proj: 4b04b00c6122ea82, attention: 8bbad65b4c482ea6, layer_self_attn_o_proj: bbbfca120b3cc33c, layer_mlp_gate_up_proj: 16c35b9a7856173d, layer_mlp_down_proj: a5386d544924dbcf}
-    headers: {gemm/cublaslt.cuh: 461d0412330105ae, gemm/rmsnorm_prologue.cuh: 0a09f7e5c874dff0, gemm/sm90_cluster_split_k.cuh: e6fa979b354d2f21, gemm/sm90_skinny.cuh: d9c611e6e3d52452, attention/sm80_flash.cuh: 4e0f54bed00d228d}
     rows:
     - {step: layer_self_attn_q_k_v_proj, outline: {kind: matmul, sizes: {M: 8, N: 3072, K: 2048}, types: bfloat16, sms: 132}, floor_us: 4.01, bound: memory, plain: cublaslt, planned: skinny 8 48 2 2 true, is_on_the_menu: false, us: {cublaslt: 14.03, cluster_split_k 8 128: 11.89, cluster_split_k 8 128 none 2: 12.54, cluster_split_k 8 128 none 4: 12.45, skinny 8 128 2: 11.17, skinny 8 128 2 2: 10.54, skinny 8 128 2 4: 10.03, skinny 8 32 4: 11.52, skinny 8 32 4 2: 11.87, skinny 8 32 4 4: 12.85, skinny 8 64 2: 10.91, skinny 8 64 2 2: 10.32, skinny 8 64 2 4: 10.45, skinny 8 48 2 2 true: 10.69}}
     - {step: attention, outline: {kind: attention, sizes: {batch: 8, heads: 32, queries: 1, width: 64, keys: 1024}, types: bfloat16, sms: 132}, floor_us: 5.33, bound: memory, plain: sm80_flash_attention, planned: sm80_flash_attention true 4 true, us: {sm80_flash_attention: 20.56, sm80_flash_attention true: 14.43, sm80_flash_attention true 2: 11.9, sm80_flash_attention true 2 stages 2: 11.78, sm80_flash_attention true 2 true: 10.94, sm80_flash_attention true 2 true stages 2: 11.02, sm80_flash_attention true 4: 12.93, sm80_flash_attention true 4 stages 2: 11.63, sm80_flash_attention true 4 true: 12.03, sm80_flash_attention true 4 true stages 2: 11.09}}
@@ -423,22 +414,57 @@ programs:
     - {step: layer_self_attn_o_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 2048, K: 2048}, types: bfloat16, fused: add, work: 1, sms: 132}, floor_us: 2.68, bound: memory, plain: cublaslt, planned: skinny 8 32 4 2 true, is_on_the_menu: false, us: {cublaslt: 9.25, cluster_split_k 8 128: 10.69, cluster_split_k 8 128 none 2: 10.34, cluster_split_k 8 128 none 4: 9.54, skinny 8 128 2: 9.57, skinny 8 128 2 2: 8.78, skinny 8 128 2 4: 8.02, skinny 8 32 4: 8.3, skinny 8 32 4 2: 7.95, skinny 8 32 4 4: 8.11, skinny 8 64 2: 8.24, skinny 8 64 2 2: 8.21, skinny 8 64 2 4: 7.71, skinny 8 32 4 2 true: 7.76}}
     - {step: layer_mlp_gate_up_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 16384, K: 2048}, types: bfloat16, fused: 'silu, mul', work: 7, sms: 132}, floor_us: 21.28, bound: memory, plain: cublaslt, planned: skinny 8 256 1 2 true, is_on_the_menu: false, us: {cublaslt: 31.94, cluster_split_k 8 128: 27.17, cluster_split_k 8 128 none 2: 30.11, cluster_split_k 8 128 none 4: 36.0, skinny 8 128 2: 26.74, skinny 8 128 2 2: 27.34, skinny 8 128 2 4: 28.35, skinny 8 32 4: 34.34, skinny 8 32 4 2: 32.11, skinny 8 32 4 4: 30.45, skinny 8 64 2: 27.94, skinny 8 64 2 2: 30.18, skinny 8 64 2 4: 27.6, skinny 8 256 1 2 true: 27.23}}
     - {step: layer_mlp_down_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 2048, K: 8192}, types: bfloat16, fused: add, work: 1, sms: 132}, floor_us: 10.67, bound: memory, plain: cublaslt, planned: skinny 8 32 4 2, us: {cublaslt: 18.99, cluster_split_k 8 128: 24.37, cluster_split_k 8 128 none 2: 19.12, cluster_split_k 8 128 none 4: 17.46, skinny 8 128 2: 23.46, skinny 8 128 2 2: 17.54, skinny 8 128 2 4: 15.87, skinny 8 32 4: 16.56, skinny 8 32 4 2: 15.74, skinny 8 32 4 4: 18.98, skinny 8 64 2: 17.28, skinny 8 64 2 2: 16.29, skinny 8 64 2 4: 17.3}}
-  llama_fp8:
+  llama_decode_int4:
     program: |
-      """A block of Llama-3.2-1B with FP8 weights and activations."""
+      """A block of Llama-3.2-1B on one new token a sequence."""
 
-      import llama as wide
+      from decoding import DecodingBlock, dynamic_batch, inputs_for
+      from llama import get_init_inputs
 
       family = "llama"
-      quantize = "fp8"
+      also_quantized = "int4"
 
-      Model = wide.Model
-      get_init_inputs, get_inputs, get_dynamic_shapes = (
-          wide.get_init_inputs,
-          wide.get_inputs,
-          wide.get_dynamic_shapes,
-      )
+      Model = DecodingBlock
+      get_inputs, get_dynamic_shapes = inputs_for(*get_init_inputs()), dynamic_batch
     helpers:
+      decoding.py: |
+        """A block of a Llama-like model on one new token a sequence, in bfloat16 with random weights."""
+
+        from collections.abc import Callable
+
+        import torch
+        from torch import Tensor, nn
+        from torch.nn import functional as F
+        from transformers import AutoModel, PreTrainedConfig
+
+        CACHED = 1024
+
+
+        class DecodingBlock(nn.Module):
+            """A model's first layer, with its cache as two inputs. It also returns the new keys and values."""
+
+            def __init__(self, config: PreTrainedConfig) -> None:
+                super().__init__()
+                self.layer = AutoModel.from_config(config).layers[0].to(torch.bfloat16)
+
+            def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+                layer, attention = self.layer, self.layer.self_attn
+                h = layer.input_layernorm(x)
+                q = attention.q_proj(h).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
+                attended = F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
+                x = x + attention.o_proj(attended.transpose(1, 2).flatten(2))
+                return x + layer.mlp(layer.post_attention_layernorm(x)), attention.k_proj(h), attention.v_proj(h)
+
+
+        def inputs_for(config: PreTrainedConfig) -> Callable[[], list[Tensor]]:
+            """A program's `get_inputs`: a token, and the cached keys and values."""
+            cache = (8, config.num_key_value_heads, CACHED, config.hidden_size // config.num_attention_heads)
+            return lambda: [torch.randn(x, dtype=torch.bfloat16) for x in ((8, 1, config.hidden_size), cache, cache)]
+
+
+        def dynamic_batch() -> list[dict]:
+            """A range that one tile covers, so that each step has one kernel."""
+            return [{0: torch.export.Dim("batch_size", min=5, max=8)}] * 3
       llama.py: |
         """A block of Llama-3.2-1B, in bfloat16 with random weights."""
 
@@ -447,6 +473,7 @@ programs:
         from transformers import LlamaConfig, LlamaModel
 
         family = "llama"
+        also_quantized = "fp8"
 
 
         class Model(LlamaModel):
@@ -471,9 +498,53 @@ programs:
 
         def get_dynamic_shapes() -> dict:
             return {"inputs_embeds": {0: torch.export.Dim("batch_size", min=2, max=32)}}
+    options: {quantize: int4}
+    code: {layer_self_attn_q_k_v_proj: 3c522591531e3d9e, attention: 8bbad65b4c482ea6, layer_mlp_gate_up_proj: ca0a182ad8877fa3, layer_mlp_down_proj: ba017fbe56e6a6b2}
+    rows:
+    - {step: layer_self_attn_q_k_v_proj, outline: {kind: matmul, sizes: {M: 8, N: 3072, K: 2048}, types: bfloat16 by 4 bits, sms: 132}, floor_us: 1.09, bound: latency, plain: sm90_packed 8 128 4 2 4, planned: sm90_packed 8 32 1 8 1 true, is_on_the_menu: false, us: {sm90_packed 8 128 4 2 4: 7.92, sm90_packed 8 128 8 1 1 true: 11.41, sm90_packed 8 128 8 1 2 true: 9.33, sm90_packed 8 128 8 1 4 true: 8.06, sm90_packed 8 32 2 4 1 true: 7.5, sm90_packed 8 32 2 4 2 true: 7.81, sm90_packed 8 32 2 4 4 true: 9.15, sm90_packed 8 64 4 2 1 true: 8.69, sm90_packed 8 64 4 2 2 true: 7.71, sm90_packed 8 64 4 2 4 true: 7.87, sm90_packed 8 32 1 8 1 true: 7.22}}
+    - {step: attention, outline: {kind: attention, sizes: {batch: 8, heads: 32, queries: 1, width: 64, keys: 1024}, types: bfloat16, sms: 132}, floor_us: 5.33, bound: memory, plain: sm80_flash_attention, planned: sm80_flash_attention true 4 true, us: {sm80_flash_attention: 19.44, sm80_flash_attention true: 14.37, sm80_flash_attention true 2: 11.95, sm80_flash_attention true 2 stages 2: 11.68, sm80_flash_attention true 2 true: 11.06, sm80_flash_attention true 2 true stages 2: 10.54, sm80_flash_attention true 4: 13.01, sm80_flash_attention true 4 stages 2: 11.82, sm80_flash_attention true 4 true: 12.18, sm80_flash_attention true 4 true stages 2: 11.33}}
+    - {step: layer_mlp_gate_up_proj, outline: {kind: matmul, sizes: {M: 8, N: 16384, K: 2048}, types: bfloat16 by 4 bits, fused: 'silu, mul', work: 7, sms: 132}, floor_us: 5.69, bound: memory, plain: sm90_packed 8 64 4 2 1 true, planned: sm90_packed 8 128 4 2 1 true, is_on_the_menu: false, us: {sm90_packed 8 64 4 2 1 true: 14.51, sm90_packed 8 128 8 1 1 true: 14.62, sm90_packed 8 128 8 1 2 true: 14.78, sm90_packed 8 128 8 1 4 true: 14.91, sm90_packed 8 32 2 4 1 true: 15.3, sm90_packed 8 32 2 4 2 true: 13.6, sm90_packed 8 32 2 4 4 true: 26.62, sm90_packed 8 64 4 2 2 true: 14.21, sm90_packed 8 64 4 2 4 true: 14.5, sm90_packed 8 128 4 2 1 true: 13.57}}
+    - {step: layer_mlp_down_proj, outline: {kind: matmul, sizes: {M: 8, N: 2048, K: 8192}, types: bfloat16 by 4 bits, fused: add, work: 1, sms: 132}, floor_us: 2.88, bound: memory, plain: sm90_packed 8 192 6 1 8, planned: sm90_packed 8 16 1 8 1 true, is_on_the_menu: false, us: {sm90_packed 8 192 6 1 8: 11.66, sm90_packed 8 128 8 1 1 true: 26.98, sm90_packed 8 128 8 1 2 true: 16.83, sm90_packed 8 128 8 1 4 true: 12.29, sm90_packed 8 32 2 4 1 true: 11.18, sm90_packed 8 32 2 4 2 true: 9.97, sm90_packed 8 32 2 4 4 true: 11.22, sm90_packed 8 64 4 2 1 true: 16.3, sm90_packed 8 64 4 2 2 true: 11.98, sm90_packed 8 64 4 2 4 true: 12.06, sm90_packed 8 16 1 8 1 true: 9.26}}
+    - {step: layer_self_attn_q_k_v_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 3072, K: 2048}, types: bfloat16 by 4 bits, sms: 132}, floor_us: 1.08, bound: latency, plain: sm90_packed 8 128 4 2 4, planned: sm90_packed 8 32 1 8 1 true, is_on_the_menu: false, us: {sm90_packed 8 128 4 2 4: 8.14, sm90_packed 8 128 8 1 1 true: 11.46, sm90_packed 8 128 8 1 2 true: 9.23, sm90_packed 8 128 8 1 4 true: 8.11, sm90_packed 8 32 2 4 1 true: 7.86, sm90_packed 8 32 2 4 2 true: 7.5, sm90_packed 8 32 2 4 4 true: 8.99, sm90_packed 8 64 4 2 1 true: 8.83, sm90_packed 8 64 4 2 2 true: 7.89, sm90_packed 8 64 4 2 4 true: 7.71, sm90_packed 8 32 1 8 1 true: 7.78}}
+    - {step: attention, sizes: {batch_size: 6}, outline: {kind: attention, sizes: {batch: 6, heads: 32, queries: 1, width: 64, keys: 1024}, types: bfloat16, sms: 132}, floor_us: 4.0, bound: memory, plain: sm80_flash_attention, planned: sm80_flash_attention true 4 true, us: {sm80_flash_attention: 19.63, sm80_flash_attention true: 14.32, sm80_flash_attention true 2: 11.71, sm80_flash_attention true 2 stages 2: 11.31, sm80_flash_attention true 2 true: 10.96, sm80_flash_attention true 2 true stages 2: 10.06, sm80_flash_attention true 4: 11.52, sm80_flash_attention true 4 stages 2: 10.96, sm80_flash_attention true 4 true: 9.92, sm80_flash_attention true 4 true stages 2: 9.57}}
+    - {step: layer_mlp_gate_up_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 16384, K: 2048}, types: bfloat16 by 4 bits, fused: 'silu, mul', work: 7, sms: 132}, floor_us: 5.68, bound: memory, plain: sm90_packed 8 64 4 2 1 true, planned: sm90_packed 8 128 4 2 1 true, is_on_the_menu: false, us: {sm90_packed 8 64 4 2 1 true: 14.88, sm90_packed 8 128 8 1 1 true: 14.77, sm90_packed 8 128 8 1 2 true: 15.09, sm90_packed 8 128 8 1 4 true: 15.04, sm90_packed 8 32 2 4 1 true: 15.2, sm90_packed 8 32 2 4 2 true: 13.82, sm90_packed 8 32 2 4 4 true: 26.48, sm90_packed 8 64 4 2 2 true: 14.61, sm90_packed 8 64 4 2 4 true: 14.59, sm90_packed 8 128 4 2 1 true: 13.49}}
+    - {step: layer_mlp_down_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 2048, K: 8192}, types: bfloat16 by 4 bits, fused: add, work: 1, sms: 132}, floor_us: 2.87, bound: memory, plain: sm90_packed 8 192 6 1 8, planned: sm90_packed 8 16 1 8 1 true, is_on_the_menu: false, us: {sm90_packed 8 192 6 1 8: 11.79, sm90_packed 8 128 8 1 1 true: 26.99, sm90_packed 8 128 8 1 2 true: 16.7, sm90_packed 8 128 8 1 4 true: 12.08, sm90_packed 8 32 2 4 1 true: 11.54, sm90_packed 8 32 2 4 2 true: 10.42, sm90_packed 8 32 2 4 4 true: 11.42, sm90_packed 8 64 4 2 1 true: 16.11, sm90_packed 8 64 4 2 2 true: 11.97, sm90_packed 8 64 4 2 4 true: 12.08, sm90_packed 8 16 1 8 1 true: 9.47}}
+  llama_fp8:
+    program: |
+      """A block of Llama-3.2-1B, in bfloat16 with random weights."""
+
+      import torch
+      from torch import Tensor
+      from transformers import LlamaConfig, LlamaModel
+
+      family = "llama"
+      also_quantized = "fp8"
+
+
+      class Model(LlamaModel):
+          def __init__(self, config: LlamaConfig) -> None:
+              super().__init__(config)
+              self.to(torch.bfloat16)
+
+
+      def get_init_inputs() -> list[LlamaConfig]:
+          sizes = {
+              "hidden_size": 2048,
+              "intermediate_size": 8192,
+              "num_attention_heads": 32,
+              "num_key_value_heads": 8,
+          }
+          return [LlamaConfig(num_hidden_layers=1, vocab_size=8, use_cache=False, **sizes)]
+
+
+      def get_inputs() -> dict[str, Tensor]:
+          return {"inputs_embeds": torch.randn(8, 128, 2048, dtype=torch.bfloat16)}
+
+
+      def get_dynamic_shapes() -> dict:
+          return {"inputs_embeds": {0: torch.export.Dim("batch_size", min=2, max=32)}}
     options: {quantize: fp8}
     code: {layers_0_self_attn_q_proj_as_float8_e4m3fn: 48875835f2b5bc76, layers_0_self_attn_q_k_v_proj: 1c8d56735c25ca12, layers_0_self_attn_attention: b3e1f347ead375b4, layers_0_self_attn_o_proj: d1372a04ddd7b9fc, layers_0_self_attn_o_proj_2: 85cafb89cfafe2da, layers_0_mlp_gate_up_proj: c3c5a9e347f5e8e9, layers_0_mlp_down_proj: cfed600ea84848fa, layers_0_mlp_down_proj_2: 6e6a31f989f83a36, norm: 8dfcac85e4a95568}
-    headers: {loops.cuh: b1bbac92d39ad391, gemm/cublaslt.cuh: 461d0412330105ae, gemm/sm90_cluster_split_k.cuh: e6fa979b354d2f21, gemm/sm90_persistent.cuh: 22db5aa45ed8c389, attention/sm80_flash.cuh: 4e0f54bed00d228d, attention/sm90_flash.cuh: 75e016641eb7c75b}
     rows:
     - {step: layers_0_self_attn_q_proj_as_float8_e4m3fn, outline: {kind: loops along cols, sizes: {rows: 1024, cols: 2048}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt, abs, max, maximum', sms: 132}, floor_us: 1.99, bound: latency, plain: loops, planned: loops 8 256, us: {loops: 1573.58, loops 16 32 128: 8.9, loops 4 512 512: 9.63, loops 8 128 128: 9.02, loops 8 256: 8.64, loops 8 32 128: 8.94, loops 8 512 512: 10.82, loops 8 64 128: 8.69}}
     - {step: layers_0_self_attn_q_k_v_proj, outline: {kind: matmul, sizes: {M: 1024, N: 3072, K: 2048}, types: float8_e4m3fn, fused: 'mul, add', work: 5, sms: 132}, floor_us: 8.37, bound: compute, plain: cluster_split_k 64 64 stages 4, planned: cluster_split_k 128 192, us: {cluster_split_k 64 64 stages 4: 25.7, cluster_split_k 128 128: 27.3, cluster_split_k 128 128 none 2: 35.36, cluster_split_k 128 192: 24.7, cluster_split_k 128 256: 23.47, cluster_split_k 64 128: 25.58, cluster_split_k 64 64: 37.3, cluster_split_k 64 64 none 2: 66.03, cublaslt: 23.36, persistent 128 128: 28.3, persistent 128 192: 30.75, persistent 128 256: 27.31, persistent 128 256 none 3 16 2: 26.22}}
@@ -532,121 +603,6 @@ programs:
     - {step: layers_0_mlp_down_proj, sizes: {batch_size: 32}, outline: {kind: loops along cols, sizes: {rows: 4096, cols: 8192}, types: bfloat16, fused: 'abs, max, maximum, div', sms: 132}, floor_us: 31.86, bound: memory, plain: loops, planned: loops 8 1024 1024, us: {loops: 4408.82, loops 16 512 512: 40.82, loops 4 512 512: 38.9, loops 8 1024 1024: 43.44, loops 8 128 128: 36.56, loops 8 256: 36.02, loops 8 32 128: 68.24, loops 8 64 128: 42.78}}
     - {step: layers_0_mlp_down_proj_2, sizes: {batch_size: 32}, outline: {kind: matmul, sizes: {M: 4096, N: 2048, K: 8192}, types: float8_e4m3fn, fused: 'mul, add', work: 3, sms: 132}, floor_us: 89.25, bound: compute, plain: cluster_split_k 64 64 stages 4, planned: persistent 128 256 b 3 16 2, is_on_the_menu: false, us: {cluster_split_k 64 64 stages 4: 206.42, cluster_split_k 128 128: 126.66, cluster_split_k 128 128 none 2: 172.06, cluster_split_k 128 192: 121.82, cluster_split_k 128 256: 97.36, cluster_split_k 64 128: 170.29, cluster_split_k 64 64: 256.8, cluster_split_k 64 64 none 2: 355.55, cublaslt: 104.9, persistent 128 128: 118.72, persistent 128 192: 115.47, persistent 128 256: 93.58, persistent 128 256 none 3 16 2: 92.83, persistent 128 256 b 3 16 2: 93.2}}
     - {step: norm, sizes: {batch_size: 32}, outline: {kind: loops along cols, sizes: {rows: 4096, cols: 2048}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 10.62, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 1294.34, loops 16 32 128: 15.97, loops 4 512 512: 15.65, loops 8 128 128: 12.18, loops 8 256: 12.06, loops 8 32 128: 14.22, loops 8 512 512: 17.18, loops 8 64 128: 13.6}}
-  llama_int4:
-    program: |
-      """A block of Llama-3.2-1B on one new token a sequence, with int4 weights."""
-
-      import llama_decode as wide
-
-      family = "llama"
-      quantize = "int4"
-
-      Model = wide.Model
-      get_init_inputs, get_inputs, get_dynamic_shapes = (
-          wide.get_init_inputs,
-          wide.get_inputs,
-          wide.get_dynamic_shapes,
-      )
-    helpers:
-      llama_decode.py: |
-        """A block of Llama-3.2-1B on one new token a sequence."""
-
-        import llama
-        from decoding import DecodingBlock, dynamic_batch, token_and_cache
-        from torch import Tensor
-        from transformers import LlamaConfig, LlamaModel
-
-        family = "llama"
-
-        get_init_inputs, get_dynamic_shapes = llama.get_init_inputs, dynamic_batch
-
-
-        class Model(DecodingBlock):
-            def __init__(self, config: LlamaConfig) -> None:
-                super().__init__(LlamaModel(config).layers[0])
-
-
-        def get_inputs() -> list[Tensor]:
-            return token_and_cache(*get_init_inputs())
-      llama.py: |
-        """A block of Llama-3.2-1B, in bfloat16 with random weights."""
-
-        import torch
-        from torch import Tensor
-        from transformers import LlamaConfig, LlamaModel
-
-        family = "llama"
-
-
-        class Model(LlamaModel):
-            def __init__(self, config: LlamaConfig) -> None:
-                super().__init__(config)
-                self.to(torch.bfloat16)
-
-
-        def get_init_inputs() -> list[LlamaConfig]:
-            sizes = {
-                "hidden_size": 2048,
-                "intermediate_size": 8192,
-                "num_attention_heads": 32,
-                "num_key_value_heads": 8,
-            }
-            return [LlamaConfig(num_hidden_layers=1, vocab_size=8, use_cache=False, **sizes)]
-
-
-        def get_inputs() -> dict[str, Tensor]:
-            return {"inputs_embeds": torch.randn(8, 128, 2048, dtype=torch.bfloat16)}
-
-
-        def get_dynamic_shapes() -> dict:
-            return {"inputs_embeds": {0: torch.export.Dim("batch_size", min=2, max=32)}}
-      decoding.py: |
-        """A block of a Llama-like model on one new token a sequence, in bfloat16 with random weights."""
-
-        import torch
-        from torch import Tensor, nn
-        from torch.nn import functional as F
-        from transformers import PreTrainedConfig
-
-        CACHED = 1024
-
-
-        class DecodingBlock(nn.Module):
-            """A transformers `layer`, with its cache as two inputs. It also returns the new keys and values."""
-
-            def __init__(self, layer: nn.Module) -> None:
-                super().__init__()
-                self.layer = layer.to(torch.bfloat16)
-
-            def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-                layer, attention = self.layer, self.layer.self_attn
-                h = layer.input_layernorm(x)
-                q = attention.q_proj(h).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
-                attended = F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
-                x = x + attention.o_proj(attended.transpose(1, 2).flatten(2))
-                return x + layer.mlp(layer.post_attention_layernorm(x)), attention.k_proj(h), attention.v_proj(h)
-
-
-        def token_and_cache(config: PreTrainedConfig) -> list[Tensor]:
-            cache = (8, config.num_key_value_heads, CACHED, config.hidden_size // config.num_attention_heads)
-            return [torch.randn(shape, dtype=torch.bfloat16) for shape in ((8, 1, config.hidden_size), cache, cache)]
-
-
-        def dynamic_batch() -> list[dict]:
-            """A range that one tile covers, so that each step has one kernel."""
-            return [{0: torch.export.Dim("batch_size", min=5, max=8)}] * 3
-    options: {quantize: int4}
-    code: {layer_self_attn_q_k_v_proj: 3c522591531e3d9e, attention: 8bbad65b4c482ea6, layer_mlp_gate_up_proj: ca0a182ad8877fa3, layer_mlp_down_proj: ba017fbe56e6a6b2}
-    headers: {gemm/sm90_packed.cuh: cf278ac2f2bd9be4, attention/sm80_flash.cuh: 4e0f54bed00d228d}
-    rows:
-    - {step: layer_self_attn_q_k_v_proj, outline: {kind: matmul, sizes: {M: 8, N: 3072, K: 2048}, types: bfloat16 by 4 bits, sms: 132}, floor_us: 1.09, bound: latency, plain: sm90_packed 8 128 4 2 4, planned: sm90_packed 8 32 1 8 1 true, is_on_the_menu: false, us: {sm90_packed 8 128 4 2 4: 7.92, sm90_packed 8 128 8 1 1 true: 11.41, sm90_packed 8 128 8 1 2 true: 9.33, sm90_packed 8 128 8 1 4 true: 8.06, sm90_packed 8 32 2 4 1 true: 7.5, sm90_packed 8 32 2 4 2 true: 7.81, sm90_packed 8 32 2 4 4 true: 9.15, sm90_packed 8 64 4 2 1 true: 8.69, sm90_packed 8 64 4 2 2 true: 7.71, sm90_packed 8 64 4 2 4 true: 7.87, sm90_packed 8 32 1 8 1 true: 7.22}}
-    - {step: attention, outline: {kind: attention, sizes: {batch: 8, heads: 32, queries: 1, width: 64, keys: 1024}, types: bfloat16, sms: 132}, floor_us: 5.33, bound: memory, plain: sm80_flash_attention, planned: sm80_flash_attention true 4 true, us: {sm80_flash_attention: 19.44, sm80_flash_attention true: 14.37, sm80_flash_attention true 2: 11.95, sm80_flash_attention true 2 stages 2: 11.68, sm80_flash_attention true 2 true: 11.06, sm80_flash_attention true 2 true stages 2: 10.54, sm80_flash_attention true 4: 13.01, sm80_flash_attention true 4 stages 2: 11.82, sm80_flash_attention true 4 true: 12.18, sm80_flash_attention true 4 true stages 2: 11.33}}
-    - {step: layer_mlp_gate_up_proj, outline: {kind: matmul, sizes: {M: 8, N: 16384, K: 2048}, types: bfloat16 by 4 bits, fused: 'silu, mul', work: 7, sms: 132}, floor_us: 5.69, bound: memory, plain: sm90_packed 8 64 4 2 1 true, planned: sm90_packed 8 128 4 2 1 true, is_on_the_menu: false, us: {sm90_packed 8 64 4 2 1 true: 14.51, sm90_packed 8 128 8 1 1 true: 14.62, sm90_packed 8 128 8 1 2 true: 14.78, sm90_packed 8 128 8 1 4 true: 14.91, sm90_packed 8 32 2 4 1 true: 15.3, sm90_packed 8 32 2 4 2 true: 13.6, sm90_packed 8 32 2 4 4 true: 26.62, sm90_packed 8 64 4 2 2 true: 14.21, sm90_packed 8 64 4 2 4 true: 14.5, sm90_packed 8 128 4 2 1 true: 13.57}}
-    - {step: layer_mlp_down_proj, outline: {kind: matmul, sizes: {M: 8, N: 2048, K: 8192}, types: bfloat16 by 4 bits, fused: add, work: 1, sms: 132}, floor_us: 2.88, bound: memory, plain: sm90_packed 8 192 6 1 8, planned: sm90_packed 8 16 1 8 1 true, is_on_the_menu: false, us: {sm90_packed 8 192 6 1 8: 11.66, sm90_packed 8 128 8 1 1 true: 26.98, sm90_packed 8 128 8 1 2 true: 16.83, sm90_packed 8 128 8 1 4 true: 12.29, sm90_packed 8 32 2 4 1 true: 11.18, sm90_packed 8 32 2 4 2 true: 9.97, sm90_packed 8 32 2 4 4 true: 11.22, sm90_packed 8 64 4 2 1 true: 16.3, sm90_packed 8 64 4 2 2 true: 11.98, sm90_packed 8 64 4 2 4 true: 12.06, sm90_packed 8 16 1 8 1 true: 9.26}}
-    - {step: layer_self_attn_q_k_v_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 3072, K: 2048}, types: bfloat16 by 4 bits, sms: 132}, floor_us: 1.08, bound: latency, plain: sm90_packed 8 128 4 2 4, planned: sm90_packed 8 32 1 8 1 true, is_on_the_menu: false, us: {sm90_packed 8 128 4 2 4: 8.14, sm90_packed 8 128 8 1 1 true: 11.46, sm90_packed 8 128 8 1 2 true: 9.23, sm90_packed 8 128 8 1 4 true: 8.11, sm90_packed 8 32 2 4 1 true: 7.86, sm90_packed 8 32 2 4 2 true: 7.5, sm90_packed 8 32 2 4 4 true: 8.99, sm90_packed 8 64 4 2 1 true: 8.83, sm90_packed 8 64 4 2 2 true: 7.89, sm90_packed 8 64 4 2 4 true: 7.71, sm90_packed 8 32 1 8 1 true: 7.78}}
-    - {step: attention, sizes: {batch_size: 6}, outline: {kind: attention, sizes: {batch: 6, heads: 32, queries: 1, width: 64, keys: 1024}, types: bfloat16, sms: 132}, floor_us: 4.0, bound: memory, plain: sm80_flash_attention, planned: sm80_flash_attention true 4 true, us: {sm80_flash_attention: 19.63, sm80_flash_attention true: 14.32, sm80_flash_attention true 2: 11.71, sm80_flash_attention true 2 stages 2: 11.31, sm80_flash_attention true 2 true: 10.96, sm80_flash_attention true 2 true stages 2: 10.06, sm80_flash_attention true 4: 11.52, sm80_flash_attention true 4 stages 2: 10.96, sm80_flash_attention true 4 true: 9.92, sm80_flash_attention true 4 true stages 2: 9.57}}
-    - {step: layer_mlp_gate_up_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 16384, K: 2048}, types: bfloat16 by 4 bits, fused: 'silu, mul', work: 7, sms: 132}, floor_us: 5.68, bound: memory, plain: sm90_packed 8 64 4 2 1 true, planned: sm90_packed 8 128 4 2 1 true, is_on_the_menu: false, us: {sm90_packed 8 64 4 2 1 true: 14.88, sm90_packed 8 128 8 1 1 true: 14.77, sm90_packed 8 128 8 1 2 true: 15.09, sm90_packed 8 128 8 1 4 true: 15.04, sm90_packed 8 32 2 4 1 true: 15.2, sm90_packed 8 32 2 4 2 true: 13.82, sm90_packed 8 32 2 4 4 true: 26.48, sm90_packed 8 64 4 2 2 true: 14.61, sm90_packed 8 64 4 2 4 true: 14.59, sm90_packed 8 128 4 2 1 true: 13.49}}
-    - {step: layer_mlp_down_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 2048, K: 8192}, types: bfloat16 by 4 bits, fused: add, work: 1, sms: 132}, floor_us: 2.87, bound: memory, plain: sm90_packed 8 192 6 1 8, planned: sm90_packed 8 16 1 8 1 true, is_on_the_menu: false, us: {sm90_packed 8 192 6 1 8: 11.79, sm90_packed 8 128 8 1 1 true: 26.99, sm90_packed 8 128 8 1 2 true: 16.7, sm90_packed 8 128 8 1 4 true: 12.08, sm90_packed 8 32 2 4 1 true: 11.54, sm90_packed 8 32 2 4 2 true: 10.42, sm90_packed 8 32 2 4 4 true: 11.42, sm90_packed 8 64 4 2 1 true: 16.11, sm90_packed 8 64 4 2 2 true: 11.97, sm90_packed 8 64 4 2 4 true: 12.08, sm90_packed 8 16 1 8 1 true: 9.47}}
   qwen2:
     program: |
       """A block of Qwen2.5-1.5B, in bfloat16 with random weights."""
@@ -656,6 +612,7 @@ programs:
       from transformers import Qwen2Config, Qwen2Model
 
       family = "qwen2"
+      also_quantized = "fp8"
 
 
       class Model(Qwen2Model):
@@ -681,7 +638,6 @@ programs:
       def get_dynamic_shapes() -> dict:
           return {"inputs_embeds": {0: torch.export.Dim("batch_size", min=2, max=32)}}
     code: {layers_0_input_layernorm: dbb2f2ada8a74420, layers_0_self_attn_q_k_v_proj: a545fd82661f8822, layers_0_self_attn_attention: af8a778f8a982890, layers_0_self_attn_o_proj: 47e689010a65e578, layers_0_mlp_gate_up_proj: a13ab97c2d7fdf19, layers_0_mlp_down_proj: 5f2d151e1fc1631e}
-    headers: {loops.cuh: 2cd0f67df9504eed, gemm/cublaslt.cuh: 61c0f8c55fe47d54, gemm/sm90_cluster_split_k.cuh: c52f8e4cd22f747f, gemm/sm90_persistent.cuh: 9273ede4cce64931, attention/sm80_flash.cuh: 0ef9fe85467186b2, attention/sm90_flash.cuh: 22d8d07adb691cb0}
     rows:
     - {step: layers_0_input_layernorm, outline: {kind: loops along cols, sizes: {rows: 2048, cols: 1536}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 3.98, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 1109.65, loops 16 96 96: 8.38, loops 4 96 96: 8.29, loops 8 128 128: 7.86, loops 8 192 192: 8.05, loops 8 256: 8.98, loops 8 32 128: 8.14, loops 8 64 128: 8.93, loops 8 96 96: 7.95}}
     - {step: layers_0_self_attn_q_k_v_proj, outline: {kind: matmul, sizes: {M: 2048, N: 2048, K: 1536}, types: bfloat16, fused: 'add, mul', work: 4, sms: 132}, floor_us: 16.73, bound: compute, plain: cublaslt, planned: cluster_split_k 128 256, us: {cublaslt: 29.62, cluster_split_k 128 128: 31.86, cluster_split_k 128 128 none 2: 49.2, cluster_split_k 128 256: 26.16, cluster_split_k 64 128: 39.02, persistent 128 128: 30.29, persistent 128 256: 28.1, persistent 128 256 none 3 16 2: 26.8}}
@@ -728,24 +684,53 @@ programs:
     program: |
       """A block of Qwen2.5-1.5B on one new token a sequence."""
 
-      import qwen2
-      from decoding import DecodingBlock, dynamic_batch, token_and_cache
-      from torch import Tensor
-      from transformers import Qwen2Config, Qwen2Model
+      from decoding import DecodingBlock, dynamic_batch, inputs_for
+      from qwen2 import get_init_inputs
 
       family = "qwen2"
+      also_quantized = "int4"
 
-      get_init_inputs, get_dynamic_shapes = qwen2.get_init_inputs, dynamic_batch
-
-
-      class Model(DecodingBlock):
-          def __init__(self, config: Qwen2Config) -> None:
-              super().__init__(Qwen2Model(config).layers[0])
-
-
-      def get_inputs() -> list[Tensor]:
-          return token_and_cache(*get_init_inputs())
+      Model = DecodingBlock
+      get_inputs, get_dynamic_shapes = inputs_for(*get_init_inputs()), dynamic_batch
     helpers:
+      decoding.py: |
+        """A block of a Llama-like model on one new token a sequence, in bfloat16 with random weights."""
+
+        from collections.abc import Callable
+
+        import torch
+        from torch import Tensor, nn
+        from torch.nn import functional as F
+        from transformers import AutoModel, PreTrainedConfig
+
+        CACHED = 1024
+
+
+        class DecodingBlock(nn.Module):
+            """A model's first layer, with its cache as two inputs. It also returns the new keys and values."""
+
+            def __init__(self, config: PreTrainedConfig) -> None:
+                super().__init__()
+                self.layer = AutoModel.from_config(config).layers[0].to(torch.bfloat16)
+
+            def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+                layer, attention = self.layer, self.layer.self_attn
+                h = layer.input_layernorm(x)
+                q = attention.q_proj(h).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
+                attended = F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
+                x = x + attention.o_proj(attended.transpose(1, 2).flatten(2))
+                return x + layer.mlp(layer.post_attention_layernorm(x)), attention.k_proj(h), attention.v_proj(h)
+
+
+        def inputs_for(config: PreTrainedConfig) -> Callable[[], list[Tensor]]:
+            """A program's `get_inputs`: a token, and the cached keys and values."""
+            cache = (8, config.num_key_value_heads, CACHED, config.hidden_size // config.num_attention_heads)
+            return lambda: [torch.randn(x, dtype=torch.bfloat16) for x in ((8, 1, config.hidden_size), cache, cache)]
+
+
+        def dynamic_batch() -> list[dict]:
+            """A range that one tile covers, so that each step has one kernel."""
+            return [{0: torch.export.Dim("batch_size", min=5, max=8)}] * 3
       qwen2.py: |
         """A block of Qwen2.5-1.5B, in bfloat16 with random weights."""
 
@@ -754,6 +739,7 @@ programs:
         from transformers import Qwen2Config, Qwen2Model
 
         family = "qwen2"
+        also_quantized = "fp8"
 
 
         class Model(Qwen2Model):
@@ -778,43 +764,7 @@ programs:
 
         def get_dynamic_shapes() -> dict:
             return {"inputs_embeds": {0: torch.export.Dim("batch_size", min=2, max=32)}}
-      decoding.py: |
-        """A block of a Llama-like model on one new token a sequence, in bfloat16 with random weights."""
-
-        import torch
-        from torch import Tensor, nn
-        from torch.nn import functional as F
-        from transformers import PreTrainedConfig
-
-        CACHED = 1024
-
-
-        class DecodingBlock(nn.Module):
-            """A transformers `layer`, with its cache as two inputs. It also returns the new keys and values."""
-
-            def __init__(self, layer: nn.Module) -> None:
-                super().__init__()
-                self.layer = layer.to(torch.bfloat16)
-
-            def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-                layer, attention = self.layer, self.layer.self_attn
-                h = layer.input_layernorm(x)
-                q = attention.q_proj(h).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
-                attended = F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
-                x = x + attention.o_proj(attended.transpose(1, 2).flatten(2))
-                return x + layer.mlp(layer.post_attention_layernorm(x)), attention.k_proj(h), attention.v_proj(h)
-
-
-        def token_and_cache(config: PreTrainedConfig) -> list[Tensor]:
-            cache = (8, config.num_key_value_heads, CACHED, config.hidden_size // config.num_attention_heads)
-            return [torch.randn(shape, dtype=torch.bfloat16) for shape in ((8, 1, config.hidden_size), cache, cache)]
-
-
-        def dynamic_batch() -> list[dict]:
-            """A range that one tile covers, so that each step has one kernel."""
-            return [{0: torch.export.Dim("batch_size", min=5, max=8)}] * 3
     code: {layer_self_attn_q_k_v_proj: e29fbec08842ee5a, attention: ae1019cf95970066, layer_self_attn_o_proj: 8977e82395d4d942, layer_mlp_gate_up_proj: 6c1e1f01d791b283, layer_mlp_down_proj: 36d52441d88f0978}
-    headers: {gemm/cublaslt.cuh: 461d0412330105ae, gemm/rmsnorm_prologue.cuh: 0a09f7e5c874dff0, gemm/sm90_cluster_split_k.cuh: e6fa979b354d2f21, gemm/sm90_skinny.cuh: d9c611e6e3d52452, attention/sm80_flash.cuh: 4e0f54bed00d228d}
     rows:
     - {step: layer_self_attn_q_k_v_proj, outline: {kind: matmul, sizes: {M: 8, N: 2048, K: 1536}, types: bfloat16, fused: add, work: 1, sms: 132}, floor_us: 2.01, bound: memory, plain: cublaslt, planned: skinny 8 32 4 2 true, is_on_the_menu: false, us: {cublaslt: 12.99, cluster_split_k 8 128: 10.53, cluster_split_k 8 128 none 2: 10.64, cluster_split_k 8 128 none 4: 10.24, skinny 8 128 2: 10.22, skinny 8 128 2 2: 9.98, skinny 8 32 4: 9.86, skinny 8 32 4 2: 9.2, skinny 8 64 2: 9.34, skinny 8 64 2 2: 9.02, skinny 8 32 4 2 true: 8.62}}
     - {step: attention, outline: {kind: attention, sizes: {batch: 8, heads: 12, queries: 1, width: 128, keys: 1024}, types: bfloat16, sms: 132}, floor_us: 2.67, bound: memory, plain: sm80_flash_attention, planned: sm80_flash_attention true 8 true, us: {sm80_flash_attention: 27.26, sm80_flash_attention true 16: 12.4, sm80_flash_attention true 16 stages 2: 12.5, sm80_flash_attention true 16 true: 16.7, sm80_flash_attention true 16 true stages 2: 13.7, sm80_flash_attention true 4: 11.42, sm80_flash_attention true 4 true: 9.31, sm80_flash_attention true 8: 11.1, sm80_flash_attention true 8 stages 2: 10.56, sm80_flash_attention true 8 true: 13.23, sm80_flash_attention true 8 true stages 2: 9.7}}
@@ -826,22 +776,57 @@ programs:
     - {step: layer_self_attn_o_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 1536, K: 1536}, types: bfloat16, fused: add, work: 1, sms: 132}, floor_us: 1.51, bound: latency, plain: cublaslt, planned: skinny 8 32 4 2 true, is_on_the_menu: false, us: {cublaslt: 8.27, cluster_split_k 8 128: 9.54, cluster_split_k 8 128 none 2: 9.36, cluster_split_k 8 128 none 4: 8.24, skinny 8 128 2: 8.11, skinny 8 128 2 2: 7.06, skinny 8 32 4: 6.9, skinny 8 32 4 2: 6.56, skinny 8 64 2: 7.17, skinny 8 64 2 2: 6.7, skinny 8 32 4 2 true: 6.74}}
     - {step: layer_mlp_gate_up_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 17920, K: 1536}, types: bfloat16, fused: 'silu, mul', work: 7, sms: 132}, floor_us: 17.46, bound: memory, plain: cublaslt, planned: skinny 8 160 1 1 true, is_on_the_menu: false, us: {cublaslt: 28.85, cluster_split_k 8 128: 25.58, cluster_split_k 8 128 none 2: 29.57, cluster_split_k 8 128 none 4: 32.42, skinny 8 128 2: 25.95, skinny 8 128 2 2: 25.09, skinny 8 32 4: 31.31, skinny 8 32 4 2: 29.95, skinny 8 64 2: 25.87, skinny 8 64 2 2: 25.55, skinny 8 160 1 1 true: 23.6}}
     - {step: layer_mlp_down_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 1536, K: 8960}, types: bfloat16, fused: add, work: 1, sms: 132}, floor_us: 8.76, bound: memory, plain: cublaslt, planned: skinny 8 64 2 4, us: {cublaslt: 17.12, cluster_split_k 8 128: 26.22, cluster_split_k 8 128 none 2: 18.13, cluster_split_k 8 128 none 4: 16.03, skinny 8 128 2: 25.31, skinny 8 128 2 2: 16.96, skinny 8 128 2 4: 15.06, skinny 8 32 4: 15.2, skinny 8 32 4 2: 15.06, skinny 8 32 4 4: 16.14, skinny 8 64 2: 16.62, skinny 8 64 2 2: 14.43, skinny 8 64 2 4: 14.21}}
-  qwen2_fp8:
+  qwen2_decode_int4:
     program: |
-      """A block of Qwen2.5-1.5B with FP8 weights and activations."""
+      """A block of Qwen2.5-1.5B on one new token a sequence."""
 
-      import qwen2 as wide
+      from decoding import DecodingBlock, dynamic_batch, inputs_for
+      from qwen2 import get_init_inputs
 
       family = "qwen2"
-      quantize = "fp8"
+      also_quantized = "int4"
 
-      Model = wide.Model
-      get_init_inputs, get_inputs, get_dynamic_shapes = (
-          wide.get_init_inputs,
-          wide.get_inputs,
-          wide.get_dynamic_shapes,
-      )
+      Model = DecodingBlock
+      get_inputs, get_dynamic_shapes = inputs_for(*get_init_inputs()), dynamic_batch
     helpers:
+      decoding.py: |
+        """A block of a Llama-like model on one new token a sequence, in bfloat16 with random weights."""
+
+        from collections.abc import Callable
+
+        import torch
+        from torch import Tensor, nn
+        from torch.nn import functional as F
+        from transformers import AutoModel, PreTrainedConfig
+
+        CACHED = 1024
+
+
+        class DecodingBlock(nn.Module):
+            """A model's first layer, with its cache as two inputs. It also returns the new keys and values."""
+
+            def __init__(self, config: PreTrainedConfig) -> None:
+                super().__init__()
+                self.layer = AutoModel.from_config(config).layers[0].to(torch.bfloat16)
+
+            def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+                layer, attention = self.layer, self.layer.self_attn
+                h = layer.input_layernorm(x)
+                q = attention.q_proj(h).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
+                attended = F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
+                x = x + attention.o_proj(attended.transpose(1, 2).flatten(2))
+                return x + layer.mlp(layer.post_attention_layernorm(x)), attention.k_proj(h), attention.v_proj(h)
+
+
+        def inputs_for(config: PreTrainedConfig) -> Callable[[], list[Tensor]]:
+            """A program's `get_inputs`: a token, and the cached keys and values."""
+            cache = (8, config.num_key_value_heads, CACHED, config.hidden_size // config.num_attention_heads)
+            return lambda: [torch.randn(x, dtype=torch.bfloat16) for x in ((8, 1, config.hidden_size), cache, cache)]
+
+
+        def dynamic_batch() -> list[dict]:
+            """A range that one tile covers, so that each step has one kernel."""
+            return [{0: torch.export.Dim("batch_size", min=5, max=8)}] * 3
       qwen2.py: |
         """A block of Qwen2.5-1.5B, in bfloat16 with random weights."""
 
@@ -850,6 +835,7 @@ programs:
         from transformers import Qwen2Config, Qwen2Model
 
         family = "qwen2"
+        also_quantized = "fp8"
 
 
         class Model(Qwen2Model):
@@ -874,9 +860,51 @@ programs:
 
         def get_dynamic_shapes() -> dict:
             return {"inputs_embeds": {0: torch.export.Dim("batch_size", min=2, max=32)}}
+    options: {quantize: int4}
+    code: {attention: ae1019cf95970066, layer_mlp_gate_up_proj: cb2e26b8dba88766, layer_mlp_down_proj: 174fdb735a460fa5}
+    rows:
+    - {step: attention, outline: {kind: attention, sizes: {batch: 8, heads: 12, queries: 1, width: 128, keys: 1024}, types: bfloat16, sms: 132}, floor_us: 2.67, bound: memory, plain: sm80_flash_attention, planned: sm80_flash_attention true 8 true, us: {sm80_flash_attention: 26.42, sm80_flash_attention true 16: 12.24, sm80_flash_attention true 16 stages 2: 12.35, sm80_flash_attention true 16 true: 16.51, sm80_flash_attention true 16 true stages 2: 13.97, sm80_flash_attention true 4: 11.26, sm80_flash_attention true 4 true: 9.01, sm80_flash_attention true 8: 10.83, sm80_flash_attention true 8 stages 2: 9.95, sm80_flash_attention true 8 true: 12.88, sm80_flash_attention true 8 true stages 2: 9.33}}
+    - {step: layer_mlp_gate_up_proj, outline: {kind: matmul, sizes: {M: 8, N: 17920, K: 1536}, types: bfloat16 by 4 bits, fused: 'silu, mul', work: 7, sms: 132}, floor_us: 4.68, bound: memory, plain: sm90_packed 8 96 6 1 1 true, planned: sm90_packed 8 192 6 1 1 true, is_on_the_menu: false, us: {sm90_packed 8 96 6 1 1 true: 15.34, sm90_packed 8 128 8 1 1 true: 14.86, sm90_packed 8 128 8 1 2 true: 14.51, sm90_packed 8 32 2 4 1 true: 12.66, sm90_packed 8 32 2 4 2 true: 13.42, sm90_packed 8 64 4 2 1 true: 15.02, sm90_packed 8 64 4 2 2 true: 12.46, sm90_packed 8 192 6 1 1 true: 14.08}}
+    - {step: layer_mlp_down_proj, outline: {kind: matmul, sizes: {M: 8, N: 1536, K: 8960}, types: bfloat16 by 4 bits, fused: add, work: 1, sms: 132}, floor_us: 2.37, bound: memory, plain: sm90_packed 8 32 2 4 2 true, planned: sm90_packed 8 112 7 1 8 true, is_on_the_menu: false, us: {sm90_packed 8 32 2 4 2 true: 10.1, sm90_packed 8 128 8 1 1 true: 28.85, sm90_packed 8 128 8 1 2 true: 17.49, sm90_packed 8 128 8 1 4 true: 12.3, sm90_packed 8 32 2 4 1 true: 11.33, sm90_packed 8 32 2 4 4 true: 10.11, sm90_packed 8 64 4 2 1 true: 16.88, sm90_packed 8 64 4 2 2 true: 12.19, sm90_packed 8 64 4 2 4 true: 9.87, sm90_packed 8 112 7 1 8 true: 9.82}}
+    - {step: attention, sizes: {batch_size: 6}, outline: {kind: attention, sizes: {batch: 6, heads: 12, queries: 1, width: 128, keys: 1024}, types: bfloat16, sms: 132}, floor_us: 2.0, bound: memory, plain: sm80_flash_attention, planned: sm80_flash_attention true 8 true, us: {sm80_flash_attention: 26.06, sm80_flash_attention true 16: 11.6, sm80_flash_attention true 16 stages 2: 11.65, sm80_flash_attention true 16 true: 12.08, sm80_flash_attention true 16 true stages 2: 10.08, sm80_flash_attention true 4: 11.33, sm80_flash_attention true 4 true: 8.85, sm80_flash_attention true 8: 10.54, sm80_flash_attention true 8 stages 2: 9.54, sm80_flash_attention true 8 true: 8.53, sm80_flash_attention true 8 true stages 2: 8.0}}
+    - {step: layer_mlp_gate_up_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 17920, K: 1536}, types: bfloat16 by 4 bits, fused: 'silu, mul', work: 7, sms: 132}, floor_us: 4.67, bound: memory, plain: sm90_packed 8 96 6 1 1 true, planned: sm90_packed 8 192 6 1 1 true, is_on_the_menu: false, us: {sm90_packed 8 96 6 1 1 true: 15.55, sm90_packed 8 128 8 1 1 true: 14.98, sm90_packed 8 128 8 1 2 true: 14.38, sm90_packed 8 32 2 4 1 true: 12.64, sm90_packed 8 32 2 4 2 true: 13.36, sm90_packed 8 64 4 2 1 true: 14.32, sm90_packed 8 64 4 2 2 true: 12.3, sm90_packed 8 192 6 1 1 true: 13.87}}
+    - {step: layer_mlp_down_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 1536, K: 8960}, types: bfloat16 by 4 bits, fused: add, work: 1, sms: 132}, floor_us: 2.36, bound: memory, plain: sm90_packed 8 32 2 4 2 true, planned: sm90_packed 8 112 7 1 8 true, is_on_the_menu: false, us: {sm90_packed 8 32 2 4 2 true: 10.14, sm90_packed 8 128 8 1 1 true: 28.72, sm90_packed 8 128 8 1 2 true: 17.47, sm90_packed 8 128 8 1 4 true: 12.29, sm90_packed 8 32 2 4 1 true: 11.42, sm90_packed 8 32 2 4 4 true: 10.1, sm90_packed 8 64 4 2 1 true: 16.86, sm90_packed 8 64 4 2 2 true: 11.97, sm90_packed 8 64 4 2 4 true: 10.0, sm90_packed 8 112 7 1 8 true: 9.86}}
+  qwen2_fp8:
+    program: |
+      """A block of Qwen2.5-1.5B, in bfloat16 with random weights."""
+
+      import torch
+      from torch import Tensor
+      from transformers import Qwen2Config, Qwen2Model
+
+      family = "qwen2"
+      also_quantized = "fp8"
+
+
+      class Model(Qwen2Model):
+          def __init__(self, config: Qwen2Config) -> None:
+              super().__init__(config)
+              self.to(torch.bfloat16)
+
+
+      def get_init_inputs() -> list[Qwen2Config]:
+          sizes = {
+              "hidden_size": 1536,
+              "intermediate_size": 8960,
+              "num_attention_heads": 12,
+              "num_key_value_heads": 2,
+          }
+          return [Qwen2Config(num_hidden_layers=1, vocab_size=8, use_cache=False, **sizes)]
+
+
+      def get_inputs() -> dict[str, Tensor]:
+          return {"inputs_embeds": torch.randn(8, 256, 1536, dtype=torch.bfloat16)}
+
+
+      def get_dynamic_shapes() -> dict:
+          return {"inputs_embeds": {0: torch.export.Dim("batch_size", min=2, max=32)}}
     options: {quantize: fp8}
     code: {layers_0_self_attn_q_proj_as_float8_e4m3fn: 614e1e68f022835e, layers_0_self_attn_q_k_v_proj: 2d98046ab728f40d, layers_0_self_attn_attention: 3d74b54f58b8f43a, layers_0_self_attn_o_proj: 8abf74719628d393, layers_0_self_attn_o_proj_2: 2ac7de1ee0a2aaea, layers_0_mlp_gate_up_proj: 89b19a90074e7ad6, layers_0_mlp_down_proj: 75684f63dc97f795, layers_0_mlp_down_proj_2: 341442eec3c4ef3b, norm: 4ddb1906ebb2a40e}
-    headers: {loops.cuh: b1bbac92d39ad391, gemm/cublaslt.cuh: 461d0412330105ae, gemm/sm90_cluster_split_k.cuh: e6fa979b354d2f21, gemm/sm90_persistent.cuh: 22db5aa45ed8c389, attention/sm80_flash.cuh: 4e0f54bed00d228d, attention/sm90_flash.cuh: 75e016641eb7c75b}
     rows:
     - {step: layers_0_self_attn_q_proj_as_float8_e4m3fn, outline: {kind: loops along cols, sizes: {rows: 2048, cols: 1536}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt, abs, max, maximum', sms: 132}, floor_us: 2.99, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 1335.49, loops 16 32 128: 10.02, loops 4 512 512: 13.41, loops 8 128 128: 11.49, loops 8 256: 11.5, loops 8 32 128: 10.34, loops 8 512 512: 17.26, loops 8 64 128: 10.74}}
     - {step: layers_0_self_attn_q_k_v_proj, outline: {kind: matmul, sizes: {M: 2048, N: 2048, K: 1536}, types: float8_e4m3fn, fused: 'mul, add', work: 6, sms: 132}, floor_us: 8.37, bound: compute, plain: cluster_split_k 64 128 stages 4, planned: persistent 128 128 none 11, us: {cluster_split_k 64 128 stages 4: 23.55, cluster_split_k 128 128: 26.03, cluster_split_k 128 128 none 2: 41.47, cluster_split_k 128 256: 21.84, cluster_split_k 64 128: 29.78, cublaslt: 26.05, persistent 128 128: 31.17, persistent 128 128 none 11: 22.59, persistent 128 256: 27.02, persistent 128 256 none 3 16 2: 25.58}}
@@ -938,119 +966,6 @@ programs:
     - {step: layers_0_mlp_down_proj, sizes: {batch_size: 32}, outline: {kind: loops along cols, sizes: {rows: 8192, cols: 8960}, types: bfloat16, fused: 'abs, max, maximum, div', sms: 132}, floor_us: 69.69, bound: memory, plain: loops, planned: loops 8 512 512, us: {loops: 5586.13, loops 16 1024 1024: 162.42, loops 4 512 512: 90.11, loops 8 1024 1024: 158.22, loops 8 128 128: 78.78, loops 8 256: 77.01, loops 8 32 128: 140.61, loops 8 512 512: 86.98, loops 8 64 128: 125.62}}
     - {step: layers_0_mlp_down_proj_2, sizes: {batch_size: 32}, outline: {kind: matmul, sizes: {M: 8192, N: 1536, K: 8960}, types: float8_e4m3fn, fused: 'mul, add', work: 3, sms: 132}, floor_us: 146.42, bound: compute, plain: cluster_split_k 64 64 stages 4, planned: persistent 128 256 b 3 16 2, is_on_the_menu: false, us: {cluster_split_k 64 64 stages 4: 375.52, cluster_split_k 128 128: 228.3, cluster_split_k 128 128 none 2: 347.44, cluster_split_k 128 192: 171.25, cluster_split_k 128 256: 159.17, cluster_split_k 64 128: 339.09, cluster_split_k 64 64: 629.42, cluster_split_k 64 64 none 2: 670.27, cublaslt: 168.91, persistent 128 128: 195.95, persistent 128 192: 150.82, persistent 128 256: 149.84, persistent 128 256 none 3 16 2: 148.67, persistent 128 256 b 3 16 2: 147.79}}
     - {step: norm, sizes: {batch_size: 32}, outline: {kind: loops along cols, sizes: {rows: 8192, cols: 1536}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 15.93, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 1126.26, loops 16 32 128: 22.96, loops 4 512 512: 27.92, loops 8 128 128: 16.96, loops 8 256: 19.46, loops 8 32 128: 17.39, loops 8 512 512: 30.7, loops 8 64 128: 17.33}}
-  qwen2_int4:
-    program: |
-      """A block of Qwen2.5-1.5B on one new token a sequence, with int4 weights."""
-
-      import qwen2_decode as wide
-
-      family = "qwen2"
-      quantize = "int4"
-
-      Model = wide.Model
-      get_init_inputs, get_inputs, get_dynamic_shapes = (
-          wide.get_init_inputs,
-          wide.get_inputs,
-          wide.get_dynamic_shapes,
-      )
-    helpers:
-      qwen2_decode.py: |
-        """A block of Qwen2.5-1.5B on one new token a sequence."""
-
-        import qwen2
-        from decoding import DecodingBlock, dynamic_batch, token_and_cache
-        from torch import Tensor
-        from transformers import Qwen2Config, Qwen2Model
-
-        family = "qwen2"
-
-        get_init_inputs, get_dynamic_shapes = qwen2.get_init_inputs, dynamic_batch
-
-
-        class Model(DecodingBlock):
-            def __init__(self, config: Qwen2Config) -> None:
-                super().__init__(Qwen2Model(config).layers[0])
-
-
-        def get_inputs() -> list[Tensor]:
-            return token_and_cache(*get_init_inputs())
-      qwen2.py: |
-        """A block of Qwen2.5-1.5B, in bfloat16 with random weights."""
-
-        import torch
-        from torch import Tensor
-        from transformers import Qwen2Config, Qwen2Model
-
-        family = "qwen2"
-
-
-        class Model(Qwen2Model):
-            def __init__(self, config: Qwen2Config) -> None:
-                super().__init__(config)
-                self.to(torch.bfloat16)
-
-
-        def get_init_inputs() -> list[Qwen2Config]:
-            sizes = {
-                "hidden_size": 1536,
-                "intermediate_size": 8960,
-                "num_attention_heads": 12,
-                "num_key_value_heads": 2,
-            }
-            return [Qwen2Config(num_hidden_layers=1, vocab_size=8, use_cache=False, **sizes)]
-
-
-        def get_inputs() -> dict[str, Tensor]:
-            return {"inputs_embeds": torch.randn(8, 256, 1536, dtype=torch.bfloat16)}
-
-
-        def get_dynamic_shapes() -> dict:
-            return {"inputs_embeds": {0: torch.export.Dim("batch_size", min=2, max=32)}}
-      decoding.py: |
-        """A block of a Llama-like model on one new token a sequence, in bfloat16 with random weights."""
-
-        import torch
-        from torch import Tensor, nn
-        from torch.nn import functional as F
-        from transformers import PreTrainedConfig
-
-        CACHED = 1024
-
-
-        class DecodingBlock(nn.Module):
-            """A transformers `layer`, with its cache as two inputs. It also returns the new keys and values."""
-
-            def __init__(self, layer: nn.Module) -> None:
-                super().__init__()
-                self.layer = layer.to(torch.bfloat16)
-
-            def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-                layer, attention = self.layer, self.layer.self_attn
-                h = layer.input_layernorm(x)
-                q = attention.q_proj(h).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
-                attended = F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
-                x = x + attention.o_proj(attended.transpose(1, 2).flatten(2))
-                return x + layer.mlp(layer.post_attention_layernorm(x)), attention.k_proj(h), attention.v_proj(h)
-
-
-        def token_and_cache(config: PreTrainedConfig) -> list[Tensor]:
-            cache = (8, config.num_key_value_heads, CACHED, config.hidden_size // config.num_attention_heads)
-            return [torch.randn(shape, dtype=torch.bfloat16) for shape in ((8, 1, config.hidden_size), cache, cache)]
-
-
-        def dynamic_batch() -> list[dict]:
-            """A range that one tile covers, so that each step has one kernel."""
-            return [{0: torch.export.Dim("batch_size", min=5, max=8)}] * 3
-    options: {quantize: int4}
-    code: {attention: ae1019cf95970066, layer_mlp_gate_up_proj: cb2e26b8dba88766, layer_mlp_down_proj: 174fdb735a460fa5}
-    headers: {attention/sm80_flash.cuh: 4e0f54bed00d228d, gemm/sm90_packed.cuh: cf278ac2f2bd9be4}
-    rows:
-    - {step: attention, outline: {kind: attention, sizes: {batch: 8, heads: 12, queries: 1, width: 128, keys: 1024}, types: bfloat16, sms: 132}, floor_us: 2.67, bound: memory, plain: sm80_flash_attention, planned: sm80_flash_attention true 8 true, us: {sm80_flash_attention: 26.42, sm80_flash_attention true 16: 12.24, sm80_flash_attention true 16 stages 2: 12.35, sm80_flash_attention true 16 true: 16.51, sm80_flash_attention true 16 true stages 2: 13.97, sm80_flash_attention true 4: 11.26, sm80_flash_attention true 4 true: 9.01, sm80_flash_attention true 8: 10.83, sm80_flash_attention true 8 stages 2: 9.95, sm80_flash_attention true 8 true: 12.88, sm80_flash_attention true 8 true stages 2: 9.33}}
-    - {step: layer_mlp_gate_up_proj, outline: {kind: matmul, sizes: {M: 8, N: 17920, K: 1536}, types: bfloat16 by 4 bits, fused: 'silu, mul', work: 7, sms: 132}, floor_us: 4.68, bound: memory, plain: sm90_packed 8 96 6 1 1 true, planned: sm90_packed 8 192 6 1 1 true, is_on_the_menu: false, us: {sm90_packed 8 96 6 1 1 true: 15.34, sm90_packed 8 128 8 1 1 true: 14.86, sm90_packed 8 128 8 1 2 true: 14.51, sm90_packed 8 32 2 4 1 true: 12.66, sm90_packed 8 32 2 4 2 true: 13.42, sm90_packed 8 64 4 2 1 true: 15.02, sm90_packed 8 64 4 2 2 true: 12.46, sm90_packed 8 192 6 1 1 true: 14.08}}
-    - {step: layer_mlp_down_proj, outline: {kind: matmul, sizes: {M: 8, N: 1536, K: 8960}, types: bfloat16 by 4 bits, fused: add, work: 1, sms: 132}, floor_us: 2.37, bound: memory, plain: sm90_packed 8 32 2 4 2 true, planned: sm90_packed 8 112 7 1 8 true, is_on_the_menu: false, us: {sm90_packed 8 32 2 4 2 true: 10.1, sm90_packed 8 128 8 1 1 true: 28.85, sm90_packed 8 128 8 1 2 true: 17.49, sm90_packed 8 128 8 1 4 true: 12.3, sm90_packed 8 32 2 4 1 true: 11.33, sm90_packed 8 32 2 4 4 true: 10.11, sm90_packed 8 64 4 2 1 true: 16.88, sm90_packed 8 64 4 2 2 true: 12.19, sm90_packed 8 64 4 2 4 true: 9.87, sm90_packed 8 112 7 1 8 true: 9.82}}
-    - {step: attention, sizes: {batch_size: 6}, outline: {kind: attention, sizes: {batch: 6, heads: 12, queries: 1, width: 128, keys: 1024}, types: bfloat16, sms: 132}, floor_us: 2.0, bound: memory, plain: sm80_flash_attention, planned: sm80_flash_attention true 8 true, us: {sm80_flash_attention: 26.06, sm80_flash_attention true 16: 11.6, sm80_flash_attention true 16 stages 2: 11.65, sm80_flash_attention true 16 true: 12.08, sm80_flash_attention true 16 true stages 2: 10.08, sm80_flash_attention true 4: 11.33, sm80_flash_attention true 4 true: 8.85, sm80_flash_attention true 8: 10.54, sm80_flash_attention true 8 stages 2: 9.54, sm80_flash_attention true 8 true: 8.53, sm80_flash_attention true 8 true stages 2: 8.0}}
-    - {step: layer_mlp_gate_up_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 17920, K: 1536}, types: bfloat16 by 4 bits, fused: 'silu, mul', work: 7, sms: 132}, floor_us: 4.67, bound: memory, plain: sm90_packed 8 96 6 1 1 true, planned: sm90_packed 8 192 6 1 1 true, is_on_the_menu: false, us: {sm90_packed 8 96 6 1 1 true: 15.55, sm90_packed 8 128 8 1 1 true: 14.98, sm90_packed 8 128 8 1 2 true: 14.38, sm90_packed 8 32 2 4 1 true: 12.64, sm90_packed 8 32 2 4 2 true: 13.36, sm90_packed 8 64 4 2 1 true: 14.32, sm90_packed 8 64 4 2 2 true: 12.3, sm90_packed 8 192 6 1 1 true: 13.87}}
-    - {step: layer_mlp_down_proj, sizes: {batch_size: 6}, outline: {kind: matmul, sizes: {M: 6, N: 1536, K: 8960}, types: bfloat16 by 4 bits, fused: add, work: 1, sms: 132}, floor_us: 2.36, bound: memory, plain: sm90_packed 8 32 2 4 2 true, planned: sm90_packed 8 112 7 1 8 true, is_on_the_menu: false, us: {sm90_packed 8 32 2 4 2 true: 10.14, sm90_packed 8 128 8 1 1 true: 28.72, sm90_packed 8 128 8 1 2 true: 17.47, sm90_packed 8 128 8 1 4 true: 12.29, sm90_packed 8 32 2 4 1 true: 11.42, sm90_packed 8 32 2 4 4 true: 10.1, sm90_packed 8 64 4 2 1 true: 16.86, sm90_packed 8 64 4 2 2 true: 11.97, sm90_packed 8 64 4 2 4 true: 10.0, sm90_packed 8 112 7 1 8 true: 9.86}}
   resnet:
     program: |
       """The stem and a block of each of the first two stages of ResNet-18, in bfloat16 with random weights."""
@@ -1080,7 +995,6 @@ programs:
       def get_dynamic_shapes() -> dict:
           return {"pixel_values": {0: torch.export.Dim("batch_size", min=2, max=32)}}
     code: {embedder_embedder_convolution: 30d1c81874be39f8, encoder_stages_0_layers_0_layer_0_convolution: 195e813fec41bdb2, encoder_stages_0_layers_0_layer_1_convolution: 39989d0e55663990, encoder_stages_1_layers_0_layer_0_convolution: 8156b55f8b886f7e, encoder_stages_1_layers_0_layer_1_convolution: 3cb164d7223bcfdc, encoder_stages_1_layers_0_shortcut_convolution: b5dc3fb83c45d56a, pooler: 668d02425f4f828e}
-    headers: {conv/direct.cuh: d6cd4844b3432d39, conv/sm90_sliding.cuh: 7b846b482b434c95, gemm/sm90_cluster_split_k.cuh: c52f8e4cd22f747f, gemm/sm90_persistent.cuh: 9273ede4cce64931, gemm/sm90_split_k.cuh: 87870ecb78c39a60, loops.cuh: 2cd0f67df9504eed}
     rows:
     - {step: embedder_embedder_convolution, outline: {kind: convolution, sizes: {results: 6422528}, types: bfloat16, fused: 'mul, add, relu, max', sms: 132}, floor_us: 2.45, bound: compute, plain: direct 1 4 12 32 4, planned: direct 1 4 8 64 8, us: {direct 1 4 12 32 4: 36.45, direct 1 3 28 32 8: 41.89, direct 1 4 8 32 4: 36.27, direct 1 4 8 64 8: 34.53, direct 1 8 8 32 8: 33.49}}
     - {step: encoder_stages_0_layers_0_layer_0_convolution, outline: {kind: convolution of 9 taps, sizes: {M: 25088, N: 64, K: 576}, types: bfloat16, fused: 'mul, add, relu', work: 3, sms: 132}, floor_us: 2.4, bound: compute, plain: cluster_split_k 64 64 stages 4, planned: sliding 256 64 none 11, us: {cluster_split_k 64 64 stages 4: 9.78, cluster_split_k 128 64: 12.58, cluster_split_k 128 64 stages 4: 10.13, cluster_split_k 64 64: 13.55, cluster_split_k 64 64 none 2: 27.47, persistent 128 64: 12.21, persistent 128 64 none 11: 12.32, sliding 128 64: 9.87, sliding 128 64 none 11: 9.76, sliding 256 64: 9.44, sliding 256 64 none 11: 9.66}}
@@ -1147,7 +1061,6 @@ programs:
       def get_dynamic_shapes() -> list[dict]:
           return [{0: Dim("batch_size", min=2, max=64), 1: Dim("length", min=96, max=1024)}] * 2
     code: {attention: b10f8ac22e57cd6e, attention_2: c6ae61bf5aaef831}
-    headers: {attention/sm80_flash.cuh: 4e0f54bed00d228d, attention/sm90_flash.cuh: 75e016641eb7c75b}
     rows:
     - {step: attention, outline: {kind: attention, sizes: {batch: 16, heads: 8, queries: 1024, width: 64, keys: 1024}, types: bfloat16, sms: 132}, floor_us: 44.62, bound: compute, plain: sm80_flash_attention stages 2, planned: sm90_flash_attention, us: {sm80_flash_attention stages 2: 179.06, sm80_flash_attention: 182.26, sm90_flash_attention: 96.03, sm90_flash_attention 128 64: 119.52, sm90_flash_attention 192: 91.94, sm90_flash_attention 64: 132.02, sm90_flash_attention 64 64: 189.46}}
     - {step: attention_2, outline: {kind: causal attention, sizes: {batch: 16, heads: 8, queries: 1024, width: 128, keys: 1024}, types: bfloat16, sms: 132}, floor_us: 44.67, bound: compute, plain: sm80_flash_attention stages 2, planned: sm90_flash_attention, us: {sm80_flash_attention stages 2: 198.4, sm80_flash_attention: 201.36, sm90_flash_attention: 80.11, sm90_flash_attention 128 64: 95.09, sm90_flash_attention 64: 107.7, sm90_flash_attention 64 64: 124.16}}
@@ -1288,7 +1201,6 @@ programs:
           m, n, k = Dim("m", min=2, max=8), 256 * Dim("n", min=4, max=96), 512 * Dim("k", min=2, max=20)
           return {0: m, 1: k}, {0: n, 1: k}, {0: m, 1: n}
     code: {matmul: 91559bfb12fe23ba}
-    headers: {gemm/cublaslt.cuh: 61c0f8c55fe47d54, gemm/sm90_cluster_split_k.cuh: c52f8e4cd22f747f, gemm/sm90_skinny.cuh: d25f79ac734e082f}
     rows:
     - {step: matmul, outline: {kind: matmul, sizes: {M: 8, N: 8192, K: 4096}, types: bfloat16, fused: add, work: 1, sms: 132}, floor_us: 21.34, bound: memory, plain: cublaslt, planned: skinny 8 128 2 2, us: {cublaslt: 27.39, cluster_split_k 8 128: 29.63, cluster_split_k 8 128 none 2: 28.96, cluster_split_k 8 128 none 4: 33.89, skinny 8 128 2: 27.5, skinny 8 128 2 2: 27.38, skinny 8 128 2 4: 29.92, skinny 8 32 4: 28.46, skinny 8 32 4 2: 30.11, skinny 8 32 4 4: 27.95, skinny 8 64 2: 27.82, skinny 8 64 2 2: 28.34, skinny 8 64 2 4: 28.29}}
     - {step: matmul, sizes: {m: 6, k: 11, n: 15}, outline: {kind: matmul, sizes: {M: 6, N: 3840, K: 5632}, types: bfloat16, fused: add, work: 1, sms: 132}, floor_us: 13.74, bound: memory, plain: cublaslt, planned: skinny 8 128 2 4, us: {cublaslt: 19.46, cluster_split_k 8 128: 20.93, cluster_split_k 8 128 none 2: 20.82, cluster_split_k 8 128 none 4: 19.2, skinny 8 128 2: 20.66, skinny 8 128 2 2: 17.78, skinny 8 128 2 4: 18.16, skinny 8 32 4: 17.86, skinny 8 32 4 2: 18.91, skinny 8 32 4 4: 22.58, skinny 8 64 2: 17.42, skinny 8 64 2 2: 17.23, skinny 8 64 2 4: 18.7}}
@@ -1418,7 +1330,6 @@ programs:
           m, n, k = Dim("m", min=192, max=8192), 128 * Dim("n", min=3, max=144), 128 * Dim("k", min=3, max=72)
           return {0: m, 1: k}, {0: n}, {0: m, 1: n}, ({0: n, 1: k},) * 3
     code: {matmul: 92fbfb764395f47f, matmul_2: ccef4a2a7a97885d, matmul_3: c22b4ac421cd7ef6}
-    headers: {gemm/cublaslt.cuh: 61c0f8c55fe47d54, gemm/sm90_cluster_split_k.cuh: c52f8e4cd22f747f, gemm/sm90_persistent.cuh: 9273ede4cce64931}
     rows:
     - {step: matmul, outline: {kind: matmul, sizes: {M: 4096, N: 4096, K: 2048}, types: bfloat16, fused: add, work: 1, sms: 132}, floor_us: 89.25, bound: compute, plain: cublaslt, planned: cublaslt, us: {cublaslt: 95.36, cluster_split_k 128 128: 122.56, cluster_split_k 128 128 none 2: 181.04, cluster_split_k 128 192: 119.33, cluster_split_k 128 256: 99.36, cluster_split_k 64 128: 150.43, cluster_split_k 64 64: 234.02, cluster_split_k 64 64 none 2: 392.98, persistent 128 128: 116.22, persistent 128 192: 104.5, persistent 128 256: 93.01, persistent 128 256 none 3 16 2: 93.26}}
     - {step: matmul_2, outline: {kind: matmul, sizes: {M: 4096, N: 4096, K: 2048}, types: bfloat16, fused: 'add, gelu', work: 15, sms: 132}, floor_us: 89.25, bound: compute, plain: cublaslt, planned: persistent 128 256 b 3 16 2, is_on_the_menu: false, us: {cublaslt: 112.88, cluster_split_k 128 128: 128.74, cluster_split_k 128 128 none 2: 186.14, cluster_split_k 128 192: 125.87, cluster_split_k 128 256: 104.14, cluster_split_k 64 128: 158.43, cluster_split_k 64 64: 241.22, cluster_split_k 64 64 none 2: 397.89, persistent 128 128: 111.25, persistent 128 128 none 11: 115.6, persistent 128 192: 110.05, persistent 128 256: 95.02, persistent 128 256 none 3 16 2: 92.74, persistent 128 256 b 3 16 2: 94.18}}
@@ -2157,6 +2068,151 @@ programs:
     - {step: matmul, sizes: {m: 6357, k: 3, n: 4}, outline: {kind: matmul, sizes: {M: 6357, N: 512, K: 384}, types: bfloat16, fused: add, work: 1, sms: 132}, floor_us: 3.73, bound: memory, plain: cublaslt, planned: cublaslt, us: {cublaslt: 10.67, cluster_split_k 128 128: 13.14, cluster_split_k 128 192: 15.36, cluster_split_k 128 256: 11.2, cluster_split_k 64 128: 15.66, cluster_split_k 64 128 stages 4: 12.34, cluster_split_k 64 64: 21.07, cluster_split_k 64 64 stages 4: 14.35, persistent 128 128: 12.51, persistent 128 128 none 11: 11.58, persistent 128 192: 15.01, persistent 128 256: 11.54, persistent 128 256 none 3 16 2: 11.73}}
     - {step: matmul_2, sizes: {m: 6357, k: 3, n: 4}, outline: {kind: matmul, sizes: {M: 6357, N: 512, K: 384}, types: bfloat16, fused: 'add, gelu', work: 15, sms: 132}, floor_us: 3.73, bound: memory, plain: cublaslt, planned: persistent 128 128 none 11, us: {cublaslt: 13.47, cluster_split_k 128 128: 13.92, cluster_split_k 128 192: 17.34, cluster_split_k 128 256: 12.08, cluster_split_k 64 128: 16.66, cluster_split_k 64 128 stages 4: 13.26, cluster_split_k 64 64: 22.18, cluster_split_k 64 64 stages 4: 14.98, persistent 128 128: 14.42, persistent 128 128 none 11: 13.01, persistent 128 192: 18.0, persistent 128 256: 12.42, persistent 128 256 none 3 16 2: 12.77}}
     - {step: matmul_3, sizes: {m: 6357, k: 3, n: 4}, outline: {kind: matmul, sizes: {M: 6357, N: 512, K: 384}, types: bfloat16, fused: 'silu, mul', work: 15, sms: 132}, floor_us: 5.79, bound: memory, plain: cublaslt, planned: persistent 128 128 none 11, us: {cublaslt: 14.86, cluster_split_k 128 128: 14.98, cluster_split_k 128 192: 17.2, cluster_split_k 128 256: 12.83, cluster_split_k 64 128: 16.86, cluster_split_k 64 128 stages 4: 13.79, cluster_split_k 64 64: 22.42, cluster_split_k 64 64 stages 4: 15.04, persistent 128 128: 16.54, persistent 128 128 none 11: 13.18, persistent 128 192: 20.19, persistent 128 256: 12.96, persistent 128 256 none 3 16 2: 13.68}}
+  sweep_norm:
+    program: |
+      """Layer norms and RMS norms of many widths, in bfloat16."""
+
+      import torch
+      from torch import Tensor, nn
+      from torch.export import Dim
+
+      family = "sweeps"
+      drawn_sizes = 12
+
+      WIDTHS = (128, 256, 448, 640, 896, 1280, 1792, 2560, 4096, 7168)
+
+
+      class Model(nn.Module):
+          def __init__(self) -> None:
+              super().__init__()
+              kinds = (nn.LayerNorm, nn.RMSNorm)
+              self.norms = nn.ModuleList(kinds[i % 2](x, dtype=torch.bfloat16) for i, x in enumerate(WIDTHS))
+
+          def forward(self, *inputs: Tensor) -> list[Tensor]:
+              return [norm(x) for norm, x in zip(self.norms, inputs, strict=True)]
+
+
+      def get_inputs() -> list[Tensor]:
+          return [torch.randn(16384, width, dtype=torch.bfloat16) for width in WIDTHS]
+
+
+      def get_dynamic_shapes() -> tuple:
+          return (({0: Dim("rows", min=512, max=16384)},) * len(WIDTHS),)
+    code: {norms_0: 5244d8a596654895, norms_1: 8d8a04177a4e5b73, norms_2: 8819e8588f55c9f8, norms_3: be40afab18da3fb2, norms_4: f91ee2560786d619, norms_5: a747a213383cfa7e, norms_6: bcff9426a4427f26, norms_7: c549502c3b1e7da2, norms_8: 24cf0f6dd28866b2, norms_9: 3e616405749033b4}
+    rows:
+    - {step: norms_0, outline: {kind: loops along cols, sizes: {rows: 16384, cols: 128}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 2.65, bound: memory, plain: loops, planned: loops 8 16 128, us: {loops: 103.74, loops 16 8 128: 7.73, loops 4 32 128: 9.02, loops 8 16 128: 7.28, loops 8 32 128: 8.83, loops 8 4 128: 8.19}}
+    - {step: norms_1, outline: {kind: loops along cols, sizes: {rows: 16384, cols: 256}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 5.31, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 170.61, loops 16 16 128: 11.47, loops 4 16 128: 9.68, loops 8 32 128: 10.29, loops 8 64 128: 13.76, loops 8 8 128: 9.36}}
+    - {step: norms_2, outline: {kind: loops along cols, sizes: {rows: 16384, cols: 448}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 9.29, bound: memory, plain: loops, planned: loops 8 16 128, us: {loops: 372.43, loops 16 32 128: 14.94, loops 4 32 128: 15.18, loops 8 16 128: 15.41, loops 8 32 128: 15.14, loops 8 4 128: 17.98, loops 8 64 128: 15.79}}
+    - {step: norms_3, outline: {kind: loops along cols, sizes: {rows: 16384, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 13.27, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 435.3, loops 16 16 128: 20.75, loops 4 64 128: 18.61, loops 8 128 128: 23.87, loops 8 32 128: 18.34, loops 8 64 128: 17.98, loops 8 8 128: 18.35}}
+    - {step: norms_4, outline: {kind: loops along cols, sizes: {rows: 16384, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 18.58, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 743.2, loops 16 16 128: 28.5, loops 4 64 128: 24.51, loops 8 128 128: 25.34, loops 8 32 128: 25.12, loops 8 64 128: 24.51, loops 8 8 128: 26.99}}
+    - {step: norms_5, outline: {kind: loops along cols, sizes: {rows: 16384, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 26.55, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 825.34, loops 16 32 128: 33.5, loops 4 96 96: 31.52, loops 8 128 128: 32.1, loops 8 160 160: 32.02, loops 8 256: 36.74, loops 8 32 128: 33.68, loops 8 64 128: 32.13, loops 8 96 96: 30.85}}
+    - {step: norms_6, outline: {kind: loops along cols, sizes: {rows: 16384, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 37.17, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 1480.24, loops 16 32 128: 50.56, loops 4 128 128: 43.89, loops 8 128 128: 44.0, loops 8 224 224: 45.2, loops 8 256: 46.42, loops 8 32 128: 44.98, loops 8 64 128: 44.58}}
+    - {step: norms_7, outline: {kind: loops along cols, sizes: {rows: 16384, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 53.09, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1723.89, loops 16 96 96: 60.99, loops 4 160 160: 60.66, loops 8 128 128: 60.54, loops 8 160 160: 60.18, loops 8 256: 59.98, loops 8 32 128: 62.02, loops 8 320 320: 60.62, loops 8 64 128: 61.3}}
+    - {step: norms_8, outline: {kind: loops along cols, sizes: {rows: 16384, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 84.95, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 2995.81, loops 16 128 128: 95.76, loops 4 256: 94.16, loops 8 128 128: 96.08, loops 8 256: 94.43, loops 8 32 128: 96.27, loops 8 512 512: 100.61, loops 8 64 128: 95.46}}
+    - {step: norms_9, outline: {kind: loops along cols, sizes: {rows: 16384, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 148.66, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4890.82, loops 16 224 224: 162.11, loops 4 448 448: 159.89, loops 8 128 128: 166.08, loops 8 256: 159.84, loops 8 32 128: 247.25, loops 8 448 448: 158.9, loops 8 64 128: 164.99, loops 8 896 896: 176.18}}
+    - {step: norms_0, sizes: {rows: 9555}, outline: {kind: loops along cols, sizes: {rows: 9555, cols: 128}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 1.55, bound: latency, plain: loops, planned: loops 8 16 128, us: {loops: 103.9, loops 16 8 128: 5.6, loops 4 32 128: 6.4, loops 8 16 128: 5.76, loops 8 32 128: 6.54, loops 8 4 128: 6.56}}
+    - {step: norms_1, sizes: {rows: 9555}, outline: {kind: loops along cols, sizes: {rows: 9555, cols: 256}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 3.1, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 169.94, loops 16 16 128: 9.18, loops 4 16 128: 7.07, loops 8 32 128: 7.62, loops 8 64 128: 9.78, loops 8 8 128: 7.54}}
+    - {step: norms_2, sizes: {rows: 9555}, outline: {kind: loops along cols, sizes: {rows: 9555, cols: 448}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 5.42, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 371.94, loops 16 32 128: 10.98, loops 4 32 128: 11.54, loops 8 32 128: 11.14, loops 8 64 128: 11.22, loops 8 8 128: 11.38}}
+    - {step: norms_3, sizes: {rows: 9555}, outline: {kind: loops along cols, sizes: {rows: 9555, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 7.74, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 438.26, loops 16 32 128: 13.65, loops 4 64 128: 13.04, loops 8 128 128: 15.66, loops 8 32 128: 12.98, loops 8 64 128: 13.15, loops 8 8 128: 12.26}}
+    - {step: norms_4, sizes: {rows: 9555}, outline: {kind: loops along cols, sizes: {rows: 9555, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 10.84, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 748.58, loops 16 32 128: 19.07, loops 4 64 128: 16.78, loops 8 128 128: 17.12, loops 8 32 128: 17.47, loops 8 64 128: 16.66, loops 8 8 128: 19.15}}
+    - {step: norms_5, sizes: {rows: 9555}, outline: {kind: loops along cols, sizes: {rows: 9555, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 15.48, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 831.74, loops 16 32 128: 22.91, loops 4 96 96: 19.78, loops 8 128 128: 20.38, loops 8 160 160: 20.37, loops 8 256: 23.28, loops 8 32 128: 21.15, loops 8 64 128: 19.86, loops 8 96 96: 19.33}}
+    - {step: norms_6, sizes: {rows: 9555}, outline: {kind: loops along cols, sizes: {rows: 9555, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 21.68, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 1491.02, loops 16 32 128: 33.22, loops 4 128 128: 28.14, loops 8 128 128: 27.87, loops 8 224 224: 29.34, loops 8 256: 29.7, loops 8 32 128: 28.72, loops 8 64 128: 28.75}}
+    - {step: norms_7, sizes: {rows: 9555}, outline: {kind: loops along cols, sizes: {rows: 9555, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 30.96, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1747.71, loops 16 96 96: 37.54, loops 4 160 160: 37.09, loops 8 128 128: 37.86, loops 8 160 160: 36.83, loops 8 256: 36.06, loops 8 32 128: 38.58, loops 8 320 320: 37.94, loops 8 64 128: 37.82}}
+    - {step: norms_8, sizes: {rows: 9555}, outline: {kind: loops along cols, sizes: {rows: 9555, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 49.55, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 3027.42, loops 16 128 128: 57.9, loops 4 256: 57.02, loops 8 128 128: 58.1, loops 8 256: 56.29, loops 8 32 128: 58.58, loops 8 512 512: 60.77, loops 8 64 128: 58.62}}
+    - {step: norms_9, sizes: {rows: 9555}, outline: {kind: loops along cols, sizes: {rows: 9555, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 86.7, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4950.1, loops 16 224 224: 96.94, loops 4 448 448: 95.52, loops 8 128 128: 98.54, loops 8 256: 95.65, loops 8 32 128: 154.8, loops 8 448 448: 94.38, loops 8 64 128: 98.67, loops 8 896 896: 105.18}}
+    - {step: norms_0, sizes: {rows: 7081}, outline: {kind: loops along cols, sizes: {rows: 7081, cols: 128}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 1.15, bound: latency, plain: loops, planned: loops 8 16 128, us: {loops: 103.71, loops 16 8 128: 5.95, loops 4 32 128: 7.5, loops 8 16 128: 7.47, loops 8 32 128: 6.29, loops 8 4 128: 6.72}}
+    - {step: norms_1, sizes: {rows: 7081}, outline: {kind: loops along cols, sizes: {rows: 7081, cols: 256}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 2.29, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 169.82, loops 16 16 128: 7.78, loops 4 32 128: 7.52, loops 8 32 128: 7.33, loops 8 64 128: 8.74, loops 8 8 128: 6.59}}
+    - {step: norms_2, sizes: {rows: 7081}, outline: {kind: loops along cols, sizes: {rows: 7081, cols: 448}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 4.02, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 373.79, loops 16 32 128: 10.43, loops 4 32 128: 10.21, loops 8 32 128: 10.27, loops 8 64 128: 9.62, loops 8 8 128: 9.79}}
+    - {step: norms_3, sizes: {rows: 7081}, outline: {kind: loops along cols, sizes: {rows: 7081, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 5.74, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 434.59, loops 16 64 128: 11.7, loops 4 64 128: 11.25, loops 8 128 128: 12.94, loops 8 32 128: 11.14, loops 8 64 128: 11.6, loops 8 8 128: 10.45}}
+    - {step: norms_4, sizes: {rows: 7081}, outline: {kind: loops along cols, sizes: {rows: 7081, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 8.03, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 745.79, loops 16 32 128: 15.86, loops 4 64 128: 13.38, loops 8 128 128: 13.6, loops 8 32 128: 13.87, loops 8 64 128: 14.14, loops 8 8 128: 15.58}}
+    - {step: norms_5, sizes: {rows: 7081}, outline: {kind: loops along cols, sizes: {rows: 7081, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 11.47, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 829.87, loops 16 32 128: 18.56, loops 4 96 96: 15.87, loops 8 128 128: 16.3, loops 8 160 160: 16.1, loops 8 256: 18.4, loops 8 32 128: 17.15, loops 8 64 128: 16.29, loops 8 96 96: 15.86}}
+    - {step: norms_6, sizes: {rows: 7081}, outline: {kind: loops along cols, sizes: {rows: 7081, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 16.06, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 1481.73, loops 16 32 128: 26.08, loops 4 128 128: 22.51, loops 8 128 128: 22.02, loops 8 224 224: 22.4, loops 8 256: 23.2, loops 8 32 128: 23.17, loops 8 64 128: 22.24}}
+    - {step: norms_7, sizes: {rows: 7081}, outline: {kind: loops along cols, sizes: {rows: 7081, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 22.95, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1747.76, loops 16 96 96: 28.9, loops 4 160 160: 28.64, loops 8 128 128: 28.61, loops 8 160 160: 28.38, loops 8 256: 27.58, loops 8 32 128: 29.66, loops 8 320 320: 29.26, loops 8 64 128: 29.15}}
+    - {step: norms_8, sizes: {rows: 7081}, outline: {kind: loops along cols, sizes: {rows: 7081, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 36.72, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 3016.56, loops 16 128 128: 44.93, loops 4 256: 44.74, loops 8 128 128: 45.65, loops 8 256: 44.66, loops 8 32 128: 45.66, loops 8 512 512: 45.79, loops 8 64 128: 45.76}}
+    - {step: norms_9, sizes: {rows: 7081}, outline: {kind: loops along cols, sizes: {rows: 7081, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 64.25, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4928.94, loops 16 224 224: 73.9, loops 4 448 448: 72.3, loops 8 128 128: 74.19, loops 8 256: 72.4, loops 8 32 128: 111.52, loops 8 448 448: 71.46, loops 8 64 128: 74.03, loops 8 896 896: 79.12}}
+    - {step: norms_2, sizes: {rows: 2199}, outline: {kind: loops along cols, sizes: {rows: 2199, cols: 448}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 1.25, bound: latency, plain: loops, planned: loops 8 64 128, us: {loops: 373.47, loops 16 32 128: 6.43, loops 4 128 128: 7.33, loops 8 128 128: 7.36, loops 8 16 128: 6.59, loops 8 32 128: 6.46, loops 8 64 128: 6.7}}
+    - {step: norms_3, sizes: {rows: 2199}, outline: {kind: loops along cols, sizes: {rows: 2199, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 1.78, bound: latency, plain: loops, planned: loops 8 96 96, us: {loops: 435.57, loops 16 64 128: 6.74, loops 4 64 128: 6.98, loops 8 128 128: 7.46, loops 8 160 160: 7.36, loops 8 32 128: 6.96, loops 8 64 128: 6.45, loops 8 96 96: 7.34}}
+    - {step: norms_4, sizes: {rows: 2199}, outline: {kind: loops along cols, sizes: {rows: 2199, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 2.5, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 737.49, loops 16 64 128: 7.6, loops 4 64 128: 7.42, loops 8 128 128: 8.16, loops 8 224 224: 8.82, loops 8 32 128: 7.49, loops 8 64 128: 7.66}}
+    - {step: norms_5, sizes: {rows: 2199}, outline: {kind: loops along cols, sizes: {rows: 2199, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 3.56, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 833.94, loops 16 96 96: 9.6, loops 4 96 96: 8.24, loops 8 128 128: 9.22, loops 8 160 160: 9.02, loops 8 256: 9.12, loops 8 32 128: 8.54, loops 8 64 128: 8.08, loops 8 96 96: 8.21}}
+    - {step: norms_6, sizes: {rows: 2199}, outline: {kind: loops along cols, sizes: {rows: 2199, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 4.99, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 1473.94, loops 16 128 128: 10.94, loops 4 128 128: 10.77, loops 8 128 128: 10.7, loops 8 224 224: 10.42, loops 8 256: 10.66, loops 8 32 128: 10.66, loops 8 64 128: 10.54}}
+    - {step: norms_7, sizes: {rows: 2199}, outline: {kind: loops along cols, sizes: {rows: 2199, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 7.13, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1740.54, loops 16 96 96: 13.82, loops 4 160 160: 12.35, loops 8 128 128: 12.43, loops 8 160 160: 12.32, loops 8 256: 12.43, loops 8 32 128: 12.72, loops 8 320 320: 12.29, loops 8 64 128: 12.43}}
+    - {step: norms_8, sizes: {rows: 2199}, outline: {kind: loops along cols, sizes: {rows: 2199, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 11.41, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 2997.62, loops 16 128 128: 19.58, loops 4 256: 16.88, loops 8 128 128: 18.03, loops 8 256: 17.01, loops 8 32 128: 19.18, loops 8 512 512: 17.97, loops 8 64 128: 18.56}}
+    - {step: norms_9, sizes: {rows: 2199}, outline: {kind: loops along cols, sizes: {rows: 2199, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 19.96, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4914.99, loops 16 224 224: 27.5, loops 4 448 448: 25.5, loops 8 128 128: 25.41, loops 8 256: 25.47, loops 8 32 128: 42.05, loops 8 448 448: 25.15, loops 8 64 128: 26.11, loops 8 896 896: 28.62}}
+    - {step: norms_3, sizes: {rows: 1256}, outline: {kind: loops along cols, sizes: {rows: 1256, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 1.02, bound: latency, plain: loops, planned: loops 8 96 96, us: {loops: 433.42, loops 16 64 128: 5.89, loops 4 160 160: 5.78, loops 8 128 128: 5.95, loops 8 160 160: 6.02, loops 8 32 128: 5.82, loops 8 64 128: 5.89, loops 8 96 96: 5.66}}
+    - {step: norms_4, sizes: {rows: 1256}, outline: {kind: loops along cols, sizes: {rows: 1256, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 1.43, bound: latency, plain: loops, planned: loops 8 128 128, us: {loops: 743.34, loops 16 64 128: 6.5, loops 4 224 224: 7.06, loops 8 128 128: 6.42, loops 8 224 224: 6.94, loops 8 32 128: 6.34, loops 8 64 128: 6.5}}
+    - {step: norms_5, sizes: {rows: 1256}, outline: {kind: loops along cols, sizes: {rows: 1256, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 2.04, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 835.12, loops 16 96 96: 6.61, loops 4 96 96: 6.74, loops 8 128 128: 6.67, loops 8 160 160: 6.62, loops 8 256: 7.87, loops 8 32 128: 7.02, loops 8 320 320: 7.46, loops 8 64 128: 6.67}}
+    - {step: norms_6, sizes: {rows: 1256}, outline: {kind: loops along cols, sizes: {rows: 1256, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 2.85, bound: memory, plain: loops, planned: loops 8 224 224, us: {loops: 1467.65, loops 16 128 128: 7.6, loops 4 128 128: 7.79, loops 8 128 128: 7.63, loops 8 224 224: 8.43, loops 8 256: 8.38, loops 8 32 128: 8.43, loops 8 448 448: 10.05, loops 8 64 128: 7.74}}
+    - {step: norms_7, sizes: {rows: 1256}, outline: {kind: loops along cols, sizes: {rows: 1256, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 4.07, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1745.17, loops 16 160 160: 9.42, loops 4 160 160: 8.72, loops 8 128 128: 8.7, loops 8 160 160: 8.62, loops 8 256: 9.57, loops 8 32 128: 9.18, loops 8 320 320: 9.25, loops 8 64 128: 9.23}}
+    - {step: norms_8, sizes: {rows: 1256}, outline: {kind: loops along cols, sizes: {rows: 1256, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 6.52, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 2972.43, loops 16 128 128: 14.67, loops 4 256: 12.88, loops 8 128 128: 13.49, loops 8 256: 12.67, loops 8 32 128: 14.72, loops 8 512 512: 12.43, loops 8 64 128: 12.86}}
+    - {step: norms_9, sizes: {rows: 1256}, outline: {kind: loops along cols, sizes: {rows: 1256, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 11.4, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4934.77, loops 16 224 224: 19.26, loops 4 448 448: 16.13, loops 8 128 128: 16.74, loops 8 256: 16.32, loops 8 32 128: 27.3, loops 8 448 448: 16.4, loops 8 64 128: 17.58, loops 8 896 896: 18.24}}
+    - {step: norms_2, sizes: {rows: 3012}, outline: {kind: loops along cols, sizes: {rows: 3012, cols: 448}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 1.71, bound: latency, plain: loops, planned: loops 8 64 128, us: {loops: 371.58, loops 16 32 128: 6.48, loops 4 32 128: 7.06, loops 8 128 128: 7.9, loops 8 16 128: 6.7, loops 8 32 128: 6.72, loops 8 64 128: 7.25}}
+    - {step: norms_3, sizes: {rows: 3012}, outline: {kind: loops along cols, sizes: {rows: 3012, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 2.44, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 437.26, loops 16 64 128: 7.7, loops 4 64 128: 7.66, loops 8 128 128: 8.22, loops 8 160 160: 7.92, loops 8 32 128: 7.42, loops 8 64 128: 7.47, loops 8 96 96: 8.11}}
+    - {step: norms_4, sizes: {rows: 3012}, outline: {kind: loops along cols, sizes: {rows: 3012, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 3.42, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 739.87, loops 16 64 128: 9.5, loops 4 64 128: 8.4, loops 8 128 128: 9.42, loops 8 32 128: 8.66, loops 8 64 128: 8.98, loops 8 8 128: 9.89}}
+    - {step: norms_5, sizes: {rows: 3012}, outline: {kind: loops along cols, sizes: {rows: 3012, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 4.88, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 831.78, loops 16 96 96: 10.14, loops 4 96 96: 10.78, loops 8 128 128: 10.54, loops 8 160 160: 10.35, loops 8 256: 10.98, loops 8 32 128: 10.91, loops 8 64 128: 10.22, loops 8 96 96: 10.43}}
+    - {step: norms_6, sizes: {rows: 3012}, outline: {kind: loops along cols, sizes: {rows: 3012, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 6.83, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 1479.7, loops 16 32 128: 15.36, loops 4 128 128: 12.34, loops 8 128 128: 12.22, loops 8 224 224: 12.61, loops 8 256: 12.88, loops 8 32 128: 12.7, loops 8 64 128: 13.04}}
+    - {step: norms_7, sizes: {rows: 3012}, outline: {kind: loops along cols, sizes: {rows: 3012, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 9.76, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1745.68, loops 16 96 96: 16.08, loops 4 160 160: 14.78, loops 8 128 128: 14.45, loops 8 160 160: 14.43, loops 8 256: 15.14, loops 8 32 128: 15.58, loops 8 320 320: 14.62, loops 8 64 128: 15.28}}
+    - {step: norms_8, sizes: {rows: 3012}, outline: {kind: loops along cols, sizes: {rows: 3012, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 15.62, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 3006.69, loops 16 128 128: 23.58, loops 4 256: 21.98, loops 8 128 128: 22.35, loops 8 256: 21.28, loops 8 32 128: 24.1, loops 8 512 512: 22.59, loops 8 64 128: 23.46}}
+    - {step: norms_9, sizes: {rows: 3012}, outline: {kind: loops along cols, sizes: {rows: 3012, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 27.33, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4928.35, loops 16 224 224: 35.3, loops 4 448 448: 33.58, loops 8 128 128: 33.62, loops 8 256: 34.02, loops 8 32 128: 53.9, loops 8 448 448: 33.15, loops 8 64 128: 34.74, loops 8 896 896: 36.99}}
+    - {step: norms_2, sizes: {rows: 2083}, outline: {kind: loops along cols, sizes: {rows: 2083, cols: 448}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 1.18, bound: latency, plain: loops, planned: loops 8 64 128, us: {loops: 371.01, loops 16 32 128: 6.56, loops 4 128 128: 6.48, loops 8 128 128: 7.06, loops 8 16 128: 6.99, loops 8 32 128: 6.32, loops 8 64 128: 6.4}}
+    - {step: norms_3, sizes: {rows: 2083}, outline: {kind: loops along cols, sizes: {rows: 2083, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 1.69, bound: latency, plain: loops, planned: loops 8 96 96, us: {loops: 433.12, loops 16 64 128: 6.56, loops 4 64 128: 6.7, loops 8 128 128: 7.2, loops 8 160 160: 7.07, loops 8 32 128: 6.74, loops 8 64 128: 6.62, loops 8 96 96: 6.96}}
+    - {step: norms_4, sizes: {rows: 2083}, outline: {kind: loops along cols, sizes: {rows: 2083, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 2.36, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 744.1, loops 16 64 128: 7.52, loops 4 64 128: 7.54, loops 8 128 128: 7.33, loops 8 224 224: 8.88, loops 8 32 128: 7.28, loops 8 64 128: 7.55}}
+    - {step: norms_5, sizes: {rows: 2083}, outline: {kind: loops along cols, sizes: {rows: 2083, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 3.38, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 828.24, loops 16 96 96: 8.05, loops 4 96 96: 8.51, loops 8 128 128: 8.18, loops 8 160 160: 8.82, loops 8 256: 9.06, loops 8 32 128: 8.42, loops 8 64 128: 8.16, loops 8 96 96: 8.1}}
+    - {step: norms_6, sizes: {rows: 2083}, outline: {kind: loops along cols, sizes: {rows: 2083, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 4.73, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 1479.73, loops 16 128 128: 10.54, loops 4 128 128: 10.37, loops 8 128 128: 10.46, loops 8 224 224: 10.53, loops 8 256: 10.53, loops 8 32 128: 10.54, loops 8 64 128: 10.26}}
+    - {step: norms_7, sizes: {rows: 2083}, outline: {kind: loops along cols, sizes: {rows: 2083, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 6.75, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1737.26, loops 16 96 96: 13.86, loops 4 160 160: 12.24, loops 8 128 128: 12.29, loops 8 160 160: 12.19, loops 8 256: 12.35, loops 8 32 128: 12.14, loops 8 320 320: 11.89, loops 8 64 128: 12.27}}
+    - {step: norms_8, sizes: {rows: 2083}, outline: {kind: loops along cols, sizes: {rows: 2083, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 10.81, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 2996.58, loops 16 128 128: 18.77, loops 4 256: 16.83, loops 8 128 128: 17.6, loops 8 256: 17.06, loops 8 32 128: 18.42, loops 8 512 512: 17.62, loops 8 64 128: 17.92}}
+    - {step: norms_9, sizes: {rows: 2083}, outline: {kind: loops along cols, sizes: {rows: 2083, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 18.9, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4935.02, loops 16 224 224: 26.19, loops 4 448 448: 24.26, loops 8 128 128: 24.13, loops 8 256: 24.53, loops 8 32 128: 39.71, loops 8 448 448: 23.81, loops 8 64 128: 25.15, loops 8 896 896: 27.14}}
+    - {step: norms_0, sizes: {rows: 7745}, outline: {kind: loops along cols, sizes: {rows: 7745, cols: 128}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 1.26, bound: latency, plain: loops, planned: loops 8 16 128, us: {loops: 103.6, loops 16 8 128: 6.48, loops 4 32 128: 6.27, loops 8 16 128: 6.16, loops 8 32 128: 7.02, loops 8 4 128: 7.04}}
+    - {step: norms_1, sizes: {rows: 7745}, outline: {kind: loops along cols, sizes: {rows: 7745, cols: 256}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 2.51, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 171.82, loops 16 16 128: 8.48, loops 4 32 128: 7.09, loops 8 32 128: 7.39, loops 8 64 128: 9.36, loops 8 8 128: 7.52}}
+    - {step: norms_2, sizes: {rows: 7745}, outline: {kind: loops along cols, sizes: {rows: 7745, cols: 448}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 4.39, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 374.02, loops 16 32 128: 10.38, loops 4 32 128: 10.67, loops 8 32 128: 10.86, loops 8 64 128: 10.29, loops 8 8 128: 10.16}}
+    - {step: norms_3, sizes: {rows: 7745}, outline: {kind: loops along cols, sizes: {rows: 7745, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 6.27, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 438.54, loops 16 32 128: 12.8, loops 4 64 128: 11.52, loops 8 128 128: 13.7, loops 8 32 128: 11.44, loops 8 64 128: 11.54, loops 8 8 128: 11.46}}
+    - {step: norms_4, sizes: {rows: 7745}, outline: {kind: loops along cols, sizes: {rows: 7745, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 8.79, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 749.02, loops 16 32 128: 16.43, loops 4 64 128: 14.48, loops 8 128 128: 14.98, loops 8 32 128: 15.09, loops 8 64 128: 14.66, loops 8 8 128: 16.46}}
+    - {step: norms_5, sizes: {rows: 7745}, outline: {kind: loops along cols, sizes: {rows: 7745, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 12.55, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 833.62, loops 16 32 128: 19.33, loops 4 96 96: 17.3, loops 8 128 128: 17.63, loops 8 160 160: 17.87, loops 8 256: 20.42, loops 8 32 128: 18.7, loops 8 64 128: 17.28, loops 8 96 96: 16.91}}
+    - {step: norms_6, sizes: {rows: 7745}, outline: {kind: loops along cols, sizes: {rows: 7745, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 17.57, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 1485.46, loops 16 32 128: 27.31, loops 4 128 128: 23.26, loops 8 128 128: 23.63, loops 8 224 224: 24.26, loops 8 256: 25.22, loops 8 32 128: 24.69, loops 8 64 128: 23.68}}
+    - {step: norms_7, sizes: {rows: 7745}, outline: {kind: loops along cols, sizes: {rows: 7745, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 25.1, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1748.54, loops 16 96 96: 32.3, loops 4 160 160: 31.12, loops 8 128 128: 31.09, loops 8 160 160: 30.54, loops 8 256: 29.9, loops 8 32 128: 31.65, loops 8 320 320: 31.18, loops 8 64 128: 31.39}}
+    - {step: norms_8, sizes: {rows: 7745}, outline: {kind: loops along cols, sizes: {rows: 7745, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 40.16, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 3037.44, loops 16 128 128: 48.35, loops 4 256: 47.65, loops 8 128 128: 47.15, loops 8 256: 46.9, loops 8 32 128: 49.47, loops 8 512 512: 50.27, loops 8 64 128: 48.22}}
+    - {step: norms_9, sizes: {rows: 7745}, outline: {kind: loops along cols, sizes: {rows: 7745, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 70.28, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4936.53, loops 16 224 224: 80.45, loops 4 448 448: 78.3, loops 8 128 128: 80.35, loops 8 256: 78.53, loops 8 32 128: 121.81, loops 8 448 448: 77.68, loops 8 64 128: 80.88, loops 8 896 896: 86.99}}
+    - {step: norms_3, sizes: {rows: 1465}, outline: {kind: loops along cols, sizes: {rows: 1465, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 1.19, bound: latency, plain: loops, planned: loops 8 96 96, us: {loops: 435.87, loops 16 64 128: 6.3, loops 4 160 160: 6.13, loops 8 128 128: 6.43, loops 8 160 160: 6.5, loops 8 32 128: 6.32, loops 8 64 128: 6.0, loops 8 96 96: 6.74}}
+    - {step: norms_4, sizes: {rows: 1465}, outline: {kind: loops along cols, sizes: {rows: 1465, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 1.66, bound: latency, plain: loops, planned: loops 8 128 128, us: {loops: 742.61, loops 16 64 128: 6.78, loops 4 64 128: 6.64, loops 8 128 128: 6.46, loops 8 224 224: 7.73, loops 8 32 128: 6.4, loops 8 64 128: 6.83}}
+    - {step: norms_5, sizes: {rows: 1465}, outline: {kind: loops along cols, sizes: {rows: 1465, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 2.37, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 833.15, loops 16 96 96: 7.17, loops 4 96 96: 7.06, loops 8 128 128: 6.99, loops 8 160 160: 7.04, loops 8 256: 8.14, loops 8 32 128: 7.39, loops 8 320 320: 8.05, loops 8 64 128: 7.17}}
+    - {step: norms_6, sizes: {rows: 1465}, outline: {kind: loops along cols, sizes: {rows: 1465, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 3.33, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 1474.83, loops 16 128 128: 9.02, loops 4 128 128: 8.16, loops 8 128 128: 8.26, loops 8 224 224: 8.94, loops 8 256: 8.94, loops 8 32 128: 8.88, loops 8 64 128: 8.43}}
+    - {step: norms_7, sizes: {rows: 1465}, outline: {kind: loops along cols, sizes: {rows: 1465, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 4.75, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1743.18, loops 16 160 160: 10.82, loops 4 160 160: 9.65, loops 8 128 128: 9.7, loops 8 160 160: 9.7, loops 8 256: 10.42, loops 8 32 128: 10.26, loops 8 320 320: 9.98, loops 8 64 128: 10.54}}
+    - {step: norms_8, sizes: {rows: 1465}, outline: {kind: loops along cols, sizes: {rows: 1465, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 7.6, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 2977.07, loops 16 128 128: 15.62, loops 4 256: 13.76, loops 8 128 128: 15.41, loops 8 256: 13.66, loops 8 32 128: 16.05, loops 8 512 512: 13.76, loops 8 64 128: 14.85}}
+    - {step: norms_9, sizes: {rows: 1465}, outline: {kind: loops along cols, sizes: {rows: 1465, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 13.3, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4917.76, loops 16 224 224: 20.8, loops 4 448 448: 18.1, loops 8 128 128: 18.45, loops 8 256: 17.73, loops 8 32 128: 26.99, loops 8 448 448: 17.89, loops 8 64 128: 19.22, loops 8 896 896: 20.45}}
+    - {step: norms_2, sizes: {rows: 2671}, outline: {kind: loops along cols, sizes: {rows: 2671, cols: 448}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 1.52, bound: latency, plain: loops, planned: loops 8 64 128, us: {loops: 373.98, loops 16 32 128: 6.45, loops 4 32 128: 6.69, loops 8 128 128: 8.27, loops 8 16 128: 6.7, loops 8 32 128: 6.66, loops 8 64 128: 6.58}}
+    - {step: norms_3, sizes: {rows: 2671}, outline: {kind: loops along cols, sizes: {rows: 2671, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 2.16, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 432.27, loops 16 64 128: 7.15, loops 4 64 128: 6.98, loops 8 128 128: 7.74, loops 8 160 160: 7.55, loops 8 32 128: 7.1, loops 8 64 128: 7.49, loops 8 96 96: 7.76}}
+    - {step: norms_4, sizes: {rows: 2671}, outline: {kind: loops along cols, sizes: {rows: 2671, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 3.03, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 737.86, loops 16 64 128: 9.02, loops 4 64 128: 8.11, loops 8 128 128: 8.45, loops 8 32 128: 8.19, loops 8 64 128: 8.21, loops 8 8 128: 9.38}}
+    - {step: norms_5, sizes: {rows: 2671}, outline: {kind: loops along cols, sizes: {rows: 2671, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 4.33, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 833.62, loops 16 96 96: 9.76, loops 4 96 96: 9.2, loops 8 128 128: 10.03, loops 8 160 160: 9.81, loops 8 256: 10.59, loops 8 32 128: 9.47, loops 8 64 128: 9.25, loops 8 96 96: 9.15}}
+    - {step: norms_6, sizes: {rows: 2671}, outline: {kind: loops along cols, sizes: {rows: 2671, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 6.06, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 1482.77, loops 16 32 128: 14.93, loops 4 128 128: 12.38, loops 8 128 128: 11.92, loops 8 224 224: 11.73, loops 8 256: 12.03, loops 8 32 128: 11.81, loops 8 64 128: 12.58}}
+    - {step: norms_7, sizes: {rows: 2671}, outline: {kind: loops along cols, sizes: {rows: 2671, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 8.66, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1732.98, loops 16 96 96: 15.6, loops 4 160 160: 14.03, loops 8 128 128: 13.89, loops 8 160 160: 13.97, loops 8 256: 14.32, loops 8 32 128: 14.91, loops 8 320 320: 13.78, loops 8 64 128: 14.34}}
+    - {step: norms_8, sizes: {rows: 2671}, outline: {kind: loops along cols, sizes: {rows: 2671, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 13.85, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 2996.14, loops 16 128 128: 21.68, loops 4 256: 19.73, loops 8 128 128: 20.03, loops 8 256: 19.6, loops 8 32 128: 22.11, loops 8 512 512: 21.06, loops 8 64 128: 21.06}}
+    - {step: norms_9, sizes: {rows: 2671}, outline: {kind: loops along cols, sizes: {rows: 2671, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 24.24, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4933.65, loops 16 224 224: 32.16, loops 4 448 448: 29.81, loops 8 128 128: 30.18, loops 8 256: 30.06, loops 8 32 128: 48.98, loops 8 448 448: 29.41, loops 8 64 128: 30.98, loops 8 896 896: 33.41}}
+    - {step: norms_1, sizes: {rows: 3867}, outline: {kind: loops along cols, sizes: {rows: 3867, cols: 256}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 1.25, bound: latency, plain: loops, planned: loops 8 32 128, us: {loops: 170.0, loops 16 16 128: 6.51, loops 4 64 128: 6.24, loops 8 32 128: 6.1, loops 8 64 128: 6.74, loops 8 8 128: 5.78}}
+    - {step: norms_2, sizes: {rows: 3867}, outline: {kind: loops along cols, sizes: {rows: 3867, cols: 448}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 2.19, bound: memory, plain: loops, planned: loops 8 64 128, us: {loops: 374.86, loops 16 32 128: 7.6, loops 4 32 128: 7.42, loops 8 128 128: 9.17, loops 8 16 128: 7.47, loops 8 32 128: 8.0, loops 8 64 128: 7.52}}
+    - {step: norms_3, sizes: {rows: 3867}, outline: {kind: loops along cols, sizes: {rows: 3867, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 3.13, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 436.64, loops 16 64 128: 8.93, loops 4 64 128: 7.7, loops 8 128 128: 9.52, loops 8 32 128: 8.1, loops 8 64 128: 7.73, loops 8 8 128: 7.38}}
+    - {step: norms_4, sizes: {rows: 3867}, outline: {kind: loops along cols, sizes: {rows: 3867, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 4.39, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 741.94, loops 16 64 128: 10.66, loops 4 64 128: 10.34, loops 8 128 128: 10.13, loops 8 32 128: 9.66, loops 8 64 128: 10.32, loops 8 8 128: 10.48}}
+    - {step: norms_5, sizes: {rows: 3867}, outline: {kind: loops along cols, sizes: {rows: 3867, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 6.27, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 828.5, loops 16 32 128: 12.05, loops 4 96 96: 11.55, loops 8 128 128: 11.22, loops 8 160 160: 11.06, loops 8 256: 12.42, loops 8 32 128: 11.31, loops 8 64 128: 11.65, loops 8 96 96: 11.15}}
+    - {step: norms_6, sizes: {rows: 3867}, outline: {kind: loops along cols, sizes: {rows: 3867, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 8.77, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 1463.57, loops 16 32 128: 17.49, loops 4 128 128: 14.35, loops 8 128 128: 14.46, loops 8 224 224: 14.62, loops 8 256: 15.22, loops 8 32 128: 15.38, loops 8 64 128: 15.04}}
+    - {step: norms_7, sizes: {rows: 3867}, outline: {kind: loops along cols, sizes: {rows: 3867, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 12.53, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1748.51, loops 16 96 96: 19.14, loops 4 160 160: 17.31, loops 8 128 128: 17.38, loops 8 160 160: 17.26, loops 8 256: 17.2, loops 8 32 128: 17.86, loops 8 320 320: 17.55, loops 8 64 128: 17.95}}
+    - {step: norms_8, sizes: {rows: 3867}, outline: {kind: loops along cols, sizes: {rows: 3867, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 20.05, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 3012.98, loops 16 128 128: 28.13, loops 4 256: 26.5, loops 8 128 128: 26.99, loops 8 256: 26.13, loops 8 32 128: 28.58, loops 8 512 512: 27.79, loops 8 64 128: 27.73}}
+    - {step: norms_9, sizes: {rows: 3867}, outline: {kind: loops along cols, sizes: {rows: 3867, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 35.09, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4938.96, loops 16 224 224: 42.78, loops 4 448 448: 41.57, loops 8 128 128: 42.77, loops 8 256: 41.6, loops 8 32 128: 64.91, loops 8 448 448: 40.75, loops 8 64 128: 42.66, loops 8 896 896: 45.94}}
+    - {step: norms_0, sizes: {rows: 11916}, outline: {kind: loops along cols, sizes: {rows: 11916, cols: 128}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 1.93, bound: latency, plain: loops, planned: loops 8 16 128, us: {loops: 102.19, loops 16 8 128: 6.9, loops 4 32 128: 7.44, loops 8 16 128: 6.53, loops 8 32 128: 7.84, loops 8 4 128: 7.49}}
+    - {step: norms_1, sizes: {rows: 11916}, outline: {kind: loops along cols, sizes: {rows: 11916, cols: 256}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 3.86, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 169.86, loops 16 16 128: 9.6, loops 4 16 128: 7.86, loops 8 32 128: 8.88, loops 8 64 128: 11.26, loops 8 8 128: 8.13}}
+    - {step: norms_2, sizes: {rows: 11916}, outline: {kind: loops along cols, sizes: {rows: 11916, cols: 448}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 6.76, bound: memory, plain: loops, planned: loops 8 16 128, us: {loops: 374.61, loops 16 32 128: 13.38, loops 4 32 128: 13.07, loops 8 16 128: 13.46, loops 8 32 128: 13.06, loops 8 4 128: 14.05, loops 8 64 128: 13.25}}
+    - {step: norms_3, sizes: {rows: 11916}, outline: {kind: loops along cols, sizes: {rows: 11916, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 9.65, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 439.2, loops 16 32 128: 15.68, loops 4 64 128: 14.11, loops 8 128 128: 18.32, loops 8 32 128: 14.56, loops 8 64 128: 13.76, loops 8 8 128: 14.58}}
+    - {step: norms_4, sizes: {rows: 11916}, outline: {kind: loops along cols, sizes: {rows: 11916, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 13.52, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 743.6, loops 16 16 128: 23.34, loops 4 64 128: 19.33, loops 8 128 128: 19.95, loops 8 32 128: 19.97, loops 8 64 128: 19.54, loops 8 8 128: 21.82}}
+    - {step: norms_5, sizes: {rows: 11916}, outline: {kind: loops along cols, sizes: {rows: 11916, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 19.31, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 833.9, loops 16 32 128: 25.7, loops 4 96 96: 24.27, loops 8 128 128: 24.51, loops 8 160 160: 24.05, loops 8 256: 27.36, loops 8 32 128: 25.2, loops 8 64 128: 23.98, loops 8 96 96: 23.33}}
+    - {step: norms_6, sizes: {rows: 11916}, outline: {kind: loops along cols, sizes: {rows: 11916, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 27.03, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 1486.99, loops 16 32 128: 38.82, loops 4 128 128: 33.09, loops 8 128 128: 33.15, loops 8 224 224: 34.66, loops 8 256: 35.18, loops 8 32 128: 34.78, loops 8 64 128: 33.98}}
+    - {step: norms_7, sizes: {rows: 11916}, outline: {kind: loops along cols, sizes: {rows: 11916, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 38.62, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1738.78, loops 16 96 96: 45.17, loops 4 160 160: 44.83, loops 8 128 128: 44.91, loops 8 160 160: 44.45, loops 8 256: 44.32, loops 8 32 128: 46.24, loops 8 320 320: 45.5, loops 8 64 128: 46.45}}
+    - {step: norms_8, sizes: {rows: 11916}, outline: {kind: loops along cols, sizes: {rows: 11916, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 61.79, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 3022.9, loops 16 128 128: 71.89, loops 4 256: 70.82, loops 8 128 128: 71.87, loops 8 256: 71.28, loops 8 32 128: 72.58, loops 8 512 512: 74.38, loops 8 64 128: 71.12}}
+    - {step: norms_9, sizes: {rows: 11916}, outline: {kind: loops along cols, sizes: {rows: 11916, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 108.12, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4941.54, loops 16 224 224: 119.9, loops 4 448 448: 116.74, loops 8 128 128: 120.86, loops 8 256: 117.79, loops 8 32 128: 184.45, loops 8 448 448: 116.29, loops 8 64 128: 121.18, loops 8 896 896: 129.9}}
+    - {step: norms_2, sizes: {rows: 2944}, outline: {kind: loops along cols, sizes: {rows: 2944, cols: 448}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 1.67, bound: latency, plain: loops, planned: loops 8 64 128, us: {loops: 372.34, loops 16 32 128: 6.69, loops 4 32 128: 7.1, loops 8 128 128: 8.18, loops 8 16 128: 6.82, loops 8 32 128: 6.75, loops 8 64 128: 6.72}}
+    - {step: norms_3, sizes: {rows: 2944}, outline: {kind: loops along cols, sizes: {rows: 2944, cols: 640}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 2.39, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 435.87, loops 16 64 128: 7.26, loops 4 64 128: 7.23, loops 8 128 128: 7.98, loops 8 160 160: 7.81, loops 8 32 128: 6.83, loops 8 64 128: 7.07, loops 8 96 96: 8.05}}
+    - {step: norms_4, sizes: {rows: 2944}, outline: {kind: loops along cols, sizes: {rows: 2944, cols: 896}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 3.34, bound: memory, plain: loops, planned: loops 8 32 128, us: {loops: 744.66, loops 16 64 128: 9.66, loops 4 64 128: 8.77, loops 8 128 128: 8.91, loops 8 32 128: 8.74, loops 8 64 128: 8.56, loops 8 8 128: 9.79}}
+    - {step: norms_5, sizes: {rows: 2944}, outline: {kind: loops along cols, sizes: {rows: 2944, cols: 1280}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 4.77, bound: memory, plain: loops, planned: loops 8 96 96, us: {loops: 831.63, loops 16 96 96: 9.87, loops 4 96 96: 10.0, loops 8 128 128: 10.05, loops 8 160 160: 9.78, loops 8 256: 10.61, loops 8 32 128: 9.74, loops 8 64 128: 9.44, loops 8 96 96: 9.6}}
+    - {step: norms_6, sizes: {rows: 2944}, outline: {kind: loops along cols, sizes: {rows: 2944, cols: 1792}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 6.68, bound: memory, plain: loops, planned: loops 8 128 128, us: {loops: 1471.87, loops 16 32 128: 15.2, loops 4 128 128: 12.74, loops 8 128 128: 12.54, loops 8 224 224: 12.48, loops 8 256: 12.66, loops 8 32 128: 12.67, loops 8 64 128: 13.1}}
+    - {step: norms_7, sizes: {rows: 2944}, outline: {kind: loops along cols, sizes: {rows: 2944, cols: 2560}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 9.54, bound: memory, plain: loops, planned: loops 8 160 160, us: {loops: 1744.5, loops 16 96 96: 15.95, loops 4 160 160: 14.26, loops 8 128 128: 14.18, loops 8 160 160: 14.14, loops 8 256: 14.51, loops 8 32 128: 15.14, loops 8 320 320: 14.19, loops 8 64 128: 14.74}}
+    - {step: norms_8, sizes: {rows: 2944}, outline: {kind: loops along cols, sizes: {rows: 2944, cols: 4096}, types: bfloat16, fused: 'sum, div, sub, mul, add, rsqrt', sms: 132}, floor_us: 15.27, bound: memory, plain: loops, planned: loops 8 256, us: {loops: 2988.64, loops 16 128 128: 22.78, loops 4 256: 21.25, loops 8 128 128: 21.63, loops 8 256: 20.62, loops 8 32 128: 23.68, loops 8 512 512: 22.42, loops 8 64 128: 22.45}}
+    - {step: norms_9, sizes: {rows: 2944}, outline: {kind: loops along cols, sizes: {rows: 2944, cols: 7168}, types: bfloat16, fused: 'mul, sum, div, add, rsqrt', sms: 132}, floor_us: 26.72, bound: memory, plain: loops, planned: loops 8 448 448, us: {loops: 4937.89, loops 16 224 224: 34.4, loops 4 448 448: 32.46, loops 8 128 128: 33.06, loops 8 256: 32.61, loops 8 32 128: 52.77, loops 8 448 448: 32.02, loops 8 64 128: 34.16, loops 8 896 896: 36.38}}
   vit:
     program: |
       """The embedding and a layer of ViT-S/16, in bfloat16 with random weights."""
@@ -2186,7 +2242,6 @@ programs:
       def get_dynamic_shapes() -> dict:
           return {"pixel_values": {0: torch.export.Dim("batch_size", min=2, max=32)}}
     code: {embeddings_patch_embeddings_projection_5: a72f783acd805cc8, embeddings_patch_embeddings_projection: b0cfadaebc16fd62, layers_0_layernorm_before_as_bfloat16: e9f95257f7c57c42, layers_0_attention_q_k_v_proj: da5b3cbf1d7f9ce2, layers_0_attention_attention: 2e550cf64744966c, layers_0_attention_o_proj: d201952248a6fcbf, layers_0_mlp_fc1: bd32073f592aa616, layers_0_mlp_fc2: 6751a2137d2c9e00, layers_0_layernorm_after: 824cf29f356f408b}
-    headers: {loops.cuh: 2cd0f67df9504eed, gemm/cublaslt.cuh: 61c0f8c55fe47d54, gemm/sm90_cluster_split_k.cuh: c52f8e4cd22f747f, gemm/sm90_persistent.cuh: 9273ede4cce64931, gemm/sm90_split_k.cuh: 87870ecb78c39a60, attention/sm80_flash.cuh: 0ef9fe85467186b2, attention/sm90_flash.cuh: 22d8d07adb691cb0}
     rows:
     - {step: embeddings_patch_embeddings_projection_5, outline: {kind: loops along rows, sizes: {rows: 1204224, cols: 1}, types: bfloat16, sms: 132}, floor_us: 1.52, bound: latency, plain: loops, planned: loops 8, us: {loops: 10.27, loops 16: 6.94, loops 4: 5.02, loops 8: 6.61}}
     - {step: embeddings_patch_embeddings_projection, outline: {kind: matmul, sizes: {M: 1568, N: 384, K: 768}, types: bfloat16, sms: 132}, floor_us: 1.33, bound: latency, plain: cublaslt, planned: cublaslt, us: {cublaslt: 7.63, cluster_split_k 128 128: 9.65, cluster_split_k 128 128 none 2: 11.22, cluster_split_k 128 192: 11.92, cluster_split_k 128 256: 14.03, cluster_split_k 64 128: 7.47, cluster_split_k 64 128 stages 4: 7.74, cluster_split_k 64 64: 10.03, cluster_split_k 64 64 none 2: 15.36, cluster_split_k 64 64 stages 4: 8.13, persistent 128 128: 10.03, persistent 128 128 none 11: 10.43, persistent 128 192: 12.22, persistent 128 256: 14.34, persistent 128 256 none 3 16 2: 14.32}}
