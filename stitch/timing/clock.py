@@ -22,7 +22,8 @@ def time_calls(
     """The time of `count` back-to-back calls, on all streams of the device, and the last call's result.
 
     With `lead_us`, a GPU waits so long before the clock starts, while the host queues the calls, and the
-    host's wait at the end is left out too. That covers other streams only if CUDA_DEVICE_MAX_CONNECTIONS=1.
+    host's wait at the end is left out too. Other streams wait with it only if CUDA_DEVICE_MAX_CONNECTIONS=1,
+    and their last 50 µs may be missed.
     """
     with gc_paused():
         stop = _start(device, lead_us)
