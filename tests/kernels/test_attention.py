@@ -324,3 +324,10 @@ def test_the_shape_decides_the_kernel(shape, keys, name):
     q, k = (torch.empty(*shape[:2], length, shape[3], dtype=torch.bfloat16) for length in (shape[2], keys))
     graph = capture_module(Function(F.scaled_dot_product_attention), [q, k, k.clone()]).graph
     assert [step.strategy.name for step in make_plan(graph, target_for("cpu")).steps] == [name]
+
+
+def test_the_map_of_a_narrow_tile_has_a_word_for_each_thread():
+    call = [*(heads(128, 80, 1, torch.float32) for _ in range(3)), torch.rand(128, 128) < 0.5]
+    plan = make_plan(capture_module(Function(F.scaled_dot_product_attention), call).graph, target_for("cpu"))
+    strategy = Sm90FlashAttention(tile_queries=128, tile_keys=32, maps_mask=True)
+    assert strategy.workspace(AttentionProblem.of(plan, plan.steps[0])) == 4 * (256 * 4 + 1)

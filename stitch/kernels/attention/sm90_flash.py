@@ -77,7 +77,8 @@ class Sm90FlashAttention(AttentionKernel):
         """The mask's map: a byte for each tile, and a bit for each score of a bool mask."""
         if not self.maps_mask or problem.mask is None:
             return 0
-        bits = self.tile_queries * self.tile_keys if problem.mask.is_bool else 0
+        # A thread's bits fill whole words, each of which covers 64 keys.
+        bits = self.tile_queries * math.ceil(self.tile_keys / 64) * 64 if problem.mask.is_bool else 0
         return problem.mapped_tiles(self.tile_queries, self.tile_keys) * (bits // 8 + 1)
 
     def emit(self, problem: AttentionProblem, body: Body) -> str:
