@@ -14,6 +14,7 @@ from stitch.frontend.weightless import capture_weightless
 from stitch.planning.planner import make_plan
 from stitch.profile import ncu
 from stitch.progress import Progress
+from stitch.schedule.plan import PassOptions
 from stitch.target.spec import Target
 from stitch.tuning.compile_session import CompileSession
 from stitch.verify.verifier import Judge
@@ -100,6 +101,6 @@ def test_the_manuals_example_is_timed_and_races_again_in_a_build(stitch, tmp_pat
 def test_the_manuals_example_fits_its_program():
     root = HERE.parents[2]
     graph = capture_weightless(root / "programs/minilm.py", ProgramOptions(device="cpu"))
-    plan = make_plan(graph, Target())
+    plan = make_plan(graph, Target(), PassOptions(disabled=["defer_norms"]))
     (file,) = read_folder(root / "benchmarks/trial/kernels/minilm")[0]
     assert Matcher(plan).find(file.pattern) == [tuple(step.name for step in plan.steps)]
