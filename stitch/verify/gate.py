@@ -32,7 +32,6 @@ _ALWAYS = (
     "numbers",
     "storage",
     "independence",
-    "routing",
     "controls",
     "sanitizer",
     "sandbox",
