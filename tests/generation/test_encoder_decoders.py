@@ -7,6 +7,8 @@ import transformers
 import stitch
 from stitch.errors import UsageError
 from stitch.frontend.seq2seq import seq2seq_programs
+from stitch.ir.graph import Precision
+from stitch.ir.precision import using_precision
 from stitch.planning.planner import make_plan
 from stitch.runtime.extension import Extension
 from stitch.target.spec import Target
@@ -35,6 +37,13 @@ def compiled(family, device):
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def full_float32():
+    """By default, convolutions may round to TF32. That is enough to tip a near tie among Whisper's tokens."""
+    with using_precision(Precision()):
+        yield
 
 
 def audio(frames=24):
