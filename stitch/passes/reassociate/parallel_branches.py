@@ -89,10 +89,8 @@ class ParallelBranches(RewriteRule):
 
     def _repeats_a_constant(self, x: Node) -> bool:
         """Whether `x` is a constant, but for how often a dynamic size repeats it."""
-        return (
-            isinstance(x.op, ops.Full)
-            or (self.is_constant(self.unwrapped(x)[0])
-            and self.is_constant(self.compact(x)))
+        return isinstance(x.op, ops.Full) or (
+            self.is_constant(self.unwrapped(x)[0]) and self.is_constant(self.compact(x))
         )
 
     def _keeps_rows(self, view: Node) -> bool:
