@@ -148,30 +148,21 @@ __global__ void __launch_bounds__((kPersistentThreads<Loop, kEpilogueWarps>), 1)
 }
 
 template <class Body, class Loop, int kGroupM, int kParts, int kEpilogueWarps>
-class PersistentStep : public Step {
+class PersistentStep : public ScheduledStep<Body, Loop, kGroupM> {
   static constexpr size_t kSharedBytes = sizeof(PersistentStorage<Loop, kParts>);
 
  public:
   void prepare(const Binding& binding) override {
-    body_ = Body::bind(binding);
-    const auto matmul = body_.matmul();
-    blocks_ = 0;
-    if (matmul.m == 0 || matmul.n == 0) return;
-    operands_ = Loop::describe(matmul, window_of(body_));
-    blocks_ = TileScheduler<Loop, kGroupM>(operands_).blocks(binding.sm_count);
-    allow_shared_bytes(persistent_gemm_kernel<Body, Loop, kGroupM, kParts, kEpilogueWarps>, kSharedBytes);
+    if (this->schedule(binding))
+      allow_shared_bytes(persistent_gemm_kernel<Body, Loop, kGroupM, kParts, kEpilogueWarps>, kSharedBytes);
   }
 
   void launch(cudaStream_t stream) const override {
-    launch_pdl(persistent_gemm_kernel<Body, Loop, kGroupM, kParts, kEpilogueWarps>,
-               {blocks_, kPersistentThreads<Loop, kEpilogueWarps>, kSharedBytes, Loop::kMulticastBlocks},
-               stream, operands_, body_);
+    launch_pdl(
+        persistent_gemm_kernel<Body, Loop, kGroupM, kParts, kEpilogueWarps>,
+        {this->blocks_, kPersistentThreads<Loop, kEpilogueWarps>, kSharedBytes, Loop::kMulticastBlocks},
+        stream, this->operands_, this->body_);
   }
-
- private:
-  typename Loop::Operands operands_{};
-  Body body_{};
-  unsigned blocks_ = 0;
 };
 
 template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kGroupM, int kParts,

@@ -108,31 +108,22 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
 }
 
 template <class Body, int kTileM, int kTileN, int kStages, Multicast kMulticast, int kGroupM>
-class PingPongGemm : public Step {
+class PingPongGemm
+    : public ScheduledStep<Body, typename PingPongStorage<Body, kTileM, kTileN, kStages, kMulticast>::Loop,
+                           kGroupM> {
   using Storage = PingPongStorage<Body, kTileM, kTileN, kStages, kMulticast>;
   using Loop = typename Storage::Loop;
   static constexpr auto kKernel = ping_pong_gemm_kernel<Body, Storage, kGroupM>;
 
  public:
   void prepare(const Binding& binding) override {
-    body_ = Body::bind(binding);
-    const auto matmul = body_.matmul();
-    blocks_ = 0;
-    if (matmul.m == 0 || matmul.n == 0) return;
-    operands_ = Loop::describe(matmul, window_of(body_));
-    blocks_ = TileScheduler<Loop, kGroupM>(operands_).blocks(binding.sm_count);
-    allow_shared_bytes(kKernel, sizeof(Storage));
+    if (this->schedule(binding)) allow_shared_bytes(kKernel, sizeof(Storage));
   }
 
   void launch(cudaStream_t stream) const override {
-    launch_pdl(kKernel, {blocks_, 3 * kWarpgroup, sizeof(Storage), Loop::kMulticastBlocks}, stream, operands_,
-               body_);
+    launch_pdl(kKernel, {this->blocks_, 3 * kWarpgroup, sizeof(Storage), Loop::kMulticastBlocks}, stream,
+               this->operands_, this->body_);
   }
-
- private:
-  typename Loop::Operands operands_{};
-  Body body_{};
-  unsigned blocks_ = 0;
 };
 
 }  // namespace stitch::sm90

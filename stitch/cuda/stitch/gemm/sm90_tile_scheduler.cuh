@@ -39,4 +39,24 @@ struct TileScheduler {
   }
 };
 
+// What a step holds whose resident blocks walk a `TileScheduler`'s tiles.
+template <class Body, class Loop, int kGroupM>
+class ScheduledStep : public Step {
+ protected:
+  // Whether there is anything to launch.
+  bool schedule(const Binding& binding) {
+    body_ = Body::bind(binding);
+    const auto matmul = body_.matmul();
+    blocks_ = 0;
+    if (matmul.m == 0 || matmul.n == 0) return false;
+    operands_ = Loop::describe(matmul, window_of(body_));
+    blocks_ = TileScheduler<Loop, kGroupM>(operands_).blocks(binding.sm_count);
+    return true;
+  }
+
+  typename Loop::Operands operands_{};
+  Body body_{};
+  unsigned blocks_ = 0;
+};
+
 }  // namespace stitch::sm90
