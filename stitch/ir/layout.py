@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from stitch.ir import ops
-from stitch.ir.graph import Node
+from stitch.ir.graph import Graph, Node
 from stitch.ir.symbolic.bounds import Bounds
 from stitch.ir.symbolic.expr import Shape, Size, divides, dot, evaluate, product
 from stitch.ir.symbolic.index import (
@@ -59,6 +59,14 @@ class Layouts:
         self.orders: dict[str, Order] = {}
         self._distinct: dict[str, int] = {}
         self._borrowed: dict[str, Index] = {}
+
+    @classmethod
+    def natural(cls, graph: Graph) -> "Layouts":
+        """The orders that the values take where nothing asks for another."""
+        layouts = cls(graph.example_sizes)
+        for node in graph.nodes:
+            layouts.place(node, graph.operands(node))
+        return layouts
 
     def copy(self) -> "Layouts":
         other = Layouts(self.sizes)

@@ -17,6 +17,7 @@ from stitch.passes.lower.decompose import decompose_heavy_ops, write_out_tiny_ma
 from stitch.passes.lower.defer_norms import defer_norms
 from stitch.passes.lower.grouped_matmul import decompose_grouped_matmuls
 from stitch.passes.lower.merge_projections import merge_projections
+from stitch.passes.lower.pad_gemms import pad_gemms
 from stitch.passes.lower.prefetch_weights import prefetch_weights
 from stitch.passes.lower.reorder_columns import reorder_columns
 from stitch.passes.lower.rmsnorm_gemm import fuse_rmsnorms
@@ -291,6 +292,13 @@ PASSES: tuple[Pass, ...] = (
         "Gives attention that was declared FP8 to the kernel that reads its codes.",
         needs_context=True,
         gain_without="over few keys, attention in 16 bits needs no transposed V",
+    ),
+    Pass(
+        "pad_gemms",
+        "lower",
+        pad_gemms,
+        "Pads the operands of a GEMM whose rows lie off 16-byte boundaries.",
+        gain_without="the library reads misaligned operands where they lie",
     ),
     Pass(
         "rmsnorm_gemm",

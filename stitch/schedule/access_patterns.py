@@ -50,7 +50,7 @@ def transposing_pitch(plan: FusedPlan, step: FusedStep) -> Size | None:
 def _transposed_access(plan: FusedPlan, step: FusedStep) -> tuple[Size, Size, bool] | None:
     """The pitch, the address on that side, and whether it is a read's."""
     graph, nest = plan.graph, step.loop_nest
-    if nest.contiguous != "rows" or evaluate(nest.rows, graph.example_sizes) < 2:
+    if nest.contiguous == "cols" or evaluate(nest.rows, graph.example_sizes) < 2:
         return None
     result = graph[step.writes[0]]
     pitches = [*plan.buffers[result.name].strides, *result.shape]

@@ -69,6 +69,14 @@ def movement(self, x, whole, flags):
             F.unfold(x, (2, 3), padding=1, stride=2),
             x.as_strided((4, 3), (7, 2), 1),
         ),
+        "folds": [
+            F.fold(F.unfold(x, **settings).sin(), x.shape[2:], **settings)
+            for settings in (
+                {"kernel_size": 2, "stride": 2},
+                {"kernel_size": (2, 3), "stride": (3, 2), "padding": 1},
+                {"kernel_size": 2, "dilation": (2, 3), "stride": (1, 2), "padding": (0, 2)},
+            )
+        ],
         "triangles": (
             x.triu(1),
             x.tril(-1),

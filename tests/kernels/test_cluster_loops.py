@@ -74,3 +74,15 @@ def test_a_group_norm_is_split_only_where_no_cluster_holds_it(shape, arch, kerne
     model = ChannelsLast(nn.GroupNorm(32, shape[-1]), nn.SiLU()).half()
     plan = make_plan(capture_module(model, [torch.empty(shape).half()]).graph, Target(arch=arch))
     assert [step.strategy.name for step in plan.steps] == kernels
+
+
+@pytest.mark.parametrize("scatters", [False, True])
+def test_a_long_row_is_not_moved_an_element_here_and_there(scatters):
+    def normed(x, places, weight):
+        y = nn.functional.group_norm(x, 1)
+        return torch.zeros_like(y).scatter(1, places, y) if scatters else nn.functional.conv2d(y, weight)
+
+    inputs = [torch.randn(4, 64, 64, 64), torch.zeros(4, 64, 64, 64).long(), torch.randn(64, 64, 3, 3)]
+    plan = make_plan(capture_module(Function(normed), inputs).graph, Target())
+    (statistics,) = (step for step in plan.steps if step.strategy.name == "cluster_loops")
+    assert {plan.graph[name].type.numel for name in statistics.writes} == {4}

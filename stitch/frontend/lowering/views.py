@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from stitch.frontend.lowering.context import Lowering, UnsupportedError, aten, dim_of, lowers, prims, static
+from stitch.frontend.lowering.context import Lowering, UnsupportedError, aten, dim_of, lowers, prims
 from stitch.ir.builder import replaced
 from stitch.ir.graph import Node
 from stitch.ir.symbolic.expr import Shape, Size, dot, is_below, maximum, minimum
@@ -149,15 +149,3 @@ def pad(b: Lowering, x: Node, amounts: Sequence[Size], mode: str, value: float |
 @lowers(aten.constant_pad_nd)
 def constant_pad(b: Lowering, x: Node, amounts: Sequence[Size], value: float) -> Node:
     return pad(b, x, amounts, "constant", value)
-
-
-@lowers(aten.im2col)
-def patches(b: Lowering, x: Node, *settings: Sequence[int]) -> Node:
-    kernel, dilation, padding, stride = ([static(n, "window") for n in (list(s) * 2)[:2]] for s in settings)
-    counts = [
-        (x.shape[d] + 2 * padding[d] - dilation[d] * (kernel[d] - 1) - 1) // stride[d] + 1 for d in (-2, -1)
-    ]
-    shape = (*x.shape[:-2], *kernel, *counts)
-    index = axes(shape)
-    places = [index[d] * stride[d] + index[d - 2] * dilation[d] - padding[d] for d in (-2, -1)]
-    return b.view(x, shape, [*index[:-4], *places], converted(0, x.dtype))

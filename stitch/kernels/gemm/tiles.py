@@ -19,7 +19,7 @@ TALL_TILE = (192, 192)
 _TILE_WIDTHS = (256, 192, 128, 64, 32)
 # These fill a wave where the others would leave SMs idle.
 _FINER_TILE_WIDTHS = (224, 160, 144, 96, 80, 48)
-_EMULATED_TILE_WIDTHS = (128, 96, 64, 32)
+_EMULATED_TILE_WIDTHS = (128, 96, 80, 64, 48, 32)
 _MAX_STAGES = 24
 _SHORT_K_TILES = 12
 

@@ -85,7 +85,7 @@ def _merge(
     builder.hint = name
     product = builder.add(family[0].op, [x, weight], (x.shape[0], weight.shape[1]), x.dtype)
     results = {node.name: product for node in family}
-    biases = [found for node in family if (found := _bias(graph, node, constants))]
+    biases = [found for node in family if (found := bias_of(graph, node, constants))]
     if len(biases) == len(family):
         bias = joined([builder.nodes[vector] for _, vector in biases], "bias")
         builder.hint = f"{name}_biased"
@@ -104,7 +104,7 @@ def _merge(
     return replacements
 
 
-def _bias(graph: Graph, matmul: Node, constants: set[str]) -> tuple[str, str] | None:
+def bias_of(graph: Graph, matmul: Node, constants: set[str]) -> tuple[str, str] | None:
     """The add that is the only user of `matmul`, and the constant vector that it adds to every row."""
     users = graph.users[matmul.name]
     found = linear(ROW_VECTOR).match(graph, users[0]) if len(users) == 1 else None

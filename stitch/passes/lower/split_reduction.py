@@ -42,10 +42,7 @@ _DEVIATIONS = squared_deviations(ANY)
 
 
 def split_reductions(graph: Graph, context: PassContext) -> Graph:
-    layouts = Layouts(graph.example_sizes)
-    for node in graph.nodes:
-        layouts.place(node, graph.operands(node))
-
+    layouts = Layouts.natural(graph)
     spreads = {x.name: found for x in graph.nodes if (found := _squared_deviations(graph, x))}
     spread_over = {(data, graph[name].op) for name, (data, _) in spreads.items()}
     softmaxes = filter(None, (SOFTMAX_SUM.match(graph, x) for x in graph.nodes))

@@ -213,7 +213,8 @@ class _Fuser:
             return find_scan_epilogue(self.graph, members, self._stored(members), self._in_memory)
         if is_heavy_op(members[0]):
             return None
-        return find_loop_nest(self.graph, self.placement.layouts, members, lambda x: self._in_memory(x.name))
+        layouts, forced = self.placement.layouts, self.placement.forced
+        return find_loop_nest(self.graph, layouts, members, lambda x: self._in_memory(x.name), forced)
 
     def _epilogue(self, members: list[Node]) -> Epilogue | None:
         graph, lead, results = self.graph, members[0], self._stored(members)

@@ -5,7 +5,7 @@ dimension of `[2, 3, 50]`, it is 6 by 50: the maximum and the sum have one eleme
 result has one at each point. A nest without a reduction has one column.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import takewhile
 
 import numpy as np
@@ -32,6 +32,10 @@ from stitch.schedule.plan import GridAxis, LoopNest
 
 # Threads spread over a row if this many of its columns lie side by side, or if it is this long.
 _MIN_ADJACENT_COLS, _MANY_COLS = 16, 1024
+# No cluster shares a row that is scattered, so one block would take all of it.
+_MOST_SCATTERED_COLS = 8192
+# Up to so many elements, reading them one by one takes no longer than another launch.
+_MOST_GATHERED = 2**19
 _MOST_PERMUTED = 2**22
 
 
@@ -56,11 +60,18 @@ def dims_in(graph: Graph, position: Size, shape: Shape) -> list[int]:
 
 
 def find_loop_nest(
-    graph: Graph, layouts: Layouts, members: Sequence[Node], in_memory: Callable[[Node], bool]
+    graph: Graph,
+    layouts: Layouts,
+    members: Sequence[Node],
+    in_memory: Callable[[Node], bool],
+    forced: Collection[str],
 ) -> LoopNest | None:
-    """A loop nest in which every member reads the others only at the element that its own thread computes."""
+    """A loop nest in which every member reads the others only at the element that its own thread computes.
+
+    The values that are `forced` will be stored, whatever reads them.
+    """
     lead = next((node for node in members if isinstance(node.op, ops.Reduce)), members[0])
-    grid = _Grid(graph, layouts, lead, in_memory)
+    grid = _Grid(graph, layouts, lead, in_memory, forced)
     for node in members:
         index = next((index for index in grid.candidates(node) if grid.admits(node, index)), None)
         if index is not None:
@@ -73,8 +84,15 @@ def find_loop_nest(
 class _Grid:
     """The grid that follows the memory order of `lead`, and the members that have an index on it so far."""
 
-    def __init__(self, graph: Graph, layouts: Layouts, lead: Node, in_memory: Callable[[Node], bool]) -> None:
-        self.graph, self.layouts, self.in_memory = graph, layouts, in_memory
+    def __init__(
+        self,
+        graph: Graph,
+        layouts: Layouts,
+        lead: Node,
+        in_memory: Callable[[Node], bool],
+        forced: Collection[str],
+    ) -> None:
+        self.graph, self.layouts, self.in_memory, self.forced = graph, layouts, in_memory, forced
         self.indices: dict[str, Index] = {}
         self.shape = work_shape(graph, lead)
         self.reduced = lead.op.dims if isinstance(lead.op, ops.Reduce) else ()
@@ -165,20 +183,32 @@ class _Grid:
                 return False
             if COL in names_in(*reduced_index(node.op, index)):
                 return False
-        elif self._writes_uncoalesced(node, index):
+        elif self._is_uncoalesced(node, index):
             return False
         accesses = trace(self.graph, node, index, self.bounds, self.in_memory)
         return all(at == self._at_hand(member) for member, at in accesses if member.name in self.indices)
 
-    def _writes_uncoalesced(self, node: Node, index: Index) -> bool:
-        """Whether a block would write a long row an element here and there. A step of its own transposes."""
-        sizes = self.graph.example_sizes
-        if self.contiguous != "cols" or evaluate(self.cols, sizes) < _MANY_COLS:
+    def _is_uncoalesced(self, node: Node, index: Index) -> bool:
+        """Whether a block would move a long row an element here and there. A step of its own transposes."""
+        rows, cols = evaluate_shape((self.rows, self.cols), self.graph.example_sizes)
+        if self.contiguous != "cols" or cols < _MANY_COLS:
             return False
-        if isinstance(node.op, ops.Scatter) or node.name not in self.graph.outputs:
+        if isinstance(node.op, ops.Scatter):
+            return cols > _MOST_SCATTERED_COLS and COL in names_in(*index)
+        if node.name not in self.forced:
             return False
+        if self._is_strided(node, index):
+            return True
+        if rows * cols <= _MOST_GATHERED:
+            return False
+        reads = trace(self.graph, node, index, self.bounds, self.in_memory)
+        return any(x.type.numel == node.type.numel and self._is_strided(x, at) for x, at in reads)
+
+    def _is_strided(self, node: Node, index: Index) -> bool:
+        """Whether the elements of `node` that two neighbouring columns take lie apart."""
         address = dot(index, self.layouts.strides(node))
-        first, second = (evaluate(address, {**sizes, ROW: 0, COL: col}) for col in (0, 1))
+        origin = dict.fromkeys(names_in(address), 0) | self.graph.example_sizes
+        first, second = (evaluate(address, origin | {COL: col}) for col in (0, 1))
         return abs(second - first) > 2
 
     def _at_hand(self, member: Node) -> Index | None:

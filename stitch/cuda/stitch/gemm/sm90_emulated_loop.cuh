@@ -24,6 +24,7 @@ struct EmulatedLoop : MainLoop<uint32_t, kTileM, kTileN, kStages, kMulticast, Wi
     EmulatedOperands emulated;
     // The rows from one matrix of a batch to the next, in A and in each part of B.
     int a_step, b_step;
+    bool a_is_weight;
   };
   struct State : PipelineState<kStages> {
     PipelineState<1> turn;
@@ -43,7 +44,8 @@ struct EmulatedLoop : MainLoop<uint32_t, kTileM, kTileN, kStages, kMulticast, Wi
                                       .n = b.all_rows(),
                                       .k = matmul.k},
                                      window),
-                      whole.emulated, a_step, b.batch > 1 ? int(b.padded_rows()) : 0};
+                      whole.emulated, a_step, b.batch > 1 ? int(b.padded_rows()) : 0,
+                      Body::kSwaps && whole.b_is_weight};
     operands.m = int(whole.m), operands.n = int(whole.n);
     return operands;
   }
@@ -53,8 +55,17 @@ struct EmulatedLoop : MainLoop<uint32_t, kTileM, kTileN, kStages, kMulticast, Wi
     Base::init(operands);
   }
 
+  // While the kernel before splits B, a weight in A's place starts on its way to L2.
   template <int kPrefetch = 0>
   STITCH_DEVICE void produce_first(const Operands& operands, const Work& work, State& state) {
+    if constexpr (Body::kSwaps) {
+      const int end = operands.a_is_weight ? min_of(work.end_k_tile, work.first_k_tile + kStages) : 0;
+      const Box a = Base::sources_of({operands}, work).a;
+#pragma unroll 1
+      for (int k_tile = work.first_k_tile; k_tile < end; ++k_tile) {
+        if (elect_one()) tma_prefetch(*a.map, Base::k_offset_of(k_tile), a.row);
+      }
+    }
     pdl_wait();
     produce(operands, work, state);
   }
