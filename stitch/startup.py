@@ -6,6 +6,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+# The folder that the last program put on `sys.path`, if it did. No new process inherits it, since a file
+# there could hide one of Python's own modules.
+program_folders: list[str] = []
+
 
 def import_tracer() -> None:
     """Export would import it later, with the collector on."""

@@ -72,8 +72,10 @@ class BaselineClient:
     def start(self, lock_file: Path | None = None, extras: Sequence[str] = ()) -> None:
         """Starts compiling in the background, under the GPU lock at `lock_file`, unless it has started."""
         program = self._program
-        if self._worker is None and program.path is not None:
-            self._worker = Worker(self._spawn(), self._device)
+        if self._worker is not None or program.path is None:
+            return
+        self._worker = Worker(self._spawn(), self._device)
+        try:
             self._worker.post(
                 "load",
                 TIMEOUT_SECONDS,
@@ -86,6 +88,8 @@ class BaselineClient:
                 extras=list(extras),
             )
             self.is_compiling = True
+        except WorkerFailure as failure:
+            self._failure = failure
 
     def wait(self) -> None:
         """Returns once the peers are idle. A failure is kept for whoever asks for them."""

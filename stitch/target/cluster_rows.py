@@ -60,7 +60,11 @@ class LongRows:
         return self.cols >= lengths[self.rereads]
 
     def suits_a_cluster(self, target: Target) -> bool:
-        reads_lines = not self.across and self.run * self.itemsize >= _LINE_BYTES
+        if not self.across:
+            reads_lines = self.run * self.itemsize >= _LINE_BYTES
+        else:
+            ranked = rank_cluster_mappings(self, target)
+            reads_lines = bool(ranked) and ranked[0].run_bytes(self) >= _LINE_BYTES
         return fits_on_chip(self.nbytes, target) or (self.rereads and reads_lines)
 
 

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from stitch.startup import program_folders
 from stitch.workers.forkserver import find_server
 from stitch.workers.supervisor import SupervisedJob
 
@@ -202,7 +203,7 @@ def _environment(trusted: bool) -> dict[str, str]:
         if trusted or name == "TMPDIR" or (_PASSED_ON.fullmatch(name) and not is_secret(name))
     }
     root = str(Path(__file__).resolve().parents[2])
-    paths = [*(path for path in sys.path if os.path.isabs(path)), root]
+    paths = [*(path for path in sys.path if os.path.isabs(path) and path not in program_folders), root]
     # Tools that a candidate's build needs, such as ninja, may sit beside the interpreter.
     tools = [environment.get("PATH", os.defpath), str(Path(sys.executable).parent)]
     return environment | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(paths)), "PATH": os.pathsep.join(tools)}

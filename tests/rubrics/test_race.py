@@ -7,8 +7,10 @@ import sys
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from stitch.rubrics.evaluation.race import Race
+from stitch.timing.captured import CapturedCall
 from stitch.verify import timing
 
 now = [0.0]
@@ -60,6 +62,33 @@ def test_a_disturbed_heat_is_run_again():
     race = Race(side(100))
     race(candidate)
     assert race.speedup.interval == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("us", "may_queue", "speedup"),
+    [(4, True, 11 / 3), (40, True, 3), (4, False, 1)],
+    ids=["short", "long", "streams"],
+)
+def test_only_a_short_call_is_raced_without_its_launch(us, may_queue, speedup):
+    def captured(us):
+        timed = side(us)
+        timed.capture = lambda: setattr(timed, "chained", lambda calls: us - 1)
+        return timed
+
+    race = Race(captured(3 * us), may_queue, may_capture=True)
+    race(captured(us))
+    assert race.speedup.median == pytest.approx(speedup)
+
+
+@pytest.mark.gpu
+def test_a_captured_call_runs_as_often_as_asked_on_the_latest_inputs():
+    x, runs = torch.ones(1024, device="cuda"), torch.zeros((), device="cuda")
+    captured = CapturedCall(lambda: (runs.add_(1), x * 2)[1])
+    assert not (captured.result == 2).any()
+    captured.time(7)
+    assert runs == 2 * 7 and (captured.result == 2).all()
+    x.fill_(3)
+    assert (captured() == 6).all()
 
 
 def test_a_race_cancels_drift():

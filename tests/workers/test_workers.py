@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from stitch.frontend.program.source import run_source
 from stitch.workers.channel import Channel, ProtocolError
 from stitch.workers.process import WINDOW_BYTES, Launch, Process
 from stitch.workers.rpc import Worker, WorkerFailure
@@ -162,3 +163,11 @@ def test_a_forged_message_is_refused(text):
         theirs.sendall(len(text).to_bytes(4, "little") + text)
         with pytest.raises(ProtocolError):
             Channel(ours, mmap.mmap(-1, 4096), CPU).receive(max_bytes=1000)
+
+
+def test_a_file_beside_the_program_hides_no_module_from_a_later_worker(tmp_path):
+    (tmp_path / "ast.py").write_text("raise SystemExit")
+    run_source(tmp_path / "program.py", b"", {})
+    worker = Worker(Process(Launch("stitch.workers.jobs", trusted=True)), CPU)
+    assert worker.call("run", PATIENT, function="builtins:abs", payload=-3) == 3
+    worker.close()

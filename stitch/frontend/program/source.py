@@ -12,12 +12,10 @@ from types import ModuleType
 from stitch.errors import ProgramError, UsageError
 from stitch.frontend.blame import blaming
 from stitch.frontend.program.overrides import read_override
+from stitch.startup import program_folders
 from stitch.suggestions import suggestion
 
 _OVERRIDES = "__stitch_overrides__"
-
-# The folder that the last program put on `sys.path`, if it did.
-_added_folders: list[str] = []
 
 
 def read_source(path: Path) -> bytes:
@@ -98,8 +96,8 @@ def _assigned_names(node: ast.AST) -> list[str]:
 
 def _enter_folder(folder: Path) -> None:
     """Puts a program's folder on the path until the next program's, for imports inside `forward`."""
-    while _added_folders:
-        previous = _added_folders.pop()
+    while program_folders:
+        previous = program_folders.pop()
         sys.path[:] = [entry for entry in sys.path if entry != previous]
         for name, module in list(sys.modules.items()):
             top = f"{previous}/{name.partition('.')[0]}"
@@ -108,4 +106,4 @@ def _enter_folder(folder: Path) -> None:
                 del sys.modules[name]
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
-        _added_folders.append(str(folder))
+        program_folders.append(str(folder))

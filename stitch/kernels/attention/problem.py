@@ -75,6 +75,10 @@ class AttentionProblem(KernelProblem):
     @property
     def is_decode(self) -> bool:
         """Whether the queries are so few that the warps of a block do better to divide the keys."""
+        batch, heads, _, _ = self.at_example(self.q.shape)
+        has_one_tile = self.graph.bounds.at_most(self.k.shape[2], TILE_KEYS)
+        if has_one_tile and self.q.shape[1] == self.k.shape[1] and batch * heads >= self.target.sm_count:
+            return False  # Many small windows.
         return self.rows_per_kv_head <= DECODE_ROWS and self.most_stages(decode=True) >= 2
 
     @property

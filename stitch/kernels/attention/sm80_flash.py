@@ -93,7 +93,8 @@ class Sm80FlashAttention(AttentionKernel):
         short = [
             x
             for x in clustered
-            if x.kv_splits <= _LARGEST_CLUSTER // 2 and problem.keys <= _KEYS_IN_A_SHORT_SPLIT * x.kv_splits
+            if x.kv_splits <= _LARGEST_CLUSTER // 2
+            and TILE_KEYS < problem.keys <= _KEYS_IN_A_SHORT_SPLIT * x.kv_splits
         ]
         return [*short[:1], *plain, *clustered]
 

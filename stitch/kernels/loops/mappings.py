@@ -120,7 +120,8 @@ def _ragged_columns(problem: LoopNestProblem, plain: ThreadMapping) -> list[Thre
     rows, cols = problem.extents
     is_large = problem.domain.contiguous == "rows" and rows >= problem.gpu_threads and cols >= _LONG_COLUMN
     is_ragged = problem.narrowest == 4 and _has_ragged_lines(problem, plain.vector_width)
-    return [ThreadMapping(threads_per_row=8)] if is_large and is_ragged and not problem.transposes else []
+    suits = is_large and is_ragged and not problem.transposes
+    return [ThreadMapping(threads_per_row=8, block_size=problem.target.limits.threads)] if suits else []
 
 
 def _rows_apart(problem: LoopNestProblem, plain: ThreadMapping) -> list[ThreadMapping]:

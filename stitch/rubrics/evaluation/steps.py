@@ -7,6 +7,7 @@ from pathlib import Path
 from stitch.errors import CandidateError
 from stitch.ir import ops
 from stitch.ir.types import DType
+from stitch.kernels.fallback.fallback import InPyTorch
 from stitch.planning.sources import step_file
 from stitch.rubrics.echo import is_renamed
 from stitch.rubrics.evaluation.loading import LoadedTask
@@ -91,7 +92,8 @@ def _compile_and_run(
         is_echo = bool(task.current) and _is_echo(written, task.current, steps[0])
         us, speedup, timing_checks = None, None, list[Check]()
         if is_raced and not is_echo:
-            race = Race(incumbent, may_queue=not any("StreamCreate" in name for name in steps[0].imports))
+            makes_streams = any("StreamCreate" in name for name in steps[0].imports)
+            race = Race(incumbent, not makes_streams, device.type == "cuda" and _repeats_itself(plan))
             us, timing_checks = judge.time_briefly(candidate, not is_function, race)
             speedup = race.speedup
         elif settings.timed and not is_echo and loaded.reference.program:
@@ -107,6 +109,12 @@ def _compile_and_run(
         speedup=speedup,
         is_echo=is_echo,
     )
+
+
+def _repeats_itself(plan: Plan) -> bool:
+    """Whether every call does the same, all on the GPU."""
+    calls_pytorch = any(step.strategy == InPyTorch() for step in plan.steps)
+    return not (plan.graph.mutations or plan.graph.draws or calls_pytorch)
 
 
 def _is_echo(source: str, shown: str, code: StepCode) -> bool:

@@ -34,8 +34,8 @@ from stitch.schedule.plan import GridAxis, LoopNest
 _MIN_ADJACENT_COLS, _MANY_COLS = 16, 1024
 # No cluster shares a row that is scattered, so one block would take all of it.
 _MOST_SCATTERED_COLS = 8192
-# Up to so many elements, reading them one by one takes no longer than another launch.
-_MOST_GATHERED = 2**19
+# Reading elements one by one beats another step while a row stays in L1, or they take only a launch's time.
+_MOST_CACHED_COLS, _MOST_GATHERED = 2**14, 2**19
 _MOST_PERMUTED = 2**22
 
 
@@ -199,7 +199,7 @@ class _Grid:
             return False
         if self._is_strided(node, index):
             return True
-        if rows * cols <= _MOST_GATHERED:
+        if cols <= _MOST_CACHED_COLS or rows * cols <= _MOST_GATHERED:
             return False
         reads = trace(self.graph, node, index, self.bounds, self.in_memory)
         return any(x.type.numel == node.type.numel and self._is_strided(x, at) for x, at in reads)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stitch.runtime.weight_files import values_of
+from stitch.timing.captured import CapturedCall
 from stitch.timing.clock import synchronize, time_calls, time_turns
 from stitch.verify.worker.library import LibraryRunner
 from stitch.verify.worker.module import ModuleRunner
@@ -175,6 +176,17 @@ class Service:
         timed = self._timed[handle]
         us, timed.last_result = time_calls(timed.call, calls, self._device, lead_us)
         return {"us": us}
+
+    def capture_timed(self, handle: str) -> None:
+        """From now on every timed call replays one graph, so that the checks on a time see what was timed."""
+        timed = self._timed[handle]
+        timed.call, timed.last_result = CapturedCall(timed.call), None
+
+    def time_captured(self, handle: str, calls: int) -> Reply:
+        timed = self._timed[handle]
+        assert isinstance(timed.call, CapturedCall)
+        timed.last_result = timed.call.result
+        return {"us": timed.call.time(calls)}
 
     def time_turns(self, handle: str, turns: list[tuple[str, int]]) -> Reply:
         return {"us": time_turns([(self._timed[name].call, calls) for name, calls in turns])}
