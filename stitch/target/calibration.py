@@ -40,6 +40,8 @@ class GemmCosts:
     # The share of their requests for one tile that reaches L2, where so many neighbouring blocks make them.
     merged_load_share: float
     merging_blocks: float
+    # That share for several waves of short tiles, whose blocks fall out of step.
+    drifted_load_share: float
     # What B costs in DRAM beyond its bytes, where several blocks read it.
     reread_share: float
     # From L2 to one SM.
@@ -60,7 +62,9 @@ class GemmCosts:
     block_store_instructions: float
     warp_store_instructions: float
     convolution_store_instructions: float
-    # The same for warps whose loads are back already.
+    # What a convolution adds to store 128 rows down their columns.
+    column_store_instructions: float
+    # What storing an element costs warps whose loads are back already.
     awaited_store_instructions: float
     # Both for a ping-pong consumer.
     consumer_instruction_rate: float
@@ -88,6 +92,8 @@ class GemmCosts:
     multicast_k_tile_seconds: float
     # What is left of the main loop where blocks multicast both operands, and so stay in step.
     lockstep_share: float
+    # In full float32: the least that a consumer's MMAs of a k-tile take.
+    shortest_turn_seconds: float
 
 
 @dataclass(frozen=True)

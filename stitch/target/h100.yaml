@@ -119,6 +119,18 @@ gemm:
   lockstep_share:
     value: 0.845
     measurement: Fitted to 2148 timings of 116 GEMMs and convolutions, launched back to back in CUDA graphs.
+  drifted_load_share:
+    value: 0.62
+    measurement: Set so that the fastest candidates lead, in 2582 timings of 321 GEMMs and convolutions within whole
+      models.
+  column_store_instructions:
+    value: 15.0
+    measurement: Set so that the fastest candidates lead, in 2582 timings of 321 GEMMs and convolutions within whole
+      models.
+  shortest_turn_seconds:
+    value: 2.6e-07
+    measurement: Set so that the fastest candidates lead, in 2582 timings of 321 GEMMs and convolutions within whole
+      models.
 skinny_gemm:
   sm_bandwidth:
     value: 40000000000.0

@@ -17,13 +17,22 @@ from stitch.timing.clock import time_turns
 
 
 class CapturedCall:
-    """Replays `call`, which may neither draw random numbers nor update state. Its results stay in place."""
+    """Replays a call that neither draws random numbers nor updates state. `bind` makes it from its inputs.
 
-    def __init__(self, call: Callable[[], object]) -> None:
+    It has copies of them, which lie beside its results in the same way each time. In L2, that decides
+    several percent of a call's time.
+    """
+
+    def __init__(
+        self, bind: Callable[[list[Tensor]], Callable[[], object]], inputs: Sequence[Tensor]
+    ) -> None:
         self._graph = torch.cuda.CUDAGraph(keep_graph=True)
         with torch.cuda.graph(self._graph):
-            self.result = call()
-        # That memory may still hold an earlier call's right answer.
+            self.inputs = [torch.empty_like(x) for x in inputs]
+            self.result = bind(self.inputs)()
+        for own, given in zip(self.inputs, inputs, strict=True):
+            own.copy_(given)
+        # The results' memory may still hold an earlier call's right answer.
         for tensor in (x for x in tree_leaves(self.result) if isinstance(x, Tensor)):
             tensor.untyped_storage().fill_(0x7F)
         self._chains: dict[int, Any] = {}

@@ -64,30 +64,25 @@ def test_a_disturbed_heat_is_run_again():
     assert race.speedup.interval == (2, 2)
 
 
-@pytest.mark.parametrize(
-    ("us", "may_queue", "speedup"),
-    [(4, True, 11 / 3), (40, True, 3), (4, False, 1)],
-    ids=["short", "long", "streams"],
-)
-def test_only_a_short_call_is_raced_without_its_launch(us, may_queue, speedup):
+def test_a_captured_race_leaves_out_the_launches():
     def captured(us):
         timed = side(us)
         timed.capture = lambda: setattr(timed, "chained", lambda calls: us - 1)
         return timed
 
-    race = Race(captured(3 * us), may_queue, may_capture=True)
-    race(captured(us))
-    assert race.speedup.median == pytest.approx(speedup)
+    race = Race(captured(12), is_captured=True)
+    race(captured(4))
+    assert race.speedup.median == pytest.approx(11 / 3)
 
 
 @pytest.mark.gpu
 def test_a_captured_call_runs_as_often_as_asked_on_the_latest_inputs():
     x, runs = torch.ones(1024, device="cuda"), torch.zeros((), device="cuda")
-    captured = CapturedCall(lambda: (runs.add_(1), x * 2)[1])
+    captured = CapturedCall(lambda inputs: lambda: (runs.add_(1), inputs[0] * 2)[1], [x])
     assert not (captured.result == 2).any()
     captured.time(7)
     assert runs == 2 * 7 and (captured.result == 2).all()
-    x.fill_(3)
+    captured.inputs[0].fill_(3)
     assert (captured() == 6).all()
 
 

@@ -21,6 +21,7 @@ _KEYS_IN_A_SHORT_SPLIT = 256
 _MANY_SPLITS = 4
 # Microseconds on an H100: a launch, the kernel that merges, and a tile of keys for a head of 128 bytes.
 _START_US, _MERGE_US, _TILE_US = 3.7, 1.0, 1.1
+_EMULATION_SLOWDOWN = 2.5
 
 
 @register
@@ -71,7 +72,9 @@ class Sm80FlashAttention(AttentionKernel):
             return super().estimate(problem)
         tiles = problem.tiles_seen(_TILE_QUERIES, TILE_KEYS, maps_mask=self.maps_mask)[1] / self.kv_splits
         blocks = problem.query_tiles(_TILE_QUERIES) * self.kv_splits / problem.target.sm_count
-        tile_us = _TILE_US * max(1, problem.head_bytes / 128)
+        tile_us = (
+            _TILE_US * max(1, problem.head_bytes / 128) * (_EMULATION_SLOWDOWN if problem.is_emulated else 1)
+        )
         return 1e-6 * (
             _START_US + _MERGE_US * self._has_merge_kernel + math.ceil(tiles) * max(1, blocks) * tile_us
         )

@@ -18,8 +18,8 @@ _TILE_START_KEYS, _WIDE_HEAD_TILE_START_KEYS, _RAGGED_TILE_KEYS = 20, 85, 40
 # Microseconds on an H100: a launch, a tile of queries, and a key for 128 queries of 16 bits.
 _START_US, _QUERY_TILE_US, _KEY_US, _WIDE_HEAD_KEY_US = 1.9, 0.9, 0.0078, 0.0084
 _EXPOSED_MEMORY = 0.15
-# Of a mask that is evaluated for every score, and the time of a kernel that maps one.
-_MASK_SLOWDOWN, _MAP_US = 2.3, 4.0
+# Of a mask that is evaluated for every score, and the times to map one and to scan its keys.
+_MASK_SLOWDOWN, _MAP_US, _SCAN_US = 2.3, 4.0, 1.7
 
 
 @register
@@ -50,7 +50,7 @@ class Sm90FlashAttention(AttentionKernel):
                 cls(tile_queries=queries, tile_keys=keys, maps_mask=maps_mask),
                 "compute",
                 "overlaps softmax with matmul",
-                Priority.RANKED if problem.keys > TILE_KEYS else Priority.EARLY,
+                Priority.RANKED if problem.keys > TILE_KEYS or problem.is_emulated else Priority.EARLY,
             )
             for maps_mask in problem.ways_to_mask
             for queries, keys in _tiles(problem)
@@ -70,7 +70,7 @@ class Sm90FlashAttention(AttentionKernel):
             for count in problem.tiles_seen(tall, wide, maps_mask=self.maps_mask)
         )
         busy = max(most, mean * math.ceil(problem.query_tiles(tall) / problem.target.sm_count))
-        mapping = _MAP_US if self.maps_mask and problem.masks_by_query else 0
+        mapping = (_MAP_US if problem.masks_by_query else _SCAN_US) if self.maps_mask else 0
         return 1e-6 * (_START_US + mapping + busy + _EXPOSED_MEMORY * problem.memory_us)
 
     def workspace(self, problem: AttentionProblem) -> Size:

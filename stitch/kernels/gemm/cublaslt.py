@@ -27,6 +27,10 @@ _LONG_K = 8
 _FP32_SHARE = 0.84
 # On an H100, 16 and 32 rows took as long as this many would at that rate. Up to the second, none was timed.
 _FP32_TILE_ROWS, _VECTOR_ROWS = 48, 8
+# Small ones of more rows than that took 3 to 11 µs longer than their FMAs and launches.
+_FP32_START_SECONDS = 5e-6
+# In TF32 it writes a result of so many bytes a fifth faster, if that is most of the work and K is not tiny.
+_LARGE_RESULT_BYTES, _TINY_K = 2**27, 64
 _ACTIVATIONS = {"relu": "kRelu", "gelu_tanh": "kGeluTanh"}
 
 
@@ -80,6 +84,7 @@ class CublasLtGemm(GemmKernel):
         tiles, target = problem.tiles, problem.target
         launch = target.calibration.launch.kernel_seconds
         seconds = 2 * launch + max(_fp32_seconds(problem), problem.step.bytes / target.bandwidth)
+        seconds += _FP32_START_SECONDS if tiles.m > _VECTOR_ROWS else 0
         second_pass = launch + 2 * tiles.batch * tiles.m * tiles.n * tiles.itemsize / target.bandwidth
         return seconds if problem.library_epilogue else seconds + second_pass
 
@@ -143,9 +148,13 @@ def _leads(problem: GemmProblem) -> bool:
         return False
     if problem.is_narrow:
         return problem.is_promoted
+    tiles, epilogue = problem.tiles, problem.library_epilogue
+    is_mostly_stores = _TINY_K < tiles.k <= tiles.n // 2 and 4 * tiles.m * tiles.n >= _LARGE_RESULT_BYTES
+    if tiles.itemsize == 4 and is_mostly_stores and epilogue and epilogue.activation != "gelu_tanh":
+        return True
     # Our variants go by the rows alone.
     is_b_dynamic = not all(isinstance(size, int) for size in problem.b.shape)
-    return is_b_dynamic or problem.tiles.k >= _LONG_K * math.sqrt(problem.tiles.m * problem.tiles.n)
+    return is_b_dynamic or tiles.k >= _LONG_K * math.sqrt(tiles.m * tiles.n)
 
 
 def _epilogue_members(body: Body, epilogue: LibraryEpilogue, output_type: str) -> list[str]:

@@ -33,8 +33,8 @@ from stitch.target.architectures import MAX_TENSOR_CORE_K
 _MAX_HALO = 64
 # A result whose dynamic sizes let it grow by more than this counts as one that may grow.
 _GROWTH = 4
-# What an epilogue that writes down the columns adds, in instructions for each accumulator.
-_TRANSPOSING_WORK = 20
+# The instructions that an epilogue adds for each accumulator if it writes down the columns, or odd rows.
+_SCALAR_STORE_WORK = 20
 # The same for a reduction with its shuffles, or for scaling the rows.
 _NORM_WORK = 3
 
@@ -133,9 +133,9 @@ class GemmProblem(KernelProblem):
             batch * m * n, 1
         )
         may_grow = most_rows * most_cols > _GROWTH * m * n
-        tiles = TileProblem(
-            m, n, k, self.a.layout.itemsize, self.step.epilogue.column_window, 0, None, work, may_grow
-        )
+        itemsize, window = self.a.layout.itemsize, self.step.epilogue.column_window
+        tiles = TileProblem(m, n, k, itemsize, window, work=work, may_grow=may_grow)
+        by_columns = bool(columns_between_rows(self.plan, self.step))
         if self.is_narrow:
             tiles = replace(tiles, output_itemsize=self.node.dtype.itemsize, is_promoted=self.is_promoted)
         if emulation := self.emulation:
@@ -155,9 +155,9 @@ class GemmProblem(KernelProblem):
             halo = (kernel[-1] - 1) * op.dilation[-1]
             slides = op.stride[-1] == 1 and 0 < halo <= _MAX_HALO
             line = Line(self.at_example(self.node.shape)[-1], kernel[-1], halo) if slides else None
-            tiles = replace(tiles, m=max(m, 1), taps=math.prod(kernel), line=line)
-        elif columns_between_rows(self.plan, self.step):
-            tiles = replace(tiles, work=work + _TRANSPOSING_WORK)
+            tiles = replace(tiles, m=max(m, 1), taps=math.prod(kernel), line=line, writes_columns=by_columns)
+        elif by_columns or n % 2:
+            tiles = replace(tiles, work=work + _SCALAR_STORE_WORK)
         return tiles if self.assumed_rows is None else replace(tiles, m=self.assumed_rows, may_grow=True)
 
     @property

@@ -122,6 +122,9 @@ class MainLoopEstimate:
         self.rows_in_a_wave = sms // (tiles_n * split_k * self._down) * self._down * kernel.tile_m
         self.resident_blocks = min(self.waves, blocks_per_sm)
         self._k_tiles = math.ceil(self.tiles.k_tiles / split_k)
+        # A taller tile writes longer runs of a column.
+        by_columns = self.tiles.writes_columns * self.costs.column_store_instructions
+        self.work = self.tiles.work + by_columns * FEW_ROWS / kernel.tile_m
         self.accumulators = min(self.tiles.m, kernel.tile_m) * kernel.tile_n
         # A convolution's im2col rows differ from block to block.
         self.l2_bandwidth = (
@@ -151,18 +154,18 @@ class MainLoopEstimate:
         nbytes = tiles.batch * elements * tiles.itemsize
         return max(nbytes / self.target.bandwidth, readers * self.costs.l2_slice_seconds)
 
-    def store_seconds(self, instructions: int = 0) -> float:
+    def store_seconds(self, instructions: float = 0) -> float:
         """A whole block storing its tile, with `instructions` more for each accumulator."""
         each = self.costs.block_store_instructions + instructions
         return self.accumulators * each / self.costs.block_instruction_rate
 
     def epilogue_seconds(self) -> float:
         """A whole block running the epilogue on its tile."""
-        return self.store_seconds(self.tiles.work)
+        return self.store_seconds(self.work)
 
     def awaited_epilogue_seconds(self) -> float:
         """The same by warps that have done their loads beforehand."""
-        each = self.costs.awaited_store_instructions + self.tiles.work
+        each = self.costs.awaited_store_instructions + self.work
         return self.accumulators * each / self.costs.block_instruction_rate
 
     def _k_tile_seconds(self) -> float:
@@ -172,14 +175,15 @@ class MainLoopEstimate:
         a_bytes = ((rows_of_a + line.halo) / line.taps if line else rows_of_a) * K_TILE_BYTES
         b_bytes = rows_of_b * K_TILE_BYTES
         # Neighbouring blocks lie below each other, and their requests for one tile merge, as by multicast.
-        merged = self.costs.merged_load_share
+        drifts = self.waves > 1 and kernel.tile_m == WGMMA_ROWS and not self.tiles.is_convolution
+        merged = self.costs.drifted_load_share if drifts else self.costs.merged_load_share
         a_share = min(1 / self._across, max(merged, self._tiles_m / self.costs.merging_blocks))
         b_share = min(1 / self._down, max(merged, 1 / self._tiles_m))
         return self.overlapped(
             self._mma_seconds(),
             (a_share * a_bytes + b_share * b_bytes) * self._busy_sms / self.l2_bandwidth,
             (a_bytes + b_bytes) / self.costs.sm_bandwidth,
-            self.costs.memory_latency_seconds / (kernel.stages * self.resident_blocks),
+            self.costs.memory_latency_seconds / ((kernel.stages - 1) * self.resident_blocks),
         )
 
     def _mma_seconds(self) -> float:
@@ -198,7 +202,8 @@ class MainLoopEstimate:
             return rows * max(cols + costs.mma_extra_columns, narrow) * column_seconds
         # A is in registers, so no tile is bound by shared memory. A consumer waits for its own turn to end.
         turn = WGMMA_ROWS * self.tiles.mmas * (cols + costs.mma_extra_columns) * column_seconds
-        return self.overlapped(rows // WGMMA_ROWS * turn, turn + _BETWEEN_TURNS_SECONDS)
+        in_turns = rows // WGMMA_ROWS * max(turn, costs.shortest_turn_seconds)
+        return self.overlapped(in_turns, turn + _BETWEEN_TURNS_SECONDS)
 
     def _multicast_seconds(self) -> float:
         """Blocks that share an operand wait for each other. Short tiles that share B do not hide that."""

@@ -31,13 +31,13 @@ class PersistentKernel(MainLoopGemm):
     def with_any_warps(cls, problem: GemmProblem) -> list[Self]:
         """Those, and then the same with many warps where the epilogue may set the pace. Fewer win a tie."""
         usual, tiles = list(cls.fitting(problem)), problem.tiles
-        if not (tiles.is_convolution or tiles.work >= _HEAVY_EPILOGUE or tiles.has_short_k):
+        if not _epilogue_may_lag(tiles):
             return usual
         return list(dict.fromkeys([*usual, *(x._with_many_warps(tiles) for x in usual)]))
 
     def preferred(self, problem: GemmProblem) -> Self:
         """Many warps are as fast as few on a light epilogue, and hide latency that estimates leave out."""
-        is_underrated = problem.is_convolution or problem.awaits_reductions
+        is_underrated = _epilogue_may_lag(problem.tiles) or problem.awaits_reductions
         return self._with_many_warps(problem.tiles) if is_underrated else self
 
     def _with_many_warps(self, tiles: TileProblem) -> Self:
@@ -52,9 +52,7 @@ class PersistentKernel(MainLoopGemm):
         is_convolution = model.tiles.is_convolution
         store = costs.convolution_store_instructions if is_convolution else costs.warp_store_instructions
         rate = costs.warp_instruction_rate * self.epilogue_warps
-        each_tile = (
-            max(model.accumulators * (model.tiles.work + store) / rate, epilogue) + costs.handover_seconds
-        )
+        each_tile = max(model.accumulators * (model.work + store) / rate, epilogue) + costs.handover_seconds
         return model.total(
             exposed=costs.start_seconds + epilogue * exposed_epilogues,
             at_least=model.main_loop / model.waves + later_waves * each_tile,
@@ -106,6 +104,10 @@ class PersistentGemm(PersistentKernel):
     def step_type(self, body_type: str) -> str:
         settings = f"{self.group_m}, {self.epilogue_subtiles}, {self.epilogue_warps}"
         return f"sm90::PersistentGemm<{self.main_loop_arguments(body_type)}, {settings}>"
+
+
+def _epilogue_may_lag(tiles: TileProblem) -> bool:
+    return tiles.is_convolution or tiles.work >= _HEAVY_EPILOGUE or tiles.has_short_k
 
 
 def _shared_bytes(tiles: TileProblem, tile_m: int, tile_n: int, subtiles: int, stages: int) -> int:

@@ -52,6 +52,8 @@ class TileProblem:
     line: Line | None = None
     # The epilogue's instructions for each accumulator.
     work: int = 0
+    # Whether a convolution's result lies channels first.
+    writes_columns: bool = False
     # Whether it also runs at far larger sizes, where split-K's partial sums would take too much memory.
     may_grow: bool = False
     # That of the product, where the operands have 8 bits.

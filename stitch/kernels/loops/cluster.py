@@ -7,7 +7,7 @@ from stitch.kernels.kernel import Kernel, KernelCandidate, Priority, register
 from stitch.kernels.loops.nest import ThreadMapping, nest_members
 from stitch.kernels.loops.problem import LoopNestProblem
 from stitch.schedule.access_patterns import adjacent_columns
-from stitch.target.cluster_rows import ClusterMapping, LongRows, rank_cluster_mappings
+from stitch.target.cluster_rows import ClusterMapping, LongRows, fits_on_chip, rank_cluster_mappings
 
 _MAPPINGS_TRIED = 3
 
@@ -42,7 +42,9 @@ class ClusterLoops(Kernel[LoopNestProblem]):
         if scatters or problem.domain.contiguous == "none" or not isinstance(problem.domain.cols, int):
             return []
         sizes = long_rows(problem)
-        priority = Priority.FIRST if sizes.suits_a_cluster(problem.target) else Priority.EARLY
+        # Statistics of rows that lie side by side take one pass anyway.
+        gains = problem.writes_rows or not sizes.across or fits_on_chip(sizes.nbytes, problem.target)
+        priority = Priority.FIRST if gains and sizes.suits_a_cluster(problem.target) else Priority.EARLY
         return [
             KernelCandidate(cls(**x._asdict()), "memory", f"{x.cluster} blocks share each row", priority)
             for x in rank_cluster_mappings(sizes, problem.target)[:_MAPPINGS_TRIED]

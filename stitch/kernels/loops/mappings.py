@@ -4,6 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 from stitch.codegen.cpp import WARP_SIZE, power_of_two, widest_vector
+from stitch.ir import ops
 from stitch.ir.symbolic.expr import divides
 from stitch.kernels.loops.nest import (
     SECTOR_BYTES,
@@ -20,7 +21,7 @@ _RESIDENT = 2.2
 _CACHE_LINE_BYTES = 128
 # Limits on a thread that takes several windows.
 _MOST_TAPS, _MOST_ACCUMULATORS, _MOST_LOADS = 64, 32, 128
-_THREADS_PER_HELD_ROW = 16
+_THREADS_PER_HELD_ROW, _MOST_HELD = 16, 16
 _LONG_COLUMN = 512
 
 
@@ -55,13 +56,16 @@ def mappings(problem: LoopNestProblem) -> list[Offer]:
     too_few: list[Offer] = []
     for x in _several_windows(problem, first.vector_width):
         fills = problem.extents[0] >= x.vector_width * x.windows * problem.gpu_threads // 2
-        (filling if fills else too_few).append(Offer(x, "compute", "neighbouring windows share their loads"))
+        (filling if fills and not _concatenates(problem) else too_few).append(
+            Offer(x, "compute", "neighbouring windows share their loads")
+        )
     apart = [Offer(x, "memory", "several rows in flight") for x in _rows_apart(problem, first)]
     held = [Offer(x, "memory", "each row stays in registers") for x in _rows_held(problem)]
     # Whole vectors serve pointwise work as well, however ragged its lines.
     best_apart = apart[:1] if first.vector_width == 1 or cols > 1 else []
     ragged = [Offer(x, "memory", "a warp reads whole lines") for x in _ragged_columns(problem, first)]
-    better = [*filling[:2], *best_apart, *held, *ragged]
+    halved = [Offer(x, "latency", "fewer registers for each thread") for x in _two_warps(problem, first)]
+    better = [*filling[:2], *best_apart, *held, *ragged, *halved]
     return [*better, Offer(first, "memory", "16-byte accesses"), *apart, *others, *too_few[-2:]]
 
 
@@ -103,6 +107,18 @@ def _vectors_across_rows(problem: LoopNestProblem, width: int, scale: float) -> 
     )
 
 
+def _two_warps(problem: LoopNestProblem, plain: ThreadMapping) -> list[ThreadMapping]:
+    """For a norm of 768 or 1024 halves, of which one warp would hold so many that few warps fit in an SM."""
+    cols, threads = problem.domain.cols, 2 * WARP_SIZE
+    has_one_warp = problem.domain.contiguous == "cols" and plain.threads_per_row == WARP_SIZE
+    if not (has_one_warp and problem.writes_rows and isinstance(cols, int) and cols > _MOST_HELD * WARP_SIZE):
+        return []
+    widths = (width for width in (plain.vector_width, plain.vector_width // 2) if width >= 4)
+    return [ThreadMapping(width, threads, 2 * threads) for width in widths if cols % (width * threads) == 0][
+        :1
+    ]
+
+
 def _has_ragged_lines(problem: LoopNestProblem, width: int) -> bool:
     """Whether a buffer's contiguous dimension is no whole number of vectors."""
     plan, step = problem.plan, problem.step
@@ -141,14 +157,18 @@ def _rows_apart(problem: LoopNestProblem, plain: ThreadMapping) -> list[ThreadMa
 def _rows_held(problem: LoopNestProblem) -> list[ThreadMapping]:
     """For a norm over channels that come first: so many threads a row that it is read only once."""
     (rows, cols), nest = problem.extents, problem.domain
-    is_norm = any(problem.graph[name].type.numel == nest.rows * nest.cols for name in problem.step.writes)
     fits = isinstance(nest.cols, int) and 8 <= cols <= _THREADS_PER_HELD_ROW * UNROLLED_PER_THREAD
-    if not (is_norm and fits and nest.contiguous == "rows") or problem.transposes:
+    if not (problem.writes_rows and fits and nest.contiguous == "rows") or problem.transposes:
         return []
     width = widest_vector([nest.rows], max(1, min(4, 8 // problem.narrowest)))
     threads = min(_THREADS_PER_HELD_ROW, power_of_two(cols / _LOADS_IN_FLIGHT))
     fills = rows * threads >= problem.gpu_threads * width
     return [ThreadMapping(vector_width=width, threads_per_row=threads)] if fills else []
+
+
+def _concatenates(problem: LoopNestProblem) -> bool:
+    """Then each load stands behind a test, and the compiler merges none."""
+    return any(isinstance(problem.graph[name].op, ops.Concat) for name in problem.step.nodes)
 
 
 def _several_windows(problem: LoopNestProblem, widest: int) -> list[ThreadMapping]:

@@ -41,6 +41,12 @@ class LoopNestProblem(KernelProblem):
         """The bytes of the smallest element that it reads or writes."""
         return min(self.graph[name].dtype.itemsize for name in (*self.step.reads, *self.step.writes))
 
+    @property
+    def writes_rows(self) -> bool:
+        """Whether it writes an element for each point, as a norm does."""
+        points = self.domain.rows * self.domain.cols
+        return any(self.graph[name].type.numel == points for name in self.step.writes)
+
     @cached_property
     def transposes(self) -> bool:
         return writes_transposed(self.plan, self.step)

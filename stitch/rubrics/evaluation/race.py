@@ -8,17 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from stitch.timing.results import Ratio
-from stitch.timing.rounds import TimedSide, ratio
+from stitch.timing.rounds import ratio
 from stitch.verify.guards import Stopped
 from stitch.verify.timing import TimedCandidate
 
 # Other workers set up their contexts meanwhile, which slows most turns of 4 ms. So turns are short, and a
 # round takes the faster of two.
 ROUNDS, TURN_US, MOST_CALLS = 12, 400, 24
-# Below this time, a launch's own shows in a call's.
-SHORT_US, MOST_CHAINED_CALLS = 16, 128
+MOST_CHAINED_CALLS = 128
 # About one heat in ten is disturbed throughout, which shows in the ratio of its interval's ends.
-STEADY_WIDTH, MOST_HEATS = 1.05, 6
+STEADY_WIDTH, MOST_HEATS = 1.02, 6
 # With every core compiling, an H100's host took 12 to 35 µs to queue a call.
 LEAD_US_PER_CALL = 45
 PLAIN_TURNS, PLAIN_TURN_US, MOST_PLAIN_CALLS = 5, 4000, 2000
@@ -32,18 +31,17 @@ class Race:
     small kernel. The incumbent is in another worker, where the candidate cannot slow it.
 
     A queued turn can miss the last 50 µs of another stream's work, so a file that makes streams `may_queue`
-    nothing. Where either side is short and the model `may_capture`, each turn is one CUDA graph.
+    nothing. If the race `is_captured`, each turn is one CUDA graph.
     """
 
     incumbent: TimedCandidate | None
     may_queue: bool = True
-    may_capture: bool = False
+    is_captured: bool = False
     speedup: Ratio | None = None
-    _is_captured: bool = False
 
     def __call__(self, candidate: TimedCandidate) -> float:
         """Gives the time of the candidate's plain calls, which is what the judge's guards check."""
-        if self.may_queue and self.may_capture and min(map(_probe, self._sides(candidate))) < SHORT_US:
+        if self.is_captured:
             self._capture(candidate)
         us = _plain_time(candidate)
         for _ in range(MOST_HEATS):
@@ -53,19 +51,16 @@ class Race:
                 break
         return us
 
-    def _sides(self, candidate: TimedCandidate) -> tuple[TimedSide, TimedSide]:
-        return self._incumbent_turn, partial(self._turn, candidate)
-
     def _capture(self, candidate: TimedCandidate) -> None:
-        self._is_captured = True
         candidate.capture()
         with self._excusing_the_incumbent():
             if self.incumbent:
                 self.incumbent.capture()
 
     def _heat(self, candidate: TimedCandidate) -> Ratio:
-        sides, most = self._sides(candidate), MOST_CHAINED_CALLS if self._is_captured else MOST_CALLS
-        counts = [min(math.ceil(TURN_US / _probe(side)), most) for side in sides]
+        sides = (self._incumbent_turn, partial(self._turn, candidate))
+        most = MOST_CHAINED_CALLS if self.is_captured else MOST_CALLS
+        counts = [min(math.ceil(TURN_US / min(map(side, (1, 2, 4, 4)))), most) for side in sides]
         times: tuple[list[float], list[float]] = ([], [])
         for number in range(ROUNDS):
             # The order alternates, which cancels drift.
@@ -74,7 +69,7 @@ class Race:
         return ratio(*times)
 
     def _turn(self, side: TimedCandidate, calls: int) -> float:
-        if self._is_captured:
+        if self.is_captured:
             return side.chained(calls)
         return side.queued(calls, LEAD_US_PER_CALL * calls if self.may_queue else 0)
 
@@ -82,7 +77,7 @@ class Race:
         with self._excusing_the_incumbent():
             if self.incumbent:
                 return self._turn(self.incumbent, calls)
-        return float(TURN_US)
+        return 1.0
 
     @contextmanager
     def _excusing_the_incumbent(self) -> Iterator[None]:
@@ -90,10 +85,6 @@ class Race:
             yield
         except Stopped:  # Its fault is not the candidate's.
             self.incumbent = None
-
-
-def _probe(side: TimedSide) -> float:
-    return min(map(side, (1, 2, 4, 4)))
 
 
 def _plain_time(candidate: TimedCandidate) -> float:

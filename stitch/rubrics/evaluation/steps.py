@@ -30,6 +30,7 @@ from stitch.workers.gpu_lock import GpuLock
 _TRIGONOMETRY = ("sin", "cos", "tan")
 # Below this arithmetic intensity, in FLOPs a byte, a step is memory-bound and tensor cores cannot help.
 _TENSOR_CORE_INTENSITY = 16
+_SHORT_FLOOR_US = 6
 
 
 def examine_step(loaded: LoadedTask, code: str | None, settings: EvaluationSettings) -> Evidence:
@@ -93,7 +94,8 @@ def _compile_and_run(
         us, speedup, timing_checks = None, None, list[Check]()
         if is_raced and not is_echo:
             makes_streams = any("StreamCreate" in name for name in steps[0].imports)
-            race = Race(incumbent, not makes_streams, device.type == "cuda" and _repeats_itself(plan))
+            is_captured = device.type == "cuda" and not makes_streams and _is_short_and_repeats_itself(plan)
+            race = Race(incumbent, not makes_streams, is_captured)
             us, timing_checks = judge.time_briefly(candidate, not is_function, race)
             speedup = race.speedup
         elif settings.timed and not is_echo and loaded.reference.program:
@@ -111,10 +113,10 @@ def _compile_and_run(
     )
 
 
-def _repeats_itself(plan: Plan) -> bool:
-    """Whether every call does the same, all on the GPU."""
+def _is_short_and_repeats_itself(plan: Plan) -> bool:
+    """Whether a launch's own time may show in a call's, and every call does the same, all on the GPU."""
     calls_pytorch = any(step.strategy == InPyTorch() for step in plan.steps)
-    return not (plan.graph.mutations or plan.graph.draws or calls_pytorch)
+    return plan.floor_us < _SHORT_FLOOR_US and not (plan.graph.mutations or plan.graph.draws or calls_pytorch)
 
 
 def _is_echo(source: str, shown: str, code: StepCode) -> bool:

@@ -179,8 +179,8 @@ class Service:
 
     def capture_timed(self, handle: str) -> None:
         """From now on every timed call replays one graph, so that the checks on a time see what was timed."""
-        timed = self._timed[handle]
-        timed.call, timed.last_result = CapturedCall(timed.call), None
+        captured = CapturedCall(self._runners[handle].plain_call, self._timed[handle].inputs)
+        self._timed[handle] = Timed(captured.inputs, captured)
 
     def time_captured(self, handle: str, calls: int) -> Reply:
         timed = self._timed[handle]
