@@ -160,7 +160,7 @@ def test_score_functions_under_a_mask_for_each_sample(device, strategy, dtype):
 def test_attention_of_an_odd_width_is_written_out():
     model = Function(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
     plan = check(model, [heads(9, 10, count, torch.float32) for count in (4, 2, 2)])
-    assert [step.strategy.name for step in plan.steps] == ["cublaslt", "loops", "cublaslt"]
+    assert [step.strategy.name for step in plan.steps] == ["small", "loops", "small"]
 
 
 @pytest.mark.parametrize(("width", "v_width"), [(36, 36), pytest.param(24, 10, marks=pytest.mark.slow)])

@@ -177,7 +177,7 @@ def test_only_a_matmul_that_is_bound_by_arithmetic_is_emulated(m, n, k, is_emula
     captured = capture_module(Function(times_transposed), [torch.empty(m, k), torch.empty(n, k)])
     plan = make_plan(captured.graph, Target())
     names = [x.strategy.name for x in candidates(plan, plan.steps[0])]
-    assert (names[0] != "cublaslt") == is_emulated
+    assert (names[0] not in ("cublaslt", "small")) == is_emulated
     assert "cublaslt" in names
 
 

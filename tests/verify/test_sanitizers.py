@@ -10,7 +10,8 @@ from tests.support import capture_module
 
 
 def test_only_an_unedited_library_call_is_spared(tmp_path):
-    graph = capture_module(nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)), [torch.randn(4, 8)]).graph
+    model = nn.Sequential(nn.Linear(2048, 2048), nn.Softmax(1))
+    graph = capture_module(model, [torch.randn(1, 2048)]).graph
     plan = make_plan(graph, Target())
     matmul, _ = plan.steps
     src = write_files(source_files(plan), tmp_path)

@@ -16,6 +16,7 @@ from stitch.ir.types import DType
 from stitch.kernels.gemm.library_epilogue import LibraryEpilogue
 from stitch.kernels.gemm.problem import GemmKernel, GemmProblem, after_norm, matrix, norm_headers
 from stitch.kernels.gemm.sm80_gemm import beats_a_second_pass
+from stitch.kernels.gemm.small import SmallGemm
 from stitch.kernels.gemm.tiles import FEW_ROWS
 from stitch.kernels.kernel import KernelCandidate, Priority, register
 
@@ -27,7 +28,7 @@ _LONG_K = 8
 _FP32_SHARE = 0.84
 # On an H100, 16 and 32 rows took as long as this many would at that rate. Up to the second, none was timed.
 _FP32_TILE_ROWS, _VECTOR_ROWS = 48, 8
-# Small ones of more rows than that took 3 to 11 µs longer than their FMAs and launches.
+# Small ones of several rows took 3 to 11 µs longer than their FMAs and launches.
 _FP32_START_SECONDS = 5e-6
 # In TF32 it writes a result of so many bytes a fifth faster, if that is most of the work and K is not tiny.
 _LARGE_RESULT_BYTES, _TINY_K = 2**27, 64
@@ -59,7 +60,7 @@ class CublasLtGemm(GemmKernel):
 
     @classmethod
     def candidates(cls, problem: GemmProblem) -> list[KernelCandidate]:
-        if problem.emulation and _fp32_seconds(problem) > problem.tiles.packing_seconds:
+        if problem.emulation or SmallGemm.supports(problem):
             # The estimates decide. Where they put the library far behind, it is still timed.
             ranks = [(0, Priority.RANKED), (0, Priority.EARLY), (1, Priority.LATE), (2, Priority.LATE)]
         elif _leads(problem):
@@ -79,12 +80,12 @@ class CublasLtGemm(GemmKernel):
 
     def estimate(self, problem: GemmProblem) -> float:
         """Only full float32 has a model, as the library then runs without tensor cores."""
-        if not problem.emulation:
+        if not problem.is_full_float32:
             return super().estimate(problem)
         tiles, target = problem.tiles, problem.target
         launch = target.calibration.launch.kernel_seconds
         seconds = 2 * launch + max(_fp32_seconds(problem), problem.step.bytes / target.bandwidth)
-        seconds += _FP32_START_SECONDS if tiles.m > _VECTOR_ROWS else 0
+        seconds += _FP32_START_SECONDS if tiles.m > 1 else 0
         second_pass = launch + 2 * tiles.batch * tiles.m * tiles.n * tiles.itemsize / target.bandwidth
         return seconds if problem.library_epilogue else seconds + second_pass
 

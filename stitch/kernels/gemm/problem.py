@@ -106,12 +106,15 @@ class GemmProblem(KernelProblem):
     def allows_tf32(self) -> bool:
         return is_tf32(self.graph, self.node)
 
+    @property
+    def is_full_float32(self) -> bool:
+        return self.a.dtype == DType.FLOAT32 and not (self.allows_tf32 or self.has_norm)
+
     @cached_property
     def emulation(self) -> Emulation | None:
         """How the tensor cores would run it, if it is in full float32 and the target has the kernels."""
-        is_full = self.a.dtype == DType.FLOAT32 and not (self.allows_tf32 or self.has_norm)
         is_empty = 0 in self.at_example((*self.a.shape, *self.b.shape))
-        if not is_full or not self._has_tma_loads or (is_empty and not self.is_convolution):
+        if not self.is_full_float32 or not self._has_tma_loads or (is_empty and not self.is_convolution):
             return None
         found = Emulation.of(self.a.layout, self.b.layout, self.graph, is_convolution=self.is_convolution)
         return found if self.at_example((found.packed_bytes,))[0] <= MAX_PACKED_BYTES else None

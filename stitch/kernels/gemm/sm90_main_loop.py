@@ -179,11 +179,13 @@ class MainLoopEstimate:
         merged = self.costs.drifted_load_share if drifts else self.costs.merged_load_share
         a_share = min(1 / self._across, max(merged, self._tiles_m / self.costs.merging_blocks))
         b_share = min(1 / self._down, max(merged, 1 / self._tiles_m))
+        # The stage that is being multiplied loads nothing. With few rows, that is soon over.
+        in_flight = self.resident_blocks * (kernel.stages - (self.tiles.m > FEW_ROWS))
         return self.overlapped(
             self._mma_seconds(),
             (a_share * a_bytes + b_share * b_bytes) * self._busy_sms / self.l2_bandwidth,
             (a_bytes + b_bytes) / self.costs.sm_bandwidth,
-            self.costs.memory_latency_seconds / ((kernel.stages - 1) * self.resident_blocks),
+            self.costs.memory_latency_seconds / in_flight,
         )
 
     def _mma_seconds(self) -> float:

@@ -3,6 +3,7 @@
 from stitch.codegen.cpp import widest_vector
 from stitch.codegen.step_struct import Body
 from stitch.ir import ops
+from stitch.ir.access import reach
 from stitch.kernels.kernel import Kernel, KernelCandidate, Priority, register
 from stitch.kernels.loops.nest import ThreadMapping, nest_members
 from stitch.kernels.loops.problem import LoopNestProblem
@@ -42,8 +43,7 @@ class ClusterLoops(Kernel[LoopNestProblem]):
         if scatters or problem.domain.contiguous == "none" or not isinstance(problem.domain.cols, int):
             return []
         sizes = long_rows(problem)
-        # Statistics of rows that lie side by side take one pass anyway.
-        gains = problem.writes_rows or not sizes.across or fits_on_chip(sizes.nbytes, problem.target)
+        gains = _takes_two_passes(problem) or not sizes.across or fits_on_chip(sizes.nbytes, problem.target)
         priority = Priority.FIRST if gains and sizes.suits_a_cluster(problem.target) else Priority.EARLY
         return [
             KernelCandidate(cls(**x._asdict()), "memory", f"{x.cluster} blocks share each row", priority)
@@ -59,6 +59,14 @@ class ClusterLoops(Kernel[LoopNestProblem]):
         resident = self.mapping.resident(long_rows(problem), problem.target)
         members = nest_members(body, mapping, threads=threads)
         return body.source([self.header], members, f"ClusterLoopsStep<Body, {resident}>")
+
+
+def _takes_two_passes(problem: LoopNestProblem) -> bool:
+    """Whether a thread needs its elements again after a reduction. Partial statistics do not."""
+    graph = problem.graph
+    reductions = [x for x in map(graph.__getitem__, problem.domain.indices) if isinstance(x.op, ops.Reduce)]
+    terms, _ = reach(graph, [x.inputs[0] for x in reductions], problem.step.reads.__contains__)
+    return problem.writes_rows or any(x.name in terms for x in reductions)
 
 
 def long_rows(problem: LoopNestProblem) -> LongRows:
