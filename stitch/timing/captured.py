@@ -34,7 +34,7 @@ class CapturedCall:
             own.copy_(given)
         # The results' memory may still hold an earlier call's right answer.
         for tensor in (x for x in tree_leaves(self.result) if isinstance(x, Tensor)):
-            tensor.untyped_storage().fill_(0x7F)
+            tensor.untyped_storage().fill_(0x7F)  # type: ignore[attr-defined]
         self._chains: dict[int, Any] = {}
 
     def __call__(self) -> object:
