@@ -15,6 +15,7 @@ import stitch as package
 from stitch.agents.written.folder import read_folder
 from stitch.artifact.folder import sha256_of
 from stitch.cli import app
+from stitch.planning.kernel_file import declaration
 from stitch.planning.stored import read_plan
 from stitch.verify import alone
 from tests.agents.written import layers_program
@@ -127,12 +128,17 @@ def test_a_file_may_pack_a_weight_that_the_generator_has_packed(submit, tmp_path
 
 
 @pytest.mark.slow
-def test_a_steps_own_file_keeps_its_workspace(stitch, built_layers, tmp_path):
-    files = ["--candidate", built_layers / "src/steps/layers.cu", "--kernels", tmp_path]
-    status, answer = stitch("submit", built_layers, "layers_2", *files, "--device", "cpu")
-    plan = read_plan(built_layers)
+def test_a_steps_own_file_keeps_its_workspace(stitch, tmp_path):
+    # Layers this wide are too large for the small GEMM, which has no workspace.
+    build, sizes = tmp_path / "build", ["--set", "width=1200", "--set", "rows=4"]
+    status, report = stitch("build", PROGRAM, *sizes, "-o", build, "--device", "cpu")
+    assert status == 0, report
+    files = ["--candidate", build / "src/steps/layers.cu", "--kernels", tmp_path / "kernels"]
+    status, answer = stitch("submit", build, "layers_2", *files, "--device", "cpu")
+    plan = read_plan(build)
     nbytes = plan.storages[plan.by_name["layers"].workspace].nbytes
-    assert status == 0 and f"// stitch workspace: {nbytes}\n" in Path(answer["kept"]).read_text()
+    assert status == 0 and nbytes != 0
+    assert declaration("workspace", nbytes, plan.graph) in Path(answer["kept"]).read_text()
 
 
 @pytest.mark.slow
