@@ -54,11 +54,11 @@ def mappings(problem: LoopNestProblem) -> list[Offer]:
     ]
     filling: list[Offer] = []
     too_few: list[Offer] = []
+    concatenates = _concatenates(problem)
     for x in _several_windows(problem, first.vector_width):
         fills = problem.extents[0] >= x.vector_width * x.windows * problem.gpu_threads // 2
-        (filling if fills and not _concatenates(problem) else too_few).append(
-            Offer(x, "compute", "neighbouring windows share their loads")
-        )
+        offer = Offer(x, "compute", "neighbouring windows share their loads")
+        (filling if fills and not concatenates else too_few).append(offer)
     apart = [Offer(x, "memory", "several rows in flight") for x in _rows_apart(problem, first)]
     held = [Offer(x, "memory", "each row stays in registers") for x in _rows_held(problem)]
     # Whole vectors serve pointwise work as well, however ragged its lines.
@@ -114,9 +114,8 @@ def _two_warps(problem: LoopNestProblem, plain: ThreadMapping) -> list[ThreadMap
     if not (has_one_warp and problem.writes_rows and isinstance(cols, int) and cols > _MOST_HELD * WARP_SIZE):
         return []
     widths = (width for width in (plain.vector_width, plain.vector_width // 2) if width >= 4)
-    return [ThreadMapping(width, threads, 2 * threads) for width in widths if cols % (width * threads) == 0][
-        :1
-    ]
+    whole = [width for width in widths if cols % (width * threads) == 0]
+    return [ThreadMapping(width, threads, 2 * threads) for width in whole[:1]]
 
 
 def _has_ragged_lines(problem: LoopNestProblem, width: int) -> bool:
